@@ -1,0 +1,283 @@
+//! Tokens are frozen, replicas follow the ring, and a ring stays even as it grows.
+
+use std::iter;
+use std::sync::LazyLock;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use ring_core::ring::{Ring, SLOTS, Token, slot_of, token};
+use serde_json::json;
+use uuid::Uuid;
+
+const SEED: u64 = 0x5107;
+
+/// The rings of 1 to 100 nodes, each grown from the one before.
+static GROWN: LazyLock<Vec<Ring>> = LazyLock::new(|| growing().take(100).collect());
+
+fn growing() -> impl Iterator<Item = Ring> {
+    iter::successors(Some(Ring::of_one()), |ring| Some(ring.with_node_added()))
+}
+
+fn owners(ring: &Ring) -> Vec<u16> {
+    ring.replicas(1).concat()
+}
+
+fn parse(owners: &[u16]) -> serde_json::Result<Ring> {
+    serde_json::from_value(json!({ "owners": owners }))
+}
+
+/// How many slots each node holds.
+fn loads(ring: &Ring, copies: usize) -> Vec<usize> {
+    let mut loads = vec![0; ring.nodes()];
+    for node in ring.replicas(copies).concat() {
+        loads[usize::from(node)] += 1;
+    }
+    loads
+}
+
+/// Asserts that `count` is at most `percent` of an even share of the ring's copies.
+#[track_caller]
+fn assert_within_share(count: usize, percent: usize, ring: &Ring, copies: usize) {
+    let nodes = ring.nodes();
+    let total = SLOTS * copies.min(nodes);
+    assert!(
+        count * nodes * 100 <= total * percent,
+        "{count} of {total} is over {percent}% of a share, with {nodes} nodes and {copies} copies"
+    );
+}
+
+#[track_caller]
+fn assert_only_the_new_node_gained(old: &Ring, new: &Ring) {
+    assert_eq!(new.nodes(), old.nodes() + 1);
+    for (before, after) in iter::zip(owners(old), owners(new)) {
+        assert!(after == before || usize::from(after) == old.nodes());
+    }
+    assert!(!loads(new, 1).contains(&0), "a node was left with no slot");
+}
+
+fn walk_clockwise(owners: &[u16], start: usize, copies: usize) -> Vec<u16> {
+    let mut found = Vec::new();
+    for owner in owners[start..].iter().chain(&owners[..start]) {
+        if found.len() == copies {
+            break;
+        }
+        if !found.contains(owner) {
+            found.push(*owner);
+        }
+    }
+    found
+}
+
+#[track_caller]
+fn assert_replicas_match_a_walk(ring: &Ring, copies: usize) {
+    let owners: Vec<u16> = serde_json::from_value(json!(ring)["owners"].take()).unwrap();
+    let expected_copies = copies.min(ring.nodes());
+    let replicas = ring.replicas(copies);
+    assert_eq!(replicas.len(), SLOTS);
+    for (slot, list) in replicas.iter().enumerate() {
+        assert_eq!(*list, walk_clockwise(&owners, slot, expected_copies));
+    }
+}
+
+/// A chi-squared test, at five standard deviations.
+#[track_caller]
+fn assert_spread_evenly(id: impl FnMut(u64) -> Uuid) {
+    const IDS_PER_SLOT: u64 = 64;
+    let mut counts = vec![0_u64; SLOTS];
+    for id in (0..IDS_PER_SLOT * SLOTS as u64).map(id) {
+        counts[slot_of(token(&id))] += 1;
+    }
+    let squares = counts.iter().map(|n| n.abs_diff(IDS_PER_SLOT).pow(2));
+    let chi_squared = squares.sum::<u64>() / IDS_PER_SLOT;
+    let freedom = SLOTS as u64 - 1;
+    assert!(
+        chi_squared <= freedom + 5 * (2 * freedom).isqrt(),
+        "chi-squared is {chi_squared} with {freedom} degrees of freedom"
+    );
+}
+
+/// Valid rings that growth would never make: long runs, and nodes with a single slot.
+fn lopsided_ring() -> impl Strategy<Value = Ring> {
+    (1..=12_u16, 0..SLOTS).prop_flat_map(|(nodes, turn)| {
+        prop::collection::vec((0..nodes, 1..300_usize), 0..40).prop_map(move |runs| {
+            let runs = runs
+                .into_iter()
+                .flat_map(|(node, length)| iter::repeat_n(node, length));
+            let mut owners: Vec<u16> = (0..nodes).chain(runs).collect();
+            owners.resize(SLOTS, 0);
+            owners.rotate_left(turn);
+            parse(&owners).unwrap()
+        })
+    })
+}
+
+/// Stored data depends on these values, which come from an independent SipHash-2-4.
+#[test]
+fn tokens_and_their_slots_are_frozen() {
+    let golden: [(&str, Token, usize); 5] = [
+        (
+            "00000000-0000-0000-0000-000000000000",
+            5467281897938315874,
+            3261,
+        ),
+        (
+            "00000000-0000-0000-0000-000000000001",
+            8123429735838365399,
+            3851,
+        ),
+        (
+            "00010203-0405-0607-0809-0a0b0c0d0e0f",
+            -381807743351379308,
+            1963,
+        ),
+        (
+            "0190b5a2-7c3e-7d41-9f08-5be2c61a44d7",
+            -3865988888466286256,
+            1189,
+        ),
+        (
+            "ffffffff-ffff-ffff-ffff-ffffffffffff",
+            -5465681706915642364,
+            834,
+        ),
+    ];
+    for (id, expected_token, expected_slot) in golden {
+        assert_eq!(token(&id.parse().unwrap()), expected_token, "{id}");
+        assert_eq!(slot_of(expected_token), expected_slot, "{id}");
+    }
+}
+
+#[test]
+fn slots_are_equal_ranges_in_token_order() {
+    let width = (1_i128 << Token::BITS) / SLOTS as i128;
+    for slot in 0..SLOTS {
+        let first = i128::from(Token::MIN) + slot as i128 * width;
+        for token in [first, first + width / 2, first + width - 1] {
+            assert_eq!(slot_of(token.try_into().unwrap()), slot);
+        }
+    }
+}
+
+#[test]
+fn random_ids_spread_evenly() {
+    let mut rng = fastrand::Rng::with_seed(SEED);
+    assert_spread_evenly(|_| {
+        uuid::Builder::from_random_bytes(rng.u128(..).to_be_bytes()).into_uuid()
+    });
+}
+
+#[test]
+fn sequential_ids_spread_evenly() {
+    assert_spread_evenly(|n| {
+        let (millis, counter) = (1_750_000_000_000 + n / 100, (n % 100) as u8);
+        let tail = [0, 0, 0, 0, 0, 0, 0, 0, 0, counter];
+        uuid::Builder::from_unix_timestamp_millis(millis, &tail).into_uuid()
+    });
+}
+
+#[test]
+fn the_fullest_node_holds_at_most_105_percent_of_the_mean() {
+    for ring in GROWN.iter() {
+        for copies in 1..=5 {
+            let fullest = loads(ring, copies).into_iter().max().unwrap();
+            assert_within_share(fullest, 105, ring, copies);
+        }
+    }
+}
+
+#[test]
+fn a_new_node_moves_at_most_110_percent_of_the_least_possible() {
+    for [old, new] in GROWN.array_windows() {
+        for copies in 1..=5 {
+            let moved = iter::zip(old.replicas(copies), new.replicas(copies))
+                .map(|(before, after)| after.iter().filter(|node| !before.contains(node)).count())
+                .sum();
+            assert_within_share(moved, 110, new, copies);
+        }
+    }
+}
+
+#[test]
+fn only_the_new_node_gains_slots() {
+    for [old, new] in GROWN.array_windows() {
+        assert_only_the_new_node_gained(old, new);
+    }
+}
+
+#[test]
+fn each_of_a_thousand_nodes_owns_a_slot() {
+    // A node never regains a slot, so the last ring speaks for all before it.
+    let ring = growing().nth(999).unwrap();
+    assert_eq!(ring.nodes(), 1000);
+    assert!(!loads(&ring, 1).contains(&0));
+}
+
+#[test]
+fn the_last_node_that_fits_takes_the_last_spare_slot() {
+    let owners: Vec<u16> = (0..SLOTS as u16 - 1).chain([7]).collect();
+    let ring = parse(&owners).unwrap();
+    assert_only_the_new_node_gained(&ring, &ring.with_node_added());
+}
+
+#[test]
+#[should_panic(expected = "a ring holds at most")]
+fn a_full_ring_takes_no_more_nodes() {
+    let owners: Vec<u16> = (0..SLOTS as u16).collect();
+    parse(&owners).unwrap().with_node_added();
+}
+
+#[test]
+fn replicas_are_the_owner_then_distinct_nodes_clockwise() {
+    for nodes in [1, 2, 3, 4, 7, 100] {
+        for copies in [0, 1, 2, 3, 5, 8] {
+            assert_replicas_match_a_walk(&GROWN[nodes - 1], copies);
+        }
+    }
+    assert_replicas_match_a_walk(&GROWN[2], usize::MAX);
+}
+
+#[test]
+fn a_ring_survives_serialization() {
+    for ring in [&GROWN[0], &GROWN[2], &GROWN[99]] {
+        let bytes = postcard::to_stdvec(ring).unwrap();
+        assert_eq!(postcard::from_bytes::<Ring>(&bytes).unwrap(), *ring);
+        assert_eq!(serde_json::from_value::<Ring>(json!(ring)).unwrap(), *ring);
+    }
+}
+
+#[test]
+fn a_ring_of_the_wrong_length_is_refused() {
+    for length in [0, SLOTS - 1, SLOTS + 1] {
+        let error = parse(&vec![0; length]).unwrap_err().to_string();
+        assert_eq!(error, format!("ring has {length} slots, expected {SLOTS}"));
+    }
+}
+
+#[test]
+fn a_ring_in_which_a_node_owns_nothing_is_refused() {
+    for (highest, nodes) in [(2, 3), (u16::MAX, 65536)] {
+        let mut owners = vec![0; SLOTS];
+        owners[9] = highest;
+        let error = parse(&owners).unwrap_err().to_string();
+        assert_eq!(error, format!("node 1 of a ring of {nodes} owns no slot"));
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 32,
+        rng_seed: RngSeed::Fixed(SEED),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn replicas_of_any_ring_match_a_walk(ring in lopsided_ring(), copies in 1..8_usize) {
+        assert_replicas_match_a_walk(&ring, copies);
+    }
+
+    #[test]
+    fn any_ring_can_take_a_node(ring in lopsided_ring()) {
+        assert_only_the_new_node_gained(&ring, &ring.with_node_added());
+    }
+}
