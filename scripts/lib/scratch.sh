@@ -34,7 +34,7 @@ create_scratch() {
 fill_scratch() {
     stage_installation "$SCRATCH/root"
     ln -s "root$("$PG_CONFIG" --bindir)" "$SCRATCH/bin"
-    install -d -m 700 -o "$(server_user)" "$SCRATCH/servers"
+    install -d -m 700 -o "$(server_user)" -g "$(id -g "$(server_user)")" "$SCRATCH/servers"
     as_server_user test -x "$SCRATCH/bin/postgres" -a -r "$("$PG_CONFIG" --sharedir)/postgres.bki" ||
         die "the user $(server_user) cannot run PostgreSQL from $SCRATCH" \
             "TMPDIR must allow programs, and both it and PostgreSQL's own files must be open to that user."
@@ -56,7 +56,26 @@ stage_installation() (
     for directory in "${directories[@]}"; do
         link_entries "$directory" "$root$directory"
     done
+
+    is_relocated "$root" || rewrite_built_in_paths "$root"
+    is_relocated "$root" || die "the PostgreSQL of $PG_CONFIG cannot run from another folder"
 )
+
+is_relocated() {
+    [[ $("$1$("$PG_CONFIG" --bindir)/pg_config" --sharedir) == "$1"/* ]]
+}
+
+# Conda writes the installation's paths into its programs, over longer placeholders, and that defeats
+# relocation. It also leaves room after each path, so our copies can be given other paths the same way.
+rewrite_built_in_paths() {
+    local option
+    for option in --sharedir --pkglibdir; do
+        ROOT=$1 DIRECTORY=$("$PG_CONFIG" "$option") perl -0777 -pi -e '
+            my $room = length $ENV{ROOT};
+            s/\Q$ENV{DIRECTORY}\E\0{$room}(?=\0)/$ENV{ROOT}$ENV{DIRECTORY}/g
+        ' "$1$("$PG_CONFIG" --bindir)"/{postgres,pg_config}
+    done
+}
 
 # link_entries FROM TO
 link_entries() {

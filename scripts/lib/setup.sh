@@ -91,8 +91,6 @@ missing_for_build() {
     [[ -x $DEBIAN_PREFIX/$PG_MAJOR/bin/postgres ]] || echo "postgresql-$PG_MAJOR"
     [[ -e /usr/include/postgresql/$PG_MAJOR/server/postgres.h ]] || echo "postgresql-server-dev-$PG_MAJOR"
     [[ -e /usr/include/postgresql/libpq-fe.h ]] || echo libpq-dev
-    # The server's headers may include ICU's, but their package does not depend on it.
-    [[ -e /usr/include/unicode/ucol.h ]] || echo libicu-dev
 }
 
 missing_for_test() {
