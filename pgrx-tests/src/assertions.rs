@@ -1,0 +1,20 @@
+//! Assertions on the errors that a server sends.
+
+use std::fmt::Debug;
+
+use postgres::Error;
+use postgres::error::{DbError, SqlState};
+
+/// The SQLSTATE of a failure. A success has none, and neither has a lost connection.
+pub fn sqlstate<T>(result: &Result<T, Error>) -> Option<&str> {
+    result.as_ref().err()?.code().map(SqlState::code)
+}
+
+/// Asserts that a statement failed with this SQLSTATE, and returns the error for a look at its text.
+#[track_caller]
+pub fn assert_sqlstate<T: Debug>(result: Result<T, Error>, expected: &str) -> DbError {
+    match result.as_ref().err().and_then(Error::as_db_error) {
+        Some(error) if error.code().code() == expected => error.clone(),
+        _ => panic!("expected SQLSTATE {expected}, got {result:?}"),
+    }
+}

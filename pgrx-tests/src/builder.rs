@@ -1,0 +1,73 @@
+//! Clusters other than the usual one.
+
+use crate::cluster::Cluster;
+use crate::server::ServerOptions;
+
+/// Made by [`Cluster::builder`].
+#[must_use]
+pub struct ClusterBuilder {
+    pub(crate) nodes: usize,
+    pub(crate) joined: usize,
+    pub(crate) options: ServerOptions,
+    pub(crate) preload: bool,
+    pub(crate) extension: bool,
+    pub(crate) proxies: bool,
+}
+
+impl ClusterBuilder {
+    pub(crate) fn new(nodes: usize) -> Self {
+        Self {
+            nodes,
+            joined: nodes,
+            options: ServerOptions::default(),
+            preload: true,
+            extension: true,
+            proxies: true,
+        }
+    }
+
+    /// A line of `postgresql.conf` on every node.
+    pub fn setting(mut self, name: &str, value: &str) -> Self {
+        self.options = self.options.setting(name, value);
+        self
+    }
+
+    /// Allows [`Cluster::set_clock`].
+    pub fn fake_clocks(mut self) -> Self {
+        self.options.fake_clock = true;
+        self
+    }
+
+    /// Only the first `count` nodes form the cluster. The rest are ready to join.
+    pub fn joined(mut self, count: usize) -> Self {
+        self.joined = count;
+        self
+    }
+
+    /// Every node has the extension and lets peers log in, but none has called `init` or `join`.
+    pub fn unjoined(self) -> Self {
+        self.joined(0)
+    }
+
+    /// No node has run `CREATE EXTENSION`.
+    pub fn without_extension(mut self) -> Self {
+        self.extension = false;
+        self.unjoined()
+    }
+
+    /// No node has loaded the library, or run `CREATE EXTENSION`.
+    pub fn without_preload(mut self) -> Self {
+        self.preload = false;
+        self.without_extension()
+    }
+
+    /// Nodes dial each other directly: faster, but their network cannot be cut.
+    pub fn without_proxies(mut self) -> Self {
+        self.proxies = false;
+        self
+    }
+
+    pub fn start(self) -> Cluster {
+        Cluster::build(&self)
+    }
+}

@@ -1,0 +1,283 @@
+//! Servers named a, b, c and so on, and the network between them.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::thread;
+
+use postgres::Client;
+use tempfile::TempDir;
+
+use crate::builder::ClusterBuilder;
+use crate::clock::Clock;
+use crate::installation::INSTALLATION;
+use crate::network::{Flow, Network, Route};
+use crate::proxy::Proxy;
+use crate::server::Server;
+use crate::wait::eventually;
+
+/// Every method takes `&self`, so that one thread can cause faults while others work.
+pub struct Cluster {
+    nodes: Vec<Node>,
+    network: Arc<Network>,
+    _passfile_folder: TempDir,
+}
+
+struct Node {
+    server: Server,
+    proxy: Option<Proxy>,
+}
+
+impl Cluster {
+    /// This many nodes, joined, each of which sees the others alive.
+    pub fn start(nodes: usize) -> Self {
+        Self::builder(nodes).start()
+    }
+
+    pub fn builder(nodes: usize) -> ClusterBuilder {
+        ClusterBuilder::new(nodes)
+    }
+
+    pub(crate) fn build(plan: &ClusterBuilder) -> Self {
+        let passfile_folder = INSTALLATION.new_home("peers");
+        let passfile = passfile_folder.path().join("passfile");
+        INSTALLATION.write(
+            &passfile,
+            &format!("127.0.0.1:*:*:ring_peer:{}\n", INSTALLATION.password),
+        );
+
+        let network = Arc::<Network>::default();
+        let nodes = ('a'..='z')
+            .take(plan.nodes)
+            .map(|name| Node::create(&name.to_string(), plan, &passfile, &network))
+            .collect();
+        let cluster = Self {
+            nodes,
+            network,
+            _passfile_folder: passfile_folder,
+        };
+
+        thread::scope(|scope| {
+            let cluster = &cluster;
+            for name in cluster.names() {
+                scope.spawn(move || {
+                    cluster.start_node(name);
+                    if plan.extension {
+                        cluster.create_extension(name);
+                    }
+                });
+            }
+        });
+        if let members @ [first, others @ ..] = &cluster.names()[..plan.joined] {
+            cluster.init(first).expect("ring.init");
+            for name in others {
+                cluster.join(name, first).expect("ring.join");
+            }
+            cluster.await_alive(members);
+        }
+        cluster
+    }
+
+    pub fn names(&self) -> Vec<&str> {
+        self.nodes.iter().map(|node| node.server.name()).collect()
+    }
+
+    /// For its log, its files, or a session as another role.
+    #[track_caller]
+    pub fn server(&self, name: &str) -> &Server {
+        &self.node(name).server
+    }
+
+    /// A new session as the superuser. No cut affects it.
+    #[track_caller]
+    pub fn client(&self, name: &str) -> Client {
+        self.server(name).client()
+    }
+
+    /// Where peers reach this node.
+    pub fn address(&self, name: &str) -> String {
+        let node = self.node(name);
+        let port = node
+            .proxy
+            .as_ref()
+            .map_or(node.server.port(), |proxy| proxy.port);
+        format!("host=127.0.0.1 port={port}")
+    }
+
+    #[track_caller]
+    fn node(&self, name: &str) -> &Node {
+        let node = self.nodes.iter().find(|node| node.server.name() == name);
+        node.unwrap_or_else(|| panic!("there is no node {name}"))
+    }
+}
+
+/// Membership.
+impl Cluster {
+    /// Creates the extension, and lets peers log in.
+    pub fn create_extension(&self, name: &str) {
+        let mut client = self.client(name);
+        client
+            .batch_execute("CREATE EXTENSION pg_ring")
+            .expect("create the extension");
+        let login = format!(
+            "ALTER ROLE ring_peer LOGIN PASSWORD '{}'",
+            INSTALLATION.password
+        );
+        client.batch_execute(&login).expect("let peers log in");
+    }
+
+    pub fn init(&self, name: &str) -> Result<(), postgres::Error> {
+        let address = self.address(name);
+        self.client(name)
+            .batch_execute(&format!("SELECT ring.init('{address}', name => '{name}')"))
+    }
+
+    pub fn join(&self, name: &str, seed: &str) -> Result<(), postgres::Error> {
+        let (seed, address) = (self.address(seed), self.address(name));
+        self.client(name).batch_execute(&format!(
+            "SELECT ring.join('{seed}', '{address}', name => '{name}')"
+        ))
+    }
+
+    /// Waits until each of these nodes takes all of them to be alive.
+    #[track_caller]
+    pub fn await_alive(&self, names: &[&str]) {
+        for observer in names {
+            self.await_opinion(observer, names, true);
+        }
+    }
+
+    /// Waits until `observer` takes `name` to be down.
+    #[track_caller]
+    pub fn await_down(&self, observer: &str, name: &str) {
+        self.await_opinion(observer, &[name], false);
+    }
+
+    #[track_caller]
+    fn await_opinion(&self, observer: &str, names: &[&str], alive: bool) {
+        let mut client = self.client(observer);
+        let query = "SELECT FROM ring.nodes WHERE name::text = ANY($1) AND alive = $2";
+        eventually(
+            &format!("{observer} sees {names:?} with alive = {alive}"),
+            || {
+                client
+                    .query(query, &[&names, &alive])
+                    .expect("read ring.nodes")
+                    .len()
+                    == names.len()
+            },
+        );
+    }
+}
+
+/// Faults of one node.
+impl Cluster {
+    /// SIGKILL to the whole server. What it sent into a cut dies with it, so that after
+    /// [`Cluster::heal`] only its disk can deliver those writes.
+    pub fn kill(&self, name: &str) {
+        self.server(name).kill();
+        self.network.close_where(|route| route.from == name);
+    }
+
+    /// A fast shutdown. As with [`Cluster::kill`], what it sent into a cut is lost.
+    pub fn stop(&self, name: &str) {
+        self.server(name).stop();
+        self.network.close_where(|route| route.from == name);
+    }
+
+    /// Starts a node that is down. It then takes connections, though peers may not know yet.
+    pub fn start_node(&self, name: &str) {
+        self.server(name).start();
+    }
+
+    /// SIGSTOP to the whole server.
+    pub fn freeze(&self, name: &str) {
+        self.server(name).freeze();
+    }
+
+    pub fn thaw(&self, name: &str) {
+        self.server(name).thaw();
+    }
+
+    /// Leaves the node down, with an empty disk at its old address.
+    pub fn wipe(&self, name: &str) {
+        self.server(name).wipe();
+        self.network.close_where(|route| route.from == name);
+    }
+
+    /// Needs [`ClusterBuilder::fake_clocks`].
+    pub fn set_clock(&self, name: &str, clock: Clock) {
+        self.server(name).set_clock(clock);
+    }
+}
+
+/// Faults of the network.
+impl Cluster {
+    /// Silently holds all traffic on the connections that `from` dials to `to`.
+    /// Those that `to` dials to `from` still work.
+    pub fn cut(&self, from: &str, to: &str) {
+        self.hold(from, to, Flow::Requests);
+        self.hold(from, to, Flow::Replies);
+    }
+
+    /// `to` gets the requests of `from` and acts on them, but its replies are held.
+    /// That needs a connection which is already open, since a login takes replies.
+    pub fn cut_replies(&self, from: &str, to: &str) {
+        self.hold(from, to, Flow::Replies);
+    }
+
+    /// Cuts a node off from all others, in both directions.
+    pub fn isolate(&self, name: &str) {
+        for other in self.names().into_iter().filter(|&other| other != name) {
+            self.cut(name, other);
+            self.cut(other, name);
+        }
+    }
+
+    /// Ends every cut. What was held arrives late.
+    pub fn heal(&self) {
+        self.network.heal();
+    }
+
+    /// Breaks the connections that cross a cut, so that what they hold never arrives. The cuts stay.
+    pub fn lose_held_traffic(&self) {
+        self.network.lose_held_traffic();
+    }
+
+    fn hold(&self, from: &str, to: &str, flow: Flow) {
+        let proxied = |name| self.node(name).proxy.is_some();
+        assert!(
+            proxied(from) && proxied(to),
+            "a cluster without proxies cannot be cut"
+        );
+        self.network.hold(
+            Route {
+                from: from.to_owned(),
+                to: to.to_owned(),
+            },
+            flow,
+        );
+    }
+}
+
+impl Node {
+    fn create(name: &str, plan: &ClusterBuilder, passfile: &Path, network: &Arc<Network>) -> Self {
+        let mut options = plan.options.clone();
+        if plan.preload {
+            // The proxy must be able to read the name.
+            let conninfo = format!(
+                "passfile='{}' application_name={name} sslmode=disable gssencmode=disable",
+                passfile.display()
+            );
+            let defaults = [
+                ("shared_preload_libraries".to_owned(), "pg_ring".to_owned()),
+                ("ring.peer_conninfo".to_owned(), conninfo),
+            ];
+            options.settings.splice(..0, defaults);
+        }
+        let server = Server::create(name, options);
+        let proxy = plan
+            .proxies
+            .then(|| Proxy::start(network.clone(), name, server.port()));
+        Self { server, proxy }
+    }
+}

@@ -1,0 +1,107 @@
+//! The scratch folder that `scripts/lib/scratch.sh` prepares: programs, a data directory to copy,
+//! and the user who runs the servers.
+
+use std::env;
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, chown, fchown};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::LazyLock;
+
+use nix::unistd::geteuid;
+use tempfile::TempDir;
+
+pub(crate) static INSTALLATION: LazyLock<Installation> = LazyLock::new(Installation::find);
+
+pub(crate) struct Installation {
+    scratch: PathBuf,
+    /// The superuser's, which the harness gives to `ring_peer` too.
+    pub password: String,
+    /// The servers' user and group, where they are not ours: PostgreSQL refuses to run as root.
+    owner: Option<(u32, u32)>,
+}
+
+impl Installation {
+    fn find() -> Self {
+        let scratch = PathBuf::from(env::var_os("PG_RING_SCRATCH").expect(
+            "PG_RING_SCRATCH is not set: use `make test` or `make bench`, which stage the servers",
+        ));
+        let servers = fs::metadata(scratch.join("servers")).expect("find the servers' folder");
+        let password =
+            fs::read_to_string(scratch.join("servers/password")).expect("read the password");
+        Self {
+            scratch,
+            password: password.trim().to_owned(),
+            owner: geteuid().is_root().then(|| (servers.uid(), servers.gid())),
+        }
+    }
+
+    /// One of PostgreSQL's programs, to run as the servers' user.
+    pub fn program(&self, name: &str) -> Command {
+        self.command(self.scratch.join("bin").join(name))
+    }
+
+    fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        // A stray PGPASSWORD or PGHOSTADDR would reach the server's connections to its peers.
+        let kept = env::vars_os().filter(|(name, _)| {
+            ["PATH", "LD_LIBRARY_PATH", "RUST_BACKTRACE"]
+                .iter()
+                .any(|kept| name == kept)
+        });
+        command
+            .env_clear()
+            .envs(kept)
+            .current_dir("/")
+            .stdin(Stdio::null());
+        if let Some((user, group)) = self.owner {
+            command.uid(user).gid(group);
+        }
+        command
+    }
+
+    /// A folder for one server's files.
+    pub fn new_home(&self, name: &str) -> TempDir {
+        let home = TempDir::with_prefix_in(format!("{name}-"), self.scratch.join("servers"))
+            .expect("create a server's folder");
+        if let Some((user, group)) = self.owner {
+            chown(&home, Some(user), Some(group)).expect("give the folder to the servers' user");
+        }
+        home
+    }
+
+    /// Copying takes a fraction of the time of `initdb`.
+    pub fn new_data_directory(&self, path: &Path) {
+        let template = self.scratch.join("servers/template");
+        let status = self
+            .command("cp")
+            .arg("-Rp")
+            .arg(template)
+            .arg(path)
+            .status();
+        assert!(
+            status.expect("run cp").success(),
+            "could not copy the template"
+        );
+    }
+
+    /// Writes a file that only the servers' user can read. A reader sees all of it or none.
+    pub fn write(&self, path: &Path, content: &str) {
+        let draft = path.with_extension("draft");
+        let mut file = File::options()
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(&draft)
+            .expect("create a server's file");
+        file.write_all(content.as_bytes())
+            .expect("write a server's file");
+        if let Some((user, group)) = self.owner {
+            fchown(&file, Some(user), Some(group)).expect("give the file to the servers' user");
+        }
+        fs::rename(draft, path).expect("put a server's file in place");
+    }
+}

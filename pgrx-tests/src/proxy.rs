@@ -1,0 +1,136 @@
+//! The address that a node gives its peers: a TCP proxy that obeys the [`Network`].
+//!
+//! All nodes dial from one IP address, so each names itself in `application_name`, and the proxy
+//! reads that from the startup packet.
+
+use std::io::{self, Read, Write};
+use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+
+use crate::network::{ConnectionId, Flow, Network, Route};
+
+/// PostgreSQL's own limit.
+const LONGEST_STARTUP_PACKET: u32 = 10_000;
+/// The length and the protocol version.
+const STARTUP_HEADER_BYTES: usize = 8;
+
+pub(crate) struct Proxy {
+    pub port: u16,
+    closing: Arc<AtomicBool>,
+    target: Target,
+}
+
+#[derive(Clone)]
+struct Target {
+    network: Arc<Network>,
+    node: String,
+    port: u16,
+}
+
+impl Proxy {
+    pub fn start(network: Arc<Network>, node: &str, server_port: u16) -> Self {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).expect("open a proxy's port");
+        let proxy = Self {
+            port: listener.local_addr().expect("the proxy's address").port(),
+            closing: Arc::default(),
+            target: Target {
+                network,
+                node: node.to_owned(),
+                port: server_port,
+            },
+        };
+        let (closing, target) = (proxy.closing.clone(), proxy.target.clone());
+        thread::spawn(move || {
+            for dialler in listener.incoming().flatten() {
+                if closing.load(Ordering::SeqCst) {
+                    break;
+                }
+                let target = target.clone();
+                thread::spawn(move || target.serve(&dialler));
+            }
+        });
+        proxy
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.closing.store(true, Ordering::SeqCst);
+        // Only a connection wakes the thread that accepts them.
+        let _ = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port));
+        self.target
+            .network
+            .close_where(|route| route.to == self.target.node);
+    }
+}
+
+impl Target {
+    fn serve(&self, dialler: &TcpStream) -> io::Result<()> {
+        let startup = read_startup_packet(dialler)?;
+        let route = Route {
+            from: application_name(&startup).unwrap_or_default().to_owned(),
+            to: self.node.clone(),
+        };
+        let id = self.network.open(route, dialler.try_clone()?);
+        let outcome = self.relay(id, dialler, &startup);
+        self.network.close(id);
+        outcome
+    }
+
+    fn relay(&self, id: ConnectionId, dialler: &TcpStream, startup: &[u8]) -> io::Result<()> {
+        // Across a cut, a dialler neither takes up a backend nor learns that the server is dead.
+        if !self.network.wait_for_passage(id, Flow::Requests) {
+            return Ok(());
+        }
+        let mut server = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port))?;
+        self.network.attach(id, server.try_clone()?);
+        dialler.set_nodelay(true)?;
+        server.set_nodelay(true)?;
+        server.write_all(startup)?;
+
+        thread::scope(|scope| {
+            scope.spawn(|| self.pump(id, Flow::Requests, dialler, &server));
+            self.pump(id, Flow::Replies, &server, dialler);
+            self.network.close(id);
+        });
+        Ok(())
+    }
+
+    fn pump(&self, id: ConnectionId, flow: Flow, mut source: &TcpStream, mut sink: &TcpStream) {
+        let mut buffer = vec![0; 64 * 1024];
+        loop {
+            let length = source.read(&mut buffer).unwrap_or(0);
+            // The end of the stream is traffic too, and waits like the rest.
+            let passes = self.network.wait_for_passage(id, flow);
+            if !passes || length == 0 || sink.write_all(&buffer[..length]).is_err() {
+                break;
+            }
+        }
+        let _ = sink.shutdown(Shutdown::Write);
+    }
+}
+
+fn read_startup_packet(mut socket: &TcpStream) -> io::Result<Vec<u8>> {
+    let mut length = [0; 4];
+    socket.read_exact(&mut length)?;
+    let rest = u32::from_be_bytes(length)
+        .min(LONGEST_STARTUP_PACKET)
+        .saturating_sub(4);
+    let mut packet = length.to_vec();
+    socket.take(rest.into()).read_to_end(&mut packet)?;
+    Ok(packet)
+}
+
+fn application_name(startup: &[u8]) -> Option<&str> {
+    let mut words = startup
+        .get(STARTUP_HEADER_BYTES..)?
+        .split(|&byte| byte == 0);
+    loop {
+        let (name, value) = (words.next()?, words.next()?);
+        if name == b"application_name" {
+            return str::from_utf8(value).ok();
+        }
+    }
+}

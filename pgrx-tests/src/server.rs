@@ -1,0 +1,287 @@
+//! One PostgreSQL server, with or without pg_ring.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use postgres::{Client, Config, NoTls};
+use tempfile::TempDir;
+
+use crate::clock::{self, Clock};
+use crate::installation::INSTALLATION;
+use crate::port::Port;
+use crate::process::Postmaster;
+use crate::wait::eventually;
+
+const FAST_SHUTDOWN: Signal = Signal::SIGINT;
+const IMMEDIATE_SHUTDOWN: Signal = Signal::SIGQUIT;
+const LOG_LINES_SHOWN: usize = 80;
+
+/// Later settings override these.
+const DEFAULT_SETTINGS: &[(&str, &str)] = &[
+    ("listen_addresses", "127.0.0.1"),
+    ("unix_socket_directories", ""),
+    ("log_line_prefix", "%m [%p] %b %a: "),
+    ("log_checkpoints", "off"),
+    ("shared_buffers", "32MB"),
+    // Killing a server loses nothing that the kernel has been given.
+    ("fsync", "off"),
+];
+
+#[derive(Clone, Default)]
+pub struct ServerOptions {
+    /// Lines of `postgresql.conf`, as names and unquoted values.
+    pub settings: Vec<(String, String)>,
+    /// Allows [`Server::set_clock`], at the price of a file read for each look at the clock.
+    pub fake_clock: bool,
+}
+
+impl ServerOptions {
+    pub fn setting(mut self, name: &str, value: &str) -> Self {
+        self.settings.push((name.to_owned(), value.to_owned()));
+        self
+    }
+}
+
+/// Dropping it ends its processes and removes its files.
+pub struct Server {
+    name: String,
+    options: ServerOptions,
+    port: Port,
+    home: TempDir,
+    postmaster: Mutex<Option<Postmaster>>,
+}
+
+impl Server {
+    /// A server with an empty disk, not yet started.
+    pub fn create(name: &str, options: ServerOptions) -> Self {
+        let server = Self {
+            name: name.to_owned(),
+            options,
+            port: Port::reserve(),
+            home: INSTALLATION.new_home(name),
+            postmaster: Mutex::new(None),
+        };
+        server.create_data_directory();
+        if server.options.fake_clock {
+            server.set_clock(Clock::Real);
+        }
+        server
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn port(&self) -> u16 {
+        self.port.number
+    }
+
+    pub fn data_directory(&self) -> PathBuf {
+        self.home.path().join("data")
+    }
+
+    /// All that it has logged, across restarts.
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.log_file()).unwrap_or_default()).into_owned()
+    }
+
+    /// How to connect as the superuser. Change it for another role or database.
+    pub fn config(&self) -> Config {
+        let mut config = Config::new();
+        config
+            .host("127.0.0.1")
+            .port(self.port())
+            .dbname("postgres")
+            .user("postgres")
+            .password(&INSTALLATION.password)
+            .connect_timeout(Duration::from_secs(10));
+        config
+    }
+
+    /// The same as [`Server::config`], for libpq.
+    pub fn conninfo(&self) -> String {
+        let (port, password) = (self.port(), &INSTALLATION.password);
+        format!("host=127.0.0.1 port={port} dbname=postgres user=postgres password={password}")
+    }
+
+    /// A new session, as the superuser.
+    #[track_caller]
+    pub fn client(&self) -> Client {
+        match self.config().connect(NoTls) {
+            Ok(client) => client,
+            Err(error) => panic!("could not connect to {}: {error:?}", self.name),
+        }
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.postmaster()
+            .as_mut()
+            .is_some_and(|postmaster| !postmaster.has_exited())
+    }
+
+    /// Starts it, and waits until it takes connections.
+    pub fn start(&self) {
+        assert!(!self.is_running(), "{} is already running", self.name);
+        let log = File::options()
+            .create(true)
+            .append(true)
+            .open(self.log_file());
+        let mut command = INSTALLATION.program("postgres");
+        command
+            .arg("-D")
+            .arg(self.data_directory())
+            .stdout(Stdio::null())
+            .stderr(log.expect("open the log"));
+        if self.options.fake_clock {
+            clock::follow_file(&mut command, &self.clock_file());
+        }
+        *self.postmaster() = Some(Postmaster::spawn(&mut command));
+        eventually(&format!("{} takes connections", self.name), || {
+            assert!(self.is_running(), "{} exited as it started", self.name);
+            self.is_ready()
+        });
+    }
+
+    /// A fast shutdown, as by `pg_ctl stop`.
+    pub fn stop(&self) {
+        let stopped = self.with_postmaster(|postmaster| postmaster.shut_down(FAST_SHUTDOWN));
+        assert!(stopped, "{} hangs in its shutdown", self.name);
+    }
+
+    /// SIGKILL to all its processes.
+    pub fn kill(&self) {
+        self.with_postmaster(|postmaster| {
+            postmaster.kill();
+            clock::clean_up_after(postmaster.id());
+        });
+    }
+
+    /// SIGSTOP to all its processes. Its sockets stay open, and nothing answers.
+    pub fn freeze(&self) {
+        self.with_postmaster(Postmaster::freeze);
+    }
+
+    pub fn thaw(&self) {
+        self.with_postmaster(Postmaster::thaw);
+    }
+
+    /// Ends it if it runs, and gives it an empty disk. Its port, settings and clock stay.
+    pub fn wipe(&self) {
+        self.release();
+        fs::remove_dir_all(self.data_directory()).expect("remove the data directory");
+        self.create_data_directory();
+    }
+
+    /// Takes effect at once, and lasts across restarts.
+    pub fn set_clock(&self, clock: Clock) {
+        assert!(
+            self.options.fake_clock,
+            "{} was not created with a fake clock",
+            self.name
+        );
+        INSTALLATION.write(&self.clock_file(), &clock.specification());
+    }
+
+    fn create_data_directory(&self) {
+        let port = self.port().to_string();
+        let own = [("port", port.as_str()), ("cluster_name", &self.name)];
+        let chosen = self
+            .options
+            .settings
+            .iter()
+            .map(|(name, value)| (&**name, &**value));
+        let lines: String = (DEFAULT_SETTINGS.iter().copied().chain(own).chain(chosen))
+            .map(|(name, value)| format!("{name} = '{}'\n", value.replace('\'', "''")))
+            .collect();
+
+        INSTALLATION.new_data_directory(&self.data_directory());
+        let file = self.data_directory().join("postgresql.conf");
+        let from_initdb = fs::read_to_string(&file).expect("read postgresql.conf");
+        INSTALLATION.write(&file, &(from_initdb + &lines));
+    }
+
+    /// What `pg_ctl` checks. A connection made too early would leave an error in the log.
+    fn is_ready(&self) -> bool {
+        let Ok(lock_file) = fs::read_to_string(self.lock_file()) else {
+            return false;
+        };
+        let lines: Vec<&str> = lock_file.lines().map(str::trim).collect();
+        let id = self
+            .with_postmaster(|postmaster| postmaster.id())
+            .to_string();
+        lines.first() == Some(&id.as_str()) && lines.get(7) == Some(&"ready")
+    }
+
+    /// Ends its processes, and frees its shared memory.
+    fn release(&self) {
+        if let Some(mut postmaster) = self.postmaster().take() {
+            if !postmaster.shut_down(IMMEDIATE_SHUTDOWN) {
+                postmaster.kill();
+            }
+            clock::clean_up_after(postmaster.id());
+        }
+        // A killed server's segments outlive it, until another starts in the same directory.
+        if self.lock_file().exists() {
+            let _ = INSTALLATION
+                .program("postgres")
+                .args(["--single", "-c", "shared_preload_libraries=", "-D"])
+                .arg(self.data_directory())
+                .arg("postgres")
+                .output();
+        }
+    }
+
+    fn with_postmaster<T>(&self, action: impl FnOnce(&mut Postmaster) -> T) -> T {
+        match self.postmaster().as_mut() {
+            Some(postmaster) => action(postmaster),
+            None => panic!("{} has not been started", self.name),
+        }
+    }
+
+    fn postmaster(&self) -> MutexGuard<'_, Option<Postmaster>> {
+        // A failed test must still be able to end the server.
+        self.postmaster
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn lock_file(&self) -> PathBuf {
+        self.data_directory().join("postmaster.pid")
+    }
+
+    fn log_file(&self) -> PathBuf {
+        self.home.path().join("log")
+    }
+
+    fn clock_file(&self) -> PathBuf {
+        self.home.path().join("clock")
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let log = self.log();
+        self.release();
+
+        // PostgreSQL recovers from a crashed backend so well that a test could pass over one.
+        let crash = log.lines().find(|line| is_crash(line));
+        if thread::panicking() || crash.is_some() {
+            let lines: Vec<&str> = log.lines().collect();
+            let tail = &lines[lines.len().saturating_sub(LOG_LINES_SHOWN)..];
+            eprintln!("---- log of {} ----\n{}", self.name, tail.join("\n"));
+        }
+        if let (Some(crash), false) = (crash, thread::panicking()) {
+            panic!("{} crashed: {crash}", self.name);
+        }
+    }
+}
+
+/// SIGKILL is left out, since only a test sends it.
+fn is_crash(log_line: &str) -> bool {
+    log_line.contains("was terminated by signal") && !log_line.contains("signal 9")
+}
