@@ -26,6 +26,6 @@ as_root() {
     elif have sudo && { sudo -n true 2>/dev/null || { [[ -t 0 ]] && sudo -v; }; }; then
         sudo "$@"
     else
-        die "this step needs root, and sudo cannot be used" "Run this as root, then try again:" "  ${*@Q}"
+        die "this step needs root, and sudo cannot be used" "Run this as root, then try again:" " $(printf ' %q' "$@")"
     fi
 }
