@@ -40,21 +40,16 @@ impl Outcome {
 impl Load {
     pub fn run(&self, system: &dyn System) -> Outcome {
         let mut random = fastrand::Rng::with_seed(0);
-        let documents: Vec<Value> = repeat_with(|| document(&mut random))
-            .take(DISTINCT_DOCUMENTS)
-            .collect();
-        let connections: Vec<Insert> = (0..self.clients)
-            .map(|client| system.connect(client))
-            .collect();
+        let documents: Vec<Value> =
+            repeat_with(|| document(&mut random)).take(DISTINCT_DOCUMENTS).collect();
+        let connections: Vec<Insert> =
+            (0..self.clients).map(|client| system.connect(client)).collect();
         let start = Instant::now() + self.warm_up;
 
         thread::scope(|scope| {
             let mut clients = Vec::new();
             for insert in connections {
-                let documents = documents
-                    .iter()
-                    .cycle()
-                    .skip(random.usize(..DISTINCT_DOCUMENTS));
+                let documents = documents.iter().cycle().skip(random.usize(..DISTINCT_DOCUMENTS));
                 clients.push(scope.spawn(move || self.run_client(insert, documents, start)));
             }
             let mut total = Outcome::new();
@@ -76,9 +71,7 @@ impl Load {
         let mut outcome = Outcome::new();
         for document in documents {
             let sent = Instant::now();
-            outcome
-                .acknowledged
-                .push(insert(document).expect("insert a document"));
+            outcome.acknowledged.push(insert(document).expect("insert a document"));
             let acknowledged = Instant::now();
             if acknowledged >= start + self.measured {
                 break;
@@ -94,9 +87,7 @@ impl Load {
 fn document(random: &mut fastrand::Rng) -> Value {
     (0..FIELDS)
         .map(|field| {
-            let text: String = repeat_with(|| random.alphanumeric())
-                .take(FIELD_BYTES)
-                .collect();
+            let text: String = repeat_with(|| random.alphanumeric()).take(FIELD_BYTES).collect();
             (format!("field{field}"), text)
         })
         .collect()

@@ -93,10 +93,7 @@ fn main() {
     }
     println!("\nEvery acknowledged row was found on all {COPIES} copies.");
     if let [ring, standbys] = rates[..] {
-        println!(
-            "Ratio of pg_ring's rate to the standbys': {:.2}",
-            ring / standbys
-        );
+        println!("Ratio of pg_ring's rate to the standbys': {:.2}", ring / standbys);
     }
 }
 
@@ -110,17 +107,9 @@ fn take_turn(contender: Contender, load: &Load) -> Figures {
 
     for copy in 0..COPIES {
         let stored: HashSet<_> = system.stored_ids(copy).into_iter().collect();
-        let missing = outcome
-            .acknowledged
-            .iter()
-            .filter(|id| !stored.contains(id))
-            .count();
+        let missing = outcome.acknowledged.iter().filter(|id| !stored.contains(id)).count();
         assert_eq!(missing, 0, "acknowledged rows are missing from copy {copy}");
-        assert_eq!(
-            stored.len(),
-            outcome.acknowledged.len(),
-            "rows on copy {copy}"
-        );
+        assert_eq!(stored.len(), outcome.acknowledged.len(), "rows on copy {copy}");
     }
     Figures::new(&outcome.latencies_us, load.measured, catch_up)
 }

@@ -53,8 +53,5 @@ pub fn print_header(load: &Load) {
         "{} clients insert documents of {FIELDS} fields of {FIELD_BYTES} bytes, for {:?} after {:?} of warm-up.\n",
         load.clients, load.measured, load.warm_up
     );
-    println!(
-        "{:27}{:>8}{:>9}{:>9}{:>12}",
-        "", "ops/s", "p50 ms", "p99 ms", "catch-up s"
-    );
+    println!("{:27}{:>8}{:>9}{:>9}{:>12}", "", "ops/s", "p50 ms", "p99 ms", "catch-up s");
 }

@@ -9,19 +9,13 @@ pub struct Ring(Cluster);
 
 impl Ring {
     pub fn start(settings: &[(&str, String)]) -> Self {
-        let builder = Cluster::builder(COPIES)
-            .without_proxies()
-            .setting("ring.write_consistency", "quorum");
+        let builder =
+            Cluster::builder(COPIES).without_proxies().setting("ring.write_consistency", "quorum");
         let cluster = (settings.iter())
-            .fold(builder, |builder, (name, value)| {
-                builder.setting(name, value)
-            })
+            .fold(builder, |builder, (name, value)| builder.setting(name, value))
             .start();
         let create = format!("SELECT ring.create_collection('docs', replicas => {COPIES})");
-        cluster
-            .client("a")
-            .batch_execute(&create)
-            .expect("create the collection");
+        cluster.client("a").batch_execute(&create).expect("create the collection");
         Self(cluster)
     }
 
@@ -33,25 +27,17 @@ impl Ring {
 impl System for Ring {
     fn connect(&self, client: usize) -> Insert {
         let mut client = self.client(client);
-        let put = client
-            .prepare("SELECT ring.put('docs', $1::jsonb)")
-            .expect("prepare the put");
+        let put = client.prepare("SELECT ring.put('docs', $1::jsonb)").expect("prepare the put");
         // `query_one` reads on to the end of the commit, and so reports its errors.
         Box::new(move |document| Ok(client.query_one(&put, &[document])?.get(0)))
     }
 
     fn await_copies(&self) {
         let synced = self.client(0).query_one("SELECT ring.await_sync()", &[]);
-        assert!(
-            synced.expect("ring.await_sync").get::<_, bool>(0),
-            "the copies did not catch up"
-        );
+        assert!(synced.expect("ring.await_sync").get::<_, bool>(0), "the copies did not catch up");
     }
 
     fn stored_ids(&self, copy: usize) -> Vec<Uuid> {
-        query_ids(
-            self.client(copy),
-            "SELECT id FROM ring.local('docs') WHERE NOT deleted",
-        )
+        query_ids(self.client(copy), "SELECT id FROM ring.local('docs') WHERE NOT deleted")
     }
 }

@@ -16,9 +16,7 @@ pub struct Standbys {
 impl Standbys {
     pub fn start(settings: &[(&str, String)]) -> Self {
         let options = (settings.iter())
-            .fold(ServerOptions::default(), |options, (name, value)| {
-                options.setting(name, value)
-            })
+            .fold(ServerOptions::default(), |options, (name, value)| options.setting(name, value))
             .setting("synchronous_standby_names", "ANY 1 (*)");
         let primary = Server::create("primary", options.clone());
         primary.start();
@@ -38,11 +36,7 @@ impl Standbys {
 
         eventually("both standbys are streaming", || {
             let query = "SELECT FROM pg_stat_replication WHERE sync_state = 'quorum' AND state = 'streaming'";
-            client
-                .query(query, &[])
-                .expect("read pg_stat_replication")
-                .len()
-                == COPIES - 1
+            client.query(query, &[]).expect("read pg_stat_replication").len() == COPIES - 1
         });
         let create = "CREATE TABLE docs (id uuid PRIMARY KEY, doc jsonb)";
         client.batch_execute(create).expect("create the table");
@@ -53,9 +47,8 @@ impl Standbys {
 impl System for Standbys {
     fn connect(&self, _client: usize) -> Insert {
         let mut client = self.servers[0].client();
-        let insert = client
-            .prepare("INSERT INTO docs VALUES ($1, $2)")
-            .expect("prepare the insert");
+        let insert =
+            client.prepare("INSERT INTO docs VALUES ($1, $2)").expect("prepare the insert");
         Box::new(move |document| {
             // Time-ordered like pg_ring's ids. The server can make these only from version 18.
             let id = Uuid::now_v7();

@@ -40,21 +40,15 @@ impl Cluster {
     pub(crate) fn build(plan: &ClusterBuilder) -> Self {
         let passfile_folder = INSTALLATION.new_home("peers");
         let passfile = passfile_folder.path().join("passfile");
-        INSTALLATION.write(
-            &passfile,
-            &format!("127.0.0.1:*:*:ring_peer:{}\n", INSTALLATION.password),
-        );
+        INSTALLATION
+            .write(&passfile, &format!("127.0.0.1:*:*:ring_peer:{}\n", INSTALLATION.password));
 
         let network = Arc::<Network>::default();
         let nodes = ('a'..='z')
             .take(plan.nodes)
             .map(|name| Node::create(&name.to_string(), plan, &passfile, &network))
             .collect();
-        let cluster = Self {
-            nodes,
-            network,
-            _passfile_folder: passfile_folder,
-        };
+        let cluster = Self { nodes, network, _passfile_folder: passfile_folder };
 
         thread::scope(|scope| {
             let cluster = &cluster;
@@ -96,10 +90,7 @@ impl Cluster {
     /// Where peers reach this node.
     pub fn address(&self, name: &str) -> String {
         let node = self.node(name);
-        let port = node
-            .proxy
-            .as_ref()
-            .map_or(node.server.port(), |proxy| proxy.port);
+        let port = node.proxy.as_ref().map_or(node.server.port(), |proxy| proxy.port);
         format!("host=127.0.0.1 port={port}")
     }
 
@@ -115,27 +106,20 @@ impl Cluster {
     /// Creates the extension, and lets peers log in.
     pub fn create_extension(&self, name: &str) {
         let mut client = self.client(name);
-        client
-            .batch_execute("CREATE EXTENSION pg_ring")
-            .expect("create the extension");
-        let login = format!(
-            "ALTER ROLE ring_peer LOGIN PASSWORD '{}'",
-            INSTALLATION.password
-        );
+        client.batch_execute("CREATE EXTENSION pg_ring").expect("create the extension");
+        let login = format!("ALTER ROLE ring_peer LOGIN PASSWORD '{}'", INSTALLATION.password);
         client.batch_execute(&login).expect("let peers log in");
     }
 
     pub fn init(&self, name: &str) -> Result<(), postgres::Error> {
         let address = self.address(name);
-        self.client(name)
-            .batch_execute(&format!("SELECT ring.init('{address}', name => '{name}')"))
+        self.client(name).batch_execute(&format!("SELECT ring.init('{address}', name => '{name}')"))
     }
 
     pub fn join(&self, name: &str, seed: &str) -> Result<(), postgres::Error> {
         let (seed, address) = (self.address(seed), self.address(name));
-        self.client(name).batch_execute(&format!(
-            "SELECT ring.join('{seed}', '{address}', name => '{name}')"
-        ))
+        self.client(name)
+            .batch_execute(&format!("SELECT ring.join('{seed}', '{address}', name => '{name}')"))
     }
 
     /// Waits until each of these nodes takes all of them to be alive.
@@ -156,16 +140,9 @@ impl Cluster {
     fn await_opinion(&self, observer: &str, names: &[&str], alive: bool) {
         let mut client = self.client(observer);
         let query = "SELECT FROM ring.nodes WHERE name::text = ANY($1) AND alive = $2";
-        eventually(
-            &format!("{observer} sees {names:?} with alive = {alive}"),
-            || {
-                client
-                    .query(query, &[&names, &alive])
-                    .expect("read ring.nodes")
-                    .len()
-                    == names.len()
-            },
-        );
+        eventually(&format!("{observer} sees {names:?} with alive = {alive}"), || {
+            client.query(query, &[&names, &alive]).expect("read ring.nodes").len() == names.len()
+        });
     }
 }
 
@@ -245,17 +222,8 @@ impl Cluster {
 
     fn hold(&self, from: &str, to: &str, flow: Flow) {
         let proxied = |name| self.node(name).proxy.is_some();
-        assert!(
-            proxied(from) && proxied(to),
-            "a cluster without proxies cannot be cut"
-        );
-        self.network.hold(
-            Route {
-                from: from.to_owned(),
-                to: to.to_owned(),
-            },
-            flow,
-        );
+        assert!(proxied(from) && proxied(to), "a cluster without proxies cannot be cut");
+        self.network.hold(Route { from: from.to_owned(), to: to.to_owned() }, flow);
     }
 }
 
@@ -275,9 +243,7 @@ impl Node {
             options.settings.splice(..0, defaults);
         }
         let server = Server::create(name, options);
-        let proxy = plan
-            .proxies
-            .then(|| Proxy::start(network.clone(), name, server.port()));
+        let proxy = plan.proxies.then(|| Proxy::start(network.clone(), name, server.port()));
         Self { server, proxy }
     }
 }

@@ -15,10 +15,7 @@ pub fn test_data(name: &str) -> Option<PathBuf> {
         let thread = thread::current();
         let test = thread.name().unwrap_or("a test");
         // The test runner would swallow `eprintln!`, since the test passes.
-        let _ = writeln!(
-            io::stderr(),
-            "skipped {test}: PG_RING_TEST_DATA has no folder {name}"
-        );
+        let _ = writeln!(io::stderr(), "skipped {test}: PG_RING_TEST_DATA has no folder {name}");
     }
     folder
 }

@@ -48,15 +48,9 @@ impl Installation {
         let mut command = Command::new(program);
         // A stray PGPASSWORD or PGHOSTADDR would reach the server's connections to its peers.
         let kept = env::vars_os().filter(|(name, _)| {
-            ["PATH", "LD_LIBRARY_PATH", "RUST_BACKTRACE"]
-                .iter()
-                .any(|kept| name == kept)
+            ["PATH", "LD_LIBRARY_PATH", "RUST_BACKTRACE"].iter().any(|kept| name == kept)
         });
-        command
-            .env_clear()
-            .envs(kept)
-            .current_dir("/")
-            .stdin(Stdio::null());
+        command.env_clear().envs(kept).current_dir("/").stdin(Stdio::null());
         if let Some((user, group)) = self.owner {
             command.uid(user).gid(group);
         }
@@ -76,16 +70,8 @@ impl Installation {
     /// Copying takes a fraction of the time of `initdb`.
     pub fn new_data_directory(&self, path: &Path) {
         let template = self.scratch.join("servers/template");
-        let status = self
-            .command("cp")
-            .arg("-Rp")
-            .arg(template)
-            .arg(path)
-            .status();
-        assert!(
-            status.expect("run cp").success(),
-            "could not copy the template"
-        );
+        let status = self.command("cp").arg("-Rp").arg(template).arg(path).status();
+        assert!(status.expect("run cp").success(), "could not copy the template");
     }
 
     /// Writes a file that only the servers' user can read. A reader sees all of it or none.
@@ -97,8 +83,7 @@ impl Installation {
             .mode(0o600)
             .open(&draft)
             .expect("create a server's file");
-        file.write_all(content.as_bytes())
-            .expect("write a server's file");
+        file.write_all(content.as_bytes()).expect("write a server's file");
         if let Some((user, group)) = self.owner {
             fchown(&file, Some(user), Some(group)).expect("give the file to the servers' user");
         }

@@ -67,9 +67,7 @@ impl Network {
     }
 
     pub fn close_where(&self, doomed: impl Fn(&Route) -> bool) {
-        self.state()
-            .open
-            .retain(|_, connection| !doomed(&connection.route));
+        self.state().open.retain(|_, connection| !doomed(&connection.route));
         self.changed.notify_all();
     }
 
@@ -77,13 +75,7 @@ impl Network {
         let mut state = self.state();
         state.opened += 1;
         let id = ConnectionId(state.opened);
-        state.open.insert(
-            id,
-            Connection {
-                route,
-                sockets: vec![dialler],
-            },
-        );
+        state.open.insert(id, Connection { route, sockets: vec![dialler] });
         id
     }
 

@@ -22,9 +22,6 @@ impl Port {
     fn try_reserve(number: u16) -> Option<Self> {
         let lock = UdpSocket::bind((Ipv4Addr::LOCALHOST, number)).ok()?;
         TcpListener::bind((Ipv4Addr::LOCALHOST, number)).ok()?;
-        Some(Self {
-            number,
-            _lock: lock,
-        })
+        Some(Self { number, _lock: lock })
     }
 }

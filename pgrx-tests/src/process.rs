@@ -35,9 +35,7 @@ impl Postmaster {
         eventually("the postmaster is frozen", || is_halted(self.id()));
         let children = self.children();
         signal_each(&children, Signal::SIGSTOP);
-        eventually("its children are frozen", || {
-            children.iter().copied().all(is_halted)
-        });
+        eventually("its children are frozen", || children.iter().copied().all(is_halted));
         children
     }
 
@@ -54,9 +52,7 @@ impl Postmaster {
         let children = self.freeze();
         signal_each(&children, Signal::SIGKILL);
         // A new postmaster refuses to start while any of them holds the old shared memory.
-        eventually("its children are dead", || {
-            children.iter().copied().all(is_dead)
-        });
+        eventually("its children are dead", || children.iter().copied().all(is_dead));
         self.signal(Signal::SIGKILL);
         self.0.wait().expect("reap the postmaster");
     }
@@ -103,10 +99,7 @@ fn status(process: u32) -> Option<Status> {
     let stat = fs::read_to_string(format!("/proc/{process}/stat")).ok()?;
     let (_name, rest) = stat.rsplit_once(") ")?;
     let mut fields = rest.split(' ');
-    Some(Status {
-        state: fields.next()?.parse().ok()?,
-        parent: fields.next()?.parse().ok()?,
-    })
+    Some(Status { state: fields.next()?.parse().ok()?, parent: fields.next()?.parse().ok()? })
 }
 
 fn is_dead(process: u32) -> bool {

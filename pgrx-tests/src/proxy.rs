@@ -35,11 +35,7 @@ impl Proxy {
         let proxy = Self {
             port: listener.local_addr().expect("the proxy's address").port(),
             closing: Arc::default(),
-            target: Target {
-                network,
-                node: node.to_owned(),
-                port: server_port,
-            },
+            target: Target { network, node: node.to_owned(), port: server_port },
         };
         let (closing, target) = (proxy.closing.clone(), proxy.target.clone());
         thread::spawn(move || {
@@ -60,9 +56,7 @@ impl Drop for Proxy {
         self.closing.store(true, Ordering::SeqCst);
         // Only a connection wakes the thread that accepts them.
         let _ = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port));
-        self.target
-            .network
-            .close_where(|route| route.to == self.target.node);
+        self.target.network.close_where(|route| route.to == self.target.node);
     }
 }
 
@@ -115,18 +109,14 @@ impl Target {
 fn read_startup_packet(mut socket: &TcpStream) -> io::Result<Vec<u8>> {
     let mut length = [0; 4];
     socket.read_exact(&mut length)?;
-    let rest = u32::from_be_bytes(length)
-        .min(LONGEST_STARTUP_PACKET)
-        .saturating_sub(4);
+    let rest = u32::from_be_bytes(length).min(LONGEST_STARTUP_PACKET).saturating_sub(4);
     let mut packet = length.to_vec();
     socket.take(rest.into()).read_to_end(&mut packet)?;
     Ok(packet)
 }
 
 fn application_name(startup: &[u8]) -> Option<&str> {
-    let mut words = startup
-        .get(STARTUP_HEADER_BYTES..)?
-        .split(|&byte| byte == 0);
+    let mut words = startup.get(STARTUP_HEADER_BYTES..)?.split(|&byte| byte == 0);
     loop {
         let (name, value) = (words.next()?, words.next()?);
         if name == b"application_name" {

@@ -119,18 +119,13 @@ impl Server {
     }
 
     pub fn is_running(&self) -> bool {
-        self.postmaster()
-            .as_mut()
-            .is_some_and(|postmaster| !postmaster.has_exited())
+        self.postmaster().as_mut().is_some_and(|postmaster| !postmaster.has_exited())
     }
 
     /// Starts it, and waits until it takes connections.
     pub fn start(&self) {
         assert!(!self.is_running(), "{} is already running", self.name);
-        let log = File::options()
-            .create(true)
-            .append(true)
-            .open(self.log_file());
+        let log = File::options().create(true).append(true).open(self.log_file());
         let mut command = INSTALLATION.program("postgres");
         command
             .arg("-D")
@@ -179,22 +174,14 @@ impl Server {
 
     /// Takes effect at once, and lasts across restarts.
     pub fn set_clock(&self, clock: Clock) {
-        assert!(
-            self.options.fake_clock,
-            "{} was not created with a fake clock",
-            self.name
-        );
+        assert!(self.options.fake_clock, "{} was not created with a fake clock", self.name);
         INSTALLATION.write(&self.clock_file(), &clock.specification());
     }
 
     fn create_data_directory(&self) {
         let port = self.port().to_string();
         let own = [("port", port.as_str()), ("cluster_name", &self.name)];
-        let chosen = self
-            .options
-            .settings
-            .iter()
-            .map(|(name, value)| (&**name, &**value));
+        let chosen = self.options.settings.iter().map(|(name, value)| (&**name, &**value));
         let lines: String = (DEFAULT_SETTINGS.iter().copied().chain(own).chain(chosen))
             .map(|(name, value)| format!("{name} = '{}'\n", value.replace('\'', "''")))
             .collect();
@@ -211,9 +198,7 @@ impl Server {
             return false;
         };
         let lines: Vec<&str> = lock_file.lines().map(str::trim).collect();
-        let id = self
-            .with_postmaster(|postmaster| postmaster.id())
-            .to_string();
+        let id = self.with_postmaster(|postmaster| postmaster.id()).to_string();
         lines.first() == Some(&id.as_str()) && lines.get(7) == Some(&"ready")
     }
 
@@ -245,9 +230,7 @@ impl Server {
 
     fn postmaster(&self) -> MutexGuard<'_, Option<Postmaster>> {
         // A failed test must still be able to end the server.
-        self.postmaster
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
+        self.postmaster.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn lock_file(&self) -> PathBuf {

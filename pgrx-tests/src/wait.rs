@@ -18,10 +18,7 @@ pub fn eventually(what: &str, condition: impl FnMut() -> bool) {
 /// [`eventually`], where the time allowed matters.
 #[track_caller]
 pub fn eventually_within(limit: Duration, what: &str, condition: impl FnMut() -> bool) {
-    assert!(
-        poll(limit, condition),
-        "gave up waiting until {what}, after {limit:?}"
-    );
+    assert!(poll(limit, condition), "gave up waiting until {what}, after {limit:?}");
 }
 
 /// Waits until `actual` returns `expected`. A failure shows the last value.

@@ -9,10 +9,7 @@ use postgres::{Client, Config, NoTls};
 /// Nodes without pg_ring, of which b has a table.
 fn plain_servers() -> Cluster {
     let cluster = Cluster::builder(2).without_preload().start();
-    cluster
-        .client("b")
-        .batch_execute("CREATE TABLE marks ()")
-        .unwrap();
+    cluster.client("b").batch_execute("CREATE TABLE marks ()").unwrap();
     cluster
 }
 
@@ -20,9 +17,7 @@ fn plain_servers() -> Cluster {
 fn dial_b(cluster: &Cluster, from: &str) -> Result<Client, postgres::Error> {
     let mut config: Config = cluster.address("b").parse().unwrap();
     let direct = cluster.server("b").config();
-    config
-        .user("postgres")
-        .password(direct.get_password().unwrap());
+    config.user("postgres").password(direct.get_password().unwrap());
     config.application_name(from).connect(NoTls)
 }
 
@@ -111,12 +106,8 @@ fn a_wiped_node_comes_back_empty() {
 fn a_clock_can_be_moved_and_frozen_while_its_node_runs() {
     let cluster = Cluster::builder(1).without_preload().fake_clocks().start();
     let mut client = cluster.client("a");
-    let mut now = || -> SystemTime {
-        client
-            .query_one("SELECT clock_timestamp()", &[])
-            .unwrap()
-            .get(0)
-    };
+    let mut now =
+        || -> SystemTime { client.query_one("SELECT clock_timestamp()", &[]).unwrap().get(0) };
 
     cluster.set_clock("a", Clock::OffsetSeconds(-3600));
     assert_eq!(now().elapsed().unwrap().as_secs() / 60, 60);
