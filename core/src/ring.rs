@@ -29,9 +29,7 @@ pub type Token = i64;
 
 /// The position of a document: SipHash-2-4 of its id's 16 bytes.
 pub fn token(id: &Uuid) -> Token {
-    SipHasher24::new_with_key(TOKEN_KEY)
-        .hash(id.as_bytes())
-        .cast_signed()
+    SipHasher24::new_with_key(TOKEN_KEY).hash(id.as_bytes()).cast_signed()
 }
 
 /// The slot that holds a token. It rises with the token, so a slot is one range of an index.
@@ -49,9 +47,7 @@ pub struct Ring {
 impl Ring {
     /// The ring of a new cluster: node 0 owns every slot.
     pub fn of_one() -> Ring {
-        Ring {
-            owners: vec![0; SLOTS],
-        }
+        Ring { owners: vec![0; SLOTS] }
     }
 
     /// How many nodes share the ring.

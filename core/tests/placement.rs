@@ -100,9 +100,7 @@ fn assert_spread_evenly(id: impl FnMut(u64) -> Uuid) {
 fn lopsided_ring() -> impl Strategy<Value = Ring> {
     (1..=12_u16, 0..SLOTS).prop_flat_map(|(nodes, turn)| {
         prop::collection::vec((0..nodes, 1..300_usize), 0..40).prop_map(move |runs| {
-            let runs = runs
-                .into_iter()
-                .flat_map(|(node, length)| iter::repeat_n(node, length));
+            let runs = runs.into_iter().flat_map(|(node, length)| iter::repeat_n(node, length));
             let mut owners: Vec<u16> = (0..nodes).chain(runs).collect();
             owners.resize(SLOTS, 0);
             owners.rotate_left(turn);
@@ -115,31 +113,11 @@ fn lopsided_ring() -> impl Strategy<Value = Ring> {
 #[test]
 fn tokens_and_their_slots_are_frozen() {
     let golden: [(&str, Token, usize); 5] = [
-        (
-            "00000000-0000-0000-0000-000000000000",
-            5467281897938315874,
-            3261,
-        ),
-        (
-            "00000000-0000-0000-0000-000000000001",
-            8123429735838365399,
-            3851,
-        ),
-        (
-            "00010203-0405-0607-0809-0a0b0c0d0e0f",
-            -381807743351379308,
-            1963,
-        ),
-        (
-            "0190b5a2-7c3e-7d41-9f08-5be2c61a44d7",
-            -3865988888466286256,
-            1189,
-        ),
-        (
-            "ffffffff-ffff-ffff-ffff-ffffffffffff",
-            -5465681706915642364,
-            834,
-        ),
+        ("00000000-0000-0000-0000-000000000000", 5467281897938315874, 3261),
+        ("00000000-0000-0000-0000-000000000001", 8123429735838365399, 3851),
+        ("00010203-0405-0607-0809-0a0b0c0d0e0f", -381807743351379308, 1963),
+        ("0190b5a2-7c3e-7d41-9f08-5be2c61a44d7", -3865988888466286256, 1189),
+        ("ffffffff-ffff-ffff-ffff-ffffffffffff", -5465681706915642364, 834),
     ];
     for (id, expected_token, expected_slot) in golden {
         assert_eq!(token(&id.parse().unwrap()), expected_token, "{id}");

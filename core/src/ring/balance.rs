@@ -51,9 +51,7 @@ pub(super) fn add_node(old: &Ring) -> Ring {
 }
 
 fn arcs(count: usize) -> Vec<Range<usize>> {
-    (0..count)
-        .map(|arc| arc * SLOTS / count..(arc + 1) * SLOTS / count)
-        .collect()
+    (0..count).map(|arc| arc * SLOTS / count..(arc + 1) * SLOTS / count).collect()
 }
 
 /// A slot of the arc whose owner has another there, so that taking it leaves no node empty.
@@ -77,11 +75,7 @@ impl Draft {
         for list in &replicas {
             loads.add(list, 1);
         }
-        Draft {
-            ring,
-            replicas,
-            loads,
-        }
+        Draft { ring, replicas, loads }
     }
 
     /// The slot of the arc that leaves the least imbalance when `node` takes it.
@@ -133,10 +127,7 @@ struct Loads {
 
 impl Loads {
     fn new(nodes: usize) -> Loads {
-        Loads {
-            held: vec![[0; MAX_COPIES]; nodes],
-            imbalance: 0,
-        }
+        Loads { held: vec![[0; MAX_COPIES]; nodes], imbalance: 0 }
     }
 
     fn slots_owned(&self, node: u16) -> i64 {

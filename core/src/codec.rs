@@ -1,0 +1,51 @@
+//! Bytes for the wire and for the disk. Both lead with a version, and an unknown one is refused.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+/// What nodes say to each other.
+pub const PROTOCOL: Format = Format { name: "peer protocol", version: 1 };
+/// What a node keeps in its tables.
+pub const STORED: Format = Format { name: "stored format", version: 1 };
+
+#[derive(Debug, thiserror::Error)]
+pub enum DecodeError {
+    #[error(
+        "{name} version {found} is unknown to this release of pg_ring, which has version {known}"
+    )]
+    UnknownVersion { name: &'static str, found: u8, known: u8 },
+    #[error("malformed data: {0}")]
+    Malformed(#[from] postcard::Error),
+}
+
+pub struct Format {
+    name: &'static str,
+    version: u8,
+}
+
+impl Format {
+    pub fn encode(&self, value: &(impl Serialize + ?Sized)) -> Bytes {
+        encode(&(self.version, value))
+    }
+
+    pub fn decode<'a, T: Deserialize<'a>>(&self, bytes: &'a [u8]) -> Result<T, DecodeError> {
+        let (found, rest) = postcard::take_from_bytes::<u8>(bytes)?;
+        if found != self.version {
+            return Err(DecodeError::UnknownVersion {
+                name: self.name,
+                found,
+                known: self.version,
+            });
+        }
+        decode(rest)
+    }
+}
+
+/// For bytes that stay inside one running server, or inside a versioned whole.
+pub fn encode(value: &(impl Serialize + ?Sized)) -> Bytes {
+    postcard::to_stdvec(value).expect("our types have known lengths").into()
+}
+
+pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, DecodeError> {
+    Ok(postcard::from_bytes(bytes)?)
+}

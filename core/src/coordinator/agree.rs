@@ -1,0 +1,157 @@
+//! Changes the cluster's state: epoch n + 1 is chosen by Paxos among the members of epoch n.
+//!
+//! An acceptor votes only on the epoch that follows the one it has installed. So a majority of
+//! empty promises also proves that the proposer's state is the latest, and a change is judged only
+//! after that.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::gather::{Gather, SLOW_AFTER, Spread, Unmet, ask_each, done};
+use crate::error::Error;
+use crate::host::Host;
+use crate::message::{Reply, Request};
+use crate::paxos::{Ballot, Progress, Proposal, Proposer};
+use crate::quorum::Level;
+use crate::state::{Cluster, State};
+
+const LONGEST_BACKOFF_MILLIS: u64 = 200;
+/// Gossip reaches whoever takes longer to install a new state.
+const ANNOUNCE_PATIENCE: Duration = Duration::from_secs(2);
+
+/// Applies `change` to the latest state, and returns the result once it is chosen. `change` gives
+/// `None` if there is nothing to do, which it must also do when it meets its own earlier result.
+pub async fn agree(
+    host: &impl Host,
+    from: Rc<Cluster>,
+    mut change: impl FnMut(&State) -> Result<Option<State>, Error>,
+) -> Result<Rc<Cluster>, Error> {
+    let mut agreement = Agreement { host, cluster: from, round: 1, proposed: false };
+    let mut deadline = host.now() + host.timeout();
+    let error = loop {
+        let epoch = agreement.cluster.epoch;
+        match agreement.attempt(&mut change).await {
+            Ok(true) => return Ok(agreement.cluster),
+            Ok(false) => {}
+            Err(Error::Stale(later)) => {
+                agreement.cluster = Cluster::new(agreement.cluster.me, *later)
+            }
+            Err(error) => break error,
+        }
+        if agreement.cluster.epoch == epoch + 1 {
+            // Somebody's change went through, so this is a queue and not a livelock.
+            deadline = host.now() + host.timeout();
+        } else if host.now() >= deadline {
+            break Error::Contended;
+        }
+    };
+    let undecided = agreement.proposed && matches!(error, Error::Unavailable(_) | Error::Contended);
+    Err(if undecided { error.in_doubt() } else { error })
+}
+
+struct Agreement<'a, H> {
+    host: &'a H,
+    cluster: Rc<Cluster>,
+    round: u64,
+    /// Whether some acceptor may have our own proposal.
+    proposed: bool,
+}
+
+impl<H: Host> Agreement<'_, H> {
+    /// Returns whether the change is made, or was not needed.
+    async fn attempt(
+        &mut self,
+        change: &mut impl FnMut(&State) -> Result<Option<State>, Error>,
+    ) -> Result<bool, Error> {
+        let ballot = Ballot { round: self.round, attempt: self.host.random() };
+        let mut proposer = Proposer::new(ballot, self.cluster.members.len());
+        self.poll(proposer.prepare(), &mut proposer).await?;
+        let mut is_own = false;
+        loop {
+            let value = match proposer.progress() {
+                Progress::Bound(value) => value,
+                Progress::Free => {
+                    is_own = true;
+                    let Some(value) = change(&self.cluster)? else { return Ok(true) };
+                    value
+                }
+                Progress::Chosen(state) => {
+                    self.cluster = self.announce(state).await;
+                    return Ok(is_own);
+                }
+                Progress::Outbid(higher) => {
+                    self.round = self.round.max(higher.round);
+                    break;
+                }
+                Progress::Waiting => break,
+            };
+            let polled = self.poll(proposer.propose(value), &mut proposer).await;
+            if is_own && polled.as_ref().err().is_none_or(|unmet| unmet.reached_any) {
+                self.proposed = true;
+            }
+            polled?;
+        }
+        self.round += 1;
+        self.host.sleep(Duration::from_millis(self.host.random() % LONGEST_BACKOFF_MILLIS)).await;
+        Ok(false)
+    }
+
+    async fn poll(
+        &self,
+        proposal: Proposal<State>,
+        proposer: &mut Proposer<State>,
+    ) -> Result<(), Unmet> {
+        let needs = &[Level::Quorum.of(&self.cluster.member_ids())];
+        let purpose = &|| "change the cluster's state".into();
+        let gather =
+            Gather { cluster: &self.cluster, needs, purpose, spread: Spread::Everyone(None) };
+        let vote = |reply| if let Reply::Vote(vote) = reply { Some(*vote) } else { None };
+        let votes =
+            gather.run(self.host, |_| Request::Agree(Box::new(proposal.clone())), vote).await?;
+        votes.into_iter().for_each(|(node, vote)| proposer.hear(node, vote));
+        Ok(())
+    }
+
+    /// Waits for the nodes that are up, so that a change is usable on any of them on return.
+    async fn announce(&self, chosen: State) -> Rc<Cluster> {
+        let cluster = Cluster::new(self.cluster.me, chosen);
+        let mut nodes = cluster.member_ids();
+        nodes.retain(|&node| !self.host.suspects(node));
+        let install = Request::Install(Box::new(cluster.state.clone()));
+        ask_each(self.host, &cluster, &nodes, &install, ANNOUNCE_PATIENCE.min(self.host.timeout()))
+            .await;
+        cluster
+    }
+}
+
+/// Returns once this node has installed `cluster`'s state, or a later one.
+pub async fn install_here(host: &impl Host, cluster: &Cluster) -> Result<(), Error> {
+    match ask_self(host, cluster, &Request::Install(Box::new(cluster.state.clone()))).await {
+        Err(Error::Stale(_)) => Ok(()),
+        result => result,
+    }
+}
+
+pub(super) async fn ask_self(
+    host: &impl Host,
+    cluster: &Cluster,
+    request: &Request,
+) -> Result<(), Error> {
+    let needs = &[Level::One.of(&[cluster.me])];
+    let purpose = &|| "install the cluster's state".into();
+    let gather = Gather { cluster, needs, purpose, spread: Spread::Fewest(SLOW_AFTER) };
+    gather.run(host, |_| request.clone(), done).await?;
+    Ok(())
+}
+
+/// [`agree`] from the installed state, and [`install_here`].
+pub async fn change_state(
+    host: &impl Host,
+    change: impl FnMut(&State) -> Result<Option<State>, Error>,
+) -> Result<(), Error> {
+    let agreed = agree(host, host.cluster(), change).await?;
+    if host.cluster().epoch < agreed.epoch {
+        install_here(host, &agreed).await.map_err(Error::in_doubt)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,334 @@
+//! Commits a write set.
+//!
+//! 1. Check that enough replicas can be reached, learn the versions to beat, and stamp. Up to here
+//!    a failure has written nothing.
+//! 2. Send the writes, and wait for the acknowledgements that their levels need from other nodes.
+//! 3. Merge into this node's copies and append to the outbox, inside the caller's transaction.
+//!
+//! Rows are locked only in the last step. Two coordinators that each held a row while waiting for
+//! the other would form a deadlock that neither server can see.
+//!
+//! If no level needs another node, step 2 moves to after the commit, so that the writes are exactly
+//! as atomic as the rest of the transaction.
+
+use std::cell::Cell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::gather::{Gather, SLOW_AFTER, Spread, done};
+use super::read::Reader;
+use super::replicate::{replicate, share};
+use super::{agree, following};
+use crate::error::Error;
+use crate::host::{Destination, Host};
+use crate::merge::Document;
+use crate::message::{Envelope, Request, Write};
+use crate::outbox::{Entry, EntryId, Receipt};
+use crate::quorum::{Level, Need};
+use crate::replica;
+use crate::state::Cluster;
+use crate::store::Store;
+use crate::version::{NodeId, Stamp};
+use crate::write_set::{Change, Record, Spill, WriteSet};
+
+/// A commit moves in parcels, so that its memory and each wait are bounded whatever its size.
+const PARCEL_BYTES: usize = 1 << 20;
+const PARCEL_WRITES: usize = 500;
+/// What is sent after the commit waits in memory. Beyond this much, the outbox delivers it.
+const AFTER_COMMIT_BYTES: usize = 16 << 20;
+const JOIN_POLL: Duration = Duration::from_millis(20);
+
+/// Requests to send once the transaction has committed. The outbox covers any that are lost.
+#[derive(Default)]
+pub struct AfterCommit {
+    requests: Vec<(Destination, Envelope, Receipt)>,
+    bytes: usize,
+}
+
+impl AfterCommit {
+    pub fn is_empty(&self) -> bool {
+        self.requests.is_empty()
+    }
+
+    pub fn send(self, host: &impl Host) {
+        for (to, envelope, receipt) in self.requests {
+            host.forget(host.send(to, envelope, Some(receipt)));
+        }
+    }
+}
+
+/// The caller commits the store's transaction next. `exposed` turns true as soon as another node
+/// may have a write: if the transaction then fails to commit, for any reason, it is in doubt.
+pub async fn commit(
+    host: &impl Host,
+    store: &impl Store,
+    set: &WriteSet<impl Spill>,
+    exposed: &Cell<bool>,
+) -> Result<AfterCommit, Error> {
+    let commit = Commit { host, set, exposed };
+    commit.run(store).await.map_err(|error| if exposed.get() { error.in_doubt() } else { error })
+}
+
+struct Commit<'a, H, S> {
+    host: &'a H,
+    set: &'a WriteSet<S>,
+    exposed: &'a Cell<bool>,
+}
+
+struct Parcel<'a> {
+    records: Vec<&'a Record>,
+    /// One for each record, given once and kept through every retry.
+    stamps: Vec<Stamp>,
+    entry: EntryId,
+    acknowledged: BTreeSet<NodeId>,
+}
+
+/// How a patch travels.
+#[derive(Clone, Copy)]
+enum Form {
+    FieldsOnly,
+    WholeDocument,
+}
+
+impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
+    async fn run(&self, store: &impl Store) -> Result<AfterCommit, Error> {
+        if self.host.clock_is_skewed() {
+            return Err(Error::ClockSkewed);
+        }
+        let mut parcels = self.parcels();
+        let mut cluster = self.host.cluster();
+        loop {
+            self.await_end_of_join(&mut cluster).await?;
+            let attempt = async |cluster: &Cluster| match cluster.joining {
+                Some(_) => Ok(None),
+                None => self.stamp_and_send(cluster, &mut parcels).await.map(Some),
+            };
+            let Some(sent) = following(&mut cluster, attempt).await? else { continue };
+            if cluster.epoch > store.cluster().epoch {
+                agree::install_here(self.host, &cluster).await?;
+            }
+            let held = store.hold_cluster();
+            if held.placement_epoch == cluster.placement_epoch {
+                return self.write_here(store, &held, &parcels, sent);
+            }
+            store.release_cluster();
+            cluster = held;
+        }
+    }
+
+    fn parcels(&self) -> Vec<Parcel<'a>> {
+        let mut parcels: Vec<Parcel> = Vec::new();
+        let mut bytes = 0;
+        for record in self.set.records() {
+            bytes += record.bytes as usize;
+            match parcels.last_mut() {
+                Some(last) if bytes <= PARCEL_BYTES && last.records.len() < PARCEL_WRITES => {
+                    last.records.push(record)
+                }
+                _ => {
+                    bytes = record.bytes as usize;
+                    let entry = EntryId(self.host.random());
+                    parcels.push(Parcel {
+                        records: vec![record],
+                        stamps: Vec::new(),
+                        entry,
+                        acknowledged: BTreeSet::new(),
+                    });
+                }
+            }
+        }
+        parcels
+    }
+
+    async fn await_end_of_join(&self, cluster: &mut Rc<Cluster>) -> Result<(), Error> {
+        let deadline = self.host.now() + self.host.timeout();
+        while let Some(joiner) = &cluster.joining {
+            if self.host.now() >= deadline {
+                return Err(Error::Joining(joiner.name.clone()));
+            }
+            self.host.sleep(JOIN_POLL).await;
+            let installed = self.host.cluster();
+            if installed.epoch > cluster.epoch {
+                *cluster = installed;
+            }
+        }
+        Ok(())
+    }
+
+    /// Steps 1 and 2. Returns whether the writes were sent.
+    async fn stamp_and_send(
+        &self,
+        cluster: &Cluster,
+        parcels: &mut [Parcel<'_>],
+    ) -> Result<bool, Error> {
+        let mut needs = BTreeSet::new();
+        for record in self.set.records() {
+            needs.insert(need_of_others(cluster, record)?);
+        }
+        let needs: Vec<Need> = needs.into_iter().filter(|need| need.count > 0).collect();
+        self.check_reachable(cluster, &needs).await?;
+        for parcel in parcels.iter_mut() {
+            parcel.acknowledged.clear();
+            if parcel.stamps.is_empty() {
+                parcel.stamps = self.stamps(cluster, &parcel.records).await?;
+            }
+        }
+        if needs.is_empty() {
+            return Ok(false);
+        }
+        for parcel in parcels {
+            self.send(cluster, parcel).await?;
+        }
+        Ok(true)
+    }
+
+    /// Suspicion alone refuses nothing, since a node may be back before gossip says so.
+    async fn check_reachable(&self, cluster: &Cluster, needs: &[Need]) -> Result<(), Error> {
+        let in_question = |need: &&Need| !need.is_met_by(|node| !self.host.suspects(node));
+        let needs: Vec<Need> = needs.iter().filter(in_question).cloned().collect();
+        let purpose = &|| self.purpose(cluster);
+        let gather = Gather { cluster, needs: &needs, purpose, spread: Spread::Fewest(SLOW_AFTER) };
+        gather.run(self.host, |_| Request::Ping, done).await?;
+        Ok(())
+    }
+
+    /// Stamping above what a write's own level can read makes later writes win without trusting clocks.
+    async fn stamps(&self, cluster: &Cluster, records: &[&Record]) -> Result<Vec<Stamp>, Error> {
+        let mut unknown = BTreeMap::<_, Vec<_>>::new();
+        for record in records.iter().filter(|record| record.floor.is_none()) {
+            let placement = cluster.placement(record.collection)?;
+            let replicas = placement.replicas(&record.key);
+            let level = record.levels.strongest(replicas.len());
+            if level > Level::Any || replicas.contains(&cluster.me) {
+                unknown
+                    .entry((record.collection, level.max(Level::One)))
+                    .or_default()
+                    .push(record.key);
+            }
+        }
+        let mut floors = BTreeMap::new();
+        for ((collection, level), keys) in unknown {
+            let times =
+                Reader { host: self.host, cluster, collection, level }.latest_times(keys).await;
+            let times = times.map_err(|error| error.for_purpose(|| self.purpose(cluster)))?;
+            floors.extend(times.into_iter().map(|(key, time)| ((collection, key), time)));
+        }
+        let floor = |r: &Record| {
+            r.floor.or_else(|| floors.get(&(r.collection, r.key)).copied()).unwrap_or(0)
+        };
+        Ok(records.iter().map(|record| self.host.stamp(cluster.me, floor(record))).collect())
+    }
+
+    async fn send(&self, cluster: &Cluster, parcel: &mut Parcel<'_>) -> Result<(), Error> {
+        for form in [Form::FieldsOnly, Form::WholeDocument] {
+            let writes = self.writes(cluster, parcel, form)?;
+            let was_exposed = self.exposed.replace(true);
+            let merged = replicate(self.host, cluster, &writes, Some(parcel.entry), &|| {
+                self.purpose(cluster)
+            })
+            .await;
+            let merged =
+                merged.inspect_err(|unmet| self.exposed.set(was_exposed || unmet.reached_any))?;
+            parcel
+                .acknowledged
+                .extend(merged.iter().filter(|(_, had_bases)| **had_bases).map(|(node, _)| node));
+            if merged.values().all(|&had_bases| had_bases) {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Step 3.
+    fn write_here(
+        &self,
+        store: &impl Store,
+        cluster: &Cluster,
+        parcels: &[Parcel],
+        sent: bool,
+    ) -> Result<AfterCommit, Error> {
+        let mut after = AfterCommit::default();
+        for parcel in parcels {
+            let mut own = Vec::new();
+            for (record, &stamp) in parcel.records.iter().zip(&parcel.stamps) {
+                if cluster.placement(record.collection)?.replicas(&record.key).contains(&cluster.me)
+                {
+                    own.push(self.write(record, stamp, Form::WholeDocument));
+                }
+            }
+            replica::merge(store, own);
+
+            let mut undelivered = self.writes(cluster, parcel, Form::FieldsOnly)?;
+            undelivered.retain(|(_, need)| !need.nodes.is_empty());
+            let mut owed = BTreeMap::<NodeId, u32>::new();
+            for &node in undelivered.iter().flat_map(|(_, need)| &need.nodes) {
+                *owed.entry(node).or_default() += 1;
+            }
+            for &node in owed.keys().filter(|&&node| !sent && !self.host.suspects(node)) {
+                let share = share(&undelivered, node);
+                after.bytes += share.iter().map(|write| write.document.bytes()).sum::<usize>();
+                if after.bytes <= AFTER_COMMIT_BYTES {
+                    let envelope = Envelope::new(cluster, node, Request::Merge(share));
+                    after.requests.push((
+                        Destination::of(cluster, node),
+                        envelope,
+                        Receipt { entry: parcel.entry, node },
+                    ));
+                }
+            }
+            if !owed.is_empty() {
+                let writes = undelivered.into_iter().map(|(write, _)| write).collect();
+                store.append_to_outbox(&Entry {
+                    id: parcel.entry,
+                    writes,
+                    owed: owed.into_iter().collect(),
+                });
+            }
+        }
+        Ok(after)
+    }
+
+    /// The parcel's writes, each with what it still needs of other nodes.
+    fn writes(
+        &self,
+        cluster: &Cluster,
+        parcel: &Parcel,
+        form: Form,
+    ) -> Result<Vec<(Write, Need)>, Error> {
+        let write = |(record, &stamp): (&&Record, &Stamp)| {
+            let need = need_of_others(cluster, record)?
+                .crediting(|node| parcel.acknowledged.contains(&node));
+            Ok((self.write(record, stamp, form), need))
+        };
+        parcel.records.iter().zip(&parcel.stamps).map(write).collect()
+    }
+
+    fn write(&self, record: &Record, stamp: Stamp, form: Form) -> Write {
+        let (document, needs_base) = match self.set.change(record) {
+            Change::Put(content) => (Document::put(stamp.into(), content), None),
+            Change::Delete => (Document::tombstone(stamp.into()), None),
+            Change::Patch { names, values, seen } => {
+                let patch = Document::patch(stamp.into(), names, values);
+                match form {
+                    Form::FieldsOnly => (patch, seen.versions.base_version()),
+                    Form::WholeDocument => (seen.merge(patch), None),
+                }
+            }
+        };
+        Write { collection: record.collection, key: record.key, document, needs_base }
+    }
+
+    fn purpose(&self, cluster: &Cluster) -> String {
+        let collections: BTreeSet<_> = self.set.records().map(|record| record.collection).collect();
+        let names: Vec<_> = collections.into_iter().map(|id| cluster.describe(id)).collect();
+        format!("write to {}", names.join(" and "))
+    }
+}
+
+/// This node counts as a replica in advance: the write is acknowledged only if its commit succeeds.
+fn need_of_others(cluster: &Cluster, record: &Record) -> Result<Need, Error> {
+    let placement = cluster.placement(record.collection)?;
+    let replicas = placement.replicas(&record.key);
+    Ok(record.levels.strongest(replicas.len()).of(replicas).crediting(|node| node == cluster.me))
+}

@@ -1,0 +1,290 @@
+//! Asks nodes until enough of them have answered.
+//!
+//! Everything about a single node's bad day is handled here: one that fails or is slow is backed
+//! up by the next, one that is busy is asked again, and one that is behind is first sent the state.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::error::{Error, Shortfall};
+use crate::host::{Destination, Host, Instant, Ticket};
+use crate::message::{Envelope, Failure, Outcome, Reply, Request};
+use crate::outbox::{EntryId, Receipt};
+use crate::quorum::Need;
+use crate::state::Cluster;
+use crate::version::NodeId;
+
+/// After this long a node is still awaited, but no longer relied on.
+pub const SLOW_AFTER: Duration = Duration::from_millis(50);
+const BUSY_PAUSE: Duration = Duration::from_millis(10);
+
+pub struct Gather<'a> {
+    pub cluster: &'a Cluster,
+    pub needs: &'a [Need],
+    /// Completes "too few nodes answered to".
+    pub purpose: &'a dyn Fn() -> String,
+    pub spread: Spread,
+}
+
+#[derive(Clone, Copy)]
+pub enum Spread {
+    /// Ask as few nodes as the needs allow, and one more for each that takes longer than this.
+    Fewest(Duration),
+    /// Ask all that are not suspected. Their acknowledgements are receipts for the entry, if any.
+    Everyone(Option<EntryId>),
+}
+
+pub struct Unmet {
+    pub error: Error,
+    /// Whether any node may have carried the request out.
+    pub reached_any: bool,
+}
+
+impl From<Unmet> for Error {
+    fn from(unmet: Unmet) -> Error {
+        unmet.error
+    }
+}
+
+enum Step<T> {
+    Asked(Ticket),
+    Installing(Ticket),
+    Resting { until: Instant },
+    Answered(T),
+    Failed(Failure),
+}
+
+struct Exchange<T> {
+    step: Step<T>,
+    slow_at: Instant,
+    was_sent_state: bool,
+}
+
+impl<T> Exchange<T> {
+    fn ticket(&self) -> Option<Ticket> {
+        match self.step {
+            Step::Asked(ticket) | Step::Installing(ticket) => Some(ticket),
+            _ => None,
+        }
+    }
+
+    fn is_answered(&self) -> bool {
+        matches!(self.step, Step::Answered(_))
+    }
+
+    fn is_failed(&self) -> bool {
+        matches!(self.step, Step::Failed(_))
+    }
+
+    fn is_relied_on(&self, now: Instant) -> bool {
+        self.is_answered() || (!self.is_failed() && now < self.slow_at)
+    }
+
+    fn may_have_acted(&self) -> bool {
+        matches!(self.step, Step::Asked(_) | Step::Answered(_) | Step::Failed(Failure::Failed(_)))
+    }
+
+    /// When this needs attention even if no message comes.
+    fn next_event(&self, now: Instant) -> Option<Instant> {
+        match self.step {
+            Step::Resting { until } => Some(until),
+            _ => self.ticket().map(|_| self.slow_at).filter(|&slow_at| slow_at > now),
+        }
+    }
+}
+
+impl Gather<'_> {
+    /// `request_for` may be called more than once for a node. `accept` picks out the reply expected.
+    pub async fn run<T>(
+        &self,
+        host: &impl Host,
+        mut request_for: impl FnMut(NodeId) -> Request,
+        accept: impl Fn(Reply) -> Option<T>,
+    ) -> Result<BTreeMap<NodeId, T>, Unmet> {
+        let mut exchanges = BTreeMap::new();
+        let result = self.converse(host, &mut exchanges, &mut request_for, &accept).await;
+        exchanges.values().filter_map(Exchange::ticket).for_each(|ticket| host.forget(ticket));
+        if let Err(error) = result {
+            return Err(Unmet {
+                error,
+                reached_any: exchanges.values().any(Exchange::may_have_acted),
+            });
+        }
+        let answer = |(node, exchange): (NodeId, Exchange<T>)| match exchange.step {
+            Step::Answered(answer) => Some((node, answer)),
+            _ => None,
+        };
+        Ok(exchanges.into_iter().filter_map(answer).collect())
+    }
+
+    async fn converse<T>(
+        &self,
+        host: &impl Host,
+        exchanges: &mut BTreeMap<NodeId, Exchange<T>>,
+        request_for: &mut impl FnMut(NodeId) -> Request,
+        accept: &impl Fn(Reply) -> Option<T>,
+    ) -> Result<(), Error> {
+        let (slow_after, entry) = match self.spread {
+            Spread::Fewest(slow_after) => (slow_after, None),
+            Spread::Everyone(entry) => (SLOW_AFTER, entry),
+        };
+        let mut ask = |node| {
+            let receipt = entry.map(|entry| Receipt { entry, node });
+            Step::Asked(send(host, self.cluster, node, request_for(node), receipt))
+        };
+        let deadline = host.now() + host.timeout();
+        loop {
+            let now = host.now();
+            let can_answer = |node| exchanges.get(&node).is_none_or(|e| !e.is_failed());
+            if let Some(need) = self.needs.iter().find(|need| !need.is_met_by(can_answer)) {
+                return Err(self.shortfall(need, exchanges, false));
+            }
+            let answered = |node| exchanges.get(&node).is_some_and(Exchange::is_answered);
+            let unmet = self.needs.iter().find(|need| !need.is_met_by(answered));
+            match unmet {
+                // Nodes are told even of a write that needs none of them.
+                None if !exchanges.is_empty() => return Ok(()),
+                Some(need) if now >= deadline => return Err(self.shortfall(need, exchanges, true)),
+                _ => {}
+            }
+
+            for (&node, exchange) in exchanges.iter_mut() {
+                if matches!(exchange.step, Step::Resting { until } if until <= now) {
+                    exchange.step = ask(node);
+                }
+            }
+            for need in self.needs {
+                while let Some(node) = self.next_to_ask(host, need, exchanges, now) {
+                    let exchange = Exchange {
+                        step: ask(node),
+                        slow_at: now + slow_after,
+                        was_sent_state: false,
+                    };
+                    exchanges.insert(node, exchange);
+                }
+            }
+            if unmet.is_none() {
+                return Ok(());
+            }
+
+            let tickets: Vec<Ticket> = exchanges.values().filter_map(Exchange::ticket).collect();
+            let wake =
+                exchanges.values().filter_map(|e| e.next_event(now)).fold(deadline, Instant::min);
+            let Some((ticket, outcome)) = host.receive(&tickets, wake).await else { continue };
+            if let Some((&node, exchange)) =
+                exchanges.iter_mut().find(|(_, e)| e.ticket() == Some(ticket))
+            {
+                self.advance(host, node, exchange, outcome, accept)?;
+            }
+        }
+    }
+
+    fn next_to_ask<T>(
+        &self,
+        host: &impl Host,
+        need: &Need,
+        exchanges: &BTreeMap<NodeId, Exchange<T>>,
+        now: Instant,
+    ) -> Option<NodeId> {
+        let unasked = need.nodes.iter().copied().filter(|node| !exchanges.contains_key(node));
+        let best = unasked.min_by_key(|&node| (node != self.cluster.me, host.suspects(node)))?;
+        let short =
+            !need.is_met_by(|node| exchanges.get(&node).is_some_and(|e| e.is_relied_on(now)));
+        let unconditional = matches!(self.spread, Spread::Everyone(_)) && !host.suspects(best);
+        (short || unconditional).then_some(best)
+    }
+
+    fn advance<T>(
+        &self,
+        host: &impl Host,
+        node: NodeId,
+        exchange: &mut Exchange<T>,
+        outcome: Outcome,
+        accept: &impl Fn(Reply) -> Option<T>,
+    ) -> Result<(), Error> {
+        let installing = matches!(exchange.step, Step::Installing(_));
+        exchange.step = match outcome {
+            Ok(_) if installing => {
+                exchange.was_sent_state = true;
+                Step::Resting { until: host.now() }
+            }
+            Ok(reply) => accept(reply)
+                .map_or_else(|| Step::Failed(Failure::unexpected_reply()), Step::Answered),
+            Err(Failure::Ahead(later)) if self.cluster.is_followed_by(&later) => {
+                exchange.step = Step::Failed(Failure::Busy);
+                return Err(Error::Stale(later));
+            }
+            // A node that was just admitted is a stranger until it has the state.
+            Err(Failure::Behind | Failure::Stranger) if !installing && !exchange.was_sent_state => {
+                let install = Request::Install(Box::new(self.cluster.state.clone()));
+                Step::Installing(send(host, self.cluster, node, install, None))
+            }
+            Err(Failure::Busy) => Step::Resting { until: host.now() + BUSY_PAUSE },
+            Err(failure) => Step::Failed(failure),
+        };
+        Ok(())
+    }
+
+    fn shortfall<T>(
+        &self,
+        need: &Need,
+        exchanges: &BTreeMap<NodeId, Exchange<T>>,
+        timed_out: bool,
+    ) -> Error {
+        let failure_of = |node: &NodeId| {
+            let cause = match &exchanges.get(node)?.step {
+                Step::Failed(failure) => failure.to_string(),
+                Step::Resting { .. } if timed_out => Failure::Busy.to_string(),
+                Step::Asked(_) | Step::Installing(_) if timed_out => {
+                    Failure::timed_out().to_string()
+                }
+                _ => return None,
+            };
+            Some((self.cluster.name_of(*node).to_string(), cause))
+        };
+        let failures: Vec<_> = need.nodes.iter().filter_map(failure_of).collect();
+        let total = need.nodes.len() + need.credit;
+        Error::Unavailable(Box::new(Shortfall {
+            purpose: (self.purpose)(),
+            level: need.level,
+            needed: need.count + need.credit,
+            available: total - failures.len(),
+            total,
+            failures,
+        }))
+    }
+}
+
+pub fn done(reply: Reply) -> Option<()> {
+    matches!(reply, Reply::Done).then_some(())
+}
+
+fn send(
+    host: &impl Host,
+    cluster: &Cluster,
+    node: NodeId,
+    request: Request,
+    receipt: Option<Receipt>,
+) -> Ticket {
+    host.send(Destination::of(cluster, node), Envelope::new(cluster, node, request), receipt)
+}
+
+/// Asks each node once, and returns whatever comes of it within `patience`.
+pub async fn ask_each(
+    host: &impl Host,
+    cluster: &Cluster,
+    nodes: &[NodeId],
+    request: &Request,
+    patience: Duration,
+) -> Vec<Outcome> {
+    let tickets: Vec<_> =
+        nodes.iter().map(|&node| send(host, cluster, node, request.clone(), None)).collect();
+    let deadline = host.now() + patience;
+    let mut outcomes = Vec::new();
+    for ticket in tickets {
+        let received = host.receive(&[ticket], deadline).await;
+        host.forget(ticket);
+        outcomes.push(received.map_or_else(|| Err(Failure::timed_out()), |(_, outcome)| outcome));
+    }
+    outcomes
+}

@@ -1,0 +1,40 @@
+//! The asking side: each operation as straight-line code over a [`Host`].
+
+pub mod agree;
+pub mod collections;
+pub mod commit;
+pub mod documents;
+pub mod gather;
+pub mod membership;
+pub mod read;
+mod replicate;
+pub mod scan;
+pub mod sync;
+
+use std::rc::Rc;
+
+use crate::error::Error;
+use crate::host::Host;
+use crate::state::Cluster;
+
+/// Runs `operation` again each time a peer shows a later state, and leaves the latest in `cluster`.
+/// Each repeat needs a higher epoch, so it ends.
+async fn following<T>(
+    cluster: &mut Rc<Cluster>,
+    mut operation: impl AsyncFnMut(&Cluster) -> Result<T, Error>,
+) -> Result<T, Error> {
+    loop {
+        match operation(cluster).await {
+            Err(Error::Stale(later)) => *cluster = Cluster::new(cluster.me, *later),
+            result => return result,
+        }
+    }
+}
+
+/// [`following`], from the installed state.
+async fn under_latest_state<T>(
+    host: &impl Host,
+    operation: impl AsyncFnMut(&Cluster) -> Result<T, Error>,
+) -> Result<T, Error> {
+    following(&mut host.cluster(), operation).await
+}

@@ -1,0 +1,221 @@
+//! Reads at a consistency level, with read repair.
+//!
+//! A first round takes each document's content from one replica and only versions from the others.
+//! Where they differ, a second round fetches the content of each, merges, and writes the result
+//! back to as many replicas as the level needs before it is returned. So a later read at a level
+//! that overlaps cannot go back in time.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::gather::{Gather, SLOW_AFTER, Spread};
+use super::replicate::{distinct, replicate};
+use crate::error::Error;
+use crate::host::Host;
+use crate::merge::{Document, Versions};
+use crate::message::{Content, Copy, Read, Reply, Request, Select, Write};
+use crate::placement::{Key, Placement, SlotSet};
+use crate::quorum::{Level, Need};
+use crate::state::{Cluster, CollectionId};
+use crate::version::{Micros, NodeId};
+
+/// A page is much more work than a point read, so it is given longer before a backup is asked.
+const SLOW_PAGE_AFTER: Duration = Duration::from_millis(500);
+
+/// Who is asked for content.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sources {
+    Nobody,
+    /// For each document, the first of its replicas to be asked.
+    Nearest,
+    Everybody,
+}
+
+/// What enough replicas said about a run of keys.
+struct Survey {
+    answered: Vec<NodeId>,
+    copies: BTreeMap<Key, BTreeMap<NodeId, Copy>>,
+    /// Where a full page cut the run short, the last key that it covers.
+    cut_at: Option<Key>,
+}
+
+/// The result of reading a run of keys.
+pub struct Run {
+    /// Those on which the replicas agreed, tombstones left out.
+    pub agreed: BTreeMap<Key, Document>,
+    /// In ascending order.
+    pub disputed: Vec<Key>,
+    pub cut_at: Option<Key>,
+}
+
+pub struct Reader<'a, H> {
+    pub host: &'a H,
+    pub cluster: &'a Cluster,
+    pub collection: CollectionId,
+    pub level: Level,
+}
+
+impl<H: Host> Reader<'_, H> {
+    /// The document, if it is visible.
+    pub async fn one(&self, key: Key) -> Result<Option<Document>, Error> {
+        let mut run = self.run(Select::Keys(vec![key]), Sources::Nearest).await?;
+        if run.disputed.is_empty() {
+            return Ok(run.agreed.remove(&key));
+        }
+        Ok(self.settle(&mut run.disputed).await?.remove(&key))
+    }
+
+    /// The time of the latest write to each of `keys` that has one. `keys` ascend.
+    pub async fn latest_times(&self, mut keys: Vec<Key>) -> Result<BTreeMap<Key, Micros>, Error> {
+        let mut times = BTreeMap::new();
+        while !keys.is_empty() {
+            for (key, copies) in self.survey_first(&mut keys, Sources::Nobody).await?.copies {
+                let latest = copies.values().map(|copy| copy.versions.latest_time()).max();
+                times.extend(latest.map(|time| (key, time)));
+            }
+        }
+        Ok(times)
+    }
+
+    /// The first round.
+    pub async fn run(&self, select: Select, sources: Sources) -> Result<Run, Error> {
+        let placement = self.cluster.placement(self.collection)?;
+        let Survey { answered, copies, cut_at } = self.survey(&select, sources).await?;
+        let mut run = Run { agreed: BTreeMap::new(), disputed: Vec::new(), cut_at };
+        for (key, copies) in copies {
+            let Some(versions) = copies.values().next().map(|copy| &copy.versions) else {
+                continue;
+            };
+            let mut asked = placement.replicas(&key).iter().filter(|node| answered.contains(node));
+            if !asked.all(|node| holds(&copies, *node, versions)) {
+                run.disputed.push(key);
+            } else if versions.is_live() && sources != Sources::Nobody {
+                match copies.into_values().find_map(Copy::into_document) {
+                    Some(document) => drop(run.agreed.insert(key, document)),
+                    // The replica that was asked for the content did not answer.
+                    None => run.disputed.push(key),
+                }
+            }
+        }
+        Ok(run)
+    }
+
+    /// The second round, for as many of the first `keys` as fit a page. It takes those out of
+    /// `keys`, and returns the visible documents among them.
+    pub async fn settle(&self, keys: &mut Vec<Key>) -> Result<BTreeMap<Key, Document>, Error> {
+        let placement = self.cluster.placement(self.collection)?;
+        let mut rest = keys.clone();
+        let survey = self.survey_first(&mut rest, Sources::Everybody).await?;
+        let mut settled = BTreeMap::new();
+        let mut repairs = Vec::new();
+        for (key, copies) in survey.copies {
+            let documents = copies.values().cloned().filter_map(Copy::into_document);
+            let document = documents.fold(Document::default(), Document::merge);
+            let need = self.level.of(placement.replicas(&key));
+            let need = need.crediting(|node| holds(&copies, node, &document.versions));
+            if need.nodes.iter().any(|node| survey.answered.contains(node)) {
+                let write = Write {
+                    collection: self.collection,
+                    key,
+                    document: document.clone(),
+                    needs_base: None,
+                };
+                repairs.push((write, need));
+            }
+            if document.versions.is_live() {
+                settled.insert(key, document);
+            }
+        }
+        replicate(self.host, self.cluster, &repairs, None, &|| self.purpose()).await?;
+        *keys = rest;
+        Ok(settled)
+    }
+
+    /// Surveys as many of the first `keys` as fit a page, and takes those out of `keys`.
+    async fn survey_first(&self, keys: &mut Vec<Key>, sources: Sources) -> Result<Survey, Error> {
+        let survey = self.survey(&Select::Keys(keys.clone()), sources).await?;
+        keys.retain(|&key| survey.cut_at.is_some_and(|last| key > last));
+        Ok(survey)
+    }
+
+    async fn survey(&self, select: &Select, sources: Sources) -> Result<Survey, Error> {
+        let placement = self.cluster.placement(self.collection)?;
+        let (needs, slow_after) = match select {
+            Select::Keys(keys) => {
+                let needs = distinct(keys.iter().map(|key| self.level.of(placement.replicas(key))));
+                (needs, if keys.len() == 1 { SLOW_AFTER } else { SLOW_PAGE_AFTER })
+            }
+            Select::Range { .. } => (
+                placement.lists().iter().map(|list| self.level.of(list)).collect(),
+                SLOW_PAGE_AFTER,
+            ),
+        };
+        let mut source_of_need = vec![None; needs.len()];
+        let request_for = |node| {
+            let content = match sources {
+                Sources::Nobody => Content::None,
+                Sources::Everybody => Content::All,
+                Sources::Nearest => claim(node, &needs, &mut source_of_need, select, &placement),
+            };
+            Request::Read(Read { collection: self.collection, select: select.clone(), content })
+        };
+        let page = |reply| if let Reply::Page(page) = reply { Some(page) } else { None };
+        let purpose = &|| self.purpose();
+        let gather = Gather {
+            cluster: self.cluster,
+            needs: &needs,
+            purpose,
+            spread: Spread::Fewest(slow_after),
+        };
+        let pages = gather.run(self.host, request_for, page).await?;
+
+        let full = pages.values().filter(|page| page.more);
+        let cut_at = full.filter_map(|page| Some(page.copies.last()?.key)).min();
+        let mut survey =
+            Survey { answered: pages.keys().copied().collect(), copies: BTreeMap::new(), cut_at };
+        for (node, page) in pages {
+            for copy in page
+                .copies
+                .into_iter()
+                .take_while(|copy| cut_at.is_none_or(|last| copy.key <= last))
+            {
+                survey.copies.entry(copy.key).or_default().insert(node, copy);
+            }
+        }
+        Ok(survey)
+    }
+
+    fn purpose(&self) -> String {
+        format!("read {}", self.cluster.describe(self.collection))
+    }
+}
+
+fn holds(copies: &BTreeMap<NodeId, Copy>, node: NodeId, versions: &Versions) -> bool {
+    copies.get(&node).is_some_and(|copy| copy.versions == *versions)
+}
+
+/// Makes `node` the source of content for each of its needs that has none yet. For a range, the
+/// needs are the placement's lists.
+fn claim(
+    node: NodeId,
+    needs: &[Need],
+    source_of_need: &mut [Option<NodeId>],
+    select: &Select,
+    placement: &Placement,
+) -> Content {
+    for (need, source) in needs.iter().zip(source_of_need.iter_mut()) {
+        if need.nodes.contains(&node) {
+            source.get_or_insert(node);
+        }
+    }
+    let supplies = |source: &Option<NodeId>| *source == Some(node);
+    if !source_of_need.iter().any(supplies) {
+        Content::None
+    } else if matches!(select, Select::Keys(_)) || source_of_need.iter().all(supplies) {
+        Content::All
+    } else {
+        Content::Slots(SlotSet::of(|slot| {
+            supplies(&source_of_need[placement.list_of_slot()[slot]])
+        }))
+    }
+}

@@ -1,0 +1,41 @@
+//! Sends writes to replicas, for commits and for read repair alike.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::gather::{Gather, Spread, Unmet};
+use crate::host::Host;
+use crate::message::{Reply, Request, Write};
+use crate::outbox::EntryId;
+use crate::quorum::Need;
+use crate::state::Cluster;
+use crate::version::NodeId;
+
+/// Sends each node its share of `writes`, and waits until every need is met. Returns the nodes
+/// that merged their share, and for each whether it had the bases that the share's patches need.
+pub async fn replicate(
+    host: &impl Host,
+    cluster: &Cluster,
+    writes: &[(Write, Need)],
+    entry: Option<EntryId>,
+    purpose: &dyn Fn() -> String,
+) -> Result<BTreeMap<NodeId, bool>, Unmet> {
+    let needs = distinct(writes.iter().map(|(_, need)| need.clone()));
+    let gather = Gather { cluster, needs: &needs, purpose, spread: Spread::Everyone(entry) };
+    let had_bases = |reply| match reply {
+        Reply::Done => Some(true),
+        Reply::LacksBase => Some(false),
+        _ => None,
+    };
+    gather.run(host, |node| Request::Merge(share(writes, node)), had_bases).await
+}
+
+pub fn share(writes: &[(Write, Need)], node: NodeId) -> Vec<Write> {
+    let for_node = writes.iter().filter(|(_, need)| need.nodes.contains(&node));
+    for_node.map(|(write, _)| write.clone()).collect()
+}
+
+pub fn distinct(needs: impl Iterator<Item = Need>) -> Vec<Need> {
+    let mut distinct = BTreeSet::new();
+    distinct.extend(needs);
+    distinct.into_iter().collect()
+}

@@ -1,0 +1,110 @@
+//! Why an operation failed. The extension gives each kind its SQLSTATE and its hint.
+
+use std::fmt;
+
+use uuid::Uuid;
+
+use crate::quorum::Level;
+use crate::state::{Address, CollectionName, State};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("too few nodes answered to {}", .0.purpose)]
+    Unavailable(Box<Shortfall>),
+    /// The change failed after part of it left this node.
+    #[error(transparent)]
+    InDoubt(Box<Error>),
+    /// A peer has this later state. Operations start over with it, so users never see this.
+    #[error("the cluster's state has changed")]
+    Stale(Box<State>),
+    #[error("this node's clock is more than a minute from those of most other nodes")]
+    ClockSkewed,
+    #[error("writes are paused while node \"{0}\" joins the cluster")]
+    Joining(String),
+    #[error("other changes to the cluster kept getting ahead of this one")]
+    Contended,
+    #[error("document {id} does not exist in collection \"{collection}\"")]
+    NoDocument { collection: CollectionName, id: Uuid },
+    #[error("the patched document would have {bytes} bytes as text, and the limit is {limit}")]
+    TooLarge { bytes: usize, limit: usize },
+    #[error("the collection was dropped")]
+    CollectionDropped,
+    #[error("collection \"{0}\" does not exist")]
+    NoCollection(CollectionName),
+    #[error("must be owner of collection \"{0}\"")]
+    NotOwner(CollectionName),
+    #[error("collection \"{name}\" already exists with {replicas} replicas")]
+    DefinedDifferently { name: CollectionName, replicas: usize },
+    #[error("{from} could not reach a pg_ring node at \"{address}\": {cause}")]
+    Unreachable { from: String, address: Address, cause: String },
+    #[error("address \"{0}\" leads to another node, not to this one")]
+    NotThisNode(Address),
+    #[error(transparent)]
+    Membership(#[from] MembershipError),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum MembershipError {
+    #[error("this node is already a member of a cluster, as \"{0}\"")]
+    AlreadyMember(String),
+    #[error("this node has collections of its own")]
+    HasCollections,
+    #[error("the seed is this node itself")]
+    SeedIsSelf,
+    #[error("the seed has no address of its own")]
+    SeedUninitialized,
+    #[error("the cluster already has a node named \"{0}\"")]
+    NameTaken(String),
+    #[error("node \"{0}\" already has that address")]
+    AddressTaken(String),
+    #[error("the cluster holds documents, on node \"{0}\"")]
+    HoldsDocuments(String),
+    #[error("the cluster already has the most nodes allowed, {0}")]
+    Full(usize),
+    #[error("the join took too long, and the cluster cancelled it")]
+    Cancelled,
+}
+
+impl Error {
+    /// Words a shortfall in one step as that of the whole operation.
+    pub fn for_purpose(mut self, purpose: impl FnOnce() -> String) -> Error {
+        if let Error::Unavailable(shortfall) = &mut self {
+            shortfall.purpose = purpose();
+        }
+        self
+    }
+
+    pub fn in_doubt(self) -> Error {
+        match self {
+            Error::InDoubt(_) => self,
+            _ => Error::InDoubt(Box::new(self)),
+        }
+    }
+}
+
+/// Which answers a request lacked.
+#[derive(Debug)]
+pub struct Shortfall {
+    /// Completes "too few nodes answered to".
+    pub purpose: String,
+    pub level: Level,
+    pub needed: usize,
+    pub available: usize,
+    pub total: usize,
+    /// Each node that failed, by name, and why.
+    pub failures: Vec<(String, String)>,
+}
+
+impl fmt::Display for Shortfall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Shortfall { level, needed, available, total, .. } = self;
+        if needed > total {
+            return write!(f, "Level {level} needs {needed} nodes, and only {total} hold a copy.");
+        }
+        write!(
+            f,
+            "Level {level} needs {needed} of {total} nodes, and at most {available} can answer."
+        )?;
+        self.failures.iter().try_for_each(|(node, cause)| write!(f, "\nNode \"{node}\": {cause}"))
+    }
+}

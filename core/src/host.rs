@@ -1,0 +1,66 @@
+//! The world as protocol code sees it: clocks, randomness and other nodes.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::message::{Envelope, Failure, Outcome};
+use crate::outbox::Receipt;
+use crate::state::{Address, Cluster};
+use crate::version::{Micros, NodeId, Stamp};
+
+/// A point on a monotonic clock that all of a node's processes share.
+pub type Instant = Duration;
+
+/// Pairs a reply with its request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Ticket(pub u64);
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Destination {
+    /// This node, outside the caller's transaction.
+    Local,
+    Peer(Address),
+}
+
+impl Destination {
+    pub fn of(cluster: &Cluster, node: NodeId) -> Destination {
+        let peer = cluster.peers().find(|member| member.id == node);
+        peer.and_then(|member| member.address.clone()).map_or(Destination::Local, Destination::Peer)
+    }
+}
+
+pub trait Host {
+    /// The state that this node has installed.
+    fn cluster(&self) -> Rc<Cluster>;
+    /// How long one wait on other nodes may last.
+    fn timeout(&self) -> Duration;
+    fn now(&self) -> Instant;
+    fn random(&self) -> u64;
+    /// A stamp from this node's [`crate::clock::Clock`].
+    fn stamp(&self, me: NodeId, floor: Micros) -> Stamp;
+    /// Whether the node seems unable to answer. It decides only whom to ask first.
+    fn suspects(&self, node: NodeId) -> bool;
+    fn clock_is_skewed(&self) -> bool;
+
+    /// Starts a request. If the reply is `Done`, the link keeps `receipt` for the keeper, whether
+    /// or not anybody still waits for it.
+    fn send(&self, to: Destination, envelope: Envelope, receipt: Option<Receipt>) -> Ticket;
+    /// The first outcome of one of `tickets`, or none once it is `until`.
+    async fn receive(&self, tickets: &[Ticket], until: Instant) -> Option<(Ticket, Outcome)>;
+    /// Nobody will wait for this outcome. The request itself goes on.
+    fn forget(&self, ticket: Ticket);
+
+    async fn sleep(&self, duration: Duration) {
+        self.receive(&[], self.now() + duration).await;
+    }
+
+    /// One request, with no retry.
+    async fn call(&self, to: Destination, envelope: Envelope, patience: Duration) -> Outcome {
+        let ticket = self.send(to, envelope, None);
+        let received = self.receive(&[ticket], self.now() + patience).await;
+        self.forget(ticket);
+        received.map_or_else(|| Err(Failure::timed_out()), |(_, outcome)| outcome)
+    }
+}

@@ -1,0 +1,102 @@
+//! A JSON object as text.
+//!
+//! Only the top level is ever taken apart. Values are copied as they were printed, so no digit is
+//! rounded and no depth is too deep.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+/// The most text that a user may write as one document.
+pub const MAX_DOCUMENT_BYTES: usize = 16 << 20;
+/// How deeply a user may nest objects and arrays, the document itself included.
+pub const MAX_DOCUMENT_DEPTH: usize = 500;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Arc<str>")]
+pub struct Json(Arc<str>);
+
+#[derive(Debug, thiserror::Error)]
+#[error("not a JSON object")]
+pub struct NotAnObject;
+
+impl TryFrom<Arc<str>> for Json {
+    type Error = NotAnObject;
+
+    /// The rest of the syntax is checked by Postgres, which parses whatever it stores or returns.
+    fn try_from(text: Arc<str>) -> Result<Self, NotAnObject> {
+        if text.starts_with('{') { Ok(Json(text)) } else { Err(NotAnObject) }
+    }
+}
+
+impl Default for Json {
+    fn default() -> Self {
+        Json("{}".into())
+    }
+}
+
+impl Json {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn field_names(&self) -> impl Iterator<Item = String> {
+        self.fields().into_keys()
+    }
+
+    /// This object with each named field as `source` has it: set if it is there, removed if not.
+    pub fn graft<'n>(&self, source: &Json, names: impl IntoIterator<Item = &'n String>) -> Json {
+        let mut names = names.into_iter().peekable();
+        if names.peek().is_none() {
+            return self.clone();
+        }
+        let (mut fields, source) = (self.fields(), source.fields());
+        for name in names {
+            match source.get(name) {
+                Some(value) => fields.insert(name.clone(), value),
+                None => fields.remove(name),
+            };
+        }
+        // Spaced as Postgres prints, so that the size limit means the same on every path.
+        let printed: Vec<String> = fields
+            .into_iter()
+            .map(|(name, value)| format!("{}: {}", serde_json::Value::String(name), value.get()))
+            .collect();
+        Json(format!("{{{}}}", printed.join(", ")).into())
+    }
+
+    fn fields(&self) -> BTreeMap<String, &RawValue> {
+        serde_json::from_str(&self.0).expect("a document is a JSON object")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn json(text: &str) -> Json {
+        Json::try_from(Arc::from(text)).unwrap()
+    }
+
+    #[test]
+    fn grafting_sets_and_removes_only_the_named_fields() {
+        let names = ["a".to_string(), "b\"\n".to_string()];
+        let grafted =
+            json(r#"{"a": 1, "c": 3}"#).graft(&json(r#"{"b\"\n": null, "c": 0}"#), &names);
+        assert_eq!(grafted.as_str(), r#"{"b\"\n": null, "c": 3}"#);
+    }
+
+    #[test]
+    fn grafting_keeps_every_digit_at_every_depth() {
+        let depth = MAX_DOCUMENT_DEPTH;
+        let value = format!("{}1{}.10{}", "[".repeat(depth), "0".repeat(400), "]".repeat(depth));
+        let source = json(&format!(r#"{{"n": {value}}}"#));
+        assert_eq!(Json::default().graft(&source, &["n".to_string()]), source);
+    }
+}

@@ -1,0 +1,56 @@
+//! What a node does with nobody asking: the endless tasks of its keeper.
+//!
+//! The tasks run side by side, so a peer that holds up one delays no other.
+
+mod handoff;
+mod repair;
+mod state;
+
+use std::pin::Pin;
+use std::time::Duration;
+
+use crate::host::Host;
+use crate::message::Write;
+use crate::outbox::Receipt;
+use crate::paxos::Ballot;
+use crate::version::NodeId;
+
+/// One outbox entry that is still owed to one node.
+pub struct Hint {
+    /// What [`Chores::remove_hints`] finds it by.
+    pub place: HintPlace,
+    pub writes: Vec<Write>,
+}
+
+/// The transaction's number, and the entry's id.
+pub type HintPlace = (u64, crate::outbox::EntryId);
+
+/// The keeper's own storage. Each call is a short transaction of its own.
+pub trait Chores {
+    /// Empties one half of the outbox, leaving a hint for each node that an entry is owed to and
+    /// that is not `delivered`. Does nothing while a transaction is still appending there.
+    fn drain_outbox(&self, half: usize, delivered: &dyn Fn(Receipt) -> bool);
+    /// The nodes for which there are hints.
+    fn hinted_nodes(&self) -> Vec<NodeId>;
+    /// The oldest hints for a node: at least one if there is any, and up to about `bytes`.
+    fn hints(&self, node: NodeId, bytes: usize) -> Vec<Hint>;
+    fn remove_hints(&self, node: NodeId, places: &[HintPlace]);
+    /// The ballot under which this node has accepted a state that it has not seen chosen.
+    fn open_vote(&self) -> Option<Ballot>;
+    /// A number that changes whenever a commit on this node ends in doubt.
+    fn doubts(&self) -> u64;
+    fn maintenance_interval(&self) -> Duration;
+}
+
+pub type Task<'a> = Pin<Box<dyn Future<Output = ()> + 'a>>;
+
+/// None of these ever ends.
+pub fn tasks<'a>(host: &'a impl Host, chores: &'a impl Chores) -> Vec<Task<'a>> {
+    vec![
+        Box::pin(handoff::drain_outbox(host, chores)),
+        Box::pin(handoff::deliver_hints(host, chores)),
+        Box::pin(state::spread(host)),
+        Box::pin(state::finish_abandoned_changes(host, chores)),
+        Box::pin(repair::run(host, chores)),
+    ]
+}

@@ -1,0 +1,163 @@
+//! What is asked of a node, and what it answers.
+//!
+//! Enums go on the wire by variant number: reordering or changing one is a new protocol version.
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::gossip::{PeerStatus, Rumours};
+use crate::json::Json;
+use crate::merge::{Document, Versions};
+use crate::outbox::{Backlog, Receipt};
+use crate::paxos::{Proposal, Vote};
+use crate::placement::{Key, SlotSet};
+use crate::state::{Address, CollectionId, State};
+use crate::version::{NodeId, Version};
+
+/// A request, with what its sender believed when sending it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Envelope {
+    pub cluster: Uuid,
+    pub to: NodeId,
+    pub epoch: u64,
+    pub placement_epoch: u64,
+    pub request: Request,
+}
+
+impl Envelope {
+    pub fn new(state: &State, to: NodeId, request: Request) -> Self {
+        let State { id, epoch, placement_epoch, .. } = *state;
+        Envelope { cluster: id, to, epoch, placement_epoch, request }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Request {
+    Read(Read),
+    /// Merge these and commit durably.
+    Merge(Vec<Write>),
+    Ping,
+    Gossip(Rumours),
+    /// Who are you? Open to nodes of other clusters.
+    Hello,
+    /// Say hello to this address, and tell me what it answered.
+    Probe(Address),
+    /// Install this state, or tell me your later one.
+    Install(Box<State>),
+    /// Vote on the state that follows the envelope's epoch.
+    Agree(Box<Proposal<State>>),
+    /// Do you hold any document, as a copy or as an undelivered write?
+    Occupied,
+    Backlog,
+    /// Only from the node itself: go on as this cluster of one, under its new identity.
+    Refound(Box<State>),
+    /// Only from the node itself, to its link: what gossip knows.
+    Peers,
+    /// Only from the node itself, to its link: the acknowledgements since this was last asked.
+    Receipts,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    Page(Page),
+    /// The writes were merged, but a patch among them has no base here to apply to.
+    LacksBase,
+    Gossip(Rumours),
+    Hello {
+        node: NodeId,
+        state: Box<State>,
+    },
+    Vote(Box<Vote<State>>),
+    Occupied(bool),
+    Backlog(Option<Backlog>),
+    Peers(Vec<PeerStatus>),
+    Receipts(Vec<Receipt>),
+    /// The probed address did not answer, for this reason.
+    NoHello(String),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
+pub enum Failure {
+    #[error("it has not installed the cluster's latest state")]
+    Behind,
+    #[error("it has a later cluster state")]
+    Ahead(Box<State>),
+    #[error("its address leads to another node or another cluster")]
+    Stranger,
+    /// Nothing was done, and trying again soon may work.
+    #[error("it is overloaded, or waiting for a lock")]
+    Busy,
+    /// Nothing was done: the request never left this node, or it was rolled back.
+    #[error("{0}")]
+    NotDone(String),
+    /// The request may or may not have been carried out.
+    #[error("{0}")]
+    Failed(String),
+}
+
+impl Failure {
+    pub fn timed_out() -> Failure {
+        Failure::Failed("it did not answer in time".into())
+    }
+
+    pub fn unexpected_reply() -> Failure {
+        Failure::Failed("its reply does not fit the request".into())
+    }
+}
+
+pub type Outcome = Result<Reply, Failure>;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Write {
+    pub collection: CollectionId,
+    pub key: Key,
+    pub document: Document,
+    /// For a patch: a replica whose base is older than this does not count as having the write.
+    pub needs_base: Option<Version>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Read {
+    pub collection: CollectionId,
+    pub select: Select,
+    pub content: Content,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Select {
+    /// In ascending order.
+    Keys(Vec<Key>),
+    /// The first `limit` copies above `after`.
+    Range { after: Option<Key>, limit: u32 },
+}
+
+/// For which copies content is wanted. Versions always come.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Content {
+    None,
+    All,
+    Slots(SlotSet),
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Page {
+    /// In key order.
+    pub copies: Vec<Copy>,
+    /// The page is full, and says nothing about keys above its last.
+    pub more: bool,
+}
+
+/// One replica's copy of a document.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Copy {
+    pub key: Key,
+    pub versions: Versions,
+    pub content: Option<Json>,
+}
+
+impl Copy {
+    pub fn into_document(self) -> Option<Document> {
+        Some(Document { versions: self.versions, content: self.content? })
+    }
+}

@@ -1,0 +1,244 @@
+//! The answering side: requests in, outcomes out, the same for a peer and for this node.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::ControlFlow;
+
+use crate::host::{Destination, Host};
+use crate::merge::Document;
+use crate::message::{
+    Content, Copy, Envelope, Failure, Outcome, Page, Read, Reply, Request, Select, Write,
+};
+use crate::paxos::Proposal;
+use crate::placement::Key;
+use crate::state::{Cluster, CollectionId, State};
+use crate::store::Store;
+use crate::version::Version;
+
+/// A page ends with the copy that takes it past this size.
+const PAGE_BYTES: usize = 1 << 20;
+/// Past this much in one batch's pages, further reads are told to try again.
+const BATCH_REPLY_BYTES: usize = 16 << 20;
+
+/// Answers a batch in one transaction. Its merges are pooled, so that rows are locked in one order
+/// and all share one flush.
+pub fn serve(store: &impl Store, envelopes: Vec<Envelope>) -> Vec<Outcome> {
+    let changes = |e: &Envelope| matches!(e.request, Request::Merge(_) | Request::Agree(_));
+    let cluster =
+        if envelopes.iter().any(changes) { store.hold_cluster() } else { store.cluster() };
+    let mut writes = Vec::new();
+    let mut bases_needed = Vec::new();
+    let mut reply_bytes = 0;
+    let mut outcomes = Vec::with_capacity(envelopes.len());
+    for (index, envelope) in envelopes.into_iter().enumerate() {
+        outcomes.push(admit(&cluster, &envelope).and_then(|()| match envelope.request {
+            Request::Merge(share) => {
+                let needed = |w: &Write| Some((index, (w.collection, w.key), w.needs_base?));
+                bases_needed.extend(share.iter().filter_map(needed));
+                writes.extend(share);
+                Ok(Reply::Done)
+            }
+            Request::Read(_) if reply_bytes > BATCH_REPLY_BYTES => Err(Failure::Busy),
+            Request::Read(request) => Ok(Reply::Page(read(store, &request, &mut reply_bytes))),
+            request => answer(store, &cluster, request),
+        }));
+    }
+    let bases = merge(store, writes);
+    for (index, document, needed) in bases_needed {
+        if bases[&document] < Some(needed) {
+            outcomes[index] = Ok(Reply::LacksBase);
+        }
+    }
+    outcomes
+}
+
+/// Answers a batch from another node. What a peer's session cannot do itself comes alone in its
+/// batch, and is passed on: gossip to the link, and a new state to the keeper.
+pub async fn serve_peer(
+    host: &impl Host,
+    store: &impl Store,
+    envelopes: Vec<Envelope>,
+) -> Vec<Outcome> {
+    let local_only = |e: &Envelope| matches!(e.request, Request::Refound(_) | Request::Install(_));
+    let outcome = match envelopes.as_slice() {
+        [envelope @ Envelope { request: Request::Gossip(_) | Request::Install(_), .. }] => {
+            host.call(Destination::Local, envelope.clone(), host.timeout()).await
+        }
+        [envelope @ Envelope { request: Request::Probe(address), .. }] => {
+            let hello = Envelope { request: Request::Hello, ..*envelope };
+            // Short enough for the cause to get back before the asker gives up.
+            let outcome =
+                host.call(Destination::Peer(address.clone()), hello, host.timeout() / 2).await;
+            outcome.or_else(|failure| Ok(Reply::NoHello(failure.to_string())))
+        }
+        all if all.iter().any(local_only) => return vec![Err(not_served()); all.len()],
+        _ => return serve(store, envelopes),
+    };
+    vec![outcome]
+}
+
+/// Checks that the sender and this node agree on as much of the state as the request relies on.
+fn admit(cluster: &Cluster, envelope: &Envelope) -> Result<(), Failure> {
+    let placed_alike = envelope.placement_epoch == cluster.placement_epoch;
+    let known = |collection| cluster.collection(collection).is_ok();
+    let agreed = match &envelope.request {
+        Request::Hello | Request::Install(_) => return Ok(()),
+        _ if envelope.cluster != cluster.id || envelope.to != cluster.me => {
+            return Err(Failure::Stranger);
+        }
+        Request::Ping => placed_alike,
+        Request::Read(read) => placed_alike && known(read.collection),
+        Request::Merge(writes) => {
+            placed_alike && writes.iter().all(|write| known(write.collection))
+        }
+        _ => envelope.epoch == cluster.epoch,
+    };
+    match envelope.epoch.cmp(&cluster.epoch) {
+        _ if agreed => Ok(()),
+        std::cmp::Ordering::Greater => Err(Failure::Behind),
+        std::cmp::Ordering::Less => Err(Failure::Ahead(Box::new(cluster.state.clone()))),
+        std::cmp::Ordering::Equal => Err(not_served()),
+    }
+}
+
+fn not_served() -> Failure {
+    Failure::Failed("it does not serve such a request".into())
+}
+
+fn answer(store: &impl Store, cluster: &Cluster, request: Request) -> Outcome {
+    match request {
+        Request::Ping => Ok(Reply::Done),
+        Request::Hello => {
+            Ok(Reply::Hello { node: cluster.me, state: Box::new(cluster.state.clone()) })
+        }
+        Request::Install(state) if state.is_well_formed() => install(store, &state),
+        Request::Refound(state) if cluster.is_alone() && state.is_alone() => {
+            store.install(state.members[0].id, &state);
+            Ok(Reply::Done)
+        }
+        Request::Agree(proposal) => {
+            if let Proposal::Accept(_, next) = &*proposal
+                && !(cluster.is_followed_by(next) && next.epoch == cluster.epoch + 1)
+            {
+                return Err(not_served());
+            }
+            let mut acceptor = store.acceptor();
+            let vote = acceptor.vote(*proposal);
+            store.save_acceptor(&acceptor);
+            Ok(Reply::Vote(Box::new(vote)))
+        }
+        Request::Occupied => Ok(Reply::Occupied(is_occupied(store, cluster))),
+        Request::Backlog => Ok(Reply::Backlog(store.backlog())),
+        _ => Err(not_served()),
+    }
+}
+
+fn install(store: &impl Store, state: &State) -> Outcome {
+    let cluster = store.cluster();
+    let same_cluster = state.id == cluster.id;
+    // Only this node's own join can have put its id into another cluster's state.
+    let admitted =
+        state.member(cluster.me).is_some() && cluster.is_alone() && cluster.collections.is_empty();
+    if !same_cluster && !admitted {
+        return Err(Failure::Stranger);
+    }
+    if same_cluster && state.epoch < cluster.epoch {
+        return Err(Failure::Ahead(Box::new(cluster.state.clone())));
+    }
+    if !same_cluster || state.epoch > cluster.epoch {
+        store.install(cluster.me, state);
+    }
+    Ok(Reply::Done)
+}
+
+fn is_occupied(store: &impl Store, cluster: &Cluster) -> bool {
+    let mut occupied = store.backlog().is_some();
+    for collection in &cluster.collections {
+        store.visit(collection.id, &Select::Range { after: None, limit: 1 }, &mut |_, _, _| {
+            occupied = true;
+            ControlFlow::Break(())
+        });
+    }
+    occupied
+}
+
+/// Reads one page, and adds its size to `total_bytes`.
+pub fn read(store: &impl Store, read: &Read, total_bytes: &mut usize) -> Page {
+    let mut page = Page::default();
+    let mut bytes = 0;
+    let limit = match read.select {
+        Select::Range { limit, .. } => limit as usize,
+        Select::Keys(_) => usize::MAX,
+    };
+    store.visit(read.collection, &read.select, &mut |key, versions, content| {
+        let wanted = match &read.content {
+            Content::None => false,
+            Content::All => true,
+            Content::Slots(slots) => slots.contains(key.slot()),
+        };
+        let content = wanted.then(content);
+        bytes += versions.bytes() + content.as_ref().map_or(0, |content| content.bytes());
+        page.copies.push(Copy { key, versions, content });
+        page.more = bytes >= PAGE_BYTES || page.copies.len() >= limit;
+        if page.more { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    });
+    *total_bytes += bytes;
+    page
+}
+
+/// Merges writes into this node's copies, and returns the base that each copy then has.
+///
+/// Every merging transaction locks rows in the order of collection and key, so none can deadlock.
+pub fn merge(
+    store: &impl Store,
+    writes: Vec<Write>,
+) -> BTreeMap<(CollectionId, Key), Option<Version>> {
+    let mut pooled = BTreeMap::<CollectionId, BTreeMap<Key, Document>>::new();
+    for Write { collection, key, document, .. } in writes {
+        let documents = pooled.entry(collection).or_default();
+        let merged = match documents.remove(&key) {
+            Some(earlier) => earlier.merge(document),
+            None => document,
+        };
+        documents.insert(key, merged);
+    }
+    let mut bases = BTreeMap::new();
+    for (collection, documents) in pooled {
+        let documents: Vec<_> = documents.into_iter().collect();
+        let inserted = BTreeSet::from_iter(store.insert_or_lock(collection, &documents));
+        for (key, document) in documents {
+            let base = if inserted.contains(&key) {
+                document.versions.base_version()
+            } else {
+                merge_locked(store, collection, key, document)
+            };
+            bases.insert((collection, key), base);
+        }
+    }
+    bases
+}
+
+fn merge_locked(
+    store: &impl Store,
+    collection: CollectionId,
+    key: Key,
+    incoming: Document,
+) -> Option<Version> {
+    let mut base = incoming.versions.base_version();
+    let mut changed = None;
+    store.visit(collection, &Select::Keys(vec![key]), &mut |_, versions, content| {
+        base = base.max(versions.base_version());
+        if !versions.covers(&incoming.versions) {
+            let survives = !incoming.versions.covers(&versions);
+            changed = Some(if survives {
+                Document { versions, content: content() }
+            } else {
+                Document::default()
+            });
+        }
+        ControlFlow::Break(())
+    });
+    if let Some(stored) = changed {
+        store.replace(collection, key, &stored.merge(incoming));
+    }
+    base
+}

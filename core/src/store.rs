@@ -1,0 +1,46 @@
+//! A node's tables, as seen from inside one transaction.
+//!
+//! The caller begins and commits the transaction, durably. A storage error unwinds and aborts it.
+
+use std::ops::ControlFlow;
+use std::rc::Rc;
+
+use crate::json::Json;
+use crate::merge::{Document, Versions};
+use crate::message::Select;
+use crate::outbox::{Backlog, Entry};
+use crate::paxos::Acceptor;
+use crate::placement::Key;
+use crate::state::{Cluster, CollectionId, State};
+use crate::version::NodeId;
+
+/// Called for each copy, with a way to load its content, which is dearer than its versions.
+pub type Visitor<'v> = dyn FnMut(Key, Versions, &dyn Fn() -> Json) -> ControlFlow<()> + 'v;
+
+pub trait Store {
+    /// The installed state.
+    fn cluster(&self) -> Rc<Cluster>;
+    /// The installed state, which no other can replace until the transaction ends.
+    fn hold_cluster(&self) -> Rc<Cluster>;
+    /// Undoes [`Self::hold_cluster`], when nothing was written under it.
+    fn release_cluster(&self);
+    /// Replaces the state once nobody holds it, clears the acceptor, and makes room for the copies
+    /// of new collections.
+    fn install(&self, me: NodeId, state: &State);
+
+    /// The acceptor for the epoch after the installed one, locked until the transaction ends.
+    fn acceptor(&self) -> Acceptor<State>;
+    fn save_acceptor(&self, acceptor: &Acceptor<State>);
+
+    /// Visits the latest committed copies in key order.
+    fn visit(&self, collection: CollectionId, select: &Select, visitor: &mut Visitor);
+    /// In the order given, inserts each document whose key is new and locks the copy of each other.
+    /// Returns the keys that it inserted.
+    fn insert_or_lock(&self, collection: CollectionId, documents: &[(Key, Document)]) -> Vec<Key>;
+    /// Replaces a locked copy.
+    fn replace(&self, collection: CollectionId, key: Key, document: &Document);
+
+    fn append_to_outbox(&self, entry: &Entry);
+    /// The span of what is in the outbox and the hints, if anything is.
+    fn backlog(&self) -> Option<Backlog>;
+}

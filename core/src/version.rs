@@ -1,0 +1,41 @@
+//! The total order on writes.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// Microseconds since the Unix epoch.
+pub type Micros = u64;
+
+/// A node's random identity. Its name and address are only labels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct NodeId(pub u64);
+
+/// When and where something was written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Stamp {
+    pub time: Micros,
+    pub node: NodeId,
+    /// Tells apart writes to which one node gave the same time: see [`crate::clock`].
+    pub serial: u32,
+}
+
+/// Orders by the user's stamp first. Background work keeps the user stamp that it read and adds
+/// its own, so it beats what it saw and loses to every later write by a user.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Version {
+    pub user: Stamp,
+    pub background: Option<Stamp>,
+}
+
+impl From<Stamp> for Version {
+    fn from(user: Stamp) -> Self {
+        Version { user, background: None }
+    }
+}
+
+impl fmt::Display for Stamp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{:x}-{:x}", self.time, self.node.0, self.serial)
+    }
+}

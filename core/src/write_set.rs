@@ -1,0 +1,208 @@
+//! A transaction's document writes, held back until it commits.
+//!
+//! The set is a log. Each record holds a document's whole pending change, earlier statements
+//! included, and points at the record that it replaces. So a savepoint is a length, and a scan
+//! can go on seeing the set as it was when the scan began. Contents go to a [`Spill`], and only
+//! the index stays in memory.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
+
+use serde::{Deserialize, Serialize};
+
+use crate::codec;
+use crate::json::Json;
+use crate::merge::Document;
+use crate::placement::Key;
+use crate::quorum::{Level, Levels};
+use crate::state::CollectionId;
+use crate::version::Micros;
+
+/// Append-only room for bytes.
+pub trait Spill {
+    /// Returns where the bytes begin.
+    fn append(&mut self, bytes: &[u8]) -> u64;
+    fn read(&self, offset: u64, length: usize) -> Vec<u8>;
+}
+
+impl Spill for Vec<u8> {
+    fn append(&mut self, bytes: &[u8]) -> u64 {
+        self.extend_from_slice(bytes);
+        (self.len() - bytes.len()) as u64
+    }
+
+    fn read(&self, offset: u64, length: usize) -> Vec<u8> {
+        self[offset as usize..][..length].to_vec()
+    }
+}
+
+/// All that a transaction has done to one document. It gets one stamp.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Change {
+    Put(Json),
+    Delete,
+    Patch {
+        /// The fields written: those in `values` are set, and the others unset.
+        names: BTreeSet<String>,
+        values: Json,
+        /// What the patch was checked against, for replicas that lack it.
+        seen: Document,
+    },
+}
+
+impl Change {
+    /// What the transaction sees, given what other transactions have committed.
+    pub fn over(self, committed: Option<&Json>) -> Option<Json> {
+        match self {
+            Change::Put(content) => Some(content),
+            Change::Delete => None,
+            Change::Patch { names, values, .. } => Some(committed?.graft(&values, &names)),
+        }
+    }
+}
+
+/// The time that a write's stamp must exceed. It is unknown until replicas have been asked.
+pub type Floor = Option<Micros>;
+
+/// For a generated id, which nobody can have written before.
+pub const FRESH: Floor = Some(0);
+
+/// A length of the log.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Mark(u32);
+
+#[derive(Debug)]
+pub struct Record {
+    pub collection: CollectionId,
+    pub key: Key,
+    pub levels: Levels,
+    pub floor: Floor,
+    pub bytes: u32,
+    offset: u64,
+    replaces: Option<u32>,
+}
+
+#[derive(Debug, Default)]
+pub struct WriteSet<S> {
+    log: Vec<Record>,
+    latest: BTreeMap<(CollectionId, Key), u32>,
+    spill: S,
+}
+
+impl<S: Spill> WriteSet<S> {
+    pub fn is_empty(&self) -> bool {
+        self.log.is_empty()
+    }
+
+    pub fn mark(&self) -> Mark {
+        Mark(u32::try_from(self.log.len()).expect("a transaction has fewer than 2^32 writes"))
+    }
+
+    /// `change` takes the place of the document's pending one.
+    pub fn record(
+        &mut self,
+        collection: CollectionId,
+        key: Key,
+        change: &Change,
+        level: Level,
+        floor: Floor,
+    ) {
+        let encoded = codec::encode(change);
+        // Spilling can fail, so it comes before the index changes.
+        let offset = self.spill.append(&encoded);
+        let Mark(position) = self.mark();
+        let replaces = self.latest.insert((collection, key), position);
+        let earlier = replaces.map(|at| self.log[at as usize].levels).unwrap_or_default();
+        let (levels, bytes) = (earlier.with(level), encoded.len() as u32);
+        self.log.push(Record { collection, key, levels, floor, bytes, offset, replaces });
+    }
+
+    /// Cannot fail, as it runs while a transaction aborts.
+    pub fn roll_back_to(&mut self, mark: Mark) {
+        let kept = self.log.len().min(mark.0 as usize);
+        for Record { collection, key, replaces, .. } in self.log.drain(kept..).rev() {
+            match replaces {
+                Some(at) => self.latest.insert((collection, key), at),
+                None => self.latest.remove(&(collection, key)),
+            };
+        }
+    }
+
+    pub fn pending(&self, collection: CollectionId, key: Key, as_of: Mark) -> Option<Change> {
+        let record = self.as_of(*self.latest.get(&(collection, key))?, as_of)?;
+        Some(self.change(record))
+    }
+
+    /// The least key above `after` that had a pending change at `as_of`.
+    pub fn next_key(
+        &self,
+        collection: CollectionId,
+        after: Option<Key>,
+        as_of: Mark,
+    ) -> Option<Key> {
+        let start = after.map_or(Bound::Included((collection, Key::MIN)), |key| {
+            Bound::Excluded((collection, key))
+        });
+        let later = self.latest.range((start, Bound::Unbounded));
+        let mut in_collection = later.take_while(|((of, _), _)| *of == collection);
+        in_collection.find_map(|(_, &at)| self.as_of(at, as_of)).map(|record| record.key)
+    }
+
+    /// Each document's last record, in the order of collection and key.
+    pub fn records(&self) -> impl Iterator<Item = &Record> {
+        self.latest.values().map(|&at| &self.log[at as usize])
+    }
+
+    pub fn change(&self, record: &Record) -> Change {
+        let bytes = self.spill.read(record.offset, record.bytes as usize);
+        codec::decode(&bytes).expect("the spill returns what was appended")
+    }
+
+    fn as_of(&self, mut at: u32, mark: Mark) -> Option<&Record> {
+        while at >= mark.0 {
+            at = self.log[at as usize].replaces?;
+        }
+        Some(&self.log[at as usize])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use uuid::Uuid;
+
+    use super::*;
+
+    const DOCS: CollectionId = CollectionId(1);
+
+    fn key(token: i64) -> Key {
+        Key { token, id: Uuid::nil() }
+    }
+
+    #[test]
+    fn rolling_back_restores_the_earlier_change_and_its_level() {
+        let mut set = WriteSet::<Vec<u8>>::default();
+        set.record(DOCS, key(1), &Change::Put(Json::default()), Level::One, FRESH);
+        let savepoint = set.mark();
+        set.record(DOCS, key(1), &Change::Delete, Level::All, None);
+        set.record(DOCS, key(2), &Change::Delete, Level::All, None);
+        set.roll_back_to(savepoint);
+
+        let [record] = set.records().collect::<Vec<_>>()[..] else { panic!("one record is left") };
+        assert!(matches!(set.change(record), Change::Put(_)));
+        assert_eq!((record.levels.strongest(3), record.floor), (Level::One, FRESH));
+    }
+
+    #[test]
+    fn a_mark_hides_later_writes() {
+        let mut set = WriteSet::<Vec<u8>>::default();
+        set.record(DOCS, key(2), &Change::Put(Json::default()), Level::One, None);
+        let began = set.mark();
+        for token in 1..=3 {
+            set.record(DOCS, key(token), &Change::Delete, Level::One, None);
+        }
+
+        assert_eq!(set.next_key(DOCS, None, began), Some(key(2)));
+        assert_eq!(set.next_key(DOCS, Some(key(2)), began), None);
+        assert!(matches!(set.pending(DOCS, key(2), began), Some(Change::Put(_))));
+    }
+}
