@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::clock::MAX_SKEW_MICROS;
 use crate::host::Instant;
+use crate::message::Failure;
 use crate::phi::Detector;
 use crate::version::{Micros, NodeId};
 
@@ -41,7 +42,7 @@ pub struct PeerStatus {
     pub epoch: u64,
     pub release: Option<String>,
     /// Why this node cannot get answers from the peer, if it cannot.
-    pub trouble: Option<String>,
+    pub trouble: Option<Failure>,
 }
 
 #[derive(Debug)]
@@ -157,7 +158,7 @@ impl Gossip {
     pub fn statuses(
         &self,
         now: Instant,
-        trouble: impl Fn(NodeId) -> Option<String>,
+        trouble: impl Fn(NodeId) -> Option<Failure>,
     ) -> Vec<PeerStatus> {
         let status = |(&node, peer): (&NodeId, &Peer)| PeerStatus {
             node,

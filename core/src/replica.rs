@@ -22,9 +22,8 @@ const BATCH_REPLY_BYTES: usize = 16 << 20;
 /// Answers a batch in one transaction. Its merges are pooled, so that rows are locked in one order
 /// and all share one flush.
 pub fn serve(store: &impl Store, envelopes: Vec<Envelope>) -> Vec<Outcome> {
-    let changes = |e: &Envelope| matches!(e.request, Request::Merge(_) | Request::Agree(_));
-    let cluster =
-        if envelopes.iter().any(changes) { store.hold_cluster() } else { store.cluster() };
+    let merges = |e: &Envelope| matches!(e.request, Request::Merge(_));
+    let cluster = if envelopes.iter().any(merges) { store.hold_cluster() } else { store.cluster() };
     let mut writes = Vec::new();
     let mut bases_needed = Vec::new();
     let mut reply_bytes = 0;
@@ -52,17 +51,23 @@ pub fn serve(store: &impl Store, envelopes: Vec<Envelope>) -> Vec<Outcome> {
 }
 
 /// Answers a batch from another node. What a peer's session cannot do itself comes alone in its
-/// batch, and is passed on: gossip to the link, and a new state to the keeper.
+/// batch, and is passed on: gossip to the link, and states and votes to the keeper, which takes
+/// them one at a time.
 pub async fn serve_peer(
     host: &impl Host,
     store: &impl Store,
     envelopes: Vec<Envelope>,
 ) -> Vec<Outcome> {
-    let local_only = |e: &Envelope| matches!(e.request, Request::Refound(_) | Request::Install(_));
+    let local_only = |e: &Envelope| {
+        matches!(e.request, Request::Refound(_) | Request::Install(_) | Request::Agree(_))
+    };
     let outcome = match envelopes.as_slice() {
-        [envelope @ Envelope { request: Request::Gossip(_) | Request::Install(_), .. }] => {
-            host.call(Destination::Local, envelope.clone(), host.timeout()).await
-        }
+        [
+            envelope @ Envelope {
+                request: Request::Gossip(_) | Request::Install(_) | Request::Agree(_),
+                ..
+            },
+        ] => host.call(Destination::Local, envelope.clone(), host.timeout()).await,
         [envelope @ Envelope { request: Request::Probe(address), .. }] => {
             let hello = Envelope { request: Request::Hello, ..*envelope };
             // Short enough for the cause to get back before the asker gives up.

@@ -20,15 +20,16 @@ pub type Visitor<'v> = dyn FnMut(Key, Versions, &dyn Fn() -> Json) -> ControlFlo
 pub trait Store {
     /// The installed state.
     fn cluster(&self) -> Rc<Cluster>;
-    /// The installed state, which no other can replace until the transaction ends.
+    /// The installed state, whose placement cannot change until the transaction ends.
     fn hold_cluster(&self) -> Rc<Cluster>;
     /// Undoes [`Self::hold_cluster`], when nothing was written under it.
     fn release_cluster(&self);
-    /// Replaces the state once nobody holds it, clears the acceptor, and makes room for the copies
-    /// of new collections.
+    /// Replaces the state, clears the acceptor, and makes room for the copies of new collections.
+    /// If the placement changes, it first waits until nobody holds the old one. Only a keeper
+    /// calls this and the acceptor's methods, so they never overlap.
     fn install(&self, me: NodeId, state: &State);
 
-    /// The acceptor for the epoch after the installed one, locked until the transaction ends.
+    /// The acceptor for the epoch after the installed one.
     fn acceptor(&self) -> Acceptor<State>;
     fn save_acceptor(&self, acceptor: &Acceptor<State>);
 

@@ -21,8 +21,11 @@ pub async fn spread(host: &impl Host) {
         if let Ok(Reply::Peers(mut peers)) =
             host.call(Destination::Local, ask, host.timeout()).await
         {
-            // Not only live ones: a joiner that has yet to learn of its admission does not gossip.
-            peers.retain(|peer| peer.epoch != cluster.epoch && peer.trouble.is_none());
+            // A stranger may be a joiner that has yet to learn of its admission.
+            peers.retain(|peer| {
+                peer.epoch != cluster.epoch
+                    && matches!(peer.trouble, None | Some(Failure::Stranger))
+            });
             if let Some(peer) = peers.get(host.random() as usize % peers.len().max(1)) {
                 let install = Envelope::new(
                     &cluster,
