@@ -85,6 +85,8 @@ RESET ring.write_consistency;
 
 \echo
 \echo '-- a keeps what c has missed, durably.'
+\set condition 'backlog = 2 FROM ring.nodes WHERE name = ''c'''
+\ir check.sql
 SELECT name, alive, backlog FROM ring.nodes ORDER BY name;
 
 \echo '=== 4. It comes back, and catches up by itself'

@@ -12,9 +12,12 @@
 //! expiring put or a counter, is a new last variant, and leaves stored bytes as they are.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use siphasher::sip::SipHasher24;
 
+use crate::codec;
 use crate::json::Json;
 use crate::version::{Micros, Version};
 
@@ -94,6 +97,14 @@ impl Versions {
     pub fn bytes(&self) -> usize {
         const PER_VERSION: usize = 64;
         PER_VERSION + self.fields.keys().map(|name| name.len() + PER_VERSION).sum::<usize>()
+    }
+}
+
+/// For people: the latest time, then a digest that differs whenever any version does.
+impl fmt::Display for Versions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let digest = SipHasher24::new().hash(&codec::encode(self));
+        write!(f, "{}-{digest:016x}", self.latest_time())
     }
 }
 

@@ -57,6 +57,14 @@ pub struct CollectionName {
     pub table: String,
 }
 
+impl CollectionName {
+    /// Postgres's schemas, temporary ones included, and our own.
+    pub fn is_reserved(&self) -> bool {
+        self.schema.starts_with("pg_")
+            || ["information_schema", "ring", "ring_store"].contains(&self.schema.as_str())
+    }
+}
+
 impl fmt::Display for CollectionName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}.{}", self.schema, self.table)
@@ -116,7 +124,10 @@ impl State {
     pub fn is_well_formed(&self) -> bool {
         self.ring.nodes() == self.members.len()
             && (self.members.len() == 1 || self.members.iter().all(|m| m.address.is_some()))
-            && self.collections.iter().all(|c| (1..=MAX_REPLICAS).contains(&c.replicas))
+            && self
+                .collections
+                .iter()
+                .all(|c| (1..=MAX_REPLICAS).contains(&c.replicas) && !c.name.is_reserved())
     }
 
     pub fn is_followed_by(&self, later: &State) -> bool {

@@ -158,6 +158,10 @@ impl<S: Spill> WriteSet<S> {
         codec::decode(&bytes).expect("the spill returns what was appended")
     }
 
+    pub fn into_spill(self) -> S {
+        self.spill
+    }
+
     fn as_of(&self, mut at: u32, mark: Mark) -> Option<&Record> {
         while at >= mark.0 {
             at = self.log[at as usize].replaces?;

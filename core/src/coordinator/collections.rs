@@ -12,14 +12,15 @@ pub async fn create(
     owner: &str,
     replicas: usize,
 ) -> Result<(), Error> {
-    let new = Collection {
+    // A new id for each proposal: an earlier one may have been chosen, and dropped again since.
+    let new = || Collection {
         id: CollectionId(host.random()),
         name: name.clone(),
         owner: owner.into(),
         replicas,
     };
     change_state(host, |state| match state.collection_named(name) {
-        None => Ok(Some(state.next(|next| next.collections.push(new.clone())))),
+        None => Ok(Some(state.next(|next| next.collections.push(new())))),
         Some(existing) if existing.replicas == replicas => Ok(None),
         Some(existing) => {
             Err(Error::DefinedDifferently { name: name.clone(), replicas: existing.replicas })

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
+use siphasher::sip::SipHasher24;
 use uuid::Uuid;
 
 use super::agree::{agree, ask_self, change_state, install_here};
@@ -32,7 +33,7 @@ pub async fn init(host: &impl Host, name: &str, address: &Address) -> Result<(),
     if is_me(&cluster, name, address) {
         return Ok(());
     }
-    let me = take_new_identity(host, &cluster).await?.me;
+    let me = take_new_identity(host, &cluster, address).await?.me;
     if hello(host, address).await?.0 != me {
         return Err(Error::NotThisNode(address.clone()));
     }
@@ -69,7 +70,9 @@ pub async fn join(
     }
     // An earlier call may have been admitted, and then interrupted.
     if !is_me(&target, name, address) {
-        let me = take_new_identity(host, &own).await?.me;
+        // Its admission may also still take effect, so the identity that it took must stay.
+        let is_retry = own.is_alone() && own.me == identity(own.id, address);
+        let me = if is_retry { own.me } else { take_new_identity(host, &own, address).await?.me };
         let joiner = Member { id: me, name: name.into(), address: Some(address.clone()) };
         target =
             seek_admission(host, Cluster::new(me, target.state.clone()), &joiner, address).await?;
@@ -84,17 +87,24 @@ async fn seek_admission(
     address: &Address,
 ) -> Result<Rc<Cluster>, Error> {
     let deadline = host.now() + LONGEST_QUEUE;
+    let is_admitted = |state: &State| state.members.contains(joiner);
     while target.joining.as_ref() != Some(joiner) {
         if host.now() >= deadline {
             return Err(Error::Contended);
         }
         // Whatever can be found out without pausing commits is found out first.
         following(&mut target, async |cluster| {
+            if is_admitted(cluster) {
+                return Ok(());
+            }
             check_room(cluster, joiner)?;
             check_empty(host, cluster).await?;
             check_dialable(host, cluster, address).await
         })
         .await?;
+        if is_admitted(&target) {
+            return Ok(target);
+        }
         let checked = target.members.clone();
         let pause = |state: &State| {
             let our_turn = state.joining.is_none() && state.members == checked;
@@ -108,18 +118,23 @@ async fn seek_admission(
 
     if let Err(error) =
         following(&mut target, async |cluster| check_empty(host, cluster).await).await
+        && !is_admitted(&target)
     {
         // If this fails too, a keeper cancels the join.
         let _ = cancel_join(host, target, joiner.id).await;
         return Err(error);
     }
+    // An empty cluster is known to stay empty only for as long as this very pause lasts.
+    let checked = target.placement_epoch;
     let admit = |state: &State| match &state.joining {
         _ if state.member(joiner.id).is_some() => Ok(None),
-        Some(joining) if joining == joiner => Ok(Some(state.next(|next| {
-            next.joining = None;
-            next.members.push(joiner.clone());
-            next.ring = next.ring.with_node_added();
-        }))),
+        Some(joining) if joining == joiner && state.placement_epoch == checked => {
+            Ok(Some(state.next(|next| {
+                next.joining = None;
+                next.members.push(joiner.clone());
+                next.ring = next.ring.with_node_added();
+            })))
+        }
         _ => Err(MembershipError::Cancelled.into()),
     };
     agree(host, target, admit).await
@@ -145,17 +160,26 @@ fn is_me(cluster: &Cluster, name: &str, address: &Address) -> bool {
 
 /// Servers made from one image or template start with the same identity, so each takes a new one
 /// before it meets others.
-async fn take_new_identity(host: &impl Host, cluster: &Cluster) -> Result<Rc<Cluster>, Error> {
+async fn take_new_identity(
+    host: &impl Host,
+    cluster: &Cluster,
+    address: &Address,
+) -> Result<Rc<Cluster>, Error> {
     if !cluster.is_alone() {
         return Err(MembershipError::AlreadyMember(cluster.name_of(cluster.me).into()).into());
     }
     let refounded = cluster.next(|next| {
         next.id = Uuid::from_u64_pair(host.random(), host.random());
-        next.members[0].id = NodeId(host.random());
+        next.members[0].id = identity(next.id, address);
         next.joining = None;
     });
     ask_self(host, cluster, &Request::Refound(Box::new(refounded))).await?;
     Ok(host.cluster())
+}
+
+/// As random as the cluster's id, and shows for which address it was taken.
+fn identity(cluster: Uuid, address: &Address) -> NodeId {
+    NodeId(SipHasher24::new_with_key(cluster.as_bytes()).hash(address.to_string().as_bytes()))
 }
 
 async fn hello(host: &impl Host, address: &Address) -> Result<(NodeId, State), Error> {

@@ -1,11 +1,14 @@
-//! Waits for outboxes to be delivered.
+//! Watches the cluster: who is up, and whether outboxes are delivered.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::gather::ask_each;
+use super::gather::{Gather, SLOW_AFTER, Spread, ask_each};
+use crate::error::Error;
+use crate::gossip::PeerStatus;
 use crate::host::Host;
 use crate::message::{Reply, Request};
+use crate::quorum::Level;
 use crate::version::NodeId;
 
 const POLL: Duration = Duration::from_millis(100);
@@ -40,4 +43,17 @@ pub async fn await_sync(host: &impl Host, timeout: Duration) -> bool {
         }
         host.sleep(POLL).await;
     }
+}
+
+/// What this node's gossip knows of the others.
+pub async fn peer_statuses(host: &impl Host) -> Result<Vec<PeerStatus>, Error> {
+    let cluster = &host.cluster();
+    if cluster.is_alone() {
+        return Ok(Vec::new());
+    }
+    let needs = &[Level::One.of(&[cluster.me])];
+    let purpose = &|| "list the nodes".into();
+    let gather = Gather { cluster, needs, purpose, spread: Spread::Fewest(SLOW_AFTER) };
+    let peers = |reply| if let Reply::Peers(peers) = reply { Some(peers) } else { None };
+    Ok(gather.run(host, |_| Request::Peers, peers).await?.into_values().flatten().collect())
 }

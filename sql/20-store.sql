@@ -1,0 +1,51 @@
+-- A node's own tables. Only ring_owner, which cannot log in, has rights here. Ids are unsigned
+-- 64-bit numbers, stored with the same bits. Each bytea begins with the stored format's version.
+CREATE SCHEMA ring_store AUTHORIZATION ring_owner;
+
+-- One row: this node's id, the installed cluster state, and its vote on the next state.
+CREATE TABLE ring_store.node (
+    id bigint NOT NULL,
+    state bytea NOT NULL,
+    acceptor bytea NOT NULL
+);
+
+-- The collections whose copies have a table here. relation is the foreign table, once it exists.
+CREATE TABLE ring_store.collections (
+    id bigint PRIMARY KEY,
+    schema name NOT NULL,
+    name name NOT NULL,
+    relation regclass
+);
+
+-- The outbox's halves, used in turn. Autovacuum would only get in the way of their truncation.
+-- documents[i] of an entry's writes are owed to nodes[i].
+CREATE TABLE ring_store.outbox_0 (
+    xact bigint NOT NULL,
+    entry bigint NOT NULL,
+    nodes bigint[] NOT NULL,
+    documents integer[] NOT NULL,
+    writes bytea NOT NULL
+) WITH (autovacuum_enabled = off);
+ALTER TABLE ring_store.outbox_0 ALTER writes SET STORAGE EXTERNAL;
+CREATE TABLE ring_store.outbox_1 (LIKE ring_store.outbox_0 INCLUDING STORAGE)
+    WITH (autovacuum_enabled = off);
+
+CREATE TABLE ring_store.hints (
+    node bigint,
+    xact bigint,
+    entry bigint,
+    documents integer NOT NULL,
+    writes bytea NOT NULL,
+    PRIMARY KEY (node, xact, entry)
+);
+
+ALTER TABLE ring_store.node OWNER TO ring_owner;
+ALTER TABLE ring_store.collections OWNER TO ring_owner;
+ALTER TABLE ring_store.outbox_0 OWNER TO ring_owner;
+ALTER TABLE ring_store.outbox_1 OWNER TO ring_owner;
+ALTER TABLE ring_store.hints OWNER TO ring_owner;
+
+CREATE FUNCTION ring_store.found_cluster() RETURNS void
+    LANGUAGE c AS 'MODULE_PATHNAME', 'found_cluster_wrapper';
+SELECT ring_store.found_cluster();
+DROP FUNCTION ring_store.found_cluster();

@@ -1,0 +1,102 @@
+-- A collection's two tables on one node: a heap with its copies, and a foreign table that stands
+-- for the whole cluster. The keeper calls these functions as the cluster's state changes.
+
+CREATE FUNCTION ring_store.fdw_handler() RETURNS fdw_handler
+    LANGUAGE c AS 'MODULE_PATHNAME', 'fdw_handler_wrapper';
+CREATE FOREIGN DATA WRAPPER pg_ring HANDLER ring_store.fdw_handler;
+CREATE SERVER pg_ring FOREIGN DATA WRAPPER pg_ring;
+-- So that a foreign table can be made as its owner. One that the keeper did not make reads nothing.
+GRANT USAGE ON FOREIGN SERVER pg_ring TO PUBLIC;
+
+CREATE FUNCTION ring_store.create_copies(id bigint, copies text, schema text, name text)
+    RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    -- doc is what a reader sees if live is true. Otherwise it holds field writes that have no put
+    -- under them.
+    EXECUTE format(
+        'CREATE TABLE ring_store.%I (
+            token bigint,
+            id uuid,
+            live boolean NOT NULL,
+            versions bytea NOT NULL,
+            doc jsonb NOT NULL,
+            PRIMARY KEY (token, id)
+        )', copies);
+    INSERT INTO ring_store.collections VALUES (id, schema, name);
+END
+$$;
+
+CREATE FUNCTION ring_store.create_foreign_table(collection bigint, owner text)
+    RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET role = none AS $$
+DECLARE
+    entry ring_store.collections := (SELECT c FROM ring_store.collections c WHERE id = collection);
+    full_name text := format('%I.%I', entry.schema, entry.name);
+    -- Roles differ between servers. Without the owner's, the table stays the superuser's.
+    role name := coalesce((SELECT rolname FROM pg_roles WHERE rolname = owner), current_user);
+BEGIN
+    IF to_regnamespace(quote_ident(entry.schema)) IS NULL THEN
+        EXECUTE format('CREATE SCHEMA %I AUTHORIZATION %I', entry.schema, role);
+    END IF;
+    -- Made by its owner, the table gets the owner's default privileges.
+    IF has_schema_privilege(role, entry.schema, 'CREATE') THEN
+        PERFORM set_config('role', role, true);
+    END IF;
+    EXECUTE format(
+        'CREATE FOREIGN TABLE %s (id uuid, doc jsonb, expires_at timestamptz) SERVER pg_ring',
+        full_name);
+    SET LOCAL role = none;
+    EXECUTE format('ALTER FOREIGN TABLE %s OWNER TO %I', full_name, role);
+    UPDATE ring_store.collections SET relation = full_name::regclass WHERE id = collection;
+END
+$$;
+
+-- Other nodes cannot refuse a drop, so views of the collection go with it.
+CREATE FUNCTION ring_store.drop_tables(collection bigint, copies text)
+    RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    foreign_table regclass;
+BEGIN
+    DELETE FROM ring_store.collections WHERE id = collection RETURNING relation INTO foreign_table;
+    IF EXISTS (SELECT FROM pg_foreign_table WHERE ftrelid = foreign_table) THEN
+        EXECUTE format('DROP FOREIGN TABLE %s CASCADE', foreign_table);
+    END IF;
+    EXECUTE format('DROP TABLE IF EXISTS ring_store.%I', copies);
+END
+$$;
+
+-- Plain DDL would drop, rename or reshape a collection on this node alone.
+CREATE FUNCTION ring_store.guard_tables() RETURNS event_trigger
+    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    touched oid[];
+    damaged text;
+BEGIN
+    IF tg_event = 'sql_drop' THEN
+        touched := ARRAY(SELECT objid FROM pg_event_trigger_dropped_objects());
+    ELSE
+        touched := ARRAY(SELECT objid FROM pg_event_trigger_ddl_commands());
+    END IF;
+
+    SELECT format('%s.%s', entry.schema, entry.name) INTO damaged
+    FROM ring_store.collections entry
+    LEFT JOIN pg_class class ON class.oid = entry.relation
+    LEFT JOIN pg_namespace namespace ON namespace.oid = class.relnamespace
+    WHERE (entry.relation = ANY (touched) OR class.relnamespace = ANY (touched))
+      AND (nspname, relname, ARRAY(
+              SELECT format('%s %s', attname, atttypid::regtype) FROM pg_attribute
+              WHERE attrelid = class.oid AND attnum > 0 ORDER BY attnum))
+          IS DISTINCT FROM (entry.schema, entry.name,
+              ARRAY['id uuid', 'doc jsonb', 'expires_at timestamp with time zone']);
+
+    IF damaged IS NOT NULL THEN
+        RAISE feature_not_supported USING
+            MESSAGE = format('%s would change collection "%s" on this node only', tg_tag, damaged),
+            HINT = 'A collection keeps its name and columns. ring.drop_collection drops it on every node.';
+    END IF;
+END
+$$;
+
+CREATE EVENT TRIGGER pg_ring_guard_drop ON sql_drop EXECUTE FUNCTION ring_store.guard_tables();
+CREATE EVENT TRIGGER pg_ring_guard_alter ON ddl_command_end
+    WHEN TAG IN ('ALTER TABLE', 'ALTER FOREIGN TABLE', 'ALTER INDEX', 'ALTER VIEW', 'ALTER SCHEMA')
+    EXECUTE FUNCTION ring_store.guard_tables();

@@ -1,0 +1,40 @@
+CREATE FUNCTION ring.create_collection(name text, replicas integer = 3) RETURNS void
+    LANGUAGE c AS 'MODULE_PATHNAME', 'create_collection_wrapper';
+
+CREATE FUNCTION ring.drop_collection(name text, if_exists boolean = false) RETURNS void
+    LANGUAGE c AS 'MODULE_PATHNAME', 'drop_collection_wrapper';
+
+CREATE FUNCTION ring.collection_list()
+    RETURNS TABLE (schema text, name text, replicas integer, created_by text)
+    LANGUAGE c AS 'MODULE_PATHNAME', 'collection_list_wrapper';
+
+CREATE VIEW ring.collections AS SELECT * FROM ring.collection_list();
+GRANT SELECT ON ring.collections TO PUBLIC;
+
+CREATE FUNCTION ring.init(address text, name text = NULL) RETURNS void
+    LANGUAGE c AS 'MODULE_PATHNAME', 'init_wrapper';
+
+CREATE FUNCTION ring.join(seed text, address text, name text = NULL) RETURNS void
+    LANGUAGE c AS 'MODULE_PATHNAME', 'join_wrapper';
+
+CREATE FUNCTION ring.await_sync(timeout interval = '1 minute') RETURNS boolean
+    LANGUAGE c AS 'MODULE_PATHNAME', 'await_sync_wrapper';
+
+CREATE FUNCTION ring.node_list()
+    RETURNS TABLE (name text, address text, state text, alive boolean, phi float8, share float8,
+                   backlog bigint, version text, is_self boolean, error text)
+    LANGUAGE c AS 'MODULE_PATHNAME', 'node_list_wrapper';
+
+CREATE VIEW ring.nodes AS
+    SELECT name, address, state, alive, round(phi::numeric, 1)::float8 AS phi,
+           round(share::numeric, 4)::float8 AS share, backlog, version, is_self, error
+    FROM ring.node_list();
+
+CREATE FUNCTION ring.serve(batch bytea) RETURNS bytea
+    STRICT LANGUAGE c AS 'MODULE_PATHNAME', 'serve_wrapper';
+
+REVOKE ALL ON FUNCTION ring.init, ring.join, ring.node_list, ring.serve FROM PUBLIC;
+GRANT EXECUTE ON FUNCTION ring.init, ring.join TO ring_admin;
+GRANT EXECUTE ON FUNCTION ring.node_list TO ring_admin, ring_monitor;
+GRANT SELECT ON ring.nodes TO ring_admin, ring_monitor;
+GRANT EXECUTE ON FUNCTION ring.serve TO ring_peer;

@@ -1,0 +1,93 @@
+//! Where documents live, and what each replica holds.
+
+use pgrx::iter::TableIterator;
+use pgrx::pg_sys::Oid;
+use pgrx::{Uuid, name, pg_extern};
+use ring_core::coordinator::documents::{Holding, Target};
+use ring_core::coordinator::scan::PAGE_ROWS;
+use ring_core::merge::Document;
+use ring_core::message::{Content, Copy, Read, Select};
+use ring_core::quorum::Level;
+use ring_core::replica;
+
+use super::{collection_for, key_of, sql_id};
+use crate::error::OrRaise;
+use crate::pg::jsonb::Jsonb;
+use crate::pg::role::Privilege;
+use crate::session::host;
+use crate::store::{self, catalog};
+
+#[pg_extern]
+fn token(table: Oid, id: Uuid) -> i64 {
+    collection_for(table, &[Privilege::Select]);
+    key_of(id).token
+}
+
+#[pg_extern]
+fn replicas(table: Oid, id: Uuid) -> Vec<String> {
+    let collection = collection_for(table, &[Privilege::Select]);
+    let cluster = &catalog::current().cluster;
+    let placement = cluster.placement(collection).or_raise();
+    placement.replicas(&key_of(id)).iter().map(|&node| cluster.name_of(node).into()).collect()
+}
+
+#[pg_extern]
+#[allow(clippy::type_complexity, reason = "pgrx reads the columns from this signature")]
+fn copies(
+    table: Oid,
+    id: Uuid,
+) -> TableIterator<
+    'static,
+    (
+        name!(node, String),
+        name!(doc, Option<Jsonb>),
+        name!(deleted, Option<bool>),
+        name!(version, Option<String>),
+        name!(error, Option<String>),
+    ),
+> {
+    let (collection, key) = (collection_for(table, &[Privilege::Select]), key_of(id));
+    let holdings = host::run(async |host| {
+        Target { host, collection, key, level: Level::One, pending: None }.holdings().await
+    });
+    TableIterator::new(holdings.or_raise().into_iter().map(|Holding { node, copy }| match copy {
+        Ok(Some(copy)) => (
+            node,
+            visible(&copy),
+            Some(copy.versions.is_deleted()),
+            Some(copy.versions.to_string()),
+            None,
+        ),
+        Ok(None) => (node, None, None, None, None),
+        Err(cause) => {
+            pgrx::warning!("node \"{node}\" did not say what it holds: {cause}");
+            (node, None, None, None, Some(cause))
+        }
+    }))
+}
+
+#[pg_extern]
+fn local(
+    table: Oid,
+) -> TableIterator<'static, (name!(id, Uuid), name!(doc, Option<Jsonb>), name!(deleted, bool))> {
+    let collection = collection_for(table, &[Privilege::Select]);
+    let mut next = Some(Select::Range { after: None, limit: PAGE_ROWS });
+    let pages = std::iter::from_fn(move || {
+        let read = Read { collection, select: next.take()?, content: Content::All };
+        let page = store::open(|tables| replica::read(tables, &read, &mut 0));
+        next = page.more.then(|| Select::Range {
+            after: page.copies.last().map(|copy| copy.key),
+            limit: PAGE_ROWS,
+        });
+        Some(page.copies)
+    });
+    TableIterator::new(pages.flatten().filter_map(|copy: Copy| {
+        let id = sql_id(copy.key.id);
+        copy.into_document()
+            .map(|document| (id, visible(&document), document.versions.is_deleted()))
+    }))
+}
+
+fn visible(document: &Document) -> Option<Jsonb> {
+    document.visible().cloned().map(Jsonb)
+}

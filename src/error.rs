@@ -1,0 +1,149 @@
+//! Errors as users see them: a SQLSTATE, a short message, the numbers, and the next step.
+
+use std::fmt::Display;
+
+use pgrx::PgLogLevel;
+use pgrx::PgSqlErrorCode::{self, *};
+use pgrx::pg_sys::panic::ErrorReport;
+use ring_core::codec::DecodeError;
+use ring_core::error::{Error, MembershipError};
+
+pub struct Report(Box<ErrorReport>);
+
+#[track_caller]
+pub fn new(code: PgSqlErrorCode, message: impl Display) -> Report {
+    Report(Box::new(ErrorReport::new(code, message.to_string(), "pg_ring")))
+}
+
+#[track_caller]
+pub fn bad_argument(message: impl Display) -> Report {
+    new(ERRCODE_INVALID_PARAMETER_VALUE, message)
+}
+
+impl Report {
+    pub fn detail(self, detail: impl Into<String>) -> Report {
+        Report(Box::new(self.0.set_detail(detail)))
+    }
+
+    pub fn hint(self, hint: impl Into<String>) -> Report {
+        Report(Box::new(self.0.set_hint(hint)))
+    }
+
+    pub fn raise(self) -> ! {
+        self.0.report(PgLogLevel::ERROR);
+        unreachable!("an error does not return")
+    }
+
+    pub fn warn(self) {
+        self.0.report(PgLogLevel::WARNING);
+    }
+}
+
+pub trait OrRaise<T> {
+    fn or_raise(self) -> T;
+}
+
+impl<T, E: Into<Report>> OrRaise<T> for Result<T, E> {
+    fn or_raise(self) -> T {
+        self.unwrap_or_else(|error| error.into().raise())
+    }
+}
+
+impl From<DecodeError> for Report {
+    fn from(error: DecodeError) -> Report {
+        match error {
+            DecodeError::UnknownVersion { .. } => {
+                new(ERRCODE_FEATURE_NOT_SUPPORTED, error).hint("Upgrade pg_ring on this node.")
+            }
+            DecodeError::Malformed(_) => new(ERRCODE_DATA_CORRUPTED, error),
+        }
+    }
+}
+
+impl From<Error> for Report {
+    fn from(error: Error) -> Report {
+        let (code, hint) = classify(&error);
+        let (cause, message) = match &error {
+            Error::InDoubt(cause) => (&**cause, format!("the outcome is unknown: {cause}")),
+            _ => (&error, error.to_string()),
+        };
+        let mut report = new(code, message);
+        if let Error::Unavailable(shortfall) = cause {
+            report = report.detail(shortfall.to_string());
+        }
+        match hint {
+            Some(hint) => report.hint(hint),
+            None => report,
+        }
+    }
+}
+
+fn classify(error: &Error) -> (PgSqlErrorCode, Option<&'static str>) {
+    let (code, hint) = match error {
+        Error::Unavailable(shortfall) if shortfall.needed > shortfall.total => {
+            (ERRCODE_INSUFFICIENT_RESOURCES, "Nothing was changed. Use a lower consistency level.")
+        }
+        Error::Unavailable(_) => (
+            ERRCODE_INSUFFICIENT_RESOURCES,
+            "Nothing was changed. ring.nodes shows which nodes are down.",
+        ),
+        Error::InDoubt(_) => (
+            ERRCODE_T_R_STATEMENT_COMPLETION_UNKNOWN,
+            "It may or may not have taken effect. Every call but put without an id is safe to repeat.",
+        ),
+        Error::Stale(_) | Error::Contended | Error::Joining(_) => {
+            (ERRCODE_INSUFFICIENT_RESOURCES, "Nothing was changed. Try again.")
+        }
+        Error::ClockSkewed => (
+            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+            "Nothing was written. Correct this server's clock, or write through another node.",
+        ),
+        Error::NoDocument { .. } => (ERRCODE_NO_DATA_FOUND, "ring.put creates a document."),
+        Error::TooLarge { .. } => {
+            (ERRCODE_PROGRAM_LIMIT_EXCEEDED, "Split it into several documents.")
+        }
+        Error::CollectionDropped => return (ERRCODE_UNDEFINED_TABLE, None),
+        Error::NoCollection(_) => (ERRCODE_INVALID_PARAMETER_VALUE, "ring.collections lists them."),
+        Error::NotOwner(_) => return (ERRCODE_INSUFFICIENT_PRIVILEGE, None),
+        Error::DefinedDifferently { .. } => {
+            (ERRCODE_INVALID_PARAMETER_VALUE, "Declare it as it is, or use another name.")
+        }
+        Error::Unreachable { .. } => (
+            ERRCODE_INSUFFICIENT_RESOURCES,
+            "Check the address, and that ring_peer can log in there: it needs LOGIN, a line in \
+             pg_hba.conf, and its password in the passfile of the node that dials.",
+        ),
+        Error::NotThisNode(_) => (
+            ERRCODE_INVALID_PARAMETER_VALUE,
+            "Give the address at which other nodes reach this one.",
+        ),
+        Error::Membership(refusal) => classify_refusal(refusal),
+    };
+    (code, Some(hint))
+}
+
+fn classify_refusal(refusal: &MembershipError) -> (PgSqlErrorCode, &'static str) {
+    const WRONG_STATE: PgSqlErrorCode = ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
+    match refusal {
+        MembershipError::AlreadyMember(_) => (WRONG_STATE, "ring.nodes shows its cluster."),
+        MembershipError::HasCollections => (
+            WRONG_STATE,
+            "Drop them first, or run ring.init here and join the others to this node.",
+        ),
+        MembershipError::SeedUninitialized => (WRONG_STATE, "Run ring.init on the seed first."),
+        MembershipError::HoldsDocuments(_) => {
+            (WRONG_STATE, "Nodes can join only while every collection is empty, of tombstones too.")
+        }
+        MembershipError::SeedIsSelf => (
+            ERRCODE_INVALID_PARAMETER_VALUE,
+            "The seed comes first, and this node's address second.",
+        ),
+        MembershipError::NameTaken(_) | MembershipError::AddressTaken(_) => {
+            (ERRCODE_INVALID_PARAMETER_VALUE, "ring.nodes on the seed shows those in use.")
+        }
+        MembershipError::Full(_) => (ERRCODE_PROGRAM_LIMIT_EXCEEDED, "Start another cluster."),
+        MembershipError::Cancelled => {
+            (ERRCODE_INSUFFICIENT_RESOURCES, "Nothing was changed. Try again.")
+        }
+    }
+}

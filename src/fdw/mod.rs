@@ -1,0 +1,22 @@
+//! A collection as a table: the foreign data wrapper's callbacks.
+
+mod plan;
+mod scan;
+
+use pgrx::pg_sys::{self, NodeTag};
+use pgrx::{Internal, PgBox, pg_extern};
+
+#[pg_extern]
+fn fdw_handler() -> Internal {
+    // SAFETY: the tag is that of the type, and all zeros means that no callback is set.
+    let mut routine = unsafe { PgBox::<pg_sys::FdwRoutine>::alloc_node(NodeTag::T_FdwRoutine) };
+    routine.GetForeignRelSize = Some(plan::estimate_size);
+    routine.GetForeignPaths = Some(plan::add_paths);
+    routine.GetForeignPlan = Some(plan::make_plan);
+    routine.GetForeignRowMarkType = Some(plan::row_mark_type);
+    routine.BeginForeignScan = Some(scan::begin);
+    routine.IterateForeignScan = Some(scan::next_row);
+    routine.ReScanForeignScan = Some(scan::restart);
+    routine.EndForeignScan = Some(scan::end);
+    Internal::from(Some(pg_sys::Datum::from(routine.into_pg())))
+}

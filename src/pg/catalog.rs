@@ -1,0 +1,159 @@
+//! Look-ups in Postgres's catalogs.
+
+use std::cell::Cell;
+use std::ptr::null_mut;
+
+use pgrx::pg_sys::{self, Oid};
+use pgrx::{IntoDatum, pg_guard};
+use ring_core::state::CollectionName;
+
+use super::{c_string, copy_c_string};
+
+pub fn database() -> Oid {
+    // SAFETY: set once, before this process runs any of our code.
+    unsafe { pg_sys::MyDatabaseId }
+}
+
+pub fn database_name() -> String {
+    // SAFETY: the look-up returns null or a valid string.
+    unsafe { copy_c_string(pg_sys::get_database_name(database())) }.unwrap_or_default()
+}
+
+/// All that take connections, templates apart. Works without a database of one's own.
+pub fn databases() -> Vec<Oid> {
+    let mut found = Vec::new();
+    // SAFETY: a plain scan of pg_database, whose rows begin with the fixed-size fields that are read.
+    unsafe {
+        let lock = pg_sys::AccessShareLock as pg_sys::LOCKMODE;
+        let table = pg_sys::table_open(pg_sys::DatabaseRelationId, lock);
+        let scan =
+            pg_sys::systable_beginscan(table, Oid::INVALID, false, null_mut(), 0, null_mut());
+        while let Some(tuple) = pg_sys::systable_getnext(scan).as_mut() {
+            let row = pg_sys::GETSTRUCT(tuple).cast::<pg_sys::FormData_pg_database>();
+            if (*row).datallowconn && !(*row).datistemplate {
+                found.push((*row).oid);
+            }
+        }
+        pg_sys::systable_endscan(scan);
+        pg_sys::table_close(table, lock);
+    }
+    found
+}
+
+/// Any relation of that name. No privilege is checked.
+pub fn relation(schema: &str, name: &str) -> Option<Oid> {
+    // SAFETY: catalog look-ups by valid strings. Nothing is found in the invalid schema.
+    let found = unsafe {
+        let schema = pg_sys::get_namespace_oid(c_string(schema).as_ptr(), true);
+        pg_sys::get_relname_relid(c_string(name).as_ptr(), schema)
+    };
+    (found != Oid::INVALID).then_some(found)
+}
+
+/// A table needs its name for its row type too.
+pub fn has_type(name: &CollectionName) -> bool {
+    // SAFETY: catalog look-ups by a list of valid strings, which outlive them.
+    unsafe {
+        let [schema, table] = [&name.schema, &name.table].map(|part| c_string(part));
+        let parts = [&schema, &table].iter().fold(null_mut(), |list, part| {
+            pg_sys::lappend(list, pg_sys::makeString(part.as_ptr().cast_mut()).cast())
+        });
+        pg_sys::LookupTypeNameOid(null_mut(), pg_sys::makeTypeNameFromNameList(parts), true)
+            != Oid::INVALID
+    }
+}
+
+pub fn relation_name(relation: Oid) -> Option<CollectionName> {
+    // SAFETY: the look-ups return null or a valid string.
+    unsafe {
+        let table = copy_c_string(pg_sys::get_rel_name(relation))?;
+        let schema =
+            copy_c_string(pg_sys::get_namespace_name(pg_sys::get_rel_namespace(relation)))?;
+        Some(CollectionName { schema, table })
+    }
+}
+
+/// A name as SQL reads one: perhaps with a schema, and folded to lower case unless quoted.
+pub struct WrittenName(*mut pg_sys::RangeVar);
+
+impl WrittenName {
+    /// Raises an error if it is no name. The result lasts for the current SQL call.
+    pub fn parse(text: &str) -> WrittenName {
+        let text = text.into_datum().expect("text is never null");
+        // SAFETY: the datum is a text value that is not toasted.
+        WrittenName(unsafe {
+            pg_sys::makeRangeVarFromNameList(pg_sys::textToQualifiedNameList(text.cast_mut_ptr()))
+        })
+    }
+
+    pub fn schema(&self) -> Option<String> {
+        // SAFETY: the node is live, and the field is null or a valid string.
+        unsafe { copy_c_string((*self.0).schemaname) }
+    }
+
+    pub fn table(&self) -> String {
+        // SAFETY: the node is live, and the field is a valid string.
+        unsafe { copy_c_string((*self.0).relname) }.unwrap_or_default()
+    }
+
+    /// The relation that a query would find by this name.
+    pub fn find(&self) -> Option<Oid> {
+        let (no_lock, missing_ok) =
+            (pg_sys::NoLock as pg_sys::LOCKMODE, pg_sys::RVROption::RVR_MISSING_OK);
+        // SAFETY: a catalog look-up by a live node, with no callback.
+        let found = unsafe {
+            pg_sys::RangeVarGetRelidExtended(self.0, no_lock, missing_ok, None, null_mut())
+        };
+        (found != Oid::INVALID).then_some(found)
+    }
+
+    /// The schema in which `CREATE TABLE` would put it, and the full name.
+    pub fn place(&self) -> (Oid, CollectionName) {
+        // SAFETY: catalog look-ups by a live node. The first raises an error if there is no schema.
+        let (schema_id, schema) = unsafe {
+            let id = pg_sys::RangeVarGetCreationNamespace(self.0);
+            (id, copy_c_string(pg_sys::get_namespace_name(id)))
+        };
+        (schema_id, CollectionName { schema: schema.unwrap_or_default(), table: self.table() })
+    }
+}
+
+thread_local! {
+    static WATCHED: Cell<Oid> = const { Cell::new(Oid::INVALID) };
+    static CHANGED: Cell<bool> = const { Cell::new(true) };
+}
+
+/// Starts over watching `table` for [`announce_change`], and for being dropped.
+pub fn watch(table: Oid) {
+    #[pg_guard]
+    extern "C-unwind" fn on_invalidation(_argument: pg_sys::Datum, table: Oid) {
+        if table == Oid::INVALID || table == WATCHED.get() {
+            CHANGED.set(true);
+        }
+    }
+    if WATCHED.replace(table) == Oid::INVALID {
+        // SAFETY: the callback lives as long as the process, and only sets a flag.
+        unsafe { pg_sys::CacheRegisterRelcacheCallback(Some(on_invalidation), 0.into()) };
+    }
+    CHANGED.set(false);
+}
+
+/// Hears of what others have committed since this transaction last took a new lock.
+pub fn take_in_changes() {
+    // SAFETY: callers are in a transaction.
+    unsafe { pg_sys::AcceptInvalidationMessages() };
+}
+
+pub fn watched_table_changed() -> bool {
+    CHANGED.get()
+}
+
+/// Tells this session now, and all others when the transaction commits.
+pub fn announce_change(table: Oid) {
+    // SAFETY: callers are in a transaction, and an unknown table raises an error.
+    unsafe {
+        pg_sys::CacheInvalidateRelcacheByRelid(table);
+        pg_sys::CommandCounterIncrement();
+    }
+    CHANGED.set(true);
+}

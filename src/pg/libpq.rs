@@ -1,0 +1,265 @@
+//! A connection to a peer that never blocks: it logs in, prepares one statement, and then runs it
+//! in a pipeline, each call in a transaction of its own.
+//!
+//! In a pipeline a statement's result comes before its commit. So a result is handed out only once
+//! the sync that follows it has come without an error.
+
+use std::ffi::{CStr, CString, c_char, c_int};
+use std::ptr::{NonNull, null};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use bytes::Bytes;
+use pq_sys::{
+    ConnStatusType, ExecStatusType, PGconn, PGresult, PostgresPollingStatusType as Polling,
+};
+
+use super::conninfo::Options;
+use super::wait::Interest;
+use super::{c_string, copy_c_string};
+
+const STATEMENT: &CStr = c"serve";
+const BINARY: c_int = 1;
+
+/// The server rolled a call back.
+pub struct RolledBack {
+    pub sqlstate: String,
+    pub message: String,
+}
+
+/// The connection is of no more use, for this reason.
+pub struct Broken(pub String);
+
+enum Phase {
+    LoggingIn { writing: bool },
+    Preparing,
+    Ready,
+}
+
+pub struct Connection {
+    raw: NonNull<PGconn>,
+    sql: &'static CStr,
+    phase: Phase,
+    serial: u64,
+    has_unflushed: bool,
+    /// Of the call whose sync has not come yet.
+    result: Option<Result<Bytes, RolledBack>>,
+}
+
+fn next_serial() -> u64 {
+    static SERIAL: AtomicU64 = AtomicU64::new(0);
+    SERIAL.fetch_add(1, Relaxed)
+}
+
+impl Connection {
+    /// `options` must give a `hostaddr` or a socket directory, or libpq blocks to resolve the host.
+    /// `sql` takes one `bytea` and returns one.
+    pub fn start(options: &Options, sql: &'static CStr) -> Result<Connection, Broken> {
+        let keywords: Vec<CString> = options.keys().map(|keyword| c_string(keyword)).collect();
+        let values: Result<Vec<CString>, _> =
+            options.values().map(|value| CString::new(value.as_str())).collect();
+        let values = values.map_err(|_| Broken("the address holds a NUL character".into()))?;
+        let pointers = |texts: &[CString]| -> Vec<_> {
+            texts.iter().map(|text| text.as_ptr()).chain([null()]).collect()
+        };
+        // SAFETY: both arrays end in null and outlive the call.
+        let raw = unsafe {
+            pq_sys::PQconnectStartParams(
+                pointers(&keywords).as_ptr(),
+                pointers(&values).as_ptr(),
+                0,
+            )
+        };
+        let raw = NonNull::new(raw).ok_or_else(|| Broken("out of memory".into()))?;
+        let phase = Phase::LoggingIn { writing: true };
+        let connection = Connection {
+            raw,
+            sql,
+            phase,
+            serial: next_serial(),
+            has_unflushed: false,
+            result: None,
+        };
+        connection.check(true).map(|()| connection)
+    }
+
+    pub fn is_ready(&self) -> bool {
+        matches!(self.phase, Phase::Ready)
+    }
+
+    pub fn interest(&self) -> Interest {
+        let (read, write) = match self.phase {
+            Phase::LoggingIn { writing } => (!writing, writing),
+            _ => (true, self.has_unflushed),
+        };
+        // SAFETY: the connection is live.
+        let socket = unsafe { pq_sys::PQsocket(self.raw.as_ptr()) };
+        Interest { serial: self.serial, socket, read, write }
+    }
+
+    /// Once the connection is ready.
+    pub fn call(&mut self, argument: &[u8]) -> Result<(), Broken> {
+        let (value, length) = (argument.as_ptr().cast::<c_char>(), argument.len() as c_int);
+        // SAFETY: the connection is live, and libpq copies the one parameter.
+        let queued = unsafe {
+            pq_sys::PQsendQueryPrepared(
+                self.raw.as_ptr(),
+                STATEMENT.as_ptr(),
+                1,
+                &value,
+                &length,
+                &BINARY,
+                BINARY,
+            )
+        };
+        self.sync(queued == 1)
+    }
+
+    /// Call this when the socket is ready. Adds the results of finished calls, in order.
+    pub fn advance(&mut self, finished: &mut Vec<Result<Bytes, RolledBack>>) -> Result<(), Broken> {
+        if matches!(self.phase, Phase::LoggingIn { .. }) {
+            return self.log_in();
+        }
+        if self.has_unflushed {
+            self.flush()?;
+        }
+        // SAFETY: the connection is live.
+        let consumed = unsafe { pq_sys::PQconsumeInput(self.raw.as_ptr()) } == 1;
+        self.check(consumed)?;
+        // One null ends a statement's results. Two in a row mean that nothing is pending.
+        let mut nulls = 0;
+        // SAFETY: the connection is live, and not being busy means that taking a result cannot block.
+        while nulls < 2 && unsafe { pq_sys::PQisBusy(self.raw.as_ptr()) } == 0 {
+            // SAFETY: as above.
+            let Some(result) =
+                NonNull::new(unsafe { pq_sys::PQgetResult(self.raw.as_ptr()) }).map(QueryResult)
+            else {
+                nulls += 1;
+                continue;
+            };
+            nulls = 0;
+            match result.status() {
+                ExecStatusType::PGRES_PIPELINE_SYNC => self.on_sync(finished)?,
+                ExecStatusType::PGRES_TUPLES_OK | ExecStatusType::PGRES_COMMAND_OK => {
+                    self.result = Some(Ok(result.value()))
+                }
+                _ => self.result = Some(Err(result.error())),
+            }
+            self.check(true)?;
+        }
+        Ok(())
+    }
+
+    fn on_sync(&mut self, finished: &mut Vec<Result<Bytes, RolledBack>>) -> Result<(), Broken> {
+        let result =
+            self.result.take().ok_or_else(|| Broken("the server sent no result".into()))?;
+        match (&self.phase, result) {
+            (Phase::Ready, result) => finished.push(result),
+            (_, Ok(_)) => self.phase = Phase::Ready,
+            (_, Err(error)) => {
+                return Err(Broken(format!("pg_ring is not usable there: {}", error.message)));
+            }
+        }
+        Ok(())
+    }
+
+    fn log_in(&mut self) -> Result<(), Broken> {
+        // libpq may replace its socket at any step.
+        self.serial = next_serial();
+        let raw = self.raw.as_ptr();
+        // SAFETY: the connection is live, and libpq copies the strings.
+        unsafe {
+            match pq_sys::PQconnectPoll(raw) {
+                Polling::PGRES_POLLING_READING => self.phase = Phase::LoggingIn { writing: false },
+                Polling::PGRES_POLLING_WRITING => self.phase = Phase::LoggingIn { writing: true },
+                Polling::PGRES_POLLING_OK => {
+                    self.phase = Phase::Preparing;
+                    let queued = pq_sys::PQsetnonblocking(raw, 1) == 0
+                        && pq_sys::PQenterPipelineMode(raw) == 1
+                        && pq_sys::PQsendPrepare(
+                            raw,
+                            STATEMENT.as_ptr(),
+                            self.sql.as_ptr(),
+                            0,
+                            null(),
+                        ) == 1;
+                    return self.sync(queued);
+                }
+                _ => return self.check(false),
+            }
+        }
+        Ok(())
+    }
+
+    fn sync(&mut self, queued: bool) -> Result<(), Broken> {
+        // SAFETY: the connection is live.
+        self.check(queued && unsafe { pq_sys::PQpipelineSync(self.raw.as_ptr()) } == 1)?;
+        self.flush()
+    }
+
+    fn flush(&mut self) -> Result<(), Broken> {
+        // SAFETY: the connection is live.
+        let state = unsafe { pq_sys::PQflush(self.raw.as_ptr()) };
+        self.has_unflushed = state == 1;
+        self.check(state >= 0)
+    }
+
+    fn check(&self, succeeded: bool) -> Result<(), Broken> {
+        // SAFETY: the connection is live, and its message is copied at once.
+        let message = unsafe {
+            if succeeded && pq_sys::PQstatus(self.raw.as_ptr()) != ConnStatusType::CONNECTION_BAD {
+                return Ok(());
+            }
+            copy_c_string(pq_sys::PQerrorMessage(self.raw.as_ptr())).unwrap_or_default()
+        };
+        // Indented lines are libpq's general advice.
+        let causes: Vec<&str> = message.lines().filter(|line| !line.starts_with('\t')).collect();
+        Err(Broken(causes.join("; ")))
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        // SAFETY: this value owns the connection.
+        unsafe { pq_sys::PQfinish(self.raw.as_ptr()) };
+    }
+}
+
+struct QueryResult(NonNull<PGresult>);
+
+impl QueryResult {
+    fn status(&self) -> ExecStatusType {
+        // SAFETY: the result is live.
+        unsafe { pq_sys::PQresultStatus(self.0.as_ptr()) }
+    }
+
+    /// The first column of the first row, or nothing.
+    fn value(&self) -> Bytes {
+        let raw = self.0.as_ptr();
+        // SAFETY: the result is live, the cell exists, and libpq gives its length.
+        unsafe {
+            if pq_sys::PQntuples(raw) < 1 || pq_sys::PQnfields(raw) < 1 {
+                return Bytes::new();
+            }
+            let (start, length) = (pq_sys::PQgetvalue(raw, 0, 0), pq_sys::PQgetlength(raw, 0, 0));
+            Bytes::copy_from_slice(std::slice::from_raw_parts(start.cast(), length as usize))
+        }
+    }
+
+    fn error(&self) -> RolledBack {
+        // SAFETY: the result is live, and a field is null or a valid string.
+        let field = |code: u8| unsafe {
+            copy_c_string(pq_sys::PQresultErrorField(self.0.as_ptr(), code.into()))
+        };
+        RolledBack {
+            sqlstate: field(pq_sys::PG_DIAG_SQLSTATE).unwrap_or_default(),
+            message: field(pq_sys::PG_DIAG_MESSAGE_PRIMARY).unwrap_or_default(),
+        }
+    }
+}
+
+impl Drop for QueryResult {
+    fn drop(&mut self) {
+        // SAFETY: this value owns the result.
+        unsafe { pq_sys::PQclear(self.0.as_ptr()) };
+    }
+}

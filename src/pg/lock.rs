@@ -1,0 +1,76 @@
+//! Heavyweight locks. Unless said otherwise, each lasts until the transaction ends.
+
+use pgrx::pg_sys::{self, LOCKMODE, LockTagType, Oid};
+
+use super::catalog;
+
+#[derive(Clone, Copy)]
+pub enum Mode {
+    AccessShare = pg_sys::AccessShareLock as isize,
+    RowShare = pg_sys::RowShareLock as isize,
+    /// Conflicts with all but `AccessShare`.
+    Exclusive = pg_sys::ExclusiveLock as isize,
+    AccessExclusive = pg_sys::AccessExclusiveLock as isize,
+}
+
+pub fn table(table: Oid, mode: Mode) {
+    // SAFETY: any id may be locked, and callers are in a transaction.
+    unsafe { pg_sys::LockRelationOid(table, mode as LOCKMODE) }
+}
+
+pub fn try_table(table: Oid, mode: Mode) -> bool {
+    // SAFETY: any id may be locked, and callers are in a transaction.
+    unsafe { pg_sys::ConditionalLockRelationOid(table, mode as LOCKMODE) }
+}
+
+pub fn release_table(table: Oid, mode: Mode) {
+    // SAFETY: releasing a lock that is not held only warns.
+    unsafe { pg_sys::UnlockRelationOid(table, mode as LOCKMODE) }
+}
+
+/// Waits for any earlier keeper of this database to exit, and bars later ones while this one runs.
+pub fn become_sole_keeper() {
+    // SAFETY: the tag is valid, and the lock goes with the process.
+    unsafe { pg_sys::LockAcquire(&advisory(1), Mode::Exclusive as LOCKMODE, true, false) };
+}
+
+/// Lets one session of this database at a time change the cluster's state.
+pub fn one_change_at_a_time<T>(change: impl FnOnce() -> T) -> T {
+    let tag = advisory(2);
+    // SAFETY: the tag is valid. If `change` fails, the abort releases the lock.
+    unsafe {
+        pg_sys::LockAcquire(&tag, Mode::Exclusive as LOCKMODE, false, false);
+        let result = change();
+        pg_sys::LockRelease(&tag, Mode::Exclusive as LOCKMODE, false);
+        result
+    }
+}
+
+/// Whether a command that needs this database to itself, to drop, rename or copy it, is waiting.
+/// Each takes a lock on the database first, which conflicts with the one that a login takes.
+pub fn database_is_wanted() -> bool {
+    let tag = pg_sys::LOCKTAG {
+        locktag_field1: 0,
+        locktag_field2: pg_sys::DatabaseRelationId.to_u32(),
+        locktag_field3: catalog::database().to_u32(),
+        locktag_field4: 0,
+        locktag_type: LockTagType::LOCKTAG_OBJECT as u8,
+        locktag_lockmethodid: pg_sys::DEFAULT_LOCKMETHOD as u8,
+    };
+    // SAFETY: the tag is the one that LockSharedObject makes, and callers are in a transaction.
+    let result =
+        unsafe { pg_sys::LockAcquire(&tag, pg_sys::RowExclusiveLock as LOCKMODE, false, true) };
+    result == pg_sys::LockAcquireResult::LOCKACQUIRE_NOT_AVAIL
+}
+
+fn advisory(number: u32) -> pg_sys::LOCKTAG {
+    pg_sys::LOCKTAG {
+        locktag_field1: catalog::database().to_u32(),
+        locktag_field2: u32::from_be_bytes(*b"ring"),
+        locktag_field3: number,
+        // SQL's advisory locks have 1 or 2 here, so no user can take ours.
+        locktag_field4: 3,
+        locktag_type: LockTagType::LOCKTAG_ADVISORY as u8,
+        locktag_lockmethodid: pg_sys::USER_LOCKMETHOD as u8,
+    }
+}

@@ -1,0 +1,67 @@
+//! Safe wrappers around Postgres and libpq. All FFI but the foreign table's callbacks is here, and
+//! so is every difference between Postgres versions.
+//!
+//! pgrx turns an error inside any `pg_sys` call into a panic, so these wrappers unwind like Rust.
+
+pub mod catalog;
+pub mod channel;
+pub mod compat;
+pub mod conninfo;
+pub mod guc;
+pub mod jsonb;
+pub mod libpq;
+pub mod lock;
+pub mod os;
+pub mod role;
+pub mod shmem;
+pub mod spi;
+pub mod spill;
+pub mod wait;
+pub mod worker;
+pub mod xact;
+
+use std::ffi::{CStr, CString, c_char};
+
+use pgrx::pg_sys;
+
+/// Text from Postgres never holds a NUL. A peer's might, and then this raises an error.
+fn c_string(text: &str) -> CString {
+    CString::new(text).expect("text has no NUL character")
+}
+
+/// # Safety
+/// `text` is null or ends in a NUL.
+unsafe fn copy_c_string(text: *const c_char) -> Option<String> {
+    // SAFETY: the caller's promise, and null is ruled out.
+    (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
+}
+
+/// Runs `work` with `context` as the current memory context.
+///
+/// # Safety
+/// `context` is live. If `work` fails, the abort that follows picks its own current context.
+unsafe fn in_context<T>(context: pg_sys::MemoryContext, work: impl FnOnce() -> T) -> T {
+    // SAFETY: the caller's promise.
+    let outer = unsafe { pg_sys::MemoryContextSwitchTo(context) };
+    let result = work();
+    // SAFETY: the outer context was current a moment ago, and `work` runs inside its lifetime.
+    unsafe { pg_sys::MemoryContextSwitchTo(outer) };
+    result
+}
+
+/// Runs `work` in a memory context that is freed on return. `T` must not point into it.
+fn in_scratch<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: the context is a child of the current one, which frees it if `work` fails.
+    unsafe {
+        let scratch = pg_sys::AllocSetContextCreateInternal(
+            pg_sys::CurrentMemoryContext,
+            c"pg_ring scratch".as_ptr(),
+            pg_sys::ALLOCSET_DEFAULT_MINSIZE as usize,
+            pg_sys::ALLOCSET_DEFAULT_INITSIZE as usize,
+            pg_sys::ALLOCSET_DEFAULT_MAXSIZE as usize,
+        );
+        let result = in_context(scratch, work);
+        pg_sys::MemoryContextDelete(scratch);
+        result
+    }
+}

@@ -1,0 +1,50 @@
+//! Clocks, randomness and name look-ups.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::net::{IpAddr, ToSocketAddrs};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, SystemTime};
+
+use pgrx::pg_sys;
+use ring_core::host::Instant;
+use ring_core::version::Micros;
+
+/// The standard library's instants cannot be compared between processes.
+pub fn now() -> Instant {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the call writes only to `time`.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &raw mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+pub fn wall_clock() -> Micros {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as Micros
+}
+
+pub fn random() -> u64 {
+    let mut bytes = [0; 8];
+    // SAFETY: the call writes only to `bytes`.
+    let filled = unsafe { pg_sys::pg_strong_random(bytes.as_mut_ptr().cast(), bytes.len()) };
+    assert!(filled, "could not generate a random number");
+    u64::from_ne_bytes(bytes)
+}
+
+pub type Lookup = JoinHandle<io::Result<Vec<IpAddr>>>;
+
+/// Resolves a host name on a thread, because the resolver can only block.
+pub fn look_up(host: String) -> io::Result<Lookup> {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: each set is filled before it is read. The thread inherits the full mask, so Postgres's
+    // signals keep going to the main thread.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+    }
+    let lookup = thread::Builder::new().spawn(move || {
+        Ok((host.as_str(), 0).to_socket_addrs()?.map(|address| address.ip()).collect())
+    });
+    // SAFETY: `before` was filled above.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
+    lookup
+}

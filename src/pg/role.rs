@@ -1,0 +1,92 @@
+//! Roles and their privileges.
+
+use std::ffi::CStr;
+
+use pgrx::pg_sys::{self, AclResult, ObjectType, Oid};
+
+use super::{c_string, compat, copy_c_string};
+
+#[derive(Clone, Copy)]
+pub enum Privilege {
+    Select = pg_sys::ACL_SELECT as isize,
+    Insert = pg_sys::ACL_INSERT as isize,
+    Update = pg_sys::ACL_UPDATE as isize,
+    Delete = pg_sys::ACL_DELETE as isize,
+}
+
+/// Raises an error if there is no such role.
+pub fn id_of(name: &CStr) -> Oid {
+    // SAFETY: a catalog look-up by a valid string.
+    unsafe { pg_sys::get_role_oid(name.as_ptr(), false) }
+}
+
+pub fn current_name() -> String {
+    // SAFETY: the look-up returns a valid string or raises an error.
+    unsafe { copy_c_string(pg_sys::GetUserNameFromId(pg_sys::GetUserId(), false)) }
+        .unwrap_or_default()
+}
+
+/// Superusers have the privileges of every role, also of one that this server lacks.
+pub fn has_privileges_of(name: &str) -> bool {
+    // SAFETY: catalog look-ups by a valid string. No role has the privileges of the invalid id.
+    unsafe {
+        pg_sys::has_privs_of_role(
+            pg_sys::GetUserId(),
+            pg_sys::get_role_oid(c_string(name).as_ptr(), true),
+        )
+    }
+}
+
+pub fn owns(table: Oid) -> bool {
+    // SAFETY: reads the session's own state.
+    compat::owns_table(table, unsafe { pg_sys::GetUserId() })
+}
+
+/// Raises Postgres's usual error unless the current role has the privilege.
+pub fn require(table: Oid, privilege: Privilege) {
+    // SAFETY: catalog look-ups. The check raises an error for an unknown table, so it has a name.
+    unsafe {
+        let result =
+            pg_sys::pg_class_aclcheck(table, pg_sys::GetUserId(), privilege as pg_sys::AclMode);
+        if result != AclResult::ACLCHECK_OK {
+            pg_sys::aclcheck_error(
+                result,
+                ObjectType::OBJECT_FOREIGN_TABLE,
+                pg_sys::get_rel_name(table),
+            );
+        }
+    }
+}
+
+pub fn require_create_in(schema: Oid) {
+    // SAFETY: catalog look-ups. The check raises an error for an unknown schema, so it has a name.
+    unsafe {
+        let result = compat::check_schema(
+            schema,
+            pg_sys::GetUserId(),
+            pg_sys::ACL_CREATE as pg_sys::AclMode,
+        );
+        if result != AclResult::ACLCHECK_OK {
+            pg_sys::aclcheck_error(
+                result,
+                ObjectType::OBJECT_SCHEMA,
+                pg_sys::get_namespace_name(schema),
+            );
+        }
+    }
+}
+
+/// Runs `work` as `role`, in a restricted operation. If it fails, the abort restores the role.
+pub fn acting_as<T>(role: Oid, work: impl FnOnce() -> T) -> T {
+    let (mut user, mut context) = (Oid::INVALID, 0);
+    let restricted =
+        (pg_sys::SECURITY_LOCAL_USERID_CHANGE | pg_sys::SECURITY_RESTRICTED_OPERATION) as i32;
+    // SAFETY: these save and set two variables of the session.
+    unsafe {
+        pg_sys::GetUserIdAndSecContext(&raw mut user, &raw mut context);
+        pg_sys::SetUserIdAndSecContext(role, context | restricted);
+        let result = work();
+        pg_sys::SetUserIdAndSecContext(user, context);
+        result
+    }
+}

@@ -1,0 +1,138 @@
+//! The little that all of a server's processes share. It is all atomics, so nobody ever waits.
+
+use std::ptr::null_mut;
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+
+use pgrx::pg_guard;
+use pgrx::pg_sys::{self, Oid};
+use ring_core::clock::Clock;
+use ring_core::state::MAX_MEMBERS;
+use ring_core::version::NodeId;
+
+use super::{catalog, os};
+
+const CALLER_SLOTS: usize = 256;
+const DOUBT_COUNTERS: usize = 64;
+
+pub struct Shared {
+    pub clock: Clock,
+    pub clock_is_skewed: AtomicBool,
+    link_latch: AtomicPtr<pg_sys::Latch>,
+    /// Channels that the link has yet to pick up: a database and a segment, or zero.
+    callers: [AtomicU64; CALLER_SLOTS],
+    has_callers: AtomicBool,
+    /// Of all databases, as node ids are random. A torn read is harmless, since this is a hint.
+    suspects: [AtomicU64; MAX_MEMBERS],
+    suspect_count: AtomicUsize,
+    /// By database. Two that share a counter only repair more often than they need.
+    doubts: [AtomicU64; DOUBT_COUNTERS],
+}
+
+static SHARED: AtomicPtr<Shared> = AtomicPtr::new(null_mut());
+static EARLIER_HOOKS: OnceLock<(pg_sys::shmem_request_hook_type, pg_sys::shmem_startup_hook_type)> =
+    OnceLock::new();
+
+pub fn request() {
+    #[pg_guard]
+    extern "C-unwind" fn on_request() {
+        // SAFETY: this is the hook's purpose, and the earlier hook expects to be called from it.
+        unsafe {
+            EARLIER_HOOKS
+                .get()
+                .and_then(|hooks| hooks.0)
+                .inspect(|hook| pg_sys::ffi::pg_guard_ffi_boundary(|| hook()));
+            pg_sys::RequestAddinShmemSpace(size_of::<Shared>());
+        }
+    }
+    #[pg_guard]
+    extern "C-unwind" fn on_startup() {
+        // SAFETY: only the postmaster runs this, with no child alive, also after a crash. The block
+        // has the size that was requested, and is aligned to a cache line.
+        unsafe {
+            EARLIER_HOOKS
+                .get()
+                .and_then(|hooks| hooks.1)
+                .inspect(|hook| pg_sys::ffi::pg_guard_ffi_boundary(|| hook()));
+            let block =
+                pg_sys::ShmemInitStruct(c"pg_ring".as_ptr(), size_of::<Shared>(), &mut false)
+                    .cast::<Shared>();
+            block.write(Shared::new());
+            SHARED.store(block, SeqCst);
+        }
+    }
+    // SAFETY: preloading is single-threaded, and is when hooks are to be set.
+    unsafe {
+        EARLIER_HOOKS.get_or_init(|| (pg_sys::shmem_request_hook, pg_sys::shmem_startup_hook));
+        pg_sys::shmem_request_hook = Some(on_request);
+        pg_sys::shmem_startup_hook = Some(on_startup);
+    }
+}
+
+pub fn shared() -> &'static Shared {
+    // SAFETY: the pointer is null or was set before this process forked, to memory that outlives it.
+    unsafe { SHARED.load(SeqCst).as_ref() }.expect("shared memory is set up")
+}
+
+impl Shared {
+    fn new() -> Shared {
+        Shared {
+            clock: Clock::new(os::random() as u32),
+            clock_is_skewed: AtomicBool::new(false),
+            link_latch: AtomicPtr::default(),
+            callers: [const { AtomicU64::new(0) }; CALLER_SLOTS],
+            has_callers: AtomicBool::new(false),
+            suspects: [const { AtomicU64::new(0) }; MAX_MEMBERS],
+            suspect_count: AtomicUsize::new(0),
+            doubts: [const { AtomicU64::new(0) }; DOUBT_COUNTERS],
+        }
+    }
+
+    pub fn become_link(&self) {
+        // SAFETY: set once, before a worker's main function runs.
+        self.link_latch.store(unsafe { pg_sys::MyLatch }, SeqCst);
+    }
+
+    /// Asks the link to pick up a channel. False if too many are waiting for it already.
+    pub(super) fn call_link(&self, segment: pg_sys::dsm_handle) -> bool {
+        let caller = u64::from(catalog::database().to_u32()) << 32 | u64::from(segment);
+        let placed = self
+            .callers
+            .iter()
+            .any(|slot| slot.compare_exchange(0, caller, SeqCst, SeqCst).is_ok());
+        self.has_callers.store(true, SeqCst);
+        let latch = self.link_latch.load(SeqCst);
+        if !latch.is_null() {
+            // SAFETY: a process's latch is in shared memory. If the link is gone, a stranger wakes.
+            unsafe { pg_sys::SetLatch(latch) };
+        }
+        placed
+    }
+
+    pub(super) fn take_callers(&self) -> Vec<(Oid, pg_sys::dsm_handle)> {
+        if !self.has_callers.swap(false, SeqCst) {
+            return Vec::new();
+        }
+        let callers =
+            self.callers.iter().map(|slot| slot.swap(0, SeqCst)).filter(|&caller| caller != 0);
+        callers.map(|caller| (Oid::from((caller >> 32) as u32), caller as u32)).collect()
+    }
+
+    pub fn set_suspects(&self, nodes: &[NodeId]) {
+        self.suspects.iter().zip(nodes).for_each(|(slot, node)| slot.store(node.0, SeqCst));
+        self.suspect_count.store(nodes.len(), SeqCst);
+    }
+
+    pub fn suspects(&self, node: NodeId) -> bool {
+        self.suspects
+            .iter()
+            .take(self.suspect_count.load(SeqCst))
+            .any(|slot| slot.load(SeqCst) == node.0)
+    }
+
+    /// How many of this database's commits ended in doubt.
+    pub fn doubts(&self) -> &AtomicU64 {
+        &self.doubts[catalog::database().to_u32() as usize % DOUBT_COUNTERS]
+    }
+}

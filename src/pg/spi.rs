@@ -1,0 +1,154 @@
+//! SQL on our own tables, with kept plans.
+//!
+//! Every statement sees the latest committed state. pgrx's `Spi` would reuse the caller's
+//! snapshot, and a replica that answers from an old snapshot denies writes that it acknowledged.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ptr::{null, null_mut};
+
+use pgrx::pg_sys::{self, Datum, Oid};
+use pgrx::{FromDatum, IntoDatum};
+use ring_core::json::Json;
+
+use super::{c_string, in_scratch, jsonb};
+
+/// There are a few for each collection. Starting over at this many sheds those of dropped ones.
+const MOST_PLANS: usize = 4096;
+
+thread_local! {
+    static PLANS: RefCell<HashMap<String, pg_sys::SPIPlanPtr>> = RefCell::default();
+}
+
+/// A statement's parameters: a tuple of values.
+pub trait Arguments {
+    fn types() -> Vec<Oid>;
+    fn datums(self) -> Vec<Datum>;
+}
+
+macro_rules! arguments {
+    ($($name:ident $index:tt),*) => {
+        impl<$($name: IntoDatum),*> Arguments for ($($name,)*) {
+            fn types() -> Vec<Oid> {
+                vec![$($name::type_oid()),*]
+            }
+
+            fn datums(self) -> Vec<Datum> {
+                vec![$(self.$index.into_datum().expect("parameters are not null")),*]
+            }
+        }
+    };
+}
+
+arguments!();
+arguments!(A 0);
+arguments!(A 0, B 1);
+arguments!(A 0, B 1, C 2);
+arguments!(A 0, B 1, C 2, D 3);
+arguments!(A 0, B 1, C 2, D 3, E 4);
+
+pub struct Row {
+    tuple: pg_sys::HeapTuple,
+    description: pg_sys::TupleDesc,
+}
+
+impl Row {
+    /// Columns count from 1. `T` owns its data, and its type is checked.
+    pub fn optional<T: FromDatum + IntoDatum + 'static>(&self, column: i32) -> Option<T> {
+        let (datum, is_null, type_id) = self.raw(column);
+        // SAFETY: the datum has that type, and `T` is compared with it before it is read.
+        unsafe { T::try_from_datum(datum, is_null, type_id) }
+            .expect("the column has the type asked for")
+    }
+
+    pub fn get<T: FromDatum + IntoDatum + 'static>(&self, column: i32) -> T {
+        self.optional(column).expect("the column is not null")
+    }
+
+    pub fn document(&self, column: i32) -> Json {
+        let (datum, is_null, type_id) = self.raw(column);
+        assert!(!is_null && type_id == pg_sys::JSONBOID);
+        // SAFETY: it is jsonb, and rows exist only while their statement's snapshot is active.
+        unsafe { jsonb::print(datum) }
+    }
+
+    fn raw(&self, column: i32) -> (Datum, bool, Oid) {
+        let mut is_null = false;
+        // SAFETY: the tuple is live and has this description. SPI checks the column number.
+        unsafe {
+            let datum =
+                pg_sys::SPI_getbinval(self.tuple, self.description, column, &raw mut is_null);
+            (datum, is_null, pg_sys::SPI_gettypeid(self.description, column))
+        }
+    }
+}
+
+/// Runs one statement, and lends its rows to `read`. Large values stay on disk until they are read.
+pub fn query<A: Arguments, T>(sql: &str, arguments: A, read: impl FnOnce(&[Row]) -> T) -> T {
+    // SAFETY: SPI's own sequence of calls. The plan takes exactly the types of `A`, none null, and
+    // rows do not outlive SPI_finish. If anything fails, the abort cleans up SPI and the snapshot.
+    in_scratch(|| unsafe {
+        pg_sys::SPI_connect();
+        pg_sys::PushActiveSnapshot(pg_sys::GetLatestSnapshot());
+        let plan = kept_plan::<A>(sql);
+        let mut datums = arguments.datums();
+        let snapshot = pg_sys::GetActiveSnapshot();
+        let status = pg_sys::SPI_execute_snapshot(
+            plan,
+            datums.as_mut_ptr(),
+            null(),
+            snapshot,
+            null_mut(),
+            false,
+            true,
+            0,
+        );
+        assert!(status >= 0, "SPI failed with status {status}");
+        let rows: Vec<Row> = pg_sys::SPI_tuptable.as_ref().map_or_else(Vec::new, |table| {
+            let row = |index| Row { tuple: *table.vals.add(index), description: table.tupdesc };
+            (0..table.numvals as usize).map(row).collect()
+        });
+        let result = read(&rows);
+        pg_sys::PopActiveSnapshot();
+        pg_sys::SPI_finish();
+        result
+    })
+}
+
+pub fn execute(sql: &str, arguments: impl Arguments) {
+    query(sql, arguments, |_| ());
+}
+
+pub fn rows<T>(sql: &str, arguments: impl Arguments, read: impl FnMut(&Row) -> T) -> Vec<T> {
+    query(sql, arguments, |rows| rows.iter().map(read).collect())
+}
+
+/// # Safety
+/// SPI is connected, and no plan of ours is running.
+unsafe fn kept_plan<A: Arguments>(sql: &str) -> pg_sys::SPIPlanPtr {
+    if let Some(plan) = PLANS.with_borrow(|plans| plans.get(sql).copied()) {
+        return plan;
+    }
+    let mut types = A::types();
+    // SAFETY: the caller's promise. Postgres copies the text and the types.
+    unsafe {
+        if PLANS.with_borrow(HashMap::len) >= MOST_PLANS {
+            for plan in PLANS.take().into_values() {
+                pg_sys::SPI_freeplan(plan);
+            }
+        }
+        let generic = pg_sys::CURSOR_OPT_GENERIC_PLAN as i32;
+        let plan = pg_sys::SPI_prepare_cursor(
+            c_string(sql).as_ptr(),
+            types.len() as i32,
+            types.as_mut_ptr(),
+            generic,
+        );
+        assert!(
+            !plan.is_null() && pg_sys::SPI_keepplan(plan) == 0,
+            "SPI could not prepare a statement"
+        );
+        PLANS.with_borrow_mut(|plans| plans.insert(sql.into(), plan));
+        plan
+    }
+}

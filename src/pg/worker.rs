@@ -1,0 +1,117 @@
+//! Background workers: starting them, and their life inside.
+
+use std::ffi::c_int;
+use std::ptr::{null, null_mut};
+use std::time::Duration;
+
+use pgrx::bgworkers::BackgroundWorkerBuilder;
+use pgrx::pg_sys::{self, BgwHandleStatus, Oid};
+
+use super::{compat, in_context};
+
+/// Exports `$main`, which takes the worker's database, under a name by which Postgres can find it.
+macro_rules! entry_point {
+    ($symbol:ident, $main:ident) => {
+        #[allow(unsafe_code, reason = "the symbol has our prefix, so no other library defines it")]
+        mod entry_point {
+            #[pgrx::pg_guard]
+            #[unsafe(no_mangle)]
+            pub extern "C-unwind" fn $symbol(database: pgrx::pg_sys::Datum) {
+                super::$main(pgrx::pg_sys::Oid::from(database.value() as u32));
+            }
+        }
+    };
+}
+pub(crate) use entry_point;
+
+pub fn is_preloading() -> bool {
+    // SAFETY: reads a flag of this process.
+    unsafe { pg_sys::process_shared_preload_libraries_in_progress }
+}
+
+/// Workers start once recovery is over, so a standby runs none.
+fn describe(name: &str, function: &str) -> BackgroundWorkerBuilder {
+    BackgroundWorkerBuilder::new(name)
+        .set_library("pg_ring")
+        .set_function(function)
+        .enable_spi_access()
+}
+
+/// One for the whole server, started again whenever it fails. `pg_upgrade` must run undisturbed.
+pub fn register(name: &str, function: &str) {
+    // SAFETY: reads a flag that was set from the command line.
+    if !unsafe { pg_sys::IsBinaryUpgrade } {
+        describe(name, function).set_restart_time(Some(Duration::from_secs(1))).load();
+    }
+}
+
+/// A worker that this process started.
+pub struct Child(*mut pg_sys::BackgroundWorkerHandle);
+
+impl Child {
+    /// None if `max_worker_processes` is used up. The latch is set when the worker stops.
+    pub fn start(name: &str, function: &str, database: Oid) -> Option<Child> {
+        let mut handle = null_mut();
+        // SAFETY: Postgres copies the description, and the handle lives until it is freed.
+        let started = unsafe {
+            let builder = describe(name, function)
+                .set_argument(Some(database.into()))
+                .set_notify_pid(pg_sys::MyProcPid);
+            let mut description = pg_sys::BackgroundWorker::from(&builder);
+            in_context(pg_sys::TopMemoryContext, || {
+                pg_sys::RegisterDynamicBackgroundWorker(&raw mut description, &raw mut handle)
+            })
+        };
+        started.then(|| Child(handle))
+    }
+
+    pub fn has_stopped(&self) -> bool {
+        // SAFETY: the handle is live.
+        let status = unsafe { pg_sys::GetBackgroundWorkerPid(self.0, &mut 0) };
+        matches!(status, BgwHandleStatus::BGWH_STOPPED | BgwHandleStatus::BGWH_POSTMASTER_DIED)
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        // SAFETY: the handle was allocated for this value alone.
+        unsafe { pg_sys::pfree(self.0.cast()) };
+    }
+}
+
+/// The first thing that a worker does. With no database it can read only the shared catalogs.
+pub fn begin(database: Option<Oid>) {
+    unsafe extern "C-unwind" {
+        fn die(signal: c_int);
+        fn SignalHandlerForConfigReload(signal: c_int);
+    }
+    // SAFETY: both are Postgres's own handlers, which set flags for the next check for interrupts.
+    unsafe {
+        compat::set_signal_handler(libc::SIGTERM, die);
+        compat::set_signal_handler(libc::SIGHUP, SignalHandlerForConfigReload);
+        pg_sys::BackgroundWorkerUnblockSignals();
+        match database {
+            Some(database) => {
+                pg_sys::BackgroundWorkerInitializeConnectionByOid(database, Oid::INVALID, 0)
+            }
+            None => pg_sys::BackgroundWorkerInitializeConnection(null(), null(), 0),
+        }
+    }
+}
+
+pub fn reload_settings_if_asked() {
+    // SAFETY: the flag is set by a signal handler, hence the volatile access. Workers call this
+    // between transactions.
+    unsafe {
+        let pending = &raw mut pg_sys::ConfigReloadPending;
+        if pending.read_volatile() != 0 {
+            pending.write_volatile(0);
+            pg_sys::ProcessConfigFile(pg_sys::GucContext::PGC_SIGHUP);
+        }
+    }
+}
+
+pub fn exit() -> ! {
+    // SAFETY: Postgres's own way out, which aborts any transaction and releases what we hold.
+    unsafe { pg_sys::proc_exit(0) }
+}

@@ -1,0 +1,202 @@
+//! Transactions: their events, their properties, and running one's own.
+
+use std::cell::Cell;
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::panic::AssertUnwindSafe;
+use std::ptr::{null, null_mut};
+use std::sync::OnceLock;
+
+use pgrx::pg_sys::panic::CaughtError;
+use pgrx::pg_sys::{self, SubXactEvent, XactEvent};
+use pgrx::{PgSqlErrorCode, PgTryBuilder, pg_guard};
+
+#[derive(Clone, Copy)]
+pub enum Event {
+    /// An error still rolls the transaction back.
+    PreCommit,
+    PrePrepare,
+    /// In all the rest, an error restarts the whole server.
+    Committed,
+    Aborted,
+    Prepared,
+    SavepointMade(u32),
+    SavepointReleased(u32),
+    SavepointRolledBack(u32),
+}
+
+static LISTENER: OnceLock<fn(Event)> = OnceLock::new();
+
+/// Callbacks run last registered first, so one that is preloaded hears of a commit after those of
+/// foreign data wrappers have had their chance to fail it.
+pub fn listen(listener: fn(Event)) {
+    #[pg_guard]
+    extern "C-unwind" fn on_transaction(event: XactEvent::Type, _argument: *mut c_void) {
+        tell(match event {
+            XactEvent::XACT_EVENT_PRE_COMMIT => Event::PreCommit,
+            XactEvent::XACT_EVENT_PRE_PREPARE => Event::PrePrepare,
+            XactEvent::XACT_EVENT_COMMIT => Event::Committed,
+            XactEvent::XACT_EVENT_ABORT => Event::Aborted,
+            XactEvent::XACT_EVENT_PREPARE => Event::Prepared,
+            _ => return,
+        });
+    }
+    #[pg_guard]
+    extern "C-unwind" fn on_savepoint(
+        event: SubXactEvent::Type,
+        id: u32,
+        _parent: u32,
+        _argument: *mut c_void,
+    ) {
+        tell(match event {
+            SubXactEvent::SUBXACT_EVENT_START_SUB => Event::SavepointMade(id),
+            SubXactEvent::SUBXACT_EVENT_COMMIT_SUB => Event::SavepointReleased(id),
+            SubXactEvent::SUBXACT_EVENT_ABORT_SUB => Event::SavepointRolledBack(id),
+            _ => return,
+        });
+    }
+    fn tell(event: Event) {
+        LISTENER.get().inspect(|listener| listener(event));
+    }
+    LISTENER.get_or_init(|| listener);
+    // SAFETY: the callbacks live as long as the process, and take no argument.
+    unsafe {
+        pg_sys::RegisterXactCallback(Some(on_transaction), null_mut());
+        pg_sys::RegisterSubXactCallback(Some(on_savepoint), null_mut());
+    }
+}
+
+/// Whether SQL can run now. A parallel query allows no new snapshot.
+pub fn can_query() -> bool {
+    // SAFETY: reads the session's own state.
+    unsafe { pg_sys::IsTransactionState() && !pg_sys::IsInParallelMode() }
+}
+
+/// Whether the current statement could still be rolled back by a later one.
+pub fn is_in_block() -> bool {
+    // SAFETY: reads the session's own state.
+    unsafe { pg_sys::IsTransactionBlock() || pg_sys::IsSubTransaction() }
+}
+
+pub fn is_in_recovery() -> bool {
+    // SAFETY: reads shared state that every backend may read.
+    unsafe { pg_sys::RecoveryInProgress() }
+}
+
+/// REPEATABLE READ or SERIALIZABLE.
+pub fn promises_isolation() -> bool {
+    // SAFETY: reads a setting.
+    unsafe { pg_sys::XactIsoLevel >= pg_sys::XACT_REPEATABLE_READ as c_int }
+}
+
+pub fn refuse_if_read_only(call: &CStr) {
+    // SAFETY: takes a valid string, for its error.
+    unsafe {
+        pg_sys::PreventCommandIfReadOnly(call.as_ptr());
+        pg_sys::PreventCommandIfParallelMode(call.as_ptr());
+    }
+}
+
+/// For the writes that a transaction made before `SET TRANSACTION READ ONLY`.
+pub fn allow_writes_at_commit() {
+    // SAFETY: sets a flag that the next transaction sets anew.
+    unsafe { pg_sys::XactReadOnly = false };
+}
+
+/// Flushes this transaction's commit, whatever `synchronous_commit` says.
+pub fn commit_durably() {
+    // SAFETY: sets a flag that the next transaction clears.
+    unsafe { pg_sys::ForceSyncCommit() };
+}
+
+/// An error that ended a worker's transaction.
+pub struct Aborted {
+    pub code: PgSqlErrorCode,
+    pub message: String,
+}
+
+/// For workers: runs `work` in a transaction of its own, and survives its failure.
+pub fn run<T>(work: impl FnOnce() -> T) -> Result<T, Aborted> {
+    // SAFETY: workers call this outside any transaction, and the pair of calls is balanced.
+    let attempt = || unsafe {
+        pg_sys::SetCurrentStatementStartTimestamp();
+        pg_sys::StartTransactionCommand();
+        let result = work();
+        pg_sys::CommitTransactionCommand();
+        Ok(result)
+    };
+    let result = PgTryBuilder::new(AssertUnwindSafe(attempt))
+        .catch_others(|caught| {
+            let (CaughtError::PostgresError(report)
+            | CaughtError::ErrorReport(report)
+            | CaughtError::RustPanic { ereport: report, .. }) = caught;
+            Err(Aborted { code: report.sql_error_code(), message: report.message().into() })
+        })
+        .execute();
+    // SAFETY: an abort is valid in any state. Autovacuum learns of our churn only from the statistics.
+    unsafe {
+        if result.is_err() {
+            pg_sys::AbortCurrentTransaction();
+        }
+        pg_sys::pgstat_report_stat(false);
+    }
+    result
+}
+
+/// While it is watching, and its flag is set, every error in this process is reported as `40003`.
+///
+/// A commit can still fail after our callback has sent its writes: by a cancel, or in Postgres's own
+/// last steps, where none of our code is on the stack. Only an error context callback sees them all.
+pub struct DoubtWatch {
+    pub exposed: Cell<bool>,
+    frame: Cell<pg_sys::ErrorContextCallback>,
+}
+
+thread_local! {
+    pub static DOUBT: DoubtWatch = const {
+        let frame = pg_sys::ErrorContextCallback { previous: null_mut(), callback: Some(restate_error), arg: null_mut() };
+        DoubtWatch { exposed: Cell::new(false), frame: Cell::new(frame) }
+    };
+}
+
+impl DoubtWatch {
+    /// Call this from [`Event::PreCommit`] itself, and [`Self::end`] on commit and on abort.
+    pub fn begin(&self) {
+        // SAFETY: the frame lives as long as the process. Whoever catches an error further up
+        // restores the stack, and so drops the frame before those below it go.
+        unsafe {
+            (*self.frame.as_ptr()).previous = pg_sys::error_context_stack;
+            pg_sys::error_context_stack = self.frame.as_ptr();
+        }
+    }
+
+    /// Returns whether the flag was set.
+    pub fn end(&self) -> bool {
+        // SAFETY: if the frame is still on top, nothing has unwound, so the one below it is live.
+        unsafe {
+            if pg_sys::error_context_stack == self.frame.as_ptr() {
+                pg_sys::error_context_stack = self.frame.get().previous;
+            }
+        }
+        self.exposed.take()
+    }
+}
+
+unsafe extern "C-unwind" fn restate_error(_: *mut c_void) {
+    unsafe extern "C-unwind" {
+        fn geterrcode() -> c_int;
+        fn errcode(code: c_int) -> c_int;
+        fn set_errcontext_domain(domain: *const c_char) -> c_int;
+        fn errcontext_msg(format: *const c_char, ...) -> c_int;
+    }
+    const CLASS: c_int = (1 << 12) - 1;
+    // SAFETY: Postgres calls this while it builds a report, which is when these calls are valid.
+    unsafe {
+        let class = geterrcode() & CLASS;
+        let is_error = class != 0 && class != PgSqlErrorCode::ERRCODE_WARNING as c_int;
+        if is_error && DOUBT.with(|doubt| doubt.exposed.get()) {
+            errcode(PgSqlErrorCode::ERRCODE_T_R_STATEMENT_COMPLETION_UNKNOWN as c_int);
+            set_errcontext_domain(null());
+            errcontext_msg(c"committing documents, any of which may have been written".as_ptr());
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! The current transaction's write set, tied to Postgres's commits, aborts and savepoints.
+
+use std::cell::{Cell, RefCell};
+use std::sync::atomic::Ordering::SeqCst;
+
+use pgrx::PgSqlErrorCode::ERRCODE_FEATURE_NOT_SUPPORTED;
+use ring_core::coordinator::commit::{AfterCommit, commit};
+use ring_core::placement::Key;
+use ring_core::quorum::Level;
+use ring_core::state::CollectionId;
+use ring_core::write_set::{Change, Floor, Mark, WriteSet};
+
+use super::host;
+use crate::error::{self, OrRaise};
+use crate::pg::shmem::shared;
+use crate::pg::spill::TempSpill;
+use crate::pg::xact::{self, DOUBT, Event};
+use crate::store;
+
+thread_local! {
+    pub static WRITES: RefCell<WriteSet<TempSpill>> = RefCell::default();
+    static SAVEPOINTS: RefCell<Vec<(u32, Mark)>> = const { RefCell::new(Vec::new()) };
+    static AFTER_COMMIT: Cell<Option<AfterCommit>> = const { Cell::new(None) };
+    /// Other processes cannot see an extension that this transaction created.
+    pub static CREATED_EXTENSION: Cell<bool> = const { Cell::new(false) };
+}
+
+pub fn pending(collection: CollectionId, key: Key) -> Option<Change> {
+    WRITES.with_borrow(|writes| writes.pending(collection, key, writes.mark()))
+}
+
+pub fn record(collection: CollectionId, key: Key, change: &Change, level: Level, floor: Floor) {
+    WRITES.with_borrow_mut(|writes| writes.record(collection, key, change, level, floor));
+}
+
+pub fn on_event(event: Event) {
+    match event {
+        Event::PreCommit if has_writes() => pre_commit(),
+        Event::PrePrepare if has_writes() => error::new(
+            ERRCODE_FEATURE_NOT_SUPPORTED,
+            "cannot PREPARE a transaction that has written documents",
+        )
+        .raise(),
+        Event::PreCommit | Event::PrePrepare => WRITES.take().into_spill().close(),
+        Event::Committed | Event::Prepared => {
+            end();
+            if let Some(after) = AFTER_COMMIT.take() {
+                host::send_only(|host| after.send(host));
+            }
+        }
+        Event::Aborted => {
+            AFTER_COMMIT.take();
+            if end() {
+                shared().doubts().fetch_add(1, SeqCst);
+            }
+        }
+        Event::SavepointMade(id) => {
+            let mark = WRITES.with_borrow(WriteSet::mark);
+            SAVEPOINTS.with_borrow_mut(|savepoints| savepoints.push((id, mark)));
+        }
+        Event::SavepointReleased(id) => drop(pop_savepoint(id)),
+        Event::SavepointRolledBack(id) => {
+            if let Some(mark) = pop_savepoint(id) {
+                unless_exiting(|writes| writes.roll_back_to(mark));
+            }
+        }
+    }
+}
+
+fn has_writes() -> bool {
+    !WRITES.with_borrow(WriteSet::is_empty)
+}
+
+fn pre_commit() {
+    let writes = WRITES.take();
+    xact::allow_writes_at_commit();
+    let after = DOUBT.with(|doubt| {
+        doubt.begin();
+        store::open(|tables| {
+            host::run(async |host| commit(host, tables, &writes, &doubt.exposed).await)
+        })
+    });
+    let after = after.or_raise();
+    writes.into_spill().close();
+    if !after.is_empty() {
+        host::connect();
+        AFTER_COMMIT.set(Some(after));
+    }
+}
+
+/// Returns whether other nodes may have this transaction's writes.
+fn end() -> bool {
+    unless_exiting(|writes| *writes = WriteSet::default());
+    SAVEPOINTS.with_borrow_mut(Vec::clear);
+    CREATED_EXTENSION.set(false);
+    DOUBT.with(|doubt| doubt.end())
+}
+
+fn pop_savepoint(id: u32) -> Option<Mark> {
+    SAVEPOINTS
+        .with_borrow_mut(|savepoints| savepoints.pop_if(|(innermost, _)| *innermost == id))
+        .map(|(_, mark)| mark)
+}
+
+/// A fatal error aborts without unwinding, so the set may still be borrowed by what it interrupted.
+fn unless_exiting(change: impl FnOnce(&mut WriteSet<TempSpill>)) {
+    WRITES.with(|writes| {
+        if let Ok(mut writes) = writes.try_borrow_mut() {
+            change(&mut writes);
+        }
+    });
+}

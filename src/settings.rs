@@ -1,0 +1,156 @@
+//! The `ring.*` settings.
+
+use std::ffi::CString;
+use std::time::Duration;
+
+use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, PostgresGucEnum};
+use ring_core::quorum::Level;
+
+use crate::pg;
+
+#[derive(Clone, Copy, PostgresGucEnum)]
+enum ReadLevel {
+    #[name = c"one"]
+    One,
+    #[name = c"two"]
+    Two,
+    #[name = c"three"]
+    Three,
+    #[name = c"quorum"]
+    Quorum,
+    #[name = c"all"]
+    All,
+}
+
+#[derive(Clone, Copy, PostgresGucEnum)]
+enum WriteLevel {
+    #[name = c"any"]
+    Any,
+    #[name = c"one"]
+    One,
+    #[name = c"two"]
+    Two,
+    #[name = c"three"]
+    Three,
+    #[name = c"quorum"]
+    Quorum,
+    #[name = c"all"]
+    All,
+}
+
+static READ_LEVEL: GucSetting<ReadLevel> = GucSetting::<ReadLevel>::new(ReadLevel::Quorum);
+static WRITE_LEVEL: GucSetting<WriteLevel> = GucSetting::<WriteLevel>::new(WriteLevel::Quorum);
+static TIMEOUT_MILLIS: GucSetting<i32> = GucSetting::<i32>::new(5_000);
+static MAINTENANCE_MILLIS: GucSetting<i32> = GucSetting::<i32>::new(10_000);
+static PHI_THRESHOLD: GucSetting<f64> = GucSetting::<f64>::new(8.0);
+static PEER_CONNINFO: GucSetting<Option<CString>> = GucSetting::<Option<CString>>::new(Some(c""));
+
+const HOUR_MILLIS: i32 = 3_600_000;
+
+pub fn define() {
+    GucRegistry::define_enum_guc(
+        c"ring.read_consistency",
+        c"How many replicas a read must hear from.",
+        c"",
+        &READ_LEVEL,
+        GucContext::Userset,
+        GucFlags::default(),
+    );
+    GucRegistry::define_enum_guc(
+        c"ring.write_consistency",
+        c"How many replicas must have a write on disk before it commits.",
+        c"A write keeps the level of its statement.",
+        &WRITE_LEVEL,
+        GucContext::Userset,
+        GucFlags::default(),
+    );
+    GucRegistry::define_int_guc(
+        c"ring.timeout",
+        c"The longest single wait on other nodes.",
+        c"",
+        &TIMEOUT_MILLIS,
+        10,
+        HOUR_MILLIS,
+        GucContext::Userset,
+        GucFlags::UNIT_MS,
+    );
+    GucRegistry::define_int_guc(
+        c"ring.maintenance_interval",
+        c"How often a node checks whether replicas need comparing.",
+        c"",
+        &MAINTENANCE_MILLIS,
+        100,
+        24 * HOUR_MILLIS,
+        GucContext::Sighup,
+        GucFlags::UNIT_MS,
+    );
+    GucRegistry::define_float_guc(
+        c"ring.phi_threshold",
+        c"The suspicion at which a silent node is marked down.",
+        c"Higher values wait longer.",
+        &PHI_THRESHOLD,
+        1.0,
+        1000.0,
+        GucContext::Sighup,
+        GucFlags::default(),
+    );
+    GucRegistry::define_string_guc(
+        c"ring.peer_conninfo",
+        c"More libpq options for connections to other nodes, such as passfile and sslmode.",
+        c"",
+        &PEER_CONNINFO,
+        GucContext::Sighup,
+        GucFlags::SUPERUSER_ONLY,
+    );
+    pg::guc::reserve_prefix(c"ring");
+}
+
+pub fn read_level() -> Level {
+    match READ_LEVEL.get() {
+        ReadLevel::One => Level::One,
+        ReadLevel::Two => Level::Two,
+        ReadLevel::Three => Level::Three,
+        ReadLevel::Quorum => Level::Quorum,
+        ReadLevel::All => Level::All,
+    }
+}
+
+pub fn write_level() -> Level {
+    match WRITE_LEVEL.get() {
+        WriteLevel::Any => Level::Any,
+        WriteLevel::One => Level::One,
+        WriteLevel::Two => Level::Two,
+        WriteLevel::Three => Level::Three,
+        WriteLevel::Quorum => Level::Quorum,
+        WriteLevel::All => Level::All,
+    }
+}
+
+pub fn timeout() -> Duration {
+    Duration::from_millis(TIMEOUT_MILLIS.get().unsigned_abs().into())
+}
+
+pub fn maintenance_interval() -> Duration {
+    Duration::from_millis(MAINTENANCE_MILLIS.get().unsigned_abs().into())
+}
+
+pub fn phi_threshold() -> f64 {
+    PHI_THRESHOLD.get()
+}
+
+pub fn peer_conninfo() -> CString {
+    PEER_CONNINFO.get().unwrap_or_default()
+}
+
+/// For the sessions that serve requests, whatever their database or role would set. The short lock
+/// timeout keeps one locked row from holding up a connection that many requests share.
+pub const SERVING: [(&str, &str); 8] = [
+    ("lock_timeout", "200ms"),
+    ("statement_timeout", "0"),
+    ("idle_session_timeout", "0"),
+    ("default_transaction_isolation", "read committed"),
+    ("default_transaction_read_only", "off"),
+    ("search_path", "pg_catalog"),
+    ("client_min_messages", "error"),
+    ("client_connection_check_interval", "1s"),
+];

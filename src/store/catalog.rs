@@ -1,0 +1,159 @@
+//! This node's identity, the installed state and the acceptor, and each process's cache of them.
+//!
+//! The table `node` doubles as the lock on the placement and as the signal that the cache is stale.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
+use pgrx::pg_sys::Oid;
+use ring_core::codec::STORED;
+use ring_core::paxos::Acceptor;
+use ring_core::state::{Cluster, CollectionId, State};
+use ring_core::version::NodeId;
+
+use super::Tables;
+use crate::error::{self, OrRaise};
+use crate::pg::lock::Mode;
+use crate::pg::{self, spi};
+
+pub struct Catalog {
+    pub cluster: Rc<Cluster>,
+    /// The collections whose copies have a table here, each with its foreign table once that exists.
+    /// Dropped collections stay until their tables are gone.
+    pub tables: Vec<(CollectionId, Option<Oid>)>,
+    node_table: Oid,
+}
+
+impl Catalog {
+    pub fn collection_of(&self, foreign_table: Oid) -> Option<CollectionId> {
+        self.tables.iter().find(|(_, table)| *table == Some(foreign_table)).map(|(id, _)| *id)
+    }
+
+    pub fn foreign_table(&self, collection: CollectionId) -> Option<Oid> {
+        self.tables.iter().find(|(id, _)| *id == collection)?.1
+    }
+}
+
+thread_local! {
+    static CACHE: RefCell<Option<Rc<Catalog>>> = const { RefCell::new(None) };
+}
+
+/// None if the extension is not installed in this database.
+pub fn node_table() -> Option<Oid> {
+    pg::catalog::relation("ring_store", "node")
+}
+
+/// The latest committed catalog. Where no SQL can run, the last one that this process saw.
+pub fn current() -> Rc<Catalog> {
+    let can_query = pg::xact::can_query();
+    if can_query {
+        pg::catalog::take_in_changes();
+    }
+    if let Some(cached) = CACHE.with_borrow(Clone::clone)
+        && !(can_query && pg::catalog::watched_table_changed())
+    {
+        return cached;
+    }
+    CACHE.set(None);
+    let catalog = Rc::new(load());
+    CACHE.set(Some(catalog.clone()));
+    catalog
+}
+
+/// The collection that a foreign table stands for. Raises an error if there is none.
+pub fn collection_behind(table: Oid) -> CollectionId {
+    let catalog = current();
+    let id = catalog.collection_of(table).unwrap_or_else(|| {
+        let name = pg::catalog::relation_name(table)
+            .map_or(table.to_u32().to_string(), |name| name.to_string());
+        error::bad_argument(format!("\"{name}\" is not a collection"))
+            .hint("ring.collections lists them.")
+            .raise()
+    });
+    catalog.cluster.collection(id).or_raise().id
+}
+
+/// Whether [`current`] has nothing to return, or only what is known to be stale.
+pub fn needs_loading() -> bool {
+    CACHE.with_borrow(Option::is_none) || pg::catalog::watched_table_changed()
+}
+
+fn load() -> Catalog {
+    if pg::xact::is_in_recovery() {
+        error::new(
+            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+            "pg_ring cannot be used during recovery",
+        )
+        .hint("Connect to a node that is not a standby.")
+        .raise();
+    }
+    let node_table = node_table().unwrap_or_else(|| {
+        error::new(
+            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+            "pg_ring is not installed in this database",
+        )
+        .raise()
+    });
+    pg::catalog::watch(node_table);
+    super::open(|_| {
+        let cluster = spi::query("SELECT id, state FROM ring_store.node", (), |rows| {
+            let state = STORED.decode(&rows[0].get::<Vec<u8>>(2)).or_raise();
+            Cluster::new(NodeId(rows[0].get::<i64>(1) as u64), state)
+        });
+        let tables = spi::rows("SELECT id, relation::oid FROM ring_store.collections", (), |row| {
+            (CollectionId(row.get::<i64>(1) as u64), row.optional(2))
+        });
+        Catalog { cluster, tables, node_table }
+    })
+}
+
+pub fn announce_change() {
+    pg::catalog::announce_change(current().node_table);
+}
+
+pub(super) fn hold_placement() {
+    pg::lock::table(current().node_table, Mode::RowShare);
+}
+
+pub(super) fn release_placement() {
+    pg::lock::release_table(current().node_table, Mode::RowShare);
+}
+
+/// Writes the first state, as `CREATE EXTENSION`'s last step.
+pub fn found(_: &Tables, me: NodeId, state: &State) {
+    let (state, acceptor) = (STORED.encode(state), STORED.encode(&Acceptor::<State>::default()));
+    spi::execute(
+        "INSERT INTO ring_store.node VALUES ($1, $2, $3)",
+        (me.0 as i64, &state[..], &acceptor[..]),
+    );
+}
+
+pub(super) fn install(tables: &Tables, me: NodeId, state: &State) {
+    let before = current();
+    if (state.id, state.placement_epoch) != (before.cluster.id, before.cluster.placement_epoch) {
+        pg::lock::table(before.node_table, Mode::Exclusive);
+    }
+    spi::execute(
+        "UPDATE ring_store.node SET id = $1, state = $2",
+        (me.0 as i64, &STORED.encode(state)[..]),
+    );
+    save_acceptor(tables, &Acceptor::default());
+    for collection in &state.collections {
+        if before.tables.iter().all(|(id, _)| *id != collection.id) {
+            super::tables::create_copies(tables, collection);
+        }
+    }
+    announce_change();
+}
+
+pub(super) fn acceptor(_: &Tables) -> Acceptor<State> {
+    spi::query("SELECT acceptor FROM ring_store.node", (), |rows| {
+        STORED.decode(&rows[0].get::<Vec<u8>>(1)).or_raise()
+    })
+}
+
+pub(super) fn save_acceptor(_: &Tables, acceptor: &Acceptor<State>) {
+    pg::xact::commit_durably();
+    spi::execute("UPDATE ring_store.node SET acceptor = $1", (&STORED.encode(acceptor)[..],));
+}

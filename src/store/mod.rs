@@ -1,0 +1,85 @@
+//! All SQL on our own tables, which are in the schema `ring_store`.
+//!
+//! Ids are unsigned in Rust and `bigint` in SQL, with the same bits.
+
+pub mod catalog;
+mod copies;
+pub mod outbox;
+pub mod tables;
+
+use std::rc::Rc;
+
+use ring_core::merge::Document;
+use ring_core::message::Select;
+use ring_core::outbox::{Backlog, Entry};
+use ring_core::paxos::Acceptor;
+use ring_core::placement::Key;
+use ring_core::state::{Cluster, CollectionId, State};
+use ring_core::store::{Store, Visitor};
+use ring_core::version::NodeId;
+
+use crate::pg;
+
+/// Proof of being inside [`open`].
+pub struct Tables(());
+
+/// The one way in: as the plain role that owns the tables, with nothing of the caller's on the path.
+pub fn open<T>(work: impl FnOnce(&Tables) -> T) -> T {
+    // A kept plan must stay right as its table grows, whatever the statistics said when it was made.
+    let settings = [
+        (c"search_path", c"pg_catalog, pg_temp"),
+        (c"enable_seqscan", c"off"),
+        (c"enable_sort", c"off"),
+        (c"enable_indexscan", c"on"),
+        (c"jit", c"off"),
+    ];
+    let owner = pg::role::id_of(c"ring_owner");
+    pg::role::acting_as(owner, || pg::guc::with(&settings, || work(&Tables(()))))
+}
+
+impl Store for Tables {
+    fn cluster(&self) -> Rc<Cluster> {
+        catalog::current().cluster.clone()
+    }
+
+    fn hold_cluster(&self) -> Rc<Cluster> {
+        catalog::hold_placement();
+        self.cluster()
+    }
+
+    fn release_cluster(&self) {
+        catalog::release_placement();
+    }
+
+    fn install(&self, me: NodeId, state: &State) {
+        catalog::install(self, me, state);
+    }
+
+    fn acceptor(&self) -> Acceptor<State> {
+        catalog::acceptor(self)
+    }
+
+    fn save_acceptor(&self, acceptor: &Acceptor<State>) {
+        catalog::save_acceptor(self, acceptor);
+    }
+
+    fn visit(&self, collection: CollectionId, select: &Select, visitor: &mut Visitor) {
+        copies::visit(collection, select, visitor);
+    }
+
+    fn insert_or_lock(&self, collection: CollectionId, documents: &[(Key, Document)]) -> Vec<Key> {
+        copies::insert_or_lock(collection, documents)
+    }
+
+    fn replace(&self, collection: CollectionId, key: Key, document: &Document) {
+        copies::replace(collection, key, document);
+    }
+
+    fn append_to_outbox(&self, entry: &Entry) {
+        outbox::append(self, entry);
+    }
+
+    fn backlog(&self) -> Option<Backlog> {
+        outbox::backlog(self, &self.cluster().member_ids())
+    }
+}

@@ -1,0 +1,32 @@
+//! Makes and drops a collection's two tables on this node. The DDL itself is in `sql/`.
+
+use ring_core::state::{Collection, CollectionId};
+
+use super::{Tables, catalog};
+use crate::pg::spi;
+
+pub(super) fn copies_name(collection: CollectionId) -> String {
+    format!("copies_{:016x}", collection.0)
+}
+
+pub(super) fn create_copies(_: &Tables, collection: &Collection) {
+    let Collection { id, name, .. } = collection;
+    let arguments = (id.0 as i64, copies_name(*id), name.schema.as_str(), name.table.as_str());
+    spi::execute("SELECT ring_store.create_copies($1, $2, $3, $4)", arguments);
+}
+
+/// For the keeper, as a superuser: users' schemas are not the storage role's to write in.
+pub fn create_foreign_table(collection: &Collection) {
+    let arguments = (collection.id.0 as i64, collection.owner.as_str());
+    spi::execute("SELECT ring_store.create_foreign_table($1, $2)", arguments);
+    catalog::announce_change();
+}
+
+/// For the keeper, as a superuser.
+pub fn drop_both(collection: CollectionId) {
+    spi::execute(
+        "SELECT ring_store.drop_tables($1, $2)",
+        (collection.0 as i64, copies_name(collection)),
+    );
+    catalog::announce_change();
+}

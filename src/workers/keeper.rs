@@ -1,0 +1,203 @@
+//! The keeper: serves this node's requests to itself, keeps the collections' tables in step with
+//! the installed state, and runs the tasks of [`ring_core::keeper`].
+//!
+//! Its transactions are short and give up on locks quickly, so no user's session can stall it.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::future::poll_fn;
+use std::sync::atomic::Ordering::SeqCst;
+use std::task::Poll;
+use std::time::Duration;
+
+use pgrx::PgSqlErrorCode::{ERRCODE_LOCK_NOT_AVAILABLE, ERRCODE_T_R_DEADLOCK_DETECTED};
+use pgrx::pg_sys::Oid;
+use ring_core::host::Host;
+use ring_core::keeper::{self, Chores, Hint, HintPlace};
+use ring_core::link::lane::LaneKind;
+use ring_core::link::{Command, Roster};
+use ring_core::outbox::Receipt;
+use ring_core::paxos::Ballot;
+use ring_core::state::CollectionId;
+use ring_core::store::Store;
+use ring_core::version::NodeId;
+
+use crate::pg::lock::Mode;
+use crate::pg::xact::Aborted;
+use crate::pg::{self, spi};
+use crate::session::host::{self, PgHost};
+use crate::store::{self, Tables, catalog, outbox, tables};
+use crate::{serve, settings};
+
+pub const FUNCTION: &str = "pg_ring_keeper";
+/// Well inside the five seconds that `DROP DATABASE` waits for other sessions to go.
+const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(1);
+
+pg::worker::entry_point!(pg_ring_keeper, main);
+
+fn main(database: Oid) {
+    pg::worker::begin(Some(database));
+    pg::lock::become_sole_keeper();
+    settings::SERVING.iter().for_each(|(name, value)| pg::guc::force(name, value));
+    pg::guc::force("role", "none");
+    host::run(async |host| {
+        let keeper = Keeper { host, published: Cell::default(), obstacles: RefCell::default() };
+        keeper.keep_house();
+        let mut tasks = keeper::tasks(host, &keeper);
+        tasks.push(Box::pin(async {
+            loop {
+                host.sleep(HOUSEKEEPING_INTERVAL).await;
+                keeper.keep_house();
+            }
+        }));
+        poll_fn(|context| {
+            // The next link starts keepers of its own.
+            if host.has_lost_link() {
+                return Poll::Ready(());
+            }
+            pg::worker::reload_settings_if_asked();
+            keeper.serve();
+            for task in &mut tasks {
+                let _ = task.as_mut().poll(context);
+            }
+            Poll::Pending
+        })
+        .await;
+    });
+}
+
+struct Keeper<'a> {
+    host: &'a PgHost,
+    /// The cluster and epoch that the link was last told of.
+    published: Cell<Option<(uuid::Uuid, u64)>>,
+    /// Why a collection's tables could not be made or dropped, so that each reason is logged once.
+    obstacles: RefCell<BTreeMap<CollectionId, String>>,
+}
+
+impl Keeper<'_> {
+    fn serve(&self) {
+        for (lane, batch) in self.host.take_batches_to_serve() {
+            let result = transaction(|| serve::own(&batch));
+            // Before the answer, so that whoever changed the state finds its tables in place.
+            if lane == LaneKind::Control {
+                self.keep_house();
+            }
+            let result = result
+                .map_err(|aborted| serve::rolled_back(waited_for_lock(&aborted), aborted.message));
+            self.host.command(&Command::Served(lane, result));
+        }
+    }
+
+    fn keep_house(&self) {
+        let Ok(catalog) = transaction(catalog::current) else { return };
+        let cluster = &catalog.cluster;
+        if self.published.replace(Some((cluster.id, cluster.epoch)))
+            != Some((cluster.id, cluster.epoch))
+        {
+            self.host.command(&Command::Installed(Roster::of(cluster)));
+        }
+        // Drops come first, since a new collection may need the name.
+        for &(id, _) in catalog.tables.iter().filter(|(id, _)| cluster.collection(*id).is_err()) {
+            self.change_tables(id, "drop the tables of a collection", || tables::drop_both(id));
+        }
+        for collection in
+            cluster.collections.iter().filter(|c| catalog.foreign_table(c.id).is_none())
+        {
+            let purpose =
+                format!("create the table of collection {:?}", collection.name.to_string());
+            self.change_tables(collection.id, &purpose, || {
+                tables::create_foreign_table(collection)
+            });
+        }
+    }
+
+    fn change_tables(&self, id: CollectionId, purpose: &str, change: impl FnOnce()) {
+        let mut obstacles = self.obstacles.borrow_mut();
+        match transaction(change) {
+            Ok(()) => drop(obstacles.remove(&id)),
+            Err(aborted) if obstacles.get(&id) == Some(&aborted.message) => {}
+            Err(aborted) => {
+                complain(&aborted, purpose);
+                obstacles.insert(id, aborted.message);
+            }
+        }
+    }
+
+    /// A chore that fails is left for its next turn.
+    fn chore<T: Default>(&self, purpose: &str, work: impl FnOnce(&Tables) -> T) -> T {
+        transaction(|| store::open(work))
+            .inspect_err(|aborted| complain(aborted, purpose))
+            .unwrap_or_default()
+    }
+}
+
+impl Chores for Keeper<'_> {
+    fn drain_outbox(&self, half: usize, delivered: &dyn Fn(Receipt) -> bool) {
+        self.chore("drain the outbox", |tables| outbox::drain(tables, half, delivered));
+    }
+
+    fn hinted_nodes(&self) -> Vec<NodeId> {
+        self.chore("read hints", |tables| {
+            outbox::hinted_nodes(tables, &tables.cluster().member_ids())
+        })
+    }
+
+    fn hints(&self, node: NodeId, bytes: usize) -> Vec<Hint> {
+        self.chore("read hints", |tables| outbox::hints(tables, node, bytes))
+    }
+
+    fn remove_hints(&self, node: NodeId, places: &[HintPlace]) {
+        self.chore("remove hints", |tables| outbox::remove_hints(tables, node, places));
+    }
+
+    fn open_vote(&self) -> Option<Ballot> {
+        self.chore("read its vote", |tables| {
+            tables.acceptor().accepted().map(|(ballot, _)| *ballot)
+        })
+    }
+
+    fn doubts(&self) -> u64 {
+        pg::shmem::shared().doubts().load(SeqCst)
+    }
+
+    fn maintenance_interval(&self) -> Duration {
+        settings::maintenance_interval()
+    }
+}
+
+/// Exits the process if the extension is gone, or if somebody needs the database to themselves.
+/// The link starts a new keeper, whose login waits until that command is over.
+fn transaction<T>(work: impl FnOnce() -> T) -> Result<T, Aborted> {
+    let result = pg::xact::run(|| {
+        let Some(node_table) = catalog::node_table() else { pg::worker::exit() };
+        pg::lock::table(node_table, Mode::AccessShare);
+        if catalog::node_table().is_none() {
+            pg::worker::exit();
+        }
+        if pg::lock::database_is_wanted() {
+            let peers = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+                         WHERE usename = 'ring_peer' AND datname = current_database()";
+            spi::execute(peers, ());
+            pg::worker::exit();
+        }
+        work()
+    });
+    // Tasks read the catalog between transactions, when it cannot be loaded.
+    if catalog::needs_loading()
+        && let Err(aborted) = pg::xact::run(catalog::current)
+    {
+        complain(&aborted, "load the cluster's state");
+        pg::worker::exit();
+    }
+    result
+}
+
+fn waited_for_lock(aborted: &Aborted) -> bool {
+    matches!(aborted.code, ERRCODE_LOCK_NOT_AVAILABLE | ERRCODE_T_R_DEADLOCK_DETECTED)
+}
+
+fn complain(aborted: &Aborted, purpose: &str) {
+    if !waited_for_lock(aborted) {
+        pgrx::warning!("pg_ring could not {purpose}, and will try again: {:?}", aborted.message);
+    }
+}

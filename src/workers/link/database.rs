@@ -1,0 +1,284 @@
+//! All that the link does for one database: routing to peers and to the keeper, gossip, receipts.
+
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::time::Duration;
+
+use bytes::Bytes;
+use pgrx::pg_sys::Oid;
+use ring_core::codec;
+use ring_core::gossip::PeerStatus;
+use ring_core::host::{Destination, Instant, Ticket};
+use ring_core::link::lane::{Finished, Item, Lane, LaneKind};
+use ring_core::link::{Command, Dispatch, Notice};
+use ring_core::message::{Envelope, Failure, Outcome, Reply, Request};
+use ring_core::outbox::Receipt;
+use ring_core::state::Address;
+use ring_core::version::NodeId;
+
+use super::ClientId;
+use super::gossiper::Gossiper;
+use super::line::{Line, Sign};
+use super::supervisor::{Change, Supervisor};
+use crate::pg::os;
+use crate::pg::wait::Interest;
+use crate::settings;
+
+/// If the keeper stops collecting them, the rest are dropped, and their writes delivered twice.
+const MOST_RECEIPTS: usize = 1 << 20;
+/// A peer that takes this long over a point request is asked last, before phi has a verdict.
+const STALLED_AFTER: Duration = Duration::from_secs(1);
+
+/// Whom an outcome is for.
+enum Owner {
+    Client { id: ClientId, ticket: Ticket, receipt: Option<Receipt> },
+    Gossip { address: Address, asked: Instant },
+}
+
+#[derive(Default)]
+struct Peer {
+    lines: BTreeMap<LaneKind, Line<Owner>>,
+    /// From when a connection or gossip fails, until the peer answers again.
+    trouble: Option<Failure>,
+}
+
+impl Peer {
+    fn trouble(&self, now: Instant) -> Option<Failure> {
+        let point_lines =
+            self.lines.range(..LaneKind::Bulk).filter(|(kind, _)| **kind != LaneKind::Control);
+        let mut waits = point_lines.filter_map(|(_, line)| line.lane.working_since());
+        self.trouble
+            .clone()
+            .or_else(|| waits.any(|since| now > since + STALLED_AFTER).then(Failure::timed_out))
+    }
+}
+
+pub struct Database {
+    pub keeper: Supervisor,
+    pub notices: Vec<(ClientId, Notice)>,
+    to_keeper: BTreeMap<LaneKind, Lane<Owner>>,
+    peers: BTreeMap<Address, Peer>,
+    gossiper: Option<Gossiper>,
+    receipts: Vec<Receipt>,
+    finished: Vec<Finished<Owner>>,
+}
+
+impl Database {
+    pub fn new(oid: Oid) -> Self {
+        let (notices, to_keeper, peers, gossiper, receipts, finished) = Default::default();
+        Database {
+            keeper: Supervisor::new(oid),
+            notices,
+            to_keeper,
+            peers,
+            gossiper,
+            receipts,
+            finished,
+        }
+    }
+
+    pub fn obey(&mut self, id: ClientId, command: Command, now: Instant) {
+        match command {
+            Command::Send(Dispatch { ticket, to, lane, timeout, receipt, envelope }) => {
+                let item = Item {
+                    owner: Owner::Client { id, ticket, receipt },
+                    envelope,
+                    deadline: now + timeout,
+                };
+                self.route(to, lane, item, now);
+            }
+            Command::Installed(roster) => {
+                self.keeper.client = Some(id);
+                match &mut self.gossiper {
+                    Some(gossiper) => gossiper.follow(roster, now),
+                    None => self.gossiper = Some(Gossiper::new(roster, now)),
+                }
+            }
+            Command::Served(lane, result) if self.keeper.client == Some(id) => {
+                self.finished.extend(
+                    self.to_keeper
+                        .get_mut(&lane)
+                        .into_iter()
+                        .flat_map(|lane| lane.complete(result.clone(), now)),
+                );
+            }
+            Command::Served(..) => {}
+        }
+    }
+
+    fn route(&mut self, to: Destination, kind: LaneKind, item: Item<Owner>, now: Instant) {
+        if self.keeper.client.is_none() {
+            self.keeper.want();
+        }
+        let lane = match to {
+            Destination::Local if kind == LaneKind::Gossip => {
+                let outcome = codec::encode(&self.answer(&item.envelope, now));
+                return self.finished.push((item.owner, outcome));
+            }
+            Destination::Local => self.to_keeper.entry(kind).or_insert_with(|| Lane::new(kind)),
+            Destination::Peer(address) => {
+                &mut self
+                    .peers
+                    .entry(address)
+                    .or_default()
+                    .lines
+                    .entry(kind)
+                    .or_insert_with(|| Line::new(kind))
+                    .lane
+            }
+        };
+        self.finished.extend(lane.push(item).err());
+    }
+
+    /// The requests that are for the link itself.
+    fn answer(&mut self, envelope: &[u8], now: Instant) -> Outcome {
+        let Envelope { cluster, to, request, .. } =
+            codec::decode(envelope).expect("clients send envelopes");
+        match (request, &mut self.gossiper) {
+            (Request::Receipts, _) => Ok(Reply::Receipts(std::mem::take(&mut self.receipts))),
+            (Request::Gossip(rumours), Some(gossiper)) => {
+                gossiper.answer(cluster, to, rumours, now)
+            }
+            (Request::Peers, Some(_)) => Ok(Reply::Peers(self.statuses(now))),
+            _ => Err(Failure::Busy),
+        }
+    }
+
+    /// Returns whether it started one.
+    pub fn tend_keeper(&mut self, now: Instant, may_start: bool) -> bool {
+        let stopped = if self.keeper.is_starting() { self.keeper.check(now) } else { None };
+        let change = stopped.or_else(|| may_start.then(|| self.keeper.start_if_due(now))?);
+        let started = matches!(change, Some(Change::Started));
+        self.follow_keeper(change);
+        started
+    }
+
+    fn follow_keeper(&mut self, change: Option<Change>) {
+        let (Some(Change::Stopped) | Some(Change::Unavailable(_))) = change else { return };
+        for lane in self.to_keeper.values_mut() {
+            self.finished.extend(lane.fail_in_flight("its pg_ring keeper stopped"));
+            if let Some(Change::Unavailable(cause)) = change {
+                self.finished.extend(lane.fail_waiting(cause));
+            }
+        }
+    }
+
+    pub fn exchange(&mut self, ready: &[c_int], ticking: bool, now: Instant) {
+        for (address, peer) in &mut self.peers {
+            for line in peer.lines.values_mut() {
+                match line.exchange(address, ready, ticking, now, &mut self.finished) {
+                    Some(Sign::Broken(cause)) => peer.trouble = Some(Failure::Failed(cause)),
+                    // A stranger answers too, and only gossip can tell when it stops being one.
+                    Some(Sign::Answered) => {
+                        drop(peer.trouble.take_if(|trouble| !matches!(trouble, Failure::Stranger)))
+                    }
+                    None => {}
+                }
+            }
+        }
+        if let Some(keeper) = self.keeper.client {
+            for (&kind, lane) in &mut self.to_keeper {
+                while let Some(batch) = lane.next_batch(now) {
+                    self.notices.push((keeper, Notice::Serve(kind, batch)));
+                }
+            }
+        }
+        for (owner, outcome) in std::mem::take(&mut self.finished) {
+            self.conclude(owner, outcome, now);
+        }
+    }
+
+    fn conclude(&mut self, owner: Owner, outcome: Bytes, now: Instant) {
+        match owner {
+            Owner::Client { id, ticket, receipt } => {
+                let acknowledged =
+                    |_: &Receipt| matches!(codec::decode(&outcome), Ok(Outcome::Ok(Reply::Done)));
+                if self.receipts.len() < MOST_RECEIPTS {
+                    self.receipts.extend(receipt.filter(acknowledged));
+                }
+                self.notices.push((id, Notice::Outcome(ticket, outcome)));
+            }
+            Owner::Gossip { address, asked } => {
+                let (Some(gossiper), Some(peer)) =
+                    (&mut self.gossiper, self.peers.get_mut(&address))
+                else {
+                    return;
+                };
+                peer.trouble = match codec::decode::<Outcome>(&outcome) {
+                    Ok(Ok(Reply::Gossip(rumours))) => {
+                        gossiper.gossip.hear_answer(rumours, asked, now);
+                        None
+                    }
+                    // Its keeper is still starting.
+                    Ok(Err(Failure::Busy)) => None,
+                    Ok(Err(failure)) => Some(failure),
+                    _ => Some(Failure::unexpected_reply()),
+                };
+            }
+        }
+    }
+
+    pub fn interests(&self) -> impl Iterator<Item = Interest> {
+        self.peers.values().flat_map(|peer| peer.lines.values()).filter_map(Line::interest)
+    }
+
+    pub fn tick(&mut self, now: Instant) {
+        let change = self.keeper.check(now);
+        self.follow_keeper(change);
+
+        let to_peers = self
+            .peers
+            .values_mut()
+            .flat_map(|peer| peer.lines.values_mut())
+            .map(|line| &mut line.lane);
+        self.finished
+            .extend(to_peers.chain(self.to_keeper.values_mut()).flat_map(|lane| lane.expire(now)));
+
+        let Some(gossiper) = &mut self.gossiper else { return };
+        let in_trouble = |address: &Address| {
+            self.peers.get(address).is_some_and(|peer| peer.trouble(now).is_some())
+        };
+        let round = gossiper.round(now, in_trouble);
+        // Seeds and probed addresses are dialled once, and need not stay connected.
+        self.peers.retain(|address, peer| {
+            gossiper.roster.peers.iter().any(|(_, member)| member == address)
+                || peer.lines.values().any(|line| !line.lane.is_idle())
+        });
+        for (address, envelope) in round {
+            let line = self.peers.get(&address).and_then(|peer| peer.lines.get(&LaneKind::Gossip));
+            if line.is_none_or(|line| line.lane.is_idle()) {
+                let owner = Owner::Gossip { address: address.clone(), asked: now };
+                let item = Item { owner, envelope, deadline: now + settings::timeout() };
+                self.route(Destination::Peer(address), LaneKind::Gossip, item, now);
+            }
+        }
+    }
+
+    /// Its keeper will not come back, and nothing is left to tell anybody.
+    pub fn is_abandoned(&self) -> bool {
+        let mut lines = self.peers.values().flat_map(|peer| peer.lines.iter());
+        self.keeper.has_given_up()
+            && self.finished.is_empty()
+            && lines.all(|(kind, line)| *kind == LaneKind::Gossip || line.lane.is_idle())
+    }
+
+    pub fn suspects(&self, now: Instant) -> impl Iterator<Item = NodeId> {
+        let is_suspect = |status: &PeerStatus| {
+            status.trouble.is_some() || status.phi >= settings::phi_threshold()
+        };
+        self.statuses(now).into_iter().filter(is_suspect).map(|status| status.node)
+    }
+
+    pub fn clock_is_skewed(&self, now: Instant) -> bool {
+        self.gossiper
+            .as_ref()
+            .is_some_and(|gossiper| gossiper.gossip.clock_is_skewed(os::wall_clock(), now))
+    }
+
+    fn statuses(&self, now: Instant) -> Vec<PeerStatus> {
+        let Some(gossiper) = &self.gossiper else { return Vec::new() };
+        gossiper
+            .gossip
+            .statuses(now, |node| self.peers.get(gossiper.address_of(node)?)?.trouble(now))
+    }
+}

@@ -1,0 +1,76 @@
+//! One database's gossip, fed with this server's clocks and settings.
+
+use bytes::Bytes;
+use ring_core::codec;
+use ring_core::gossip::{self, Gossip, Rumours};
+use ring_core::host::Instant;
+use ring_core::link::Roster;
+use ring_core::message::{Envelope, Failure, Outcome, Reply, Request};
+use ring_core::state::Address;
+use ring_core::version::NodeId;
+
+use crate::pg::os;
+use crate::{RELEASE, settings};
+
+pub struct Gossiper {
+    pub roster: Roster,
+    pub gossip: Gossip,
+    next_round: Instant,
+}
+
+impl Gossiper {
+    pub fn new(roster: Roster, now: Instant) -> Self {
+        let gossip = Gossip::new(roster.me, RELEASE, settings::phi_threshold(), now);
+        let mut gossiper = Gossiper { roster: roster.clone(), gossip, next_round: now };
+        gossiper.follow(roster, now);
+        gossiper
+    }
+
+    pub fn follow(&mut self, roster: Roster, now: Instant) {
+        let peers: Vec<NodeId> = roster.peers.iter().map(|(node, _)| *node).collect();
+        self.gossip.set_members(roster.me, roster.epoch, &peers, now);
+        (self.roster, self.next_round) = (roster, now);
+    }
+
+    pub fn address_of(&self, node: NodeId) -> Option<&Address> {
+        self.roster.peers.iter().find(|(peer, _)| *peer == node).map(|(_, address)| address)
+    }
+
+    /// The envelopes to send, if a round is due.
+    pub fn round(
+        &mut self,
+        now: Instant,
+        in_trouble: impl Fn(&Address) -> bool,
+    ) -> Vec<(Address, Bytes)> {
+        if now < self.next_round {
+            return Vec::new();
+        }
+        self.next_round = now + gossip::INTERVAL;
+        self.gossip.phi_threshold = settings::phi_threshold();
+        let Roster { cluster, epoch, peers, .. } = &self.roster;
+        let troubled =
+            |node| peers.iter().any(|(peer, address)| *peer == node && in_trouble(address));
+        let targets = self.gossip.round(now, troubled, os::random);
+        let envelope = |to| {
+            let request = Request::Gossip(self.gossip.rumours(os::wall_clock()));
+            let envelope =
+                Envelope { cluster: *cluster, to, epoch: *epoch, placement_epoch: 0, request };
+            Some((self.address_of(to)?.clone(), codec::encode(&envelope)))
+        };
+        targets.into_iter().filter_map(envelope).collect()
+    }
+
+    pub fn answer(
+        &mut self,
+        cluster: uuid::Uuid,
+        to: NodeId,
+        rumours: Rumours,
+        now: Instant,
+    ) -> Outcome {
+        if (cluster, to) != (self.roster.cluster, self.roster.me) {
+            return Err(Failure::Stranger);
+        }
+        self.gossip.hear(rumours, now);
+        Ok(Reply::Gossip(self.gossip.rumours(os::wall_clock())))
+    }
+}

@@ -1,0 +1,144 @@
+//! The link: the one process that owns the sockets to other nodes.
+//!
+//! Sessions hand it requests, and it merges those of many sessions into one remote statement. So
+//! connections grow with nodes and not with clients. After it has started it opens no table, and
+//! waits on nothing but its latch and its sockets.
+
+mod database;
+mod gossiper;
+mod line;
+mod supervisor;
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use pgrx::pg_sys::Oid;
+use ring_core::codec;
+use ring_core::host::Instant;
+use ring_core::link::Notice;
+
+use crate::pg::channel::{Channel, Closed};
+use crate::pg::shmem::shared;
+use crate::pg::wait::Sockets;
+use crate::pg::{self, os};
+use database::Database;
+
+/// How often deadlines and suspicions are looked at. No request waits for it.
+const TICK: Duration = Duration::from_millis(100);
+/// Keepers take worker slots, also those that only find out that their database has no pg_ring.
+const MOST_KEEPERS_STARTING: usize = 2;
+
+pub fn register() {
+    pg::worker::register("pg_ring link", "pg_ring_link");
+}
+
+pg::worker::entry_point!(pg_ring_link, main);
+
+fn main(_no_database: Oid) {
+    pg::worker::begin(None);
+    shared().become_link();
+    let databases = pg::xact::run(pg::catalog::databases)
+        .unwrap_or_else(|aborted| pgrx::error!("could not list databases: {}", aborted.message));
+    let databases = databases.into_iter().map(|oid| (oid.to_u32(), Database::new(oid))).collect();
+    Link { databases, ..Link::default() }.run();
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct ClientId(u64);
+
+struct Client {
+    database: Oid,
+    channel: Channel,
+}
+
+#[derive(Default)]
+struct Link {
+    clients: BTreeMap<ClientId, Client>,
+    last_client: ClientId,
+    databases: BTreeMap<u32, Database>,
+}
+
+impl Link {
+    fn run(mut self) -> ! {
+        let mut sockets = Sockets::default();
+        let (mut ready, mut interests) = (Vec::new(), Vec::new());
+        let mut next_tick = os::now();
+        loop {
+            let now = os::now();
+            self.hear_clients(now);
+            let ticking = now >= next_tick;
+            if ticking {
+                next_tick = now + TICK;
+                self.tick(now);
+            }
+            let mut starting =
+                self.databases.values().filter(|database| database.keeper.is_starting()).count();
+            interests.clear();
+            for database in self.databases.values_mut() {
+                starting +=
+                    usize::from(database.tend_keeper(now, starting < MOST_KEEPERS_STARTING));
+                database.exchange(&ready, ticking, now);
+                interests.extend(database.interests());
+            }
+            self.tell_clients();
+            ready = sockets.wait(&interests, next_tick);
+        }
+    }
+
+    fn hear_clients(&mut self, now: Instant) {
+        for (database, channel) in Channel::accept() {
+            self.last_client.0 += 1;
+            self.clients.insert(self.last_client, Client { database, channel });
+        }
+        let mut gone = Vec::new();
+        for (&id, Client { database: oid, channel }) in &mut self.clients {
+            loop {
+                match channel.receive() {
+                    Ok(Some(message)) => {
+                        let database = self
+                            .databases
+                            .entry(oid.to_u32())
+                            .or_insert_with(|| Database::new(*oid));
+                        database.obey(
+                            id,
+                            codec::decode(message).expect("clients send commands"),
+                            now,
+                        );
+                    }
+                    Ok(None) => break,
+                    Err(Closed) => break gone.push(id),
+                }
+            }
+        }
+        gone.iter()
+            .filter_map(|id| self.clients.remove(id))
+            .for_each(|client| client.channel.close());
+    }
+
+    fn tell_clients(&mut self) {
+        for (id, notice) in
+            self.databases.values_mut().flat_map(|database| database.notices.drain(..))
+        {
+            let Some(Client { channel, .. }) = self.clients.get_mut(&id) else { continue };
+            if !matches!(notice, Notice::Outcome(ticket, _) if !channel.wants(ticket)) {
+                channel.send(codec::encode(&notice));
+            }
+        }
+        for client in self.clients.values_mut() {
+            // A client that has gone is noticed when it is next heard.
+            let _ = client.channel.flush();
+        }
+    }
+
+    fn tick(&mut self, now: Instant) {
+        pg::worker::reload_settings_if_asked();
+        self.databases.retain(|_, database| !database.is_abandoned());
+        self.databases.values_mut().for_each(|database| database.tick(now));
+        let suspects: Vec<_> =
+            self.databases.values().flat_map(|database| database.suspects(now)).collect();
+        shared().set_suspects(&suspects);
+        let skewed = self.databases.values().any(|database| database.clock_is_skewed(now));
+        shared().clock_is_skewed.store(skewed, SeqCst);
+    }
+}

@@ -1,0 +1,78 @@
+//! Starts a database's keeper, and starts it again when it stops.
+
+use std::time::Duration;
+
+use pgrx::pg_sys::Oid;
+use ring_core::host::Instant;
+
+use super::ClientId;
+use crate::pg::worker::Child;
+use crate::workers::keeper;
+
+/// A keeper stops before it is ready if its database is gone or has no pg_ring. After this many in
+/// a row, the next one is started only by a request.
+const TRIES: u32 = 3;
+const RETRY_AFTER: Duration = Duration::from_millis(500);
+
+pub struct Supervisor {
+    database: Oid,
+    child: Option<Child>,
+    /// Its channel, once it is ready.
+    pub client: Option<ClientId>,
+    tries_left: u32,
+    start_at: Instant,
+}
+
+pub enum Change {
+    Started,
+    Stopped,
+    /// Whatever waits for a keeper will not get one, for this reason.
+    Unavailable(&'static str),
+}
+
+impl Supervisor {
+    pub fn new(database: Oid) -> Self {
+        Supervisor { database, child: None, client: None, tries_left: 1, start_at: Instant::ZERO }
+    }
+
+    pub fn want(&mut self) {
+        self.tries_left = TRIES;
+    }
+
+    pub fn is_starting(&self) -> bool {
+        self.child.is_some() && self.client.is_none()
+    }
+
+    pub fn has_given_up(&self) -> bool {
+        self.child.is_none() && self.tries_left == 0
+    }
+
+    /// Asking Postgres about a worker takes a lock, so a ready one is looked at only on ticks.
+    pub fn check(&mut self, now: Instant) -> Option<Change> {
+        self.child.take_if(|child| child.has_stopped())?;
+        self.start_at = now + RETRY_AFTER;
+        if self.client.take().is_some() {
+            self.want();
+        }
+        Some(if self.has_given_up() {
+            Change::Unavailable("its pg_ring keeper does not start: see the server's log")
+        } else {
+            Change::Stopped
+        })
+    }
+
+    pub fn start_if_due(&mut self, now: Instant) -> Option<Change> {
+        if self.child.is_some() || self.tries_left == 0 || now < self.start_at {
+            return None;
+        }
+        self.child = Child::start("pg_ring keeper", keeper::FUNCTION, self.database);
+        if self.child.is_none() {
+            self.start_at = now + RETRY_AFTER;
+            return Some(Change::Unavailable(
+                "it has no worker slot free for pg_ring: raise max_worker_processes",
+            ));
+        }
+        self.tries_left -= 1;
+        Some(Change::Started)
+    }
+}
