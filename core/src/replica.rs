@@ -91,6 +91,8 @@ fn admit(cluster: &Cluster, envelope: &Envelope) -> Result<(), Failure> {
             return Err(Failure::Stranger);
         }
         Request::Ping => placed_alike,
+        // The others may have admitted the joiner already, and be writing where this cannot see.
+        Request::Read(_) if placed_alike && cluster.joining.is_some() => return Err(Failure::Busy),
         Request::Read(read) => placed_alike && known(read.collection),
         Request::Merge(writes) => {
             placed_alike && writes.iter().all(|write| known(write.collection))
