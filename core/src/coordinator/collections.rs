@@ -19,11 +19,19 @@ pub async fn create(
         owner: owner.into(),
         replicas,
     };
+    let mut first_proposed = None;
     change_state(host, |state| match state.collection_named(name) {
-        None => Ok(Some(state.next(|next| next.collections.push(new())))),
+        None => {
+            first_proposed.get_or_insert(state.epoch + 1);
+            Ok(Some(state.next(|next| next.collections.push(new()))))
+        }
         Some(existing) if existing.replicas == replicas => Ok(None),
         Some(existing) => {
-            Err(Error::DefinedDifferently { name: name.clone(), replicas: existing.replicas })
+            let error =
+                Error::DefinedDifferently { name: name.clone(), replicas: existing.replicas };
+            // Two epochs are enough for ours to have been dropped and this one made in its place.
+            let may_have_existed = first_proposed.is_some_and(|epoch| state.epoch >= epoch + 2);
+            Err(if may_have_existed { error.in_doubt() } else { error })
         }
     })
     .await
