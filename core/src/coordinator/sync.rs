@@ -1,6 +1,6 @@
 //! Watches the cluster: who is up, and whether outboxes are delivered.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::gather::{Gather, SLOW_AFTER, Spread, ask_each};
@@ -19,12 +19,15 @@ const LEAST_PATIENCE: Duration = Duration::from_secs(1);
 /// when it first answered. Later writes do not prolong the wait.
 pub async fn await_sync(host: &impl Host, timeout: Duration) -> bool {
     let deadline = host.now().saturating_add(timeout);
-    let mut waiting: BTreeMap<NodeId, Option<u64>> =
-        host.cluster().members.iter().map(|m| (m.id, None)).collect();
+    let mut waiting = BTreeMap::<NodeId, Option<u64>>::new();
+    let mut listed = BTreeSet::new();
     loop {
+        // This node may learn only now of a member that joined earlier.
+        let cluster = host.cluster();
+        let unlisted = cluster.member_ids().into_iter().filter(|&node| listed.insert(node));
+        waiting.extend(unlisted.map(|node| (node, None)));
         let nodes: Vec<NodeId> = waiting.keys().copied().collect();
         let patience = deadline.saturating_sub(host.now()).max(LEAST_PATIENCE).min(host.timeout());
-        let cluster = host.cluster();
         for (node, outcome) in
             nodes.iter().zip(ask_each(host, &cluster, &nodes, &Request::Backlog, patience).await)
         {
@@ -38,8 +41,10 @@ pub async fn await_sync(host: &impl Host, timeout: Duration) -> bool {
                 waiting.remove(node);
             }
         }
-        if waiting.is_empty() || host.now() >= deadline {
-            return waiting.is_empty();
+        // While a node joins, the others may have admitted it already.
+        let in_sync = waiting.is_empty() && cluster.joining.is_none();
+        if in_sync || host.now() >= deadline {
+            return in_sync;
         }
         host.sleep(POLL).await;
     }
