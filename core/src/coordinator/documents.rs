@@ -75,16 +75,17 @@ impl<H: Host> Target<'_, H> {
         };
         let written: BTreeSet<String> = values.field_names().chain(unset).collect();
         let committed = self.committed().await?;
-        let (mut names, earlier) = match self.pending {
+        let (mut names, earlier, seen_earlier) = match self.pending {
             Some(Change::Put(content)) => {
                 let patched = within_limit(content.graft(values, &written), &content)?;
                 return Ok((Change::Put(patched), None));
             }
             Some(Change::Delete) => return Err(absent()),
-            Some(Change::Patch { names, values, .. }) => (names, values),
+            Some(Change::Patch { names, values, seen }) => (names, values, seen),
             None => Default::default(),
         };
-        let seen = committed.ok_or_else(absent)?;
+        // This read may be at a weaker level, and miss what an earlier patch has to beat.
+        let seen = committed.ok_or_else(absent)?.merge(seen_earlier);
         let values = earlier.graft(values, &written);
         names.extend(written);
         if seen.content.bytes() + values.bytes() > MAX_DOCUMENT_BYTES {
