@@ -13,6 +13,7 @@ use crate::installation::INSTALLATION;
 use crate::network::{Flow, Network, Route};
 use crate::proxy::Proxy;
 use crate::server::Server;
+use crate::session::Session;
 use crate::wait::eventually;
 
 /// Every method takes `&self`, so that one thread can cause faults while others work.
@@ -87,6 +88,24 @@ impl Cluster {
         self.server(name).client()
     }
 
+    /// As [`Cluster::client`], with calls for the documents of the collection `docs`.
+    #[track_caller]
+    pub fn session(&self, name: &str) -> Session {
+        Session::new(self.client(name)).expect("set up a session")
+    }
+
+    /// Returns once every node has the collection's table.
+    #[track_caller]
+    pub fn create_collection(&self, collection: &str, replicas: usize) {
+        let create = format!("SELECT ring.create_collection('{collection}', {replicas})");
+        self.session(self.names()[0]).run(&create);
+        let exists = format!("SELECT to_regclass('{collection}') IS NOT NULL");
+        for name in self.names() {
+            let mut session = self.session(name);
+            eventually(&format!("{name} has {collection}"), || session.value(&exists));
+        }
+    }
+
     /// Where peers reach this node.
     pub fn address(&self, name: &str) -> String {
         let node = self.node(name);
@@ -127,6 +146,19 @@ impl Cluster {
     pub fn await_alive(&self, names: &[&str]) {
         for observer in names {
             self.await_opinion(observer, names, true);
+        }
+    }
+
+    /// Waits until each of these nodes gets answers from all of them. A node that is back from a
+    /// short outage was never taken to be down, so [`Cluster::await_alive`] would not wait for it.
+    #[track_caller]
+    pub fn await_contact(&self, names: &[&str]) {
+        let query = "SELECT FROM ring.nodes WHERE name = ANY($1) AND alive AND error IS NULL";
+        for observer in names {
+            let mut client = self.client(observer);
+            eventually(&format!("{observer} gets answers from {names:?}"), || {
+                client.query(query, &[&names]).is_ok_and(|rows| rows.len() == names.len())
+            });
         }
     }
 

@@ -4,10 +4,11 @@
 //!
 //! ```text
 //! let cluster = Cluster::start(3);
+//! cluster.create_collection("docs", 3);
 //! cluster.isolate("c");
-//! // a write through cluster.client("a")
+//! cluster.session("a").put(1, json!({"n": 1})).unwrap();
 //! cluster.heal();
-//! eventually("c holds the write", || /* a query on cluster.client("c") */);
+//! eventually("c holds the write", || cluster.session("c").local().contains_key(&1));
 //! ```
 //!
 //! The servers come from the private installation that `make test` and `make bench` stage.
@@ -18,12 +19,14 @@ mod builder;
 mod clock;
 mod cluster;
 mod data;
+mod fault;
 mod installation;
 mod network;
 mod port;
 mod process;
 mod proxy;
 mod server;
+mod session;
 mod wait;
 
 pub use assertions::{assert_sqlstate, sqlstate};
@@ -31,5 +34,7 @@ pub use builder::ClusterBuilder;
 pub use clock::Clock;
 pub use cluster::Cluster;
 pub use data::test_data;
+pub use fault::Fault;
 pub use server::{Server, ServerOptions};
+pub use session::{Documents, Id, Running, Session, sql_id};
 pub use wait::{eventually, eventually_eq, eventually_within};
