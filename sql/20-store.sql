@@ -4,7 +4,7 @@ CREATE SCHEMA ring_store AUTHORIZATION ring_owner;
 
 -- One row: this node's id, the installed cluster state, and its vote on the next state.
 CREATE TABLE ring_store.node (
-    id bigint NOT NULL,
+    id bigint PRIMARY KEY,
     state bytea NOT NULL,
     acceptor bytea NOT NULL
 );

@@ -80,6 +80,7 @@ impl Database {
     pub fn obey(&mut self, id: ClientId, command: Command, now: Instant) {
         match command {
             Command::Send(Dispatch { ticket, to, lane, timeout, receipt, envelope }) => {
+                self.keeper.want();
                 let item = Item {
                     owner: Owner::Client { id, ticket, receipt },
                     envelope,
@@ -107,9 +108,6 @@ impl Database {
     }
 
     fn route(&mut self, to: Destination, kind: LaneKind, item: Item<Owner>, now: Instant) {
-        if self.keeper.client.is_none() {
-            self.keeper.want();
-        }
         let lane = match to {
             Destination::Local if kind == LaneKind::Gossip => {
                 let outcome = codec::encode(&self.answer(&item.envelope, now));
