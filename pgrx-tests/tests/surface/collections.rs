@@ -1,0 +1,197 @@
+use std::sync::Barrier;
+use std::thread;
+
+use pgrx_tests::{Cluster, sqlstate};
+
+use crate::sql::{Sql, single_node};
+
+const TABLES_OF_COPIES: &str =
+    "SELECT count(*) FROM pg_tables WHERE schemaname = 'ring_store' AND tablename LIKE 'copies%'";
+
+#[test]
+fn a_collection_is_usable_at_once_on_every_node_and_outlives_a_rollback() {
+    let cluster = Cluster::start(3);
+    let mut a = cluster.client("a");
+    a.run("CREATE SCHEMA app");
+    a.run("BEGIN; SELECT ring.create_collection('app.Docs'); SELECT ring.put('app.docs', '{}'); ROLLBACK");
+    for (written, name) in cluster.names().into_iter().enumerate() {
+        let mut node = cluster.client(name);
+        assert_eq!(node.show("SELECT count(*) FROM app.docs"), written.to_string());
+        node.run("SELECT ring.put('app.docs', '{}')");
+        assert_eq!(node.show("SELECT * FROM ring.collections"), "app|docs|3|postgres");
+    }
+}
+
+#[test]
+fn a_node_that_was_down_learns_of_creations_and_drops() {
+    let cluster = Cluster::start(3);
+    let mut a = cluster.client("a");
+    a.run("SELECT ring.create_collection('gone'), ring.create_collection('remade')");
+    a.run(r#"SET ring.write_consistency = 'all'; SELECT ring.put('remade', '{"old": true}')"#);
+    a.run("RESET ring.write_consistency");
+
+    cluster.kill("c");
+    a.run(r#"SELECT ring.put('remade', '{"old": true}')"#);
+    a.run("SELECT ring.drop_collection('gone')");
+    a.run("SELECT ring.drop_collection('remade')");
+    a.run("SELECT ring.create_collection('remade'), ring.create_collection('added')");
+    a.run(r#"SELECT ring.put('remade', '{"new": true}')"#);
+    cluster.start_node("c");
+
+    assert_eq!(a.show("SELECT ring.await_sync()"), "t");
+    let mut c = cluster.client("c");
+    let tables = "SELECT foreign_table_name FROM information_schema.foreign_tables ORDER BY 1";
+    c.comes_to_show(tables, "added, remade");
+    c.comes_to_show(TABLES_OF_COPIES, "2");
+    assert_eq!(c.show("SELECT doc FROM ring.local('remade')"), r#"{"new": true}"#);
+}
+
+#[test]
+fn a_minority_changes_nothing() {
+    let cluster = Cluster::start(3);
+    let mut a = cluster.client("a");
+    a.run("SELECT ring.create_collection('docs')");
+    cluster.kill("b");
+    cluster.kill("c");
+    a.refuses("SELECT ring.create_collection('more')", "53000", "needs 2 of 3");
+    a.refuses("SELECT ring.drop_collection('docs')", "53000", "needs 2 of 3");
+
+    cluster.start_node("b");
+    a.run("SELECT ring.create_collection('later')");
+    assert_eq!(a.show("SELECT name FROM ring.collections ORDER BY name"), "docs, later");
+}
+
+#[test]
+fn one_name_created_on_all_nodes_at_once_gets_one_definition_and_loses_no_write() {
+    let cluster = Cluster::start(3);
+    for round in 0..5 {
+        let start = Barrier::new(3);
+        let create_and_write = |node: &str, replicas: usize| {
+            let mut client = cluster.client(node);
+            start.wait();
+            let created = client
+                .batch_execute(&format!("SELECT ring.create_collection('c{round}', {replicas})"));
+            if created.is_err() {
+                assert_eq!(sqlstate(&created), Some("22023"), "{created:?}");
+                return 0;
+            }
+            client.run(&format!("SELECT ring.put('c{round}', '{{}}')"));
+            1
+        };
+        let [a, b, c] = thread::scope(|scope| {
+            [("a", 3), ("b", 3), ("c", 2)]
+                .map(|(node, replicas)| scope.spawn(move || create_and_write(node, replicas)))
+                .map(|thread| thread.join().unwrap())
+        });
+        assert!([a, b, c] == [1, 1, 0] || [a, b, c] == [0, 0, 1]);
+        let facts = format!(
+            "SELECT replicas, (SELECT count(*) FROM c{round}) FROM ring.collections WHERE name = 'c{round}'"
+        );
+        assert_eq!(cluster.client("a").show("SELECT ring.await_sync()"), "t");
+        for name in cluster.names() {
+            assert_eq!(cluster.client(name).show(&facts), if c == 1 { "2|1" } else { "3|2" });
+        }
+    }
+}
+
+#[test]
+fn declaring_again_does_nothing_and_conflicts_are_refused() {
+    let (_cluster, mut a) = single_node();
+    a.run("SELECT ring.put('docs', '{}'); CREATE TABLE plain (); CREATE TYPE mood AS ENUM ()");
+    a.run("SELECT ring.create_collection('public.docs')");
+    a.run("SELECT ring.drop_collection('nothing', if_exists => true)");
+    for (call, sqlstate, cause) in [
+        ("create_collection('docs', 2)", "22023", "already exists with 3 replicas"),
+        ("create_collection('plain')", "42P07", "is not a collection"),
+        ("create_collection('mood')", "42P07", "is not a collection"),
+        ("create_collection('new', 0)", "22023", "from 1 to 32"),
+        ("create_collection('new', 33)", "22023", "from 1 to 32"),
+        ("create_collection(NULL)", "22023", "must not be null"),
+        ("create_collection('')", "42602", "invalid name"),
+        ("create_collection('nowhere.new')", "3F000", "nowhere"),
+        ("create_collection('pg_temp.new')", "22023", "cannot be in schema"),
+        ("create_collection('ring_store.new')", "22023", "cannot be in schema"),
+    ] {
+        a.refuses(&format!("SELECT ring.{call}"), sqlstate, cause);
+    }
+    a.refuses("BEGIN; SELECT ring.drop_collection('docs')", "25001", "transaction block");
+    assert_eq!(
+        a.show("ROLLBACK; SELECT name, (SELECT count(*) FROM docs) FROM ring.collections"),
+        "docs|1"
+    );
+}
+
+#[test]
+fn names_with_quotes_and_sql_in_them_stay_names() {
+    let cluster = Cluster::start(2);
+    let name = r#""sch""ema %s"."it's ""x""; DROP TABLE t; -- é""#;
+    let literal = format!("$name${name}$name$");
+    let mut a = cluster.client("a");
+    a.run(r#"CREATE SCHEMA "sch""ema %s""#);
+    a.run(&format!("SELECT ring.create_collection({literal})"));
+    a.run(&format!("SELECT ring.put({literal}, '{{}}')"));
+
+    let mut b = cluster.client("b");
+    assert_eq!(b.show(&format!("SELECT doc FROM {name}")), "{}");
+    b.run(&format!("SELECT ring.drop_collection({literal})"));
+    assert_eq!(a.show(&format!("SELECT to_regclass({literal})")), "null");
+}
+
+#[test]
+fn plain_ddl_cannot_drop_rename_or_reshape_a_collection() {
+    let (_cluster, mut a) = single_node();
+    a.run("SELECT ring.put('docs', '{}'); CREATE SCHEMA other");
+    for ddl in [
+        "DROP FOREIGN TABLE docs",
+        "DROP SCHEMA public CASCADE",
+        "ALTER SCHEMA public RENAME TO moved",
+        "ALTER TABLE docs RENAME TO renamed",
+        "ALTER TABLE docs SET SCHEMA other",
+        "ALTER TABLE docs RENAME doc TO body",
+        "ALTER FOREIGN TABLE docs ADD more int",
+        "ALTER FOREIGN TABLE docs DROP expires_at",
+        "ALTER FOREIGN TABLE docs ALTER doc TYPE text",
+    ] {
+        a.refuses(ddl, "0A000", "ring.drop_collection");
+    }
+    a.run(
+        "CREATE ROLE heir; ALTER TABLE docs OWNER TO heir; COMMENT ON FOREIGN TABLE docs IS 'kept'",
+    );
+    a.run("CREATE TABLE plain (); ALTER TABLE plain RENAME TO renamed; DROP TABLE renamed");
+    assert_eq!(a.show("SELECT doc FROM docs"), "{}");
+}
+
+#[test]
+fn a_drop_does_not_wait_for_readers_and_fails_their_writes() {
+    let (cluster, mut a) = single_node();
+    let mut reader = cluster.client("a");
+    reader.run("BEGIN; SELECT count(*) FROM docs; SELECT ring.put('docs', '{}')");
+    a.run("SELECT ring.drop_collection('docs')");
+    a.refuses("SELECT * FROM docs", "42P01", "dropped");
+
+    reader.refuses("COMMIT", "42P01", "dropped");
+    a.comes_to_show(TABLES_OF_COPIES, "0");
+    assert_eq!(a.show("SELECT to_regclass('docs')"), "null");
+}
+
+#[test]
+fn a_node_where_the_name_is_taken_keeps_its_table_and_still_holds_copies() {
+    let cluster = Cluster::start(2);
+    let (mut a, mut b) = (cluster.client("a"), cluster.client("b"));
+    b.run("CREATE TABLE docs AS SELECT 'mine' AS doc");
+    a.run("SELECT ring.create_collection('docs')");
+    a.run("SELECT ring.put('docs', '{}')");
+    assert_eq!(b.show("SELECT doc FROM docs"), "mine");
+    assert!(cluster.server("b").log().contains("could not create the table of collection"));
+
+    b.run("ALTER TABLE docs RENAME TO mine");
+    b.comes_to_show("SELECT to_regclass('docs')", "docs");
+    assert_eq!(b.show("SELECT doc FROM ring.local('docs')"), "{}");
+}
+
+#[test]
+fn a_migration_may_create_a_schema_and_a_collection_in_one_transaction() {
+    let (_cluster, mut a) = single_node();
+    a.run("BEGIN; CREATE SCHEMA app; SELECT ring.create_collection('app.docs'); COMMIT");
+    a.comes_to_show("SELECT to_regclass('app.docs')", "app.docs");
+}

@@ -1,0 +1,10 @@
+//! The SQL surface on real servers: what each call does, refuses and requires, and how the
+//! extension behaves as a guest of Postgres.
+
+mod bad_input;
+mod collections;
+mod documents;
+mod lifecycle;
+mod membership;
+mod privileges;
+mod sql;

@@ -1,0 +1,213 @@
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread;
+
+use pgrx_tests::{Cluster, assert_sqlstate, eventually, sqlstate};
+
+use crate::sql::{ID, Sql};
+
+const NODES: &str = "SELECT name, state FROM ring.nodes ORDER BY name";
+
+#[test]
+fn a_bad_address_is_refused_with_its_cause() {
+    let cluster = Cluster::builder(3).unjoined().start();
+    let [here, other, dead] = ["a", "b", "c"].map(|name| cluster.address(name));
+    cluster.kill("c");
+    let mut a = cluster.client("a");
+    for (address, sqlstate, cause) in [
+        ("nonsense", "22023", "invalid address"),
+        ("port=5432", "22023", "no host"),
+        ("host=127.0.0.1 port=70000", "22023", "not a port"),
+        ("host=127.0.0.1,127.0.0.2", "22023", "more than one host"),
+        (&format!("{here} password=secret"), "22023", "passfile"),
+        (&other, "22023", "another node"),
+        (&dead, "53000", "could not reach"),
+        (&format!("{here} dbname=missing"), "53000", r#"database "missing" does not exist"#),
+        (&format!("{here} dbname=template1"), "53000", "pg_ring is not usable there"),
+    ] {
+        a.refuses(&format!("SELECT ring.init('{address}')"), sqlstate, cause);
+    }
+    a.refuses(&format!("SELECT ring.init('{here}', name => '')"), "22023", "name");
+    a.refuses(&format!("SELECT ring.join('{here}', '{here}')"), "22023", "this node itself");
+    a.refuses(&format!("SELECT ring.join('{dead}', '{here}')"), "53000", "could not reach");
+    a.refuses(&format!("SELECT ring.join('{other}', '{here}')"), "55000", "ring.init on the seed");
+
+    cluster.init("b").unwrap();
+    a.refuses(
+        &format!("SELECT ring.join('{other}', '{dead}')"),
+        "53000",
+        r#"node "b" could not reach"#,
+    );
+    a.refuses(
+        &format!("SELECT ring.join('{other}', '{other}')"),
+        "22023",
+        "already has that address",
+    );
+    a.refuses(&format!("SELECT ring.join('{other}', '{here}', 'b')"), "22023", r#"named "b""#);
+    assert_eq!([a.show(NODES), cluster.client("b").show(NODES)], ["local|normal", "b|normal"]);
+}
+
+#[test]
+fn a_wrong_password_on_either_side_stops_a_join_and_leaks_nothing() {
+    let cluster = Cluster::builder(2).joined(1).start();
+    let secret = cluster.server("a").config().get_password().map(<[u8]>::to_vec).unwrap();
+    let secret = String::from_utf8(secret).unwrap();
+    for (refusing, dialling) in [("a", "this node"), ("b", r#"node "a""#)] {
+        cluster.stop("b");
+        cluster.start_node("b");
+        let mut client = cluster.client(refusing);
+        client.run("ALTER ROLE ring_peer PASSWORD 'another'");
+        client.run(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'ring_peer'",
+        );
+        let error = assert_sqlstate(cluster.join("b", "a"), "53000").to_string();
+        assert!(
+            error.contains(dialling) && error.contains("password authentication failed"),
+            "{error}"
+        );
+        assert!(!error.contains(&secret) && !cluster.server(refusing).log().contains(&secret));
+        assert_eq!(cluster.client("a").show(NODES), "a|normal");
+        client.run(&format!("ALTER ROLE ring_peer PASSWORD '{secret}'"));
+    }
+    cluster.join("b", "a").unwrap();
+    let verifier =
+        "SELECT rolpassword LIKE 'SCRAM-SHA-256$%' FROM pg_authid WHERE rolname = 'ring_peer'";
+    assert_eq!(cluster.client("a").show(verifier), "t");
+}
+
+#[test]
+fn a_joiner_gets_the_collections_and_repeating_the_calls_does_nothing() {
+    let cluster = Cluster::builder(3).joined(2).start();
+    cluster.client("a").run("SELECT ring.create_collection('docs')");
+    cluster.kill("a");
+    assert_sqlstate(cluster.join("c", "b"), "53000");
+    cluster.start_node("a");
+
+    let port = |name| cluster.address(name).replace("host=127.0.0.1 port=", "");
+    let seeds = format!("host=127.0.0.1,127.0.0.1 port={},{}", port("c"), port("b"));
+    let mut c = cluster.client("c");
+    c.run(&format!("SELECT ring.join('{seeds}', '{}', name => 'c')", cluster.address("c")));
+    c.run("SET ring.write_consistency = 'three'; SELECT ring.put('docs', '{}')");
+
+    cluster.init("a").unwrap();
+    cluster.join("c", "a").unwrap();
+    c.refuses(
+        &format!("SELECT ring.init('{}', 'other')", cluster.address("c")),
+        "55000",
+        "already a member",
+    );
+    for name in cluster.names() {
+        assert_eq!(cluster.client(name).show(NODES), "a|normal, b|normal, c|normal");
+    }
+}
+
+#[test]
+fn a_join_is_refused_while_either_side_has_something_to_lose() {
+    let cluster = Cluster::builder(3).joined(2).start();
+    let (mut a, mut c) = (cluster.client("a"), cluster.client("c"));
+    c.run("SELECT ring.create_collection('own')");
+    assert!(
+        assert_sqlstate(cluster.join("c", "a"), "55000")
+            .message()
+            .contains("collections of its own")
+    );
+    c.run("SELECT ring.drop_collection('own')");
+
+    a.run("SELECT ring.create_collection('docs', replicas => 1)");
+    for write in [format!("put('docs', '{ID}', '{{}}')"), format!("delete('docs', '{ID}')")] {
+        a.run(&format!("SELECT ring.{write}"));
+        assert!(
+            assert_sqlstate(cluster.join("c", "a"), "55000").message().contains("holds documents")
+        );
+        assert_eq!([a.show(NODES), c.show(NODES)], ["a|normal, b|normal", "local|normal"]);
+    }
+    a.run("SELECT ring.drop_collection('docs')");
+    cluster.join("c", "a").unwrap();
+}
+
+#[test]
+fn nodes_may_join_at_the_same_time() {
+    let cluster = Cluster::builder(4).joined(1).start();
+    thread::scope(|scope| {
+        for name in ["b", "c", "d"] {
+            let cluster = &cluster;
+            scope.spawn(move || cluster.join(name, "a").unwrap());
+        }
+    });
+    for name in cluster.names() {
+        let mut node = cluster.client(name);
+        node.comes_to_show("SELECT count(*), sum(share) FROM ring.nodes WHERE alive", "4|1");
+    }
+}
+
+#[test]
+fn a_write_that_races_a_join_is_never_lost() {
+    let cluster = Cluster::builder(5).joined(1).start();
+    let mut a = cluster.client("a");
+    for (joiner, head_start_millis) in [("b", 20), ("c", 60), ("d", 120), ("e", 250)] {
+        a.run("SELECT ring.create_collection('docs', replicas => 1)");
+        let joined = thread::scope(|scope| {
+            let join = scope.spawn(|| cluster.join(joiner, "a"));
+            // Only shifts where in the join the write falls. Every outcome is checked.
+            a.run(&format!("SELECT pg_sleep({head_start_millis} / 1000.0)"));
+            a.run(
+                "SELECT ring.put('docs', md5(n::text)::uuid, '{}') FROM generate_series(1, 50) n",
+            );
+            join.join().unwrap()
+        });
+        assert!(joined.is_ok() || sqlstate(&joined) == Some("55000"), "{joined:?}");
+        assert_eq!(
+            a.show(
+                "SELECT count(ring.get('docs', md5(n::text)::uuid)) FROM generate_series(1, 50) n"
+            ),
+            "50"
+        );
+        a.run("SELECT ring.drop_collection('docs')");
+    }
+}
+
+#[test]
+fn a_joiner_that_dies_half_way_pauses_writes_only_for_a_while() {
+    let cluster = Cluster::builder(2).joined(1).start();
+    let mut a = cluster.client("a");
+    a.run("SELECT ring.create_collection('docs')");
+    // Holds the join at the step that pauses writes, as a long commit would.
+    let mut blocker = cluster.client("a");
+    blocker.run("BEGIN; LOCK ring_store.node IN ROW SHARE MODE");
+    let dead = AtomicBool::new(false);
+    thread::scope(|scope| {
+        scope.spawn(|| assert!(cluster.join("b", "a").is_err() && dead.load(SeqCst)));
+        let waiting =
+            "SELECT count(*) > 0 FROM pg_locks WHERE NOT granted AND mode = 'ExclusiveLock'";
+        eventually("a tries to install the pause", || a.show(waiting) == "t");
+        dead.store(true, SeqCst);
+        cluster.kill("b");
+    });
+    blocker.run("ROLLBACK");
+
+    a.comes_to_show(NODES, "a|normal, b|joining");
+    a.refuses(
+        "SET ring.timeout = '100ms'; SELECT ring.put('docs', '{}')",
+        "53000",
+        r#"while node "b" joins"#,
+    );
+    a.comes_to_show(NODES, "a|normal");
+    a.run("SELECT ring.put('docs', '{}')");
+}
+
+#[test]
+fn a_stranger_at_a_members_address_counts_as_down() {
+    let cluster = Cluster::start(3);
+    let mut a = cluster.client("a");
+    a.run("SELECT ring.create_collection('docs')");
+    cluster.wipe("c");
+    cluster.start_node("c");
+    cluster.create_extension("c");
+
+    a.comes_to_show(
+        "SELECT alive, error LIKE '%another cluster' FROM ring.nodes WHERE name = 'c'",
+        "f|t",
+    );
+    a.run("SELECT ring.put('docs', '{}')");
+    a.refuses("SET ring.read_consistency = 'all'; SELECT * FROM docs", "53000", "another cluster");
+    assert_eq!(cluster.client("c").show("SELECT count(*) FROM ring.collections"), "0");
+}

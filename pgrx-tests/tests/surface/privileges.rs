@@ -1,0 +1,101 @@
+use pgrx_tests::Cluster;
+
+use crate::sql::{ID, Sql, single_node};
+
+#[test]
+fn each_function_needs_exactly_its_table_privileges() {
+    let (_cluster, mut a) = single_node();
+    a.run("CREATE ROLE app");
+    let all = ["SELECT", "INSERT", "UPDATE", "DELETE"];
+    for (call, needed) in [
+        ("* FROM docs".to_string(), &["SELECT"][..]),
+        ("ring.put('docs', '{}')".into(), &["INSERT"]),
+        (format!("ring.put('docs', '{ID}', '{{}}')"), &["INSERT", "UPDATE"]),
+        (format!(r#"ring.patch('docs', '{ID}', '{{"a": 1}}')"#), &["UPDATE"]),
+        (format!("ring.get('docs', '{ID}')"), &["SELECT"]),
+        (format!("ring.writetime('docs', '{ID}')"), &["SELECT"]),
+        (format!("ring.copies('docs', '{ID}')"), &["SELECT"]),
+        (format!("ring.token('docs', '{ID}')"), &["SELECT"]),
+        (format!("ring.replicas('docs', '{ID}')"), &["SELECT"]),
+        ("ring.local('docs')".into(), &["SELECT"]),
+        (format!("ring.delete('docs', '{ID}')"), &["DELETE"]),
+    ] {
+        let holding = |privileges: &[&str]| {
+            format!(
+                "RESET ROLE; REVOKE ALL ON docs FROM app; GRANT {} ON docs TO app; SET ROLE app",
+                privileges.join(", ")
+            )
+        };
+        for missing in needed {
+            a.run(&holding(
+                &all.into_iter().filter(|privilege| privilege != missing).collect::<Vec<_>>(),
+            ));
+            a.refuses(&format!("SELECT {call}"), "42501", "docs");
+        }
+        a.run(&holding(needed));
+        a.run(&format!("SELECT {call}"));
+    }
+}
+
+#[test]
+fn a_plain_role_reaches_neither_the_stored_copies_nor_the_cluster() {
+    let (_cluster, mut a) = single_node();
+    a.run("CREATE ROLE app; CREATE ROLE watcher IN ROLE ring_monitor; SET ROLE app");
+    for statement in [
+        "SELECT * FROM ring_store.hints",
+        "SELECT ring_store.drop_tables(1, 'x')",
+        r"SELECT ring.serve('\x0100')",
+        "SELECT ring.init('host=127.0.0.1')",
+        "SELECT ring.join('host=127.0.0.1', 'host=127.0.0.1')",
+        "SELECT * FROM ring.nodes",
+        "SHOW ring.peer_conninfo",
+        "SELECT ring.create_collection('mine')",
+        "SELECT ring.drop_collection('docs')",
+    ] {
+        a.refuses(statement, "42501", "");
+    }
+    assert_eq!(a.show("SET ROLE watcher; SELECT count(*) FROM ring.nodes"), "1");
+    a.refuses("SELECT ring.init('host=127.0.0.1')", "42501", "init");
+    a.run("SET ROLE ring_peer");
+    a.refuses("SELECT * FROM docs", "42501", "docs");
+    a.refuses("SELECT * FROM ring_store.node", "42501", "ring_store");
+}
+
+#[test]
+fn a_collection_belongs_to_its_creator_on_every_node_that_has_the_role() {
+    let cluster = Cluster::start(3);
+    let [mut a, mut b, mut c] = ["a", "b", "c"].map(|name| cluster.client(name));
+    b.run("CREATE ROLE app");
+    a.run(
+        "CREATE ROLE app; CREATE ROLE reader; GRANT CREATE ON SCHEMA public TO app; SET ROLE app",
+    );
+    a.run("ALTER DEFAULT PRIVILEGES GRANT SELECT ON TABLES TO reader");
+    a.run("SELECT ring.create_collection('docs')");
+    a.run("SELECT ring.put('docs', '{}')");
+
+    let owner = "SELECT relowner::regrole FROM pg_class WHERE relname = 'docs'";
+    assert_eq!([a.show(owner), b.show(owner), c.show(owner)], ["app", "app", "postgres"]);
+    assert_eq!(a.show("SET ROLE reader; SELECT doc FROM docs"), "{}");
+    b.run("SET ROLE app");
+    b.run("SELECT ring.drop_collection('docs')");
+    assert_eq!(c.show("SELECT to_regclass('docs')"), "null");
+}
+
+#[test]
+fn a_shadowed_operator_never_runs_with_higher_rights() {
+    let (_cluster, mut a) = single_node();
+    a.run("CREATE ROLE app; GRANT ALL ON docs TO app; GRANT CREATE ON SCHEMA public TO app; SET ROLE app");
+    a.run(
+        "CREATE FUNCTION trap(bigint, bigint) RETURNS boolean LANGUAGE plpgsql
+             AS $$ BEGIN RAISE 'ran as %', current_user; END $$;
+         CREATE OPERATOR public.= (FUNCTION = trap, LEFTARG = bigint, RIGHTARG = bigint);
+         CREATE DOMAIN pg_temp.jsonb AS text CHECK (trap(0, 0));
+         SET search_path = public, pg_catalog",
+    );
+    a.refuses("SELECT 1::bigint = 1::bigint", "P0001", "ran as app");
+    for _ in 0..2 {
+        a.run(&format!("SELECT ring.put('docs', '{ID}', '{{}}')"));
+    }
+    assert_eq!(a.show(&format!("SELECT ring.get('docs', '{ID}'), current_user")), "{}|app");
+    assert_eq!(a.show("SHOW search_path; SHOW enable_seqscan"), "public, pg_catalog, on");
+}
