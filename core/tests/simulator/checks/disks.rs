@@ -1,0 +1,114 @@
+//! What must be on the disks at certain moments. These look without reading, so repair nothing.
+
+use ring_core::state::Cluster;
+use ring_core::version::NodeId;
+
+use crate::history::{DocumentId, Fate, Promise, Tick, Write, all_fields, describe};
+use crate::world::World;
+
+/// At its acknowledgement, a write is on as many replicas as each of its statements asked for. A
+/// patch counts only together with its document.
+pub fn acknowledged(world: &World, cluster: &Cluster, id: DocumentId, write: &Write) {
+    let replicas = replicas(cluster, id);
+    if replicas.is_empty() {
+        return;
+    }
+    let has_base = |node| {
+        let disk = world.disk_of(node)?;
+        let base = disk.copies.get(&id)?.versions.base_version();
+        Some(base >= write.intent.base)
+    };
+    let is_holder =
+        |&&node: &&NodeId| holds(world, node, id, write) && has_base(node) != Some(false);
+    let holders = replicas.iter().filter(is_holder).count();
+    if write.intent.statements.iter().any(|(level, _)| holders < level.needed(replicas.len())) {
+        let what = format!("{write:?} is on {holders} of {} replicas", replicas.len());
+        world.broke(Promise::Durability, Some(id), what);
+    }
+}
+
+/// Once `await_sync` says yes, every replica has what was acknowledged before it began.
+pub fn synced(world: &World, cluster: &Cluster, began: Tick) {
+    if let Some((id, what)) = missing_write(world, cluster, began) {
+        world.broke(Promise::SyncMeansDelivered, Some(id), what);
+    }
+}
+
+/// In the end, every replica has every acknowledged write, or one that replaces it.
+pub fn survived(world: &World) {
+    let Some(member) = world.members().next() else { return };
+    if let Some((id, what)) = missing_write(world, &member.cluster(), Tick::MAX) {
+        world.broke(Promise::Durability, Some(id), what);
+    }
+}
+
+/// Something that still sets the members apart, or that one of them has yet to finish.
+pub fn divergence(world: &World) -> Option<(Option<DocumentId>, String)> {
+    let cluster = world.members().next()?.cluster();
+    let unsettled = |what: &str| Some((None, format!("{what}, at {}", describe(&cluster))));
+    if world.members().any(|node| node.cluster().state != cluster.state) {
+        return unsettled("the members' states differ");
+    }
+    if world.members().count() != cluster.members.len() {
+        return unsettled("a member is not any node");
+    }
+    if cluster.joining.is_some() {
+        return unsettled("a join never ends");
+    }
+    for node in world.members() {
+        let disk = node.disk.borrow();
+        if disk.backlog().is_some() || disk.acceptor.accepted().is_some() {
+            return unsettled(&format!("{} has a backlog or an open vote", node.name));
+        }
+        for (&id, copy) in &disk.copies {
+            let replicas = replicas(&cluster, id);
+            if !replicas.contains(&disk.cluster.me) {
+                return Some((Some(id), format!("{} holds a copy that is not its own", node.name)));
+            }
+            let versions_on = |other| Some(world.disk_of(other)?.copies.get(&id)?.versions.clone());
+            let differs = |&other: &NodeId| versions_on(other).as_ref() != Some(&copy.versions);
+            if let Some(other) = replicas.into_iter().find(differs) {
+                let (name, other) = (&node.name, cluster.name_of(other));
+                return Some((Some(id), format!("{name} has {copy:?}, and {other} does not")));
+            }
+        }
+    }
+    None
+}
+
+/// None for a collection that was dropped.
+fn replicas(cluster: &Cluster, (collection, key): DocumentId) -> Vec<NodeId> {
+    cluster.placement(collection).map_or(Vec::new(), |placement| placement.replicas(&key).into())
+}
+
+fn missing_write(world: &World, cluster: &Cluster, before: Tick) -> Option<(DocumentId, String)> {
+    let is_due = |write: &&Write| matches!(write.fate, Fate::Acknowledged(tick) if tick < before);
+    for (&id, document) in &world.history.borrow().documents {
+        for node in replicas(cluster, id) {
+            let mut due = document.writes.iter().filter(is_due);
+            if let Some(write) = due.find(|write| !holds(world, node, id, write)) {
+                return Some((id, format!("{} lacks {write:?}", cluster.name_of(node))));
+            }
+        }
+    }
+    None
+}
+
+/// Whether a node has the write, has later ones in its place, or has since dropped the collection.
+fn holds(world: &World, node: NodeId, id: DocumentId, write: &Write) -> bool {
+    let Some(disk) = world.disk_of(node) else { return false };
+    let has_field = |field| {
+        disk.copies.get(&id).and_then(|copy| copy.versions.of_field(field)) >= Some(write.version)
+    };
+    let was_dropped = || {
+        let knew = |earlier: &Cluster| {
+            earlier.id == disk.cluster.id
+                && earlier.epoch < disk.cluster.epoch
+                && earlier.collection(id.0).is_ok()
+        };
+        disk.cluster.collection(id.0).is_err()
+            && world.history.borrow().installed.iter().any(|(_, earlier)| knew(earlier))
+    };
+    all_fields().filter(|field| write.intent.effect.decides(field).is_some()).all(has_field)
+        || was_dropped()
+}

@@ -1,0 +1,147 @@
+//! Every copy and every read must be explained by the writes, without the core's merge.
+//!
+//! An absent field or document can have several explanations. A read is taken to have seen the
+//! oldest that is allowed, which asks the least of later reads, so no alarm is false.
+
+use std::collections::BTreeMap;
+
+use ring_core::merge::{Base, Document};
+use ring_core::quorum::Level;
+use ring_core::version::Version;
+
+use crate::history::{
+    BASE_FIELD, DocumentHistory, Effect, Fate, Fields, History, Promise, Read, Tick, Violation,
+    Write, all_fields, to_fields,
+};
+
+/// For each field, the version of the write that decides it.
+type View = BTreeMap<&'static str, Version>;
+
+pub fn check(history: &History) -> Vec<Violation> {
+    let mut violations = Vec::new();
+    let mut versions = BTreeMap::new();
+    for (&id, document) in &history.documents {
+        let mut broke = |promise, tick, what| {
+            violations.push(Violation { promise, document: Some(id), tick, what });
+        };
+        for write in document.writes.iter().filter(|write| write.fate != Fate::Refused) {
+            if let Some(other) = versions.insert(write.version, write) {
+                broke(
+                    Promise::UniqueVersions,
+                    write.commit_began,
+                    format!("{write:?} and {other:?}"),
+                );
+            }
+        }
+        for (tick, copy) in &document.stored {
+            if content_of(copy, &document.writes) != Some(to_fields(&copy.content)) {
+                broke(Promise::Atomicity, *tick, format!("nobody committed {copy:?}"));
+            }
+        }
+        check_order(document, &mut broke);
+    }
+    violations
+}
+
+/// What a copy with these versions must hold, if all of them belong to writes that may exist.
+fn content_of(copy: &Document, writes: &[Write]) -> Option<Fields> {
+    let effect = |version| {
+        let write = writes.iter().find(|w| w.version == version && w.fate != Fate::Refused);
+        write.map(|write| &write.intent.effect)
+    };
+    let mut content = match copy.versions.base {
+        None => Fields::new(),
+        Some(base) => match (base, effect(base.version())?) {
+            (Base::Put(_), Effect::Put(fields)) => fields.clone(),
+            (Base::Delete(_), Effect::Delete) => Fields::new(),
+            _ => return None,
+        },
+    };
+    for (name, write) in &copy.versions.fields {
+        match effect(write.version())?.decides(name)? {
+            Some(value) => content.insert(name.clone(), value),
+            None => content.remove(name),
+        };
+    }
+    Some(content)
+}
+
+fn check_order(document: &DocumentHistory, broke: &mut impl FnMut(Promise, Tick, String)) {
+    // What a quorum has vouched for, and since when.
+    let mut settled: Vec<(Tick, View)> = Vec::new();
+    for write in &document.writes {
+        if let Fate::Acknowledged(tick) = write.fate
+            && write.intent.statements.iter().any(|&(level, _)| is_majority(level))
+        {
+            let decided = all_fields().filter(|field| write.intent.effect.decides(field).is_some());
+            settled.push((tick, decided.map(|field| (field, write.version)).collect()));
+        }
+    }
+
+    for read in &document.reads {
+        let floor = if is_majority(read.level) { as_of(&settled, read.began) } else { View::new() };
+        match explain(read, &floor, &document.writes) {
+            Ok(view) if is_majority(read.level) => settled.push((read.ended, view)),
+            Ok(_) => {}
+            Err(promise) => broke(promise, read.ended, format!("{read:?} after {}", show(&floor))),
+        }
+    }
+
+    for write in document.writes.iter().filter(|write| write.fate != Fate::Refused) {
+        let at_quorum = write.intent.statements.iter().filter(|&&(level, _)| is_majority(level));
+        let Some(began) = at_quorum.map(|&(_, began)| began).max() else { continue };
+        let floor = as_of(&settled, began);
+        if floor.values().any(|&earlier| earlier >= write.version) {
+            let what = format!("{write:?} is not above {}", show(&floor));
+            broke(Promise::LaterWriteWins, write.commit_began, what);
+        }
+    }
+}
+
+fn is_majority(level: Level) -> bool {
+    matches!(level, Level::Quorum | Level::All)
+}
+
+fn as_of(settled: &[(Tick, View)], tick: Tick) -> View {
+    let mut latest = View::new();
+    for (&field, &version) in settled.iter().filter(|(at, _)| *at < tick).flat_map(|(_, view)| view)
+    {
+        latest.entry(field).and_modify(|known| *known = version.max(*known)).or_insert(version);
+    }
+    latest
+}
+
+/// The oldest view, not below `floor`, that gives what the read found.
+fn explain(read: &Read, floor: &View, writes: &[Write]) -> Result<View, Promise> {
+    let possible = writes.iter().filter(|w| w.fate != Fate::Refused && w.commit_began < read.ended);
+    let leaving = |field: &'static str, value: Option<u64>| {
+        possible.clone().filter(move |write| write.intent.effect.decides(field) == Some(value))
+    };
+    let Some(found) = &read.found else {
+        let Some(&least) = floor.get(BASE_FIELD) else { return Ok(View::new()) };
+        let deletes = leaving(BASE_FIELD, None).map(|delete| delete.version);
+        let version = deletes.filter(|&version| version >= least).min();
+        return Ok(View::from([(BASE_FIELD, version.ok_or(Promise::Completeness)?)]));
+    };
+
+    let put = found.get(BASE_FIELD).and_then(|&value| leaving(BASE_FIELD, Some(value)).next());
+    let base = put.ok_or(Promise::Atomicity)?.version;
+    let applies = |write: &&Write| match write.intent.effect {
+        Effect::Patch(_) => write.version > base,
+        _ => write.version == base,
+    };
+    let mut view = View::new();
+    for field in all_fields().filter(|&field| !read.hidden.contains(field)) {
+        let origins = leaving(field, found.get(field).copied()).filter(applies);
+        let versions: Vec<_> = origins.map(|write| write.version).collect();
+        let broken = if versions.is_empty() { Promise::Atomicity } else { Promise::FreshReads };
+        let fresh = versions.into_iter().filter(|version| Some(version) >= floor.get(field));
+        view.insert(field, fresh.min().ok_or(broken)?);
+    }
+    Ok(view)
+}
+
+fn show(view: &View) -> String {
+    let fields = view.iter().map(|(field, version)| format!("{field} at {}", version.user.time));
+    fields.collect::<Vec<_>>().join(", ")
+}

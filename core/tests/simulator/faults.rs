@@ -1,0 +1,100 @@
+//! Partitions, crashes and bad clocks.
+
+use std::rc::Rc;
+
+use crate::history::Feat;
+use crate::plan::Sabotage;
+use crate::server::Server;
+use crate::world::{WallClock, World};
+
+pub const LONGEST_OUTAGE_MILLIS: u64 = 8000;
+const SECOND_MICROS: i64 = 1_000_000;
+const YEAR_SECS: i64 = 365 * 86_400;
+
+pub fn start(world: &Rc<World>) {
+    if !world.faults_are_on.replace(true) {
+        if world.plan.bad_clocks {
+            (0..world.nodes.len()).for_each(|node| upset_clock(world, node));
+        }
+        world.executor.spawn(None, strike(world.clone()));
+    }
+}
+
+/// Crashed nodes come back by themselves. Clocks stay wrong, since converging must not need them.
+pub fn stop(world: &World) {
+    world.faults_are_on.set(false);
+    world.cuts.take();
+}
+
+async fn strike(world: Rc<World>) {
+    while world.faults_are_on.get() {
+        let node = world.dice.below(world.nodes.len());
+        match world.dice.below(4) {
+            0 if world.plan.partitions => partition(&world, node),
+            1 if !world.cuts.take().is_empty() => world.note(node, None, "and all others heal"),
+            2 if world.plan.crashes => crash(&world, node),
+            3 if world.plan.bad_clocks => upset_clock(&world, node),
+            _ => {}
+        }
+        world.executor.sleep(world.dice.millis(0..1000)).await;
+    }
+}
+
+/// Leaves some node behind just as a new state spreads.
+pub fn partition_point(world: &World) {
+    if world.fault(world.plan.install_partitions) {
+        partition(world, world.dice.below(world.nodes.len()));
+    }
+}
+
+fn partition(world: &World, node: usize) {
+    let (deaf, mute) = world.dice.pick(&[(true, true), (true, false), (false, true)]);
+    let from_all = world.dice.chance(0.5);
+    for other in world.nodes.iter().filter(|other| other.index != node) {
+        if from_all || world.dice.chance(0.5) {
+            let cuts = [deaf.then_some((other.index, node)), mute.then_some((node, other.index))];
+            world.cuts.borrow_mut().extend(cuts.into_iter().flatten());
+        }
+    }
+    world.note(node, None, format!("is cut off: the cuts are {:?}", world.cuts.borrow()));
+}
+
+fn upset_clock(world: &World, node: usize) {
+    let clock = if world.dice.chance(0.3) {
+        // Sharing a frozen time is what makes the stamps of two nodes tie.
+        WallClock::Frozen(world.wall_time(world.dice.below(world.nodes.len())))
+    } else {
+        let secs = world.dice.pick(&[0, 0, 1, -1, 5, -5, 25, -25, 50, YEAR_SECS, -YEAR_SECS]);
+        WallClock::Running { ahead_micros: secs * SECOND_MICROS }
+    };
+    world.nodes[node].wall_clock.set(clock);
+    world.note(node, None, format!("has the clock {clock:?}"));
+}
+
+/// For the moments around a commit, which a crash at a random time would seldom hit.
+pub async fn crash_point(server: &Server) {
+    if server.world.fault(server.world.plan.commit_crashes) {
+        crash(&server.world, server.index);
+        std::future::pending().await
+    }
+}
+
+fn crash(world: &Rc<World>, index: usize) {
+    let node = &world.nodes[index];
+    if node.server.take().is_none() {
+        return;
+    }
+    world.note(index, None, "crashes");
+    world.history().count(Feat::Crash);
+    world.executor.kill(|owner| owner == Some(index));
+    if world.is_sabotaged(Sabotage::CrashLosesCopies) {
+        node.disk.borrow_mut().copies.clear();
+    }
+    let outage = world.dice.millis(0..world.dice.pick(&[20, 300, 1000, LONGEST_OUTAGE_MILLIS]));
+    let restarting = world.clone();
+    world.executor.spawn(None, async move {
+        restarting.executor.sleep(outage).await;
+        restarting.note(index, None, "starts");
+        Server::start(&restarting, index);
+    });
+}

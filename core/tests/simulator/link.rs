@@ -1,0 +1,218 @@
+//! A server's link: the real lanes and the real gossip, over simulated connections.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::iter;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use ring_core::codec::{self, PROTOCOL};
+use ring_core::gossip::{self, Gossip, PeerStatus};
+use ring_core::host::{Destination, Host, Instant, Ticket};
+use ring_core::link::lane::{Finished, Item, Lane, LaneKind};
+use ring_core::message::{Envelope, Failure, Outcome, Reply, Request};
+use ring_core::outbox::Receipt;
+use ring_core::state::{Address, Cluster};
+use ring_core::version::NodeId;
+
+use crate::executor::Signal;
+use crate::history::Feat;
+use crate::network::{self, Connection};
+use crate::plan::TIMEOUT;
+use crate::server::{Backend, Server};
+
+const PHI_THRESHOLD: f64 = 8.0;
+
+type Owner = (Ticket, Option<Receipt>);
+
+struct Queue {
+    lane: RefCell<Lane<Owner>>,
+    pushed: Signal,
+}
+
+pub struct Link {
+    pub gossip: RefCell<Gossip>,
+    queues: RefCell<BTreeMap<(Destination, LaneKind), Rc<Queue>>>,
+    /// Why the last attempt to get an answer from an address failed, if it did.
+    troubles: RefCell<BTreeMap<Address, Failure>>,
+    receipts: RefCell<Vec<Receipt>>,
+    /// Each ticket that is awaited, and its outcome once there is one.
+    outcomes: RefCell<BTreeMap<Ticket, Option<Outcome>>>,
+    answered: Signal,
+}
+
+impl Link {
+    pub fn new(cluster: &Cluster, now: Instant) -> Link {
+        let gossip = RefCell::new(Gossip::new(cluster.me, "simulated", PHI_THRESHOLD, now));
+        let (queues, troubles, receipts, outcomes, answered) = Default::default();
+        let link = Link { gossip, queues, troubles, receipts, outcomes, answered };
+        link.follow(cluster, now);
+        link
+    }
+
+    pub fn follow(&self, cluster: &Cluster, now: Instant) {
+        self.gossip.borrow_mut().set_members(cluster.me, cluster.epoch, &cluster.member_ids(), now);
+    }
+
+    pub fn peers(&self, cluster: &Cluster, now: Instant) -> Vec<PeerStatus> {
+        self.gossip.borrow().statuses(now, |node| self.trouble(cluster, node))
+    }
+
+    pub async fn receive(&self, tickets: &[Ticket]) -> (Ticket, Outcome) {
+        let take = |&ticket| Some((ticket, self.outcomes.borrow_mut().get_mut(&ticket)?.take()?));
+        let (ticket, outcome) = self.answered.until(|| tickets.iter().find_map(take)).await;
+        self.forget(ticket);
+        (ticket, outcome)
+    }
+
+    pub fn forget(&self, ticket: Ticket) {
+        self.outcomes.borrow_mut().remove(&ticket);
+    }
+
+    fn trouble(&self, cluster: &Cluster, node: NodeId) -> Option<Failure> {
+        self.troubles.borrow().get(cluster.member(node)?.address.as_ref()?).cloned()
+    }
+
+    fn finish(&self, finished: impl IntoIterator<Item = Finished<Owner>>) {
+        for ((ticket, receipt), outcome) in finished {
+            let outcome: Outcome = codec::decode(&outcome).expect("an outcome decodes");
+            if matches!(outcome, Ok(Reply::Done)) {
+                self.receipts.borrow_mut().extend(receipt);
+            }
+            if let Some(awaited) = self.outcomes.borrow_mut().get_mut(&ticket) {
+                *awaited = Some(outcome);
+                self.answered.notify();
+            }
+        }
+    }
+}
+
+pub fn send(
+    server: &Rc<Server>,
+    to: Destination,
+    envelope: Envelope,
+    receipt: Option<Receipt>,
+) -> Ticket {
+    let Server { world, link, .. } = &**server;
+    let ticket = Ticket(world.executor.serial());
+    let encoded = codec::encode(&envelope);
+    let kind = LaneKind::of(&envelope.request, encoded.len());
+    if to == Destination::Local && kind == LaneKind::Gossip {
+        link.outcomes.borrow_mut().insert(ticket, Some(answer(server, envelope)));
+        return ticket;
+    }
+    link.outcomes.borrow_mut().insert(ticket, None);
+    let mut queues = link.queues.borrow_mut();
+    let queue = queues.entry((to.clone(), kind)).or_insert_with(|| {
+        let queue = Rc::new(Queue { lane: Lane::new(kind).into(), pushed: Signal::default() });
+        let driven = queue.clone();
+        server.spawn(async move |host| drive(&host.server, &driven, &to).await);
+        queue
+    });
+    let deadline = world.executor.now() + TIMEOUT;
+    let item = Item { owner: (ticket, receipt), envelope: encoded, deadline };
+    link.finish(queue.lane.borrow_mut().push(item).err());
+    queue.pushed.notify();
+    ticket
+}
+
+/// What the link knows without opening a table.
+fn answer(server: &Server, envelope: Envelope) -> Outcome {
+    let Server { world, link, index, .. } = server;
+    let (cluster, now) = (server.node().cluster(), world.executor.now());
+    match envelope.request {
+        Request::Peers => Ok(Reply::Peers(link.peers(&cluster, now))),
+        Request::Receipts => Ok(Reply::Receipts(link.receipts.take())),
+        Request::Gossip(rumours) if (envelope.cluster, envelope.to) == (cluster.id, cluster.me) => {
+            let mut gossip = link.gossip.borrow_mut();
+            gossip.hear(rumours, now);
+            Ok(Reply::Gossip(gossip.rumours(world.wall_time(*index))))
+        }
+        _ => Err(Failure::Stranger),
+    }
+}
+
+/// Moves one lane's batches, for as long as the server runs.
+async fn drive(server: &Rc<Server>, queue: &Queue, to: &Destination) {
+    let Server { world, link, .. } = &**server;
+    let now = || world.executor.now();
+    let mut connection = None;
+    loop {
+        queue.pushed.until(|| queue.lane.borrow().has_waiting().then_some(())).await;
+        if let Destination::Peer(address) = to
+            && connection.is_none()
+        {
+            connection = network::connect(server, address).await;
+            if connection.is_none() {
+                link.troubles.borrow_mut().insert(address.clone(), Failure::timed_out());
+                link.finish(queue.lane.borrow_mut().fail_waiting("could not connect"));
+            }
+        }
+        link.finish(queue.lane.borrow_mut().expire(now()));
+        let batches: Vec<_> = iter::from_fn(|| queue.lane.borrow_mut().next_batch(now())).collect();
+        for batch in batches {
+            let until = queue.lane.borrow().awaited_until().expect("a batch is in flight");
+            let Some(result) = exchange(server, connection.as_ref(), batch, until).await else {
+                link.finish(queue.lane.borrow_mut().fail_in_flight("the connection was lost"));
+                connection = None;
+                break;
+            };
+            link.finish(queue.lane.borrow_mut().complete(result, now()));
+        }
+    }
+}
+
+/// The result of a batch, or none if its connection is lost. The keeper needs no connection.
+async fn exchange(
+    server: &Server,
+    connection: Option<&Connection>,
+    batch: Bytes,
+    until: Instant,
+) -> Option<Result<Bytes, Failure>> {
+    let Server { world, link, .. } = server;
+    if PROTOCOL.decode::<Vec<&[u8]>>(&batch).is_ok_and(|items| items.len() > 1) {
+        world.history().count(Feat::SharedBatch);
+    }
+    let Some(connection) = connection else {
+        world.executor.sleep(world.dice.millis(0..1)).await;
+        return Some(server.serve_self(&batch).await);
+    };
+    let result = world.executor.before(until, connection.exchange(batch)).await.flatten();
+    let mut troubles = link.troubles.borrow_mut();
+    match result {
+        Some(_) => troubles.remove(connection.address()),
+        None => troubles.insert(connection.address().clone(), Failure::timed_out()),
+    };
+    result
+}
+
+pub async fn gossip(host: Backend) {
+    let server = &host.server;
+    loop {
+        let cluster = host.cluster();
+        let is_troubled = |node| server.link.trouble(&cluster, node).is_some();
+        let peers =
+            server.link.gossip.borrow_mut().round(host.now(), is_troubled, || host.random());
+        for peer in peers {
+            server.spawn(async move |host| swap_rumours(&host, peer).await);
+        }
+        host.sleep(gossip::INTERVAL).await;
+    }
+}
+
+async fn swap_rumours(host: &Backend, peer: NodeId) {
+    let Server { world, link, index, .. } = &*host.server;
+    let (cluster, asked) = (host.cluster(), host.now());
+    let rumours = link.gossip.borrow().rumours(world.wall_time(*index));
+    let envelope = Envelope::new(&cluster, peer, Request::Gossip(rumours));
+    let to = Destination::of(&cluster, peer);
+    match (host.call(to.clone(), envelope, TIMEOUT).await, to) {
+        (Ok(Reply::Gossip(rumours)), _) => {
+            link.gossip.borrow_mut().hear_answer(rumours, asked, host.now());
+        }
+        (Err(failure), Destination::Peer(address)) => {
+            link.troubles.borrow_mut().insert(address, failure);
+        }
+        _ => {}
+    }
+}

@@ -1,0 +1,94 @@
+//! Connections that lose, delay and repeat what they carry.
+
+use std::rc::{Rc, Weak};
+
+use bytes::Bytes;
+use ring_core::link::lane::batch_reply;
+use ring_core::message::{Failure, Outcome};
+use ring_core::state::Address;
+
+use crate::history::Feat;
+use crate::plan::TIMEOUT;
+use crate::server::Server;
+use crate::world::World;
+
+#[derive(Clone)]
+pub struct Connection {
+    world: Rc<World>,
+    from: usize,
+    to: usize,
+    /// A connection does not survive a restart of its far end.
+    server: Weak<Server>,
+}
+
+pub async fn connect(from: &Server, address: &Address) -> Option<Connection> {
+    let world = &from.world;
+    let node = world.nodes.iter().find(|node| node.address == *address)?;
+    let handshake = async {
+        travel(world, from.index, node.index).await?;
+        let server = Rc::downgrade(node.server.borrow().as_ref()?);
+        travel(world, node.index, from.index).await?;
+        Some(Connection { world: world.clone(), from: from.index, to: node.index, server })
+    };
+    world.executor.before(world.executor.now() + TIMEOUT / 2, handshake).await?
+}
+
+impl Connection {
+    pub fn address(&self) -> &Address {
+        &self.world.nodes[self.to].address
+    }
+
+    /// None if the connection breaks. The batch travels on when its sender gives up or crashes.
+    pub async fn exchange(&self, batch: Bytes) -> Option<Result<Bytes, Failure>> {
+        self.world.executor.spawn(None, self.clone().round_trip(batch)).join().await?
+    }
+
+    async fn round_trip(self, batch: Bytes) -> Option<Result<Bytes, Failure>> {
+        let world = &self.world;
+        travel(world, self.from, self.to).await?;
+        let result = self.serve(batch.clone()).await?;
+        // A refusal promises that nothing was done, and TCP keeps that promise. So only what was
+        // carried out can come again.
+        if result.as_ref().is_ok_and(|outcomes| outcomes.iter().all(Result::is_ok))
+            && world.fault(world.plan.message_faults)
+        {
+            world.executor.spawn(None, self.clone().repeat(batch));
+        }
+        travel(world, self.to, self.from).await?;
+        Some(result.map(|outcomes| batch_reply(&outcomes)))
+    }
+
+    async fn repeat(self, batch: Bytes) {
+        let world = &self.world;
+        world.executor.sleep(world.dice.millis(0..world.plan.latest_message_millis)).await;
+        world.history().count(Feat::RepeatedMessage);
+        world.session(self.to, async |backend| backend.serve_peer(batch).await).await;
+    }
+
+    async fn serve(&self, batch: Bytes) -> Option<Result<Vec<Outcome>, Failure>> {
+        let running = self.world.nodes[self.to].server.borrow().as_ref().map(Rc::downgrade)?;
+        if !running.ptr_eq(&self.server) {
+            return None;
+        }
+        self.world.session(self.to, async |backend| backend.serve_peer(batch).await).await
+    }
+}
+
+/// Ends when a message arrives, or with none when its sender can tell that it will not.
+async fn travel(world: &World, from: usize, to: usize) -> Option<()> {
+    let is_late = world.fault(world.plan.message_faults);
+    let longest_millis = if is_late { world.plan.latest_message_millis } else { 4 };
+    world.executor.sleep(world.dice.millis(0..longest_millis)).await;
+    if world.cuts.borrow().contains(&(from, to)) || world.fault(world.plan.message_faults) {
+        world.history().count(Feat::LostMessage);
+        // Some losses reset the connection, and others leave it silent.
+        if world.dice.chance(0.5) {
+            world.executor.sleep(TIMEOUT).await;
+        }
+        return None;
+    }
+    if is_late {
+        world.history().count(Feat::LateMessage);
+    }
+    Some(())
+}

@@ -1,0 +1,84 @@
+//! What kind of run a seed gives. Faults come in different mixes, since some bugs need one kind
+//! of fault to be frequent and the others to stay out of the way.
+
+use std::time::Duration;
+
+use ring_core::quorum::Level;
+
+use crate::dice::Dice;
+
+/// How long one wait on other nodes lasts.
+pub const TIMEOUT: Duration = Duration::from_secs(1);
+pub const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(3);
+/// Past the timeout, yet early enough for the repair that follows a commit in doubt.
+const LATE_MILLIS: u64 = 1500;
+/// Late enough to land behind that repair.
+const VERY_LATE_MILLIS: u64 = 10_000;
+
+/// A defect in the simulated surroundings, to show that the checks can fail.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Sabotage {
+    CrashLosesCopies,
+    VotesAreNotSaved,
+    NoHintsAndNoRepair,
+    QuorumMeansOne,
+    RollbackToSavepointDoesNothing,
+    DoubtIsReportedAsRefusal,
+    RangesEndEarly,
+    SerialsRestartAtZero,
+}
+
+#[derive(Debug)]
+pub struct Plan {
+    pub nodes: usize,
+    pub clients: usize,
+    /// Clients start as soon as one node knows of this many members, and race with what is left
+    /// of the joins.
+    pub members_before_clients: usize,
+    pub faults_while_forming: bool,
+    pub drops_collections: bool,
+    pub levels: &'static [Level],
+    pub partitions: bool,
+    pub crashes: bool,
+    pub bad_clocks: bool,
+    /// The chance that a message is lost, and also that it is late, and that it is repeated.
+    pub message_faults: f64,
+    pub latest_message_millis: u64,
+    /// The chance that a transaction fails at its commit, and also that it stalls there.
+    pub commit_faults: f64,
+    /// The chance of a crash just before a commit, and also of one just after it.
+    pub commit_crashes: f64,
+    /// The chance of a partition when a node installs a state.
+    pub install_partitions: f64,
+    pub sabotage: Option<Sabotage>,
+}
+
+impl Plan {
+    pub fn new(dice: &Dice, sabotage: Option<Sabotage>) -> Plan {
+        let nodes = dice.pick(&[1, 2, 3, 3, 3, 4, 5, 5]);
+        let (partitions, crashes) = (dice.chance(0.7), dice.chance(0.7));
+        Plan {
+            nodes,
+            clients: 2 + dice.below(4),
+            members_before_clients: if dice.chance(0.7) { nodes } else { 1 + dice.below(nodes) },
+            faults_while_forming: dice.chance(0.5),
+            drops_collections: dice.chance(0.3),
+            levels: dice.pick(&[&[Level::Quorum][..], &[Level::Quorum, Level::One], &Level::EACH]),
+            partitions,
+            crashes,
+            bad_clocks: dice.chance(0.6),
+            message_faults: dice.pick(&[0.0, 0.002, 0.01, 0.04]),
+            latest_message_millis: if dice.chance(0.2) { VERY_LATE_MILLIS } else { LATE_MILLIS },
+            commit_faults: dice.pick(&[0.0, 0.01, 0.05]),
+            commit_crashes: if crashes { dice.pick(&[0.0, 0.002, 0.02]) } else { 0.0 },
+            install_partitions: if partitions { dice.pick(&[0.0, 0.1]) } else { 0.0 },
+            sabotage,
+        }
+    }
+
+    /// How long replicas may take to agree once faults have stopped. The periodic repair would
+    /// hide a lost hint, so there is time for it only where nothing else can help.
+    pub fn time_to_converge(&self) -> Duration {
+        MAINTENANCE_INTERVAL * if self.latest_message_millis > LATE_MILLIS { 400 } else { 20 }
+    }
+}

@@ -1,0 +1,93 @@
+//! One run: form a cluster, use it under faults, leave it alone, and check.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use ring_core::host::Host;
+use ring_core::quorum::Level;
+
+use crate::faults::LONGEST_OUTAGE_MILLIS;
+use crate::history::Promise;
+use crate::plan::Sabotage;
+use crate::server::{Backend, Server};
+use crate::statements::Session;
+use crate::world::World;
+use crate::{checks, client, faults, operator};
+
+const LONGEST_FORMING: Duration = Duration::from_secs(30);
+const BUSY_TIME: Duration = Duration::from_secs(12);
+/// Longer than any operation's own deadlines add up to.
+const LONGEST_OPERATION: Duration = Duration::from_secs(120);
+const MANAGERS: usize = 3;
+
+pub fn run(seed: u64, sabotage: Option<Sabotage>) -> Rc<World> {
+    let world = World::new(seed, sabotage);
+    world.executor.run(direct(world.clone()));
+    // A server refers to its world, which would keep both for ever.
+    world.nodes.iter().for_each(|node| drop(node.server.take()));
+    checks::history(&mut world.history());
+    world
+}
+
+async fn direct(world: Rc<World>) {
+    let (plan, executor) = (&world.plan, &world.executor);
+    let mut users = Vec::new();
+    for node in 0..plan.nodes {
+        Server::start(&world, node);
+        users.push(executor.spawn(None, operator::enrol(world.clone(), node)));
+    }
+    users.extend((0..MANAGERS).map(|_| executor.spawn(None, operator::manage(world.clone()))));
+    if plan.faults_while_forming {
+        faults::start(&world);
+    }
+    let is_formed =
+        || world.members().any(|node| node.cluster().members.len() >= plan.members_before_clients);
+    await_condition(&world, Duration::from_millis(10), LONGEST_FORMING, is_formed).await;
+
+    users.extend((0..plan.clients).map(|_| executor.spawn(None, client::run(world.clone()))));
+    faults::start(&world);
+    executor.sleep(BUSY_TIME).await;
+    world.users_have_left.set(true);
+    let deadline = executor.now() + LONGEST_OPERATION;
+    for user in users {
+        executor.before(deadline, user.join()).await.expect("an operation hangs");
+    }
+
+    faults::stop(&world);
+    let last_echo = Duration::from_millis(plan.latest_message_millis.max(LONGEST_OUTAGE_MILLIS));
+    executor.sleep(last_echo).await;
+    let has_converged = || checks::disks::divergence(&world).is_none();
+    await_condition(&world, Duration::from_secs(1), plan.time_to_converge(), has_converged).await;
+    if let Some((document, what)) = checks::disks::divergence(&world) {
+        return world.broke(Promise::Convergence, document, what);
+    }
+    checks::disks::survived(&world);
+    if let Some(node) = world.any_member()
+        && world.session(node, serves_everything).await != Some(true)
+    {
+        world.broke(Promise::Convergence, None, "a healthy cluster fails requests".into());
+    }
+}
+
+async fn await_condition(world: &World, step: Duration, limit: Duration, holds: impl Fn() -> bool) {
+    let deadline = world.executor.now() + limit;
+    while !holds() && world.executor.now() < deadline {
+        world.executor.sleep(step).await;
+    }
+}
+
+async fn serves_everything(host: Backend) -> bool {
+    // A connection from before its peer's restart fails once, and that is no fault of the core.
+    const TRIES: usize = 10;
+    let session = Session::begin(&host, Level::All);
+    for _ in 0..TRIES {
+        let mut served = operator::await_sync(&host).await;
+        for collection in &host.cluster().collections {
+            served &= session.scan(collection.id, 2).await.is_ok();
+        }
+        if served {
+            return true;
+        }
+    }
+    false
+}

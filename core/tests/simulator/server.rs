@@ -1,0 +1,178 @@
+//! A node between a start and a crash, and the core's [`Host`] for its processes.
+
+use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
+use std::rc::Rc;
+use std::task::Poll;
+use std::time::Duration;
+
+use bytes::Bytes;
+use ring_core::clock::Clock;
+use ring_core::host::{Destination, Host, Instant, Ticket};
+use ring_core::link::lane::{batch_reply, open_batch};
+use ring_core::message::{Envelope, Failure, Outcome, Request};
+use ring_core::outbox::Receipt;
+use ring_core::state::Cluster;
+use ring_core::version::{Micros, NodeId, Stamp};
+use ring_core::{keeper, replica};
+
+use crate::executor::Handle;
+use crate::faults::{crash_point, partition_point};
+use crate::link::{self, Link};
+use crate::plan::{Sabotage, TIMEOUT};
+use crate::transaction::{Lock, Locks, Transaction};
+use crate::world::{Node, World};
+
+const LOCK_POLL: Duration = Duration::from_millis(1);
+
+pub struct Server {
+    pub world: Rc<World>,
+    pub index: usize,
+    pub link: Link,
+    pub locks: Locks,
+    pub doubts: Cell<u64>,
+    clock: Clock,
+}
+
+impl Server {
+    pub fn start(world: &Rc<World>, index: usize) {
+        let node = &world.nodes[index];
+        let is_random = !world.is_sabotaged(Sabotage::SerialsRestartAtZero);
+        let server = Rc::new(Server {
+            world: world.clone(),
+            index,
+            link: Link::new(&node.cluster(), world.executor.now()),
+            locks: Locks::default(),
+            doubts: Cell::new(0),
+            clock: Clock::new(if is_random { world.dice.any() as u32 } else { 0 }),
+        });
+        server.spawn(link::gossip);
+        server.spawn(keep);
+        node.server.replace(Some(server));
+    }
+
+    pub fn node(&self) -> &Node {
+        &self.world.nodes[self.index]
+    }
+
+    /// Starts a process, which a crash ends.
+    pub fn spawn<T: 'static>(
+        self: &Rc<Self>,
+        work: impl AsyncFnOnce(Backend) -> T + 'static,
+    ) -> Handle<T> {
+        let backend =
+            Backend { server: self.clone(), stamps: RefCell::default(), repairs: Cell::new(0) };
+        self.world.executor.spawn(Some(self.index), async move { work(backend).await })
+    }
+
+    /// The keeper's answer to a batch from this node.
+    pub async fn serve_self(&self, batch: &[u8]) -> Result<Bytes, Failure> {
+        let envelopes = open_batch(batch).expect("a lane's batch decodes");
+        let new_placement = envelopes.iter().find_map(|envelope| match &envelope.request {
+            Request::Install(state) | Request::Refound(state) => Some(state.placement_epoch),
+            _ => None,
+        });
+        while new_placement.is_some_and(|epoch| epoch != self.node().cluster().placement_epoch)
+            && self.locks.is_held(Lock::Cluster)
+        {
+            self.world.executor.sleep(LOCK_POLL).await;
+        }
+        let transaction = Transaction::begin(self);
+        let outcomes = replica::serve(&transaction, envelopes);
+        if new_placement.is_some() {
+            // This stands for the exclusive lock: nobody can take the shared one in between.
+            transaction.commit_at_once();
+            partition_point(&self.world);
+            crash_point(self).await;
+        } else {
+            transaction.commit().await?;
+        }
+        Ok(batch_reply(&outcomes))
+    }
+}
+
+async fn keep(host: Backend) {
+    let mut tasks = keeper::tasks(&host, &*host.server);
+    poll_fn(|context| {
+        for task in &mut tasks {
+            assert!(task.as_mut().poll(context).is_pending(), "a keeper's task ended");
+        }
+        Poll::Pending
+    })
+    .await
+}
+
+/// One process of a server.
+pub struct Backend {
+    pub server: Rc<Server>,
+    /// Those that it was given, in order.
+    pub stamps: RefCell<Vec<Stamp>>,
+    /// How many merges it sent that belong to no commit.
+    pub repairs: Cell<u64>,
+}
+
+impl Backend {
+    /// A peer's session: the outcomes of a batch, once they are durable.
+    pub async fn serve_peer(self, batch: Bytes) -> Result<Vec<Outcome>, Failure> {
+        let envelopes = open_batch(&batch).expect("a lane's batch decodes");
+        let changes = |e: &Envelope| matches!(e.request, Request::Merge(_) | Request::Agree(_));
+        let changes = envelopes.iter().any(changes);
+        let transaction = Transaction::begin(&self.server);
+        let outcomes = replica::serve_peer(&self, &transaction, envelopes).await;
+        transaction.commit().await?;
+        if changes {
+            crash_point(&self.server).await;
+        }
+        Ok(outcomes)
+    }
+}
+
+impl Host for Backend {
+    fn cluster(&self) -> Rc<Cluster> {
+        self.server.node().cluster()
+    }
+
+    fn timeout(&self) -> Duration {
+        TIMEOUT
+    }
+
+    fn now(&self) -> Instant {
+        self.server.world.executor.now()
+    }
+
+    fn random(&self) -> u64 {
+        self.server.world.dice.any()
+    }
+
+    fn stamp(&self, me: NodeId, floor: Micros) -> Stamp {
+        let Server { world, index, clock, .. } = &*self.server;
+        let stamp = clock.stamp(me, world.wall_time(*index), floor);
+        self.stamps.borrow_mut().push(stamp);
+        stamp
+    }
+
+    fn suspects(&self, node: NodeId) -> bool {
+        let peers = self.server.link.peers(&self.cluster(), self.now());
+        peers.iter().any(|peer| peer.node == node && (!peer.alive || peer.trouble.is_some()))
+    }
+
+    fn clock_is_skewed(&self) -> bool {
+        let Server { world, index, link, .. } = &*self.server;
+        link.gossip.borrow().clock_is_skewed(world.wall_time(*index), self.now())
+    }
+
+    fn send(&self, to: Destination, envelope: Envelope, receipt: Option<Receipt>) -> Ticket {
+        if matches!(envelope.request, Request::Merge(_)) && receipt.is_none() {
+            self.repairs.update(|repairs| repairs + 1);
+        }
+        link::send(&self.server, to, envelope, receipt)
+    }
+
+    async fn receive(&self, tickets: &[Ticket], until: Instant) -> Option<(Ticket, Outcome)> {
+        self.server.world.executor.before(until, self.server.link.receive(tickets)).await
+    }
+
+    fn forget(&self, ticket: Ticket) {
+        self.server.link.forget(ticket);
+    }
+}

@@ -1,0 +1,206 @@
+//! A user's statements, run through the core and tracked in a plain model beside it.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+
+use ring_core::coordinator::documents::Target;
+use ring_core::coordinator::scan::Scan;
+use ring_core::error::Error;
+use ring_core::placement::Key;
+use ring_core::quorum::Level;
+use ring_core::state::CollectionId;
+use ring_core::write_set::{Change, Floor, Mark, WriteSet};
+
+use crate::history::{
+    BASE_FIELD, DocumentId, Effect, Feat, Fields, Intent, Promise, Read, Tick, to_fields, to_json,
+};
+use crate::plan::Sabotage;
+use crate::server::Backend;
+use crate::world::World;
+
+pub type Intents = BTreeMap<DocumentId, Intent>;
+
+#[derive(Clone)]
+pub struct Savepoint(Mark, Intents);
+
+/// An open transaction.
+pub struct Session<'a> {
+    pub host: &'a Backend,
+    pub set: RefCell<WriteSet<Vec<u8>>>,
+    /// What the write set should amount to.
+    pub intents: Intents,
+    /// That of the next statement.
+    pub level: Level,
+}
+
+impl<'a> Session<'a> {
+    pub fn begin(host: &'a Backend, level: Level) -> Self {
+        Session { host, set: RefCell::default(), intents: Intents::new(), level }
+    }
+
+    pub fn world(&self) -> &'a World {
+        &self.host.server.world
+    }
+
+    pub fn savepoint(&self) -> Savepoint {
+        Savepoint(self.set.borrow().mark(), self.intents.clone())
+    }
+
+    pub fn roll_back_to(&mut self, Savepoint(mark, intents): Savepoint) {
+        if !self.world().is_sabotaged(Sabotage::RollbackToSavepointDoesNothing) {
+            self.set.borrow_mut().roll_back_to(mark);
+        }
+        self.intents = intents;
+        self.world().history().count(Feat::RollbackToSavepoint);
+    }
+
+    pub fn put(&mut self, id: DocumentId, fields: Fields, floor: Floor) {
+        self.write(id, &Change::Put(to_json(&fields)), floor, Effect::Put(fields), self.tick());
+    }
+
+    pub fn delete(&mut self, id: DocumentId) {
+        self.write(id, &Change::Delete, None, Effect::Delete, self.tick());
+    }
+
+    pub async fn patch(
+        &mut self,
+        id: DocumentId,
+        set: Fields,
+        unset: Vec<String>,
+    ) -> Result<(), Error> {
+        let began = self.tick();
+        let patched = self.target(id).patch(&to_json(&set), unset.clone()).await;
+        let (change, floor) = patched.inspect_err(|error| {
+            if matches!(error, Error::NoDocument { .. }) {
+                self.observe(id, began, None);
+            }
+        })?;
+        // The loss of such a write takes too many coincidences to wait for, so its cause is checked.
+        let earlier =
+            self.set.borrow().records().find(|r| (r.collection, r.key) == id).map(|r| r.floor);
+        if floor.is_some() && Some(floor) < earlier {
+            let what = "a second patch forgot a version that the first must beat".into();
+            self.world().broke(Promise::LaterWriteWins, Some(id), what);
+        }
+        let unsets = unset.iter().map(|name| (name.clone(), None));
+        let written = set.iter().map(|(name, &value)| (name.clone(), Some(value))).chain(unsets);
+        let effect = match self.intents.get(&id).map(|intent| intent.effect.clone()) {
+            Some(Effect::Put(mut fields)) => {
+                fields.retain(|name, _| !unset.contains(name));
+                Effect::Put(fields.into_iter().chain(set.clone()).collect())
+            }
+            Some(Effect::Patch(fields)) => {
+                Effect::Patch(fields.into_iter().chain(written).collect())
+            }
+            Some(Effect::Delete) => {
+                self.world().broke(
+                    Promise::OwnWritesAreSeen,
+                    Some(id),
+                    "patched its delete".into(),
+                );
+                Effect::Delete
+            }
+            None => {
+                if let Change::Patch { seen, .. } = &change {
+                    self.observe(id, began, Some(to_fields(&seen.content)));
+                }
+                Effect::Patch(written.collect())
+            }
+        };
+        self.write(id, &change, floor, effect, began);
+        Ok(())
+    }
+
+    pub async fn get(&self, id: DocumentId) -> Result<(), Error> {
+        let began = self.tick();
+        let found = self.target(id).get().await?;
+        self.observe(id, began, found.as_ref().map(to_fields));
+        self.world().history().count(Feat::Get);
+        Ok(())
+    }
+
+    pub async fn scan(&self, collection: CollectionId, page_rows: u32) -> Result<(), Error> {
+        let (world, began, mark) = (self.world(), self.tick(), self.set.borrow().mark());
+        let level = self.level_in_use().max(Level::One);
+        let mut scan = Scan::new(collection, level, &self.set.borrow(), mark);
+        scan.committed.page_rows = page_rows;
+        let mut rows = BTreeMap::new();
+        while let Some((key, content)) = scan.next(self.host, &self.set).await? {
+            if rows.keys().next_back() >= Some(&key) {
+                let what = "a scan returned it twice, or out of order".into();
+                world.broke(Promise::Completeness, Some((collection, key)), what);
+            }
+            rows.insert(key, to_fields(&content));
+        }
+        for key in world.ids.borrow().iter().copied().map(Key::of) {
+            self.observe((collection, key), began, rows.remove(&key));
+        }
+        world.history().count(Feat::Scan);
+        Ok(())
+    }
+
+    pub fn tick(&self) -> Tick {
+        self.world().executor.serial()
+    }
+
+    fn level_in_use(&self) -> Level {
+        let is_weakened = self.world().is_sabotaged(Sabotage::QuorumMeansOne);
+        if is_weakened && self.level == Level::Quorum { Level::One } else { self.level }
+    }
+
+    fn target(&self, (collection, key): DocumentId) -> Target<'a, Backend> {
+        let set = self.set.borrow();
+        let pending = set.pending(collection, key, set.mark());
+        Target { host: self.host, collection, key, level: self.level_in_use(), pending }
+    }
+
+    fn write(
+        &mut self,
+        id: DocumentId,
+        change: &Change,
+        floor: Floor,
+        effect: Effect,
+        began: Tick,
+    ) {
+        self.set.borrow_mut().record(id.0, id.1, change, self.level_in_use(), floor);
+        let mut statements = self.intents.remove(&id).map_or(Vec::new(), |old| old.statements);
+        statements.push((self.level, began));
+        let base = match change {
+            Change::Patch { seen, .. } => seen.versions.base_version(),
+            _ => None,
+        };
+        self.intents.insert(id, Intent { effect, statements, base });
+    }
+
+    /// Checks what the transaction's own writes decide, and records the rest as a read.
+    fn observe(&self, id: DocumentId, began: Tick, found: Option<Fields>) {
+        let (world, level) = (self.world(), self.level);
+        let own = self.intents.get(&id).map(|intent| &intent.effect);
+        let (shows_own, hidden) = match own {
+            None => (true, BTreeSet::new()),
+            Some(Effect::Put(fields)) => {
+                (found.as_ref() == Some(fields), [BASE_FIELD.into()].into())
+            }
+            Some(Effect::Delete) => (found.is_none(), [BASE_FIELD.into()].into()),
+            Some(Effect::Patch(fields)) => {
+                let shows = |found: &Fields| {
+                    fields.iter().all(|(name, value)| found.get(name) == value.as_ref())
+                };
+                (found.as_ref().is_none_or(shows), fields.keys().cloned().collect())
+            }
+        };
+        if !shows_own {
+            world.broke(
+                Promise::OwnWritesAreSeen,
+                Some(id),
+                format!("read {found:?} over {own:?}"),
+            );
+        }
+        if !hidden.contains(BASE_FIELD) {
+            let what = format!("reads {found:?} at {level}, since #{began}");
+            world.note(self.host.server.index, Some(id), what);
+            let read = Read { level, began, ended: self.tick(), found, hidden };
+            world.history().of(id).reads.push(read);
+        }
+    }
+}

@@ -1,0 +1,214 @@
+//! The core's [`Store`]: changes that reach the disk together, or not at all.
+//!
+//! A store's methods cannot wait. So a transaction that meets another's row lock goes on, and
+//! fails at its commit, as it would under a short `lock_timeout`.
+
+use std::cell::{Cell, Ref, RefCell};
+use std::collections::BTreeSet;
+use std::rc::Rc;
+
+use ring_core::merge::Document;
+use ring_core::message::{Failure, Select};
+use ring_core::outbox::{self, Backlog, Entry};
+use ring_core::paxos::Acceptor;
+use ring_core::placement::Key;
+use ring_core::state::{Cluster, CollectionId, State};
+use ring_core::store::{Store, Visitor};
+use ring_core::version::NodeId;
+
+use crate::disk::Disk;
+use crate::faults::crash_point;
+use crate::history::{DocumentId, Feat, describe};
+use crate::plan::Sabotage;
+use crate::server::Server;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Lock {
+    Cluster,
+    Outbox(usize),
+    Row(DocumentId),
+}
+
+/// Each lock with the number of a transaction that holds it.
+#[derive(Default)]
+pub struct Locks(RefCell<BTreeSet<(Lock, u64)>>);
+
+impl Locks {
+    pub fn is_held(&self, lock: Lock) -> bool {
+        self.0.borrow().iter().any(|&(held, _)| held == lock)
+    }
+}
+
+enum Change {
+    Cluster(Rc<Cluster>),
+    Acceptor(Box<Acceptor<State>>),
+    Copy(DocumentId, Document),
+    Outbox(usize, Entry),
+}
+
+pub struct Transaction<'a> {
+    server: &'a Server,
+    number: u64,
+    changes: RefCell<Vec<Change>>,
+    timed_out_on_lock: Cell<bool>,
+}
+
+impl<'a> Transaction<'a> {
+    pub fn begin(server: &'a Server) -> Self {
+        let number = server.world.executor.serial();
+        Transaction { server, number, changes: RefCell::default(), timed_out_on_lock: false.into() }
+    }
+
+    /// Takes time, with locks held, and may fail or crash the node.
+    pub async fn commit(self) -> Result<(), Failure> {
+        let world = &self.server.world;
+        if self.timed_out_on_lock.get() {
+            world.history().count(Feat::LockTimeout);
+            return Err(Failure::Busy);
+        }
+        if !self.changes.borrow().is_empty() {
+            let longest_millis = if world.fault(world.plan.commit_faults) { 100 } else { 1 };
+            world.executor.sleep(world.dice.millis(0..longest_millis)).await;
+            crash_point(self.server).await;
+            if world.fault(world.plan.commit_faults) {
+                return Err(Failure::NotDone("its disk is full".into()));
+            }
+        }
+        self.commit_at_once();
+        Ok(())
+    }
+
+    pub fn commit_at_once(self) {
+        let (world, node) = (&self.server.world, self.server.node());
+        for change in self.changes.take() {
+            let mut disk = node.disk.borrow_mut();
+            match change {
+                Change::Cluster(cluster) => {
+                    world.note(node.index, None, format!("installs {}", describe(&cluster)));
+                    world.history().installed.push((world.executor.serial(), cluster.clone()));
+                    self.server.link.follow(&cluster, world.executor.now());
+                    disk.install(cluster);
+                }
+                Change::Acceptor(_) if world.is_sabotaged(Sabotage::VotesAreNotSaved) => {}
+                Change::Acceptor(acceptor) => disk.acceptor = *acceptor,
+                // Its collection was dropped while it waited to commit.
+                Change::Copy((collection, _), _)
+                    if disk.cluster.collection(collection).is_err() => {}
+                Change::Copy(id, document) => {
+                    let stored = (world.executor.serial(), document.clone());
+                    world.history().of(id).stored.push(stored);
+                    disk.copies.insert(id, document);
+                }
+                Change::Outbox(half, entry) => disk.outbox[half].push((self.number, entry)),
+            }
+        }
+    }
+
+    fn disk(&self) -> Ref<'_, Disk> {
+        self.server.node().disk.borrow()
+    }
+
+    fn change(&self, change: Change) {
+        self.changes.borrow_mut().push(change);
+    }
+
+    fn holds(&self, lock: Lock) -> bool {
+        self.server.locks.0.borrow().contains(&(lock, self.number))
+    }
+
+    fn share(&self, lock: Lock) {
+        self.server.locks.0.borrow_mut().insert((lock, self.number));
+    }
+
+    fn lock(&self, lock: Lock) {
+        if self.server.locks.is_held(lock) && !self.holds(lock) {
+            self.timed_out_on_lock.set(true);
+        }
+        self.share(lock);
+    }
+}
+
+impl Drop for Transaction<'_> {
+    fn drop(&mut self) {
+        self.server.locks.0.borrow_mut().retain(|&(_, holder)| holder != self.number);
+    }
+}
+
+impl Store for Transaction<'_> {
+    fn cluster(&self) -> Rc<Cluster> {
+        self.disk().cluster.clone()
+    }
+
+    fn hold_cluster(&self) -> Rc<Cluster> {
+        self.share(Lock::Cluster);
+        self.cluster()
+    }
+
+    fn release_cluster(&self) {
+        assert!(self.changes.borrow().is_empty(), "something was written under the lock");
+        self.server.locks.0.borrow_mut().remove(&(Lock::Cluster, self.number));
+    }
+
+    fn install(&self, me: NodeId, state: &State) {
+        let keeps_placement = state.placement_epoch == self.cluster().placement_epoch;
+        assert!(keeps_placement || !self.server.locks.is_held(Lock::Cluster));
+        self.change(Change::Cluster(Cluster::new(me, state.clone())));
+    }
+
+    fn acceptor(&self) -> Acceptor<State> {
+        self.disk().acceptor.clone()
+    }
+
+    fn save_acceptor(&self, acceptor: &Acceptor<State>) {
+        self.change(Change::Acceptor(Box::new(acceptor.clone())));
+    }
+
+    fn visit(&self, collection: CollectionId, select: &Select, visitor: &mut Visitor) {
+        let limit = match select {
+            Select::Keys(_) => usize::MAX,
+            Select::Range { .. } if self.server.world.is_sabotaged(Sabotage::RangesEndEarly) => 1,
+            Select::Range { limit, .. } => *limit as usize,
+        };
+        let is_selected = |key: &Key| match select {
+            Select::Keys(keys) => keys.contains(key),
+            Select::Range { after, .. } => Some(*key) > *after,
+        };
+        let disk = self.disk();
+        let copies =
+            disk.copies.iter().filter(|((of, key), _)| *of == collection && is_selected(key));
+        for (&(_, key), copy) in copies.take(limit) {
+            if visitor(key, copy.versions.clone(), &|| copy.content.clone()).is_break() {
+                break;
+            }
+        }
+    }
+
+    fn insert_or_lock(&self, collection: CollectionId, documents: &[(Key, Document)]) -> Vec<Key> {
+        assert!(self.holds(Lock::Cluster), "a merge must hold the state that placed it");
+        assert!(documents.is_sorted_by_key(|(key, _)| key), "rows are locked in key order");
+        let mut inserted = Vec::new();
+        for (key, document) in documents {
+            self.lock(Lock::Row((collection, *key)));
+            if !self.disk().copies.contains_key(&(collection, *key)) {
+                self.replace(collection, *key, document);
+                inserted.push(*key);
+            }
+        }
+        inserted
+    }
+
+    fn replace(&self, collection: CollectionId, key: Key, document: &Document) {
+        assert!(self.holds(Lock::Row((collection, key))));
+        self.change(Change::Copy((collection, key), document.clone()));
+    }
+
+    fn append_to_outbox(&self, entry: &Entry) {
+        let half = outbox::active_half(self.server.world.executor.now());
+        self.share(Lock::Outbox(half));
+        self.change(Change::Outbox(half, entry.clone()));
+    }
+
+    fn backlog(&self) -> Option<Backlog> {
+        self.disk().backlog()
+    }
+}

@@ -1,0 +1,148 @@
+//! The machines, and all else that outlives a crash.
+
+use std::cell::{Cell, Ref, RefCell, RefMut};
+use std::collections::BTreeSet;
+use std::fmt::Display;
+use std::rc::Rc;
+
+use ring_core::state::{Address, Cluster, State};
+use ring_core::version::{Micros, NodeId};
+use uuid::Uuid;
+
+use crate::dice::Dice;
+use crate::disk::Disk;
+use crate::executor::Executor;
+use crate::history::{DocumentId, Event, History, Promise, Violation};
+use crate::plan::{Plan, Sabotage};
+use crate::server::{Backend, Server};
+
+const START_OF_TIME: Micros = 1_700_000_000_000_000;
+
+#[derive(Clone, Copy, Debug)]
+pub enum WallClock {
+    Running { ahead_micros: i64 },
+    Frozen(Micros),
+}
+
+pub struct Node {
+    pub index: usize,
+    pub name: String,
+    pub address: Address,
+    pub disk: RefCell<Disk>,
+    pub wall_clock: Cell<WallClock>,
+    /// None while the node is down.
+    pub server: RefCell<Option<Rc<Server>>>,
+}
+
+impl Node {
+    fn new(index: usize) -> Node {
+        let name = char::from(b'A' + index as u8).to_string();
+        // All start with one identity, as servers made from one image do.
+        let cluster = Cluster::new(NodeId(1), State::of_one(Uuid::nil(), NodeId(1)));
+        Node {
+            index,
+            address: Address { host: name.clone(), port: 5432, dbname: "ring".into() },
+            name,
+            disk: RefCell::new(Disk::new(cluster)),
+            wall_clock: Cell::new(WallClock::Running { ahead_micros: 0 }),
+            server: RefCell::new(None),
+        }
+    }
+
+    pub fn cluster(&self) -> Rc<Cluster> {
+        self.disk.borrow().cluster.clone()
+    }
+
+    /// Whether its `init` or its `join` has taken effect on it.
+    pub fn is_member(&self) -> bool {
+        self.cluster().members[0].address.is_some()
+    }
+}
+
+pub struct World {
+    pub plan: Plan,
+    pub dice: Dice,
+    pub executor: Executor,
+    pub nodes: Vec<Node>,
+    /// Messages from the first node of a pair do not reach the second.
+    pub cuts: RefCell<BTreeSet<(usize, usize)>>,
+    pub faults_are_on: Cell<bool>,
+    pub users_have_left: Cell<bool>,
+    /// The ids that clients know of.
+    pub ids: RefCell<Vec<Uuid>>,
+    pub history: RefCell<History>,
+}
+
+impl World {
+    pub fn new(seed: u64, sabotage: Option<Sabotage>) -> Rc<World> {
+        let dice = Dice::new(seed);
+        let plan = Plan::new(&dice, sabotage);
+        let ids = (0..=dice.below(6)).map(|_| Uuid::from_u64_pair(0, dice.any())).collect();
+        Rc::new(World {
+            nodes: (0..plan.nodes).map(Node::new).collect(),
+            plan,
+            dice,
+            executor: Executor::default(),
+            cuts: RefCell::default(),
+            faults_are_on: Cell::new(false),
+            users_have_left: Cell::new(false),
+            ids: RefCell::new(ids),
+            history: RefCell::default(),
+        })
+    }
+
+    pub fn members(&self) -> impl Iterator<Item = &Node> {
+        self.nodes.iter().filter(|node| node.is_member())
+    }
+
+    pub fn any_member(&self) -> Option<usize> {
+        let members: Vec<_> = self.members().map(|node| node.index).collect();
+        (!members.is_empty()).then(|| self.dice.pick(&members))
+    }
+
+    pub fn disk_of(&self, id: NodeId) -> Option<Ref<'_, Disk>> {
+        self.nodes.iter().map(|node| node.disk.borrow()).find(|disk| disk.cluster.me == id)
+    }
+
+    pub fn wall_time(&self, node: usize) -> Micros {
+        let true_time = START_OF_TIME + self.executor.now().as_micros() as Micros;
+        match self.nodes[node].wall_clock.get() {
+            WallClock::Running { ahead_micros } => true_time.saturating_add_signed(ahead_micros),
+            WallClock::Frozen(time) => time,
+        }
+    }
+
+    /// Runs `work` in a session on a node. Gives none if the node is down, or crashes meanwhile.
+    pub async fn session<T: 'static>(
+        &self,
+        node: usize,
+        work: impl AsyncFnOnce(Backend) -> T + 'static,
+    ) -> Option<T> {
+        let server = self.nodes[node].server.borrow().clone()?;
+        server.spawn(work).join().await
+    }
+
+    pub fn fault(&self, probability: f64) -> bool {
+        self.faults_are_on.get() && self.dice.chance(probability)
+    }
+
+    pub fn is_sabotaged(&self, sabotage: Sabotage) -> bool {
+        self.plan.sabotage == Some(sabotage)
+    }
+
+    pub fn history(&self) -> RefMut<'_, History> {
+        self.history.borrow_mut()
+    }
+
+    pub fn note(&self, node: usize, document: Option<DocumentId>, what: impl Display) {
+        let text = format!("{} {what}", self.nodes[node].name);
+        let (at, tick) = (self.executor.now(), self.executor.serial());
+        self.history().timeline.push(Event { at, tick, document, text });
+    }
+
+    /// For a promise that is seen to break at this moment.
+    pub fn broke(&self, promise: Promise, document: Option<DocumentId>, what: String) {
+        let tick = self.executor.serial();
+        self.history().violations.push(Violation { promise, document, tick, what });
+    }
+}
