@@ -94,6 +94,9 @@ pub enum Failure {
     /// The request may or may not have been carried out.
     #[error("{0}")]
     Failed(String),
+    /// As `Busy`.
+    #[error("it is waiting for a node to finish joining")]
+    Paused,
 }
 
 impl Failure {

@@ -92,7 +92,9 @@ fn admit(cluster: &Cluster, envelope: &Envelope) -> Result<(), Failure> {
         }
         Request::Ping => placed_alike,
         // The others may have admitted the joiner already, and be writing where this cannot see.
-        Request::Read(_) if placed_alike && cluster.joining.is_some() => return Err(Failure::Busy),
+        Request::Read(_) if placed_alike && cluster.joining.is_some() => {
+            return Err(Failure::Paused);
+        }
         Request::Read(read) => placed_alike && known(read.collection),
         Request::Merge(writes) => {
             placed_alike && writes.iter().all(|write| known(write.collection))

@@ -90,7 +90,8 @@ pub struct State {
     /// The ring refers to these by index.
     pub members: Vec<Member>,
     pub ring: Ring,
-    /// While this is set no commit starts, so that an empty cluster stays empty until the join ends.
+    /// While this is set no commit or read starts, so that an empty cluster stays empty until the
+    /// join ends, and nobody reads under a ring that others have left.
     pub joining: Option<Member>,
     pub collections: Vec<Collection>,
 }

@@ -49,7 +49,7 @@ impl From<Unmet> for Error {
 enum Step<T> {
     Asked(Ticket),
     Installing(Ticket),
-    Resting { until: Instant },
+    Resting { until: Instant, cause: Failure },
     Answered(T),
     Failed(Failure),
 }
@@ -87,7 +87,7 @@ impl<T> Exchange<T> {
     /// When this needs attention even if no message comes.
     fn next_event(&self, now: Instant) -> Option<Instant> {
         match self.step {
-            Step::Resting { until } => Some(until),
+            Step::Resting { until, .. } => Some(until),
             _ => self.ticket().map(|_| self.slow_at).filter(|&slow_at| slow_at > now),
         }
     }
@@ -149,7 +149,7 @@ impl Gather<'_> {
             }
 
             for (&node, exchange) in exchanges.iter_mut() {
-                if matches!(exchange.step, Step::Resting { until } if until <= now) {
+                if matches!(exchange.step, Step::Resting { until, .. } if until <= now) {
                     exchange.step = ask(node);
                 }
             }
@@ -206,7 +206,7 @@ impl Gather<'_> {
         exchange.step = match outcome {
             Ok(_) if installing => {
                 exchange.was_sent_state = true;
-                Step::Resting { until: host.now() }
+                Step::Resting { until: host.now(), cause: Failure::Behind }
             }
             Ok(reply) => accept(reply)
                 .map_or_else(|| Step::Failed(Failure::unexpected_reply()), Step::Answered),
@@ -219,7 +219,9 @@ impl Gather<'_> {
                 let install = Request::Install(Box::new(self.cluster.state.clone()));
                 Step::Installing(send(host, self.cluster, node, install, None))
             }
-            Err(Failure::Busy) => Step::Resting { until: host.now() + BUSY_PAUSE },
+            Err(cause @ (Failure::Busy | Failure::Paused)) => {
+                Step::Resting { until: host.now() + BUSY_PAUSE, cause }
+            }
             Err(failure) => Step::Failed(failure),
         };
         Ok(())
@@ -234,7 +236,7 @@ impl Gather<'_> {
         let failure_of = |node: &NodeId| {
             let cause = match &exchanges.get(node)?.step {
                 Step::Failed(failure) => failure.to_string(),
-                Step::Resting { .. } if timed_out => Failure::Busy.to_string(),
+                Step::Resting { cause, .. } if timed_out => cause.to_string(),
                 Step::Asked(_) | Step::Installing(_) if timed_out => {
                     Failure::timed_out().to_string()
                 }

@@ -190,6 +190,7 @@ fn a_joiner_that_dies_half_way_pauses_writes_only_for_a_while() {
         "53000",
         r#"while node "b" joins"#,
     );
+    a.refuses("SET ring.timeout = '100ms'; SELECT * FROM docs", "53000", "finish joining");
     a.comes_to_show(NODES, "a|normal");
     a.run("SELECT ring.put('docs', '{}')");
 }
