@@ -112,6 +112,11 @@ pub fn reload_settings_if_asked() {
 }
 
 pub fn exit() -> ! {
-    // SAFETY: Postgres's own way out, which aborts any transaction and releases what we hold.
-    unsafe { pg_sys::proc_exit(0) }
+    // Declared here because pgrx's binding is marked as not returning only before PostgreSQL 18.
+    unsafe extern "C-unwind" {
+        fn proc_exit(code: c_int) -> !;
+    }
+    // SAFETY: Postgres's own way out, which aborts any transaction and releases what we hold. It
+    // turns any error on the way into an exit, so nothing jumps over our frames.
+    unsafe { proc_exit(0) }
 }
