@@ -1,9 +1,15 @@
 //! A wall clock for each server, through libfaketime. The monotonic clock stays real.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
 use std::time::{SystemTime, UNIX_EPOCH};
 use std::{env, fs};
+
+use crate::installation::INSTALLATION;
+
+static REAL_SELECT: LazyLock<PathBuf> =
+    LazyLock::new(|| INSTALLATION.build_library("real_select", include_str!("real_select.c")));
 
 /// What a server's wall clock shows.
 #[derive(Clone, Copy, Debug)]
@@ -34,8 +40,9 @@ impl Clock {
 pub(crate) fn follow_file(command: &mut Command, file: &Path) {
     let library = env::var_os("PG_RING_LIBFAKETIME")
         .expect("PG_RING_LIBFAKETIME is not set: use `make test`, which finds the library");
+    let libraries = env::join_paths([REAL_SELECT.as_os_str(), &library]);
     command
-        .env("LD_PRELOAD", library)
+        .env("LD_PRELOAD", libraries.expect("paths without a colon"))
         .env("FAKETIME_TIMESTAMP_FILE", file)
         .env("FAKETIME_FMT", "%s")
         .env("FAKETIME_NO_CACHE", "1")

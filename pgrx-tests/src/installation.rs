@@ -73,6 +73,17 @@ impl Installation {
         assert!(status.expect("run cp").success(), "could not copy the template");
     }
 
+    /// Compiles C into a shared library that the servers can load.
+    pub fn build_library(&self, name: &str, source: &str) -> PathBuf {
+        let folder = self.new_home(name).keep();
+        let (file, library) = (folder.join("source.c"), folder.join(format!("{name}.so")));
+        self.write(&file, source);
+        let status =
+            self.command("cc").args(["-shared", "-fPIC", "-o"]).args([&library, &file]).status();
+        assert!(status.expect("run cc").success(), "could not compile {name}");
+        library
+    }
+
     /// Writes a file that only the servers' user can read. A reader sees all of it or none.
     pub fn write(&self, path: &Path, content: &str) {
         let draft = path.with_extension("draft");
