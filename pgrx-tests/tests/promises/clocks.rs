@@ -1,0 +1,115 @@
+//! The later write wins, whatever the clocks say.
+
+use std::time::{Duration, SystemTime};
+
+use pgrx_tests::{Clock, Cluster, Documents, eventually, sqlstate};
+use serde_json::json;
+
+use crate::support::{
+    assert_settles_on, await_sync, documents, fill, nodes, reconnect, sessions, with_docs,
+};
+
+const YEAR_SECS: i64 = 365 * 86_400;
+const DAY: Duration = Duration::from_secs(86_400);
+
+fn cluster_with_fake_clocks() -> Cluster {
+    with_docs(nodes(3).fake_clocks())
+}
+
+#[test]
+fn a_later_write_through_a_slow_clock_wins() {
+    let cluster = cluster_with_fake_clocks();
+    let [mut a, mut b] = sessions(&cluster, ["a", "b"]);
+    cluster.set_clock("b", Clock::OffsetSeconds(-5));
+
+    // So b has to ask for the versions that it must beat. Each is newer than any that b has seen.
+    cluster.cut("a", "b");
+    fill(&mut a, 1..=1);
+    b.put(1, json!({"later": true})).unwrap();
+    fill(&mut a, 2..=2);
+    b.delete(2).unwrap();
+    fill(&mut a, 3..=3);
+    b.patch(3, json!({"n": "later"})).unwrap();
+    a.delete(4).unwrap();
+    b.put(4, json!({"anew": true})).unwrap();
+
+    let expected = documents([
+        (1, json!({"later": true})),
+        (3, json!({"n": "later"})),
+        (4, json!({"anew": true})),
+    ]);
+    assert_eq!(a.scan().unwrap(), expected);
+    reconnect(&cluster);
+    assert_settles_on(&cluster, &expected);
+}
+
+#[test]
+fn a_clock_a_year_ahead_refuses_writes_until_it_is_corrected() {
+    let cluster = cluster_with_fake_clocks();
+    let [mut a, mut b] = sessions(&cluster, ["a", "b"]);
+
+    cluster.set_clock("a", Clock::OffsetSeconds(YEAR_SECS));
+    eventually("a refuses to write", || sqlstate(&a.put(1, json!({}))) == Some("55000"));
+    b.at("all").put(1, json!({"by": "b"})).unwrap();
+    assert_eq!(a.get(1).unwrap(), Some(json!({"by": "b"})));
+
+    cluster.set_clock("a", Clock::Real);
+    eventually("a writes again", || a.put(1, json!({"by": "a"})).is_ok());
+    assert_settles_on(&cluster, &documents([(1, json!({"by": "a"}))]));
+}
+
+#[test]
+fn a_write_from_next_year_can_be_overwritten_and_moves_no_clock() {
+    let cluster = cluster_with_fake_clocks();
+    let tomorrow = Some(SystemTime::now() + DAY);
+
+    // Started alone, a has nobody to compare its clock with.
+    cluster.stop("a");
+    cluster.isolate("a");
+    cluster.set_clock("a", Clock::OffsetSeconds(YEAR_SECS));
+    cluster.start_node("a");
+    let [mut a, mut b, mut c] = sessions(&cluster, ["a", "b", "c"]);
+    fill(a.at("one"), 1..=3);
+
+    cluster.set_clock("a", Clock::Real);
+    reconnect(&cluster);
+    await_sync(&cluster);
+    assert!(b.writetime(1).unwrap() > tomorrow);
+
+    a.at("quorum").put(1, json!({"later": true})).unwrap();
+    b.patch(2, json!({"n": "later"})).unwrap();
+    c.delete(3).unwrap();
+    let expected = documents([(1, json!({"later": true})), (2, json!({"n": "later"}))]);
+    assert_settles_on(&cluster, &expected);
+
+    for mut session in [a, b, c] {
+        let id = session.put_new(json!({})).unwrap();
+        assert!(session.writetime(id).unwrap() < tomorrow);
+    }
+}
+
+#[test]
+fn under_frozen_clocks_one_whole_document_wins_everywhere() {
+    let cluster = cluster_with_fake_clocks();
+    let [mut a, mut b, mut c] = sessions(&cluster, ["a", "b", "c"]);
+    let moment = Clock::FrozenAt(SystemTime::now());
+    cluster.names().into_iter().for_each(|name| cluster.set_clock(name, moment));
+
+    let rivals = [json!({"a": 1, "both": "a"}), json!({"c": 1, "both": "c"})];
+    cluster.isolate("c");
+    a.put(1, rivals[0].clone()).unwrap();
+    c.at("one").put(1, rivals[1].clone()).unwrap();
+    assert_eq!(a.writetime(1).unwrap(), c.writetime(1).unwrap());
+
+    reconnect(&cluster);
+    await_sync(&cluster);
+    let winner: Documents = b.local();
+    assert!(rivals.contains(&winner[&1]), "{winner:?}");
+    assert_settles_on(&cluster, &winner);
+
+    // In both directions, so that no order of the nodes' ids could explain it.
+    for (turn, name) in ["a", "b", "c", "b", "a"].into_iter().enumerate() {
+        cluster.session(name).put(1, json!({"turn": turn})).unwrap();
+        assert_eq!(b.get(1).unwrap(), Some(json!({"turn": turn})));
+    }
+}

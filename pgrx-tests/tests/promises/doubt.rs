@@ -1,0 +1,150 @@
+//! A commit that fails after it has sent its writes says `40003`, rolls back the ACID tables, and
+//! ends up the same on all replicas with nobody reading.
+
+use pgrx_tests::{Cluster, Documents, Running, Session, assert_sqlstate, eventually_eq};
+use serde_json::json;
+
+use crate::support::{
+    assert_settles_on, await_everywhere, documents, fill, nodes, reconnect, with_docs,
+};
+
+/// No outbox knows of a failed commit, so here the repair pass runs often.
+fn repairing_cluster() -> Cluster {
+    let plan = nodes(3).setting("ring.maintenance_interval", "200ms");
+    // Gossip must not give up on a peer, or the commit would be refused before it is sent.
+    let cluster = with_docs(plan.setting("ring.timeout", "1min"));
+    cluster.session("a").run("CREATE TABLE ledger ()");
+    cluster
+}
+
+/// A transaction on a, whose commit will reach b alone and hear from nobody.
+struct Doomed {
+    session: Session,
+    backend: i32,
+    /// What the collection holds if the commit counts.
+    written: Documents,
+}
+
+impl Doomed {
+    fn begin(cluster: &Cluster) -> Self {
+        let mut session = cluster.session("a");
+        // This also opens the connections, which takes replies.
+        fill(session.at("all"), 1..=1);
+
+        session.at("quorum").run("SET ring.timeout = '1h'");
+        session.run("BEGIN; INSERT INTO ledger DEFAULT VALUES");
+        session.patch(1, json!({"patched": true})).unwrap();
+        let new = session.put_new(json!({"new": true})).unwrap();
+        let written =
+            documents([(1, json!({"n": 1, "patched": true})), (new, json!({"new": true}))]);
+
+        cluster.cut_replies("a", "b");
+        cluster.cut("a", "c");
+        Self { backend: session.value("SELECT pg_backend_pid()"), session, written }
+    }
+
+    /// Returns once b has the writes, while a still waits to hear so.
+    fn commit(self, cluster: &Cluster) -> (Running, Documents) {
+        let commit = self.session.start("COMMIT");
+        let mut b = cluster.session("b");
+        eventually_eq("b has the writes", self.written.clone(), || b.local());
+        (commit, self.written)
+    }
+}
+
+#[track_caller]
+fn assert_rolled_back_yet_converges(cluster: &Cluster, written: &Documents) {
+    assert_eq!(ledger_rows(cluster), 0);
+    reconnect(cluster);
+    await_everywhere(cluster, written);
+}
+
+fn ledger_rows(cluster: &Cluster) -> i64 {
+    cluster.session("a").value("SELECT count(*) FROM ledger")
+}
+
+#[test]
+fn a_commit_that_times_out_after_sending_is_in_doubt() {
+    let cluster = repairing_cluster();
+    let Doomed { session, written, .. } = Doomed::begin(&cluster);
+
+    assert_sqlstate(session.impatient().batch_execute("COMMIT"), "40003");
+    let mut b = cluster.session("b");
+    eventually_eq("b has the writes", written.clone(), || b.local());
+    assert_rolled_back_yet_converges(&cluster, &written);
+}
+
+#[test]
+fn a_commit_that_loses_its_connections_is_in_doubt() {
+    let cluster = repairing_cluster();
+    let (commit, written) = Doomed::begin(&cluster).commit(&cluster);
+
+    cluster.lose_held_traffic();
+    assert_sqlstate(commit.finish().1, "40003");
+    assert_rolled_back_yet_converges(&cluster, &written);
+}
+
+#[test]
+fn a_cancel_ends_a_commits_wait_and_leaves_it_in_doubt() {
+    let cluster = repairing_cluster();
+    let doomed = Doomed::begin(&cluster);
+    let cancel = format!("SELECT pg_cancel_backend({})", doomed.backend);
+    let (commit, mut written) = doomed.commit(&cluster);
+
+    cluster.session("a").run(&cancel);
+    let (mut session, result) = commit.finish();
+    assert_sqlstate(result, "40003");
+    assert_rolled_back_yet_converges(&cluster, &written);
+
+    // The doubt belongs to that commit alone.
+    assert_sqlstate(session.batch_execute("SELECT 1 / 0"), "22012");
+    written.extend(fill(&mut session, 2..=2));
+    assert_settles_on(&cluster, &written);
+}
+
+#[test]
+fn a_commit_whose_session_is_terminated_ends_up_everywhere() {
+    let cluster = repairing_cluster();
+    let doomed = Doomed::begin(&cluster);
+    let terminate = format!("SELECT pg_terminate_backend({})", doomed.backend);
+    let (commit, written) = doomed.commit(&cluster);
+
+    cluster.session("a").run(&terminate);
+    assert!(commit.finish().1.is_err());
+    assert_rolled_back_yet_converges(&cluster, &written);
+}
+
+#[test]
+fn a_commit_whose_coordinator_is_killed_ends_up_everywhere() {
+    let cluster = repairing_cluster();
+    let (commit, written) = Doomed::begin(&cluster).commit(&cluster);
+
+    cluster.kill("a");
+    assert!(commit.finish().1.is_err());
+    cluster.start_node("a");
+    assert_rolled_back_yet_converges(&cluster, &written);
+}
+
+#[test]
+fn an_error_in_postgres_own_commit_is_in_doubt_only_if_the_writes_were_sent() {
+    // Postgres finds out that it cannot empty the parent only after extensions have had their turn.
+    const FAILS_LAST: &str = "INSERT INTO ledger DEFAULT VALUES;
+        CREATE TEMP TABLE parent (id int PRIMARY KEY) ON COMMIT DELETE ROWS;
+        CREATE TEMP TABLE child (id int REFERENCES parent);
+        COMMIT";
+    let cluster = repairing_cluster();
+    let mut a = cluster.session("a");
+
+    for level in ["any", "one"] {
+        a.at(level).run("BEGIN");
+        fill(&mut a, 1..=1);
+        assert_sqlstate(a.batch_execute(FAILS_LAST), "0A000");
+    }
+
+    a.at("quorum").run("BEGIN");
+    let sent = fill(&mut a, 2..=2);
+    assert_sqlstate(a.batch_execute(FAILS_LAST), "40003");
+    assert_eq!(ledger_rows(&cluster), 0);
+    await_everywhere(&cluster, &sent);
+    assert_settles_on(&cluster, &sent);
+}

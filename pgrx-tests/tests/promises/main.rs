@@ -1,0 +1,18 @@
+//! What pg_ring promises, shown on real servers that die, freeze and lose each other.
+//!
+//! Unless a test says otherwise there are three nodes, a collection `docs` with a copy on each, and
+//! the level is `quorum`.
+
+mod availability;
+mod clocks;
+mod doubt;
+mod durability;
+mod fidelity;
+mod history;
+mod levels;
+mod merging;
+mod outbox;
+mod peers;
+mod read_repair;
+mod support;
+mod transactions;

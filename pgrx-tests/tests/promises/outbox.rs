@@ -1,0 +1,104 @@
+//! Writes that a coordinator still owes to replicas outlive whatever befalls it.
+
+use pgrx_tests::{Cluster, Documents, Id, eventually, eventually_eq, sql_id};
+use serde_json::json;
+
+use crate::support::{assert_settles_on, await_everywhere, fill, reconnect, three_nodes};
+
+const COMMITS: Id = 2400;
+
+/// Cuts a off, and commits thousands of writes there one by one. Returns what they leave.
+fn pile_up_writes_on_a(cluster: &Cluster) -> Documents {
+    let mut a = cluster.session("a");
+    fill(a.at("all"), 1..=COMMITS);
+
+    cluster.isolate("a");
+    a.at("one").run(&format!(
+        "DO $$ BEGIN
+            FOR n IN 1..{COMMITS} LOOP
+                CASE n % 3
+                    WHEN 0 THEN PERFORM ring.put('docs', {id}, jsonb_build_object('put', n));
+                    WHEN 1 THEN PERFORM ring.patch('docs', {id}, jsonb_build_object('patch', n));
+                    ELSE PERFORM ring.delete('docs', {id});
+                END CASE;
+                COMMIT;
+            END LOOP;
+        END $$",
+        id = sql_id("n")
+    ));
+    let outcome = |id| match id % 3 {
+        0 => Some((id, json!({"put": id}))),
+        1 => Some((id, json!({"n": id, "patch": id}))),
+        _ => None,
+    };
+    (1..=COMMITS).filter_map(outcome).collect()
+}
+
+/// Sends SIGTERM to one of a's workers, and waits until it is gone.
+fn terminate(cluster: &Cluster, worker: &str) {
+    let mut a = cluster.client("a");
+    let terminate = "SELECT FROM pg_stat_activity
+                     WHERE CASE WHEN backend_type = $1 THEN pg_terminate_backend(pid, 60000) END";
+    eventually(&format!("{worker} has been terminated"), || {
+        !a.query(terminate, &[&worker]).unwrap().is_empty()
+    });
+}
+
+fn await_first_delivery(cluster: &Cluster) {
+    let mut b = cluster.session("b");
+    eventually("b has had a delivery", || {
+        b.value("SELECT EXISTS (SELECT FROM ring.local('docs') WHERE deleted)")
+    });
+}
+
+/// The mishap comes once with everything undelivered, and again as soon as delivery has begun.
+fn undelivered_writes_survive(mishap: impl Fn(&Cluster)) {
+    let cluster = three_nodes();
+    let expected = pile_up_writes_on_a(&cluster);
+
+    mishap(&cluster);
+    reconnect(&cluster);
+    await_first_delivery(&cluster);
+    mishap(&cluster);
+
+    await_everywhere(&cluster, &expected);
+    let mut a = cluster.session("a");
+    eventually_eq("a owes nothing", 0, || {
+        a.value::<i64>("SELECT sum(backlog)::bigint FROM ring.nodes")
+    });
+    assert_settles_on(&cluster, &expected);
+}
+
+#[test]
+fn undelivered_writes_survive_a_crash_of_their_coordinator() {
+    undelivered_writes_survive(|cluster| {
+        cluster.kill("a");
+        cluster.start_node("a");
+    });
+}
+
+#[test]
+fn undelivered_writes_survive_the_end_of_the_link() {
+    undelivered_writes_survive(|cluster| terminate(cluster, "pg_ring link"));
+}
+
+#[test]
+fn undelivered_writes_survive_the_end_of_the_keeper() {
+    undelivered_writes_survive(|cluster| terminate(cluster, "pg_ring keeper"));
+}
+
+#[test]
+fn a_late_hint_neither_revives_nor_overwrites() {
+    let cluster = three_nodes();
+    cluster.cut("a", "c");
+    let mut expected = fill(&mut cluster.session("a"), 1..=3);
+
+    let mut c = cluster.session("c");
+    c.delete(1).unwrap();
+    c.put(2, json!({"later": true})).unwrap();
+    expected.remove(&1);
+    expected.insert(2, json!({"later": true}));
+
+    cluster.heal();
+    assert_settles_on(&cluster, &expected);
+}
