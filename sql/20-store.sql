@@ -12,6 +12,7 @@ CREATE TABLE ring_store.node (
 -- The collections whose copies have a table here. relation is the foreign table, once it exists.
 CREATE TABLE ring_store.collections (
     id bigint PRIMARY KEY,
+    origin bigint NOT NULL,
     schema name NOT NULL,
     name name NOT NULL,
     relation regclass

@@ -8,8 +8,9 @@ CREATE SERVER pg_ring FOREIGN DATA WRAPPER pg_ring;
 -- So that a foreign table can be made as its owner. One that the keeper did not make reads nothing.
 GRANT USAGE ON FOREIGN SERVER pg_ring TO PUBLIC;
 
-CREATE FUNCTION ring_store.create_copies(id bigint, copies text, schema text, name text)
-    RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+CREATE FUNCTION ring_store.create_copies(
+    collection bigint, first_id bigint, copies text, schema text, name text
+) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     -- doc is what a reader sees if live is true. Otherwise it holds field writes that have no put
     -- under them.
@@ -22,7 +23,10 @@ BEGIN
             doc jsonb NOT NULL,
             PRIMARY KEY (token, id)
         )', copies);
-    INSERT INTO ring_store.collections VALUES (id, schema, name);
+    -- A truncated collection comes under a new id, and takes over the old one's foreign table.
+    INSERT INTO ring_store.collections VALUES (collection, first_id, schema, name,
+        (SELECT relation FROM ring_store.collections WHERE origin = first_id AND relation IS NOT NULL));
+    UPDATE ring_store.collections SET relation = NULL WHERE origin = first_id AND id <> collection;
 END
 $$;
 
@@ -64,7 +68,7 @@ BEGIN
 END
 $$;
 
--- Plain DDL would drop, rename or reshape a collection on this node alone.
+-- Plain DDL would drop, rename, reshape or constrain a collection on this node alone.
 CREATE FUNCTION ring_store.guard_tables() RETURNS event_trigger
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -80,23 +84,34 @@ BEGIN
     SELECT format('%s.%s', entry.schema, entry.name) INTO damaged
     FROM ring_store.collections entry
     LEFT JOIN pg_class class ON class.oid = entry.relation
-    LEFT JOIN pg_namespace namespace ON namespace.oid = class.relnamespace
-    WHERE (entry.relation = ANY (touched) OR class.relnamespace = ANY (touched))
-      AND (nspname, relname, ARRAY(
+    LEFT JOIN pg_namespace namespace ON namespace.oid = class.relnamespace,
+    LATERAL (SELECT ARRAY(
+        SELECT oid FROM pg_trigger WHERE tgrelid = entry.relation
+        UNION ALL SELECT oid FROM pg_rewrite WHERE ev_class = entry.relation
+        UNION ALL SELECT oid FROM pg_constraint WHERE conrelid = entry.relation
+        UNION ALL SELECT inhparent FROM pg_inherits WHERE inhrelid = entry.relation
+        UNION ALL SELECT inhrelid FROM pg_inherits WHERE inhparent = entry.relation
+    )) AS attached (objects)
+    WHERE touched && (ARRAY[entry.relation::oid, class.relnamespace] || attached.objects)
+      AND (nspname, relname, attached.objects, ARRAY(
               SELECT format('%s %s', attname, atttypid::regtype) FROM pg_attribute
-              WHERE attrelid = class.oid AND attnum > 0 ORDER BY attnum))
-          IS DISTINCT FROM (entry.schema, entry.name,
-              ARRAY['id uuid', 'doc jsonb', 'expires_at timestamp with time zone']);
+              WHERE attrelid = class.oid AND attnum > 0 AND NOT (attnotnull OR atthasdef)
+              ORDER BY attnum), relnatts)
+          IS DISTINCT FROM (entry.schema, entry.name, '{}',
+              ARRAY['id uuid', 'doc jsonb', 'expires_at timestamp with time zone'], 3);
 
     IF damaged IS NOT NULL THEN
         RAISE feature_not_supported USING
             MESSAGE = format('%s would change collection "%s" on this node only', tg_tag, damaged),
-            HINT = 'A collection keeps its name and columns. ring.drop_collection drops it on every node.';
+            HINT = 'A collection keeps its name and columns, and takes no constraint, default, '
+                || 'trigger, rule or inheritance. ring.drop_collection drops it on every node.';
     END IF;
 END
 $$;
 
 CREATE EVENT TRIGGER pg_ring_guard_drop ON sql_drop EXECUTE FUNCTION ring_store.guard_tables();
 CREATE EVENT TRIGGER pg_ring_guard_alter ON ddl_command_end
-    WHEN TAG IN ('ALTER TABLE', 'ALTER FOREIGN TABLE', 'ALTER INDEX', 'ALTER VIEW', 'ALTER SCHEMA')
+    WHEN TAG IN ('ALTER TABLE', 'ALTER FOREIGN TABLE', 'ALTER INDEX', 'ALTER VIEW', 'ALTER SCHEMA',
+                 'CREATE TABLE', 'CREATE FOREIGN TABLE', 'CREATE SCHEMA', 'CREATE TRIGGER',
+                 'CREATE RULE')
     EXECUTE FUNCTION ring_store.guard_tables();

@@ -1,6 +1,9 @@
 CREATE FUNCTION ring.new_id() RETURNS uuid
     PARALLEL SAFE LANGUAGE c AS 'MODULE_PATHNAME', 'new_id_wrapper';
 
+CREATE FUNCTION ring.id_for(c regclass, key jsonb) RETURNS uuid
+    STRICT STABLE LANGUAGE c AS 'MODULE_PATHNAME', 'id_for_wrapper';
+
 CREATE FUNCTION ring.put(c regclass, doc jsonb) RETURNS uuid
     LANGUAGE c AS 'MODULE_PATHNAME', 'put_new_wrapper';
 
@@ -31,6 +34,9 @@ CREATE FUNCTION ring.copies(c regclass, id uuid)
 
 CREATE FUNCTION ring.local(c regclass) RETURNS TABLE (id uuid, doc jsonb, deleted boolean)
     STRICT LANGUAGE c AS 'MODULE_PATHNAME', 'local_wrapper';
+
+CREATE FUNCTION ring.scan(c regclass, part integer, parts integer)
+    RETURNS TABLE (id uuid, doc jsonb) LANGUAGE c AS 'MODULE_PATHNAME', 'scan_wrapper';
 
 -- Many drivers send an id as text or varchar, which Postgres does not cast to uuid by itself.
 

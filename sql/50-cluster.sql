@@ -1,11 +1,14 @@
-CREATE FUNCTION ring.create_collection(name text, replicas integer = 3) RETURNS void
-    LANGUAGE c AS 'MODULE_PATHNAME', 'create_collection_wrapper';
+CREATE FUNCTION ring.create_collection(
+    name text, replicas integer = 3, key text[] = NULL, partition_by text[] = NULL,
+    ttl interval = NULL, dc_replicas jsonb = NULL, on_duplicate text = 'error'
+) RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'create_collection_wrapper';
 
 CREATE FUNCTION ring.drop_collection(name text, if_exists boolean = false) RETURNS void
     LANGUAGE c AS 'MODULE_PATHNAME', 'drop_collection_wrapper';
 
 CREATE FUNCTION ring.collection_list()
-    RETURNS TABLE (schema text, name text, replicas integer, created_by text)
+    RETURNS TABLE (schema text, name text, replicas integer, created_by text, key text[],
+                   partition_by text[], on_duplicate text)
     LANGUAGE c AS 'MODULE_PATHNAME', 'collection_list_wrapper';
 
 CREATE VIEW ring.collections AS SELECT * FROM ring.collection_list();

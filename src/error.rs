@@ -7,6 +7,7 @@ use pgrx::PgSqlErrorCode::{self, *};
 use pgrx::pg_sys::panic::ErrorReport;
 use ring_core::codec::DecodeError;
 use ring_core::error::{Error, MembershipError};
+use ring_core::identity::IdentityError;
 
 pub struct Report(Box<ErrorReport>);
 
@@ -18,6 +19,11 @@ pub fn new(code: PgSqlErrorCode, message: impl Display) -> Report {
 #[track_caller]
 pub fn bad_argument(message: impl Display) -> Report {
     new(ERRCODE_INVALID_PARAMETER_VALUE, message)
+}
+
+#[track_caller]
+pub fn unsupported(message: impl Display) -> Report {
+    new(ERRCODE_FEATURE_NOT_SUPPORTED, message)
 }
 
 impl Report {
@@ -57,6 +63,12 @@ impl From<DecodeError> for Report {
             }
             DecodeError::Malformed(_) => new(ERRCODE_DATA_CORRUPTED, error),
         }
+    }
+}
+
+impl From<IdentityError> for Report {
+    fn from(error: IdentityError) -> Report {
+        Error::from(error).into()
     }
 }
 
@@ -105,8 +117,14 @@ fn classify(error: &Error) -> (PgSqlErrorCode, Option<&'static str>) {
         Error::CollectionDropped => return (ERRCODE_UNDEFINED_TABLE, None),
         Error::NoCollection(_) => (ERRCODE_INVALID_PARAMETER_VALUE, "ring.collections lists them."),
         Error::NotOwner(_) => return (ERRCODE_INSUFFICIENT_PRIVILEGE, None),
-        Error::DefinedDifferently { .. } => {
-            (ERRCODE_INVALID_PARAMETER_VALUE, "Declare it as it is, or use another name.")
+        Error::Duplicate { .. } => (ERRCODE_UNIQUE_VIOLATION, "ring.put replaces a document, and ON CONFLICT DO NOTHING skips it."),
+        Error::Identity(IdentityError::Changed(_)) => {
+            (ERRCODE_FEATURE_NOT_SUPPORTED, "The id depends on it. Delete the document, and insert a new one.")
+        }
+        Error::Identity(IdentityError::WrongId { .. }) => (ERRCODE_INVALID_PARAMETER_VALUE, "Leave the id out, and it is derived."),
+        Error::Identity(_) => (ERRCODE_INVALID_PARAMETER_VALUE, "ring.collections shows each collection's key and partition."),
+        Error::DefinedDifferently(_) => {
+            (ERRCODE_INVALID_PARAMETER_VALUE, "ring.collections shows how it is defined.")
         }
         Error::Unreachable { .. } => (
             ERRCODE_INSUFFICIENT_RESOURCES,
@@ -146,4 +164,9 @@ fn classify_refusal(refusal: &MembershipError) -> (PgSqlErrorCode, &'static str)
             (ERRCODE_INSUFFICIENT_RESOURCES, "Nothing was changed. Try again.")
         }
     }
+}
+
+/// For arguments and columns. A strict function would answer a null by silently writing nothing.
+pub fn required<T>(value: Option<T>, name: &str) -> T {
+    value.unwrap_or_else(|| bad_argument(format!("{name} must not be null")).raise())
 }

@@ -44,6 +44,7 @@ static TIMEOUT_MILLIS: GucSetting<i32> = GucSetting::<i32>::new(5_000);
 static MAINTENANCE_MILLIS: GucSetting<i32> = GucSetting::<i32>::new(10_000);
 static PHI_THRESHOLD: GucSetting<f64> = GucSetting::<f64>::new(8.0);
 static PEER_CONNINFO: GucSetting<Option<CString>> = GucSetting::<Option<CString>>::new(Some(c""));
+static ALLOW_FULL_SCAN: GucSetting<bool> = GucSetting::<bool>::new(true);
 
 const HOUR_MILLIS: i32 = 3_600_000;
 
@@ -102,6 +103,14 @@ pub fn define() {
         GucContext::Sighup,
         GucFlags::SUPERUSER_ONLY,
     );
+    GucRegistry::define_bool_guc(
+        c"ring.allow_full_scan",
+        c"Allows queries that no id, key or partition narrows.",
+        c"",
+        &ALLOW_FULL_SCAN,
+        GucContext::Userset,
+        GucFlags::default(),
+    );
     pg::guc::reserve_prefix(c"ring");
 }
 
@@ -124,6 +133,10 @@ pub fn write_level() -> Level {
         WriteLevel::Quorum => Level::Quorum,
         WriteLevel::All => Level::All,
     }
+}
+
+pub fn allow_full_scan() -> bool {
+    ALLOW_FULL_SCAN.get()
 }
 
 pub fn timeout() -> Duration {

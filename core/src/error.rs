@@ -4,6 +4,7 @@ use std::fmt;
 
 use uuid::Uuid;
 
+use crate::identity::IdentityError;
 use crate::quorum::Level;
 use crate::state::{Address, CollectionName, State};
 
@@ -27,14 +28,18 @@ pub enum Error {
     NoDocument { collection: CollectionName, id: Uuid },
     #[error("the patched document would have {bytes} bytes as text, and the limit is {limit}")]
     TooLarge { bytes: usize, limit: usize },
-    #[error("the collection was dropped")]
+    #[error("the collection was dropped or truncated")]
     CollectionDropped,
     #[error("collection \"{0}\" does not exist")]
     NoCollection(CollectionName),
     #[error("must be owner of collection \"{0}\"")]
     NotOwner(CollectionName),
-    #[error("collection \"{name}\" already exists with {replicas} replicas")]
-    DefinedDifferently { name: CollectionName, replicas: usize },
+    #[error("collection \"{0}\" already exists, with another definition")]
+    DefinedDifferently(CollectionName),
+    #[error("document {id} already exists in collection \"{collection}\"")]
+    Duplicate { collection: CollectionName, id: Uuid },
+    #[error(transparent)]
+    Identity(#[from] IdentityError),
     #[error("{from} could not reach a pg_ring node at \"{address}\": {cause}")]
     Unreachable { from: String, address: Address, cause: String },
     #[error("address \"{0}\" leads to another node, not to this one")]

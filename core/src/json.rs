@@ -3,7 +3,7 @@
 //! Only the top level is ever taken apart. Values are copied as they were printed, so no digit is
 //! rounded and no depth is too deep.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -31,6 +31,33 @@ impl TryFrom<Arc<str>> for Json {
     }
 }
 
+#[derive(Debug, PartialEq, Eq)]
+pub enum Scalar {
+    String(String),
+    /// A number or a boolean.
+    Literal(String),
+}
+
+impl Scalar {
+    /// What lies at `path`, through nested objects, unless it is an object, an array or null.
+    pub fn at(mut json: &str, path: &[String]) -> Option<Scalar> {
+        for name in path {
+            json = serde_json::from_str::<BTreeMap<String, &RawValue>>(json).ok()?.remove(name)?.get();
+        }
+        match json.as_bytes().first()? {
+            b'{' | b'[' | b'n' => None,
+            b'"' => serde_json::from_str(json).ok().map(Scalar::String),
+            _ => Some(Scalar::Literal(json.into())),
+        }
+    }
+
+    /// What `->>` gives.
+    pub fn text(&self) -> &str {
+        let (Scalar::String(text) | Scalar::Literal(text)) = self;
+        text
+    }
+}
+
 impl Default for Json {
     fn default() -> Self {
         Json("{}".into())
@@ -48,6 +75,15 @@ impl Json {
 
     pub fn field_names(&self) -> impl Iterator<Item = String> {
         self.fields().into_keys()
+    }
+
+    /// The top-level fields that differ in `later`, those that it lacks included.
+    pub fn changed_in(&self, later: &Json) -> BTreeSet<String> {
+        let (before, after) = (self.fields(), later.fields());
+        let differs = |name: &&String| {
+            before.get(*name).map(|value| value.get()) != after.get(*name).map(|value| value.get())
+        };
+        before.keys().chain(after.keys()).filter(differs).cloned().collect()
     }
 
     /// This object with each named field as `source` has it: set if it is there, removed if not.

@@ -15,6 +15,7 @@ pub mod coordinator;
 pub mod error;
 pub mod gossip;
 pub mod host;
+pub mod identity;
 pub mod json;
 pub mod keeper;
 pub mod link;

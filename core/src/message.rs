@@ -10,7 +10,7 @@ use crate::json::Json;
 use crate::merge::{Document, Versions};
 use crate::outbox::{Backlog, Receipt};
 use crate::paxos::{Proposal, Vote};
-use crate::placement::{Key, SlotSet};
+use crate::placement::{Key, SlotSet, Span};
 use crate::state::{Address, CollectionId, State};
 use crate::version::{NodeId, Version};
 
@@ -131,8 +131,24 @@ pub struct Read {
 pub enum Select {
     /// In ascending order.
     Keys(Vec<Key>),
-    /// The first `limit` copies above `after`.
-    Range { after: Option<Key>, limit: u32 },
+    /// The first `limit` copies in these, which are disjoint and ascend.
+    Spans { spans: Vec<Span>, limit: u32 },
+}
+
+impl Select {
+    pub fn spans(&self) -> impl Iterator<Item = Span> {
+        let (keys, spans): (&[Key], &[Span]) = match self {
+            Select::Keys(keys) => (keys, &[]),
+            Select::Spans { spans, .. } => (&[], spans),
+        };
+        keys.iter().map(|&key| Span { first: key, last: key }).chain(spans.iter().copied())
+    }
+
+    /// Whether it is a few documents, or a few keys' or partitions' worth, rather than bulk work.
+    pub fn is_narrow(&self) -> bool {
+        const MOST_SPANS: usize = 16;
+        self.spans().nth(MOST_SPANS).is_none() && self.spans().all(|span| span.first.token == span.last.token)
+    }
 }
 
 /// For which copies content is wanted. Versions always come.

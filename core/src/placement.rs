@@ -1,6 +1,6 @@
 //! Where documents live: their keys, and the replicas of each slot of the ring.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -17,13 +17,75 @@ pub struct Key {
 
 impl Key {
     pub const MIN: Key = Key { token: Token::MIN, id: Uuid::nil() };
+    pub const MAX: Key = Key { token: Token::MAX, id: Uuid::max() };
 
+    /// In a collection with no key or partition.
     pub fn of(id: Uuid) -> Key {
         Key { token: ring::token(&id), id }
     }
 
     pub fn slot(&self) -> usize {
         ring::slot_of(self.token)
+    }
+
+    fn successor(self) -> Option<Key> {
+        Some(match self.id.as_u128().checked_add(1) {
+            Some(id) => Key { id: Uuid::from_u128(id), ..self },
+            None => Key { token: self.token.checked_add(1)?, id: Uuid::nil() },
+        })
+    }
+}
+
+/// The keys from `first` to `last`, both included.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Span {
+    pub first: Key,
+    pub last: Key,
+}
+
+impl Span {
+    pub const ALL: Span = Span { first: Key::MIN, last: Key::MAX };
+
+    /// One of `parts` equal shares of all tokens. `part` is below `parts`.
+    pub fn share(part: u32, parts: u32) -> Span {
+        let start = |part: u32| i128::from(Token::MIN) + (i128::from(part) << 64) / i128::from(parts);
+        Span {
+            first: Key { token: start(part) as Token, ..Key::MIN },
+            last: Key { token: (start(part + 1) - 1) as Token, ..Key::MAX },
+        }
+    }
+
+    /// What is left above `key`.
+    pub fn after(self, key: Key) -> Option<Span> {
+        let first = key.successor()?.max(self.first);
+        (first <= self.last).then_some(Span { first, ..self })
+    }
+}
+
+/// Spans that are yet to be read: disjoint and ascending.
+#[derive(Clone, Debug)]
+pub struct Spans(VecDeque<Span>);
+
+impl Spans {
+    pub fn new(spans: Vec<Span>) -> Self {
+        Spans(spans.into())
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Span> {
+        self.0.iter().copied()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Drops everything up to and including `key`.
+    pub fn pass(&mut self, key: Key) {
+        while let Some(span) = self.0.pop_front() {
+            if let Some(rest) = span.after(key) {
+                return self.0.push_front(rest);
+            }
+        }
     }
 }
 
@@ -57,6 +119,15 @@ impl Placement {
     /// The distinct lists of replicas.
     pub fn lists(&self) -> &[Vec<NodeId>] {
         &self.lists
+    }
+
+    /// The indexes into [`Self::lists`] of those that hold any of `spans`.
+    pub fn lists_holding(&self, spans: impl Iterator<Item = Span>) -> BTreeSet<usize> {
+        let mut lists = BTreeSet::new();
+        for span in spans {
+            lists.extend(&self.list_of_slot[span.first.slot()..=span.last.slot()]);
+        }
+        lists
     }
 
     /// For each slot, its index into [`Self::lists`].

@@ -9,7 +9,7 @@ use crate::message::{
     Content, Copy, Envelope, Failure, Outcome, Page, Read, Reply, Request, Select, Write,
 };
 use crate::paxos::Proposal;
-use crate::placement::Key;
+use crate::placement::{Key, Span};
 use crate::state::{Cluster, CollectionId, State};
 use crate::store::Store;
 use crate::version::Version;
@@ -162,7 +162,7 @@ fn install(store: &impl Store, state: &State) -> Outcome {
 fn is_occupied(store: &impl Store, cluster: &Cluster) -> bool {
     let mut occupied = store.backlog().is_some();
     for collection in &cluster.collections {
-        store.visit(collection.id, &Select::Range { after: None, limit: 1 }, &mut |_, _, _| {
+        store.visit(collection.id, &Select::Spans { spans: vec![Span::ALL], limit: 1 }, &mut |_, _, _| {
             occupied = true;
             ControlFlow::Break(())
         });
@@ -175,7 +175,7 @@ pub fn read(store: &impl Store, read: &Read, total_bytes: &mut usize) -> Page {
     let mut page = Page::default();
     let mut bytes = 0;
     let limit = match read.select {
-        Select::Range { limit, .. } => limit as usize,
+        Select::Spans { limit, .. } => limit as usize,
         Select::Keys(_) => usize::MAX,
     };
     store.visit(read.collection, &read.select, &mut |key, versions, content| {

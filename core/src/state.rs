@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::error::Error;
+use crate::identity::Identity;
 use crate::placement::Placement;
 use crate::ring::Ring;
 use crate::version::NodeId;
@@ -74,10 +75,42 @@ impl fmt::Display for CollectionName {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Collection {
     pub id: CollectionId,
+    /// The id that it was created with. Truncating gives it a new id, and keeps its foreign table.
+    pub origin: CollectionId,
     pub name: CollectionName,
     /// A role's name, since role ids differ between servers.
     pub owner: String,
+    pub definition: Definition,
+}
+
+/// What `create_collection` was told.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Definition {
     pub replicas: usize,
+    pub identity: Identity,
+    pub on_duplicate: OnDuplicate,
+}
+
+/// What `INSERT` does with an id that exists.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum OnDuplicate {
+    Error,
+    Replace,
+}
+
+impl Definition {
+    pub fn plain(replicas: usize) -> Self {
+        Definition { replicas, identity: Identity::default(), on_duplicate: OnDuplicate::Error }
+    }
+}
+
+impl OnDuplicate {
+    pub fn name(self) -> &'static str {
+        match self {
+            OnDuplicate::Error => "error",
+            OnDuplicate::Replace => "replace",
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -128,7 +161,7 @@ impl State {
             && self
                 .collections
                 .iter()
-                .all(|c| (1..=MAX_REPLICAS).contains(&c.replicas) && !c.name.is_reserved())
+                .all(|c| (1..=MAX_REPLICAS).contains(&c.definition.replicas) && !c.name.is_reserved())
     }
 
     pub fn is_followed_by(&self, later: &State) -> bool {
@@ -179,7 +212,7 @@ impl Cluster {
     }
 
     pub fn placement(&self, collection: CollectionId) -> Result<Rc<Placement>, Error> {
-        Ok(self.placement_for(self.collection(collection)?.replicas))
+        Ok(self.placement_for(self.collection(collection)?.definition.replicas))
     }
 
     pub fn placement_for(&self, copies: usize) -> Rc<Placement> {

@@ -6,14 +6,13 @@
 //! the index stays in memory.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Bound;
 
 use serde::{Deserialize, Serialize};
 
 use crate::codec;
 use crate::json::Json;
 use crate::merge::Document;
-use crate::placement::Key;
+use crate::placement::{Key, Span};
 use crate::quorum::{Level, Levels};
 use crate::state::CollectionId;
 use crate::version::Micros;
@@ -133,19 +132,10 @@ impl<S: Spill> WriteSet<S> {
         Some(self.change(record))
     }
 
-    /// The least key above `after` that had a pending change at `as_of`.
-    pub fn next_key(
-        &self,
-        collection: CollectionId,
-        after: Option<Key>,
-        as_of: Mark,
-    ) -> Option<Key> {
-        let start = after.map_or(Bound::Included((collection, Key::MIN)), |key| {
-            Bound::Excluded((collection, key))
-        });
-        let later = self.latest.range((start, Bound::Unbounded));
-        let mut in_collection = later.take_while(|((of, _), _)| *of == collection);
-        in_collection.find_map(|(_, &at)| self.as_of(at, as_of)).map(|record| record.key)
+    /// The least key in `span` that had a pending change at `as_of`.
+    pub fn first_key(&self, collection: CollectionId, span: Span, as_of: Mark) -> Option<Key> {
+        let mut within = self.latest.range((collection, span.first)..=(collection, span.last));
+        within.find_map(|(_, &at)| self.as_of(at, as_of)).map(|record| record.key)
     }
 
     /// Each document's last record, in the order of collection and key.
@@ -205,8 +195,8 @@ mod tests {
             set.record(DOCS, key(token), &Change::Delete, Level::One, None);
         }
 
-        assert_eq!(set.next_key(DOCS, None, began), Some(key(2)));
-        assert_eq!(set.next_key(DOCS, Some(key(2)), began), None);
+        assert_eq!(set.first_key(DOCS, Span::ALL, began), Some(key(2)));
+        assert_eq!(set.first_key(DOCS, Span::ALL.after(key(2)).unwrap(), began), None);
         assert!(matches!(set.pending(DOCS, key(2), began), Some(Change::Put(_))));
     }
 }

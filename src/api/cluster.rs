@@ -10,8 +10,9 @@ use ring_core::gossip::PeerStatus;
 use ring_core::state::{Address, Member, State};
 use ring_core::version::NodeId;
 
-use super::{address, change_cluster, required};
-use crate::error::{OrRaise, bad_argument};
+use super::address;
+use crate::error::{OrRaise, bad_argument, required};
+use crate::session::cluster;
 use crate::pg::os;
 use crate::session::host;
 use crate::session::transaction::CREATED_EXTENSION;
@@ -31,7 +32,7 @@ fn found_cluster() {
 #[pg_extern]
 fn init(address: Option<&str>, name: Option<String>) {
     let (name, address) = identity(name, address);
-    change_cluster(c"ring.init", async |host| membership::init(host, &name, &address).await)
+    cluster::change(c"ring.init", async |host| membership::init(host, &name, &address).await)
         .or_raise();
 }
 
@@ -39,7 +40,7 @@ fn init(address: Option<&str>, name: Option<String>) {
 fn join(seed: Option<&str>, address: Option<&str>, name: Option<String>) {
     let seeds = address::parse_list(required(seed, "seed"), "seed").or_raise();
     let (name, address) = identity(name, address);
-    change_cluster(c"ring.join", async |host| {
+    cluster::change(c"ring.join", async |host| {
         membership::join(host, &seeds, &name, &address).await
     })
     .or_raise();

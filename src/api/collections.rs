@@ -5,23 +5,35 @@ use pgrx::iter::TableIterator;
 use pgrx::{name, pg_extern};
 use ring_core::coordinator::collections;
 use ring_core::error::Error;
-use ring_core::state::{Collection, CollectionName, MAX_REPLICAS};
+use ring_core::state::{Collection, CollectionName, Definition, MAX_REPLICAS, OnDuplicate};
+use ring_core::identity::{Identity, Path};
+use pgrx::datum::Interval;
 
-use super::{change_cluster, required};
-use crate::error::{self, OrRaise, bad_argument};
+use crate::error::{self, OrRaise, bad_argument, required, unsupported};
+use crate::session::cluster;
+use crate::pg::jsonb::JsonbArgument;
 use crate::pg::catalog::WrittenName;
 use crate::pg::{self, role};
 use crate::store::catalog;
 
 #[pg_extern]
-fn create_collection(name: Option<&str>, replicas: Option<i32>) {
+fn create_collection(
+    name: Option<&str>,
+    replicas: Option<i32>,
+    key: Option<Vec<Option<String>>>,
+    partition_by: Option<Vec<Option<String>>>,
+    ttl: Option<Interval>,
+    dc_replicas: Option<JsonbArgument>,
+    on_duplicate: Option<&str>,
+) {
     let (schema, name) = WrittenName::parse(required(name, "name")).place();
-    let replicas = required(replicas, "replicas");
-    let Some(replicas) =
-        usize::try_from(replicas).ok().filter(|count| (1..=MAX_REPLICAS).contains(count))
-    else {
-        bad_argument(format!("replicas must be from 1 to {MAX_REPLICAS}, and is {replicas}"))
-            .raise()
+    if ttl.is_some() || dc_replicas.is_some() {
+        unsupported("this release supports neither ttl nor dc_replicas").raise();
+    }
+    let definition = Definition {
+        replicas: replica_count(required(replicas, "replicas")),
+        identity: identity(key, partition_by),
+        on_duplicate: duplicate_rule(required(on_duplicate, "on_duplicate")),
     };
     if name.is_reserved() {
         bad_argument(format!("a collection cannot be in schema \"{}\"", name.schema)).raise();
@@ -39,8 +51,8 @@ fn create_collection(name: Option<&str>, replicas: Option<i32>) {
     }
 
     let owner = role::current_name();
-    change_cluster(c"ring.create_collection", async |host| {
-        collections::create(host, &name, &owner, replicas).await
+    cluster::change(c"ring.create_collection", async |host| {
+        collections::create(host, &name, &owner, &definition).await
     })
     .or_raise();
     let catalog = catalog::current();
@@ -58,25 +70,35 @@ fn create_collection(name: Option<&str>, replicas: Option<i32>) {
     }
 }
 
+fn replica_count(replicas: i32) -> usize {
+    usize::try_from(replicas).ok().filter(|count| (1..=MAX_REPLICAS).contains(count)).unwrap_or_else(|| {
+        bad_argument(format!("replicas must be from 1 to {MAX_REPLICAS}, and is {replicas}")).raise()
+    })
+}
+
+fn identity(key: Option<Vec<Option<String>>>, partition_by: Option<Vec<Option<String>>>) -> Identity {
+    let [key, partition_by] = [key, partition_by]
+        .map(|paths| Some(paths?.into_iter().map(|path| required(path, "a path")).collect::<Vec<_>>()));
+    Identity::new(key.as_deref(), partition_by.as_deref()).map_err(bad_argument).or_raise()
+}
+
+fn duplicate_rule(name: &str) -> OnDuplicate {
+    let rule = [OnDuplicate::Error, OnDuplicate::Replace].into_iter().find(|rule| rule.name() == name);
+    rule.unwrap_or_else(|| bad_argument(format!("on_duplicate must be 'error' or 'replace', and is '{name}'")).raise())
+}
+
 #[pg_extern]
 fn drop_collection(name: Option<&str>, if_exists: Option<bool>) {
     let (written, if_exists) =
         (WrittenName::parse(required(name, "name")), required(if_exists, "if_exists"));
-    if pg::xact::is_in_block() {
-        error::new(
-            ERRCODE_ACTIVE_SQL_TRANSACTION,
-            "ring.drop_collection cannot run inside a transaction block",
-        )
-        .detail("It takes effect at once, and ROLLBACK would not bring the documents back.")
-        .raise();
-    }
+    cluster::refuse_in_block("ring.drop_collection");
     let name = resolve(&written);
     let may_drop = |collection: &Collection| {
         let table = catalog::current().foreign_table(collection.id);
         let is_owner = table.map_or_else(|| role::has_privileges_of(&collection.owner), role::owns);
         if is_owner { Ok(()) } else { Err(Error::NotOwner(collection.name.clone())) }
     };
-    match change_cluster(c"ring.drop_collection", async |host| {
+    match cluster::change(c"ring.drop_collection", async |host| {
         collections::drop(host, &name, may_drop).await
     }) {
         Err(missing @ Error::NoCollection(_)) if if_exists => pgrx::notice!("{missing}, skipping"),
@@ -94,12 +116,24 @@ fn resolve(written: &WrittenName) -> CollectionName {
 }
 
 #[pg_extern]
+#[allow(clippy::type_complexity, reason = "pgrx reads the columns from this signature")]
 fn collection_list() -> TableIterator<
     'static,
-    (name!(schema, String), name!(name, String), name!(replicas, i32), name!(owner, String)),
+    (
+        name!(schema, String),
+        name!(name, String),
+        name!(replicas, i32),
+        name!(created_by, String),
+        name!(key, Option<Vec<String>>),
+        name!(partition_by, Option<Vec<String>>),
+        name!(on_duplicate, String),
+    ),
 > {
-    let collections = catalog::current().cluster.collections.clone();
-    TableIterator::new(
-        collections.into_iter().map(|c| (c.name.schema, c.name.table, c.replicas as i32, c.owner)),
-    )
+    let texts = |paths: &[Path]| (!paths.is_empty()).then(|| paths.iter().map(Path::to_string).collect());
+    let row = move |Collection { name, owner, definition, .. }| {
+        let Definition { replicas, identity, on_duplicate } = definition;
+        let (key, partition_by) = (texts(&identity.key), texts(&identity.partition_by));
+        (name.schema, name.table, replicas as i32, owner, key, partition_by, on_duplicate.name().into())
+    };
+    TableIterator::new(catalog::current().cluster.collections.clone().into_iter().map(row))
 }

@@ -10,7 +10,9 @@ use ring_core::message::{Content, Copy, Read, Select};
 use ring_core::quorum::Level;
 use ring_core::replica;
 
-use super::{collection_for, key_of, sql_id};
+use super::collection_for;
+use crate::pg::sql_id;
+use ring_core::placement::Span;
 use crate::error::OrRaise;
 use crate::pg::jsonb::Jsonb;
 use crate::pg::role::Privilege;
@@ -19,16 +21,15 @@ use crate::store::{self, catalog};
 
 #[pg_extern]
 fn token(table: Oid, id: Uuid) -> i64 {
-    collection_for(table, &[Privilege::Select]);
-    key_of(id).token
+    collection_for(table, &[Privilege::Select]).key_of(id).token
 }
 
 #[pg_extern]
 fn replicas(table: Oid, id: Uuid) -> Vec<String> {
     let collection = collection_for(table, &[Privilege::Select]);
     let cluster = &catalog::current().cluster;
-    let placement = cluster.placement(collection).or_raise();
-    placement.replicas(&key_of(id)).iter().map(|&node| cluster.name_of(node).into()).collect()
+    let placement = cluster.placement(collection.id).or_raise();
+    placement.replicas(&collection.key_of(id)).iter().map(|&node| cluster.name_of(node).into()).collect()
 }
 
 #[pg_extern]
@@ -46,7 +47,8 @@ fn copies(
         name!(error, Option<String>),
     ),
 > {
-    let (collection, key) = (collection_for(table, &[Privilege::Select]), key_of(id));
+    let found = collection_for(table, &[Privilege::Select]);
+    let (collection, key) = (found.id, found.key_of(id));
     let holdings = host::run(async |host| {
         Target { host, collection, key, level: Level::One, pending: None }.holdings().await
     });
@@ -70,15 +72,13 @@ fn copies(
 fn local(
     table: Oid,
 ) -> TableIterator<'static, (name!(id, Uuid), name!(doc, Option<Jsonb>), name!(deleted, bool))> {
-    let collection = collection_for(table, &[Privilege::Select]);
-    let mut next = Some(Select::Range { after: None, limit: PAGE_ROWS });
+    let collection = collection_for(table, &[Privilege::Select]).id;
+    let mut unread = Some(Span::ALL);
     let pages = std::iter::from_fn(move || {
-        let read = Read { collection, select: next.take()?, content: Content::All };
+        let select = Select::Spans { spans: vec![unread.take()?], limit: PAGE_ROWS };
+        let read = Read { collection, select, content: Content::All };
         let page = store::open(|tables| replica::read(tables, &read, &mut 0));
-        next = page.more.then(|| Select::Range {
-            after: page.copies.last().map(|copy| copy.key),
-            limit: PAGE_ROWS,
-        });
+        unread = page.copies.last().filter(|_| page.more).and_then(|copy| Span::ALL.after(copy.key));
         Some(page.copies)
     });
     TableIterator::new(pages.flatten().filter_map(|copy: Copy| {

@@ -1,6 +1,13 @@
 //! A collection as a table: the foreign data wrapper's callbacks.
 
+mod analyze;
+mod explain;
+mod modify;
+mod nodes;
 mod plan;
+mod probe;
+mod quals;
+mod row;
 mod scan;
 
 use pgrx::pg_sys::{self, NodeTag};
@@ -18,5 +25,18 @@ fn fdw_handler() -> Internal {
     routine.IterateForeignScan = Some(scan::next_row);
     routine.ReScanForeignScan = Some(scan::restart);
     routine.EndForeignScan = Some(scan::end);
+    routine.ExplainForeignScan = Some(explain::explain_scan);
+    routine.AnalyzeForeignTable = Some(analyze::can_analyze);
+    routine.AddForeignUpdateTargets = Some(modify::add_old_columns);
+    routine.BeginForeignModify = Some(modify::begin);
+    routine.BeginForeignInsert = Some(modify::begin_copy);
+    routine.GetForeignModifyBatchSize = Some(modify::batch_size);
+    routine.ExecForeignInsert = Some(modify::insert);
+    routine.ExecForeignBatchInsert = Some(modify::insert_batch);
+    routine.ExecForeignUpdate = Some(modify::update);
+    routine.ExecForeignDelete = Some(modify::delete);
+    routine.EndForeignModify = Some(modify::end);
+    routine.EndForeignInsert = Some(modify::end);
+    routine.ExecForeignTruncate = Some(modify::truncate);
     Internal::from(Some(pg_sys::Datum::from(routine.into_pg())))
 }

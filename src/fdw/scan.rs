@@ -1,88 +1,138 @@
 //! Runs a scan.
 
-use pgrx::pg_sys::{self, ForeignScanState};
-use pgrx::{IntoDatum, PgMemoryContexts, PgTupleDesc, pg_guard};
+use std::cell::Cell;
+
+use pgrx::PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED;
+use pgrx::pg_sys::{self, ExprState, ForeignScanState};
+use pgrx::{IntoDatum, PgMemoryContexts, pg_guard};
 use ring_core::coordinator::scan::Scan;
+use ring_core::identity::{Known, Path, Route};
+use ring_core::merge::Document;
+use ring_core::placement::Key;
 use ring_core::quorum::Level;
 use ring_core::state::CollectionId;
 use ring_core::write_set::Mark;
 
-use crate::error::{OrRaise, bad_argument};
+use super::nodes::items;
+use super::plan::Plan;
+use super::quals::alternatives;
+use super::row;
 use crate::pg::jsonb::Jsonb;
-use crate::session::host;
-use crate::session::transaction::WRITES;
-use crate::settings;
-use crate::store::catalog;
+use crate::session::{document, transaction};
+use crate::store::catalog::Found;
+use crate::{error, settings};
 
-/// id, doc and expires_at.
-const COLUMN_TYPES: [pg_sys::Oid; 3] = [pg_sys::UUIDOID, pg_sys::JSONBOID, pg_sys::TIMESTAMPTZOID];
-
-struct Execution {
-    collection: CollectionId,
-    level: Level,
+pub struct Execution {
+    pub collection: Found,
+    pub level: Level,
+    pub plan: Plan,
+    /// One for each probe.
+    values: Vec<*mut ExprState>,
+    /// Whether the statement changes the rows that this finds.
+    is_target: bool,
     began: Mark,
     scan: Option<Scan>,
 }
 
+impl Execution {
+    /// # Safety
+    /// [`begin`] has run for this live node.
+    pub unsafe fn of<'n>(node: *mut ForeignScanState) -> &'n mut Execution {
+        // SAFETY: the caller's promise.
+        unsafe { &mut *(*node).fdw_state.cast() }
+    }
+}
+
+/// Which document was read, and at what level.
+pub type Reading = (CollectionId, Key, Level);
+
+thread_local! {
+    /// What was committed under the last row found for changing. Unless a join has buffered rows,
+    /// that is the next to be updated, which then needs no read of its own.
+    pub static LAST_TARGET: Cell<Option<(Reading, Option<Document>)>> = const { Cell::new(None) };
+}
+
 #[pg_guard]
 pub unsafe extern "C-unwind" fn begin(node: *mut ForeignScanState, _flags: i32) {
-    // SAFETY: the executor passes its live node, with the table open.
-    let (table, columns) = unsafe {
-        let relation = (*node).ss.ss_currentRelation;
-        ((*relation).rd_id, PgTupleDesc::from_pg_unchecked((*relation).rd_att))
-    };
-    let collection = catalog::collection_behind(table);
-    if !columns.iter().map(|column| column.atttypid).eq(COLUMN_TYPES) {
-        bad_argument("the columns of this collection's table were altered").raise();
-    }
-    let began = WRITES.with_borrow(|writes| writes.mark());
-    let execution = Execution { collection, level: settings::read_level(), began, scan: None };
-    // SAFETY: as above. The query's context outlives the node, and drops the state even on an error.
+    // SAFETY: the executor passes its live node, with the table open and our plan in it. The query's
+    // context outlives the node, and drops the state even on an error.
     unsafe {
-        let mut context = PgMemoryContexts::For((*(*node).ss.ps.state).es_query_cxt);
-        (*node).fdw_state = context.leak_and_drop_on_delete(execution).cast();
+        let (state, planned) = ((*node).ss.ps.state, (*node).ss.ps.plan.cast::<pg_sys::ForeignScan>());
+        let is_target = pg_sys::ExecRelationIsTargetRelation(state, (*planned).scan.scanrelid);
+        let execution = Execution {
+            collection: row::collection_of((*node).ss.ss_currentRelation),
+            level: if is_target { settings::write_level().max(Level::One) } else { settings::read_level() },
+            plan: Plan::of(planned),
+            values: items(pg_sys::ExecInitExprList((*planned).fdw_exprs, node.cast())),
+            is_target,
+            began: transaction::mark(),
+            scan: None,
+        };
+        (*node).fdw_state = PgMemoryContexts::For((*state).es_query_cxt).leak_and_drop_on_delete(execution).cast();
     }
 }
 
 #[pg_guard]
-pub unsafe extern "C-unwind" fn next_row(
-    node: *mut ForeignScanState,
-) -> *mut pg_sys::TupleTableSlot {
-    // SAFETY: the executor passes its live node, whose state `begin` set.
-    let (execution, slot) =
-        unsafe { (&mut *(*node).fdw_state.cast::<Execution>(), (*node).ss.ss_ScanTupleSlot) };
-    let Execution { collection, level, began, scan } = execution;
-    let row = WRITES.with(|writes| {
-        let scan =
-            scan.get_or_insert_with(|| Scan::new(*collection, *level, &writes.borrow(), *began));
-        host::run(async |host| scan.next(host, writes).await).or_raise()
-    });
-    // SAFETY: `begin` checked that the slot has these three columns. The values are in the per-row
-    // context, which the executor resets only when it wants the next row.
+pub unsafe extern "C-unwind" fn next_row(node: *mut ForeignScanState) -> *mut pg_sys::TupleTableSlot {
+    // SAFETY: the executor passes its live node, and `begin` checked the slot's columns. The values
+    // are in the per-row context, which the executor resets only when it wants the next row.
     unsafe {
-        let clear = (*(*slot).tts_ops).clear.expect("every slot can be cleared");
-        pg_sys::ffi::pg_guard_ffi_boundary(|| clear(slot));
-        if let Some((key, content)) = row {
-            let values = [
-                pgrx::Uuid::from_bytes(key.id.into_bytes()).into_datum(),
-                Jsonb(content).into_datum(),
-                None,
-            ];
-            for (column, value) in values.into_iter().enumerate() {
-                (*slot).tts_isnull.add(column).write(value.is_none());
-                (*slot).tts_values.add(column).write(value.unwrap_or(0.into()));
-            }
-            pg_sys::ExecStoreVirtualTuple(slot);
+        let (execution, slot) = (Execution::of(node), (*node).ss.ss_ScanTupleSlot);
+        if execution.scan.is_none() {
+            execution.scan = Some(start(execution, (*node).ss.ps.ps_ExprContext));
         }
+        let Some(found) = execution.scan.as_mut().and_then(document::next_row) else {
+            row::clear(slot);
+            return slot;
+        };
+        if execution.is_target {
+            LAST_TARGET.set(Some(((execution.collection.id, found.key, execution.level), found.committed)));
+        }
+        let doc = if execution.plan.needs_doc { Jsonb(found.content).into_datum() } else { None };
+        row::store(slot, found.key.id, doc);
+        slot
     }
-    slot
+}
+
+/// Values may come from a join's outer row, so they are worked out at each start.
+unsafe fn start(execution: &Execution, context: *mut pg_sys::ExprContext) -> Scan {
+    let Execution { collection, level, plan, values, began, .. } = execution;
+    let mut known = Known::default();
+    for (probe, &value) in plan.probes.iter().zip(values) {
+        let mut is_null = false;
+        // SAFETY: this is what ExecEvalExpr does, with the node's own expression and context.
+        let texts = unsafe {
+            let evaluate = (*value).evalfunc.expect("an expression is ready to run");
+            let datum = pg_sys::ffi::pg_guard_ffi_boundary(|| evaluate(value, context, &raw mut is_null));
+            alternatives(probe, (*value).expr.cast(), (!is_null).then_some(datum))
+        };
+        probe.narrow(collection.identity(), texts, &mut known);
+    }
+    let (route, spans) = collection.identity().spans(&known);
+    if route == Route::Everything && !settings::allow_full_scan() {
+        refuse_full_scan(collection);
+    }
+    Scan::new(collection.id, *level, spans, *began)
+}
+
+fn refuse_full_scan(collection: &Found) -> ! {
+    let identity = collection.identity();
+    let fields = if identity.partition_by.is_empty() { &identity.key } else { &identity.partition_by };
+    let names: Vec<String> = fields.iter().map(Path::to_string).collect();
+    let or_fields = if names.is_empty() { String::new() } else { format!(" or for {}", names.join(" and ")) };
+    error::new(ERRCODE_PROGRAM_LIMIT_EXCEEDED, format!("this query would read all of collection \"{}\"", collection.name))
+        .hint(format!("Give values for id{or_fields}, or set ring.allow_full_scan = on."))
+        .raise()
 }
 
 #[pg_guard]
 pub unsafe extern "C-unwind" fn restart(node: *mut ForeignScanState) {
-    // SAFETY: the executor passes its live node, whose state `begin` set.
-    unsafe { (*(*node).fdw_state.cast::<Execution>()).scan = None };
+    // SAFETY: the executor passes its live node.
+    unsafe { Execution::of(node).scan = None };
 }
 
 /// A scan holds nothing open on any node.
-pub extern "C-unwind" fn end(_: *mut ForeignScanState) {}
+#[pg_guard]
+pub extern "C-unwind" fn end(_node: *mut ForeignScanState) {
+    LAST_TARGET.take();
+}

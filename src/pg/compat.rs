@@ -54,13 +54,15 @@ pub(super) fn owns_table(table: Oid, role: Oid) -> bool {
     }
 }
 
-/// An unordered path over all of `rel`.
+/// An unordered path over `rel`, which takes values from the relations in `outer`.
 ///
 /// # Safety
 /// The arguments are those of a `GetForeignPaths` call.
 pub unsafe fn foreign_scan_path(
     root: *mut pg_sys::PlannerInfo,
     rel: *mut pg_sys::RelOptInfo,
+    outer: pg_sys::Relids,
+    rows: f64,
     startup_cost: f64,
     total_cost: f64,
 ) -> *mut pg_sys::Path {
@@ -70,13 +72,13 @@ pub unsafe fn foreign_scan_path(
             root,
             rel,
             null_mut(),
-            (*rel).rows,
+            rows,
             #[cfg(feature = "pg18")]
             0,
             startup_cost,
             total_cost,
             null_mut(),
-            (*rel).lateral_relids,
+            outer,
             null_mut(),
             #[cfg(any(feature = "pg17", feature = "pg18"))]
             null_mut(),

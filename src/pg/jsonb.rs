@@ -13,7 +13,7 @@ use ring_core::json::{Json, MAX_DOCUMENT_BYTES, MAX_DOCUMENT_DEPTH};
 
 use super::{c_string, in_scratch};
 
-/// A `jsonb` argument of the current call.
+/// A `jsonb` argument of the current call, or a column of the current row.
 pub struct JsonbArgument(Datum);
 
 pub enum BadDocument {
@@ -34,6 +34,12 @@ unsafe impl<'fcx> ArgAbi<'fcx> for JsonbArgument {
 }
 
 impl JsonbArgument {
+    /// # Safety
+    /// `datum` is a `jsonb` value, and outlives the result.
+    pub unsafe fn from_datum(datum: Datum) -> Self {
+        JsonbArgument(datum)
+    }
+
     pub fn to_document(&self) -> Result<Json, BadDocument> {
         // SAFETY: the datum is a jsonb value, which lasts for the call.
         in_scratch(|| unsafe {
@@ -92,7 +98,7 @@ unsafe fn check_before_printing(jsonb: *mut pg_sys::Jsonb) -> Result<(), BadDocu
 
 /// # Safety
 /// `datum` is a `jsonb` object. If it is toasted, a snapshot that sees it is active.
-pub(super) unsafe fn print(datum: Datum) -> Json {
+pub unsafe fn print(datum: Datum) -> Json {
     // SAFETY: the caller's promise. The text is copied before its context goes.
     in_scratch(|| unsafe {
         let jsonb = pg_sys::pg_detoast_datum(datum.cast_mut_ptr()).cast::<pg_sys::Jsonb>();

@@ -40,7 +40,7 @@ unsafe fn copy_c_string(text: *const c_char) -> Option<String> {
 ///
 /// # Safety
 /// `context` is live. If `work` fails, the abort that follows picks its own current context.
-unsafe fn in_context<T>(context: pg_sys::MemoryContext, work: impl FnOnce() -> T) -> T {
+pub unsafe fn in_context<T>(context: pg_sys::MemoryContext, work: impl FnOnce() -> T) -> T {
     // SAFETY: the caller's promise.
     let outer = unsafe { pg_sys::MemoryContextSwitchTo(context) };
     let result = work();
@@ -64,4 +64,8 @@ fn in_scratch<T>(work: impl FnOnce() -> T) -> T {
         pg_sys::MemoryContextDelete(scratch);
         result
     }
+}
+
+pub fn sql_id(id: uuid::Uuid) -> pgrx::Uuid {
+    pgrx::Uuid::from_bytes(id.into_bytes())
 }

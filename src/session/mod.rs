@@ -1,4 +1,8 @@
-//! A backend's side of things: its way to other nodes, and its transaction's writes.
+//! A backend's side of things: its way to other nodes, its transaction's writes, and the steps that
+//! SQL functions and statements on a collection have in common.
 
+pub mod cluster;
+pub mod document;
 pub mod host;
+pub mod insert;
 pub mod transaction;

@@ -25,6 +25,10 @@ thread_local! {
     pub static CREATED_EXTENSION: Cell<bool> = const { Cell::new(false) };
 }
 
+pub fn mark() -> Mark {
+    WRITES.with_borrow(WriteSet::mark)
+}
+
 pub fn pending(collection: CollectionId, key: Key) -> Option<Change> {
     WRITES.with_borrow(|writes| writes.pending(collection, key, writes.mark()))
 }
@@ -55,8 +59,7 @@ pub fn on_event(event: Event) {
             }
         }
         Event::SavepointMade(id) => {
-            let mark = WRITES.with_borrow(WriteSet::mark);
-            SAVEPOINTS.with_borrow_mut(|savepoints| savepoints.push((id, mark)));
+            SAVEPOINTS.with_borrow_mut(|savepoints| savepoints.push((id, mark())));
         }
         Event::SavepointReleased(id) => drop(pop_savepoint(id)),
         Event::SavepointRolledBack(id) => {

@@ -3,13 +3,17 @@
 //! The table `node` doubles as the lock on the placement and as the signal that the cache is stale.
 
 use std::cell::RefCell;
+use std::ops::Deref;
 use std::rc::Rc;
 
 use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 use pgrx::pg_sys::Oid;
 use ring_core::codec::STORED;
+use ring_core::error::Error;
+use ring_core::identity::Identity;
 use ring_core::paxos::Acceptor;
-use ring_core::state::{Cluster, CollectionId, State};
+use ring_core::placement::Key;
+use ring_core::state::{Cluster, Collection, CollectionId, State};
 use ring_core::version::NodeId;
 
 use super::Tables;
@@ -61,8 +65,33 @@ pub fn current() -> Rc<Catalog> {
     catalog
 }
 
+/// A collection as it was when it was looked up.
+#[derive(Clone)]
+pub struct Found {
+    cluster: Rc<Cluster>,
+    index: usize,
+}
+
+impl Deref for Found {
+    type Target = Collection;
+
+    fn deref(&self) -> &Collection {
+        &self.cluster.collections[self.index]
+    }
+}
+
+impl Found {
+    pub fn identity(&self) -> &Identity {
+        &self.definition.identity
+    }
+
+    pub fn key_of(&self, id: pgrx::Uuid) -> Key {
+        self.identity().key_of(uuid::Uuid::from_bytes(*id.as_bytes()))
+    }
+}
+
 /// The collection that a foreign table stands for. Raises an error if there is none.
-pub fn collection_behind(table: Oid) -> CollectionId {
+pub fn collection_behind(table: Oid) -> Found {
     let catalog = current();
     let id = catalog.collection_of(table).unwrap_or_else(|| {
         let name = pg::catalog::relation_name(table)
@@ -71,7 +100,8 @@ pub fn collection_behind(table: Oid) -> CollectionId {
             .hint("ring.collections lists them.")
             .raise()
     });
-    catalog.cluster.collection(id).or_raise().id
+    let index = catalog.cluster.collections.iter().position(|collection| collection.id == id);
+    Found { cluster: catalog.cluster.clone(), index: index.ok_or(Error::CollectionDropped).or_raise() }
 }
 
 /// Whether [`current`] has nothing to return, or only what is known to be stale.

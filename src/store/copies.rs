@@ -11,7 +11,7 @@ use uuid::Uuid;
 use super::tables::copies_name;
 use crate::error::OrRaise;
 use crate::pg::spi::{self, Row};
-use crate::pg::xact;
+use crate::pg::{sql_id, xact};
 
 pub fn visit(collection: CollectionId, select: &Select, visitor: &mut Visitor) {
     let rows =
@@ -25,7 +25,7 @@ pub fn visit(collection: CollectionId, select: &Select, visitor: &mut Visitor) {
     match select {
         Select::Keys(keys) if keys.len() == 1 => {
             let sql = format!("{rows} WHERE token = $1 AND id = $2");
-            spi::query(&sql, (keys[0].token, sql_id(&keys[0])), visit_rows);
+            spi::query(&sql, (keys[0].token, sql_id(keys[0].id)), visit_rows);
         }
         Select::Keys(keys) => {
             // OFFSET keeps this a look-up for each key, in the order given.
@@ -35,12 +35,16 @@ pub fn visit(collection: CollectionId, select: &Select, visitor: &mut Visitor) {
             );
             spi::query(&sql, columns(keys.iter()), visit_rows);
         }
-        Select::Range { after, limit } => {
-            let (comparison, start) = after.map_or((">=", Key::MIN), |key| (">", key));
+        Select::Spans { spans, limit } => {
             let sql = format!(
-                "{rows} WHERE (token, id) {comparison} ($1, $2) ORDER BY token, id LIMIT $3"
+                "SELECT copy.* FROM unnest($1, $2, $3, $4) AS span (first_token, first_id, last_token, last_id),
+                 LATERAL ({rows} WHERE (token, id) >= (first_token, first_id) AND (token, id) <= (last_token, last_id)
+                          ORDER BY token, id LIMIT $5) AS copy
+                 LIMIT $5"
             );
-            spi::query(&sql, (start.token, sql_id(&start), i64::from(*limit)), visit_rows);
+            let (first_tokens, first_ids) = columns(spans.iter().map(|span| &span.first));
+            let (last_tokens, last_ids) = columns(spans.iter().map(|span| &span.last));
+            spi::query(&sql, (first_tokens, first_ids, last_tokens, last_ids, i64::from(*limit)), visit_rows);
         }
     }
 }
@@ -74,7 +78,7 @@ pub fn replace(collection: CollectionId, key: Key, Document { versions, content 
         &sql,
         (
             key.token,
-            sql_id(&key),
+            sql_id(key.id),
             versions.is_live(),
             &STORED.encode(versions)[..],
             content.as_str(),
@@ -86,10 +90,6 @@ fn key_of(row: &Row) -> Key {
     Key { token: row.get(1), id: Uuid::from_bytes(*row.get::<pgrx::Uuid>(2).as_bytes()) }
 }
 
-fn sql_id(key: &Key) -> pgrx::Uuid {
-    pgrx::Uuid::from_bytes(key.id.into_bytes())
-}
-
 fn columns<'k>(keys: impl Iterator<Item = &'k Key>) -> (Vec<i64>, Vec<pgrx::Uuid>) {
-    keys.map(|key| (key.token, sql_id(key))).unzip()
+    keys.map(|key| (key.token, sql_id(key.id))).unzip()
 }

@@ -10,9 +10,9 @@ pub(super) fn copies_name(collection: CollectionId) -> String {
 }
 
 pub(super) fn create_copies(_: &Tables, collection: &Collection) {
-    let Collection { id, name, .. } = collection;
-    let arguments = (id.0 as i64, copies_name(*id), name.schema.as_str(), name.table.as_str());
-    spi::execute("SELECT ring_store.create_copies($1, $2, $3, $4)", arguments);
+    let Collection { id, origin, name, .. } = collection;
+    let arguments = (id.0 as i64, origin.0 as i64, copies_name(*id), name.schema.as_str(), name.table.as_str());
+    spi::execute("SELECT ring_store.create_copies($1, $2, $3, $4, $5)", arguments);
 }
 
 /// For the keeper, as a superuser: users' schemas are not the storage role's to write in.

@@ -1,23 +1,21 @@
-//! Creates and drops collections.
+//! Creates, truncates and drops collections.
 
 use super::agree::change_state;
 use crate::error::Error;
 use crate::host::Host;
-use crate::state::{Collection, CollectionId, CollectionName};
+use crate::state::{Collection, CollectionId, CollectionName, Definition};
 
 /// Does nothing if the same collection is already declared.
 pub async fn create(
     host: &impl Host,
     name: &CollectionName,
     owner: &str,
-    replicas: usize,
+    definition: &Definition,
 ) -> Result<(), Error> {
     // A new id for each proposal: an earlier one may have been chosen, and dropped again since.
-    let new = || Collection {
-        id: CollectionId(host.random()),
-        name: name.clone(),
-        owner: owner.into(),
-        replicas,
+    let new = || {
+        let id = CollectionId(host.random());
+        Collection { id, origin: id, name: name.clone(), owner: owner.into(), definition: definition.clone() }
     };
     let mut first_proposed = None;
     change_state(host, |state| match state.collection_named(name) {
@@ -25,10 +23,9 @@ pub async fn create(
             first_proposed.get_or_insert(state.epoch + 1);
             Ok(Some(state.next(|next| next.collections.push(new()))))
         }
-        Some(existing) if existing.replicas == replicas => Ok(None),
-        Some(existing) => {
-            let error =
-                Error::DefinedDifferently { name: name.clone(), replicas: existing.replicas };
+        Some(existing) if existing.definition == *definition => Ok(None),
+        Some(_) => {
+            let error = Error::DefinedDifferently(name.clone());
             // Two epochs are enough for ours to have been dropped and this one made in its place.
             let may_have_existed = first_proposed.is_some_and(|epoch| state.epoch >= epoch + 2);
             Err(if may_have_existed { error.in_doubt() } else { error })
@@ -46,19 +43,39 @@ pub async fn drop(
     // Fixed at first sight, so that a retry never takes a successor of the same name.
     let mut target = None;
     change_state(host, |state| {
-        let id = match target {
-            Some(id) => id,
+        let origin = match target {
+            Some(origin) => origin,
             None => {
                 let collection = state
                     .collection_named(name)
                     .ok_or_else(|| Error::NoCollection(name.clone()))?;
                 check(collection)?;
-                *target.insert(collection.id)
+                *target.insert(collection.origin)
             }
         };
-        let without =
-            || state.next(|next| next.collections.retain(|collection| collection.id != id));
-        Ok(state.collection(id).is_ok().then(without))
+        let next = state.next(|next| next.collections.retain(|collection| collection.origin != origin));
+        Ok((next.collections.len() < state.collections.len()).then_some(next))
+    })
+    .await
+}
+
+/// Gives the collections new ids, under which they have no documents. They are named by origin,
+/// because this node may not have heard of an earlier truncation.
+pub async fn truncate(host: &impl Host, origins: &[CollectionId]) -> Result<(), Error> {
+    let mut emptied = None;
+    change_state(host, |state| {
+        let ids = state.collections.iter().filter(|c| origins.contains(&c.origin)).map(|c| c.id);
+        // Fixed at first sight, so that a retry never discards what was written after the first try.
+        let emptied: &Vec<_> = emptied.get_or_insert_with(|| ids.collect());
+        if emptied.len() < origins.len() {
+            return Err(Error::CollectionDropped);
+        }
+        let next = state.next(|next| {
+            for collection in next.collections.iter_mut().filter(|c| emptied.contains(&c.id)) {
+                collection.id = CollectionId(host.random());
+            }
+        });
+        Ok((next.collections != state.collections).then_some(next))
     })
     .await
 }

@@ -3,14 +3,15 @@
 use std::collections::BTreeSet;
 
 use super::gather::{Gather, SLOW_AFTER, Spread};
-use super::read::Reader;
+use super::read::{Reader, Sources};
+use super::scan::Cursor;
 use super::under_latest_state;
 use crate::error::Error;
 use crate::host::Host;
 use crate::json::{Json, MAX_DOCUMENT_BYTES};
 use crate::merge::Document;
 use crate::message::{Content, Read, Reply, Request, Select};
-use crate::placement::Key;
+use crate::placement::{Key, Span};
 use crate::quorum::Level;
 use crate::state::CollectionId;
 use crate::version::Micros;
@@ -64,19 +65,27 @@ impl<H: Host> Target<'_, H> {
         Ok(time.filter(|_| content.is_some_and(exists)))
     }
 
-    /// The transaction's whole change once the fields in `values` are set and `unset` removed.
-    pub async fn patch(self, values: &Json, unset: Vec<String>) -> Result<(Change, Floor), Error> {
-        let cluster = self.host.cluster();
-        let absent = || match cluster.collection(self.collection) {
-            Ok(collection) => {
-                Error::NoDocument { collection: collection.name.clone(), id: self.key.id }
-            }
-            Err(error) => error,
-        };
-        let written: BTreeSet<String> = values.field_names().chain(unset).collect();
+    /// The transaction's whole change once the `written` fields are as `values` has them: set if
+    /// they are there, and removed if not.
+    pub async fn patch(self, written: BTreeSet<String>, values: &Json) -> Result<(Change, Floor), Error> {
         let committed = self.committed().await?;
+        self.patch_over(committed, written, values)
+    }
+
+    /// [`Self::patch`], for a statement that has just read the committed document at its own level.
+    pub fn patch_over(
+        self,
+        committed: Option<Document>,
+        written: BTreeSet<String>,
+        values: &Json,
+    ) -> Result<(Change, Floor), Error> {
+        let cluster = self.host.cluster();
+        let collection = cluster.collection(self.collection)?;
+        let identity = &collection.definition.identity;
+        let absent = || Error::NoDocument { collection: collection.name.clone(), id: self.key.id };
         let (mut names, earlier, seen_earlier) = match self.pending {
             Some(Change::Put(content)) => {
+                identity.check_patch(&content, &written, values)?;
                 let patched = within_limit(content.graft(values, &written), &content)?;
                 return Ok((Change::Put(patched), None));
             }
@@ -86,6 +95,7 @@ impl<H: Host> Target<'_, H> {
         };
         // This read may be at a weaker level, and miss what an earlier patch has to beat.
         let seen = committed.ok_or_else(absent)?.merge(seen_earlier);
+        identity.check_patch(&seen.content, &written, values)?;
         let values = earlier.graft(values, &written);
         names.extend(written);
         if seen.content.bytes() + values.bytes() > MAX_DOCUMENT_BYTES {
@@ -143,6 +153,22 @@ impl<H: Host> Target<'_, H> {
         })
         .await
     }
+}
+
+/// Those of `keys` that have a committed, visible document.
+pub async fn existing(
+    host: &impl Host,
+    collection: CollectionId,
+    level: Level,
+    keys: &BTreeSet<Key>,
+) -> Result<BTreeSet<Key>, Error> {
+    let spans = keys.iter().map(|&key| Span { first: key, last: key }).collect();
+    let mut cursor = Cursor::new(collection, level.max(Level::One), Sources::Nearest, spans);
+    let mut found = BTreeSet::new();
+    while let Some((key, _)) = cursor.next(host).await? {
+        found.insert(key);
+    }
+    Ok(found)
 }
 
 /// Concurrent patches can merge into more than the limit. Such a document may still shrink.

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::gather::{Gather, SLOW_AFTER, Spread};
-use super::replicate::{distinct, replicate};
+use super::replicate::replicate;
 use crate::error::Error;
 use crate::host::Host;
 use crate::merge::{Document, Versions};
@@ -140,22 +140,15 @@ impl<H: Host> Reader<'_, H> {
 
     async fn survey(&self, select: &Select, sources: Sources) -> Result<Survey, Error> {
         let placement = self.cluster.placement(self.collection)?;
-        let (needs, slow_after) = match select {
-            Select::Keys(keys) => {
-                let needs = distinct(keys.iter().map(|key| self.level.of(placement.replicas(key))));
-                (needs, if keys.len() == 1 { SLOW_AFTER } else { SLOW_PAGE_AFTER })
-            }
-            Select::Range { .. } => (
-                placement.lists().iter().map(|list| self.level.of(list)).collect(),
-                SLOW_PAGE_AFTER,
-            ),
-        };
-        let mut source_of_need = vec![None; needs.len()];
+        let lists = placement.lists_holding(select.spans());
+        let needs: Vec<Need> = lists.iter().map(|&list| self.level.of(&placement.lists()[list])).collect();
+        let slow_after = if select.is_narrow() { SLOW_AFTER } else { SLOW_PAGE_AFTER };
+        let mut source_of_list = lists.into_iter().map(|list| (list, None)).collect();
         let request_for = |node| {
             let content = match sources {
                 Sources::Nobody => Content::None,
                 Sources::Everybody => Content::All,
-                Sources::Nearest => claim(node, &needs, &mut source_of_need, select, &placement),
+                Sources::Nearest => claim(node, &mut source_of_list, &placement),
             };
             Request::Read(Read { collection: self.collection, select: select.clone(), content })
         };
@@ -194,28 +187,19 @@ fn holds(copies: &BTreeMap<NodeId, Copy>, node: NodeId, versions: &Versions) -> 
     copies.get(&node).is_some_and(|copy| copy.versions == *versions)
 }
 
-/// Makes `node` the source of content for each of its needs that has none yet. For a range, the
-/// needs are the placement's lists.
-fn claim(
-    node: NodeId,
-    needs: &[Need],
-    source_of_need: &mut [Option<NodeId>],
-    select: &Select,
-    placement: &Placement,
-) -> Content {
-    for (need, source) in needs.iter().zip(source_of_need.iter_mut()) {
-        if need.nodes.contains(&node) {
+/// Makes `node` the source of content for each of its lists that has none yet.
+fn claim(node: NodeId, source_of_list: &mut BTreeMap<usize, Option<NodeId>>, placement: &Placement) -> Content {
+    for (&list, source) in source_of_list.iter_mut() {
+        if placement.lists()[list].contains(&node) {
             source.get_or_insert(node);
         }
     }
     let supplies = |source: &Option<NodeId>| *source == Some(node);
-    if !source_of_need.iter().any(supplies) {
+    if !source_of_list.values().any(supplies) {
         Content::None
-    } else if matches!(select, Select::Keys(_)) || source_of_need.iter().all(supplies) {
+    } else if source_of_list.values().all(supplies) {
         Content::All
     } else {
-        Content::Slots(SlotSet::of(|slot| {
-            supplies(&source_of_need[placement.list_of_slot()[slot]])
-        }))
+        Content::Slots(SlotSet::of(|slot| source_of_list.get(&placement.list_of_slot()[slot]).is_some_and(supplies)))
     }
 }

@@ -19,7 +19,8 @@ pub async fn replicate(
     entry: Option<EntryId>,
     purpose: &dyn Fn() -> String,
 ) -> Result<BTreeMap<NodeId, bool>, Unmet> {
-    let needs = distinct(writes.iter().map(|(_, need)| need.clone()));
+    let distinct: BTreeSet<&Need> = writes.iter().map(|(_, need)| need).collect();
+    let needs: Vec<Need> = distinct.into_iter().cloned().collect();
     let gather = Gather { cluster, needs: &needs, purpose, spread: Spread::Everyone(entry) };
     let had_bases = |reply| match reply {
         Reply::Done => Some(true),
@@ -32,10 +33,4 @@ pub async fn replicate(
 pub fn share(writes: &[(Write, Need)], node: NodeId) -> Vec<Write> {
     let for_node = writes.iter().filter(|(_, need)| need.nodes.contains(&node));
     for_node.map(|(write, _)| write.clone()).collect()
-}
-
-pub fn distinct(needs: impl Iterator<Item = Need>) -> Vec<Need> {
-    let mut distinct = BTreeSet::new();
-    distinct.extend(needs);
-    distinct.into_iter().collect()
 }

@@ -1,4 +1,4 @@
-//! Reads a whole collection in key order, a page at a time.
+//! Reads spans of a collection in key order, a page at a time.
 //!
 //! Each page is a read of its own from the last key on, so a scan holds nothing open on any node,
 //! and moves to other replicas when one fails half-way.
@@ -13,7 +13,7 @@ use crate::host::Host;
 use crate::json::Json;
 use crate::merge::Document;
 use crate::message::Select;
-use crate::placement::Key;
+use crate::placement::{Key, Span, Spans};
 use crate::quorum::Level;
 use crate::state::CollectionId;
 use crate::write_set::{Mark, Spill, WriteSet};
@@ -28,12 +28,11 @@ pub struct Cursor {
     pub page_rows: u32,
     ready: BTreeMap<Key, Document>,
     disputed: Vec<Key>,
-    after: Option<Key>,
-    on_last_page: bool,
+    unread: Spans,
 }
 
 impl Cursor {
-    pub fn new(collection: CollectionId, level: Level, sources: Sources) -> Self {
+    pub fn new(collection: CollectionId, level: Level, sources: Sources, spans: Vec<Span>) -> Self {
         Cursor {
             collection,
             level,
@@ -41,23 +40,28 @@ impl Cursor {
             page_rows: PAGE_ROWS,
             ready: BTreeMap::new(),
             disputed: Vec::new(),
-            after: None,
-            on_last_page: false,
+            unread: Spans::new(spans),
         }
     }
 
     /// One step of network work: a page of disputes, or else the next page. False at the end.
     pub async fn advance(&mut self, host: &impl Host) -> Result<bool, Error> {
-        if self.disputed.is_empty() && self.on_last_page {
+        if self.disputed.is_empty() && self.unread.is_empty() {
             return Ok(false);
         }
         under_latest_state(host, async |cluster| {
             let reader = Reader { host, cluster, collection: self.collection, level: self.level };
             if self.disputed.is_empty() {
-                let select = Select::Range { after: self.after, limit: self.page_rows };
+                let spans: Vec<Span> = self.unread.iter().take(self.page_rows as usize).collect();
+                let end = spans[spans.len() - 1].last;
+                let select = if spans.iter().all(|span| span.first == span.last) {
+                    Select::Keys(spans.iter().map(|span| span.first).collect())
+                } else {
+                    Select::Spans { spans, limit: self.page_rows }
+                };
                 let run = reader.run(select, self.sources).await?;
                 (self.ready, self.disputed) = (run.agreed, run.disputed);
-                (self.after, self.on_last_page) = (run.cut_at, run.cut_at.is_none());
+                self.unread.pass(run.cut_at.unwrap_or(end));
             } else {
                 let settled = reader.settle(&mut self.disputed).await?;
                 if self.sources != Sources::Nobody {
@@ -67,6 +71,10 @@ impl Cursor {
             Ok(true)
         })
         .await
+    }
+
+    pub async fn next(&mut self, host: &impl Host) -> Result<Option<(Key, Document)>, Error> {
+        Ok(self.peek(host).await?.and_then(|key| self.ready.remove_entry(&key)))
     }
 
     async fn peek(&mut self, host: &impl Host) -> Result<Option<Key>, Error> {
@@ -88,40 +96,45 @@ impl Cursor {
 pub struct Scan {
     pub committed: Cursor,
     began: Mark,
+    /// Where pending changes have yet to be looked for.
+    unsearched: Spans,
     next_pending: Option<Key>,
 }
 
+pub struct Row {
+    pub key: Key,
+    /// As the scanning transaction sees it.
+    pub content: Json,
+    pub committed: Option<Document>,
+}
+
 impl Scan {
-    pub fn new(
-        collection: CollectionId,
-        level: Level,
-        own: &WriteSet<impl Spill>,
-        began: Mark,
-    ) -> Self {
-        let committed = Cursor::new(collection, level, Sources::Nearest);
-        Scan { committed, began, next_pending: own.next_key(collection, None, began) }
+    pub fn new(collection: CollectionId, level: Level, spans: Vec<Span>, began: Mark) -> Self {
+        let committed = Cursor::new(collection, level, Sources::Nearest, spans.clone());
+        Scan { committed, began, unsearched: Spans::new(spans), next_pending: None }
     }
 
-    pub async fn next(
-        &mut self,
-        host: &impl Host,
-        own: &RefCell<WriteSet<impl Spill>>,
-    ) -> Result<Option<(Key, Json)>, Error> {
+    pub async fn next(&mut self, host: &impl Host, own: &RefCell<WriteSet<impl Spill>>) -> Result<Option<Row>, Error> {
+        let collection = self.committed.collection;
         loop {
+            if self.next_pending.is_none() && !self.unsearched.is_empty() {
+                let in_span = |span| own.borrow().first_key(collection, span, self.began);
+                self.next_pending = self.unsearched.iter().find_map(in_span);
+                self.unsearched.pass(self.next_pending.unwrap_or(Key::MAX));
+            }
             let next_committed = self.committed.peek(host).await?;
             let Some(key) = next_committed.into_iter().chain(self.next_pending).min() else {
                 return Ok(None);
             };
-            let mut content = self.committed.ready.remove(&key).map(|document| document.content);
-            if self.next_pending == Some(key) {
-                let (own, collection) = (own.borrow(), self.committed.collection);
-                if let Some(change) = own.pending(collection, key, self.began) {
-                    content = change.over(content.as_ref());
-                }
-                self.next_pending = own.next_key(collection, Some(key), self.began);
+            let committed = self.committed.ready.remove(&key);
+            let mut content = committed.as_ref().map(|document| document.content.clone());
+            if self.next_pending.take_if(|pending| *pending == key).is_some()
+                && let Some(change) = own.borrow().pending(collection, key, self.began)
+            {
+                content = change.over(content.as_ref());
             }
             if let Some(content) = content {
-                return Ok(Some((key, content)));
+                return Ok(Some(Row { key, content, committed }));
             }
         }
     }

@@ -11,6 +11,7 @@ use crate::coordinator::read::Sources;
 use crate::coordinator::scan::Cursor;
 use crate::error::Error;
 use crate::host::Host;
+use crate::placement::Span;
 use crate::quorum::Level;
 use crate::state::CollectionId;
 
@@ -38,7 +39,7 @@ pub async fn run(host: &impl Host, chores: &impl Chores) {
 }
 
 async fn pass(host: &impl Host, chores: &impl Chores, collection: CollectionId) {
-    let mut cursor = Cursor::new(collection, Level::All, Sources::Nobody);
+    let mut cursor = Cursor::new(collection, Level::All, Sources::Nobody, vec![Span::ALL]);
     while !host.cluster().is_alone() {
         let began = host.now();
         if host.cluster().peers().any(|peer| host.suspects(peer.id)) {

@@ -11,16 +11,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::codec::{self, DecodeError, PROTOCOL};
 use crate::host::Instant;
-use crate::message::{Envelope, Failure, Outcome, Request, Select};
+use crate::message::{Envelope, Failure, Outcome, Request};
 
 const BATCH_ITEMS: usize = 128;
 const BATCH_BYTES: usize = 1 << 20;
 const MOST_IN_FLIGHT: usize = 4;
 /// Past this, requests are refused as busy. A larger one is admitted only into an empty queue.
 const WAITING_BYTES: usize = 32 << 20;
-/// A request above either of these is bulk work.
+/// A larger write is bulk work.
 const POINT_BYTES: usize = 64 << 10;
-const POINT_KEYS: usize = 16;
 
 /// Each kind has a connection of its own, so that slow work never queues before quick work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -38,9 +37,7 @@ impl LaneKind {
         match request {
             Request::Gossip(_) | Request::Peers | Request::Receipts => LaneKind::Gossip,
             Request::Merge(_) if encoded_bytes <= POINT_BYTES => LaneKind::Write,
-            Request::Read(read) if matches!(&read.select, Select::Keys(keys) if keys.len() <= POINT_KEYS) => {
-                LaneKind::Read
-            }
+            Request::Read(read) if read.select.is_narrow() => LaneKind::Read,
             Request::Ping => LaneKind::Read,
             Request::Merge(_) | Request::Read(_) => LaneKind::Bulk,
             _ => LaneKind::Control,

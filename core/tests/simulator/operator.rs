@@ -5,7 +5,7 @@ use std::rc::Rc;
 use ring_core::coordinator::{collections, membership, sync};
 use ring_core::error::Error;
 use ring_core::host::Host;
-use ring_core::state::CollectionName;
+use ring_core::state::{CollectionName, Definition};
 
 use crate::checks;
 use crate::history::Feat;
@@ -69,7 +69,7 @@ async fn create(host: &Backend, name: &CollectionName) {
     let world = &host.server.world;
     let owner = format!("role{}", world.executor.serial());
     let replicas = world.dice.pick(&[1, 2, 3, 3, 3, 4, 5]);
-    let created = collections::create(host, name, &owner, replicas).await;
+    let created = collections::create(host, name, &owner, &Definition::plain(replicas)).await;
     report(host, &format!("creates {name} for {owner}"), &created);
     match created {
         Ok(()) => world.history().count(Feat::Create),

@@ -4,9 +4,9 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use ring_core::coordinator::documents::Target;
-use ring_core::coordinator::scan::Scan;
+use ring_core::coordinator::scan::{Row, Scan};
 use ring_core::error::Error;
-use ring_core::placement::Key;
+use ring_core::placement::{Key, Span};
 use ring_core::quorum::Level;
 use ring_core::state::CollectionId;
 use ring_core::write_set::{Change, Floor, Mark, WriteSet};
@@ -69,7 +69,8 @@ impl<'a> Session<'a> {
         unset: Vec<String>,
     ) -> Result<(), Error> {
         let began = self.tick();
-        let patched = self.target(id).patch(&to_json(&set), unset.clone()).await;
+        let written = set.keys().chain(&unset).cloned().collect();
+        let patched = self.target(id).patch(written, &to_json(&set)).await;
         let (change, floor) = patched.inspect_err(|error| {
             if matches!(error, Error::NoDocument { .. }) {
                 self.observe(id, began, None);
@@ -122,10 +123,12 @@ impl<'a> Session<'a> {
     pub async fn scan(&self, collection: CollectionId, page_rows: u32) -> Result<(), Error> {
         let (world, began, mark) = (self.world(), self.tick(), self.set.borrow().mark());
         let level = self.level_in_use().max(Level::One);
-        let mut scan = Scan::new(collection, level, &self.set.borrow(), mark);
+        let parts = world.dice.pick(&[1, 1, 2, 5]);
+        let spans = (0..parts).map(|part| Span::share(part, parts)).collect();
+        let mut scan = Scan::new(collection, level, spans, mark);
         scan.committed.page_rows = page_rows;
         let mut rows = BTreeMap::new();
-        while let Some((key, content)) = scan.next(self.host, &self.set).await? {
+        while let Some(Row { key, content, .. }) = scan.next(self.host, &self.set).await? {
             if rows.keys().next_back() >= Some(&key) {
                 let what = "a scan returned it twice, or out of order".into();
                 world.broke(Promise::Completeness, Some((collection, key)), what);

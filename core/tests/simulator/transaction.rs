@@ -166,13 +166,10 @@ impl Store for Transaction<'_> {
     fn visit(&self, collection: CollectionId, select: &Select, visitor: &mut Visitor) {
         let limit = match select {
             Select::Keys(_) => usize::MAX,
-            Select::Range { .. } if self.server.world.is_sabotaged(Sabotage::RangesEndEarly) => 1,
-            Select::Range { limit, .. } => *limit as usize,
+            Select::Spans { .. } if self.server.world.is_sabotaged(Sabotage::RangesEndEarly) => 1,
+            Select::Spans { limit, .. } => *limit as usize,
         };
-        let is_selected = |key: &Key| match select {
-            Select::Keys(keys) => keys.contains(key),
-            Select::Range { after, .. } => Some(*key) > *after,
-        };
+        let is_selected = |key: &Key| select.spans().any(|span| (span.first..=span.last).contains(key));
         let disk = self.disk();
         let copies =
             disk.copies.iter().filter(|((of, key), _)| *of == collection && is_selected(key));

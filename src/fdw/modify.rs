@@ -1,0 +1,261 @@
+//! `INSERT`, `COPY FROM`, `UPDATE`, `DELETE` and `TRUNCATE`. All but the last only add to the
+//! transaction's write set.
+
+use std::collections::HashSet;
+use std::ffi::{CStr, c_int};
+use std::ptr::null_mut;
+
+use pgrx::pg_sys::{self, CmdType, EState, ModifyTableState, Oid, ResultRelInfo, TupleTableSlot};
+use pgrx::{PgMemoryContexts, pg_guard};
+use ring_core::coordinator::collections;
+use ring_core::error::Error;
+use ring_core::json::Json;
+use ring_core::placement::Key;
+use ring_core::quorum::Level;
+use ring_core::write_set::Change;
+
+use super::nodes::items;
+use super::row;
+use super::scan::LAST_TARGET;
+use crate::error::{OrRaise, unsupported};
+use crate::pg::jsonb::{self, JsonbArgument};
+use crate::session::document::{self, NewDocument, target};
+use crate::session::insert::{BATCH_ROWS, Insert};
+use crate::session::{cluster, host, transaction};
+use crate::settings;
+use crate::store::catalog::Found;
+
+const OLD_ID: &CStr = c"ring_id";
+const OLD_DOC: &CStr = c"ring_doc";
+
+struct Modify {
+    collection: Found,
+    level: Level,
+    insert: Insert,
+    skips_duplicates: bool,
+    /// Where the plan's rows have the old id and document. Zero if they have none.
+    old_id: i16,
+    old_doc: i16,
+    /// A join may bring a row twice. As in a plain table, only the first changes it.
+    changed: HashSet<uuid::Uuid>,
+}
+
+#[pg_guard]
+pub unsafe extern "C-unwind" fn add_old_columns(
+    root: *mut pg_sys::PlannerInfo,
+    index: pg_sys::Index,
+    _entry: *mut pg_sys::RangeTblEntry,
+    _table: pg_sys::Relation,
+) {
+    // SAFETY: the planner passes its live structures. The executor checks the columns' types.
+    unsafe {
+        let add = |column, type_id, name: &CStr| {
+            let var = pg_sys::makeVar(index as c_int, column, type_id, -1, Oid::INVALID, 0);
+            pg_sys::add_row_identity_var(root, var, index, name.as_ptr());
+        };
+        add(row::ID, pg_sys::UUIDOID, OLD_ID);
+        let query = &*(*root).parse;
+        if query.commandType == CmdType::CMD_UPDATE || !query.returningList.is_null() {
+            add(row::DOC, pg_sys::JSONBOID, OLD_DOC);
+        }
+    }
+}
+
+#[pg_guard]
+pub unsafe extern "C-unwind" fn begin(
+    node: *mut ModifyTableState,
+    table: *mut ResultRelInfo,
+    _private: *mut pg_sys::List,
+    _subplan: c_int,
+    _flags: c_int,
+) {
+    // SAFETY: the executor passes its live node, whose plan has one below it.
+    unsafe {
+        let plan = &*(*node).ps.plan.cast::<pg_sys::ModifyTable>();
+        let position = |name: &CStr| pg_sys::ExecFindJunkAttributeInTlist((*plan.plan.lefttree).targetlist, name.as_ptr());
+        let modify = set_up(node, table);
+        modify.skips_duplicates = plan.onConflictAction == pg_sys::OnConflictAction::ONCONFLICT_NOTHING;
+        (modify.old_id, modify.old_doc) = (position(OLD_ID), position(OLD_DOC));
+    }
+}
+
+#[pg_guard]
+pub unsafe extern "C-unwind" fn begin_copy(node: *mut ModifyTableState, table: *mut ResultRelInfo) {
+    // SAFETY: the executor passes its live node.
+    unsafe { set_up(node, table) };
+}
+
+unsafe fn set_up<'t>(node: *mut ModifyTableState, table: *mut ResultRelInfo) -> &'t mut Modify {
+    document::refuse_if_isolated();
+    // SAFETY: the table is open. The query's context outlives it, and drops the state even on an error.
+    unsafe {
+        let (collection, level) = (row::collection_of((*table).ri_RelationDesc), settings::write_level());
+        let insert = Insert::new(collection.clone(), level);
+        let modify = Modify { collection, level, insert, skips_duplicates: false, old_id: 0, old_doc: 0, changed: HashSet::new() };
+        let mut context = PgMemoryContexts::For((*(*node).ps.state).es_query_cxt);
+        (*table).ri_FdwState = context.leak_and_drop_on_delete(modify).cast();
+        state_of(table)
+    }
+}
+
+unsafe fn state_of<'t>(table: *mut ResultRelInfo) -> &'t mut Modify {
+    // SAFETY: callers pass a live table that has been set up.
+    unsafe { &mut *(*table).ri_FdwState.cast() }
+}
+
+/// Only skipping duplicates needs answers before rows can be counted.
+#[pg_guard]
+pub unsafe extern "C-unwind" fn batch_size(table: *mut ResultRelInfo) -> c_int {
+    // SAFETY: the executor passes a live table, after setting it up.
+    let can_batch = unsafe {
+        state_of(table).skips_duplicates && (*table).ri_projectReturning.is_null() && (*table).ri_WithCheckOptions.is_null()
+    };
+    if can_batch { BATCH_ROWS as c_int } else { 1 }
+}
+
+#[pg_guard]
+pub unsafe extern "C-unwind" fn insert(
+    state: *mut EState,
+    table: *mut ResultRelInfo,
+    slot: *mut TupleTableSlot,
+    _planned: *mut TupleTableSlot,
+) -> *mut TupleTableSlot {
+    // SAFETY: the executor passes a live table, and a row of it. What is stored in the slot is
+    // copied to the per-row context first, since clearing the slot may free it.
+    unsafe {
+        let modify = state_of(table);
+        let new = NewDocument::new(&modify.collection, row::id_in(slot, row::ID), document_in(slot));
+        let id = new.key.id;
+        if !modify.skips_duplicates {
+            modify.insert.add(new);
+        } else if modify.insert.add_unless_present(vec![new]) == [false] {
+            return null_mut();
+        }
+        in_row_context(state, || {
+            let doc = row::column(slot, row::DOC).map(|doc| pg_sys::pg_detoast_datum_copy(doc.cast_mut_ptr()).into());
+            row::store(slot, id, doc);
+        });
+        slot
+    }
+}
+
+/// The slots that come back are only counted.
+#[pg_guard]
+pub unsafe extern "C-unwind" fn insert_batch(
+    _state: *mut EState,
+    table: *mut ResultRelInfo,
+    slots: *mut *mut TupleTableSlot,
+    _planned: *mut *mut TupleTableSlot,
+    count: *mut c_int,
+) -> *mut *mut TupleTableSlot {
+    // SAFETY: the executor passes a live table, and `count` rows of it.
+    unsafe {
+        let modify = state_of(table);
+        let new = |&slot: &_| NewDocument::new(&modify.collection, row::id_in(slot, row::ID), document_in(slot));
+        let rows = std::slice::from_raw_parts(slots, *count as usize).iter().map(new).collect();
+        *count = modify.insert.add_unless_present(rows).into_iter().filter(|&inserted| inserted).count() as c_int;
+    }
+    slots
+}
+
+#[pg_guard]
+pub unsafe extern "C-unwind" fn update(
+    _state: *mut EState,
+    table: *mut ResultRelInfo,
+    slot: *mut TupleTableSlot,
+    planned: *mut TupleTableSlot,
+) -> *mut TupleTableSlot {
+    // SAFETY: the executor passes a live table, its new row, and the plan's row with our columns.
+    unsafe {
+        let modify = state_of(table);
+        let Some(key) = modify.first_change(planned) else { return null_mut() };
+        if row::id_in(slot, row::ID).is_none_or(|id| id.as_bytes() != key.id.as_bytes()) {
+            unsupported("a document's id cannot be changed").hint("Delete the document, and insert a new one.").raise();
+        }
+        let old = jsonb::print(row::column(planned, modify.old_doc).expect("a row has a document"));
+        if modify.patch(key, &old, &document_in(slot)) { slot } else { null_mut() }
+    }
+}
+
+#[pg_guard]
+pub unsafe extern "C-unwind" fn delete(
+    state: *mut EState,
+    table: *mut ResultRelInfo,
+    slot: *mut TupleTableSlot,
+    planned: *mut TupleTableSlot,
+) -> *mut TupleTableSlot {
+    // SAFETY: the executor passes a live table, a slot for its row, and the plan's row with our
+    // columns, which lasts as long as the slot is used.
+    unsafe {
+        let modify = state_of(table);
+        let Some(key) = modify.first_change(planned) else { return null_mut() };
+        transaction::record(modify.collection.id, key, &Change::Delete, modify.level, None);
+        let doc = if modify.old_doc == 0 { None } else { row::column(planned, modify.old_doc) };
+        in_row_context(state, || row::store(slot, key.id, doc));
+        slot
+    }
+}
+
+#[pg_guard]
+pub unsafe extern "C-unwind" fn end(_state: *mut EState, table: *mut ResultRelInfo) {
+    // SAFETY: the executor passes a live table, after setting it up.
+    unsafe { state_of(table) }.insert.finish();
+}
+
+#[pg_guard]
+pub unsafe extern "C-unwind" fn truncate(tables: *mut pg_sys::List, _behavior: pg_sys::DropBehavior::Type, _restart_sequences: bool) {
+    cluster::refuse_in_block("TRUNCATE of a collection");
+    // SAFETY: Postgres passes a list of open tables.
+    let origins: Vec<_> = unsafe { items(tables).into_iter().map(|table| row::collection_of(table).origin).collect() };
+    cluster::change(c"TRUNCATE", async |host| collections::truncate(host, &origins).await).or_raise();
+}
+
+impl Modify {
+    /// The old row's key, unless this statement has changed it already.
+    unsafe fn first_change(&mut self, planned: *mut TupleTableSlot) -> Option<Key> {
+        // SAFETY: callers pass the plan's row, which has the old id where `begin` found it.
+        let key = self.collection.key_of(unsafe { row::id_in(planned, self.old_id) }?);
+        self.changed.insert(key.id).then_some(key)
+    }
+
+    /// Writes the fields that differ. False if the document has gone since it was found.
+    fn patch(&self, key: Key, old: &Json, new: &Json) -> bool {
+        let written = old.changed_in(new);
+        if written.is_empty() {
+            return true;
+        }
+        let values = Json::default().graft(new, &written);
+        let reading = (self.collection.id, key, self.level.max(Level::One));
+        let patched = host::run(async |host| {
+            let target = target(host, &self.collection, key, self.level);
+            match LAST_TARGET.take() {
+                Some((read, committed)) if read == reading => target.patch_over(committed, written, &values),
+                _ => target.patch(written, &values).await,
+            }
+        });
+        if matches!(patched, Err(Error::NoDocument { .. })) {
+            return false;
+        }
+        let (change, floor) = patched.or_raise();
+        transaction::record(self.collection.id, key, &change, self.level, floor);
+        true
+    }
+}
+
+/// # Safety
+/// `slot` holds a collection's row.
+unsafe fn document_in(slot: *mut TupleTableSlot) -> Json {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if row::column(slot, row::EXPIRES_AT).is_some() {
+            unsupported("this release does not expire documents, so expires_at must be null").raise();
+        }
+        document::parse(row::column(slot, row::DOC).map(|doc| JsonbArgument::from_datum(doc)), "doc")
+    }
+}
+
+/// Modifying callbacks run in the query's context, where each row's values would pile up.
+unsafe fn in_row_context(state: *mut EState, work: impl FnOnce()) {
+    // SAFETY: callers pass the executor's live state, which resets this context for each row.
+    unsafe { crate::pg::in_context((*pg_sys::MakePerTupleExprContext(state)).ecxt_per_tuple_memory, work) }
+}

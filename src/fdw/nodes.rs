@@ -1,0 +1,51 @@
+//! Postgres's lists and values, for the callbacks.
+
+use std::ffi::CStr;
+use std::ptr::null_mut;
+
+use pgrx::pg_sys::{self, Datum, List, Oid};
+
+/// # Safety
+/// `list` is null, or a list of pointers to `T`.
+pub unsafe fn items<T>(list: *const List) -> Vec<*mut T> {
+    // SAFETY: the caller's promise. A list has `length` cells.
+    unsafe {
+        let Some(list) = list.as_ref() else { return Vec::new() };
+        (0..list.length as usize).map(|at| (*list.elements.add(at)).ptr_value.cast()).collect()
+    }
+}
+
+pub fn list_of<T>(items: impl IntoIterator<Item = *mut T>) -> *mut List {
+    // SAFETY: null is the empty list, and the pointers are only stored.
+    items.into_iter().fold(null_mut(), |list, item| unsafe { pg_sys::lappend(list, item.cast()) })
+}
+
+/// The value as its type prints it.
+///
+/// # Safety
+/// `value` is of that type.
+pub unsafe fn text_of(value: Datum, type_id: Oid) -> String {
+    let mut printer = Oid::INVALID;
+    // SAFETY: the caller's promise. An output function returns a valid string.
+    unsafe {
+        pg_sys::getTypeOutputInfo(type_id, &raw mut printer, &mut false);
+        CStr::from_ptr(pg_sys::OidOutputFunctionCall(printer, value)).to_string_lossy().into_owned()
+    }
+}
+
+/// Each element as its type prints it, or none for a null.
+///
+/// # Safety
+/// `array` is an array.
+pub unsafe fn texts_of(array: Datum) -> Vec<Option<String>> {
+    let (mut length, mut by_value, mut alignment) = (0, false, 0);
+    let (mut values, mut nulls, mut count) = (null_mut(), null_mut(), 0);
+    // SAFETY: the caller's promise. Postgres fills both arrays with `count` entries.
+    unsafe {
+        let array = pg_sys::pg_detoast_datum(array.cast_mut_ptr()).cast::<pg_sys::ArrayType>();
+        let element = (*array).elemtype;
+        pg_sys::get_typlenbyvalalign(element, &raw mut length, &raw mut by_value, &raw mut alignment);
+        pg_sys::deconstruct_array(array, element, length.into(), by_value, alignment, &raw mut values, &raw mut nulls, &raw mut count);
+        (0..count as usize).map(|at| (!*nulls.add(at)).then(|| text_of(*values.add(at), element))).collect()
+    }
+}

@@ -1,0 +1,75 @@
+//! A collection's row, `(id, doc, expires_at)`, in the executor's slots.
+
+use pgrx::pg_sys::{self, Datum, Relation, TupleTableSlot};
+use pgrx::{FromDatum, IntoDatum, PgTupleDesc};
+
+use crate::error::bad_argument;
+use crate::pg::sql_id;
+use crate::store::catalog::{self, Found};
+
+pub const ID: i16 = 1;
+pub const DOC: i16 = 2;
+pub const EXPIRES_AT: i16 = 3;
+const TYPES: [pg_sys::Oid; 3] = [pg_sys::UUIDOID, pg_sys::JSONBOID, pg_sys::TIMESTAMPTZOID];
+
+/// The table's collection. All else here relies on this having checked its columns.
+///
+/// # Safety
+/// `table` is open.
+pub unsafe fn collection_of(table: Relation) -> Found {
+    // SAFETY: the caller's promise.
+    let (id, columns) = unsafe { ((*table).rd_id, PgTupleDesc::from_pg_unchecked((*table).rd_att)) };
+    let collection = catalog::collection_behind(id);
+    if !columns.iter().map(|column| column.atttypid).eq(TYPES) {
+        bad_argument("the columns of this collection's table were altered").raise();
+    }
+    collection
+}
+
+pub fn values(id: uuid::Uuid, doc: Option<Datum>) -> ([Datum; 3], [bool; 3]) {
+    let columns = [sql_id(id).into_datum(), doc, None];
+    (columns.map(|value| value.unwrap_or(0.into())), columns.map(|value| value.is_none()))
+}
+
+/// # Safety
+/// `slot` is live and has a collection's columns. `doc` outlives its use, and is not the slot's own.
+pub unsafe fn store(slot: *mut TupleTableSlot, id: uuid::Uuid, doc: Option<Datum>) {
+    let (values, nulls) = values(id, doc);
+    // SAFETY: the caller's promise.
+    unsafe {
+        clear(slot);
+        (*slot).tts_values.copy_from(values.as_ptr(), values.len());
+        (*slot).tts_isnull.copy_from(nulls.as_ptr(), nulls.len());
+        pg_sys::ExecStoreVirtualTuple(slot);
+    }
+}
+
+/// # Safety
+/// `slot` is live.
+pub unsafe fn clear(slot: *mut TupleTableSlot) {
+    // SAFETY: the caller's promise. This is what ExecClearTuple does.
+    unsafe {
+        let clear = (*(*slot).tts_ops).clear.expect("every slot can be cleared");
+        pg_sys::ffi::pg_guard_ffi_boundary(|| clear(slot));
+    }
+}
+
+/// # Safety
+/// `slot` holds a row with this column, counted from 1.
+pub unsafe fn column(slot: *mut TupleTableSlot, number: i16) -> Option<Datum> {
+    // SAFETY: the caller's promise. This is what slot_getattr does.
+    unsafe {
+        if (*slot).tts_nvalid < number {
+            pg_sys::slot_getsomeattrs_int(slot, number.into());
+        }
+        let at = number as usize - 1;
+        (!*(*slot).tts_isnull.add(at)).then(|| *(*slot).tts_values.add(at))
+    }
+}
+
+/// # Safety
+/// As for [`column`], which must be a `uuid`.
+pub unsafe fn id_in(slot: *mut TupleTableSlot, number: i16) -> Option<pgrx::Uuid> {
+    // SAFETY: the caller's promise.
+    unsafe { pgrx::Uuid::from_datum(column(slot, number)?, false) }
+}

@@ -1,0 +1,102 @@
+//! One `INSERT` or `COPY`, and its checks for ids that exist.
+//!
+//! Asking the replicas about each row would take a round trip a row, so ids are checked in
+//! batches. A duplicate then fails the statement a little later, which comes to the same.
+
+use std::collections::BTreeSet;
+
+use ring_core::coordinator::documents;
+use ring_core::error::Error;
+use ring_core::placement::Key;
+use ring_core::quorum::Level;
+use ring_core::state::OnDuplicate;
+use ring_core::write_set::Change;
+
+use super::document::NewDocument;
+use super::{host, transaction};
+use crate::error::{OrRaise, Report};
+use crate::store::catalog::Found;
+
+pub const BATCH_ROWS: usize = 500;
+
+pub struct Insert {
+    collection: Found,
+    level: Level,
+    /// Already in the write set, and still to be looked for among the committed documents.
+    unchecked: BTreeSet<Key>,
+}
+
+/// What the transaction's own writes say about an id.
+enum Own {
+    Exists,
+    Absent,
+    Unknown,
+}
+
+impl Insert {
+    pub fn new(collection: Found, level: Level) -> Self {
+        Insert { collection, level, unchecked: BTreeSet::new() }
+    }
+
+    /// Call [`Self::finish`] after the last.
+    pub fn add(&mut self, new: NewDocument) {
+        if self.collection.definition.on_duplicate == OnDuplicate::Error {
+            match self.own(&new) {
+                Own::Exists => self.refuse(new.key),
+                Own::Absent => {}
+                Own::Unknown => drop(self.unchecked.insert(new.key)),
+            }
+        }
+        new.record(&self.collection, self.level);
+        if self.unchecked.len() >= BATCH_ROWS {
+            self.finish();
+        }
+    }
+
+    pub fn finish(&mut self) {
+        let unchecked = std::mem::take(&mut self.unchecked);
+        if let Some(&key) = self.committed(&unchecked).first() {
+            self.refuse(key);
+        }
+    }
+
+    /// `ON CONFLICT DO NOTHING`. Says for each whether it was inserted.
+    pub fn add_unless_present(&self, rows: Vec<NewDocument>) -> Vec<bool> {
+        let unknown = rows.iter().filter(|new| matches!(self.own(new), Own::Unknown));
+        let committed = self.committed(&unknown.map(|new| new.key).collect());
+        let add = |new: NewDocument| {
+            let is_present = matches!(self.own(&new), Own::Exists) || committed.contains(&new.key);
+            if !is_present {
+                new.record(&self.collection, self.level);
+            }
+            !is_present
+        };
+        rows.into_iter().map(add).collect()
+    }
+
+    fn own(&self, new: &NewDocument) -> Own {
+        if new.is_fresh {
+            return Own::Absent;
+        }
+        match transaction::pending(self.collection.id, new.key) {
+            Some(Change::Delete) => Own::Absent,
+            Some(Change::Put(_) | Change::Patch { .. }) => Own::Exists,
+            None => Own::Unknown,
+        }
+    }
+
+    fn committed(&self, keys: &BTreeSet<Key>) -> BTreeSet<Key> {
+        host::run(async |host| documents::existing(host, self.collection.id, self.level, keys).await).or_raise()
+    }
+
+    fn refuse(&self, key: Key) -> ! {
+        let report = Report::from(Error::Duplicate { collection: self.collection.name.clone(), id: key.id });
+        let paths = &self.collection.identity().key;
+        match transaction::pending(self.collection.id, key) {
+            Some(Change::Put(content)) if !paths.is_empty() => {
+                report.detail(format!("Its key is {}.", self.collection.identity().describe_key(&content))).raise()
+            }
+            _ => report.raise(),
+        }
+    }
+}
