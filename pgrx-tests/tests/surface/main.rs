@@ -4,7 +4,10 @@
 mod bad_input;
 mod collections;
 mod documents;
+mod keys;
 mod lifecycle;
 mod membership;
 mod privileges;
+mod routing;
 mod sql;
+mod statements;
