@@ -6,7 +6,9 @@ CREATE SCHEMA ring_store AUTHORIZATION ring_owner;
 CREATE TABLE ring_store.node (
     id bigint PRIMARY KEY,
     state bytea NOT NULL,
-    acceptor bytea NOT NULL
+    acceptor bytea NOT NULL,
+    -- Tells a member from a copy made with CREATE DATABASE ... TEMPLATE.
+    database oid NOT NULL
 );
 
 -- The collections whose copies have a table here. relation is the foreign table, once it exists.
@@ -26,10 +28,10 @@ CREATE TABLE ring_store.outbox_0 (
     nodes bigint[] NOT NULL,
     documents integer[] NOT NULL,
     writes bytea NOT NULL
-) WITH (autovacuum_enabled = off);
+) USING heap WITH (autovacuum_enabled = off);
 ALTER TABLE ring_store.outbox_0 ALTER writes SET STORAGE EXTERNAL;
 CREATE TABLE ring_store.outbox_1 (LIKE ring_store.outbox_0 INCLUDING STORAGE)
-    WITH (autovacuum_enabled = off);
+    USING heap WITH (autovacuum_enabled = off);
 
 CREATE TABLE ring_store.hints (
     node bigint,

@@ -39,7 +39,10 @@ DECLARE
     role name := coalesce((SELECT rolname FROM pg_roles WHERE rolname = owner), current_user);
 BEGIN
     IF to_regnamespace(quote_ident(entry.schema)) IS NULL THEN
-        EXECUTE format('CREATE SCHEMA %I AUTHORIZATION %I', entry.schema, role);
+        EXECUTE format('CREATE SCHEMA %I AUTHORIZATION %I', entry.schema,
+            CASE WHEN has_database_privilege(role, current_database(), 'CREATE')
+                 THEN role ELSE current_user END);
+        EXECUTE format('GRANT USAGE ON SCHEMA %I TO %I', entry.schema, role);
     END IF;
     -- Made by its owner, the table gets the owner's default privileges.
     IF has_schema_privilege(role, entry.schema, 'CREATE') THEN
@@ -54,7 +57,8 @@ BEGIN
 END
 $$;
 
--- Other nodes cannot refuse a drop, so views of the collection go with it.
+-- A node cannot refuse a drop, and must not cascade into its users' objects. So a foreign table that
+-- something depends on stays, empty of meaning, under a name that frees the old one.
 CREATE FUNCTION ring_store.drop_tables(collection bigint, copies text)
     RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -62,11 +66,26 @@ DECLARE
 BEGIN
     DELETE FROM ring_store.collections WHERE id = collection RETURNING relation INTO foreign_table;
     IF EXISTS (SELECT FROM pg_foreign_table WHERE ftrelid = foreign_table) THEN
-        EXECUTE format('DROP FOREIGN TABLE %s CASCADE', foreign_table);
+        BEGIN
+            EXECUTE format('DROP FOREIGN TABLE %s', foreign_table);
+        EXCEPTION WHEN dependent_objects_still_exist THEN
+            RAISE WARNING 'pg_ring renames % to %: its collection is dropped, but objects depend on it',
+                foreign_table, 'dropped_' || to_hex(collection);
+            EXECUTE format('ALTER FOREIGN TABLE %s RENAME TO %I',
+                foreign_table, 'dropped_' || to_hex(collection));
+        END;
     END IF;
     EXECUTE format('DROP TABLE IF EXISTS ring_store.%I', copies);
 END
 $$;
+
+-- What keeps a collection from being dropped through this node, if anything does.
+CREATE FUNCTION ring_store.dependent_of(foreign_table oid) RETURNS text
+    RETURN (SELECT pg_describe_object(classid, objid, objsubid) FROM pg_depend, pg_class class, pg_type row_type
+            WHERE class.oid = foreign_table AND row_type.oid = reltype AND deptype = 'n'
+              AND (refclassid, refobjid) IN (('pg_class'::regclass, class.oid),
+                  ('pg_type'::regclass, row_type.oid), ('pg_type'::regclass, typarray))
+            LIMIT 1);
 
 -- Plain DDL would drop, rename, reshape or constrain a collection on this node alone.
 CREATE FUNCTION ring_store.guard_tables() RETURNS event_trigger
@@ -87,7 +106,6 @@ BEGIN
     LEFT JOIN pg_namespace namespace ON namespace.oid = class.relnamespace,
     LATERAL (SELECT ARRAY(
         SELECT oid FROM pg_trigger WHERE tgrelid = entry.relation
-        UNION ALL SELECT oid FROM pg_rewrite WHERE ev_class = entry.relation
         UNION ALL SELECT oid FROM pg_constraint WHERE conrelid = entry.relation
         UNION ALL SELECT inhparent FROM pg_inherits WHERE inhrelid = entry.relation
         UNION ALL SELECT inhrelid FROM pg_inherits WHERE inhparent = entry.relation
@@ -104,7 +122,7 @@ BEGIN
         RAISE feature_not_supported USING
             MESSAGE = format('%s would change collection "%s" on this node only', tg_tag, damaged),
             HINT = 'A collection keeps its name and columns, and takes no constraint, default, '
-                || 'trigger, rule or inheritance. ring.drop_collection drops it on every node.';
+                || 'trigger or inheritance. ring.drop_collection drops it on every node.';
     END IF;
 END
 $$;
@@ -113,5 +131,5 @@ CREATE EVENT TRIGGER pg_ring_guard_drop ON sql_drop EXECUTE FUNCTION ring_store.
 CREATE EVENT TRIGGER pg_ring_guard_alter ON ddl_command_end
     WHEN TAG IN ('ALTER TABLE', 'ALTER FOREIGN TABLE', 'ALTER INDEX', 'ALTER VIEW', 'ALTER SCHEMA',
                  'CREATE TABLE', 'CREATE FOREIGN TABLE', 'CREATE SCHEMA', 'CREATE TRIGGER',
-                 'CREATE RULE')
+                 'ALTER TYPE')
     EXECUTE FUNCTION ring_store.guard_tables();

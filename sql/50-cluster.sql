@@ -35,9 +35,3 @@ CREATE VIEW ring.nodes AS
 
 CREATE FUNCTION ring.serve(batch bytea) RETURNS bytea
     STRICT LANGUAGE c AS 'MODULE_PATHNAME', 'serve_wrapper';
-
-REVOKE ALL ON FUNCTION ring.init, ring.join, ring.node_list, ring.serve FROM PUBLIC;
-GRANT EXECUTE ON FUNCTION ring.init, ring.join TO ring_admin;
-GRANT EXECUTE ON FUNCTION ring.node_list TO ring_admin, ring_monitor;
-GRANT SELECT ON ring.nodes TO ring_admin, ring_monitor;
-GRANT EXECUTE ON FUNCTION ring.serve TO ring_peer;

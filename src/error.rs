@@ -116,13 +116,27 @@ fn classify(error: &Error) -> (PgSqlErrorCode, Option<&'static str>) {
         }
         Error::CollectionDropped => return (ERRCODE_UNDEFINED_TABLE, None),
         Error::NoCollection(_) => (ERRCODE_INVALID_PARAMETER_VALUE, "ring.collections lists them."),
+        Error::DependedOn { .. } => (ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST, "Drop that first."),
+        Error::TooManyFields => (
+            ERRCODE_PROGRAM_LIMIT_EXCEEDED,
+            "Each field that is set or unset keeps a version, until ring.put replaces the document.",
+        ),
         Error::NotOwner(_) => return (ERRCODE_INSUFFICIENT_PRIVILEGE, None),
-        Error::Duplicate { .. } => (ERRCODE_UNIQUE_VIOLATION, "ring.put replaces a document, and ON CONFLICT DO NOTHING skips it."),
-        Error::Identity(IdentityError::Changed(_)) => {
-            (ERRCODE_FEATURE_NOT_SUPPORTED, "The id depends on it. Delete the document, and insert a new one.")
+        Error::Duplicate { .. } => (
+            ERRCODE_UNIQUE_VIOLATION,
+            "ring.put replaces a document, and ON CONFLICT DO NOTHING skips it.",
+        ),
+        Error::Identity(IdentityError::Changed(_)) => (
+            ERRCODE_FEATURE_NOT_SUPPORTED,
+            "The id depends on it. Delete the document, and insert a new one.",
+        ),
+        Error::Identity(IdentityError::WrongId { .. }) => {
+            (ERRCODE_INVALID_PARAMETER_VALUE, "Leave the id out, and it is derived.")
         }
-        Error::Identity(IdentityError::WrongId { .. }) => (ERRCODE_INVALID_PARAMETER_VALUE, "Leave the id out, and it is derived."),
-        Error::Identity(_) => (ERRCODE_INVALID_PARAMETER_VALUE, "ring.collections shows each collection's key and partition."),
+        Error::Identity(_) => (
+            ERRCODE_INVALID_PARAMETER_VALUE,
+            "ring.collections shows each collection's key and partition.",
+        ),
         Error::DefinedDifferently(_) => {
             (ERRCODE_INVALID_PARAMETER_VALUE, "ring.collections shows how it is defined.")
         }

@@ -12,11 +12,11 @@ use crate::store::{self, Tables};
 /// For this node's own requests.
 pub fn own(batch: &[u8]) -> Bytes {
     let envelopes = open_batch(batch).or_raise();
-    batch_reply(&store::open(|tables| replica::serve(tables, envelopes)))
+    batch_reply(batch, &store::open(|tables| replica::serve(tables, envelopes)))
 }
 
 pub async fn peer(host: &impl Host, tables: &Tables, batch: &[u8]) -> Bytes {
-    batch_reply(&replica::serve_peer(host, tables, open_batch(batch).or_raise()).await)
+    batch_reply(batch, &replica::serve_peer(host, tables, open_batch(batch).or_raise()).await)
 }
 
 /// What it means to the askers that a batch's transaction was rolled back.

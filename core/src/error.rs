@@ -28,12 +28,16 @@ pub enum Error {
     NoDocument { collection: CollectionName, id: Uuid },
     #[error("the patched document would have {bytes} bytes as text, and the limit is {limit}")]
     TooLarge { bytes: usize, limit: usize },
+    #[error("too many of the document's fields have been written since it was put")]
+    TooManyFields,
     #[error("the collection was dropped or truncated")]
     CollectionDropped,
     #[error("collection \"{0}\" does not exist")]
     NoCollection(CollectionName),
     #[error("must be owner of collection \"{0}\"")]
     NotOwner(CollectionName),
+    #[error("cannot drop collection \"{name}\", because {dependent} depends on it")]
+    DependedOn { name: CollectionName, dependent: String },
     #[error("collection \"{0}\" already exists, with another definition")]
     DefinedDifferently(CollectionName),
     #[error("document {id} already exists in collection \"{collection}\"")]

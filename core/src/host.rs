@@ -44,9 +44,15 @@ pub trait Host {
     fn suspects(&self, node: NodeId) -> bool;
     fn clock_is_skewed(&self) -> bool;
 
-    /// Starts a request. If the reply is `Done`, the link keeps `receipt` for the keeper, whether
+    /// Starts a request, which the link gives up after `patience`. If the reply is `Done`, the link keeps `receipt` for the keeper, whether
     /// or not anybody still waits for it.
-    fn send(&self, to: Destination, envelope: Envelope, receipt: Option<Receipt>) -> Ticket;
+    fn send(
+        &self,
+        to: Destination,
+        envelope: Envelope,
+        receipt: Option<Receipt>,
+        patience: Duration,
+    ) -> Ticket;
     /// The first outcome of one of `tickets`, or none once it is `until`.
     async fn receive(&self, tickets: &[Ticket], until: Instant) -> Option<(Ticket, Outcome)>;
     /// Nobody will wait for this outcome. The request itself goes on.
@@ -58,7 +64,7 @@ pub trait Host {
 
     /// One request, with no retry.
     async fn call(&self, to: Destination, envelope: Envelope, patience: Duration) -> Outcome {
-        let ticket = self.send(to, envelope, None);
+        let ticket = self.send(to, envelope, None, patience);
         let received = self.receive(&[ticket], self.now() + patience).await;
         self.forget(ticket);
         received.map_or_else(|| Err(Failure::timed_out()), |(_, outcome)| outcome)

@@ -84,10 +84,18 @@ pub enum Route {
 }
 
 impl Identity {
-    pub fn new(key: Option<&[String]>, partition_by: Option<&[String]>) -> Result<Self, IdentityError> {
-        let identity = Identity { key: parse_paths(key)?, partition_by: parse_paths(partition_by)? };
+    pub fn new(
+        key: Option<&[String]>,
+        partition_by: Option<&[String]>,
+    ) -> Result<Self, IdentityError> {
+        let identity =
+            Identity { key: parse_paths(key)?, partition_by: parse_paths(partition_by)? };
         // Otherwise one key could have several ids.
-        match identity.partition_by.iter().find(|path| key.is_some() && !identity.key.contains(path)) {
+        match identity
+            .partition_by
+            .iter()
+            .find(|path| key.is_some() && !identity.key.contains(path))
+        {
             Some(path) => Err(IdentityError::PartitionOutsideKey(path.clone())),
             None => Ok(identity),
         }
@@ -121,18 +129,23 @@ impl Identity {
         }
         let partition = values(document, self.partition())?;
         let mut bytes = hash("fresh", [fresh.as_bytes()]);
-        bytes[..PARTITION_BYTES].copy_from_slice(&folded("partition", partition.iter().map(Scalar::text)));
+        bytes[..PARTITION_BYTES]
+            .copy_from_slice(&folded("partition", partition.iter().map(Scalar::text)));
         if !self.key.is_empty() {
             let key = values(document, &self.key)?;
-            bytes[PARTITION_BYTES..FOLDED_BYTES].copy_from_slice(&folded("key", key.iter().map(Scalar::text)));
-            bytes[FOLDED_BYTES..].copy_from_slice(&hash("exact", key.iter().map(exact))[FOLDED_BYTES..]);
+            bytes[PARTITION_BYTES..FOLDED_BYTES]
+                .copy_from_slice(&folded("key", key.iter().map(Scalar::text)));
+            bytes[FOLDED_BYTES..]
+                .copy_from_slice(&hash("exact", key.iter().map(exact))[FOLDED_BYTES..]);
         }
         Ok(uuid::Builder::from_custom_bytes(bytes).into_uuid())
     }
 
     /// For messages.
     pub fn describe_key(&self, document: &Json) -> String {
-        let field = |path: &Path| Some(format!("{path} = {}", Scalar::at(document.as_str(), &path.0)?.text()));
+        let field = |path: &Path| {
+            Some(format!("{path} = {}", Scalar::at(document.as_str(), &path.0)?.text()))
+        };
         self.key.iter().filter_map(field).collect::<Vec<_>>().join(", ")
     }
 
@@ -145,10 +158,21 @@ impl Identity {
     }
 
     /// Whether writing the named fields, to what `patch` has for them, leaves the id's fields alone.
-    pub fn check_patch(&self, before: &Json, names: &BTreeSet<String>, patch: &Json) -> Result<(), IdentityError> {
-        let value = |document: &Json, path: &Path| Scalar::at(document.as_str(), &path.0).as_ref().map(exact);
-        let changes = |path: &&Path| names.contains(&path.0[0]) && value(patch, path) != value(before, path);
-        self.fields().iter().find(changes).map_or(Ok(()), |path| Err(IdentityError::Changed(path.clone())))
+    pub fn check_patch(
+        &self,
+        before: &Json,
+        names: &BTreeSet<String>,
+        patch: &Json,
+    ) -> Result<(), IdentityError> {
+        let value = |document: &Json, path: &Path| {
+            Scalar::at(document.as_str(), &path.0).as_ref().map(exact)
+        };
+        let changes =
+            |path: &&Path| names.contains(&path.0[0]) && value(patch, path) != value(before, path);
+        self.fields()
+            .iter()
+            .find(changes)
+            .map_or(Ok(()), |path| Err(IdentityError::Changed(path.clone())))
     }
 
     /// The best route for a query that has values for the id, or for the fields that `has`.
@@ -166,18 +190,26 @@ impl Identity {
     pub fn spans(&self, known: &Known) -> (Route, Vec<Span>) {
         if let Some(ids) = &known.ids {
             let keys: BTreeSet<Key> = ids.iter().map(|&id| self.key_of(id)).collect();
-            return (Route::Id, keys.into_iter().map(|key| Span { first: key, last: key }).collect());
+            return (
+                Route::Id,
+                keys.into_iter().map(|key| Span { first: key, last: key }).collect(),
+            );
         }
         for (route, paths) in [(Route::Key, &self.key), (Route::Partition, &self.partition_by)] {
             let Some(combinations) = combinations(paths, known) else { continue };
             let span = |combination: BTreeMap<&Path, &str>| {
-                let part = |label, paths: &[Path]| folded(label, paths.iter().map(|path| combination[path]));
+                let part = |label, paths: &[Path]| {
+                    folded(label, paths.iter().map(|path| combination[path]))
+                };
                 let mut prefix = part("partition", self.partition()).to_vec();
                 if route == Route::Key {
                     prefix.extend(part("key", &self.key));
                     prefix[6] = prefix[6] & 0x0f | 0x80;
                 }
-                Span { first: self.key_of(padded(&prefix, 0)), last: self.key_of(padded(&prefix, 0xff)) }
+                Span {
+                    first: self.key_of(padded(&prefix, 0)),
+                    last: self.key_of(padded(&prefix, 0xff)),
+                }
             };
             let spans: BTreeSet<Span> = combinations.into_iter().map(span).collect();
             return (route, spans.into_iter().collect());
@@ -205,13 +237,20 @@ fn parse_paths(texts: Option<&[String]>) -> Result<Vec<Path>, IdentityError> {
 }
 
 fn values(document: &Json, paths: &[Path]) -> Result<Vec<Scalar>, IdentityError> {
-    let value = |path: &Path| Scalar::at(document.as_str(), &path.0).ok_or_else(|| IdentityError::MissingField(path.clone()));
+    let value = |path: &Path| {
+        Scalar::at(document.as_str(), &path.0)
+            .ok_or_else(|| IdentityError::MissingField(path.clone()))
+    };
     paths.iter().map(value).collect()
 }
 
 /// Every way to give each path one of its allowed values, if all have some and the ways are few.
-fn combinations<'a>(paths: &'a [Path], known: &'a Known) -> Option<Vec<BTreeMap<&'a Path, &'a str>>> {
-    let allowed: Vec<&Vec<String>> = paths.iter().map(|path| known.fields.get(path)).collect::<Option<_>>()?;
+fn combinations<'a>(
+    paths: &'a [Path],
+    known: &'a Known,
+) -> Option<Vec<BTreeMap<&'a Path, &'a str>>> {
+    let allowed: Vec<&Vec<String>> =
+        paths.iter().map(|path| known.fields.get(path)).collect::<Option<_>>()?;
     let count = allowed.iter().fold(1, |count: usize, values| count.saturating_mul(values.len()));
     let nth = |mut number: usize| {
         let pick = |(path, values): (&'a Path, &&'a Vec<String>)| {
@@ -259,7 +298,11 @@ fn exact(value: &Scalar) -> String {
 /// Equal for all texts that Postgres reads as one integer or one UUID, and for equal numbers.
 fn fold(text: &str) -> String {
     let significant = |c: &char| c.is_ascii_alphanumeric() || !c.is_ascii();
-    let kept: String = without_trailing_zeros(text).chars().filter(significant).map(|c| c.to_ascii_lowercase()).collect();
+    let kept: String = without_trailing_zeros(text)
+        .chars()
+        .filter(significant)
+        .map(|c| c.to_ascii_lowercase())
+        .collect();
     let in_radix = |(prefix, radix)| u64::from_str_radix(kept.strip_prefix(prefix)?, radix).ok();
     let integer = [("0x", 16), ("0o", 8), ("0b", 2)].into_iter().find_map(in_radix);
     integer.map_or(kept, |integer| integer.to_string()).trim_start_matches('0').into()

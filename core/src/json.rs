@@ -42,7 +42,8 @@ impl Scalar {
     /// What lies at `path`, through nested objects, unless it is an object, an array or null.
     pub fn at(mut json: &str, path: &[String]) -> Option<Scalar> {
         for name in path {
-            json = serde_json::from_str::<BTreeMap<String, &RawValue>>(json).ok()?.remove(name)?.get();
+            json =
+                serde_json::from_str::<BTreeMap<String, &RawValue>>(json).ok()?.remove(name)?.get();
         }
         match json.as_bytes().first()? {
             b'{' | b'[' | b'n' => None,

@@ -21,6 +21,10 @@ use crate::codec;
 use crate::json::Json;
 use crate::version::{Micros, Version};
 
+const VERSION_BYTES: usize = 64;
+/// How far a user's patch may grow [`Versions::bytes`]: about 50,000 fields. Every read decodes them.
+pub const MAX_VERSIONS_BYTES: usize = 4 << 20;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Base {
     Put(Version),
@@ -95,8 +99,11 @@ impl Versions {
 
     /// Roughly how much room this takes, for budgets.
     pub fn bytes(&self) -> usize {
-        const PER_VERSION: usize = 64;
-        PER_VERSION + self.fields.keys().map(|name| name.len() + PER_VERSION).sum::<usize>()
+        VERSION_BYTES + self.fields.keys().map(|name| Self::field_bytes(name)).sum::<usize>()
+    }
+
+    pub fn field_bytes(name: &str) -> usize {
+        VERSION_BYTES + name.len()
     }
 }
 

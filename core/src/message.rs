@@ -147,7 +147,8 @@ impl Select {
     /// Whether it is a few documents, or a few keys' or partitions' worth, rather than bulk work.
     pub fn is_narrow(&self) -> bool {
         const MOST_SPANS: usize = 16;
-        self.spans().nth(MOST_SPANS).is_none() && self.spans().all(|span| span.first.token == span.last.token)
+        self.spans().nth(MOST_SPANS).is_none()
+            && self.spans().all(|span| span.first.token == span.last.token)
     }
 }
 

@@ -48,7 +48,8 @@ impl Span {
 
     /// One of `parts` equal shares of all tokens. `part` is below `parts`.
     pub fn share(part: u32, parts: u32) -> Span {
-        let start = |part: u32| i128::from(Token::MIN) + (i128::from(part) << 64) / i128::from(parts);
+        let start =
+            |part: u32| i128::from(Token::MIN) + (i128::from(part) << 64) / i128::from(parts);
         Span {
             first: Key { token: start(part) as Token, ..Key::MIN },
             last: Key { token: (start(part + 1) - 1) as Token, ..Key::MAX },

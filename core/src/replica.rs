@@ -162,10 +162,14 @@ fn install(store: &impl Store, state: &State) -> Outcome {
 fn is_occupied(store: &impl Store, cluster: &Cluster) -> bool {
     let mut occupied = store.backlog().is_some();
     for collection in &cluster.collections {
-        store.visit(collection.id, &Select::Spans { spans: vec![Span::ALL], limit: 1 }, &mut |_, _, _| {
-            occupied = true;
-            ControlFlow::Break(())
-        });
+        store.visit(
+            collection.id,
+            &Select::Spans { spans: vec![Span::ALL], limit: 1 },
+            &mut |_, _, _| {
+                occupied = true;
+                ControlFlow::Break(())
+            },
+        );
     }
     occupied
 }

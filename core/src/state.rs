@@ -158,10 +158,9 @@ impl State {
     pub fn is_well_formed(&self) -> bool {
         self.ring.nodes() == self.members.len()
             && (self.members.len() == 1 || self.members.iter().all(|m| m.address.is_some()))
-            && self
-                .collections
-                .iter()
-                .all(|c| (1..=MAX_REPLICAS).contains(&c.definition.replicas) && !c.name.is_reserved())
+            && self.collections.iter().all(|c| {
+                (1..=MAX_REPLICAS).contains(&c.definition.replicas) && !c.name.is_reserved()
+            })
     }
 
     pub fn is_followed_by(&self, later: &State) -> bool {

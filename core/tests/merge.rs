@@ -15,7 +15,9 @@ use ring_core::merge::{Document, Versions};
 use ring_core::message::Write;
 use ring_core::placement::Key;
 use ring_core::ring::SLOTS;
-use ring_core::state::{Address, Collection, CollectionId, CollectionName, Definition, OnDuplicate, Member, State};
+use ring_core::state::{
+    Address, Collection, CollectionId, CollectionName, Definition, Member, OnDuplicate, State,
+};
 use ring_core::version::{NodeId, Stamp, Version};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -276,7 +278,13 @@ fn a_stored_state_is_frozen() {
     let name = CollectionName { schema: "s".into(), table: "t".into() };
     let identity = Identity::new(Some(&["k.l".into(), "m".into()]), Some(&["m".into()])).unwrap();
     let definition = Definition { replicas: 3, identity, on_duplicate: OnDuplicate::Replace };
-    let collection = Collection { id: CollectionId(7), origin: CollectionId(6), name, owner: "o".into(), definition };
+    let collection = Collection {
+        id: CollectionId(7),
+        origin: CollectionId(6),
+        name,
+        owner: "o".into(),
+        definition,
+    };
     let state = State::of_one(Uuid::from_u128(0xff), NodeId(8))
         .next(|next| {
             next.joining = Some(Member { id: NodeId(9), name: "b".into(), address: Some(address) });
@@ -288,8 +296,8 @@ fn a_stored_state_is_frozen() {
         "01 08 056c6f63616c 00",                  // one member, "local", with no address
         "8020",                                   // 4096 owners
         &"00".repeat(SLOTS),
-        "01 09 0162 01 0168 b82a 0164", // the joiner
-        "01 07 06 0173 0174 016f", // one collection
+        "01 09 0162 01 0168 b82a 0164",         // the joiner
+        "01 07 06 0173 0174 016f",              // one collection
         "03 02 02016b016c 01016d 01 01016d 01", // its replicas, key, partition and on_duplicate
     ];
     assert_frozen(&state, &hex);

@@ -16,7 +16,8 @@ pub fn parse_list(text: &str, what: &str) -> Result<Vec<Address>, Report> {
             .hint("An address looks like 'host=db1 port=5432', with an optional dbname.")
     };
     let text = CString::new(text).map_err(|error| invalid(error.to_string()))?;
-    let mut options = conninfo::parse(&text).map_err(invalid)?;
+    let mut options =
+        conninfo::parse(&text).ok_or_else(|| invalid("it is not a connection string".into()))?;
     let [hosts, ports, dbname] =
         ["host", "port", "dbname"].map(|keyword| options.remove(keyword).unwrap_or_default());
     if let Some(keyword) = options.keys().next() {

@@ -12,8 +12,8 @@ use ring_core::version::NodeId;
 
 use super::address;
 use crate::error::{OrRaise, bad_argument, required};
-use crate::session::cluster;
 use crate::pg::os;
+use crate::session::cluster;
 use crate::session::host;
 use crate::session::transaction::CREATED_EXTENSION;
 use crate::store::{self, catalog, outbox};

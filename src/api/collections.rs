@@ -1,20 +1,20 @@
 //! Creating, dropping and listing collections.
 
 use pgrx::PgSqlErrorCode::*;
+use pgrx::datum::Interval;
 use pgrx::iter::TableIterator;
 use pgrx::{name, pg_extern};
 use ring_core::coordinator::collections;
 use ring_core::error::Error;
-use ring_core::state::{Collection, CollectionName, Definition, MAX_REPLICAS, OnDuplicate};
 use ring_core::identity::{Identity, Path};
-use pgrx::datum::Interval;
+use ring_core::state::{Collection, CollectionName, Definition, MAX_REPLICAS, OnDuplicate};
 
 use crate::error::{self, OrRaise, bad_argument, required, unsupported};
-use crate::session::cluster;
-use crate::pg::jsonb::JsonbArgument;
 use crate::pg::catalog::WrittenName;
+use crate::pg::jsonb::JsonbArgument;
 use crate::pg::{self, role};
-use crate::store::catalog;
+use crate::session::cluster;
+use crate::store::{self, catalog, tables};
 
 #[pg_extern]
 fn create_collection(
@@ -71,20 +71,31 @@ fn create_collection(
 }
 
 fn replica_count(replicas: i32) -> usize {
-    usize::try_from(replicas).ok().filter(|count| (1..=MAX_REPLICAS).contains(count)).unwrap_or_else(|| {
-        bad_argument(format!("replicas must be from 1 to {MAX_REPLICAS}, and is {replicas}")).raise()
-    })
+    usize::try_from(replicas)
+        .ok()
+        .filter(|count| (1..=MAX_REPLICAS).contains(count))
+        .unwrap_or_else(|| {
+            bad_argument(format!("replicas must be from 1 to {MAX_REPLICAS}, and is {replicas}"))
+                .raise()
+        })
 }
 
-fn identity(key: Option<Vec<Option<String>>>, partition_by: Option<Vec<Option<String>>>) -> Identity {
-    let [key, partition_by] = [key, partition_by]
-        .map(|paths| Some(paths?.into_iter().map(|path| required(path, "a path")).collect::<Vec<_>>()));
+fn identity(
+    key: Option<Vec<Option<String>>>,
+    partition_by: Option<Vec<Option<String>>>,
+) -> Identity {
+    let [key, partition_by] = [key, partition_by].map(|paths| {
+        Some(paths?.into_iter().map(|path| required(path, "a path")).collect::<Vec<_>>())
+    });
     Identity::new(key.as_deref(), partition_by.as_deref()).map_err(bad_argument).or_raise()
 }
 
 fn duplicate_rule(name: &str) -> OnDuplicate {
-    let rule = [OnDuplicate::Error, OnDuplicate::Replace].into_iter().find(|rule| rule.name() == name);
-    rule.unwrap_or_else(|| bad_argument(format!("on_duplicate must be 'error' or 'replace', and is '{name}'")).raise())
+    let rule =
+        [OnDuplicate::Error, OnDuplicate::Replace].into_iter().find(|rule| rule.name() == name);
+    rule.unwrap_or_else(|| {
+        bad_argument(format!("on_duplicate must be 'error' or 'replace', and is '{name}'")).raise()
+    })
 }
 
 #[pg_extern]
@@ -96,7 +107,14 @@ fn drop_collection(name: Option<&str>, if_exists: Option<bool>) {
     let may_drop = |collection: &Collection| {
         let table = catalog::current().foreign_table(collection.id);
         let is_owner = table.map_or_else(|| role::has_privileges_of(&collection.owner), role::owns);
-        if is_owner { Ok(()) } else { Err(Error::NotOwner(collection.name.clone())) }
+        if !is_owner {
+            return Err(Error::NotOwner(collection.name.clone()));
+        }
+        let dependent =
+            table.and_then(|table| store::open(|open| tables::dependent_of(open, table)));
+        dependent.map_or(Ok(()), |dependent| {
+            Err(Error::DependedOn { name: collection.name.clone(), dependent })
+        })
     };
     match cluster::change(c"ring.drop_collection", async |host| {
         collections::drop(host, &name, may_drop).await
@@ -129,11 +147,20 @@ fn collection_list() -> TableIterator<
         name!(on_duplicate, String),
     ),
 > {
-    let texts = |paths: &[Path]| (!paths.is_empty()).then(|| paths.iter().map(Path::to_string).collect());
+    let texts =
+        |paths: &[Path]| (!paths.is_empty()).then(|| paths.iter().map(Path::to_string).collect());
     let row = move |Collection { name, owner, definition, .. }| {
         let Definition { replicas, identity, on_duplicate } = definition;
         let (key, partition_by) = (texts(&identity.key), texts(&identity.partition_by));
-        (name.schema, name.table, replicas as i32, owner, key, partition_by, on_duplicate.name().into())
+        (
+            name.schema,
+            name.table,
+            replicas as i32,
+            owner,
+            key,
+            partition_by,
+            on_duplicate.name().into(),
+        )
     };
     TableIterator::new(catalog::current().cluster.collections.clone().into_iter().map(row))
 }

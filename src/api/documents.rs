@@ -9,7 +9,7 @@ use pgrx::pg_sys::Oid;
 use pgrx::{Uuid, name, pg_extern};
 use ring_core::coordinator::scan::Scan;
 use ring_core::identity::IdentityError;
-use ring_core::json::{Json, MAX_DOCUMENT_BYTES};
+use ring_core::json::Json;
 use ring_core::placement::Span;
 use ring_core::write_set::Change;
 
@@ -69,12 +69,18 @@ fn delete(table: Option<Oid>, id: Option<Uuid>) {
 }
 
 #[pg_extern]
-fn patch(table: Option<Oid>, id: Option<Uuid>, fields: Option<JsonbArgument>, unset: Option<Vec<Option<String>>>) {
+fn patch(
+    table: Option<Oid>,
+    id: Option<Uuid>,
+    fields: Option<JsonbArgument>,
+    unset: Option<Vec<Option<String>>>,
+) {
     let collection = writable(c"ring.patch", table, Update);
     let (key, fields) = (collection.key_of(required(id, "id")), document::parse(fields, "fields"));
     let written = written_names(&fields, required(unset, "unset"));
     let (writes_any, level) = (!written.is_empty(), settings::write_level());
-    let patched = host::run(async |host| target(host, &collection, key, level).patch(written, &fields).await);
+    let patched =
+        host::run(async |host| target(host, &collection, key, level).patch(written, &fields).await);
     let (change, floor) = patched.or_raise();
     if writes_any {
         transaction::record(collection.id, key, &change, level, floor);
@@ -82,10 +88,8 @@ fn patch(table: Option<Oid>, id: Option<Uuid>, fields: Option<JsonbArgument>, un
 }
 
 fn written_names(fields: &Json, unset: Vec<Option<String>>) -> BTreeSet<String> {
-    let mut names: BTreeSet<String> = unset.into_iter().map(|name| required(name, "a name in unset")).collect();
-    if names.iter().map(String::len).sum::<usize>() > MAX_DOCUMENT_BYTES {
-        document::too_large("unset");
-    }
+    let mut names: BTreeSet<String> =
+        unset.into_iter().map(|name| required(name, "a name in unset")).collect();
     if let Some(name) = fields.field_names().find_map(|name| names.replace(name)) {
         bad_argument(format!("field \"{name}\" is both set and unset")).raise();
     }
@@ -100,10 +104,16 @@ fn get(table: Oid, id: Uuid) -> Option<Jsonb> {
 }
 
 #[pg_extern]
-fn writetime(table: Option<Oid>, id: Option<Uuid>, field: Option<String>) -> Option<TimestampWithTimeZone> {
+fn writetime(
+    table: Option<Oid>,
+    id: Option<Uuid>,
+    field: Option<String>,
+) -> Option<TimestampWithTimeZone> {
     let collection = collection_for(table?, &[Select]);
     let (key, level) = (collection.key_of(id?), settings::read_level());
-    let read = async |host: &PgHost| target(host, &collection, key, level).write_time(field.as_deref(), os::wall_clock()).await;
+    let read = async |host: &PgHost| {
+        target(host, &collection, key, level).write_time(field.as_deref(), os::wall_clock()).await
+    };
     let micros = i64::try_from(host::run(read).or_raise()?).unwrap_or(i64::MAX);
     let time = TimestampWithTimeZone::try_from(micros - POSTGRES_EPOCH_MICROS);
     Some(time.unwrap_or(TimestampWithTimeZone::positive_infinity()))
@@ -111,14 +121,19 @@ fn writetime(table: Option<Oid>, id: Option<Uuid>, field: Option<String>) -> Opt
 
 /// Part `parts` is part 0, so that callers may count from either 0 or 1.
 #[pg_extern]
-fn scan(table: Option<Oid>, part: Option<i32>, parts: Option<i32>) -> TableIterator<'static, (name!(id, Uuid), name!(doc, Jsonb))> {
+fn scan(
+    table: Option<Oid>,
+    part: Option<i32>,
+    parts: Option<i32>,
+) -> TableIterator<'static, (name!(id, Uuid), name!(doc, Jsonb))> {
     let collection = collection_for(required(table, "the collection"), &[Select]);
     let (part, parts) = (required(part, "part"), required(parts, "parts"));
     if parts < 1 || !(0..=parts).contains(&part) {
         bad_argument(format!("there is no part {part} of {parts}")).raise();
     }
     let span = Span::share((part % parts).unsigned_abs(), parts.unsigned_abs());
-    let mut scan = Scan::new(collection.id, settings::read_level(), vec![span], transaction::mark());
+    let mut scan =
+        Scan::new(collection.id, settings::read_level(), vec![span], transaction::mark());
     let rows = std::iter::from_fn(move || document::next_row(&mut scan));
     TableIterator::new(rows.map(|row| (sql_id(row.key.id), Jsonb(row.content))))
 }

@@ -11,13 +11,13 @@ use ring_core::quorum::Level;
 use ring_core::replica;
 
 use super::collection_for;
-use crate::pg::sql_id;
-use ring_core::placement::Span;
 use crate::error::OrRaise;
 use crate::pg::jsonb::Jsonb;
 use crate::pg::role::Privilege;
+use crate::pg::sql_id;
 use crate::session::host;
 use crate::store::{self, catalog};
+use ring_core::placement::Span;
 
 #[pg_extern]
 fn token(table: Oid, id: Uuid) -> i64 {
@@ -29,7 +29,11 @@ fn replicas(table: Oid, id: Uuid) -> Vec<String> {
     let collection = collection_for(table, &[Privilege::Select]);
     let cluster = &catalog::current().cluster;
     let placement = cluster.placement(collection.id).or_raise();
-    placement.replicas(&collection.key_of(id)).iter().map(|&node| cluster.name_of(node).into()).collect()
+    placement
+        .replicas(&collection.key_of(id))
+        .iter()
+        .map(|&node| cluster.name_of(node).into())
+        .collect()
 }
 
 #[pg_extern]
@@ -78,7 +82,8 @@ fn local(
         let select = Select::Spans { spans: vec![unread.take()?], limit: PAGE_ROWS };
         let read = Read { collection, select, content: Content::All };
         let page = store::open(|tables| replica::read(tables, &read, &mut 0));
-        unread = page.copies.last().filter(|_| page.more).and_then(|copy| Span::ALL.after(copy.key));
+        unread =
+            page.copies.last().filter(|_| page.more).and_then(|copy| Span::ALL.after(copy.key));
         Some(page.copies)
     });
     TableIterator::new(pages.flatten().filter_map(|copy: Copy| {

@@ -42,11 +42,16 @@ unsafe extern "C-unwind" fn sample(
 ) -> c_int {
     // SAFETY: Postgres passes the open table.
     let collection = unsafe { row::collection_of(table) };
-    let mut scan = Scan::new(collection.id, settings::read_level(), vec![Span::ALL], transaction::mark());
+    let mut scan =
+        Scan::new(collection.id, settings::read_level(), vec![Span::ALL], transaction::mark());
     let (mut reservoir, mut seen) = (Vec::new(), 0u64);
     while let Some(found) = document::next_row(&mut scan) {
         seen += 1;
-        let content = if found.content.bytes() > LARGEST_SAMPLED_BYTES { Json::default() } else { found.content };
+        let content = if found.content.bytes() > LARGEST_SAMPLED_BYTES {
+            Json::default()
+        } else {
+            found.content
+        };
         if reservoir.len() < wanted as usize {
             reservoir.push((found.key.id, content));
         } else if let Some(replaced) = reservoir.get_mut((os::random() % seen) as usize) {
@@ -59,7 +64,11 @@ unsafe extern "C-unwind" fn sample(
         for (at, (id, content)) in reservoir.into_iter().enumerate() {
             let (mut values, mut nulls) = row::values(id, Jsonb(content).into_datum());
             let (values, nulls) = (&raw mut values, &raw mut nulls);
-            rows.add(at).write(pg_sys::heap_form_tuple((*table).rd_att, values.cast::<pg_sys::Datum>(), nulls.cast::<bool>()));
+            rows.add(at).write(pg_sys::heap_form_tuple(
+                (*table).rd_att,
+                values.cast::<pg_sys::Datum>(),
+                nulls.cast::<bool>(),
+            ));
         }
         total.write(seen as f64);
         dead.write(0.0);

@@ -14,7 +14,10 @@ use crate::error::OrRaise;
 use crate::store::catalog::{self, Found};
 
 #[pg_guard]
-pub unsafe extern "C-unwind" fn explain_scan(node: *mut ForeignScanState, output: *mut ExplainState) {
+pub unsafe extern "C-unwind" fn explain_scan(
+    node: *mut ForeignScanState,
+    output: *mut ExplainState,
+) {
     // SAFETY: the executor passes its live node, with one expression in its plan for each probe.
     let (execution, forecast) = unsafe {
         let execution = Execution::of(node);
@@ -34,10 +37,15 @@ pub unsafe extern "C-unwind" fn explain_scan(node: *mut ForeignScanState, output
         Route::Partition => "by partition",
         Route::Everything => "whole collection",
     };
-    let known = forecast.known.or_else(|| (forecast.route == Route::Everything).then(Known::default));
+    let known =
+        forecast.known.or_else(|| (forecast.route == Route::Everything).then(Known::default));
     say(c"Route", route);
     say(c"Consistency", &execution.level.to_string());
-    say(c"Replicas", &known.map_or("those of each value".into(), |known| replicas(&execution.collection, &known)));
+    say(
+        c"Replicas",
+        &known
+            .map_or("those of each value".into(), |known| replicas(&execution.collection, &known)),
+    );
 }
 
 /// The nodes that may be asked. As many are as the level needs.
@@ -45,6 +53,10 @@ fn replicas(collection: &Found, known: &Known) -> String {
     let cluster = &catalog::current().cluster;
     let placement = cluster.placement(collection.id).or_raise();
     let lists = placement.lists_holding(collection.identity().spans(known).1.into_iter());
-    let names: BTreeSet<&str> = lists.into_iter().flat_map(|list| &placement.lists()[list]).map(|&node| cluster.name_of(node)).collect();
+    let names: BTreeSet<&str> = lists
+        .into_iter()
+        .flat_map(|list| &placement.lists()[list])
+        .map(|&node| cluster.name_of(node))
+        .collect();
     if names.is_empty() { "none".into() } else { Vec::from_iter(names).join(", ") }
 }

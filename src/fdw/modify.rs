@@ -72,9 +72,12 @@ pub unsafe extern "C-unwind" fn begin(
     // SAFETY: the executor passes its live node, whose plan has one below it.
     unsafe {
         let plan = &*(*node).ps.plan.cast::<pg_sys::ModifyTable>();
-        let position = |name: &CStr| pg_sys::ExecFindJunkAttributeInTlist((*plan.plan.lefttree).targetlist, name.as_ptr());
+        let position = |name: &CStr| {
+            pg_sys::ExecFindJunkAttributeInTlist((*plan.plan.lefttree).targetlist, name.as_ptr())
+        };
         let modify = set_up(node, table);
-        modify.skips_duplicates = plan.onConflictAction == pg_sys::OnConflictAction::ONCONFLICT_NOTHING;
+        modify.skips_duplicates =
+            plan.onConflictAction == pg_sys::OnConflictAction::ONCONFLICT_NOTHING;
         (modify.old_id, modify.old_doc) = (position(OLD_ID), position(OLD_DOC));
     }
 }
@@ -89,9 +92,18 @@ unsafe fn set_up<'t>(node: *mut ModifyTableState, table: *mut ResultRelInfo) -> 
     document::refuse_if_isolated();
     // SAFETY: the table is open. The query's context outlives it, and drops the state even on an error.
     unsafe {
-        let (collection, level) = (row::collection_of((*table).ri_RelationDesc), settings::write_level());
+        let (collection, level) =
+            (row::collection_of((*table).ri_RelationDesc), settings::write_level());
         let insert = Insert::new(collection.clone(), level);
-        let modify = Modify { collection, level, insert, skips_duplicates: false, old_id: 0, old_doc: 0, changed: HashSet::new() };
+        let modify = Modify {
+            collection,
+            level,
+            insert,
+            skips_duplicates: false,
+            old_id: 0,
+            old_doc: 0,
+            changed: HashSet::new(),
+        };
         let mut context = PgMemoryContexts::For((*(*node).ps.state).es_query_cxt);
         (*table).ri_FdwState = context.leak_and_drop_on_delete(modify).cast();
         state_of(table)
@@ -108,7 +120,9 @@ unsafe fn state_of<'t>(table: *mut ResultRelInfo) -> &'t mut Modify {
 pub unsafe extern "C-unwind" fn batch_size(table: *mut ResultRelInfo) -> c_int {
     // SAFETY: the executor passes a live table, after setting it up.
     let can_batch = unsafe {
-        state_of(table).skips_duplicates && (*table).ri_projectReturning.is_null() && (*table).ri_WithCheckOptions.is_null()
+        state_of(table).skips_duplicates
+            && (*table).ri_projectReturning.is_null()
+            && (*table).ri_WithCheckOptions.is_null()
     };
     if can_batch { BATCH_ROWS as c_int } else { 1 }
 }
@@ -124,7 +138,8 @@ pub unsafe extern "C-unwind" fn insert(
     // copied to the per-row context first, since clearing the slot may free it.
     unsafe {
         let modify = state_of(table);
-        let new = NewDocument::new(&modify.collection, row::id_in(slot, row::ID), document_in(slot));
+        let new =
+            NewDocument::new(&modify.collection, row::id_in(slot, row::ID), document_in(slot));
         let id = new.key.id;
         if !modify.skips_duplicates {
             modify.insert.add(new);
@@ -132,7 +147,8 @@ pub unsafe extern "C-unwind" fn insert(
             return null_mut();
         }
         in_row_context(state, || {
-            let doc = row::column(slot, row::DOC).map(|doc| pg_sys::pg_detoast_datum_copy(doc.cast_mut_ptr()).into());
+            let doc = row::column(slot, row::DOC)
+                .map(|doc| pg_sys::pg_detoast_datum_copy(doc.cast_mut_ptr()).into());
             row::store(slot, id, doc);
         });
         slot
@@ -151,9 +167,13 @@ pub unsafe extern "C-unwind" fn insert_batch(
     // SAFETY: the executor passes a live table, and `count` rows of it.
     unsafe {
         let modify = state_of(table);
-        let new = |&slot: &_| NewDocument::new(&modify.collection, row::id_in(slot, row::ID), document_in(slot));
+        let new = |&slot: &_| {
+            NewDocument::new(&modify.collection, row::id_in(slot, row::ID), document_in(slot))
+        };
         let rows = std::slice::from_raw_parts(slots, *count as usize).iter().map(new).collect();
-        *count = modify.insert.add_unless_present(rows).into_iter().filter(|&inserted| inserted).count() as c_int;
+        *count =
+            modify.insert.add_unless_present(rows).into_iter().filter(|&inserted| inserted).count()
+                as c_int;
     }
     slots
 }
@@ -170,7 +190,9 @@ pub unsafe extern "C-unwind" fn update(
         let modify = state_of(table);
         let Some(key) = modify.first_change(planned) else { return null_mut() };
         if row::id_in(slot, row::ID).is_none_or(|id| id.as_bytes() != key.id.as_bytes()) {
-            unsupported("a document's id cannot be changed").hint("Delete the document, and insert a new one.").raise();
+            unsupported("a document's id cannot be changed")
+                .hint("Delete the document, and insert a new one.")
+                .raise();
         }
         let old = jsonb::print(row::column(planned, modify.old_doc).expect("a row has a document"));
         if modify.patch(key, &old, &document_in(slot)) { slot } else { null_mut() }
@@ -203,11 +225,18 @@ pub unsafe extern "C-unwind" fn end(_state: *mut EState, table: *mut ResultRelIn
 }
 
 #[pg_guard]
-pub unsafe extern "C-unwind" fn truncate(tables: *mut pg_sys::List, _behavior: pg_sys::DropBehavior::Type, _restart_sequences: bool) {
+pub unsafe extern "C-unwind" fn truncate(
+    tables: *mut pg_sys::List,
+    _behavior: pg_sys::DropBehavior::Type,
+    _restart_sequences: bool,
+) {
     cluster::refuse_in_block("TRUNCATE of a collection");
     // SAFETY: Postgres passes a list of open tables.
-    let origins: Vec<_> = unsafe { items(tables).into_iter().map(|table| row::collection_of(table).origin).collect() };
-    cluster::change(c"TRUNCATE", async |host| collections::truncate(host, &origins).await).or_raise();
+    let origins: Vec<_> = unsafe {
+        items(tables).into_iter().map(|table| row::collection_of(table).origin).collect()
+    };
+    cluster::change(c"TRUNCATE", async |host| collections::truncate(host, &origins).await)
+        .or_raise();
 }
 
 impl Modify {
@@ -229,7 +258,9 @@ impl Modify {
         let patched = host::run(async |host| {
             let target = target(host, &self.collection, key, self.level);
             match LAST_TARGET.take() {
-                Some((read, committed)) if read == reading => target.patch_over(committed, written, &values),
+                Some((read, committed)) if read == reading => {
+                    target.patch_over(committed, written, &values)
+                }
                 _ => target.patch(written, &values).await,
             }
         });
@@ -248,14 +279,20 @@ unsafe fn document_in(slot: *mut TupleTableSlot) -> Json {
     // SAFETY: the caller's promise.
     unsafe {
         if row::column(slot, row::EXPIRES_AT).is_some() {
-            unsupported("this release does not expire documents, so expires_at must be null").raise();
+            unsupported("this release does not expire documents, so expires_at must be null")
+                .raise();
         }
-        document::parse(row::column(slot, row::DOC).map(|doc| JsonbArgument::from_datum(doc)), "doc")
+        document::parse(
+            row::column(slot, row::DOC).map(|doc| JsonbArgument::from_datum(doc)),
+            "doc",
+        )
     }
 }
 
 /// Modifying callbacks run in the query's context, where each row's values would pile up.
 unsafe fn in_row_context(state: *mut EState, work: impl FnOnce()) {
     // SAFETY: callers pass the executor's live state, which resets this context for each row.
-    unsafe { crate::pg::in_context((*pg_sys::MakePerTupleExprContext(state)).ecxt_per_tuple_memory, work) }
+    unsafe {
+        crate::pg::in_context((*pg_sys::MakePerTupleExprContext(state)).ecxt_per_tuple_memory, work)
+    }
 }

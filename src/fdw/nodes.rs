@@ -44,8 +44,24 @@ pub unsafe fn texts_of(array: Datum) -> Vec<Option<String>> {
     unsafe {
         let array = pg_sys::pg_detoast_datum(array.cast_mut_ptr()).cast::<pg_sys::ArrayType>();
         let element = (*array).elemtype;
-        pg_sys::get_typlenbyvalalign(element, &raw mut length, &raw mut by_value, &raw mut alignment);
-        pg_sys::deconstruct_array(array, element, length.into(), by_value, alignment, &raw mut values, &raw mut nulls, &raw mut count);
-        (0..count as usize).map(|at| (!*nulls.add(at)).then(|| text_of(*values.add(at), element))).collect()
+        pg_sys::get_typlenbyvalalign(
+            element,
+            &raw mut length,
+            &raw mut by_value,
+            &raw mut alignment,
+        );
+        pg_sys::deconstruct_array(
+            array,
+            element,
+            length.into(),
+            by_value,
+            alignment,
+            &raw mut values,
+            &raw mut nulls,
+            &raw mut count,
+        );
+        (0..count as usize)
+            .map(|at| (!*nulls.add(at)).then(|| text_of(*values.add(at), element)))
+            .collect()
     }
 }

@@ -4,7 +4,9 @@
 use std::ffi::c_void;
 use std::ptr::null_mut;
 
-use pgrx::pg_sys::{self, List, LockClauseStrength, Oid, PlannerInfo, RelOptInfo, Relids, RestrictInfo};
+use pgrx::pg_sys::{
+    self, List, LockClauseStrength, Oid, PlannerInfo, RelOptInfo, Relids, RestrictInfo,
+};
 use pgrx::{FromDatum, IntoDatum, pg_guard};
 use ring_core::codec;
 use ring_core::identity::Route;
@@ -40,7 +42,12 @@ impl Plan {
     /// `scan` was made by [`make_plan`].
     pub unsafe fn of(scan: *const pg_sys::ForeignScan) -> Plan {
         // SAFETY: the caller's promise: the private list is one bytea constant.
-        let bytes = unsafe { Vec::<u8>::from_datum((*items::<pg_sys::Const>((*scan).fdw_private)[0]).constvalue, false) };
+        let bytes = unsafe {
+            Vec::<u8>::from_datum(
+                (*items::<pg_sys::Const>((*scan).fdw_private)[0]).constvalue,
+                false,
+            )
+        };
         codec::decode(&bytes.unwrap_or_default()).expect("a plan is read by the code that wrote it")
     }
 
@@ -48,12 +55,18 @@ impl Plan {
     fn to_list(&self) -> *mut List {
         let bytes = (&codec::encode(self)[..]).into_datum().expect("bytes are never null");
         // SAFETY: the arguments describe a bytea.
-        list_of([unsafe { pg_sys::makeConst(pg_sys::BYTEAOID, -1, Oid::INVALID, -1, bytes, false, false) }])
+        list_of([unsafe {
+            pg_sys::makeConst(pg_sys::BYTEAOID, -1, Oid::INVALID, -1, bytes, false, false)
+        }])
     }
 }
 
 #[pg_guard]
-pub unsafe extern "C-unwind" fn estimate_size(root: *mut PlannerInfo, rel: *mut RelOptInfo, table: Oid) {
+pub unsafe extern "C-unwind" fn estimate_size(
+    root: *mut PlannerInfo,
+    rel: *mut RelOptInfo,
+    table: Oid,
+) {
     let collection = catalog::collection_behind(table);
     // SAFETY: the planner passes its live structures.
     unsafe {
@@ -68,7 +81,11 @@ pub unsafe extern "C-unwind" fn estimate_size(root: *mut PlannerInfo, rel: *mut 
 }
 
 #[pg_guard]
-pub unsafe extern "C-unwind" fn add_paths(root: *mut PlannerInfo, rel: *mut RelOptInfo, table: Oid) {
+pub unsafe extern "C-unwind" fn add_paths(
+    root: *mut PlannerInfo,
+    rel: *mut RelOptInfo,
+    table: Oid,
+) {
     let collection = catalog::collection_behind(table);
     // SAFETY: the planner passes its live structures.
     unsafe {
@@ -78,7 +95,11 @@ pub unsafe extern "C-unwind" fn add_paths(root: *mut PlannerInfo, rel: *mut RelO
         add_path(root, rel, (*rel).lateral_relids, (*rel).rows, alone);
         for outer in join_partners(root, rel, &finder) {
             let joined = &*pg_sys::get_baserel_parampathinfo(root, rel, outer);
-            let with_join = rows_fetched(&finder, rel, &[own.clone(), finder.probes(joined.ppi_clauses)].concat());
+            let with_join = rows_fetched(
+                &finder,
+                rel,
+                &[own.clone(), finder.probes(joined.ppi_clauses)].concat(),
+            );
             if with_join < alone {
                 add_path(root, rel, outer, joined.ppi_rows.min(with_join.1), with_join);
             }
@@ -86,18 +107,31 @@ pub unsafe extern "C-unwind" fn add_paths(root: *mut PlannerInfo, rel: *mut RelO
     }
 }
 
-unsafe fn add_path(root: *mut PlannerInfo, rel: *mut RelOptInfo, outer: Relids, rows: f64, (route, fetched): (Route, f64)) {
+unsafe fn add_path(
+    root: *mut PlannerInfo,
+    rel: *mut RelOptInfo,
+    outer: Relids,
+    rows: f64,
+    (route, fetched): (Route, f64),
+) {
     let is_refused = route == Route::Everything && !settings::allow_full_scan();
     let startup = if is_refused { COST_OF_A_REFUSAL } else { COST_PER_ROUND_TRIP };
     // SAFETY: the planner's live structures.
     unsafe {
         let per_row = COST_PER_ROW + (*rel).baserestrictcost.per_tuple;
-        pg_sys::add_path(rel, compat::foreign_scan_path(root, rel, outer, rows, startup, startup + per_row * fetched));
+        pg_sys::add_path(
+            rel,
+            compat::foreign_scan_path(root, rel, outer, rows, startup, startup + per_row * fetched),
+        );
     }
 }
 
 /// The route that these probes allow, and how many rows it is likely to bring.
-unsafe fn rows_fetched(finder: &Finder, rel: *mut RelOptInfo, sightings: &[Sighting]) -> (Route, f64) {
+unsafe fn rows_fetched(
+    finder: &Finder,
+    rel: *mut RelOptInfo,
+    sightings: &[Sighting],
+) -> (Route, f64) {
     // SAFETY: the planner's live structures.
     let (forecast, all) = unsafe { (forecast(finder.identity, sightings), (*rel).tuples) };
     let places = match &forecast.known {
@@ -114,7 +148,11 @@ unsafe fn rows_fetched(finder: &Finder, rel: *mut RelOptInfo, sightings: &[Sight
 }
 
 /// The sets of other relations that could give a probe its value.
-unsafe fn join_partners(root: *mut PlannerInfo, rel: *mut RelOptInfo, finder: &Finder) -> Vec<Relids> {
+unsafe fn join_partners(
+    root: *mut PlannerInfo,
+    rel: *mut RelOptInfo,
+    finder: &Finder,
+) -> Vec<Relids> {
     #[pg_guard]
     unsafe extern "C-unwind" fn is_wanted(
         _root: *mut PlannerInfo,
@@ -133,17 +171,29 @@ unsafe fn join_partners(root: *mut PlannerInfo, rel: *mut RelOptInfo, finder: &F
     unsafe {
         let mut clauses = items::<RestrictInfo>((*rel).joininfo);
         // Most equalities between tables are kept as equivalence classes, and not as clauses.
-        for subject in finder.identity.fields().iter().cloned().map(Subject::Field).chain([Subject::Id]) {
+        for subject in
+            finder.identity.fields().iter().cloned().map(Subject::Field).chain([Subject::Id])
+        {
             let mut argument = (finder, subject);
             let (argument, barred) = ((&raw mut argument).cast(), (*rel).lateral_referencers);
-            clauses.extend(items(pg_sys::generate_implied_equalities_for_column(root, rel, Some(is_wanted), argument, barred)));
+            clauses.extend(items(pg_sys::generate_implied_equalities_for_column(
+                root,
+                rel,
+                Some(is_wanted),
+                argument,
+                barred,
+            )));
         }
         let mut partners: Vec<Relids> = Vec::new();
         for clause in clauses {
-            if pg_sys::join_clause_is_movable_to(clause, rel) && finder.probe((*clause).clause.cast()).is_some() {
+            if pg_sys::join_clause_is_movable_to(clause, rel)
+                && finder.probe((*clause).clause.cast()).is_some()
+            {
                 let all = pg_sys::bms_union((*clause).clause_relids, (*rel).lateral_relids);
                 let outer = pg_sys::bms_del_member(all, (*rel).relid as i32);
-                if pg_sys::bms_num_members(outer) > 0 && !partners.iter().any(|&seen| pg_sys::bms_equal(seen, outer)) {
+                if pg_sys::bms_num_members(outer) > 0
+                    && !partners.iter().any(|&seen| pg_sys::bms_equal(seen, outer))
+                {
                     partners.push(outer);
                 }
             }
@@ -165,22 +215,40 @@ pub unsafe extern "C-unwind" fn make_plan(
     let collection = catalog::collection_behind(table);
     // SAFETY: the planner passes its live structures, and null is the empty list.
     unsafe {
-        let (probes, values): (Vec<_>, Vec<_>) = Finder::new(root, rel, collection.identity()).probes(clauses).into_iter().unzip();
+        let (probes, values): (Vec<_>, Vec<_>) =
+            Finder::new(root, rel, collection.identity()).probes(clauses).into_iter().unzip();
         let filters = pg_sys::extract_actual_clauses(clauses, false);
         let mut used = null_mut();
         for expressions in [(*(*rel).reltarget).exprs, filters] {
             pg_sys::pull_varattnos(expressions.cast(), (*rel).relid, &raw mut used);
         }
-        let uses = |column: i16| pg_sys::bms_is_member(i32::from(column) - pg_sys::FirstLowInvalidHeapAttributeNumber, used);
+        let uses = |column: i16| {
+            pg_sys::bms_is_member(
+                i32::from(column) - pg_sys::FirstLowInvalidHeapAttributeNumber,
+                used,
+            )
+        };
         // Column 0 is the whole row.
         let private = Plan { probes, needs_doc: uses(row::DOC) || uses(0) }.to_list();
-        pg_sys::make_foreignscan(targets, filters, (*rel).relid, list_of(values), private, null_mut(), null_mut(), outer_plan)
+        pg_sys::make_foreignscan(
+            targets,
+            filters,
+            (*rel).relid,
+            list_of(values),
+            private,
+            null_mut(),
+            null_mut(),
+            outer_plan,
+        )
     }
 }
 
 /// Postgres would accept `FOR UPDATE` on a foreign table and lock nothing.
 #[pg_guard]
-pub extern "C-unwind" fn row_mark_type(_entry: *mut pg_sys::RangeTblEntry, strength: LockClauseStrength::Type) -> pg_sys::RowMarkType::Type {
+pub extern "C-unwind" fn row_mark_type(
+    _entry: *mut pg_sys::RangeTblEntry,
+    strength: LockClauseStrength::Type,
+) -> pg_sys::RowMarkType::Type {
     if strength != LockClauseStrength::LCS_NONE {
         unsupported("documents cannot be locked with FOR UPDATE or FOR SHARE")
             .detail("Any node may write any document, and the last write wins.")

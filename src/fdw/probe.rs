@@ -25,12 +25,15 @@ pub struct Probe {
 impl Probe {
     /// Adds what this probe says, given the alternatives as their type prints them.
     pub fn narrow(&self, identity: &Identity, values: Vec<String>, known: &mut Known) {
-        let scalar = |json: &String, path: &[String]| Some(Scalar::at(json, path)?.text().to_string());
+        let scalar =
+            |json: &String, path: &[String]| Some(Scalar::at(json, path)?.text().to_string());
         match &self.subject {
             Subject::Id => {
                 let ids = values.iter().filter_map(|text| text.parse().ok());
                 let earlier = known.ids.take();
-                known.ids = Some(ids.filter(|id| earlier.as_ref().is_none_or(|ids| ids.contains(id))).collect());
+                known.ids = Some(
+                    ids.filter(|id| earlier.as_ref().is_none_or(|ids| ids.contains(id))).collect(),
+                );
             }
             // A key field is a scalar in every document, so nothing else can equal it.
             Subject::Field(path) if self.is_json => {

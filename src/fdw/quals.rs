@@ -22,7 +22,8 @@ const EQUALITIES: [u32; 12] = [
     pg_sys::F_INT84EQ,
     pg_sys::F_INT8EQ,
 ];
-const FOLDING_CASTS: [Oid; 4] = [pg_sys::INT2OID, pg_sys::INT4OID, pg_sys::INT8OID, pg_sys::UUIDOID];
+const FOLDING_CASTS: [Oid; 4] =
+    [pg_sys::INT2OID, pg_sys::INT4OID, pg_sys::INT8OID, pg_sys::UUIDOID];
 
 /// Looks at one planned table's expressions. The planner's structures outlive it.
 pub struct Finder<'a> {
@@ -37,7 +38,11 @@ pub type Sighting = (Probe, *mut Node);
 impl<'a> Finder<'a> {
     /// # Safety
     /// Both are the planner's live structures, and `rel` is a collection.
-    pub unsafe fn new(root: *mut PlannerInfo, rel: *mut RelOptInfo, identity: &'a Identity) -> Self {
+    pub unsafe fn new(
+        root: *mut PlannerInfo,
+        rel: *mut RelOptInfo,
+        identity: &'a Identity,
+    ) -> Self {
         Finder { root, rel, identity }
     }
 
@@ -45,7 +50,12 @@ impl<'a> Finder<'a> {
     /// `clauses` is a list of `RestrictInfo`.
     pub unsafe fn probes(&self, clauses: *mut pg_sys::List) -> Vec<Sighting> {
         // SAFETY: the caller's promise.
-        unsafe { items::<pg_sys::RestrictInfo>(clauses).into_iter().filter_map(|info| self.probe((*info).clause.cast())).collect() }
+        unsafe {
+            items::<pg_sys::RestrictInfo>(clauses)
+                .into_iter()
+                .filter_map(|info| self.probe((*info).clause.cast()))
+                .collect()
+        }
     }
 
     /// # Safety
@@ -58,7 +68,9 @@ impl<'a> Finder<'a> {
                     let call = &*clause.cast::<pg_sys::OpExpr>();
                     (call.opno, call.inputcollid, call.args, false)
                 }
-                NodeTag::T_ScalarArrayOpExpr if (*clause.cast::<pg_sys::ScalarArrayOpExpr>()).useOr => {
+                NodeTag::T_ScalarArrayOpExpr
+                    if (*clause.cast::<pg_sys::ScalarArrayOpExpr>()).useOr =>
+                {
                     let call = &*clause.cast::<pg_sys::ScalarArrayOpExpr>();
                     (call.opno, call.inputcollid, call.args, true)
                 }
@@ -75,11 +87,14 @@ impl<'a> Finder<'a> {
                     _ if EQUALITIES.contains(&function) => self.subject_of(ours)?,
                     _ => return None,
                 };
-                let probe = Probe { subject, is_json: pg_sys::exprType(ours) == pg_sys::JSONBOID, is_list };
-                let is_useful = probe.subject == Subject::Id || self.identity.fields().iter().any(|path| probe.may_give(path));
+                let probe =
+                    Probe { subject, is_json: pg_sys::exprType(ours) == pg_sys::JSONBOID, is_list };
+                let is_useful = probe.subject == Subject::Id
+                    || self.identity.fields().iter().any(|path| probe.may_give(path));
                 (is_useful && self.is_known_in_advance(value)).then_some((probe, value))
             };
-            read_as(left, right, pg_sys::F_JSONB_CONTAINS).or_else(|| (!is_list).then(|| read_as(right, left, pg_sys::F_JSONB_CONTAINED))?)
+            read_as(left, right, pg_sys::F_JSONB_CONTAINS)
+                .or_else(|| (!is_list).then(|| read_as(right, left, pg_sys::F_JSONB_CONTAINED))?)
         }
     }
 
@@ -91,14 +106,19 @@ impl<'a> Finder<'a> {
         // SAFETY: a node is cast only to the type that its tag names.
         unsafe {
             match (*node).type_ {
-                NodeTag::T_RelabelType => self.subject_of((*node.cast::<pg_sys::RelabelType>()).arg.cast()),
+                NodeTag::T_RelabelType => {
+                    self.subject_of((*node.cast::<pg_sys::RelabelType>()).arg.cast())
+                }
                 NodeTag::T_CoerceViaIO => {
                     let cast = &*node.cast::<pg_sys::CoerceViaIO>();
                     let inner: *mut Node = cast.arg.cast();
                     if self.is_column(inner, row::ID) {
-                        return [pg_sys::TEXTOID, pg_sys::VARCHAROID].contains(&cast.resulttype).then_some(Subject::Id);
+                        return [pg_sys::TEXTOID, pg_sys::VARCHAROID]
+                            .contains(&cast.resulttype)
+                            .then_some(Subject::Id);
                     }
-                    let folds = pg_sys::exprType(inner) == pg_sys::TEXTOID && FOLDING_CASTS.contains(&cast.resulttype);
+                    let folds = pg_sys::exprType(inner) == pg_sys::TEXTOID
+                        && FOLDING_CASTS.contains(&cast.resulttype);
                     folds.then(|| self.path_of(inner))?.map(Subject::Field)
                 }
                 _ if self.is_column(node, row::ID) => Some(Subject::Id),
@@ -116,10 +136,15 @@ impl<'a> Finder<'a> {
                     let call = &*node.cast::<pg_sys::OpExpr>();
                     (pg_sys::get_opcode(call.opno), call.args)
                 }
-                NodeTag::T_FuncExpr => ((*node.cast::<pg_sys::FuncExpr>()).funcid, (*node.cast::<pg_sys::FuncExpr>()).args),
+                NodeTag::T_FuncExpr => (
+                    (*node.cast::<pg_sys::FuncExpr>()).funcid,
+                    (*node.cast::<pg_sys::FuncExpr>()).args,
+                ),
                 NodeTag::T_SubscriptingRef => {
                     let subscript = &*node.cast::<pg_sys::SubscriptingRef>();
-                    let mut path = self.path_of(subscript.refexpr.cast()).filter(|_| subscript.refassgnexpr.is_null())?;
+                    let mut path = self
+                        .path_of(subscript.refexpr.cast())
+                        .filter(|_| subscript.refassgnexpr.is_null())?;
                     for name in items(subscript.refupperindexpr) {
                         path.0.extend(constant_names(name)?);
                     }
@@ -143,8 +168,12 @@ impl<'a> Finder<'a> {
     unsafe fn is_column(&self, node: *mut Node, number: i16) -> bool {
         // SAFETY: the node is cast only to the type that its tag names.
         unsafe {
-            let is_ours = |var: &pg_sys::Var| var.varno as pg_sys::Index == (*self.rel).relid && var.varlevelsup == 0;
-            (*node).type_ == NodeTag::T_Var && is_ours(&*node.cast()) && (*node.cast::<pg_sys::Var>()).varattno == number
+            let is_ours = |var: &pg_sys::Var| {
+                var.varno as pg_sys::Index == (*self.rel).relid && var.varlevelsup == 0
+            };
+            (*node).type_ == NodeTag::T_Var
+                && is_ours(&*node.cast())
+                && (*node.cast::<pg_sys::Var>()).varattno == number
         }
     }
 
@@ -180,7 +209,11 @@ unsafe fn as_constant<'n>(node: *mut Node) -> Option<&'n pg_sys::Const> {
 ///
 /// # Safety
 /// `value` came from `expression`.
-pub unsafe fn alternatives(probe: &Probe, expression: *mut Node, value: Option<pg_sys::Datum>) -> Vec<String> {
+pub unsafe fn alternatives(
+    probe: &Probe,
+    expression: *mut Node,
+    value: Option<pg_sys::Datum>,
+) -> Vec<String> {
     // SAFETY: the caller's promise. The right side of ANY is an array.
     unsafe {
         match value {
@@ -216,6 +249,8 @@ pub unsafe fn forecast(identity: &Identity, sightings: &[Sighting]) -> Forecast 
         }
     }
     let has_id = sightings.iter().any(|(probe, _)| probe.subject == Subject::Id);
-    let route = identity.route(has_id, |path| known.fields.contains_key(path) || later.iter().any(|probe| probe.may_give(path)));
+    let route = identity.route(has_id, |path| {
+        known.fields.contains_key(path) || later.iter().any(|probe| probe.may_give(path))
+    });
     Forecast { route, known: later.is_empty().then_some(known) }
 }

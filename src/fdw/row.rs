@@ -18,7 +18,8 @@ const TYPES: [pg_sys::Oid; 3] = [pg_sys::UUIDOID, pg_sys::JSONBOID, pg_sys::TIME
 /// `table` is open.
 pub unsafe fn collection_of(table: Relation) -> Found {
     // SAFETY: the caller's promise.
-    let (id, columns) = unsafe { ((*table).rd_id, PgTupleDesc::from_pg_unchecked((*table).rd_att)) };
+    let (id, columns) =
+        unsafe { ((*table).rd_id, PgTupleDesc::from_pg_unchecked((*table).rd_att)) };
     let collection = catalog::collection_behind(id);
     if !columns.iter().map(|column| column.atttypid).eq(TYPES) {
         bad_argument("the columns of this collection's table were altered").raise();

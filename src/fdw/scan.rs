@@ -57,23 +57,31 @@ pub unsafe extern "C-unwind" fn begin(node: *mut ForeignScanState, _flags: i32) 
     // SAFETY: the executor passes its live node, with the table open and our plan in it. The query's
     // context outlives the node, and drops the state even on an error.
     unsafe {
-        let (state, planned) = ((*node).ss.ps.state, (*node).ss.ps.plan.cast::<pg_sys::ForeignScan>());
+        let (state, planned) =
+            ((*node).ss.ps.state, (*node).ss.ps.plan.cast::<pg_sys::ForeignScan>());
         let is_target = pg_sys::ExecRelationIsTargetRelation(state, (*planned).scan.scanrelid);
         let execution = Execution {
             collection: row::collection_of((*node).ss.ss_currentRelation),
-            level: if is_target { settings::write_level().max(Level::One) } else { settings::read_level() },
+            level: if is_target {
+                settings::write_level().max(Level::One)
+            } else {
+                settings::read_level()
+            },
             plan: Plan::of(planned),
             values: items(pg_sys::ExecInitExprList((*planned).fdw_exprs, node.cast())),
             is_target,
             began: transaction::mark(),
             scan: None,
         };
-        (*node).fdw_state = PgMemoryContexts::For((*state).es_query_cxt).leak_and_drop_on_delete(execution).cast();
+        (*node).fdw_state =
+            PgMemoryContexts::For((*state).es_query_cxt).leak_and_drop_on_delete(execution).cast();
     }
 }
 
 #[pg_guard]
-pub unsafe extern "C-unwind" fn next_row(node: *mut ForeignScanState) -> *mut pg_sys::TupleTableSlot {
+pub unsafe extern "C-unwind" fn next_row(
+    node: *mut ForeignScanState,
+) -> *mut pg_sys::TupleTableSlot {
     // SAFETY: the executor passes its live node, and `begin` checked the slot's columns. The values
     // are in the per-row context, which the executor resets only when it wants the next row.
     unsafe {
@@ -86,7 +94,10 @@ pub unsafe extern "C-unwind" fn next_row(node: *mut ForeignScanState) -> *mut pg
             return slot;
         };
         if execution.is_target {
-            LAST_TARGET.set(Some(((execution.collection.id, found.key, execution.level), found.committed)));
+            LAST_TARGET.set(Some((
+                (execution.collection.id, found.key, execution.level),
+                found.committed,
+            )));
         }
         let doc = if execution.plan.needs_doc { Jsonb(found.content).into_datum() } else { None };
         row::store(slot, found.key.id, doc);
@@ -103,7 +114,8 @@ unsafe fn start(execution: &Execution, context: *mut pg_sys::ExprContext) -> Sca
         // SAFETY: this is what ExecEvalExpr does, with the node's own expression and context.
         let texts = unsafe {
             let evaluate = (*value).evalfunc.expect("an expression is ready to run");
-            let datum = pg_sys::ffi::pg_guard_ffi_boundary(|| evaluate(value, context, &raw mut is_null));
+            let datum =
+                pg_sys::ffi::pg_guard_ffi_boundary(|| evaluate(value, context, &raw mut is_null));
             alternatives(probe, (*value).expr.cast(), (!is_null).then_some(datum))
         };
         probe.narrow(collection.identity(), texts, &mut known);
@@ -117,12 +129,17 @@ unsafe fn start(execution: &Execution, context: *mut pg_sys::ExprContext) -> Sca
 
 fn refuse_full_scan(collection: &Found) -> ! {
     let identity = collection.identity();
-    let fields = if identity.partition_by.is_empty() { &identity.key } else { &identity.partition_by };
+    let fields =
+        if identity.partition_by.is_empty() { &identity.key } else { &identity.partition_by };
     let names: Vec<String> = fields.iter().map(Path::to_string).collect();
-    let or_fields = if names.is_empty() { String::new() } else { format!(" or for {}", names.join(" and ")) };
-    error::new(ERRCODE_PROGRAM_LIMIT_EXCEEDED, format!("this query would read all of collection \"{}\"", collection.name))
-        .hint(format!("Give values for id{or_fields}, or set ring.allow_full_scan = on."))
-        .raise()
+    let or_fields =
+        if names.is_empty() { String::new() } else { format!(" or for {}", names.join(" and ")) };
+    error::new(
+        ERRCODE_PROGRAM_LIMIT_EXCEEDED,
+        format!("this query would read all of collection \"{}\"", collection.name),
+    )
+    .hint(format!("Give values for id{or_fields}, or set ring.allow_full_scan = on."))
+    .raise()
 }
 
 #[pg_guard]

@@ -8,18 +8,16 @@ use super::copy_c_string;
 
 pub type Options = BTreeMap<String, String>;
 
-/// The options that the string sets, or libpq's complaint, which may quote the string.
-pub fn parse(conninfo: &CStr) -> Result<Options, String> {
-    let mut complaint = null_mut();
+/// The options that the string sets, if it is one. libpq's complaint is not passed on, because it
+/// quotes the string, and so perhaps a password.
+pub fn parse(conninfo: &CStr) -> Option<Options> {
     let mut options = Options::new();
-    // SAFETY: libpq returns an array that ends in an entry with no keyword, or else a message.
-    // Each is copied, and then freed as its documentation says.
+    // SAFETY: libpq returns an array that ends in an entry with no keyword, or else null.
+    // It is copied, and then freed as its documentation says.
     unsafe {
-        let parsed = pq_sys::PQconninfoParse(conninfo.as_ptr(), &raw mut complaint);
+        let parsed = pq_sys::PQconninfoParse(conninfo.as_ptr(), null_mut());
         if parsed.is_null() {
-            let message = copy_c_string(complaint).unwrap_or_else(|| "out of memory".into());
-            pq_sys::PQfreemem(complaint.cast());
-            return Err(message.trim_end().into());
+            return None;
         }
         let mut entry = parsed;
         while let Some(keyword) = copy_c_string((*entry).keyword) {
@@ -28,5 +26,5 @@ pub fn parse(conninfo: &CStr) -> Result<Options, String> {
         }
         pq_sys::PQconninfoFree(parsed);
     }
-    Ok(options)
+    Some(options)
 }

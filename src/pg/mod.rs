@@ -8,6 +8,7 @@ pub mod channel;
 pub mod compat;
 pub mod conninfo;
 pub mod guc;
+pub mod heap;
 pub mod jsonb;
 pub mod libpq;
 pub mod lock;

@@ -1,5 +1,6 @@
 //! Clocks, randomness and name look-ups.
 
+use std::cell::RefCell;
 use std::io;
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, ToSocketAddrs};
@@ -22,7 +23,16 @@ pub fn wall_clock() -> Micros {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as Micros
 }
 
+/// For ids and choices, not for secrets. The postmaster must not call this, or every process that
+/// it forks would draw the same numbers.
 pub fn random() -> u64 {
+    thread_local! {
+        static GENERATOR: RefCell<fastrand::Rng> = RefCell::new(fastrand::Rng::with_seed(seed()));
+    }
+    GENERATOR.with_borrow_mut(|generator| generator.u64(..))
+}
+
+pub(super) fn seed() -> u64 {
     let mut bytes = [0; 8];
     // SAFETY: the call writes only to `bytes`.
     let filled = unsafe { pg_sys::pg_strong_random(bytes.as_mut_ptr().cast(), bytes.len()) };

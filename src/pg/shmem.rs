@@ -3,7 +3,7 @@
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
 
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, Oid};
@@ -14,11 +14,10 @@ use ring_core::version::NodeId;
 use super::{catalog, os};
 
 const CALLER_SLOTS: usize = 256;
-const DOUBT_COUNTERS: usize = 64;
+const DATABASE_SLOTS: usize = 1024;
 
 pub struct Shared {
     pub clock: Clock,
-    pub clock_is_skewed: AtomicBool,
     link_latch: AtomicPtr<pg_sys::Latch>,
     /// Channels that the link has yet to pick up: a database and a segment, or zero.
     callers: [AtomicU64; CALLER_SLOTS],
@@ -26,8 +25,17 @@ pub struct Shared {
     /// Of all databases, as node ids are random. A torn read is harmless, since this is a hint.
     suspects: [AtomicU64; MAX_MEMBERS],
     suspect_count: AtomicUsize,
-    /// By database. Two that share a counter only repair more often than they need.
-    doubts: [AtomicU64; DOUBT_COUNTERS],
+    databases: [DatabaseSlot; DATABASE_SLOTS],
+}
+
+#[derive(Default)]
+pub struct DatabaseSlot {
+    database: AtomicU32,
+    /// How many of its commits ended in doubt.
+    pub doubts: AtomicU64,
+    /// Which half of its outbox takes appends.
+    pub second_half_is_active: AtomicBool,
+    pub clock_is_skewed: AtomicBool,
 }
 
 static SHARED: AtomicPtr<Shared> = AtomicPtr::new(null_mut());
@@ -78,14 +86,13 @@ pub fn shared() -> &'static Shared {
 impl Shared {
     fn new() -> Shared {
         Shared {
-            clock: Clock::new(os::random() as u32),
-            clock_is_skewed: AtomicBool::new(false),
+            clock: Clock::new(os::seed() as u32),
             link_latch: AtomicPtr::default(),
             callers: [const { AtomicU64::new(0) }; CALLER_SLOTS],
             has_callers: AtomicBool::new(false),
             suspects: [const { AtomicU64::new(0) }; MAX_MEMBERS],
             suspect_count: AtomicUsize::new(0),
-            doubts: [const { AtomicU64::new(0) }; DOUBT_COUNTERS],
+            databases: std::array::from_fn(|_| DatabaseSlot::default()),
         }
     }
 
@@ -131,8 +138,20 @@ impl Shared {
             .any(|slot| slot.load(SeqCst) == node.0)
     }
 
-    /// How many of this database's commits ended in doubt.
-    pub fn doubts(&self) -> &AtomicU64 {
-        &self.doubts[catalog::database().to_u32() as usize % DOUBT_COUNTERS]
+    pub fn this_database(&self) -> &DatabaseSlot {
+        self.database(catalog::database())
+    }
+
+    /// A slot is taken at first use, and kept until the server restarts. Once all are taken,
+    /// databases share, which costs them needless repairs and late drains but loses nothing.
+    pub fn database(&self, database: Oid) -> &DatabaseSlot {
+        let (id, home) = (database.to_u32(), database.to_u32() as usize % DATABASE_SLOTS);
+        let is_ours = |slot: &&DatabaseSlot| {
+            let claim = |owner| (owner == 0).then_some(id);
+            slot.database.try_update(SeqCst, SeqCst, claim).is_ok()
+                || slot.database.load(SeqCst) == id
+        };
+        let (before, from_home) = self.databases.split_at(home);
+        from_home.iter().chain(before).find(is_ours).unwrap_or(&from_home[0])
     }
 }

@@ -102,6 +102,12 @@ pub fn allow_writes_at_commit() {
     unsafe { pg_sys::XactReadOnly = false };
 }
 
+/// Ascends over a server's life, without wrapping.
+pub fn number() -> u64 {
+    // SAFETY: callers are in a transaction that may write.
+    unsafe { pg_sys::GetTopFullTransactionId() }.value
+}
+
 /// Flushes this transaction's commit, whatever `synchronous_commit` says.
 pub fn commit_durably() {
     // SAFETY: sets a flag that the next transaction clears.

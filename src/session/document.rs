@@ -33,7 +33,11 @@ impl NewDocument {
             }
             None => identity.id_for(&content, uuid::Uuid::now_v7()).map(|id| identity.key_of(id)),
         };
-        NewDocument { key: key.or_raise(), is_fresh: id.is_none() && identity.key.is_empty(), content }
+        NewDocument {
+            key: key.or_raise(),
+            is_fresh: id.is_none() && identity.key.is_empty(),
+            content,
+        }
     }
 
     /// Returns its id.
@@ -44,8 +48,19 @@ impl NewDocument {
     }
 }
 
-pub fn target<'h>(host: &'h PgHost, collection: &Found, key: Key, level: Level) -> Target<'h, PgHost> {
-    Target { host, collection: collection.id, key, level, pending: transaction::pending(collection.id, key) }
+pub fn target<'h>(
+    host: &'h PgHost,
+    collection: &Found,
+    key: Key,
+    level: Level,
+) -> Target<'h, PgHost> {
+    Target {
+        host,
+        collection: collection.id,
+        key,
+        level,
+        pending: transaction::pending(collection.id, key),
+    }
 }
 
 pub fn next_row(scan: &mut Scan) -> Option<Row> {
@@ -64,7 +79,9 @@ pub fn refuse_if_isolated() {
 /// `name` is the argument's or the column's.
 pub fn parse(value: Option<JsonbArgument>, name: &str) -> Json {
     required(value, name).to_document().unwrap_or_else(|flaw| match flaw {
-        BadDocument::NotAnObject(kind) => bad_argument(format!("{name} must be a JSON object, and is of type {kind}")).raise(),
+        BadDocument::NotAnObject(kind) => {
+            bad_argument(format!("{name} must be a JSON object, and is of type {kind}")).raise()
+        }
         BadDocument::TooLarge => too_large(name),
         BadDocument::TooDeep => {
             let message = format!("{name} is nested more than {MAX_DOCUMENT_DEPTH} levels deep");
@@ -73,7 +90,9 @@ pub fn parse(value: Option<JsonbArgument>, name: &str) -> Json {
     })
 }
 
-pub fn too_large(name: &str) -> ! {
+fn too_large(name: &str) -> ! {
     let message = format!("{name} is larger than {} MB as text", MAX_DOCUMENT_BYTES >> 20);
-    error::new(ERRCODE_PROGRAM_LIMIT_EXCEEDED, message).hint("Split it into several documents.").raise()
+    error::new(ERRCODE_PROGRAM_LIMIT_EXCEEDED, message)
+        .hint("Split it into several documents.")
+        .raise()
 }

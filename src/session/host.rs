@@ -17,6 +17,7 @@ use ring_core::link::lane::LaneKind;
 use ring_core::link::{Command, Dispatch, Notice};
 use ring_core::message::{Envelope, Failure, Outcome, Request};
 use ring_core::outbox::Receipt;
+use ring_core::paxos::Proposal;
 use ring_core::replica;
 use ring_core::state::Cluster;
 use ring_core::version::{Micros, NodeId, Stamp};
@@ -34,6 +35,8 @@ const NO_LINK: &str = "this server's pg_ring link worker is not running";
 thread_local! {
     /// Between operations. A host takes it out, so that no callback finds it half-used.
     static CHANNEL: Cell<Option<Channel>> = const { Cell::new(None) };
+    /// Set when this process asks a node to accept a new cluster state.
+    pub static PROPOSED: Cell<bool> = const { Cell::new(false) };
     static NEXT_TICKET: Cell<u64> = const { Cell::new(0) };
 }
 
@@ -217,10 +220,20 @@ impl Host for PgHost {
     }
 
     fn clock_is_skewed(&self) -> bool {
-        shared().clock_is_skewed.load(SeqCst)
+        shared().this_database().clock_is_skewed.load(SeqCst)
     }
 
-    fn send(&self, to: Destination, envelope: Envelope, receipt: Option<Receipt>) -> Ticket {
+    fn send(
+        &self,
+        to: Destination,
+        envelope: Envelope,
+        receipt: Option<Receipt>,
+        timeout: Duration,
+    ) -> Ticket {
+        if matches!(&envelope.request, Request::Agree(proposal) if matches!(**proposal, Proposal::Accept(..)))
+        {
+            PROPOSED.set(true);
+        }
         let ticket = Ticket(NEXT_TICKET.replace(NEXT_TICKET.get() + 1));
         let mut outcome = None;
         if to == Destination::Local
@@ -231,8 +244,7 @@ impl Host for PgHost {
         } else {
             let encoded = codec::encode(&envelope);
             let lane = LaneKind::of(&envelope.request, encoded.len());
-            let dispatch =
-                Dispatch { ticket, to, lane, timeout: self.timeout(), receipt, envelope: encoded };
+            let dispatch = Dispatch { ticket, to, lane, timeout, receipt, envelope: encoded };
             if !self.command(&Command::Send(dispatch)) {
                 outcome = Some(Err(Failure::NotDone(NO_LINK.into())));
             }

@@ -86,16 +86,23 @@ impl Insert {
     }
 
     fn committed(&self, keys: &BTreeSet<Key>) -> BTreeSet<Key> {
-        host::run(async |host| documents::existing(host, self.collection.id, self.level, keys).await).or_raise()
+        host::run(async |host| {
+            documents::existing(host, self.collection.id, self.level, keys).await
+        })
+        .or_raise()
     }
 
     fn refuse(&self, key: Key) -> ! {
-        let report = Report::from(Error::Duplicate { collection: self.collection.name.clone(), id: key.id });
+        let report =
+            Report::from(Error::Duplicate { collection: self.collection.name.clone(), id: key.id });
         let paths = &self.collection.identity().key;
         match transaction::pending(self.collection.id, key) {
-            Some(Change::Put(content)) if !paths.is_empty() => {
-                report.detail(format!("Its key is {}.", self.collection.identity().describe_key(&content))).raise()
-            }
+            Some(Change::Put(content)) if !paths.is_empty() => report
+                .detail(format!(
+                    "Its key is {}.",
+                    self.collection.identity().describe_key(&content)
+                ))
+                .raise(),
             _ => report.raise(),
         }
     }

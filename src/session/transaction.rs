@@ -55,7 +55,7 @@ pub fn on_event(event: Event) {
         Event::Aborted => {
             AFTER_COMMIT.take();
             if end() {
-                shared().doubts().fetch_add(1, SeqCst);
+                shared().this_database().doubts.fetch_add(1, SeqCst);
             }
         }
         Event::SavepointMade(id) => {

@@ -101,7 +101,10 @@ pub fn collection_behind(table: Oid) -> Found {
             .raise()
     });
     let index = catalog.cluster.collections.iter().position(|collection| collection.id == id);
-    Found { cluster: catalog.cluster.clone(), index: index.ok_or(Error::CollectionDropped).or_raise() }
+    Found {
+        cluster: catalog.cluster.clone(),
+        index: index.ok_or(Error::CollectionDropped).or_raise(),
+    }
 }
 
 /// Whether [`current`] has nothing to return, or only what is known to be stale.
@@ -127,8 +130,17 @@ fn load() -> Catalog {
     });
     pg::catalog::watch(node_table);
     super::open(|_| {
-        let cluster = spi::query("SELECT id, state FROM ring_store.node", (), |rows| {
-            let state = STORED.decode(&rows[0].get::<Vec<u8>>(2)).or_raise();
+        let cluster = spi::query("SELECT id, state, database FROM ring_store.node", (), |rows| {
+            let state: State = STORED.decode(&rows[0].get::<Vec<u8>>(2)).or_raise();
+            if rows[0].get::<Oid>(3) != pg::catalog::database() && !state.is_alone() {
+                error::new(
+                    ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+                    "this database is a copy of a member of a pg_ring cluster",
+                )
+                .detail("It would act in that member's name, on the same documents.")
+                .hint("DROP EXTENSION pg_ring CASCADE here, and create it again.")
+                .raise();
+            }
             Cluster::new(NodeId(rows[0].get::<i64>(1) as u64), state)
         });
         let tables = spi::rows("SELECT id, relation::oid FROM ring_store.collections", (), |row| {
@@ -154,8 +166,8 @@ pub(super) fn release_placement() {
 pub fn found(_: &Tables, me: NodeId, state: &State) {
     let (state, acceptor) = (STORED.encode(state), STORED.encode(&Acceptor::<State>::default()));
     spi::execute(
-        "INSERT INTO ring_store.node VALUES ($1, $2, $3)",
-        (me.0 as i64, &state[..], &acceptor[..]),
+        "INSERT INTO ring_store.node VALUES ($1, $2, $3, $4)",
+        (me.0 as i64, &state[..], &acceptor[..], pg::catalog::database()),
     );
 }
 
@@ -165,8 +177,8 @@ pub(super) fn install(tables: &Tables, me: NodeId, state: &State) {
         pg::lock::table(before.node_table, Mode::Exclusive);
     }
     spi::execute(
-        "UPDATE ring_store.node SET id = $1, state = $2",
-        (me.0 as i64, &STORED.encode(state)[..]),
+        "UPDATE ring_store.node SET id = $1, state = $2, database = $3",
+        (me.0 as i64, &STORED.encode(state)[..], pg::catalog::database()),
     );
     save_acceptor(tables, &Acceptor::default());
     for collection in &state.collections {

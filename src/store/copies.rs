@@ -44,7 +44,11 @@ pub fn visit(collection: CollectionId, select: &Select, visitor: &mut Visitor) {
             );
             let (first_tokens, first_ids) = columns(spans.iter().map(|span| &span.first));
             let (last_tokens, last_ids) = columns(spans.iter().map(|span| &span.last));
-            spi::query(&sql, (first_tokens, first_ids, last_tokens, last_ids, i64::from(*limit)), visit_rows);
+            spi::query(
+                &sql,
+                (first_tokens, first_ids, last_tokens, last_ids, i64::from(*limit)),
+                visit_rows,
+            );
         }
     }
 }
@@ -52,13 +56,28 @@ pub fn visit(collection: CollectionId, select: &Select, visitor: &mut Visitor) {
 pub fn insert_or_lock(collection: CollectionId, documents: &[(Key, Document)]) -> Vec<Key> {
     xact::commit_durably();
     // An update that applies to no row still locks the one in its way.
-    let sql = format!(
-        "INSERT INTO ring_store.{} (token, id, live, versions, doc)
-         SELECT token, id, live, versions, doc::jsonb
-         FROM unnest($1, $2, $3, $4, $5) AS new (token, id, live, versions, doc)
-         ON CONFLICT (token, id) DO UPDATE SET live = false WHERE false
-         RETURNING token, id",
-        copies_name(collection)
+    let insert = |rows: &str| {
+        format!(
+            "INSERT INTO ring_store.{} (token, id, live, versions, doc) {rows}
+             ON CONFLICT (token, id) DO UPDATE SET live = false WHERE false
+             RETURNING token, id",
+            copies_name(collection)
+        )
+    };
+    // Most commits write one document, which is quicker without arrays.
+    if let [(key, Document { versions, content })] = documents {
+        let row = (
+            key.token,
+            sql_id(key.id),
+            versions.is_live(),
+            &STORED.encode(versions)[..],
+            content.as_str(),
+        );
+        return spi::rows(&insert("VALUES ($1, $2, $3, $4, $5::jsonb)"), row, key_of);
+    }
+    let sql = insert(
+        "SELECT token, id, live, versions, doc::jsonb
+         FROM unnest($1, $2, $3, $4, $5) AS new (token, id, live, versions, doc)",
     );
     let (tokens, ids) = columns(documents.iter().map(|(key, _)| key));
     let documents = || documents.iter().map(|(_, document)| document);

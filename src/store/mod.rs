@@ -7,6 +7,7 @@ mod copies;
 pub mod outbox;
 pub mod tables;
 
+use std::cell::OnceCell;
 use std::rc::Rc;
 
 use ring_core::merge::Document;
@@ -21,7 +22,10 @@ use ring_core::version::NodeId;
 use crate::pg;
 
 /// Proof of being inside [`open`].
-pub struct Tables(());
+pub struct Tables {
+    /// Chosen once, so that a long commit never holds up both halves.
+    outbox_half: OnceCell<usize>,
+}
 
 /// The one way in: as the plain role that owns the tables, with nothing of the caller's on the path.
 pub fn open<T>(work: impl FnOnce(&Tables) -> T) -> T {
@@ -34,7 +38,9 @@ pub fn open<T>(work: impl FnOnce(&Tables) -> T) -> T {
         (c"jit", c"off"),
     ];
     let owner = pg::role::id_of(c"ring_owner");
-    pg::role::acting_as(owner, || pg::guc::with(&settings, || work(&Tables(()))))
+    pg::role::acting_as(owner, || {
+        pg::guc::with(&settings, || work(&Tables { outbox_half: OnceCell::new() }))
+    })
 }
 
 impl Store for Tables {

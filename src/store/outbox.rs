@@ -1,27 +1,44 @@
 //! The outbox's two halves, and the hints that come out of them.
 
+use std::sync::atomic::Ordering::SeqCst;
+
 use ring_core::codec::STORED;
 use ring_core::keeper::{Hint, HintPlace};
-use ring_core::outbox::{self, Backlog, Entry, EntryId, Receipt};
+use ring_core::outbox::{Backlog, Entry, EntryId, Receipt};
 use ring_core::version::NodeId;
 
 use super::Tables;
 use crate::error::OrRaise;
 use crate::pg::lock::Mode;
+use crate::pg::shmem::shared;
 use crate::pg::{self, spi};
 
 const HINTS_PER_DELIVERY: i64 = 1000;
 
-pub(super) fn append(_: &Tables, entry: &Entry) {
+fn active_half() -> usize {
+    shared().this_database().second_half_is_active.load(SeqCst).into()
+}
+
+pub fn swap_halves() {
+    shared().this_database().second_half_is_active.fetch_not(SeqCst);
+}
+
+pub(super) fn append(tables: &Tables, entry: &Entry) {
     pg::xact::commit_durably();
-    let sql = format!(
-        "INSERT INTO ring_store.outbox_{} (xact, entry, nodes, documents, writes)
-         VALUES (pg_current_xact_id()::text::bigint, $1, $2, $3, $4)",
-        outbox::active_half(pg::os::now())
-    );
+    let name = format!("outbox_{}", tables.outbox_half.get_or_init(active_half));
+    let table = pg::catalog::relation("ring_store", &name).expect("the outbox exists");
     let owed = entry.owed.iter().map(|&(node, documents)| (node.0 as i64, documents as i32));
     let (nodes, documents): (Vec<i64>, Vec<i32>) = owed.unzip();
-    spi::execute(&sql, (entry.id.0 as i64, nodes, documents, &STORED.encode(&entry.writes)[..]));
+    pg::heap::append(
+        table,
+        (
+            pg::xact::number() as i64,
+            entry.id.0 as i64,
+            nodes,
+            documents,
+            &STORED.encode(&entry.writes)[..],
+        ),
+    );
 }
 
 /// TRUNCATE ignores snapshots. So the halves are read first, which locks them against the next
@@ -44,13 +61,13 @@ pub(super) fn backlog(_: &Tables, members: &[NodeId]) -> Option<Backlog> {
     Some(Backlog { oldest: oldest as u64, newest: newest as u64 })
 }
 
-pub fn drain(_: &Tables, half: usize, delivered: &dyn Fn(Receipt) -> bool) {
-    let name = format!("outbox_{half}");
-    let Some(table) = pg::catalog::relation("ring_store", &name) else { return };
+pub fn drain(_: &Tables, delivered: &dyn Fn(Receipt) -> bool) -> bool {
+    let name = format!("outbox_{}", 1 - active_half());
+    let Some(table) = pg::catalog::relation("ring_store", &name) else { return false };
     let is_empty =
         spi::query("SELECT pg_relation_size($1::regclass) = 0", (table,), |rows| rows[0].get(1));
     if is_empty || !pg::lock::try_table(table, Mode::AccessExclusive) {
-        return;
+        return is_empty;
     }
     let sql = format!(
         "SELECT ctid::text, entry, node, count FROM ring_store.{name}, unnest(nodes, documents) AS owed (node, count)"
@@ -75,6 +92,7 @@ pub fn drain(_: &Tables, half: usize, delivered: &dyn Fn(Receipt) -> bool) {
         spi::execute(&keep, (places, nodes, documents));
     }
     spi::execute(&format!("TRUNCATE ring_store.{name}"), ());
+    true
 }
 
 pub fn hinted_nodes(_: &Tables, members: &[NodeId]) -> Vec<NodeId> {

@@ -1,5 +1,6 @@
 //! Makes and drops a collection's two tables on this node. The DDL itself is in `sql/`.
 
+use pgrx::pg_sys::Oid;
 use ring_core::state::{Collection, CollectionId};
 
 use super::{Tables, catalog};
@@ -11,7 +12,8 @@ pub(super) fn copies_name(collection: CollectionId) -> String {
 
 pub(super) fn create_copies(_: &Tables, collection: &Collection) {
     let Collection { id, origin, name, .. } = collection;
-    let arguments = (id.0 as i64, origin.0 as i64, copies_name(*id), name.schema.as_str(), name.table.as_str());
+    let arguments =
+        (id.0 as i64, origin.0 as i64, copies_name(*id), name.schema.as_str(), name.table.as_str());
     spi::execute("SELECT ring_store.create_copies($1, $2, $3, $4, $5)", arguments);
 }
 
@@ -29,4 +31,8 @@ pub fn drop_both(collection: CollectionId) {
         (collection.0 as i64, copies_name(collection)),
     );
     catalog::announce_change();
+}
+
+pub fn dependent_of(_: &Tables, foreign_table: Oid) -> Option<String> {
+    spi::query("SELECT ring_store.dependent_of($1)", (foreign_table,), |rows| rows[0].optional(1))
 }

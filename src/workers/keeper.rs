@@ -132,8 +132,12 @@ impl Keeper<'_> {
 }
 
 impl Chores for Keeper<'_> {
-    fn drain_outbox(&self, half: usize, delivered: &dyn Fn(Receipt) -> bool) {
-        self.chore("drain the outbox", |tables| outbox::drain(tables, half, delivered));
+    fn drain_outbox(&self, delivered: &dyn Fn(Receipt) -> bool) -> bool {
+        self.chore("drain the outbox", |tables| outbox::drain(tables, delivered))
+    }
+
+    fn swap_halves(&self) {
+        outbox::swap_halves();
     }
 
     fn hinted_nodes(&self) -> Vec<NodeId> {
@@ -157,7 +161,7 @@ impl Chores for Keeper<'_> {
     }
 
     fn doubts(&self) -> u64 {
-        pg::shmem::shared().doubts().load(SeqCst)
+        pg::shmem::shared().this_database().doubts.load(SeqCst)
     }
 
     fn maintenance_interval(&self) -> Duration {

@@ -15,7 +15,13 @@ pub async fn create(
     // A new id for each proposal: an earlier one may have been chosen, and dropped again since.
     let new = || {
         let id = CollectionId(host.random());
-        Collection { id, origin: id, name: name.clone(), owner: owner.into(), definition: definition.clone() }
+        Collection {
+            id,
+            origin: id,
+            name: name.clone(),
+            owner: owner.into(),
+            definition: definition.clone(),
+        }
     };
     let mut first_proposed = None;
     change_state(host, |state| match state.collection_named(name) {
@@ -53,7 +59,8 @@ pub async fn drop(
                 *target.insert(collection.origin)
             }
         };
-        let next = state.next(|next| next.collections.retain(|collection| collection.origin != origin));
+        let next =
+            state.next(|next| next.collections.retain(|collection| collection.origin != origin));
         Ok((next.collections.len() < state.collections.len()).then_some(next))
     })
     .await

@@ -53,7 +53,7 @@ impl AfterCommit {
 
     pub fn send(self, host: &impl Host) {
         for (to, envelope, receipt) in self.requests {
-            host.forget(host.send(to, envelope, Some(receipt)));
+            host.forget(host.send(to, envelope, Some(receipt), host.timeout()));
         }
     }
 }

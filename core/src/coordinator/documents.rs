@@ -9,7 +9,7 @@ use super::under_latest_state;
 use crate::error::Error;
 use crate::host::Host;
 use crate::json::{Json, MAX_DOCUMENT_BYTES};
-use crate::merge::Document;
+use crate::merge::{Document, MAX_VERSIONS_BYTES, Versions};
 use crate::message::{Content, Read, Reply, Request, Select};
 use crate::placement::{Key, Span};
 use crate::quorum::Level;
@@ -67,7 +67,11 @@ impl<H: Host> Target<'_, H> {
 
     /// The transaction's whole change once the `written` fields are as `values` has them: set if
     /// they are there, and removed if not.
-    pub async fn patch(self, written: BTreeSet<String>, values: &Json) -> Result<(Change, Floor), Error> {
+    pub async fn patch(
+        self,
+        written: BTreeSet<String>,
+        values: &Json,
+    ) -> Result<(Change, Floor), Error> {
         let committed = self.committed().await?;
         self.patch_over(committed, written, values)
     }
@@ -98,6 +102,11 @@ impl<H: Host> Target<'_, H> {
         identity.check_patch(&seen.content, &written, values)?;
         let values = earlier.graft(values, &written);
         names.extend(written);
+        let added = names.iter().filter(|name| !seen.versions.fields.contains_key(*name));
+        let added_bytes: usize = added.map(|name| Versions::field_bytes(name)).sum();
+        if added_bytes > 0 && seen.versions.bytes() + added_bytes > MAX_VERSIONS_BYTES {
+            return Err(Error::TooManyFields);
+        }
         if seen.content.bytes() + values.bytes() > MAX_DOCUMENT_BYTES {
             within_limit(seen.content.graft(&values, &names), &seen.content)?;
         }

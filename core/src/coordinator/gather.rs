@@ -32,6 +32,8 @@ pub enum Spread {
     Fewest(Duration),
     /// Ask all that are not suspected. Their acknowledgements are receipts for the entry, if any.
     Everyone(Option<EntryId>),
+    /// As `Fewest`, but wait this long in place of the usual timeout.
+    Patiently(Duration),
 }
 
 pub struct Unmet {
@@ -124,15 +126,16 @@ impl Gather<'_> {
         request_for: &mut impl FnMut(NodeId) -> Request,
         accept: &impl Fn(Reply) -> Option<T>,
     ) -> Result<(), Error> {
-        let (slow_after, entry) = match self.spread {
-            Spread::Fewest(slow_after) => (slow_after, None),
-            Spread::Everyone(entry) => (SLOW_AFTER, entry),
+        let (slow_after, entry, patience) = match self.spread {
+            Spread::Fewest(slow_after) => (slow_after, None, host.timeout()),
+            Spread::Everyone(entry) => (SLOW_AFTER, entry, host.timeout()),
+            Spread::Patiently(patience) => (patience, None, patience),
         };
         let mut ask = |node| {
             let receipt = entry.map(|entry| Receipt { entry, node });
-            Step::Asked(send(host, self.cluster, node, request_for(node), receipt))
+            Step::Asked(send(host, self.cluster, node, request_for(node), receipt, patience))
         };
-        let deadline = host.now() + host.timeout();
+        let deadline = host.now() + patience;
         loop {
             let now = host.now();
             let can_answer = |node| exchanges.get(&node).is_none_or(|e| !e.is_failed());
@@ -217,7 +220,7 @@ impl Gather<'_> {
             // A node that was just admitted is a stranger until it has the state.
             Err(Failure::Behind | Failure::Stranger) if !installing && !exchange.was_sent_state => {
                 let install = Request::Install(Box::new(self.cluster.state.clone()));
-                Step::Installing(send(host, self.cluster, node, install, None))
+                Step::Installing(send(host, self.cluster, node, install, None, host.timeout()))
             }
             Err(cause @ (Failure::Busy | Failure::Paused)) => {
                 Step::Resting { until: host.now() + BUSY_PAUSE, cause }
@@ -267,8 +270,14 @@ fn send(
     node: NodeId,
     request: Request,
     receipt: Option<Receipt>,
+    patience: Duration,
 ) -> Ticket {
-    host.send(Destination::of(cluster, node), Envelope::new(cluster, node, request), receipt)
+    host.send(
+        Destination::of(cluster, node),
+        Envelope::new(cluster, node, request),
+        receipt,
+        patience,
+    )
 }
 
 /// Asks each node once, and returns whatever comes of it within `patience`.
@@ -279,8 +288,10 @@ pub async fn ask_each(
     request: &Request,
     patience: Duration,
 ) -> Vec<Outcome> {
-    let tickets: Vec<_> =
-        nodes.iter().map(|&node| send(host, cluster, node, request.clone(), None)).collect();
+    let tickets: Vec<_> = nodes
+        .iter()
+        .map(|&node| send(host, cluster, node, request.clone(), None, patience))
+        .collect();
     let deadline = host.now() + patience;
     let mut outcomes = Vec::new();
     for ticket in tickets {

@@ -141,7 +141,8 @@ impl<H: Host> Reader<'_, H> {
     async fn survey(&self, select: &Select, sources: Sources) -> Result<Survey, Error> {
         let placement = self.cluster.placement(self.collection)?;
         let lists = placement.lists_holding(select.spans());
-        let needs: Vec<Need> = lists.iter().map(|&list| self.level.of(&placement.lists()[list])).collect();
+        let needs: Vec<Need> =
+            lists.iter().map(|&list| self.level.of(&placement.lists()[list])).collect();
         let slow_after = if select.is_narrow() { SLOW_AFTER } else { SLOW_PAGE_AFTER };
         let mut source_of_list = lists.into_iter().map(|list| (list, None)).collect();
         let request_for = |node| {
@@ -188,7 +189,11 @@ fn holds(copies: &BTreeMap<NodeId, Copy>, node: NodeId, versions: &Versions) -> 
 }
 
 /// Makes `node` the source of content for each of its lists that has none yet.
-fn claim(node: NodeId, source_of_list: &mut BTreeMap<usize, Option<NodeId>>, placement: &Placement) -> Content {
+fn claim(
+    node: NodeId,
+    source_of_list: &mut BTreeMap<usize, Option<NodeId>>,
+    placement: &Placement,
+) -> Content {
     for (&list, source) in source_of_list.iter_mut() {
         if placement.lists()[list].contains(&node) {
             source.get_or_insert(node);
@@ -200,6 +205,8 @@ fn claim(node: NodeId, source_of_list: &mut BTreeMap<usize, Option<NodeId>>, pla
     } else if source_of_list.values().all(supplies) {
         Content::All
     } else {
-        Content::Slots(SlotSet::of(|slot| source_of_list.get(&placement.list_of_slot()[slot]).is_some_and(supplies)))
+        Content::Slots(SlotSet::of(|slot| {
+            source_of_list.get(&placement.list_of_slot()[slot]).is_some_and(supplies)
+        }))
     }
 }

@@ -114,7 +114,11 @@ impl Scan {
         Scan { committed, began, unsearched: Spans::new(spans), next_pending: None }
     }
 
-    pub async fn next(&mut self, host: &impl Host, own: &RefCell<WriteSet<impl Spill>>) -> Result<Option<Row>, Error> {
+    pub async fn next(
+        &mut self,
+        host: &impl Host,
+        own: &RefCell<WriteSet<impl Spill>>,
+    ) -> Result<Option<Row>, Error> {
         let collection = self.committed.collection;
         loop {
             if self.next_pending.is_none() && !self.unsearched.is_empty() {

@@ -1,60 +1,93 @@
 //! Turns unacknowledged outbox entries into hints, and delivers those.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::future::poll_fn;
+use std::pin::pin;
+use std::task::Poll;
 use std::time::Duration;
 
-use super::Chores;
+use super::{Chores, Hint, Task};
 use crate::coordinator::gather::{Gather, Spread, done};
 use crate::host::{Destination, Host};
 use crate::message::{Envelope, Reply, Request, Write};
-use crate::outbox::{self, Receipt};
+use crate::outbox::Receipt;
 use crate::quorum::Level;
 use crate::version::NodeId;
 
-/// Long enough for a half that was locked at its turn to have another.
-const RECEIPTS_KEPT_FOR_DRAINS: usize = 4;
+/// From a swap to the drain, for the last acknowledgements to come, and from there to the next swap.
+const HALF_TURN: Duration = Duration::from_millis(500);
+/// A receipt can come a turn before its entry's, and the halves are drained in turn.
+const RECEIPTS_KEPT_FOR_DRAINS: usize = 3;
+/// Past this, while a drain is held up, receipts are dropped and their writes delivered twice.
+const MOST_RECEIPTS: usize = 1 << 20;
 const DELIVERY_BYTES: usize = 1 << 20;
-/// Just after a drain, when new hints may exist.
-const DELIVERY_DELAY: Duration = Duration::from_millis(20);
+const LOOK_FOR_HINTS_EVERY: Duration = Duration::from_millis(500);
+const LONGEST_DELIVERY: Duration = Duration::from_secs(600);
 
 pub async fn drain_outbox(host: &impl Host, chores: &impl Chores) {
-    let mut recent = VecDeque::<HashSet<Receipt>>::new();
+    let mut recent = VecDeque::from([HashSet::<Receipt>::new()]);
     loop {
-        host.receive(&[], outbox::next_drain(host.now())).await;
+        host.sleep(HALF_TURN).await;
         let cluster = host.cluster();
         let ask = Envelope::new(&cluster, cluster.me, Request::Receipts);
         if let Ok(Reply::Receipts(receipts)) =
             host.call(Destination::Local, ask, host.timeout()).await
+            && recent[0].len() < MOST_RECEIPTS
+        {
+            recent[0].extend(receipts);
+        }
+        if chores.drain_outbox(&|receipt| recent.iter().any(|receipts| receipts.contains(&receipt)))
         {
             recent.truncate(RECEIPTS_KEPT_FOR_DRAINS - 1);
-            recent.push_front(receipts.into_iter().collect());
+            recent.push_front(HashSet::new());
+            host.sleep(HALF_TURN).await;
+            chores.swap_halves();
         }
-        let idle = 1 - outbox::active_half(host.now());
-        chores.drain_outbox(idle, &|receipt| {
-            recent.iter().any(|receipts| receipts.contains(&receipt))
-        });
     }
 }
 
+/// Each node has a delivery of its own, so that a slow one holds up no other.
 pub async fn deliver_hints(host: &impl Host, chores: &impl Chores) {
+    let mut deliveries = BTreeMap::<NodeId, Task>::new();
     loop {
-        let mut nodes = chores.hinted_nodes();
-        let refresh_at = outbox::next_drain(host.now()) + DELIVERY_DELAY;
-        // Nodes take turns, so that one long backlog does not keep the others waiting.
-        while !nodes.is_empty() && host.now() < refresh_at {
-            for node in std::mem::take(&mut nodes) {
-                if !host.suspects(node) && deliver_some(host, chores, node).await {
-                    nodes.push(node);
-                }
-            }
+        for node in chores.hinted_nodes() {
+            deliveries.entry(node).or_insert_with(|| Box::pin(deliver_all(host, chores, node)));
         }
-        host.receive(&[], refresh_at).await;
+        let mut pause = pin!(host.sleep(LOOK_FOR_HINTS_EVERY));
+        poll_fn(|context| -> Poll<()> {
+            deliveries.retain(|_, delivery| delivery.as_mut().poll(context).is_pending());
+            pause.as_mut().poll(context)
+        })
+        .await;
     }
 }
 
-/// Returns whether it got anywhere.
-async fn deliver_some(host: &impl Host, chores: &impl Chores, node: NodeId) -> bool {
-    let hints = chores.hints(node, DELIVERY_BYTES);
+async fn deliver_all(host: &impl Host, chores: &impl Chores, node: NodeId) {
+    let mut patience = host.timeout();
+    loop {
+        while host.suspects(node) {
+            host.sleep(LOOK_FOR_HINTS_EVERY).await;
+        }
+        let (hints, began) = (chores.hints(node, DELIVERY_BYTES), host.now());
+        let places: Vec<_> = hints.iter().map(|hint| hint.place).collect();
+        if places.is_empty() {
+            return;
+        }
+        if deliver(host, hints, node, patience).await {
+            chores.remove_hints(node, &places);
+            // Lets the keeper's other work in, also when there was nothing to send.
+            host.sleep(Duration::from_millis(1)).await;
+        } else if host.now() >= began + patience {
+            // Each try starts from the first byte, so over a slow link only a longer one can succeed.
+            patience = (2 * patience).min(LONGEST_DELIVERY.max(host.timeout()));
+        } else {
+            host.sleep(LOOK_FOR_HINTS_EVERY).await;
+        }
+    }
+}
+
+/// Returns whether the node now has them.
+async fn deliver(host: &impl Host, hints: Vec<Hint>, node: NodeId, patience: Duration) -> bool {
     let cluster = host.cluster();
     // Writes to a collection that has since been dropped are for nobody.
     let is_for_node = |write: &Write| {
@@ -62,22 +95,15 @@ async fn deliver_some(host: &impl Host, chores: &impl Chores, node: NodeId) -> b
             .placement(write.collection)
             .is_ok_and(|placement| placement.replicas(&write.key).contains(&node))
     };
-    let places: Vec<_> = hints.iter().map(|hint| hint.place).collect();
     let share = hints.into_iter().flat_map(|hint| hint.writes).filter(is_for_node);
     // A missing base has its own hint somewhere, and merging does not care which comes first.
     let share: Vec<Write> = share.map(|write| Write { needs_base: None, ..write }).collect();
-    if !share.is_empty() {
-        let needs = &[Level::One.of(&[node])];
-        let gather = Gather {
-            cluster: &cluster,
-            needs,
-            purpose: &String::new,
-            spread: Spread::Everyone(None),
-        };
-        if gather.run(host, |_| Request::Merge(share.clone()), done).await.is_err() {
-            return false;
-        }
-    }
-    chores.remove_hints(node, &places);
-    !places.is_empty()
+    let needs = &[Level::One.of(&[node])];
+    let gather = Gather {
+        cluster: &cluster,
+        needs,
+        purpose: &String::new,
+        spread: Spread::Patiently(patience),
+    };
+    share.is_empty() || gather.run(host, |_| Request::Merge(share.clone()), done).await.is_ok()
 }

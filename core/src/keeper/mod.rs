@@ -27,9 +27,11 @@ pub type HintPlace = (u64, crate::outbox::EntryId);
 
 /// The keeper's own storage. Each call is a short transaction of its own.
 pub trait Chores {
-    /// Empties one half of the outbox, leaving a hint for each node that an entry is owed to and
-    /// that is not `delivered`. Does nothing while a transaction is still appending there.
-    fn drain_outbox(&self, half: usize, delivered: &dyn Fn(Receipt) -> bool);
+    /// Empties the idle half of the outbox, leaving a hint for each node that an entry is owed to
+    /// and that is not `delivered`. False while a transaction is still appending there.
+    fn drain_outbox(&self, delivered: &dyn Fn(Receipt) -> bool) -> bool;
+    /// Makes the idle half the one that commits append to.
+    fn swap_halves(&self);
     /// The nodes for which there are hints.
     fn hinted_nodes(&self) -> Vec<NodeId>;
     /// The oldest hints for a node: at least one if there is any, and up to about `bytes`.

@@ -72,12 +72,23 @@ pub struct Lane<T> {
     in_flight: VecDeque<Vec<Item<T>>>,
     /// When the oldest batch in flight got to be the oldest.
     working_since: Instant,
+    /// How many batches have been sent. A reply repeats its batch's number, because one that was
+    /// taken for another's would acknowledge writes that nobody made.
+    sent: u64,
 }
 
 impl<T> Lane<T> {
     pub fn new(kind: LaneKind) -> Self {
         let (waiting, singles, in_flight) = Default::default();
-        Lane { kind, waiting, waiting_bytes: 0, singles, in_flight, working_since: Instant::ZERO }
+        Lane {
+            kind,
+            waiting,
+            waiting_bytes: 0,
+            singles,
+            in_flight,
+            working_since: Instant::ZERO,
+            sent: 0,
+        }
     }
 
     pub fn push(&mut self, item: Item<T>) -> Result<(), Finished<T>> {
@@ -132,20 +143,26 @@ impl<T> Lane<T> {
         if self.in_flight.is_empty() {
             self.working_since = now;
         }
-        let encoded = PROTOCOL.encode(&batch.iter().map(|item| &item.envelope).collect::<Vec<_>>());
+        let envelopes: Vec<_> = batch.iter().map(|item| &item.envelope).collect();
+        let encoded = PROTOCOL.encode(&(self.sent, envelopes));
+        self.sent += 1;
         self.in_flight.push_back(batch);
         Some(encoded)
     }
 
     /// Takes the result of the oldest batch in flight.
     pub fn complete(&mut self, result: Result<Bytes, Failure>, now: Instant) -> Vec<Finished<T>> {
+        let number = self.sent - self.in_flight.len() as u64;
         let batch = self.in_flight.pop_front().unwrap_or_default();
         self.working_since = now;
-        let outcomes = result.and_then(|reply| match PROTOCOL.decode::<Vec<Bytes>>(&reply) {
-            Ok(outcomes) if outcomes.len() == batch.len() => Ok(outcomes),
-            Ok(_) => Err(Failure::unexpected_reply()),
-            Err(error) => Err(Failure::Failed(error.to_string())),
-        });
+        let outcomes =
+            result.and_then(|reply| match PROTOCOL.decode::<(u64, Vec<Bytes>)>(&reply) {
+                Ok((answers, outcomes)) if answers == number && outcomes.len() == batch.len() => {
+                    Ok(outcomes)
+                }
+                Ok(_) => Err(Failure::unexpected_reply()),
+                Err(error) => Err(Failure::Failed(error.to_string())),
+            });
         match outcomes {
             Ok(outcomes) => batch.into_iter().map(|item| item.owner).zip(outcomes).collect(),
             Err(Failure::Busy | Failure::NotDone(_)) if batch.len() > 1 => {
@@ -188,12 +205,13 @@ fn finish<T>(items: impl IntoIterator<Item = Item<T>>, failure: Failure) -> Vec<
 
 /// The receiving end of [`Lane::next_batch`].
 pub fn open_batch(batch: &[u8]) -> Result<Vec<Envelope>, DecodeError> {
-    PROTOCOL.decode::<Vec<&[u8]>>(batch)?.into_iter().map(codec::decode).collect()
+    PROTOCOL.decode::<(u64, Vec<&[u8]>)>(batch)?.1.into_iter().map(codec::decode).collect()
 }
 
 /// What [`Lane::complete`] takes.
-pub fn batch_reply(outcomes: &[Outcome]) -> Bytes {
-    PROTOCOL.encode(&outcomes.iter().map(codec::encode).collect::<Vec<_>>())
+pub fn batch_reply(batch: &[u8], outcomes: &[Outcome]) -> Bytes {
+    let number: u64 = PROTOCOL.decode(batch).expect("the batch was opened");
+    PROTOCOL.encode(&(number, outcomes.iter().map(codec::encode).collect::<Vec<_>>()))
 }
 
 #[cfg(test)]
@@ -209,7 +227,11 @@ mod tests {
     }
 
     fn next_size(lane: &mut Lane<u32>) -> Option<usize> {
-        Some(PROTOCOL.decode::<Vec<Bytes>>(&lane.next_batch(NOW)?).unwrap().len())
+        Some(PROTOCOL.decode::<(u64, Vec<Bytes>)>(&lane.next_batch(NOW)?).unwrap().1.len())
+    }
+
+    fn done(batch_number: u64) -> Result<Bytes, Failure> {
+        Ok(batch_reply(&PROTOCOL.encode(&batch_number), &[Ok(Reply::Done)]))
     }
 
     fn owners(finished: Vec<Finished<u32>>) -> Vec<u32> {
@@ -224,7 +246,7 @@ mod tests {
         (2..=4).for_each(|owner| assert!(push(&mut lane, owner, 10)));
         assert_eq!(next_size(&mut lane), None);
 
-        assert_eq!(owners(lane.complete(Ok(batch_reply(&[Ok(Reply::Done)])), NOW)), [1]);
+        assert_eq!(owners(lane.complete(done(0), NOW)), [1]);
         assert_eq!(next_size(&mut lane), Some(3));
     }
 
@@ -237,7 +259,15 @@ mod tests {
 
         assert_eq!([next_size(&mut lane), next_size(&mut lane)], [Some(1), Some(1)]);
         assert_eq!(owners(lane.complete(Err(Failure::Busy), NOW)), [1]);
-        assert_eq!(owners(lane.complete(Ok(batch_reply(&[Ok(Reply::Done)])), NOW)), [2]);
+        assert_eq!(owners(lane.complete(done(2), NOW)), [2]);
+    }
+
+    #[test]
+    fn the_reply_to_another_batch_acknowledges_nothing() {
+        let mut lane = Lane::new(LaneKind::Write);
+        push(&mut lane, 1, 10);
+        lane.next_batch(NOW);
+        assert_eq!(lane.complete(done(1), NOW), [(1, failed(Failure::unexpected_reply()))]);
     }
 
     #[test]

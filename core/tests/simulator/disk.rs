@@ -49,9 +49,10 @@ impl Disk {
 }
 
 impl Chores for Server {
-    fn drain_outbox(&self, half: usize, delivered: &dyn Fn(Receipt) -> bool) {
+    fn drain_outbox(&self, delivered: &dyn Fn(Receipt) -> bool) -> bool {
+        let half = 1 - self.active_half.get();
         if self.locks.is_held(Lock::Outbox(half)) {
-            return;
+            return false;
         }
         let mut disk = self.node().disk.borrow_mut();
         for (number, entry) in std::mem::take(&mut disk.outbox[half]) {
@@ -64,6 +65,11 @@ impl Chores for Server {
                 }
             }
         }
+        true
+    }
+
+    fn swap_halves(&self) {
+        self.active_half.update(|half| 1 - half);
     }
 
     fn hinted_nodes(&self) -> Vec<NodeId> {

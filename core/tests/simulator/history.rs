@@ -189,8 +189,10 @@ impl History {
 pub fn describe(state: &State) -> String {
     let members: Vec<_> = state.members.iter().map(|member| &member.name[..]).collect();
     let joining = state.joining.iter().map(|member| format!(", {} joining", member.name));
-    let collections =
-        state.collections.iter().map(|c| format!(", {} {:x} x{}", c.name, c.id.0, c.definition.replicas));
+    let collections = state
+        .collections
+        .iter()
+        .map(|c| format!(", {} {:x} x{}", c.name, c.id.0, c.definition.replicas));
     let rest: String = joining.chain(collections).collect();
     format!("epoch {} of {}{rest}", state.epoch, members.join("+"))
 }

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::iter;
 use std::rc::Rc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use ring_core::codec::{self, PROTOCOL};
@@ -92,6 +93,7 @@ pub fn send(
     to: Destination,
     envelope: Envelope,
     receipt: Option<Receipt>,
+    patience: Duration,
 ) -> Ticket {
     let Server { world, link, .. } = &**server;
     let ticket = Ticket(world.executor.serial());
@@ -109,7 +111,7 @@ pub fn send(
         server.spawn(async move |host| drive(&host.server, &driven, &to).await);
         queue
     });
-    let deadline = world.executor.now() + TIMEOUT;
+    let deadline = world.executor.now() + patience;
     let item = Item { owner: (ticket, receipt), envelope: encoded, deadline };
     link.finish(queue.lane.borrow_mut().push(item).err());
     queue.pushed.notify();

@@ -52,10 +52,10 @@ impl Connection {
         if result.as_ref().is_ok_and(|outcomes| outcomes.iter().all(Result::is_ok))
             && world.fault(world.plan.message_faults)
         {
-            world.executor.spawn(None, self.clone().repeat(batch));
+            world.executor.spawn(None, self.clone().repeat(batch.clone()));
         }
         travel(world, self.to, self.from).await?;
-        Some(result.map(|outcomes| batch_reply(&outcomes)))
+        Some(result.map(|outcomes| batch_reply(&batch, &outcomes)))
     }
 
     async fn repeat(self, batch: Bytes) {

@@ -31,6 +31,7 @@ pub struct Server {
     pub link: Link,
     pub locks: Locks,
     pub doubts: Cell<u64>,
+    pub active_half: Cell<usize>,
     clock: Clock,
 }
 
@@ -44,6 +45,7 @@ impl Server {
             link: Link::new(&node.cluster(), world.executor.now()),
             locks: Locks::default(),
             doubts: Cell::new(0),
+            active_half: Cell::new(0),
             clock: Clock::new(if is_random { world.dice.any() as u32 } else { 0 }),
         });
         server.spawn(link::gossip);
@@ -87,7 +89,7 @@ impl Server {
         } else {
             transaction.commit().await?;
         }
-        Ok(batch_reply(&outcomes))
+        Ok(batch_reply(batch, &outcomes))
     }
 }
 
@@ -161,11 +163,17 @@ impl Host for Backend {
         link.gossip.borrow().clock_is_skewed(world.wall_time(*index), self.now())
     }
 
-    fn send(&self, to: Destination, envelope: Envelope, receipt: Option<Receipt>) -> Ticket {
+    fn send(
+        &self,
+        to: Destination,
+        envelope: Envelope,
+        receipt: Option<Receipt>,
+        patience: Duration,
+    ) -> Ticket {
         if matches!(envelope.request, Request::Merge(_)) && receipt.is_none() {
             self.repairs.update(|repairs| repairs + 1);
         }
-        link::send(&self.server, to, envelope, receipt)
+        link::send(&self.server, to, envelope, receipt, patience)
     }
 
     async fn receive(&self, tickets: &[Ticket], until: Instant) -> Option<(Ticket, Outcome)> {

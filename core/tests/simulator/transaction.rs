@@ -9,7 +9,7 @@ use std::rc::Rc;
 
 use ring_core::merge::Document;
 use ring_core::message::{Failure, Select};
-use ring_core::outbox::{self, Backlog, Entry};
+use ring_core::outbox::{Backlog, Entry};
 use ring_core::paxos::Acceptor;
 use ring_core::placement::Key;
 use ring_core::state::{Cluster, CollectionId, State};
@@ -169,7 +169,8 @@ impl Store for Transaction<'_> {
             Select::Spans { .. } if self.server.world.is_sabotaged(Sabotage::RangesEndEarly) => 1,
             Select::Spans { limit, .. } => *limit as usize,
         };
-        let is_selected = |key: &Key| select.spans().any(|span| (span.first..=span.last).contains(key));
+        let is_selected =
+            |key: &Key| select.spans().any(|span| (span.first..=span.last).contains(key));
         let disk = self.disk();
         let copies =
             disk.copies.iter().filter(|((of, key), _)| *of == collection && is_selected(key));
@@ -200,7 +201,7 @@ impl Store for Transaction<'_> {
     }
 
     fn append_to_outbox(&self, entry: &Entry) {
-        let half = outbox::active_half(self.server.world.executor.now());
+        let half = self.server.active_half.get();
         self.share(Lock::Outbox(half));
         self.change(Change::Outbox(half, entry.clone()));
     }

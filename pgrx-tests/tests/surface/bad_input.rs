@@ -137,7 +137,24 @@ fn without_preloading_the_extension_says_so() {
 fn a_malformed_peer_message_gets_an_error() {
     let (_cluster, mut a) = single_node();
     a.refuses(r"SELECT ring.serve('\x63')", "0A000", "peer protocol version 99");
-    for garbage in ["", "01", "0105", "0101ff", "01ffffffffffffffff7f"] {
+    for garbage in ["", "01", "010005", "010001ff", "01ffffffffffffffff7f"] {
         a.refuses(&format!(r"SELECT ring.serve('\x{garbage}')"), "XX001", "malformed");
     }
+}
+
+#[test]
+fn unsetting_fields_cannot_grow_a_document_without_limit() {
+    let (_cluster, mut a) = single_node();
+    let unset = |prefix| {
+        format!(
+            "SELECT ring.patch('docs', '{ID}', unset => ARRAY(SELECT '{prefix}' || generate_series(1, 40000)))"
+        )
+    };
+    let put = format!("SELECT ring.put('docs', '{ID}', '{{}}')");
+    a.run(&put);
+    a.run(&unset("a"));
+    a.refuses(&unset("b"), "54000", "ring.put");
+    a.run(&unset("a"));
+    a.run(&put);
+    a.run(&unset("b"));
 }

@@ -18,7 +18,10 @@ fn a_collection_is_usable_at_once_on_every_node_and_outlives_a_rollback() {
         let mut node = cluster.client(name);
         assert_eq!(node.show("SELECT count(*) FROM app.docs"), written.to_string());
         node.run("SELECT ring.put('app.docs', '{}')");
-        assert_eq!(node.show("SELECT * FROM ring.collections"), "app|docs|3|postgres");
+        assert_eq!(
+            node.show("SELECT * FROM ring.collections"),
+            "app|docs|3|postgres|null|null|error"
+        );
     }
 }
 
@@ -101,7 +104,7 @@ fn declaring_again_does_nothing_and_conflicts_are_refused() {
     a.run("SELECT ring.create_collection('public.docs')");
     a.run("SELECT ring.drop_collection('nothing', if_exists => true)");
     for (call, sqlstate, cause) in [
-        ("create_collection('docs', 2)", "22023", "already exists with 3 replicas"),
+        ("create_collection('docs', 2)", "22023", "with another definition"),
         ("create_collection('plain')", "42P07", "is not a collection"),
         ("create_collection('mood')", "42P07", "is not a collection"),
         ("create_collection('new', 0)", "22023", "from 1 to 32"),
@@ -151,6 +154,13 @@ fn plain_ddl_cannot_drop_rename_or_reshape_a_collection() {
         "ALTER FOREIGN TABLE docs ADD more int",
         "ALTER FOREIGN TABLE docs DROP expires_at",
         "ALTER FOREIGN TABLE docs ALTER doc TYPE text",
+        "ALTER TYPE docs RENAME ATTRIBUTE doc TO body",
+        "ALTER TABLE docs ADD CHECK (doc ? 'a')",
+        "ALTER TABLE docs ALTER doc SET NOT NULL",
+        "ALTER TABLE docs ALTER doc SET DEFAULT '{}'",
+        "CREATE TABLE heir () INHERITS (docs)",
+        "CREATE TABLE elder (id uuid); ALTER TABLE docs INHERIT elder",
+        "CREATE TRIGGER quiet BEFORE UPDATE ON docs FOR EACH ROW EXECUTE FUNCTION suppress_redundant_updates_trigger()",
     ] {
         a.refuses(ddl, "0A000", "ring.drop_collection");
     }
@@ -194,4 +204,36 @@ fn a_migration_may_create_a_schema_and_a_collection_in_one_transaction() {
     let (_cluster, mut a) = single_node();
     a.run("BEGIN; CREATE SCHEMA app; SELECT ring.create_collection('app.docs'); COMMIT");
     a.comes_to_show("SELECT to_regclass('app.docs')", "app.docs");
+}
+
+#[test]
+fn a_drop_never_takes_other_objects_with_it() {
+    let cluster = Cluster::start(2);
+    let (mut a, mut b) = (cluster.client("a"), cluster.client("b"));
+    a.run("SELECT ring.create_collection('docs')");
+    a.run("CREATE VIEW listed AS SELECT id FROM docs");
+    b.run("CREATE TABLE holder AS SELECT ROW(NULL, '{}', NULL)::docs AS kept");
+    a.refuses("SELECT ring.drop_collection('docs')", "2BP01", "view public.listed");
+    b.refuses("SELECT ring.drop_collection('docs')", "2BP01", "holder");
+
+    a.run("DROP VIEW listed");
+    a.run("SELECT ring.drop_collection('docs')");
+    a.run("SELECT ring.create_collection('docs')");
+    assert_eq!(b.show("SELECT (kept).doc, (SELECT count(*) FROM docs) FROM holder"), "{}|0");
+}
+
+#[test]
+fn a_change_that_is_cancelled_after_it_was_proposed_is_in_doubt() {
+    let (cluster, mut a) = single_node();
+    // Lets the vote through, and holds the install that follows it.
+    let mut blocker = cluster.client("a");
+    blocker.run("BEGIN; LOCK ring_store.collections IN SHARE MODE");
+    let creator = a.show("SELECT pg_backend_pid()");
+    thread::scope(|scope| {
+        scope.spawn(|| a.refuses("SELECT ring.create_collection('more')", "40003", "cancelled"));
+        blocker.comes_to_show("SELECT count(*) FROM pg_locks WHERE NOT granted", "1");
+        blocker.run(&format!("SELECT pg_cancel_backend({creator})"));
+    });
+    blocker.run("ROLLBACK");
+    a.comes_to_show("SELECT to_regclass('more')", "more");
 }

@@ -131,3 +131,23 @@ fn a_databases_own_defaults_and_publications_do_not_disturb_replication() {
     a.run("SELECT ring.put('public.docs', '{}') FROM generate_series(1, 2000)");
     assert_eq!(cluster.client("b").show("SELECT count(*) FROM ring.local('public.docs')"), "2000");
 }
+
+#[test]
+fn a_copy_of_a_members_database_does_not_act_as_the_member() {
+    let cluster = Cluster::start(2);
+    cluster.client("a").run("SELECT ring.create_collection('docs')");
+    connect(&cluster, "a", "template1").run("CREATE DATABASE staging TEMPLATE postgres");
+
+    let mut staging = connect(&cluster, "a", "staging");
+    for statement in [
+        "SELECT ring.put('docs', '{}')",
+        "SELECT * FROM docs",
+        "SELECT ring.drop_collection('docs')",
+    ] {
+        staging.refuses(statement, "55000", "copy of a member");
+    }
+    staging.run("DROP EXTENSION pg_ring CASCADE; CREATE EXTENSION pg_ring");
+    staging.run("SELECT ring.create_collection('docs')");
+    staging.run("SELECT ring.put('docs', '{}')");
+    assert_eq!(cluster.client("b").show("SELECT count(*) FROM docs"), "0");
+}

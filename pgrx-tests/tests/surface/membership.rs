@@ -26,6 +26,9 @@ fn a_bad_address_is_refused_with_its_cause() {
     ] {
         a.refuses(&format!("SELECT ring.init('{address}')"), sqlstate, cause);
     }
+    let error =
+        assert_sqlstate(a.batch_execute("SELECT ring.init('postgresql://u:secret@[::1')"), "22023");
+    assert!(!error.to_string().contains("secret"));
     a.refuses(&format!("SELECT ring.init('{here}', name => '')"), "22023", "name");
     a.refuses(&format!("SELECT ring.join('{here}', '{here}')"), "22023", "this node itself");
     a.refuses(&format!("SELECT ring.join('{dead}', '{here}')"), "53000", "could not reach");

@@ -99,3 +99,34 @@ fn a_shadowed_operator_never_runs_with_higher_rights() {
     assert_eq!(a.show(&format!("SELECT ring.get('docs', '{ID}'), current_user")), "{}|app");
     assert_eq!(a.show("SHOW search_path; SHOW enable_seqscan"), "public, pg_catalog, on");
 }
+
+#[test]
+fn default_privileges_do_not_open_what_is_restricted() {
+    let cluster = Cluster::builder(1).without_extension().start();
+    let mut a = cluster.client("a");
+    a.run("CREATE ROLE app");
+    for kind in ["FUNCTIONS", "TABLES", "SCHEMAS"] {
+        a.run(&format!("ALTER DEFAULT PRIVILEGES GRANT ALL ON {kind} TO app"));
+    }
+    a.run("CREATE EXTENSION pg_ring; SET ROLE app");
+    for statement in [
+        r"SELECT ring.serve('\x010000')",
+        "SELECT ring.init('host=127.0.0.1')",
+        "SELECT * FROM ring.nodes",
+        "SELECT * FROM ring_store.hints",
+        "CREATE FUNCTION ring.get(c text, id text) RETURNS int RETURN 1",
+    ] {
+        a.refuses(statement, "42501", "");
+    }
+}
+
+#[test]
+fn a_role_does_not_come_to_own_a_schema_that_it_could_not_have_created() {
+    let cluster = Cluster::start(2);
+    let (mut a, mut b) = (cluster.client("a"), cluster.client("b"));
+    b.run("CREATE ROLE app; SET ROLE app");
+    a.run("CREATE ROLE app; CREATE SCHEMA mine AUTHORIZATION app; SET ROLE app");
+    a.run("SELECT ring.create_collection('mine.docs')");
+    b.run("INSERT INTO mine.docs (doc) VALUES ('{}')");
+    b.refuses("CREATE TABLE mine.more ()", "42501", "mine");
+}

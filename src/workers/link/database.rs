@@ -267,10 +267,9 @@ impl Database {
         self.statuses(now).into_iter().filter(is_suspect).map(|status| status.node)
     }
 
-    pub fn clock_is_skewed(&self, now: Instant) -> bool {
-        self.gossiper
-            .as_ref()
-            .is_some_and(|gossiper| gossiper.gossip.clock_is_skewed(os::wall_clock(), now))
+    /// None if the database has never had a keeper.
+    pub fn clock_is_skewed(&self, now: Instant) -> Option<bool> {
+        Some(self.gossiper.as_ref()?.gossip.clock_is_skewed(os::wall_clock(), now))
     }
 
     fn statuses(&self, now: Instant) -> Vec<PeerStatus> {

@@ -68,12 +68,11 @@ impl<T> Line<T> {
                 if !matches!(self.state, State::Resolving(_)) {
                     self.state = State::Closed;
                 }
-                // What waited behind a connection that broke gets the next one.
-                finished.extend(if was_ready {
-                    self.lane.fail_in_flight(&cause)
-                } else {
-                    self.lane.fail_waiting(&cause)
-                });
+                finished.extend(self.lane.fail_in_flight(&cause));
+                // What waited behind a connection that had worked gets the next one.
+                if !was_ready {
+                    finished.extend(self.lane.fail_waiting(&cause));
+                }
                 Some(Sign::Broken(cause))
             }
         }
@@ -163,8 +162,7 @@ impl<T> Line<T> {
 }
 
 fn connect(address: &Address, ips: &[IpAddr]) -> Result<State, Broken> {
-    // libpq's complaint can quote the setting, which only superusers may see.
-    let mut options = conninfo::parse(&settings::peer_conninfo()).map_err(|_| {
+    let mut options = conninfo::parse(&settings::peer_conninfo()).ok_or_else(|| {
         Broken("ring.peer_conninfo on the dialling node is not a connection string".into())
     })?;
     let hostaddr: Vec<String> = ips.iter().map(IpAddr::to_string).collect();

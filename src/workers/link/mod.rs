@@ -138,7 +138,10 @@ impl Link {
         let suspects: Vec<_> =
             self.databases.values().flat_map(|database| database.suspects(now)).collect();
         shared().set_suspects(&suspects);
-        let skewed = self.databases.values().any(|database| database.clock_is_skewed(now));
-        shared().clock_is_skewed.store(skewed, SeqCst);
+        for (&oid, database) in &self.databases {
+            if let Some(is_skewed) = database.clock_is_skewed(now) {
+                shared().database(oid.into()).clock_is_skewed.store(is_skewed, SeqCst);
+            }
+        }
     }
 }

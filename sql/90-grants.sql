@@ -1,0 +1,32 @@
+-- The installing role's default privileges may have opened these to others.
+DO $$
+DECLARE
+    opened record;
+BEGIN
+    FOR opened IN
+        SELECT object, grantee FROM (
+            SELECT 'FUNCTION ' || oid::regprocedure, proacl, proowner FROM pg_proc
+            WHERE pronamespace = 'ring'::regnamespace
+              AND proname IN ('init', 'join', 'node_list', 'serve')
+            UNION ALL
+            SELECT 'TABLE ' || oid::regclass, relacl, relowner FROM pg_class
+            WHERE relnamespace = 'ring_store'::regnamespace OR oid = 'ring.nodes'::regclass
+            UNION ALL
+            SELECT 'SCHEMA ' || nspname, nspacl, nspowner FROM pg_namespace
+            WHERE nspname IN ('ring', 'ring_store')
+        ) AS objects (object, acl, owner), aclexplode(acl)
+        WHERE grantee <> owner
+    LOOP
+        EXECUTE format('REVOKE ALL ON %s FROM %s', opened.object,
+            CASE opened.grantee WHEN 0 THEN 'PUBLIC' ELSE opened.grantee::regrole::text END);
+    END LOOP;
+END
+$$;
+
+GRANT USAGE ON SCHEMA ring TO PUBLIC;
+REVOKE ALL ON FUNCTION ring.init, ring.join, ring.node_list, ring.serve FROM PUBLIC;
+GRANT EXECUTE ON FUNCTION ring.init, ring.join TO ring_admin;
+GRANT EXECUTE ON FUNCTION ring.node_list TO ring_admin, ring_monitor;
+GRANT SELECT ON ring.nodes TO ring_admin, ring_monitor;
+GRANT EXECUTE ON FUNCTION ring.serve TO ring_peer;
+GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA ring_store TO ring_owner;

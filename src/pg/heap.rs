@@ -1,0 +1,29 @@
+//! Appends to a table without the executor, whose start-up costs more than the row.
+
+use pgrx::PgTupleDesc;
+use pgrx::pg_sys::{self, LOCKMODE, Oid};
+
+use super::in_scratch;
+use super::spi::Arguments;
+
+/// For a heap table with no index, constraint or trigger that needs to see the row.
+pub fn append<A: Arguments>(table: Oid, row: A) {
+    // SAFETY: the table is locked and open, and the values are checked to be of its columns' types.
+    // Storing a large value out of line wants a snapshot.
+    in_scratch(|| unsafe {
+        let relation = pg_sys::table_open(table, pg_sys::RowExclusiveLock as LOCKMODE);
+        let columns = PgTupleDesc::from_pg_unchecked((*relation).rd_att);
+        assert!(
+            columns.iter().map(|column| column.atttypid).eq(A::types()),
+            "the table was altered"
+        );
+        let mut values = row.datums();
+        let mut nulls = vec![false; values.len()];
+        let tuple =
+            pg_sys::heap_form_tuple((*relation).rd_att, values.as_mut_ptr(), nulls.as_mut_ptr());
+        pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
+        pg_sys::simple_heap_insert(relation, tuple);
+        pg_sys::PopActiveSnapshot();
+        pg_sys::table_close(relation, pg_sys::NoLock as LOCKMODE);
+    });
+}
