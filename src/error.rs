@@ -101,7 +101,7 @@ fn classify(error: &Error) -> (PgSqlErrorCode, Option<&'static str>) {
         ),
         Error::InDoubt(_) => (
             ERRCODE_T_R_STATEMENT_COMPLETION_UNKNOWN,
-            "It may or may not have taken effect. Every call but put without an id is safe to repeat.",
+            "It may or may not have taken effect. put with an id, patch and delete are safe to repeat.",
         ),
         Error::Stale(_) | Error::Contended | Error::Joining(_) => {
             (ERRCODE_INSUFFICIENT_RESOURCES, "Nothing was changed. Try again.")
