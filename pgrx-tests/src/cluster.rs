@@ -242,7 +242,33 @@ impl Cluster {
         }
     }
 
-    /// Ends every cut. What was held arrives late.
+    /// Breaks the connections that `from` dials to `to`, new ones too. Unlike with a cut, `from`
+    /// knows at once, and so turns to another replica without waiting.
+    pub fn refuse(&self, from: &str, to: &str) {
+        self.network.refuse(&self.route(from, to));
+    }
+
+    /// Slows the requests on each connection that `from` dials to `to`.
+    pub fn throttle(&self, from: &str, to: &str, bytes_per_second: u32) {
+        self.network.throttle(self.route(from, to), bytes_per_second);
+    }
+
+    /// Closes the next connection that `from` dials to `to` at the moment when it becomes usable:
+    /// as its Prepare is answered.
+    pub fn hang_up_after_prepare(&self, from: &str, to: &str) {
+        self.network.plan_hang_up(self.route(from, to));
+    }
+
+    /// Waits until what [`Cluster::hang_up_after_prepare`] planned has happened.
+    #[track_caller]
+    pub fn await_hang_up(&self, from: &str, to: &str) {
+        let route = self.route(from, to);
+        eventually(&format!("{to} has hung up on {from}"), || {
+            !self.network.is_hang_up_planned(&route)
+        });
+    }
+
+    /// Ends every cut, refusal and throttle. What was held arrives late.
     pub fn heal(&self) {
         self.network.heal();
     }
@@ -253,9 +279,13 @@ impl Cluster {
     }
 
     fn hold(&self, from: &str, to: &str, flow: Flow) {
+        self.network.hold(self.route(from, to), flow);
+    }
+
+    fn route(&self, from: &str, to: &str) -> Route {
         let proxied = |name| self.node(name).proxy.is_some();
         assert!(proxied(from) && proxied(to), "a cluster without proxies cannot be cut");
-        self.network.hold(Route { from: from.to_owned(), to: to.to_owned() }, flow);
+        Route { from: from.to_owned(), to: to.to_owned() }
     }
 }
 

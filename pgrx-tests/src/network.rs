@@ -6,6 +6,7 @@
 use std::collections::{HashMap, HashSet};
 use std::net::{Shutdown, TcpStream};
 use std::sync::{Condvar, Mutex, MutexGuard};
+use std::time::Duration;
 
 /// The connections that one node dials to another.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -32,6 +33,10 @@ pub(crate) struct Network {
 #[derive(Default)]
 struct State {
     held: HashSet<(Route, Flow)>,
+    refused: HashSet<Route>,
+    request_bytes_per_second: HashMap<Route, u32>,
+    /// Routes on which the next connection to have its Prepare answered is closed.
+    hang_ups: HashSet<Route>,
     open: HashMap<ConnectionId, Connection>,
     opened: u64,
 }
@@ -56,8 +61,42 @@ impl Network {
     }
 
     pub fn heal(&self) {
-        self.state().held.clear();
+        let mut state = self.state();
+        state.held.clear();
+        state.refused.clear();
+        state.request_bytes_per_second.clear();
         self.changed.notify_all();
+    }
+
+    pub fn refuse(&self, route: &Route) {
+        self.state().refused.insert(route.clone());
+        self.close_where(|open| open == route);
+    }
+
+    pub fn throttle(&self, route: Route, bytes_per_second: u32) {
+        self.state().request_bytes_per_second.insert(route, bytes_per_second);
+    }
+
+    /// How long this many bytes of requests take to cross.
+    pub fn transit_time(&self, id: ConnectionId, bytes: usize) -> Duration {
+        let state = self.state();
+        (state.open.get(&id))
+            .and_then(|open| state.request_bytes_per_second.get(&open.route))
+            .map_or(Duration::ZERO, |&rate| Duration::from_secs(bytes as u64) / rate)
+    }
+
+    pub fn plan_hang_up(&self, route: Route) {
+        self.state().hang_ups.insert(route);
+    }
+
+    pub fn is_hang_up_planned(&self, route: &Route) -> bool {
+        self.state().hang_ups.contains(route)
+    }
+
+    /// Whether this connection is the one to be closed.
+    pub fn take_hang_up(&self, id: ConnectionId) -> bool {
+        let State { open, hang_ups, .. } = &mut *self.state();
+        open.get(&id).is_some_and(|open| hang_ups.remove(&open.route))
     }
 
     /// Breaks the connections on routes that hold traffic, which is then never delivered.
@@ -71,12 +110,16 @@ impl Network {
         self.changed.notify_all();
     }
 
-    pub fn open(&self, route: Route, dialler: TcpStream) -> ConnectionId {
+    /// None if the route is refused.
+    pub fn open(&self, route: Route, dialler: TcpStream) -> Option<ConnectionId> {
         let mut state = self.state();
+        if state.refused.contains(&route) {
+            return None;
+        }
         state.opened += 1;
         let id = ConnectionId(state.opened);
         state.open.insert(id, Connection { route, sockets: vec![dialler] });
-        id
+        Some(id)
     }
 
     /// Adds a socket to those that close with the connection.

@@ -5,9 +5,13 @@
 
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
+
+use nix::libc::MSG_MORE;
+use nix::sys::socket::{MsgFlags, send};
 
 use crate::network::{ConnectionId, Flow, Network, Route};
 
@@ -15,6 +19,8 @@ use crate::network::{ConnectionId, Flow, Network, Route};
 const LONGEST_STARTUP_PACKET: u32 = 10_000;
 /// The length and the protocol version.
 const STARTUP_HEADER_BYTES: usize = 8;
+/// ParseComplete, and the start of ReadyForQuery.
+const PREPARE_ANSWERED: &[u8] = b"1\0\0\0\x04Z";
 
 pub(crate) struct Proxy {
     pub port: u16,
@@ -67,7 +73,7 @@ impl Target {
             from: application_name(&startup).unwrap_or_default().to_owned(),
             to: self.node.clone(),
         };
-        let id = self.network.open(route, dialler.try_clone()?);
+        let Some(id) = self.network.open(route, dialler.try_clone()?) else { return Ok(()) };
         let outcome = self.relay(id, dialler, &startup);
         self.network.close(id);
         outcome
@@ -96,9 +102,17 @@ impl Target {
         let mut buffer = vec![0; 64 * 1024];
         loop {
             let length = source.read(&mut buffer).unwrap_or(0);
+            let bytes = &buffer[..length];
+            if flow == Flow::Requests {
+                thread::sleep(self.network.transit_time(id, length));
+            } else if bytes.starts_with(PREPARE_ANSWERED) && self.network.take_hang_up(id) {
+                // The close then shares the answer's packet, so the dialler meets both at once.
+                let _ = send(sink.as_raw_fd(), bytes, MsgFlags::from_bits_retain(MSG_MORE));
+                break;
+            }
             // The end of the stream is traffic too, and waits like the rest.
             let passes = self.network.wait_for_passage(id, flow);
-            if !passes || length == 0 || sink.write_all(&buffer[..length]).is_err() {
+            if !passes || length == 0 || sink.write_all(bytes).is_err() {
                 break;
             }
         }
