@@ -20,10 +20,11 @@ files=$(mktemp -d)
 trap 'rm -rf "$files"' EXIT
 write_extension_files "$files"
 
-for directory in "$("$PG_CONFIG" --pkglibdir)" "$("$PG_CONFIG" --sharedir)/extension"; do
-    destination=${DESTDIR:-}$directory
+# install_directory DIRECTORY MODE
+install_directory() {
+    local destination=${DESTDIR:-}$1 copy
     # `install` replaces a file instead of overwriting it, which a running server survives.
-    copy=(install -v -D -m 644 -t "$destination" "$files$directory"/pg_ring*)
+    copy=(install -v -D -m "$2" -t "$destination" "$files$1"/pg_ring*)
     if can_write_in "$destination"; then
         "${copy[@]}"
     else
@@ -32,6 +33,10 @@ for directory in "$("$PG_CONFIG" --pkglibdir)" "$("$PG_CONFIG" --sharedir)/exten
         as_root "${copy[@]}"
         trap 'rm -rf "$files"' EXIT
     fi
-done
+}
+
+install_directory "$("$PG_CONFIG" --pkglibdir)" 644
+install_directory "$("$PG_CONFIG" --sharedir)/extension" 644
+install_directory "$("$PG_CONFIG" --bindir)" 755
 
 say "Installed. Add pg_ring to shared_preload_libraries, restart the server, and run CREATE EXTENSION pg_ring."

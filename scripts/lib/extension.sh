@@ -31,6 +31,7 @@ write_extension_files() (
 
     umask 022
     install -D -m 755 "$LIBRARY" "$1$("$PG_CONFIG" --pkglibdir)/pg_ring.so"
+    install -D -m 755 scripts/pg_ring_import "$1$("$PG_CONFIG" --bindir)/pg_ring_import"
     install -D -m 644 pg_ring.control "$extensions/pg_ring.control"
     LC_ALL=C
     cat sql/[0-9]*.sql </dev/null >"$extensions/pg_ring--$version.sql"
