@@ -1,14 +1,20 @@
 #!/usr/bin/env bash
-# Checks formatting, and lints the Rust and the shell.
+# Checks formatting, and lints the Rust, the shell and the Python.
 
 cd "$(dirname "$0")/.." || exit
 source scripts/lib/common.sh
 source scripts/lib/setup.sh
 source scripts/lib/extension.sh
+source scripts/lib/python.sh
 
 set_up build lint
 cargo fmt --all --check
-shellcheck --external-sources .ci/run scripts/*.sh scripts/lib/*.sh
+shellcheck --external-sources .ci/run scripts/pg_ring_import scripts/*.sh scripts/lib/*.sh
+
+need_python_packages examples/python/requirements.txt scripts/lint-requirements.txt
+"$PYTHON" -m ruff format --no-cache --check examples/python
+"$PYTHON" -m ruff check --no-cache examples/python
+"$PYTHON" -m mypy --strict --cache-dir "$VENV/mypy-cache" examples/python
 
 # The extension goes apart from the rest, whose dependencies' features would make pgrx build a second time.
 cargo_extension clippy --all-targets -- -D warnings

@@ -11,7 +11,7 @@ set_up() {
     choose_postgres
 
     local packages purpose
-    mapfile -t packages < <(for purpose; do "missing_for_$purpose"; done)
+    mapfile -t packages < <(for purpose; do "missing_for_$purpose"; done | sort -u)
     ((${#packages[@]} == 0)) || install_packages "${packages[@]}"
     check_postgres
 
@@ -95,10 +95,16 @@ missing_for_build() {
 
 missing_for_test() {
     [[ -n $(libfaketime_path) ]] || echo libfaketime
+    missing_for_python
 }
 
 missing_for_lint() {
     have shellcheck || echo shellcheck
+    missing_for_python
+}
+
+missing_for_python() {
+    python3 -c 'import ensurepip' 2>/dev/null || echo python3-venv
 }
 
 libfaketime_path() {

@@ -1,0 +1,7 @@
+//! Getting data in and out, and the example clients, as the manual gives them.
+
+mod clients;
+mod extended_json;
+mod files;
+mod sample;
+mod support;
