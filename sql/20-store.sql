@@ -48,6 +48,13 @@ ALTER TABLE ring_store.outbox_0 OWNER TO ring_owner;
 ALTER TABLE ring_store.outbox_1 OWNER TO ring_owner;
 ALTER TABLE ring_store.hints OWNER TO ring_owner;
 
+-- All that decides how this database orders text. The columns differ between PostgreSQL versions.
+CREATE FUNCTION ring_store.collation() RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT concat_ws(' ', datlocprovider, datcollate, columns->>'daticulocale', columns->>'datlocale',
+                     columns->>'daticurules', pg_database_collation_actual_version(oid))
+    FROM pg_database, to_jsonb(pg_database) AS columns WHERE datname = current_database()
+$$;
+
 CREATE FUNCTION ring_store.found_cluster() RETURNS void
     LANGUAGE c AS 'MODULE_PATHNAME', 'found_cluster_wrapper';
 SELECT ring_store.found_cluster();

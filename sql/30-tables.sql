@@ -19,10 +19,13 @@ BEGIN
             token bigint,
             id uuid,
             live boolean NOT NULL,
+            indexed boolean NOT NULL,
             versions bytea NOT NULL,
             doc jsonb NOT NULL,
             PRIMARY KEY (token, id)
         )', copies);
+    -- The rows that the user's indexes leave out, because one of those throws on them.
+    EXECUTE format('CREATE INDEX ON ring_store.%I (token, id) WHERE NOT indexed', copies);
     -- A truncated collection comes under a new id, and takes over the old one's foreign table.
     INSERT INTO ring_store.collections VALUES (collection, first_id, schema, name,
         (SELECT relation FROM ring_store.collections WHERE origin = first_id AND relation IS NOT NULL));
@@ -65,6 +68,7 @@ DECLARE
     foreign_table regclass;
 BEGIN
     DELETE FROM ring_store.collections WHERE id = collection RETURNING relation INTO foreign_table;
+    DELETE FROM ring_store.applied_grants WHERE relation = foreign_table;
     IF EXISTS (SELECT FROM pg_foreign_table WHERE ftrelid = foreign_table) THEN
         BEGIN
             EXECUTE format('DROP FOREIGN TABLE %s', foreign_table);

@@ -121,6 +121,10 @@ fn classify(error: &Error) -> (PgSqlErrorCode, Option<&'static str>) {
             ERRCODE_PROGRAM_LIMIT_EXCEEDED,
             "Each field that is set or unset keeps a version, until ring.put replaces the document.",
         ),
+        Error::IndexDefinedDifferently(_) | Error::NoIndex(_) | Error::NoJob(_) => {
+            (ERRCODE_INVALID_PARAMETER_VALUE, "ring.jobs lists the indexes.")
+        }
+        Error::TooManyIndexes(_) => (ERRCODE_PROGRAM_LIMIT_EXCEEDED, "Drop one first."),
         Error::NotOwner(_) => return (ERRCODE_INSUFFICIENT_PRIVILEGE, None),
         Error::Duplicate { .. } => (
             ERRCODE_UNIQUE_VIOLATION,

@@ -34,6 +34,14 @@ pub enum Error {
     CollectionDropped,
     #[error("collection \"{0}\" does not exist")]
     NoCollection(CollectionName),
+    #[error("index \"{0}\" already exists, with another definition")]
+    IndexDefinedDifferently(String),
+    #[error("a collection can have at most {0} indexes")]
+    TooManyIndexes(usize),
+    #[error("the collection has no index \"{0}\"")]
+    NoIndex(String),
+    #[error("there is no job {0}")]
+    NoJob(u64),
     #[error("must be owner of collection \"{0}\"")]
     NotOwner(CollectionName),
     #[error("cannot drop collection \"{name}\", because {dependent} depends on it")]

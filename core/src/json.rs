@@ -78,6 +78,11 @@ impl Json {
         self.fields().into_keys()
     }
 
+    /// An object for each top-level field.
+    pub fn single_fields(&self) -> impl Iterator<Item = Json> {
+        self.fields().into_iter().map(|field| Json::of_fields([field].into()))
+    }
+
     /// The top-level fields that differ in `later`, those that it lacks included.
     pub fn changed_in(&self, later: &Json) -> BTreeSet<String> {
         let (before, after) = (self.fields(), later.fields());
@@ -100,7 +105,11 @@ impl Json {
                 None => fields.remove(name),
             };
         }
-        // Spaced as Postgres prints, so that the size limit means the same on every path.
+        Json::of_fields(fields)
+    }
+
+    /// Spaced as Postgres prints, so that the size limit means the same on every path.
+    fn of_fields(fields: BTreeMap<String, &RawValue>) -> Json {
         let printed: Vec<String> = fields
             .into_iter()
             .map(|(name, value)| format!("{}: {}", serde_json::Value::String(name), value.get()))

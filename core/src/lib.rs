@@ -13,6 +13,7 @@ pub mod clock;
 pub mod codec;
 pub mod coordinator;
 pub mod error;
+pub mod filter;
 pub mod gossip;
 pub mod host;
 pub mod identity;

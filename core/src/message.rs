@@ -5,6 +5,7 @@
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use crate::filter::Filter;
 use crate::gossip::{PeerStatus, Rumours};
 use crate::json::Json;
 use crate::merge::{Document, Versions};
@@ -55,6 +56,8 @@ pub enum Request {
     Peers,
     /// Only from the node itself, to its link: the acknowledgements since this was last asked.
     Receipts,
+    /// How far have you got with each declared index?
+    Indexes,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -75,6 +78,24 @@ pub enum Reply {
     Receipts(Vec<Receipt>),
     /// The probed address did not answer, for this reason.
     NoHello(String),
+    Indexes(Vec<IndexProgress>),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct IndexProgress {
+    pub job: u64,
+    pub stage: IndexStage,
+    /// Of the index's collection, those on which any of its indexes throws.
+    pub unindexed_rows: u64,
+    pub failure: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum IndexStage {
+    Pending,
+    /// It is complete, and will be used once older transactions have ended.
+    Built,
+    Ready,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
@@ -131,8 +152,9 @@ pub struct Read {
 pub enum Select {
     /// In ascending order.
     Keys(Vec<Key>),
-    /// The first `limit` copies in these, which are disjoint and ascend.
-    Spans { spans: Vec<Span>, limit: u32 },
+    /// The first `limit` copies in these, which are disjoint and ascend. Those that fail the filter
+    /// may be left out.
+    Spans { spans: Vec<Span>, limit: u32, filter: Option<Filter> },
 }
 
 impl Select {
@@ -164,8 +186,8 @@ pub enum Content {
 pub struct Page {
     /// In key order.
     pub copies: Vec<Copy>,
-    /// The page is full, and says nothing about keys above its last.
-    pub more: bool,
+    /// The page says nothing about keys above this one.
+    pub cut_at: Option<Key>,
 }
 
 /// One replica's copy of a document.

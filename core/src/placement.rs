@@ -56,6 +56,11 @@ impl Span {
         }
     }
 
+    /// What lies at or below `key`.
+    pub fn up_to(self, key: Key) -> Option<Span> {
+        (self.first <= key).then_some(Span { last: self.last.min(key), ..self })
+    }
+
     /// What is left above `key`.
     pub fn after(self, key: Key) -> Option<Span> {
         let first = key.successor()?.max(self.first);

@@ -136,6 +136,7 @@ fn answer(store: &impl Store, cluster: &Cluster, request: Request) -> Outcome {
             Ok(Reply::Vote(Box::new(vote)))
         }
         Request::Occupied => Ok(Reply::Occupied(is_occupied(store, cluster))),
+        Request::Indexes => Ok(Reply::Indexes(store.index_progress())),
         Request::Backlog => Ok(Reply::Backlog(store.backlog())),
         _ => Err(not_served()),
     }
@@ -164,7 +165,7 @@ fn is_occupied(store: &impl Store, cluster: &Cluster) -> bool {
     for collection in &cluster.collections {
         store.visit(
             collection.id,
-            &Select::Spans { spans: vec![Span::ALL], limit: 1 },
+            &Select::Spans { spans: vec![Span::ALL], limit: 1, filter: None },
             &mut |_, _, _| {
                 occupied = true;
                 ControlFlow::Break(())
@@ -182,7 +183,7 @@ pub fn read(store: &impl Store, read: &Read, total_bytes: &mut usize) -> Page {
         Select::Spans { limit, .. } => limit as usize,
         Select::Keys(_) => usize::MAX,
     };
-    store.visit(read.collection, &read.select, &mut |key, versions, content| {
+    let looked_up_to = store.visit(read.collection, &read.select, &mut |key, versions, content| {
         let wanted = match &read.content {
             Content::None => false,
             Content::All => true,
@@ -191,9 +192,10 @@ pub fn read(store: &impl Store, read: &Read, total_bytes: &mut usize) -> Page {
         let content = wanted.then(content);
         bytes += versions.bytes() + content.as_ref().map_or(0, |content| content.bytes());
         page.copies.push(Copy { key, versions, content });
-        page.more = bytes >= PAGE_BYTES || page.copies.len() >= limit;
-        if page.more { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        page.cut_at = (bytes >= PAGE_BYTES || page.copies.len() >= limit).then_some(key);
+        if page.cut_at.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     });
+    page.cut_at = page.cut_at.or(looked_up_to);
     *total_bytes += bytes;
     page
 }

@@ -81,6 +81,38 @@ pub struct Collection {
     /// A role's name, since role ids differ between servers.
     pub owner: String,
     pub definition: Definition,
+    pub indexes: Vec<Index>,
+    pub grants: Vec<Grant>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Index {
+    /// The epoch that declared it, which is also the id of the job that builds it.
+    pub job: u64,
+    pub name: String,
+    pub definition: IndexDefinition,
+}
+
+/// As Postgres prints it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct IndexDefinition {
+    /// From `USING` up to any `WHERE`.
+    pub columns: String,
+    pub predicate: Option<String>,
+}
+
+/// The latest word on one privilege of one role. A revocation stays, for nodes that were away.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Grant {
+    pub role: String,
+    /// One of [`Grant::PRIVILEGES`].
+    pub privilege: String,
+    pub is_granted: bool,
+    pub epoch: u64,
+}
+
+impl Grant {
+    pub const PRIVILEGES: [&str; 5] = ["SELECT", "INSERT", "UPDATE", "DELETE", "TRUNCATE"];
 }
 
 /// What `create_collection` was told.

@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use crate::json::Json;
 use crate::merge::{Document, Versions};
-use crate::message::Select;
+use crate::message::{IndexProgress, Select};
 use crate::outbox::{Backlog, Entry};
 use crate::paxos::Acceptor;
 use crate::placement::Key;
@@ -33,13 +33,21 @@ pub trait Store {
     fn acceptor(&self) -> Acceptor<State>;
     fn save_acceptor(&self, acceptor: &Acceptor<State>);
 
-    /// Visits the latest committed copies in key order.
-    fn visit(&self, collection: CollectionId, select: &Select, visitor: &mut Visitor);
+    /// Visits the latest committed copies in key order. If it gave up looking for copies that pass a
+    /// filter, returns the last key that it looked at.
+    fn visit(
+        &self,
+        collection: CollectionId,
+        select: &Select,
+        visitor: &mut Visitor,
+    ) -> Option<Key>;
     /// In the order given, inserts each document whose key is new and locks the copy of each other.
     /// Returns the keys that it inserted.
     fn insert_or_lock(&self, collection: CollectionId, documents: &[(Key, Document)]) -> Vec<Key>;
     /// Replaces a locked copy.
     fn replace(&self, collection: CollectionId, key: Key, document: &Document);
+
+    fn index_progress(&self) -> Vec<IndexProgress>;
 
     fn append_to_outbox(&self, entry: &Entry);
     /// The span of what is in the outbox and the hints, if anything is.

@@ -16,7 +16,8 @@ use ring_core::message::Write;
 use ring_core::placement::Key;
 use ring_core::ring::SLOTS;
 use ring_core::state::{
-    Address, Collection, CollectionId, CollectionName, Definition, Member, OnDuplicate, State,
+    Address, Collection, CollectionId, CollectionName, Definition, Grant, IndexDefinition, Member,
+    OnDuplicate, State,
 };
 use ring_core::version::{NodeId, Stamp, Version};
 use serde::Serialize;
@@ -284,6 +285,12 @@ fn a_stored_state_is_frozen() {
         name,
         owner: "o".into(),
         definition,
+        indexes: vec![ring_core::state::Index {
+            job: 2,
+            name: "i".into(),
+            definition: IndexDefinition { columns: "c".into(), predicate: Some("p".into()) },
+        }],
+        grants: vec![Grant { role: "r".into(), privilege: "S".into(), is_granted: true, epoch: 3 }],
     };
     let state = State::of_one(Uuid::from_u128(0xff), NodeId(8))
         .next(|next| {
@@ -299,6 +306,8 @@ fn a_stored_state_is_frozen() {
         "01 09 0162 01 0168 b82a 0164",         // the joiner
         "01 07 06 0173 0174 016f",              // one collection
         "03 02 02016b016c 01016d 01 01016d 01", // its replicas, key, partition and on_duplicate
+        "01 02 0169 0163 01 0170",              // one index
+        "01 0172 0153 01 03",                   // one grant
     ];
     assert_frozen(&state, &hex);
 }

@@ -1,7 +1,5 @@
 //! Forming a cluster, and watching it.
 
-use std::time::Duration;
-
 use pgrx::datum::Interval;
 use pgrx::iter::TableIterator;
 use pgrx::{name, pg_extern};
@@ -10,7 +8,7 @@ use ring_core::gossip::PeerStatus;
 use ring_core::state::{Address, Member, State};
 use ring_core::version::NodeId;
 
-use super::address;
+use super::{address, duration};
 use crate::error::{OrRaise, bad_argument, required};
 use crate::pg::os;
 use crate::session::cluster;
@@ -60,11 +58,7 @@ fn identity(name: Option<String>, address: Option<&str>) -> (String, Address) {
 
 #[pg_extern]
 fn await_sync(timeout: Option<Interval>) -> bool {
-    let micros = required(timeout, "timeout").as_micros();
-    if micros < 0 {
-        bad_argument("timeout must not be negative").raise();
-    }
-    let timeout = Duration::from_micros(micros.try_into().unwrap_or(u64::MAX));
+    let timeout = duration(timeout);
     CREATED_EXTENSION.get() || host::run(async |host| sync::await_sync(host, timeout).await)
 }
 

@@ -79,11 +79,10 @@ fn local(
     let collection = collection_for(table, &[Privilege::Select]).id;
     let mut unread = Some(Span::ALL);
     let pages = std::iter::from_fn(move || {
-        let select = Select::Spans { spans: vec![unread.take()?], limit: PAGE_ROWS };
+        let select = Select::Spans { spans: vec![unread.take()?], limit: PAGE_ROWS, filter: None };
         let read = Read { collection, select, content: Content::All };
         let page = store::open(|tables| replica::read(tables, &read, &mut 0));
-        unread =
-            page.copies.last().filter(|_| page.more).and_then(|copy| Span::ALL.after(copy.key));
+        unread = page.cut_at.and_then(|key| Span::ALL.after(key));
         Some(page.copies)
     });
     TableIterator::new(pages.flatten().filter_map(|copy: Copy| {

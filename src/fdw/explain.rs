@@ -4,13 +4,17 @@ use std::collections::BTreeSet;
 use std::ffi::{CStr, CString};
 
 use pgrx::pg_guard;
-use pgrx::pg_sys::{self, ExplainState, ForeignScanState};
-use ring_core::identity::{Known, Route};
+use pgrx::pg_sys::{self, ExplainState, ForeignScanState, Node};
+use ring_core::filter::{Value, ValueContent};
+use ring_core::identity::Route;
+use ring_core::placement::Span;
 
-use super::nodes::items;
+use super::choice::Choice;
+use super::nodes::{constant_value, items};
 use super::quals::forecast;
 use super::scan::Execution;
 use crate::error::OrRaise;
+use crate::pg::types;
 use crate::store::catalog::{self, Found};
 
 #[pg_guard]
@@ -18,41 +22,58 @@ pub unsafe extern "C-unwind" fn explain_scan(
     node: *mut ForeignScanState,
     output: *mut ExplainState,
 ) {
-    // SAFETY: the executor passes its live node, with one expression in its plan for each probe.
-    let (execution, forecast) = unsafe {
-        let execution = Execution::of(node);
-        let values = items((*(*node).ss.ps.plan.cast::<pg_sys::ForeignScan>()).fdw_exprs);
-        let sightings: Vec<_> = execution.plan.probes.iter().cloned().zip(values).collect();
-        let forecast = forecast(execution.collection.identity(), &sightings);
-        (execution, forecast)
+    // SAFETY: the executor passes its live node, whose plan's expressions begin with the probes'.
+    let (Execution { collection, level, plan, .. }, route, constants) = unsafe {
+        let execution = &*Execution::of(node);
+        let values: Vec<*mut Node> =
+            items((*(*node).ss.ps.plan.cast::<pg_sys::ForeignScan>()).fdw_exprs);
+        let sightings: Vec<_> = execution.plan.probes.iter().cloned().zip(values.clone()).collect();
+        let constants: Option<Vec<_>> =
+            values.into_iter().map(|value| constant_value(value)).collect();
+        (execution, forecast(execution.collection.identity(), &sightings).route, constants)
     };
     let say = |label: &CStr, text: &str| {
         let text = CString::new(text).unwrap_or_default();
         // SAFETY: the output is live, and Postgres copies both strings.
         unsafe { pg_sys::ExplainPropertyText(label.as_ptr(), text.as_ptr(), output) };
     };
-    let route = match forecast.route {
+    let choice = constants.map(|values| Choice::new(collection, plan, values));
+    let route = match choice.as_ref().map_or(route, |choice| choice.route) {
         Route::Id => "by id",
         Route::Key => "by key",
         Route::Partition => "by partition",
+        Route::Everything if choice.as_ref().is_some_and(|choice| choice.has_index) => "by index",
+        Route::Everything if choice.is_none() && !collection.indexes.is_empty() => {
+            "by index, if one fits"
+        }
         Route::Everything => "whole collection",
     };
-    let known =
-        forecast.known.or_else(|| (forecast.route == Route::Everything).then(Known::default));
     say(c"Route", route);
-    say(c"Consistency", &execution.level.to_string());
+    if let Some(filter) = choice.as_ref().and_then(|choice| choice.filter.as_ref()?.to_sql(literal))
+    {
+        say(c"Replica Filter", &filter);
+    }
+    say(c"Consistency", &level.to_string());
     say(
         c"Replicas",
-        &known
-            .map_or("those of each value".into(), |known| replicas(&execution.collection, &known)),
+        &choice
+            .map_or("as the parameters decide".into(), |choice| replicas(collection, choice.spans)),
     );
 }
 
+fn literal(value: &Value) -> String {
+    let text = match value.content.clone() {
+        ValueContent::One(text) => text,
+        ValueContent::Array(elements) => elements.map(types::array_text),
+    };
+    text.map_or("NULL".into(), |text| format!("'{}'", text.replace('\'', "''")))
+}
+
 /// The nodes that may be asked. As many are as the level needs.
-fn replicas(collection: &Found, known: &Known) -> String {
+fn replicas(collection: &Found, spans: Vec<Span>) -> String {
     let cluster = &catalog::current().cluster;
     let placement = cluster.placement(collection.id).or_raise();
-    let lists = placement.lists_holding(collection.identity().spans(known).1.into_iter());
+    let lists = placement.lists_holding(spans.into_iter());
     let names: BTreeSet<&str> = lists
         .into_iter()
         .flat_map(|list| &placement.lists()[list])

@@ -1,11 +1,13 @@
 //! A collection as a table: the foreign data wrapper's callbacks.
 
 mod analyze;
+mod choice;
 mod explain;
 mod modify;
 mod nodes;
 mod plan;
 mod probe;
+mod pushdown;
 mod quals;
 mod row;
 mod scan;

@@ -3,7 +3,9 @@
 use std::ffi::CStr;
 use std::ptr::null_mut;
 
-use pgrx::pg_sys::{self, Datum, List, Oid};
+use pgrx::FromDatum;
+use pgrx::pg_sys::{self, Datum, List, Node, NodeTag, Oid};
+use ring_core::filter::ValueContent;
 
 /// # Safety
 /// `list` is null, or a list of pointers to `T`.
@@ -20,14 +22,43 @@ pub fn list_of<T>(items: impl IntoIterator<Item = *mut T>) -> *mut List {
     items.into_iter().fold(null_mut(), |list, item| unsafe { pg_sys::lappend(list, item.cast()) })
 }
 
-/// The value as its type prints it.
+/// # Safety
+/// `value` is of that type.
+pub unsafe fn printed(value: Option<Datum>, type_id: Oid) -> ValueContent {
+    // SAFETY: the caller's promise, and a catalog look-up.
+    unsafe {
+        if pg_sys::get_element_type(type_id) == Oid::INVALID {
+            ValueContent::One(value.map(|value| text_of(value, type_id)))
+        } else {
+            ValueContent::Array(value.map(|array| texts_of(array)))
+        }
+    }
+}
+
+/// None unless the node is a constant.
+///
+/// # Safety
+/// `node` is live.
+pub unsafe fn constant_value(node: *mut Node) -> Option<ValueContent> {
+    // SAFETY: the node is cast only to the type that its tag names.
+    unsafe {
+        let constant =
+            ((*node).type_ == NodeTag::T_Const).then(|| &*node.cast::<pg_sys::Const>())?;
+        Some(printed((!constant.constisnull).then_some(constant.constvalue), constant.consttype))
+    }
+}
+
+/// The value as its type prints it. A float is printed exactly, whatever the session's settings.
 ///
 /// # Safety
 /// `value` is of that type.
-pub unsafe fn text_of(value: Datum, type_id: Oid) -> String {
+unsafe fn text_of(value: Datum, type_id: Oid) -> String {
     let mut printer = Oid::INVALID;
     // SAFETY: the caller's promise. An output function returns a valid string.
     unsafe {
+        if type_id == pg_sys::FLOAT8OID {
+            return format!("{:e}", f64::from_datum(value, false).unwrap_or_default());
+        }
         pg_sys::getTypeOutputInfo(type_id, &raw mut printer, &mut false);
         CStr::from_ptr(pg_sys::OidOutputFunctionCall(printer, value)).to_string_lossy().into_owned()
     }
@@ -37,7 +68,7 @@ pub unsafe fn text_of(value: Datum, type_id: Oid) -> String {
 ///
 /// # Safety
 /// `array` is an array.
-pub unsafe fn texts_of(array: Datum) -> Vec<Option<String>> {
+unsafe fn texts_of(array: Datum) -> Vec<Option<String>> {
     let (mut length, mut by_value, mut alignment) = (0, false, 0);
     let (mut values, mut nulls, mut count) = (null_mut(), null_mut(), 0);
     // SAFETY: the caller's promise. Postgres fills both arrays with `count` entries.

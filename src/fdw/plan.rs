@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::nodes::{items, list_of};
 use super::probe::{Probe, Subject};
+use super::pushdown::{Template, Translation};
 use super::quals::{Finder, Sighting, forecast};
 use super::row;
 use crate::error::unsupported;
@@ -28,12 +29,14 @@ const ASSUMED_PARTITIONS: f64 = 200.0;
 const ASSUMED_LIST_LENGTH: f64 = 10.0;
 const COST_PER_ROUND_TRIP: f64 = 5.0;
 const COST_PER_ROW: f64 = 0.2;
+const COST_PER_ROW_TESTED: f64 = 0.02;
 const COST_OF_A_REFUSAL: f64 = 1e10;
 
-/// What the executor needs, beside one expression for each probe.
+/// What the executor needs, beside an expression for each probe and for each value of a template.
 #[derive(Serialize, Deserialize)]
 pub struct Plan {
     pub probes: Vec<Probe>,
+    pub templates: Vec<Template>,
     pub needs_doc: bool,
 }
 
@@ -91,7 +94,14 @@ pub unsafe extern "C-unwind" fn add_paths(
     unsafe {
         let finder = Finder::new(root, rel, collection.identity());
         let own = finder.probes((*rel).baserestrictinfo);
-        let alone = rows_fetched(&finder, rel, &own);
+        let mut alone = rows_fetched(&finder, rel, &own);
+        let is_sent =
+            |&info: &*mut RestrictInfo| Translation::of(&finder, (*info).clause.cast()).is_some();
+        if alone.0 == Route::Everything && items((*rel).baserestrictinfo).iter().any(is_sent) {
+            // Which filter is sent, and whether an index serves it, is known only with its values.
+            let tested = if collection.indexes.is_empty() { (*rel).tuples } else { 0.0 };
+            alone.1 = (*rel).rows + tested * COST_PER_ROW_TESTED / COST_PER_ROW;
+        }
         add_path(root, rel, (*rel).lateral_relids, (*rel).rows, alone);
         for outer in join_partners(root, rel, &finder) {
             let joined = &*pg_sys::get_baserel_parampathinfo(root, rel, outer);
@@ -114,7 +124,9 @@ unsafe fn add_path(
     rows: f64,
     (route, fetched): (Route, f64),
 ) {
-    let is_refused = route == Route::Everything && !settings::allow_full_scan();
+    // SAFETY: the planner's live structure. A scan that brings less has a filter, and perhaps an index.
+    let is_full = route == Route::Everything && fetched >= unsafe { (*rel).tuples };
+    let is_refused = is_full && !settings::allow_full_scan();
     let startup = if is_refused { COST_OF_A_REFUSAL } else { COST_PER_ROUND_TRIP };
     // SAFETY: the planner's live structures.
     unsafe {
@@ -215,9 +227,16 @@ pub unsafe extern "C-unwind" fn make_plan(
     let collection = catalog::collection_behind(table);
     // SAFETY: the planner passes its live structures, and null is the empty list.
     unsafe {
-        let (probes, values): (Vec<_>, Vec<_>) =
-            Finder::new(root, rel, collection.identity()).probes(clauses).into_iter().unzip();
+        let finder = Finder::new(root, rel, collection.identity());
+        let (probes, mut values): (Vec<_>, Vec<_>) = finder.probes(clauses).into_iter().unzip();
         let filters = pg_sys::extract_actual_clauses(clauses, false);
+        let mut templates = Vec::new();
+        for translation in
+            items(filters).into_iter().filter_map(|filter| Translation::of(&finder, filter))
+        {
+            templates.push(translation.template);
+            values.extend(translation.values);
+        }
         let mut used = null_mut();
         for expressions in [(*(*rel).reltarget).exprs, filters] {
             pg_sys::pull_varattnos(expressions.cast(), (*rel).relid, &raw mut used);
@@ -229,7 +248,7 @@ pub unsafe extern "C-unwind" fn make_plan(
             )
         };
         // Column 0 is the whole row.
-        let private = Plan { probes, needs_doc: uses(row::DOC) || uses(0) }.to_list();
+        let private = Plan { probes, templates, needs_doc: uses(row::DOC) || uses(0) }.to_list();
         pg_sys::make_foreignscan(
             targets,
             filters,

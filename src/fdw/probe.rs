@@ -1,6 +1,7 @@
 //! A probe is a filter that can say where to look: something about a document equals a value that
 //! is known when the scan starts. Postgres still applies the filter to what comes back.
 
+use ring_core::filter::ValueContent;
 use ring_core::identity::{Identity, Known, Path};
 use ring_core::json::Scalar;
 use serde::{Deserialize, Serialize};
@@ -23,8 +24,12 @@ pub struct Probe {
 }
 
 impl Probe {
-    /// Adds what this probe says, given the alternatives as their type prints them.
-    pub fn narrow(&self, identity: &Identity, values: Vec<String>, known: &mut Known) {
+    /// Adds what this probe says, given its value. A null equals nothing.
+    pub fn narrow(&self, identity: &Identity, value: ValueContent, known: &mut Known) {
+        let values: Vec<String> = match value {
+            ValueContent::One(text) => text.into_iter().collect(),
+            ValueContent::Array(texts) => texts.into_iter().flatten().flatten().collect(),
+        };
         let scalar =
             |json: &String, path: &[String]| Some(Scalar::at(json, path)?.text().to_string());
         match &self.subject {

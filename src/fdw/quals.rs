@@ -1,9 +1,10 @@
 //! Finds the probes among a query's filters, in the spellings that people and ORMs use.
 
 use pgrx::pg_sys::{self, Node, NodeTag, Oid, PlannerInfo, RelOptInfo};
+use ring_core::filter::ValueContent;
 use ring_core::identity::{Identity, Known, Path, Route};
 
-use super::nodes::{items, text_of, texts_of};
+use super::nodes::{constant_value, items};
 use super::probe::{Probe, Subject};
 use super::row;
 
@@ -165,7 +166,9 @@ impl<'a> Finder<'a> {
         }
     }
 
-    unsafe fn is_column(&self, node: *mut Node, number: i16) -> bool {
+    /// # Safety
+    /// `node` is live.
+    pub unsafe fn is_column(&self, node: *mut Node, number: i16) -> bool {
         // SAFETY: the node is cast only to the type that its tag names.
         unsafe {
             let is_ours = |var: &pg_sys::Var| {
@@ -177,7 +180,9 @@ impl<'a> Finder<'a> {
         }
     }
 
-    unsafe fn is_known_in_advance(&self, value: *mut Node) -> bool {
+    /// # Safety
+    /// `value` is a live expression.
+    pub unsafe fn is_known_in_advance(&self, value: *mut Node) -> bool {
         // SAFETY: these only walk a live expression.
         unsafe {
             !pg_sys::bms_is_member((*self.rel).relid as i32, pg_sys::pull_varnos(self.root, value))
@@ -189,38 +194,12 @@ impl<'a> Finder<'a> {
 
 /// A text constant, or an array of them.
 unsafe fn constant_names(node: *mut Node) -> Option<Vec<String>> {
-    // SAFETY: the node is cast only to the type that its tag names, and its value is read by its type.
-    unsafe {
-        let constant = as_constant(node).filter(|constant| !constant.constisnull)?;
-        match constant.consttype {
-            pg_sys::TEXTOID => Some(vec![text_of(constant.constvalue, pg_sys::TEXTOID)]),
-            pg_sys::TEXTARRAYOID => texts_of(constant.constvalue).into_iter().collect(),
-            _ => None,
-        }
-    }
-}
-
-unsafe fn as_constant<'n>(node: *mut Node) -> Option<&'n pg_sys::Const> {
-    // SAFETY: the node is live, and is cast only to the type that its tag names.
-    unsafe { ((*node).type_ == NodeTag::T_Const).then(|| &*node.cast()) }
-}
-
-/// A probe's alternatives. A null equals nothing.
-///
-/// # Safety
-/// `value` came from `expression`.
-pub unsafe fn alternatives(
-    probe: &Probe,
-    expression: *mut Node,
-    value: Option<pg_sys::Datum>,
-) -> Vec<String> {
-    // SAFETY: the caller's promise. The right side of ANY is an array.
-    unsafe {
-        match value {
-            None => Vec::new(),
-            Some(array) if probe.is_list => texts_of(array).into_iter().flatten().collect(),
-            Some(value) => vec![text_of(value, pg_sys::exprType(expression))],
-        }
+    // SAFETY: the node is live.
+    let (type_id, value) = unsafe { (pg_sys::exprType(node), constant_value(node)?) };
+    match value {
+        ValueContent::One(name) if type_id == pg_sys::TEXTOID => Some(vec![name?]),
+        ValueContent::Array(names) => names?.into_iter().collect(),
+        ValueContent::One(_) => None,
     }
 }
 
@@ -238,14 +217,9 @@ pub unsafe fn forecast(identity: &Identity, sightings: &[Sighting]) -> Forecast 
     let mut later = Vec::new();
     for (probe, value) in sightings {
         // SAFETY: the caller's promise.
-        unsafe {
-            match as_constant(*value) {
-                Some(constant) => {
-                    let datum = (!constant.constisnull).then_some(constant.constvalue);
-                    probe.narrow(identity, alternatives(probe, *value, datum), &mut known);
-                }
-                None => later.push(probe),
-            }
+        match unsafe { constant_value(*value) } {
+            Some(value) => probe.narrow(identity, value, &mut known),
+            None => later.push(probe),
         }
     }
     let has_id = sightings.iter().any(|(probe, _)| probe.subject == Subject::Id);

@@ -2,31 +2,29 @@
 
 use std::cell::Cell;
 
-use pgrx::PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED;
 use pgrx::pg_sys::{self, ExprState, ForeignScanState};
 use pgrx::{IntoDatum, PgMemoryContexts, pg_guard};
 use ring_core::coordinator::scan::Scan;
-use ring_core::identity::{Known, Path, Route};
 use ring_core::merge::Document;
 use ring_core::placement::Key;
 use ring_core::quorum::Level;
 use ring_core::state::CollectionId;
 use ring_core::write_set::Mark;
 
-use super::nodes::items;
+use super::choice::{Choice, refuse_full_scan};
+use super::nodes::{items, printed};
 use super::plan::Plan;
-use super::quals::alternatives;
 use super::row;
 use crate::pg::jsonb::Jsonb;
 use crate::session::{document, transaction};
+use crate::settings;
 use crate::store::catalog::Found;
-use crate::{error, settings};
 
 pub struct Execution {
     pub collection: Found,
     pub level: Level,
     pub plan: Plan,
-    /// One for each probe.
+    /// As the plan describes them.
     values: Vec<*mut ExprState>,
     /// Whether the statement changes the rows that this finds.
     is_target: bool,
@@ -108,38 +106,19 @@ pub unsafe extern "C-unwind" fn next_row(
 /// Values may come from a join's outer row, so they are worked out at each start.
 unsafe fn start(execution: &Execution, context: *mut pg_sys::ExprContext) -> Scan {
     let Execution { collection, level, plan, values, began, .. } = execution;
-    let mut known = Known::default();
-    for (probe, &value) in plan.probes.iter().zip(values) {
-        let mut is_null = false;
-        // SAFETY: this is what ExecEvalExpr does, with the node's own expression and context.
-        let texts = unsafe {
-            let evaluate = (*value).evalfunc.expect("an expression is ready to run");
-            let datum =
-                pg_sys::ffi::pg_guard_ffi_boundary(|| evaluate(value, context, &raw mut is_null));
-            alternatives(probe, (*value).expr.cast(), (!is_null).then_some(datum))
-        };
-        probe.narrow(collection.identity(), texts, &mut known);
-    }
-    let (route, spans) = collection.identity().spans(&known);
-    if route == Route::Everything && !settings::allow_full_scan() {
+    // SAFETY: this is what ExecEvalExpr does, with the node's own expressions and context.
+    let evaluate = |&value: &*mut ExprState| unsafe {
+        let (run, mut is_null) = ((*value).evalfunc.expect("an expression is ready to run"), false);
+        let datum = pg_sys::ffi::pg_guard_ffi_boundary(|| run(value, context, &raw mut is_null));
+        printed((!is_null).then_some(datum), pg_sys::exprType((*value).expr.cast()))
+    };
+    let choice = Choice::new(collection, plan, values.iter().map(evaluate).collect());
+    if choice.is_full_scan() && !settings::allow_full_scan() {
         refuse_full_scan(collection);
     }
-    Scan::new(collection.id, *level, spans, *began)
-}
-
-fn refuse_full_scan(collection: &Found) -> ! {
-    let identity = collection.identity();
-    let fields =
-        if identity.partition_by.is_empty() { &identity.key } else { &identity.partition_by };
-    let names: Vec<String> = fields.iter().map(Path::to_string).collect();
-    let or_fields =
-        if names.is_empty() { String::new() } else { format!(" or for {}", names.join(" and ")) };
-    error::new(
-        ERRCODE_PROGRAM_LIMIT_EXCEEDED,
-        format!("this query would read all of collection \"{}\"", collection.name),
-    )
-    .hint(format!("Give values for id{or_fields}, or set ring.allow_full_scan = on."))
-    .raise()
+    let mut scan = Scan::new(collection.id, *level, choice.spans, *began);
+    scan.committed.filter = choice.filter;
+    scan
 }
 
 #[pg_guard]

@@ -1,9 +1,10 @@
-//! Appends to a table without the executor, whose start-up costs more than the row.
+//! What is done to a table on every commit, without the executor, whose start-up costs more.
 
 use pgrx::PgTupleDesc;
 use pgrx::pg_sys::{self, LOCKMODE, Oid};
 
 use super::in_scratch;
+use super::lock::Mode;
 use super::spi::Arguments;
 
 /// For a heap table with no index, constraint or trigger that needs to see the row.
@@ -26,4 +27,17 @@ pub fn append<A: Arguments>(table: Oid, row: A) {
         pg_sys::PopActiveSnapshot();
         pg_sys::table_close(relation, pg_sys::NoLock as LOCKMODE);
     });
+}
+
+/// Those that are being built or dropped included. The lock lasts until the transaction ends.
+pub fn index_count(table: Oid, lock: Mode) -> usize {
+    // SAFETY: the table is locked and open, and the list is our own copy.
+    unsafe {
+        let relation = pg_sys::table_open(table, lock as LOCKMODE);
+        let list = pg_sys::RelationGetIndexList(relation);
+        let count = list.as_ref().map_or(0, |list| list.length as usize);
+        pg_sys::list_free(list);
+        pg_sys::table_close(relation, pg_sys::NoLock as LOCKMODE);
+        count
+    }
 }

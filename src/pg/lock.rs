@@ -8,6 +8,7 @@ use super::catalog;
 pub enum Mode {
     AccessShare = pg_sys::AccessShareLock as isize,
     RowShare = pg_sys::RowShareLock as isize,
+    RowExclusive = pg_sys::RowExclusiveLock as isize,
     /// Conflicts with all but `AccessShare`.
     Exclusive = pg_sys::ExclusiveLock as isize,
     AccessExclusive = pg_sys::AccessExclusiveLock as isize,
@@ -28,10 +29,17 @@ pub fn release_table(table: Oid, mode: Mode) {
     unsafe { pg_sys::UnlockRelationOid(table, mode as LOCKMODE) }
 }
 
-/// Waits for any earlier keeper of this database to exit, and bars later ones while this one runs.
-pub fn become_sole_keeper() {
+pub enum Sole {
+    Keeper = 1,
+    Job = 3,
+}
+
+/// Waits for any earlier such worker of this database to exit, and bars later ones while this runs.
+pub fn become_sole(worker: Sole) {
     // SAFETY: the tag is valid, and the lock goes with the process.
-    unsafe { pg_sys::LockAcquire(&advisory(1), Mode::Exclusive as LOCKMODE, true, false) };
+    unsafe {
+        pg_sys::LockAcquire(&advisory(worker as u32), Mode::Exclusive as LOCKMODE, true, false)
+    };
 }
 
 /// Lets one session of this database at a time change the cluster's state.

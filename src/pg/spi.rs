@@ -5,7 +5,7 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::ptr::{null, null_mut};
+use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, Datum, Oid};
 use pgrx::{FromDatum, IntoDatum};
@@ -46,6 +46,7 @@ arguments!(A 0, B 1);
 arguments!(A 0, B 1, C 2);
 arguments!(A 0, B 1, C 2, D 3);
 arguments!(A 0, B 1, C 2, D 3, E 4);
+arguments!(A 0, B 1, C 2, D 3, E 4, F 5);
 
 pub struct Row {
     tuple: pg_sys::HeapTuple,
@@ -85,18 +86,71 @@ impl Row {
 
 /// Runs one statement, and lends its rows to `read`. Large values stay on disk until they are read.
 pub fn query<A: Arguments, T>(sql: &str, arguments: A, read: impl FnOnce(&[Row]) -> T) -> T {
-    // SAFETY: SPI's own sequence of calls. The plan takes exactly the types of `A`, none null, and
-    // rows do not outlive SPI_finish. If anything fails, the abort cleans up SPI and the snapshot.
+    // SAFETY: SPI is connected, and the plan takes exactly the types of `A`.
+    connected(|| unsafe {
+        run(kept_plan::<A>(sql), arguments.datums().into_iter().map(Some), read)
+    })
+}
+
+/// A parameter as its type's input function reads it.
+pub struct TextArgument {
+    pub type_id: Oid,
+    pub text: Option<String>,
+}
+
+/// As [`query`], but planned for these very values, and with more parameters after `arguments`.
+pub fn query_once<A: Arguments, T>(
+    sql: &str,
+    arguments: A,
+    more: &[TextArgument],
+    read: impl FnOnce(&[Row]) -> T,
+) -> T {
+    let types =
+        A::types().into_iter().chain(more.iter().map(|argument| argument.type_id)).collect();
+    // SAFETY: SPI is connected, each value is made by its type's own function from a string that it
+    // may scribble on, and the plan takes exactly these types.
+    connected(|| unsafe {
+        let parse = |TextArgument { type_id, text }: &TextArgument| {
+            let text = pg_sys::pstrdup(c_string(text.as_ref()?).as_ptr());
+            let (mut parser, mut element) = (Oid::INVALID, Oid::INVALID);
+            pg_sys::getTypeInputInfo(*type_id, &raw mut parser, &raw mut element);
+            Some(pg_sys::OidInputFunctionCall(parser, text, element, -1))
+        };
+        let values = arguments.datums().into_iter().map(Some).chain(more.iter().map(parse));
+        run(prepare(sql, types, pg_sys::CURSOR_OPT_CUSTOM_PLAN), values, read)
+    })
+}
+
+fn connected<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: SPI's own sequence of calls. If `work` fails, the abort cleans up SPI and the snapshot.
     in_scratch(|| unsafe {
         pg_sys::SPI_connect();
         pg_sys::PushActiveSnapshot(pg_sys::GetLatestSnapshot());
-        let plan = kept_plan::<A>(sql);
-        let mut datums = arguments.datums();
+        let result = work();
+        pg_sys::PopActiveSnapshot();
+        pg_sys::SPI_finish();
+        result
+    })
+}
+
+/// # Safety
+/// SPI is connected, and `values` are of the plan's types.
+unsafe fn run<T>(
+    plan: pg_sys::SPIPlanPtr,
+    values: impl Iterator<Item = Option<Datum>>,
+    read: impl FnOnce(&[Row]) -> T,
+) -> T {
+    let with_flag = |value: Option<Datum>| {
+        (value.unwrap_or(0.into()), if value.is_some() { b' ' } else { b'n' })
+    };
+    let (mut datums, nulls): (Vec<Datum>, Vec<u8>) = values.map(with_flag).unzip();
+    // SAFETY: the caller's promise. The rows are only lent, so they do not outlive the connection.
+    unsafe {
         let snapshot = pg_sys::GetActiveSnapshot();
         let status = pg_sys::SPI_execute_snapshot(
             plan,
             datums.as_mut_ptr(),
-            null(),
+            nulls.as_ptr().cast(),
             snapshot,
             null_mut(),
             false,
@@ -108,11 +162,24 @@ pub fn query<A: Arguments, T>(sql: &str, arguments: A, read: impl FnOnce(&[Row])
             let row = |index| Row { tuple: *table.vals.add(index), description: table.tupdesc };
             (0..table.numvals as usize).map(row).collect()
         });
-        let result = read(&rows);
-        pg_sys::PopActiveSnapshot();
-        pg_sys::SPI_finish();
-        result
-    })
+        read(&rows)
+    }
+}
+
+/// # Safety
+/// SPI is connected.
+unsafe fn prepare(sql: &str, mut types: Vec<Oid>, options: u32) -> pg_sys::SPIPlanPtr {
+    // SAFETY: the caller's promise. Postgres copies the text and the types.
+    let plan = unsafe {
+        pg_sys::SPI_prepare_cursor(
+            c_string(sql).as_ptr(),
+            types.len() as i32,
+            types.as_mut_ptr(),
+            options as i32,
+        )
+    };
+    assert!(!plan.is_null(), "SPI could not prepare a statement");
+    plan
 }
 
 pub fn execute(sql: &str, arguments: impl Arguments) {
@@ -129,25 +196,15 @@ unsafe fn kept_plan<A: Arguments>(sql: &str) -> pg_sys::SPIPlanPtr {
     if let Some(plan) = PLANS.with_borrow(|plans| plans.get(sql).copied()) {
         return plan;
     }
-    let mut types = A::types();
-    // SAFETY: the caller's promise. Postgres copies the text and the types.
+    // SAFETY: the caller's promise.
     unsafe {
         if PLANS.with_borrow(HashMap::len) >= MOST_PLANS {
             for plan in PLANS.take().into_values() {
                 pg_sys::SPI_freeplan(plan);
             }
         }
-        let generic = pg_sys::CURSOR_OPT_GENERIC_PLAN as i32;
-        let plan = pg_sys::SPI_prepare_cursor(
-            c_string(sql).as_ptr(),
-            types.len() as i32,
-            types.as_mut_ptr(),
-            generic,
-        );
-        assert!(
-            !plan.is_null() && pg_sys::SPI_keepplan(plan) == 0,
-            "SPI could not prepare a statement"
-        );
+        let plan = prepare(sql, A::types(), pg_sys::CURSOR_OPT_GENERIC_PLAN);
+        assert_eq!(pg_sys::SPI_keepplan(plan), 0, "SPI could not keep a plan");
         PLANS.with_borrow_mut(|plans| plans.insert(sql.into(), plan));
         plan
     }

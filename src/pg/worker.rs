@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::ptr::{null, null_mut};
 use std::time::Duration;
 
-use pgrx::bgworkers::BackgroundWorkerBuilder;
+use pgrx::bgworkers::{BackgroundWorker, BackgroundWorkerBuilder};
 use pgrx::pg_sys::{self, BgwHandleStatus, Oid};
 
 use super::{compat, in_context};
@@ -50,12 +50,13 @@ pub struct Child(*mut pg_sys::BackgroundWorkerHandle);
 
 impl Child {
     /// None if `max_worker_processes` is used up. The latch is set when the worker stops.
-    pub fn start(name: &str, function: &str, database: Oid) -> Option<Child> {
+    pub fn start(name: &str, function: &str, database: Oid, assignment: &str) -> Option<Child> {
         let mut handle = null_mut();
         // SAFETY: Postgres copies the description, and the handle lives until it is freed.
         let started = unsafe {
             let builder = describe(name, function)
                 .set_argument(Some(database.into()))
+                .set_extra(assignment)
                 .set_notify_pid(pg_sys::MyProcPid);
             let mut description = pg_sys::BackgroundWorker::from(&builder);
             in_context(pg_sys::TopMemoryContext, || {
@@ -63,6 +64,11 @@ impl Child {
             })
         };
         started.then(|| Child(handle))
+    }
+
+    pub fn stop(&self) {
+        // SAFETY: the handle is live.
+        unsafe { pg_sys::TerminateBackgroundWorker(self.0) };
     }
 
     pub fn has_stopped(&self) -> bool {
@@ -97,6 +103,11 @@ pub fn begin(database: Option<Oid>) {
             None => pg_sys::BackgroundWorkerInitializeConnection(null(), null(), 0),
         }
     }
+}
+
+/// What [`Child::start`] told this worker to do.
+pub fn assignment() -> String {
+    BackgroundWorker::get_extra().into()
 }
 
 pub fn reload_settings_if_asked() {

@@ -24,6 +24,9 @@ pub enum Event {
     SavepointRolledBack(u32),
 }
 
+/// The bits of an error code that hold its first two characters.
+const SQLSTATE_CLASS: c_int = (1 << 12) - 1;
+
 static LISTENER: OnceLock<fn(Event)> = OnceLock::new();
 
 /// Callbacks run last registered first, so one that is preloaded hears of a commit after those of
@@ -120,6 +123,63 @@ pub struct Aborted {
     pub message: String,
 }
 
+impl Aborted {
+    fn of(caught: &CaughtError) -> Aborted {
+        let (CaughtError::PostgresError(report)
+        | CaughtError::ErrorReport(report)
+        | CaughtError::RustPanic { ereport: report, .. }) = caught;
+        Aborted { code: report.sql_error_code(), message: report.message().into() }
+    }
+
+    /// Whether a value caused it: one that is malformed, out of range or too large.
+    pub fn is_data_error(&self) -> bool {
+        let classes = [
+            PgSqlErrorCode::ERRCODE_DATA_EXCEPTION,
+            PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED,
+        ];
+        classes.into_iter().any(|class| self.code as c_int & SQLSTATE_CLASS == class as c_int)
+    }
+
+    /// An error about a value quotes it, and those who read logs may not read documents.
+    pub fn public_message(self) -> String {
+        if self.is_data_error() {
+            "it throws on a document that was written meanwhile".into()
+        } else {
+            self.message
+        }
+    }
+}
+
+/// Runs `work` in a subtransaction. If a value makes it fail, that is undone, and there is no result.
+pub fn unless_data_error<T>(work: impl FnOnce() -> T) -> Option<T> {
+    // SAFETY: these are the steps of a PL/pgSQL block with an exception handler. Context callbacks
+    // are set aside, so that none restates the error before we have seen it.
+    unsafe {
+        let (context, owner, callbacks) = (
+            pg_sys::CurrentMemoryContext,
+            pg_sys::CurrentResourceOwner,
+            pg_sys::error_context_stack,
+        );
+        pg_sys::BeginInternalSubTransaction(null());
+        pg_sys::MemoryContextSwitchTo(context);
+        pg_sys::error_context_stack = null_mut();
+        let result = PgTryBuilder::new(AssertUnwindSafe(|| Ok(work())))
+            .catch_others(|caught| Err(Box::new(caught)))
+            .execute();
+        pg_sys::error_context_stack = callbacks;
+        match result {
+            Ok(_) => pg_sys::ReleaseCurrentSubTransaction(),
+            Err(_) => pg_sys::RollbackAndReleaseCurrentSubTransaction(),
+        }
+        pg_sys::MemoryContextSwitchTo(context);
+        pg_sys::CurrentResourceOwner = owner;
+        result.map_or_else(
+            |caught| if Aborted::of(&caught).is_data_error() { None } else { caught.rethrow() },
+            Some,
+        )
+    }
+}
+
 /// For workers: runs `work` in a transaction of its own, and survives its failure.
 pub fn run<T>(work: impl FnOnce() -> T) -> Result<T, Aborted> {
     // SAFETY: workers call this outside any transaction, and the pair of calls is balanced.
@@ -131,12 +191,7 @@ pub fn run<T>(work: impl FnOnce() -> T) -> Result<T, Aborted> {
         Ok(result)
     };
     let result = PgTryBuilder::new(AssertUnwindSafe(attempt))
-        .catch_others(|caught| {
-            let (CaughtError::PostgresError(report)
-            | CaughtError::ErrorReport(report)
-            | CaughtError::RustPanic { ereport: report, .. }) = caught;
-            Err(Aborted { code: report.sql_error_code(), message: report.message().into() })
-        })
+        .catch_others(|caught| Err(Aborted::of(&caught)))
         .execute();
     // SAFETY: an abort is valid in any state. Autovacuum learns of our churn only from the statistics.
     unsafe {
@@ -194,10 +249,9 @@ unsafe extern "C-unwind" fn restate_error(_: *mut c_void) {
         fn set_errcontext_domain(domain: *const c_char) -> c_int;
         fn errcontext_msg(format: *const c_char, ...) -> c_int;
     }
-    const CLASS: c_int = (1 << 12) - 1;
     // SAFETY: Postgres calls this while it builds a report, which is when these calls are valid.
     unsafe {
-        let class = geterrcode() & CLASS;
+        let class = geterrcode() & SQLSTATE_CLASS;
         let is_error = class != 0 && class != PgSqlErrorCode::ERRCODE_WARNING as c_int;
         if is_error && DOUBT.with(|doubt| doubt.exposed.get()) {
             errcode(PgSqlErrorCode::ERRCODE_T_R_STATEMENT_COMPLETION_UNKNOWN as c_int);

@@ -26,6 +26,8 @@ pub struct Catalog {
     /// The collections whose copies have a table here, each with its foreign table once that exists.
     /// Dropped collections stay until their tables are gone.
     pub tables: Vec<(CollectionId, Option<Oid>)>,
+    /// Equal on two nodes only if their databases order text alike.
+    pub collation: String,
     node_table: Oid,
 }
 
@@ -146,7 +148,8 @@ fn load() -> Catalog {
         let tables = spi::rows("SELECT id, relation::oid FROM ring_store.collections", (), |row| {
             (CollectionId(row.get::<i64>(1) as u64), row.optional(2))
         });
-        Catalog { cluster, tables, node_table }
+        let collation = spi::query("SELECT ring_store.collation()", (), |rows| rows[0].get(1));
+        Catalog { cluster, tables, collation, node_table }
     })
 }
 

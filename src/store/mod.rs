@@ -4,14 +4,16 @@
 
 pub mod catalog;
 mod copies;
+pub mod indexes;
 pub mod outbox;
+pub mod spans;
 pub mod tables;
 
 use std::cell::OnceCell;
 use std::rc::Rc;
 
 use ring_core::merge::Document;
-use ring_core::message::Select;
+use ring_core::message::{IndexProgress, Select};
 use ring_core::outbox::{Backlog, Entry};
 use ring_core::paxos::Acceptor;
 use ring_core::placement::Key;
@@ -69,8 +71,17 @@ impl Store for Tables {
         catalog::save_acceptor(self, acceptor);
     }
 
-    fn visit(&self, collection: CollectionId, select: &Select, visitor: &mut Visitor) {
-        copies::visit(collection, select, visitor);
+    fn visit(
+        &self,
+        collection: CollectionId,
+        select: &Select,
+        visitor: &mut Visitor,
+    ) -> Option<Key> {
+        copies::visit(collection, select, visitor)
+    }
+
+    fn index_progress(&self) -> Vec<IndexProgress> {
+        indexes::progress(&self.cluster())
     }
 
     fn insert_or_lock(&self, collection: CollectionId, documents: &[(Key, Document)]) -> Vec<Key> {

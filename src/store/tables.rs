@@ -1,12 +1,12 @@
 //! Makes and drops a collection's two tables on this node. The DDL itself is in `sql/`.
 
 use pgrx::pg_sys::Oid;
-use ring_core::state::{Collection, CollectionId};
+use ring_core::state::{Collection, CollectionId, Grant};
 
 use super::{Tables, catalog};
 use crate::pg::spi;
 
-pub(super) fn copies_name(collection: CollectionId) -> String {
+pub fn copies_name(collection: CollectionId) -> String {
     format!("copies_{:016x}", collection.0)
 }
 
@@ -35,4 +35,19 @@ pub fn drop_both(collection: CollectionId) {
 
 pub fn dependent_of(_: &Tables, foreign_table: Oid) -> Option<String> {
     spi::query("SELECT ring_store.dependent_of($1)", (foreign_table,), |rows| rows[0].optional(1))
+}
+
+/// For the keeper, as a superuser.
+pub fn apply_grants(foreign_table: Oid, grants: &[Grant]) {
+    let texts = |of: fn(&Grant) -> &str| grants.iter().map(of).collect::<Vec<_>>();
+    let (are_granted, epochs): (Vec<bool>, Vec<i64>) =
+        grants.iter().map(|grant| (grant.is_granted, grant.epoch as i64)).unzip();
+    let arguments = (
+        foreign_table,
+        texts(|grant| &grant.role),
+        texts(|grant| &grant.privilege),
+        are_granted,
+        epochs,
+    );
+    spi::execute("SELECT ring_store.apply_grants($1, $2, $3, $4, $5)", arguments);
 }

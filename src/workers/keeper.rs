@@ -22,7 +22,8 @@ use ring_core::state::CollectionId;
 use ring_core::store::Store;
 use ring_core::version::NodeId;
 
-use crate::pg::lock::Mode;
+use super::job::{self, Foreman};
+use crate::pg::lock::{Mode, Sole};
 use crate::pg::xact::Aborted;
 use crate::pg::{self, spi};
 use crate::session::host::{self, PgHost};
@@ -37,11 +38,16 @@ pg::worker::entry_point!(pg_ring_keeper, main);
 
 fn main(database: Oid) {
     pg::worker::begin(Some(database));
-    pg::lock::become_sole_keeper();
+    pg::lock::become_sole(Sole::Keeper);
     settings::SERVING.iter().for_each(|(name, value)| pg::guc::force(name, value));
     pg::guc::force("role", "none");
     host::run(async |host| {
-        let keeper = Keeper { host, published: Cell::default(), obstacles: RefCell::default() };
+        let keeper = Keeper {
+            host,
+            published: Cell::default(),
+            obstacles: RefCell::default(),
+            foreman: RefCell::default(),
+        };
         keeper.keep_house();
         let mut tasks = keeper::tasks(host, &keeper);
         tasks.push(Box::pin(async {
@@ -72,6 +78,7 @@ struct Keeper<'a> {
     published: Cell<Option<(uuid::Uuid, u64)>>,
     /// Why a collection's tables could not be made or dropped, so that each reason is logged once.
     obstacles: RefCell<BTreeMap<CollectionId, String>>,
+    foreman: RefCell<Foreman>,
 }
 
 impl Keeper<'_> {
@@ -108,6 +115,18 @@ impl Keeper<'_> {
             self.change_tables(collection.id, &purpose, || {
                 tables::create_foreign_table(collection)
             });
+        }
+        for collection in cluster.collections.iter().filter(|c| !c.grants.is_empty()) {
+            if let Some(table) = catalog::current().foreign_table(collection.id) {
+                self.change_tables(collection.id, "change privileges", || {
+                    tables::apply_grants(table, &collection.grants)
+                });
+            }
+        }
+        if let Some(outstanding) =
+            self.chore("list indexes", |tables| Some(job::outstanding(tables)))
+        {
+            self.foreman.borrow_mut().tend(&outstanding);
         }
     }
 
@@ -179,9 +198,9 @@ fn transaction<T>(work: impl FnOnce() -> T) -> Result<T, Aborted> {
             pg::worker::exit();
         }
         if pg::lock::database_is_wanted() {
-            let peers = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
-                         WHERE usename = 'ring_peer' AND datname = current_database()";
-            spi::execute(peers, ());
+            let ours = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+                         WHERE (usename = 'ring_peer' OR backend_type = $1) AND datname = current_database()";
+            spi::execute(ours, (job::NAME,));
             pg::worker::exit();
         }
         work()

@@ -1,4 +1,5 @@
-//! The background processes: one link for the server, and one keeper for each database.
+//! The background processes: one link for the server, a keeper for each database, and its jobs.
 
+mod job;
 mod keeper;
 pub mod link;

@@ -1,9 +1,9 @@
-//! Creates, truncates and drops collections.
+//! Creates, alters, truncates and drops collections.
 
 use super::agree::change_state;
 use crate::error::Error;
 use crate::host::Host;
-use crate::state::{Collection, CollectionId, CollectionName, Definition};
+use crate::state::{Collection, CollectionId, CollectionName, Definition, Grant};
 
 /// Does nothing if the same collection is already declared.
 pub async fn create(
@@ -21,6 +21,8 @@ pub async fn create(
             name: name.clone(),
             owner: owner.into(),
             definition: definition.clone(),
+            indexes: Vec::new(),
+            grants: Vec::new(),
         }
     };
     let mut first_proposed = None;
@@ -83,6 +85,50 @@ pub async fn truncate(host: &impl Host, origins: &[CollectionId]) -> Result<(), 
             }
         });
         Ok((next.collections != state.collections).then_some(next))
+    })
+    .await
+}
+
+/// `change` gets the collection and the epoch that is to be, and may get both again.
+pub(super) async fn alter(
+    host: &impl Host,
+    origin: CollectionId,
+    mut change: impl FnMut(&mut Collection, u64) -> Result<(), Error>,
+) -> Result<(), Error> {
+    change_state(host, |state| {
+        let mut next = state.next(|_| {});
+        let collection = next.collections.iter_mut().find(|collection| collection.origin == origin);
+        change(collection.ok_or(Error::CollectionDropped)?, next.epoch)?;
+        Ok((next.collections != state.collections).then_some(next))
+    })
+    .await
+}
+
+/// Saying the same again counts, since a node's own `GRANT` or `REVOKE` may have undone it there.
+pub async fn set_privileges(
+    host: &impl Host,
+    origin: CollectionId,
+    role: &str,
+    privileges: &[&str],
+    is_granted: bool,
+) -> Result<(), Error> {
+    let mut first_epoch = None;
+    alter(host, origin, |collection, epoch| {
+        let since = *first_epoch.get_or_insert(epoch);
+        for &privilege in privileges {
+            let is_same = |grant: &Grant| grant.role == role && grant.privilege == privilege;
+            // One from since this call began is its own, or one that may as well come after it.
+            if !collection.grants.iter().any(|grant| is_same(grant) && grant.epoch >= since) {
+                collection.grants.retain(|grant| !is_same(grant));
+                collection.grants.push(Grant {
+                    role: role.into(),
+                    privilege: privilege.into(),
+                    is_granted,
+                    epoch,
+                });
+            }
+        }
+        Ok(())
     })
     .await
 }

@@ -5,6 +5,7 @@ pub mod collections;
 pub mod commit;
 pub mod documents;
 pub mod gather;
+pub mod indexes;
 pub mod membership;
 pub mod read;
 mod replicate;

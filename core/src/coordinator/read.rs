@@ -163,8 +163,7 @@ impl<H: Host> Reader<'_, H> {
         };
         let pages = gather.run(self.host, request_for, page).await?;
 
-        let full = pages.values().filter(|page| page.more);
-        let cut_at = full.filter_map(|page| Some(page.copies.last()?.key)).min();
+        let cut_at = pages.values().filter_map(|page| page.cut_at).min();
         let mut survey =
             Survey { answered: pages.keys().copied().collect(), copies: BTreeMap::new(), cut_at };
         for (node, page) in pages {

@@ -9,14 +9,15 @@ use std::collections::BTreeMap;
 use super::read::{Reader, Sources};
 use super::under_latest_state;
 use crate::error::Error;
+use crate::filter::Filter;
 use crate::host::Host;
 use crate::json::Json;
 use crate::merge::Document;
 use crate::message::Select;
 use crate::placement::{Key, Span, Spans};
 use crate::quorum::Level;
-use crate::state::CollectionId;
-use crate::write_set::{Mark, Spill, WriteSet};
+use crate::state::{Cluster, CollectionId};
+use crate::write_set::{Change, Mark, Spill, WriteSet};
 
 pub const PAGE_ROWS: u32 = 1000;
 
@@ -26,6 +27,8 @@ pub struct Cursor {
     level: Level,
     sources: Sources,
     pub page_rows: u32,
+    /// Documents that fail it may be passed over.
+    pub filter: Option<Filter>,
     ready: BTreeMap<Key, Document>,
     disputed: Vec<Key>,
     unread: Spans,
@@ -38,6 +41,7 @@ impl Cursor {
             level,
             sources,
             page_rows: PAGE_ROWS,
+            filter: None,
             ready: BTreeMap::new(),
             disputed: Vec::new(),
             unread: Spans::new(spans),
@@ -57,7 +61,7 @@ impl Cursor {
                 let select = if spans.iter().all(|span| span.first == span.last) {
                     Select::Keys(spans.iter().map(|span| span.first).collect())
                 } else {
-                    Select::Spans { spans, limit: self.page_rows }
+                    Select::Spans { spans, limit: self.page_rows, filter: self.filter.clone() }
                 };
                 let run = reader.run(select, self.sources).await?;
                 (self.ready, self.disputed) = (run.agreed, run.disputed);
@@ -130,13 +134,22 @@ impl Scan {
             let Some(key) = next_committed.into_iter().chain(self.next_pending).min() else {
                 return Ok(None);
             };
-            let committed = self.committed.ready.remove(&key);
-            let mut content = committed.as_ref().map(|document| document.content.clone());
-            if self.next_pending.take_if(|pending| *pending == key).is_some()
-                && let Some(change) = own.borrow().pending(collection, key, self.began)
+            let mut committed = self.committed.ready.remove(&key);
+            let pending = self.next_pending.take_if(|pending| *pending == key);
+            let change = pending.and_then(|key| own.borrow().pending(collection, key, self.began));
+            // Our own patch may make a document match that the replicas filtered out.
+            if committed.is_none()
+                && self.committed.filter.is_some()
+                && matches!(change, Some(Change::Patch { .. }))
             {
-                content = change.over(content.as_ref());
+                let level = self.committed.level;
+                let read = async |cluster: &Cluster| {
+                    Reader { host, cluster, collection, level }.one(key).await
+                };
+                committed = under_latest_state(host, read).await?;
             }
+            let stored = committed.as_ref().map(|document| &document.content);
+            let content = change.map_or(stored.cloned(), |change| change.over(stored));
             if let Some(content) = content {
                 return Ok(Some(Row { key, content, committed }));
             }

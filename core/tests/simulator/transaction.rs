@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use ring_core::merge::Document;
-use ring_core::message::{Failure, Select};
+use ring_core::message::{Failure, IndexProgress, Select};
 use ring_core::outbox::{Backlog, Entry};
 use ring_core::paxos::Acceptor;
 use ring_core::placement::Key;
@@ -163,7 +163,12 @@ impl Store for Transaction<'_> {
         self.change(Change::Acceptor(Box::new(acceptor.clone())));
     }
 
-    fn visit(&self, collection: CollectionId, select: &Select, visitor: &mut Visitor) {
+    fn visit(
+        &self,
+        collection: CollectionId,
+        select: &Select,
+        visitor: &mut Visitor,
+    ) -> Option<Key> {
         let limit = match select {
             Select::Keys(_) => usize::MAX,
             Select::Spans { .. } if self.server.world.is_sabotaged(Sabotage::RangesEndEarly) => 1,
@@ -179,6 +184,11 @@ impl Store for Transaction<'_> {
                 break;
             }
         }
+        None
+    }
+
+    fn index_progress(&self) -> Vec<IndexProgress> {
+        Vec::new()
     }
 
     fn insert_or_lock(&self, collection: CollectionId, documents: &[(Key, Document)]) -> Vec<Key> {

@@ -4,10 +4,12 @@
 mod bad_input;
 mod collections;
 mod documents;
+mod indexes;
 mod keys;
 mod lifecycle;
 mod membership;
 mod privileges;
+mod pushdown;
 mod routing;
 mod sql;
 mod statements;

@@ -130,3 +130,43 @@ fn a_role_does_not_come_to_own_a_schema_that_it_could_not_have_created() {
     b.run("INSERT INTO mine.docs (doc) VALUES ('{}')");
     b.refuses("CREATE TABLE mine.more ()", "42501", "mine");
 }
+
+#[test]
+fn grants_reach_every_node_as_soon_as_it_has_the_role() {
+    let cluster = Cluster::start(3);
+    let (mut a, mut b) = (cluster.client("a"), cluster.client("b"));
+    a.run("SELECT ring.create_collection('docs')");
+    a.run(r#"CREATE ROLE "the app""#);
+    cluster.kill("c");
+    a.run("SELECT ring.grant('docs', '{all}', 'the app')");
+    a.run("SELECT ring.revoke('docs', '{delete,TRUNCATE}', 'the app')");
+    a.refuses(
+        "SELECT ring.grant('docs', '{\"select; --\"}', 'the app')",
+        "22023",
+        "not a privilege",
+    );
+
+    let held = "SELECT privilege_type FROM information_schema.table_privileges WHERE grantee = 'the app' ORDER BY 1";
+    assert_eq!(a.show(held), "INSERT, SELECT, UPDATE");
+    cluster.start_node("c");
+    for node in [&mut b, &mut cluster.client("c")] {
+        node.run(r#"CREATE ROLE "the app""#);
+        node.comes_to_show(held, "INSERT, SELECT, UPDATE");
+    }
+
+    // A plain GRANT is for one node, until the cluster says otherwise again.
+    b.run(r#"GRANT DELETE ON docs TO "the app""#);
+    a.run("SELECT ring.grant('docs', '{select}', 'public')");
+    assert_eq!(b.show(held), "DELETE, INSERT, SELECT, UPDATE");
+    a.run("SELECT ring.revoke('docs', '{delete}', 'the app')");
+    assert_eq!(b.show(held), "INSERT, SELECT, UPDATE");
+
+    a.run(r#"SET ROLE "the app""#);
+    for call in [
+        "grant('docs', '{delete}', 'the app')",
+        "create_index('docs', 'i', '(id)')",
+        "drop_index('docs', 'i')",
+    ] {
+        a.refuses(&format!("SELECT ring.{call}"), "42501", "must be owner");
+    }
+}

@@ -65,7 +65,7 @@ impl Supervisor {
         if self.child.is_some() || self.tries_left == 0 || now < self.start_at {
             return None;
         }
-        self.child = Child::start("pg_ring keeper", keeper::FUNCTION, self.database);
+        self.child = Child::start("pg_ring keeper", keeper::FUNCTION, self.database, "");
         if self.child.is_none() {
             self.start_at = now + RETRY_AFTER;
             return Some(Change::Unavailable(

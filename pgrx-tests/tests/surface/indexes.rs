@@ -1,0 +1,147 @@
+use pgrx_tests::Cluster;
+use postgres::Client;
+
+use crate::sql::{ID, Sql, single_node};
+
+const BUILT: &str = r"SELECT count(*) FROM pg_indexes WHERE indexname LIKE 'index\_%'";
+
+fn create_index(client: &mut Client, name: &str, definition: &str) {
+    let job =
+        client.show(&format!("SELECT ring.create_index('docs', '{name}', $d${definition}$d$)"));
+    assert_eq!(client.show(&format!("SELECT ring.await_job({job}, '1 minute')")), "t");
+    client.comes_to_show(&format!("SELECT state FROM ring.jobs WHERE id = {job}"), "done");
+}
+
+#[test]
+fn each_kind_of_index_narrows_its_queries_on_every_node() {
+    let cluster = Cluster::start(3);
+    let mut a = cluster.client("a");
+    a.run("SELECT ring.create_collection('docs')");
+    a.run("INSERT INTO docs (doc) SELECT jsonb_strip_nulls(jsonb_build_object(
+               'n', n, 'tags', jsonb_build_array('t' || n % 1000), 'rare', CASE WHEN n % 1000 = 0 THEN n END))
+           FROM generate_series(1, 5000) n");
+    create_index(&mut a, "by_n", "(((doc->>'n')::int))");
+    create_index(&mut a, "by_tag", "USING gin ((doc->'tags') jsonb_path_ops)");
+    create_index(&mut a, "by_rare", "((doc['rare'])) WHERE doc ? 'rare'");
+    assert_eq!(
+        a.show("SELECT DISTINCT kind, collection, done, total, errors FROM ring.jobs"),
+        "index|public.docs|3|3|0"
+    );
+
+    let mut b = cluster.client("b");
+    b.run("SET ring.allow_full_scan = off");
+    for (filter, rows) in [
+        ("(doc->>'n')::int BETWEEN 10 AND 12", "3"),
+        ("doc->>'other' IS NULL AND (doc->>'n')::int IN (1, 2)", "2"),
+        ("(doc->>'n')::int > 1000", "4000"),
+        (r#"doc->'tags' @> '["t7"]'"#, "5"),
+        ("doc ? 'rare' AND doc['rare'] = '2000'", "1"),
+    ] {
+        let query = format!("SELECT count(*) FROM docs WHERE {filter}");
+        assert!(b.show(&format!("EXPLAIN {query}")).contains("Route: by index"), "{filter}");
+        assert_eq!(b.show(&query), rows);
+    }
+    b.refuses("SELECT * FROM docs WHERE doc->>'n' = '1'", "54000", "ring.create_index");
+
+    // Not only planned: each was read. A session reports its counts when it ends.
+    drop(b);
+    let used = r"SELECT count(*) FROM pg_stat_all_indexes WHERE indexrelname LIKE 'index\_%' AND idx_scan > 0";
+    cluster.client("b").comes_to_show(used, "3");
+}
+
+#[test]
+fn a_row_on_which_an_index_throws_is_stored_found_and_counted() {
+    let cluster = Cluster::start(3);
+    let mut a = cluster.client("a");
+    a.run("SELECT ring.create_collection('docs'); SET ring.write_consistency = 'all'");
+    let long = "(SELECT string_agg(md5(n::text), '') FROM generate_series(1, 300) n)";
+    let insert = format!(
+        r#"INSERT INTO docs (doc) SELECT jsonb_build_object('n', n, 's', 's' || n) FROM generate_series(1, 1500) n
+           UNION ALL VALUES ('{{"n": "many", "s": "odd"}}'::jsonb), (jsonb_build_object('s', {long}))"#
+    );
+    a.run(&insert);
+    create_index(&mut a, "by_n", "(((doc->>'n')::int))");
+    create_index(&mut a, "by_s", "((doc->>'s'))");
+    a.run(&insert);
+    a.run(&format!("SELECT ring.put('docs', '{ID}', '{{}}')"));
+    a.run(&format!(r#"SELECT ring.patch('docs', '{ID}', '{{"n": [], "s": "odd"}}')"#));
+
+    let errors = "SELECT DISTINCT errors FROM ring.jobs";
+    assert_eq!(a.show(errors), (5 * 3).to_string());
+    a.run("SET ring.allow_full_scan = off");
+    assert_eq!(a.show("SELECT count(*) FROM docs WHERE doc->>'s' = 'odd'"), "3");
+    assert_eq!(a.show(&format!("SELECT count(*) FROM docs WHERE doc->>'s' = {long}")), "2");
+
+    a.run("UPDATE docs SET doc['n'] = '0' WHERE doc->>'s' = 'odd'");
+    assert_eq!(a.show(errors), (2 * 3).to_string());
+}
+
+#[test]
+fn a_build_blocks_no_write_and_reaches_a_node_that_was_down() {
+    let cluster = Cluster::start(3);
+    let (mut a, mut old) = (cluster.client("a"), cluster.client("a"));
+    a.run("SELECT ring.create_collection('docs')");
+    cluster.kill("c");
+    old.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1");
+    let job = a.show("SELECT ring.create_index('docs', 'all', 'USING gin (doc)')");
+    a.comes_to_show("SELECT phase FROM pg_stat_progress_create_index", "waiting for old snapshots");
+    a.run("INSERT INTO docs (doc) VALUES ('{}')");
+    assert_eq!(a.show(&format!("SELECT ring.await_job({job}, '0')")), "f");
+    a.comes_to_show(
+        r#"SELECT state, done, detail LIKE '%"c" did not report' FROM ring.jobs"#,
+        "running|1|t",
+    );
+
+    old.run("COMMIT");
+    cluster.start_node("c");
+    a.comes_to_show("SELECT state FROM ring.jobs", "done");
+    assert_eq!(a.show("SELECT ring.create_index('docs', 'all', 'using GIN(doc)')"), job);
+
+    a.run("TRUNCATE docs");
+    a.comes_to_show("SELECT state FROM ring.jobs", "done");
+    a.run("SELECT ring.drop_index('docs', 'all')");
+    for name in cluster.names() {
+        cluster.client(name).comes_to_show(BUILT, "0");
+    }
+}
+
+#[test]
+fn a_cancelled_build_leaves_nothing() {
+    let (cluster, mut a) = single_node();
+    let mut old = cluster.client("a");
+    old.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1");
+    let job = a.show("SELECT ring.create_index('docs', 'all', 'USING gin (doc)')");
+    a.comes_to_show(BUILT, "1");
+    assert_eq!(a.show(&format!("SELECT ring.cancel_job({job})")), "t");
+    a.comes_to_show(BUILT, "0");
+    a.refuses(&format!("SELECT ring.await_job({job})"), "22023", "no job");
+}
+
+#[test]
+fn a_definition_may_use_only_what_is_built_in() {
+    let (_cluster, mut a) = single_node();
+    a.run("CREATE FUNCTION own(jsonb) RETURNS int IMMUTABLE RETURN 1; CREATE DOMAIN pg_temp.small AS int");
+    create_index(
+        &mut a,
+        "quoted",
+        "((doc->>'a.b; WHERE ''')) WHERE (doc->>'n')::numeric > 1.5 -- why",
+    );
+    for (definition, sqlstate, cause) in [
+        ("(public.own(doc))", "22023", "name no schema"),
+        ("(own(doc))", "42883", "own"),
+        ("(((doc->>'n')::small))", "22023", "built-in"),
+        ("(id); DROP TABLE docs", "22023", "no semicolon"),
+        ("(token)", "42703", "token"),
+        ("((random()))", "42P17", "IMMUTABLE"),
+        ("nonsense", "42601", "syntax"),
+    ] {
+        a.refuses(
+            &format!("SELECT ring.create_index('docs', 'new', $d${definition}$d$)"),
+            sqlstate,
+            cause,
+        );
+    }
+    a.refuses("SELECT ring.create_index('docs', 'quoted', '(id)')", "22023", "another definition");
+    a.refuses("SELECT ring.drop_index('docs', 'new')", "22023", "no index");
+    assert_eq!(a.show("SELECT count(*) FROM ring.jobs"), "1");
+}

@@ -1,0 +1,66 @@
+-- Why an index could not be built or dropped on this node, until it can.
+CREATE TABLE ring_store.job_failures (
+    index text PRIMARY KEY,
+    message text NOT NULL
+);
+ALTER TABLE ring_store.job_failures OWNER TO ring_owner;
+
+-- As its owner, since others cannot see how far a worker has got.
+CREATE FUNCTION ring_store.index_progress(
+    copies text, index_name text,
+    OUT is_valid boolean, OUT awaits_snapshots boolean, OUT unindexed_rows bigint, OUT failure text
+) LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    built oid := to_regclass(format('ring_store.%I', index_name));
+BEGIN
+    PERFORM pg_stat_clear_snapshot();
+    -- In this order, so that a build that ends in between is not taken for one that never began.
+    awaits_snapshots := EXISTS (SELECT FROM pg_stat_progress_create_index
+        WHERE datname = current_database() AND index_relid = built
+          AND phase = 'waiting for old snapshots');
+    is_valid := EXISTS (SELECT FROM pg_index WHERE indexrelid = built AND indisvalid);
+    EXECUTE format('SELECT count(*) FROM ring_store.%I WHERE NOT indexed', copies) INTO unindexed_rows;
+    failure := (SELECT message FROM ring_store.job_failures WHERE index = index_name);
+END
+$$;
+
+-- For ring.create_index. Tries the definition on an empty table, with the caller's own rights.
+CREATE FUNCTION ring.check_index(definition text, OUT columns text, OUT predicate text)
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    trial oid;
+BEGIN
+    CREATE TEMP TABLE pg_ring_trial (id uuid, doc jsonb);
+    EXECUTE 'CREATE INDEX pg_ring_trial_index ON pg_temp.pg_ring_trial ' || definition;
+    trial := 'pg_temp.pg_ring_trial_index'::regclass;
+    -- Nothing is recorded as depending on a built-in object.
+    IF EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = trial
+               AND refclassid <> 'pg_class'::regclass AND refobjid >= 16384) THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'an index may use only built-in objects';
+    END IF;
+    predicate := (SELECT pg_get_expr(indpred, indrelid) FROM pg_index WHERE indexrelid = trial);
+    columns := substring(pg_get_indexdef(trial) FROM ' (USING .*)');
+    columns := left(columns, length(columns) - coalesce(length(' WHERE ' || predicate), 0));
+    DROP TABLE pg_temp.pg_ring_trial;
+END
+$$;
+
+CREATE FUNCTION ring.create_index(c regclass, name text, definition text) RETURNS bigint
+    LANGUAGE c AS 'MODULE_PATHNAME', 'create_index_wrapper';
+
+CREATE FUNCTION ring.drop_index(c regclass, name text) RETURNS void
+    LANGUAGE c AS 'MODULE_PATHNAME', 'drop_index_wrapper';
+
+CREATE FUNCTION ring.await_job(id bigint, timeout interval = '1 hour') RETURNS boolean
+    LANGUAGE c AS 'MODULE_PATHNAME', 'await_job_wrapper';
+
+CREATE FUNCTION ring.cancel_job(id bigint) RETURNS boolean
+    LANGUAGE c AS 'MODULE_PATHNAME', 'cancel_job_wrapper';
+
+CREATE FUNCTION ring.job_list()
+    RETURNS TABLE (id bigint, kind text, collection text, state text, done bigint, total bigint,
+                   errors bigint, detail text)
+    LANGUAGE c AS 'MODULE_PATHNAME', 'job_list_wrapper';
+
+CREATE VIEW ring.jobs AS SELECT * FROM ring.job_list();
+GRANT SELECT ON ring.jobs TO PUBLIC;

@@ -1,0 +1,177 @@
+//! Turns a query's conditions into the steps of a filter. Whether a filter may then be sent is
+//! decided in [`ring_core::filter`], once its values are known.
+
+use pgrx::pg_sys::{self, BoolExprType, CoercionForm, Node, NodeTag, NullTestType, Oid};
+use ring_core::filter::{OPERATORS, Step, Value, ValueContent};
+use serde::{Deserialize, Serialize};
+
+use super::nodes::items;
+use super::quals::Finder;
+use super::row;
+use crate::pg::types;
+
+/// Deeper conditions stay with the coordinator, so that this recursion is bounded.
+const DEEPEST: usize = 32;
+
+/// A condition whose values are yet to be filled in, in order, from the plan's expressions.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Template {
+    pub steps: Vec<Step>,
+    pub orders_text: bool,
+}
+
+pub struct Translation<'a> {
+    finder: &'a Finder<'a>,
+    pub template: Template,
+    pub values: Vec<*mut Node>,
+}
+
+impl<'a> Translation<'a> {
+    /// # Safety
+    /// `clause` is a live expression.
+    pub unsafe fn of(finder: &'a Finder<'a>, clause: *mut Node) -> Option<Self> {
+        let mut translation =
+            Translation { finder, template: Template::default(), values: Vec::new() };
+        // SAFETY: the caller's promise.
+        unsafe { translation.add(clause, 0, false) }?;
+        Some(translation)
+    }
+
+    /// Values are worked out before the scan. So one that Postgres might skip, because it is
+    /// `behind_a_guard`, must be unable to throw.
+    unsafe fn add(&mut self, node: *mut Node, depth: usize, behind_a_guard: bool) -> Option<()> {
+        // SAFETY: a node is cast only to the type that its tag names.
+        unsafe {
+            if self.finder.is_column(node, row::DOC) {
+                self.template.steps.push(Step::Doc);
+                return Some(());
+            }
+            let is_plain =
+                matches!((*node).type_, NodeTag::T_Const | NodeTag::T_Param | NodeTag::T_Var);
+            if (is_plain || !behind_a_guard) && self.finder.is_known_in_advance(node) {
+                return self.add_value(node);
+            }
+            let (operands, step) = self.operation(node).filter(|_| depth < DEEPEST)?;
+            let is_connective = matches!(step, Step::And | Step::Or);
+            for (position, operand) in operands.into_iter().enumerate() {
+                self.add(operand, depth + 1, behind_a_guard || is_connective)?;
+                if is_connective && position > 0 {
+                    self.template.steps.push(step.clone());
+                }
+            }
+            self.template.steps.extend((!is_connective).then_some(step));
+        }
+        Some(())
+    }
+
+    unsafe fn add_value(&mut self, node: *mut Node) -> Option<()> {
+        // SAFETY: the node is a live expression.
+        let type_id = unsafe { pg_sys::exprType(node) };
+        let known = types::all().find(|known| [known.id, known.array_id].contains(&type_id))?;
+        let content =
+            if type_id == known.id { ValueContent::One(None) } else { ValueContent::Array(None) };
+        self.template.steps.push(Step::Value(Value { type_name: known.name.into(), content }));
+        self.values.push(node);
+        Some(())
+    }
+
+    /// A node's operands, and the step that combines them.
+    unsafe fn operation(&mut self, node: *mut Node) -> Option<(Vec<*mut Node>, Step)> {
+        let cast =
+            |to: Oid| Some(Step::Cast(types::all().find(|known| known.id == to)?.name.into()));
+        // SAFETY: a node is cast only to the type that its tag names.
+        unsafe {
+            Some(match (*node).type_ {
+                NodeTag::T_OpExpr => {
+                    let call = &*node.cast::<pg_sys::OpExpr>();
+                    (
+                        items(call.args),
+                        Step::Apply(self.operator(call.opno, call.inputcollid, call.args)?),
+                    )
+                }
+                NodeTag::T_ScalarArrayOpExpr => {
+                    let call = Some(&*node.cast::<pg_sys::ScalarArrayOpExpr>())
+                        .filter(|call| call.useOr)?;
+                    (
+                        items(call.args),
+                        Step::ApplyAny(self.operator(call.opno, call.inputcollid, call.args)?),
+                    )
+                }
+                NodeTag::T_SubscriptingRef => {
+                    let subscript = &*node.cast::<pg_sys::SubscriptingRef>();
+                    let indexes = items(subscript.refupperindexpr);
+                    let is_lookup = subscript.refcontainertype == pg_sys::JSONBOID
+                        && subscript.refassgnexpr.is_null();
+                    let step = is_lookup.then_some(Step::Subscript(indexes.len()))?;
+                    ([vec![subscript.refexpr.cast()], indexes].concat(), step)
+                }
+                NodeTag::T_CoerceViaIO => {
+                    let call = &*node.cast::<pg_sys::CoerceViaIO>();
+                    // How a float prints is a setting of the session.
+                    let from = pg_sys::exprType(call.arg.cast());
+                    (
+                        vec![call.arg.cast()],
+                        cast(call.resulttype).filter(|_| from != pg_sys::FLOAT8OID)?,
+                    )
+                }
+                NodeTag::T_RelabelType => {
+                    let call = &*node.cast::<pg_sys::RelabelType>();
+                    (vec![call.arg.cast()], cast(call.resulttype)?)
+                }
+                NodeTag::T_FuncExpr => {
+                    let call = &*node.cast::<pg_sys::FuncExpr>();
+                    let operands = items(call.args);
+                    let casts =
+                        [CoercionForm::COERCE_EXPLICIT_CAST, CoercionForm::COERCE_IMPLICIT_CAST];
+                    let is_cast = casts.contains(&call.funcformat)
+                        && operands.len() == 1
+                        && is_built_in_and_pure(call.funcid);
+                    (operands, cast(call.funcresulttype).filter(|_| is_cast)?)
+                }
+                NodeTag::T_BoolExpr => {
+                    let call = &*node.cast::<pg_sys::BoolExpr>();
+                    let step = match call.boolop {
+                        BoolExprType::AND_EXPR => Step::And,
+                        BoolExprType::OR_EXPR => Step::Or,
+                        _ => Step::Not,
+                    };
+                    (items(call.args), step)
+                }
+                NodeTag::T_NullTest => {
+                    let test = &*node.cast::<pg_sys::NullTest>();
+                    let is_null = test.nulltesttype == NullTestType::IS_NULL;
+                    (vec![test.arg.cast()], if is_null { Step::IsNull } else { Step::IsNotNull })
+                }
+                _ => return None,
+            })
+        }
+    }
+
+    unsafe fn operator(
+        &mut self,
+        id: Oid,
+        collation: Oid,
+        operands: *mut pg_sys::List,
+    ) -> Option<String> {
+        // SAFETY: catalog look-ups for an operator that the query uses, on its live operands.
+        unsafe {
+            let [left, _] = items::<Node>(operands)[..] else { return None };
+            let name = std::ffi::CStr::from_ptr(pg_sys::get_opname(id)).to_str().ok()?;
+            let is_known = OPERATORS.contains(&name)
+                && id.to_u32() < pg_sys::FirstNormalObjectId
+                && is_built_in_and_pure(pg_sys::get_opcode(id));
+            // jsonb orders its strings by the database's collation too.
+            let is_textual =
+                collation != Oid::INVALID || pg_sys::exprType(left) == pg_sys::JSONBOID;
+            self.template.orders_text |= is_textual && ["<", "<=", ">", ">="].contains(&name);
+            (is_known && [Oid::INVALID, pg_sys::DEFAULT_COLLATION_OID].contains(&collation))
+                .then(|| name.into())
+        }
+    }
+}
+
+fn is_built_in_and_pure(function: Oid) -> bool {
+    // SAFETY: a catalog look-up, which raises an error for an unknown id.
+    function.to_u32() < pg_sys::FirstNormalObjectId
+        && unsafe { pg_sys::func_volatile(function) } as u8 == pg_sys::PROVOLATILE_IMMUTABLE
+}

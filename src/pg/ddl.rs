@@ -1,0 +1,59 @@
+//! DDL that SPI cannot run, and a check on DDL that others wrote.
+
+use std::ffi::c_int;
+use std::ptr::null_mut;
+
+use pgrx::PgBox;
+use pgrx::pg_sys::{self, NodeTag};
+
+use super::{c_string, in_scratch};
+
+/// Whether the text, as Postgres splits it into tokens, has a `;` or a `.`. Without them it is part
+/// of one statement, and can name only what is on the search path.
+pub fn ends_statement_or_names_schema(text: &str) -> bool {
+    let text = c_string(text);
+    let (mut state, mut token_value) =
+        (pg_sys::core_yy_extra_type::default(), pg_sys::core_YYSTYPE::default());
+    // SAFETY: the scanner is used as the parser uses it, and all that it points to outlives it.
+    in_scratch(|| unsafe {
+        let (keywords, tokens) =
+            (&raw const pg_sys::ScanKeywords, (&raw const pg_sys::ScanKeywordTokens).cast());
+        let scanner = pg_sys::scanner_init(text.as_ptr(), &raw mut state, keywords, tokens);
+        let mut tokens =
+            std::iter::repeat_with(|| pg_sys::core_yylex(&raw mut token_value, &mut 0, scanner));
+        tokens.find(|token| [0, c_int::from(b';'), c_int::from(b'.')].contains(token)) != Some(0)
+    })
+}
+
+/// Runs one statement as a client's own would run, so it may commit as it goes. For the only work
+/// of a short-lived worker's transaction: what it allocates is never freed.
+pub fn run_at_top_level(sql: &str) {
+    let sql = c_string(sql);
+    // SAFETY: these are the steps of a utility statement's portal. Its tree must outlive the
+    // transactions that it commits, and it may leave no snapshot.
+    unsafe {
+        pg_sys::MemoryContextSwitchTo(pg_sys::TopMemoryContext);
+        let statements =
+            pg_sys::pg_parse_query(sql.as_ptr()).as_ref().filter(|list| list.length == 1);
+        let parsed = (*statements.expect("the text is one statement").elements)
+            .ptr_value
+            .cast::<pg_sys::RawStmt>();
+        let mut planned = PgBox::<pg_sys::PlannedStmt>::alloc_node(NodeTag::T_PlannedStmt);
+        (planned.commandType, planned.utilityStmt) = (pg_sys::CmdType::CMD_UTILITY, (*parsed).stmt);
+        let top_level = pg_sys::ProcessUtilityContext::PROCESS_UTILITY_TOPLEVEL;
+        pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
+        pg_sys::ProcessUtility(
+            planned.into_pg(),
+            sql.as_ptr(),
+            false,
+            top_level,
+            null_mut(),
+            null_mut(),
+            pg_sys::None_Receiver,
+            null_mut(),
+        );
+        if pg_sys::ActiveSnapshotSet() {
+            pg_sys::PopActiveSnapshot();
+        }
+    }
+}

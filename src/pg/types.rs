@@ -1,0 +1,42 @@
+//! The types that a filter may use.
+
+use pgrx::pg_sys::{self, Oid};
+use ring_core::filter::TYPES;
+
+#[derive(Clone, Copy)]
+pub struct KnownType {
+    pub name: &'static str,
+    pub id: Oid,
+    pub array_id: Oid,
+}
+
+/// In the order of [`TYPES`].
+const IDS: [(Oid, Oid); TYPES.len()] = [
+    (pg_sys::TEXTOID, pg_sys::TEXTARRAYOID),
+    (pg_sys::VARCHAROID, pg_sys::VARCHARARRAYOID),
+    (pg_sys::JSONBOID, pg_sys::JSONBARRAYOID),
+    (pg_sys::JSONPATHOID, pg_sys::JSONPATHARRAYOID),
+    (pg_sys::BOOLOID, pg_sys::BOOLARRAYOID),
+    (pg_sys::INT2OID, pg_sys::INT2ARRAYOID),
+    (pg_sys::INT4OID, pg_sys::INT4ARRAYOID),
+    (pg_sys::INT8OID, pg_sys::INT8ARRAYOID),
+    (pg_sys::NUMERICOID, pg_sys::NUMERICARRAYOID),
+    (pg_sys::FLOAT8OID, pg_sys::FLOAT8ARRAYOID),
+    (pg_sys::UUIDOID, pg_sys::UUIDARRAYOID),
+];
+
+pub fn all() -> impl Iterator<Item = KnownType> {
+    TYPES.into_iter().zip(IDS).map(|(name, (id, array_id))| KnownType { name, id, array_id })
+}
+
+pub fn by_name(name: &str) -> Option<KnownType> {
+    all().find(|known| known.name == name)
+}
+
+/// An array as its input function reads it.
+pub fn array_text(elements: Vec<Option<String>>) -> String {
+    let quoted = |text: String| format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""));
+    let elements: Vec<String> =
+        elements.into_iter().map(|element| element.map_or("NULL".into(), quoted)).collect();
+    format!("{{{}}}", elements.join(","))
+}

@@ -1,0 +1,134 @@
+//! This node's indexes on its copies.
+//!
+//! Each covers only rows whose `indexed` flag is on. A merge must never fail, so a row on which an
+//! index throws is stored with the flag off, and scans look at all such rows.
+
+use std::collections::BTreeMap;
+
+use ring_core::message::{IndexProgress, IndexStage};
+use ring_core::placement::{Key, Span};
+use ring_core::state::{Cluster, CollectionId, Index, IndexDefinition};
+
+use super::Tables;
+use super::copies::key_of;
+use super::tables::copies_name;
+use crate::pg::lock::Mode;
+use crate::pg::{self, spi, sql_id, xact};
+
+/// The primary key, and the one on rows that are not indexed.
+const OWN_INDEXES: usize = 2;
+const ROWS_PER_TRIAL: i64 = 1000;
+
+pub fn name(collection: CollectionId, index: &Index) -> String {
+    format!("index_{:016x}_{}", collection.0, index.job)
+}
+
+/// Runs `write`, which takes the flag, with it on. None if an index threw, and nothing was written.
+/// A new index takes writes only after those who hold this lock have ended.
+pub(super) fn try_indexed<T>(collection: CollectionId, write: impl FnOnce(bool) -> T) -> Option<T> {
+    let table = pg::catalog::relation("ring_store", &copies_name(collection));
+    if table.is_some_and(|table| pg::heap::index_count(table, Mode::RowExclusive) > OWN_INDEXES) {
+        xact::unless_data_error(|| write(true))
+    } else {
+        Some(write(true))
+    }
+}
+
+/// Each by name, and whether it is valid.
+pub fn existing(_: &Tables) -> BTreeMap<String, bool> {
+    let sql = "SELECT relname::text, indisvalid FROM pg_class JOIN pg_index ON indexrelid = oid
+               WHERE relnamespace = 'ring_store'::regnamespace AND relname LIKE 'index\\_%'";
+    spi::rows(sql, (), |row| (row.get(1), row.get(2))).into_iter().collect()
+}
+
+pub(super) fn progress(cluster: &Cluster) -> Vec<IndexProgress> {
+    let mut all = Vec::new();
+    for collection in &cluster.collections {
+        for index in &collection.indexes {
+            let arguments = (copies_name(collection.id), name(collection.id, index));
+            all.extend(spi::rows(
+                "SELECT * FROM ring_store.index_progress($1, $2)",
+                arguments,
+                |row| IndexProgress {
+                    job: index.job,
+                    stage: match (row.get(1), row.get(2)) {
+                        (true, _) => IndexStage::Ready,
+                        (false, true) => IndexStage::Built,
+                        (false, false) => IndexStage::Pending,
+                    },
+                    unindexed_rows: row.get::<i64>(3) as u64,
+                    failure: row.optional(4),
+                },
+            ));
+        }
+    }
+    all
+}
+
+pub fn create_statement(collection: CollectionId, index: &Index) -> String {
+    let table = copies_name(collection);
+    format!(
+        "CREATE INDEX CONCURRENTLY {} ON ring_store.{table} {}",
+        name(collection, index),
+        clauses(&index.definition)
+    )
+}
+
+fn clauses(IndexDefinition { columns, predicate }: &IndexDefinition) -> String {
+    format!("{columns} WHERE indexed AND ({})", predicate.as_deref().unwrap_or("true"))
+}
+
+pub fn set_failure(_: &Tables, name: &str, message: Option<&str>) {
+    spi::execute("DELETE FROM ring_store.job_failures WHERE index = $1", (name,));
+    if let Some(message) = message {
+        spi::execute("INSERT INTO ring_store.job_failures VALUES ($1, $2)", (name, message));
+    }
+}
+
+/// Makes an empty table with the index, for [`try_rows`].
+pub fn begin_trial(tables: &Tables, definition: &IndexDefinition) {
+    end_trial(tables);
+    spi::execute(
+        "CREATE UNLOGGED TABLE ring_store.trial (id uuid, doc jsonb, indexed boolean)",
+        (),
+    );
+    spi::query_once(
+        &format!("CREATE INDEX ON ring_store.trial {}", clauses(definition)),
+        (),
+        &[],
+        |_| (),
+    );
+}
+
+pub fn end_trial(_: &Tables) {
+    spi::execute("DROP TABLE IF EXISTS ring_store.trial", ());
+}
+
+/// Turns the flag off for those of the next rows that the trial's index refuses. Returns what is
+/// left to try.
+pub fn try_rows(_: &Tables, collection: CollectionId, from: Span) -> Option<Span> {
+    let table = copies_name(collection);
+    let next = format!(
+        "SELECT token, id FROM ring_store.{table} WHERE (token, id) >= ($1, $2) ORDER BY token, id LIMIT $3"
+    );
+    let keys = spi::rows(&next, (from.first.token, sql_id(from.first.id), ROWS_PER_TRIAL), key_of);
+    let insert = format!(
+        "INSERT INTO ring_store.trial SELECT id, doc, indexed FROM ring_store.{table}
+         WHERE (token, id) >= ($1, $2) AND (token, id) <= ($3, $4)"
+    );
+    let fits = |first: &Key, last: &Key| {
+        xact::unless_data_error(|| {
+            spi::execute(&insert, (first.token, sql_id(first.id), last.token, sql_id(last.id)))
+        })
+        .is_some()
+    };
+    let (first, last) = (keys.first()?, keys.last()?);
+    if !fits(first, last) {
+        let exempt =
+            format!("UPDATE ring_store.{table} SET indexed = false WHERE token = $1 AND id = $2");
+        let refused: Vec<&Key> = keys.iter().filter(|key| !fits(key, key)).collect();
+        refused.into_iter().for_each(|key| spi::execute(&exempt, (key.token, sql_id(key.id))));
+    }
+    spi::execute("TRUNCATE ring_store.trial", ());
+    from.after(*last)
+}

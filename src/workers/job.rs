@@ -1,0 +1,162 @@
+//! The job: a worker that the keeper starts when this node's indexes differ from those declared.
+//!
+//! It builds and drops them concurrently, which blocks no write but waits for old transactions,
+//! and so cannot be the keeper's work. It does one and exits, and the keeper starts the next.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use pgrx::pg_sys::Oid;
+use ring_core::host::Instant;
+use ring_core::placement::Span;
+use ring_core::state::{CollectionId, Index};
+use ring_core::store::Store;
+
+use crate::pg::worker::Child;
+use crate::pg::xact::{self, Aborted};
+use crate::pg::{self, ddl, os, spi};
+use crate::settings;
+use crate::store::{self, Tables, indexes};
+
+pub const NAME: &str = "pg_ring job";
+const FIRST_RETRY: Duration = Duration::from_millis(500);
+const LONGEST_RETRY: Duration = Duration::from_secs(60);
+
+#[derive(Clone, PartialEq)]
+pub enum Work {
+    /// An index that is not declared, by its name here.
+    Drop(String),
+    Build(CollectionId, Index),
+}
+
+/// What there is to do, in the order in which to do it.
+pub fn outstanding(tables: &Tables) -> Vec<Work> {
+    let (cluster, mut existing) = (tables.cluster(), indexes::existing(tables));
+    let declared =
+        cluster.collections.iter().flat_map(|c| c.indexes.iter().map(|index| (c.id, index)));
+    let missing = declared.filter(|(collection, index)| {
+        existing.remove(&indexes::name(*collection, index)) != Some(true)
+    });
+    let builds: Vec<Work> =
+        missing.map(|(collection, index)| Work::Build(collection, index.clone())).collect();
+    existing.into_keys().map(Work::Drop).chain(builds).collect()
+}
+
+impl Work {
+    fn index_name(&self) -> String {
+        match self {
+            Work::Drop(name) => name.clone(),
+            Work::Build(collection, index) => indexes::name(*collection, index),
+        }
+    }
+}
+
+/// The keeper's side.
+#[derive(Default)]
+pub struct Foreman {
+    running: Option<(Child, Work)>,
+    /// By index: when it may be tried again, and the pause after that. One that keeps failing must
+    /// not hold up the others.
+    retries: BTreeMap<String, (Instant, Duration)>,
+}
+
+impl Foreman {
+    pub fn tend(&mut self, outstanding: &[Work]) {
+        self.running.take_if(|(child, _)| child.has_stopped());
+        if let Some((child, work)) = &self.running {
+            if matches!(work, Work::Build(..))
+                && outstanding.contains(&Work::Drop(work.index_name()))
+            {
+                child.stop();
+            }
+            return;
+        }
+        self.retries.retain(|name, _| outstanding.iter().any(|work| work.index_name() == *name));
+        let is_due = |work: &&Work| {
+            self.retries.get(&work.index_name()).is_none_or(|(at, _)| *at <= os::now())
+        };
+        let Some(work) = outstanding.iter().find(is_due) else { return };
+        let (at, pause) =
+            self.retries.entry(work.index_name()).or_insert((Instant::ZERO, FIRST_RETRY));
+        (*at, *pause) = (os::now() + *pause, LONGEST_RETRY.min(2 * *pause));
+        match Child::start(NAME, "pg_ring_job", pg::catalog::database(), &work.index_name()) {
+            Some(child) => self.running = Some((child, work.clone())),
+            None => pgrx::warning!(
+                "pg_ring has no worker slot free to build or drop an index: raise max_worker_processes"
+            ),
+        }
+    }
+}
+
+pg::worker::entry_point!(pg_ring_job, main);
+
+fn main(database: Oid) {
+    pg::worker::begin(Some(database));
+    pg::lock::become_sole(pg::lock::Sole::Job);
+    // Event triggers need a client's portal to run in.
+    let own =
+        [("lock_timeout", "0"), ("session_replication_role", "replica"), ("role", "ring_owner")];
+    let name = pg::worker::assignment();
+    let assigned = xact::run(|| {
+        settings::SERVING.iter().chain(&own).for_each(|(name, value)| pg::guc::force(name, value));
+        store::open(outstanding).into_iter().find(|work| work.index_name() == name)
+    });
+    let result = assigned.and_then(|work| match work {
+        Some(Work::Build(collection, index)) => build(collection, &index),
+        Some(Work::Drop(name)) => drop_index(&name),
+        None => Ok(()),
+    });
+    let failure = result.err().map(|aborted| aborted.public_message());
+    if let Some(failure) = &failure {
+        pgrx::warning!("pg_ring could not build or drop {name}, and will try again: {failure:?}");
+    }
+    // If even this fails, the next try reports.
+    let _ = in_store(|tables| indexes::set_failure(tables, &name, failure.as_deref()));
+}
+
+fn build(collection: CollectionId, index: &Index) -> Result<(), Aborted> {
+    let name = indexes::name(collection, index);
+    let create = || {
+        drop_index(&name)?;
+        xact::run(|| {
+            // It was checked where it was declared, but it has come through other nodes since.
+            let mut parts = index.definition.predicate.iter().chain([&index.definition.columns]);
+            assert!(
+                !parts.any(|part| ddl::ends_statement_or_names_schema(part)),
+                "the definition names a schema"
+            );
+            ddl::run_at_top_level(&indexes::create_statement(collection, index));
+        })
+    };
+    match create() {
+        Err(aborted) if aborted.is_data_error() => {
+            in_store(|tables| indexes::begin_trial(tables, &index.definition))?;
+            let mut untried = Some(Span::ALL);
+            while let Some(span) = untried {
+                untried = in_store(|tables| indexes::try_rows(tables, collection, span))?;
+            }
+            in_store(indexes::end_trial)?;
+            create()
+        }
+        result => result,
+    }?;
+    // The planner knows nothing about an index's expressions until then.
+    in_store(|_| {
+        spi::query_once(
+            &format!("ANALYZE ring_store.{}", store::tables::copies_name(collection)),
+            (),
+            &[],
+            |_| (),
+        )
+    })
+}
+
+fn drop_index(name: &str) -> Result<(), Aborted> {
+    let sql =
+        format!("DROP INDEX CONCURRENTLY IF EXISTS ring_store.\"{}\"", name.replace('"', "\"\""));
+    xact::run(|| ddl::run_at_top_level(&sql))
+}
+
+fn in_store<T>(work: impl FnOnce(&Tables) -> T) -> Result<T, Aborted> {
+    xact::run(|| store::open(work))
+}
