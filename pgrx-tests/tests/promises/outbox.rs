@@ -1,9 +1,11 @@
 //! Writes that a coordinator still owes to replicas outlive whatever befalls it.
 
+use std::thread;
+
 use pgrx_tests::{Cluster, Documents, Id, eventually, eventually_eq, sql_id};
 use serde_json::json;
 
-use crate::support::{assert_settles_on, await_everywhere, fill, reconnect, three_nodes};
+use crate::support::{assert_settles_on, await_everywhere, backlog, fill, reconnect, three_nodes};
 
 const COMMITS: Id = 2400;
 
@@ -101,4 +103,51 @@ fn a_late_hint_neither_revives_nor_overwrites() {
 
     cluster.heal();
     assert_settles_on(&cluster, &expected);
+}
+
+/// Makes a large commit on a last seconds, however fast the machine is.
+fn slow_down_merges(cluster: &Cluster) {
+    let mut a = cluster.session("a");
+    let copies: String = a.value(
+        "SELECT tablename::text FROM pg_tables WHERE schemaname = 'ring_store' AND tablename ~ '^copies'",
+    );
+    a.run(&format!(
+        "CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql
+         AS 'BEGIN PERFORM pg_sleep(0.5); RETURN NULL; END';
+         CREATE TRIGGER dawdle AFTER INSERT ON ring_store.{copies} EXECUTE FUNCTION dawdle()"
+    ));
+}
+
+#[test]
+fn the_outbox_is_drained_while_large_commits_overlap() {
+    /// Unequal, so that the sessions do not all pause between commits at the same time.
+    const COMMIT_SIZES: [u32; 4] = [4000, 5000, 6000, 7000];
+    let cluster = three_nodes();
+    slow_down_merges(&cluster);
+    cluster.kill("c");
+
+    let watch = || {
+        let mut a = cluster.session("a");
+        // The first drains could come before the commits overlap.
+        for _ in 0..3 {
+            let before = backlog(&mut a, "c");
+            eventually("more has become hints", || backlog(&mut a, "c") > before);
+        }
+    };
+    thread::scope(|scope| {
+        let watcher = scope.spawn(watch);
+        let load = |size| {
+            let mut a = cluster.session("a");
+            let insert =
+                format!("INSERT INTO docs (doc) SELECT '{{}}' FROM generate_series(1, {size})");
+            while !watcher.is_finished() {
+                a.at("one").run(&insert);
+            }
+        };
+        thread::scope(|writers| {
+            for size in COMMIT_SIZES {
+                writers.spawn(move || load(size));
+            }
+        });
+    });
 }

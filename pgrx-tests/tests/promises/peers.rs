@@ -5,7 +5,7 @@ use std::thread;
 use pgrx_tests::{Cluster, Running, Session, assert_sqlstate, eventually, eventually_eq, sql_id};
 use serde_json::json;
 
-use crate::support::{fill, reconnect, sessions, three_nodes};
+use crate::support::{fill, nodes, reconnect, sessions, three_nodes, with_docs};
 
 fn is_in_sync(session: &mut Session, timeout: &str) -> bool {
     session.value(&format!("SELECT ring.await_sync('{timeout}')"))
@@ -97,14 +97,16 @@ fn start_endless_wait(cluster: &Cluster, statement: &str) -> (i32, Running) {
 
 #[test]
 fn many_clients_need_no_more_peer_connections_than_one() {
-    const CLIENTS_PER_NODE: usize = 30;
+    const CLIENTS_PER_NODE: usize = 200;
     /// Gossip, control, reads, writes and bulk work, from each of the two peers.
     const CONNECTIONS: i64 = 2 * 5;
-    let cluster = three_nodes();
+    let cluster = with_docs(nodes(3).setting("max_connections", "250"));
+    cluster.create_collection("empty", 3);
     let work = |session: &mut Session| {
         let id = session.at("all").put_new(json!({})).unwrap();
         session.patch(id, json!({"patched": true})).unwrap();
-        assert!(session.scan().unwrap().contains_key(&id));
+        // Scans of what they all write would take time by the square of their number.
+        session.run("TABLE empty");
     };
     let connections = |session: &mut Session| -> i64 {
         session.value("SELECT count(*) FROM pg_stat_activity WHERE usename = 'ring_peer'")

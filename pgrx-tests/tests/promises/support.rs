@@ -58,6 +58,12 @@ pub fn fill(session: &mut Session, ids: RangeInclusive<Id>) -> Documents {
     ids.map(|id| (id, json!({"n": id}))).collect()
 }
 
+/// How many document writes this session's node holds as hints for another.
+#[track_caller]
+pub fn backlog(session: &mut Session, node: &str) -> i64 {
+    session.value(&format!("SELECT backlog FROM ring.nodes WHERE name = '{node}'"))
+}
+
 /// Ends every cut. What the cuts held is lost, so only a new delivery can make up for it.
 pub fn reconnect(cluster: &Cluster) {
     cluster.lose_held_traffic();
