@@ -13,7 +13,7 @@ use crate::system::{Insert, System};
 pub const FIELDS: usize = 10;
 pub const FIELD_BYTES: usize = 100;
 /// Made beforehand and used in turn, since the clients share their cores with the servers.
-const DISTINCT_DOCUMENTS: usize = 4096;
+pub const DISTINCT_DOCUMENTS: usize = 4096;
 
 pub struct Load {
     pub clients: usize,
@@ -84,7 +84,7 @@ impl Load {
     }
 }
 
-fn document(random: &mut fastrand::Rng) -> Value {
+pub fn document(random: &mut fastrand::Rng) -> Value {
     (0..FIELDS)
         .map(|field| {
             let text: String = repeat_with(|| random.alphanumeric()).take(FIELD_BYTES).collect();

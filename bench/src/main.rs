@@ -3,17 +3,21 @@
 //! Both acknowledge a write once two of three servers have flushed it. They take turns, and each
 //! turn has fresh servers that are gone before the next, so neither pays for the other's
 //! checkpoints, vacuums or catching up.
+//!
+//! The command `scale` runs the other part, in [`scale`].
 
 mod load;
+mod memory;
 mod report;
 mod ring;
+mod scale;
 mod standbys;
 mod system;
 
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
-use clap::{Parser, ValueEnum, value_parser};
+use clap::{Parser, Subcommand, ValueEnum, value_parser};
 
 use crate::load::Load;
 use crate::report::Figures;
@@ -21,7 +25,10 @@ use crate::system::{COPIES, System};
 
 /// Compares pg_ring's inserts with those of PostgreSQL's synchronous replication.
 #[derive(Parser)]
+#[command(args_conflicts_with_subcommands = true)]
 struct Options {
+    #[command(subcommand)]
+    part: Option<Part>,
     /// Concurrent connections.
     #[arg(long, default_value_t = 32, value_parser = value_parser!(u16).range(1..=1000))]
     clients: u16,
@@ -37,6 +44,12 @@ struct Options {
     /// Run one system alone, as for a profile.
     #[arg(long)]
     only: Option<Contender>,
+}
+
+#[derive(Subcommand)]
+enum Part {
+    /// Instead, measures how loading, scanning and querying grow with a collection's size.
+    Scale(scale::Options),
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -64,6 +77,13 @@ impl Contender {
 
 fn main() {
     let options = Options::parse();
+    match &options.part {
+        Some(Part::Scale(options)) => scale::run(options),
+        None => compare_inserts(&options),
+    }
+}
+
+fn compare_inserts(options: &Options) {
     let load = Load {
         clients: options.clients.into(),
         warm_up: Duration::from_secs(options.warm_up),

@@ -19,7 +19,11 @@ impl Ring {
         Self(cluster)
     }
 
-    fn client(&self, number: usize) -> postgres::Client {
+    pub fn cluster(&self) -> &Cluster {
+        &self.0
+    }
+
+    pub fn client(&self, number: usize) -> postgres::Client {
         self.0.client(self.0.names()[number % COPIES])
     }
 }
