@@ -20,7 +20,8 @@ impl Generator {
     }
 
     pub fn transaction(&mut self, collection: &Collection) -> Vec<Statement> {
-        let mut statements = vec!["BEGIN; SAVEPOINT s".into(), self.change(collection), "SAVEPOINT s".into()];
+        let mut statements =
+            vec!["BEGIN; SAVEPOINT s".into(), self.change(collection), "SAVEPOINT s".into()];
         for _ in 0..self.rng.u8(2..7) {
             statements.push(match self.rng.u8(..9) {
                 0..=2 => self.change(collection),
