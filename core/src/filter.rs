@@ -94,10 +94,7 @@ impl Filter {
                 continue;
             };
             match groups.iter_mut().find(|(other, _)| *other == reach && reach != Reach::AnyField) {
-                Some((_, group)) => {
-                    group.steps.extend(condition.steps.into_iter().chain([Step::And]));
-                    group.collation = group.collation.take().or(condition.collation);
-                }
+                Some((_, group)) => group.and(condition),
                 None => groups.push((reach, condition)),
             }
         }
@@ -111,7 +108,36 @@ impl Filter {
         filters
     }
 
-    /// A condition on `doc`, in which `placeholder` stands for each value in turn. None if the steps
+    pub fn is_of_one_field(&self) -> bool {
+        matches!(self.reach(), Some(Reach::Field(_)))
+    }
+
+    pub fn shares_field_with(&self, other: &Filter) -> bool {
+        self.is_of_one_field() && self.reach() == other.reach()
+    }
+
+    /// This filter, and those of `conditions` that may be sent with it.
+    #[must_use]
+    pub fn with_same_field(mut self, conditions: &[Filter]) -> Filter {
+        let same = Filter::candidates(conditions.to_vec())
+            .into_iter()
+            .find(|group| group.shares_field_with(&self));
+        // Those come first, since they may guard this one.
+        if let Some(mut group) =
+            same.filter(|group| group.steps.len() + self.steps.len() < MOST_STEPS)
+        {
+            group.and(self);
+            self = group;
+        }
+        self
+    }
+
+    fn and(&mut self, other: Filter) {
+        self.steps.extend(other.steps.into_iter().chain([Step::And]));
+        self.collation = self.collation.take().or(other.collation);
+    }
+
+    /// An expression on `doc`, in which `placeholder` stands for each value in turn. None if the steps
     /// are no expression, or name what is not in our lists.
     pub fn to_sql(&self, mut placeholder: impl FnMut(&Value) -> String) -> Option<String> {
         let operator = |name: &String| OPERATORS.into_iter().find(|known| known == name);

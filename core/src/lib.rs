@@ -26,6 +26,7 @@ pub mod outbox;
 pub mod paxos;
 pub mod phi;
 pub mod placement;
+pub mod query;
 pub mod quorum;
 pub mod replica;
 pub mod ring;

@@ -12,6 +12,7 @@ use crate::merge::{Document, Versions};
 use crate::outbox::{Backlog, Receipt};
 use crate::paxos::{Proposal, Vote};
 use crate::placement::{Key, SlotSet, Span};
+use crate::query::{Query, Summary};
 use crate::state::{Address, CollectionId, State};
 use crate::version::{NodeId, Version};
 
@@ -58,6 +59,19 @@ pub enum Request {
     Receipts,
     /// How far have you got with each declared index?
     Indexes,
+    Query(Query),
+}
+
+impl Request {
+    /// The collection whose copies this reads, if that is all it does.
+    pub fn reads(&self) -> Option<CollectionId> {
+        match self {
+            Request::Read(Read { collection, .. }) | Request::Query(Query { collection, .. }) => {
+                Some(*collection)
+            }
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -79,6 +93,9 @@ pub enum Reply {
     /// The probed address did not answer, for this reason.
     NoHello(String),
     Indexes(Vec<IndexProgress>),
+    Leaders(Vec<(Key, String)>),
+    /// None if this replica cannot give one.
+    Summary(Option<Summary>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -92,10 +92,12 @@ fn admit(cluster: &Cluster, envelope: &Envelope) -> Result<(), Failure> {
         }
         Request::Ping => placed_alike,
         // The others may have admitted the joiner already, and be writing where this cannot see.
-        Request::Read(_) if placed_alike && cluster.joining.is_some() => {
+        Request::Read(_) | Request::Query(_) if placed_alike && cluster.joining.is_some() => {
             return Err(Failure::Paused);
         }
-        Request::Read(read) => placed_alike && known(read.collection),
+        Request::Read(_) | Request::Query(_) => {
+            placed_alike && envelope.request.reads().is_some_and(known)
+        }
         Request::Merge(writes) => {
             placed_alike && writes.iter().all(|write| known(write.collection))
         }
@@ -136,6 +138,7 @@ fn answer(store: &impl Store, cluster: &Cluster, request: Request) -> Outcome {
             Ok(Reply::Vote(Box::new(vote)))
         }
         Request::Occupied => Ok(Reply::Occupied(is_occupied(store, cluster))),
+        Request::Query(query) => Ok(store.query(&query)),
         Request::Indexes => Ok(Reply::Indexes(store.index_progress())),
         Request::Backlog => Ok(Reply::Backlog(store.backlog())),
         _ => Err(not_served()),

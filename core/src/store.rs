@@ -7,10 +7,11 @@ use std::rc::Rc;
 
 use crate::json::Json;
 use crate::merge::{Document, Versions};
-use crate::message::{IndexProgress, Select};
+use crate::message::{IndexProgress, Reply, Select};
 use crate::outbox::{Backlog, Entry};
 use crate::paxos::Acceptor;
 use crate::placement::Key;
+use crate::query::Query;
 use crate::state::{Cluster, CollectionId, State};
 use crate::version::NodeId;
 
@@ -47,6 +48,7 @@ pub trait Store {
     /// Replaces a locked copy.
     fn replace(&self, collection: CollectionId, key: Key, document: &Document);
 
+    fn query(&self, query: &Query) -> Reply;
     fn index_progress(&self) -> Vec<IndexProgress>;
 
     fn append_to_outbox(&self, entry: &Entry);

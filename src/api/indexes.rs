@@ -6,6 +6,7 @@ use pgrx::pg_sys::Oid;
 use pgrx::{name, pg_extern};
 use ring_core::coordinator::indexes::{self, Job};
 use ring_core::error::Error;
+use ring_core::identity::Path;
 use ring_core::message::IndexStage;
 use ring_core::state::IndexDefinition;
 
@@ -21,7 +22,8 @@ const LONGEST_DEFINITION: usize = 8192;
 fn create_index(table: Option<Oid>, name: Option<&str>, definition: Option<&str>) -> i64 {
     let (collection, name) = (owned_collection(table), short_name(name, "name"));
     pg::xact::refuse_if_read_only(c"ring.create_index");
-    let definition = checked(required(definition, "definition"));
+    let definition =
+        checked(required(definition, "definition"), &collection.identity().partition_by);
     cluster::change(c"ring.create_index", async |host| {
         indexes::create(host, collection.origin, name, &definition).await
     })
@@ -29,7 +31,7 @@ fn create_index(table: Option<Oid>, name: Option<&str>, definition: Option<&str>
 }
 
 /// Has Postgres check the definition, with the caller's own rights, and spell it in its own way.
-fn checked(definition: &str) -> IndexDefinition {
+fn checked(definition: &str, partition_by: &[Path]) -> IndexDefinition {
     if definition.len() > LONGEST_DEFINITION {
         bad_argument(format!("an index's definition must have at most {LONGEST_DEFINITION} bytes"))
             .raise();
@@ -39,9 +41,10 @@ fn checked(definition: &str) -> IndexDefinition {
             .hint("It may use only built-in functions, operators and types, which every node has.")
             .raise();
     }
-    spi::query("SELECT * FROM ring.check_index($1)", (definition,), |rows| IndexDefinition {
-        columns: rows[0].get(1),
-        predicate: rows[0].optional(2),
+    let fields: Vec<&str> =
+        partition_by.iter().filter_map(|path| path.0.last()).map(String::as_str).collect();
+    spi::query("SELECT * FROM ring.check_index($1, $2)", (definition, fields), |rows| {
+        IndexDefinition { columns: rows[0].get(1), predicate: rows[0].optional(2) }
     })
 }
 

@@ -1,38 +1,42 @@
 //! Decides, once a scan's values are known, where it looks and which filter it sends.
 
 use pgrx::PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED;
-use ring_core::filter::{Filter, Step, ValueContent};
+use ring_core::filter::{Filter, ValueContent};
 use ring_core::identity::{Known, Path, Route};
 use ring_core::placement::Span;
 
 use super::plan::Plan;
-use crate::store::catalog::{self, Found};
+use crate::store::catalog::Found;
 use crate::store::{self, spans};
 use crate::{error, pg};
 
 pub struct Choice {
     pub route: Route,
     pub spans: Vec<Span>,
+    /// All that a replica could evaluate.
+    pub conditions: Vec<Filter>,
     pub filter: Option<Filter>,
     /// Whether an index can serve the filter, judging by this node's.
     pub has_index: bool,
 }
 
 impl Choice {
-    /// `values` are those of the plan's expressions: the probes' and then the templates'.
-    pub fn new(collection: &Found, plan: &Plan, values: Vec<ValueContent>) -> Choice {
-        let mut values = values.into_iter();
+    /// Takes the first of the values of the plan's expressions: the probes' and the conditions'.
+    pub fn new(
+        collection: &Found,
+        plan: &Plan,
+        values: &mut impl Iterator<Item = ValueContent>,
+    ) -> Choice {
         let mut known = Known::default();
-        for (probe, value) in plan.probes.iter().zip(&mut values) {
+        for (probe, value) in plan.probes.iter().zip(&mut *values) {
             probe.narrow(collection.identity(), value, &mut known);
         }
         let (route, spans) = collection.identity().spans(&known);
+        let conditions: Vec<Filter> =
+            plan.conditions.iter().map(|condition| condition.fill_in(values)).collect();
         // Planning a filter on each replica costs more than sending a few documents.
-        let mut candidates = if route <= Route::Key {
-            Vec::new()
-        } else {
-            Filter::candidates(fill_in(plan, values))
-        };
+        let mut candidates =
+            if route <= Route::Key { Vec::new() } else { Filter::candidates(conditions.clone()) };
 
         let is_indexed = |filter: &Filter| {
             !pg::xact::can_query()
@@ -41,29 +45,12 @@ impl Choice {
         let may_use_index = route == Route::Everything && !collection.indexes.is_empty();
         let indexed = candidates.iter().position(|filter| may_use_index && is_indexed(filter));
         let filter = (!candidates.is_empty()).then(|| candidates.swap_remove(indexed.unwrap_or(0)));
-        Choice { route, spans, filter, has_index: indexed.is_some() }
+        Choice { route, spans, conditions, filter, has_index: indexed.is_some() }
     }
 
     pub fn is_full_scan(&self) -> bool {
         self.route == Route::Everything && !self.has_index
     }
-}
-
-fn fill_in(plan: &Plan, mut values: impl Iterator<Item = ValueContent>) -> Vec<Filter> {
-    let mut filters = Vec::new();
-    for template in &plan.templates {
-        let mut steps = template.steps.clone();
-        for step in &mut steps {
-            if let Step::Value(value) = step {
-                value.content = values.next().expect("the plan has an expression for each value");
-            }
-        }
-        filters.push(Filter {
-            steps,
-            collation: template.orders_text.then(|| catalog::current().collation.clone()),
-        });
-    }
-    filters
 }
 
 pub fn refuse_full_scan(collection: &Found) -> ! {

@@ -13,6 +13,7 @@ use super::choice::Choice;
 use super::nodes::{constant_value, items};
 use super::quals::forecast;
 use super::scan::Execution;
+use super::top::Bands;
 use crate::error::OrRaise;
 use crate::pg::types;
 use crate::store::catalog::{self, Found};
@@ -25,8 +26,10 @@ pub unsafe extern "C-unwind" fn explain_scan(
     // SAFETY: the executor passes its live node, whose plan's expressions begin with the probes'.
     let (Execution { collection, level, plan, .. }, route, constants) = unsafe {
         let execution = &*Execution::of(node);
-        let values: Vec<*mut Node> =
+        let mut values: Vec<*mut Node> =
             items((*(*node).ss.ps.plan.cast::<pg_sys::ForeignScan>()).fdw_exprs);
+        // The sort key is no value.
+        values.pop_if(|_| execution.plan.top.is_some());
         let sightings: Vec<_> = execution.plan.probes.iter().cloned().zip(values.clone()).collect();
         let constants: Option<Vec<_>> =
             values.into_iter().map(|value| constant_value(value)).collect();
@@ -37,7 +40,9 @@ pub unsafe extern "C-unwind" fn explain_scan(
         // SAFETY: the output is live, and Postgres copies both strings.
         unsafe { pg_sys::ExplainPropertyText(label.as_ptr(), text.as_ptr(), output) };
     };
-    let choice = constants.map(|values| Choice::new(collection, plan, values));
+    let mut values = constants.map(Vec::into_iter);
+    let choice = values.as_mut().map(|values| Choice::new(collection, plan, values));
+    let mut known = choice.as_ref().zip(values.as_mut());
     let route = match choice.as_ref().map_or(route, |choice| choice.route) {
         Route::Id => "by id",
         Route::Key => "by key",
@@ -52,6 +57,27 @@ pub unsafe extern "C-unwind" fn explain_scan(
     if let Some(filter) = choice.as_ref().and_then(|choice| choice.filter.as_ref()?.to_sql(literal))
     {
         say(c"Replica Filter", &filter);
+    }
+    if let (Some(top), Some((choice, values))) = (&plan.top, &mut known)
+        && let Some(Bands { order, wanted, .. }) = top.bands(choice, values)
+        && let Some(by) = order.by.to_sql(literal)
+    {
+        say(
+            c"Replica Limit",
+            &format!("{wanted} by {by}{}", if order.descending { " DESC" } else { "" }),
+        );
+    }
+    if plan.grouping.is_some() {
+        say(c"Collection", &collection.name.to_string());
+        let on_replicas = choice.as_ref().is_none_or(Choice::is_full_scan);
+        say(
+            c"Aggregation",
+            if on_replicas {
+                "on replicas, where their digests agree"
+            } else {
+                "of the rows found"
+            },
+        );
     }
     say(c"Consistency", &level.to_string());
     say(

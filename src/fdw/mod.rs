@@ -3,6 +3,7 @@
 mod analyze;
 mod choice;
 mod explain;
+mod grouping;
 mod modify;
 mod nodes;
 mod plan;
@@ -11,6 +12,7 @@ mod pushdown;
 mod quals;
 mod row;
 mod scan;
+mod top;
 
 use pgrx::pg_sys::{self, NodeTag};
 use pgrx::{Internal, PgBox, pg_extern};
@@ -21,6 +23,7 @@ fn fdw_handler() -> Internal {
     let mut routine = unsafe { PgBox::<pg_sys::FdwRoutine>::alloc_node(NodeTag::T_FdwRoutine) };
     routine.GetForeignRelSize = Some(plan::estimate_size);
     routine.GetForeignPaths = Some(plan::add_paths);
+    routine.GetForeignUpperPaths = Some(grouping::add_path);
     routine.GetForeignPlan = Some(plan::make_plan);
     routine.GetForeignRowMarkType = Some(plan::row_mark_type);
     routine.BeginForeignScan = Some(scan::begin);

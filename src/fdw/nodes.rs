@@ -96,3 +96,20 @@ unsafe fn texts_of(array: Datum) -> Vec<Option<String>> {
             .collect()
     }
 }
+
+/// What `ExecEvalExpr` does.
+///
+/// # Safety
+/// Both belong to one live plan node.
+pub unsafe fn evaluate(
+    expression: *mut pg_sys::ExprState,
+    context: *mut pg_sys::ExprContext,
+) -> Option<Datum> {
+    let mut is_null = false;
+    // SAFETY: the caller's promise.
+    let value = unsafe {
+        let run = (*expression).evalfunc.expect("an expression is ready to run");
+        pg_sys::ffi::pg_guard_ffi_boundary(|| run(expression, context, &raw mut is_null))
+    };
+    (!is_null).then_some(value)
+}

@@ -12,11 +12,13 @@ use ring_core::codec;
 use ring_core::identity::Route;
 use serde::{Deserialize, Serialize};
 
+use super::grouping::{self, Grouping};
 use super::nodes::{items, list_of};
 use super::probe::{Probe, Subject};
 use super::pushdown::{Template, Translation};
 use super::quals::{Finder, Sighting, forecast};
 use super::row;
+use super::top::Top;
 use crate::error::unsupported;
 use crate::pg::compat;
 use crate::settings;
@@ -32,15 +34,51 @@ const COST_PER_ROW: f64 = 0.2;
 const COST_PER_ROW_TESTED: f64 = 0.02;
 const COST_OF_A_REFUSAL: f64 = 1e10;
 
-/// What the executor needs, beside an expression for each probe and for each value of a template.
+/// What the executor needs. The values of its parts come from the plan's expressions, in this order.
 #[derive(Serialize, Deserialize)]
 pub struct Plan {
+    pub table: u32,
     pub probes: Vec<Probe>,
-    pub templates: Vec<Template>,
+    pub conditions: Vec<Template>,
+    pub top: Option<Top>,
+    pub grouping: Option<Grouping>,
     pub needs_doc: bool,
 }
 
 impl Plan {
+    /// A plan for the rows that meet these clauses, and its expressions.
+    ///
+    /// # Safety
+    /// `clauses` is a list of `RestrictInfo`.
+    pub unsafe fn for_clauses(
+        table: Oid,
+        finder: &Finder,
+        clauses: *mut List,
+    ) -> (Plan, Vec<*mut pg_sys::Node>) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (probes, mut values): (Vec<_>, Vec<_>) = finder.probes(clauses).into_iter().unzip();
+            let mut conditions = Vec::new();
+            for info in items::<RestrictInfo>(clauses) {
+                if let Some(translation) = Translation::of(finder, (*info).clause.cast()) {
+                    conditions.push(translation.template);
+                    values.extend(translation.values);
+                }
+            }
+            (
+                Plan {
+                    table: table.to_u32(),
+                    probes,
+                    conditions,
+                    top: None,
+                    grouping: None,
+                    needs_doc: true,
+                },
+                values,
+            )
+        }
+    }
+
     /// # Safety
     /// `scan` was made by [`make_plan`].
     pub unsafe fn of(scan: *const pg_sys::ForeignScan) -> Plan {
@@ -55,7 +93,7 @@ impl Plan {
     }
 
     /// Postgres copies plans, so this must be a node.
-    fn to_list(&self) -> *mut List {
+    pub fn to_list(&self) -> *mut List {
         let bytes = (&codec::encode(self)[..]).into_datum().expect("bytes are never null");
         // SAFETY: the arguments describe a bytea.
         list_of([unsafe {
@@ -219,23 +257,23 @@ pub unsafe extern "C-unwind" fn make_plan(
     root: *mut PlannerInfo,
     rel: *mut RelOptInfo,
     table: Oid,
-    _path: *mut pg_sys::ForeignPath,
+    path: *mut pg_sys::ForeignPath,
     targets: *mut List,
     clauses: *mut List,
     outer_plan: *mut pg_sys::Plan,
 ) -> *mut pg_sys::ForeignScan {
-    let collection = catalog::collection_behind(table);
     // SAFETY: the planner passes its live structures, and null is the empty list.
     unsafe {
+        if (*rel).reloptkind == pg_sys::RelOptKind::RELOPT_UPPER_REL {
+            return grouping::make_plan(root, path, targets);
+        }
+        let collection = catalog::collection_behind(table);
         let finder = Finder::new(root, rel, collection.identity());
-        let (probes, mut values): (Vec<_>, Vec<_>) = finder.probes(clauses).into_iter().unzip();
+        let (mut plan, mut values) = Plan::for_clauses(table, &finder, clauses);
         let filters = pg_sys::extract_actual_clauses(clauses, false);
-        let mut templates = Vec::new();
-        for translation in
-            items(filters).into_iter().filter_map(|filter| Translation::of(&finder, filter))
-        {
-            templates.push(translation.template);
-            values.extend(translation.values);
+        if let Some((top, its_values)) = Top::find(root, rel, &finder, filters) {
+            plan.top = Some(top);
+            values.extend(its_values);
         }
         let mut used = null_mut();
         for expressions in [(*(*rel).reltarget).exprs, filters] {
@@ -248,7 +286,8 @@ pub unsafe extern "C-unwind" fn make_plan(
             )
         };
         // Column 0 is the whole row.
-        let private = Plan { probes, templates, needs_doc: uses(row::DOC) || uses(0) }.to_list();
+        plan.needs_doc = uses(row::DOC) || uses(0);
+        let private = plan.to_list();
         pg_sys::make_foreignscan(
             targets,
             filters,

@@ -2,13 +2,14 @@
 //! decided in [`ring_core::filter`], once its values are known.
 
 use pgrx::pg_sys::{self, BoolExprType, CoercionForm, Node, NodeTag, NullTestType, Oid};
-use ring_core::filter::{OPERATORS, Step, Value, ValueContent};
+use ring_core::filter::{Filter, OPERATORS, Step, Value, ValueContent};
 use serde::{Deserialize, Serialize};
 
 use super::nodes::items;
 use super::quals::Finder;
 use super::row;
 use crate::pg::types;
+use crate::store::catalog;
 
 /// Deeper conditions stay with the coordinator, so that this recursion is bounded.
 const DEEPEST: usize = 32;
@@ -18,6 +19,26 @@ const DEEPEST: usize = 32;
 pub struct Template {
     pub steps: Vec<Step>,
     pub orders_text: bool,
+}
+
+impl Template {
+    pub fn fill_in(&self, values: &mut impl Iterator<Item = ValueContent>) -> Filter {
+        let mut steps = self.steps.clone();
+        for step in &mut steps {
+            if let Step::Value(value) = step {
+                value.content = values.next().expect("the plan has an expression for each value");
+            }
+        }
+        Filter { steps, collation: self.orders_text.then(|| catalog::current().collation.clone()) }
+    }
+}
+
+/// # Safety
+/// `expression` is live.
+pub unsafe fn has_default_collation(expression: *mut Node) -> bool {
+    // SAFETY: the caller's promise.
+    [Oid::INVALID, pg_sys::DEFAULT_COLLATION_OID]
+        .contains(&unsafe { pg_sys::exprCollation(expression) })
 }
 
 pub struct Translation<'a> {
@@ -34,7 +55,8 @@ impl<'a> Translation<'a> {
             Translation { finder, template: Template::default(), values: Vec::new() };
         // SAFETY: the caller's promise.
         unsafe { translation.add(clause, 0, false) }?;
-        Some(translation)
+        let filter = Filter { steps: translation.template.steps.clone(), collation: None };
+        filter.to_sql(|_| String::new()).map(|_| translation)
     }
 
     /// Values are worked out before the scan. So one that Postgres might skip, because it is
@@ -157,7 +179,9 @@ impl<'a> Translation<'a> {
         unsafe {
             let [left, _] = items::<Node>(operands)[..] else { return None };
             let name = std::ffi::CStr::from_ptr(pg_sys::get_opname(id)).to_str().ok()?;
+            // An array travels without its dimensions, which only operators between arrays would notice.
             let is_known = OPERATORS.contains(&name)
+                && pg_sys::get_element_type(pg_sys::exprType(left)) == Oid::INVALID
                 && id.to_u32() < pg_sys::FirstNormalObjectId
                 && is_built_in_and_pure(pg_sys::get_opcode(id));
             // jsonb orders its strings by the database's collation too.

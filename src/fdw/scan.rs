@@ -1,24 +1,29 @@
-//! Runs a scan.
+//! Runs a scan, of rows or of groups.
 
 use std::cell::Cell;
 
-use pgrx::pg_sys::{self, ExprState, ForeignScanState};
+use pgrx::pg_sys::{self, Datum, ExprContext, ExprState, ForeignScanState, Oid, TupleTableSlot};
 use pgrx::{IntoDatum, PgMemoryContexts, pg_guard};
 use ring_core::coordinator::scan::Scan;
+use ring_core::filter::Filter;
 use ring_core::merge::Document;
-use ring_core::placement::Key;
+use ring_core::placement::{Key, Span};
 use ring_core::quorum::Level;
 use ring_core::state::CollectionId;
 use ring_core::write_set::Mark;
 
 use super::choice::{Choice, refuse_full_scan};
-use super::nodes::{items, printed};
+use super::nodes::{evaluate, items, printed};
 use super::plan::Plan;
 use super::row;
+use super::top::Bands;
 use crate::pg::jsonb::Jsonb;
-use crate::session::{document, transaction};
+use crate::pg::tuplestore::{Results, TextRows};
+use crate::pg::{self, types};
+use crate::session::{aggregate, document, transaction};
 use crate::settings;
-use crate::store::catalog::Found;
+use crate::store::catalog::{self, Found};
+use crate::store::{self, leaders};
 
 pub struct Execution {
     pub collection: Found,
@@ -26,19 +31,22 @@ pub struct Execution {
     pub plan: Plan,
     /// As the plan describes them.
     values: Vec<*mut ExprState>,
+    sort_key: Option<*mut ExprState>,
     /// Whether the statement changes the rows that this finds.
     is_target: bool,
     began: Mark,
-    scan: Option<Scan>,
+    source: Option<Source>,
 }
 
-impl Execution {
-    /// # Safety
-    /// [`begin`] has run for this live node.
-    pub unsafe fn of<'n>(node: *mut ForeignScanState) -> &'n mut Execution {
-        // SAFETY: the caller's promise.
-        unsafe { &mut *(*node).fdw_state.cast() }
-    }
+enum Source {
+    Rows(Box<Rows>),
+    Groups(Results),
+}
+
+struct Rows {
+    choice: Choice,
+    scan: Scan,
+    bands: Option<Bands>,
 }
 
 /// Which document was read, and at what level.
@@ -52,24 +60,30 @@ thread_local! {
 
 #[pg_guard]
 pub unsafe extern "C-unwind" fn begin(node: *mut ForeignScanState, _flags: i32) {
-    // SAFETY: the executor passes its live node, with the table open and our plan in it. The query's
-    // context outlives the node, and drops the state even on an error.
+    // SAFETY: the executor passes its live node, with our plan in it and, for rows, the table open.
+    // The query's context outlives the node, and drops the state even on an error.
     unsafe {
         let (state, planned) =
             ((*node).ss.ps.state, (*node).ss.ps.plan.cast::<pg_sys::ForeignScan>());
         let is_target = pg_sys::ExecRelationIsTargetRelation(state, (*planned).scan.scanrelid);
+        let plan = Plan::of(planned);
+        let mut values = items(pg_sys::ExecInitExprList((*planned).fdw_exprs, node.cast()));
         let execution = Execution {
-            collection: row::collection_of((*node).ss.ss_currentRelation),
+            collection: match plan.grouping {
+                Some(_) => catalog::collection_behind(plan.table.into()),
+                None => row::collection_of((*node).ss.ss_currentRelation),
+            },
             level: if is_target {
                 settings::write_level().max(Level::One)
             } else {
                 settings::read_level()
             },
-            plan: Plan::of(planned),
-            values: items(pg_sys::ExecInitExprList((*planned).fdw_exprs, node.cast())),
+            sort_key: values.pop_if(|_| plan.top.is_some()),
+            plan,
+            values,
             is_target,
             began: transaction::mark(),
-            scan: None,
+            source: None,
         };
         (*node).fdw_state =
             PgMemoryContexts::For((*state).es_query_cxt).leak_and_drop_on_delete(execution).cast();
@@ -77,58 +91,173 @@ pub unsafe extern "C-unwind" fn begin(node: *mut ForeignScanState, _flags: i32) 
 }
 
 #[pg_guard]
-pub unsafe extern "C-unwind" fn next_row(
-    node: *mut ForeignScanState,
-) -> *mut pg_sys::TupleTableSlot {
-    // SAFETY: the executor passes its live node, and `begin` checked the slot's columns. The values
-    // are in the per-row context, which the executor resets only when it wants the next row.
+pub unsafe extern "C-unwind" fn next_row(node: *mut ForeignScanState) -> *mut TupleTableSlot {
+    // SAFETY: the executor passes its live node, whose slot has the columns that the plan gives it.
     unsafe {
         let (execution, slot) = (Execution::of(node), (*node).ss.ss_ScanTupleSlot);
-        if execution.scan.is_none() {
-            execution.scan = Some(start(execution, (*node).ss.ps.ps_ExprContext));
-        }
-        let Some(found) = execution.scan.as_mut().and_then(document::next_row) else {
-            row::clear(slot);
-            return slot;
+        let mut source = execution.source.take().unwrap_or_else(|| execution.start(node));
+        let found = match &mut source {
+            Source::Rows(rows) => execution.next_of(rows, node),
+            Source::Groups(results) => results.next(slot),
         };
-        if execution.is_target {
-            LAST_TARGET.set(Some((
-                (execution.collection.id, found.key, execution.level),
-                found.committed,
-            )));
+        execution.source = Some(source);
+        if !found {
+            row::clear(slot);
         }
-        let doc = if execution.plan.needs_doc { Jsonb(found.content).into_datum() } else { None };
-        row::store(slot, found.key.id, doc);
         slot
     }
-}
-
-/// Values may come from a join's outer row, so they are worked out at each start.
-unsafe fn start(execution: &Execution, context: *mut pg_sys::ExprContext) -> Scan {
-    let Execution { collection, level, plan, values, began, .. } = execution;
-    // SAFETY: this is what ExecEvalExpr does, with the node's own expressions and context.
-    let evaluate = |&value: &*mut ExprState| unsafe {
-        let (run, mut is_null) = ((*value).evalfunc.expect("an expression is ready to run"), false);
-        let datum = pg_sys::ffi::pg_guard_ffi_boundary(|| run(value, context, &raw mut is_null));
-        printed((!is_null).then_some(datum), pg_sys::exprType((*value).expr.cast()))
-    };
-    let choice = Choice::new(collection, plan, values.iter().map(evaluate).collect());
-    if choice.is_full_scan() && !settings::allow_full_scan() {
-        refuse_full_scan(collection);
-    }
-    let mut scan = Scan::new(collection.id, *level, choice.spans, *began);
-    scan.committed.filter = choice.filter;
-    scan
 }
 
 #[pg_guard]
 pub unsafe extern "C-unwind" fn restart(node: *mut ForeignScanState) {
     // SAFETY: the executor passes its live node.
-    unsafe { Execution::of(node).scan = None };
+    if let Some(Source::Groups(results)) = unsafe { Execution::of(node) }.source.take() {
+        results.close();
+    }
 }
 
 /// A scan holds nothing open on any node.
 #[pg_guard]
-pub extern "C-unwind" fn end(_node: *mut ForeignScanState) {
+pub unsafe extern "C-unwind" fn end(node: *mut ForeignScanState) {
     LAST_TARGET.take();
+    // SAFETY: the executor passes its live node.
+    unsafe { restart(node) }
+}
+
+impl Execution {
+    /// # Safety
+    /// [`begin`] has run for this live node.
+    pub unsafe fn of<'n>(node: *mut ForeignScanState) -> &'n mut Execution {
+        // SAFETY: the caller's promise.
+        unsafe { &mut *(*node).fdw_state.cast() }
+    }
+
+    /// Values may come from a join's outer row, so they are worked out at each start.
+    unsafe fn start(&self, node: *mut ForeignScanState) -> Source {
+        // SAFETY: the node's own expressions and context.
+        let value = |&state: &*mut ExprState| unsafe {
+            printed(
+                evaluate(state, (*node).ss.ps.ps_ExprContext),
+                pg_sys::exprType((*state).expr.cast()),
+            )
+        };
+        let mut values = self.values.iter().map(value).collect::<Vec<_>>().into_iter();
+        let choice = Choice::new(&self.collection, &self.plan, &mut values);
+        // Without SQL of our own to choose a bound with, reading everything is as right.
+        let top = self.plan.top.as_ref().filter(|_| pg::xact::can_query());
+        let mut bands = top.and_then(|top| top.bands(&choice, &mut values));
+        let has_order = |bands: &Bands| {
+            store::open(|tables| {
+                leaders::has_index(tables, self.collection.id, choice.spans[0], &bands.order)
+            })
+        };
+        if choice.is_full_scan()
+            && !settings::allow_full_scan()
+            && !bands.as_ref().is_some_and(has_order)
+        {
+            refuse_full_scan(&self.collection);
+        }
+        let Some(grouping) = &self.plan.grouping else {
+            let scan = self.next_scan(&choice, bands.as_mut());
+            return Source::Rows(Box::new(Rows { choice, scan, bands }));
+        };
+
+        let aggregation = grouping.fill_in(choice.conditions.clone(), &mut values);
+        // SAFETY: the query's context and the slot's description outlive the node.
+        unsafe {
+            pg::in_context((*(*node).ss.ps.state).es_query_cxt, || {
+                let mut partials = TextRows::new();
+                let mut keep = |partial| partials.push(partial);
+                let scan_of = |spans| self.scan(spans, choice.filter.clone());
+                // Digests cover every copy, which is more than an index or a key would read.
+                if choice.is_full_scan() {
+                    aggregate::from_replicas(
+                        self.collection.id,
+                        self.level,
+                        self.began,
+                        &aggregation,
+                        scan_of,
+                        &mut keep,
+                    );
+                } else {
+                    aggregate::from_rows(scan_of(choice.spans.clone()), &aggregation, &mut keep);
+                }
+                let columns = (*(*node).ss.ss_ScanTupleSlot).tts_tupleDescriptor;
+                Source::Groups(store::open(|_| partials.query(&grouping.finish, columns)))
+            })
+        }
+    }
+
+    fn next_scan(&self, choice: &Choice, bands: Option<&mut Bands>) -> Scan {
+        let band = bands.and_then(|bands| bands.widen(&self.collection, choice));
+        let filter = band.map(|band| band.with_same_field(&choice.conditions));
+        self.scan(choice.spans.clone(), filter.or(choice.filter.clone()))
+    }
+
+    fn scan(&self, spans: Vec<Span>, filter: Option<Filter>) -> Scan {
+        let mut scan = Scan::new(self.collection.id, self.level, spans, self.began);
+        scan.committed.filter = filter;
+        scan
+    }
+
+    /// Puts the next row in the node's slot. Its values are in the per-row context, which the
+    /// executor resets only when it wants another.
+    unsafe fn next_of(&self, rows: &mut Rows, node: *mut ForeignScanState) -> bool {
+        loop {
+            let Some(found) = document::next_row(&mut rows.scan) else {
+                let Some(bands) = rows.bands.as_mut().filter(|bands| !bands.is_last()) else {
+                    return false;
+                };
+                rows.scan = self.next_scan(&rows.choice, Some(bands));
+                continue;
+            };
+            if self.is_target {
+                LAST_TARGET
+                    .set(Some(((self.collection.id, found.key, self.level), found.committed)));
+            }
+            let doc = if self.plan.needs_doc { Jsonb(found.content).into_datum() } else { None };
+            // SAFETY: the node is live, and `begin` checked its slot's columns.
+            unsafe {
+                let (slot, context) = ((*node).ss.ss_ScanTupleSlot, (*node).ss.ps.ps_ExprContext);
+                row::store(slot, found.key.id, doc);
+                let Some(bands) = &mut rows.bands else { return true };
+                (*context).ecxt_scantuple = slot;
+                if self.is_in_band(bands, (*node).ss.ps.qual, context) && bands.admits(found.key.id)
+                {
+                    return true;
+                }
+                row::clear(slot);
+                pg_sys::MemoryContextReset((*context).ecxt_per_tuple_memory);
+            }
+        }
+    }
+
+    /// By this node's own operators. The conditions come first, as they may guard the sort key.
+    unsafe fn is_in_band(
+        &self,
+        bands: &Bands,
+        conditions: *mut ExprState,
+        context: *mut ExprContext,
+    ) -> bool {
+        let (Some(bound), Some(top), Some(key)) = (&bands.bound, &self.plan.top, self.sort_key)
+        else {
+            return true;
+        };
+        let is_true = |value: Datum| value.value() != 0;
+        let type_id = types::by_name(&bands.type_name).expect("the plan names a known type").id;
+        // SAFETY: the node's own expressions, on its current row. The function takes two of that type.
+        unsafe {
+            (conditions.is_null() || evaluate(conditions, context).is_some_and(is_true))
+                && evaluate(key, context).map_or(bands.order.nulls_first, |value| {
+                    let (function, collation) =
+                        (Oid::from(top.precedes.0), Oid::from(top.precedes.1));
+                    !is_true(pg_sys::OidFunctionCall2Coll(
+                        function,
+                        collation,
+                        types::parse(type_id, bound),
+                        value,
+                    ))
+                })
+        }
+    }
 }

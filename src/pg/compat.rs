@@ -87,3 +87,35 @@ pub unsafe fn foreign_scan_path(
         .cast()
     }
 }
+
+/// An unordered path that gives the rows of a grouping.
+///
+/// # Safety
+/// The arguments are those of a `GetForeignUpperPaths` call, and a list of nodes.
+pub unsafe fn foreign_upper_path(
+    root: *mut pg_sys::PlannerInfo,
+    rel: *mut pg_sys::RelOptInfo,
+    rows: f64,
+    cost: f64,
+    private: *mut pg_sys::List,
+) -> *mut pg_sys::Path {
+    // SAFETY: the caller's promise. Each null stands for "none".
+    unsafe {
+        pg_sys::create_foreign_upper_path(
+            root,
+            rel,
+            (*rel).reltarget,
+            rows,
+            #[cfg(feature = "pg18")]
+            0,
+            cost,
+            cost,
+            null_mut(),
+            null_mut(),
+            #[cfg(any(feature = "pg17", feature = "pg18"))]
+            null_mut(),
+            private,
+        )
+        .cast()
+    }
+}

@@ -11,7 +11,7 @@ use pgrx::pg_sys::{self, Datum, Oid};
 use pgrx::{FromDatum, IntoDatum};
 use ring_core::json::Json;
 
-use super::{c_string, in_scratch, jsonb};
+use super::{c_string, in_scratch, jsonb, types, xact};
 
 /// There are a few for each collection. Starting over at this many sheds those of dropped ones.
 const MOST_PLANS: usize = 4096;
@@ -107,25 +107,25 @@ pub fn query_once<A: Arguments, T>(
 ) -> T {
     let types =
         A::types().into_iter().chain(more.iter().map(|argument| argument.type_id)).collect();
-    // SAFETY: SPI is connected, each value is made by its type's own function from a string that it
-    // may scribble on, and the plan takes exactly these types.
+    // SAFETY: SPI is connected, and the plan takes exactly the types of these values.
     connected(|| unsafe {
-        let parse = |TextArgument { type_id, text }: &TextArgument| {
-            let text = pg_sys::pstrdup(c_string(text.as_ref()?).as_ptr());
-            let (mut parser, mut element) = (Oid::INVALID, Oid::INVALID);
-            pg_sys::getTypeInputInfo(*type_id, &raw mut parser, &raw mut element);
-            Some(pg_sys::OidInputFunctionCall(parser, text, element, -1))
-        };
+        let parse =
+            |argument: &TextArgument| Some(types::parse(argument.type_id, argument.text.as_ref()?));
         let values = arguments.datums().into_iter().map(Some).chain(more.iter().map(parse));
         run(prepare(sql, types, pg_sys::CURSOR_OPT_CUSTOM_PLAN), values, read)
     })
 }
 
-fn connected<T>(work: impl FnOnce() -> T) -> T {
+/// A parallel query allows no new snapshot. What runs in one reads no table, and needs none.
+pub(super) fn connected<T>(work: impl FnOnce() -> T) -> T {
     // SAFETY: SPI's own sequence of calls. If `work` fails, the abort cleans up SPI and the snapshot.
     in_scratch(|| unsafe {
         pg_sys::SPI_connect();
-        pg_sys::PushActiveSnapshot(pg_sys::GetLatestSnapshot());
+        pg_sys::PushActiveSnapshot(if xact::can_query() {
+            pg_sys::GetLatestSnapshot()
+        } else {
+            pg_sys::GetActiveSnapshot()
+        });
         let result = work();
         pg_sys::PopActiveSnapshot();
         pg_sys::SPI_finish();
@@ -153,7 +153,7 @@ unsafe fn run<T>(
             nulls.as_ptr().cast(),
             snapshot,
             null_mut(),
-            false,
+            !xact::can_query(),
             true,
             0,
         );

@@ -1,6 +1,6 @@
 //! The types that a filter may use.
 
-use pgrx::pg_sys::{self, Oid};
+use pgrx::pg_sys::{self, Datum, Oid};
 use ring_core::filter::TYPES;
 
 #[derive(Clone, Copy)]
@@ -39,4 +39,19 @@ pub fn array_text(elements: Vec<Option<String>>) -> String {
     let elements: Vec<String> =
         elements.into_iter().map(|element| element.map_or("NULL".into(), quoted)).collect();
     format!("{{{}}}", elements.join(","))
+}
+
+/// The value, in the current memory context. Raises the type's own error if the text is none.
+pub fn parse(type_id: Oid, text: &str) -> Datum {
+    let (mut parser, mut element) = (Oid::INVALID, Oid::INVALID);
+    // SAFETY: the type's own input function gets a string that it may scribble on.
+    unsafe {
+        pg_sys::getTypeInputInfo(type_id, &raw mut parser, &raw mut element);
+        pg_sys::OidInputFunctionCall(
+            parser,
+            pg_sys::pstrdup(super::c_string(text).as_ptr()),
+            element,
+            -1,
+        )
+    }
 }

@@ -236,10 +236,7 @@ impl Host for PgHost {
         }
         let ticket = Ticket(NEXT_TICKET.replace(NEXT_TICKET.get() + 1));
         let mut outcome = None;
-        if to == Destination::Local
-            && matches!(envelope.request, Request::Read(_))
-            && pg::xact::can_query()
-        {
+        if to == Destination::Local && envelope.request.reads().is_some() && pg::xact::can_query() {
             self.own_reads.borrow_mut().push((ticket, envelope));
         } else {
             let encoded = codec::encode(&envelope);

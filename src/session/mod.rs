@@ -1,6 +1,7 @@
 //! A backend's side of things: its way to other nodes, its transaction's writes, and the steps that
 //! SQL functions and statements on a collection have in common.
 
+pub mod aggregate;
 pub mod cluster;
 pub mod document;
 pub mod host;

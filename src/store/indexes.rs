@@ -89,7 +89,7 @@ pub fn set_failure(_: &Tables, name: &str, message: Option<&str>) {
 pub fn begin_trial(tables: &Tables, definition: &IndexDefinition) {
     end_trial(tables);
     spi::execute(
-        "CREATE UNLOGGED TABLE ring_store.trial (id uuid, doc jsonb, indexed boolean)",
+        "CREATE UNLOGGED TABLE ring_store.trial (token bigint, id uuid, doc jsonb, indexed boolean)",
         (),
     );
     spi::query_once(
@@ -113,7 +113,7 @@ pub fn try_rows(_: &Tables, collection: CollectionId, from: Span) -> Option<Span
     );
     let keys = spi::rows(&next, (from.first.token, sql_id(from.first.id), ROWS_PER_TRIAL), key_of);
     let insert = format!(
-        "INSERT INTO ring_store.trial SELECT id, doc, indexed FROM ring_store.{table}
+        "INSERT INTO ring_store.trial SELECT token, id, doc, indexed FROM ring_store.{table}
          WHERE (token, id) >= ($1, $2) AND (token, id) <= ($3, $4)"
     );
     let fits = |first: &Key, last: &Key| {

@@ -2,9 +2,12 @@
 //!
 //! Ids are unsigned in Rust and `bigint` in SQL, with the same bits.
 
+pub mod aggregate;
 pub mod catalog;
 mod copies;
+mod expression;
 pub mod indexes;
+pub mod leaders;
 pub mod outbox;
 pub mod spans;
 pub mod tables;
@@ -13,10 +16,11 @@ use std::cell::OnceCell;
 use std::rc::Rc;
 
 use ring_core::merge::Document;
-use ring_core::message::{IndexProgress, Select};
+use ring_core::message::{IndexProgress, Reply, Select};
 use ring_core::outbox::{Backlog, Entry};
 use ring_core::paxos::Acceptor;
 use ring_core::placement::Key;
+use ring_core::query::{Query, Question};
 use ring_core::state::{Cluster, CollectionId, State};
 use ring_core::store::{Store, Visitor};
 use ring_core::version::NodeId;
@@ -78,6 +82,17 @@ impl Store for Tables {
         visitor: &mut Visitor,
     ) -> Option<Key> {
         copies::visit(collection, select, visitor)
+    }
+
+    fn query(&self, Query { collection, span, question }: &Query) -> Reply {
+        match question {
+            Question::Leaders(wanted) => {
+                Reply::Leaders(leaders::of(self, *collection, *span, wanted))
+            }
+            Question::Summary(aggregation, content) => {
+                Reply::Summary(aggregate::summarize(self, *collection, *span, aggregation, content))
+            }
+        }
     }
 
     fn index_progress(&self) -> Vec<IndexProgress> {

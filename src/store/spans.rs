@@ -1,17 +1,18 @@
 //! Reads the copies that lie in spans of keys, through a filter where there is one.
 
-use ring_core::filter::{Filter, Value, ValueContent};
+use ring_core::filter::Filter;
 use ring_core::placement::{Key, Span};
 use ring_core::state::CollectionId;
 
 use super::copies::{COLUMNS, columns, key_of};
+use super::expression::Parameters;
 use super::tables::copies_name;
 use super::{Tables, catalog, indexes};
 use crate::pg::spi::{self, Arguments, Row, TextArgument};
-use crate::pg::{self, sql_id, types, xact};
+use crate::pg::{self, sql_id, xact};
 
 /// Without an index, one request tests this many rows at most, so that it answers in good time.
-const MOST_ROWS_TESTED: u32 = 20_000;
+pub(super) const MOST_ROWS_TESTED: u32 = 20_000;
 /// Each statement here has this many parameters of its own, and a filter's follow them.
 const OWN_PARAMETERS: usize = 5;
 
@@ -52,28 +53,10 @@ struct Condition {
 }
 
 impl Condition {
-    /// None if the filter is not one that this node can apply.
     fn new(filter: &Filter, earlier_parameters: usize) -> Option<Condition> {
-        if filter.collation.as_ref().is_some_and(|theirs| *theirs != catalog::current().collation) {
-            return None;
-        }
-        let mut values = Vec::new();
-        let sql = filter.to_sql(|value| {
-            values.push(argument(value.clone()));
-            format!("${}", earlier_parameters + values.len())
-        })?;
-        Some(Condition { sql, values: values.into_iter().collect::<Option<_>>()? })
+        let mut parameters = Parameters::after(earlier_parameters);
+        Some(Condition { sql: parameters.sql(filter)?, values: parameters.values })
     }
-}
-
-fn argument(Value { type_name, content }: Value) -> Option<TextArgument> {
-    let known = types::by_name(&type_name)?;
-    Some(match content {
-        ValueContent::One(text) => TextArgument { type_id: known.id, text },
-        ValueContent::Array(elements) => {
-            TextArgument { type_id: known.array_id, text: elements.map(types::array_text) }
-        }
-    })
 }
 
 fn matching(
@@ -84,7 +67,6 @@ fn matching(
     read: &mut dyn FnMut(&[Row]),
 ) -> Option<Key> {
     if let [span] = spans
-        && span.first.token != span.last.token
         && with_free_plans(|| by_index(collection, *span, limit, condition, read))
     {
         return None;
@@ -111,21 +93,14 @@ fn by_index(
 ) -> bool {
     let page = |test: &str| {
         format!(
-            "(SELECT {COLUMNS} FROM ring_store.{} WHERE (token, id) >= ($1, $2) AND (token, id) <= ($3, $4) AND {test}
+            "(SELECT {COLUMNS} FROM ring_store.{} WHERE {} AND {test}
               ORDER BY token, id LIMIT $5)",
-            copies_name(collection)
+            copies_name(collection),
+            range_of(span)
         )
     };
     let indexed = page(&format!("indexed AND {}", condition.sql));
-    let own = || {
-        (
-            span.first.token,
-            sql_id(span.first.id),
-            span.last.token,
-            sql_id(span.last.id),
-            i64::from(limit),
-        )
-    };
+    let own = || ends(span, limit);
     let is_worth_it = uses_index(collection, &indexed, own(), &condition.values);
     if is_worth_it {
         let sql =
@@ -175,6 +150,19 @@ fn within(collection: CollectionId, spans: &[Span], columns: &str, test: &str) -
          LATERAL (SELECT {columns} FROM ring_store.{} WHERE {range} AND {test} ORDER BY token, id LIMIT $5) AS copy",
         copies_name(collection)
     )
+}
+
+/// The condition for one span, whose parameters [`ends`] gives.
+pub(super) fn range_of(span: Span) -> &'static str {
+    match span {
+        Span::ALL => "true",
+        _ if span.first.token == span.last.token => "token = $1 AND id BETWEEN $2 AND $4",
+        _ => "(token, id) >= ($1, $2) AND (token, id) <= ($3, $4)",
+    }
+}
+
+pub(super) fn ends(Span { first, last }: Span, limit: u32) -> impl Arguments {
+    (first.token, sql_id(first.id), last.token, sql_id(last.id), i64::from(limit))
 }
 
 fn bounds(spans: &[Span], limit: u32) -> impl Arguments {

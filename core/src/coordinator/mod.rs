@@ -7,6 +7,7 @@ pub mod documents;
 pub mod gather;
 pub mod indexes;
 pub mod membership;
+pub mod query;
 pub mod read;
 mod replicate;
 pub mod scan;

@@ -20,7 +20,7 @@ use crate::state::{Cluster, CollectionId};
 use crate::version::{Micros, NodeId};
 
 /// A page is much more work than a point read, so it is given longer before a backup is asked.
-const SLOW_PAGE_AFTER: Duration = Duration::from_millis(500);
+pub(super) const SLOW_PAGE_AFTER: Duration = Duration::from_millis(500);
 
 /// Who is asked for content.
 #[derive(Clone, Copy, PartialEq)]
@@ -188,7 +188,7 @@ fn holds(copies: &BTreeMap<NodeId, Copy>, node: NodeId, versions: &Versions) -> 
 }
 
 /// Makes `node` the source of content for each of its lists that has none yet.
-fn claim(
+pub(super) fn claim(
     node: NodeId,
     source_of_list: &mut BTreeMap<usize, Option<NodeId>>,
     placement: &Placement,

@@ -39,7 +39,10 @@ impl LaneKind {
             Request::Merge(_) if encoded_bytes <= POINT_BYTES => LaneKind::Write,
             Request::Read(read) if read.select.is_narrow() => LaneKind::Read,
             Request::Ping => LaneKind::Read,
-            Request::Merge(_) | Request::Read(_) => LaneKind::Bulk,
+            Request::Query(query) if query.span.first.token == query.span.last.token => {
+                LaneKind::Read
+            }
+            Request::Merge(_) | Request::Read(_) | Request::Query(_) => LaneKind::Bulk,
             _ => LaneKind::Control,
         }
     }

@@ -8,10 +8,11 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use ring_core::merge::Document;
-use ring_core::message::{Failure, IndexProgress, Select};
+use ring_core::message::{Failure, IndexProgress, Reply, Select};
 use ring_core::outbox::{Backlog, Entry};
 use ring_core::paxos::Acceptor;
 use ring_core::placement::Key;
+use ring_core::query::Query;
 use ring_core::state::{Cluster, CollectionId, State};
 use ring_core::store::{Store, Visitor};
 use ring_core::version::NodeId;
@@ -185,6 +186,11 @@ impl Store for Transaction<'_> {
             }
         }
         None
+    }
+
+    /// It takes SQL to give more.
+    fn query(&self, _: &Query) -> Reply {
+        Reply::Summary(None)
     }
 
     fn index_progress(&self) -> Vec<IndexProgress> {

@@ -22,7 +22,13 @@ pub const SMALL: [&Collection; 3] = [
 
 /// These run once for each collection, on the cluster only, after it is created and before it is
 /// filled. `{c}` stands for its name.
-pub const AFTER_CREATION: &[&str] = &[];
+pub const AFTER_CREATION: &[&str] = &[
+    // Queries run while these are built, too. The first throws on spoiled documents.
+    "SELECT ring.create_index('{c}', 'by_n', $$(((doc->>'n')::int))$$)",
+    "SELECT ring.create_index('{c}', 'by_s', $$((doc->>'s'))$$)",
+    "SELECT ring.create_index('{c}', 'by_any', 'USING gin (doc)')",
+    "SELECT ring.create_index('{c}', 'in_p', $$((doc->>'p'), ((doc->>'price')::numeric))$$)",
+];
 
 pub fn all() -> impl Iterator<Item = &'static Collection> {
     SMALL.into_iter().chain([LARGE])

@@ -102,4 +102,97 @@ fn a_node_with_another_collation_loses_no_row() {
         assert_eq!(bytewise.show(&query), "B|20, D|20, a|20");
         assert_eq!(english.show(&query), "a|20");
     }
+    let extremes = "SELECT (SELECT doc->>'w' FROM docs ORDER BY 1 LIMIT 1 OFFSET 20), min(doc->>'w'), max(doc->>'w') FROM docs";
+    assert_eq!([bytewise.show(extremes), english.show(extremes)], ["D|B|c", "B|a|D"]);
+}
+
+#[test]
+fn aggregates_are_worked_out_on_replicas_and_equal_a_plain_tables() {
+    let cluster = Cluster::start(4);
+    let mut a = cluster.client("a");
+    a.run("SELECT ring.create_collection('docs')");
+    a.run("CREATE TABLE plain AS SELECT jsonb_strip_nulls(jsonb_build_object(
+               'n', n, 'g', nullif(n % 4, 0), 'x', n * 1.25, 's', md5(n::text))) AS doc FROM generate_series(1, 3000) n");
+    a.run("INSERT INTO docs (doc) SELECT doc FROM plain");
+    let queries = [
+        "SELECT count(*) FROM {}",
+        "SELECT count(*), count(doc->'g'), sum((doc->>'n')::int), avg((doc->>'n')::bigint) FROM {} WHERE doc ? 's'",
+        "SELECT count(*), sum((doc->>'n')::int), avg((doc->>'x')::float8) FROM {} WHERE doc ? 'none'",
+        "SELECT doc->'g', min(doc->>'s'), max((doc->'x')::numeric), avg((doc->>'x')::float8) FROM {} GROUP BY 1 ORDER BY 1",
+        "SELECT upper(doc->>'g'), sum((doc->>'x')::numeric) / count(*) FROM {} WHERE (doc->>'n')::int > 7 AND doc ? 'g'
+         GROUP BY doc->>'g', doc ? 's' HAVING count(*) > 748 ORDER BY 1",
+        "SELECT count(*) FROM (SELECT doc->>'s' FROM {} GROUP BY 1) AS groups",
+    ];
+    for own_writes in [
+        "",
+        "UPDATE {} SET doc['n'] = '0' WHERE doc->>'s' LIKE 'a%'; DELETE FROM {} WHERE doc->>'s' LIKE 'b%'",
+    ] {
+        a.run("BEGIN; SET LOCAL work_mem = '64kB'");
+        for table in ["docs", "plain"] {
+            a.run(&own_writes.replace("{}", table));
+        }
+        for query in queries {
+            let [of_docs, of_plain] = ["docs", "plain"].map(|table| query.replace("{}", table));
+            assert!(
+                a.show(&format!("EXPLAIN {of_docs}")).contains("Aggregation: on replicas"),
+                "{query}"
+            );
+            assert_eq!(a.show(&of_docs), a.show(&of_plain), "{query}");
+        }
+        a.run("COMMIT");
+    }
+    a.refuses("SELECT sum((doc->>'s')::int) FROM docs", "22P02", "integer");
+}
+
+#[test]
+fn the_latest_of_a_partition_reads_only_its_replicas_and_a_few_index_entries() {
+    let cluster = Cluster::start(3);
+    let mut a = cluster.client("a");
+    a.run("SELECT ring.create_collection('events', replicas => 1, partition_by => '{device}')");
+    a.run("INSERT INTO events (doc) SELECT jsonb_build_object('device', n % 20, 'at', n) FROM generate_series(1, 30000) n");
+    a.run("SELECT ring.create_index('events', 'latest', $$((doc->>'device'), ((doc->>'at')::int) DESC)$$)");
+    a.comes_to_show("SELECT state FROM ring.jobs", "done");
+    let device: i32 = a
+        .show("SELECT doc->'device' FROM events WHERE ring.replicas('events', id) = '{a}' LIMIT 1")
+        .parse()
+        .unwrap();
+    cluster.kill("b");
+    cluster.kill("c");
+
+    let latest = format!(
+        "SELECT doc->'at' FROM events WHERE doc->>'device' = '{device}' ORDER BY (doc->>'at')::int DESC LIMIT 3"
+    );
+    assert!(a.show(&format!("EXPLAIN {latest}")).contains("Replica Limit: 3 by"));
+    let last = (29981..=30000).find(|n| n % 20 == device).unwrap();
+    let entries_read = "SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class WHERE relnamespace = 'ring_store'::regnamespace";
+    a.run("BEGIN");
+    let before: u64 = a.show(entries_read).parse().unwrap();
+    assert_eq!(a.show(&latest), format!("{last}, {}, {}", last - 20, last - 40));
+    let read = a.show(entries_read).parse::<u64>().unwrap() - before;
+    assert!(read <= 20, "{read} entries were read, of the partition's 1500");
+}
+
+#[test]
+fn a_limit_that_falls_short_reads_on() {
+    let (_cluster, mut a) = single_node();
+    a.run("CREATE TABLE plain AS SELECT jsonb_strip_nulls(jsonb_build_object('n', n, 'v', nullif(n / 3, 5))) AS doc FROM generate_series(1, 2000) n");
+    a.run("INSERT INTO docs (doc) SELECT doc FROM plain");
+    // Replicas cannot know of these deletes, nor evaluate the remainder.
+    a.run("BEGIN; DELETE FROM docs WHERE (doc->>'n')::int < 10; DELETE FROM plain WHERE (doc->>'n')::int < 10");
+    for filter in ["true", "(doc->>'n')::int % 7 = 0", "(doc->>'n')::int % 900 = 0"] {
+        for order in [
+            "(doc->>'v')::int",
+            "(doc->>'v')::int DESC",
+            "doc->>'v' DESC NULLS LAST",
+            "doc->'v' NULLS FIRST",
+        ] {
+            let query = |table| {
+                format!(
+                    "SELECT doc FROM {table} WHERE {filter} ORDER BY {order}, doc->'n' LIMIT 4 OFFSET 1"
+                )
+            };
+            assert!(a.show(&format!("EXPLAIN {}", query("docs"))).contains("Replica Limit: 5 by"));
+            assert_eq!(a.show(&query("docs")), a.show(&query("plain")), "{filter}, {order}");
+        }
+    }
 }

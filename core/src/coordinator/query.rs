@@ -1,0 +1,160 @@
+//! Asks replicas for the leaders of an order, and for aggregates.
+
+use std::collections::BTreeMap;
+
+use super::gather::{Gather, Spread};
+use super::read::{SLOW_PAGE_AFTER, claim};
+use super::under_latest_state;
+use crate::error::Error;
+use crate::host::Host;
+use crate::message::{Content, Reply, Request};
+use crate::placement::Span;
+use crate::query::{Aggregation, Leaders, Partial, Query, Question, Summary};
+use crate::quorum::Level;
+use crate::ring::SLOTS;
+use crate::state::{Cluster, CollectionId};
+use crate::version::NodeId;
+
+const FIRST_RUN_SLOTS: usize = 16;
+/// Runs of slots are sized to make one replica look at about this many copies.
+const COPIES_PER_RUN: u64 = 50_000;
+
+/// The values of documents that come early in the order, one for each document, in no order.
+pub async fn leaders(
+    host: &impl Host,
+    collection: CollectionId,
+    span: Span,
+    leaders: &Leaders,
+) -> Result<Vec<String>, Error> {
+    under_latest_state(host, async |cluster| {
+        let values = |reply| if let Reply::Leaders(values) = reply { Some(values) } else { None };
+        let asking = Asking { cluster, collection, span, level: Level::One };
+        let (answers, _) = asking.run(host, |_| Question::Leaders(leaders.clone()), values).await?;
+        Ok(answers.into_values().flatten().collect::<BTreeMap<_, _>>().into_values().collect())
+    })
+    .await
+}
+
+/// Goes round the ring in runs of slots. Where the replicas that a level needs hold the same
+/// versions in a slot, one of them can aggregate it for all.
+pub struct Summaries {
+    collection: CollectionId,
+    level: Level,
+    next_slot: usize,
+    run_slots: usize,
+}
+
+pub struct Run {
+    pub partials: Vec<Partial>,
+    /// What the partials leave out, and must be read as rows: in ascending order.
+    pub disputed: Vec<Span>,
+}
+
+impl Summaries {
+    pub fn new(collection: CollectionId, level: Level) -> Self {
+        Summaries { collection, level, next_slot: 0, run_slots: FIRST_RUN_SLOTS }
+    }
+
+    /// `has_own_writes` says where the transaction sees something other than the replicas do.
+    pub async fn next(
+        &mut self,
+        host: &impl Host,
+        aggregation: &Aggregation,
+        has_own_writes: impl Fn(Span) -> bool,
+    ) -> Result<Option<Run>, Error> {
+        let slots = self.next_slot..SLOTS.min(self.next_slot + self.run_slots);
+        if slots.is_empty() {
+            return Ok(None);
+        }
+        let span = Span { last: span_of(slots.end - 1).last, ..span_of(slots.start) };
+        let (run, most_copies) = under_latest_state(host, async |cluster| {
+            let summary =
+                |reply| if let Reply::Summary(summary) = reply { Some(summary) } else { None };
+            let asking = Asking { cluster, collection: self.collection, span, level: self.level };
+            let (answers, sources) = asking
+                .run(host, |content| Question::Summary(aggregation.clone(), content), summary)
+                .await?;
+            let placement = cluster.placement(self.collection)?;
+
+            // The source of each slot on which all who answered agree.
+            let settled = |slot: usize| {
+                let list = placement.list_of_slot()[slot];
+                let digest =
+                    |answer: &Option<Summary>| Some(answer.as_ref()?.digests.get(&slot).copied());
+                let source = sources[&list]?;
+                let expected = digest(answers.get(&source)?)?;
+                let mut asked = placement.lists()[list].iter().filter_map(|node| answers.get(node));
+                (asked.all(|answer| digest(answer) == Some(expected))
+                    && !has_own_writes(span_of(slot)))
+                .then_some((slot, source))
+            };
+            let settled: BTreeMap<usize, NodeId> = slots.clone().filter_map(settled).collect();
+            let disputed =
+                slots.clone().filter(|slot| !settled.contains_key(slot)).map(span_of).collect();
+            let copies =
+                |summary: &Summary| summary.digests.values().map(|(count, _)| count).sum::<u64>();
+            let most_copies =
+                answers.values().map(|answer| answer.as_ref().map_or(COPIES_PER_RUN, copies)).max();
+
+            let mut partials = Vec::new();
+            for (node, summary) in answers {
+                let own = summary.into_iter().flat_map(|summary| summary.partials);
+                partials.extend(
+                    own.filter(|(slot, _)| settled.get(slot) == Some(&node))
+                        .map(|(_, partial)| partial),
+                );
+            }
+            Ok((Run { partials, disputed }, most_copies.unwrap_or(0)))
+        })
+        .await?;
+        self.next_slot = slots.end;
+        let fitting = self.run_slots as u64 * COPIES_PER_RUN / most_copies.max(1);
+        self.run_slots = (fitting as usize).clamp(1, 16 * self.run_slots);
+        Ok(Some(run))
+    }
+}
+
+fn span_of(slot: usize) -> Span {
+    Span::share(slot as u32, SLOTS as u32)
+}
+
+struct Asking<'a> {
+    cluster: &'a Cluster,
+    collection: CollectionId,
+    span: Span,
+    level: Level,
+}
+
+/// For each list of replicas, the one that was asked for more than a digest.
+type Sources = BTreeMap<usize, Option<NodeId>>;
+
+impl Asking<'_> {
+    async fn run<T>(
+        &self,
+        host: &impl Host,
+        question: impl Fn(Content) -> Question,
+        accept: impl Fn(Reply) -> Option<T>,
+    ) -> Result<(BTreeMap<NodeId, T>, Sources), Error> {
+        let Asking { cluster, collection, span, level } = *self;
+        let placement = cluster.placement(collection)?;
+        let mut sources: Sources = placement
+            .lists_holding([span].into_iter())
+            .into_iter()
+            .map(|list| (list, None))
+            .collect();
+        let needs: Vec<_> =
+            sources.keys().map(|&list| level.of(&placement.lists()[list])).collect();
+        let purpose = &|| format!("read {}", cluster.describe(collection));
+        let gather =
+            Gather { cluster, needs: &needs, purpose, spread: Spread::Fewest(SLOW_PAGE_AFTER) };
+        let request = |node| {
+            Request::Query(Query {
+                collection,
+                span,
+                question: question(claim(node, &mut sources, &placement)),
+            })
+        };
+        let answers = gather.run(host, request, accept).await?;
+        Ok((answers, sources))
+    }
+}

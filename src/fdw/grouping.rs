@@ -1,0 +1,261 @@
+//! Plans `count`, `sum`, `avg`, `min` and `max`, with or without `GROUP BY`, as a scan of their own.
+
+use std::ffi::CStr;
+use std::ptr::null_mut;
+
+use pgrx::pg_guard;
+use pgrx::pg_sys::{self, Aggref, List, Node, NodeTag, Oid, PlannerInfo, RelOptInfo, RelOptKind};
+use ring_core::filter::{Filter, ValueContent};
+use ring_core::identity::Route;
+use ring_core::query::{Aggregation, Function};
+use serde::{Deserialize, Serialize};
+
+use super::nodes::{items, list_of};
+use super::plan::Plan;
+use super::pushdown::{Template, Translation, has_default_collation};
+use super::quals::{Finder, forecast};
+use crate::pg::{compat, types};
+use crate::store::catalog;
+
+/// Of reading the rows, which the plan that this one competes with must do.
+const RELATIVE_COST: f64 = 0.5;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Grouping {
+    groups: Vec<Template>,
+    measures: Vec<(Function, Option<Template>)>,
+    /// Makes the scan's rows of the partial results in `stored`. It has no text of the user's.
+    pub finish: String,
+}
+
+impl Grouping {
+    pub fn fill_in(
+        &self,
+        conditions: Vec<Filter>,
+        values: &mut impl Iterator<Item = ValueContent>,
+    ) -> Aggregation {
+        let groups = self.groups.iter().map(|group| group.fill_in(values)).collect();
+        let measures = self
+            .measures
+            .iter()
+            .map(|(function, of)| (*function, of.as_ref().map(|of| of.fill_in(values))))
+            .collect();
+        Aggregation { conditions, groups, measures }
+    }
+}
+
+#[pg_guard]
+pub unsafe extern "C-unwind" fn add_path(
+    root: *mut PlannerInfo,
+    stage: pg_sys::UpperRelationKind::Type,
+    input: *mut RelOptInfo,
+    output: *mut RelOptInfo,
+    _extra: *mut std::ffi::c_void,
+) {
+    // SAFETY: the planner passes its live structures.
+    unsafe {
+        let is_of_table = (*input).reloptkind == RelOptKind::RELOPT_BASEREL
+            && pg_sys::bms_num_members((*input).lateral_relids) == 0;
+        if stage == pg_sys::UpperRelationKind::UPPERREL_GROUP_AGG
+            && is_of_table
+            && let Some(private) = describe(root, input, output)
+        {
+            let groups = pg_sys::get_sortgrouplist_exprs(
+                (*(*root).parse).groupClause,
+                (*(*root).parse).targetList,
+            );
+            let rows = if groups.is_null() {
+                1.0
+            } else {
+                pg_sys::estimate_num_groups(root, groups, (*input).rows, null_mut(), null_mut())
+            };
+            let cost = (*(*input).cheapest_total_path).total_cost * RELATIVE_COST;
+            pg_sys::add_path(output, compat::foreign_upper_path(root, output, rows, cost, private));
+        }
+    }
+}
+
+/// # Safety
+/// The arguments are those of a `GetForeignPlan` call for a path that [`add_path`] made.
+pub unsafe fn make_plan(
+    root: *mut PlannerInfo,
+    path: *mut pg_sys::ForeignPath,
+    targets: *mut List,
+) -> *mut pg_sys::ForeignScan {
+    // SAFETY: the caller's promise. By now HAVING is a list of conditions.
+    unsafe {
+        let [plan, values, columns] = items::<List>((*path).fdw_private)[..] else {
+            unreachable!("a path has three parts")
+        };
+        pg_sys::make_foreignscan(
+            targets,
+            (*(*root).parse).havingQual.cast(),
+            0,
+            values,
+            plan,
+            columns,
+            null_mut(),
+            null_mut(),
+        )
+    }
+}
+
+/// The plan, its expressions and the scan's columns, if replicas can evaluate all that is needed.
+unsafe fn describe(
+    root: *mut PlannerInfo,
+    input: *mut RelOptInfo,
+    output: *mut RelOptInfo,
+) -> Option<*mut List> {
+    // SAFETY: the planner's live structures. A node is cast only to the type that its tag names.
+    unsafe {
+        let query = &*(*root).parse;
+        let table = (**(*root).simple_rte_array.add((*input).relid as usize)).relid;
+        let collection = catalog::collection_behind(table);
+        let finder = Finder::new(root, input, collection.identity());
+        let clauses = (*input).baserestrictinfo;
+        let (mut plan, mut values) = Plan::for_clauses(table, &finder, clauses);
+        let is_narrow =
+            forecast(finder.identity, &finder.probes(clauses)).route != Route::Everything;
+        if is_narrow
+            || !query.groupingSets.is_null()
+            || plan.conditions.len() < items::<Node>(clauses).len()
+        {
+            return None;
+        }
+
+        let mut builder = Builder {
+            finder: &finder,
+            grouping: Grouping::default(),
+            values: &mut values,
+            columns: Vec::new(),
+            outputs: Vec::new(),
+        };
+        for group in items(pg_sys::get_sortgrouplist_exprs(query.groupClause, query.targetList)) {
+            builder.add_group(group)?;
+        }
+        let used = [(*(*output).reltarget).exprs.cast(), query.havingQual];
+        for node in used.into_iter().flat_map(|used| {
+            items::<Node>(pg_sys::pull_var_clause(
+                used,
+                (pg_sys::PVC_INCLUDE_AGGREGATES | pg_sys::PVC_INCLUDE_PLACEHOLDERS) as i32,
+            ))
+        }) {
+            match (*node).type_ {
+                NodeTag::T_Aggref => builder.add_aggregate(node.cast())?,
+                // It is inside a grouped expression, or Postgres would have refused the query.
+                NodeTag::T_Var => {}
+                _ => return None,
+            }
+        }
+        let Builder { mut grouping, columns, outputs, .. } = builder;
+        let positions: Vec<String> =
+            (1..=grouping.groups.len()).map(|position| position.to_string()).collect();
+        let group_by = if positions.is_empty() { "()".into() } else { positions.join(", ") };
+        grouping.finish = format!("SELECT {} FROM stored GROUP BY {group_by}", outputs.join(", "));
+        plan.grouping = Some(grouping);
+        let columns = (!columns.is_empty())
+            .then(|| pg_sys::add_to_flat_tlist(null_mut(), list_of(columns)))?;
+        Some(list_of([plan.to_list(), list_of(values), columns]))
+    }
+}
+
+struct Builder<'a> {
+    finder: &'a Finder<'a>,
+    grouping: Grouping,
+    values: &'a mut Vec<*mut Node>,
+    /// The scan's columns, and the SQL that makes each.
+    columns: Vec<*mut Node>,
+    outputs: Vec<String>,
+}
+
+impl Builder<'_> {
+    unsafe fn add_group(&mut self, group: *mut Node) -> Option<()> {
+        // SAFETY: the expression is live.
+        unsafe {
+            if !self.has_column(group) {
+                let template =
+                    self.translate(group).filter(|_| !self.finder.is_known_in_advance(group))?;
+                self.grouping.groups.push(template);
+                self.outputs.push(self.last_partial(type_name(pg_sys::exprType(group))?));
+                self.columns.push(group);
+            }
+        }
+        Some(())
+    }
+
+    unsafe fn add_aggregate(&mut self, call: *mut Aggref) -> Option<()> {
+        // SAFETY: the aggregate is live, and its arguments are target entries.
+        unsafe {
+            if self.has_column(call.cast()) {
+                return Some(());
+            }
+            let Aggref { aggfnoid, aggtype, args, aggdistinct, aggorder, aggfilter, .. } = *call;
+            if aggfnoid.to_u32() >= pg_sys::FirstNormalObjectId
+                || !(aggdistinct.is_null() && aggorder.is_null() && aggfilter.is_null())
+            {
+                return None;
+            }
+            let of = items::<pg_sys::TargetEntry>(args)
+                .first()
+                .map(|&entry| (*entry).expr.cast::<Node>());
+            let result = type_name(aggtype)?;
+            let exact = if aggtype == pg_sys::FLOAT8OID { "float8" } else { "numeric" };
+            let output = match CStr::from_ptr(pg_sys::get_func_name(aggfnoid)).to_bytes() {
+                b"count" => {
+                    format!("coalesce(sum({}), 0)", self.measure(Function::Count, of, "int8")?)
+                }
+                b"sum" => format!("sum({})", self.measure(Function::Sum, of, exact)?),
+                b"avg" => format!(
+                    "sum({}) / nullif(sum({}), 0)::{exact}",
+                    self.measure(Function::Sum, of, exact)?,
+                    self.measure(Function::Count, of, "int8")?
+                ),
+                b"min" => format!("min({})", self.measure(Function::Min, of, result)?),
+                b"max" => format!("max({})", self.measure(Function::Max, of, result)?),
+                _ => return None,
+            };
+            self.outputs.push(format!("({output})::{result}"));
+            self.columns.push(call.cast());
+        }
+        Some(())
+    }
+
+    /// Returns the SQL for its partial results.
+    unsafe fn measure(
+        &mut self,
+        function: Function,
+        of: Option<*mut Node>,
+        type_name: &str,
+    ) -> Option<String> {
+        let mut template = match of {
+            // SAFETY: the expression is live.
+            Some(of) => Some(unsafe { self.translate(of) }?),
+            None => None,
+        };
+        template.iter_mut().for_each(|template| template.orders_text |= type_name == "text");
+        self.grouping.measures.push((function, template));
+        Some(self.last_partial(type_name))
+    }
+
+    fn last_partial(&self, type_name: &str) -> String {
+        format!("texts[{}]::{type_name}", self.grouping.groups.len() + self.grouping.measures.len())
+    }
+
+    unsafe fn translate(&mut self, expression: *mut Node) -> Option<Template> {
+        // SAFETY: the expression is live.
+        let translation = unsafe {
+            Translation::of(self.finder, expression).filter(|_| has_default_collation(expression))
+        }?;
+        self.values.extend(translation.values);
+        Some(translation.template)
+    }
+
+    unsafe fn has_column(&self, expression: *mut Node) -> bool {
+        // SAFETY: all are live expressions.
+        self.columns.iter().any(|column| unsafe { pg_sys::equal(column.cast(), expression.cast()) })
+    }
+}
+
+fn type_name(id: Oid) -> Option<&'static str> {
+    types::all().find(|known| known.id == id).map(|known| known.name)
+}

@@ -1,0 +1,190 @@
+//! `ORDER BY … LIMIT`: reads only the band of values in which the first rows lie.
+//!
+//! Replicas name their leading values, and the n-th of those becomes a bound. The scan then asks
+//! for everything up to the bound, as it would for any filter, and Postgres sorts what comes. If
+//! fewer than n rows are in the band, because a hint was stale, a wider one is read. So the hints
+//! decide only how much is read, and neither a stale replica nor its collation can spoil the order.
+
+use std::collections::HashSet;
+
+use pgrx::pg_sys::{self, Node, Oid, PlannerInfo, RelOptInfo};
+use ring_core::coordinator::query;
+use ring_core::filter::{Filter, ValueContent};
+use ring_core::identity::Route;
+use ring_core::query::{Leaders, Order};
+use serde::{Deserialize, Serialize};
+
+use super::choice::Choice;
+use super::nodes::items;
+use super::pushdown::{Template, Translation, has_default_collation};
+use super::quals::Finder;
+use crate::error::OrRaise;
+use crate::pg::types;
+use crate::session::host;
+use crate::store::catalog::Found;
+use crate::store::{self, leaders};
+
+/// For more rows than this, reading everything costs little more.
+const MOST_LEADERS: u32 = 10_000;
+const WIDENING: u32 = 8;
+
+#[derive(Serialize, Deserialize)]
+pub struct Top {
+    by: Template,
+    type_name: String,
+    descending: bool,
+    nulls_first: bool,
+    /// The function that says whether one value comes before another, and its collation.
+    pub precedes: (u32, u32),
+}
+
+impl Top {
+    /// If the query only filters, sorts and limits this table. The expressions are the template's
+    /// values, the limit, the offset, and last the sort key itself.
+    ///
+    /// # Safety
+    /// The arguments are the planner's live structures, and `filters` all the table's conditions.
+    pub unsafe fn find(
+        root: *mut PlannerInfo,
+        rel: *mut RelOptInfo,
+        finder: &Finder,
+        filters: *mut pg_sys::List,
+    ) -> Option<(Top, Vec<*mut Node>)> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let query = &*(*root).parse;
+            let reshapes = query.hasAggs
+                || query.hasWindowFuncs
+                || query.hasTargetSRFs
+                || (*root).hasHavingQual;
+            let clauses = [query.groupClause, query.groupingSets, query.distinctClause];
+            let is_plain = !reshapes
+                && clauses.iter().all(|clause| clause.is_null())
+                && pg_sys::bms_equal((*root).all_baserels, (*rel).relids);
+            // The conditions run twice: here to count rows, and then in Postgres.
+            if !is_plain
+                || query.limitCount.is_null()
+                || pg_sys::contain_volatile_functions(filters.cast())
+            {
+                return None;
+            }
+            let first = *items::<pg_sys::SortGroupClause>(query.sortClause).first()?;
+            let key = pg_sys::get_sortgroupclause_expr(first, query.targetList);
+            let type_name =
+                types::all().find(|known| known.id == pg_sys::exprType(key))?.name.into();
+            let name = std::ffi::CStr::from_ptr(pg_sys::get_opname((*first).sortop)).to_bytes();
+            let Translation { mut template, mut values, .. } = Translation::of(finder, key)?;
+            template.orders_text |= pg_sys::exprCollation(key) != Oid::INVALID
+                || pg_sys::exprType(key) == pg_sys::JSONBOID;
+
+            let no_offset = || pg_sys::makeNullConst(pg_sys::INT8OID, -1, Oid::INVALID).cast();
+            let limits = [
+                query.limitCount,
+                if query.limitOffset.is_null() { no_offset() } else { query.limitOffset },
+            ];
+            let is_usual = (*first).sortop.to_u32() < pg_sys::FirstNormalObjectId
+                && [b"<", b">"].iter().any(|usual| name == *usual);
+            if !is_usual
+                || !has_default_collation(key)
+                || !limits.iter().all(|&limit| finder.is_known_in_advance(limit))
+            {
+                return None;
+            }
+            values.extend(limits.into_iter().chain([key]));
+            let precedes =
+                (pg_sys::get_opcode((*first).sortop).to_u32(), pg_sys::exprCollation(key).to_u32());
+            Some((
+                Top {
+                    by: template,
+                    type_name,
+                    descending: name == b">",
+                    nulls_first: (*first).nulls_first,
+                    precedes,
+                },
+                values,
+            ))
+        }
+    }
+
+    /// None if bounding the order would not help this scan.
+    pub fn bands(
+        &self,
+        choice: &Choice,
+        values: &mut impl Iterator<Item = ValueContent>,
+    ) -> Option<Bands> {
+        let order = Order {
+            by: self.by.fill_in(values),
+            descending: self.descending,
+            nulls_first: self.nulls_first,
+        };
+        let mut number = || match values.next() {
+            Some(ValueContent::One(Some(text))) => Some(text.parse::<u32>().ok()),
+            _ => None,
+        };
+        let wanted = number()??.checked_add(number().unwrap_or(Some(0))?)?;
+        let has_better_filter = choice.has_index
+            && !choice.filter.as_ref().is_some_and(|filter| filter.shares_field_with(&order.by));
+        let helps = choice.route >= Route::Partition
+            && choice.spans.len() == 1
+            && order.by.is_of_one_field()
+            && !has_better_filter;
+        (helps && (1..=MOST_LEADERS).contains(&wanted)).then(|| Bands {
+            order,
+            type_name: self.type_name.clone(),
+            wanted,
+            leaders_to_ask: wanted,
+            bound: None,
+            given: HashSet::new(),
+        })
+    }
+}
+
+pub struct Bands {
+    pub order: Order,
+    pub type_name: String,
+    pub wanted: u32,
+    leaders_to_ask: u32,
+    /// The current band's last value. With none, it is everything.
+    pub bound: Option<String>,
+    /// Each band holds the one before, so that a document that moves meanwhile is not missed. These
+    /// are the rows that were given already, until there are enough.
+    given: HashSet<uuid::Uuid>,
+}
+
+impl Bands {
+    /// Moves on to the next band, and returns its filter if it has a bound.
+    pub fn widen(&mut self, collection: &Found, choice: &Choice) -> Option<Filter> {
+        let count = self.leaders_to_ask;
+        self.leaders_to_ask = count.saturating_mul(WIDENING);
+        self.bound = None;
+        if count <= MOST_LEADERS {
+            let question =
+                Leaders { order: self.order.clone(), conditions: choice.conditions.clone(), count };
+            let values = host::run(async |host| {
+                query::leaders(host, collection.id, choice.spans[0], &question).await
+            })
+            .or_raise();
+            self.bound = store::open(|tables| {
+                leaders::nth(tables, values, &self.type_name, &self.order, count)
+            });
+        }
+        Some(self.order.up_to(&self.type_name, self.bound.clone()?))
+    }
+
+    /// Whether a row of the band, which meets the query's conditions, has not been given before.
+    pub fn admits(&mut self, id: uuid::Uuid) -> bool {
+        if self.has_enough() || self.bound.is_none() {
+            !self.given.contains(&id)
+        } else {
+            self.given.insert(id)
+        }
+    }
+
+    pub fn is_last(&self) -> bool {
+        self.has_enough() || self.bound.is_none()
+    }
+
+    fn has_enough(&self) -> bool {
+        self.given.len() >= self.wanted as usize
+    }
+}

@@ -1,0 +1,156 @@
+//! Partial aggregates: over this node's copies, or over documents that a scan has brought.
+
+use ring_core::json::Json;
+use ring_core::message::Content;
+use ring_core::placement::Span;
+use ring_core::query::{Aggregation, Partial, Summary};
+use ring_core::ring::SLOTS;
+use ring_core::state::CollectionId;
+
+use super::Tables;
+use super::expression::Parameters;
+use super::spans::{ends, range_of};
+use super::tables::copies_name;
+use crate::pg::spi::{self, Row, TextArgument};
+use crate::pg::{self, types, xact};
+
+/// Past either, sending the documents is hardly more than sending their groups.
+const MOST_PARTIALS: u32 = 100_000;
+const MOST_BYTES: usize = 8 << 20;
+
+/// An aggregation as pieces of SQL. Its inputs are the columns `input_0`, `input_1` and so on.
+struct Pieces {
+    condition: String,
+    inputs: Vec<String>,
+    groups: Vec<String>,
+    partial: String,
+}
+
+impl Pieces {
+    fn new(
+        Aggregation { conditions, groups, measures }: &Aggregation,
+        parameters: &mut Parameters,
+    ) -> Option<Pieces> {
+        let condition = parameters.all_of(conditions)?;
+        let mut inputs = Vec::new();
+        let mut column = |expression| {
+            inputs.push(parameters.sql(expression)?);
+            Some(format!("input_{}", inputs.len() - 1))
+        };
+        let groups: Vec<String> = groups.iter().map(&mut column).collect::<Option<_>>()?;
+        let mut outputs = groups.clone();
+        for (function, of) in measures {
+            outputs.push(format!(
+                "{}({})",
+                function.name(),
+                of.as_ref().map_or(Some("*".into()), &mut column)?
+            ));
+        }
+        let texts: Vec<String> = outputs.iter().map(|output| format!("{output}::text")).collect();
+        Some(Pieces {
+            condition,
+            inputs,
+            groups,
+            partial: format!("ARRAY[{}]::text[]", texts.join(", ")),
+        })
+    }
+
+    /// Each after a comma, and wrapped by `guard`.
+    fn input_columns(&self, guard: impl Fn(&str) -> String) -> String {
+        self.inputs
+            .iter()
+            .enumerate()
+            .map(|(at, input)| format!(", {} AS input_{at}", guard(input)))
+            .collect()
+    }
+}
+
+/// None if this node cannot work it out, or the result is large. The coordinator then reads rows.
+pub fn summarize(
+    _: &Tables,
+    collection: CollectionId,
+    span: Span,
+    aggregation: &Aggregation,
+    content: &Content,
+) -> Option<Summary> {
+    let nothing = Aggregation { conditions: Vec::new(), groups: Vec::new(), measures: Vec::new() };
+    let mut parameters = Parameters::after(5);
+    let pieces = Pieces::new(
+        if matches!(content, Content::None) { &nothing } else { aggregation },
+        &mut parameters,
+    )?;
+    let slot = format!("((token >> {}) + {})::int", 64 - SLOTS.ilog2(), SLOTS / 2);
+    let is_wanted = match content {
+        Content::None => "false".into(),
+        Content::All => "true".into(),
+        Content::Slots(slots) => {
+            let wanted =
+                (span.first.slot()..=span.last.slot()).filter(|&slot| slots.contains(slot));
+            let text = Some(types::array_text(wanted.map(|slot| Some(slot.to_string())).collect()));
+            parameters.values.push(TextArgument { type_id: pgrx::pg_sys::INT4ARRAYOID, text });
+            format!("{slot} = ANY (${})", 5 + parameters.values.len())
+        }
+    };
+    // One statement, so that the digests are of exactly the copies that were aggregated.
+    let sql = format!(
+        "SELECT slot, count(*), bit_xor(hash), CASE WHEN counts THEN {partial} END
+         FROM (SELECT slot, hash, counts {inputs}
+               FROM (SELECT {slot} AS slot, doc,
+                            hashtextextended(encode(versions, 'hex'), uuid_hash_extended(id, 0)) AS hash,
+                            CASE WHEN live AND {is_wanted} THEN {condition} END AS counts
+                     FROM ring_store.{table} WHERE {range} OFFSET 0) AS copies) AS inputs
+         GROUP BY slot, counts {groups} LIMIT $5",
+        partial = pieces.partial,
+        inputs = pieces.input_columns(|input| format!("CASE WHEN counts THEN {input} END")),
+        condition = pieces.condition,
+        table = copies_name(collection),
+        range = range_of(span),
+        groups = pieces.groups.iter().map(|group| format!(", {group}")).collect::<String>(),
+    );
+    let run = || spi::query_once(&sql, ends(span, MOST_PARTIALS), &parameters.values, summary_of);
+    xact::unless_data_error(|| exactly(run))?
+}
+
+fn summary_of(rows: &[Row]) -> Option<Summary> {
+    let (mut summary, mut bytes) = (Summary::default(), 0);
+    for row in rows {
+        let slot = row.get::<i32>(1) as usize;
+        let (count, hash) = summary.digests.entry(slot).or_default();
+        (*count, *hash) = (*count + row.get::<i64>(2) as u64, *hash ^ row.get::<i64>(3) as u64);
+        if let Some(partial) = row.optional::<Partial>(4) {
+            bytes += partial.iter().flatten().map(String::len).sum::<usize>();
+            summary.partials.push((slot, partial));
+        }
+        if bytes > MOST_BYTES {
+            return None;
+        }
+    }
+    (rows.len() < MOST_PARTIALS as usize).then_some(summary)
+}
+
+/// What throws here would throw in a plain table.
+pub fn of_documents(_: &Tables, aggregation: &Aggregation, documents: &[Json]) -> Vec<Partial> {
+    let mut parameters = Parameters::after(1);
+    let pieces =
+        Pieces::new(aggregation, &mut parameters).expect("this node planned the aggregation");
+    let sql = format!(
+        "SELECT {} FROM (SELECT 1 {} FROM (SELECT text::jsonb AS doc FROM unnest($1) AS text OFFSET 0) AS documents
+                         WHERE {}) AS inputs
+         GROUP BY ({})",
+        pieces.partial,
+        pieces.input_columns(str::to_string),
+        pieces.condition,
+        pieces.groups.join(", ")
+    );
+    let texts: Vec<&str> = documents.iter().map(Json::as_str).collect();
+    exactly(|| {
+        spi::query_once(&sql, (texts,), &parameters.values, |rows| {
+            rows.iter().map(|row| row.get(1)).collect()
+        })
+    })
+}
+
+/// Floats must come back from their text unchanged.
+fn exactly<T>(work: impl FnOnce() -> T) -> T {
+    pg::guc::with(&[(c"extra_float_digits", c"1"), (c"enable_sort", c"on")], work)
+}
