@@ -5,25 +5,6 @@ CREATE TABLE ring_store.job_failures (
 );
 ALTER TABLE ring_store.job_failures OWNER TO ring_owner;
 
--- As its owner, since others cannot see how far a worker has got.
-CREATE FUNCTION ring_store.index_progress(
-    copies text, index_name text,
-    OUT is_valid boolean, OUT awaits_snapshots boolean, OUT unindexed_rows bigint, OUT failure text
-) LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    built oid := to_regclass(format('ring_store.%I', index_name));
-BEGIN
-    PERFORM pg_stat_clear_snapshot();
-    -- In this order, so that a build that ends in between is not taken for one that never began.
-    awaits_snapshots := EXISTS (SELECT FROM pg_stat_progress_create_index
-        WHERE datname = current_database() AND index_relid = built
-          AND phase = 'waiting for old snapshots');
-    is_valid := EXISTS (SELECT FROM pg_index WHERE indexrelid = built AND indisvalid);
-    EXECUTE format('SELECT count(*) FROM ring_store.%I WHERE NOT indexed', copies) INTO unindexed_rows;
-    failure := (SELECT message FROM ring_store.job_failures WHERE index = index_name);
-END
-$$;
-
 -- For ring.create_index. Tries the definition on an empty table, with the caller's own rights.
 CREATE FUNCTION ring.check_index(
     definition text, partition_fields text[], OUT columns text, OUT predicate text

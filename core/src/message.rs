@@ -101,18 +101,10 @@ pub enum Reply {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct IndexProgress {
     pub job: u64,
-    pub stage: IndexStage,
+    pub is_ready: bool,
     /// Of the index's collection, those on which any of its indexes throws.
     pub unindexed_rows: u64,
     pub failure: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum IndexStage {
-    Pending,
-    /// It is complete, and will be used once older transactions have ended.
-    Built,
-    Ready,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
@@ -169,9 +161,16 @@ pub struct Read {
 pub enum Select {
     /// In ascending order.
     Keys(Vec<Key>),
-    /// The first `limit` copies in these, which are disjoint and ascend. Those that fail the filter
+    /// The first `limit` copies in these, which are disjoint and ascend. Those that fail the sieve's filter
     /// may be left out.
-    Spans { spans: Vec<Span>, limit: u32, filter: Option<Filter> },
+    Spans { spans: Vec<Span>, limit: u32, sieve: Option<Sieve> },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Sieve {
+    pub filter: Filter,
+    /// The job of an index that can serve it.
+    pub index: Option<u64>,
 }
 
 impl Select {

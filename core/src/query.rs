@@ -28,6 +28,8 @@ pub struct Leaders {
     /// Only documents that meet all of these count.
     pub conditions: Vec<Filter>,
     pub count: u32,
+    /// The job of an index that has this order.
+    pub index: Option<u64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -168,7 +168,7 @@ fn is_occupied(store: &impl Store, cluster: &Cluster) -> bool {
     for collection in &cluster.collections {
         store.visit(
             collection.id,
-            &Select::Spans { spans: vec![Span::ALL], limit: 1, filter: None },
+            &Select::Spans { spans: vec![Span::ALL], limit: 1, sieve: None },
             &mut |_, _, _| {
                 occupied = true;
                 ControlFlow::Break(())

@@ -7,7 +7,6 @@ use pgrx::{name, pg_extern};
 use ring_core::coordinator::indexes::{self, Job};
 use ring_core::error::Error;
 use ring_core::identity::Path;
-use ring_core::message::IndexStage;
 use ring_core::state::IndexDefinition;
 
 use super::{duration, owned_collection, short_name};
@@ -68,7 +67,7 @@ fn await_job(id: Option<i64>, timeout: Option<Interval>) -> bool {
 fn cancel_job(id: Option<i64>) -> bool {
     let id = required(id, "id") as u64;
     let job = jobs().into_iter().find(|job| job.index.job == id).ok_or(Error::NoJob(id)).or_raise();
-    let is_running = !is_done(&job);
+    let is_running = !job.is_done();
     let table = catalog::current().foreign_table(job.collection.id);
     if is_running {
         drop_index(table, Some(&job.index.name));
@@ -94,8 +93,8 @@ fn job_list() -> TableIterator<
     let row = |job: Job| {
         let reported = job.nodes.iter().filter_map(|(_, progress)| progress.as_ref());
         let errors: u64 = reported.map(|progress| progress.unindexed_rows).sum();
-        let state = if is_done(&job) { "done" } else { "running" };
-        let (done, total) = (job.nodes_at(IndexStage::Ready) as i64, job.nodes.len() as i64);
+        let state = if job.is_done() { "done" } else { "running" };
+        let (done, total) = (job.nodes_ready() as i64, job.nodes.len() as i64);
         (
             job.index.job as i64,
             "index",
@@ -118,10 +117,6 @@ fn jobs() -> Vec<Job> {
         sees_all || catalog::current().foreign_table(job.collection.id).is_some_and(role::owns)
     });
     jobs
-}
-
-fn is_done(job: &Job) -> bool {
-    job.nodes_at(IndexStage::Ready) == job.nodes.len()
 }
 
 fn detail(job: &Job) -> String {

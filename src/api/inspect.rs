@@ -79,7 +79,7 @@ fn local(
     let collection = collection_for(table, &[Privilege::Select]).id;
     let mut unread = Some(Span::ALL);
     let pages = std::iter::from_fn(move || {
-        let select = Select::Spans { spans: vec![unread.take()?], limit: PAGE_ROWS, filter: None };
+        let select = Select::Spans { spans: vec![unread.take()?], limit: PAGE_ROWS, sieve: None };
         let read = Read { collection, select, content: Content::All };
         let page = store::open(|tables| replica::read(tables, &read, &mut 0));
         unread = page.cut_at.and_then(|key| Span::ALL.after(key));

@@ -3,6 +3,7 @@
 use pgrx::PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED;
 use ring_core::filter::{Filter, ValueContent};
 use ring_core::identity::{Known, Path, Route};
+use ring_core::message::Sieve;
 use ring_core::placement::Span;
 
 use super::plan::Plan;
@@ -15,9 +16,7 @@ pub struct Choice {
     pub spans: Vec<Span>,
     /// All that a replica could evaluate.
     pub conditions: Vec<Filter>,
-    pub filter: Option<Filter>,
-    /// Whether an index can serve the filter, judging by this node's.
-    pub has_index: bool,
+    pub sieve: Option<Sieve>,
 }
 
 impl Choice {
@@ -35,22 +34,35 @@ impl Choice {
         let conditions: Vec<Filter> =
             plan.conditions.iter().map(|condition| condition.fill_in(values)).collect();
         // Planning a filter on each replica costs more than sending a few documents.
-        let mut candidates =
+        let candidates =
             if route <= Route::Key { Vec::new() } else { Filter::candidates(conditions.clone()) };
+        let sieve = best_sieve(collection, &spans, candidates);
+        Choice { route, spans, conditions, sieve }
+    }
 
-        let is_indexed = |filter: &Filter| {
-            !pg::xact::can_query()
-                || store::open(|tables| spans::has_index_for(tables, collection.id, filter))
-        };
-        let may_use_index = route == Route::Everything && !collection.indexes.is_empty();
-        let indexed = candidates.iter().position(|filter| may_use_index && is_indexed(filter));
-        let filter = (!candidates.is_empty()).then(|| candidates.swap_remove(indexed.unwrap_or(0)));
-        Choice { route, spans, conditions, filter, has_index: indexed.is_some() }
+    pub fn has_index(&self) -> bool {
+        self.sieve.as_ref().is_some_and(|sieve| sieve.index.is_some())
     }
 
     pub fn is_full_scan(&self) -> bool {
-        self.route == Route::Everything && !self.has_index
+        self.route == Route::Everything && !self.has_index()
     }
+}
+
+/// That takes SQL, which a function that runs inside a parallel query is not allowed.
+pub fn can_choose_index(collection: &Found) -> bool {
+    !collection.indexes.is_empty() && pg::xact::can_query()
+}
+
+/// One that an index serves, or else the first.
+pub fn best_sieve(collection: &Found, spans: &[Span], candidates: Vec<Filter>) -> Option<Sieve> {
+    let indexed = match spans {
+        [span] if can_choose_index(collection) && !candidates.is_empty() => {
+            store::open(|tables| spans::find_index(tables, collection, *span, &candidates))
+        }
+        _ => None,
+    };
+    indexed.or_else(|| Some(Sieve { filter: candidates.into_iter().next()?, index: None }))
 }
 
 pub fn refuse_full_scan(collection: &Found) -> ! {

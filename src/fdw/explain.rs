@@ -47,19 +47,20 @@ pub unsafe extern "C-unwind" fn explain_scan(
         Route::Id => "by id",
         Route::Key => "by key",
         Route::Partition => "by partition",
-        Route::Everything if choice.as_ref().is_some_and(|choice| choice.has_index) => "by index",
+        Route::Everything if choice.as_ref().is_some_and(Choice::has_index) => "by index",
         Route::Everything if choice.is_none() && !collection.indexes.is_empty() => {
             "by index, if one fits"
         }
         Route::Everything => "whole collection",
     };
     say(c"Route", route);
-    if let Some(filter) = choice.as_ref().and_then(|choice| choice.filter.as_ref()?.to_sql(literal))
+    if let Some(filter) =
+        choice.as_ref().and_then(|choice| choice.sieve.as_ref()?.filter.to_sql(literal))
     {
         say(c"Replica Filter", &filter);
     }
     if let (Some(top), Some((choice, values))) = (&plan.top, &mut known)
-        && let Some(Bands { order, wanted, .. }) = top.bands(choice, values)
+        && let Some(Bands { order, wanted, .. }) = top.bands(collection, choice, values)
         && let Some(by) = order.by.to_sql(literal)
     {
         say(

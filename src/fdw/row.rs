@@ -5,6 +5,7 @@ use pgrx::{FromDatum, IntoDatum, PgTupleDesc};
 
 use crate::error::bad_argument;
 use crate::pg::sql_id;
+use crate::pg::tuplestore::clear_slot;
 use crate::store::catalog::{self, Found};
 
 pub const ID: i16 = 1;
@@ -38,20 +39,10 @@ pub unsafe fn store(slot: *mut TupleTableSlot, id: uuid::Uuid, doc: Option<Datum
     let (values, nulls) = values(id, doc);
     // SAFETY: the caller's promise.
     unsafe {
-        clear(slot);
+        clear_slot(slot);
         (*slot).tts_values.copy_from(values.as_ptr(), values.len());
         (*slot).tts_isnull.copy_from(nulls.as_ptr(), nulls.len());
         pg_sys::ExecStoreVirtualTuple(slot);
-    }
-}
-
-/// # Safety
-/// `slot` is live.
-pub unsafe fn clear(slot: *mut TupleTableSlot) {
-    // SAFETY: the caller's promise. This is what ExecClearTuple does.
-    unsafe {
-        let clear = (*(*slot).tts_ops).clear.expect("every slot can be cleared");
-        pg_sys::ffi::pg_guard_ffi_boundary(|| clear(slot));
     }
 }
 

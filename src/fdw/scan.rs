@@ -5,25 +5,25 @@ use std::cell::Cell;
 use pgrx::pg_sys::{self, Datum, ExprContext, ExprState, ForeignScanState, Oid, TupleTableSlot};
 use pgrx::{IntoDatum, PgMemoryContexts, pg_guard};
 use ring_core::coordinator::scan::Scan;
-use ring_core::filter::Filter;
 use ring_core::merge::Document;
+use ring_core::message::Sieve;
 use ring_core::placement::{Key, Span};
 use ring_core::quorum::Level;
 use ring_core::state::CollectionId;
 use ring_core::write_set::Mark;
 
-use super::choice::{Choice, refuse_full_scan};
+use super::choice::{Choice, best_sieve, refuse_full_scan};
 use super::nodes::{evaluate, items, printed};
 use super::plan::Plan;
 use super::row;
 use super::top::Bands;
 use crate::pg::jsonb::Jsonb;
-use crate::pg::tuplestore::{Results, TextRows};
+use crate::pg::tuplestore::{Results, TextRows, clear_slot};
 use crate::pg::{self, types};
 use crate::session::{aggregate, document, transaction};
 use crate::settings;
+use crate::store;
 use crate::store::catalog::{self, Found};
-use crate::store::{self, leaders};
 
 pub struct Execution {
     pub collection: Found,
@@ -85,6 +85,11 @@ pub unsafe extern "C-unwind" fn begin(node: *mut ForeignScanState, _flags: i32) 
             began: transaction::mark(),
             source: None,
         };
+        // Choosing an index takes SQL that parallel mode forbids. Without this flag the leader runs
+        // the plan's parallel parts alone, as it does when no worker is free.
+        if !execution.collection.indexes.is_empty() {
+            (*(*state).es_plannedstmt).parallelModeNeeded = false;
+        }
         (*node).fdw_state =
             PgMemoryContexts::For((*state).es_query_cxt).leak_and_drop_on_delete(execution).cast();
     }
@@ -102,7 +107,7 @@ pub unsafe extern "C-unwind" fn next_row(node: *mut ForeignScanState) -> *mut Tu
         };
         execution.source = Some(source);
         if !found {
-            row::clear(slot);
+            clear_slot(slot);
         }
         slot
     }
@@ -143,18 +148,13 @@ impl Execution {
         };
         let mut values = self.values.iter().map(value).collect::<Vec<_>>().into_iter();
         let choice = Choice::new(&self.collection, &self.plan, &mut values);
-        // Without SQL of our own to choose a bound with, reading everything is as right.
-        let top = self.plan.top.as_ref().filter(|_| pg::xact::can_query());
-        let mut bands = top.and_then(|top| top.bands(&choice, &mut values));
-        let has_order = |bands: &Bands| {
-            store::open(|tables| {
-                leaders::has_index(tables, self.collection.id, choice.spans[0], &bands.order)
-            })
-        };
-        if choice.is_full_scan()
-            && !settings::allow_full_scan()
-            && !bands.as_ref().is_some_and(has_order)
-        {
+        let mut bands = self
+            .plan
+            .top
+            .as_ref()
+            .and_then(|top| top.bands(&self.collection, &choice, &mut values));
+        let has_order = bands.as_ref().is_some_and(|bands| bands.index.is_some());
+        if choice.is_full_scan() && !has_order && !settings::allow_full_scan() {
             refuse_full_scan(&self.collection);
         }
         let Some(grouping) = &self.plan.grouping else {
@@ -168,7 +168,7 @@ impl Execution {
             pg::in_context((*(*node).ss.ps.state).es_query_cxt, || {
                 let mut partials = TextRows::new();
                 let mut keep = |partial| partials.push(partial);
-                let scan_of = |spans| self.scan(spans, choice.filter.clone());
+                let scan_of = |spans| self.scan(spans, choice.sieve.clone());
                 // Digests cover every copy, which is more than an index or a key would read.
                 if choice.is_full_scan() {
                     aggregate::from_replicas(
@@ -190,13 +190,14 @@ impl Execution {
 
     fn next_scan(&self, choice: &Choice, bands: Option<&mut Bands>) -> Scan {
         let band = bands.and_then(|bands| bands.widen(&self.collection, choice));
-        let filter = band.map(|band| band.with_same_field(&choice.conditions));
-        self.scan(choice.spans.clone(), filter.or(choice.filter.clone()))
+        let filters = Vec::from_iter(band.map(|band| band.with_same_field(&choice.conditions)));
+        let sieve = best_sieve(&self.collection, &choice.spans, filters);
+        self.scan(choice.spans.clone(), sieve.or(choice.sieve.clone()))
     }
 
-    fn scan(&self, spans: Vec<Span>, filter: Option<Filter>) -> Scan {
+    fn scan(&self, spans: Vec<Span>, sieve: Option<Sieve>) -> Scan {
         let mut scan = Scan::new(self.collection.id, self.level, spans, self.began);
-        scan.committed.filter = filter;
+        scan.committed.sieve = sieve;
         scan
     }
 
@@ -226,7 +227,7 @@ impl Execution {
                 {
                     return true;
                 }
-                row::clear(slot);
+                clear_slot(slot);
                 pg_sys::MemoryContextReset((*context).ecxt_per_tuple_memory);
             }
         }

@@ -14,7 +14,7 @@ use ring_core::identity::Route;
 use ring_core::query::{Leaders, Order};
 use serde::{Deserialize, Serialize};
 
-use super::choice::Choice;
+use super::choice::{Choice, can_choose_index};
 use super::nodes::items;
 use super::pushdown::{Template, Translation, has_default_collation};
 use super::quals::Finder;
@@ -109,6 +109,7 @@ impl Top {
     /// None if bounding the order would not help this scan.
     pub fn bands(
         &self,
+        collection: &Found,
         choice: &Choice,
         values: &mut impl Iterator<Item = ValueContent>,
     ) -> Option<Bands> {
@@ -122,13 +123,23 @@ impl Top {
             _ => None,
         };
         let wanted = number()??.checked_add(number().unwrap_or(Some(0))?)?;
-        let has_better_filter = choice.has_index
-            && !choice.filter.as_ref().is_some_and(|filter| filter.shares_field_with(&order.by));
+        let has_better_filter = choice.has_index()
+            && !choice
+                .sieve
+                .as_ref()
+                .is_some_and(|sieve| sieve.filter.shares_field_with(&order.by));
         let helps = choice.route >= Route::Partition
             && choice.spans.len() == 1
             && order.by.is_of_one_field()
             && !has_better_filter;
         (helps && (1..=MOST_LEADERS).contains(&wanted)).then(|| Bands {
+            index: can_choose_index(collection)
+                .then(|| {
+                    store::open(|tables| {
+                        leaders::find_index(tables, collection, choice.spans[0], &order)
+                    })
+                })
+                .flatten(),
             order,
             type_name: self.type_name.clone(),
             wanted,
@@ -141,6 +152,7 @@ impl Top {
 
 pub struct Bands {
     pub order: Order,
+    pub index: Option<u64>,
     pub type_name: String,
     pub wanted: u32,
     leaders_to_ask: u32,
@@ -158,8 +170,12 @@ impl Bands {
         self.leaders_to_ask = count.saturating_mul(WIDENING);
         self.bound = None;
         if count <= MOST_LEADERS {
-            let question =
-                Leaders { order: self.order.clone(), conditions: choice.conditions.clone(), count };
+            let question = Leaders {
+                order: self.order.clone(),
+                conditions: choice.conditions.clone(),
+                count,
+                index: self.index,
+            };
             let values = host::run(async |host| {
                 query::leaders(host, collection.id, choice.spans[0], &question).await
             })

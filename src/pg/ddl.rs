@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::ptr::null_mut;
 
 use pgrx::PgBox;
-use pgrx::pg_sys::{self, NodeTag};
+use pgrx::pg_sys::{self, NodeTag, Oid};
 
 use super::{c_string, in_scratch};
 
@@ -55,5 +55,28 @@ pub fn run_at_top_level(sql: &str) {
         if pg_sys::ActiveSnapshotSet() {
             pg_sys::PopActiveSnapshot();
         }
+    }
+}
+
+pub fn is_valid_index(index: Oid) -> bool {
+    // SAFETY: a catalog look-up, which raises an error for an unknown id.
+    unsafe { pg_sys::get_index_isvalid(index) }
+}
+
+/// Whether this process's last concurrent build had only its final wait for old snapshots left.
+pub fn last_build_was_complete() -> bool {
+    // SAFETY: a worker with a database has an entry, whose numbers outlast the command.
+    let phase = unsafe {
+        (*pg_sys::MyBEEntry).st_progress_param[pg_sys::PROGRESS_CREATEIDX_PHASE as usize]
+    };
+    phase == i64::from(pg_sys::PROGRESS_CREATEIDX_PHASE_WAIT_3)
+}
+
+/// The last step of a concurrent build.
+pub fn mark_valid(index: Oid) {
+    // SAFETY: catalog changes, which raise an error for an unknown id.
+    unsafe {
+        pg_sys::index_set_state_flags(index, pg_sys::IndexStateFlagsAction::INDEX_CREATE_SET_VALID);
+        pg_sys::CacheInvalidateRelcacheByRelid(pg_sys::IndexGetRelation(index, false));
     }
 }

@@ -127,6 +127,8 @@ impl Results {
                     into,
                     false,
                 );
+                // A row from a file is in the current context, which may be gone by the next call.
+                clear_slot(self.slot);
             }
             found
         }
@@ -145,4 +147,14 @@ impl Results {
 fn new_store() -> *mut Tuplestorestate {
     // SAFETY: a plain constructor, and the read of a setting.
     unsafe { pg_sys::tuplestore_begin_heap(false, false, pg_sys::work_mem) }
+}
+
+/// # Safety
+/// `slot` is live.
+pub unsafe fn clear_slot(slot: *mut TupleTableSlot) {
+    // SAFETY: the caller's promise. This is what ExecClearTuple does.
+    unsafe {
+        let clear = (*(*slot).tts_ops).clear.expect("every slot can be cleared");
+        pg_sys::ffi::pg_guard_ffi_boundary(|| clear(slot));
+    }
 }

@@ -9,7 +9,7 @@ use ring_core::state::CollectionId;
 
 use super::Tables;
 use super::expression::Parameters;
-use super::spans::{ends, range_of};
+use super::spans::{OWN_PARAMETERS, ends, range_of};
 use super::tables::copies_name;
 use crate::pg::spi::{self, Row, TextArgument};
 use crate::pg::{self, types, xact};
@@ -74,7 +74,7 @@ pub fn summarize(
     content: &Content,
 ) -> Option<Summary> {
     let nothing = Aggregation { conditions: Vec::new(), groups: Vec::new(), measures: Vec::new() };
-    let mut parameters = Parameters::after(5);
+    let mut parameters = Parameters::after(OWN_PARAMETERS);
     let pieces = Pieces::new(
         if matches!(content, Content::None) { &nothing } else { aggregation },
         &mut parameters,
@@ -88,7 +88,7 @@ pub fn summarize(
                 (span.first.slot()..=span.last.slot()).filter(|&slot| slots.contains(slot));
             let text = Some(types::array_text(wanted.map(|slot| Some(slot.to_string())).collect()));
             parameters.values.push(TextArgument { type_id: pgrx::pg_sys::INT4ARRAYOID, text });
-            format!("{slot} = ANY (${})", 5 + parameters.values.len())
+            format!("{slot} = ANY (${})", OWN_PARAMETERS + parameters.values.len())
         }
     };
     // One statement, so that the digests are of exactly the copies that were aggregated.

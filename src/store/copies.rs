@@ -30,19 +30,22 @@ pub fn visit(collection: CollectionId, select: &Select, visitor: &mut Visitor) -
             let sql = format!("{rows} WHERE token = $1 AND id = $2");
             spi::query(&sql, (keys[0].token, sql_id(keys[0].id)), visit_rows);
         }
-        Select::Keys(keys) => {
-            // OFFSET keeps this a look-up for each key, in the order given.
-            let sql = format!(
-                "SELECT copy.* FROM unnest($1, $2) AS wanted (token, id),
-                 LATERAL ({rows} WHERE token = wanted.token AND id = wanted.id OFFSET 0) AS copy"
-            );
-            spi::query(&sql, columns(keys.iter()), visit_rows);
-        }
-        Select::Spans { spans, limit, filter } => {
-            return spans::query(collection, spans, *limit, filter.as_ref(), &mut visit_rows);
+        Select::Keys(keys) => query_keys(collection, keys, &mut visit_rows),
+        Select::Spans { spans, limit, sieve } => {
+            return spans::query(collection, spans, *limit, sieve.as_ref(), &mut visit_rows);
         }
     }
     None
+}
+
+pub(super) fn query_keys(collection: CollectionId, keys: &[Key], read: &mut dyn FnMut(&[Row])) {
+    // OFFSET keeps this a look-up for each key, in the order given.
+    let sql = format!(
+        "SELECT copy.* FROM unnest($1, $2) AS wanted (token, id),
+         LATERAL (SELECT {COLUMNS} FROM ring_store.{} WHERE token = wanted.token AND id = wanted.id OFFSET 0) AS copy",
+        copies_name(collection)
+    );
+    spi::query(&sql, columns(keys.iter()), read);
 }
 
 pub fn insert_or_lock(collection: CollectionId, documents: &[(Key, Document)]) -> Vec<Key> {

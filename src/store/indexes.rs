@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use ring_core::message::{IndexProgress, IndexStage};
+use ring_core::message::IndexProgress;
 use ring_core::placement::{Key, Span};
 use ring_core::state::{Cluster, CollectionId, Index, IndexDefinition};
 
@@ -19,8 +19,8 @@ use crate::pg::{self, spi, sql_id, xact};
 const OWN_INDEXES: usize = 2;
 const ROWS_PER_TRIAL: i64 = 1000;
 
-pub fn name(collection: CollectionId, index: &Index) -> String {
-    format!("index_{:016x}_{}", collection.0, index.job)
+pub fn name(collection: CollectionId, job: u64) -> String {
+    format!("index_{:016x}_{job}", collection.0)
 }
 
 /// Runs `write`, which takes the flag, with it on. None if an index threw, and nothing was written.
@@ -41,25 +41,35 @@ pub fn existing(_: &Tables) -> BTreeMap<String, bool> {
     spi::rows(sql, (), |row| (row.get(1), row.get(2))).into_iter().collect()
 }
 
+pub(super) fn is_ready(collection: CollectionId, job: u64) -> bool {
+    pg::catalog::relation("ring_store", &name(collection, job)).is_some_and(pg::ddl::is_valid_index)
+}
+
+/// What a query must say to use this index. It is true of every indexed row, and differs for each
+/// index. Otherwise the planner, which keeps no statistics for partial indexes, could as well go
+/// through the whole of another.
+pub(super) fn admission(job: u64) -> String {
+    format!("indexed AND token % 1 <> {job}")
+}
+
 pub(super) fn progress(cluster: &Cluster) -> Vec<IndexProgress> {
     let mut all = Vec::new();
-    for collection in &cluster.collections {
-        for index in &collection.indexes {
-            let arguments = (copies_name(collection.id), name(collection.id, index));
-            all.extend(spi::rows(
-                "SELECT * FROM ring_store.index_progress($1, $2)",
-                arguments,
-                |row| IndexProgress {
-                    job: index.job,
-                    stage: match (row.get(1), row.get(2)) {
-                        (true, _) => IndexStage::Ready,
-                        (false, true) => IndexStage::Built,
-                        (false, false) => IndexStage::Pending,
-                    },
-                    unindexed_rows: row.get::<i64>(3) as u64,
-                    failure: row.optional(4),
-                },
-            ));
+    for collection in cluster.collections.iter().filter(|collection| !collection.indexes.is_empty())
+    {
+        let count = format!(
+            "SELECT count(*) FROM ring_store.{} WHERE NOT indexed",
+            copies_name(collection.id)
+        );
+        let unindexed_rows = spi::query(&count, (), |rows| rows[0].get::<i64>(1)) as u64;
+        for &Index { job, .. } in &collection.indexes {
+            let sql = "SELECT message FROM ring_store.job_failures WHERE index = $1";
+            let failure = spi::rows(sql, (name(collection.id, job),), |row| row.get(1)).pop();
+            all.push(IndexProgress {
+                job,
+                is_ready: is_ready(collection.id, job),
+                unindexed_rows,
+                failure,
+            });
         }
     }
     all
@@ -69,13 +79,14 @@ pub fn create_statement(collection: CollectionId, index: &Index) -> String {
     let table = copies_name(collection);
     format!(
         "CREATE INDEX CONCURRENTLY {} ON ring_store.{table} {}",
-        name(collection, index),
-        clauses(&index.definition)
+        name(collection, index.job),
+        clauses(index)
     )
 }
 
-fn clauses(IndexDefinition { columns, predicate }: &IndexDefinition) -> String {
-    format!("{columns} WHERE indexed AND ({})", predicate.as_deref().unwrap_or("true"))
+fn clauses(Index { job, definition, .. }: &Index) -> String {
+    let IndexDefinition { columns, predicate } = definition;
+    format!("{columns} WHERE {} AND ({})", admission(*job), predicate.as_deref().unwrap_or("true"))
 }
 
 pub fn set_failure(_: &Tables, name: &str, message: Option<&str>) {
@@ -86,14 +97,14 @@ pub fn set_failure(_: &Tables, name: &str, message: Option<&str>) {
 }
 
 /// Makes an empty table with the index, for [`try_rows`].
-pub fn begin_trial(tables: &Tables, definition: &IndexDefinition) {
+pub fn begin_trial(tables: &Tables, index: &Index) {
     end_trial(tables);
     spi::execute(
         "CREATE UNLOGGED TABLE ring_store.trial (token bigint, id uuid, doc jsonb, indexed boolean)",
         (),
     );
     spi::query_once(
-        &format!("CREATE INDEX ON ring_store.trial {}", clauses(definition)),
+        &format!("CREATE INDEX ON ring_store.trial {}", clauses(index)),
         (),
         &[],
         |_| (),

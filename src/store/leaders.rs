@@ -2,13 +2,13 @@
 
 use ring_core::placement::{Key, Span};
 use ring_core::query::{Leaders, Order};
-use ring_core::state::CollectionId;
+use ring_core::state::{Collection, CollectionId};
 
 use super::copies::key_of;
 use super::expression::Parameters;
-use super::spans::{MOST_ROWS_TESTED, ends, range_of};
+use super::spans::{MOST_ROWS_TESTED, OWN_PARAMETERS, ends, partition_of, plan_of};
 use super::tables::copies_name;
-use super::{Tables, catalog};
+use super::{Tables, indexes};
 use crate::pg::spi::{self, TextArgument};
 use crate::pg::{self, types, xact};
 
@@ -18,25 +18,20 @@ const LONGEST_VALUE: usize = 256;
 /// From an index that has them in order, or else from a sample. It is only a hint, so whatever
 /// goes wrong gives none.
 pub fn of(
-    tables: &Tables,
+    _: &Tables,
     collection: CollectionId,
     span: Span,
-    Leaders { order, conditions, count }: &Leaders,
+    Leaders { order, conditions, count, index }: &Leaders,
 ) -> Vec<(Key, String)> {
     let find = || {
-        let mut parameters = Parameters::after(5);
+        let mut parameters = Parameters::after(OWN_PARAMETERS);
         let (by, conditions) = (parameters.sql(&order.by)?, parameters.all_of(conditions)?);
-        let in_order = if has_index(tables, collection, span, order) {
-            format!("value {}", direction(order))
-        } else {
-            "token, id".into()
-        };
+        let index = index.filter(|&job| indexes::is_ready(collection, job));
         let sql = format!(
-            "SELECT token, id, value::text
-             FROM ({} ORDER BY {in_order} LIMIT {MOST_ROWS_TESTED}) AS candidates
+            "SELECT token, id, value::text FROM ({}) AS candidates
              WHERE live AND octet_length(value::text) <= {LONGEST_VALUE} AND {conditions}
              ORDER BY candidates.value {} LIMIT $5",
-            candidates(collection, span, &by),
+            candidates(collection, span, &by, order, index),
             direction(order)
         );
         let read = |rows: &[spi::Row]| rows.iter().map(|row| (key_of(row), row.get(3))).collect();
@@ -47,18 +42,15 @@ pub fn of(
         .unwrap_or_default()
 }
 
-/// Whether an index on this node has the span's rows in that order.
-pub fn has_index(_: &Tables, collection: CollectionId, span: Span, order: &Order) -> bool {
-    let mut parameters = Parameters::after(5);
-    let Some(by) = parameters.sql(&order.by) else { return false };
-    let explain = format!(
-        "EXPLAIN (FORMAT YAML, COSTS OFF) {} ORDER BY value {} LIMIT $5",
-        candidates(collection, span, &by),
-        direction(order)
-    );
-    let needs_no_sort = |rows: &[spi::Row]| !rows[0].get::<String>(1).contains("Sort Key");
-    catalog::current().cluster.collection(collection).is_ok_and(|found| !found.indexes.is_empty())
-        && spi::query_once(&explain, ends(span, 1), &parameters.values, needs_no_sort)
+/// The job of an index that has the span's rows in that order, judging by this node's.
+pub fn find_index(_: &Tables, collection: &Collection, span: Span, order: &Order) -> Option<u64> {
+    let mut parameters = Parameters::after(OWN_PARAMETERS);
+    let by = parameters.sql(&order.by)?;
+    let needs_no_sort = |&job: &u64| {
+        !plan_of(&candidates(collection.id, span, &by, order, Some(job)), span, &parameters.values)
+            .contains("Sort Key")
+    };
+    collection.indexes.iter().map(|index| index.job).find(needs_no_sort)
 }
 
 /// The value that has `position` before or at it, among these.
@@ -84,10 +76,25 @@ pub fn nth(
     })
 }
 
-fn candidates(collection: CollectionId, span: Span, by: &str) -> String {
-    let (table, range) = (copies_name(collection), range_of(span));
+fn candidates(
+    collection: CollectionId,
+    span: Span,
+    by: &str,
+    order: &Order,
+    index: Option<u64>,
+) -> String {
+    let (rows, in_order) = match index {
+        Some(job) => (
+            format!("{} AND {by} IS NOT NULL", indexes::admission(job)),
+            format!("value {}", direction(order)),
+        ),
+        None => ("true".into(), "token, id".into()),
+    };
     format!(
-        "SELECT token, id, live, doc, {by} AS value FROM ring_store.{table} WHERE {range} AND indexed AND {by} IS NOT NULL"
+        "SELECT token, id, live, doc, {by} AS value FROM ring_store.{} WHERE {} AND {rows}
+         ORDER BY {in_order} LIMIT {MOST_ROWS_TESTED}",
+        copies_name(collection),
+        partition_of(span)
     )
 }
 

@@ -1,35 +1,47 @@
-//! Reads the copies that lie in spans of keys, through a filter where there is one.
+//! Reads the copies that lie in spans of keys, through a filter or an index where there is one.
 
 use ring_core::filter::Filter;
+use ring_core::message::Sieve;
 use ring_core::placement::{Key, Span};
-use ring_core::state::CollectionId;
+use ring_core::state::{Collection, CollectionId};
 
-use super::copies::{COLUMNS, columns, key_of};
+use super::copies::{COLUMNS, columns, key_of, query_keys};
 use super::expression::Parameters;
 use super::tables::copies_name;
-use super::{Tables, catalog, indexes};
+use super::{Tables, indexes};
 use crate::pg::spi::{self, Arguments, Row, TextArgument};
 use crate::pg::{self, sql_id, xact};
 
-/// Without an index, one request tests this many rows at most, so that it answers in good time.
+/// One request goes through this many rows or index entries at most, so that it answers in good time.
 pub(super) const MOST_ROWS_TESTED: u32 = 20_000;
-/// Each statement here has this many parameters of its own, and a filter's follow them.
-const OWN_PARAMETERS: usize = 5;
+/// Each statement on spans has this many parameters of its own, and an expression's follow them.
+pub(super) const OWN_PARAMETERS: usize = 5;
 
 /// Lends `read` the first `limit` rows that may match. If it did not look past some key, returns that.
 pub fn query(
     collection: CollectionId,
     spans: &[Span],
     limit: u32,
-    filter: Option<&Filter>,
+    sieve: Option<&Sieve>,
     read: &mut dyn FnMut(&[Row]),
 ) -> Option<Key> {
-    // The filter may throw on a stale copy, or without the conditions that guard it in the query.
-    if let Some(condition) = filter.and_then(|filter| Condition::new(filter, OWN_PARAMETERS))
-        && let Some(stopped_at) =
-            xact::unless_data_error(|| matching(collection, spans, limit, &condition, read))
+    let mut parameters = Parameters::after(OWN_PARAMETERS);
+    if let Some(Sieve { filter, index }) = sieve
+        && let Some(sql) = parameters.sql(filter)
     {
-        return stopped_at;
+        let search = Search { collection, condition: sql, values: parameters.values };
+        let matching = || match search.indexed_keys(spans, *index) {
+            Some(keys) => {
+                let (page, rest) = keys.split_at(keys.len().min(limit as usize));
+                query_keys(collection, page, read);
+                page.last().copied().filter(|_| !rest.is_empty())
+            }
+            None => search.in_key_order(spans, limit, read),
+        };
+        // The filter may throw on a stale copy, or without the conditions that guard it in the query.
+        if let Some(stopped_at) = xact::unless_data_error(matching) {
+            return stopped_at;
+        }
     }
     spi::query(
         &format!("{} LIMIT $5", within(collection, spans, COLUMNS, "true")),
@@ -39,102 +51,115 @@ pub fn query(
     None
 }
 
-/// Whether one of the collection's indexes on this node can serve the filter.
-pub fn has_index_for(_: &Tables, collection: CollectionId, filter: &Filter) -> bool {
-    let Some(Condition { sql, values }) = Condition::new(filter, 0) else { return false };
-    let sql = format!("SELECT FROM ring_store.{} WHERE indexed AND {sql}", copies_name(collection));
-    xact::unless_data_error(|| with_free_plans(|| uses_index(collection, &sql, (), &values)))
-        == Some(true)
+/// The first of the filters that one of the collection's indexes can serve, judging by this
+/// node's. An index that is searched is better than one that only leaves most rows out.
+pub fn find_index(
+    _: &Tables,
+    collection: &Collection,
+    span: Span,
+    filters: &[Filter],
+) -> Option<Sieve> {
+    let mut sparse = None;
+    for filter in filters {
+        let mut parameters = Parameters::after(OWN_PARAMETERS);
+        let Some(condition) = parameters.sql(filter) else { continue };
+        let search = Search { collection: collection.id, condition, values: parameters.values };
+        for index in &collection.indexes {
+            let explain =
+                || with_bitmaps(|| plan_of(&search.through(span, index.job), span, &search.values));
+            let plan = xact::unless_data_error(explain).unwrap_or_default();
+            let name = format!("Index Name: \"{}\"", indexes::name(collection.id, index.job));
+            let Some(node) = plan.split("Node Type: ").find(|node| node.contains(&name)) else {
+                continue;
+            };
+            let sieve = Some(Sieve { filter: filter.clone(), index: Some(index.job) });
+            if node.contains("Index Cond: ") {
+                return sieve;
+            }
+            sparse = sparse.or(sieve.filter(|_| index.definition.predicate.is_some()));
+        }
+    }
+    sparse
 }
 
-struct Condition {
-    sql: String,
+pub(super) fn plan_of(sql: &str, span: Span, values: &[TextArgument]) -> String {
+    spi::query_once(
+        &format!("EXPLAIN (FORMAT YAML, COSTS OFF) {sql}"),
+        ends(span, 1),
+        values,
+        |rows| rows[0].get(1),
+    )
+}
+
+struct Search {
+    collection: CollectionId,
+    condition: String,
     values: Vec<TextArgument>,
 }
 
-impl Condition {
-    fn new(filter: &Filter, earlier_parameters: usize) -> Option<Condition> {
-        let mut parameters = Parameters::after(earlier_parameters);
-        Some(Condition { sql: parameters.sql(filter)?, values: parameters.values })
-    }
-}
-
-fn matching(
-    collection: CollectionId,
-    spans: &[Span],
-    limit: u32,
-    condition: &Condition,
-    read: &mut dyn FnMut(&[Row]),
-) -> Option<Key> {
-    if let [span] = spans
-        && with_free_plans(|| by_index(collection, *span, limit, condition, read))
-    {
-        return None;
-    }
-    let last_tested =
-        format!("{} OFFSET $5 - 1 LIMIT 1", within(collection, spans, "token, id", "true"));
-    let stop_at = spi::rows(&last_tested, bounds(spans, MOST_ROWS_TESTED), key_of).pop();
-    let tested: Vec<Span> =
-        spans.iter().filter_map(|span| span.up_to(stop_at.unwrap_or(Key::MAX))).collect();
-    // No index of the user's can serve this, since it does not ask for `indexed` rows.
-    let sql = format!("{} LIMIT $5", within(collection, &tested, COLUMNS, &condition.sql));
-    spi::query_once(&sql, bounds(&tested, limit), &condition.values, read);
-    stop_at
-}
-
-/// Reads through an index, if the planner thinks that better than going through the keys in order.
-/// Rows on which an index throws are in none, so they all come along.
-fn by_index(
-    collection: CollectionId,
-    span: Span,
-    limit: u32,
-    condition: &Condition,
-    read: &mut dyn FnMut(&[Row]),
-) -> bool {
-    let page = |test: &str| {
-        format!(
-            "(SELECT {COLUMNS} FROM ring_store.{} WHERE {} AND {test}
-              ORDER BY token, id LIMIT $5)",
-            copies_name(collection),
+impl Search {
+    /// In order, and with the rows that are in no index. None if the index is of no use, because it
+    /// is not ready here or has too many matches.
+    fn indexed_keys(&self, spans: &[Span], index: Option<u64>) -> Option<Vec<Key>> {
+        let (&[span], Some(job)) =
+            (spans, index.filter(|&job| indexes::is_ready(self.collection, job)))
+        else {
+            return None;
+        };
+        let unindexed = format!(
+            "SELECT token, id FROM ring_store.{} WHERE NOT indexed AND {}",
+            copies_name(self.collection),
             range_of(span)
-        )
-    };
-    let indexed = page(&format!("indexed AND {}", condition.sql));
-    let own = || ends(span, limit);
-    let is_worth_it = uses_index(collection, &indexed, own(), &condition.values);
-    if is_worth_it {
-        let sql =
-            format!("{indexed} UNION ALL {} ORDER BY token, id LIMIT $5", page("NOT indexed"));
-        spi::query_once(&sql, own(), &condition.values, read);
+        );
+        let sql = format!("{} UNION ALL {unindexed} LIMIT $5", self.through(span, job));
+        let read = |rows: &[Row]| {
+            (rows.len() < MOST_ROWS_TESTED as usize).then(|| rows.iter().map(key_of).collect())
+        };
+        let mut keys: Vec<Key> = with_bitmaps(|| {
+            spi::query_once(&sql, ends(span, MOST_ROWS_TESTED), &self.values, read)
+        })?;
+        keys.retain(|key| (span.first..=span.last).contains(key));
+        keys.sort();
+        Some(keys)
     }
-    is_worth_it
+
+    /// With a range of keys in it, the planner could take the primary key instead.
+    fn through(&self, span: Span, job: u64) -> String {
+        let (table, admission) = (copies_name(self.collection), indexes::admission(job));
+        format!(
+            "SELECT token, id FROM ring_store.{table} WHERE {} AND {admission} AND {}",
+            partition_of(span),
+            self.condition
+        )
+    }
+
+    fn in_key_order(
+        &self,
+        spans: &[Span],
+        limit: u32,
+        read: &mut dyn FnMut(&[Row]),
+    ) -> Option<Key> {
+        let last_tested = format!(
+            "{} OFFSET $5 - 1 LIMIT 1",
+            within(self.collection, spans, "token, id", "true")
+        );
+        let stop_at = spi::rows(&last_tested, bounds(spans, MOST_ROWS_TESTED), key_of).pop();
+        let tested: Vec<Span> =
+            spans.iter().filter_map(|span| span.up_to(stop_at.unwrap_or(Key::MAX))).collect();
+        let sql =
+            format!("{} LIMIT $5", within(self.collection, &tested, COLUMNS, &self.condition));
+        spi::query_once(&sql, bounds(&tested, limit), &self.values, read);
+        stop_at
+    }
 }
 
-/// Whether the plan searches a declared index, or goes through one that leaves most rows out.
-fn uses_index(
-    collection: CollectionId,
-    sql: &str,
-    own: impl Arguments,
-    values: &[TextArgument],
-) -> bool {
-    let cluster = &catalog::current().cluster;
-    let declared = cluster.collection(collection).map_or(&[][..], |found| &found.indexes);
-    let narrows = |plan_node: &str| {
-        declared.iter().any(|index| {
-            plan_node.contains(&format!("Index Name: \"{}\"", indexes::name(collection, index)))
-                && (index.definition.predicate.is_some() || plan_node.contains("Index Cond: "))
-        })
-    };
-    let explain = format!("EXPLAIN (FORMAT YAML, COSTS OFF) {sql}");
-    !declared.is_empty()
-        && spi::query_once(&explain, own, values, |rows| {
-            rows[0].get::<String>(1).split("Node Type: ").any(narrows)
-        })
+fn with_bitmaps<T>(work: impl FnOnce() -> T) -> T {
+    pg::guc::with(&[(c"enable_bitmapscan", c"on")], work)
 }
 
-/// Statements with a filter are planned each time, for their own values.
-fn with_free_plans<T>(work: impl FnOnce() -> T) -> T {
-    pg::guc::with(&[(c"enable_sort", c"on"), (c"enable_bitmapscan", c"on")], work)
+/// The condition for the span's token, if it has only one.
+pub(super) fn partition_of(span: Span) -> &'static str {
+    if span.first.token == span.last.token { "token = $1" } else { "true" }
 }
 
 /// The rows of each span in turn, at most $5 of each.

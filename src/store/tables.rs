@@ -6,7 +6,7 @@ use ring_core::state::{Collection, CollectionId, Grant};
 use super::{Tables, catalog};
 use crate::pg::spi;
 
-pub fn copies_name(collection: CollectionId) -> String {
+pub(super) fn copies_name(collection: CollectionId) -> String {
     format!("copies_{:016x}", collection.0)
 }
 

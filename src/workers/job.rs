@@ -2,6 +2,10 @@
 //!
 //! It builds and drops them concurrently, which blocks no write but waits for old transactions,
 //! and so cannot be the keeper's work. It does one and exits, and the keeper starts the next.
+//!
+//! A build's last step waits for every older snapshot in the database, that of a session in
+//! `await_job` too. Copies are read only with snapshots taken after their index was seen to be
+//! valid, so that wait protects nobody. The keeper interrupts it, and the job finishes by itself.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -35,7 +39,7 @@ pub fn outstanding(tables: &Tables) -> Vec<Work> {
     let declared =
         cluster.collections.iter().flat_map(|c| c.indexes.iter().map(|index| (c.id, index)));
     let missing = declared.filter(|(collection, index)| {
-        existing.remove(&indexes::name(*collection, index)) != Some(true)
+        existing.remove(&indexes::name(*collection, index.job)) != Some(true)
     });
     let builds: Vec<Work> =
         missing.map(|(collection, index)| Work::Build(collection, index.clone())).collect();
@@ -46,7 +50,7 @@ impl Work {
     fn index_name(&self) -> String {
         match self {
             Work::Drop(name) => name.clone(),
-            Work::Build(collection, index) => indexes::name(*collection, index),
+            Work::Build(collection, index) => indexes::name(*collection, index.job),
         }
     }
 }
@@ -61,6 +65,10 @@ pub struct Foreman {
 }
 
 impl Foreman {
+    pub fn is_building(&self) -> bool {
+        matches!(self.running, Some((_, Work::Build(..))))
+    }
+
     pub fn tend(&mut self, outstanding: &[Work]) {
         self.running.take_if(|(child, _)| child.has_stopped());
         if let Some((child, work)) = &self.running {
@@ -88,14 +96,25 @@ impl Foreman {
     }
 }
 
+/// For the keeper, as a superuser.
+pub fn end_wait_for_snapshots() {
+    let sql = "SELECT pg_cancel_backend(pid) FROM pg_stat_progress_create_index JOIN pg_stat_activity USING (pid, datname)
+               WHERE backend_type = $1 AND datname = current_database() AND phase = 'waiting for old snapshots'";
+    spi::execute(sql, (NAME,));
+}
+
 pg::worker::entry_point!(pg_ring_job, main);
 
 fn main(database: Oid) {
     pg::worker::begin(Some(database));
     pg::lock::become_sole(pg::lock::Sole::Job);
     // Event triggers need a client's portal to run in.
-    let own =
-        [("lock_timeout", "0"), ("session_replication_role", "replica"), ("role", "ring_owner")];
+    let own = [
+        ("lock_timeout", "0"),
+        ("session_replication_role", "replica"),
+        ("track_activities", "on"),
+        ("role", "ring_owner"),
+    ];
     let name = pg::worker::assignment();
     let assigned = xact::run(|| {
         settings::SERVING.iter().chain(&own).for_each(|(name, value)| pg::guc::force(name, value));
@@ -103,7 +122,11 @@ fn main(database: Oid) {
     });
     let result = assigned.and_then(|work| match work {
         Some(Work::Build(collection, index)) => build(collection, &index),
-        Some(Work::Drop(name)) => drop_index(&name),
+        Some(Work::Drop(name)) => {
+            // It waits for readers, and is cheap to try again after the builds that it would hold up.
+            pg::guc::force("lock_timeout", "1s");
+            drop_index(&name)
+        }
         None => Ok(()),
     });
     let failure = result.err().map(|aborted| aborted.public_message());
@@ -115,10 +138,10 @@ fn main(database: Oid) {
 }
 
 fn build(collection: CollectionId, index: &Index) -> Result<(), Aborted> {
-    let name = indexes::name(collection, index);
+    let name = indexes::name(collection, index.job);
     let create = || {
         drop_index(&name)?;
-        xact::run(|| {
+        let built = xact::run(|| {
             // It was checked where it was declared, but it has come through other nodes since.
             let mut parts = index.definition.predicate.iter().chain([&index.definition.columns]);
             assert!(
@@ -126,11 +149,17 @@ fn build(collection: CollectionId, index: &Index) -> Result<(), Aborted> {
                 "the definition names a schema"
             );
             ddl::run_at_top_level(&indexes::create_statement(collection, index));
-        })
+        });
+        if built.is_err() && ddl::last_build_was_complete() {
+            return xact::run(|| {
+                pg::catalog::relation("ring_store", &name).into_iter().for_each(ddl::mark_valid)
+            });
+        }
+        built
     };
     match create() {
         Err(aborted) if aborted.is_data_error() => {
-            in_store(|tables| indexes::begin_trial(tables, &index.definition))?;
+            in_store(|tables| indexes::begin_trial(tables, index))?;
             let mut untried = Some(Span::ALL);
             while let Some(span) = untried {
                 untried = in_store(|tables| indexes::try_rows(tables, collection, span))?;
@@ -139,16 +168,7 @@ fn build(collection: CollectionId, index: &Index) -> Result<(), Aborted> {
             create()
         }
         result => result,
-    }?;
-    // The planner knows nothing about an index's expressions until then.
-    in_store(|_| {
-        spi::query_once(
-            &format!("ANALYZE ring_store.{}", store::tables::copies_name(collection)),
-            (),
-            &[],
-            |_| (),
-        )
-    })
+    }
 }
 
 fn drop_index(name: &str) -> Result<(), Aborted> {

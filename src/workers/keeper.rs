@@ -128,6 +128,11 @@ impl Keeper<'_> {
         {
             self.foreman.borrow_mut().tend(&outstanding);
         }
+        if self.foreman.borrow().is_building()
+            && let Err(aborted) = transaction(job::end_wait_for_snapshots)
+        {
+            complain(&aborted, "finish an index");
+        }
     }
 
     fn change_tables(&self, id: CollectionId, purpose: &str, change: impl FnOnce()) {

@@ -6,7 +6,7 @@ use super::collections::alter;
 use super::gather::ask_each;
 use crate::error::Error;
 use crate::host::Host;
-use crate::message::{IndexProgress, IndexStage, Reply, Request};
+use crate::message::{IndexProgress, Reply, Request};
 use crate::state::{Collection, CollectionId, Index, IndexDefinition};
 
 pub const MAX_INDEXES: usize = 64;
@@ -67,13 +67,15 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn nodes_at(&self, stage: IndexStage) -> usize {
+    pub fn nodes_ready(&self) -> usize {
         self.nodes
             .iter()
-            .filter(|(_, progress)| {
-                progress.as_ref().is_some_and(|progress| progress.stage >= stage)
-            })
+            .filter(|(_, progress)| progress.as_ref().is_some_and(|progress| progress.is_ready))
             .count()
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.nodes_ready() == self.nodes.len()
     }
 }
 
@@ -99,16 +101,14 @@ pub async fn jobs(host: &impl Host) -> Vec<Job> {
     declared.into_iter().map(job).collect()
 }
 
-/// Whether every node has built the index within `timeout`. The last step of a build waits for
-/// older snapshots, the caller's among them, so this cannot wait for that.
+/// Whether every node has built the index within `timeout`.
 pub async fn await_job(host: &impl Host, id: u64, timeout: Duration) -> Result<bool, Error> {
     let deadline = host.now().saturating_add(timeout);
     loop {
         let job =
             jobs(host).await.into_iter().find(|job| job.index.job == id).ok_or(Error::NoJob(id))?;
-        let is_built = job.nodes_at(IndexStage::Built) == job.nodes.len();
-        if is_built || host.now() >= deadline {
-            return Ok(is_built);
+        if job.is_done() || host.now() >= deadline {
+            return Ok(job.is_done());
         }
         host.sleep(POLL).await;
     }

@@ -9,17 +9,19 @@ use std::collections::BTreeMap;
 use super::read::{Reader, Sources};
 use super::under_latest_state;
 use crate::error::Error;
-use crate::filter::Filter;
 use crate::host::Host;
 use crate::json::Json;
 use crate::merge::Document;
-use crate::message::Select;
+use crate::message::{Select, Sieve};
 use crate::placement::{Key, Span, Spans};
 use crate::quorum::Level;
 use crate::state::{Cluster, CollectionId};
 use crate::write_set::{Change, Mark, Spill, WriteSet};
 
 pub const PAGE_ROWS: u32 = 1000;
+/// An index has its matches in no useful order, so each page goes through them all. With more than
+/// this many pages, testing every row once is the cheaper way.
+const MOST_PAGES_BY_INDEX: u32 = 24;
 
 /// The committed, visible documents of a collection. Passing over them repairs them.
 pub struct Cursor {
@@ -28,7 +30,8 @@ pub struct Cursor {
     sources: Sources,
     pub page_rows: u32,
     /// Documents that fail it may be passed over.
-    pub filter: Option<Filter>,
+    pub sieve: Option<Sieve>,
+    pages_read: u32,
     ready: BTreeMap<Key, Document>,
     disputed: Vec<Key>,
     unread: Spans,
@@ -41,7 +44,8 @@ impl Cursor {
             level,
             sources,
             page_rows: PAGE_ROWS,
-            filter: None,
+            sieve: None,
+            pages_read: 0,
             ready: BTreeMap::new(),
             disputed: Vec::new(),
             unread: Spans::new(spans),
@@ -61,11 +65,17 @@ impl Cursor {
                 let select = if spans.iter().all(|span| span.first == span.last) {
                     Select::Keys(spans.iter().map(|span| span.first).collect())
                 } else {
-                    Select::Spans { spans, limit: self.page_rows, filter: self.filter.clone() }
+                    Select::Spans { spans, limit: self.page_rows, sieve: self.sieve.clone() }
                 };
                 let run = reader.run(select, self.sources).await?;
                 (self.ready, self.disputed) = (run.agreed, run.disputed);
                 self.unread.pass(run.cut_at.unwrap_or(end));
+                self.pages_read += 1;
+                if let Some(sieve) =
+                    self.sieve.as_mut().filter(|_| self.pages_read >= MOST_PAGES_BY_INDEX)
+                {
+                    sieve.index = None;
+                }
             } else {
                 let settled = reader.settle(&mut self.disputed).await?;
                 if self.sources != Sources::Nobody {
@@ -139,7 +149,7 @@ impl Scan {
             let change = pending.and_then(|key| own.borrow().pending(collection, key, self.began));
             // Our own patch may make a document match that the replicas filtered out.
             if committed.is_none()
-                && self.committed.filter.is_some()
+                && self.committed.sieve.is_some()
                 && matches!(change, Some(Change::Patch { .. }))
             {
                 let level = self.committed.level;

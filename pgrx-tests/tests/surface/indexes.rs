@@ -4,12 +4,15 @@ use postgres::Client;
 use crate::sql::{ID, Sql, single_node};
 
 const BUILT: &str = r"SELECT count(*) FROM pg_indexes WHERE indexname LIKE 'index\_%'";
+/// As a long commit would.
+const HOLD_BUILDS: &str = "BEGIN; DO $$ BEGIN EXECUTE (SELECT format('LOCK ring_store.%I IN ROW EXCLUSIVE MODE', tablename)
+                           FROM pg_tables WHERE tablename LIKE 'copies%'); END $$";
 
 fn create_index(client: &mut Client, name: &str, definition: &str) {
     let job =
         client.show(&format!("SELECT ring.create_index('docs', '{name}', $d${definition}$d$)"));
     assert_eq!(client.show(&format!("SELECT ring.await_job({job}, '1 minute')")), "t");
-    client.comes_to_show(&format!("SELECT state FROM ring.jobs WHERE id = {job}"), "done");
+    assert_eq!(client.show(&format!("SELECT state FROM ring.jobs WHERE id = {job}")), "done");
 }
 
 #[test]
@@ -82,9 +85,12 @@ fn a_build_blocks_no_write_and_reaches_a_node_that_was_down() {
     let (mut a, mut old) = (cluster.client("a"), cluster.client("a"));
     a.run("SELECT ring.create_collection('docs')");
     cluster.kill("c");
-    old.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1");
+    old.run(HOLD_BUILDS);
     let job = a.show("SELECT ring.create_index('docs', 'all', 'USING gin (doc)')");
-    a.comes_to_show("SELECT phase FROM pg_stat_progress_create_index", "waiting for old snapshots");
+    a.comes_to_show(
+        "SELECT phase FROM pg_stat_progress_create_index",
+        "waiting for writers before build",
+    );
     a.run("INSERT INTO docs (doc) VALUES ('{}')");
     assert_eq!(a.show(&format!("SELECT ring.await_job({job}, '0')")), "f");
     a.comes_to_show(
@@ -109,10 +115,12 @@ fn a_build_blocks_no_write_and_reaches_a_node_that_was_down() {
 fn a_cancelled_build_leaves_nothing() {
     let (cluster, mut a) = single_node();
     let mut old = cluster.client("a");
-    old.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1");
+    old.run(HOLD_BUILDS);
     let job = a.show("SELECT ring.create_index('docs', 'all', 'USING gin (doc)')");
     a.comes_to_show(BUILT, "1");
     assert_eq!(a.show(&format!("SELECT ring.cancel_job({job})")), "t");
+    a.comes_to_show("SELECT count(*) FROM pg_stat_progress_create_index", "0");
+    old.run("COMMIT");
     a.comes_to_show(BUILT, "0");
     a.refuses(&format!("SELECT ring.await_job({job})"), "22023", "no job");
 }
@@ -144,4 +152,52 @@ fn a_definition_may_use_only_what_is_built_in() {
     a.refuses("SELECT ring.create_index('docs', 'quoted', '(id)')", "22023", "another definition");
     a.refuses("SELECT ring.drop_index('docs', 'new')", "22023", "no index");
     assert_eq!(a.show("SELECT count(*) FROM ring.jobs"), "1");
+}
+
+#[test]
+fn awaiting_several_builds_in_one_old_snapshot_ends() {
+    let (_cluster, mut a) = single_node();
+    a.run(r#"INSERT INTO docs (doc) VALUES ('{"tags": ["x"], "n": 1}'), ('{"n": 2}')"#);
+    a.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT count(*) FROM docs");
+    a.run("SELECT ring.create_index('docs', 'by_n', $$((doc->'n'))$$), ring.create_index('docs', 'by_tag', $$USING gin ((doc->'tags'))$$)");
+    assert_eq!(a.show("SELECT ring.await_job(id, '1 minute') FROM ring.jobs"), "t, t");
+
+    // However small the table, and whatever another index would cost.
+    a.run("COMMIT; ANALYZE; SET ring.allow_full_scan = off");
+    assert_eq!(a.show(r#"SELECT doc->'n' FROM docs WHERE doc->'tags' @> '["x"]'"#), "1");
+    assert_eq!(a.show("SELECT doc->'n' FROM docs ORDER BY 1 DESC LIMIT 5"), "2, 1");
+}
+
+#[test]
+fn an_index_with_many_matches_loses_none() {
+    let (_cluster, mut a) = single_node();
+    a.run(
+        "INSERT INTO docs (doc) SELECT jsonb_build_object('n', n) FROM generate_series(1, 30000) n",
+    );
+    create_index(&mut a, "by_n", "(((doc->>'n')::int))");
+    for most in [999, 1000, 1001, 19999, 20000, 30000] {
+        assert_eq!(
+            a.show(&format!(
+                "SELECT count(DISTINCT id) FROM docs WHERE (doc->>'n')::int <= {most}"
+            )),
+            most.to_string()
+        );
+    }
+}
+
+#[test]
+fn indexes_limits_and_aggregates_work_beside_a_parallel_scan() {
+    let (_cluster, mut a) = single_node();
+    a.run(
+        "INSERT INTO docs (doc) SELECT jsonb_build_object('n', n) FROM generate_series(1, 100) n",
+    );
+    a.run("CREATE TABLE plain AS SELECT n FROM generate_series(1, 5000) n; ANALYZE plain");
+    a.run("SET parallel_setup_cost = 0; SET parallel_tuple_cost = 0; SET min_parallel_table_scan_size = 0");
+    let query = "SELECT (SELECT count(*) FROM plain), (SELECT sum((doc->>'n')::int) FROM docs),
+                        (SELECT count(*) FROM docs WHERE (doc->>'n')::int < 5),
+                        (SELECT doc->'n' FROM docs ORDER BY (doc->>'n')::int DESC LIMIT 1)";
+    assert!(a.show(&format!("EXPLAIN {query}")).contains("Gather"));
+    assert_eq!(a.show(query), "5000|5050|4|100");
+    create_index(&mut a, "by_n", "(((doc->>'n')::int))");
+    assert_eq!(a.show(query), "5000|5050|4|100");
 }
