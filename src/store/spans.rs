@@ -73,7 +73,8 @@ pub fn find_index(
                 continue;
             };
             let sieve = Some(Sieve { filter: filter.clone(), index: Some(index.job) });
-            if node.contains("Index Cond: ") {
+            // A search for the partition's token alone narrows nothing more.
+            if node.lines().any(|line| line.contains("Index Cond: ") && line.contains("doc")) {
                 return sieve;
             }
             sparse = sparse.or(sieve.filter(|_| index.definition.predicate.is_some()));
