@@ -22,6 +22,15 @@ fn numbers(session: &mut Session, query: &str) -> Vec<i32> {
 
 #[test]
 fn a_filter_does_not_match_what_only_a_stale_replica_holds() {
+    stale_matches_are_not_returned(&[]);
+}
+
+#[test]
+fn an_index_does_not_match_what_only_a_stale_replica_holds() {
+    stale_matches_are_not_returned(&["((doc->>'state'))", "USING gin (doc)"]);
+}
+
+fn stale_matches_are_not_returned(indexes: &[&str]) {
     const STATEMENTS: [&str; 4] = [
         "SELECT FROM {c} WHERE doc->>'state' = 'open'",
         r#"SELECT FROM {c} WHERE doc @> '{"state": "open"}'"#,
@@ -30,6 +39,12 @@ fn a_filter_does_not_match_what_only_a_stale_replica_holds() {
     ];
     let cases: Vec<_> = STATEMENTS.iter().flat_map(|sql| [("b", sql), ("c", sql)]).collect();
     let (cluster, collections) = with_collections(cases.len());
+    for name in &collections {
+        for (number, definition) in indexes.iter().enumerate() {
+            cluster.session("a").run(&format!("SELECT ring.create_index('{name}', 'i{number}', $${definition}$$)"));
+        }
+    }
+    assert!(cluster.session("a").value::<bool>("SELECT count(*) = 0 FROM ring.jobs WHERE NOT ring.await_job(id, '1 minute')"));
     let (open, closed) = (json!({"state": "open"}), json!({"state": "closed"}));
     for name in &collections {
         let mut a = cluster.session("a").on(name);
