@@ -19,11 +19,11 @@ BEGIN
             token bigint,
             id uuid,
             live boolean NOT NULL,
-            indexed boolean NOT NULL,
             versions bytea NOT NULL,
             doc jsonb NOT NULL,
+            indexed boolean NOT NULL,
             PRIMARY KEY (token, id)
-        )', copies);
+        ) USING heap', copies);
     -- The rows that the user's indexes leave out, because one of those throws on them.
     EXECUTE format('CREATE INDEX ON ring_store.%I (token, id) WHERE NOT indexed', copies);
     -- A truncated collection comes under a new id, and takes over the old one's foreign table.

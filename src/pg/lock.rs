@@ -8,7 +8,6 @@ use super::catalog;
 pub enum Mode {
     AccessShare = pg_sys::AccessShareLock as isize,
     RowShare = pg_sys::RowShareLock as isize,
-    RowExclusive = pg_sys::RowExclusiveLock as isize,
     /// Conflicts with all but `AccessShare`.
     Exclusive = pg_sys::ExclusiveLock as isize,
     AccessExclusive = pg_sys::AccessExclusiveLock as isize,

@@ -8,12 +8,15 @@ use ring_core::state::CollectionId;
 use ring_core::store::Visitor;
 use uuid::Uuid;
 
-use super::indexes::try_indexed;
+use super::indexes::{self, try_indexed};
 use super::spans;
 use super::tables::copies_name;
 use crate::error::OrRaise;
+use crate::pg::heap::KeyedTable;
+use crate::pg::jsonb::Jsonb;
 use crate::pg::spi::{self, Arguments, Row};
-use crate::pg::{sql_id, xact};
+use crate::pg::{self, sql_id, xact};
+use ring_core::error::Error;
 
 pub(super) const COLUMNS: &str = "token, id, versions, doc";
 
@@ -50,12 +53,37 @@ pub(super) fn query_keys(collection: CollectionId, keys: &[Key], read: &mut dyn 
 
 pub fn insert_or_lock(collection: CollectionId, documents: &[(Key, Document)]) -> Vec<Key> {
     xact::commit_durably();
-    try_indexed(collection, |indexed| insert(collection, documents, indexed)).unwrap_or_else(|| {
+    with_table(collection, |table| {
+        if indexes::exist_on(table) {
+            return insert_around_errors(table, collection, documents);
+        }
+        // A new document, with no index to evaluate, needs no statement.
+        let is_inserted = |entry: &&(Key, Document)| {
+            let (key, document) = entry;
+            table.insert_if_new((key.token, sql_id(key.id)), row(*key, document, true))
+                || !insert(collection, std::slice::from_ref(entry), true).is_empty()
+        };
+        documents.iter().filter(is_inserted).map(|(key, _)| *key).collect()
+    })
+}
+
+fn with_table<T>(collection: CollectionId, work: impl FnOnce(&KeyedTable) -> T) -> T {
+    let table = pg::catalog::relation("ring_store", &copies_name(collection));
+    KeyedTable::with(table.ok_or(Error::CollectionDropped).or_raise(), work)
+}
+
+/// Halves the batch until the documents on which an index throws stand alone.
+fn insert_around_errors(
+    table: &KeyedTable,
+    collection: CollectionId,
+    documents: &[(Key, Document)],
+) -> Vec<Key> {
+    try_indexed(table, |indexed| insert(collection, documents, indexed)).unwrap_or_else(|| {
         match documents {
             [_] => insert(collection, documents, false),
             _ => documents
                 .chunks(documents.len().div_ceil(2))
-                .flat_map(|half| insert_or_lock(collection, half))
+                .flat_map(|half| insert_around_errors(table, collection, half))
                 .collect(),
         }
     })
@@ -74,7 +102,7 @@ fn insert(collection: CollectionId, documents: &[(Key, Document)], indexed: bool
     // Most commits write one document, which is quicker without arrays.
     if let [(key, document)] = documents {
         return spi::rows(
-            &insert("VALUES ($1, $2, $3, $4, $5::jsonb, $6)"),
+            &insert("VALUES ($1, $2, $3, $4, $5, $6)"),
             row(*key, document, indexed),
             key_of,
         );
@@ -94,12 +122,12 @@ fn insert(collection: CollectionId, documents: &[(Key, Document)], indexed: bool
 
 pub fn replace(collection: CollectionId, key: Key, document: &Document) {
     let sql = format!(
-        "UPDATE ring_store.{} SET live = $3, versions = $4, doc = $5::jsonb, indexed = $6
+        "UPDATE ring_store.{} SET live = $3, versions = $4, doc = $5, indexed = $6
          WHERE token = $1 AND id = $2",
         copies_name(collection)
     );
     let update = |indexed| spi::execute(&sql, row(key, document, indexed));
-    try_indexed(collection, update).unwrap_or_else(|| update(false));
+    with_table(collection, |table| try_indexed(table, update).unwrap_or_else(|| update(false)));
 }
 
 fn row(key: Key, Document { versions, content }: &Document, indexed: bool) -> impl Arguments {
@@ -108,7 +136,7 @@ fn row(key: Key, Document { versions, content }: &Document, indexed: bool) -> im
         sql_id(key.id),
         versions.is_live(),
         Vec::from(STORED.encode(versions)),
-        content.as_str(),
+        Jsonb(content.clone()),
         indexed,
     )
 }

@@ -12,7 +12,7 @@ use ring_core::state::{Cluster, CollectionId, Index, IndexDefinition};
 use super::Tables;
 use super::copies::key_of;
 use super::tables::copies_name;
-use crate::pg::lock::Mode;
+use crate::pg::heap::KeyedTable;
 use crate::pg::{self, spi, sql_id, xact};
 
 /// The primary key, and the one on rows that are not indexed.
@@ -23,15 +23,14 @@ pub fn name(collection: CollectionId, job: u64) -> String {
     format!("index_{:016x}_{job}", collection.0)
 }
 
+/// A new index takes writes only after those who have the table open have ended.
+pub(super) fn exist_on(table: &KeyedTable) -> bool {
+    table.index_count > OWN_INDEXES
+}
+
 /// Runs `write`, which takes the flag, with it on. None if an index threw, and nothing was written.
-/// A new index takes writes only after those who hold this lock have ended.
-pub(super) fn try_indexed<T>(collection: CollectionId, write: impl FnOnce(bool) -> T) -> Option<T> {
-    let table = pg::catalog::relation("ring_store", &copies_name(collection));
-    if table.is_some_and(|table| pg::heap::index_count(table, Mode::RowExclusive) > OWN_INDEXES) {
-        xact::unless_data_error(|| write(true))
-    } else {
-        Some(write(true))
-    }
+pub(super) fn try_indexed<T>(table: &KeyedTable, write: impl FnOnce(bool) -> T) -> Option<T> {
+    if exist_on(table) { xact::unless_data_error(|| write(true)) } else { Some(write(true)) }
 }
 
 /// Each by name, and whether it is valid.

@@ -41,10 +41,14 @@ fn stale_matches_are_not_returned(indexes: &[&str]) {
     let (cluster, collections) = with_collections(cases.len());
     for name in &collections {
         for (number, definition) in indexes.iter().enumerate() {
-            cluster.session("a").run(&format!("SELECT ring.create_index('{name}', 'i{number}', $${definition}$$)"));
+            cluster
+                .session("a")
+                .run(&format!("SELECT ring.create_index('{name}', 'i{number}', $${definition}$$)"));
         }
     }
-    assert!(cluster.session("a").value::<bool>("SELECT count(*) = 0 FROM ring.jobs WHERE NOT ring.await_job(id, '1 minute')"));
+    assert!(cluster.session("a").value::<bool>(
+        "SELECT count(*) = 0 FROM ring.jobs WHERE NOT ring.await_job(id, '1 minute')"
+    ));
     let (open, closed) = (json!({"state": "open"}), json!({"state": "closed"}));
     for name in &collections {
         let mut a = cluster.session("a").on(name);
