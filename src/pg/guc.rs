@@ -26,7 +26,7 @@ pub fn force(name: &str, value: &str) {
 }
 
 /// Runs `work` under these settings. If it fails, the abort restores them.
-pub fn with<T>(settings: &[(&CStr, &CStr)], work: impl FnOnce() -> T) -> T {
+pub(super) fn with<T>(settings: &[(&CStr, &CStr)], work: impl FnOnce() -> T) -> T {
     // SAFETY: this is how a function's SET clause is applied, with strings that Postgres copies.
     unsafe {
         let level = pg_sys::NewGUCNestLevel();

@@ -5,16 +5,29 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::ffi::CStr;
 use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, Datum, Oid};
 use pgrx::{FromDatum, IntoDatum};
 use ring_core::json::Json;
 
-use super::{c_string, in_scratch, jsonb, types, xact};
+use super::{c_string, guc, in_scratch, jsonb, types, xact};
 
 /// There are a few for each collection. Starting over at this many sheds those of dropped ones.
 const MOST_PLANS: usize = 4096;
+
+/// Nothing of the caller's is on the path, and floats come back from their text unchanged. A kept
+/// plan must stay right as its table grows, whatever the statistics said when it was made.
+const SETTINGS: [(&CStr, &CStr); 7] = [
+    (c"search_path", c"pg_catalog, pg_temp"),
+    (c"extra_float_digits", c"1"),
+    (c"enable_seqscan", c"off"),
+    (c"enable_sort", c"off"),
+    (c"enable_indexscan", c"on"),
+    (c"enable_bitmapscan", c"on"),
+    (c"jit", c"off"),
+];
 
 thread_local! {
     static PLANS: RefCell<HashMap<String, pg_sys::SPIPlanPtr>> = RefCell::default();
@@ -126,7 +139,7 @@ pub(super) fn connected<T>(work: impl FnOnce() -> T) -> T {
         } else {
             pg_sys::GetActiveSnapshot()
         });
-        let result = work();
+        let result = guc::with(&SETTINGS, work);
         pg_sys::PopActiveSnapshot();
         pg_sys::SPI_finish();
         result

@@ -12,7 +12,7 @@ use super::expression::Parameters;
 use super::spans::{OWN_PARAMETERS, ends, range_of};
 use super::tables::copies_name;
 use crate::pg::spi::{self, Row, TextArgument};
-use crate::pg::{self, types, xact};
+use crate::pg::{types, xact};
 
 /// Past either, sending the documents is hardly more than sending their groups.
 const MOST_PARTIALS: u32 = 100_000;
@@ -108,7 +108,7 @@ pub fn summarize(
         groups = pieces.groups.iter().map(|group| format!(", {group}")).collect::<String>(),
     );
     let run = || spi::query_once(&sql, ends(span, MOST_PARTIALS), &parameters.values, summary_of);
-    xact::unless_data_error(|| exactly(run))?
+    xact::unless_data_error(run)?
 }
 
 fn summary_of(rows: &[Row]) -> Option<Summary> {
@@ -143,14 +143,8 @@ pub fn of_documents(_: &Tables, aggregation: &Aggregation, documents: &[Json]) -
         pieces.groups.join(", ")
     );
     let texts: Vec<&str> = documents.iter().map(Json::as_str).collect();
-    exactly(|| {
-        spi::query_once(&sql, (texts,), &parameters.values, |rows| {
-            rows.iter().map(|row| row.get(1)).collect()
-        })
-    })
-}
 
-/// Floats must come back from their text unchanged.
-fn exactly<T>(work: impl FnOnce() -> T) -> T {
-    pg::guc::with(&[(c"extra_float_digits", c"1"), (c"enable_sort", c"on")], work)
+    spi::query_once(&sql, (texts,), &parameters.values, |rows| {
+        rows.iter().map(|row| row.get(1)).collect()
+    })
 }

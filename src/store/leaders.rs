@@ -10,7 +10,7 @@ use super::spans::{MOST_ROWS_TESTED, OWN_PARAMETERS, ends, partition_of, plan_of
 use super::tables::copies_name;
 use super::{Tables, indexes};
 use crate::pg::spi::{self, TextArgument};
-use crate::pg::{self, types, xact};
+use crate::pg::{types, xact};
 
 /// Longer values make poor bounds, and are left out to keep the answer small.
 const LONGEST_VALUE: usize = 256;
@@ -37,9 +37,7 @@ pub fn of(
         let read = |rows: &[spi::Row]| rows.iter().map(|row| (key_of(row), row.get(3))).collect();
         Some(spi::query_once(&sql, ends(span, *count), &parameters.values, read))
     };
-    xact::unless_data_error(|| pg::guc::with(&[(c"extra_float_digits", c"1")], find))
-        .flatten()
-        .unwrap_or_default()
+    xact::unless_data_error(find).flatten().unwrap_or_default()
 }
 
 /// The job of an index that has the span's rows in that order, judging by this node's.

@@ -33,19 +33,10 @@ pub struct Tables {
     outbox_half: OnceCell<usize>,
 }
 
-/// The one way in: as the plain role that owns the tables, with nothing of the caller's on the path.
+/// The one way in: as the plain role that owns the tables.
 pub fn open<T>(work: impl FnOnce(&Tables) -> T) -> T {
-    // A kept plan must stay right as its table grows, whatever the statistics said when it was made.
-    let settings = [
-        (c"search_path", c"pg_catalog, pg_temp"),
-        (c"enable_seqscan", c"off"),
-        (c"enable_sort", c"off"),
-        (c"enable_indexscan", c"on"),
-        (c"jit", c"off"),
-    ];
-    let owner = pg::role::id_of(c"ring_owner");
-    pg::role::acting_as(owner, || {
-        pg::guc::with(&settings, || work(&Tables { outbox_half: OnceCell::new() }))
+    pg::role::acting_as(pg::role::id_of(c"ring_owner"), || {
+        work(&Tables { outbox_half: OnceCell::new() })
     })
 }
 

@@ -10,7 +10,7 @@ use super::expression::Parameters;
 use super::tables::copies_name;
 use super::{Tables, indexes};
 use crate::pg::spi::{self, Arguments, Row, TextArgument};
-use crate::pg::{self, sql_id, xact};
+use crate::pg::{sql_id, xact};
 
 /// One request goes through this many rows or index entries at most, so that it answers in good time.
 pub(super) const MOST_ROWS_TESTED: u32 = 20_000;
@@ -65,8 +65,7 @@ pub fn find_index(
         let Some(condition) = parameters.sql(filter) else { continue };
         let search = Search { collection: collection.id, condition, values: parameters.values };
         for index in &collection.indexes {
-            let explain =
-                || with_bitmaps(|| plan_of(&search.through(span, index.job), span, &search.values));
+            let explain = || plan_of(&search.through(span, index.job), span, &search.values);
             let plan = xact::unless_data_error(explain).unwrap_or_default();
             let name = format!("Index Name: \"{}\"", indexes::name(collection.id, index.job));
             let Some(node) = plan.split("Node Type: ").find(|node| node.contains(&name)) else {
@@ -116,9 +115,8 @@ impl Search {
         let read = |rows: &[Row]| {
             (rows.len() < MOST_ROWS_TESTED as usize).then(|| rows.iter().map(key_of).collect())
         };
-        let mut keys: Vec<Key> = with_bitmaps(|| {
-            spi::query_once(&sql, ends(span, MOST_ROWS_TESTED), &self.values, read)
-        })?;
+        let mut keys: Vec<Key> =
+            spi::query_once(&sql, ends(span, MOST_ROWS_TESTED), &self.values, read)?;
         keys.retain(|key| (span.first..=span.last).contains(key));
         keys.sort();
         Some(keys)
@@ -152,10 +150,6 @@ impl Search {
         spi::query_once(&sql, bounds(&tested, limit), &self.values, read);
         stop_at
     }
-}
-
-fn with_bitmaps<T>(work: impl FnOnce() -> T) -> T {
-    pg::guc::with(&[(c"enable_bitmapscan", c"on")], work)
 }
 
 /// The condition for the span's token, if it has only one.

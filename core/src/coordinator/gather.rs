@@ -105,7 +105,16 @@ impl Gather<'_> {
     ) -> Result<BTreeMap<NodeId, T>, Unmet> {
         let mut exchanges = BTreeMap::new();
         let result = self.converse(host, &mut exchanges, &mut request_for, &accept).await;
-        exchanges.values().filter_map(Exchange::ticket).for_each(|ticket| host.forget(ticket));
+        for exchange in exchanges.values_mut() {
+            // An answer that has come already is worth having: for a write, it spares an outbox entry.
+            if let (Ok(()), Step::Asked(ticket)) = (&result, &exchange.step)
+                && let Some((_, Ok(reply))) = host.receive(&[*ticket], Instant::ZERO).await
+                && let Some(answer) = accept(reply)
+            {
+                exchange.step = Step::Answered(answer);
+            }
+            exchange.ticket().inspect(|&ticket| host.forget(ticket));
+        }
         if let Err(error) = result {
             return Err(Unmet {
                 error,
