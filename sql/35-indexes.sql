@@ -8,10 +8,11 @@ ALTER TABLE ring_store.job_failures OWNER TO ring_owner;
 -- For ring.create_index. Tries the definition on an empty table, with the caller's own rights.
 CREATE FUNCTION ring.check_index(
     definition text, partition_fields text[], OUT columns text, OUT predicate text
-) LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+) LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET standard_conforming_strings = on AS $$
 DECLARE
     trial oid;
     leading_columns text;
+    leading_paths text[];
 BEGIN
     CREATE TEMP TABLE pg_ring_trial (id uuid, doc jsonb);
     EXECUTE 'CREATE INDEX pg_ring_trial_index ON pg_temp.pg_ring_trial ' || definition;
@@ -25,11 +26,13 @@ BEGIN
     columns := substring(pg_get_indexdef(trial) FROM ' (USING .*)');
     columns := left(columns, length(columns) - coalesce(length(' WHERE ' || predicate), 0));
     -- Replicas know a partition by its token, so that takes the place of its fields at the head of a
-    -- B-tree. A wrong guess here can only make the index less useful.
-    leading_columns := (SELECT string_agg(pg_get_indexdef(trial, position, false), ', ' ORDER BY position)
-                        FROM generate_series(1, cardinality(partition_fields)) AS position);
-    IF starts_with(columns, format('USING btree (%s, ', leading_columns))
-       AND (SELECT bool_and(strpos(leading_columns, field) > 0) FROM unnest(partition_fields) AS field) THEN
+    -- B-tree. A column's path is its text constants, each a name or an array of names.
+    SELECT string_agg(text, ', ' ORDER BY position),
+           array_agg(array_to_string(ARRAY(SELECT translate(constant[1], ',{}', '.')
+                                           FROM regexp_matches(text, $r$'([^']*)'::text$r$, 'g') AS constant), '.'))
+    INTO leading_columns, leading_paths
+    FROM generate_series(1, cardinality(partition_fields)) AS position, pg_get_indexdef(trial, position, false) AS text;
+    IF starts_with(columns, format('USING btree (%s, ', leading_columns)) AND leading_paths @> partition_fields THEN
         columns := 'USING btree (token' || substr(columns, length('USING btree (' || leading_columns) + 1);
     END IF;
     DROP TABLE pg_temp.pg_ring_trial;

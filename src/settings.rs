@@ -157,7 +157,8 @@ pub fn peer_conninfo() -> CString {
 
 /// For the sessions that serve requests, whatever their database or role would set. The short lock
 /// timeout keeps one locked row from holding up a connection that many requests share.
-pub const SERVING: [(&str, &str); 8] = [
+pub const SERVING: [(&str, &str); 9] = [
+    ("standard_conforming_strings", "on"),
     ("lock_timeout", "200ms"),
     ("statement_timeout", "0"),
     ("idle_session_timeout", "0"),

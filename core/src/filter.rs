@@ -108,8 +108,13 @@ impl Filter {
         filters
     }
 
+    /// The one top-level field that it depends on, if there is only one.
+    pub fn field(&self) -> Option<String> {
+        if let Reach::Field(name) = self.reach()? { Some(name) } else { None }
+    }
+
     pub fn is_of_one_field(&self) -> bool {
-        matches!(self.reach(), Some(Reach::Field(_)))
+        self.field().is_some()
     }
 
     pub fn shares_field_with(&self, other: &Filter) -> bool {

@@ -40,8 +40,7 @@ fn checked(definition: &str, partition_by: &[Path]) -> IndexDefinition {
             .hint("It may use only built-in functions, operators and types, which every node has.")
             .raise();
     }
-    let fields: Vec<&str> =
-        partition_by.iter().filter_map(|path| path.0.last()).map(String::as_str).collect();
+    let fields: Vec<String> = partition_by.iter().map(Path::to_string).collect();
     spi::query("SELECT * FROM ring.check_index($1, $2)", (definition, fields), |rows| {
         IndexDefinition { columns: rows[0].get(1), predicate: rows[0].optional(2) }
     })

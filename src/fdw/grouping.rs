@@ -133,18 +133,9 @@ unsafe fn describe(
         for group in items(pg_sys::get_sortgrouplist_exprs(query.groupClause, query.targetList)) {
             builder.add_group(group)?;
         }
-        let used = [(*(*output).reltarget).exprs.cast(), query.havingQual];
-        for node in used.into_iter().flat_map(|used| {
-            items::<Node>(pg_sys::pull_var_clause(
-                used,
-                (pg_sys::PVC_INCLUDE_AGGREGATES | pg_sys::PVC_INCLUDE_PLACEHOLDERS) as i32,
-            ))
-        }) {
-            match (*node).type_ {
-                NodeTag::T_Aggref => builder.add_aggregate(node.cast())?,
-                // It is inside a grouped expression, or Postgres would have refused the query.
-                NodeTag::T_Var => {}
-                _ => return None,
+        for used in [(*(*output).reltarget).exprs.cast(), query.havingQual] {
+            if cannot_supply(used, (&raw mut builder).cast()) {
+                return None;
             }
         }
         let Builder { mut grouping, columns, outputs, .. } = builder;
@@ -156,6 +147,24 @@ unsafe fn describe(
         let columns = (!columns.is_empty())
             .then(|| pg_sys::add_to_flat_tlist(null_mut(), list_of(columns)))?;
         Some(list_of([plan.to_list(), list_of(values), columns]))
+    }
+}
+
+/// Adds the aggregates in an expression. True if it needs anything else that is not a group, which
+/// happens when Postgres has simplified a grouped expression differently in two places.
+#[pg_guard]
+unsafe extern "C-unwind" fn cannot_supply(node: *mut Node, context: *mut std::ffi::c_void) -> bool {
+    // SAFETY: the context is the builder, and a node is cast only to the type that its tag names.
+    unsafe {
+        let builder = context.cast::<Builder>();
+        if node.is_null() || (*builder).has_column(node) {
+            return false;
+        }
+        match (*node).type_ {
+            NodeTag::T_Aggref => (*builder).add_aggregate(node.cast()).is_none(),
+            NodeTag::T_Var | NodeTag::T_PlaceHolderVar | NodeTag::T_GroupingFunc => true,
+            _ => pg_sys::expression_tree_walker(node, Some(cannot_supply), context),
+        }
     }
 }
 
@@ -186,9 +195,6 @@ impl Builder<'_> {
     unsafe fn add_aggregate(&mut self, call: *mut Aggref) -> Option<()> {
         // SAFETY: the aggregate is live, and its arguments are target entries.
         unsafe {
-            if self.has_column(call.cast()) {
-                return Some(());
-            }
             let Aggref { aggfnoid, aggtype, args, aggdistinct, aggorder, aggfilter, .. } = *call;
             if aggfnoid.to_u32() >= pg_sys::FirstNormalObjectId
                 || !(aggdistinct.is_null() && aggorder.is_null() && aggfilter.is_null())

@@ -6,6 +6,7 @@ mod explain;
 mod grouping;
 mod modify;
 mod nodes;
+mod paths;
 mod plan;
 mod probe;
 mod pushdown;
@@ -21,8 +22,8 @@ use pgrx::{Internal, PgBox, pg_extern};
 fn fdw_handler() -> Internal {
     // SAFETY: the tag is that of the type, and all zeros means that no callback is set.
     let mut routine = unsafe { PgBox::<pg_sys::FdwRoutine>::alloc_node(NodeTag::T_FdwRoutine) };
-    routine.GetForeignRelSize = Some(plan::estimate_size);
-    routine.GetForeignPaths = Some(plan::add_paths);
+    routine.GetForeignRelSize = Some(paths::estimate_size);
+    routine.GetForeignPaths = Some(paths::add_paths);
     routine.GetForeignUpperPaths = Some(grouping::add_path);
     routine.GetForeignPlan = Some(plan::make_plan);
     routine.GetForeignRowMarkType = Some(plan::row_mark_type);

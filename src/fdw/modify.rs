@@ -20,11 +20,13 @@ use super::scan::LAST_TARGET;
 use crate::error::{OrRaise, unsupported};
 use crate::pg::jsonb::{self, JsonbArgument};
 use crate::session::document::{self, NewDocument, target};
-use crate::session::insert::{BATCH_ROWS, Insert};
+use crate::session::insert::Insert;
 use crate::session::{cluster, host, transaction};
 use crate::settings;
 use crate::store::catalog::Found;
 
+/// The executor holds a batch in memory, and a row can have 16 MB.
+const ROWS_PER_LOOK_UP: c_int = 16;
 const OLD_ID: &CStr = c"ring_id";
 const OLD_DOC: &CStr = c"ring_doc";
 
@@ -124,7 +126,7 @@ pub unsafe extern "C-unwind" fn batch_size(table: *mut ResultRelInfo) -> c_int {
             && (*table).ri_projectReturning.is_null()
             && (*table).ri_WithCheckOptions.is_null()
     };
-    if can_batch { BATCH_ROWS as c_int } else { 1 }
+    if can_batch { ROWS_PER_LOOK_UP } else { 1 }
 }
 
 #[pg_guard]

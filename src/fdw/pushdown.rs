@@ -143,6 +143,15 @@ impl<'a> Translation<'a> {
                 NodeTag::T_FuncExpr => {
                     let call = &*node.cast::<pg_sys::FuncExpr>();
                     let operands = items(call.args);
+                    match call.funcid.to_u32() {
+                        pg_sys::F_JSONB_EXTRACT_PATH => {
+                            return Some((operands, Step::Apply("#>".into())));
+                        }
+                        pg_sys::F_JSONB_EXTRACT_PATH_TEXT => {
+                            return Some((operands, Step::Apply("#>>".into())));
+                        }
+                        _ => {}
+                    }
                     let casts =
                         [CoercionForm::COERCE_EXPLICIT_CAST, CoercionForm::COERCE_IMPLICIT_CAST];
                     let is_cast = casts.contains(&call.funcformat)

@@ -1,10 +1,11 @@
 //! Finds the probes among a query's filters, in the spellings that people and ORMs use.
 
+use pgrx::PgBox;
 use pgrx::pg_sys::{self, Node, NodeTag, Oid, PlannerInfo, RelOptInfo};
 use ring_core::filter::ValueContent;
 use ring_core::identity::{Identity, Known, Path, Route};
 
-use super::nodes::{constant_value, items};
+use super::nodes::{constant_value, items, list_of};
 use super::probe::{Probe, Subject};
 use super::row;
 
@@ -54,8 +55,31 @@ impl<'a> Finder<'a> {
         unsafe {
             items::<pg_sys::RestrictInfo>(clauses)
                 .into_iter()
-                .filter_map(|info| self.probe((*info).clause.cast()))
+                .flat_map(|info| self.implied_by((*info).clause.cast()))
                 .collect()
+        }
+    }
+
+    /// Through AND and OR, which is also what `(a, b) IN ((…), (…))` becomes.
+    unsafe fn implied_by(&self, clause: *mut Node) -> Vec<Sighting> {
+        // SAFETY: the node is live, and is cast only to the type that its tag names.
+        unsafe {
+            pg_sys::check_stack_depth();
+            let Some(call) = ((*clause).type_ == NodeTag::T_BoolExpr)
+                .then(|| &*clause.cast::<pg_sys::BoolExpr>())
+            else {
+                return Vec::from_iter(self.probe(clause));
+            };
+            let branches: Vec<Vec<Sighting>> =
+                items(call.args).into_iter().map(|branch| self.implied_by(branch)).collect();
+            match call.boolop {
+                pg_sys::BoolExprType::AND_EXPR => branches.concat(),
+                pg_sys::BoolExprType::OR_EXPR => branches[0]
+                    .iter()
+                    .filter_map(|first| in_every_branch(first, &branches))
+                    .collect(),
+                _ => Vec::new(),
+            }
         }
     }
 
@@ -189,6 +213,34 @@ impl<'a> Finder<'a> {
                 && !pg_sys::contain_volatile_functions(value)
                 && !pg_sys::contain_subplans(value)
         }
+    }
+}
+
+/// One probe for the list of values that the branches of an OR give for a subject. Only values that
+/// cannot throw will do, since the query might never get to some.
+unsafe fn in_every_branch(
+    (probe, value): &Sighting,
+    branches: &[Vec<Sighting>],
+) -> Option<Sighting> {
+    // SAFETY: the expressions are live, and the new node is filled in as the parser would.
+    unsafe {
+        let type_id = pg_sys::exprType(*value);
+        let is_alike = |(other, value): &&Sighting| {
+            (&other.subject, other.is_json, other.is_list) == (&probe.subject, probe.is_json, false)
+                && matches!((**value).type_, NodeTag::T_Const | NodeTag::T_Param)
+                && pg_sys::exprType(*value) == type_id
+        };
+        let values: Vec<_> = branches
+            .iter()
+            .map(|branch| Some(branch.iter().find(is_alike)?.1))
+            .collect::<Option<_>>()?;
+        let mut array = PgBox::<pg_sys::ArrayExpr>::alloc_node(NodeTag::T_ArrayExpr);
+        (array.array_typeid, array.element_typeid) = (pg_sys::get_array_type(type_id), type_id);
+        (array.elements, array.location) = (list_of(values), -1);
+        Some((
+            Probe { is_list: true, ..probe.clone() },
+            pg_sys::eval_const_expressions(std::ptr::null_mut(), array.into_pg().cast()),
+        ))
     }
 }
 

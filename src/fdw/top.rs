@@ -65,6 +65,7 @@ impl Top {
             if !is_plain
                 || query.limitCount.is_null()
                 || pg_sys::contain_volatile_functions(filters.cast())
+                || pg_sys::contain_subplans(filters.cast())
             {
                 return None;
             }

@@ -19,6 +19,7 @@ pub fn ends_statement_or_names_schema(text: &str) -> bool {
         let (keywords, tokens) =
             (&raw const pg_sys::ScanKeywords, (&raw const pg_sys::ScanKeywordTokens).cast());
         let scanner = pg_sys::scanner_init(text.as_ptr(), &raw mut state, keywords, tokens);
+        state.standard_conforming_strings = true;
         let mut tokens =
             std::iter::repeat_with(|| pg_sys::core_yylex(&raw mut token_value, &mut 0, scanner));
         tokens.find(|token| [0, c_int::from(b';'), c_int::from(b'.')].contains(token)) != Some(0)

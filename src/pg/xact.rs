@@ -131,22 +131,23 @@ impl Aborted {
         Aborted { code: report.sql_error_code(), message: report.message().into() }
     }
 
-    /// Whether a value caused it: one that is malformed, out of range or too large.
+    /// Whether a value may have caused it. Functions reject values with all sorts of codes, so this
+    /// goes by ruling out the errors that are about the server or the transaction.
     pub fn is_data_error(&self) -> bool {
-        let classes = [
-            PgSqlErrorCode::ERRCODE_DATA_EXCEPTION,
-            PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED,
+        use PgSqlErrorCode::*;
+        let other_classes = [
+            ERRCODE_CONNECTION_EXCEPTION,
+            ERRCODE_INVALID_TRANSACTION_STATE,
+            ERRCODE_TRANSACTION_ROLLBACK,
+            ERRCODE_INSUFFICIENT_RESOURCES,
+            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+            ERRCODE_OPERATOR_INTERVENTION,
+            ERRCODE_SYSTEM_ERROR,
         ];
-        classes.into_iter().any(|class| self.code as c_int & SQLSTATE_CLASS == class as c_int)
-    }
-
-    /// An error about a value quotes it, and those who read logs may not read documents.
-    pub fn public_message(self) -> String {
-        if self.is_data_error() {
-            "it throws on a document that was written meanwhile".into()
-        } else {
-            self.message
-        }
+        !matches!(self.code, ERRCODE_DATA_CORRUPTED | ERRCODE_INDEX_CORRUPTED)
+            && other_classes
+                .into_iter()
+                .all(|class| self.code as c_int & SQLSTATE_CLASS != class as c_int)
     }
 }
 

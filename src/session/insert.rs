@@ -17,7 +17,7 @@ use super::{host, transaction};
 use crate::error::{OrRaise, Report};
 use crate::store::catalog::Found;
 
-pub const BATCH_ROWS: usize = 500;
+const BATCH_ROWS: usize = 500;
 
 pub struct Insert {
     collection: Found,

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use ring_core::message::IndexProgress;
 use ring_core::placement::{Key, Span};
 use ring_core::state::{Cluster, CollectionId, Index, IndexDefinition};
+use ring_core::store::Store;
 
 use super::Tables;
 use super::copies::key_of;
@@ -17,6 +18,8 @@ use crate::pg::{self, spi, sql_id, xact};
 
 /// The primary key, and the one on rows that are not indexed.
 const OWN_INDEXES: usize = 2;
+/// Each takes a subtransaction, and past 64 of those every snapshot gets slower.
+const ROWS_PER_READMISSION: i64 = 60;
 const ROWS_PER_TRIAL: i64 = 1000;
 
 pub fn name(collection: CollectionId, job: u64) -> String {
@@ -141,4 +144,32 @@ pub fn try_rows(_: &Tables, collection: CollectionId, from: Span) -> Option<Span
     }
     spi::execute("TRUNCATE ring_store.trial", ());
     from.after(*last)
+}
+
+/// The collection that an index of this name is or was on, if that still exists.
+pub fn collection_of(tables: &Tables, index_name: &str) -> Option<CollectionId> {
+    let job = index_name.rsplit('_').next()?.parse().ok()?;
+    tables
+        .cluster()
+        .collections
+        .iter()
+        .map(|collection| collection.id)
+        .find(|&id| name(id, job) == index_name)
+}
+
+/// Turns the flag on for those of the next unindexed rows that no index refuses. Returns what is
+/// left to try.
+pub fn readmit(_: &Tables, collection: CollectionId, from: Span) -> Option<Span> {
+    let table = copies_name(collection);
+    let next = format!(
+        "SELECT token, id FROM ring_store.{table} WHERE NOT indexed AND (token, id) >= ($1, $2) ORDER BY token, id LIMIT $3"
+    );
+    let keys =
+        spi::rows(&next, (from.first.token, sql_id(from.first.id), ROWS_PER_READMISSION), key_of);
+    let admit =
+        format!("UPDATE ring_store.{table} SET indexed = true WHERE token = $1 AND id = $2");
+    for key in &keys {
+        xact::unless_data_error(|| spi::execute(&admit, (key.token, sql_id(key.id))));
+    }
+    from.after(*keys.last()?)
 }

@@ -51,35 +51,27 @@ pub fn query(
     None
 }
 
-/// The first of the filters that one of the collection's indexes can serve, judging by this
-/// node's. An index that is searched is better than one that only leaves most rows out.
+/// Of the filters that one of the collection's indexes can serve, the one with the fewest matches,
+/// judging by this node's copies.
 pub fn find_index(
     _: &Tables,
     collection: &Collection,
     span: Span,
     filters: &[Filter],
 ) -> Option<Sieve> {
-    let mut sparse = None;
+    let mut served = Vec::new();
     for filter in filters {
         let mut parameters = Parameters::after(OWN_PARAMETERS);
         let Some(condition) = parameters.sql(filter) else { continue };
         let search = Search { collection: collection.id, condition, values: parameters.values };
-        for index in &collection.indexes {
-            let explain = || plan_of(&search.through(span, index.job), span, &search.values);
-            let plan = xact::unless_data_error(explain).unwrap_or_default();
-            let name = format!("Index Name: \"{}\"", indexes::name(collection.id, index.job));
-            let Some(node) = plan.split("Node Type: ").find(|node| node.contains(&name)) else {
-                continue;
-            };
-            let sieve = Some(Sieve { filter: filter.clone(), index: Some(index.job) });
-            // A search for the partition's token alone narrows nothing more.
-            if node.lines().any(|line| line.contains("Index Cond: ") && line.contains("doc")) {
-                return sieve;
-            }
-            sparse = sparse.or(sieve.filter(|_| index.definition.predicate.is_some()));
-        }
+        served.extend(search.best_index(collection, span).map(|job| (filter, search, job)));
     }
-    sparse
+    if served.len() > 1 {
+        served.sort_by_cached_key(|(_, search, job)| {
+            search.count_matches(span, *job).unwrap_or(usize::MAX)
+        });
+    }
+    served.first().map(|&(filter, _, job)| Sieve { filter: filter.clone(), index: Some(job) })
 }
 
 pub(super) fn plan_of(sql: &str, span: Span, values: &[TextArgument]) -> String {
@@ -98,6 +90,35 @@ struct Search {
 }
 
 impl Search {
+    /// An index that is searched is better than one that only leaves most rows out.
+    fn best_index(&self, collection: &Collection, span: Span) -> Option<u64> {
+        let mut sparse = None;
+        for index in &collection.indexes {
+            let plan = xact::unless_data_error(|| {
+                plan_of(&self.through(span, index.job), span, &self.values)
+            })
+            .unwrap_or_default();
+            let name = format!("Index Name: \"{}\"", indexes::name(collection.id, index.job));
+            let Some(node) = plan.split("Node Type: ").find(|node| node.contains(&name)) else {
+                continue;
+            };
+            // A search for the partition's token alone narrows nothing more.
+            if node.lines().any(|line| line.contains("Index Cond: ") && line.contains("doc")) {
+                return Some(index.job);
+            }
+            sparse = sparse.or(index.definition.predicate.as_ref().map(|_| index.job));
+        }
+        sparse
+    }
+
+    fn count_matches(&self, span: Span, job: u64) -> Option<usize> {
+        const MOST_COUNTED: u32 = 200;
+        let sql = format!("{} LIMIT $5", self.through(span, job));
+        xact::unless_data_error(|| {
+            spi::query_once(&sql, ends(span, MOST_COUNTED), &self.values, <[Row]>::len)
+        })
+    }
+
     /// In order, and with the rows that are in no index. None if the index is of no use, because it
     /// is not ready here or has too many matches.
     fn indexed_keys(&self, spans: &[Span], index: Option<u64>) -> Option<Vec<Key>> {

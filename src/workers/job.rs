@@ -125,11 +125,11 @@ fn main(database: Oid) {
         Some(Work::Drop(name)) => {
             // It waits for readers, and is cheap to try again after the builds that it would hold up.
             pg::guc::force("lock_timeout", "1s");
-            drop_index(&name)
+            drop_index(&name).and_then(|()| readmit_rows(&name))
         }
         None => Ok(()),
     });
-    let failure = result.err().map(|aborted| aborted.public_message());
+    let failure = result.err().map(|aborted| aborted.message);
     if let Some(failure) = &failure {
         pgrx::warning!("pg_ring could not build or drop {name}, and will try again: {failure:?}");
     }
@@ -162,13 +162,35 @@ fn build(collection: CollectionId, index: &Index) -> Result<(), Aborted> {
             in_store(|tables| indexes::begin_trial(tables, index))?;
             let mut untried = Some(Span::ALL);
             while let Some(span) = untried {
-                untried = in_store(|tables| indexes::try_rows(tables, collection, span))?;
+                untried = in_store(|tables| indexes::try_rows(tables, collection, span))
+                    .map_err(without_values)?;
             }
             in_store(indexes::end_trial)?;
-            create()
+            create().map_err(without_values)
         }
         result => result,
     }
+}
+
+/// An error about a value quotes it, and those who read logs or jobs may not read documents.
+fn without_values(aborted: Aborted) -> Aborted {
+    if aborted.is_data_error() {
+        return Aborted {
+            message: "it throws on a document that was written meanwhile".into(),
+            ..aborted
+        };
+    }
+    aborted
+}
+
+/// Puts the rows that only the dropped index threw on back into the others.
+fn readmit_rows(dropped: &str) -> Result<(), Aborted> {
+    let collection = in_store(|tables| indexes::collection_of(tables, dropped))?;
+    let mut untried = Some(Span::ALL);
+    while let Some((collection, span)) = collection.zip(untried) {
+        untried = in_store(|tables| indexes::readmit(tables, collection, span))?;
+    }
+    Ok(())
 }
 
 fn drop_index(name: &str) -> Result<(), Aborted> {

@@ -15,13 +15,15 @@ use crate::merge::Document;
 use crate::message::{Select, Sieve};
 use crate::placement::{Key, Span, Spans};
 use crate::quorum::Level;
-use crate::state::{Cluster, CollectionId};
+use crate::state::CollectionId;
 use crate::write_set::{Change, Mark, Spill, WriteSet};
 
 pub const PAGE_ROWS: u32 = 1000;
 /// An index has its matches in no useful order, so each page goes through them all. With more than
 /// this many pages, testing every row once is the cheaper way.
 const MOST_PAGES_BY_INDEX: u32 = 24;
+
+const FETCHED_AHEAD_BYTES: usize = 1 << 20;
 
 /// The committed, visible documents of a collection. Passing over them repairs them.
 pub struct Cursor {
@@ -113,6 +115,8 @@ pub struct Scan {
     /// Where pending changes have yet to be looked for.
     unsearched: Spans,
     next_pending: Option<Key>,
+    /// What is committed under the next few of our patches that the sieve may have left out.
+    fetched_ahead: BTreeMap<Key, Option<Document>>,
 }
 
 pub struct Row {
@@ -125,7 +129,13 @@ pub struct Row {
 impl Scan {
     pub fn new(collection: CollectionId, level: Level, spans: Vec<Span>, began: Mark) -> Self {
         let committed = Cursor::new(collection, level, Sources::Nearest, spans.clone());
-        Scan { committed, began, unsearched: Spans::new(spans), next_pending: None }
+        Scan {
+            committed,
+            began,
+            unsearched: Spans::new(spans),
+            next_pending: None,
+            fetched_ahead: BTreeMap::new(),
+        }
     }
 
     pub async fn next(
@@ -135,10 +145,8 @@ impl Scan {
     ) -> Result<Option<Row>, Error> {
         let collection = self.committed.collection;
         loop {
-            if self.next_pending.is_none() && !self.unsearched.is_empty() {
-                let in_span = |span| own.borrow().first_key(collection, span, self.began);
-                self.next_pending = self.unsearched.iter().find_map(in_span);
-                self.unsearched.pass(self.next_pending.unwrap_or(Key::MAX));
+            if self.next_pending.is_none() {
+                self.next_pending = next_pending(own, collection, self.began, &mut self.unsearched);
             }
             let next_committed = self.committed.peek(host).await?;
             let Some(key) = next_committed.into_iter().chain(self.next_pending).min() else {
@@ -147,16 +155,10 @@ impl Scan {
             let mut committed = self.committed.ready.remove(&key);
             let pending = self.next_pending.take_if(|pending| *pending == key);
             let change = pending.and_then(|key| own.borrow().pending(collection, key, self.began));
-            // Our own patch may make a document match that the replicas filtered out.
             if committed.is_none()
-                && self.committed.sieve.is_some()
-                && matches!(change, Some(Change::Patch { .. }))
+                && change.as_ref().is_some_and(|change| self.may_change_match(change))
             {
-                let level = self.committed.level;
-                let read = async |cluster: &Cluster| {
-                    Reader { host, cluster, collection, level }.one(key).await
-                };
-                committed = under_latest_state(host, read).await?;
+                committed = self.under_patch(host, own, key).await?;
             }
             let stored = committed.as_ref().map(|document| &document.content);
             let content = change.map_or(stored.cloned(), |change| change.over(stored));
@@ -165,4 +167,55 @@ impl Scan {
             }
         }
     }
+
+    /// Whether our own change may make a document match that the replicas filtered out.
+    fn may_change_match(&self, change: &Change) -> bool {
+        let (Some(sieve), Change::Patch { names, .. }) = (&self.committed.sieve, change) else {
+            return false;
+        };
+        sieve.filter.field().is_none_or(|field| names.contains(&field))
+    }
+
+    /// Reads ahead, since an `UPDATE` may have left thousands of such patches.
+    async fn under_patch(
+        &mut self,
+        host: &impl Host,
+        own: &RefCell<WriteSet<impl Spill>>,
+        key: Key,
+    ) -> Result<Option<Document>, Error> {
+        if !self.fetched_ahead.contains_key(&key) {
+            let Cursor { collection, level, .. } = self.committed;
+            let (mut keys, mut ahead, mut bytes) = (vec![key], self.unsearched.clone(), 0);
+            while bytes < FETCHED_AHEAD_BYTES
+                && let Some(next) = next_pending(own, collection, self.began, &mut ahead)
+                && let Some(change) = own.borrow().pending(collection, next, self.began)
+            {
+                if let (true, Change::Patch { seen, .. }) =
+                    (self.may_change_match(&change), &change)
+                {
+                    bytes += seen.bytes();
+                    keys.push(next);
+                }
+            }
+            let spans = keys.iter().map(|&key| Span { first: key, last: key }).collect();
+            let mut cursor = Cursor::new(collection, level, Sources::Nearest, spans);
+            self.fetched_ahead = keys.into_iter().map(|key| (key, None)).collect();
+            while let Some((key, document)) = cursor.next(host).await? {
+                self.fetched_ahead.insert(key, Some(document));
+            }
+        }
+        Ok(self.fetched_ahead.remove(&key).flatten())
+    }
+}
+
+/// The first key in `spans` with a pending change. They are moved past it.
+fn next_pending(
+    own: &RefCell<WriteSet<impl Spill>>,
+    collection: CollectionId,
+    as_of: Mark,
+    spans: &mut Spans,
+) -> Option<Key> {
+    let next = spans.iter().find_map(|span| own.borrow().first_key(collection, span, as_of));
+    spans.pass(next.unwrap_or(Key::MAX));
+    next
 }

@@ -201,3 +201,65 @@ fn indexes_limits_and_aggregates_work_beside_a_parallel_scan() {
     create_index(&mut a, "by_n", "(((doc->>'n')::int))");
     assert_eq!(a.show(query), "5000|5050|4|100");
 }
+
+#[test]
+fn no_kind_of_error_in_an_index_refuses_a_write_and_a_drop_undoes_its_harm() {
+    let (_cluster, mut a) = single_node();
+    let insert =
+        r#"INSERT INTO docs (doc) SELECT '{"v": "two words"}' FROM generate_series(1, 100)"#;
+    a.run(insert);
+    create_index(&mut a, "by_v", "((doc->>'v'))");
+    create_index(&mut a, "syntax_error", "(to_tsquery('english', doc->>'v'))");
+    a.run(insert);
+    assert_eq!(a.show("SELECT DISTINCT errors, detail LIKE '%two%' FROM ring.jobs"), "200|f");
+
+    a.run("SELECT ring.drop_index('docs', 'syntax_error')");
+    a.comes_to_show("SELECT errors FROM ring.jobs", "0");
+    assert_eq!(a.show("SELECT count(*) FROM docs WHERE doc->>'v' = 'two words'"), "200");
+}
+
+#[test]
+fn joins_use_keys_and_indexes_and_the_rarest_indexed_field_is_sent() {
+    let (_cluster, mut a) = single_node();
+    a.run("SELECT ring.create_collection('users', key => '{n}')");
+    a.run("INSERT INTO users (doc) SELECT jsonb_build_object('n', n, 'kind', 'k') FROM generate_series(1, 3000) n");
+    a.run("INSERT INTO docs (doc) SELECT jsonb_build_object('active', true, 'by', n / 2) FROM generate_series(2, 6001) n");
+    a.run("SELECT ring.await_job(ring.create_index('users', 'unrelated', $$((doc->>'e'))$$))");
+    create_index(&mut a, "by_author", "((doc->>'by'))");
+    create_index(&mut a, "any", "USING gin (doc jsonb_path_ops)");
+    a.run(
+        "CREATE TABLE picked AS SELECT n FROM generate_series(1, 5) n; ANALYZE picked, users, docs",
+    );
+
+    for setting in ["on", "off"] {
+        a.run(&format!("SET ring.allow_full_scan = {setting}"));
+        let query = "SELECT count(*) FROM picked JOIN users ON (users.doc->>'n')::int = n
+                     JOIN docs ON docs.doc->>'by' = users.doc->>'n' WHERE users.doc->>'kind' = 'k'";
+        let plan = a.show(&format!("EXPLAIN {query}"));
+        assert!(plan.contains("by key") && plan.contains("by index"), "{plan}");
+        assert_eq!(a.show(query), "10");
+    }
+    let plan = a.show(r#"EXPLAIN SELECT * FROM docs WHERE doc @> '{"active": true, "by": 7}'"#);
+    assert!(plan.contains(r#"Replica Filter: (doc @> '{"by": 7}')"#), "{plan}");
+}
+
+#[test]
+fn only_the_partitions_own_fields_become_its_token() {
+    let (_cluster, mut a) = single_node();
+    a.run("SELECT ring.create_collection('events', partition_by => '{user.id}')");
+    for (name, first, is_token) in [
+        ("a", "doc->'user'->>'id'", "t"),
+        ("b", "doc#>>'{user,id}'", "t"),
+        ("c", "doc->'user'->>'id2'", "f"),
+        ("d", "doc->>'id'", "f"),
+    ] {
+        let job = a.show(&format!(
+            "SELECT ring.create_index('events', '{name}', $$(({first}), (doc->>'at'))$$)"
+        ));
+        assert_eq!(
+            a.show(&format!("SELECT detail LIKE '%(token,%' FROM ring.jobs WHERE id = {job}")),
+            is_token,
+            "{first}"
+        );
+    }
+}

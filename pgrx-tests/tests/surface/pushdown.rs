@@ -72,6 +72,10 @@ fn a_transactions_own_patch_can_make_a_match() {
     a.run(r#"BEGIN; UPDATE docs SET doc['state'] = '"closed"'"#);
     assert_eq!(a.show("SELECT doc->'n' FROM docs WHERE doc->>'state' = 'closed'"), "1");
     assert_eq!(a.show("SELECT doc->'n' FROM docs WHERE doc->>'state' = 'open'"), "");
+
+    a.run("INSERT INTO docs (doc) SELECT jsonb_build_object('n', n, 's', repeat('x', 900)) FROM generate_series(2, 4000) n; COMMIT");
+    a.run("BEGIN; UPDATE docs SET doc['late'] = 'true' WHERE (doc->>'n')::int % 4 > 0; UPDATE docs SET doc['other'] = '1' WHERE (doc->>'n')::int < 99");
+    assert_eq!(a.show("SELECT count(DISTINCT doc->'n') FROM docs WHERE doc ? 'late'"), "3000");
 }
 
 #[test]
@@ -194,5 +198,24 @@ fn a_limit_that_falls_short_reads_on() {
             assert!(a.show(&format!("EXPLAIN {}", query("docs"))).contains("Replica Limit: 5 by"));
             assert_eq!(a.show(&query("docs")), a.show(&query("plain")), "{filter}, {order}");
         }
+    }
+}
+
+#[test]
+fn groups_that_postgres_rewrites_and_volatile_filters_still_give_right_results() {
+    let (_cluster, mut a) = single_node();
+    a.run("CREATE TABLE plain AS SELECT jsonb_build_object('a', 'v' || n % 3, 'n', n) AS doc FROM generate_series(1, 200) n");
+    a.run("INSERT INTO docs (doc) SELECT doc FROM plain");
+    for query in [
+        "SELECT upper((doc->>'a')::varchar), count(*) FROM {} GROUP BY (doc->>'a')::varchar ORDER BY 1",
+        "SELECT (doc->>'a')::varchar FROM {} GROUP BY 1 HAVING count(*) > 67 OR (doc->>'a')::varchar = 'v0'",
+        "SELECT NOT (doc->>'a' = 'v0'), count(*) FROM {} GROUP BY doc->>'a' = 'v0' ORDER BY 1",
+        "SELECT true FROM {} WHERE (SELECT random() < 0.5 WHERE doc IS NOT NULL) ORDER BY (doc->>'n')::int LIMIT 10",
+    ] {
+        assert_eq!(
+            a.show(&query.replace("{}", "docs")),
+            a.show(&query.replace("{}", "plain")),
+            "{query}"
+        );
     }
 }

@@ -32,6 +32,8 @@ fn every_spelling_of_a_key_is_routed_and_finds_what_a_plain_table_would() {
         r#"doc @> '{"k": {"v": 7}}'"#,
         r#"'{"v": -7}' <@ (doc->'k')"#,
         "doc->'k'->'v' = '[7]'",
+        "doc->'k'->>'v' = '7' OR (doc->'k'->>'v' = '9' AND doc ? 'k')",
+        "(doc->'k'->>'v', doc ? 'k') IN (('7', true), ('70', false), ('9', true))",
         "doc->'k'->>'v' = (SELECT '70')",
     ] {
         let query = |table| format!("SELECT doc FROM {table} WHERE {filter} ORDER BY doc::text");

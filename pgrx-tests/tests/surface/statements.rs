@@ -113,6 +113,8 @@ fn what_a_collection_cannot_honour_is_refused() {
     a.run("INSERT INTO docs (doc) VALUES ('{}')");
     for (statement, sqlstate, cause) in [
         ("UPDATE docs SET id = ring.new_id()", "0A000", "id cannot be changed"),
+        ("DELETE FROM docs WHERE ctid IN (SELECT ctid FROM docs LIMIT 1)", "0A000", "no ctid"),
+        ("SELECT xmin FROM docs", "0A000", "by its id"),
         ("UPDATE docs SET expires_at = now()", "0A000", "expires_at"),
         ("INSERT INTO docs VALUES (NULL, '{}', now())", "0A000", "expires_at"),
         ("UPDATE docs SET doc = NULL", "22023", "must not be null"),
