@@ -52,6 +52,7 @@ pub fn run(options: &Options) {
 fn measure(size: u32, look_ups: u32) -> Vec<(&'static str, f64)> {
     let collection = Collection::start(size);
     let copy = collection.step("COPY FROM", Collection::copy_in);
+    let vacuum = collection.step("VACUUM", |docs, _| docs.vacuum());
     let scan = collection.step("full scan", Collection::scan);
     let index = collection.step("create_index", |_, client| create_index(client));
     let analyze = collection.step("ANALYZE", |_, client| analyze(client));
@@ -64,6 +65,7 @@ fn measure(size: u32, look_ups: u32) -> Vec<(&'static str, f64)> {
     vec![
         ("COPY FROM, s", copy.time.as_secs_f64()),
         ("COPY FROM, peak MB", megabytes(copy.peak_bytes)),
+        ("VACUUM of all nodes, s", vacuum.as_secs_f64()),
         ("full scan, s", scan.time.as_secs_f64()),
         ("full scan, peak MB", megabytes(scan.peak_bytes)),
         ("create_index, s", index.as_secs_f64()),
@@ -131,6 +133,13 @@ impl Collection {
             time
         });
         Cost { time, peak_bytes }
+    }
+
+    /// Otherwise autovacuum does it during whichever steps come next, but only after a load that
+    /// takes longer than its nap.
+    fn vacuum(&self) -> Duration {
+        let vacuum = |node| self.ring.client(node).batch_execute("VACUUM").expect("VACUUM");
+        timed(|| (0..COPIES).for_each(vacuum)).1
     }
 
     fn scan(&self, client: &mut Client) -> Cost {
