@@ -111,6 +111,7 @@ BEGIN
     LATERAL (SELECT ARRAY(
         SELECT oid FROM pg_trigger WHERE tgrelid = entry.relation
         UNION ALL SELECT oid FROM pg_constraint WHERE conrelid = entry.relation
+        UNION ALL SELECT ftrelid FROM pg_foreign_table WHERE ftrelid = entry.relation AND ftoptions <> '{}'
         UNION ALL SELECT inhparent FROM pg_inherits WHERE inhrelid = entry.relation
         UNION ALL SELECT inhrelid FROM pg_inherits WHERE inhparent = entry.relation
     )) AS attached (objects)
@@ -125,7 +126,7 @@ BEGIN
     IF damaged IS NOT NULL THEN
         RAISE feature_not_supported USING
             MESSAGE = format('%s would change collection "%s" on this node only', tg_tag, damaged),
-            HINT = 'A collection keeps its name and columns, and takes no constraint, default, '
+            HINT = 'A collection keeps its name and columns, and takes no option, constraint, default, '
                 || 'trigger or inheritance. ring.drop_collection drops it on every node.';
     END IF;
 END

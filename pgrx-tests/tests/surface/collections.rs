@@ -155,6 +155,7 @@ fn plain_ddl_cannot_drop_rename_or_reshape_a_collection() {
         "ALTER FOREIGN TABLE docs DROP expires_at",
         "ALTER FOREIGN TABLE docs ALTER doc TYPE text",
         "ALTER TYPE docs RENAME ATTRIBUTE doc TO body",
+        "ALTER FOREIGN TABLE docs OPTIONS (ADD replicas '1')",
         "ALTER TABLE docs ADD CHECK (doc ? 'a')",
         "ALTER TABLE docs ALTER doc SET NOT NULL",
         "ALTER TABLE docs ALTER doc SET DEFAULT '{}'",

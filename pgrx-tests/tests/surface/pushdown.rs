@@ -81,6 +81,9 @@ fn a_transactions_own_patch_can_make_a_match() {
 #[test]
 fn a_node_with_another_collation_loses_no_row() {
     let cluster = Cluster::builder(2).unjoined().start();
+    if cluster.client("a").show("SELECT to_regcollation('\"en-x-icu\"')") == "null" {
+        return eprintln!("skipped: this PostgreSQL was built without ICU");
+    }
     let connect = |node: &str, locale: &str| {
         cluster
             .client(node)
