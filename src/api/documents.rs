@@ -132,8 +132,8 @@ fn scan(
         bad_argument(format!("there is no part {part} of {parts}")).raise();
     }
     let span = Span::share((part % parts).unsigned_abs(), parts.unsigned_abs());
-    let mut scan =
-        Scan::new(collection.id, settings::read_level(), vec![span], transaction::mark());
+    let began = transaction::mark_before(xact::reading_command());
+    let mut scan = Scan::new(collection.id, settings::read_level(), vec![span], began);
     let rows = std::iter::from_fn(move || document::next_row(&mut scan));
     TableIterator::new(rows.map(|row| (sql_id(row.key.id), Jsonb(row.content))))
 }

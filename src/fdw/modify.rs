@@ -1,9 +1,11 @@
 //! `INSERT`, `COPY FROM`, `UPDATE`, `DELETE` and `TRUNCATE`. All but the last only add to the
 //! transaction's write set.
 
+use std::cell::RefCell;
 use std::collections::HashSet;
 use std::ffi::{CStr, c_int};
 use std::ptr::null_mut;
+use std::rc::{Rc, Weak};
 
 use pgrx::pg_sys::{self, CmdType, EState, ModifyTableState, Oid, ResultRelInfo, TupleTableSlot};
 use pgrx::{PgMemoryContexts, pg_guard};
@@ -12,6 +14,7 @@ use ring_core::error::Error;
 use ring_core::json::Json;
 use ring_core::placement::Key;
 use ring_core::quorum::Level;
+use ring_core::state::CollectionId;
 use ring_core::write_set::Change;
 
 use super::nodes::items;
@@ -38,8 +41,33 @@ struct Modify {
     /// Where the plan's rows have the old id and document. Zero if they have none.
     old_id: i16,
     old_doc: i16,
-    /// A join may bring a row twice. As in a plain table, only the first changes it.
-    changed: HashSet<uuid::Uuid>,
+    changed: Rc<Changed>,
+}
+
+/// The rows of one collection that one statement has changed. A join may bring a row twice, and so
+/// may two parts of a `WITH`. As in a plain table, only the first changes it.
+struct Changed {
+    by: (*mut EState, CollectionId),
+    ids: RefCell<HashSet<uuid::Uuid>>,
+}
+
+impl Changed {
+    /// It goes with the memory that holds `statement`, so a reused address finds nothing.
+    fn shared(statement: *mut EState, collection: CollectionId) -> Rc<Changed> {
+        thread_local! {
+            static RUNNING: RefCell<Vec<Weak<Changed>>> = const { RefCell::new(Vec::new()) };
+        }
+        let by = (statement, collection);
+        RUNNING.with_borrow_mut(|running| {
+            running.retain(|changed| changed.strong_count() > 0);
+            let found = running.iter().filter_map(Weak::upgrade).find(|changed| changed.by == by);
+            found.unwrap_or_else(|| {
+                let new = Rc::new(Changed { by, ids: RefCell::default() });
+                running.push(Rc::downgrade(&new));
+                new
+            })
+        })
+    }
 }
 
 #[pg_guard]
@@ -98,13 +126,13 @@ unsafe fn set_up<'t>(node: *mut ModifyTableState, table: *mut ResultRelInfo) -> 
             (row::collection_of((*table).ri_RelationDesc), settings::write_level());
         let insert = Insert::new(collection.clone(), level);
         let modify = Modify {
+            changed: Changed::shared((*node).ps.state, collection.id),
             collection,
             level,
             insert,
             skips_duplicates: false,
             old_id: 0,
             old_doc: 0,
-            changed: HashSet::new(),
         };
         let mut context = PgMemoryContexts::For((*(*node).ps.state).es_query_cxt);
         (*table).ri_FdwState = context.leak_and_drop_on_delete(modify).cast();
@@ -246,7 +274,7 @@ impl Modify {
     unsafe fn first_change(&mut self, planned: *mut TupleTableSlot) -> Option<Key> {
         // SAFETY: callers pass the plan's row, which has the old id where `begin` found it.
         let key = self.collection.key_of(unsafe { row::id_in(planned, self.old_id) }?);
-        self.changed.insert(key.id).then_some(key)
+        self.changed.ids.borrow_mut().insert(key.id).then_some(key)
     }
 
     /// Writes the fields that differ. False if the document has gone since it was found.

@@ -82,7 +82,8 @@ pub unsafe extern "C-unwind" fn begin(node: *mut ForeignScanState, _flags: i32) 
             plan,
             values,
             is_target,
-            began: transaction::mark(),
+            // A plain EXPLAIN may have no snapshot, and reads nothing.
+            began: transaction::mark_before((*state).es_snapshot.as_ref().map_or(0, |s| s.curcid)),
             source: None,
         };
         // Choosing an index takes SQL that parallel mode forbids. Without this flag the leader runs

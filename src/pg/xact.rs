@@ -111,6 +111,20 @@ pub fn number() -> u64 {
     unsafe { pg_sys::GetTopFullTransactionId() }.value
 }
 
+/// The command that a write made now belongs to. The next command then gets a higher number.
+pub fn writing_command() -> u32 {
+    // SAFETY: callers are in a transaction that may write, and so not in parallel mode.
+    unsafe { pg_sys::GetCurrentCommandId(true) }
+}
+
+/// The first of this transaction's commands whose writes the running statement must not see.
+pub fn reading_command() -> u32 {
+    // SAFETY: the active snapshot is read only if there is one.
+    unsafe {
+        if pg_sys::ActiveSnapshotSet() { (*pg_sys::GetActiveSnapshot()).curcid } else { u32::MAX }
+    }
+}
+
 /// Flushes this transaction's commit, whatever `synchronous_commit` says.
 pub fn commit_durably() {
     // SAFETY: sets a flag that the next transaction clears.

@@ -19,14 +19,30 @@ use crate::store;
 
 thread_local! {
     pub static WRITES: RefCell<WriteSet<TempSpill>> = RefCell::default();
-    static SAVEPOINTS: RefCell<Vec<(u32, Mark)>> = const { RefCell::new(Vec::new()) };
+    /// Each command that has written, in order, with the mark before its first write.
+    static COMMANDS: RefCell<Vec<(u32, Mark)>> = const { RefCell::new(Vec::new()) };
+    static SAVEPOINTS: RefCell<Vec<Savepoint>> = const { RefCell::new(Vec::new()) };
     static AFTER_COMMIT: Cell<Option<AfterCommit>> = const { Cell::new(None) };
     /// Other processes cannot see an extension that this transaction created.
     pub static CREATED_EXTENSION: Cell<bool> = const { Cell::new(false) };
 }
 
+struct Savepoint {
+    id: u32,
+    mark: Mark,
+    commands: usize,
+}
+
 pub fn mark() -> Mark {
     WRITES.with_borrow(WriteSet::mark)
+}
+
+/// Hides the writes of `command` and of later ones, as a snapshot does in a plain table.
+pub fn mark_before(command: u32) -> Mark {
+    COMMANDS.with_borrow(|commands| {
+        let first_hidden = commands.partition_point(|&(earlier, _)| earlier < command);
+        commands.get(first_hidden).map_or_else(mark, |&(_, before)| before)
+    })
 }
 
 pub fn pending(collection: CollectionId, key: Key) -> Option<Change> {
@@ -34,6 +50,12 @@ pub fn pending(collection: CollectionId, key: Key) -> Option<Change> {
 }
 
 pub fn record(collection: CollectionId, key: Key, change: &Change, level: Level, floor: Floor) {
+    let command = xact::writing_command();
+    COMMANDS.with_borrow_mut(|commands| {
+        if commands.last().is_none_or(|&(last, _)| last != command) {
+            commands.push((command, mark()));
+        }
+    });
     WRITES.with_borrow_mut(|writes| writes.record(collection, key, change, level, floor));
 }
 
@@ -59,11 +81,14 @@ pub fn on_event(event: Event) {
             }
         }
         Event::SavepointMade(id) => {
-            SAVEPOINTS.with_borrow_mut(|savepoints| savepoints.push((id, mark())));
+            let savepoint =
+                Savepoint { id, mark: mark(), commands: COMMANDS.with_borrow(Vec::len) };
+            SAVEPOINTS.with_borrow_mut(|savepoints| savepoints.push(savepoint));
         }
         Event::SavepointReleased(id) => drop(pop_savepoint(id)),
         Event::SavepointRolledBack(id) => {
-            if let Some(mark) = pop_savepoint(id) {
+            if let Some(Savepoint { mark, commands, .. }) = pop_savepoint(id) {
+                COMMANDS.with_borrow_mut(|all| all.truncate(commands));
                 unless_exiting(|writes| writes.roll_back_to(mark));
             }
         }
@@ -94,15 +119,14 @@ fn pre_commit() {
 /// Returns whether other nodes may have this transaction's writes.
 fn end() -> bool {
     unless_exiting(|writes| *writes = WriteSet::default());
+    COMMANDS.take();
     SAVEPOINTS.with_borrow_mut(Vec::clear);
     CREATED_EXTENSION.set(false);
     DOUBT.with(|doubt| doubt.end())
 }
 
-fn pop_savepoint(id: u32) -> Option<Mark> {
-    SAVEPOINTS
-        .with_borrow_mut(|savepoints| savepoints.pop_if(|(innermost, _)| *innermost == id))
-        .map(|(_, mark)| mark)
+fn pop_savepoint(id: u32) -> Option<Savepoint> {
+    SAVEPOINTS.with_borrow_mut(|savepoints| savepoints.pop_if(|innermost| innermost.id == id))
 }
 
 /// A fatal error aborts without unwinding, so the set may still be borrowed by what it interrupted.

@@ -59,6 +59,85 @@ fn a_join_changes_each_row_once_and_a_statement_never_reads_its_own_output() {
     assert_eq!(a.show("SELECT doc->'n' FROM docs ORDER BY 1"), "2, 2, 3, 3");
 }
 
+/// Runs the steps on a plain table and on a collection, each named `t`, and gives what both showed.
+fn on_both(steps: &[&str]) -> Vec<String> {
+    let (_cluster, mut a) = single_node();
+    let tables = [
+        ("plain", "CREATE TABLE t (id uuid DEFAULT ring.new_id(), doc jsonb)"),
+        ("spread", "SELECT ring.create_collection('t')"),
+    ];
+    let [plain, spread] = tables.map(|(schema, create)| {
+        a.run(&format!("CREATE SCHEMA {schema}; SET search_path = {schema}"));
+        a.run(create);
+        let shown = steps.iter().map(|step| a.show(step));
+        shown.filter(|rows| !rows.is_empty()).collect::<Vec<_>>()
+    });
+    assert_eq!(spread, plain);
+    spread
+}
+
+#[test]
+fn only_a_volatile_function_sees_the_writes_of_its_calling_statement() {
+    let counter = |kind| {
+        format!(
+            "CREATE FUNCTION {kind}_count(int) RETURNS bigint {kind} LANGUAGE plpgsql
+             AS 'BEGIN RETURN (SELECT count(*) FROM t); END'"
+        )
+    };
+    let insert = |counts| {
+        format!(
+            "INSERT INTO t (doc) SELECT jsonb_build_object('saw', ARRAY[{counts}])
+             FROM generate_series(1, 2) n RETURNING doc->'saw'"
+        )
+    };
+    let (stable, both) = (insert("stable_count(n)"), insert("volatile_count(n), stable_count(n)"));
+    let shown = on_both(&[
+        &counter("stable"),
+        &counter("volatile"),
+        "BEGIN",
+        &stable,
+        "SAVEPOINT s",
+        &both,
+        &stable,
+        "ROLLBACK TO s",
+        &stable,
+        "DELETE FROM t RETURNING stable_count(0)",
+        "SELECT stable_count(0)",
+        "COMMIT",
+    ]);
+    assert_eq!(shown, ["[0], [0]", "[2, 2], [3, 2]", "[4], [4]", "[2], [2]", "4, 4, 4, 4", "0"]);
+}
+
+#[test]
+fn a_scan_by_function_sees_earlier_statements_and_not_its_own() {
+    let (_cluster, mut a) = single_node();
+    a.run("BEGIN; SELECT ring.put('docs', '{}')");
+    let copy = "INSERT INTO docs (doc) SELECT doc FROM generate_series(1, 3) n, ring.scan('docs', n / n, 1)";
+    assert_eq!(a.execute(copy, &[]).unwrap(), 3);
+    assert_eq!(a.show("SELECT count(*) FROM ring.scan('docs', 1, 1)"), "4");
+}
+
+#[test]
+fn of_two_parts_of_a_statement_only_the_first_changes_a_row() {
+    let update = "UPDATE t SET doc['x'] = '1' WHERE doc->'n' = '1' RETURNING 1";
+    let counts = |second| {
+        format!(
+            "WITH one AS ({update}), two AS ({second} RETURNING 1)
+             SELECT (SELECT count(*) FROM one), (SELECT count(*) FROM two)"
+        )
+    };
+    let all = "SELECT doc FROM t ORDER BY doc->'n'";
+    let shown = on_both(&[
+        r#"INSERT INTO t (doc) VALUES ('{"n": 1}'), ('{"n": 2}')"#,
+        &counts("UPDATE t SET doc['y'] = '1'"),
+        all,
+        &counts("DELETE FROM t"),
+        all,
+    ]);
+    let kept = r#"{"n": 1, "x": 1}"#;
+    assert_eq!(shown, ["1|1", &format!(r#"{kept}, {{"n": 2, "y": 1}}"#), "1|1", kept]);
+}
+
 #[test]
 fn an_id_that_exists_fails_is_skipped_or_is_replaced() {
     let (_cluster, mut a) = single_node();
