@@ -32,5 +32,6 @@ pub extern "C-unwind" fn _PG_init() {
     settings::define();
     pg::shmem::request();
     pg::xact::listen(session::transaction::on_event);
+    fdw::guard::install();
     workers::link::register();
 }

@@ -4,6 +4,7 @@ mod analyze;
 mod choice;
 mod explain;
 mod grouping;
+pub mod guard;
 mod modify;
 mod nodes;
 mod paths;

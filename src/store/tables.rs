@@ -38,16 +38,17 @@ pub fn dependent_of(_: &Tables, foreign_table: Oid) -> Option<String> {
 }
 
 /// For the keeper, as a superuser.
-pub fn apply_grants(foreign_table: Oid, grants: &[Grant]) {
+pub fn apply_grants(foreign_table: Oid, Collection { owner, grants, .. }: &Collection) {
     let texts = |of: fn(&Grant) -> &str| grants.iter().map(of).collect::<Vec<_>>();
     let (are_granted, epochs): (Vec<bool>, Vec<i64>) =
         grants.iter().map(|grant| (grant.is_granted, grant.epoch as i64)).unzip();
     let arguments = (
         foreign_table,
+        owner.as_str(),
         texts(|grant| &grant.role),
         texts(|grant| &grant.privilege),
         are_granted,
         epochs,
     );
-    spi::execute("SELECT ring_store.apply_grants($1, $2, $3, $4, $5)", arguments);
+    spi::execute("SELECT ring_store.apply_grants($1, $2, $3, $4, $5, $6)", arguments);
 }

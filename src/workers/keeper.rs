@@ -119,7 +119,7 @@ impl Keeper<'_> {
         for collection in cluster.collections.iter().filter(|c| !c.grants.is_empty()) {
             if let Some(table) = catalog::current().foreign_table(collection.id) {
                 self.change_tables(collection.id, "change privileges", || {
-                    tables::apply_grants(table, &collection.grants)
+                    tables::apply_grants(table, collection)
                 });
             }
         }

@@ -173,6 +173,34 @@ fn plain_ddl_cannot_drop_rename_or_reshape_a_collection() {
 }
 
 #[test]
+fn ddl_that_stays_on_one_node_warns_and_create_index_names_the_way() {
+    let (cluster, mut a) = single_node();
+    a.refuses("CREATE INDEX ON docs ((doc->>'n'))", "0A000", "ring.create_index");
+    a.refuses("CREATE INDEX ON missing (n)", "42P01", "missing");
+    a.run("CREATE FOREIGN DATA WRAPPER other; CREATE SERVER other FOREIGN DATA WRAPPER other");
+    a.run("CREATE FOREIGN TABLE far (n int) SERVER other");
+    a.refuses("CREATE INDEX ON far (n)", "42809", "far");
+
+    let (sender, notices) = std::sync::mpsc::channel();
+    let mut config = cluster.server("a").config();
+    config.notice_callback(move |notice| sender.send(notice.to_string()).unwrap());
+    let mut a = config.connect(postgres::NoTls).unwrap();
+    a.run("CREATE ROLE heir; CREATE TABLE plain (n int); CREATE INDEX ON plain (n)");
+    for (ddl, tag) in [
+        ("ALTER TABLE {} OWNER TO heir", "ALTER TABLE"),
+        ("COMMENT ON COLUMN {}.tableoid IS 'kept'", "COMMENT"),
+    ] {
+        a.run(&ddl.replace("{}", "plain"));
+        a.run(&ddl.replace("{}", "docs"));
+        let warning =
+            format!(r#"WARNING: {tag} changes collection "public.docs" on this node only"#);
+        let heard: Vec<String> = notices.try_iter().collect();
+        assert!(matches!(&heard[..], [only] if only.starts_with(&warning)), "{heard:?}");
+    }
+    assert_eq!(a.show("SELECT relowner::regrole FROM pg_class WHERE relname = 'docs'"), "heir");
+}
+
+#[test]
 fn a_drop_does_not_wait_for_readers_and_fails_their_writes() {
     let (cluster, mut a) = single_node();
     let mut reader = cluster.client("a");

@@ -170,3 +170,31 @@ fn grants_reach_every_node_as_soon_as_it_has_the_role() {
         a.refuses(&format!("SELECT ring.{call}"), "42501", "must be owner");
     }
 }
+
+#[test]
+fn a_grant_opens_the_schema_only_where_the_owner_could() {
+    let cluster = Cluster::start(3);
+    let [mut a, mut b, mut c] = ["a", "b", "c"].map(|name| cluster.client(name));
+    for node in [&mut a, &mut b, &mut c] {
+        node.run("CREATE ROLE reader; CREATE ROLE stranger");
+    }
+    // The creator owns the schema on a, may only use it on b, and does not exist on c.
+    b.run("CREATE ROLE app");
+    a.run("CREATE ROLE app; CREATE SCHEMA mine AUTHORIZATION app; SET ROLE app");
+    a.run("SELECT ring.create_collection('mine.docs')");
+    a.run("SELECT ring.revoke('mine.docs', '{select}', 'stranger')");
+    a.run("SELECT ring.grant('mine.docs', '{select}', 'reader')");
+
+    let may = "SELECT has_table_privilege('reader', 'mine.docs', 'SELECT'),
+                      has_schema_privilege('reader', 'mine', 'USAGE'),
+                      has_schema_privilege('stranger', 'mine', 'USAGE')";
+    a.comes_to_show(may, "t|t|f");
+    b.comes_to_show(may, "t|f|f");
+    c.comes_to_show(may, "t|f|f");
+    assert_eq!(a.show("SET ROLE reader; SELECT count(*) FROM mine.docs"), "0");
+
+    b.run("GRANT USAGE ON SCHEMA mine TO app WITH GRANT OPTION");
+    b.comes_to_show(may, "t|t|f");
+    b.run("REVOKE GRANT OPTION FOR USAGE ON SCHEMA mine FROM app CASCADE");
+    assert_eq!(b.show(may), "t|f|f");
+}

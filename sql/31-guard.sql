@@ -1,0 +1,58 @@
+-- Plain DDL would drop, rename, reshape or constrain a collection on this node alone.
+CREATE FUNCTION ring_store.guard_tables() RETURNS event_trigger
+    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    touched oid[];
+    damaged text;
+    altered text;
+BEGIN
+    IF tg_event = 'sql_drop' THEN
+        touched := ARRAY(SELECT objid FROM pg_event_trigger_dropped_objects());
+    ELSE
+        touched := ARRAY(SELECT objid FROM pg_event_trigger_ddl_commands());
+    END IF;
+
+    SELECT format('%s.%s', entry.schema, entry.name) INTO damaged
+    FROM ring_store.collections entry
+    LEFT JOIN pg_class class ON class.oid = entry.relation
+    LEFT JOIN pg_namespace namespace ON namespace.oid = class.relnamespace,
+    LATERAL (SELECT ARRAY(
+        SELECT oid FROM pg_trigger WHERE tgrelid = entry.relation
+        UNION ALL SELECT oid FROM pg_constraint WHERE conrelid = entry.relation
+        UNION ALL SELECT ftrelid FROM pg_foreign_table WHERE ftrelid = entry.relation AND ftoptions <> '{}'
+        UNION ALL SELECT inhparent FROM pg_inherits WHERE inhrelid = entry.relation
+        UNION ALL SELECT inhrelid FROM pg_inherits WHERE inhparent = entry.relation
+    )) AS attached (objects)
+    WHERE touched && (ARRAY[entry.relation::oid, class.relnamespace] || attached.objects)
+      AND (nspname, relname, attached.objects, ARRAY(
+              SELECT format('%s %s', attname, atttypid::regtype) FROM pg_attribute
+              WHERE attrelid = class.oid AND attnum > 0 AND NOT (attnotnull OR atthasdef)
+              ORDER BY attnum), relnatts)
+          IS DISTINCT FROM (entry.schema, entry.name, '{}',
+              ARRAY['id uuid', 'doc jsonb', 'expires_at timestamp with time zone'], 3);
+
+    IF damaged IS NOT NULL THEN
+        RAISE feature_not_supported USING
+            MESSAGE = format('%s would change collection "%s" on this node only', tg_tag, damaged),
+            HINT = 'A collection keeps its name and columns, and takes no option, constraint, default, '
+                || 'trigger or inheritance. ring.drop_collection drops it on every node.';
+    END IF;
+
+    -- What is left changes no result. It is not refused, since owners are roles, which belong to one
+    -- server, and since dumps and ORMs set owners and comments unasked.
+    SELECT format('%s.%s', schema, name) INTO altered FROM ring_store.collections
+    WHERE relation = ANY (touched) AND tg_event = 'ddl_command_end';
+    IF altered IS NOT NULL THEN
+        RAISE WARNING USING
+            MESSAGE = format('%s changes collection "%s" on this node only', tg_tag, altered),
+            HINT = 'Repeat it on each node that should have the change.';
+    END IF;
+END
+$$;
+
+CREATE EVENT TRIGGER pg_ring_guard_drop ON sql_drop EXECUTE FUNCTION ring_store.guard_tables();
+CREATE EVENT TRIGGER pg_ring_guard_alter ON ddl_command_end
+    WHEN TAG IN ('ALTER TABLE', 'ALTER FOREIGN TABLE', 'ALTER INDEX', 'ALTER VIEW', 'ALTER SCHEMA',
+                 'CREATE TABLE', 'CREATE FOREIGN TABLE', 'CREATE SCHEMA', 'CREATE TRIGGER',
+                 'ALTER TYPE', 'COMMENT')
+    EXECUTE FUNCTION ring_store.guard_tables();
