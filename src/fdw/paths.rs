@@ -13,6 +13,7 @@ use super::nodes::{constant_value, items};
 use super::probe::Subject;
 use super::pushdown::Translation;
 use super::quals::{Finder, forecast};
+use super::top::{MOST_LEADERS, Top};
 use crate::pg::compat;
 use crate::settings;
 use crate::store::catalog;
@@ -70,7 +71,7 @@ pub unsafe extern "C-unwind" fn add_paths(
             pg_sys::add_path(rel, compat::foreign_scan_path(root, rel, outer, rows, startup, total))
         };
         let alone = planner.estimate(&[(*rel).baserestrictinfo], (*rel).rows);
-        add((*rel).lateral_relids, alone);
+        add((*rel).lateral_relids, planner.under_limit(alone).unwrap_or(alone));
         for outer in planner.join_partners() {
             let joined = &*pg_sys::get_baserel_parampathinfo(root, rel, outer);
             let with_join =
@@ -142,6 +143,26 @@ impl Planner<'_> {
                 startup,
                 total: startup + per_row * fetched.min(all),
             }
+        }
+    }
+
+    /// The lower estimate for a scan that reads only the first rows of an order. Costed as the `whole`
+    /// scan, a query of a few milliseconds would spend many more on JIT compilation.
+    unsafe fn under_limit(&self, whole: Estimate) -> Option<Estimate> {
+        // SAFETY: the planner's live structures, and an expression from them.
+        unsafe {
+            let wanted = Some((*self.root).limit_tuples)
+                .filter(|wanted| (1.0..=MOST_LEADERS.into()).contains(wanted))?;
+            let filters = pg_sys::extract_actual_clauses((*self.rel).baserestrictinfo, false);
+            let sort_key = Top::find(self.root, self.rel, &self.finder, filters)?.1.pop()?;
+            let startup = if self.seems_indexed(sort_key) {
+                COST_PER_INDEX_SEARCH
+            } else {
+                whole.startup.max((*self.rel).tuples * COST_PER_ROW_TESTED)
+            };
+            let rows = whole.rows.min(wanted);
+            let total = startup + rows * COST_PER_ROW;
+            (total < whole.total).then_some(Estimate { rows, startup, total })
         }
     }
 

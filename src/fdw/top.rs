@@ -25,7 +25,7 @@ use crate::store::catalog::Found;
 use crate::store::{self, leaders};
 
 /// For more rows than this, reading everything costs little more.
-const MOST_LEADERS: u32 = 10_000;
+pub const MOST_LEADERS: u32 = 10_000;
 const WIDENING: u32 = 8;
 
 #[derive(Serialize, Deserialize)]

@@ -222,3 +222,25 @@ fn groups_that_postgres_rewrites_and_volatile_filters_still_give_right_results()
         );
     }
 }
+
+#[test]
+fn the_first_few_by_an_index_are_not_costed_as_a_full_scan() {
+    let (_cluster, mut a) = single_node();
+    a.run(
+        "INSERT INTO docs (doc) SELECT jsonb_build_object('n', n) FROM generate_series(1, 100) n",
+    );
+    a.run("SELECT ring.create_index('docs', 'by_n', $$(((doc->>'n')::int))$$)");
+    a.comes_to_show("SELECT state FROM ring.jobs", "done");
+    a.run("UPDATE pg_class SET reltuples = 1e8 WHERE oid = 'docs'::regclass");
+    let jit_above: f64 = a.show("SHOW jit_above_cost").parse().unwrap();
+    let mut is_compiled = |settings: &str, query: &str| {
+        let plan = a.show(&format!("{settings}; EXPLAIN (FORMAT JSON) {query}"));
+        let plan: serde_json::Value = plan.parse().unwrap();
+        plan[0]["Plan"]["Total Cost"].as_f64().unwrap() > jit_above
+    };
+    let all = "SELECT doc FROM docs ORDER BY (doc->>'n')::int DESC";
+    assert!(is_compiled("", all));
+    for settings in ["", "SET ring.allow_full_scan = off"] {
+        assert!(!is_compiled(settings, &format!("{all} LIMIT 10")), "{settings}");
+    }
+}
