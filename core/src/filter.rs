@@ -12,9 +12,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::json::Json;
 
-pub const OPERATORS: [&str; 19] = [
+pub const OPERATORS: [&str; 21] = [
     "=", "<>", "<", "<=", ">", ">=", "~~", "!~~", "->", "->>", "#>", "#>>", "@>", "<@", "?", "?|",
-    "?&", "@?", "@@",
+    "?&", "@?", "@@", "~~*", "!~~*",
 ];
 pub const TYPES: [&str; 11] = [
     "text", "varchar", "jsonb", "jsonpath", "bool", "int2", "int4", "int8", "numeric", "float8",
@@ -55,12 +55,16 @@ pub enum Step {
     Not,
     IsNull,
     IsNotNull,
+    /// One of [`OPERATORS`], with `ALL` of an array on its right.
+    ApplyAll(String),
+    Is(bool),
+    IsNot(bool),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Filter {
     pub steps: Vec<Step>,
-    /// If it orders text: the sender's collation. A replica with another must not apply it.
+    /// If it orders text or ignores case: the sender's collation. A replica with another must not apply it.
     pub collation: Option<String>,
 }
 
@@ -79,7 +83,8 @@ impl Step {
         match self {
             Step::Doc | Step::Value(_) => 0,
             Step::Cast(_) | Step::Not | Step::IsNull | Step::IsNotNull => 1,
-            Step::Apply(_) | Step::ApplyAny(_) | Step::And | Step::Or => 2,
+            Step::Is(_) | Step::IsNot(_) => 1,
+            Step::Apply(_) | Step::ApplyAny(_) | Step::ApplyAll(_) | Step::And | Step::Or => 2,
             Step::Subscript(count) => count.saturating_add(1),
         }
     }
@@ -113,6 +118,12 @@ impl Filter {
         if let Reach::Field(name) = self.reach()? { Some(name) } else { None }
     }
 
+    pub fn ignores_case(&self) -> bool {
+        self.steps.iter().any(|step| {
+            matches!(step, Step::Apply(op) | Step::ApplyAny(op) | Step::ApplyAll(op) if op.ends_with("~~*"))
+        })
+    }
+
     pub fn is_of_one_field(&self) -> bool {
         self.field().is_some()
     }
@@ -139,7 +150,8 @@ impl Filter {
 
     fn and(&mut self, other: Filter) {
         self.steps.extend(other.steps.into_iter().chain([Step::And]));
-        self.collation = self.collation.take().or(other.collation);
+        // The name that also covers case is the other with more after it.
+        self.collation = self.collation.take().max(other.collation);
     }
 
     /// An expression on `doc`, in which `placeholder` stands for each value in turn. None if the steps
@@ -159,6 +171,9 @@ impl Filter {
                 (Step::ApplyAny(name), [left, right]) => {
                     format!("({left} {} ANY ({right}))", operator(name)?)
                 }
+                (Step::ApplyAll(name), [left, right]) => {
+                    format!("({left} {} ALL ({right}))", operator(name)?)
+                }
                 (Step::Subscript(_), [of, indexes @ ..]) => {
                     format!("(({of})[{}])", indexes.join("]["))
                 }
@@ -168,6 +183,8 @@ impl Filter {
                 (Step::Not, [of]) => format!("(NOT {of})"),
                 (Step::IsNull, [of]) => format!("({of} IS NULL)"),
                 (Step::IsNotNull, [of]) => format!("({of} IS NOT NULL)"),
+                (Step::Is(truth), [of]) => format!("({of} IS {truth})"),
+                (Step::IsNot(truth), [of]) => format!("({of} IS NOT {truth})"),
                 _ => return None,
             })
         })
@@ -321,6 +338,7 @@ mod tests {
             [both(&[Step::Or]), both(&[Step::And]), both(&[Step::Or, Step::Not])],
             [1, 0, 0]
         );
+        assert_eq!(both(&[Step::Or, Step::IsNot(true)]), 0);
         let compared =
             [on_doc("->", "text", "a"), on_doc("->", "text", "b"), vec![Step::Apply("=".into())]];
         assert!(
@@ -347,6 +365,7 @@ mod tests {
             on_doc("?", "regclass", "a"),
             vec![Step::Doc, Step::Cast("public.trap".into())],
             vec![Step::Doc, Step::Subscript(usize::MAX)],
+            vec![Step::Doc, Step::Doc, Step::ApplyAll("; --".into())],
             vec![Step::Doc, Step::Doc],
             vec![],
         ] {

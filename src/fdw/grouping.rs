@@ -14,6 +14,7 @@ use super::nodes::{items, list_of};
 use super::plan::Plan;
 use super::pushdown::{Template, Translation, has_default_collation};
 use super::quals::{Finder, forecast};
+use super::row;
 use crate::pg::{compat, types};
 use crate::store::catalog;
 
@@ -208,6 +209,8 @@ impl Builder<'_> {
             let exact = if aggtype == pg_sys::FLOAT8OID { "float8" } else { "numeric" };
             let output = match CStr::from_ptr(pg_sys::get_func_name(aggfnoid)).to_bytes() {
                 b"count" => {
+                    // An id is never null.
+                    let of = of.filter(|&of| !self.finder.is_column(of, row::ID));
                     format!("coalesce(sum({}), 0)", self.measure(Function::Count, of, "int8")?)
                 }
                 b"sum" => format!("sum({})", self.measure(Function::Sum, of, exact)?),

@@ -1,7 +1,9 @@
 //! Turns a query's conditions into the steps of a filter. Whether a filter may then be sent is
 //! decided in [`ring_core::filter`], once its values are known.
 
-use pgrx::pg_sys::{self, BoolExprType, CoercionForm, Node, NodeTag, NullTestType, Oid};
+use pgrx::pg_sys::{
+    self, BoolExprType, BoolTestType, CoercionForm, Node, NodeTag, NullTestType, Oid,
+};
 use ring_core::filter::{Filter, OPERATORS, Step, Value, ValueContent};
 use serde::{Deserialize, Serialize};
 
@@ -9,7 +11,7 @@ use super::nodes::items;
 use super::quals::Finder;
 use super::row;
 use crate::pg::types;
-use crate::store::catalog;
+use crate::store::expression::collation_for;
 
 /// Deeper conditions stay with the coordinator, so that this recursion is bounded.
 const DEEPEST: usize = 32;
@@ -29,7 +31,10 @@ impl Template {
                 value.content = values.next().expect("the plan has an expression for each value");
             }
         }
-        Filter { steps, collation: self.orders_text.then(|| catalog::current().collation.clone()) }
+        let mut filter = Filter { steps, collation: None };
+        filter.collation =
+            (self.orders_text || filter.ignores_case()).then(|| collation_for(&filter));
+        filter
     }
 }
 
@@ -112,12 +117,9 @@ impl<'a> Translation<'a> {
                     )
                 }
                 NodeTag::T_ScalarArrayOpExpr => {
-                    let call = Some(&*node.cast::<pg_sys::ScalarArrayOpExpr>())
-                        .filter(|call| call.useOr)?;
-                    (
-                        items(call.args),
-                        Step::ApplyAny(self.operator(call.opno, call.inputcollid, call.args)?),
-                    )
+                    let call = &*node.cast::<pg_sys::ScalarArrayOpExpr>();
+                    let step = if call.useOr { Step::ApplyAny } else { Step::ApplyAll };
+                    (items(call.args), step(self.operator(call.opno, call.inputcollid, call.args)?))
                 }
                 NodeTag::T_SubscriptingRef => {
                     let subscript = &*node.cast::<pg_sys::SubscriptingRef>();
@@ -172,6 +174,18 @@ impl<'a> Translation<'a> {
                     let test = &*node.cast::<pg_sys::NullTest>();
                     let is_null = test.nulltesttype == NullTestType::IS_NULL;
                     (vec![test.arg.cast()], if is_null { Step::IsNull } else { Step::IsNotNull })
+                }
+                NodeTag::T_BooleanTest => {
+                    let test = &*node.cast::<pg_sys::BooleanTest>();
+                    let step = match test.booltesttype {
+                        BoolTestType::IS_TRUE => Step::Is(true),
+                        BoolTestType::IS_FALSE => Step::Is(false),
+                        BoolTestType::IS_NOT_TRUE => Step::IsNot(true),
+                        BoolTestType::IS_NOT_FALSE => Step::IsNot(false),
+                        BoolTestType::IS_UNKNOWN => Step::IsNull,
+                        _ => Step::IsNotNull,
+                    };
+                    (vec![test.arg.cast()], step)
                 }
                 _ => return None,
             })

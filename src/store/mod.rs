@@ -5,7 +5,7 @@
 pub mod aggregate;
 pub mod catalog;
 mod copies;
-mod expression;
+pub mod expression;
 pub mod indexes;
 pub mod leaders;
 pub mod outbox;

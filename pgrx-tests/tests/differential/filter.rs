@@ -8,7 +8,8 @@ use crate::document::{self, FIELDS, PARTITIONS, pick};
 use crate::generator::Generator;
 
 const COMPARISONS: [&str; 9] = ["=", "=", "=", "<>", "<", "<=", ">", ">=", "IS DISTINCT FROM"];
-const PATTERNS: [&str; 7] = ["op%", "%en", "_pen", "%o%", r"a\_b", "%", "1%"];
+const PATTERNS: [&str; 9] = ["op%", "OP%", "%É%", "%en", "_pen", "%o%", r"a\_b", "%", "1%"];
+const TRUTHS: [&str; 6] = ["TRUE", "NOT TRUE", "FALSE", "NOT FALSE", "UNKNOWN", "NOT UNKNOWN"];
 
 impl Generator {
     pub fn filter(&mut self, collection: &Collection) -> String {
@@ -30,7 +31,7 @@ impl Generator {
             0 | 1 => format!("({left} AND {})", self.condition(collection, depth - 1)),
             2 | 3 => format!("({left} OR {})", self.condition(collection, depth - 1)),
             4 => format!("(NOT ({left}))"),
-            5 => format!("(({left}) IS {})", self.pick(&["NOT TRUE", "FALSE", "NOT FALSE"])),
+            5 => format!("(({left}) IS {})", self.pick(&TRUTHS)),
             _ => left,
         }
     }
@@ -127,12 +128,16 @@ impl Generator {
         source: impl Fn(&mut Rng) -> String,
     ) -> String {
         let value = |this: &mut Self| this.draw(sql_type, &source);
-        match self.rng.u8(..10) {
+        match self.rng.u8(..11) {
             0 => format!("{left} IN ({})", self.list(value)),
             1 => format!("{left} NOT IN ({})", self.list(value)),
             2 => format!("{left} BETWEEN {} AND {}", value(self), value(self)),
             3 => format!("{left} = ANY(ARRAY[{}, NULL])", self.list(value)),
             4 => format!("{} {} {left}", value(self), self.pick(&COMPARISONS)),
+            5 => {
+                let (operator, null) = (self.pick(&["<>", "<", ">="]), self.pick(&["", ", NULL"]));
+                format!("({left} {operator} ALL(ARRAY[{}{null}])) IS NOT FALSE", self.list(value))
+            }
             _ => format!("{left} {} {}", self.pick(&COMPARISONS), value(self)),
         }
     }
@@ -200,8 +205,10 @@ impl Generator {
         let field = self.text_at(path);
         match self.rng.u8(..8) {
             0 | 1 => {
-                let (operator, pattern) =
-                    (self.pick(&["LIKE", "LIKE", "NOT LIKE", "ILIKE"]), self.pick(&PATTERNS));
+                let (operator, pattern) = (
+                    self.pick(&["LIKE", "LIKE", "NOT LIKE", "ILIKE", "NOT ILIKE"]),
+                    self.pick(&PATTERNS),
+                );
                 format!("{field} {operator} {}", self.literal("text", pattern))
             }
             2 => self.compare(&format!("lower({field})"), "text", document::word),
@@ -222,7 +229,7 @@ impl Generator {
         match self.rng.u8(..4) {
             0 => flag,
             1 => format!("NOT {flag}"),
-            2 => format!("{flag} IS NOT TRUE"),
+            2 => format!("{flag} IS {}", self.pick(&TRUTHS)),
             _ => format!("{flag} = {}", self.draw("boolean", |rng| rng.bool().to_string())),
         }
     }

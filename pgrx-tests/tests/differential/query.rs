@@ -72,7 +72,7 @@ impl Generator {
     fn measure(&mut self) -> String {
         let function = self.pick(&["count", "sum", "avg", "min", "max"]);
         match self.rng.u8(..8) {
-            0 | 1 => "count(*)".to_owned(),
+            0 | 1 => self.pick(&["count(*)", "count(t.id)"]).to_owned(),
             2 => format!("{function}({})", self.cast_at("n", "int")),
             3 => format!("{function}({})", self.cast_at("price", "numeric")),
             4 => format!("{function}({})", self.cast_at("price", "float8")),

@@ -1,5 +1,5 @@
 use pgrx_tests::Cluster;
-use postgres::NoTls;
+use postgres::{Client, NoTls};
 
 use crate::sql::{Sql, single_node};
 
@@ -28,6 +28,16 @@ fn filters_in_every_spelling_go_to_the_replicas_and_lose_no_row() {
         "doc->>'s' LIKE 'it''s _5%'",
         "doc->>'s' > 'it''s \"7'",
         "doc->'k0' IS NULL",
+        "doc->>'n' NOT IN ('1', '2')",
+        "(doc->>'n')::int > ALL ('{3, 57}')",
+        "(doc->>'odd')::boolean IS TRUE",
+        "(doc->>'k0' = '1') IS NOT TRUE",
+        "(doc->>'k0' = '2') IS FALSE",
+        "(doc->>'k0' = '2') IS NOT FALSE",
+        "(doc->>'k0' = '2') IS UNKNOWN",
+        "(doc->>'k0' = '2') IS NOT UNKNOWN",
+        "doc->>'s' ILIKE 'IT''S _5%'",
+        "doc->>'s' > 'it''s \"3' AND doc->>'s' NOT ILIKE ALL ('{I%5_, I%6_}')",
         "doc->>'n' = '1' OR doc ? 'k0'",
         "(doc->>'n')::varchar = '1'::varchar",
     ] {
@@ -78,29 +88,48 @@ fn a_transactions_own_patch_can_make_a_match() {
     assert_eq!(a.show("SELECT count(DISTINCT doc->'n') FROM docs WHERE doc ? 'late'"), "3000");
 }
 
+/// Node a has the C locale, and b differs from it by `options`. Each holds half of `docs`.
+fn join_with_locales(cluster: &Cluster, options: &str) -> [Client; 2] {
+    let [mut a, mut b] = [("a", "LC_CTYPE 'C'"), ("b", options)].map(|(node, options)| {
+        let create = format!("CREATE DATABASE words TEMPLATE template0 LC_COLLATE 'C' {options}");
+        cluster.client(node).run(&create);
+        let mut client = cluster.server(node).config().dbname("words").connect(NoTls).unwrap();
+        client.run("CREATE EXTENSION pg_ring");
+        client
+    });
+    a.run(&format!("SELECT ring.init('{}')", cluster.address("a")));
+    b.run(&format!("SELECT ring.join('{}', '{}')", cluster.address("a"), cluster.address("b")));
+    a.run("SELECT ring.create_collection('docs', replicas => 1)");
+    [a, b]
+}
+
+#[test]
+fn a_node_that_orders_alike_but_folds_case_otherwise_loses_no_row() {
+    let cluster = Cluster::builder(2).unjoined().start();
+    let locale = cluster.client("a").show(
+        "SELECT collctype FROM pg_collation WHERE collprovider = 'c' AND collctype ILIKE '%.utf%8' LIMIT 1",
+    );
+    if locale.is_empty() {
+        return eprintln!("skipped: this machine has no UTF-8 locale");
+    }
+    let [mut ascii, mut unicode] = join_with_locales(&cluster, &format!("LC_CTYPE '{locale}'"));
+    ascii.run(r#"INSERT INTO docs (doc) SELECT '{"w": "É"}' FROM generate_series(1, 40)"#);
+    for count in ["count(*)", "count(DISTINCT id)"] {
+        for (operator, expected) in [("ILIKE", ["0", "40"]), ("NOT ILIKE", ["40", "0"])] {
+            let query = format!("SELECT {count} FROM docs WHERE doc->>'w' {operator} 'é'");
+            assert_eq!([ascii.show(&query), unicode.show(&query)], expected, "{query}");
+        }
+    }
+}
+
 #[test]
 fn a_node_with_another_collation_loses_no_row() {
     let cluster = Cluster::builder(2).unjoined().start();
     if cluster.client("a").show("SELECT to_regcollation('\"en-x-icu\"')") == "null" {
         return eprintln!("skipped: this PostgreSQL was built without ICU");
     }
-    let connect = |node: &str, locale: &str| {
-        cluster
-            .client(node)
-            .run(&format!("CREATE DATABASE words TEMPLATE template0 LOCALE 'C' {locale}"));
-        let mut client = cluster.server(node).config().dbname("words").connect(NoTls).unwrap();
-        client.run("CREATE EXTENSION pg_ring");
-        client
-    };
-    let (mut bytewise, mut english) =
-        (connect("a", ""), connect("b", "LOCALE_PROVIDER icu ICU_LOCALE 'en'"));
-    bytewise.run(&format!("SELECT ring.init('{}')", cluster.address("a")));
-    english.run(&format!(
-        "SELECT ring.join('{}', '{}')",
-        cluster.address("a"),
-        cluster.address("b")
-    ));
-    bytewise.run("SELECT ring.create_collection('docs', replicas => 1)");
+    let [mut bytewise, mut english] =
+        join_with_locales(&cluster, "LOCALE_PROVIDER icu ICU_LOCALE 'en'");
     bytewise.run("INSERT INTO docs (doc) SELECT jsonb_build_object('w', w) FROM unnest('{a,B,c,D}'::text[]) w, generate_series(1, 20)");
 
     for filter in ["doc->>'w' < 'b'", r#"doc->'w' < '"b"'"#] {
@@ -118,11 +147,12 @@ fn aggregates_are_worked_out_on_replicas_and_equal_a_plain_tables() {
     let cluster = Cluster::start(4);
     let mut a = cluster.client("a");
     a.run("SELECT ring.create_collection('docs')");
-    a.run("CREATE TABLE plain AS SELECT jsonb_strip_nulls(jsonb_build_object(
+    a.run("CREATE TABLE plain AS SELECT ring.new_id() AS id, jsonb_strip_nulls(jsonb_build_object(
                'n', n, 'g', nullif(n % 4, 0), 'x', n * 1.25, 's', md5(n::text))) AS doc FROM generate_series(1, 3000) n");
     a.run("INSERT INTO docs (doc) SELECT doc FROM plain");
     let queries = [
         "SELECT count(*) FROM {}",
+        "SELECT count(id) FROM {} WHERE doc->>'g' NOT IN ('1', '2') AND (doc->>'s' ILIKE 'C%') IS NOT TRUE",
         "SELECT count(*), count(doc->'g'), sum((doc->>'n')::int), avg((doc->>'n')::bigint) FROM {} WHERE doc ? 's'",
         "SELECT count(*), sum((doc->>'n')::int), avg((doc->>'x')::float8) FROM {} WHERE doc ? 'none'",
         "SELECT doc->'g', min(doc->>'s'), max((doc->'x')::numeric), avg((doc->>'x')::float8) FROM {} GROUP BY 1 ORDER BY 1",
