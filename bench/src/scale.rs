@@ -5,7 +5,6 @@ use std::iter::repeat_with;
 use std::time::{Duration, Instant};
 
 use clap::{Args, value_parser};
-use pgrx_tests::eventually_within;
 use postgres::Client;
 use serde_json::Value;
 
@@ -191,18 +190,13 @@ impl Collection {
 
 /// Returns the time that the build took, once queries can use the index.
 fn create_index(client: &mut Client) -> Duration {
-    let (job, time) = timed(|| {
+    let ((), time) = timed(|| {
         let create = "SELECT ring.create_index('docs', 'by_number', $1)";
         let row = client.query_one(create, &[&format!("(({NUMBER}))")]);
         let job: i64 = row.expect("ring.create_index").get(0);
         let wait = "SELECT ring.await_job($1, make_interval(secs => $2))";
         let built = client.query_one(wait, &[&job, &PATIENCE.as_secs_f64()]);
         assert!(built.expect("ring.await_job").get::<_, bool>(0), "the index was not built");
-        job
-    });
-    eventually_within(PATIENCE, "the index is ready", || {
-        let row = client.query_one("SELECT state = 'done' FROM ring.jobs WHERE id = $1", &[&job]);
-        row.expect("read ring.jobs").get(0)
     });
     time
 }

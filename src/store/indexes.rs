@@ -121,10 +121,7 @@ pub fn end_trial(_: &Tables) {
 /// left to try.
 pub fn try_rows(_: &Tables, collection: CollectionId, from: Span) -> Option<Span> {
     let table = copies_name(collection);
-    let next = format!(
-        "SELECT token, id FROM ring_store.{table} WHERE (token, id) >= ($1, $2) ORDER BY token, id LIMIT $3"
-    );
-    let keys = spi::rows(&next, (from.first.token, sql_id(from.first.id), ROWS_PER_TRIAL), key_of);
+    let keys = next_keys(&table, "true", from, ROWS_PER_TRIAL);
     let insert = format!(
         "INSERT INTO ring_store.trial SELECT token, id, doc, indexed FROM ring_store.{table}
          WHERE (token, id) >= ($1, $2) AND (token, id) <= ($3, $4)"
@@ -161,15 +158,19 @@ pub fn collection_of(tables: &Tables, index_name: &str) -> Option<CollectionId> 
 /// left to try.
 pub fn readmit(_: &Tables, collection: CollectionId, from: Span) -> Option<Span> {
     let table = copies_name(collection);
-    let next = format!(
-        "SELECT token, id FROM ring_store.{table} WHERE NOT indexed AND (token, id) >= ($1, $2) ORDER BY token, id LIMIT $3"
-    );
-    let keys =
-        spi::rows(&next, (from.first.token, sql_id(from.first.id), ROWS_PER_READMISSION), key_of);
+    let keys = next_keys(&table, "NOT indexed", from, ROWS_PER_READMISSION);
     let admit =
         format!("UPDATE ring_store.{table} SET indexed = true WHERE token = $1 AND id = $2");
     for key in &keys {
         xact::unless_data_error(|| spi::execute(&admit, (key.token, sql_id(key.id))));
     }
     from.after(*keys.last()?)
+}
+
+fn next_keys(table: &str, condition: &str, from: Span, limit: i64) -> Vec<Key> {
+    let sql = format!(
+        "SELECT token, id FROM ring_store.{table} WHERE {condition} AND (token, id) >= ($1, $2)
+         ORDER BY token, id LIMIT $3"
+    );
+    spi::rows(&sql, (from.first.token, sql_id(from.first.id), limit), key_of)
 }
