@@ -8,6 +8,7 @@ use ring_core::ring::SLOTS;
 use ring_core::state::CollectionId;
 
 use super::Tables;
+use super::allowance::{self, IN_TIME};
 use super::expression::Parameters;
 use super::spans::{OWN_PARAMETERS, ends, range_of};
 use super::tables::copies_name;
@@ -65,7 +66,8 @@ impl Pieces {
     }
 }
 
-/// None if this node cannot work it out, or the result is large. The coordinator then reads rows.
+/// None if this node cannot work it out, or not in time, or the result is large. The coordinator then
+/// asks for less, or reads rows.
 pub fn summarize(
     _: &Tables,
     collection: CollectionId,
@@ -98,7 +100,7 @@ pub fn summarize(
                FROM (SELECT {slot} AS slot, doc,
                             hashtextextended(encode(versions, 'hex'), uuid_hash_extended(id, 0)) AS hash,
                             CASE WHEN live AND {is_wanted} THEN {condition} END AS counts
-                     FROM ring_store.{table} WHERE {range} OFFSET 0) AS copies) AS inputs
+                     FROM ring_store.{table} WHERE {range} AND {IN_TIME} OFFSET 0) AS copies) AS inputs
          GROUP BY slot, counts {groups} LIMIT $5",
         partial = pieces.partial,
         inputs = pieces.input_columns(|input| format!("CASE WHEN counts THEN {input} END")),
@@ -107,6 +109,7 @@ pub fn summarize(
         range = range_of(span),
         groups = pieces.groups.iter().map(|group| format!(", {group}")).collect::<String>(),
     );
+    allowance::renew();
     let run = || spi::query_once(&sql, ends(span, MOST_PARTIALS), &parameters.values, summary_of);
     xact::unless_data_error(run)?
 }

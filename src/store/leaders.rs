@@ -4,6 +4,7 @@ use ring_core::placement::{Key, Span};
 use ring_core::query::{Leaders, Order};
 use ring_core::state::{Collection, CollectionId};
 
+use super::allowance::{self, IN_TIME, IS_LATE};
 use super::copies::key_of;
 use super::expression::Parameters;
 use super::spans::{MOST_ROWS_TESTED, OWN_PARAMETERS, ends, partition_of, plan_of};
@@ -29,12 +30,13 @@ pub fn of(
         let index = index.filter(|&job| indexes::is_ready(collection, job));
         let sql = format!(
             "SELECT token, id, value::text FROM ({}) AS candidates
-             WHERE live AND octet_length(value::text) <= {LONGEST_VALUE} AND {conditions}
+             WHERE CASE WHEN live AND octet_length(value::text) <= {LONGEST_VALUE} THEN {conditions} END
              ORDER BY candidates.value {} LIMIT $5",
             candidates(collection, span, &by, order, index),
             direction(order)
         );
         let read = |rows: &[spi::Row]| rows.iter().map(|row| (key_of(row), row.get(3))).collect();
+        allowance::renew();
         Some(spi::query_once(&sql, ends(span, *count), &parameters.values, read))
     };
     xact::unless_data_error(find).flatten().unwrap_or_default()
@@ -81,15 +83,19 @@ fn candidates(
     order: &Order,
     index: Option<u64>,
 ) -> String {
-    let (rows, in_order) = match index {
+    let (value, rows, in_order) = match index {
         Some(job) => (
-            format!("{} AND {by} IS NOT NULL", indexes::admission(job)),
+            by.into(),
+            format!("{} AND {by} IS NOT NULL AND {IN_TIME}", indexes::admission(job)),
             format!("value {}", direction(order)),
         ),
-        None => ("true".into(), "token, id".into()),
+        // When the time is up, the sample is what has been seen.
+        None => {
+            (format!("CASE WHEN NOT {IS_LATE} THEN {by} END"), "true".into(), "token, id".into())
+        }
     };
     format!(
-        "SELECT token, id, live, doc, {by} AS value FROM ring_store.{} WHERE {} AND {rows}
+        "SELECT token, id, live, doc, {value} AS value FROM ring_store.{} WHERE {} AND {rows}
          ORDER BY {in_order} LIMIT {MOST_ROWS_TESTED}",
         copies_name(collection),
         partition_of(span)

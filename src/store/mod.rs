@@ -3,6 +3,7 @@
 //! Ids are unsigned in Rust and `bigint` in SQL, with the same bits.
 
 pub mod aggregate;
+mod allowance;
 pub mod catalog;
 mod copies;
 pub mod expression;

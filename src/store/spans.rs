@@ -5,6 +5,7 @@ use ring_core::message::Sieve;
 use ring_core::placement::{Key, Span};
 use ring_core::state::{Collection, CollectionId};
 
+use super::allowance::{self, IN_TIME, IS_LATE};
 use super::copies::{COLUMNS, columns, key_of, query_keys};
 use super::expression::Parameters;
 use super::tables::copies_name;
@@ -12,7 +13,7 @@ use super::{Tables, indexes};
 use crate::pg::spi::{self, Arguments, Row, TextArgument};
 use crate::pg::{sql_id, xact};
 
-/// One request goes through this many rows or index entries at most, so that it answers in good time.
+/// One request goes through this many rows or index entries at most.
 pub(super) const MOST_ROWS_TESTED: u32 = 20_000;
 /// Each statement on spans has this many parameters of its own, and an expression's follow them.
 pub(super) const OWN_PARAMETERS: usize = 5;
@@ -25,21 +26,18 @@ pub fn query(
     sieve: Option<&Sieve>,
     read: &mut dyn FnMut(&[Row]),
 ) -> Option<Key> {
-    let mut parameters = Parameters::after(OWN_PARAMETERS);
     if let Some(Sieve { filter, index }) = sieve
-        && let Some(sql) = parameters.sql(filter)
+        && let Some(search) = Search::new(collection, filter)
     {
-        let search = Search { collection, condition: sql, values: parameters.values };
-        let matching = || match search.indexed_keys(spans, *index) {
-            Some(keys) => {
-                let (page, rest) = keys.split_at(keys.len().min(limit as usize));
-                query_keys(collection, page, read);
-                page.last().copied().filter(|_| !rest.is_empty())
-            }
-            None => search.in_key_order(spans, limit, read),
-        };
+        if let Some(keys) = search.indexed_keys(spans, *index) {
+            let (page, rest) = keys.split_at(keys.len().min(limit as usize));
+            query_keys(collection, page, read);
+            return page.last().copied().filter(|_| !rest.is_empty());
+        }
         // The filter may throw on a stale copy, or without the conditions that guard it in the query.
-        if let Some(stopped_at) = xact::unless_data_error(matching) {
+        if let Some(stopped_at) =
+            xact::unless_data_error(|| search.in_key_order(spans, limit, read))
+        {
             return stopped_at;
         }
     }
@@ -61,9 +59,7 @@ pub fn find_index(
 ) -> Option<Sieve> {
     let mut served = Vec::new();
     for filter in filters {
-        let mut parameters = Parameters::after(OWN_PARAMETERS);
-        let Some(condition) = parameters.sql(filter) else { continue };
-        let search = Search { collection: collection.id, condition, values: parameters.values };
+        let Some(search) = Search::new(collection.id, filter) else { continue };
         served.extend(search.best_index(collection, span).map(|job| (filter, search, job)));
     }
     if served.len() > 1 {
@@ -90,6 +86,11 @@ struct Search {
 }
 
 impl Search {
+    fn new(collection: CollectionId, filter: &Filter) -> Option<Search> {
+        let mut parameters = Parameters::after(OWN_PARAMETERS);
+        Some(Search { collection, condition: parameters.sql(filter)?, values: parameters.values })
+    }
+
     /// An index that is searched is better than one that only leaves most rows out.
     fn best_index(&self, collection: &Collection, span: Span) -> Option<u64> {
         let mut sparse = None;
@@ -120,7 +121,7 @@ impl Search {
     }
 
     /// In order, and with the rows that are in no index. None if the index is of no use, because it
-    /// is not ready here or has too many matches.
+    /// is not ready here, has too many matches, takes too long or the filter throws.
     fn indexed_keys(&self, spans: &[Span], index: Option<u64>) -> Option<Vec<Key>> {
         let (&[span], Some(job)) =
             (spans, index.filter(|&job| indexes::is_ready(self.collection, job)))
@@ -132,12 +133,15 @@ impl Search {
             copies_name(self.collection),
             range_of(span)
         );
-        let sql = format!("{} UNION ALL {unindexed} LIMIT $5", self.through(span, job));
+        let sql =
+            format!("{} AND {IN_TIME} UNION ALL {unindexed} LIMIT $5", self.through(span, job));
         let read = |rows: &[Row]| {
             (rows.len() < MOST_ROWS_TESTED as usize).then(|| rows.iter().map(key_of).collect())
         };
-        let mut keys: Vec<Key> =
-            spi::query_once(&sql, ends(span, MOST_ROWS_TESTED), &self.values, read)?;
+        allowance::renew();
+        let mut keys: Vec<Key> = xact::unless_data_error(|| {
+            spi::query_once(&sql, ends(span, MOST_ROWS_TESTED), &self.values, read)
+        })??;
         keys.retain(|key| (span.first..=span.last).contains(key));
         keys.sort();
         Some(keys)
@@ -166,10 +170,16 @@ impl Search {
         let stop_at = spi::rows(&last_tested, bounds(spans, MOST_ROWS_TESTED), key_of).pop();
         let tested: Vec<Span> =
             spans.iter().filter_map(|span| span.up_to(stop_at.unwrap_or(Key::MAX))).collect();
-        let sql =
-            format!("{} LIMIT $5", within(self.collection, &tested, COLUMNS, &self.condition));
-        spi::query_once(&sql, bounds(&tested, limit), &self.values, read);
-        stop_at
+        // Late rows pass untested, which soon ends the statement. The first of them ends the page.
+        let columns = format!("{COLUMNS}, {IS_LATE}");
+        let test = format!("CASE WHEN {IS_LATE} THEN true ELSE {} END", self.condition);
+        let sql = format!("{} LIMIT $5", within(self.collection, &tested, &columns, &test));
+        allowance::renew();
+        spi::query_once(&sql, bounds(&tested, limit), &self.values, |rows| {
+            let first_late = rows.iter().position(|row| row.get(5));
+            read(first_late.map_or(rows, |last| &rows[..=last]));
+            first_late.map(|last| key_of(&rows[last])).or(stop_at)
+        })
     }
 }
 

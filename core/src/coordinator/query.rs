@@ -1,6 +1,7 @@
 //! Asks replicas for the leaders of an order, and for aggregates.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use super::gather::{Gather, Spread};
 use super::read::{SLOW_PAGE_AFTER, claim};
@@ -14,6 +15,9 @@ use crate::quorum::Level;
 use crate::ring::SLOTS;
 use crate::state::{Cluster, CollectionId};
 use crate::version::NodeId;
+
+/// After this long on one statement, a replica answers with what it has, or gives up.
+pub const WORK_TIME: Duration = Duration::from_millis(250);
 
 const FIRST_RUN_SLOTS: usize = 16;
 /// Runs of slots are sized to make one replica look at about this many copies.
@@ -42,6 +46,10 @@ pub struct Summaries {
     level: Level,
     next_slot: usize,
     run_slots: usize,
+    /// Lowered when a replica runs out of time, and raised again little by little.
+    most_run_slots: usize,
+    /// How many slots to read as rows when even one is too slow. It doubles while that goes on.
+    slots_to_give_up: usize,
 }
 
 pub struct Run {
@@ -52,7 +60,14 @@ pub struct Run {
 
 impl Summaries {
     pub fn new(collection: CollectionId, level: Level) -> Self {
-        Summaries { collection, level, next_slot: 0, run_slots: FIRST_RUN_SLOTS }
+        Summaries {
+            collection,
+            level,
+            next_slot: 0,
+            run_slots: FIRST_RUN_SLOTS,
+            most_run_slots: SLOTS,
+            slots_to_give_up: 1,
+        }
     }
 
     /// `has_own_writes` says where the transaction sees something other than the replicas do.
@@ -67,7 +82,8 @@ impl Summaries {
             return Ok(None);
         }
         let span = Span { last: span_of(slots.end - 1).last, ..span_of(slots.start) };
-        let (run, most_copies) = under_latest_state(host, async |cluster| {
+        let began = host.now();
+        let (run, most_copies, was_declined) = under_latest_state(host, async |cluster| {
             let summary =
                 |reply| if let Reply::Summary(summary) = reply { Some(summary) } else { None };
             let asking = Asking { cluster, collection: self.collection, span, level: self.level };
@@ -96,6 +112,7 @@ impl Summaries {
             let most_copies =
                 answers.values().map(|answer| answer.as_ref().map_or(COPIES_PER_RUN, copies)).max();
 
+            let was_declined = answers.values().any(Option::is_none);
             let mut partials = Vec::new();
             for (node, summary) in answers {
                 let own = summary.into_iter().flat_map(|summary| summary.partials);
@@ -104,13 +121,29 @@ impl Summaries {
                         .map(|(_, partial)| partial),
                 );
             }
-            Ok((Run { partials, disputed }, most_copies.unwrap_or(0)))
+            Ok((Run { partials, disputed }, most_copies.unwrap_or(0), was_declined))
         })
         .await?;
-        self.next_slot = slots.end;
+        if was_declined && host.now() >= began + WORK_TIME {
+            return Ok(Some(self.back_off(slots.len())));
+        }
+        (self.next_slot, self.slots_to_give_up) = (slots.end, 1);
+        self.most_run_slots = SLOTS.min(self.most_run_slots + self.most_run_slots.div_ceil(8));
         let fitting = self.run_slots as u64 * COPIES_PER_RUN / most_copies.max(1);
-        self.run_slots = (fitting as usize).clamp(1, 16 * self.run_slots);
+        self.run_slots = (fitting as usize).clamp(1, self.most_run_slots.min(16 * self.run_slots));
         Ok(Some(run))
+    }
+
+    /// After a run of `tried` slots took too long. Fewer are asked for next, if there can be fewer.
+    fn back_off(&mut self, tried: usize) -> Run {
+        self.run_slots = tried.div_ceil(4);
+        self.most_run_slots = self.run_slots;
+        let first = self.next_slot;
+        if tried == 1 {
+            self.next_slot = SLOTS.min(first + self.slots_to_give_up);
+            self.slots_to_give_up *= 2;
+        }
+        Run { partials: Vec::new(), disputed: (first..self.next_slot).map(span_of).collect() }
     }
 }
 
