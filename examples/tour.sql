@@ -103,3 +103,30 @@ SELECT node, doc FROM ring.copies('users', :'ada') ORDER BY node;
 SELECT doc FROM ring.local('users') WHERE NOT deleted ORDER BY doc->>'name';
 \set condition 'count(*) = 2 FROM ring.local(''users'') WHERE doc->>''city'' IN (''Ockham'', ''New York'')'
 \ir check.sql
+
+\echo '=== 5. A parent is deleted, and its children are swept'
+\echo
+\echo '-- On a: posts refer to users. No foreign key checks that, and no write waits for it.'
+\connect service=a
+SELECT ring.create_collection('posts');
+SELECT ring.add_reference('posts', 'author', 'users', on_dangling => 'delete', grace => '1 second');
+INSERT INTO posts (doc) VALUES
+    (jsonb_build_object('author', :'ada', 'title', 'Note G')),
+    (jsonb_build_object('author', :'grace', 'title', 'The education of a computer')),
+    (jsonb_build_object('author', :'grace', 'title', 'Compiling routines'));
+
+\echo '-- On b: delete Grace. Her posts dangle, until the sweeper has checked twice that she is gone.'
+\connect service=b
+DELETE FROM users WHERE doc->>'name' = 'Grace';
+SELECT path, target, reason FROM ring.dangling('posts');
+\set condition 'count(*) = 1 FROM posts'
+\ir check.sql
+SELECT doc->>'title' AS title FROM posts;
+
+\echo '-- On c: what it removed is in a replicated log, and can be put back.'
+\connect service=c
+SELECT action, reason, doc->>'title' AS title FROM ring.sweep_log ORDER BY title;
+SELECT ring.undo_sweep('posts', since => now() - interval '1 hour');
+\set condition 'count(*) = 3 FROM posts'
+\ir check.sql
+SELECT name, ok, detail FROM ring.health;

@@ -21,7 +21,7 @@ CREATE TABLE ring_store.collections (
 );
 
 -- The outbox's halves, used in turn. Autovacuum would only get in the way of their truncation.
--- documents[i] of an entry's writes are owed to nodes[i].
+-- documents[i] of an entry's writes are owed to nodes[i]. writes is empty if there was no room.
 CREATE TABLE ring_store.outbox_0 (
     xact bigint NOT NULL,
     entry bigint NOT NULL,
@@ -42,6 +42,15 @@ CREATE TABLE ring_store.hints (
     PRIMARY KEY (node, xact, entry)
 );
 
+-- The writes for which there was no room and no acknowledgement, until a repair has made up for them.
+CREATE TABLE ring_store.debts (
+    node bigint PRIMARY KEY,
+    documents bigint NOT NULL,
+    oldest_xact bigint NOT NULL,
+    newest_xact bigint NOT NULL
+);
+
+ALTER TABLE ring_store.debts OWNER TO ring_owner;
 ALTER TABLE ring_store.node OWNER TO ring_owner;
 ALTER TABLE ring_store.collections OWNER TO ring_owner;
 ALTER TABLE ring_store.outbox_0 OWNER TO ring_owner;

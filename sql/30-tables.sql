@@ -12,13 +12,15 @@ CREATE FUNCTION ring_store.create_copies(
     collection bigint, first_id bigint, copies text, schema text, name text
 ) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    -- doc is what a reader sees if live is true. Otherwise it holds field writes that have no put
-    -- under them.
+    -- The three times follow from versions, in microseconds since 1970, and the greatest bigint is
+    -- never. doc is what a reader sees before visible_until.
     EXECUTE format(
         'CREATE TABLE ring_store.%I (
             token bigint,
             id uuid,
-            live boolean NOT NULL,
+            visible_until bigint NOT NULL,
+            dead_at bigint NOT NULL,
+            written_at bigint NOT NULL,
             versions bytea NOT NULL,
             doc jsonb NOT NULL,
             indexed boolean NOT NULL,
@@ -26,6 +28,8 @@ BEGIN
         ) USING heap', copies);
     -- The rows that the user's indexes leave out, because one of those throws on them.
     EXECUTE format('CREATE INDEX ON ring_store.%I (token, id) WHERE NOT indexed', copies);
+    EXECUTE format(
+        'CREATE INDEX ON ring_store.%I (dead_at, token, id) WHERE dead_at < 9223372036854775807', copies);
     -- A truncated collection comes under a new id, and takes over the old one's foreign table.
     INSERT INTO ring_store.collections VALUES (collection, first_id, schema, name,
         (SELECT relation FROM ring_store.collections WHERE origin = first_id AND relation IS NOT NULL));

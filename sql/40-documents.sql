@@ -4,10 +4,10 @@ CREATE FUNCTION ring.new_id() RETURNS uuid
 CREATE FUNCTION ring.id_for(c regclass, key jsonb) RETURNS uuid
     STRICT STABLE LANGUAGE c AS 'MODULE_PATHNAME', 'id_for_wrapper';
 
-CREATE FUNCTION ring.put(c regclass, doc jsonb) RETURNS uuid
+CREATE FUNCTION ring.put(c regclass, doc jsonb, ttl interval = NULL) RETURNS uuid
     LANGUAGE c AS 'MODULE_PATHNAME', 'put_new_wrapper';
 
-CREATE FUNCTION ring.put(c regclass, id uuid, doc jsonb) RETURNS uuid
+CREATE FUNCTION ring.put(c regclass, id uuid, doc jsonb, ttl interval = NULL) RETURNS uuid
     LANGUAGE c AS 'MODULE_PATHNAME', 'put_wrapper';
 
 CREATE FUNCTION ring.get(c regclass, id uuid) RETURNS jsonb
@@ -40,8 +40,8 @@ CREATE FUNCTION ring.scan(c regclass, part integer, parts integer)
 
 -- Many drivers send an id as text or varchar, which Postgres does not cast to uuid by itself.
 
-CREATE FUNCTION ring.put(c regclass, id text, doc jsonb) RETURNS uuid
-    RETURN ring.put(c, id::uuid, doc);
+CREATE FUNCTION ring.put(c regclass, id text, doc jsonb, ttl interval = NULL) RETURNS uuid
+    RETURN ring.put(c, id::uuid, doc, ttl);
 
 CREATE FUNCTION ring.get(c regclass, id text) RETURNS jsonb
     RETURN ring.get(c, id::uuid);

@@ -3,12 +3,16 @@ CREATE FUNCTION ring.create_collection(
     ttl interval = NULL, dc_replicas jsonb = NULL, on_duplicate text = 'error'
 ) RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'create_collection_wrapper';
 
+CREATE FUNCTION ring.alter_collection(
+    c regclass, replicas integer = NULL, dc_replicas jsonb = NULL, ttl interval = NULL
+) RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'alter_collection_wrapper';
+
 CREATE FUNCTION ring.drop_collection(name text, if_exists boolean = false) RETURNS void
     LANGUAGE c AS 'MODULE_PATHNAME', 'drop_collection_wrapper';
 
 CREATE FUNCTION ring.collection_list()
     RETURNS TABLE (schema text, name text, replicas integer, created_by text, key text[],
-                   partition_by text[], on_duplicate text)
+                   partition_by text[], on_duplicate text, ttl interval)
     LANGUAGE c AS 'MODULE_PATHNAME', 'collection_list_wrapper';
 
 CREATE VIEW ring.collections AS SELECT * FROM ring.collection_list();

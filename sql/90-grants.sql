@@ -7,10 +7,10 @@ BEGIN
         SELECT object, grantee FROM (
             SELECT 'FUNCTION ' || oid::regprocedure, proacl, proowner FROM pg_proc
             WHERE pronamespace = 'ring'::regnamespace
-              AND proname IN ('init', 'join', 'node_list', 'serve')
+              AND proname IN ('init', 'join', 'node_list', 'health_list', 'serve')
             UNION ALL
             SELECT 'TABLE ' || oid::regclass, relacl, relowner FROM pg_class
-            WHERE relnamespace = 'ring_store'::regnamespace OR oid = 'ring.nodes'::regclass
+            WHERE relnamespace = 'ring_store'::regnamespace OR oid IN ('ring.nodes'::regclass, 'ring.health'::regclass)
             UNION ALL
             SELECT 'SCHEMA ' || nspname, nspacl, nspowner FROM pg_namespace
             WHERE nspname IN ('ring', 'ring_store')
@@ -24,9 +24,9 @@ END
 $$;
 
 GRANT USAGE ON SCHEMA ring TO PUBLIC;
-REVOKE ALL ON FUNCTION ring.init, ring.join, ring.node_list, ring.serve FROM PUBLIC;
+REVOKE ALL ON FUNCTION ring.init, ring.join, ring.node_list, ring.health_list, ring.serve FROM PUBLIC;
 GRANT EXECUTE ON FUNCTION ring.init, ring.join TO ring_admin;
-GRANT EXECUTE ON FUNCTION ring.node_list TO ring_admin, ring_monitor;
-GRANT SELECT ON ring.nodes TO ring_admin, ring_monitor;
+GRANT EXECUTE ON FUNCTION ring.node_list, ring.health_list TO ring_admin, ring_monitor;
+GRANT SELECT ON ring.nodes, ring.health TO ring_admin, ring_monitor;
 GRANT EXECUTE ON FUNCTION ring.serve TO ring_peer;
 GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA ring_store TO ring_owner;

@@ -8,6 +8,7 @@ use pgrx::pg_sys::panic::ErrorReport;
 use ring_core::codec::DecodeError;
 use ring_core::error::{Error, MembershipError};
 use ring_core::identity::IdentityError;
+use ring_core::reference::ReferenceError;
 
 pub struct Report(Box<ErrorReport>);
 
@@ -72,6 +73,12 @@ impl From<IdentityError> for Report {
     }
 }
 
+impl From<ReferenceError> for Report {
+    fn from(error: ReferenceError) -> Report {
+        Error::from(error).into()
+    }
+}
+
 impl From<Error> for Report {
     fn from(error: Error) -> Report {
         let (code, hint) = classify(&error);
@@ -122,7 +129,7 @@ fn classify(error: &Error) -> (PgSqlErrorCode, Option<&'static str>) {
             "Each field that is set or unset keeps a version, until ring.put replaces the document.",
         ),
         Error::IndexDefinedDifferently(_) | Error::NoIndex(_) | Error::NoJob(_) => {
-            (ERRCODE_INVALID_PARAMETER_VALUE, "ring.jobs lists the indexes.")
+            (ERRCODE_INVALID_PARAMETER_VALUE, "ring.jobs lists the indexes and jobs.")
         }
         Error::TooManyIndexes(_) => (ERRCODE_PROGRAM_LIMIT_EXCEEDED, "Drop one first."),
         Error::NotOwner(_) => return (ERRCODE_INSUFFICIENT_PRIVILEGE, None),
@@ -154,6 +161,35 @@ fn classify(error: &Error) -> (PgSqlErrorCode, Option<&'static str>) {
             "Give the address at which other nodes reach this one.",
         ),
         Error::Membership(refusal) => classify_refusal(refusal),
+        Error::OutboxFull => (
+            ERRCODE_CONFIGURATION_LIMIT_EXCEEDED,
+            "Nothing was written. Write at level one or above, or bring back the nodes that have a \
+             backlog in ring.nodes.",
+        ),
+        Error::HorizonHeld(_) => (
+            ERRCODE_INSUFFICIENT_RESOURCES,
+            "Try again later. ring.health says what holds it back.",
+        ),
+        Error::Referenced { .. } => {
+            (ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST, "ring.drop_reference drops the reference.")
+        }
+        Error::Reference(ReferenceError::TooMany) => {
+            (ERRCODE_PROGRAM_LIMIT_EXCEEDED, "Drop one first.")
+        }
+        Error::Reference(
+            ReferenceError::DefinedDifferently(_) | ReferenceError::NoReference(_),
+        ) => (ERRCODE_INVALID_PARAMETER_VALUE, "ring.references lists them."),
+        Error::Reference(_) | Error::Evaluation(_) => {
+            return (ERRCODE_INVALID_PARAMETER_VALUE, None);
+        }
+        Error::MigrationRunning(_) => (
+            ERRCODE_OBJECT_IN_USE,
+            "Wait for it with ring.await_job, or end it with ring.cancel_job.",
+        ),
+        Error::MigrationOvertaken(_) => (
+            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+            "It no longer knows which documents it did. Give it a filter that leaves those out.",
+        ),
     };
     (code, Some(hint))
 }

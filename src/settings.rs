@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, PostgresGucEnum};
 use ring_core::quorum::Level;
+use ring_core::upkeep::Policy;
 
 use crate::pg;
 
@@ -46,6 +47,10 @@ static PHI_THRESHOLD: GucSetting<f64> = GucSetting::<f64>::new(8.0);
 static PEER_CONNINFO: GucSetting<Option<CString>> = GucSetting::<Option<CString>>::new(Some(c""));
 static ALLOW_FULL_SCAN: GucSetting<bool> = GucSetting::<bool>::new(true);
 
+static OUTBOX_KILOBYTES: GucSetting<i32> = GucSetting::<i32>::new(1 << 20);
+static TOMBSTONE_SECONDS: GucSetting<i32> = GucSetting::<i32>::new(3600);
+static LOG_RETENTION_SECONDS: GucSetting<i32> = GucSetting::<i32>::new(7 * 86_400);
+
 const HOUR_MILLIS: i32 = 3_600_000;
 
 pub fn define() {
@@ -77,13 +82,43 @@ pub fn define() {
     );
     GucRegistry::define_int_guc(
         c"ring.maintenance_interval",
-        c"How often a node checks whether replicas need comparing.",
+        c"How long repair, purge and the sweeper rest between their turns.",
         c"",
         &MAINTENANCE_MILLIS,
         100,
         24 * HOUR_MILLIS,
         GucContext::Sighup,
         GucFlags::UNIT_MS,
+    );
+    GucRegistry::define_int_guc(
+        c"ring.outbox_limit",
+        c"How much disk the writes that are owed to other nodes may take.",
+        c"Past it, a repair brings them instead.",
+        &OUTBOX_KILOBYTES,
+        1 << 10,
+        i32::MAX,
+        GucContext::Sighup,
+        GucFlags::UNIT_KB,
+    );
+    GucRegistry::define_int_guc(
+        c"ring.tombstone_min_age",
+        c"How long a tombstone stays at least.",
+        c"No value can bring a deleted document back.",
+        &TOMBSTONE_SECONDS,
+        0,
+        i32::MAX,
+        GucContext::Suset,
+        GucFlags::UNIT_S,
+    );
+    GucRegistry::define_int_guc(
+        c"ring.sweep_log_retention",
+        c"How long what the sweeper removed can be put back.",
+        c"",
+        &LOG_RETENTION_SECONDS,
+        1,
+        i32::MAX,
+        GucContext::Suset,
+        GucFlags::UNIT_S,
     );
     GucRegistry::define_float_guc(
         c"ring.phi_threshold",
@@ -143,8 +178,18 @@ pub fn timeout() -> Duration {
     Duration::from_millis(TIMEOUT_MILLIS.get().unsigned_abs().into())
 }
 
-pub fn maintenance_interval() -> Duration {
-    Duration::from_millis(MAINTENANCE_MILLIS.get().unsigned_abs().into())
+pub fn policy() -> Policy {
+    let seconds =
+        |setting: &GucSetting<i32>| Duration::from_secs(setting.get().unsigned_abs().into());
+    Policy {
+        interval: Duration::from_millis(MAINTENANCE_MILLIS.get().unsigned_abs().into()),
+        tombstone_min_age: seconds(&TOMBSTONE_SECONDS),
+        log_retention: seconds(&LOG_RETENTION_SECONDS),
+    }
+}
+
+pub fn outbox_limit() -> u64 {
+    u64::from(OUTBOX_KILOBYTES.get().unsigned_abs()) << 10
 }
 
 pub fn phi_threshold() -> f64 {

@@ -6,6 +6,7 @@ use uuid::Uuid;
 
 use crate::identity::IdentityError;
 use crate::quorum::Level;
+use crate::reference::ReferenceError;
 use crate::state::{Address, CollectionName, State};
 
 #[derive(Debug, thiserror::Error)]
@@ -58,6 +59,21 @@ pub enum Error {
     NotThisNode(Address),
     #[error(transparent)]
     Membership(#[from] MembershipError),
+    #[error("this node's outbox is full, and it is no replica of a document written at level any")]
+    OutboxFull,
+    /// With what holds it back.
+    #[error("the horizon cannot advance: {0}")]
+    HorizonHeld(String),
+    #[error("collection \"{parent}\" is referenced by \"{path}\" of collection \"{child}\"")]
+    Referenced { parent: CollectionName, child: CollectionName, path: String },
+    #[error(transparent)]
+    Reference(#[from] ReferenceError),
+    #[error("migration {0} is still running on this collection")]
+    MigrationRunning(u64),
+    #[error("this migration was left unfinished as job {0}, and another has run since")]
+    MigrationOvertaken(u64),
+    #[error("its expression could not be evaluated: {0}")]
+    Evaluation(String),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -89,6 +105,14 @@ impl Error {
             shortfall.purpose = purpose();
         }
         self
+    }
+
+    /// On one line, for where there is no separate detail.
+    pub fn with_detail(&self) -> String {
+        match self {
+            Error::Unavailable(shortfall) => format!("{self}. {shortfall}").replace('\n', " "),
+            _ => self.to_string(),
+        }
     }
 
     pub fn in_doubt(self) -> Error {

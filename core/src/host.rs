@@ -37,6 +37,7 @@ pub trait Host {
     /// How long one wait on other nodes may last.
     fn timeout(&self) -> Duration;
     fn now(&self) -> Instant;
+    fn wall_clock(&self) -> Micros;
     fn random(&self) -> u64;
     /// A stamp from this node's [`crate::clock::Clock`].
     fn stamp(&self, me: NodeId, floor: Micros) -> Stamp;

@@ -21,7 +21,7 @@ use uuid::Uuid;
 
 use crate::json::{Json, Scalar};
 use crate::placement::{Key, Span};
-use crate::ring;
+use crate::{codec, ring};
 
 pub const MAX_FIELDS: usize = 16;
 /// A query that allows more combinations of values than this is routed by fewer fields.
@@ -36,6 +36,16 @@ pub struct Path(pub Vec<String>);
 impl fmt::Display for Path {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.join("."))
+    }
+}
+
+impl Path {
+    pub fn parse(text: &str) -> Result<Path, IdentityError> {
+        let path = Path(text.split('.').map(String::from).collect());
+        if path.0.iter().any(|name| name.is_empty() || name.ends_with("[]")) {
+            return Err(IdentityError::BadPath(text.into()));
+        }
+        Ok(path)
     }
 }
 
@@ -190,10 +200,7 @@ impl Identity {
     pub fn spans(&self, known: &Known) -> (Route, Vec<Span>) {
         if let Some(ids) = &known.ids {
             let keys: BTreeSet<Key> = ids.iter().map(|&id| self.key_of(id)).collect();
-            return (
-                Route::Id,
-                keys.into_iter().map(|key| Span { first: key, last: key }).collect(),
-            );
+            return (Route::Id, keys.into_iter().map(Span::of).collect());
         }
         for (route, paths) in [(Route::Key, &self.key), (Route::Partition, &self.partition_by)] {
             let Some(combinations) = combinations(paths, known) else { continue };
@@ -224,10 +231,7 @@ fn parse_paths(texts: Option<&[String]>) -> Result<Vec<Path>, IdentityError> {
     }
     let mut paths: Vec<Path> = Vec::new();
     for text in texts.unwrap_or_default() {
-        let path = Path(text.split('.').map(String::from).collect());
-        if path.0.iter().any(|name| name.is_empty() || name.ends_with("[]")) {
-            return Err(IdentityError::BadPath(text.clone()));
-        }
+        let path = Path::parse(text)?;
         if paths.iter().any(|other| other.0.starts_with(&path.0) || path.0.starts_with(&other.0)) {
             return Err(IdentityError::Overlapping(path));
         }
@@ -267,6 +271,11 @@ fn padded(prefix: &[u8], filler: u8) -> Uuid {
     let mut bytes = [filler; 16];
     bytes[..prefix.len()].copy_from_slice(prefix);
     Uuid::from_bytes(bytes)
+}
+
+/// The id under which we file a record of our own about `subject`.
+pub fn derived_id(label: &str, subject: &impl Serialize) -> Uuid {
+    uuid::Builder::from_custom_bytes(hash(label, [codec::encode(subject)])).into_uuid()
 }
 
 /// SHA-256, because users choose keys and must not be able to make two collide.

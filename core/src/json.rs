@@ -40,11 +40,8 @@ pub enum Scalar {
 
 impl Scalar {
     /// What lies at `path`, through nested objects, unless it is an object, an array or null.
-    pub fn at(mut json: &str, path: &[String]) -> Option<Scalar> {
-        for name in path {
-            json =
-                serde_json::from_str::<BTreeMap<String, &RawValue>>(json).ok()?.remove(name)?.get();
-        }
+    pub fn at(json: &str, path: &[String]) -> Option<Scalar> {
+        let json = value_at(json, path)?;
         match json.as_bytes().first()? {
             b'{' | b'[' | b'n' => None,
             b'"' => serde_json::from_str(json).ok().map(Scalar::String),
@@ -57,6 +54,23 @@ impl Scalar {
         let (Scalar::String(text) | Scalar::Literal(text)) = self;
         text
     }
+}
+
+/// The text of what lies at `path`, through nested objects.
+pub fn value_at<'j>(json: &'j str, path: &[String]) -> Option<&'j str> {
+    path.iter().try_fold(json, |json, name| fields_of(json)?.remove(name))
+}
+
+/// The text of each field, if this is an object.
+pub fn fields_of(json: &str) -> Option<BTreeMap<String, &str>> {
+    let fields: BTreeMap<String, &RawValue> = serde_json::from_str(json).ok()?;
+    Some(fields.into_iter().map(|(name, value)| (name, value.get())).collect())
+}
+
+/// The text of each element, if this is an array.
+pub fn elements_of(json: &str) -> Option<Vec<&str>> {
+    let elements: Vec<&RawValue> = serde_json::from_str(json).ok()?;
+    Some(elements.into_iter().map(RawValue::get).collect())
 }
 
 impl Default for Json {
@@ -80,15 +94,13 @@ impl Json {
 
     /// An object for each top-level field.
     pub fn single_fields(&self) -> impl Iterator<Item = Json> {
-        self.fields().into_iter().map(|field| Json::of_fields([field].into()))
+        self.fields().into_iter().map(|field| Json::of_fields([field]))
     }
 
     /// The top-level fields that differ in `later`, those that it lacks included.
     pub fn changed_in(&self, later: &Json) -> BTreeSet<String> {
         let (before, after) = (self.fields(), later.fields());
-        let differs = |name: &&String| {
-            before.get(*name).map(|value| value.get()) != after.get(*name).map(|value| value.get())
-        };
+        let differs = |name: &&String| before.get(*name) != after.get(*name);
         before.keys().chain(after.keys()).filter(differs).cloned().collect()
     }
 
@@ -109,16 +121,25 @@ impl Json {
     }
 
     /// Spaced as Postgres prints, so that the size limit means the same on every path.
-    fn of_fields(fields: BTreeMap<String, &RawValue>) -> Json {
+    pub fn of_fields<'v>(fields: impl IntoIterator<Item = (String, &'v str)>) -> Json {
         let printed: Vec<String> = fields
             .into_iter()
-            .map(|(name, value)| format!("{}: {}", serde_json::Value::String(name), value.get()))
+            .map(|(name, value)| format!("{}: {value}", serde_json::Value::String(name)))
             .collect();
         Json(format!("{{{}}}", printed.join(", ")).into())
     }
 
-    fn fields(&self) -> BTreeMap<String, &RawValue> {
-        serde_json::from_str(&self.0).expect("a document is a JSON object")
+    /// For a record of our own, which is a struct.
+    pub fn of_record(record: &impl Serialize) -> Json {
+        Json(serde_json::to_string(record).expect("a record can be printed").into())
+    }
+
+    pub fn to_record<'j, T: Deserialize<'j>>(&'j self) -> Option<T> {
+        serde_json::from_str(&self.0).ok()
+    }
+
+    fn fields(&self) -> BTreeMap<String, &str> {
+        fields_of(&self.0).expect("a document is a JSON object")
     }
 }
 

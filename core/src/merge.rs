@@ -8,10 +8,13 @@
 //! or missing from it if the field was unset. Field writes over a delete, or over a base that has
 //! not arrived, stay hidden in the content, because a put that belongs under them may still come.
 //!
-//! [`Base`] and [`FieldWrite`] are stored by variant number. A new kind of either, such as an
-//! expiring put or a counter, is a new last variant, and leaves stored bytes as they are.
+//! The expiry merges like one more field. A sweeper's [`Removal`] is no delete, which would beat a
+//! concurrent patch: it hides the document only for as long as nothing has come that it did not see.
+//!
+//! [`Base`] and [`FieldWrite`] are stored by variant number. A new kind of either, such as a
+//! counter, is a new last variant, and leaves stored bytes as they are.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -19,7 +22,7 @@ use siphasher::sip::SipHasher24;
 
 use crate::codec;
 use crate::json::Json;
-use crate::version::{Micros, Version};
+use crate::version::{Micros, NEVER, Stamp, Version};
 
 const VERSION_BYTES: usize = 64;
 /// How far a user's patch may grow [`Versions::bytes`]: about 50,000 fields. Every read decodes them.
@@ -53,21 +56,88 @@ impl FieldWrite {
     }
 }
 
+/// The last word on when a document expires: its put's, or a later patch's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Expiry {
+    pub version: Version,
+    pub at: Option<Micros>,
+}
+
+/// The users' writes that a sweeper saw in a document when it removed it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Removal {
+    base: Version,
+    fields: BTreeMap<String, Stamp>,
+    expiry: Option<Stamp>,
+    time: Micros,
+}
+
+impl Removal {
+    fn join(mut self: Box<Self>, other: Box<Self>) -> Box<Self> {
+        if self.base != other.base {
+            return if self.base > other.base { self } else { other };
+        }
+        for (name, stamp) in other.fields {
+            self.fields.entry(name).and_modify(|own| *own = stamp.max(*own)).or_insert(stamp);
+        }
+        (self.expiry, self.time) = (self.expiry.max(other.expiry), self.time.max(other.time));
+        self
+    }
+}
+
 /// Everything about a document but its content. Equal versions imply equal content.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Versions {
     pub base: Option<Base>,
     /// Each is later than the base.
     pub fields: BTreeMap<String, FieldWrite>,
+    /// Not earlier than the base.
+    pub expiry: Option<Expiry>,
+    /// Of this base.
+    pub removal: Option<Box<Removal>>,
+    /// The job of the last migration that changed the document, or zero.
+    pub migrated_by: u64,
 }
 
 impl Versions {
-    pub fn is_live(&self) -> bool {
-        matches!(self.base, Some(Base::Put(_)))
+    pub fn is_visible(&self, now: Micros) -> bool {
+        now < self.visible_until()
     }
 
-    pub fn is_deleted(&self) -> bool {
-        matches!(self.base, Some(Base::Delete(_)))
+    /// Zero for a document that no clock would show.
+    pub fn visible_until(&self) -> Micros {
+        match self.base {
+            Some(Base::Put(_)) if self.removed_at().is_none() => self.expires_at().unwrap_or(NEVER),
+            _ => 0,
+        }
+    }
+
+    pub fn expires_at(&self) -> Option<Micros> {
+        self.expiry?.at
+    }
+
+    /// When a sweeper removed it, unless a user's write has undone that.
+    pub fn removed_at(&self) -> Option<Micros> {
+        let removal = self.removal.as_ref()?;
+        let was_seen = |(name, write): (&String, &FieldWrite)| {
+            write.version().user <= *removal.fields.get(name).unwrap_or(&removal.base.user)
+        };
+        (self.fields.iter().all(was_seen) && self.expiry.map(|e| e.version.user) <= removal.expiry)
+            .then_some(removal.time)
+    }
+
+    /// From when on this copy only waits to be purged. That is never before the write that made it
+    /// so, or whoever follows deaths by their time would miss it.
+    pub fn dead_at(&self) -> Micros {
+        let time = match self.base {
+            Some(Base::Put(_)) => {
+                let expired = self.expiry.and_then(|e| Some(e.at?.max(e.version.user.time)));
+                expired.unwrap_or(NEVER).min(self.removed_at().unwrap_or(NEVER))
+            }
+            Some(Base::Delete(version)) => version.user.time,
+            None => self.latest_time(),
+        };
+        time.min(NEVER)
     }
 
     pub fn base_version(&self) -> Option<Version> {
@@ -79,15 +149,39 @@ impl Versions {
         self.fields.get(name).map(|write| write.version()).or(self.base_version())
     }
 
-    /// The time of the latest write, or zero if there was none.
+    /// The time of a user's latest write, or zero if there was none.
     pub fn latest_time(&self) -> Micros {
+        self.each().map(|version| version.user.time).max().unwrap_or(0)
+    }
+
+    /// As [`Self::latest_time`], with background work.
+    pub fn written_at(&self) -> Micros {
+        let background = self.each().filter_map(|version| Some(version.background?.time));
+        background.fold(self.latest_time(), Micros::max).min(NEVER)
+    }
+
+    fn each(&self) -> impl Iterator<Item = Version> {
         let fields = self.fields.values().map(|write| write.version());
-        fields.chain(self.base_version()).max().map_or(0, |version| version.user.time)
+        fields.chain(self.base_version()).chain(self.expiry.map(|expiry| expiry.version))
     }
 
     /// Whether merging `other` into this would change nothing.
     pub fn covers(&self, other: &Versions) -> bool {
-        self.base_version() >= other.base_version() && self.missing(other).next().is_none()
+        self.base_version() >= other.base_version()
+            && self.missing(other).next().is_none()
+            && self.migrated_by >= other.migrated_by
+            && self.expiry == self.later_expiry(other)
+            && self.removal == self.joint_removal(other)
+    }
+
+    /// This and the next are for the side with the later base.
+    fn later_expiry(&self, other: &Versions) -> Option<Expiry> {
+        self.expiry.max(other.expiry).filter(|expiry| Some(expiry.version) >= self.base_version())
+    }
+
+    fn joint_removal(&self, other: &Versions) -> Option<Box<Removal>> {
+        let both = self.removal.iter().chain(&other.removal).cloned();
+        both.reduce(Removal::join).filter(|removal| Some(removal.base) == self.base_version())
     }
 
     fn missing<'o>(
@@ -99,7 +193,8 @@ impl Versions {
 
     /// Roughly how much room this takes, for budgets.
     pub fn bytes(&self) -> usize {
-        VERSION_BYTES + self.fields.keys().map(|name| Self::field_bytes(name)).sum::<usize>()
+        let names = self.fields.keys().chain(self.removal.iter().flat_map(|r| r.fields.keys()));
+        VERSION_BYTES + names.map(|name| Self::field_bytes(name)).sum::<usize>()
     }
 
     pub fn field_bytes(name: &str) -> usize {
@@ -134,16 +229,50 @@ impl Document {
     /// Writes the named fields: those in `values` are set, and the others unset.
     pub fn patch(version: Version, names: impl IntoIterator<Item = String>, values: Json) -> Self {
         let fields = names.into_iter().map(|name| (name, FieldWrite::Assigned(version))).collect();
-        Document { versions: Versions { base: None, fields }, content: values }
+        Document { versions: Versions { fields, ..Versions::default() }, content: values }
+    }
+
+    /// Makes a put or a patch with this version also say when the document expires.
+    #[must_use]
+    pub fn expiring(mut self, version: Version, at: Option<Micros>) -> Self {
+        self.versions.expiry = Some(Expiry { version, at });
+        self
+    }
+
+    /// This document once background work has written the named fields, as `values` has them. Each
+    /// keeps the user's stamp that it has here. `stamp` must be above [`Versions::written_at`].
+    #[must_use]
+    pub fn rewritten(mut self, stamp: Stamp, names: &BTreeSet<String>, values: &Json) -> Self {
+        for name in names {
+            let read = self.versions.of_field(name).expect("the document has a base");
+            let version = Version { background: Some(stamp), ..read };
+            self.versions.fields.insert(name.clone(), FieldWrite::Assigned(version));
+        }
+        Document { content: self.content.graft(values, names), ..self }
+    }
+
+    /// This document once a sweeper has removed it. The content stays, for a write that undoes that.
+    #[must_use]
+    pub fn removed(mut self, time: Micros) -> Self {
+        let versions = &mut self.versions;
+        let user_stamp =
+            |(name, write): (&String, &FieldWrite)| (name.clone(), write.version().user);
+        versions.removal = Some(Box::new(Removal {
+            base: versions.base_version().expect("the document has a base"),
+            fields: versions.fields.iter().map(user_stamp).collect(),
+            expiry: versions.expiry.map(|expiry| expiry.version.user),
+            time,
+        }));
+        self
     }
 
     fn based(base: Base, content: Json) -> Self {
-        Document { versions: Versions { base: Some(base), fields: BTreeMap::new() }, content }
+        Document { versions: Versions { base: Some(base), ..Versions::default() }, content }
     }
 
     /// What a reader sees.
-    pub fn visible(&self) -> Option<&Json> {
-        self.versions.is_live().then_some(&self.content)
+    pub fn visible(&self, now: Micros) -> Option<&Json> {
+        self.versions.is_visible(now).then_some(&self.content)
     }
 
     #[must_use]
@@ -156,6 +285,9 @@ impl Document {
         let taken: Vec<_> = kept.versions.missing(&other.versions).collect();
         kept.content = kept.content.graft(&other.content, taken.iter().map(|(name, _)| *name));
         kept.versions.fields.extend(taken.into_iter().map(|(name, write)| (name.clone(), *write)));
+        kept.versions.expiry = kept.versions.later_expiry(&other.versions);
+        kept.versions.removal = kept.versions.joint_removal(&other.versions);
+        kept.versions.migrated_by = kept.versions.migrated_by.max(other.versions.migrated_by);
         kept
     }
 

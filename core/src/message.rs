@@ -12,8 +12,13 @@ use crate::merge::{Document, Versions};
 use crate::outbox::{Backlog, Receipt};
 use crate::paxos::{Proposal, Vote};
 use crate::placement::{Key, SlotSet, Span};
-use crate::query::{Query, Summary};
+use crate::query::{Digest, Query, Summary};
 use crate::state::{Address, CollectionId, State};
+use crate::upkeep::health::Report;
+use crate::upkeep::horizon::Standing;
+use crate::upkeep::migrate::{Assignment, Progress};
+use crate::upkeep::repair::Part;
+use crate::upkeep::search::{Place, Search};
 use crate::version::{NodeId, Version};
 
 /// A request, with what its sender believed when sending it.
@@ -23,13 +28,15 @@ pub struct Envelope {
     pub to: NodeId,
     pub epoch: u64,
     pub placement_epoch: u64,
+    /// Of the horizon.
+    pub round: u64,
     pub request: Request,
 }
 
 impl Envelope {
     pub fn new(state: &State, to: NodeId, request: Request) -> Self {
-        let State { id, epoch, placement_epoch, .. } = *state;
-        Envelope { cluster: id, to, epoch, placement_epoch, request }
+        let State { id, epoch, placement_epoch, horizon, .. } = *state;
+        Envelope { cluster: id, to, epoch, placement_epoch, round: horizon.round, request }
     }
 }
 
@@ -60,15 +67,29 @@ pub enum Request {
     /// How far have you got with each declared index?
     Indexes,
     Query(Query),
+    /// What does your clock say, and are your commits of the last round over?
+    Standing,
+    /// What holds your upkeep back?
+    Report,
+    /// A digest of your copies in each of these parts of the ring.
+    Digests(CollectionId, Vec<Part>),
+    Find(CollectionId, Search),
+    /// Forget each of these copies, if it still has exactly these versions.
+    Purge(CollectionId, Vec<(Key, Versions)>),
+    /// Only from the node itself: keep this for the migration that is about to be declared.
+    Assign(Box<Assignment>),
+    /// How far have you got with the migrations that you run?
+    Migrations,
 }
 
 impl Request {
     /// The collection whose copies this reads, if that is all it does.
     pub fn reads(&self) -> Option<CollectionId> {
         match self {
-            Request::Read(Read { collection, .. }) | Request::Query(Query { collection, .. }) => {
-                Some(*collection)
-            }
+            Request::Read(Read { collection, .. })
+            | Request::Query(Query { collection, .. })
+            | Request::Digests(collection, _)
+            | Request::Find(collection, _) => Some(*collection),
             _ => None,
         }
     }
@@ -96,6 +117,13 @@ pub enum Reply {
     Leaders(Vec<(Key, String)>),
     /// None if this replica cannot give one.
     Summary(Option<Summary>),
+    Standing(Standing),
+    Report(Report),
+    Digests(Vec<Digest>),
+    /// None if the index for this search is not ready here.
+    Found(Option<Vec<Place>>),
+    /// By the ticket of each one's assignment.
+    Migrations(Vec<(u64, Progress)>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -127,6 +155,8 @@ pub enum Failure {
     /// As `Busy`.
     #[error("it is waiting for a node to finish joining")]
     Paused,
+    #[error("it was restored from a backup, and may hold documents that were deleted since")]
+    Restored,
 }
 
 impl Failure {
@@ -148,6 +178,8 @@ pub struct Write {
     pub document: Document,
     /// For a patch: a replica whose base is older than this does not count as having the write.
     pub needs_base: Option<Version>,
+    /// The round of the horizon in which this was read or stamped. It is refused two rounds later.
+    pub round: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -179,7 +211,7 @@ impl Select {
             Select::Keys(keys) => (keys, &[]),
             Select::Spans { spans, .. } => (&[], spans),
         };
-        keys.iter().map(|&key| Span { first: key, last: key }).chain(spans.iter().copied())
+        keys.iter().copied().map(Span::of).chain(spans.iter().copied())
     }
 
     /// Whether it is a few documents, or a few keys' or partitions' worth, rather than bulk work.

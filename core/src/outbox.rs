@@ -6,6 +6,9 @@
 //! The keeper turns whatever has no receipt in the idle half into hints, and truncates it. Only
 //! then do the halves swap, so a long commit delays one drain, and many cannot prevent all.
 //!
+//! Once the outbox is full, an entry whose writes a replica already holds leaves them out. If no
+//! receipt comes for it, it becomes a debt, which a repair pays.
+//!
 //! A lost receipt costs a second delivery, which merging absorbs.
 
 use serde::{Deserialize, Serialize};
@@ -20,6 +23,7 @@ pub struct EntryId(pub u64);
 #[derive(Clone, Debug)]
 pub struct Entry {
     pub id: EntryId,
+    /// Empty if there was no room for them.
     pub writes: Vec<Write>,
     /// The replicas that have not acknowledged, each with the number of writes that are for it.
     pub owed: Vec<(NodeId, u32)>,
@@ -38,4 +42,11 @@ pub struct Receipt {
 pub struct Backlog {
     pub oldest: u64,
     pub newest: u64,
+}
+
+/// Writes for `node` were left out of the outbox. The number changes with each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Debt {
+    pub node: NodeId,
+    pub writes: u64,
 }

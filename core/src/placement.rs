@@ -46,6 +46,10 @@ pub struct Span {
 impl Span {
     pub const ALL: Span = Span { first: Key::MIN, last: Key::MAX };
 
+    pub fn of(key: Key) -> Span {
+        Span { first: key, last: key }
+    }
+
     /// One of `parts` equal shares of all tokens. `part` is below `parts`.
     pub fn share(part: u32, parts: u32) -> Span {
         let start =

@@ -12,6 +12,7 @@ use crate::paxos::Proposal;
 use crate::placement::{Key, Span};
 use crate::state::{Cluster, CollectionId, State};
 use crate::store::Store;
+use crate::upkeep::repair::{MOST_COPIES_DIGESTED, Part};
 use crate::version::Version;
 
 /// A page ends with the copy that takes it past this size.
@@ -23,7 +24,12 @@ const BATCH_REPLY_BYTES: usize = 16 << 20;
 /// and all share one flush.
 pub fn serve(store: &impl Store, envelopes: Vec<Envelope>) -> Vec<Outcome> {
     let merges = |e: &Envelope| matches!(e.request, Request::Merge(_));
-    let cluster = if envelopes.iter().any(merges) { store.hold_cluster() } else { store.cluster() };
+    let cluster = if envelopes.iter().any(merges) {
+        store.pin_horizon();
+        store.hold_cluster()
+    } else {
+        store.cluster()
+    };
     let mut writes = Vec::new();
     let mut bases_needed = Vec::new();
     let mut reply_bytes = 0;
@@ -51,23 +57,21 @@ pub fn serve(store: &impl Store, envelopes: Vec<Envelope>) -> Vec<Outcome> {
 }
 
 /// Answers a batch from another node. What a peer's session cannot do itself comes alone in its
-/// batch, and is passed on: gossip to the link, and states and votes to the keeper, which takes
-/// them one at a time.
+/// batch, and is passed on: gossip to the link, and the rest to the keeper, which takes them one at
+/// a time.
 pub async fn serve_peer(
     host: &impl Host,
     store: &impl Store,
     envelopes: Vec<Envelope>,
 ) -> Vec<Outcome> {
-    let local_only = |e: &Envelope| {
-        matches!(e.request, Request::Refound(_) | Request::Install(_) | Request::Agree(_))
-    };
+    use Request::{Agree, Assign, Gossip, Install, Refound, Report, Standing};
+    let is_passed_on =
+        |e: &Envelope| matches!(e.request, Gossip(_) | Install(_) | Agree(_) | Standing | Report);
+    let local_only = |e: &Envelope| is_passed_on(e) || matches!(e.request, Refound(_) | Assign(_));
     let outcome = match envelopes.as_slice() {
-        [
-            envelope @ Envelope {
-                request: Request::Gossip(_) | Request::Install(_) | Request::Agree(_),
-                ..
-            },
-        ] => host.call(Destination::Local, envelope.clone(), host.timeout()).await,
+        [envelope] if is_passed_on(envelope) => {
+            host.call(Destination::Local, envelope.clone(), host.timeout()).await
+        }
         [envelope @ Envelope { request: Request::Probe(address), .. }] => {
             let hello = Envelope { request: Request::Hello, ..*envelope };
             // Short enough for the cause to get back before the asker gives up.
@@ -83,7 +87,10 @@ pub async fn serve_peer(
 
 /// Checks that the sender and this node agree on as much of the state as the request relies on.
 fn admit(cluster: &Cluster, envelope: &Envelope) -> Result<(), Failure> {
-    let placed_alike = envelope.placement_epoch == cluster.placement_epoch;
+    // Members are never two rounds apart, unless one has lost what it had.
+    let placed_alike = envelope.placement_epoch == cluster.placement_epoch
+        && envelope.round.abs_diff(cluster.horizon.round) <= 1;
+    let reads = envelope.request.reads();
     let known = |collection| cluster.collection(collection).is_ok();
     let agreed = match &envelope.request {
         Request::Hello | Request::Install(_) => return Ok(()),
@@ -92,15 +99,16 @@ fn admit(cluster: &Cluster, envelope: &Envelope) -> Result<(), Failure> {
         }
         Request::Ping => placed_alike,
         // The others may have admitted the joiner already, and be writing where this cannot see.
-        Request::Read(_) | Request::Query(_) if placed_alike && cluster.joining.is_some() => {
+        _ if reads.is_some() && placed_alike && cluster.joining.is_some() => {
             return Err(Failure::Paused);
         }
-        Request::Read(_) | Request::Query(_) => {
-            placed_alike && envelope.request.reads().is_some_and(known)
-        }
+        _ if reads.is_some() => placed_alike && reads.is_some_and(known),
         Request::Merge(writes) => {
-            placed_alike && writes.iter().all(|write| known(write.collection))
+            let is_welcome = |w: &Write| known(w.collection) && cluster.horizon.admits(w.round);
+            placed_alike && writes.iter().all(is_welcome)
         }
+        Request::Purge(collection, _) => placed_alike && known(*collection),
+        Request::Report | Request::Migrations | Request::Assign(_) => true,
         _ => envelope.epoch == cluster.epoch,
     };
     match envelope.epoch.cmp(&cluster.epoch) {
@@ -141,6 +149,22 @@ fn answer(store: &impl Store, cluster: &Cluster, request: Request) -> Outcome {
         Request::Query(query) => Ok(store.query(&query)),
         Request::Indexes => Ok(Reply::Indexes(store.index_progress())),
         Request::Backlog => Ok(Reply::Backlog(store.backlog())),
+        Request::Standing => Ok(Reply::Standing(store.standing())),
+        Request::Report => Ok(Reply::Report(store.report())),
+        Request::Digests(collection, parts) => {
+            let spans: Vec<Span> = parts.into_iter().map(Part::span).collect();
+            Ok(Reply::Digests(store.digests(collection, &spans, MOST_COPIES_DIGESTED)))
+        }
+        Request::Find(collection, search) => Ok(Reply::Found(store.find(collection, &search))),
+        Request::Purge(collection, copies) => {
+            store.purge(collection, &copies);
+            Ok(Reply::Done)
+        }
+        Request::Assign(assignment) => {
+            store.assign(&assignment);
+            Ok(Reply::Done)
+        }
+        Request::Migrations => Ok(Reply::Migrations(store.migration_progress())),
         _ => Err(not_served()),
     }
 }
@@ -156,6 +180,10 @@ fn install(store: &impl Store, state: &State) -> Outcome {
     }
     if same_cluster && state.epoch < cluster.epoch {
         return Err(Failure::Ahead(Box::new(cluster.state.clone())));
+    }
+    // No round begins before every member has installed the one before.
+    if same_cluster && !state.horizon.admits(cluster.horizon.round) {
+        return Err(Failure::Restored);
     }
     if !same_cluster || state.epoch > cluster.epoch {
         store.install(cluster.me, state);

@@ -12,8 +12,11 @@ use uuid::Uuid;
 use crate::error::Error;
 use crate::identity::Identity;
 use crate::placement::Placement;
+use crate::reference::Reference;
 use crate::ring::Ring;
-use crate::version::NodeId;
+use crate::upkeep::horizon::Horizon;
+use crate::upkeep::migrate::Migration;
+use crate::version::{Micros, NodeId};
 
 pub const MAX_MEMBERS: usize = 1000;
 pub const MAX_REPLICAS: usize = 32;
@@ -83,6 +86,47 @@ pub struct Collection {
     pub definition: Definition,
     pub indexes: Vec<Index>,
     pub grants: Vec<Grant>,
+    pub references: Vec<Reference>,
+    pub is_sweep_paused: bool,
+    /// In the order in which they were started.
+    pub migrations: Vec<Migration>,
+    /// Set if this is no user's collection, but the sweeper's records about the one with that origin.
+    pub ledger: Option<(Ledger, CollectionId)>,
+}
+
+/// A ledger is stored, repaired and purged like any collection, and has no foreign table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Ledger {
+    Notes,
+    Log,
+}
+
+impl Collection {
+    pub fn new(
+        id: CollectionId,
+        name: CollectionName,
+        owner: &str,
+        definition: Definition,
+    ) -> Self {
+        Collection {
+            id,
+            origin: id,
+            name,
+            owner: owner.into(),
+            definition,
+            indexes: Vec::new(),
+            grants: Vec::new(),
+            references: Vec::new(),
+            is_sweep_paused: false,
+            migrations: Vec::new(),
+            ledger: None,
+        }
+    }
+
+    /// The origin of the user's collection that this is, or is about.
+    pub fn subject(&self) -> CollectionId {
+        self.ledger.map_or(self.origin, |(_, origin)| origin)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -121,6 +165,8 @@ pub struct Definition {
     pub replicas: usize,
     pub identity: Identity,
     pub on_duplicate: OnDuplicate,
+    /// For a put that gives none of its own.
+    pub ttl: Option<Micros>,
 }
 
 /// What `INSERT` does with an id that exists.
@@ -132,7 +178,8 @@ pub enum OnDuplicate {
 
 impl Definition {
     pub fn plain(replicas: usize) -> Self {
-        Definition { replicas, identity: Identity::default(), on_duplicate: OnDuplicate::Error }
+        let (identity, on_duplicate) = (Identity::default(), OnDuplicate::Error);
+        Definition { replicas, identity, on_duplicate, ttl: None }
     }
 }
 
@@ -159,6 +206,7 @@ pub struct State {
     /// join ends, and nobody reads under a ring that others have left.
     pub joining: Option<Member>,
     pub collections: Vec<Collection>,
+    pub horizon: Horizon,
 }
 
 impl State {
@@ -172,6 +220,7 @@ impl State {
             ring: Ring::of_one(),
             joining: None,
             collections: Vec::new(),
+            horizon: Horizon::default(),
         }
     }
 
@@ -191,7 +240,9 @@ impl State {
         self.ring.nodes() == self.members.len()
             && (self.members.len() == 1 || self.members.iter().all(|m| m.address.is_some()))
             && self.collections.iter().all(|c| {
-                (1..=MAX_REPLICAS).contains(&c.definition.replicas) && !c.name.is_reserved()
+                (1..=MAX_REPLICAS).contains(&c.definition.replicas)
+                    && (c.ledger.is_some() || !c.name.is_reserved())
+                    && c.references.iter().all(|reference| reference.link.trail.is_well_formed())
             })
     }
 
@@ -215,6 +266,19 @@ impl State {
         self.member(id).map_or("this node", |member| &member.name)
     }
 
+    /// For messages.
+    pub fn list(&self, nodes: &[NodeId]) -> String {
+        let names: Vec<_> =
+            nodes.iter().map(|&node| format!("\"{}\"", self.name_of(node))).collect();
+        format!("node{} {}", if nodes.len() == 1 { "" } else { "s" }, names.join(", "))
+    }
+
+    pub fn migration(&self, job: u64) -> Option<(&Collection, &Migration)> {
+        let mut each =
+            self.collections.iter().flat_map(|c| c.migrations.iter().map(move |m| (c, m)));
+        each.find(|(_, migration)| migration.job == job)
+    }
+
     pub fn collection(&self, id: CollectionId) -> Result<&Collection, Error> {
         self.collections.iter().find(|c| c.id == id).ok_or(Error::CollectionDropped)
     }
@@ -225,7 +289,20 @@ impl State {
     }
 
     pub fn collection_named(&self, name: &CollectionName) -> Option<&Collection> {
-        self.collections.iter().find(|collection| collection.name == *name)
+        self.users_collections().find(|collection| collection.name == *name)
+    }
+
+    pub fn users_collections(&self) -> impl Iterator<Item = &Collection> {
+        self.collections.iter().filter(|collection| collection.ledger.is_none())
+    }
+
+    pub fn with_origin(&self, origin: CollectionId) -> Result<&Collection, Error> {
+        self.collections.iter().find(|c| c.origin == origin).ok_or(Error::CollectionDropped)
+    }
+
+    /// A collection has its ledgers from its first reference on.
+    pub fn ledger(&self, kind: Ledger, origin: CollectionId) -> Option<CollectionId> {
+        self.collections.iter().find(|c| c.ledger == Some((kind, origin))).map(|c| c.id)
     }
 }
 

@@ -10,9 +10,13 @@ use crate::merge::{Document, Versions};
 use crate::message::{IndexProgress, Reply, Select};
 use crate::outbox::{Backlog, Entry};
 use crate::paxos::Acceptor;
-use crate::placement::Key;
-use crate::query::Query;
+use crate::placement::{Key, Span};
+use crate::query::{Digest, Query};
 use crate::state::{Cluster, CollectionId, State};
+use crate::upkeep::health::Report;
+use crate::upkeep::horizon::{Horizon, Standing};
+use crate::upkeep::migrate::{Assignment, Progress};
+use crate::upkeep::search::{Place, Search};
 use crate::version::NodeId;
 
 /// Called for each copy, with a way to load its content, which is dearer than its versions.
@@ -25,6 +29,11 @@ pub trait Store {
     fn hold_cluster(&self) -> Rc<Cluster>;
     /// Undoes [`Self::hold_cluster`], when nothing was written under it.
     fn release_cluster(&self);
+    /// The installed horizon. Until the transaction ends, this node's [`Standing`] in the next round
+    /// says that an earlier write is under way.
+    fn pin_horizon(&self) -> Horizon;
+    /// Only a keeper calls this, so it never overlaps [`Self::install`].
+    fn standing(&self) -> Standing;
     /// Replaces the state, clears the acceptor, and makes room for the copies of new collections.
     /// If the placement changes, it first waits until nobody holds the old one. Only a keeper
     /// calls this and the acceptor's methods, so they never overlap.
@@ -51,7 +60,19 @@ pub trait Store {
     fn query(&self, query: &Query) -> Reply;
     fn index_progress(&self) -> Vec<IndexProgress>;
 
+    /// For each span, of at most `most_copies` of its copies.
+    fn digests(&self, collection: CollectionId, spans: &[Span], most_copies: u32) -> Vec<Digest>;
+    /// None if the index that it takes is not ready.
+    fn find(&self, collection: CollectionId, search: &Search) -> Option<Vec<Place>>;
+    /// Removes the copies that have exactly these versions. It may skip one that is locked.
+    fn purge(&self, collection: CollectionId, copies: &[(Key, Versions)]);
+    fn report(&self) -> Report;
+
+    fn assign(&self, assignment: &Assignment);
+    fn migration_progress(&self) -> Vec<(u64, Progress)>;
+
+    fn outbox_has_room(&self, bytes: usize) -> bool;
     fn append_to_outbox(&self, entry: &Entry);
-    /// The span of what is in the outbox and the hints, if anything is.
+    /// The span of what is in the outbox, the hints and the debts, if anything is.
     fn backlog(&self) -> Option<Backlog>;
 }

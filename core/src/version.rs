@@ -7,6 +7,13 @@ use serde::{Deserialize, Serialize};
 /// Microseconds since the Unix epoch.
 pub type Micros = u64;
 
+/// Later than any time, and still a `bigint`.
+pub const NEVER: Micros = i64::MAX as Micros;
+
+pub fn micros(duration: std::time::Duration) -> Micros {
+    duration.as_micros().min(NEVER.into()) as Micros
+}
+
 /// A node's random identity. Its name and address are only labels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct NodeId(pub u64);

@@ -35,28 +35,86 @@ impl Spill for Vec<u8> {
     }
 }
 
+/// A whole document, as users see it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Body {
+    pub content: Json,
+    pub expires_at: Option<Micros>,
+}
+
+impl Body {
+    pub fn of(document: &Document) -> Body {
+        Body { content: document.content.clone(), expires_at: document.versions.expires_at() }
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Edit {
+    /// The fields written: those in `values` are set, and the others unset.
+    pub names: BTreeSet<String>,
+    pub values: Json,
+    /// If it is written.
+    pub expires_at: Option<Option<Micros>>,
+}
+
+impl Edit {
+    pub fn is_empty(&self) -> bool {
+        self.names.is_empty() && self.expires_at.is_none()
+    }
+
+    pub fn over(&self, body: &Body) -> Body {
+        Body {
+            content: body.content.graft(&self.values, &self.names),
+            expires_at: self.expires_at.unwrap_or(body.expires_at),
+        }
+    }
+
+    #[must_use]
+    pub fn then(mut self, later: Edit) -> Edit {
+        self.values = self.values.graft(&later.values, &later.names);
+        self.names.extend(later.names);
+        Edit { expires_at: later.expires_at.or(self.expires_at), ..self }
+    }
+}
+
+/// A committed document, and a round of the horizon that had begun before it was read.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Seen {
+    pub document: Document,
+    pub round: u64,
+}
+
 /// All that a transaction has done to one document. It gets one stamp.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Change {
-    Put(Json),
+    Put(Body),
     Delete,
     Patch {
-        /// The fields written: those in `values` are set, and the others unset.
-        names: BTreeSet<String>,
-        values: Json,
+        edit: Edit,
         /// What the patch was checked against, for replicas that lack it.
-        seen: Document,
+        seen: Seen,
     },
 }
 
 impl Change {
+    /// Whether the transaction sees no document, whatever is committed.
+    pub fn hides_document(&self, now: Micros) -> bool {
+        let expires_at = match self {
+            Change::Put(body) => body.expires_at,
+            Change::Delete => return true,
+            Change::Patch { edit, .. } => edit.expires_at.flatten(),
+        };
+        expires_at.is_some_and(|at| at <= now)
+    }
+
     /// What the transaction sees, given what other transactions have committed.
-    pub fn over(self, committed: Option<&Json>) -> Option<Json> {
-        match self {
-            Change::Put(content) => Some(content),
-            Change::Delete => None,
-            Change::Patch { names, values, .. } => Some(committed?.graft(&values, &names)),
-        }
+    pub fn over(self, committed: Option<&Body>, now: Micros) -> Option<Body> {
+        let body = match self {
+            Change::Put(body) => body,
+            Change::Delete => return None,
+            Change::Patch { edit, .. } => edit.over(committed?),
+        };
+        body.expires_at.is_none_or(|at| now < at).then_some(body)
     }
 }
 
@@ -77,6 +135,7 @@ pub struct Record {
     pub levels: Levels,
     pub floor: Floor,
     pub bytes: u32,
+    pub is_patch: bool,
     offset: u64,
     replaces: Option<u32>,
 }
@@ -86,6 +145,7 @@ pub struct WriteSet<S> {
     log: Vec<Record>,
     latest: BTreeMap<(CollectionId, Key), u32>,
     spill: S,
+    oldest_round: Option<u64>,
 }
 
 impl<S: Spill> WriteSet<S> {
@@ -113,7 +173,16 @@ impl<S: Spill> WriteSet<S> {
         let replaces = self.latest.insert((collection, key), position);
         let earlier = replaces.map(|at| self.log[at as usize].levels).unwrap_or_default();
         let (levels, bytes) = (earlier.with(level), encoded.len() as u32);
-        self.log.push(Record { collection, key, levels, floor, bytes, offset, replaces });
+        let is_patch = matches!(change, Change::Patch { .. });
+        self.log.push(Record { collection, key, levels, floor, bytes, is_patch, offset, replaces });
+        if let Change::Patch { seen, .. } = change {
+            self.oldest_round = Some(seen.round.min(self.oldest_round.unwrap_or(u64::MAX)));
+        }
+    }
+
+    /// Whether a patch may rest on what was read before this round of the horizon.
+    pub fn has_read_before(&self, round: u64) -> bool {
+        self.oldest_round.is_some_and(|oldest| oldest < round)
     }
 
     /// Cannot fail, as it runs while a transaction aborts.
@@ -175,7 +244,7 @@ mod tests {
     #[test]
     fn rolling_back_restores_the_earlier_change_and_its_level() {
         let mut set = WriteSet::<Vec<u8>>::default();
-        set.record(DOCS, key(1), &Change::Put(Json::default()), Level::One, FRESH);
+        set.record(DOCS, key(1), &Change::Put(Body::default()), Level::One, FRESH);
         let savepoint = set.mark();
         set.record(DOCS, key(1), &Change::Delete, Level::All, None);
         set.record(DOCS, key(2), &Change::Delete, Level::All, None);
@@ -189,7 +258,7 @@ mod tests {
     #[test]
     fn a_mark_hides_later_writes() {
         let mut set = WriteSet::<Vec<u8>>::default();
-        set.record(DOCS, key(2), &Change::Put(Json::default()), Level::One, None);
+        set.record(DOCS, key(2), &Change::Put(Body::default()), Level::One, None);
         let began = set.mark();
         for token in 1..=3 {
             set.record(DOCS, key(token), &Change::Delete, Level::One, None);

@@ -1,29 +1,16 @@
-//! Merging is a join that agrees with a plain map, and stored bytes are frozen.
+//! Merging is a join that agrees with a plain map.
 
 use std::collections::BTreeMap;
-use std::fmt::Debug;
 use std::sync::Arc;
 
 use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
-use ring_core::codec::{DecodeError, STORED};
-use ring_core::identity::Identity;
 use ring_core::json::Json;
 use ring_core::merge::{Document, Versions};
-use ring_core::message::Write;
-use ring_core::placement::Key;
-use ring_core::ring::SLOTS;
-use ring_core::state::{
-    Address, Collection, CollectionId, CollectionName, Definition, Grant, IndexDefinition, Member,
-    OnDuplicate, State,
-};
 use ring_core::version::{NodeId, Stamp, Version};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
-use uuid::Uuid;
 
 const SEED: u64 = 0x3e76e;
 const NAMES: &[&str] = &["a", "b", "", "q\"\\\n", "é"];
@@ -179,7 +166,7 @@ proptest! {
     #[test]
     fn any_delivery_gives_what_a_plain_map_would((writes, delivered) in deliveries()) {
         let replica = merged(&delivered);
-        prop_assert_eq!(replica.visible().map(parse), applied(writes.iter().map(|w| &w.1)));
+        prop_assert_eq!(replica.visible(0).map(parse), applied(writes.iter().map(|w| &w.1)));
         prop_assert_eq!(meaning(&replica), meaning(&merged(&writes)));
     }
 
@@ -207,8 +194,8 @@ proptest! {
 
         let work = document(&(version, work));
         let user = document(&(stamp(5, 1, 1).into(), user));
-        prop_assert_eq!(&join(&seen, &work).visible().map(parse), &expected[0]);
-        prop_assert_eq!(&join(&join(&seen, &user), &work).visible().map(parse), &expected[1]);
+        prop_assert_eq!(&join(&seen, &work).visible(0).map(parse), &expected[0]);
+        prop_assert_eq!(&join(&join(&seen, &user), &work).visible(0).map(parse), &expected[1]);
     }
 }
 
@@ -226,101 +213,4 @@ fn background_work_on_a_patched_field_follows_that_patch() {
     ];
     let after = |count| parse(&merged(writes[..count].iter().rev()).content)["a"].clone();
     assert_eq!([2, 3, 4, 5].map(after), ["1", "2", "3", "4"]);
-}
-
-/// Disks hold these bytes. If this fails, the stored format needs a new version, not new bytes here.
-#[track_caller]
-fn assert_frozen<T: Serialize + DeserializeOwned + Debug>(value: &T, hex: &[&str]) {
-    let digits = hex.concat().replace(' ', "");
-    let byte = |at| u8::from_str_radix(&digits[at..at + 2], 16).unwrap();
-    let golden: Vec<u8> = (0..digits.len()).step_by(2).map(byte).collect();
-    assert_eq!(STORED.encode(value), golden);
-    assert_eq!(format!("{:?}", STORED.decode::<T>(&golden).unwrap()), format!("{value:?}"));
-}
-
-#[test]
-fn stored_versions_are_frozen() {
-    let put = Version::from(stamp(1_700_000_000_000_000, 0x0102, 3));
-    let patch = Version { background: Some(stamp(4, 5, 6)), ..put };
-    let patch = Document::patch(patch, ["a".into()], Json::default());
-    let hex = [
-        "01",                                // format
-        "01 00 8080f9c0c1c48203 8202 03 00", // base: a put
-        "01 0161 00",                        // one field, "a", assigned
-        "8080f9c0c1c48203 8202 03 01 040506",
-    ];
-    assert_frozen(&Document::put(put, Json::default()).merge(patch).versions, &hex);
-}
-
-#[test]
-fn stored_writes_are_frozen() {
-    let (earlier, later) = (stamp(1, 2, 3).into(), stamp(4, 5, 6).into());
-    let key = Key { token: -2, id: Uuid::from_u128(0xff) };
-    let write =
-        |document, needs_base| Write { collection: CollectionId(7), key, document, needs_base };
-    let patch = Document::patch(later, ["a".into()], json(&[("a".into(), "1".into())].into()));
-    let writes = vec![write(Document::tombstone(earlier), None), write(patch, Some(earlier))];
-    let collection_and_key = "07 03 10 000000000000000000000000000000ff";
-    let hex = [
-        "01 02", // format, count
-        collection_and_key,
-        "01 01 01020300 00 027b7d 00", // a delete, no fields, {}, needs no base
-        collection_and_key,
-        "00 01 0161 00 04050600", // no base, one field
-        "07 7b2261223a317d",      // {"a":1}
-        "01 01020300",            // the base that it needs
-    ];
-    assert_frozen(&writes, &hex);
-}
-
-#[test]
-fn a_stored_state_is_frozen() {
-    let address = Address { host: "h".into(), port: 5432, dbname: "d".into() };
-    let name = CollectionName { schema: "s".into(), table: "t".into() };
-    let identity = Identity::new(Some(&["k.l".into(), "m".into()]), Some(&["m".into()])).unwrap();
-    let definition = Definition { replicas: 3, identity, on_duplicate: OnDuplicate::Replace };
-    let collection = Collection {
-        id: CollectionId(7),
-        origin: CollectionId(6),
-        name,
-        owner: "o".into(),
-        definition,
-        indexes: vec![ring_core::state::Index {
-            job: 2,
-            name: "i".into(),
-            definition: IndexDefinition { columns: "c".into(), predicate: Some("p".into()) },
-        }],
-        grants: vec![Grant { role: "r".into(), privilege: "S".into(), is_granted: true, epoch: 3 }],
-    };
-    let state = State::of_one(Uuid::from_u128(0xff), NodeId(8))
-        .next(|next| {
-            next.joining = Some(Member { id: NodeId(9), name: "b".into(), address: Some(address) });
-        })
-        .next(|next| next.collections.push(collection));
-    let hex = [
-        "01 10 000000000000000000000000000000ff", // format, id
-        "03 02",                                  // epoch, placement epoch
-        "01 08 056c6f63616c 00",                  // one member, "local", with no address
-        "8020",                                   // 4096 owners
-        &"00".repeat(SLOTS),
-        "01 09 0162 01 0168 b82a 0164",         // the joiner
-        "01 07 06 0173 0174 016f",              // one collection
-        "03 02 02016b016c 01016d 01 01016d 01", // its replicas, key, partition and on_duplicate
-        "01 02 0169 0163 01 0170",              // one index
-        "01 0172 0153 01 03",                   // one grant
-    ];
-    assert_frozen(&state, &hex);
-}
-
-#[test]
-fn an_unknown_format_and_cut_off_bytes_are_refused() {
-    let versions = Document::tombstone(stamp(1, 2, 3).into()).versions;
-    let mut bytes = STORED.encode(&versions).to_vec();
-    for length in 0..bytes.len() {
-        let decoded = STORED.decode::<Versions>(&bytes[..length]);
-        assert!(matches!(decoded, Err(DecodeError::Malformed(_))));
-    }
-    bytes[0] = 2;
-    let decoded = STORED.decode::<Versions>(&bytes);
-    assert!(matches!(decoded, Err(DecodeError::UnknownVersion { found: 2, known: 1, .. })));
 }

@@ -98,7 +98,7 @@ fn node_list() -> TableIterator<
             status.map(|status| status.alive),
             status.map(|status| status.phi),
             cluster.placement_for(1).share(member.id),
-            store::open(|tables| outbox::hinted_documents(tables, member.id)),
+            store::open(|tables| outbox::owed_documents(tables, member.id)),
             status.and_then(|status| status.release.clone()),
             member.id == cluster.me,
             status.and_then(|status| Some(status.trouble.as_ref()?.to_string())),

@@ -1,14 +1,16 @@
-//! Creating, dropping and listing collections.
+//! Creating, altering, dropping and listing collections.
 
 use pgrx::PgSqlErrorCode::*;
 use pgrx::datum::Interval;
 use pgrx::iter::TableIterator;
+use pgrx::pg_sys::Oid;
 use pgrx::{name, pg_extern};
 use ring_core::coordinator::collections;
 use ring_core::error::Error;
 use ring_core::identity::{Identity, Path};
 use ring_core::state::{Collection, CollectionName, Definition, MAX_REPLICAS, OnDuplicate};
 
+use super::{interval, micros, owned_collection, time_to_live};
 use crate::error::{self, OrRaise, bad_argument, required, unsupported};
 use crate::pg::catalog::WrittenName;
 use crate::pg::jsonb::JsonbArgument;
@@ -27,13 +29,14 @@ fn create_collection(
     on_duplicate: Option<&str>,
 ) {
     let (schema, name) = WrittenName::parse(required(name, "name")).place();
-    if ttl.is_some() || dc_replicas.is_some() {
-        unsupported("this release supports neither ttl nor dc_replicas").raise();
+    if dc_replicas.is_some() {
+        unsupported("this release does not support dc_replicas").raise();
     }
     let definition = Definition {
         replicas: replica_count(required(replicas, "replicas")),
         identity: identity(key, partition_by),
         on_duplicate: duplicate_rule(required(on_duplicate, "on_duplicate")),
+        ttl: ttl.map(time_to_live),
     };
     if name.is_reserved() {
         bad_argument(format!("a collection cannot be in schema \"{}\"", name.schema)).raise();
@@ -67,6 +70,29 @@ fn create_collection(
         )
         .detail("It appears as soon as no transaction holds its name or its schema.")
         .warn();
+    }
+}
+
+/// What is null stays as it is. A `ttl` of zero means none.
+#[pg_extern]
+fn alter_collection(
+    table: Option<Oid>,
+    replicas: Option<i32>,
+    dc_replicas: Option<JsonbArgument>,
+    ttl: Option<Interval>,
+) {
+    let collection = owned_collection(table);
+    if replicas.is_some_and(|count| replica_count(count) != collection.definition.replicas)
+        || dc_replicas.is_some()
+    {
+        unsupported("this release cannot change where a collection's copies are").raise();
+    }
+    if let Some(ttl) = ttl {
+        let ttl = Some(micros(ttl, "ttl")).filter(|&ttl| ttl > 0);
+        cluster::change(c"ring.alter_collection", async |host| {
+            collections::set_ttl(host, collection.origin, ttl).await
+        })
+        .or_raise();
     }
 }
 
@@ -145,12 +171,13 @@ fn collection_list() -> TableIterator<
         name!(key, Option<Vec<String>>),
         name!(partition_by, Option<Vec<String>>),
         name!(on_duplicate, String),
+        name!(ttl, Option<Interval>),
     ),
 > {
     let texts =
         |paths: &[Path]| (!paths.is_empty()).then(|| paths.iter().map(Path::to_string).collect());
     let row = move |Collection { name, owner, definition, .. }| {
-        let Definition { replicas, identity, on_duplicate } = definition;
+        let Definition { replicas, identity, on_duplicate, ttl } = definition;
         let (key, partition_by) = (texts(&identity.key), texts(&identity.partition_by));
         (
             name.schema,
@@ -160,7 +187,10 @@ fn collection_list() -> TableIterator<
             key,
             partition_by,
             on_duplicate.name().into(),
+            ttl.map(interval),
         )
     };
-    TableIterator::new(catalog::current().cluster.collections.clone().into_iter().map(row))
+    TableIterator::new(Vec::from_iter(
+        catalog::current().cluster.users_collections().cloned().map(row),
+    ))
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ffi::CStr;
 
-use pgrx::datum::TimestampWithTimeZone;
+use pgrx::datum::{Interval, TimestampWithTimeZone};
 use pgrx::iter::TableIterator;
 use pgrx::pg_sys::Oid;
 use pgrx::{Uuid, name, pg_extern};
@@ -11,21 +11,18 @@ use ring_core::coordinator::scan::Scan;
 use ring_core::identity::IdentityError;
 use ring_core::json::Json;
 use ring_core::placement::Span;
-use ring_core::write_set::Change;
+use ring_core::write_set::{Change, Edit};
 
-use super::collection_for;
+use super::{collection_for, time_to_live};
 use crate::error::{OrRaise, bad_argument, required};
 use crate::pg::jsonb::{Jsonb, JsonbArgument};
 use crate::pg::role::Privilege::{self, Delete, Insert, Select, Update};
-use crate::pg::{os, role, sql_id, xact};
+use crate::pg::{role, sql_id, time, xact};
 use crate::session::document::{self, NewDocument, target};
 use crate::session::host::{self, PgHost};
 use crate::session::transaction;
 use crate::settings;
 use crate::store::catalog::Found;
-
-/// Postgres counts time from 2000.
-const POSTGRES_EPOCH_MICROS: i64 = 946_684_800_000_000;
 
 #[pg_extern]
 fn new_id() -> Uuid {
@@ -38,22 +35,33 @@ fn id_for(table: Oid, key: JsonbArgument) -> Uuid {
     if collection.identity().key.is_empty() {
         Err(IdentityError::NoKey).or_raise()
     }
-    sql_id(NewDocument::new(&collection, None, document::parse(Some(key), "key")).key.id)
+    sql_id(NewDocument::new(&collection, None, document::parse(Some(key), "key"), None).key.id)
 }
 
 #[pg_extern]
-fn put_new(table: Option<Oid>, doc: Option<JsonbArgument>) -> Uuid {
-    store(table, None, doc)
+fn put_new(table: Option<Oid>, doc: Option<JsonbArgument>, ttl: Option<Interval>) -> Uuid {
+    store(table, None, doc, ttl)
 }
 
 #[pg_extern]
-fn put(table: Option<Oid>, id: Option<Uuid>, doc: Option<JsonbArgument>) -> Uuid {
-    store(table, Some(required(id, "id")), doc)
+fn put(
+    table: Option<Oid>,
+    id: Option<Uuid>,
+    doc: Option<JsonbArgument>,
+    ttl: Option<Interval>,
+) -> Uuid {
+    store(table, Some(required(id, "id")), doc, ttl)
 }
 
-fn store(table: Option<Oid>, id: Option<Uuid>, doc: Option<JsonbArgument>) -> Uuid {
+fn store(
+    table: Option<Oid>,
+    id: Option<Uuid>,
+    doc: Option<JsonbArgument>,
+    ttl: Option<Interval>,
+) -> Uuid {
     let collection = writable(c"ring.put", table, Insert);
-    let new = NewDocument::new(&collection, id, document::parse(doc, "doc"));
+    let expires_at = ttl.map(time_to_live).map(document::from_now);
+    let new = NewDocument::new(&collection, id, document::parse(doc, "doc"), expires_at);
     // One that may replace a document is an upsert, and like one takes both privileges.
     if let (Some(table), false) = (table, new.is_fresh) {
         role::require(table, Update);
@@ -77,10 +85,10 @@ fn patch(
 ) {
     let collection = writable(c"ring.patch", table, Update);
     let (key, fields) = (collection.key_of(required(id, "id")), document::parse(fields, "fields"));
-    let written = written_names(&fields, required(unset, "unset"));
-    let (writes_any, level) = (!written.is_empty(), settings::write_level());
-    let patched =
-        host::run(async |host| target(host, &collection, key, level).patch(written, &fields).await);
+    let names = written_names(&fields, required(unset, "unset"));
+    let edit = Edit { names, values: fields, expires_at: None };
+    let (writes_any, level) = (!edit.is_empty(), settings::write_level());
+    let patched = host::run(async |host| target(host, &collection, key, level).patch(edit).await);
     let (change, floor) = patched.or_raise();
     if writes_any {
         transaction::record(collection.id, key, &change, level, floor);
@@ -112,11 +120,9 @@ fn writetime(
     let collection = collection_for(table?, &[Select]);
     let (key, level) = (collection.key_of(id?), settings::read_level());
     let read = async |host: &PgHost| {
-        target(host, &collection, key, level).write_time(field.as_deref(), os::wall_clock()).await
+        target(host, &collection, key, level).write_time(field.as_deref()).await
     };
-    let micros = i64::try_from(host::run(read).or_raise()?).unwrap_or(i64::MAX);
-    let time = TimestampWithTimeZone::try_from(micros - POSTGRES_EPOCH_MICROS);
-    Some(time.unwrap_or(TimestampWithTimeZone::positive_infinity()))
+    host::run(read).or_raise().map(time::to_sql)
 }
 
 /// Part `parts` is part 0, so that callers may count from either 0 or 1.

@@ -14,7 +14,7 @@ use super::collection_for;
 use crate::error::OrRaise;
 use crate::pg::jsonb::Jsonb;
 use crate::pg::role::Privilege;
-use crate::pg::sql_id;
+use crate::pg::{os, sql_id};
 use crate::session::host;
 use crate::store::{self, catalog};
 use ring_core::placement::Span;
@@ -57,13 +57,9 @@ fn copies(
         Target { host, collection, key, level: Level::One, pending: None }.holdings().await
     });
     TableIterator::new(holdings.or_raise().into_iter().map(|Holding { node, copy }| match copy {
-        Ok(Some(copy)) => (
-            node,
-            visible(&copy),
-            Some(copy.versions.is_deleted()),
-            Some(copy.versions.to_string()),
-            None,
-        ),
+        Ok(Some(copy)) => {
+            (node, visible(&copy), Some(is_deleted(&copy)), Some(copy.versions.to_string()), None)
+        }
         Ok(None) => (node, None, None, None, None),
         Err(cause) => {
             pgrx::warning!("node \"{node}\" did not say what it holds: {cause}");
@@ -87,11 +83,15 @@ fn local(
     });
     TableIterator::new(pages.flatten().filter_map(|copy: Copy| {
         let id = sql_id(copy.key.id);
-        copy.into_document()
-            .map(|document| (id, visible(&document), document.versions.is_deleted()))
+        copy.into_document().map(|document| (id, visible(&document), is_deleted(&document)))
     }))
 }
 
 fn visible(document: &Document) -> Option<Jsonb> {
-    document.visible().cloned().map(Jsonb)
+    document.visible(os::wall_clock()).cloned().map(Jsonb)
+}
+
+/// Also if it has expired or was swept.
+fn is_deleted(document: &Document) -> bool {
+    document.versions.base.is_some() && !document.versions.is_visible(os::wall_clock())
 }

@@ -7,13 +7,18 @@ mod documents;
 mod grants;
 mod indexes;
 mod inspect;
+mod jobs;
 mod peer;
+mod references;
+mod sweep_log;
+mod upkeep;
 
 use std::time::Duration;
 
 use pgrx::datum::Interval;
 use pgrx::pg_sys::Oid;
 use ring_core::error::Error;
+use ring_core::version::{Micros, NEVER};
 
 use crate::error::{Report, bad_argument, required};
 use crate::pg;
@@ -36,12 +41,39 @@ fn owned_collection(table: Option<Oid>) -> Found {
     collection
 }
 
-fn duration(timeout: Option<Interval>) -> Duration {
-    let micros = required(timeout, "timeout").as_micros();
-    if micros < 0 {
-        bad_argument("timeout must not be negative").raise();
+/// For its owner, or for those who run the cluster.
+fn administered_collection(table: Option<Oid>) -> Found {
+    match table {
+        Some(table) if pg::role::has_privileges_of("ring_admin") => {
+            catalog::collection_behind(table)
+        }
+        _ => owned_collection(table),
     }
-    Duration::from_micros(micros.try_into().unwrap_or(u64::MAX))
+}
+
+fn duration(timeout: Option<Interval>) -> Duration {
+    Duration::from_micros(micros(required(timeout, "timeout"), "timeout"))
+}
+
+/// A month counts as 30 days.
+fn micros(interval: Interval, name: &str) -> Micros {
+    let micros = interval.as_micros();
+    if micros < 0 {
+        bad_argument(format!("{name} must not be negative")).raise();
+    }
+    micros.min(NEVER.into()) as Micros
+}
+
+fn time_to_live(ttl: Interval) -> Micros {
+    match micros(ttl, "ttl") {
+        0 => bad_argument("ttl must be more than zero").raise(),
+        ttl => ttl,
+    }
+}
+
+fn interval(micros: Micros) -> Interval {
+    const DAY: Micros = 86_400_000_000;
+    Interval::new(0, (micros / DAY) as i32, (micros % DAY) as i64).expect("the parts have one sign")
 }
 
 /// As long as a name in Postgres can be.

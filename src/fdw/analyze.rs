@@ -53,16 +53,16 @@ unsafe extern "C-unwind" fn sample(
             found.content
         };
         if reservoir.len() < wanted as usize {
-            reservoir.push((found.key.id, content));
+            reservoir.push((found.key.id, content, found.expires_at));
         } else if let Some(replaced) = reservoir.get_mut((os::random() % seen) as usize) {
-            *replaced = (found.key.id, content);
+            *replaced = (found.key.id, content, found.expires_at);
         }
     }
     let count = reservoir.len() as c_int;
     // SAFETY: `rows` has room for `wanted` tuples, and the table's columns were checked.
     unsafe {
-        for (at, (id, content)) in reservoir.into_iter().enumerate() {
-            let (mut values, mut nulls) = row::values(id, Jsonb(content).into_datum());
+        for (at, (id, content, expires_at)) in reservoir.into_iter().enumerate() {
+            let (mut values, mut nulls) = row::values(id, Jsonb(content).into_datum(), expires_at);
             let (values, nulls) = (&raw mut values, &raw mut nulls);
             rows.add(at).write(pg_sys::heap_form_tuple(
                 (*table).rd_att,

@@ -15,7 +15,8 @@ use ring_core::json::Json;
 use ring_core::placement::Key;
 use ring_core::quorum::Level;
 use ring_core::state::CollectionId;
-use ring_core::write_set::Change;
+use ring_core::version::NEVER;
+use ring_core::write_set::{Change, Edit};
 
 use super::nodes::items;
 use super::row;
@@ -32,15 +33,17 @@ use crate::store::catalog::Found;
 const ROWS_PER_LOOK_UP: c_int = 16;
 const OLD_ID: &CStr = c"ring_id";
 const OLD_DOC: &CStr = c"ring_doc";
+const OLD_EXPIRY: &CStr = c"ring_expires_at";
 
 struct Modify {
     collection: Found,
     level: Level,
     insert: Insert,
     skips_duplicates: bool,
-    /// Where the plan's rows have the old id and document. Zero if they have none.
+    /// Where the plan's rows have the old row. Zero for a column that they lack.
     old_id: i16,
     old_doc: i16,
+    old_expiry: i16,
     changed: Rc<Changed>,
 }
 
@@ -87,6 +90,7 @@ pub unsafe extern "C-unwind" fn add_old_columns(
         let query = &*(*root).parse;
         if query.commandType == CmdType::CMD_UPDATE || !query.returningList.is_null() {
             add(row::DOC, pg_sys::JSONBOID, OLD_DOC);
+            add(row::EXPIRES_AT, pg_sys::TIMESTAMPTZOID, OLD_EXPIRY);
         }
     }
 }
@@ -108,7 +112,8 @@ pub unsafe extern "C-unwind" fn begin(
         let modify = set_up(node, table);
         modify.skips_duplicates =
             plan.onConflictAction == pg_sys::OnConflictAction::ONCONFLICT_NOTHING;
-        (modify.old_id, modify.old_doc) = (position(OLD_ID), position(OLD_DOC));
+        [modify.old_id, modify.old_doc, modify.old_expiry] =
+            [OLD_ID, OLD_DOC, OLD_EXPIRY].map(position);
     }
 }
 
@@ -133,6 +138,7 @@ unsafe fn set_up<'t>(node: *mut ModifyTableState, table: *mut ResultRelInfo) -> 
             skips_duplicates: false,
             old_id: 0,
             old_doc: 0,
+            old_expiry: 0,
         };
         let mut context = PgMemoryContexts::For((*(*node).ps.state).es_query_cxt);
         (*table).ri_FdwState = context.leak_and_drop_on_delete(modify).cast();
@@ -168,9 +174,8 @@ pub unsafe extern "C-unwind" fn insert(
     // copied to the per-row context first, since clearing the slot may free it.
     unsafe {
         let modify = state_of(table);
-        let new =
-            NewDocument::new(&modify.collection, row::id_in(slot, row::ID), document_in(slot));
-        let id = new.key.id;
+        let new = modify.new_document(slot);
+        let (id, expires_at) = (new.key.id, new.body.expires_at);
         if !modify.skips_duplicates {
             modify.insert.add(new);
         } else if modify.insert.add_unless_present(vec![new]) == [false] {
@@ -179,7 +184,7 @@ pub unsafe extern "C-unwind" fn insert(
         in_row_context(state, || {
             let doc = row::column(slot, row::DOC)
                 .map(|doc| pg_sys::pg_detoast_datum_copy(doc.cast_mut_ptr()).into());
-            row::store(slot, id, doc);
+            row::store(slot, id, doc, expires_at);
         });
         slot
     }
@@ -197,9 +202,7 @@ pub unsafe extern "C-unwind" fn insert_batch(
     // SAFETY: the executor passes a live table, and `count` rows of it.
     unsafe {
         let modify = state_of(table);
-        let new = |&slot: &_| {
-            NewDocument::new(&modify.collection, row::id_in(slot, row::ID), document_in(slot))
-        };
+        let new = |&slot: &_| modify.new_document(slot);
         let rows = std::slice::from_raw_parts(slots, *count as usize).iter().map(new).collect();
         *count =
             modify.insert.add_unless_present(rows).into_iter().filter(|&inserted| inserted).count()
@@ -225,7 +228,13 @@ pub unsafe extern "C-unwind" fn update(
                 .raise();
         }
         let old = jsonb::print(row::column(planned, modify.old_doc).expect("a row has a document"));
-        if modify.patch(key, &old, &document_in(slot)) { slot } else { null_mut() }
+        let new = document_in(slot);
+        let expires_at = row::time_in(slot, row::EXPIRES_AT).filter(|&at| at < NEVER);
+        let expires_at =
+            (expires_at != row::time_in(planned, modify.old_expiry)).then_some(expires_at);
+        let names = old.changed_in(&new);
+        let edit = Edit { values: Json::default().graft(&new, &names), names, expires_at };
+        if modify.patch(key, edit) { slot } else { null_mut() }
     }
 }
 
@@ -242,8 +251,11 @@ pub unsafe extern "C-unwind" fn delete(
         let modify = state_of(table);
         let Some(key) = modify.first_change(planned) else { return null_mut() };
         transaction::record(modify.collection.id, key, &Change::Delete, modify.level, None);
-        let doc = if modify.old_doc == 0 { None } else { row::column(planned, modify.old_doc) };
-        in_row_context(state, || row::store(slot, key.id, doc));
+        let (doc, expires_at) = match modify.old_doc {
+            0 => (None, None),
+            _ => (row::column(planned, modify.old_doc), row::time_in(planned, modify.old_expiry)),
+        };
+        in_row_context(state, || row::store(slot, key.id, doc, expires_at));
         slot
     }
 }
@@ -277,21 +289,25 @@ impl Modify {
         self.changed.ids.borrow_mut().insert(key.id).then_some(key)
     }
 
-    /// Writes the fields that differ. False if the document has gone since it was found.
-    fn patch(&self, key: Key, old: &Json, new: &Json) -> bool {
-        let written = old.changed_in(new);
-        if written.is_empty() {
+    unsafe fn new_document(&self, slot: *mut TupleTableSlot) -> NewDocument {
+        // SAFETY: callers pass a row of the collection.
+        let (id, content, expires_at) = unsafe {
+            (row::id_in(slot, row::ID), document_in(slot), row::time_in(slot, row::EXPIRES_AT))
+        };
+        NewDocument::new(&self.collection, id, content, expires_at)
+    }
+
+    /// False if the document has gone since it was found.
+    fn patch(&self, key: Key, edit: Edit) -> bool {
+        if edit.is_empty() {
             return true;
         }
-        let values = Json::default().graft(new, &written);
         let reading = (self.collection.id, key, self.level.max(Level::One));
         let patched = host::run(async |host| {
             let target = target(host, &self.collection, key, self.level);
             match LAST_TARGET.take() {
-                Some((read, committed)) if read == reading => {
-                    target.patch_over(committed, written, &values)
-                }
-                _ => target.patch(written, &values).await,
+                Some((read, committed)) if read == reading => target.patch_over(committed, edit),
+                _ => target.patch(edit).await,
             }
         });
         if matches!(patched, Err(Error::NoDocument { .. })) {
@@ -308,10 +324,6 @@ impl Modify {
 unsafe fn document_in(slot: *mut TupleTableSlot) -> Json {
     // SAFETY: the caller's promise.
     unsafe {
-        if row::column(slot, row::EXPIRES_AT).is_some() {
-            unsupported("this release does not expire documents, so expires_at must be null")
-                .raise();
-        }
         document::parse(
             row::column(slot, row::DOC).map(|doc| JsonbArgument::from_datum(doc)),
             "doc",

@@ -2,10 +2,11 @@
 
 use pgrx::pg_sys::{self, Datum, Relation, TupleTableSlot};
 use pgrx::{FromDatum, IntoDatum, PgTupleDesc};
+use ring_core::version::Micros;
 
 use crate::error::bad_argument;
-use crate::pg::sql_id;
 use crate::pg::tuplestore::clear_slot;
+use crate::pg::{sql_id, time};
 use crate::store::catalog::{self, Found};
 
 pub const ID: i16 = 1;
@@ -28,15 +29,24 @@ pub unsafe fn collection_of(table: Relation) -> Found {
     collection
 }
 
-pub fn values(id: uuid::Uuid, doc: Option<Datum>) -> ([Datum; 3], [bool; 3]) {
-    let columns = [sql_id(id).into_datum(), doc, None];
+pub fn values(
+    id: uuid::Uuid,
+    doc: Option<Datum>,
+    expires_at: Option<Micros>,
+) -> ([Datum; 3], [bool; 3]) {
+    let columns = [sql_id(id).into_datum(), doc, expires_at.map(time::to_sql).into_datum()];
     (columns.map(|value| value.unwrap_or(0.into())), columns.map(|value| value.is_none()))
 }
 
 /// # Safety
 /// `slot` is live and has a collection's columns. `doc` outlives its use, and is not the slot's own.
-pub unsafe fn store(slot: *mut TupleTableSlot, id: uuid::Uuid, doc: Option<Datum>) {
-    let (values, nulls) = values(id, doc);
+pub unsafe fn store(
+    slot: *mut TupleTableSlot,
+    id: uuid::Uuid,
+    doc: Option<Datum>,
+    expires_at: Option<Micros>,
+) {
+    let (values, nulls) = values(id, doc, expires_at);
     // SAFETY: the caller's promise.
     unsafe {
         clear_slot(slot);
@@ -64,4 +74,11 @@ pub unsafe fn column(slot: *mut TupleTableSlot, number: i16) -> Option<Datum> {
 pub unsafe fn id_in(slot: *mut TupleTableSlot, number: i16) -> Option<pgrx::Uuid> {
     // SAFETY: the caller's promise.
     unsafe { pgrx::Uuid::from_datum(column(slot, number)?, false) }
+}
+
+/// # Safety
+/// As for [`column`], which must be a `timestamptz`.
+pub unsafe fn time_in(slot: *mut TupleTableSlot, number: i16) -> Option<Micros> {
+    // SAFETY: the caller's promise.
+    unsafe { FromDatum::from_datum(column(slot, number)?, false) }.map(time::from_sql)
 }

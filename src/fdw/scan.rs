@@ -5,12 +5,11 @@ use std::cell::Cell;
 use pgrx::pg_sys::{self, Datum, ExprContext, ExprState, ForeignScanState, Oid, TupleTableSlot};
 use pgrx::{IntoDatum, PgMemoryContexts, pg_guard};
 use ring_core::coordinator::scan::Scan;
-use ring_core::merge::Document;
 use ring_core::message::Sieve;
 use ring_core::placement::{Key, Span};
 use ring_core::quorum::Level;
 use ring_core::state::CollectionId;
-use ring_core::write_set::Mark;
+use ring_core::write_set::{Mark, Seen};
 
 use super::choice::{Choice, best_sieve, refuse_full_scan};
 use super::nodes::{evaluate, items, printed};
@@ -55,7 +54,7 @@ pub type Reading = (CollectionId, Key, Level);
 thread_local! {
     /// What was committed under the last row found for changing. Unless a join has buffered rows,
     /// that is the next to be updated, which then needs no read of its own.
-    pub static LAST_TARGET: Cell<Option<(Reading, Option<Document>)>> = const { Cell::new(None) };
+    pub static LAST_TARGET: Cell<Option<(Reading, Option<Seen>)>> = const { Cell::new(None) };
 }
 
 #[pg_guard]
@@ -221,7 +220,7 @@ impl Execution {
             // SAFETY: the node is live, and `begin` checked its slot's columns.
             unsafe {
                 let (slot, context) = ((*node).ss.ss_ScanTupleSlot, (*node).ss.ps.ps_ExprContext);
-                row::store(slot, found.key.id, doc);
+                row::store(slot, found.key.id, doc, found.expires_at);
                 let Some(bands) = &mut rows.bands else { return true };
                 (*context).ecxt_scantuple = slot;
                 if self.is_in_band(bands, (*node).ss.ps.qual, context) && bands.admits(found.key.id)

@@ -4,7 +4,7 @@ use std::ffi::CStr;
 
 use pgrx::pg_sys;
 
-use super::c_string;
+use super::{c_string, copy_c_string};
 
 /// Makes an unknown setting under this prefix an error.
 pub fn reserve_prefix(prefix: &CStr) {
@@ -25,8 +25,25 @@ pub fn force(name: &str, value: &str) {
     }
 }
 
+pub fn show(name: &str) -> String {
+    // SAFETY: the look-up returns a valid string, or raises an error.
+    unsafe { copy_c_string(pg_sys::GetConfigOption(c_string(name).as_ptr(), false, false)) }
+        .unwrap_or_default()
+}
+
+/// Runs a user's code under these settings, and then undoes every setting that it made too.
+pub fn undoing_changes<T>(settings: &[(String, String)], work: impl FnOnce() -> T) -> T {
+    let texts: Vec<_> =
+        settings.iter().map(|(name, value)| (c_string(name), c_string(value))).collect();
+    nested(&texts.iter().map(|(name, value)| (&**name, &**value)).collect::<Vec<_>>(), false, work)
+}
+
 /// Runs `work` under these settings. If it fails, the abort restores them.
 pub(super) fn with<T>(settings: &[(&CStr, &CStr)], work: impl FnOnce() -> T) -> T {
+    nested(settings, true, work)
+}
+
+fn nested<T>(settings: &[(&CStr, &CStr)], keeps_changes: bool, work: impl FnOnce() -> T) -> T {
     // SAFETY: this is how a function's SET clause is applied, with strings that Postgres copies.
     unsafe {
         let level = pg_sys::NewGUCNestLevel();
@@ -43,7 +60,7 @@ pub(super) fn with<T>(settings: &[(&CStr, &CStr)], work: impl FnOnce() -> T) -> 
             );
         }
         let result = work();
-        pg_sys::AtEOXact_GUC(true, level);
+        pg_sys::AtEOXact_GUC(keeps_changes, level);
         result
     }
 }

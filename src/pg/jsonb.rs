@@ -40,6 +40,12 @@ impl JsonbArgument {
         JsonbArgument(datum)
     }
 
+    /// For a stored copy, which merging may have taken past the limits.
+    pub fn to_stored_document(&self) -> Json {
+        // SAFETY: the datum is a jsonb value, which lasts for the call. Printing checks that it is an object.
+        unsafe { print(self.0) }
+    }
+
     pub fn to_document(&self) -> Result<Json, BadDocument> {
         // SAFETY: the datum is a jsonb value, which lasts for the call.
         in_scratch(|| unsafe {

@@ -31,6 +31,7 @@ pub fn release_table(table: Oid, mode: Mode) {
 pub enum Sole {
     Keeper = 1,
     Job = 3,
+    Migration = 4,
 }
 
 /// Waits for any earlier such worker of this database to exit, and bars later ones while this runs.
@@ -51,6 +52,30 @@ pub fn one_change_at_a_time<T>(change: impl FnOnce() -> T) -> T {
         pg_sys::LockRelease(&tag, Mode::Exclusive as LOCKMODE, false);
         result
     }
+}
+
+/// Marks this transaction as one that writes in this round of the horizon.
+pub fn share_round(round: u64) {
+    // SAFETY: the tag is valid, and callers are in a transaction.
+    unsafe { pg_sys::LockAcquire(&of_round(round), Mode::RowShare as LOCKMODE, false, false) };
+}
+
+pub fn round_is_shared(round: u64) -> bool {
+    let (tag, mode) = (of_round(round), Mode::Exclusive as LOCKMODE);
+    // SAFETY: the tag is valid, and the lock is released only if it was taken.
+    unsafe {
+        let is_shared = pg_sys::LockAcquire(&tag, mode, false, true)
+            == pg_sys::LockAcquireResult::LOCKACQUIRE_NOT_AVAIL;
+        if !is_shared {
+            pg_sys::LockRelease(&tag, mode, false);
+        }
+        is_shared
+    }
+}
+
+/// The high bit keeps these apart from our other locks.
+fn of_round(round: u64) -> pg_sys::LOCKTAG {
+    advisory(round as u32 | 1 << 31)
 }
 
 /// Whether a command that needs this database to itself, to drop, rename or copy it, is waiting.

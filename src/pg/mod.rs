@@ -18,6 +18,7 @@ pub mod role;
 pub mod shmem;
 pub mod spi;
 pub mod spill;
+pub mod time;
 pub mod tuplestore;
 pub mod types;
 pub mod wait;

@@ -20,6 +20,11 @@ pub fn id_of(name: &CStr) -> Oid {
     unsafe { pg_sys::get_role_oid(name.as_ptr(), false) }
 }
 
+pub fn current() -> Oid {
+    // SAFETY: reads the session's own state.
+    unsafe { pg_sys::GetUserId() }
+}
+
 pub fn current_name() -> String {
     // SAFETY: the look-up returns a valid string or raises an error.
     unsafe { copy_c_string(pg_sys::GetUserNameFromId(pg_sys::GetUserId(), false)) }
@@ -38,19 +43,24 @@ pub fn has_privileges_of(name: &str) -> bool {
 }
 
 pub fn owns(table: Oid) -> bool {
-    // SAFETY: reads the session's own state.
-    compat::owns_table(table, unsafe { pg_sys::GetUserId() })
+    compat::owns_table(table, current())
+}
+
+pub fn has(table: Oid, privilege: Privilege) -> bool {
+    // SAFETY: a catalog look-up, which raises an error for an unknown table.
+    unsafe {
+        pg_sys::pg_class_aclcheck(table, current(), privilege as pg_sys::AclMode)
+            == AclResult::ACLCHECK_OK
+    }
 }
 
 /// Raises Postgres's usual error unless the current role has the privilege.
 pub fn require(table: Oid, privilege: Privilege) {
-    // SAFETY: catalog look-ups. The check raises an error for an unknown table, so it has a name.
-    unsafe {
-        let result =
-            pg_sys::pg_class_aclcheck(table, pg_sys::GetUserId(), privilege as pg_sys::AclMode);
-        if result != AclResult::ACLCHECK_OK {
+    if !has(table, privilege) {
+        // SAFETY: the check raises an error for an unknown table, so this one has a name.
+        unsafe {
             pg_sys::aclcheck_error(
-                result,
+                AclResult::ACLCHECK_NO_PRIV,
                 ObjectType::OBJECT_FOREIGN_TABLE,
                 pg_sys::get_rel_name(table),
             );

@@ -36,6 +36,8 @@ pub struct DatabaseSlot {
     /// Which half of its outbox takes appends.
     pub second_half_is_active: AtomicBool,
     pub clock_is_skewed: AtomicBool,
+    /// What its outbox takes on disk, or will once that has become hints.
+    pub outbox_bytes: AtomicU64,
 }
 
 static SHARED: AtomicPtr<Shared> = AtomicPtr::new(null_mut());

@@ -60,6 +60,7 @@ arguments!(A 0, B 1, C 2);
 arguments!(A 0, B 1, C 2, D 3);
 arguments!(A 0, B 1, C 2, D 3, E 4);
 arguments!(A 0, B 1, C 2, D 3, E 4, F 5);
+arguments!(A 0, B 1, C 2, D 3, E 4, F 5, G 6, H 7);
 
 pub struct Row {
     tuple: pg_sys::HeapTuple,
@@ -84,6 +85,14 @@ impl Row {
         assert!(!is_null && type_id == pg_sys::JSONBOID);
         // SAFETY: it is jsonb, and rows exist only while their statement's snapshot is active.
         unsafe { jsonb::print(datum) }
+    }
+
+    /// Checked as any document that a user writes. None if it is null, or no `jsonb`.
+    pub fn users_document(&self, column: i32) -> Option<Result<Json, jsonb::BadDocument>> {
+        let (datum, is_null, type_id) = self.raw(column);
+        // SAFETY: it is jsonb, and is used only here, while its statement's snapshot is active.
+        (!is_null && type_id == pg_sys::JSONBOID)
+            .then(|| unsafe { jsonb::JsonbArgument::from_datum(datum) }.to_document())
     }
 
     fn raw(&self, column: i32) -> (Datum, bool, Oid) {
@@ -129,8 +138,28 @@ pub fn query_once<A: Arguments, T>(
     })
 }
 
-/// A parallel query allows no new snapshot. What runs in one reads no table, and needs none.
+/// Runs a user's SQL under the settings as they are. The plan is generic, or Postgres could evaluate
+/// an expression on values that the query's condition leaves out.
+pub fn users_query<A: Arguments, T>(sql: &str, arguments: A, read: impl FnOnce(&[Row]) -> T) -> T {
+    // SAFETY: SPI is connected, and the plan takes exactly the types of `A`.
+    connected_under(&[], || unsafe {
+        let plan = prepare(sql, A::types(), pg_sys::CURSOR_OPT_GENERIC_PLAN);
+        run(plan, arguments.datums().into_iter().map(Some), read)
+    })
+}
+
+/// Raises the error that [`users_query`] would raise before it runs anything.
+pub fn check_users_query<A: Arguments>(sql: &str) {
+    // SAFETY: SPI is connected.
+    connected_under(&[], || unsafe { prepare(sql, A::types(), 0) });
+}
+
 pub(super) fn connected<T>(work: impl FnOnce() -> T) -> T {
+    connected_under(&SETTINGS, work)
+}
+
+/// A parallel query allows no new snapshot. What runs in one reads no table, and needs none.
+fn connected_under<T>(settings: &[(&CStr, &CStr)], work: impl FnOnce() -> T) -> T {
     // SAFETY: SPI's own sequence of calls. If `work` fails, the abort cleans up SPI and the snapshot.
     in_scratch(|| unsafe {
         pg_sys::SPI_connect();
@@ -139,7 +168,7 @@ pub(super) fn connected<T>(work: impl FnOnce() -> T) -> T {
         } else {
             pg_sys::GetActiveSnapshot()
         });
-        let result = guc::with(&SETTINGS, work);
+        let result = guc::with(settings, work);
         pg_sys::PopActiveSnapshot();
         pg_sys::SPI_finish();
         result

@@ -105,6 +105,12 @@ pub fn allow_writes_at_commit() {
     unsafe { pg_sys::XactReadOnly = false };
 }
 
+/// For the rest of the transaction. A subtransaction cannot undo it.
+pub fn become_read_only() {
+    // SAFETY: sets a flag that the next transaction sets anew.
+    unsafe { pg_sys::XactReadOnly = true };
+}
+
 /// Ascends over a server's life, without wrapping.
 pub fn number() -> u64 {
     // SAFETY: callers are in a transaction that may write.
@@ -167,6 +173,11 @@ impl Aborted {
 
 /// Runs `work` in a subtransaction. If a value makes it fail, that is undone, and there is no result.
 pub fn unless_data_error<T>(work: impl FnOnce() -> T) -> Option<T> {
+    catching_data_errors(work).ok()
+}
+
+/// As [`unless_data_error`], with the error's message.
+pub fn catching_data_errors<T>(work: impl FnOnce() -> T) -> Result<T, String> {
     // SAFETY: these are the steps of a PL/pgSQL block with an exception handler. Context callbacks
     // are set aside, so that none restates the error before we have seen it.
     unsafe {
@@ -188,10 +199,10 @@ pub fn unless_data_error<T>(work: impl FnOnce() -> T) -> Option<T> {
         }
         pg_sys::MemoryContextSwitchTo(context);
         pg_sys::CurrentResourceOwner = owner;
-        result.map_or_else(
-            |caught| if Aborted::of(&caught).is_data_error() { None } else { caught.rethrow() },
-            Some,
-        )
+        result.map_err(|caught| match Aborted::of(&caught) {
+            aborted if aborted.is_data_error() => aborted.message,
+            _ => caught.rethrow(),
+        })
     }
 }
 

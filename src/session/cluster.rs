@@ -13,7 +13,7 @@ use super::host::{self, PROPOSED, PgHost};
 use super::transaction::CREATED_EXTENSION;
 use crate::{error, pg};
 
-pub fn change<T>(call: &CStr, change: impl AsyncFnOnce(&PgHost) -> T) -> T {
+pub fn check_can_change(call: &CStr) {
     pg::xact::refuse_if_read_only(call);
     if CREATED_EXTENSION.get() {
         error::new(
@@ -23,6 +23,10 @@ pub fn change<T>(call: &CStr, change: impl AsyncFnOnce(&PgHost) -> T) -> T {
         .hint("Commit it, and make this call in a later transaction.")
         .raise();
     }
+}
+
+pub fn change<T>(call: &CStr, change: impl AsyncFnOnce(&PgHost) -> T) -> T {
+    check_can_change(call);
     PROPOSED.set(false);
     PgTryBuilder::new(AssertUnwindSafe(|| pg::lock::one_change_at_a_time(|| host::run(change))))
         .catch_when(ERRCODE_QUERY_CANCELED, |cancel| {
@@ -39,7 +43,7 @@ pub fn change<T>(call: &CStr, change: impl AsyncFnOnce(&PgHost) -> T) -> T {
         .execute()
 }
 
-/// For changes that destroy documents.
+/// For changes that destroy or rewrite documents.
 pub fn refuse_in_block(what: &str) {
     if pg::xact::is_in_block() {
         error::new(

@@ -6,13 +6,14 @@ use ring_core::coordinator::scan::{Row, Scan};
 use ring_core::json::{Json, MAX_DOCUMENT_BYTES, MAX_DOCUMENT_DEPTH};
 use ring_core::placement::Key;
 use ring_core::quorum::Level;
-use ring_core::write_set::{Change, FRESH};
+use ring_core::version::{Micros, NEVER};
+use ring_core::write_set::{Body, Change, FRESH};
 
 use super::host::{self, PgHost};
 use super::transaction::{self, WRITES};
 use crate::error::{self, OrRaise, bad_argument, required, unsupported};
 use crate::pg::jsonb::{BadDocument, JsonbArgument};
-use crate::pg::{sql_id, xact};
+use crate::pg::{os, sql_id, xact};
 use crate::store::catalog::Found;
 
 /// A whole document, with the id that it was given or has been found.
@@ -20,11 +21,19 @@ pub struct NewDocument {
     pub key: Key,
     /// The id was just made up, so no other document can have it.
     pub is_fresh: bool,
-    content: Json,
+    pub body: Body,
 }
 
 impl NewDocument {
-    pub fn new(collection: &Found, id: Option<pgrx::Uuid>, content: Json) -> Self {
+    /// With no `expires_at`, the collection's time to live applies.
+    pub fn new(
+        collection: &Found,
+        id: Option<pgrx::Uuid>,
+        content: Json,
+        expires_at: Option<Micros>,
+    ) -> Self {
+        let expires_at =
+            expires_at.or(collection.definition.ttl.map(from_now)).filter(|&at| at < NEVER);
         let identity = collection.identity();
         let key = match id {
             Some(id) => {
@@ -36,16 +45,20 @@ impl NewDocument {
         NewDocument {
             key: key.or_raise(),
             is_fresh: id.is_none() && identity.key.is_empty(),
-            content,
+            body: Body { content, expires_at },
         }
     }
 
     /// Returns its id.
     pub fn record(self, collection: &Found, level: Level) -> pgrx::Uuid {
         let floor = if self.is_fresh { FRESH } else { None };
-        transaction::record(collection.id, self.key, &Change::Put(self.content), level, floor);
+        transaction::record(collection.id, self.key, &Change::Put(self.body), level, floor);
         sql_id(self.key.id)
     }
+}
+
+pub fn from_now(ttl: Micros) -> Micros {
+    os::wall_clock().saturating_add(ttl)
 }
 
 pub fn target<'h>(
@@ -78,21 +91,28 @@ pub fn refuse_if_isolated() {
 
 /// `name` is the argument's or the column's.
 pub fn parse(value: Option<JsonbArgument>, name: &str) -> Json {
-    required(value, name).to_document().unwrap_or_else(|flaw| match flaw {
-        BadDocument::NotAnObject(kind) => {
-            bad_argument(format!("{name} must be a JSON object, and is of type {kind}")).raise()
+    required(value, name).to_document().unwrap_or_else(|flaw| {
+        let message = describe_flaw(&flaw, name);
+        match flaw {
+            BadDocument::NotAnObject(_) => bad_argument(message),
+            BadDocument::TooDeep => error::new(ERRCODE_PROGRAM_LIMIT_EXCEEDED, message),
+            BadDocument::TooLarge => error::new(ERRCODE_PROGRAM_LIMIT_EXCEEDED, message)
+                .hint("Split it into several documents."),
         }
-        BadDocument::TooLarge => too_large(name),
-        BadDocument::TooDeep => {
-            let message = format!("{name} is nested more than {MAX_DOCUMENT_DEPTH} levels deep");
-            error::new(ERRCODE_PROGRAM_LIMIT_EXCEEDED, message).raise()
-        }
+        .raise()
     })
 }
 
-fn too_large(name: &str) -> ! {
-    let message = format!("{name} is larger than {} MB as text", MAX_DOCUMENT_BYTES >> 20);
-    error::new(ERRCODE_PROGRAM_LIMIT_EXCEEDED, message)
-        .hint("Split it into several documents.")
-        .raise()
+pub fn describe_flaw(flaw: &BadDocument, name: &str) -> String {
+    match flaw {
+        BadDocument::NotAnObject(kind) => {
+            format!("{name} must be a JSON object, and is of type {kind}")
+        }
+        BadDocument::TooLarge => {
+            format!("{name} is larger than {} MB as text", MAX_DOCUMENT_BYTES >> 20)
+        }
+        BadDocument::TooDeep => {
+            format!("{name} is nested more than {MAX_DOCUMENT_DEPTH} levels deep")
+        }
+    }
 }

@@ -207,6 +207,10 @@ impl Host for PgHost {
         os::now()
     }
 
+    fn wall_clock(&self) -> Micros {
+        os::wall_clock()
+    }
+
     fn random(&self) -> u64 {
         os::random()
     }

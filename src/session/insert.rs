@@ -10,11 +10,12 @@ use ring_core::error::Error;
 use ring_core::placement::Key;
 use ring_core::quorum::Level;
 use ring_core::state::OnDuplicate;
-use ring_core::write_set::Change;
+use ring_core::write_set::{Body, Change};
 
 use super::document::NewDocument;
 use super::{host, transaction};
 use crate::error::{OrRaise, Report};
+use crate::pg::os;
 use crate::store::catalog::Found;
 
 const BATCH_ROWS: usize = 500;
@@ -79,8 +80,8 @@ impl Insert {
             return Own::Absent;
         }
         match transaction::pending(self.collection.id, new.key) {
-            Some(Change::Delete) => Own::Absent,
-            Some(Change::Put(_) | Change::Patch { .. }) => Own::Exists,
+            Some(change) if change.hides_document(os::wall_clock()) => Own::Absent,
+            Some(_) => Own::Exists,
             None => Own::Unknown,
         }
     }
@@ -97,7 +98,7 @@ impl Insert {
             Report::from(Error::Duplicate { collection: self.collection.name.clone(), id: key.id });
         let paths = &self.collection.identity().key;
         match transaction::pending(self.collection.id, key) {
-            Some(Change::Put(content)) if !paths.is_empty() => report
+            Some(Change::Put(Body { content, .. })) if !paths.is_empty() => report
                 .detail(format!(
                     "Its key is {}.",
                     self.collection.identity().describe_key(&content)

@@ -4,6 +4,7 @@
 pub mod aggregate;
 pub mod cluster;
 pub mod document;
+pub mod expression;
 pub mod host;
 pub mod insert;
 pub mod transaction;

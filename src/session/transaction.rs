@@ -100,12 +100,12 @@ fn has_writes() -> bool {
 }
 
 fn pre_commit() {
-    let writes = WRITES.take();
+    let mut writes = WRITES.take();
     xact::allow_writes_at_commit();
     let after = DOUBT.with(|doubt| {
         doubt.begin();
         store::open(|tables| {
-            host::run(async |host| commit(host, tables, &writes, &doubt.exposed).await)
+            host::run(async |host| commit(host, tables, &mut writes, &doubt.exposed).await)
         })
     });
     let after = after.or_raise();

@@ -9,6 +9,7 @@ use ring_core::state::CollectionId;
 
 use super::Tables;
 use super::allowance::{self, IN_TIME};
+use super::copies::{COPY_HASH, is_visible};
 use super::expression::Parameters;
 use super::spans::{OWN_PARAMETERS, ends, range_of};
 use super::tables::copies_name;
@@ -98,12 +99,13 @@ pub fn summarize(
         "SELECT slot, count(*), bit_xor(hash), CASE WHEN counts THEN {partial} END
          FROM (SELECT slot, hash, counts {inputs}
                FROM (SELECT {slot} AS slot, doc,
-                            hashtextextended(encode(versions, 'hex'), uuid_hash_extended(id, 0)) AS hash,
-                            CASE WHEN live AND {is_wanted} THEN {condition} END AS counts
+                            {COPY_HASH} AS hash,
+                            CASE WHEN {is_visible} AND {is_wanted} THEN {condition} END AS counts
                      FROM ring_store.{table} WHERE {range} AND {IN_TIME} OFFSET 0) AS copies) AS inputs
          GROUP BY slot, counts {groups} LIMIT $5",
         partial = pieces.partial,
         inputs = pieces.input_columns(|input| format!("CASE WHEN counts THEN {input} END")),
+        is_visible = is_visible(),
         condition = pieces.condition,
         table = copies_name(collection),
         range = range_of(span),

@@ -39,6 +39,15 @@ impl Catalog {
     pub fn foreign_table(&self, collection: CollectionId) -> Option<Oid> {
         self.tables.iter().find(|(id, _)| *id == collection)?.1
     }
+
+    /// Without its table, nobody's privileges on a collection can be checked.
+    pub fn require_table(&self, collection: &Collection) -> Oid {
+        self.foreign_table(collection.id).unwrap_or_else(|| {
+            let message =
+                format!("collection \"{}\" has no table on this node yet", collection.name);
+            error::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, message).raise()
+        })
+    }
 }
 
 thread_local! {

@@ -1,11 +1,12 @@
 //! This node's copies of a collection's documents.
 
 use ring_core::codec::STORED;
-use ring_core::merge::Document;
+use ring_core::merge::{Document, Versions};
 use ring_core::message::Select;
 use ring_core::placement::Key;
 use ring_core::state::CollectionId;
 use ring_core::store::Visitor;
+use ring_core::version::{Micros, NEVER};
 use uuid::Uuid;
 
 use super::indexes::{self, try_indexed};
@@ -19,9 +20,19 @@ use crate::pg::{self, sql_id, xact};
 use ring_core::error::Error;
 
 pub(super) const COLUMNS: &str = "token, id, versions, doc";
+/// The columns that follow from `versions`, in the table's order.
+const TIMES: [fn(&Versions) -> Micros; 3] =
+    [Versions::visible_until, Versions::dead_at, Versions::written_at];
+/// Equal on two nodes if their copies are.
+pub(super) const COPY_HASH: &str =
+    "hashtextextended(encode(versions, 'hex'), uuid_hash_extended(id, 0))";
+
+/// The condition for the copies that a reader sees, by this node's clock.
+pub(super) fn is_visible() -> String {
+    format!("visible_until > {}", pg::os::wall_clock())
+}
 
 pub fn visit(collection: CollectionId, select: &Select, visitor: &mut Visitor) -> Option<Key> {
-    let rows = format!("SELECT {COLUMNS} FROM ring_store.{}", copies_name(collection));
     let mut visit_rows = |rows: &[Row]| {
         let _ = rows.iter().try_for_each(|row| {
             let versions = STORED.decode(&row.get::<Vec<u8>>(3)).or_raise();
@@ -30,7 +41,10 @@ pub fn visit(collection: CollectionId, select: &Select, visitor: &mut Visitor) -
     };
     match select {
         Select::Keys(keys) if keys.len() == 1 => {
-            let sql = format!("{rows} WHERE token = $1 AND id = $2");
+            let sql = format!(
+                "SELECT {COLUMNS} FROM ring_store.{} WHERE token = $1 AND id = $2",
+                copies_name(collection)
+            );
             spi::query(&sql, (keys[0].token, sql_id(keys[0].id)), visit_rows);
         }
         Select::Keys(keys) => query_keys(collection, keys, &mut visit_rows),
@@ -57,13 +71,21 @@ pub fn insert_or_lock(collection: CollectionId, documents: &[(Key, Document)]) -
         if indexes::exist_on(table) {
             return insert_around_errors(table, collection, documents);
         }
-        // A new document, with no index to evaluate, needs no statement.
-        let is_inserted = |entry: &&(Key, Document)| {
-            let (key, document) = entry;
-            table.insert_if_new((key.token, sql_id(key.id)), row(*key, document, true))
-                || !insert(collection, std::slice::from_ref(entry), true).is_empty()
-        };
-        documents.iter().filter(is_inserted).map(|(key, _)| *key).collect()
+        // A new document that belongs in no index needs no statement. The others share one for each
+        // run of them, since rows are locked in the order given.
+        let is_plain = |(_, document): &(Key, Document)| document.versions.dead_at() == NEVER;
+        let mut inserted = Vec::new();
+        for run in documents.chunk_by(|one, next| !is_plain(one) && !is_plain(next)) {
+            let (key, document) = &run[0];
+            if is_plain(&run[0])
+                && table.insert_if_new((key.token, sql_id(key.id)), row(*key, document, true))
+            {
+                inserted.push(*key);
+            } else {
+                inserted.extend(insert(collection, run, true));
+            }
+        }
+        inserted
     })
 }
 
@@ -93,8 +115,8 @@ fn insert(collection: CollectionId, documents: &[(Key, Document)], indexed: bool
     // An update that applies to no row still locks the one in its way.
     let insert = |rows: &str| {
         format!(
-            "INSERT INTO ring_store.{} (token, id, live, versions, doc, indexed) {rows}
-             ON CONFLICT (token, id) DO UPDATE SET live = false WHERE false
+            "INSERT INTO ring_store.{} {rows}
+             ON CONFLICT (token, id) DO UPDATE SET indexed = false WHERE false
              RETURNING token, id",
             copies_name(collection)
         )
@@ -102,27 +124,35 @@ fn insert(collection: CollectionId, documents: &[(Key, Document)], indexed: bool
     // Most commits write one document, which is quicker without arrays.
     if let [(key, document)] = documents {
         return spi::rows(
-            &insert("VALUES ($1, $2, $3, $4, $5, $6)"),
+            &insert("VALUES ($1, $2, $3, $4, $5, $6, $7, $8)"),
             row(*key, document, indexed),
             key_of,
         );
     }
     let sql = insert(
-        "SELECT token, id, live, versions, doc::jsonb, $6
-         FROM unnest($1, $2, $3, $4, $5) AS new (token, id, live, versions, doc)",
+        "SELECT token, id, visible_until, dead_at, written_at, versions, doc::jsonb, $8
+         FROM unnest($1, $2, $3, $4, $5, $6, $7)
+             AS new (token, id, visible_until, dead_at, written_at, versions, doc)",
     );
     let (tokens, ids) = columns(documents.iter().map(|(key, _)| key));
     let documents = || documents.iter().map(|(_, document)| document);
-    let live: Vec<bool> = documents().map(|document| document.versions.is_live()).collect();
+    let [visible_until, dead_at, written_at] = TIMES.map(|time| {
+        documents().map(|document| time(&document.versions) as i64).collect::<Vec<_>>()
+    });
     let versions: Vec<Vec<u8>> =
         documents().map(|document| STORED.encode(&document.versions).into()).collect();
     let contents: Vec<&str> = documents().map(|document| document.content.as_str()).collect();
-    spi::rows(&sql, (tokens, ids, live, versions, contents, indexed), key_of)
+    spi::rows(
+        &sql,
+        (tokens, ids, visible_until, dead_at, written_at, versions, contents, indexed),
+        key_of,
+    )
 }
 
 pub fn replace(collection: CollectionId, key: Key, document: &Document) {
     let sql = format!(
-        "UPDATE ring_store.{} SET live = $3, versions = $4, doc = $5, indexed = $6
+        "UPDATE ring_store.{}
+         SET visible_until = $3, dead_at = $4, written_at = $5, versions = $6, doc = $7, indexed = $8
          WHERE token = $1 AND id = $2",
         copies_name(collection)
     );
@@ -131,10 +161,13 @@ pub fn replace(collection: CollectionId, key: Key, document: &Document) {
 }
 
 fn row(key: Key, Document { versions, content }: &Document, indexed: bool) -> impl Arguments {
+    let [visible_until, dead_at, written_at] = TIMES.map(|time| time(versions) as i64);
     (
         key.token,
         sql_id(key.id),
-        versions.is_live(),
+        visible_until,
+        dead_at,
+        written_at,
         Vec::from(STORED.encode(versions)),
         Jsonb(content.clone()),
         indexed,

@@ -16,8 +16,8 @@ use super::tables::copies_name;
 use crate::pg::heap::KeyedTable;
 use crate::pg::{self, spi, sql_id, xact};
 
-/// The primary key, and the one on rows that are not indexed.
-const OWN_INDEXES: usize = 2;
+/// The primary key, and those on rows that are not indexed and on rows that die.
+const OWN_INDEXES: usize = 3;
 /// Each takes a subtransaction, and past 64 of those every snapshot gets slower.
 const ROWS_PER_READMISSION: i64 = 60;
 const ROWS_PER_TRIAL: i64 = 1000;

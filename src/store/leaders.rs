@@ -5,7 +5,7 @@ use ring_core::query::{Leaders, Order};
 use ring_core::state::{Collection, CollectionId};
 
 use super::allowance::{self, IN_TIME, IS_LATE};
-use super::copies::key_of;
+use super::copies::{is_visible, key_of};
 use super::expression::Parameters;
 use super::spans::{MOST_ROWS_TESTED, OWN_PARAMETERS, ends, partition_of, plan_of};
 use super::tables::copies_name;
@@ -30,9 +30,10 @@ pub fn of(
         let index = index.filter(|&job| indexes::is_ready(collection, job));
         let sql = format!(
             "SELECT token, id, value::text FROM ({}) AS candidates
-             WHERE CASE WHEN live AND octet_length(value::text) <= {LONGEST_VALUE} THEN {conditions} END
+             WHERE CASE WHEN {} AND octet_length(value::text) <= {LONGEST_VALUE} THEN {conditions} END
              ORDER BY candidates.value {} LIMIT $5",
             candidates(collection, span, &by, order, index),
+            is_visible(),
             direction(order)
         );
         let read = |rows: &[spi::Row]| rows.iter().map(|row| (key_of(row), row.get(3))).collect();
@@ -95,7 +96,7 @@ fn candidates(
         }
     };
     format!(
-        "SELECT token, id, live, doc, {value} AS value FROM ring_store.{} WHERE {} AND {rows}
+        "SELECT token, id, visible_until, doc, {value} AS value FROM ring_store.{} WHERE {} AND {rows}
          ORDER BY {in_order} LIMIT {MOST_ROWS_TESTED}",
         copies_name(collection),
         partition_of(span)

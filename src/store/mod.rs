@@ -9,21 +9,27 @@ mod copies;
 pub mod expression;
 pub mod indexes;
 pub mod leaders;
+pub mod migrations;
 pub mod outbox;
 pub mod spans;
 pub mod tables;
+pub mod upkeep;
 
 use std::cell::OnceCell;
 use std::rc::Rc;
 
-use ring_core::merge::Document;
+use ring_core::merge::{Document, Versions};
 use ring_core::message::{IndexProgress, Reply, Select};
 use ring_core::outbox::{Backlog, Entry};
 use ring_core::paxos::Acceptor;
-use ring_core::placement::Key;
-use ring_core::query::{Query, Question};
+use ring_core::placement::{Key, Span};
+use ring_core::query::{Digest, Query, Question};
 use ring_core::state::{Cluster, CollectionId, State};
 use ring_core::store::{Store, Visitor};
+use ring_core::upkeep::health::Report;
+use ring_core::upkeep::horizon::{Horizon, Standing};
+use ring_core::upkeep::migrate::{Assignment, Progress};
+use ring_core::upkeep::search::{Place, Search};
 use ring_core::version::NodeId;
 
 use crate::pg;
@@ -53,6 +59,14 @@ impl Store for Tables {
 
     fn release_cluster(&self) {
         catalog::release_placement();
+    }
+
+    fn pin_horizon(&self) -> Horizon {
+        upkeep::pin_horizon()
+    }
+
+    fn standing(&self) -> Standing {
+        upkeep::standing()
     }
 
     fn install(&self, me: NodeId, state: &State) {
@@ -97,6 +111,34 @@ impl Store for Tables {
 
     fn replace(&self, collection: CollectionId, key: Key, document: &Document) {
         copies::replace(collection, key, document);
+    }
+
+    fn digests(&self, collection: CollectionId, spans: &[Span], most_copies: u32) -> Vec<Digest> {
+        upkeep::digests(collection, spans, most_copies)
+    }
+
+    fn find(&self, collection: CollectionId, search: &Search) -> Option<Vec<Place>> {
+        upkeep::find(collection, search)
+    }
+
+    fn purge(&self, collection: CollectionId, copies: &[(Key, Versions)]) {
+        upkeep::purge(collection, copies);
+    }
+
+    fn report(&self) -> Report {
+        upkeep::report(self)
+    }
+
+    fn assign(&self, assignment: &Assignment) {
+        migrations::assign(self, assignment);
+    }
+
+    fn migration_progress(&self) -> Vec<(u64, Progress)> {
+        migrations::progress(self)
+    }
+
+    fn outbox_has_room(&self, bytes: usize) -> bool {
+        outbox::has_room(bytes)
     }
 
     fn append_to_outbox(&self, entry: &Entry) {

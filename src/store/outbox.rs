@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use ring_core::codec::STORED;
 use ring_core::keeper::{Hint, HintPlace};
-use ring_core::outbox::{Backlog, Entry, EntryId, Receipt};
+use ring_core::outbox::{Backlog, Debt, Entry, EntryId, Receipt};
 use ring_core::version::NodeId;
 
 use super::Tables;
@@ -12,8 +12,32 @@ use crate::error::OrRaise;
 use crate::pg::lock::Mode;
 use crate::pg::shmem::shared;
 use crate::pg::{self, spi};
+use crate::settings;
 
 const HINTS_PER_DELIVERY: i64 = 1000;
+/// What an entry takes on disk beside its writes.
+const ENTRY_BYTES: u64 = 150;
+/// A drain copies an entry into a hint for each node, while its half is still there.
+const COPIES_IN_DRAIN: u64 = 3;
+/// An empty table of hints may keep this much.
+const SPARE_HINT_BYTES: i64 = 128 << 10;
+
+pub(super) fn bytes() -> u64 {
+    shared().this_database().outbox_bytes.load(SeqCst)
+}
+
+/// A tenth is kept for the entries that leave their writes out, and for the drain that comes next.
+pub(super) fn has_room(more: usize) -> bool {
+    bytes() + COPIES_IN_DRAIN * more as u64 <= settings::outbox_limit() / 10 * 9
+}
+
+/// By the size of the files, since dead rows take disk too.
+fn measure() {
+    let sql = "SELECT pg_total_relation_size('ring_store.hints') + $1 *
+               (pg_total_relation_size('ring_store.outbox_0') + pg_total_relation_size('ring_store.outbox_1'))";
+    let bytes: i64 = spi::query(sql, (COPIES_IN_DRAIN as i64,), |rows| rows[0].get(1));
+    shared().this_database().outbox_bytes.store(bytes as u64, SeqCst);
+}
 
 fn active_half() -> usize {
     shared().this_database().second_half_is_active.load(SeqCst).into()
@@ -29,20 +53,18 @@ pub(super) fn append(tables: &Tables, entry: &Entry) {
     let table = pg::catalog::relation("ring_store", &name).expect("the outbox exists");
     let owed = entry.owed.iter().map(|&(node, documents)| (node.0 as i64, documents as i32));
     let (nodes, documents): (Vec<i64>, Vec<i32>) = owed.unzip();
+    let writes =
+        if entry.writes.is_empty() { Default::default() } else { STORED.encode(&entry.writes) };
+    let bytes = COPIES_IN_DRAIN * (ENTRY_BYTES + writes.len() as u64);
+    shared().this_database().outbox_bytes.fetch_add(bytes, SeqCst);
     pg::heap::append(
         table,
-        (
-            pg::xact::number() as i64,
-            entry.id.0 as i64,
-            nodes,
-            documents,
-            &STORED.encode(&entry.writes)[..],
-        ),
+        (pg::xact::number() as i64, entry.id.0 as i64, nodes, documents, &writes[..]),
     );
 }
 
 /// TRUNCATE ignores snapshots. So the halves are read first, which locks them against the next
-/// drain, and the hints with a later snapshot, which sees what the last drain moved.
+/// drain, and the rest with later snapshots, which see what the last drain moved.
 pub(super) fn backlog(_: &Tables, members: &[NodeId]) -> Option<Backlog> {
     let span = |row: &spi::Row| Some((row.optional::<i64>(1)?, row.optional::<i64>(2)?));
     let mut spans = Vec::new();
@@ -56,12 +78,23 @@ pub(super) fn backlog(_: &Tables, members: &[NodeId]) -> Option<Backlog> {
     let of_hints = "SELECT span.* FROM unnest($1) AS member,
                     LATERAL (SELECT min(xact), max(xact) FROM ring_store.hints WHERE node = member) AS span";
     spans.extend(spi::rows(of_hints, (sql_ids(members),), span));
+    spans.extend(spi::rows(
+        "SELECT min(oldest_xact), max(newest_xact) FROM ring_store.debts",
+        (),
+        span,
+    ));
     let (oldest, newest) =
         spans.into_iter().flatten().reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))?;
     Some(Backlog { oldest: oldest as u64, newest: newest as u64 })
 }
 
 pub fn drain(_: &Tables, delivered: &dyn Fn(Receipt) -> bool) -> bool {
+    let is_drained = drain_idle_half(delivered);
+    measure();
+    is_drained
+}
+
+fn drain_idle_half(delivered: &dyn Fn(Receipt) -> bool) -> bool {
     let name = format!("outbox_{}", 1 - active_half());
     let Some(table) = pg::catalog::relation("ring_store", &name) else { return false };
     let is_empty =
@@ -83,10 +116,18 @@ pub fn drain(_: &Tables, delivered: &dyn Fn(Receipt) -> bool) -> bool {
         }
     });
     let keep = format!(
-        "INSERT INTO ring_store.hints (node, xact, entry, documents, writes)
-         SELECT owed.node, xact, entry, owed.documents, writes
-         FROM unnest($1, $2, $3) AS owed (place, node, documents),
-         LATERAL (SELECT * FROM ring_store.{name} WHERE ctid = place::tid OFFSET 0) AS entries"
+        "WITH owed AS NOT MATERIALIZED (
+             SELECT owed.node, xact, entry, owed.documents, writes
+             FROM unnest($1, $2, $3) AS owed (place, node, documents),
+             LATERAL (SELECT * FROM ring_store.{name} WHERE ctid = place::tid OFFSET 0) AS entries
+         ), hinted AS (
+             INSERT INTO ring_store.hints SELECT * FROM owed WHERE octet_length(writes) > 0
+         )
+         INSERT INTO ring_store.debts AS debt
+         SELECT node, sum(documents), min(xact), max(xact) FROM owed WHERE octet_length(writes) = 0 GROUP BY node
+         ON CONFLICT (node) DO UPDATE SET documents = debt.documents + excluded.documents,
+             oldest_xact = least(debt.oldest_xact, excluded.oldest_xact),
+             newest_xact = greatest(debt.newest_xact, excluded.newest_xact)"
     );
     if !places.is_empty() {
         spi::execute(&keep, (places, nodes, documents));
@@ -98,7 +139,35 @@ pub fn drain(_: &Tables, delivered: &dyn Fn(Receipt) -> bool) -> bool {
 pub fn hinted_nodes(_: &Tables, members: &[NodeId]) -> Vec<NodeId> {
     let sql = "SELECT member FROM unnest($1) AS member,
                LATERAL (SELECT FROM ring_store.hints WHERE node = member LIMIT 1) AS any_hint";
-    spi::rows(sql, (sql_ids(members),), |row| NodeId(row.get::<i64>(1) as u64))
+    let nodes = spi::rows(sql, (sql_ids(members),), |row| NodeId(row.get::<i64>(1) as u64));
+    if nodes.is_empty() {
+        free_hints();
+    }
+    nodes
+}
+
+/// Vacuum would not shrink the files, and an old snapshot can keep it from doing anything.
+fn free_hints() {
+    let sql = "SELECT 'ring_store.hints'::regclass::oid WHERE pg_total_relation_size('ring_store.hints') > $1";
+    if let Some(table) = spi::rows(sql, (SPARE_HINT_BYTES,), |row| row.get(1)).pop()
+        && pg::lock::try_table(table, Mode::AccessExclusive)
+    {
+        spi::execute("TRUNCATE ring_store.hints", ());
+    }
+}
+
+pub fn debts(_: &Tables) -> Vec<Debt> {
+    spi::rows("SELECT node, documents FROM ring_store.debts ORDER BY node", (), |row| Debt {
+        node: NodeId(row.get::<i64>(1) as u64),
+        writes: row.get::<i64>(2) as u64,
+    })
+}
+
+pub fn clear_debts(_: &Tables, debts: &[Debt]) {
+    for debt in debts {
+        let sql = "DELETE FROM ring_store.debts WHERE node = $1 AND documents = $2";
+        spi::execute(sql, (debt.node.0 as i64, debt.writes as i64));
+    }
 }
 
 pub fn hints(_: &Tables, node: NodeId, budget_bytes: usize) -> Vec<Hint> {
@@ -124,9 +193,10 @@ pub fn remove_hints(_: &Tables, node: NodeId, places: &[HintPlace]) {
     spi::execute(sql, (node.0 as i64, xacts, entries));
 }
 
-/// How many document writes wait in hints for this node.
-pub fn hinted_documents(_: &Tables, node: NodeId) -> i64 {
-    let sql = "SELECT coalesce(sum(documents), 0) FROM ring_store.hints WHERE node = $1";
+/// How many document writes wait for this node, in hints or as a debt.
+pub fn owed_documents(_: &Tables, node: NodeId) -> i64 {
+    let sql = "SELECT coalesce(sum(documents), 0) + coalesce((SELECT documents FROM ring_store.debts WHERE node = $1), 0)
+               FROM ring_store.hints WHERE node = $1";
     spi::query(sql, (node.0 as i64,), |rows| rows[0].get(1))
 }
 

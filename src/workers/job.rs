@@ -20,7 +20,7 @@ use crate::pg::worker::Child;
 use crate::pg::xact::{self, Aborted};
 use crate::pg::{self, ddl, os, spi};
 use crate::settings;
-use crate::store::{self, Tables, indexes};
+use crate::store::{self, Tables, catalog, indexes, upkeep};
 
 pub const NAME: &str = "pg_ring job";
 const FIRST_RETRY: Duration = Duration::from_millis(500);
@@ -36,13 +36,15 @@ pub enum Work {
 /// What there is to do, in the order in which to do it.
 pub fn outstanding(tables: &Tables) -> Vec<Work> {
     let (cluster, mut existing) = (tables.cluster(), indexes::existing(tables));
-    let declared =
-        cluster.collections.iter().flat_map(|c| c.indexes.iter().map(|index| (c.id, index)));
-    let missing = declared.filter(|(collection, index)| {
+    let declared = cluster
+        .collections
+        .iter()
+        .flat_map(|c| c.indexes.iter().map(|index| (c.id, index.clone())));
+    let missing = declared.chain(upkeep::own_indexes(&cluster)).filter(|(collection, index)| {
         existing.remove(&indexes::name(*collection, index.job)) != Some(true)
     });
     let builds: Vec<Work> =
-        missing.map(|(collection, index)| Work::Build(collection, index.clone())).collect();
+        missing.map(|(collection, index)| Work::Build(collection, index)).collect();
     existing.into_keys().map(Work::Drop).chain(builds).collect()
 }
 
@@ -144,8 +146,10 @@ fn build(collection: CollectionId, index: &Index) -> Result<(), Aborted> {
         let built = xact::run(|| {
             // It was checked where it was declared, but it has come through other nodes since.
             let mut parts = index.definition.predicate.iter().chain([&index.definition.columns]);
+            let is_ours = upkeep::own_indexes(&catalog::current().cluster)
+                .contains(&(collection, index.clone()));
             assert!(
-                !parts.any(|part| ddl::ends_statement_or_names_schema(part)),
+                is_ours || !parts.any(|part| ddl::ends_statement_or_names_schema(part)),
                 "the definition names a schema"
             );
             ddl::run_at_top_level(&indexes::create_statement(collection, index));
@@ -199,6 +203,6 @@ fn drop_index(name: &str) -> Result<(), Aborted> {
     xact::run(|| ddl::run_at_top_level(&sql))
 }
 
-fn in_store<T>(work: impl FnOnce(&Tables) -> T) -> Result<T, Aborted> {
+pub fn in_store<T>(work: impl FnOnce(&Tables) -> T) -> Result<T, Aborted> {
     xact::run(|| store::open(work))
 }

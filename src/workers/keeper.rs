@@ -16,17 +16,21 @@ use ring_core::host::Host;
 use ring_core::keeper::{self, Chores, Hint, HintPlace};
 use ring_core::link::lane::LaneKind;
 use ring_core::link::{Command, Roster};
-use ring_core::outbox::Receipt;
+use ring_core::outbox::{Debt, Receipt};
 use ring_core::paxos::Ballot;
 use ring_core::state::CollectionId;
 use ring_core::store::Store;
+use ring_core::upkeep::Policy;
+use ring_core::upkeep::health::{Duty, Trouble};
 use ring_core::version::NodeId;
 
 use super::job::{self, Foreman};
+use super::migration::Runner;
 use crate::pg::lock::{Mode, Sole};
 use crate::pg::xact::Aborted;
 use crate::pg::{self, spi};
 use crate::session::host::{self, PgHost};
+use crate::store::upkeep::{LAST_REPAIR, TROUBLES};
 use crate::store::{self, Tables, catalog, outbox, tables};
 use crate::{serve, settings};
 
@@ -47,6 +51,7 @@ fn main(database: Oid) {
             published: Cell::default(),
             obstacles: RefCell::default(),
             foreman: RefCell::default(),
+            runner: RefCell::default(),
         };
         keeper.keep_house();
         let mut tasks = keeper::tasks(host, &keeper);
@@ -79,6 +84,7 @@ struct Keeper<'a> {
     /// Why a collection's tables could not be made or dropped, so that each reason is logged once.
     obstacles: RefCell<BTreeMap<CollectionId, String>>,
     foreman: RefCell<Foreman>,
+    runner: RefCell<Runner>,
 }
 
 impl Keeper<'_> {
@@ -108,7 +114,7 @@ impl Keeper<'_> {
             self.change_tables(id, "drop the tables of a collection", || tables::drop_both(id));
         }
         for collection in
-            cluster.collections.iter().filter(|c| catalog.foreign_table(c.id).is_none())
+            cluster.users_collections().filter(|c| catalog.foreign_table(c.id).is_none())
         {
             let purpose =
                 format!("create the table of collection {:?}", collection.name.to_string());
@@ -133,6 +139,7 @@ impl Keeper<'_> {
         {
             complain(&aborted, "finish an index");
         }
+        self.runner.borrow_mut().tend(cluster, cluster.me);
     }
 
     fn change_tables(&self, id: CollectionId, purpose: &str, change: impl FnOnce()) {
@@ -188,8 +195,27 @@ impl Chores for Keeper<'_> {
         pg::shmem::shared().this_database().doubts.load(SeqCst)
     }
 
-    fn maintenance_interval(&self) -> Duration {
-        settings::maintenance_interval()
+    fn debts(&self) -> Vec<Debt> {
+        self.chore("read its debts", outbox::debts)
+    }
+
+    fn clear_debts(&self, debts: &[Debt]) {
+        self.chore("clear its debts", |tables| outbox::clear_debts(tables, debts));
+    }
+
+    fn policy(&self) -> Policy {
+        settings::policy()
+    }
+
+    fn note(&self, duty: Duty, trouble: Option<Trouble>) {
+        TROUBLES.with_borrow_mut(|troubles| match trouble {
+            Some(trouble) => troubles.insert(duty, trouble),
+            None => troubles.remove(&duty),
+        });
+    }
+
+    fn note_repair(&self) {
+        LAST_REPAIR.set(Some(pg::os::wall_clock()));
     }
 }
 

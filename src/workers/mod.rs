@@ -3,3 +3,4 @@
 mod job;
 mod keeper;
 pub mod link;
+mod migration;

@@ -132,7 +132,7 @@ pub async fn install_here(host: &impl Host, cluster: &Cluster) -> Result<(), Err
     }
 }
 
-pub(super) async fn ask_self(
+pub(crate) async fn ask_self(
     host: &impl Host,
     cluster: &Cluster,
     request: &Request,

@@ -3,7 +3,9 @@
 use super::agree::change_state;
 use crate::error::Error;
 use crate::host::Host;
-use crate::state::{Collection, CollectionId, CollectionName, Definition, Grant};
+use crate::state::{Collection, CollectionId, CollectionName, Definition, Grant, State};
+use crate::upkeep::migrate::Status;
+use crate::version::Micros;
 
 /// Does nothing if the same collection is already declared.
 pub async fn create(
@@ -13,18 +15,8 @@ pub async fn create(
     definition: &Definition,
 ) -> Result<(), Error> {
     // A new id for each proposal: an earlier one may have been chosen, and dropped again since.
-    let new = || {
-        let id = CollectionId(host.random());
-        Collection {
-            id,
-            origin: id,
-            name: name.clone(),
-            owner: owner.into(),
-            definition: definition.clone(),
-            indexes: Vec::new(),
-            grants: Vec::new(),
-        }
-    };
+    let new =
+        || Collection::new(CollectionId(host.random()), name.clone(), owner, definition.clone());
     let mut first_proposed = None;
     change_state(host, |state| match state.collection_named(name) {
         None => {
@@ -61,8 +53,8 @@ pub async fn drop(
                 *target.insert(collection.origin)
             }
         };
-        let next =
-            state.next(|next| next.collections.retain(|collection| collection.origin != origin));
+        check_unreferenced(state, &[origin])?;
+        let next = state.next(|next| next.collections.retain(|c| c.subject() != origin));
         Ok((next.collections.len() < state.collections.len()).then_some(next))
     })
     .await
@@ -71,17 +63,21 @@ pub async fn drop(
 /// Gives the collections new ids, under which they have no documents. They are named by origin,
 /// because this node may not have heard of an earlier truncation.
 pub async fn truncate(host: &impl Host, origins: &[CollectionId]) -> Result<(), Error> {
-    let mut emptied = None;
+    let mut emptied = Vec::new();
     change_state(host, |state| {
-        let ids = state.collections.iter().filter(|c| origins.contains(&c.origin)).map(|c| c.id);
         // Fixed at first sight, so that a retry never discards what was written after the first try.
-        let emptied: &Vec<_> = emptied.get_or_insert_with(|| ids.collect());
-        if emptied.len() < origins.len() {
-            return Err(Error::CollectionDropped);
+        if emptied.is_empty() {
+            origins.iter().try_for_each(|&origin| state.with_origin(origin).map(|_| ()))?;
+            let with_ledgers = state.collections.iter().filter(|c| origins.contains(&c.subject()));
+            emptied.extend(with_ledgers.map(|c| c.id));
+        }
+        if state.collections.iter().any(|c| emptied.contains(&c.id)) {
+            check_unreferenced(state, origins)?;
         }
         let next = state.next(|next| {
             for collection in next.collections.iter_mut().filter(|c| emptied.contains(&c.id)) {
                 collection.id = CollectionId(host.random());
+                collection.migrations.iter_mut().for_each(|m| m.end(Status::Cancelled));
             }
         });
         Ok((next.collections != state.collections).then_some(next))
@@ -89,8 +85,35 @@ pub async fn truncate(host: &impl Host, origins: &[CollectionId]) -> Result<(), 
     .await
 }
 
+/// Emptying a parent leaves no tombstones, so its children would stay.
+fn check_unreferenced(state: &State, origins: &[CollectionId]) -> Result<(), Error> {
+    for child in state.collections.iter().filter(|child| !origins.contains(&child.origin)) {
+        if let Some(reference) = child.references.iter().find(|r| origins.contains(&r.parent)) {
+            return Err(Error::Referenced {
+                parent: state.with_origin(reference.parent)?.name.clone(),
+                child: child.name.clone(),
+                path: reference.link.trail.to_string(),
+            });
+        }
+    }
+    Ok(())
+}
+
+/// Documents that are already stored keep their expiry.
+pub async fn set_ttl(
+    host: &impl Host,
+    origin: CollectionId,
+    ttl: Option<Micros>,
+) -> Result<(), Error> {
+    alter(host, origin, |collection, _| {
+        collection.definition.ttl = ttl;
+        Ok(())
+    })
+    .await
+}
+
 /// `change` gets the collection and the epoch that is to be, and may get both again.
-pub(super) async fn alter(
+pub(crate) async fn alter(
     host: &impl Host,
     origin: CollectionId,
     mut change: impl FnMut(&mut Collection, u64) -> Result<(), Error>,

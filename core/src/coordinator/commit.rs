@@ -17,20 +17,23 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::gather::{Gather, SLOW_AFTER, Spread, done};
-use super::read::Reader;
+use super::read::{Reader, Sources};
 use super::replicate::{replicate, share};
+use super::scan::Cursor;
 use super::{agree, following};
 use crate::error::Error;
 use crate::host::{Destination, Host};
 use crate::merge::Document;
 use crate::message::{Envelope, Request, Write};
 use crate::outbox::{Entry, EntryId, Receipt};
+use crate::placement::Key;
 use crate::quorum::{Level, Need};
 use crate::replica;
 use crate::state::Cluster;
 use crate::store::Store;
-use crate::version::{NodeId, Stamp};
-use crate::write_set::{Change, Record, Spill, WriteSet};
+use crate::upkeep::horizon::Horizon;
+use crate::version::{Micros, NodeId, Stamp};
+use crate::write_set::{Body, Change, Record, Seen, Spill, WriteSet};
 
 /// A commit moves in parcels, so that its memory and each wait are bounded whatever its size.
 const PARCEL_BYTES: usize = 1 << 20;
@@ -63,16 +66,55 @@ impl AfterCommit {
 pub async fn commit(
     host: &impl Host,
     store: &impl Store,
-    set: &WriteSet<impl Spill>,
+    set: &mut WriteSet<impl Spill>,
     exposed: &Cell<bool>,
 ) -> Result<AfterCommit, Error> {
-    let commit = Commit { host, set, exposed };
+    let horizon = store.pin_horizon();
+    if set.has_read_before(horizon.round) {
+        read_again(host, set, horizon.round).await?;
+    }
+    let commit = Commit { host, set, horizon, exposed };
     commit.run(store).await.map_err(|error| if exposed.get() { error.in_doubt() } else { error })
+}
+
+/// A patch brings the document that it saw to replicas that lack it. If that was read in an earlier
+/// round, the document may have been deleted and purged since, and must not come back.
+async fn read_again(
+    host: &impl Host,
+    set: &mut WriteSet<impl Spill>,
+    round: u64,
+) -> Result<(), Error> {
+    let cluster = host.cluster();
+    let mut patched = BTreeMap::<_, BTreeSet<Key>>::new();
+    for record in set.records().filter(|record| record.is_patch) {
+        let replicas = cluster.placement(record.collection)?.replicas(&record.key).len();
+        let level = record.levels.strongest(replicas).max(Level::One);
+        patched.entry((record.collection, level)).or_default().insert(record.key);
+    }
+    for ((collection, level), mut keys) in patched {
+        let mut cursor = Cursor::of_keys(collection, level, Sources::Nearest, keys.clone());
+        while let Some((key, current)) = cursor.next(host).await? {
+            if current.versions.base.is_some()
+                && let Some(Change::Patch { edit, seen }) = set.pending(collection, key, set.mark())
+            {
+                let seen = Seen { document: current.merge(seen.document), round };
+                let floor = Some(seen.document.versions.latest_time());
+                set.record(collection, key, &Change::Patch { edit, seen }, Level::Any, floor);
+                keys.remove(&key);
+            }
+        }
+        if let Some(gone) = keys.first() {
+            let collection = cluster.collection(collection)?.name.clone();
+            return Err(Error::NoDocument { collection, id: gone.id });
+        }
+    }
+    Ok(())
 }
 
 struct Commit<'a, H, S> {
     host: &'a H,
     set: &'a WriteSet<S>,
+    horizon: Horizon,
     exposed: &'a Cell<bool>,
 }
 
@@ -98,6 +140,11 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
         }
         let mut parcels = self.parcels();
         let mut cluster = self.host.cluster();
+        let homeless = self.set.records().filter(|record| is_only_in_outbox(&cluster, record));
+        let homeless_bytes: usize = homeless.map(|record| record.bytes as usize).sum();
+        if homeless_bytes > 0 && !store.outbox_has_room(homeless_bytes) {
+            return Err(Error::OutboxFull);
+        }
         loop {
             self.await_end_of_join(&mut cluster).await?;
             let attempt = async |cluster: &Cluster| match cluster.joining {
@@ -209,13 +256,14 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
         }
         let mut floors = BTreeMap::new();
         for ((collection, level), keys) in unknown {
-            let times =
-                Reader { host: self.host, cluster, collection, level }.latest_times(keys).await;
+            let times = Reader::new(self.host, cluster, collection, level).latest_times(keys).await;
             let times = times.map_err(|error| error.for_purpose(|| self.purpose(cluster)))?;
             floors.extend(times.into_iter().map(|(key, time)| ((collection, key), time)));
         }
         let floor = |r: &Record| {
-            r.floor.or_else(|| floors.get(&(r.collection, r.key)).copied()).unwrap_or(0)
+            let known = r.floor.or_else(|| floors.get(&(r.collection, r.key)).copied());
+            // A tombstone behind the horizon may be gone from the replicas that were asked.
+            known.unwrap_or(0).max(self.horizon.time)
         };
         Ok(records.iter().map(|record| self.host.stamp(cluster.me, floor(record))).collect())
     }
@@ -278,7 +326,13 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
                 }
             }
             if !owed.is_empty() {
-                let writes = undelivered.into_iter().map(|(write, _)| write).collect();
+                let mut writes: Vec<_> = undelivered.into_iter().map(|(write, _)| write).collect();
+                let bytes: usize = writes.iter().map(|write| write.document.bytes()).sum();
+                if !store.outbox_has_room(bytes)
+                    && !parcel.records.iter().any(|record| is_only_in_outbox(cluster, record))
+                {
+                    writes.clear();
+                }
                 store.append_to_outbox(&Entry {
                     id: parcel.entry,
                     writes,
@@ -305,18 +359,27 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
     }
 
     fn write(&self, record: &Record, stamp: Stamp, form: Form) -> Write {
+        let version = stamp.into();
+        let with_expiry = |document: Document, written: Option<Option<Micros>>| match written {
+            Some(at) => document.expiring(version, at),
+            None => document,
+        };
         let (document, needs_base) = match self.set.change(record) {
-            Change::Put(content) => (Document::put(stamp.into(), content), None),
-            Change::Delete => (Document::tombstone(stamp.into()), None),
-            Change::Patch { names, values, seen } => {
-                let patch = Document::patch(stamp.into(), names, values);
+            Change::Put(Body { content, expires_at }) => {
+                (with_expiry(Document::put(version, content), expires_at.map(Some)), None)
+            }
+            Change::Delete => (Document::tombstone(version), None),
+            Change::Patch { edit, seen: Seen { document: seen, .. } } => {
+                let patch = Document::patch(version, edit.names, edit.values);
+                let patch = with_expiry(patch, edit.expires_at);
                 match form {
                     Form::FieldsOnly => (patch, seen.versions.base_version()),
                     Form::WholeDocument => (seen.merge(patch), None),
                 }
             }
         };
-        Write { collection: record.collection, key: record.key, document, needs_base }
+        let round = self.horizon.round;
+        Write { collection: record.collection, key: record.key, document, needs_base, round }
     }
 
     fn purpose(&self, cluster: &Cluster) -> String {
@@ -331,4 +394,10 @@ fn need_of_others(cluster: &Cluster, record: &Record) -> Result<Need, Error> {
     let placement = cluster.placement(record.collection)?;
     let replicas = placement.replicas(&record.key);
     Ok(record.levels.strongest(replicas.len()).of(replicas).crediting(|node| node == cluster.me))
+}
+
+/// Whether the commit may end with no replica holding the write.
+fn is_only_in_outbox(cluster: &Cluster, record: &Record) -> bool {
+    record.levels.strongest(1) == Level::Any
+        && need_of_others(cluster, record).is_ok_and(|need| need.credit == 0)
 }

@@ -15,7 +15,7 @@ use crate::placement::{Key, Span};
 use crate::quorum::Level;
 use crate::state::CollectionId;
 use crate::version::Micros;
-use crate::write_set::{Change, Floor};
+use crate::write_set::{Body, Change, Edit, Floor, Seen};
 
 pub struct Target<'a, H> {
     pub host: &'a H,
@@ -33,85 +33,79 @@ pub struct Holding {
 
 impl<H: Host> Target<'_, H> {
     pub async fn get(self) -> Result<Option<Json>, Error> {
-        let committed = self.committed().await?.map(|document| document.content);
-        Ok(match self.pending {
-            Some(change) => change.over(committed.as_ref()),
+        let committed = self.committed().await?;
+        Ok(self.body(committed.as_ref()).map(|body| body.content))
+    }
+
+    /// What the transaction sees, given the visible committed document.
+    pub(crate) fn body(&self, committed: Option<&Seen>) -> Option<Body> {
+        let committed = committed.map(|seen| Body::of(&seen.document));
+        match self.pending.clone() {
+            Some(change) => change.over(committed.as_ref(), self.host.wall_clock()),
             None => committed,
-        })
+        }
     }
 
     /// When the document, or one of its fields, was last written. A pending write has no stamp
-    /// yet, and counts as made `now`.
-    pub async fn write_time(
-        self,
-        field: Option<&str>,
-        now: Micros,
-    ) -> Result<Option<Micros>, Error> {
+    /// yet, and counts as made now.
+    pub async fn write_time(self, field: Option<&str>) -> Result<Option<Micros>, Error> {
         let committed = self.committed().await?;
-        let stamped = committed.as_ref().and_then(|document| match field {
+        let stamped = committed.as_ref().and_then(|Seen { document, .. }| match field {
             Some(name) => Some(document.versions.of_field(name)?.user.time),
             None => Some(document.versions.latest_time()),
         });
-        let content = committed.map(|document| document.content);
-        let (time, content) = match self.pending {
-            None => (stamped, content),
-            Some(change) => {
-                let untouched = matches!((&change, field), (Change::Patch { names, .. }, Some(name)) if !names.contains(name));
-                (if untouched { stamped } else { Some(now) }, change.over(content.as_ref()))
-            }
+        let time = match (&self.pending, field) {
+            (None, _) => stamped,
+            (Some(Change::Patch { edit, .. }), Some(name)) if !edit.names.contains(name) => stamped,
+            _ => Some(self.host.wall_clock()),
         };
         let exists =
-            |content: Json| field.is_none_or(|name| content.field_names().any(|n| n == name));
-        Ok(time.filter(|_| content.is_some_and(exists)))
+            |body: Body| field.is_none_or(|name| body.content.field_names().any(|n| n == name));
+        let exists = self.body(committed.as_ref()).is_some_and(exists);
+        Ok(time.filter(|_| exists))
     }
 
-    /// The transaction's whole change once the `written` fields are as `values` has them: set if
-    /// they are there, and removed if not.
-    pub async fn patch(
-        self,
-        written: BTreeSet<String>,
-        values: &Json,
-    ) -> Result<(Change, Floor), Error> {
+    /// The transaction's whole change once `edit` is made.
+    pub async fn patch(self, edit: Edit) -> Result<(Change, Floor), Error> {
         let committed = self.committed().await?;
-        self.patch_over(committed, written, values)
+        self.patch_over(committed, edit)
     }
 
     /// [`Self::patch`], for a statement that has just read the committed document at its own level.
-    pub fn patch_over(
-        self,
-        committed: Option<Document>,
-        written: BTreeSet<String>,
-        values: &Json,
-    ) -> Result<(Change, Floor), Error> {
+    pub fn patch_over(self, committed: Option<Seen>, edit: Edit) -> Result<(Change, Floor), Error> {
         let cluster = self.host.cluster();
         let collection = cluster.collection(self.collection)?;
         let identity = &collection.definition.identity;
         let absent = || Error::NoDocument { collection: collection.name.clone(), id: self.key.id };
-        let (mut names, earlier, seen_earlier) = match self.pending {
-            Some(Change::Put(content)) => {
-                identity.check_patch(&content, &written, values)?;
-                let patched = within_limit(content.graft(values, &written), &content)?;
+        let has_expired = |at: Option<Micros>| at.is_some_and(|at| at <= self.host.wall_clock());
+        let (earlier, seen) = match self.pending {
+            Some(Change::Put(body)) if !has_expired(body.expires_at) => {
+                identity.check_patch(&body.content, &edit.names, &edit.values)?;
+                let patched = edit.over(&body);
+                check_size(&patched.content, &body.content)?;
                 return Ok((Change::Put(patched), None));
             }
-            Some(Change::Delete) => return Err(absent()),
-            Some(Change::Patch { names, values, seen }) => (names, values, seen),
-            None => Default::default(),
+            Some(Change::Patch { edit, seen }) if !has_expired(edit.expires_at.flatten()) => {
+                // This read may be at a weaker level, and miss what an earlier patch has to beat.
+                let document = committed.ok_or_else(absent)?.document.merge(seen.document);
+                (edit, Seen { document, round: seen.round })
+            }
+            Some(_) => return Err(absent()),
+            None => (Edit::default(), committed.ok_or_else(absent)?),
         };
-        // This read may be at a weaker level, and miss what an earlier patch has to beat.
-        let seen = committed.ok_or_else(absent)?.merge(seen_earlier);
-        identity.check_patch(&seen.content, &written, values)?;
-        let values = earlier.graft(values, &written);
-        names.extend(written);
-        let added = names.iter().filter(|name| !seen.versions.fields.contains_key(*name));
+        let Document { versions, content } = &seen.document;
+        identity.check_patch(content, &edit.names, &edit.values)?;
+        let edit = earlier.then(edit);
+        let added = edit.names.iter().filter(|name| !versions.fields.contains_key(*name));
         let added_bytes: usize = added.map(|name| Versions::field_bytes(name)).sum();
-        if added_bytes > 0 && seen.versions.bytes() + added_bytes > MAX_VERSIONS_BYTES {
+        if added_bytes > 0 && versions.bytes() + added_bytes > MAX_VERSIONS_BYTES {
             return Err(Error::TooManyFields);
         }
-        if seen.content.bytes() + values.bytes() > MAX_DOCUMENT_BYTES {
-            within_limit(seen.content.graft(&values, &names), &seen.content)?;
+        if content.bytes() + edit.values.bytes() > MAX_DOCUMENT_BYTES {
+            check_size(&content.graft(&edit.values, &edit.names), content)?;
         }
-        let floor = Some(seen.versions.latest_time());
-        Ok((Change::Patch { names, values, seen }, floor))
+        let floor = Some(versions.latest_time());
+        Ok((Change::Patch { edit, seen }, floor))
     }
 
     /// Each replica's own copy, merging and repairing nothing.
@@ -152,13 +146,14 @@ impl<H: Host> Target<'_, H> {
     }
 
     /// The visible committed document. It is not read if the pending change hides it.
-    async fn committed(&self) -> Result<Option<Document>, Error> {
+    async fn committed(&self) -> Result<Option<Seen>, Error> {
         if matches!(self.pending, Some(Change::Put(_) | Change::Delete)) {
             return Ok(None);
         }
         let (host, collection, level) = (self.host, self.collection, self.level.max(Level::One));
         under_latest_state(host, async |cluster| {
-            Reader { host, cluster, collection, level }.one(self.key).await
+            let found = Reader::new(host, cluster, collection, level).one(self.key).await?;
+            Ok(found.map(|document| Seen { document, round: cluster.horizon.round }))
         })
         .await
     }
@@ -171,7 +166,7 @@ pub async fn existing(
     level: Level,
     keys: &BTreeSet<Key>,
 ) -> Result<BTreeSet<Key>, Error> {
-    let spans = keys.iter().map(|&key| Span { first: key, last: key }).collect();
+    let spans = keys.iter().copied().map(Span::of).collect();
     let mut cursor = Cursor::new(collection, level.max(Level::One), Sources::Nearest, spans);
     let mut found = BTreeSet::new();
     while let Some((key, _)) = cursor.next(host).await? {
@@ -181,9 +176,9 @@ pub async fn existing(
 }
 
 /// Concurrent patches can merge into more than the limit. Such a document may still shrink.
-fn within_limit(patched: Json, before: &Json) -> Result<Json, Error> {
+pub(crate) fn check_size(patched: &Json, before: &Json) -> Result<(), Error> {
     if patched.bytes() > MAX_DOCUMENT_BYTES.max(before.bytes()) {
         return Err(Error::TooLarge { bytes: patched.bytes(), limit: MAX_DOCUMENT_BYTES });
     }
-    Ok(patched)
+    Ok(())
 }

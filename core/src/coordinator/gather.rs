@@ -10,7 +10,7 @@ use crate::error::{Error, Shortfall};
 use crate::host::{Destination, Host, Instant, Ticket};
 use crate::message::{Envelope, Failure, Outcome, Reply, Request};
 use crate::outbox::{EntryId, Receipt};
-use crate::quorum::Need;
+use crate::quorum::{Level, Need};
 use crate::state::Cluster;
 use crate::version::NodeId;
 
@@ -287,6 +287,20 @@ fn send(
         receipt,
         patience,
     )
+}
+
+/// Fails unless every member answers. `purpose` completes "too few nodes answered to".
+pub async fn ask_all<T>(
+    host: &impl Host,
+    cluster: &Cluster,
+    purpose: &str,
+    request: &Request,
+    accept: impl Fn(Reply) -> Option<T>,
+) -> Result<BTreeMap<NodeId, T>, Error> {
+    let needs = &[Level::All.of(&cluster.member_ids())];
+    let gather =
+        Gather { cluster, needs, purpose: &|| purpose.into(), spread: Spread::Everyone(None) };
+    Ok(gather.run(host, |_| request.clone(), accept).await?)
 }
 
 /// Asks each node once, and returns whatever comes of it within `patience`.

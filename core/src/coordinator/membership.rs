@@ -4,7 +4,6 @@
 //! one epoch pauses commits, every member installs it and reports that it is empty, and the next
 //! epoch admits the node. If the joiner dies in between, a member's keeper cancels the join.
 
-use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -13,11 +12,10 @@ use uuid::Uuid;
 
 use super::agree::{agree, ask_self, change_state, install_here};
 use super::following;
-use super::gather::{Gather, Spread};
+use super::gather::ask_all;
 use crate::error::{Error, MembershipError};
 use crate::host::{Destination, Host};
 use crate::message::{Envelope, Failure, Reply, Request};
-use crate::quorum::Level;
 use crate::state::{Address, Cluster, MAX_MEMBERS, Member, State};
 use crate::version::NodeId;
 
@@ -25,6 +23,7 @@ use crate::version::NodeId;
 pub const LONGEST_JOIN: Duration = Duration::from_secs(10);
 /// How long a join waits for others that are ahead of it.
 const LONGEST_QUEUE: Duration = Duration::from_secs(60);
+const JOIN: &str = "join the cluster";
 const QUEUE_POLL: Duration = Duration::from_millis(100);
 
 /// Names a cluster of one, so that others can join it.
@@ -240,7 +239,7 @@ fn check_room(state: &State, joiner: &Member) -> Result<(), MembershipError> {
 async fn check_empty(host: &impl Host, cluster: &Cluster) -> Result<(), Error> {
     let occupied =
         |reply| if let Reply::Occupied(occupied) = reply { Some(occupied) } else { None };
-    let answers = ask_all(host, cluster, &Request::Occupied, occupied).await?;
+    let answers = ask_all(host, cluster, JOIN, &Request::Occupied, occupied).await?;
     match answers.into_iter().find(|&(_, occupied)| occupied) {
         Some((node, _)) => {
             Err(MembershipError::HoldsDocuments(cluster.name_of(node).into()).into())
@@ -260,7 +259,9 @@ async fn check_dialable(
         Reply::NoHello(cause) => Some(Err(cause)),
         _ => None,
     };
-    for (member, found) in ask_all(host, cluster, &Request::Probe(address.clone()), found).await? {
+    for (member, found) in
+        ask_all(host, cluster, JOIN, &Request::Probe(address.clone()), found).await?
+    {
         let from = format!("node \"{}\"", cluster.name_of(member));
         if found.map_err(|cause| Error::Unreachable { from, address: address.clone(), cause })?
             != cluster.me
@@ -269,20 +270,4 @@ async fn check_dialable(
         }
     }
     Ok(())
-}
-
-async fn ask_all<T>(
-    host: &impl Host,
-    cluster: &Cluster,
-    request: &Request,
-    accept: impl Fn(Reply) -> Option<T>,
-) -> Result<BTreeMap<NodeId, T>, Error> {
-    let needs = &[Level::All.of(&cluster.member_ids())];
-    let gather = Gather {
-        cluster,
-        needs,
-        purpose: &|| "join the cluster".into(),
-        spread: Spread::Everyone(None),
-    };
-    Ok(gather.run(host, |_| request.clone(), accept).await?)
 }

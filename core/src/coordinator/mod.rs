@@ -7,9 +7,11 @@ pub mod documents;
 pub mod gather;
 pub mod indexes;
 pub mod membership;
+pub mod migrations;
 pub mod query;
 pub mod read;
-mod replicate;
+pub mod references;
+pub(crate) mod replicate;
 pub mod scan;
 pub mod sync;
 
@@ -34,7 +36,7 @@ async fn following<T>(
 }
 
 /// [`following`], from the installed state.
-async fn under_latest_state<T>(
+pub(crate) async fn under_latest_state<T>(
     host: &impl Host,
     operation: impl AsyncFnMut(&Cluster) -> Result<T, Error>,
 ) -> Result<T, Error> {

@@ -20,7 +20,7 @@ use crate::state::{Cluster, CollectionId};
 use crate::version::{Micros, NodeId};
 
 /// A page is much more work than a point read, so it is given longer before a backup is asked.
-pub(super) const SLOW_PAGE_AFTER: Duration = Duration::from_millis(500);
+pub(crate) const SLOW_PAGE_AFTER: Duration = Duration::from_millis(500);
 
 /// Who is asked for content.
 #[derive(Clone, Copy, PartialEq)]
@@ -41,7 +41,7 @@ struct Survey {
 
 /// The result of reading a run of keys.
 pub struct Run {
-    /// Those on which the replicas agreed, tombstones left out.
+    /// Those on which the replicas agreed, visible or not. With no sources, their content is empty.
     pub agreed: BTreeMap<Key, Document>,
     /// In ascending order.
     pub disputed: Vec<Key>,
@@ -53,16 +53,25 @@ pub struct Reader<'a, H> {
     pub cluster: &'a Cluster,
     pub collection: CollectionId,
     pub level: Level,
+    /// Replicas that count as having answered, for a repair among the others.
+    pub absent: &'a [NodeId],
 }
 
-impl<H: Host> Reader<'_, H> {
+impl<'a, H: Host> Reader<'a, H> {
+    pub fn new(host: &'a H, cluster: &'a Cluster, collection: CollectionId, level: Level) -> Self {
+        Reader { host, cluster, collection, level, absent: &[] }
+    }
+
     /// The document, if it is visible.
     pub async fn one(&self, key: Key) -> Result<Option<Document>, Error> {
         let mut run = self.run(Select::Keys(vec![key]), Sources::Nearest).await?;
-        if run.disputed.is_empty() {
-            return Ok(run.agreed.remove(&key));
+        if !run.disputed.is_empty() {
+            (run.agreed, _) = self.settle(&mut run.disputed).await?;
         }
-        Ok(self.settle(&mut run.disputed).await?.remove(&key))
+        Ok(run
+            .agreed
+            .remove(&key)
+            .filter(|found| found.versions.is_visible(self.host.wall_clock())))
     }
 
     /// The time of the latest write to each of `keys` that has one. `keys` ascend.
@@ -89,7 +98,10 @@ impl<H: Host> Reader<'_, H> {
             let mut asked = placement.replicas(&key).iter().filter(|node| answered.contains(node));
             if !asked.all(|node| holds(&copies, *node, versions)) {
                 run.disputed.push(key);
-            } else if versions.is_live() && sources != Sources::Nobody {
+            } else if sources == Sources::Nobody {
+                run.agreed
+                    .insert(key, Document { versions: versions.clone(), ..Document::default() });
+            } else {
                 match copies.into_values().find_map(Copy::into_document) {
                     Some(document) => drop(run.agreed.insert(key, document)),
                     // The replica that was asked for the content did not answer.
@@ -101,8 +113,11 @@ impl<H: Host> Reader<'_, H> {
     }
 
     /// The second round, for as many of the first `keys` as fit a page. It takes those out of
-    /// `keys`, and returns the visible documents among them.
-    pub async fn settle(&self, keys: &mut Vec<Key>) -> Result<BTreeMap<Key, Document>, Error> {
+    /// `keys`, and returns their documents, and how many of those it had to repair.
+    pub async fn settle(
+        &self,
+        keys: &mut Vec<Key>,
+    ) -> Result<(BTreeMap<Key, Document>, u64), Error> {
         let placement = self.cluster.placement(self.collection)?;
         let mut rest = keys.clone();
         let survey = self.survey_first(&mut rest, Sources::Everybody).await?;
@@ -111,7 +126,7 @@ impl<H: Host> Reader<'_, H> {
         for (key, copies) in survey.copies {
             let documents = copies.values().cloned().filter_map(Copy::into_document);
             let document = documents.fold(Document::default(), Document::merge);
-            let need = self.level.of(placement.replicas(&key));
+            let need = self.need(placement.replicas(&key));
             let need = need.crediting(|node| holds(&copies, node, &document.versions));
             if need.nodes.iter().any(|node| survey.answered.contains(node)) {
                 let write = Write {
@@ -119,16 +134,15 @@ impl<H: Host> Reader<'_, H> {
                     key,
                     document: document.clone(),
                     needs_base: None,
+                    round: self.cluster.horizon.round,
                 };
                 repairs.push((write, need));
             }
-            if document.versions.is_live() {
-                settled.insert(key, document);
-            }
+            settled.insert(key, document);
         }
         replicate(self.host, self.cluster, &repairs, None, &|| self.purpose()).await?;
         *keys = rest;
-        Ok(settled)
+        Ok((settled, repairs.len() as u64))
     }
 
     /// Surveys as many of the first `keys` as fit a page, and takes those out of `keys`.
@@ -142,7 +156,7 @@ impl<H: Host> Reader<'_, H> {
         let placement = self.cluster.placement(self.collection)?;
         let lists = placement.lists_holding(select.spans());
         let needs: Vec<Need> =
-            lists.iter().map(|&list| self.level.of(&placement.lists()[list])).collect();
+            lists.iter().map(|&list| self.need(&placement.lists()[list])).collect();
         let slow_after = if select.is_narrow() { SLOW_AFTER } else { SLOW_PAGE_AFTER };
         let mut source_of_list = lists.into_iter().map(|list| (list, None)).collect();
         let request_for = |node| {
@@ -176,6 +190,10 @@ impl<H: Host> Reader<'_, H> {
             }
         }
         Ok(survey)
+    }
+
+    fn need(&self, replicas: &[NodeId]) -> Need {
+        self.level.of(replicas).crediting(|node| self.absent.contains(&node))
     }
 
     fn purpose(&self) -> String {

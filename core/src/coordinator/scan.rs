@@ -16,7 +16,8 @@ use crate::message::{Select, Sieve};
 use crate::placement::{Key, Span, Spans};
 use crate::quorum::Level;
 use crate::state::CollectionId;
-use crate::write_set::{Change, Mark, Spill, WriteSet};
+use crate::version::{Micros, NodeId};
+use crate::write_set::{Body, Change, Mark, Seen, Spill, WriteSet};
 
 pub const PAGE_ROWS: u32 = 1000;
 /// An index has its matches in no useful order, so each page goes through them all. With more than
@@ -33,6 +34,13 @@ pub struct Cursor {
     pub page_rows: u32,
     /// Documents that fail it may be passed over.
     pub sieve: Option<Sieve>,
+    /// Whether deleted and expired documents come too.
+    pub includes_dead: bool,
+    pub absent: Vec<NodeId>,
+    /// How many documents it has repaired.
+    pub mended: u64,
+    /// Of the horizon, when the current page was read.
+    pub round: u64,
     pages_read: u32,
     ready: BTreeMap<Key, Document>,
     disputed: Vec<Key>,
@@ -47,11 +55,26 @@ impl Cursor {
             sources,
             page_rows: PAGE_ROWS,
             sieve: None,
+            includes_dead: false,
+            absent: Vec::new(),
+            mended: 0,
+            round: 0,
             pages_read: 0,
             ready: BTreeMap::new(),
             disputed: Vec::new(),
             unread: Spans::new(spans),
         }
+    }
+
+    /// For these documents, dead or alive. `keys` ascend.
+    pub fn of_keys(
+        collection: CollectionId,
+        level: Level,
+        sources: Sources,
+        keys: impl IntoIterator<Item = Key>,
+    ) -> Self {
+        let spans = keys.into_iter().map(Span::of).collect();
+        Cursor { includes_dead: true, ..Cursor::new(collection, level, sources, spans) }
     }
 
     /// One step of network work: a page of disputes, or else the next page. False at the end.
@@ -60,7 +83,8 @@ impl Cursor {
             return Ok(false);
         }
         under_latest_state(host, async |cluster| {
-            let reader = Reader { host, cluster, collection: self.collection, level: self.level };
+            let reader = Reader::new(host, cluster, self.collection, self.level);
+            let reader = Reader { absent: &self.absent, ..reader };
             if self.disputed.is_empty() {
                 let spans: Vec<Span> = self.unread.iter().take(self.page_rows as usize).collect();
                 let end = spans[spans.len() - 1].last;
@@ -73,17 +97,22 @@ impl Cursor {
                 (self.ready, self.disputed) = (run.agreed, run.disputed);
                 self.unread.pass(run.cut_at.unwrap_or(end));
                 self.pages_read += 1;
+                self.round = cluster.horizon.round;
                 if let Some(sieve) =
                     self.sieve.as_mut().filter(|_| self.pages_read >= MOST_PAGES_BY_INDEX)
                 {
                     sieve.index = None;
                 }
             } else {
-                let settled = reader.settle(&mut self.disputed).await?;
-                if self.sources != Sources::Nobody {
-                    self.ready.extend(settled);
+                let (mut settled, mended) = reader.settle(&mut self.disputed).await?;
+                if self.sources == Sources::Nobody {
+                    settled.values_mut().for_each(|document| document.content = Json::default());
                 }
+                self.ready.extend(settled);
+                self.mended += mended;
             }
+            let now = host.wall_clock();
+            self.ready.retain(|_, found| self.includes_dead || found.versions.is_visible(now));
             Ok(true)
         })
         .await
@@ -91,6 +120,26 @@ impl Cursor {
 
     pub async fn next(&mut self, host: &impl Host) -> Result<Option<(Key, Document)>, Error> {
         Ok(self.peek(host).await?.and_then(|key| self.ready.remove_entry(&key)))
+    }
+
+    /// All that can be had without asking again, which is at most about a page. None at the end.
+    pub async fn next_batch(
+        &mut self,
+        host: &impl Host,
+    ) -> Result<Option<BTreeMap<Key, Document>>, Error> {
+        Ok(self.peek(host).await?.map(|_| {
+            let later = self.disputed.first().map(|disputed| self.ready.split_off(disputed));
+            std::mem::replace(&mut self.ready, later.unwrap_or_default())
+        }))
+    }
+
+    /// For a few documents, or small ones.
+    pub async fn collect(mut self, host: &impl Host) -> Result<BTreeMap<Key, Document>, Error> {
+        let mut all = BTreeMap::new();
+        while let Some(batch) = self.next_batch(host).await? {
+            all.extend(batch);
+        }
+        Ok(all)
     }
 
     async fn peek(&mut self, host: &impl Host) -> Result<Option<Key>, Error> {
@@ -116,14 +165,15 @@ pub struct Scan {
     unsearched: Spans,
     next_pending: Option<Key>,
     /// What is committed under the next few of our patches that the sieve may have left out.
-    fetched_ahead: BTreeMap<Key, Option<Document>>,
+    fetched_ahead: BTreeMap<Key, Option<Seen>>,
 }
 
 pub struct Row {
     pub key: Key,
     /// As the scanning transaction sees it.
     pub content: Json,
-    pub committed: Option<Document>,
+    pub expires_at: Option<Micros>,
+    pub committed: Option<Seen>,
 }
 
 impl Scan {
@@ -152,7 +202,9 @@ impl Scan {
             let Some(key) = next_committed.into_iter().chain(self.next_pending).min() else {
                 return Ok(None);
             };
-            let mut committed = self.committed.ready.remove(&key);
+            let round = self.committed.round;
+            let mut committed =
+                self.committed.ready.remove(&key).map(|document| Seen { document, round });
             let pending = self.next_pending.take_if(|pending| *pending == key);
             let change = pending.and_then(|key| own.borrow().pending(collection, key, self.began));
             if committed.is_none()
@@ -160,20 +212,23 @@ impl Scan {
             {
                 committed = self.under_patch(host, own, key).await?;
             }
-            let stored = committed.as_ref().map(|document| &document.content);
-            let content = change.map_or(stored.cloned(), |change| change.over(stored));
-            if let Some(content) = content {
-                return Ok(Some(Row { key, content, committed }));
+            let stored = committed.as_ref().map(|seen| Body::of(&seen.document));
+            let body = match change {
+                Some(change) => change.over(stored.as_ref(), host.wall_clock()),
+                None => stored,
+            };
+            if let Some(Body { content, expires_at }) = body {
+                return Ok(Some(Row { key, content, expires_at, committed }));
             }
         }
     }
 
     /// Whether our own change may make a document match that the replicas filtered out.
     fn may_change_match(&self, change: &Change) -> bool {
-        let (Some(sieve), Change::Patch { names, .. }) = (&self.committed.sieve, change) else {
+        let (Some(sieve), Change::Patch { edit, .. }) = (&self.committed.sieve, change) else {
             return false;
         };
-        sieve.filter.field().is_none_or(|field| names.contains(&field))
+        sieve.filter.field().is_none_or(|field| edit.names.contains(&field))
     }
 
     /// Reads ahead, since an `UPDATE` may have left thousands of such patches.
@@ -182,7 +237,7 @@ impl Scan {
         host: &impl Host,
         own: &RefCell<WriteSet<impl Spill>>,
         key: Key,
-    ) -> Result<Option<Document>, Error> {
+    ) -> Result<Option<Seen>, Error> {
         if !self.fetched_ahead.contains_key(&key) {
             let Cursor { collection, level, .. } = self.committed;
             let (mut keys, mut ahead, mut bytes) = (vec![key], self.unsearched.clone(), 0);
@@ -193,15 +248,15 @@ impl Scan {
                 if let (true, Change::Patch { seen, .. }) =
                     (self.may_change_match(&change), &change)
                 {
-                    bytes += seen.bytes();
+                    bytes += seen.document.bytes();
                     keys.push(next);
                 }
             }
-            let spans = keys.iter().map(|&key| Span { first: key, last: key }).collect();
+            let spans = keys.iter().copied().map(Span::of).collect();
             let mut cursor = Cursor::new(collection, level, Sources::Nearest, spans);
             self.fetched_ahead = keys.into_iter().map(|key| (key, None)).collect();
             while let Some((key, document)) = cursor.next(host).await? {
-                self.fetched_ahead.insert(key, Some(document));
+                self.fetched_ahead.insert(key, Some(Seen { document, round: cursor.round }));
             }
         }
         Ok(self.fetched_ahead.remove(&key).flatten())

@@ -15,9 +15,13 @@ const POLL: Duration = Duration::from_millis(100);
 /// Even with no time to wait, the nodes get this long to say that they are in sync.
 const LEAST_PATIENCE: Duration = Duration::from_secs(1);
 
-/// Whether, within `timeout`, every member has the same state and has delivered all that it owed
-/// when it first answered. Later writes do not prolong the wait.
 pub async fn await_sync(host: &impl Host, timeout: Duration) -> bool {
+    await_delivery(host, timeout).await.is_ok()
+}
+
+/// Waits until every member has the same state and has delivered all that it owed when it first
+/// answered. Later writes do not prolong the wait. At the timeout, returns those that have not.
+pub async fn await_delivery(host: &impl Host, timeout: Duration) -> Result<(), Vec<NodeId>> {
     let deadline = host.now().saturating_add(timeout);
     let mut waiting = BTreeMap::<NodeId, Option<u64>>::new();
     let mut listed = BTreeSet::new();
@@ -42,9 +46,11 @@ pub async fn await_sync(host: &impl Host, timeout: Duration) -> bool {
             }
         }
         // While a node joins, the others may have admitted it already.
-        let in_sync = waiting.is_empty() && cluster.joining.is_none();
-        if in_sync || host.now() >= deadline {
-            return in_sync;
+        if waiting.is_empty() && cluster.joining.is_none() {
+            return Ok(());
+        }
+        if host.now() >= deadline {
+            return Err(waiting.into_keys().collect());
         }
         host.sleep(POLL).await;
     }

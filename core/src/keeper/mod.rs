@@ -3,16 +3,17 @@
 //! The tasks run side by side, so a peer that holds up one delays no other.
 
 mod handoff;
-mod repair;
 mod state;
+mod upkeep;
 
 use std::pin::Pin;
-use std::time::Duration;
 
 use crate::host::Host;
 use crate::message::Write;
-use crate::outbox::Receipt;
+use crate::outbox::{Debt, Receipt};
 use crate::paxos::Ballot;
+use crate::upkeep::Policy;
+use crate::upkeep::health::{Duty, Trouble};
 use crate::version::NodeId;
 
 /// One outbox entry that is still owed to one node.
@@ -28,7 +29,7 @@ pub type HintPlace = (u64, crate::outbox::EntryId);
 /// The keeper's own storage. Each call is a short transaction of its own.
 pub trait Chores {
     /// Empties the idle half of the outbox, leaving a hint for each node that an entry is owed to
-    /// and that is not `delivered`. False while a transaction is still appending there.
+    /// and that is not `delivered`, or a debt if it has no writes. False while a transaction is still appending there.
     fn drain_outbox(&self, delivered: &dyn Fn(Receipt) -> bool) -> bool;
     /// Makes the idle half the one that commits append to.
     fn swap_halves(&self);
@@ -41,7 +42,14 @@ pub trait Chores {
     fn open_vote(&self) -> Option<Ballot>;
     /// A number that changes whenever a commit on this node ends in doubt.
     fn doubts(&self) -> u64;
-    fn maintenance_interval(&self) -> Duration;
+    fn debts(&self) -> Vec<Debt>;
+    /// Forgets each of these, unless it has grown since.
+    fn clear_debts(&self, debts: &[Debt]);
+    fn policy(&self) -> Policy;
+    /// Keeps how a duty last went, for [`crate::store::Store::report`].
+    fn note(&self, duty: Duty, trouble: Option<Trouble>);
+    /// Keeps that this node has just finished comparing its share of the ring.
+    fn note_repair(&self);
 }
 
 pub type Task<'a> = Pin<Box<dyn Future<Output = ()> + 'a>>;
@@ -53,6 +61,10 @@ pub fn tasks<'a>(host: &'a impl Host, chores: &'a impl Chores) -> Vec<Task<'a>> 
         Box::pin(handoff::deliver_hints(host, chores)),
         Box::pin(state::spread(host)),
         Box::pin(state::finish_abandoned_changes(host, chores)),
-        Box::pin(repair::run(host, chores)),
+        Box::pin(upkeep::repair_at_once(host, chores)),
+        Box::pin(upkeep::repair_routinely(host, chores)),
+        Box::pin(upkeep::purge(host, chores)),
+        Box::pin(upkeep::sweep_promptly(host, chores)),
+        Box::pin(upkeep::sweep_routinely(host, chores)),
     ]
 }

@@ -42,7 +42,8 @@ impl LaneKind {
             Request::Query(query) if query.span.first.token == query.span.last.token => {
                 LaneKind::Read
             }
-            Request::Merge(_) | Request::Read(_) | Request::Query(_) => LaneKind::Bulk,
+            Request::Merge(_) | Request::Purge(..) => LaneKind::Bulk,
+            _ if request.reads().is_some() => LaneKind::Bulk,
             _ => LaneKind::Control,
         }
     }

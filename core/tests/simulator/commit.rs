@@ -28,14 +28,14 @@ pub async fn commit(session: Session<'_>) {
         return;
     }
     let (host, world, began) = (session.host, session.world(), session.tick());
-    let set = session.set.take();
+    let mut set = session.set.take();
     let failure = "the node crashed".into();
     let mut commit = Commit { session, began, exposed: false.into(), is_committed: false, failure };
     let transaction = Transaction::begin(&host.server);
 
     let is_cancelled = world.fault(world.plan.commit_faults);
     let patience = if is_cancelled { world.dice.millis(0..10) } else { TIMEOUT * 60 };
-    let sending = coordinator::commit::commit(host, &transaction, &set, &commit.exposed);
+    let sending = coordinator::commit::commit(host, &transaction, &mut set, &commit.exposed);
     let after_commit = match world.executor.before(host.now() + patience, sending).await {
         Some(Ok(after_commit)) => after_commit,
         Some(Err(error)) => {

@@ -7,9 +7,13 @@ use std::time::Duration;
 use ring_core::keeper::{Chores, Hint, HintPlace};
 use ring_core::merge::Document;
 use ring_core::message::Write;
-use ring_core::outbox::{Backlog, Entry, Receipt};
+use ring_core::outbox::{Backlog, Debt, Entry, Receipt};
 use ring_core::paxos::{Acceptor, Ballot};
-use ring_core::state::{Cluster, State};
+use ring_core::placement::{Key, Span};
+use ring_core::state::{Cluster, CollectionId, State};
+use ring_core::upkeep::Policy;
+use ring_core::upkeep::health::{Duty, Trouble};
+use ring_core::upkeep::migrate::Progress;
 use ring_core::version::NodeId;
 
 use crate::history::{DocumentId, Feat};
@@ -19,6 +23,7 @@ use crate::transaction::Lock;
 
 /// Small, so that a backlog takes several deliveries.
 const MOST_HINTS_AT_ONCE: usize = 8;
+const DAY: Duration = Duration::from_secs(86_400);
 
 pub struct Disk {
     pub cluster: Rc<Cluster>,
@@ -26,13 +31,17 @@ pub struct Disk {
     pub copies: BTreeMap<DocumentId, Document>,
     /// Each entry with the number of its transaction.
     pub outbox: [Vec<(u64, Entry)>; 2],
+    /// By ticket.
+    pub migrations: BTreeMap<u64, Progress>,
     hints: BTreeMap<(NodeId, HintPlace), Vec<Write>>,
+    /// Each with the span of the transactions that ran it up.
+    debts: BTreeMap<NodeId, (Debt, Backlog)>,
 }
 
 impl Disk {
     pub fn new(cluster: Rc<Cluster>) -> Disk {
-        let (acceptor, copies, outbox, hints) = Default::default();
-        Disk { cluster, acceptor, copies, outbox, hints }
+        let (acceptor, copies, outbox, migrations, hints, debts) = Default::default();
+        Disk { cluster, acceptor, copies, outbox, migrations, hints, debts }
     }
 
     pub fn install(&mut self, cluster: Rc<Cluster>) {
@@ -44,7 +53,30 @@ impl Disk {
     pub fn backlog(&self) -> Option<Backlog> {
         let entries = self.outbox.iter().flatten().map(|&(number, _)| number);
         let numbers = entries.chain(self.hints.keys().map(|&(_, (number, _))| number));
+        let numbers = numbers.chain(self.debts.values().flat_map(|(_, of)| [of.oldest, of.newest]));
         Some(Backlog { oldest: numbers.clone().min()?, newest: numbers.max()? })
+    }
+
+    pub fn copies_in(
+        &self,
+        collection: CollectionId,
+        span: Span,
+    ) -> impl Iterator<Item = (Key, &Document)> {
+        let within = self.copies.range((collection, span.first)..=(collection, span.last));
+        within.map(|(&(_, key), copy)| (key, copy))
+    }
+
+    /// Of the writes in the outbox and the hints.
+    pub fn outbox_bytes(&self) -> usize {
+        let entries = self.outbox.iter().flatten().map(|(_, entry)| &entry.writes);
+        entries.chain(self.hints.values()).flatten().map(|write| write.document.bytes()).sum()
+    }
+
+    fn run_up_debt(&mut self, node: NodeId, writes: u32, number: u64) {
+        let fresh = (Debt { node, writes: 0 }, Backlog { oldest: number, newest: number });
+        let (debt, span) = self.debts.entry(node).or_insert(fresh);
+        debt.writes += u64::from(writes);
+        *span = Backlog { oldest: span.oldest.min(number), newest: span.newest.max(number) };
     }
 }
 
@@ -56,10 +88,15 @@ impl Chores for Server {
         }
         let mut disk = self.node().disk.borrow_mut();
         for (number, entry) in std::mem::take(&mut disk.outbox[half]) {
-            for &(node, _) in &entry.owed {
-                if !delivered(Receipt { entry: entry.id, node })
-                    && !self.world.is_sabotaged(Sabotage::NoHintsAndNoRepair)
+            for &(node, writes) in &entry.owed {
+                if delivered(Receipt { entry: entry.id, node })
+                    || self.world.is_sabotaged(Sabotage::NoHintsAndNoRepair)
                 {
+                    continue;
+                }
+                if entry.writes.is_empty() {
+                    disk.run_up_debt(node, writes, number);
+                } else {
                     disk.hints.insert((node, (number, entry.id)), entry.writes.clone());
                     self.world.history().count(Feat::Hint);
                 }
@@ -98,8 +135,27 @@ impl Chores for Server {
         self.doubts.get()
     }
 
-    fn maintenance_interval(&self) -> Duration {
+    fn debts(&self) -> Vec<Debt> {
+        self.node().disk.borrow().debts.values().map(|&(debt, _)| debt).collect()
+    }
+
+    fn clear_debts(&self, paid: &[Debt]) {
+        self.node().disk.borrow_mut().debts.retain(|_, (debt, _)| !paid.contains(debt));
+    }
+
+    fn policy(&self) -> Policy {
         let is_idle = self.world.is_sabotaged(Sabotage::NoHintsAndNoRepair);
-        if is_idle { Duration::from_secs(86_400) } else { MAINTENANCE_INTERVAL }
+        let interval = if is_idle { DAY } else { MAINTENANCE_INTERVAL };
+        Policy { interval, tombstone_min_age: DAY * 10_000, log_retention: DAY }
+    }
+
+    fn note(&self, duty: Duty, trouble: Option<Trouble>) {
+        if let Some(Trouble { cause, .. }) = trouble {
+            self.world.note(self.index, None, format!("fails at {duty:?}: {cause}"));
+        }
+    }
+
+    fn note_repair(&self) {
+        self.world.history().count(Feat::RoutineRepair);
     }
 }

@@ -148,6 +148,7 @@ pub enum Feat {
     Get,
     Scan,
     ReadRepair,
+    RoutineRepair,
     Hint,
     Sync,
     Join,

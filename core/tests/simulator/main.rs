@@ -6,7 +6,7 @@
 //! PG_RING_SIM_FIRST_SEED=<seed> PG_RING_SIM_SEEDS=1 cargo test -p ring-core --test simulator promises
 //! ```
 //!
-//! - `server`, `link`, `transaction`, `disk` and `commit` stand in for the extension.
+//! - `server`, `link`, `transaction`, `disk`, `indexes` and `commit` stand in for the extension.
 //! - `network` and `faults` are what goes wrong, as often as the seed's `plan` says.
 //! - `client`, `statements` and `operator` are the users, who fill the `history`.
 //! - `scenario` is the course of a run, and `checks` judges it.
@@ -19,6 +19,7 @@ mod disk;
 mod executor;
 mod faults;
 mod history;
+mod indexes;
 mod link;
 mod network;
 mod operator;

@@ -142,6 +142,10 @@ impl Host for Backend {
         self.server.world.executor.now()
     }
 
+    fn wall_clock(&self) -> Micros {
+        self.server.world.wall_time(self.server.index)
+    }
+
     fn random(&self) -> u64 {
         self.server.world.dice.any()
     }

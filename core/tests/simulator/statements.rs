@@ -9,7 +9,7 @@ use ring_core::error::Error;
 use ring_core::placement::{Key, Span};
 use ring_core::quorum::Level;
 use ring_core::state::CollectionId;
-use ring_core::write_set::{Change, Floor, Mark, WriteSet};
+use ring_core::write_set::{Body, Change, Edit, Floor, Mark, WriteSet};
 
 use crate::history::{
     BASE_FIELD, DocumentId, Effect, Feat, Fields, Intent, Promise, Read, Tick, to_fields, to_json,
@@ -55,7 +55,8 @@ impl<'a> Session<'a> {
     }
 
     pub fn put(&mut self, id: DocumentId, fields: Fields, floor: Floor) {
-        self.write(id, &Change::Put(to_json(&fields)), floor, Effect::Put(fields), self.tick());
+        let body = Body { content: to_json(&fields), expires_at: None };
+        self.write(id, &Change::Put(body), floor, Effect::Put(fields), self.tick());
     }
 
     pub fn delete(&mut self, id: DocumentId) {
@@ -69,8 +70,9 @@ impl<'a> Session<'a> {
         unset: Vec<String>,
     ) -> Result<(), Error> {
         let began = self.tick();
-        let written = set.keys().chain(&unset).cloned().collect();
-        let patched = self.target(id).patch(written, &to_json(&set)).await;
+        let names = set.keys().chain(&unset).cloned().collect();
+        let patched =
+            self.target(id).patch(Edit { names, values: to_json(&set), expires_at: None }).await;
         let (change, floor) = patched.inspect_err(|error| {
             if matches!(error, Error::NoDocument { .. }) {
                 self.observe(id, began, None);
@@ -103,7 +105,7 @@ impl<'a> Session<'a> {
             }
             None => {
                 if let Change::Patch { seen, .. } = &change {
-                    self.observe(id, began, Some(to_fields(&seen.content)));
+                    self.observe(id, began, Some(to_fields(&seen.document.content)));
                 }
                 Effect::Patch(written.collect())
             }
@@ -169,7 +171,7 @@ impl<'a> Session<'a> {
         let mut statements = self.intents.remove(&id).map_or(Vec::new(), |old| old.statements);
         statements.push((self.level, began));
         let base = match change {
-            Change::Patch { seen, .. } => seen.versions.base_version(),
+            Change::Patch { seen, .. } => seen.document.versions.base_version(),
             _ => None,
         };
         self.intents.insert(id, Intent { effect, statements, base });

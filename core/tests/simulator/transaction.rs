@@ -7,25 +7,31 @@ use std::cell::{Cell, Ref, RefCell};
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use ring_core::merge::Document;
+use ring_core::merge::{Document, Versions};
 use ring_core::message::{Failure, IndexProgress, Reply, Select};
 use ring_core::outbox::{Backlog, Entry};
 use ring_core::paxos::Acceptor;
-use ring_core::placement::Key;
-use ring_core::query::Query;
+use ring_core::placement::{Key, Span};
+use ring_core::query::{Digest, Query};
 use ring_core::state::{Cluster, CollectionId, State};
 use ring_core::store::{Store, Visitor};
+use ring_core::upkeep::health::Report;
+use ring_core::upkeep::horizon::{Horizon, Standing};
+use ring_core::upkeep::migrate::{Assignment, Progress};
+use ring_core::upkeep::search::{Place, Search};
 use ring_core::version::NodeId;
 
 use crate::disk::Disk;
 use crate::faults::crash_point;
 use crate::history::{DocumentId, Feat, describe};
+use crate::indexes;
 use crate::plan::Sabotage;
 use crate::server::Server;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Lock {
     Cluster,
+    Round(u64),
     Outbox(usize),
     Row(DocumentId),
 }
@@ -44,7 +50,9 @@ enum Change {
     Cluster(Rc<Cluster>),
     Acceptor(Box<Acceptor<State>>),
     Copy(DocumentId, Document),
+    Purge(DocumentId),
     Outbox(usize, Entry),
+    Assignment(Box<Assignment>),
 }
 
 pub struct Transaction<'a> {
@@ -100,6 +108,10 @@ impl<'a> Transaction<'a> {
                     world.history().of(id).stored.push(stored);
                     disk.copies.insert(id, document);
                 }
+                Change::Purge(id) => drop(disk.copies.remove(&id)),
+                Change::Assignment(assignment) => {
+                    disk.migrations.insert(assignment.ticket, Progress::new(&assignment));
+                }
                 Change::Outbox(half, entry) => disk.outbox[half].push((self.number, entry)),
             }
         }
@@ -148,6 +160,19 @@ impl Store for Transaction<'_> {
     fn release_cluster(&self) {
         assert!(self.changes.borrow().is_empty(), "something was written under the lock");
         self.server.locks.0.borrow_mut().remove(&(Lock::Cluster, self.number));
+    }
+
+    fn pin_horizon(&self) -> Horizon {
+        let horizon = self.cluster().horizon;
+        self.share(Lock::Round(horizon.round));
+        horizon
+    }
+
+    fn standing(&self) -> Standing {
+        let Server { world, index, locks, .. } = self.server;
+        let earlier = self.cluster().horizon.round.checked_sub(1);
+        let has_earlier_writes = earlier.is_some_and(|round| locks.is_held(Lock::Round(round)));
+        Standing { clock: world.wall_time(*index), has_earlier_writes }
     }
 
     fn install(&self, me: NodeId, state: &State) {
@@ -214,6 +239,43 @@ impl Store for Transaction<'_> {
     fn replace(&self, collection: CollectionId, key: Key, document: &Document) {
         assert!(self.holds(Lock::Row((collection, key))));
         self.change(Change::Copy((collection, key), document.clone()));
+    }
+
+    fn digests(&self, collection: CollectionId, spans: &[Span], most_copies: u32) -> Vec<Digest> {
+        let disk = self.disk();
+        spans.iter().map(|&span| indexes::digest(&disk, collection, span, most_copies)).collect()
+    }
+
+    fn find(&self, collection: CollectionId, search: &Search) -> Option<Vec<Place>> {
+        indexes::find(&self.disk(), collection, search)
+    }
+
+    fn purge(&self, collection: CollectionId, copies: &[(Key, Versions)]) {
+        for (key, versions) in copies {
+            let id = (collection, *key);
+            if !self.server.locks.is_held(Lock::Row(id))
+                && self.disk().copies.get(&id).is_some_and(|copy| copy.versions == *versions)
+            {
+                self.lock(Lock::Row(id));
+                self.change(Change::Purge(id));
+            }
+        }
+    }
+
+    fn report(&self) -> Report {
+        Report { clock: self.server.world.wall_time(self.server.index), ..Report::default() }
+    }
+
+    fn assign(&self, assignment: &Assignment) {
+        self.change(Change::Assignment(Box::new(assignment.clone())));
+    }
+
+    fn migration_progress(&self) -> Vec<(u64, Progress)> {
+        self.disk().migrations.clone().into_iter().collect()
+    }
+
+    fn outbox_has_room(&self, bytes: usize) -> bool {
+        self.disk().outbox_bytes() + bytes <= self.server.world.plan.outbox_bytes
     }
 
     fn append_to_outbox(&self, entry: &Entry) {

@@ -194,13 +194,11 @@ fn what_a_collection_cannot_honour_is_refused() {
         ("UPDATE docs SET id = ring.new_id()", "0A000", "id cannot be changed"),
         ("DELETE FROM docs WHERE ctid IN (SELECT ctid FROM docs LIMIT 1)", "0A000", "no ctid"),
         ("SELECT xmin FROM docs", "0A000", "by its id"),
-        ("UPDATE docs SET expires_at = now()", "0A000", "expires_at"),
-        ("INSERT INTO docs VALUES (NULL, '{}', now())", "0A000", "expires_at"),
         ("UPDATE docs SET doc = NULL", "22023", "must not be null"),
         ("INSERT INTO docs (doc) VALUES ('1')", "22023", "JSON object"),
         ("BEGIN ISOLATION LEVEL REPEATABLE READ; DELETE FROM docs", "0A000", "REPEATABLE READ"),
         ("BEGIN; TRUNCATE docs", "25001", "transaction block"),
-        ("SELECT ring.create_collection('brief', ttl => '1 day')", "0A000", "ttl"),
+        ("SELECT ring.create_collection('brief', dc_replicas => '{}')", "0A000", "dc_replicas"),
     ] {
         a.refuses(statement, sqlstate, cause);
         a.run("ROLLBACK");

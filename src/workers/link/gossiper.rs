@@ -53,8 +53,14 @@ impl Gossiper {
         let targets = self.gossip.round(now, troubled, os::random);
         let envelope = |to| {
             let request = Request::Gossip(self.gossip.rumours(os::wall_clock()));
-            let envelope =
-                Envelope { cluster: *cluster, to, epoch: *epoch, placement_epoch: 0, request };
+            let envelope = Envelope {
+                cluster: *cluster,
+                to,
+                epoch: *epoch,
+                placement_epoch: 0,
+                round: 0,
+                request,
+            };
             Some((self.address_of(to)?.clone(), codec::encode(&envelope)))
         };
         targets.into_iter().filter_map(envelope).collect()

@@ -1,0 +1,193 @@
+//! When a keeper runs [`crate::upkeep`], and how fast.
+//!
+//! Each node repairs its share of the ring. Purges and sweeps need every member anyway, so the first
+//! member runs them for all.
+
+use std::time::Duration;
+
+use super::Chores;
+use crate::error::Error;
+use crate::host::Host;
+use crate::ring::SLOTS;
+use crate::state::{Cluster, CollectionId};
+use crate::upkeep::health::{Duty, Trouble};
+use crate::upkeep::repair::Comparison;
+use crate::upkeep::sweep::{Rule, Sweeper, Watch};
+use crate::upkeep::{Pace, purge};
+use crate::version::NodeId;
+
+const URGENT: Pace = Pace(19.0);
+const POLL: Duration = Duration::from_secs(1);
+
+/// For work that nobody is waiting for, and that keeps `nodes` busy. At the default interval that
+/// costs each under 1% of a core, and a shorter interval makes it faster.
+fn routine(chores: &impl Chores, nodes: usize) -> Pace {
+    Pace(chores.policy().interval.as_secs_f64() * 15.0 * nodes as f64)
+}
+
+/// Compares everything after a start, a commit in doubt or an overflow of the outbox, since each
+/// may have left writes on some replicas and in no outbox.
+pub async fn repair_at_once(host: &impl Host, chores: &impl Chores) {
+    let (mut mended_doubts, mut tried) = (None, None);
+    loop {
+        let doubts = chores.doubts();
+        // Hints are the cheaper way to catch up, so they get a head start.
+        await_interval(host, chores, None).await;
+        let (debts, absent) = (chores.debts(), absent(host));
+        let payable: Vec<_> = debts.iter().filter(|d| !absent.contains(&d.node)).copied().collect();
+        // Until the others are back, a second pass among the same nodes would find nothing.
+        let situation = Some((doubts, payable, absent.clone()));
+        if (mended_doubts == Some(doubts) && debts.is_empty())
+            || (!absent.is_empty() && tried == situation)
+        {
+            continue;
+        }
+        tried = situation;
+        let mut is_complete = true;
+        for collection in &host.cluster().collections {
+            let comparison = Comparison::new(collection.id, 0..SLOTS);
+            is_complete &= compare(host, chores, Duty::UrgentRepair, comparison, || URGENT).await;
+        }
+        if is_complete {
+            mended_doubts = Some(doubts);
+            chores.clear_debts(&debts);
+        }
+    }
+}
+
+/// Compares, again and again, the slots of which this node is the first replica that is up.
+pub async fn repair_routinely(host: &impl Host, chores: &impl Chores) {
+    loop {
+        await_interval(host, chores, None).await;
+        let cluster = host.cluster();
+        for collection in &cluster.collections {
+            let (placement, absent) =
+                (cluster.placement_for(collection.definition.replicas), absent(host));
+            let is_ours = |slot: &usize| {
+                let replicas = &placement.lists()[placement.list_of_slot()[*slot]];
+                replicas.len() > 1
+                    && replicas.iter().find(|node| !absent.contains(node)) == Some(&cluster.me)
+            };
+            let comparison = Comparison::new(collection.id, (0..SLOTS).filter(is_ours));
+            let pace = || routine(chores, placement.lists()[0].len());
+            compare(host, chores, Duty::RoutineRepair, comparison, pace).await;
+        }
+        chores.note_repair();
+    }
+}
+
+/// Returns whether no replica was left out.
+async fn compare(
+    host: &impl Host,
+    chores: &impl Chores,
+    duty: Duty,
+    mut comparison: Comparison,
+    pace: impl Fn() -> Pace,
+) -> bool {
+    let mut is_complete = true;
+    loop {
+        let absent = absent(host);
+        is_complete &= absent.is_empty();
+        let step = comparison.step(host, &absent, pace()).await;
+        match noted(chores, duty, step) {
+            Some(true) => {}
+            Some(false) => return is_complete,
+            None => await_interval(host, chores, None).await,
+        }
+    }
+}
+
+pub async fn purge(host: &impl Host, chores: &impl Chores) {
+    loop {
+        let cluster = await_turn(host, chores, None).await;
+        let collections: Vec<CollectionId> = cluster.collections.iter().map(|c| c.id).collect();
+        let work = async {
+            if !collections.is_empty() {
+                purge::run(host, &collections, chores.policy(), Pace::BRISK).await?;
+            }
+            Ok(())
+        };
+        noted(chores, Duty::Purge, work.await);
+    }
+}
+
+/// Follows parents as they die or change, and acts on the notes as they fall due.
+pub async fn sweep_promptly(host: &impl Host, chores: &impl Chores) {
+    let (mut watch, mut wait) = (Watch::default(), None);
+    loop {
+        let cluster = await_turn(host, chores, wait).await;
+        let with_ledgers = cluster.collections.iter().filter_map(|c| Some(c.ledger?.1));
+        let mut origins: Vec<CollectionId> = with_ledgers.collect();
+        origins.dedup();
+        let work = async {
+            if origins.is_empty() {
+                return Ok(None);
+            }
+            let mut sweeper = Sweeper::new(host, chores.policy(), Pace::BRISK).await?;
+            sweeper.catch_up(&Rule::in_force(&cluster), &mut watch).await?;
+            let harvest = sweeper.reap(&origins).await?;
+            // What it removed may be parents in turn.
+            Ok(if harvest.changed > 0 { Some(Duration::ZERO) } else { harvest.wait })
+        };
+        // Notes that fall due one after another are taken together.
+        wait = noted(chores, Duty::PromptSweep, work.await).flatten().map(|wait| wait.max(POLL));
+    }
+}
+
+pub async fn sweep_routinely(host: &impl Host, chores: &impl Chores) {
+    loop {
+        let cluster = await_turn(host, chores, None).await;
+        let work = async {
+            for rule in Rule::in_force(&cluster) {
+                let sweeper = Sweeper::new(host, chores.policy(), routine(chores, 2)).await?;
+                sweeper.pass(&rule).await?;
+            }
+            Ok(())
+        };
+        noted(chores, Duty::RoutineSweep, work.await);
+    }
+}
+
+/// Keeps the outcome for `ring.health`. None if the work failed.
+fn noted<T: Default>(chores: &impl Chores, duty: Duty, result: Result<T, Error>) -> Option<T> {
+    let result = match result {
+        Err(Error::CollectionDropped) => Ok(T::default()),
+        result => result,
+    };
+    let trouble = |error: &Error| Trouble {
+        cause: error.with_detail(),
+        is_horizon: matches!(error, Error::HorizonHeld(_)),
+    };
+    chores.note(duty, result.as_ref().err().map(trouble));
+    result.ok()
+}
+
+fn absent(host: &impl Host) -> Vec<NodeId> {
+    host.cluster().peers().map(|peer| peer.id).filter(|&node| host.suspects(node)).collect()
+}
+
+/// Never returns on any node but the first member.
+async fn await_turn(
+    host: &impl Host,
+    chores: &impl Chores,
+    sooner: Option<Duration>,
+) -> std::rc::Rc<Cluster> {
+    loop {
+        await_interval(host, chores, sooner).await;
+        let cluster = host.cluster();
+        if cluster.members[0].id == cluster.me {
+            return cluster;
+        }
+    }
+}
+
+/// In steps, so that a changed setting takes effect at once.
+async fn await_interval(host: &impl Host, chores: &impl Chores, sooner: Option<Duration>) {
+    let began = host.now();
+    let interval = || chores.policy().interval.min(sooner.unwrap_or(Duration::MAX));
+    while let Some(left) = (began + interval()).checked_sub(host.now())
+        && !left.is_zero()
+    {
+        host.sleep(left.min(POLL)).await;
+    }
+}

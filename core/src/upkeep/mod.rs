@@ -1,0 +1,100 @@
+//! The work that keeps a cluster in order: repair, purge, sweeps and migrations.
+//!
+//! All of it goes through requests, in small steps that hold nothing open. So a keeper runs it
+//! slowly and by itself, and a session runs the same code at once for a user who asks.
+
+pub mod health;
+pub mod horizon;
+pub mod migrate;
+pub mod purge;
+pub mod repair;
+pub mod search;
+pub mod sweep;
+
+use std::time::Duration;
+
+use crate::coordinator::replicate::replicate;
+use crate::coordinator::under_latest_state;
+use crate::error::Error;
+use crate::host::Host;
+use crate::merge::Document;
+use crate::message::Write;
+use crate::placement::Key;
+use crate::quorum::Level;
+use crate::state::CollectionId;
+
+const PARCEL_BYTES: usize = 1 << 20;
+
+/// The settings of the node that does the work.
+#[derive(Clone, Copy, Debug)]
+pub struct Policy {
+    pub interval: Duration,
+    pub tombstone_min_age: Duration,
+    pub log_retention: Duration,
+}
+
+/// How long work rests after each step, as a multiple of the time that the step took. A busy
+/// cluster makes steps slower, and so gets longer rests.
+#[derive(Clone, Copy, Debug)]
+pub struct Pace(pub f64);
+
+impl Pace {
+    pub const AT_ONCE: Pace = Pace(0.0);
+    /// For work that writes cause, and that has to keep up with them.
+    pub const BRISK: Pace = Pace(4.0);
+    /// One step that was held up must not stop the work for long.
+    const LONGEST_REST: Duration = Duration::from_secs(30);
+
+    pub async fn step<T>(
+        self,
+        host: &impl Host,
+        work: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
+        let began = host.now();
+        let result = work.await?;
+        host.sleep((host.now() - began).mul_f64(self.0).min(Pace::LONGEST_REST)).await;
+        Ok(result)
+    }
+
+    fn at_least_brisk(self) -> Pace {
+        Pace(self.0.min(Pace::BRISK.0))
+    }
+}
+
+/// Sends whole documents that were read, or made, in `round`. They are in no outbox: the caller
+/// tries again after a failure, and a repair brings them to the replicas that `level` leaves out.
+async fn write_all(
+    host: &impl Host,
+    collection: CollectionId,
+    level: Level,
+    round: u64,
+    documents: Vec<(Key, Document)>,
+) -> Result<(), Error> {
+    for parcel in parcels(&documents, |(_, document)| document.bytes()) {
+        under_latest_state(host, async |cluster| {
+            let placement = cluster.placement(collection)?;
+            let write = |(key, document): &(Key, Document)| {
+                let (key, document) = (*key, document.clone());
+                let write = Write { collection, key, document, needs_base: None, round };
+                (write, level.of(placement.replicas(&key)))
+            };
+            let writes: Vec<_> = parcel.iter().map(write).collect();
+            let purpose = &|| format!("write to {}", cluster.describe(collection));
+            Ok(replicate(host, cluster, &writes, None, purpose).await?)
+        })
+        .await?;
+    }
+    Ok(())
+}
+
+/// Runs of `items` of about a megabyte.
+fn parcels<T>(items: &[T], bytes_of: impl Fn(&T) -> usize) -> Vec<&[T]> {
+    let mut bytes = 0;
+    let is_last = |item: &T| {
+        bytes += bytes_of(item);
+        let is_full = bytes >= PARCEL_BYTES;
+        bytes *= usize::from(!is_full);
+        is_full
+    };
+    items.split_inclusive(is_last).collect()
+}

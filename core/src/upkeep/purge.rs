@@ -1,0 +1,103 @@
+//! Forgets tombstones, expired and swept documents, and patches whose put never came.
+//!
+//! A batch is read from all its replicas, which brings it to those that lack it. Two rounds of the
+//! [`horizon`] later nothing older can arrive, and each replica drops the copies that have not
+//! changed. A purge that stops half-way leaves tombstones on some replicas, for the next one.
+
+use std::collections::BTreeMap;
+
+use super::horizon::{self, Clocks};
+use super::search::{Order, Timeline};
+use super::sweep::Sweeper;
+use super::{Pace, Policy, parcels};
+use crate::coordinator::gather::{Gather, Spread, done};
+use crate::coordinator::read::Sources;
+use crate::coordinator::scan::Cursor;
+use crate::coordinator::under_latest_state;
+use crate::error::Error;
+use crate::host::Host;
+use crate::merge::Versions;
+use crate::message::Request;
+use crate::placement::Key;
+use crate::quorum::Level;
+use crate::state::CollectionId;
+use crate::version::micros;
+
+/// Of versions that wait in memory for the horizon: about 100,000 tombstones.
+const BATCH_BYTES: usize = 8 << 20;
+/// Makes a request a few thousand tombstones.
+const WEIGHT_IN_PARCEL: usize = 8;
+
+type Batch = BTreeMap<CollectionId, Vec<(Key, Versions)>>;
+
+/// Returns how many documents it removed.
+pub async fn run(
+    host: &impl Host,
+    collections: &[CollectionId],
+    policy: Policy,
+    pace: Pace,
+) -> Result<u64, Error> {
+    let clocks = Clocks::read(host).await?;
+    let until = clocks.earliest().saturating_sub(micros(policy.tombstone_min_age));
+    let sweeper = Sweeper { host, clocks, policy, pace };
+    let (mut batch, mut bytes, mut removed) = (Batch::new(), 0, 0);
+    for &collection in collections {
+        let mut dead = Timeline::new(collection, Order::Death, 0, until);
+        while let Some(mut keys) = pace.step(host, dead.next(host)).await? {
+            sweeper.keep_out_parents(collection, &mut keys).await?;
+            let mut cursor = Cursor::of_keys(collection, Level::All, Sources::Nobody, keys);
+            while let Some(confirmed) = pace.step(host, cursor.next_batch(host)).await? {
+                for (key, document) in confirmed {
+                    if document.versions.dead_at().max(document.versions.latest_time()) <= until {
+                        bytes += document.versions.bytes();
+                        batch.entry(collection).or_default().push((key, document.versions));
+                    }
+                }
+                if bytes >= BATCH_BYTES {
+                    removed += remove(host, std::mem::take(&mut batch), pace).await?;
+                    bytes = 0;
+                }
+            }
+        }
+    }
+    Ok(removed + remove(host, batch, pace).await?)
+}
+
+async fn remove(host: &impl Host, batch: Batch, pace: Pace) -> Result<u64, Error> {
+    if batch.is_empty() {
+        return Ok(0);
+    }
+    let (horizon, _) = horizon::advance(host, 2).await?;
+    let mut removed = 0;
+    for (collection, mut copies) in batch {
+        // A clock may have been set back since they were chosen.
+        copies.retain(|(_, versions)| versions.latest_time() <= horizon.time);
+        copies.sort_by_key(|(key, _)| *key);
+        copies.dedup_by_key(|(key, _)| *key);
+        for parcel in parcels(&copies, |(_, versions)| WEIGHT_IN_PARCEL * versions.bytes()) {
+            pace.step(host, send(host, collection, parcel)).await?;
+        }
+        removed += copies.len() as u64;
+    }
+    Ok(removed)
+}
+
+async fn send(
+    host: &impl Host,
+    collection: CollectionId,
+    copies: &[(Key, Versions)],
+) -> Result<(), Error> {
+    under_latest_state(host, async |cluster| {
+        let placement = cluster.placement(collection)?;
+        let needs = &[Level::All.of(&cluster.member_ids())];
+        let purpose = &|| format!("purge {}", cluster.describe(collection));
+        let gather = Gather { cluster, needs, purpose, spread: Spread::Everyone(None) };
+        let request = |node| {
+            let share = copies.iter().filter(|(key, _)| placement.replicas(key).contains(&node));
+            Request::Purge(collection, share.cloned().collect())
+        };
+        gather.run(host, request, done).await?;
+        Ok(())
+    })
+    .await
+}

@@ -1,0 +1,160 @@
+//! Anti-entropy: compares digests of parts of the ring, splits those that differ until few copies
+//! are left in each, and reads those from all replicas, which repairs them.
+//!
+//! Digests are worked out from the rows each time. Ones that were kept up to date by writes would
+//! miss exactly the damage that this is for.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::Pace;
+use crate::coordinator::gather::{Gather, Spread};
+use crate::coordinator::read::{SLOW_PAGE_AFTER, Sources};
+use crate::coordinator::scan::Cursor;
+use crate::coordinator::under_latest_state;
+use crate::error::Error;
+use crate::host::Host;
+use crate::message::{Reply, Request};
+use crate::placement::Span;
+use crate::query::Digest;
+use crate::quorum::Level;
+use crate::ring::SLOTS;
+use crate::state::{Cluster, CollectionId};
+use crate::version::NodeId;
+
+/// A part with this many copies has no digest, and is split.
+pub const MOST_COPIES_DIGESTED: u32 = 100_000;
+/// Batches of parts are sized to make one replica look at about this many.
+const COPIES_PER_STEP: u64 = 10_000;
+const FIRST_BATCH: usize = 4;
+const LARGEST_BATCH: usize = 1024;
+/// Listing this many copies takes fewer bytes than splitting their part.
+const FEW_COPIES: u64 = 8;
+const SPLIT_BITS: u32 = 4;
+
+/// One of 2^n equal shares of the ring, as 2^n plus its number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Part(u32);
+
+impl Part {
+    fn of_slot(slot: usize) -> Part {
+        Part((SLOTS + slot) as u32)
+    }
+
+    pub fn span(self) -> Span {
+        let parts = 1 << self.0.max(1).ilog2();
+        Span::share(self.0 % parts, parts)
+    }
+
+    /// None once that no longer helps, because what is left is one partition.
+    fn split(self) -> Option<impl Iterator<Item = Part>> {
+        let first = self.0.checked_mul(1 << SPLIT_BITS)?;
+        Some((0..1 << SPLIT_BITS).map(move |number| Part(first + number)))
+    }
+}
+
+/// A pass over some of a collection's slots. A step that fails can be tried again.
+pub struct Comparison {
+    collection: CollectionId,
+    /// Taken from the end, so that it stays short.
+    unchecked: Vec<Part>,
+    batch: usize,
+    listing: Option<Cursor>,
+    /// How many documents it has repaired.
+    pub mended: u64,
+}
+
+impl Comparison {
+    pub fn new(collection: CollectionId, slots: impl Iterator<Item = usize>) -> Self {
+        let unchecked = slots.map(Part::of_slot).collect();
+        Comparison { collection, unchecked, batch: FIRST_BATCH, listing: None, mended: 0 }
+    }
+
+    /// Leaves out the replicas that are `absent`. False at the end.
+    pub async fn step(
+        &mut self,
+        host: &impl Host,
+        absent: &[NodeId],
+        pace: Pace,
+    ) -> Result<bool, Error> {
+        if let Some(cursor) = &mut self.listing {
+            cursor.absent = absent.into();
+            if !pace.at_least_brisk().step(host, cursor.advance(host)).await? {
+                self.mended += self.listing.take().map_or(0, |cursor| cursor.mended);
+            }
+            return Ok(true);
+        }
+        if self.unchecked.is_empty() {
+            return Ok(false);
+        }
+        let rest = self.unchecked.len().saturating_sub(self.batch);
+        let (collection, parts) = (self.collection, &self.unchecked[rest..]);
+        let ask = async |cluster: &Cluster| digests(host, cluster, collection, parts, absent).await;
+        let answers = pace.step(host, under_latest_state(host, ask)).await?;
+        self.unchecked.truncate(rest);
+
+        let (mut differing, mut copies) = (BTreeSet::new(), 0);
+        for (part, digests) in answers {
+            let counts = || digests.iter().map(|&(count, _)| count);
+            let (least, most) = (counts().min().unwrap_or(0), counts().max().unwrap_or(0));
+            copies += most;
+            if most < MOST_COPIES_DIGESTED.into() && digests.iter().all(|its| *its == digests[0]) {
+                continue;
+            }
+            match part.split().filter(|_| most > FEW_COPIES && most < 2 * least) {
+                Some(finer) => self.unchecked.extend(finer),
+                None => drop(differing.insert(part.span())),
+            }
+        }
+        let fitting = self.batch as u64 * COPIES_PER_STEP / copies.max(1);
+        self.batch = (fitting as usize).clamp(1, LARGEST_BATCH.min(16 * self.batch));
+        if !differing.is_empty() {
+            let spans = differing.into_iter().collect();
+            self.listing = Some(Cursor::new(collection, Level::All, Sources::Nobody, spans));
+        }
+        Ok(true)
+    }
+}
+
+/// For each part that has several replicas present, the digest of each.
+async fn digests(
+    host: &impl Host,
+    cluster: &Cluster,
+    collection: CollectionId,
+    parts: &[Part],
+    absent: &[NodeId],
+) -> Result<BTreeMap<Part, Vec<Digest>>, Error> {
+    let placement = cluster.placement(collection)?;
+    let mut shares = BTreeMap::<NodeId, Vec<Part>>::new();
+    for &part in parts {
+        let replicas = placement.replicas(&part.span().first);
+        let present = || replicas.iter().filter(|node| !absent.contains(node));
+        if present().count() > 1 {
+            present().for_each(|&node| shares.entry(node).or_default().push(part));
+        }
+    }
+    let needs = &[Level::All.of(&Vec::from_iter(shares.keys().copied()))];
+    let purpose = &|| format!("repair {}", cluster.describe(collection));
+    let gather = Gather { cluster, needs, purpose, spread: Spread::Fewest(SLOW_PAGE_AFTER) };
+    let request = |node| Request::Digests(collection, shares[&node].clone());
+    let accept = |reply| if let Reply::Digests(digests) = reply { Some(digests) } else { None };
+    let mut by_part = BTreeMap::<Part, Vec<Digest>>::new();
+    for (node, digests) in gather.run(host, request, accept).await? {
+        for (&part, digest) in shares[&node].iter().zip(digests) {
+            by_part.entry(part).or_default().push(digest);
+        }
+    }
+    Ok(by_part)
+}
+
+/// Repairs these collections on all their replicas, and returns how many documents that took.
+pub async fn now(host: &impl Host, collections: &[CollectionId]) -> Result<u64, Error> {
+    let mut mended = 0;
+    for &collection in collections {
+        let mut comparison = Comparison::new(collection, 0..SLOTS);
+        while comparison.step(host, &[], Pace::AT_ONCE).await? {}
+        mended += comparison.mended;
+    }
+    Ok(mended)
+}

@@ -1,0 +1,113 @@
+//! Applies one rule to one page of children.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::log::{self, Entry};
+use super::notes::{self, Notes};
+use super::parents::{Fate, Gone, Parents};
+use super::{Rule, Sweeper, Tally};
+use crate::coordinator::documents::check_size;
+use crate::error::Error;
+use crate::host::Host;
+use crate::json::Json;
+use crate::merge::Document;
+use crate::placement::Key;
+use crate::quorum::Level;
+use crate::reference::{Action, Mention};
+use crate::upkeep::write_all;
+use crate::version::{Stamp, micros};
+
+/// A child's mention of a parent that is gone.
+pub(super) struct Suspect<'a> {
+    pub child: Key,
+    pub mention: &'a Mention<'a>,
+    pub gone: Gone,
+}
+
+impl<H: Host> Sweeper<'_, H> {
+    /// The children were read in `round`. It acts on the parents that have a note among those `due`.
+    pub(super) async fn examine(
+        &self,
+        rule: &Rule,
+        children: BTreeMap<Key, Document>,
+        round: u64,
+        due: &Notes,
+        tally: &mut Tally,
+    ) -> Result<(), Error> {
+        let (host, reference) = (self.host, &rule.reference);
+        let each = children.iter().flat_map(|(&key, child)| {
+            reference.link.mentions(&child.content).into_iter().map(move |mention| (key, mention))
+        });
+        let each: Vec<(Key, Mention)> = each.collect();
+        let mentions = each.iter().map(|(_, mention)| mention);
+        let parents =
+            Parents::read(host, rule, Level::All, self.clocks.earliest(), mentions).await?;
+
+        let (mut suspects, mut writes) = (Vec::new(), Vec::new());
+        for (child, mention) in &each {
+            match parents.fate_of(mention) {
+                Fate::Alive(copied) => writes.extend(
+                    self.refreshed(rule, &children[child], &copied).map(|new| (*child, new)),
+                ),
+                Fate::Gone(gone)
+                    if rule.removes() && notes::grace(reference, gone.reason).is_some() =>
+                {
+                    suspects.push(Suspect { child: *child, mention, gone })
+                }
+                Fate::Gone(_) => {}
+            }
+        }
+        log::leave_out_spared(host, rule, &mut suspects).await?;
+        let applies = rule.applies_in(&host.cluster());
+        let is_due = |Suspect { gone, .. }: &Suspect| {
+            applies && due.get(&gone.parent).is_some_and(|note| note.is_of(gone))
+        };
+        let (doomed, waiting): (Vec<_>, Vec<_>) = suspects.into_iter().partition(is_due);
+        tally.unfinished.extend(waiting.iter().map(|suspect| suspect.gone.parent));
+        if !applies {
+            return Ok(());
+        }
+        notes::add(host, rule, &self.clocks, waiting.iter().map(|suspect| &suspect.gone)).await?;
+
+        let mut entries = Vec::new();
+        for suspects in doomed.chunk_by(|one, next| one.child == next.child) {
+            let (key, child) = (suspects[0].child, &children[&suspects[0].child]);
+            let stamp = self.stamp_above(child);
+            let swept_at = self.clocks.at_most(host.now());
+            let entry = Entry::new(rule, child, suspects, swept_at);
+            let kept_until = swept_at.saturating_add(micros(self.policy.log_retention));
+            entries.push(entry.stored(host, child, kept_until));
+            writes.push((key, self.swept(rule, child, suspects, stamp)));
+        }
+        write_all(host, rule.log, Level::All, round, entries).await?;
+        tally.changed += writes.len() as u64;
+        write_all(host, rule.child, Level::All, round, writes).await
+    }
+
+    fn swept(&self, rule: &Rule, child: &Document, suspects: &[Suspect], stamp: Stamp) -> Document {
+        let (action, trail) = (rule.reference.action, &rule.reference.link.trail);
+        if action == Action::Delete {
+            return child.clone().removed(stamp.time);
+        }
+        let doomed: BTreeSet<&str> = suspects.iter().map(|each| each.mention.value).collect();
+        let left = trail.cut(&child.content, action, &|value| doomed.contains(value));
+        child.clone().rewritten(stamp, &[trail.field().into()].into(), &left)
+    }
+
+    /// The child with its parent's values, unless it has them or they would make it too large.
+    fn refreshed(&self, rule: &Rule, child: &Document, copied: &Json) -> Option<Document> {
+        if rule.reference.copy.is_empty() {
+            return None;
+        }
+        let wanted = child.content.graft(copied, rule.reference.copy.keys());
+        let names = child.content.changed_in(&wanted);
+        (!names.is_empty() && check_size(&wanted, &child.content).is_ok())
+            .then(|| child.clone().rewritten(self.stamp_above(child), &names, &wanted))
+    }
+
+    /// Above the horizon too, so that a [`super::Watch`] has the write still ahead of it.
+    fn stamp_above(&self, child: &Document) -> Stamp {
+        let cluster = self.host.cluster();
+        self.host.stamp(cluster.me, child.versions.written_at().max(cluster.horizon.time))
+    }
+}

@@ -1,0 +1,139 @@
+//! Puts back what the log says was removed, as the caller's own writes.
+
+use std::cell::RefCell;
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+
+use uuid::Uuid;
+
+use super::log::{Entry, spared_key};
+use crate::coordinator::documents::Target;
+use crate::coordinator::read::Sources;
+use crate::coordinator::scan::Cursor;
+use crate::error::Error;
+use crate::host::Host;
+use crate::json::Json;
+use crate::merge::Document;
+use crate::placement::{Key, Span};
+use crate::quorum::Level;
+use crate::reference::Action;
+use crate::reference::trail::Trail;
+use crate::state::{Collection, CollectionId, Ledger};
+use crate::upkeep::{parcels, write_all};
+use crate::version::Micros;
+use crate::write_set::{Body, Change, Edit, Floor, Seen, Spill, WriteSet};
+
+pub struct Undo<'a, H, S> {
+    pub host: &'a H,
+    pub collection: &'a Collection,
+    pub level: Level,
+    /// The transaction's writes so far, and the way to add one.
+    pub own: &'a RefCell<WriteSet<S>>,
+    pub record: &'a dyn Fn(CollectionId, Key, &Change, Floor),
+}
+
+impl<H: Host, S: Spill> Undo<'_, H, S> {
+    /// Returns how many documents it changed.
+    pub async fn since(&self, since: Micros, only: Option<Uuid>) -> Result<u64, Error> {
+        let Some(log) = self.host.cluster().ledger(Ledger::Log, self.collection.origin) else {
+            return Ok(0);
+        };
+        let mut wanted = Vec::new();
+        let mut cursor = Cursor::new(log, self.level, Sources::Nearest, vec![Span::ALL]);
+        while let Some((key, stored)) = cursor.next(self.host).await? {
+            if let Some(entry) = stored.content.to_record::<Entry>()
+                && entry.swept_at >= since
+                && entry.undone_at.is_none()
+                && only.is_none_or(|id| id == entry.id)
+            {
+                wanted.push((entry.id, Reverse(entry.swept_at), key, stored.bytes()));
+            }
+        }
+        // A document's changes are undone from the last to the first.
+        wanted.sort();
+        let mut restored = BTreeSet::new();
+        for parcel in parcels(&wanted, |&(.., bytes)| bytes) {
+            let places: Vec<_> =
+                parcel.iter().map(|&(id, _, key, _)| (self.key_of(id), key)).collect();
+            self.undo_each(log, &places, &mut restored).await?;
+        }
+        Ok(restored.len() as u64)
+    }
+
+    /// `places` has each document's key, and its entry's.
+    async fn undo_each(
+        &self,
+        log: CollectionId,
+        places: &[(Key, Key)],
+        restored: &mut BTreeSet<Uuid>,
+    ) -> Result<(), Error> {
+        let (host, cluster) = (self.host, self.host.cluster());
+        let (keys, entry_keys): (BTreeSet<Key>, BTreeSet<Key>) = places.iter().copied().unzip();
+        let read =
+            |collection, keys| Cursor::of_keys(collection, self.level, Sources::Nearest, keys);
+        let entries = read(log, entry_keys).collect(host).await?;
+        let documents = read(self.collection.id, keys).collect(host).await?;
+
+        let mut marks = Vec::new();
+        for (key, entry_key) in places {
+            let Some(stored) = entries.get(entry_key) else { continue };
+            let Some(entry) = stored.content.to_record::<Entry>() else { continue };
+            let document = documents.get(key).cloned().unwrap_or_default();
+            let seen = Seen { document, round: cluster.horizon.round };
+            let Some((change, floor)) = self.reversal(*key, &entry, seen)? else { continue };
+            (self.record)(self.collection.id, *key, &change, floor);
+            restored.insert(key.id);
+
+            for target in &entry.targets {
+                let mark = Document::put(host.stamp(cluster.me, 0).into(), Json::default());
+                marks.push((spared_key(&entry.path, key.id, target.parent), mark));
+            }
+            let content = Json::of_record(&Entry { undone_at: Some(host.wall_clock()), ..entry });
+            let undone = Change::Put(Body { content, ..Body::of(stored) });
+            (self.record)(log, *entry_key, &undone, None);
+        }
+        // These go ahead of the commit, or a sweeper could find a document before its mark.
+        write_all(host, log, self.level, cluster.horizon.round, marks).await
+    }
+
+    /// None if a user has since written something else in its place.
+    fn reversal(
+        &self,
+        key: Key,
+        entry: &Entry,
+        seen: Seen,
+    ) -> Result<Option<(Change, Floor)>, Error> {
+        let (host, collection, now) = (self.host, self.collection.id, self.host.wall_clock());
+        let pending = self.own.borrow().pending(collection, key, self.own.borrow().mark());
+        let (Some(before), Ok(trail)) = (entry.doc(), Trail::parse(&entry.path)) else {
+            return Ok(None);
+        };
+        let versions = &seen.document.versions;
+        if entry.action == Action::Delete {
+            let body = match versions.base {
+                None => Body { content: before, expires_at: entry.expires_at },
+                Some(_) if versions.removed_at().is_some() => Body::of(&seen.document),
+                Some(_) => return Ok(None),
+            };
+            let is_wanted = pending.is_none() && body.expires_at.is_none_or(|at| now < at);
+            return Ok(is_wanted.then_some((Change::Put(body), None)));
+        }
+
+        let committed = versions.is_visible(now).then_some(seen);
+        let target = Target { host, collection, key, level: self.level, pending };
+        let Some(current) = target.body(committed.as_ref()) else { return Ok(None) };
+        let doomed: BTreeSet<&str> = entry.targets.iter().map(|each| each.value.as_str()).collect();
+        let was_cut = |value: &str| doomed.contains(value);
+        let values = trail.put_back(&current.content, &before, entry.action, &was_cut);
+        if trail.values(&values).len() == trail.values(&current.content).len() {
+            return Ok(None);
+        }
+        let names = BTreeSet::from([trail.field().into()]);
+        let values = Json::default().graft(&values, &names);
+        target.patch_over(committed, Edit { names, values, expires_at: None }).map(Some)
+    }
+
+    fn key_of(&self, id: Uuid) -> Key {
+        self.collection.definition.identity.key_of(id)
+    }
+}

@@ -1,0 +1,174 @@
+//! Stored bytes are frozen.
+
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use ring_core::codec::{DecodeError, STORED};
+use ring_core::identity::{Identity, Path};
+use ring_core::json::Json;
+use ring_core::merge::{Document, Versions};
+use ring_core::message::Write;
+use ring_core::placement::Key;
+use ring_core::reference::trail::Trail;
+use ring_core::reference::{Action, Link, Reference};
+use ring_core::ring::SLOTS;
+use ring_core::state::{
+    Address, Collection, CollectionId, CollectionName, Definition, Grant, Index, IndexDefinition,
+    Ledger, Member, OnDuplicate, State,
+};
+use ring_core::upkeep::horizon::Horizon;
+use ring_core::upkeep::migrate::{Migration, Status};
+use ring_core::version::{NodeId, Stamp, Version};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use uuid::Uuid;
+
+fn stamp(time: u64, node: u64, serial: u32) -> Stamp {
+    Stamp { time, node: NodeId(node), serial }
+}
+
+/// Disks hold these bytes. If this fails, the stored format needs a new version, not new bytes here.
+#[track_caller]
+fn assert_frozen<T: Serialize + DeserializeOwned + Debug>(value: &T, hex: &[&str]) {
+    let digits = hex.concat().replace(' ', "");
+    let byte = |at| u8::from_str_radix(&digits[at..at + 2], 16).unwrap();
+    let golden: Vec<u8> = (0..digits.len()).step_by(2).map(byte).collect();
+    assert_eq!(STORED.encode(value), golden);
+    assert_eq!(format!("{:?}", STORED.decode::<T>(&golden).unwrap()), format!("{value:?}"));
+}
+
+#[test]
+fn stored_versions_are_frozen() {
+    let put = Version::from(stamp(1_700_000_000_000_000, 0x0102, 3));
+    let patch = Version { background: Some(stamp(4, 5, 6)), ..put };
+    let patch = Document::patch(patch, ["a".into()], Json::default());
+    let mut document = Document::put(put, Json::default()).expiring(put, Some(7)).merge(patch);
+    document.versions.migrated_by = 9;
+    let user = "8080f9c0c1c48203 8202 03";
+    let hex = [
+        "01",                                    // format
+        &format!("01 00 {user} 00"),             // base: a put
+        &format!("01 0161 00 {user} 01 040506"), // one field, "a", assigned
+        &format!("01 {user} 00 01 07"),          // expiry
+        &format!("01 {user} 00"),                // removal: of this base,
+        &format!("01 0161 {user} 01 {user} 08"), // the field and the expiry that it saw, and when
+        "09",                                    // migration mark
+    ];
+    assert_frozen(&document.removed(8).versions, &hex);
+}
+
+#[test]
+fn stored_writes_are_frozen() {
+    let (earlier, later) = (stamp(1, 2, 3).into(), stamp(4, 5, 6).into());
+    let (collection, key) = (CollectionId(7), Key { token: -2, id: Uuid::from_u128(0xff) });
+    let write = |document, needs_base| Write { collection, key, document, needs_base, round: 9 };
+    let values = Json::try_from(Arc::from(r#"{"a":1}"#)).unwrap();
+    let patch = Document::patch(later, ["a".into()], values).expiring(later, None);
+    let writes = vec![write(Document::tombstone(earlier), None), write(patch, Some(earlier))];
+    let collection_and_key = "07 03 10 000000000000000000000000000000ff";
+    let hex = [
+        "01 02", // format, count
+        collection_and_key,
+        "01 01 01020300 00 00 00 00", // a delete, and no fields, expiry, removal or mark
+        "027b7d 00 09",               // {}, needs no base, round
+        collection_and_key,
+        "00 01 0161 00 04050600", // no base, one field
+        "01 04050600 00 00 00",   // never expires, and no removal or mark
+        "07 7b2261223a317d",      // {"a":1}
+        "01 01020300 09",         // the base that it needs, round
+    ];
+    assert_frozen(&writes, &hex);
+}
+
+#[test]
+fn a_stored_state_is_frozen() {
+    let address = Address { host: "h".into(), port: 5432, dbname: "d".into() };
+    let name = CollectionName { schema: "s".into(), table: "t".into() };
+    let identity = Identity::new(Some(&["k.l".into(), "m".into()]), Some(&["m".into()])).unwrap();
+    let on_duplicate = OnDuplicate::Replace;
+    let collection = Collection {
+        id: CollectionId(7),
+        origin: CollectionId(6),
+        name,
+        owner: "o".into(),
+        definition: Definition { replicas: 3, identity, on_duplicate, ttl: Some(5) },
+        indexes: vec![Index {
+            job: 2,
+            name: "i".into(),
+            definition: IndexDefinition { columns: "c".into(), predicate: Some("p".into()) },
+        }],
+        grants: vec![Grant { role: "r".into(), privilege: "S".into(), is_granted: true, epoch: 3 }],
+        references: vec![Reference {
+            id: 4,
+            parent: CollectionId(5),
+            link: Link {
+                trail: Trail::parse("a[].b").unwrap(),
+                prefix: Some("p".into()),
+                parent: Identity::new(Some(&["k".into()]), None).unwrap(),
+            },
+            action: Action::Pull,
+            grace: 6,
+            missing_grace: Some(7),
+            copy: [("c".into(), Path::parse("d").unwrap())].into(),
+        }],
+        is_sweep_paused: true,
+        migrations: vec![Migration {
+            job: 3,
+            text: Uuid::from_u128(0xee),
+            dry_run: true,
+            runner: NodeId(8),
+            ticket: 9,
+            status: Status::Cancelled,
+        }],
+        ledger: Some((Ledger::Log, CollectionId(4))),
+    };
+    let state = State::of_one(Uuid::from_u128(0xff), NodeId(8))
+        .next(|next| {
+            next.joining = Some(Member { id: NodeId(9), name: "b".into(), address: Some(address) });
+            next.horizon = Horizon { round: 1, time: 2 };
+        })
+        .next(|next| next.collections.push(collection));
+    let hex = [
+        "01 10 000000000000000000000000000000ff", // format, id
+        "03 02",                                  // epoch, placement epoch
+        "01 08 056c6f63616c 00",                  // one member, "local", with no address
+        "8020",                                   // 4096 owners
+        &"00".repeat(SLOTS),
+        "01 09 0162 01 0168 b82a 0164",              // the joiner
+        "01 07 06 0173 0174 016f",                   // one collection
+        "03 02 02016b016c 01016d 01 01016d",         // its replicas, key and partition
+        "01 01 05",                                  // on_duplicate, ttl
+        "01 02 0169 0163 01 0170",                   // one index
+        "01 0172 0153 01 03",                        // one grant
+        "01 04 05 03 000161 01 000162",              // one reference: id, parent, trail,
+        "01 0170 01 01016b 00",                      // prefix, the parent's identity,
+        "02 06 01 07 01 0163 010164",                // action, graces and copy
+        "01",                                        // the sweep is paused
+        "01 03 10 000000000000000000000000000000ee", // one migration: job, text,
+        "01 08 09 02",                               // dry run, runner, ticket and status
+        "01 01 04",                                  // it is a log
+        "01 02",                                     // horizon
+    ];
+    assert_frozen(&state, &hex);
+}
+
+#[test]
+fn stored_actions_and_statuses_are_frozen() {
+    let actions = [Action::Delete, Action::Unset, Action::Pull, Action::Report];
+    assert_frozen(&actions, &["01", "00 01 02 03"]);
+    let statuses = [Status::Running, Status::Done, Status::Cancelled, Status::Failed];
+    assert_frozen(&statuses, &["01", "00 01 02 03"]);
+}
+
+#[test]
+fn an_unknown_format_and_cut_off_bytes_are_refused() {
+    let versions = Document::tombstone(stamp(1, 2, 3).into()).versions;
+    let mut bytes = STORED.encode(&versions).to_vec();
+    for length in 0..bytes.len() {
+        let decoded = STORED.decode::<Versions>(&bytes[..length]);
+        assert!(matches!(decoded, Err(DecodeError::Malformed(_))));
+    }
+    bytes[0] = 2;
+    let decoded = STORED.decode::<Versions>(&bytes);
+    assert!(matches!(decoded, Err(DecodeError::UnknownVersion { found: 2, known: 1, .. })));
+}

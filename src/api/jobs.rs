@@ -1,0 +1,190 @@
+//! Migrations, and following jobs of either kind.
+
+use pgrx::datum::Interval;
+use pgrx::iter::TableIterator;
+use pgrx::pg_sys::Oid;
+use pgrx::{name, pg_extern};
+use ring_core::coordinator::{indexes, migrations};
+use ring_core::error::Error;
+use ring_core::state::{CollectionId, IndexDefinition};
+use ring_core::upkeep::migrate::{Assignment, Progress, Status};
+
+use super::{duration, owned_collection};
+use crate::error::{OrRaise, bad_argument, required};
+use crate::pg::os;
+use crate::pg::role::{self, Privilege};
+use crate::session::{cluster, expression, host};
+use crate::store::catalog;
+
+const LONGEST_EXPRESSION: usize = 1 << 20;
+
+#[pg_extern]
+fn migrate(
+    table: Option<Oid>,
+    expression: Option<String>,
+    filter: Option<String>,
+    dry_run: Option<bool>,
+    again: Option<bool>,
+) -> i64 {
+    let (collection, again) = (owned_collection(table), required(again, "again"));
+    let assignment = Assignment {
+        ticket: os::random(),
+        origin: collection.origin,
+        expression: required(expression, "expression"),
+        filter,
+        dry_run: required(dry_run, "dry_run"),
+        role: role::current().to_u32(),
+        settings: expression::current_settings(),
+    };
+    if !assignment.dry_run {
+        cluster::refuse_in_block("ring.migrate");
+    }
+    if assignment.expression.len() + assignment.filter.as_ref().map_or(0, String::len)
+        > LONGEST_EXPRESSION
+    {
+        bad_argument("a migration's expression and filter must have at most 1 MB").raise();
+    }
+    expression::check(&assignment);
+    let started = cluster::change(c"ring.migrate", async |host| {
+        migrations::start(host, &assignment, again).await
+    });
+    let started = started.or_raise();
+    if started.ticket != assignment.ticket {
+        pgrx::notice!(
+            "this migration is job {} already, skipping: again => true runs it anew",
+            started.job
+        );
+    }
+    started.job as i64
+}
+
+#[pg_extern]
+fn await_job(id: Option<i64>, timeout: Option<Interval>) -> bool {
+    let (id, timeout) = (required(id, "id") as u64, duration(timeout));
+    let wait = async |host: &host::PgHost| match migrations::await_job(host, id, timeout).await {
+        Some(is_done) => Ok(is_done),
+        None => indexes::await_job(host, id, timeout).await,
+    };
+    host::run(wait).or_raise()
+}
+
+/// False if the job had ended, in which case what it did stays.
+#[pg_extern]
+fn cancel_job(id: Option<i64>) -> bool {
+    let (id, catalog) = (required(id, "id") as u64, catalog::current());
+    if let Some((collection, migration)) = catalog.cluster.migration(id) {
+        let origin = super::administered_collection(Some(catalog.require_table(collection))).origin;
+        let cancel = async |host: &_| {
+            migrations::end(host, origin, migration.ticket, Status::Cancelled).await
+        };
+        return migration.status == Status::Running
+            && cluster::change(c"ring.cancel_job", cancel).or_raise() == Some(Status::Cancelled);
+    }
+    let job =
+        index_jobs().into_iter().find(|job| job.index.job == id).ok_or(Error::NoJob(id)).or_raise();
+    let is_running = !job.is_done();
+    if is_running {
+        super::indexes::drop_index(catalog.foreign_table(job.collection.id), Some(&job.index.name));
+    }
+    is_running
+}
+
+type Row = (i64, &'static str, String, &'static str, Option<i64>, Option<i64>, Option<i64>, String);
+
+#[pg_extern]
+#[allow(clippy::type_complexity, reason = "pgrx reads the columns from this signature")]
+fn job_list() -> TableIterator<
+    'static,
+    (
+        name!(id, i64),
+        name!(kind, &'static str),
+        name!(collection, String),
+        name!(state, &'static str),
+        name!(done, Option<i64>),
+        name!(total, Option<i64>),
+        name!(errors, Option<i64>),
+        name!(detail, String),
+    ),
+> {
+    let migrations = host::run(async |host| migrations::jobs(host).await);
+    let migrations = migrations.into_iter().filter(|job| is_shown(job.collection));
+    let mut rows: Vec<Row> =
+        index_jobs().iter().map(index_row).chain(migrations.filter_map(migration_row)).collect();
+    rows.sort_by_key(|row| row.0);
+    TableIterator::new(rows)
+}
+
+fn index_jobs() -> Vec<indexes::Job> {
+    let mut jobs = host::run(async |host| indexes::jobs(host).await);
+    jobs.retain(|job| is_shown(job.collection.id));
+    jobs
+}
+
+/// The caller's own collections' jobs are, and all for those who watch the cluster.
+fn is_shown(collection: CollectionId) -> bool {
+    ["ring_admin", "ring_monitor"].into_iter().any(role::has_privileges_of)
+        || catalog::current().foreign_table(collection).is_some_and(role::owns)
+}
+
+fn index_row(job: &indexes::Job) -> Row {
+    let reported = job.nodes.iter().filter_map(|(_, progress)| progress.as_ref());
+    let errors: u64 = reported.map(|progress| progress.unindexed_rows).sum();
+    let IndexDefinition { columns, predicate } = &job.index.definition;
+    let predicate =
+        predicate.as_ref().map(|predicate| format!(" WHERE {predicate}")).unwrap_or_default();
+    let troubles = job.nodes.iter().filter_map(|(node, progress)| match progress {
+        Some(progress) => Some(format!("; node \"{node}\": {}", progress.failure.as_ref()?)),
+        None => Some(format!("; node \"{node}\" did not report")),
+    });
+    (
+        job.index.job as i64,
+        "index",
+        job.collection.name.to_string(),
+        if job.is_done() { "done" } else { "running" },
+        Some(job.nodes_ready() as i64),
+        Some(job.nodes.len() as i64),
+        Some(errors as i64),
+        format!("{}: {columns}{predicate}{}", job.index.name, troubles.collect::<String>()),
+    )
+}
+
+fn migration_row(
+    migrations::Job { collection, migration, progress }: migrations::Job,
+) -> Option<Row> {
+    let catalog = catalog::current();
+    let may_read =
+        catalog.foreign_table(collection).is_some_and(|table| role::has(table, Privilege::Select));
+    let describe = |progress: &Progress| {
+        let verb = if migration.dry_run { "would change" } else { "changed" };
+        let mut parts = vec![format!("{verb} {} documents", progress.changed)];
+        // An error may quote a document's values, and an expression may hold some.
+        if may_read {
+            parts.insert(0, progress.expression.clone());
+            parts.extend(
+                progress
+                    .first_error
+                    .iter()
+                    .map(|(id, cause)| format!("first error, in {id}: {cause}")),
+            );
+        }
+        parts.extend(progress.trouble.clone());
+        parts.join("; ")
+    };
+    let silent = || format!("{} did not report", catalog.cluster.list(&[migration.runner]));
+    let progress = progress.as_ref();
+    Some((
+        migration.job as i64,
+        if migration.dry_run { "dry run" } else { "migration" },
+        catalog.cluster.collection(collection).ok()?.name.to_string(),
+        match migration.status {
+            Status::Running => "running",
+            Status::Done => "done",
+            Status::Cancelled => "cancelled",
+            Status::Failed => "failed",
+        },
+        progress.map(|progress| progress.done as i64),
+        progress.and_then(Progress::total).map(|total| total as i64),
+        progress.map(|progress| progress.errors as i64),
+        progress.map_or_else(silent, describe),
+    ))
+}

@@ -1,0 +1,181 @@
+//! Declaring references, and listing those that lead nowhere.
+
+use std::collections::BTreeMap;
+
+use pgrx::datum::Interval;
+use pgrx::iter::TableIterator;
+use pgrx::pg_sys::Oid;
+use pgrx::{Uuid, name, pg_extern};
+use ring_core::coordinator::references;
+use ring_core::identity::Path;
+use ring_core::json::Json;
+use ring_core::reference::trail::Trail;
+use ring_core::reference::{Action, Link, MAX_COPIED_FIELDS, Reference};
+use ring_core::state::Collection;
+use ring_core::upkeep::sweep::Rule;
+use ring_core::upkeep::sweep::parents::{Dangling, Inspection};
+
+use super::{collection_for, interval, micros, owned_collection};
+use crate::error::{OrRaise, bad_argument, required};
+use crate::pg::jsonb::{Jsonb, JsonbArgument};
+use crate::pg::role::{self, Privilege};
+use crate::pg::sql_id;
+use crate::session::{cluster, document, host};
+use crate::settings;
+use crate::store::catalog;
+
+/// All of a rule is in the cluster's state, which every node keeps in memory.
+const LONGEST_PREFIX: usize = 1000;
+const LONGEST_COPY: usize = 8192;
+
+#[pg_extern]
+#[allow(clippy::too_many_arguments, reason = "they are the SQL function's")]
+fn add_reference(
+    table: Option<Oid>,
+    path: Option<&str>,
+    parent: Option<Oid>,
+    on_dangling: Option<&str>,
+    grace: Option<Interval>,
+    missing_grace: Option<Interval>,
+    prefix: Option<String>,
+    copy: Option<JsonbArgument>,
+) {
+    let (child, copy) = (owned_collection(table), copy.map(copied_fields).unwrap_or_default());
+    // Copying goes on whatever is revoked later, and puts an index on the parent.
+    let parent = match copy.is_empty() {
+        true => collection_for(required(parent, "parent"), &[Privilege::Select]),
+        false => owned_collection(parent),
+    };
+    if prefix.as_ref().is_some_and(|prefix| prefix.len() > LONGEST_PREFIX) {
+        bad_argument(format!("prefix must have at most {LONGEST_PREFIX} bytes")).raise();
+    }
+    let reference = Reference {
+        id: 0,
+        parent: parent.origin,
+        link: Link {
+            trail: trail(path),
+            prefix: prefix.filter(|prefix| !prefix.is_empty()),
+            parent: parent.identity().clone(),
+        },
+        action: Action::parse(required(on_dangling, "on_dangling")).or_raise(),
+        grace: micros(required(grace, "grace"), "grace"),
+        missing_grace: missing_grace.map(|grace| micros(grace, "missing_grace")),
+        copy,
+    };
+    cluster::change(c"ring.add_reference", async |host| {
+        references::add(host, child.origin, &reference).await
+    })
+    .or_raise();
+}
+
+fn copied_fields(copy: JsonbArgument) -> BTreeMap<String, Path> {
+    let copy = document::parse(Some(copy), "copy");
+    let paths = copy.to_record::<BTreeMap<String, String>>();
+    let Some(paths) =
+        paths.filter(|all| all.len() <= MAX_COPIED_FIELDS && copy.bytes() <= LONGEST_COPY)
+    else {
+        bad_argument(format!(
+            "copy must map up to {MAX_COPIED_FIELDS} top-level fields to dotted paths in the parent"
+        ))
+        .hint(r#"For example, copy => '{"author_name": "name"}'."#)
+        .raise()
+    };
+    let field = |(name, path): (String, String)| {
+        if name.contains('.') {
+            bad_argument(format!(
+                "copy writes only top-level fields, and \"{name}\" looks like a path"
+            ))
+            .raise();
+        }
+        (name, Path::parse(&path).map_err(bad_argument).or_raise())
+    };
+    paths.into_iter().map(field).collect()
+}
+
+fn trail(path: Option<&str>) -> Trail {
+    Trail::parse(required(path, "path")).or_raise()
+}
+
+#[pg_extern]
+fn drop_reference(table: Option<Oid>, path: Option<&str>) {
+    let (child, trail) = (owned_collection(table), trail(path));
+    cluster::change(c"ring.drop_reference", async |host| {
+        references::drop(host, child.origin, &trail).await
+    })
+    .or_raise();
+}
+
+#[pg_extern]
+fn pause_sweep(table: Option<Oid>) {
+    set_paused(c"ring.pause_sweep", table, true);
+}
+
+#[pg_extern]
+fn resume_sweep(table: Option<Oid>) {
+    set_paused(c"ring.resume_sweep", table, false);
+}
+
+fn set_paused(call: &std::ffi::CStr, table: Option<Oid>, is_paused: bool) {
+    let origin = super::administered_collection(table).origin;
+    cluster::change(call, async |host| references::set_paused(host, origin, is_paused).await)
+        .or_raise();
+}
+
+#[pg_extern]
+#[allow(clippy::type_complexity, reason = "pgrx reads the columns from this signature")]
+fn reference_list() -> TableIterator<
+    'static,
+    (
+        name!(collection, String),
+        name!(path, String),
+        name!(parent, Option<String>),
+        name!(on_dangling, &'static str),
+        name!(grace, Interval),
+        name!(missing_grace, Option<Interval>),
+        name!(prefix, Option<String>),
+        name!(copy, Option<Jsonb>),
+        name!(paused, bool),
+    ),
+> {
+    let cluster = &catalog::current().cluster;
+    let row = |child: &Collection, reference: &Reference| {
+        let copy: BTreeMap<_, _> =
+            reference.copy.iter().map(|(name, path)| (name, path.to_string())).collect();
+        (
+            child.name.to_string(),
+            reference.link.trail.to_string(),
+            cluster.with_origin(reference.parent).ok().map(|parent| parent.name.to_string()),
+            reference.action.name(),
+            interval(reference.grace),
+            reference.missing_grace.map(interval),
+            reference.link.prefix.clone(),
+            (!copy.is_empty()).then(|| Jsonb(Json::of_record(&copy))),
+            child.is_sweep_paused,
+        )
+    };
+    let rows =
+        cluster.collections.iter().flat_map(|c| c.references.iter().map(|each| row(c, each)));
+    TableIterator::new(rows.collect::<Vec<_>>())
+}
+
+#[pg_extern]
+fn dangling(
+    table: Option<Oid>,
+) -> TableIterator<
+    'static,
+    (name!(id, Uuid), name!(path, String), name!(target, String), name!(reason, &'static str)),
+> {
+    let child = collection_for(required(table, "the collection"), &[Privilege::Select]);
+    let catalog = catalog::current();
+    let mut rules = Rule::all(&catalog.cluster);
+    rules.retain(|rule| rule.origin == child.origin);
+    for rule in &rules {
+        let parent = catalog.cluster.with_origin(rule.reference.parent).or_raise();
+        role::require(catalog.require_table(parent), Privilege::Select);
+    }
+    let mut inspection = Inspection::new(rules, settings::read_level());
+    let pages =
+        std::iter::from_fn(move || host::run(async |host| inspection.next(host).await).or_raise());
+    let row = |Dangling { id, path, target, reason }| (sql_id(id), path, target, reason.name());
+    TableIterator::new(pages.flatten().map(row))
+}

@@ -1,0 +1,100 @@
+//! What the sweeper removed, and putting it back.
+
+use pgrx::datum::TimestampWithTimeZone;
+use pgrx::iter::TableIterator;
+use pgrx::pg_sys::Oid;
+use pgrx::{Uuid, name, pg_extern};
+use ring_core::coordinator::read::Sources;
+use ring_core::coordinator::scan::Cursor;
+use ring_core::placement::Span;
+use ring_core::quorum::Level;
+use ring_core::state::{Collection, Ledger};
+use ring_core::upkeep::sweep::log::{Entry, Target};
+use ring_core::upkeep::sweep::undo::Undo;
+
+use super::collection_for;
+use crate::error::{OrRaise, required};
+use crate::pg::jsonb::Jsonb;
+use crate::pg::role::{self, Privilege};
+use crate::pg::{sql_id, time, xact};
+use crate::session::transaction::{self, WRITES};
+use crate::session::{document, host};
+use crate::settings;
+use crate::store::catalog;
+
+/// Of the collections that the caller may read.
+#[pg_extern]
+#[allow(clippy::type_complexity, reason = "pgrx reads the columns from this signature")]
+fn sweep_log_list() -> TableIterator<
+    'static,
+    (
+        name!(collection, String),
+        name!(id, Uuid),
+        name!(path, String),
+        name!(action, &'static str),
+        name!(targets, Vec<String>),
+        name!(reason, Option<&'static str>),
+        name!(doc, Option<Jsonb>),
+        name!(swept_at, TimestampWithTimeZone),
+        name!(undone_at, Option<TimestampWithTimeZone>),
+    ),
+> {
+    let catalog = catalog::current();
+    let readable_log = |collection: &Collection| {
+        catalog
+            .foreign_table(collection.id)
+            .filter(|&table| role::has(table, Privilege::Select))?;
+        Some((collection.name.to_string(), catalog.cluster.ledger(Ledger::Log, collection.origin)?))
+    };
+    let logs: Vec<_> = catalog.cluster.users_collections().filter_map(readable_log).collect();
+    TableIterator::new(logs.into_iter().flat_map(|(name, log)| {
+        let mut cursor =
+            Cursor::new(log, settings::read_level(), Sources::Nearest, vec![Span::ALL]);
+        let stored =
+            std::iter::from_fn(move || host::run(async |host| cursor.next(host).await).or_raise());
+        stored.filter_map(|(_, stored)| stored.content.to_record()).map(move |entry: Entry| {
+            (
+                name.clone(),
+                sql_id(entry.id),
+                entry.path.clone(),
+                entry.action.name(),
+                entry.targets.iter().map(Target::text).collect(),
+                entry.targets.first().map(|target| target.reason.name()),
+                entry.doc().map(Jsonb),
+                time::to_sql(entry.swept_at),
+                entry.undone_at.map(time::to_sql),
+            )
+        })
+    }))
+}
+
+/// With no collection, for every one that has a log.
+#[pg_extern]
+fn undo_sweep(table: Option<Oid>, since: Option<TimestampWithTimeZone>, id: Option<Uuid>) -> i64 {
+    xact::refuse_if_read_only(c"ring.undo_sweep");
+    document::refuse_if_isolated();
+    let (catalog, since) = (catalog::current(), time::from_sql(required(since, "since")));
+    let has_log = |c: &&Collection| catalog.cluster.ledger(Ledger::Log, c.origin).is_some();
+    let all =
+        || catalog.cluster.users_collections().filter(has_log).map(|c| catalog.require_table(c));
+    let tables: Vec<Oid> = table.map_or_else(|| all().collect(), |table| vec![table]);
+    let privileges = [Privilege::Select, Privilege::Insert, Privilege::Update];
+    let collections: Vec<_> =
+        tables.into_iter().map(|table| collection_for(table, &privileges)).collect();
+
+    let (level, id) =
+        (settings::write_level(), id.map(|id| uuid::Uuid::from_bytes(*id.as_bytes())));
+    let record = &|collection, key, change: &_, floor| {
+        transaction::record(collection, key, change, level, floor)
+    };
+    let undo = |collection: &Collection| {
+        WRITES.with(|own| {
+            host::run(async |host| {
+                Undo { host, collection, level: level.max(Level::One), own, record }
+                    .since(since, id)
+                    .await
+            })
+        })
+    };
+    collections.iter().map(|collection| undo(collection).or_raise() as i64).sum()
+}

@@ -1,0 +1,84 @@
+//! Running upkeep now, and seeing what holds it back.
+
+use std::ffi::CStr;
+
+use pgrx::PgSqlErrorCode::ERRCODE_INSUFFICIENT_PRIVILEGE;
+use pgrx::iter::TableIterator;
+use pgrx::pg_sys::Oid;
+use pgrx::{name, pg_extern};
+use ring_core::state::CollectionId;
+use ring_core::upkeep::health::{self, Check};
+use ring_core::upkeep::{self, Pace};
+
+use super::administered_collection;
+use crate::error::{self, OrRaise};
+use crate::pg::role;
+use crate::session::{cluster, host};
+use crate::settings;
+use crate::store::catalog;
+
+#[pg_extern]
+fn repair(table: Option<Oid>) -> i64 {
+    let collections = with_ledgers(&chosen(c"ring.repair", table));
+    host::run(async |host| upkeep::repair::now(host, &collections).await).or_raise() as i64
+}
+
+#[pg_extern]
+fn purge(table: Option<Oid>) -> i64 {
+    let (origins, policy) = (chosen(c"ring.purge", table), settings::policy());
+    // The sweeper's own records are left to the keeper, and would only confuse the count.
+    let cluster = &catalog::current().cluster;
+    let chosen = cluster.users_collections().filter(|each| origins.contains(&each.origin));
+    let ids: Vec<CollectionId> = chosen.map(|collection| collection.id).collect();
+    host::run(async |host| upkeep::purge::run(host, &ids, policy, Pace::AT_ONCE).await).or_raise()
+        as i64
+}
+
+#[pg_extern]
+fn sweep(table: Option<Oid>) -> i64 {
+    let (origins, policy) = (chosen(c"ring.sweep", table), settings::policy());
+    for collection in &catalog::current().cluster.collections {
+        if collection.is_sweep_paused && origins.contains(&collection.origin) {
+            pgrx::notice!("sweeping collection \"{}\" is paused, skipping", collection.name);
+        }
+    }
+    host::run(async |host| upkeep::sweep::now(host, &origins, policy).await).or_raise() as i64
+}
+
+/// The origin of one collection, for its owner or an administrator, or of all for the latter.
+fn chosen(call: &CStr, table: Option<Oid>) -> Vec<CollectionId> {
+    cluster::check_can_change(call);
+    match table {
+        Some(_) => vec![administered_collection(table).origin],
+        None if role::has_privileges_of("ring_admin") => {
+            catalog::current().cluster.users_collections().map(|c| c.origin).collect()
+        }
+        None => error::new(
+            ERRCODE_INSUFFICIENT_PRIVILEGE,
+            "must be a member of ring_admin to do this for all collections",
+        )
+        .hint("Name a collection that you own.")
+        .raise(),
+    }
+}
+
+fn with_ledgers(origins: &[CollectionId]) -> Vec<CollectionId> {
+    let cluster = &catalog::current().cluster;
+    cluster.collections.iter().filter(|c| origins.contains(&c.subject())).map(|c| c.id).collect()
+}
+
+#[pg_extern]
+fn health_list() -> TableIterator<
+    'static,
+    (
+        name!(name, &'static str),
+        name!(ok, bool),
+        name!(detail, String),
+        name!(hint, Option<String>),
+    ),
+> {
+    let checks = host::run(async |host| health::checks(host).await);
+    TableIterator::new(
+        checks.into_iter().map(|Check { name, ok, detail, hint }| (name, ok, detail, hint)),
+    )
+}

@@ -1,0 +1,136 @@
+//! The worker that runs a migration which was started on this node. It has a process of its own
+//! because a user's expression may take any time. After a failure it exits, and the keeper starts
+//! another, which goes on from the last page that was saved.
+
+use std::time::Duration;
+
+use pgrx::pg_sys::Oid;
+use ring_core::coordinator::migrations;
+use ring_core::coordinator::scan::PAGE_ROWS;
+use ring_core::error::Error;
+use ring_core::host::Host;
+use ring_core::json::Json;
+use ring_core::state::{Collection, State};
+use ring_core::upkeep::migrate::{self, Assignment, Migration, Progress, Status};
+use ring_core::version::NodeId;
+
+use super::job::{NAME, in_store};
+use crate::pg::worker::Child;
+use crate::pg::xact::{self, Aborted};
+use crate::pg::{self, role};
+use crate::session::expression;
+use crate::session::host::{self, PgHost};
+use crate::settings;
+use crate::store::{self, catalog};
+
+const FIRST_PAGE_ROWS: u32 = 8;
+/// Pages are sized to take about this long, so that their writes go out well within their round.
+const STEP_TIME: Duration = Duration::from_millis(250);
+
+/// The keeper's side.
+#[derive(Default)]
+pub struct Runner {
+    running: Option<(Child, u64)>,
+    /// They take turns, so that one that keeps failing holds up no other.
+    turn: usize,
+}
+
+impl Runner {
+    pub fn tend(&mut self, state: &State, me: NodeId) {
+        let tickets: Vec<u64> = runnable(state, me).map(|(_, each)| each.ticket).collect();
+        self.running.take_if(|(child, _)| child.has_stopped());
+        match &self.running {
+            Some((child, ticket)) if !tickets.contains(ticket) => child.stop(),
+            None if !tickets.is_empty() => {
+                self.turn += 1;
+                let (database, ticket) =
+                    (pg::catalog::database(), tickets[self.turn % tickets.len()]);
+                let child = Child::start(NAME, "pg_ring_migration", database, &ticket.to_string());
+                if child.is_none() {
+                    let cause = "no worker slot is free: raise max_worker_processes";
+                    // Only the report would be missing, and the next turn tries again.
+                    let _ = note_trouble(ticket, cause.into());
+                }
+                self.running = child.map(|child| (child, ticket));
+            }
+            _ => {}
+        }
+    }
+}
+
+fn runnable(state: &State, me: NodeId) -> impl Iterator<Item = (&Collection, &Migration)> {
+    let all = state.collections.iter().flat_map(|c| c.migrations.iter().map(move |each| (c, each)));
+    all.filter(move |(_, each)| each.runner == me && each.status == Status::Running)
+}
+
+pg::worker::entry_point!(pg_ring_migration, main);
+
+fn main(database: Oid) {
+    pg::worker::begin(Some(database));
+    pg::lock::become_sole(pg::lock::Sole::Migration);
+    settings::SERVING.iter().for_each(|(name, value)| pg::guc::force(name, value));
+    let ticket = pg::worker::assignment().parse().expect("the keeper passes a ticket");
+    if let Err(cause) = host::run(async |host| run(host, ticket).await) {
+        let _ = note_trouble(ticket, cause);
+    }
+}
+
+async fn run(host: &PgHost, ticket: u64) -> Result<(), String> {
+    let mut rows = FIRST_PAGE_ROWS;
+    loop {
+        pg::worker::reload_settings_if_asked();
+        let began = host.now();
+        let loaded =
+            in_store(|tables| (catalog::current(), store::migrations::load(tables, ticket)));
+        let (catalog, saved) = loaded.map_err(message)?;
+        let cluster = &catalog.cluster;
+        let Some((collection, migration)) =
+            runnable(cluster, cluster.me).find(|(_, each)| each.ticket == ticket)
+        else {
+            return Ok(());
+        };
+        let may_run = |(assignment, _): &(Assignment, Progress)| {
+            let owns = |table| role::acting_as(assignment.role.into(), || role::owns(table));
+            // A peer could have put the ticket elsewhere in the cluster's state.
+            (assignment.origin, assignment.dry_run) == (collection.origin, migration.dry_run)
+                && catalog.foreign_table(collection.id).is_some_and(owns)
+        };
+        let status = match xact::run(|| saved.filter(may_run)).map_err(message)? {
+            Some((_, Progress { unread: None, .. })) => Status::Done,
+            Some((assignment, progress)) => {
+                let evaluate = |documents: &[(uuid::Uuid, &Json)]| {
+                    xact::run(|| expression::evaluate(&assignment, documents))
+                        .map_err(|aborted| Error::Evaluation(aborted.message))
+                };
+                let step = migrate::step(host, collection, migration, progress, rows, evaluate);
+                let progress = step.await.map_err(|error| error.with_detail())?;
+                in_store(|tables| store::migrations::save(tables, ticket, &progress))
+                    .map_err(message)?;
+                let took = host.now() - began;
+                rows = if took < STEP_TIME { PAGE_ROWS.min(2 * rows) } else { rows.div_ceil(2) };
+                // Half of the time is left to users.
+                host.sleep(took.min(STEP_TIME)).await;
+                continue;
+            }
+            None => {
+                let cause = "the role that started it no longer owns the collection";
+                note_trouble(ticket, cause.into()).map_err(message)?;
+                Status::Failed
+            }
+        };
+        let ended = migrations::end(host, collection.origin, ticket, status).await;
+        return ended.map(drop).map_err(|error| error.with_detail());
+    }
+}
+
+fn message(aborted: Aborted) -> String {
+    aborted.message
+}
+
+fn note_trouble(ticket: u64, cause: String) -> Result<(), Aborted> {
+    in_store(|tables| {
+        if let Some((_, progress)) = store::migrations::load(tables, ticket) {
+            store::migrations::save(tables, ticket, &Progress { trouble: Some(cause), ..progress });
+        }
+    })
+}
