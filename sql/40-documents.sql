@@ -4,7 +4,8 @@ CREATE FUNCTION ring.new_id() RETURNS uuid
 CREATE FUNCTION ring.id_for(c regclass, key jsonb) RETURNS uuid
     STRICT STABLE LANGUAGE c AS 'MODULE_PATHNAME', 'id_for_wrapper';
 
-CREATE FUNCTION ring.put(c regclass, doc jsonb, ttl interval = NULL) RETURNS uuid
+-- With a ttl here too, three untyped literals would match two functions.
+CREATE FUNCTION ring.put(c regclass, doc jsonb) RETURNS uuid
     LANGUAGE c AS 'MODULE_PATHNAME', 'put_new_wrapper';
 
 CREATE FUNCTION ring.put(c regclass, id uuid, doc jsonb, ttl interval = NULL) RETURNS uuid

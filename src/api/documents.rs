@@ -39,8 +39,8 @@ fn id_for(table: Oid, key: JsonbArgument) -> Uuid {
 }
 
 #[pg_extern]
-fn put_new(table: Option<Oid>, doc: Option<JsonbArgument>, ttl: Option<Interval>) -> Uuid {
-    store(table, None, doc, ttl)
+fn put_new(table: Option<Oid>, doc: Option<JsonbArgument>) -> Uuid {
+    store(table, None, doc, None)
 }
 
 #[pg_extern]
