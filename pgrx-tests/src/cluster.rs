@@ -113,6 +113,13 @@ impl Cluster {
         format!("host=127.0.0.1 port={port}")
     }
 
+    /// All that the nodes have sent each other so far, requests and replies, without TCP's headers.
+    #[track_caller]
+    pub fn bytes_between_nodes(&self) -> u64 {
+        assert!(self.nodes.iter().all(|node| node.proxy.is_some()), "only proxies count bytes");
+        self.network.bytes_carried()
+    }
+
     #[track_caller]
     fn node(&self, name: &str) -> &Node {
         let node = self.nodes.iter().find(|node| node.server.name() == name);

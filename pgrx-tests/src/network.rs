@@ -39,6 +39,7 @@ struct State {
     hang_ups: HashSet<Route>,
     open: HashMap<ConnectionId, Connection>,
     opened: u64,
+    bytes_carried: u64,
 }
 
 struct Connection {
@@ -83,6 +84,14 @@ impl Network {
         (state.open.get(&id))
             .and_then(|open| state.request_bytes_per_second.get(&open.route))
             .map_or(Duration::ZERO, |&rate| Duration::from_secs(bytes as u64) / rate)
+    }
+
+    pub fn count(&self, bytes: usize) {
+        self.state().bytes_carried += bytes as u64;
+    }
+
+    pub fn bytes_carried(&self) -> u64 {
+        self.state().bytes_carried
     }
 
     pub fn plan_hang_up(&self, route: Route) {

@@ -88,6 +88,7 @@ impl Target {
         self.network.attach(id, server.try_clone()?);
         dialler.set_nodelay(true)?;
         server.set_nodelay(true)?;
+        self.network.count(startup.len());
         server.write_all(startup)?;
 
         thread::scope(|scope| {
@@ -103,6 +104,7 @@ impl Target {
         loop {
             let length = source.read(&mut buffer).unwrap_or(0);
             let bytes = &buffer[..length];
+            self.network.count(length);
             if flow == Flow::Requests {
                 thread::sleep(self.network.transit_time(id, length));
             } else if bytes.starts_with(PREPARE_ANSWERED) && self.network.take_hang_up(id) {
