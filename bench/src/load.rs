@@ -8,12 +8,12 @@ use hdrhistogram::Histogram;
 use serde_json::Value;
 use uuid::Uuid;
 
-use crate::system::{Insert, System};
+use crate::system::Insert;
 
 pub const FIELDS: usize = 10;
 pub const FIELD_BYTES: usize = 100;
 /// Made beforehand and used in turn, since the clients share their cores with the servers.
-pub const DISTINCT_DOCUMENTS: usize = 4096;
+const DISTINCT_DOCUMENTS: usize = 4096;
 
 pub struct Load {
     pub clients: usize,
@@ -38,12 +38,10 @@ impl Outcome {
 }
 
 impl Load {
-    pub fn run(&self, system: &dyn System) -> Outcome {
-        let mut random = fastrand::Rng::with_seed(0);
-        let documents: Vec<Value> =
-            repeat_with(|| document(&mut random)).take(DISTINCT_DOCUMENTS).collect();
-        let connections: Vec<Insert> =
-            (0..self.clients).map(|client| system.connect(client)).collect();
+    /// `connect` is given each client's number.
+    pub fn run(&self, connect: impl FnMut(usize) -> Insert) -> Outcome {
+        let (documents, mut random) = (documents(), fastrand::Rng::with_seed(0));
+        let connections: Vec<Insert> = (0..self.clients).map(connect).collect();
         let start = Instant::now() + self.warm_up;
 
         thread::scope(|scope| {
@@ -84,7 +82,12 @@ impl Load {
     }
 }
 
-pub fn document(random: &mut fastrand::Rng) -> Value {
+pub fn documents() -> Vec<Value> {
+    let mut random = fastrand::Rng::with_seed(0);
+    repeat_with(|| document(&mut random)).take(DISTINCT_DOCUMENTS).collect()
+}
+
+fn document(random: &mut fastrand::Rng) -> Value {
     (0..FIELDS)
         .map(|field| {
             let text: String = repeat_with(|| random.alphanumeric()).take(FIELD_BYTES).collect();

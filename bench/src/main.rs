@@ -4,15 +4,19 @@
 //! turn has fresh servers that are gone before the next, so neither pays for the other's
 //! checkpoints, vacuums or catching up.
 //!
-//! The command `scale` runs the other part, in [`scale`].
+//! The commands `scale` and `upkeep` run the other parts, in [`scale`] and [`upkeep`].
 
+mod bulk;
 mod load;
 mod memory;
+mod processes;
 mod report;
 mod ring;
 mod scale;
 mod standbys;
 mod system;
+mod timing;
+mod upkeep;
 
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
@@ -50,6 +54,8 @@ struct Options {
 enum Part {
     /// Instead, measures how loading, scanning and querying grow with a collection's size.
     Scale(scale::Options),
+    /// Instead, measures repair, the sweeper and purge, and what they cost, at each size.
+    Upkeep(upkeep::Options),
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -79,6 +85,7 @@ fn main() {
     let options = Options::parse();
     match &options.part {
         Some(Part::Scale(options)) => scale::run(options),
+        Some(Part::Upkeep(options)) => upkeep::run(options),
         None => compare_inserts(&options),
     }
 }
@@ -119,7 +126,7 @@ fn compare_inserts(options: &Options) {
 
 fn take_turn(contender: Contender, load: &Load) -> Figures {
     let system = contender.start(load.clients);
-    let outcome = load.run(&*system);
+    let outcome = load.run(|client| system.connect(client));
 
     let load_ended = Instant::now();
     system.await_copies();

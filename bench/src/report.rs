@@ -27,11 +27,7 @@ impl Figures {
 
     /// The median of each figure by itself.
     pub fn median(rounds: &[Self]) -> Self {
-        let median = |figure: fn(&Self) -> f64| {
-            let mut values: Vec<f64> = rounds.iter().map(figure).collect();
-            values.sort_by(f64::total_cmp);
-            values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
-        };
+        let median = |figure: fn(&Self) -> f64| median(rounds.iter().map(figure));
         Self {
             ops_per_second: median(|round| round.ops_per_second),
             p50_ms: median(|round| round.p50_ms),
@@ -46,6 +42,16 @@ impl Figures {
             self.ops_per_second, self.p50_ms, self.p99_ms, self.catch_up_seconds
         );
     }
+}
+
+pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+    let mut values = Vec::from_iter(values);
+    values.sort_by(f64::total_cmp);
+    values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
+}
+
+pub fn megabytes(bytes: f64) -> f64 {
+    bytes / f64::from(1 << 20)
 }
 
 pub fn print_header(load: &Load) {

@@ -1,23 +1,22 @@
 //! How loading, scanning and querying a collection grow with its size.
 
-use std::io::{BufRead, BufWriter, Write};
-use std::iter::repeat_with;
-use std::time::{Duration, Instant};
+use std::io::BufRead;
+use std::time::Duration;
 
 use clap::{Args, value_parser};
 use postgres::Client;
 use serde_json::Value;
 
-use crate::load::{self, DISTINCT_DOCUMENTS, FIELD_BYTES, FIELDS};
+use crate::bulk::{self, Fillers};
+use crate::load::{FIELD_BYTES, FIELDS};
 use crate::memory::{self, SAMPLE_INTERVAL};
-use crate::ring::Ring;
+use crate::report::megabytes;
+use crate::ring::{PATIENCE, Ring, await_sync};
 use crate::system::{self, COPIES};
+use crate::timing::timed;
 
 /// The indexed field. Documents are numbered from 0, so every query's result is known.
 const NUMBER: &str = "(doc->>'number')::bigint";
-/// Only so that a cluster that is stuck ends the run.
-const PATIENCE: Duration = Duration::from_secs(3600);
-const COPY_BUFFER_BYTES: usize = 64 * 1024;
 
 #[derive(Args)]
 pub struct Options {
@@ -59,14 +58,13 @@ fn measure(size: u32, look_ups: u32) -> Vec<(&'static str, f64)> {
     let aggregate = collection.step("count and sum", Collection::aggregate);
     let top_ten = collection.step("ORDER BY, LIMIT 10", Collection::top_ten);
 
-    let megabytes = |bytes: u64| bytes as f64 / f64::from(1 << 20);
     let milliseconds = |time: Duration| time.as_secs_f64() * 1000.0;
     vec![
         ("COPY FROM, s", copy.time.as_secs_f64()),
-        ("COPY FROM, peak MB", megabytes(copy.peak_bytes)),
+        ("COPY FROM, peak MB", megabytes(copy.peak_bytes as f64)),
         ("VACUUM of all nodes, s", vacuum.as_secs_f64()),
         ("full scan, s", scan.time.as_secs_f64()),
-        ("full scan, peak MB", megabytes(scan.peak_bytes)),
+        ("full scan, peak MB", megabytes(scan.peak_bytes as f64)),
         ("create_index, s", index.as_secs_f64()),
         ("ANALYZE, s", analyze.as_secs_f64()),
         ("indexed look-up, median ms", milliseconds(look_up)),
@@ -83,19 +81,12 @@ struct Cost {
 struct Collection {
     ring: Ring,
     size: i64,
-    /// JSON objects without their opening brace, made beforehand to keep the client's share small.
-    fillers: Vec<String>,
+    fillers: Fillers,
 }
 
 impl Collection {
     fn start(size: u32) -> Self {
-        let mut random = fastrand::Rng::with_seed(0);
-        let fillers = repeat_with(|| load::document(&mut random).to_string().split_off(1));
-        Self {
-            ring: Ring::start(&system::settings(1)),
-            size: size.into(),
-            fillers: fillers.take(DISTINCT_DOCUMENTS).collect(),
-        }
+        Self { ring: Ring::start(&system::settings(1)), size: size.into(), fillers: Fillers::new() }
     }
 
     /// Each step has a new session and a quiet cluster, so that none pays for the one before.
@@ -106,27 +97,14 @@ impl Collection {
         work(self, &mut client)
     }
 
-    /// Has no character that `COPY` would need escaped.
     fn document(&self, number: i64) -> String {
-        format!("{{\"number\":{number},{}", self.fillers[number as usize % self.fillers.len()])
+        self.fillers.document(number, "")
     }
 
     fn copy_in(&self, client: &mut Client) -> Cost {
         let (time, peak_bytes) = memory::peak_during(self.ring.cluster(), || {
-            let (rows, time) = timed(|| {
-                let mut transaction = client.transaction().expect("begin");
-                let mut copy = transaction.copy_in("COPY docs (doc) FROM STDIN").expect("COPY");
-                let mut lines = BufWriter::with_capacity(COPY_BUFFER_BYTES, &mut copy);
-                for number in 0..self.size {
-                    writeln!(lines, "{}", self.document(number)).expect("send a document");
-                }
-                lines.flush().expect("send the last documents");
-                drop(lines);
-                let rows = copy.finish().expect("end the COPY");
-                transaction.commit().expect("commit the COPY");
-                rows
-            });
-            assert_eq!(rows, self.size as u64, "rows copied in");
+            let documents = (0..self.size).map(|number| self.document(number));
+            let (_, time) = timed(|| bulk::copy_in(client, documents));
             // The commit need not wait for the third copy, but its delivery takes memory too.
             await_sync(client);
             time
@@ -137,8 +115,7 @@ impl Collection {
     /// Otherwise autovacuum does it during whichever steps come next, but only after a load that
     /// takes longer than its nap.
     fn vacuum(&self) -> Duration {
-        let vacuum = |node| self.ring.client(node).batch_execute("VACUUM").expect("VACUUM");
-        timed(|| (0..COPIES).for_each(vacuum)).1
+        timed(|| self.ring.run_everywhere("VACUUM")).1
     }
 
     fn scan(&self, client: &mut Client) -> Cost {
@@ -203,15 +180,4 @@ fn create_index(client: &mut Client) -> Duration {
 
 fn analyze(client: &mut Client) -> Duration {
     timed(|| client.batch_execute("ANALYZE docs").expect("ANALYZE")).1
-}
-
-fn await_sync(client: &mut Client) {
-    let wait = "SELECT ring.await_sync(make_interval(secs => $1))";
-    let synced = client.query_one(wait, &[&PATIENCE.as_secs_f64()]);
-    assert!(synced.expect("ring.await_sync").get::<_, bool>(0), "the copies did not catch up");
-}
-
-fn timed<T>(work: impl FnOnce() -> T) -> (T, Duration) {
-    let start = Instant::now();
-    (work(), start.elapsed())
 }
