@@ -15,7 +15,7 @@ use ring_core::json::Json;
 use ring_core::placement::Key;
 use ring_core::quorum::Level;
 use ring_core::state::CollectionId;
-use ring_core::version::NEVER;
+use ring_core::version::{Micros, NEVER};
 use ring_core::write_set::{Change, Edit};
 
 use super::nodes::items;
@@ -170,8 +170,7 @@ pub unsafe extern "C-unwind" fn insert(
     slot: *mut TupleTableSlot,
     _planned: *mut TupleTableSlot,
 ) -> *mut TupleTableSlot {
-    // SAFETY: the executor passes a live table, and a row of it. What is stored in the slot is
-    // copied to the per-row context first, since clearing the slot may free it.
+    // SAFETY: the executor passes its live state, a live table, and a row of it.
     unsafe {
         let modify = state_of(table);
         let new = modify.new_document(slot);
@@ -181,11 +180,7 @@ pub unsafe extern "C-unwind" fn insert(
         } else if modify.insert.add_unless_present(vec![new]) == [false] {
             return null_mut();
         }
-        in_row_context(state, || {
-            let doc = row::column(slot, row::DOC)
-                .map(|doc| pg_sys::pg_detoast_datum_copy(doc.cast_mut_ptr()).into());
-            row::store(slot, id, doc, expires_at);
-        });
+        show_as_stored(state, slot, id, expires_at);
         slot
     }
 }
@@ -213,7 +208,7 @@ pub unsafe extern "C-unwind" fn insert_batch(
 
 #[pg_guard]
 pub unsafe extern "C-unwind" fn update(
-    _state: *mut EState,
+    state: *mut EState,
     table: *mut ResultRelInfo,
     slot: *mut TupleTableSlot,
     planned: *mut TupleTableSlot,
@@ -229,7 +224,11 @@ pub unsafe extern "C-unwind" fn update(
         }
         let old = jsonb::print(row::column(planned, modify.old_doc).expect("a row has a document"));
         let new = document_in(slot);
-        let expires_at = row::time_in(slot, row::EXPIRES_AT).filter(|&at| at < NEVER);
+        let given = row::time_in(slot, row::EXPIRES_AT);
+        let expires_at = given.filter(|&at| at < NEVER);
+        if expires_at != given {
+            show_as_stored(state, slot, key.id, expires_at);
+        }
         let expires_at =
             (expires_at != row::time_in(planned, modify.old_expiry)).then_some(expires_at);
         let names = old.changed_in(&new);
@@ -328,6 +327,27 @@ unsafe fn document_in(slot: *mut TupleTableSlot) -> Json {
             row::column(slot, row::DOC).map(|doc| JsonbArgument::from_datum(doc)),
             "doc",
         )
+    }
+}
+
+/// Makes `RETURNING` give the row as a later read will.
+///
+/// # Safety
+/// `state` is the executor's, and `slot` holds a collection's row.
+unsafe fn show_as_stored(
+    state: *mut EState,
+    slot: *mut TupleTableSlot,
+    id: uuid::Uuid,
+    expires_at: Option<Micros>,
+) {
+    // SAFETY: the caller's promise. The document is copied to the per-row context first, since
+    // clearing the slot may free it.
+    unsafe {
+        in_row_context(state, || {
+            let doc = row::column(slot, row::DOC)
+                .map(|doc| pg_sys::pg_detoast_datum_copy(doc.cast_mut_ptr()).into());
+            row::store(slot, id, doc, expires_at);
+        });
     }
 }
 
