@@ -68,9 +68,12 @@ impl Installation {
 
     /// Copying takes a fraction of the time of `initdb`.
     pub fn new_data_directory(&self, path: &Path) {
-        let template = self.scratch.join("servers/template");
-        let status = self.command("cp").arg("-Rp").arg(template).arg(path).status();
-        assert!(status.expect("run cp").success(), "could not copy the template");
+        self.copy_folder(&self.scratch.join("servers/template"), path);
+    }
+
+    pub fn copy_folder(&self, from: &Path, to: &Path) {
+        let status = self.command("cp").arg("-Rp").args([from, to]).status();
+        assert!(status.expect("run cp").success(), "could not copy {}", from.display());
     }
 
     /// Compiles C into a shared library that the servers can load.

@@ -27,6 +27,7 @@ mod process;
 mod proxy;
 mod server;
 mod session;
+mod sql;
 mod wait;
 
 pub use assertions::{assert_sqlstate, sqlstate};
@@ -37,4 +38,5 @@ pub use data::test_data;
 pub use fault::Fault;
 pub use server::{Server, ServerOptions};
 pub use session::{Documents, Id, Running, Session, sql_id};
+pub use sql::Sql;
 pub use wait::{eventually, eventually_eq, eventually_within};

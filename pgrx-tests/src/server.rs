@@ -172,6 +172,19 @@ impl Server {
         self.create_data_directory();
     }
 
+    /// Copies its data directory, for [`Server::restore`]. It must be down.
+    pub fn back_up(&self) {
+        assert!(!self.is_running(), "{} is running", self.name);
+        INSTALLATION.copy_folder(&self.data_directory(), &self.backup_directory());
+    }
+
+    /// Ends it if it runs, and gives it the disk that it had at [`Server::back_up`].
+    pub fn restore(&self) {
+        self.release();
+        fs::remove_dir_all(self.data_directory()).expect("remove the data directory");
+        fs::rename(self.backup_directory(), self.data_directory()).expect("find the backup");
+    }
+
     /// Takes effect at once, and lasts across restarts.
     pub fn set_clock(&self, clock: Clock) {
         assert!(self.options.fake_clock, "{} was not created with a fake clock", self.name);
@@ -235,6 +248,10 @@ impl Server {
 
     fn lock_file(&self) -> PathBuf {
         self.data_directory().join("postmaster.pid")
+    }
+
+    fn backup_directory(&self) -> PathBuf {
+        self.home.path().join("backup")
     }
 
     fn log_file(&self) -> PathBuf {

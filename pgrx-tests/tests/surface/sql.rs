@@ -1,48 +1,10 @@
-//! Statements as psql would send them, with results as text.
+//! What most tests here start from.
 
-use pgrx_tests::{Cluster, assert_sqlstate, eventually_eq};
-use postgres::{Client, SimpleQueryMessage};
+use pgrx_tests::Cluster;
+pub use pgrx_tests::Sql;
+use postgres::Client;
 
 pub const ID: &str = "00000000-0000-0000-0000-000000000001";
-
-pub trait Sql {
-    fn run(&mut self, sql: &str);
-    /// Columns joined by `|`, rows by `, `, and null as `null`.
-    fn show(&mut self, sql: &str) -> String;
-    /// Waits until [`Sql::show`] gives `expected`.
-    fn comes_to_show(&mut self, sql: &str, expected: &str);
-    /// Asserts the SQLSTATE, and that the message, detail or hint names `cause`.
-    fn refuses(&mut self, sql: &str, sqlstate: &str, cause: &str);
-}
-
-impl Sql for Client {
-    #[track_caller]
-    fn run(&mut self, sql: &str) {
-        self.show(sql);
-    }
-
-    #[track_caller]
-    fn show(&mut self, sql: &str) -> String {
-        let messages = self.simple_query(sql).unwrap_or_else(|error| panic!("{sql}: {error:?}"));
-        let print = |message: &SimpleQueryMessage| {
-            let SimpleQueryMessage::Row(row) = message else { return None };
-            let columns: Vec<_> = (0..row.len()).map(|at| row.get(at).unwrap_or("null")).collect();
-            Some(columns.join("|"))
-        };
-        messages.iter().filter_map(print).collect::<Vec<_>>().join(", ")
-    }
-
-    #[track_caller]
-    fn comes_to_show(&mut self, sql: &str, expected: &str) {
-        eventually_eq(&format!("{sql} gives {expected:?}"), expected, || self.show(sql));
-    }
-
-    #[track_caller]
-    fn refuses(&mut self, sql: &str, sqlstate: &str, cause: &str) {
-        let error = assert_sqlstate(self.batch_execute(sql), sqlstate).to_string();
-        assert!(error.contains(cause), "{sql}: expected {cause:?} in {error:?}");
-    }
-}
 
 /// A cluster of one, straight from `CREATE EXTENSION`, with the collection `docs`.
 pub fn single_node() -> (Cluster, Client) {

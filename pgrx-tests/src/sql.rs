@@ -1,0 +1,45 @@
+//! Statements as psql would send them, with results as text.
+
+use postgres::{Client, SimpleQueryMessage};
+
+use crate::assertions::assert_sqlstate;
+use crate::wait::eventually_eq;
+
+pub trait Sql {
+    fn run(&mut self, sql: &str);
+    /// Columns joined by `|`, rows by `, `, and null as `null`.
+    fn show(&mut self, sql: &str) -> String;
+    /// Waits until [`Sql::show`] gives `expected`.
+    fn comes_to_show(&mut self, sql: &str, expected: &str);
+    /// Asserts the SQLSTATE, and that the message, detail or hint names `cause`.
+    fn refuses(&mut self, sql: &str, sqlstate: &str, cause: &str);
+}
+
+impl Sql for Client {
+    #[track_caller]
+    fn run(&mut self, sql: &str) {
+        self.show(sql);
+    }
+
+    #[track_caller]
+    fn show(&mut self, sql: &str) -> String {
+        let messages = self.simple_query(sql).unwrap_or_else(|error| panic!("{sql}: {error:?}"));
+        let print = |message: &SimpleQueryMessage| {
+            let SimpleQueryMessage::Row(row) = message else { return None };
+            let columns: Vec<_> = (0..row.len()).map(|at| row.get(at).unwrap_or("null")).collect();
+            Some(columns.join("|"))
+        };
+        messages.iter().filter_map(print).collect::<Vec<_>>().join(", ")
+    }
+
+    #[track_caller]
+    fn comes_to_show(&mut self, sql: &str, expected: &str) {
+        eventually_eq(&format!("{sql} gives {expected:?}"), expected, || self.show(sql));
+    }
+
+    #[track_caller]
+    fn refuses(&mut self, sql: &str, sqlstate: &str, cause: &str) {
+        let error = assert_sqlstate(self.batch_execute(sql), sqlstate).to_string();
+        assert!(error.contains(cause), "{sql}: expected {cause:?} in {error:?}");
+    }
+}

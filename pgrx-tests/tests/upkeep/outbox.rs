@@ -1,0 +1,94 @@
+//! Past its cap the outbox gives way to repair, and drops no write that only it holds.
+
+use pgrx_tests::{Session, Sql, assert_sqlstate};
+
+use crate::support::{
+    await_finding, await_good_health, await_sync, begin_tending, start, untended,
+};
+
+const LIMIT_BYTES: i64 = 1 << 20;
+const COMMITS: usize = 400;
+/// 10 kB that do not compress, so that the commits come to four times the limit.
+const DOCUMENT: &str = "(SELECT jsonb_build_object('noise', string_agg(md5(random()::text), ''))
+                         FROM generate_series(1, 320))";
+
+#[track_caller]
+fn assert_within_limit(session: &mut Session) {
+    let bytes: i64 = session.value(
+        "SELECT sum(pg_total_relation_size('ring_store.' || name))::bigint
+         FROM unnest('{outbox_0, outbox_1, hints, debts}'::text[]) AS name",
+    );
+    assert!(bytes <= LIMIT_BYTES, "the outbox has {bytes} bytes");
+}
+
+#[test]
+fn the_outbox_stays_under_its_cap_through_an_outage_and_repair_fills_the_gap() {
+    let plan = untended(3).setting("ring.outbox_limit", "1MB");
+    let cluster = start(plan, &["docs", "single, replicas => 1"]);
+    let (mut a, mut reader) = (cluster.session("a"), cluster.session("a"));
+    a.refuses("ALTER SYSTEM SET ring.outbox_limit = '1023kB'", "22023", "1024");
+    reader.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT FROM pg_class");
+    cluster.stop("c");
+
+    // Only c is a replica of these, so nothing but a's outbox holds them.
+    let ids = a.show(
+        "SELECT n FROM generate_series(1, 1000) AS n WHERE ring.replicas('single', u(n)) = '{c}'",
+    );
+    let mut accepted = 0;
+    a.at("any");
+    let refusal = ids.split(", ").find_map(|n| {
+        let result = a.batch_execute(&format!("SELECT ring.put('single', u({n}), {DOCUMENT})"));
+        assert_within_limit(&mut a);
+        accepted += usize::from(result.is_ok());
+        result.err()
+    });
+    assert!(assert_sqlstate(refusal.map_or(Ok(()), Err), "53400").hint().is_some());
+    assert!(accepted > 0);
+
+    a.at("quorum");
+    for _ in 0..COMMITS {
+        a.run(&format!("SELECT ring.put('docs', {DOCUMENT})"));
+        assert_within_limit(&mut a);
+    }
+    let owed = (accepted + COMMITS).to_string();
+    a.comes_to_show("SELECT backlog FROM ring.nodes WHERE name = 'c'", &owed);
+    assert_within_limit(&mut a);
+    let mut b = cluster.session("b");
+    await_finding(&mut b, "outbox", "has overflowed", "ring.outbox_limit");
+
+    cluster.start_node("c");
+    let mut c = cluster.session("c");
+    a.comes_to_show("SELECT count(*) FROM ring_store.hints", "0");
+    assert_eq!(own_copies(&mut c, "single"), accepted);
+    assert!(own_copies(&mut c, "docs") < COMMITS);
+    assert_eq!(b.show("SELECT ring.await_sync('1 second')"), "f");
+    await_finding(&mut b, "repair", r#"no room for writes to node "c""#, "ring.repair()");
+
+    begin_tending(&cluster);
+    await_sync(&mut b);
+    assert_eq!(own_copies(&mut c, "docs"), COMMITS);
+    await_good_health(&mut b);
+    a.at("any").run(&format!(
+        "SELECT ring.put('single', u(n), '{{}}') FROM unnest('{{{ids}}}'::int[]) AS n"
+    ));
+}
+
+#[test]
+fn one_commit_larger_than_the_cap_is_taken_and_repair_on_request_delivers_it() {
+    let cluster = start(untended(3).setting("ring.outbox_limit", "1MB"), &["docs"]);
+    let mut a = cluster.session("a");
+    cluster.stop("c");
+    a.run(&format!("INSERT INTO docs (doc) SELECT {DOCUMENT} FROM generate_series(1, 200)"));
+    assert_within_limit(&mut a);
+    await_finding(&mut a, "outbox", "has overflowed", "ring.outbox_limit");
+
+    cluster.start_node("c");
+    cluster.await_contact(&cluster.names());
+    let mut b = cluster.session("b");
+    b.run("SELECT ring.repair()");
+    assert_eq!(own_copies(&mut cluster.session("c"), "docs"), 200);
+}
+
+fn own_copies(session: &mut Session, collection: &str) -> usize {
+    session.value::<i64>(&format!("SELECT count(*) FROM ring.local('{collection}')")) as usize
+}

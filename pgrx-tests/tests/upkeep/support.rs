@@ -1,0 +1,149 @@
+//! Clusters with and without background work, and looks at what each node holds.
+
+use pgrx_tests::{Clock, Cluster, ClusterBuilder, Session, Sql, eventually, sql_id};
+
+const BRIEF: &str = "200ms";
+
+/// Background work comes round several times a second.
+pub fn tended(nodes: usize) -> ClusterBuilder {
+    untended(nodes).setting("ring.maintenance_interval", BRIEF)
+}
+
+/// Nothing is repaired, purged or swept unless a test asks for it, or calls [`begin_tending`].
+pub fn untended(nodes: usize) -> ClusterBuilder {
+    Cluster::builder(nodes)
+        .setting("ring.maintenance_interval", "1d")
+        .setting("ring.tombstone_min_age", "0")
+}
+
+pub fn begin_tending(cluster: &Cluster) {
+    configure(cluster, "ring.maintenance_interval", BRIEF);
+}
+
+pub fn configure(cluster: &Cluster, setting: &str, value: &str) {
+    for mut session in everywhere(cluster) {
+        session.run(&format!("ALTER SYSTEM SET {setting} = '{value}'"));
+        session.run("SELECT pg_reload_conf()");
+    }
+}
+
+/// Each collection is a name, which more arguments of `create_collection` may follow.
+pub fn start(plan: ClusterBuilder, collections: &[&str]) -> Cluster {
+    let cluster = plan.start();
+    for mut session in everywhere(&cluster) {
+        session.run(&format!(
+            "CREATE FUNCTION u(n bigint) RETURNS uuid IMMUTABLE RETURN {};
+             CREATE FUNCTION number(id uuid) RETURNS int IMMUTABLE
+                 RETURN ('x' || right(id::text, 8))::bit(32)::int",
+            sql_id("n")
+        ));
+    }
+    let mut a = cluster.session("a");
+    for collection in collections {
+        let (name, options) = collection.split_at(collection.find(',').unwrap_or(collection.len()));
+        a.run(&format!("SELECT ring.create_collection('{name}'{options})"));
+    }
+    await_sync(&mut a);
+    cluster
+}
+
+pub fn everywhere(cluster: &Cluster) -> impl Iterator<Item = Session> {
+    cluster.names().into_iter().map(|name| cluster.session(name))
+}
+
+#[track_caller]
+pub fn await_sync(session: &mut Session) {
+    assert_eq!(session.show("SELECT ring.await_sync()"), "t");
+}
+
+/// Sets all clocks this far ahead of the real time. The nodes are down meanwhile, so that none
+/// finds its clock apart from the others'. Sessions do not outlive this.
+pub fn skip_to_hour(cluster: &Cluster, hour: i64) {
+    let names = cluster.names();
+    names.iter().for_each(|name| cluster.stop(name));
+    for name in &names {
+        cluster.set_clock(name, Clock::OffsetSeconds(hour * 3600));
+        cluster.start_node(name);
+    }
+    cluster.await_contact(&names);
+}
+
+/// A query for the numbers of the documents that a reader sees.
+pub fn visible(collection: &str) -> String {
+    format!("SELECT number(id) FROM {collection} ORDER BY 1")
+}
+
+/// A query for the numbers of a node's own copies, dead ones included. It repairs nothing.
+pub fn stored(collection: &str) -> String {
+    format!("SELECT number(id) FROM ring.local('{collection}') ORDER BY 1")
+}
+
+#[track_caller]
+pub fn assert_on_each_node(cluster: &Cluster, query: &str, expected: &str) {
+    for name in cluster.names() {
+        assert_eq!(cluster.session(name).show(query), expected, "on {name}: {query}");
+    }
+}
+
+#[track_caller]
+pub fn await_on_each_node(cluster: &Cluster, query: &str, expected: &str) {
+    for mut session in everywhere(cluster) {
+        session.comes_to_show(query, expected);
+    }
+}
+
+/// The heap behind a collection, for doing damage behind the extension's back.
+#[track_caller]
+pub fn copies_table(session: &mut Session, collection: &str) -> String {
+    session.value(&format!(
+        "SELECT 'ring_store.copies_' || lpad(to_hex(id), 16, '0')
+         FROM ring_store.collections WHERE name = '{collection}'"
+    ))
+}
+
+/// Makes this session's node forget the `count` writes that it owes to `node`.
+#[track_caller]
+pub fn lose_hints(session: &mut Session, node: &str, count: usize) {
+    let backlog = format!("SELECT backlog FROM ring.nodes WHERE name = '{node}'");
+    session.comes_to_show(&backlog, &count.to_string());
+    session.run("DELETE FROM ring_store.hints");
+}
+
+/// Repeats a call that returns a count, until the counts add up to exactly `expected`. Even a grace
+/// period or an age of zero is over only once every clock is known to have passed it.
+#[track_caller]
+pub fn tally(session: &mut Session, call: &str, expected: i64) {
+    let mut total = 0;
+    eventually(&format!("{call} has counted {expected}"), || {
+        total += session.value::<i64>(&format!("SELECT {call}"));
+        total >= expected
+    });
+    assert_eq!(total, expected, "{call}");
+}
+
+/// Repeats a statement, with little patience, until it fails because of `cause`.
+#[track_caller]
+pub fn await_refusal(cluster: &Cluster, node: &str, sql: &str, cause: &str) {
+    let mut session = cluster.session(node).impatient();
+    eventually(&format!("{sql} fails with {cause:?}"), || {
+        let Err(error) = session.batch_execute(sql) else { return false };
+        let error = error.as_db_error().expect("an error from the server");
+        error.code().code() == "53000" && error.to_string().contains(cause)
+    });
+}
+
+/// Waits until this row of `ring.health` is not ok, and has these words in its detail and its hint.
+#[track_caller]
+pub fn await_finding(session: &mut Session, check: &str, detail: &str, hint: &str) {
+    let query = format!(
+        "SELECT CASE WHEN NOT ok AND strpos(detail, '{detail}') > 0 AND strpos(hint, '{hint}') > 0
+                     THEN 'found' ELSE health::text END
+         FROM ring.health WHERE name = '{check}'"
+    );
+    session.comes_to_show(&query, "found");
+}
+
+#[track_caller]
+pub fn await_good_health(session: &mut Session) {
+    session.comes_to_show("SELECT * FROM ring.health WHERE NOT ok OR hint IS NOT NULL", "");
+}
