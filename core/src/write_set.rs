@@ -86,6 +86,10 @@ pub struct Seen {
 
 /// All that a transaction has done to one document. It gets one stamp.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "changes are kept encoded, and decoded one at a time"
+)]
 pub enum Change {
     Put(Body),
     Delete,

@@ -1,36 +1,40 @@
 //! Users who run random transactions on a few documents, through any member.
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use ring_core::error::Error;
 use ring_core::host::Host;
-use ring_core::placement::Key;
 use ring_core::state::CollectionId;
+use ring_core::version::micros;
 use ring_core::write_set::FRESH;
-use uuid::Uuid;
 
 use crate::commit::commit;
-use crate::history::{BASE_FIELD, Feat, Fields, PATCHED_FIELDS};
+use crate::fields::{BASE_FIELD, EXPIRY_FIELD, Fields, PARENT_FIELD, PATCHED_FIELDS, key_numbered};
+use crate::history::Feat;
 use crate::server::Backend;
 use crate::statements::Session;
 use crate::world::World;
 
 /// Few enough for transactions to meet on them.
 const MOST_IDS: usize = 12;
+/// For a transaction that is left open.
+const LONGEST_IDLE_MILLIS: u64 = 10_000;
 
 pub async fn run(world: Rc<World>) {
     while !world.users_have_left.get() {
         if let Some(node) = world.any_member() {
             world.session(node, transact).await;
         }
-        world.executor.sleep(world.dice.millis(0..world.dice.pick(&[5, 100]))).await;
+        let pauses = if world.plan.is_leisurely { [100, 1500] } else { [5, 100] };
+        world.executor.sleep(world.dice.millis(0..world.dice.pick(&pauses))).await;
     }
 }
 
 async fn transact(host: Backend) {
     let world = &host.server.world;
     let dice = &world.dice;
-    let collections: Vec<_> = host.cluster().collections.iter().map(|c| c.id).collect();
+    let collections: Vec<_> = host.cluster().users_collections().map(|c| c.id).collect();
     if collections.is_empty() {
         return;
     }
@@ -59,7 +63,24 @@ async fn transact(host: Backend) {
             host.sleep(dice.millis(0..300)).await;
         }
     }
+    if world.plan.is_leisurely && session.set.borrow().records().any(|record| record.is_patch) {
+        match dice.below(10) {
+            0 => host.sleep(dice.millis(0..LONGEST_IDLE_MILLIS)).await,
+            1..3 => await_round(&host, dice.pick(&[1, 2, 3, 4])).await,
+            3 => world.await_purge(Duration::from_millis(LONGEST_IDLE_MILLIS)).await,
+            _ => {}
+        }
+    }
     commit(session).await;
+}
+
+/// Purges and sweeps act as a round ends, which on an idle cluster is just after it begins.
+async fn await_round(host: &Backend, rounds: u64) {
+    let deadline = host.now() + Duration::from_millis(LONGEST_IDLE_MILLIS);
+    let awaited = host.cluster().horizon.round + rounds;
+    while host.cluster().horizon.round < awaited && host.now() < deadline {
+        host.sleep(Duration::from_millis(20)).await;
+    }
 }
 
 async fn statement(session: &mut Session<'_>, collection: CollectionId) -> Result<(), Error> {
@@ -69,18 +90,29 @@ async fn statement(session: &mut Session<'_>, collection: CollectionId) -> Resul
     let id = if !own.is_empty() && dice.chance(0.6) {
         dice.pick(&own)
     } else {
-        (collection, Key::of(dice.pick(&world.ids.borrow())))
+        (collection, key_numbered(dice.pick(&world.ids.borrow())))
     };
     let value = session.tick();
-    let (chosen, others): (Vec<_>, Vec<_>) =
+    let (chosen, mut others): (Vec<_>, Vec<_>) =
         PATCHED_FIELDS.map(String::from).into_iter().partition(|_| dice.chance(0.4));
     let mut fields: Fields = chosen.into_iter().map(|name| (name, value)).collect();
+    if world.plan.rule.is_some() && dice.chance(0.5) {
+        let never_written = dice.chance(0.1).then_some(value);
+        let parent = never_written.unwrap_or_else(|| dice.pick(&world.ids.borrow()));
+        fields.insert(PARENT_FIELD.into(), parent);
+    }
+    if dice.chance(world.plan.expiries) {
+        let lifetime = dice.millis(0..dice.pick(&[50, 3000]));
+        fields.insert(EXPIRY_FIELD.into(), session.host.wall_clock() + micros(lifetime));
+    } else if world.plan.expiries > 0.0 {
+        others.push(EXPIRY_FIELD.into());
+    }
     match dice.below(20) {
         0 if world.ids.borrow().len() < MOST_IDS => {
-            let generated = Uuid::from_u64_pair(0, dice.any());
+            let generated = dice.any();
             world.ids.borrow_mut().push(generated);
             fields.insert(BASE_FIELD.into(), value);
-            session.put((collection, Key::of(generated)), fields, FRESH);
+            session.put((collection, key_numbered(generated)), fields, FRESH);
         }
         0..5 => {
             fields.insert(BASE_FIELD.into(), value);
@@ -91,6 +123,7 @@ async fn statement(session: &mut Session<'_>, collection: CollectionId) -> Resul
             session.patch(id, fields, unset).await?;
         }
         11 => session.delete(id),
+        12 | 13 if world.plan.is_leisurely => session.delete(id),
         12..18 => session.get(id).await?,
         _ => session.scan(collection, dice.pick(&[1, 2, 3, 1000])).await?,
     }

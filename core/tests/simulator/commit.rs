@@ -32,6 +32,10 @@ pub async fn commit(session: Session<'_>) {
     let failure = "the node crashed".into();
     let mut commit = Commit { session, began, exposed: false.into(), is_committed: false, failure };
     let transaction = Transaction::begin(&host.server);
+    let round = host.cluster().horizon.round;
+    if set.has_read_before(round) {
+        world.history().count(Feat::TransactionAcrossRounds);
+    }
 
     let is_cancelled = world.fault(world.plan.commit_faults);
     let patience = if is_cancelled { world.dice.millis(0..10) } else { TIMEOUT * 60 };
@@ -40,6 +44,14 @@ pub async fn commit(session: Session<'_>) {
         Some(Ok(after_commit)) => after_commit,
         Some(Err(error)) => {
             assert_eq!(matches!(error, Error::InDoubt(_)), commit.exposed.get(), "{error}");
+            match &error {
+                Error::OutboxFull => world.history().count(Feat::OutboxFull),
+                Error::NoDocument { collection, id } => {
+                    world.history().count(Feat::PatchOfPurgedRefused);
+                    commit.session.observe_refusal(collection, *id, began);
+                }
+                _ => {}
+            }
             commit.failure = error.to_string();
             return;
         }
@@ -54,6 +66,9 @@ pub async fn commit(session: Session<'_>) {
         return;
     }
     commit.is_committed = true;
+    if host.cluster().horizon.round > round {
+        world.history().count(Feat::CommitAcrossRounds);
+    }
     drop(commit);
     crash_point(&host.server).await;
     after_commit.send(host);
@@ -90,6 +105,9 @@ impl Drop for Commit<'_> {
             let write = Write { intent, version: stamp.into(), commit_began: self.began, fate };
             if self.is_committed {
                 checks::disks::acknowledged(world, &server.node().cluster(), id, &write);
+            }
+            if !world.history().of(id).purged.is_empty() {
+                world.history().count(Feat::WriteAfterPurge);
             }
             world.history().of(id).writes.push(write);
         }

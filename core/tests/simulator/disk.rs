@@ -24,6 +24,8 @@ use crate::transaction::Lock;
 /// Small, so that a backlog takes several deliveries.
 const MOST_HINTS_AT_ONCE: usize = 8;
 const DAY: Duration = Duration::from_secs(86_400);
+/// Short, so that entries are purged too.
+const LOG_RETENTION: Duration = Duration::from_secs(10);
 
 pub struct Disk {
     pub cluster: Rc<Cluster>,
@@ -96,6 +98,7 @@ impl Chores for Server {
                 }
                 if entry.writes.is_empty() {
                     disk.run_up_debt(node, writes, number);
+                    self.world.history().count(Feat::Debt);
                 } else {
                     disk.hints.insert((node, (number, entry.id)), entry.writes.clone());
                     self.world.history().count(Feat::Hint);
@@ -146,7 +149,8 @@ impl Chores for Server {
     fn policy(&self) -> Policy {
         let is_idle = self.world.is_sabotaged(Sabotage::NoHintsAndNoRepair);
         let interval = if is_idle { DAY } else { MAINTENANCE_INTERVAL };
-        Policy { interval, tombstone_min_age: DAY * 10_000, log_retention: DAY }
+        let tombstone_min_age = self.world.plan.tombstone_min_age;
+        Policy { interval, tombstone_min_age, log_retention: LOG_RETENTION }
     }
 
     fn note(&self, duty: Duty, trouble: Option<Trouble>) {

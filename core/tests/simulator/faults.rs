@@ -37,6 +37,11 @@ async fn strike(world: Rc<World>) {
             _ => {}
         }
         world.executor.sleep(world.dice.millis(0..1000)).await;
+        if world.plan.is_leisurely && world.dice.chance(0.3) {
+            world.cuts.take();
+            world.note(node, None, "and all others are left alone");
+            world.executor.sleep(world.dice.millis(0..6000)).await;
+        }
     }
 }
 

@@ -3,37 +3,22 @@
 //! Every statement writes a number of its own, so each value that turns up has one origin.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 use std::rc::Rc;
-use std::sync::Arc;
 
 use ring_core::host::Instant;
-use ring_core::json::Json;
-use ring_core::merge::Document;
+use ring_core::merge::{Base, Document, Removal};
 use ring_core::placement::Key;
 use ring_core::quorum::Level;
 use ring_core::state::{Cluster, CollectionId, State};
-use ring_core::version::Version;
+use ring_core::version::{Micros, NodeId, Version};
+use serde_json::Value;
 
-/// Every put sets this field, and no patch touches it.
-pub const BASE_FIELD: &str = "put";
-pub const PATCHED_FIELDS: [&str; 3] = ["a", "b", "c"];
+use crate::fields::{BASE_FIELD, Fields, all_fields, version_of};
 
 /// Orders events, those of one instant too.
 pub type Tick = u64;
 pub type DocumentId = (CollectionId, Key);
-pub type Fields = BTreeMap<String, u64>;
-
-pub fn all_fields() -> impl Iterator<Item = &'static str> {
-    [BASE_FIELD].into_iter().chain(PATCHED_FIELDS)
-}
-
-pub fn to_json(fields: &Fields) -> Json {
-    Json::try_from(Arc::from(serde_json::to_string(fields).unwrap())).unwrap()
-}
-
-pub fn to_fields(json: &Json) -> Fields {
-    serde_json::from_str(json.as_str()).unwrap()
-}
 
 #[derive(Clone, Debug)]
 pub enum Effect {
@@ -72,7 +57,7 @@ pub enum Fate {
 }
 
 /// An intent that got as far as a stamp.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Write {
     pub intent: Intent,
     pub version: Version,
@@ -89,6 +74,37 @@ pub struct Read {
     pub found: Option<Fields>,
     /// The fields that the reader's own patch hid.
     pub hidden: BTreeSet<String>,
+    /// What the reader's wall clock showed meanwhile.
+    pub clock: RangeInclusive<Micros>,
+}
+
+/// A copy that a node committed, or purged.
+#[derive(Clone)]
+pub struct Stored {
+    pub tick: Tick,
+    /// The true time.
+    pub time: Micros,
+    pub node: NodeId,
+    pub placement_epoch: u64,
+    pub copy: Document,
+}
+
+#[derive(PartialEq)]
+pub enum Deed {
+    Removal(Box<Removal>),
+    /// Of the reference, which then has this version.
+    Cut(Version),
+    Migration(Version),
+}
+
+/// A write by background work, as it was first sent.
+pub struct Work {
+    pub deed: Deed,
+    pub tick: Tick,
+    pub time: Micros,
+    pub round: u64,
+    pub copy: Document,
+    pub cluster: Rc<Cluster>,
 }
 
 #[derive(Default)]
@@ -97,7 +113,32 @@ pub struct DocumentHistory {
     /// In the order in which they ended.
     pub reads: Vec<Read>,
     /// Every copy that any node ever committed.
-    pub stored: Vec<(Tick, Document)>,
+    pub stored: Vec<Stored>,
+    pub purged: Vec<Stored>,
+    pub background: Vec<Work>,
+}
+
+impl DocumentHistory {
+    /// Whether sweepers had by then removed this put, having seen each of these users' writes.
+    pub fn was_swept(&self, tick: Tick, written: impl Fn(&str) -> Option<Version>) -> bool {
+        let is_removal = |work: &&Work| matches!(work.deed, Deed::Removal(_)) && work.tick < tick;
+        let seen = || self.background.iter().filter(is_removal).map(|work| &work.copy.versions);
+        let was_seen = |base, field| {
+            let user = |version: Option<Version>| version.map(|version| version.user);
+            seen().any(|it| it.base == base && user(version_of(it, field)) >= user(written(field)))
+        };
+        seen().any(|versions| {
+            versions.base_version() >= written(BASE_FIELD)
+                && all_fields().all(|field| was_seen(versions.base, field))
+        })
+    }
+
+    /// What a user had written where background work left this version.
+    pub fn users_value(&self, field: &str, version: Version) -> Option<u64> {
+        let possible = self.writes.iter().filter(|write| write.fate != Fate::Refused);
+        let mut origins = possible.filter(|write| write.version.user == version.user);
+        origins.next()?.intent.effect.decides(field)?
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -110,6 +151,16 @@ pub enum Promise {
     FreshReads,
     /// P3: at quorum, a later write wins.
     LaterWriteWins,
+    /// P4: what was deleted, expired or purged stays so, and takes no later write with it.
+    DeletesStay,
+    /// P4: a healthy cluster purges what is dead.
+    PurgesHappen,
+    /// P6: background work overrides no user's write.
+    UsersWin,
+    /// P6: only children of a parent that stayed gone are swept, and they are logged.
+    SweepsAreSafe,
+    /// A healthy cluster sweeps what dangles.
+    SweepsHappen,
     /// P5: only what was committed, or is in doubt, is ever stored or seen.
     Atomicity,
     /// P7: no false "not found", and no partial scan.
@@ -149,7 +200,28 @@ pub enum Feat {
     Scan,
     ReadRepair,
     RoutineRepair,
+    ManualRepair,
     Hint,
+    Debt,
+    OutboxFull,
+    TombstonePurged,
+    ExpiredPurged,
+    SweptPurged,
+    RecordPurged,
+    PurgeUnderFaults,
+    ManualPurge,
+    WriteAfterPurge,
+    StaleData,
+    CommitAcrossRounds,
+    TransactionAcrossRounds,
+    PatchOfPurgedRefused,
+    SweptAway,
+    ReferenceCut,
+    ManualSweep,
+    SweepUndoneByPatch,
+    Migrated,
+    MigrationDone,
+    LeftTidy,
     Sync,
     Join,
     Create,
@@ -169,6 +241,10 @@ impl Feat {
 #[derive(Default)]
 pub struct History {
     pub documents: BTreeMap<DocumentId, DocumentHistory>,
+    /// Every copy that any node committed to each of the sweeper's collections, with its content.
+    pub ledgers: BTreeMap<CollectionId, Vec<(Stored, Value)>>,
+    /// The true time at which each round of the horizon was first installed.
+    pub rounds: BTreeMap<u64, Micros>,
     pub installed: Vec<(Tick, Rc<Cluster>)>,
     /// Each `create` has an owner of its own. These were told that theirs was not made.
     pub refused_owners: BTreeSet<String>,
@@ -180,6 +256,42 @@ pub struct History {
 impl History {
     pub fn of(&mut self, document: DocumentId) -> &mut DocumentHistory {
         self.documents.entry(document).or_default()
+    }
+
+    pub fn install(&mut self, tick: Tick, time: Micros, cluster: &Rc<Cluster>) {
+        self.installed.push((tick, cluster.clone()));
+        self.rounds.entry(cluster.horizon.round).or_insert(time);
+        for ledger in cluster.collections.iter().filter(|collection| collection.ledger.is_some()) {
+            self.ledgers.entry(ledger.id).or_default();
+        }
+    }
+
+    pub fn store(&mut self, id: DocumentId, stored: Stored, replaced: Option<&Document>) {
+        if let Some(ledger) = self.ledgers.get_mut(&id.0) {
+            let record = serde_json::from_str(stored.copy.content.as_str()).unwrap();
+            return ledger.push((stored, record));
+        }
+        let versions = &stored.copy.versions;
+        if replaced.is_some_and(|old| old.versions.removed_at().is_some())
+            && versions.removal.is_some()
+            && versions.removed_at().is_none()
+        {
+            self.count(Feat::SweepUndoneByPatch);
+        }
+        self.of(id).stored.push(stored);
+    }
+
+    pub fn purge(&mut self, id: DocumentId, purged: Stored) {
+        if self.ledgers.contains_key(&id.0) {
+            return self.count(Feat::RecordPurged);
+        }
+        let versions = &purged.copy.versions;
+        self.count(match versions.base {
+            Some(Base::Put(_)) if versions.removed_at().is_some() => Feat::SweptPurged,
+            Some(Base::Put(_)) => Feat::ExpiredPurged,
+            _ => Feat::TombstonePurged,
+        });
+        self.of(id).purged.push(purged);
     }
 
     pub fn count(&mut self, feat: Feat) {
@@ -195,5 +307,5 @@ pub fn describe(state: &State) -> String {
         .iter()
         .map(|c| format!(", {} {:x} x{}", c.name, c.id.0, c.definition.replicas));
     let rest: String = joining.chain(collections).collect();
-    format!("epoch {} of {}{rest}", state.epoch, members.join("+"))
+    format!("epoch {}, round {}, of {}{rest}", state.epoch, state.horizon.round, members.join("+"))
 }

@@ -8,9 +8,12 @@
 //!
 //! - `server`, `link`, `transaction`, `disk`, `indexes` and `commit` stand in for the extension.
 //! - `network` and `faults` are what goes wrong, as often as the seed's `plan` says.
-//! - `client`, `statements` and `operator` are the users, who fill the `history`.
+//! - `client`, `statements`, `operator` and `caretaker` are the users. They and `background` fill
+//!   the `history`, in which documents are `fields`.
 //! - `scenario` is the course of a run, and `checks` judges it.
 
+mod background;
+mod caretaker;
 mod checks;
 mod client;
 mod commit;
@@ -18,6 +21,7 @@ mod dice;
 mod disk;
 mod executor;
 mod faults;
+mod fields;
 mod history;
 mod indexes;
 mod link;
@@ -164,4 +168,24 @@ fn a_partial_scan_is_caught() {
 #[test]
 fn two_writes_with_one_version_are_caught() {
     assert_caught(Sabotage::SerialsRestartAtZero, &[Promise::UniqueVersions]);
+}
+
+#[test]
+fn a_purge_without_its_fence_is_caught() {
+    assert_caught(Sabotage::NoPurgeFence, &[Promise::DeletesStay]);
+}
+
+#[test]
+fn a_write_stamped_below_a_purged_tombstone_is_caught() {
+    assert_caught(Sabotage::StampsIgnoreTheHorizon, &[Promise::DeletesStay]);
+}
+
+#[test]
+fn a_sweep_that_beats_a_users_patch_is_caught() {
+    assert_caught(Sabotage::RemovalsAreFinal, &[Promise::UsersWin]);
+}
+
+#[test]
+fn a_sweep_before_the_end_of_grace_is_caught() {
+    assert_caught(Sabotage::GraceIsSkipped, &[Promise::SweepsAreSafe]);
 }

@@ -3,14 +3,17 @@
 use std::rc::{Rc, Weak};
 
 use bytes::Bytes;
-use ring_core::link::lane::batch_reply;
-use ring_core::message::{Failure, Outcome};
+use ring_core::link::lane::{batch_reply, open_batch};
+use ring_core::message::{Failure, Outcome, Request};
 use ring_core::state::Address;
 
 use crate::history::Feat;
 use crate::plan::TIMEOUT;
 use crate::server::Server;
 use crate::world::World;
+
+/// The chance that writes come again just after the next purge.
+const STRAGGLERS: f64 = 0.2;
 
 #[derive(Clone)]
 pub struct Connection {
@@ -49,10 +52,12 @@ impl Connection {
         let result = self.serve(batch.clone()).await?;
         // A refusal promises that nothing was done, and TCP keeps that promise. So only what was
         // carried out can come again.
-        if result.as_ref().is_ok_and(|outcomes| outcomes.iter().all(Result::is_ok))
-            && world.fault(world.plan.message_faults)
-        {
-            world.executor.spawn(None, self.clone().repeat(batch.clone()));
+        if result.as_ref().is_ok_and(|outcomes| outcomes.iter().all(Result::is_ok)) {
+            if world.fault(world.plan.message_faults) {
+                world.executor.spawn(None, self.clone().repeat(batch.clone()));
+            } else if world.plan.is_leisurely && world.fault(STRAGGLERS) && has_merges(&batch) {
+                world.executor.spawn(None, self.clone().repeat_after_purge(batch.clone()));
+            }
         }
         travel(world, self.to, self.from).await?;
         Some(result.map(|outcomes| batch_reply(&batch, &outcomes)))
@@ -65,6 +70,14 @@ impl Connection {
         world.session(self.to, async |backend| backend.serve_peer(batch).await).await;
     }
 
+    async fn repeat_after_purge(self, batch: Bytes) {
+        let world = &self.world;
+        world.await_purge(world.plan.busy_time()).await;
+        if world.faults_are_on.get() {
+            world.session(self.to, async |backend| backend.serve_peer(batch).await).await;
+        }
+    }
+
     async fn serve(&self, batch: Bytes) -> Option<Result<Vec<Outcome>, Failure>> {
         let running = self.world.nodes[self.to].server.borrow().as_ref().map(Rc::downgrade)?;
         if !running.ptr_eq(&self.server) {
@@ -72,6 +85,10 @@ impl Connection {
         }
         self.world.session(self.to, async |backend| backend.serve_peer(batch).await).await
     }
+}
+
+fn has_merges(batch: &[u8]) -> bool {
+    open_batch(batch).is_ok_and(|all| all.iter().any(|it| matches!(it.request, Request::Merge(_))))
 }
 
 /// Ends when a message arrives, or with none when its sender can tell that it will not.

@@ -90,7 +90,7 @@ pub async fn await_sync(host: &Backend) -> bool {
     is_in_sync
 }
 
-fn report(host: &Backend, action: &str, result: &Result<(), Error>) {
+pub fn report(host: &Backend, action: &str, result: &Result<(), Error>) {
     let outcome = match result {
         Ok(()) => "done".into(),
         Err(Error::InDoubt(error)) => format!("in doubt, {error}"),

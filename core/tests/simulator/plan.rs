@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use ring_core::quorum::Level;
+use ring_core::reference::Action;
 
 use crate::dice::Dice;
 
@@ -26,6 +27,19 @@ pub enum Sabotage {
     DoubtIsReportedAsRefusal,
     RangesEndEarly,
     SerialsRestartAtZero,
+    NoPurgeFence,
+    StampsIgnoreTheHorizon,
+    RemovalsAreFinal,
+    GraceIsSkipped,
+}
+
+/// The reference that each collection gets, to itself or to another.
+#[derive(Clone, Copy, Debug)]
+pub struct Rule {
+    pub action: Action,
+    pub grace: Duration,
+    /// No shorter than `grace`.
+    pub missing_grace: Option<Duration>,
 }
 
 #[derive(Debug)]
@@ -38,7 +52,14 @@ pub struct Plan {
     pub faults_while_forming: bool,
     pub drops_collections: bool,
     pub levels: &'static [Level],
+    /// Users and faults leave gaps, in which the horizon can move and documents can stay dead.
+    pub is_leisurely: bool,
     pub outbox_bytes: usize,
+    pub tombstone_min_age: Duration,
+    /// The chance that a write says when its document expires.
+    pub expiries: f64,
+    pub rule: Option<Rule>,
+    pub migrates: bool,
     pub partitions: bool,
     pub crashes: bool,
     pub bad_clocks: bool,
@@ -58,6 +79,13 @@ impl Plan {
     pub fn new(dice: &Dice, sabotage: Option<Sabotage>) -> Plan {
         let nodes = dice.pick(&[1, 2, 3, 3, 3, 4, 5, 5]);
         let (partitions, crashes) = (dice.chance(0.7), dice.chance(0.7));
+        let is_leisurely = dice.chance(0.5);
+        let grace = Duration::from_millis(dice.pick(&[0, 500, 3000]));
+        let rule = Rule {
+            action: dice.pick(&[Action::Delete, Action::Delete, Action::Unset, Action::Pull]),
+            grace,
+            missing_grace: dice.chance(0.4).then_some(2 * grace),
+        };
         Plan {
             nodes,
             clients: 2 + dice.below(4),
@@ -65,10 +93,15 @@ impl Plan {
             faults_while_forming: dice.chance(0.5),
             drops_collections: dice.chance(0.3),
             levels: dice.pick(&[&[Level::Quorum][..], &[Level::Quorum, Level::One], &Level::EACH]),
-            outbox_bytes: usize::MAX,
+            is_leisurely,
+            outbox_bytes: dice.pick(&[usize::MAX, usize::MAX, 2000, 200]),
+            tombstone_min_age: Duration::from_millis(dice.pick(&[0, 0, 1000])),
+            expiries: dice.pick(&[0.0, 0.3]),
+            rule: dice.chance(if is_leisurely { 0.8 } else { 0.3 }).then_some(rule),
+            migrates: dice.chance(0.4),
             partitions,
             crashes,
-            bad_clocks: dice.chance(0.6),
+            bad_clocks: dice.chance(if is_leisurely { 0.35 } else { 0.6 }),
             message_faults: dice.pick(&[0.0, 0.002, 0.01, 0.04]),
             latest_message_millis: if dice.chance(0.2) { VERY_LATE_MILLIS } else { LATE_MILLIS },
             commit_faults: dice.pick(&[0.0, 0.01, 0.05]),
@@ -76,6 +109,10 @@ impl Plan {
             install_partitions: if partitions { dice.pick(&[0.0, 0.1]) } else { 0.0 },
             sabotage,
         }
+    }
+
+    pub fn busy_time(&self) -> Duration {
+        Duration::from_secs(if self.is_leisurely { 30 } else { 12 })
     }
 
     /// How long replicas may take to agree once faults have stopped. The periodic repair would

@@ -7,25 +7,27 @@ use ring_core::host::Host;
 use ring_core::quorum::Level;
 
 use crate::faults::LONGEST_OUTAGE_MILLIS;
-use crate::history::Promise;
+use crate::history::{Feat, Promise};
 use crate::plan::Sabotage;
 use crate::server::{Backend, Server};
 use crate::statements::Session;
 use crate::world::World;
-use crate::{checks, client, faults, operator};
+use crate::{caretaker, checks, client, faults, operator};
 
 const LONGEST_FORMING: Duration = Duration::from_secs(30);
-const BUSY_TIME: Duration = Duration::from_secs(12);
 /// Longer than any operation's own deadlines add up to.
 const LONGEST_OPERATION: Duration = Duration::from_secs(120);
 const MANAGERS: usize = 3;
+const CARETAKERS: usize = 2;
+/// Each link of a chain of references may wait for a slow pass, a grace period and the horizon.
+const LONGEST_TIDYING: Duration = Duration::from_secs(300);
 
 pub fn run(seed: u64, sabotage: Option<Sabotage>) -> Rc<World> {
     let world = World::new(seed, sabotage);
     world.executor.run(direct(world.clone()));
     // A server refers to its world, which would keep both for ever.
     world.nodes.iter().for_each(|node| drop(node.server.take()));
-    checks::history(&mut world.history());
+    checks::history(&world.plan, &mut world.history());
     world
 }
 
@@ -45,8 +47,9 @@ async fn direct(world: Rc<World>) {
     await_condition(&world, Duration::from_millis(10), LONGEST_FORMING, is_formed).await;
 
     users.extend((0..plan.clients).map(|_| executor.spawn(None, client::run(world.clone()))));
+    users.extend((0..CARETAKERS).map(|_| executor.spawn(None, caretaker::run(world.clone()))));
     faults::start(&world);
-    executor.sleep(BUSY_TIME).await;
+    executor.sleep(plan.busy_time()).await;
     world.users_have_left.set(true);
     let deadline = executor.now() + LONGEST_OPERATION;
     for user in users {
@@ -67,6 +70,24 @@ async fn direct(world: Rc<World>) {
     {
         world.broke(Promise::Convergence, None, "a healthy cluster fails requests".into());
     }
+    // A clock that stands or lags holds purges and grace periods back, as it should.
+    if !plan.bad_clocks && plan.sabotage.is_none() {
+        tidy_up(&world).await;
+    }
+}
+
+async fn tidy_up(world: &World) {
+    let is_tidy =
+        || checks::leftovers::find(world).is_none() && checks::disks::divergence(world).is_none();
+    await_condition(world, Duration::from_secs(1), LONGEST_TIDYING, is_tidy).await;
+    if let Some((promise, document, what)) = checks::leftovers::find(world) {
+        return world.broke(promise, Some(document), what);
+    }
+    if let Some((document, what)) = checks::disks::divergence(world) {
+        return world.broke(Promise::Convergence, document, what);
+    }
+    checks::disks::survived(world);
+    world.history().count(Feat::LeftTidy);
 }
 
 async fn await_condition(world: &World, step: Duration, limit: Duration, holds: impl Fn() -> bool) {
@@ -82,7 +103,7 @@ async fn serves_everything(host: Backend) -> bool {
     let session = Session::begin(&host, Level::All);
     for _ in 0..TRIES {
         let mut served = operator::await_sync(&host).await;
-        for collection in &host.cluster().collections {
+        for collection in host.cluster().users_collections() {
             served &= session.scan(collection.id, 2).await.is_ok();
         }
         if served {

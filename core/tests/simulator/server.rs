@@ -16,8 +16,10 @@ use ring_core::state::Cluster;
 use ring_core::version::{Micros, NodeId, Stamp};
 use ring_core::{keeper, replica};
 
+use crate::background;
 use crate::executor::Handle;
 use crate::faults::{crash_point, partition_point};
+use crate::history::Feat;
 use crate::link::{self, Link};
 use crate::plan::{Sabotage, TIMEOUT};
 use crate::transaction::{Lock, Locks, Transaction};
@@ -62,14 +64,29 @@ impl Server {
         self: &Rc<Self>,
         work: impl AsyncFnOnce(Backend) -> T + 'static,
     ) -> Handle<T> {
-        let backend =
-            Backend { server: self.clone(), stamps: RefCell::default(), repairs: Cell::new(0) };
+        let (stamps, repairs, clock_readings) = Default::default();
+        let backend = Backend { server: self.clone(), stamps, repairs, clock_readings };
         self.world.executor.spawn(Some(self.index), async move { work(backend).await })
+    }
+
+    fn open(&self, batch: &[u8]) -> Vec<Envelope> {
+        let mut envelopes = open_batch(batch).expect("a lane's batch decodes");
+        let horizon = self.node().cluster().horizon;
+        for envelope in &mut envelopes {
+            let Request::Merge(writes) = &mut envelope.request else { continue };
+            if self.world.is_sabotaged(Sabotage::NoPurgeFence) {
+                envelope.round = horizon.round;
+                writes.iter_mut().for_each(|write| write.round = horizon.round);
+            } else if writes.iter().any(|write| write.round + 2 <= horizon.round) {
+                self.world.history().count(Feat::StaleData);
+            }
+        }
+        envelopes
     }
 
     /// The keeper's answer to a batch from this node.
     pub async fn serve_self(&self, batch: &[u8]) -> Result<Bytes, Failure> {
-        let envelopes = open_batch(batch).expect("a lane's batch decodes");
+        let envelopes = self.open(batch);
         let new_placement = envelopes.iter().find_map(|envelope| match &envelope.request {
             Request::Install(state) | Request::Refound(state) => Some(state.placement_epoch),
             _ => None,
@@ -111,12 +128,14 @@ pub struct Backend {
     pub stamps: RefCell<Vec<Stamp>>,
     /// How many merges it sent that belong to no commit.
     pub repairs: Cell<u64>,
+    /// The least and the greatest wall time that it was told.
+    pub clock_readings: Cell<Option<(Micros, Micros)>>,
 }
 
 impl Backend {
     /// A peer's session: the outcomes of a batch, once they are durable.
     pub async fn serve_peer(self, batch: Bytes) -> Result<Vec<Outcome>, Failure> {
-        let envelopes = open_batch(&batch).expect("a lane's batch decodes");
+        let envelopes = self.server.open(&batch);
         let changes = |e: &Envelope| matches!(e.request, Request::Merge(_) | Request::Agree(_));
         let changes = envelopes.iter().any(changes);
         let transaction = Transaction::begin(&self.server);
@@ -143,7 +162,10 @@ impl Host for Backend {
     }
 
     fn wall_clock(&self) -> Micros {
-        self.server.world.wall_time(self.server.index)
+        let time = self.server.world.wall_time(self.server.index);
+        let (least, greatest) = self.clock_readings.get().unwrap_or((time, time));
+        self.clock_readings.set(Some((least.min(time), greatest.max(time))));
+        time
     }
 
     fn random(&self) -> u64 {
@@ -174,7 +196,8 @@ impl Host for Backend {
         receipt: Option<Receipt>,
         patience: Duration,
     ) -> Ticket {
-        if matches!(envelope.request, Request::Merge(_)) && receipt.is_none() {
+        if let (Request::Merge(writes), None) = (&envelope.request, receipt) {
+            writes.iter().for_each(|write| background::observe(self, write));
             self.repairs.update(|repairs| repairs + 1);
         }
         link::send(&self.server, to, envelope, receipt, patience)

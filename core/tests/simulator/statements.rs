@@ -6,14 +6,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use ring_core::coordinator::documents::Target;
 use ring_core::coordinator::scan::{Row, Scan};
 use ring_core::error::Error;
-use ring_core::placement::{Key, Span};
+use ring_core::host::Host;
+use ring_core::placement::Span;
 use ring_core::quorum::Level;
-use ring_core::state::CollectionId;
+use ring_core::state::{CollectionId, CollectionName};
 use ring_core::write_set::{Body, Change, Edit, Floor, Mark, WriteSet};
+use uuid::Uuid;
 
-use crate::history::{
-    BASE_FIELD, DocumentId, Effect, Feat, Fields, Intent, Promise, Read, Tick, to_fields, to_json,
-};
+use crate::fields::{BASE_FIELD, EXPIRY_FIELD, Fields, key_numbered, to_fields, to_json};
+use crate::history::{DocumentId, Effect, Feat, Intent, Promise, Read, Tick};
 use crate::plan::Sabotage;
 use crate::server::Backend;
 use crate::world::World;
@@ -55,7 +56,8 @@ impl<'a> Session<'a> {
     }
 
     pub fn put(&mut self, id: DocumentId, fields: Fields, floor: Floor) {
-        let body = Body { content: to_json(&fields), expires_at: None };
+        let body =
+            Body { content: to_json(&fields), expires_at: fields.get(EXPIRY_FIELD).copied() };
         self.write(id, &Change::Put(body), floor, Effect::Put(fields), self.tick());
     }
 
@@ -69,10 +71,11 @@ impl<'a> Session<'a> {
         set: Fields,
         unset: Vec<String>,
     ) -> Result<(), Error> {
-        let began = self.tick();
-        let names = set.keys().chain(&unset).cloned().collect();
+        let began = self.begin_statement();
+        let mut names: BTreeSet<String> = set.keys().chain(&unset).cloned().collect();
+        let expires_at = names.remove(EXPIRY_FIELD).then(|| set.get(EXPIRY_FIELD).copied());
         let patched =
-            self.target(id).patch(Edit { names, values: to_json(&set), expires_at: None }).await;
+            self.target(id).patch(Edit { names, values: to_json(&set), expires_at }).await;
         let (change, floor) = patched.inspect_err(|error| {
             if matches!(error, Error::NoDocument { .. }) {
                 self.observe(id, began, None);
@@ -115,7 +118,7 @@ impl<'a> Session<'a> {
     }
 
     pub async fn get(&self, id: DocumentId) -> Result<(), Error> {
-        let began = self.tick();
+        let began = self.begin_statement();
         let found = self.target(id).get().await?;
         self.observe(id, began, found.as_ref().map(to_fields));
         self.world().history().count(Feat::Get);
@@ -123,7 +126,7 @@ impl<'a> Session<'a> {
     }
 
     pub async fn scan(&self, collection: CollectionId, page_rows: u32) -> Result<(), Error> {
-        let (world, began, mark) = (self.world(), self.tick(), self.set.borrow().mark());
+        let (world, began, mark) = (self.world(), self.begin_statement(), self.set.borrow().mark());
         let level = self.level_in_use().max(Level::One);
         let parts = world.dice.pick(&[1, 1, 2, 5]);
         let spans = (0..parts).map(|part| Span::share(part, parts)).collect();
@@ -137,7 +140,7 @@ impl<'a> Session<'a> {
             }
             rows.insert(key, to_fields(&content));
         }
-        for key in world.ids.borrow().iter().copied().map(Key::of) {
+        for key in world.ids.borrow().iter().copied().map(key_numbered) {
             self.observe((collection, key), began, rows.remove(&key));
         }
         world.history().count(Feat::Scan);
@@ -146,6 +149,22 @@ impl<'a> Session<'a> {
 
     pub fn tick(&self) -> Tick {
         self.world().executor.serial()
+    }
+
+    /// A commit found no document under one of its patches, which is a read like any other.
+    pub fn observe_refusal(&self, name: &CollectionName, id: Uuid, began: Tick) {
+        let collection = self.host.cluster().collection_named(name).map(|found| found.id);
+        let is_meant = |(it, _): &(&DocumentId, _)| (Some(it.0), it.1.id) == (collection, id);
+        let Some((&id, intent)) = self.intents.iter().find(is_meant) else { return };
+        let level = intent.statements.iter().map(|&(level, _)| level).max().unwrap();
+        let (ended, hidden, clock) = (self.tick(), BTreeSet::new(), 0..=0);
+        let read = Read { level, began, ended, found: None, hidden, clock };
+        self.world().history().of(id).reads.push(read);
+    }
+
+    fn begin_statement(&self) -> Tick {
+        self.host.clock_readings.take();
+        self.tick()
     }
 
     fn level_in_use(&self) -> Level {
@@ -181,17 +200,27 @@ impl<'a> Session<'a> {
     fn observe(&self, id: DocumentId, began: Tick, found: Option<Fields>) {
         let (world, level) = (self.world(), self.level);
         let own = self.intents.get(&id).map(|intent| &intent.effect);
+        let (earliest, latest) = self.host.clock_readings.get().unwrap_or_default();
+        let own_expiry = own.and_then(|effect| effect.decides(EXPIRY_FIELD)?);
+        let has_expired = |now| own_expiry.is_some_and(|at| at <= now);
         let (shows_own, hidden) = match own {
             None => (true, BTreeSet::new()),
+            Some(_) if has_expired(earliest) || (has_expired(latest) && found.is_none()) => {
+                (found.is_none(), [BASE_FIELD.into()].into())
+            }
             Some(Effect::Put(fields)) => {
-                (found.as_ref() == Some(fields), [BASE_FIELD.into()].into())
+                (found == Some(to_fields(&to_json(fields))), [BASE_FIELD.into()].into())
             }
             Some(Effect::Delete) => (found.is_none(), [BASE_FIELD.into()].into()),
             Some(Effect::Patch(fields)) => {
+                let content = || fields.iter().filter(|(name, _)| *name != EXPIRY_FIELD);
                 let shows = |found: &Fields| {
-                    fields.iter().all(|(name, value)| found.get(name) == value.as_ref())
+                    content().all(|(name, value)| found.get(name) == value.as_ref())
                 };
-                (found.as_ref().is_none_or(shows), fields.keys().cloned().collect())
+                (
+                    found.as_ref().is_none_or(shows),
+                    content().map(|(name, _)| name.clone()).collect(),
+                )
             }
         };
         if !shows_own {
@@ -204,7 +233,8 @@ impl<'a> Session<'a> {
         if !hidden.contains(BASE_FIELD) {
             let what = format!("reads {found:?} at {level}, since #{began}");
             world.note(self.host.server.index, Some(id), what);
-            let read = Read { level, began, ended: self.tick(), found, hidden };
+            let read =
+                Read { level, began, ended: self.tick(), found, hidden, clock: earliest..=latest };
             world.history().of(id).reads.push(read);
         }
     }

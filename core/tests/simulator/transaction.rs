@@ -23,10 +23,13 @@ use ring_core::version::NodeId;
 
 use crate::disk::Disk;
 use crate::faults::crash_point;
-use crate::history::{DocumentId, Feat, describe};
+use crate::history::{DocumentId, Feat, Stored, describe};
 use crate::indexes;
 use crate::plan::Sabotage;
 use crate::server::Server;
+
+/// Long enough for rounds of the horizon to pass, if nothing held them back.
+const LONGEST_STALL_MILLIS: u64 = 3000;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Lock {
@@ -76,7 +79,8 @@ impl<'a> Transaction<'a> {
             return Err(Failure::Busy);
         }
         if !self.changes.borrow().is_empty() {
-            let longest_millis = if world.fault(world.plan.commit_faults) { 100 } else { 1 };
+            let stall = world.dice.pick(&[100, 100, 100, LONGEST_STALL_MILLIS]);
+            let longest_millis = if world.fault(world.plan.commit_faults) { stall } else { 1 };
             world.executor.sleep(world.dice.millis(0..longest_millis)).await;
             crash_point(self.server).await;
             if world.fault(world.plan.commit_faults) {
@@ -94,7 +98,7 @@ impl<'a> Transaction<'a> {
             match change {
                 Change::Cluster(cluster) => {
                     world.note(node.index, None, format!("installs {}", describe(&cluster)));
-                    world.history().installed.push((world.executor.serial(), cluster.clone()));
+                    world.history().install(world.executor.serial(), world.true_time(), &cluster);
                     self.server.link.follow(&cluster, world.executor.now());
                     disk.install(cluster);
                 }
@@ -104,17 +108,32 @@ impl<'a> Transaction<'a> {
                 Change::Copy((collection, _), _)
                     if disk.cluster.collection(collection).is_err() => {}
                 Change::Copy(id, document) => {
-                    let stored = (world.executor.serial(), document.clone());
-                    world.history().of(id).stored.push(stored);
+                    let stored = self.stored(&disk, document.clone());
+                    world.history().store(id, stored, disk.copies.get(&id));
                     disk.copies.insert(id, document);
                 }
-                Change::Purge(id) => drop(disk.copies.remove(&id)),
+                Change::Purge(id) => {
+                    let Some(copy) = disk.copies.remove(&id) else { continue };
+                    world.note(node.index, Some(id), format!("purges {:?}", copy.versions));
+                    world.history().purge(id, self.stored(&disk, copy));
+                    if world.faults_are_on.get() {
+                        world.history().count(Feat::PurgeUnderFaults);
+                    }
+                    world.purges.update(|purges| purges + 1);
+                    world.purged.notify();
+                }
                 Change::Assignment(assignment) => {
                     disk.migrations.insert(assignment.ticket, Progress::new(&assignment));
                 }
                 Change::Outbox(half, entry) => disk.outbox[half].push((self.number, entry)),
             }
         }
+    }
+
+    fn stored(&self, disk: &Disk, copy: Document) -> Stored {
+        let (world, cluster) = (&self.server.world, &disk.cluster);
+        let (tick, time) = (world.executor.serial(), world.true_time());
+        Stored { tick, time, node: cluster.me, placement_epoch: cluster.placement_epoch, copy }
     }
 
     fn disk(&self) -> Ref<'_, Disk> {
@@ -165,7 +184,8 @@ impl Store for Transaction<'_> {
     fn pin_horizon(&self) -> Horizon {
         let horizon = self.cluster().horizon;
         self.share(Lock::Round(horizon.round));
-        horizon
+        let is_ignored = self.server.world.is_sabotaged(Sabotage::StampsIgnoreTheHorizon);
+        if is_ignored { Horizon { time: 0, ..horizon } } else { horizon }
     }
 
     fn standing(&self) -> Standing {
@@ -238,7 +258,14 @@ impl Store for Transaction<'_> {
 
     fn replace(&self, collection: CollectionId, key: Key, document: &Document) {
         assert!(self.holds(Lock::Row((collection, key))));
-        self.change(Change::Copy((collection, key), document.clone()));
+        let mut document = document.clone();
+        if self.server.world.is_sabotaged(Sabotage::RemovalsAreFinal)
+            && document.versions.removal.is_some()
+            && document.versions.removed_at().is_none()
+        {
+            document = document.removed(0);
+        }
+        self.change(Change::Copy((collection, key), document));
     }
 
     fn digests(&self, collection: CollectionId, spans: &[Span], most_copies: u32) -> Vec<Digest> {

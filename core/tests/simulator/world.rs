@@ -4,6 +4,7 @@ use std::cell::{Cell, Ref, RefCell, RefMut};
 use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::rc::Rc;
+use std::time::Duration;
 
 use ring_core::state::{Address, Cluster, State};
 use ring_core::version::{Micros, NodeId};
@@ -11,7 +12,7 @@ use uuid::Uuid;
 
 use crate::dice::Dice;
 use crate::disk::Disk;
-use crate::executor::Executor;
+use crate::executor::{Executor, Signal};
 use crate::history::{DocumentId, Event, History, Promise, Violation};
 use crate::plan::{Plan, Sabotage};
 use crate::server::{Backend, Server};
@@ -68,8 +69,11 @@ pub struct World {
     pub cuts: RefCell<BTreeSet<(usize, usize)>>,
     pub faults_are_on: Cell<bool>,
     pub users_have_left: Cell<bool>,
-    /// The ids that clients know of.
-    pub ids: RefCell<Vec<Uuid>>,
+    /// The numbers of the ids that clients know of.
+    pub ids: RefCell<Vec<u64>>,
+    /// How many copies have been purged.
+    pub purges: Cell<u64>,
+    pub purged: Signal,
     pub history: RefCell<History>,
 }
 
@@ -77,7 +81,7 @@ impl World {
     pub fn new(seed: u64, sabotage: Option<Sabotage>) -> Rc<World> {
         let dice = Dice::new(seed);
         let plan = Plan::new(&dice, sabotage);
-        let ids = (0..=dice.below(6)).map(|_| Uuid::from_u64_pair(0, dice.any())).collect();
+        let ids = (0..=dice.below(6)).map(|_| dice.any()).collect();
         Rc::new(World {
             nodes: (0..plan.nodes).map(Node::new).collect(),
             plan,
@@ -87,6 +91,8 @@ impl World {
             faults_are_on: Cell::new(false),
             users_have_left: Cell::new(false),
             ids: RefCell::new(ids),
+            purges: Cell::new(0),
+            purged: Signal::default(),
             history: RefCell::default(),
         })
     }
@@ -104,8 +110,12 @@ impl World {
         self.nodes.iter().map(|node| node.disk.borrow()).find(|disk| disk.cluster.me == id)
     }
 
+    pub fn true_time(&self) -> Micros {
+        START_OF_TIME + self.executor.now().as_micros() as Micros
+    }
+
     pub fn wall_time(&self, node: usize) -> Micros {
-        let true_time = START_OF_TIME + self.executor.now().as_micros() as Micros;
+        let true_time = self.true_time();
         match self.nodes[node].wall_clock.get() {
             WallClock::Running { ahead_micros } => true_time.saturating_add_signed(ahead_micros),
             WallClock::Frozen(time) => time,
@@ -120,6 +130,15 @@ impl World {
     ) -> Option<T> {
         let server = self.nodes[node].server.borrow().clone()?;
         server.spawn(work).join().await
+    }
+
+    /// Waits until some node purges a copy, which is the worst moment for anything old to come.
+    pub async fn await_purge(&self, longest: Duration) {
+        let before = self.purges.get();
+        let purge = self.purged.until(|| (self.purges.get() > before).then_some(()));
+        self.executor.before(self.executor.now() + longest, purge).await;
+        // The other replicas' purges are on their way.
+        self.executor.sleep(self.dice.millis(0..10)).await;
     }
 
     pub fn fault(&self, probability: f64) -> bool {

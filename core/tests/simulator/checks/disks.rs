@@ -3,7 +3,8 @@
 use ring_core::state::Cluster;
 use ring_core::version::NodeId;
 
-use crate::history::{DocumentId, Fate, Promise, Tick, Write, all_fields, describe};
+use crate::fields::{all_fields, version_of};
+use crate::history::{DocumentId, Fate, Promise, Stored, Tick, Write, describe};
 use crate::world::World;
 
 /// At its acknowledgement, a write is on as many replicas as each of its statements asked for. A
@@ -39,6 +40,14 @@ pub fn survived(world: &World) {
     let Some(member) = world.members().next() else { return };
     if let Some((id, what)) = missing_write(world, &member.cluster(), Tick::MAX) {
         world.broke(Promise::Durability, Some(id), what);
+    }
+    // A patch is lost too if it is left with no document to apply to.
+    for node in world.members() {
+        let disk = node.disk.borrow();
+        if let Some((&id, copy)) = disk.copies.iter().find(|(_, copy)| copy.versions.base.is_none())
+        {
+            world.broke(Promise::UsersWin, Some(id), format!("{copy:?} has lost its base"));
+        }
     }
 }
 
@@ -94,12 +103,21 @@ fn missing_write(world: &World, cluster: &Cluster, before: Tick) -> Option<(Docu
     None
 }
 
-/// Whether a node has the write, has later ones in its place, or has since dropped the collection.
+/// Whether a node has the write, has later ones in its place, or has since purged those or dropped
+/// the collection.
 fn holds(world: &World, node: NodeId, id: DocumentId, write: &Write) -> bool {
     let Some(disk) = world.disk_of(node) else { return false };
-    let has_field = |field| {
-        disk.copies.get(&id).and_then(|copy| copy.versions.of_field(field)) >= Some(write.version)
+    let history = world.history.borrow();
+    // A cluster that has purged everything can be joined, which moves the document.
+    let is_excuse = |purge: &&Stored| {
+        (purge.node == node || purge.placement_epoch != disk.cluster.placement_epoch)
+            && purge.copy.versions.base.is_some()
+            && matches!(write.fate, Fate::Acknowledged(tick) if tick < purge.tick)
     };
+    let purges = history.documents.get(&id).into_iter().flat_map(|document| &document.purged);
+    let copies = purges.filter(is_excuse).map(|purge| &purge.copy).chain(disk.copies.get(&id));
+    let has_field =
+        |field| copies.clone().any(|copy| version_of(&copy.versions, field) >= Some(write.version));
     let was_dropped = || {
         let knew = |earlier: &Cluster| {
             earlier.id == disk.cluster.id
@@ -107,7 +125,7 @@ fn holds(world: &World, node: NodeId, id: DocumentId, write: &Write) -> bool {
                 && earlier.collection(id.0).is_ok()
         };
         disk.cluster.collection(id.0).is_err()
-            && world.history.borrow().installed.iter().any(|(_, earlier)| knew(earlier))
+            && history.installed.iter().any(|(_, earlier)| knew(earlier))
     };
     all_fields().filter(|field| write.intent.effect.decides(field).is_some()).all(has_field)
         || was_dropped()

@@ -9,9 +9,13 @@ use ring_core::merge::{Base, Document};
 use ring_core::quorum::Level;
 use ring_core::version::Version;
 
+use crate::fields::{
+    BASE_FIELD, EXPIRY_FIELD, Fields, MIGRATED_FIELD, MIGRATION_ADDS, PARENT_FIELD, all_fields,
+    version_of, with_expiry,
+};
 use crate::history::{
-    BASE_FIELD, DocumentHistory, Effect, Fate, Fields, History, Promise, Read, Tick, Violation,
-    Write, all_fields, to_fields,
+    Deed, DocumentHistory, Effect, Fate, History, Intent, Promise, Read, Stored, Tick, Violation,
+    Work, Write,
 };
 
 /// For each field, the version of the write that decides it.
@@ -33,14 +37,31 @@ pub fn check(history: &History) -> Vec<Violation> {
                 );
             }
         }
-        for (tick, copy) in &document.stored {
-            if content_of(copy, &document.writes) != Some(to_fields(&copy.content)) {
+        let rewrites = document.background.iter().filter_map(|work| rewrite(document, work));
+        let writes: Vec<Write> = document.writes.iter().cloned().chain(rewrites).collect();
+        for Stored { tick, copy, .. } in &document.stored {
+            if content_of(copy, &writes) != Some(with_expiry(copy)) {
                 broke(Promise::Atomicity, *tick, format!("nobody committed {copy:?}"));
             }
         }
-        check_order(document, &mut broke);
+        check_order(document, &writes, &mut broke);
     }
     violations
+}
+
+/// Background work as the patch that it should be: on one field, and once on a user's value.
+fn rewrite(document: &DocumentHistory, work: &Work) -> Option<Write> {
+    let (version, field, value) = match work.deed {
+        Deed::Removal(_) => return None,
+        Deed::Cut(version) => (version, PARENT_FIELD, None),
+        Deed::Migration(version) => {
+            let before = document.users_value(MIGRATED_FIELD, version)?;
+            (version, MIGRATED_FIELD, Some(before + MIGRATION_ADDS))
+        }
+    };
+    let effect = Effect::Patch([(field.into(), value)].into());
+    let intent = Intent { effect, statements: Vec::new(), base: None };
+    Some(Write { intent, version, commit_began: work.tick, fate: Fate::InDoubt })
 }
 
 /// What a copy with these versions must hold, if all of them belong to writes that may exist.
@@ -57,16 +78,22 @@ fn content_of(copy: &Document, writes: &[Write]) -> Option<Fields> {
             _ => return None,
         },
     };
-    for (name, write) in &copy.versions.fields {
-        match effect(write.version())?.decides(name)? {
-            Some(value) => content.insert(name.clone(), value),
+    let fields = copy.versions.fields.iter().map(|(name, write)| (&name[..], write.version()));
+    let expiry = copy.versions.expiry.map(|expiry| (EXPIRY_FIELD, expiry.version));
+    for (name, version) in fields.chain(expiry) {
+        match effect(version)?.decides(name)? {
+            Some(value) => content.insert(name.into(), value),
             None => content.remove(name),
         };
     }
     Some(content)
 }
 
-fn check_order(document: &DocumentHistory, broke: &mut impl FnMut(Promise, Tick, String)) {
+fn check_order(
+    document: &DocumentHistory,
+    writes: &[Write],
+    broke: &mut impl FnMut(Promise, Tick, String),
+) {
     // What a quorum has vouched for, and since when.
     let mut settled: Vec<(Tick, View)> = Vec::new();
     for write in &document.writes {
@@ -80,7 +107,7 @@ fn check_order(document: &DocumentHistory, broke: &mut impl FnMut(Promise, Tick,
 
     for read in &document.reads {
         let floor = if is_majority(read.level) { as_of(&settled, read.began) } else { View::new() };
-        match explain(read, &floor, &document.writes) {
+        match explain(read, &floor, document, writes) {
             Ok(view) if is_majority(read.level) => settled.push((read.ended, view)),
             Ok(_) => {}
             Err(promise) => broke(promise, read.ended, format!("{read:?} after {}", show(&floor))),
@@ -112,32 +139,73 @@ fn as_of(settled: &[(Tick, View)], tick: Tick) -> View {
 }
 
 /// The oldest view, not below `floor`, that gives what the read found.
-fn explain(read: &Read, floor: &View, writes: &[Write]) -> Result<View, Promise> {
+fn explain(
+    read: &Read,
+    floor: &View,
+    document: &DocumentHistory,
+    writes: &[Write],
+) -> Result<View, Promise> {
     let possible = writes.iter().filter(|w| w.fate != Fate::Refused && w.commit_began < read.ended);
     let leaving = |field: &'static str, value: Option<u64>| {
         possible.clone().filter(move |write| write.intent.effect.decides(field) == Some(value))
     };
     let Some(found) = &read.found else {
         let Some(&least) = floor.get(BASE_FIELD) else { return Ok(View::new()) };
+        let is_expiry = |write: &Write| {
+            Some(&write.version) >= floor.get(EXPIRY_FIELD).max(Some(&least))
+                && write
+                    .intent
+                    .effect
+                    .decides(EXPIRY_FIELD)
+                    .flatten()
+                    .is_some_and(|at| at <= *read.clock.end())
+        };
+        let is_purge = |purge: &Stored| {
+            let covers =
+                |(field, &version)| version_of(&purge.copy.versions, field) >= Some(version);
+            purge.tick < read.ended
+                && floor.iter().map(|(&field, version)| (field, version)).all(covers)
+        };
+        if possible.clone().any(is_expiry)
+            || document.purged.iter().any(is_purge)
+            || document.was_swept(read.ended, |field| floor.get(field).copied())
+        {
+            return Ok(View::new());
+        }
+        let is_overridden =
+            document.was_swept(read.ended, |field| (field == BASE_FIELD).then_some(least));
+        let broken = if is_overridden { Promise::UsersWin } else { Promise::Completeness };
         let deletes = leaving(BASE_FIELD, None).map(|delete| delete.version);
         let version = deletes.filter(|&version| version >= least).min();
-        return Ok(View::from([(BASE_FIELD, version.ok_or(Promise::Completeness)?)]));
+        return Ok(View::from([(BASE_FIELD, version.ok_or(broken)?)]));
     };
 
     let put = found.get(BASE_FIELD).and_then(|&value| leaving(BASE_FIELD, Some(value)).next());
     let base = put.ok_or(Promise::Atomicity)?.version;
+    let is_settled = |delete: &Write| Some(&delete.version) == floor.get(BASE_FIELD);
+    if leaving(BASE_FIELD, None).any(|delete| delete.version > base && is_settled(delete)) {
+        return Err(Promise::DeletesStay);
+    }
     let applies = |write: &&Write| match write.intent.effect {
         Effect::Patch(_) => write.version > base,
         _ => write.version == base,
     };
     let mut view = View::new();
-    for field in all_fields().filter(|&field| !read.hidden.contains(field)) {
+    for field in all_fields().filter(|&field| field != EXPIRY_FIELD && !read.hidden.contains(field))
+    {
         let origins = leaving(field, found.get(field).copied()).filter(applies);
         let versions: Vec<_> = origins.map(|write| write.version).collect();
         let broken = if versions.is_empty() { Promise::Atomicity } else { Promise::FreshReads };
         let fresh = versions.into_iter().filter(|version| Some(version) >= floor.get(field));
         view.insert(field, fresh.min().ok_or(broken)?);
     }
+    let lets_live = |write: &&Write| {
+        let expiry = write.intent.effect.decides(EXPIRY_FIELD);
+        expiry.is_some_and(|at| at.is_none_or(|at| at > *read.clock.start()))
+            && Some(&write.version) >= floor.get(EXPIRY_FIELD)
+    };
+    let expiries = possible.clone().filter(applies).filter(lets_live).map(|write| write.version);
+    view.insert(EXPIRY_FIELD, expiries.min().ok_or(Promise::DeletesStay)?);
     Ok(view)
 }
 

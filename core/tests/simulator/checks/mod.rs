@@ -2,13 +2,25 @@
 
 pub mod disks;
 mod documents;
+pub mod leftovers;
+mod purges;
 mod states;
+mod sweeps;
 
-use crate::history::History;
+use crate::history::{History, Violation};
+use crate::plan::Plan;
 
 /// Adds what a finished run's history shows to its violations.
-pub fn history(history: &mut History) {
-    let found = [states::check(history), documents::check(history)];
-    history.violations.extend(found.into_iter().flatten());
+pub fn history(plan: &Plan, history: &mut History) {
+    let mut found = states::check(history);
+    found.extend(documents::check(history));
+    for (&id, document) in &history.documents {
+        let mut broke = |promise, tick, what| {
+            found.push(Violation { promise, document: Some(id), tick, what });
+        };
+        purges::check(plan, document, &mut broke);
+        sweeps::check(plan, history, id, &mut broke);
+    }
+    history.violations.extend(found);
     history.violations.sort_by_key(|violation| violation.tick);
 }

@@ -1,0 +1,111 @@
+//! Users who declare a reference, migrate, and ask for upkeep while the keepers do the same.
+
+use std::rc::Rc;
+
+use ring_core::coordinator::{migrations, references};
+use ring_core::error::Error;
+use ring_core::host::Host;
+use ring_core::identity::Identity;
+use ring_core::json::Json;
+use ring_core::keeper::Chores;
+use ring_core::reference::trail::Trail;
+use ring_core::reference::{Link, Reference};
+use ring_core::state::Collection;
+use ring_core::upkeep::migrate::{self, Assignment, Progress, Status, Verdict};
+use ring_core::upkeep::{Pace, purge, repair, sweep};
+use ring_core::version::micros;
+
+use crate::fields::{MIGRATED_FIELD, MIGRATION_ADDS, PARENT_TRAIL, to_fields, to_json};
+use crate::history::Feat;
+use crate::operator::report;
+use crate::plan::{Rule, Sabotage};
+use crate::server::Backend;
+use crate::world::World;
+
+pub async fn run(world: Rc<World>) {
+    while !world.users_have_left.get() {
+        if let Some(node) = world.any_member() {
+            world.session(node, act).await;
+        }
+        world.executor.sleep(world.dice.millis(0..world.dice.pick(&[100, 2000]))).await;
+    }
+}
+
+async fn act(host: Backend) {
+    let (world, cluster, policy) = (&host.server.world, host.cluster(), host.server.policy());
+    let own: Vec<&Collection> = cluster.users_collections().collect();
+    if own.is_empty() {
+        return;
+    }
+    let (chosen, parent) = (world.dice.pick(&own), world.dice.pick(&own));
+    if let Some(rule) = world.plan.rule
+        && chosen.references.is_empty()
+    {
+        return report(&host, "adds a reference", &refer(&host, rule, chosen, parent).await);
+    }
+    let all: Vec<_> = cluster.collections.iter().map(|collection| collection.id).collect();
+    let (feat, count) = match world.dice.below(8) {
+        0 => (Feat::ManualRepair, repair::now(&host, &all).await),
+        1 if world.plan.migrates => (Feat::MigrationDone, migrate(&host, chosen).await),
+        1..5 => (Feat::ManualSweep, sweep::now(&host, &[chosen.origin], policy).await),
+        _ => (Feat::ManualPurge, purge::run(&host, &all, policy, Pace::AT_ONCE).await),
+    };
+    if count.as_ref().is_ok_and(|&count| count > 0) {
+        world.history().count(feat);
+    }
+    report(&host, &format!("tries a {feat:?}"), &count.map(drop));
+}
+
+async fn refer(
+    host: &Backend,
+    rule: Rule,
+    child: &Collection,
+    parent: &Collection,
+) -> Result<(), Error> {
+    let is_hasty = host.server.world.is_sabotaged(Sabotage::GraceIsSkipped);
+    let reference = Reference {
+        id: 0,
+        parent: parent.origin,
+        link: Link {
+            trail: Trail::parse(PARENT_TRAIL)?,
+            prefix: None,
+            parent: Identity::default(),
+        },
+        action: rule.action,
+        grace: if is_hasty { 0 } else { micros(rule.grace) },
+        missing_grace: rule.missing_grace.map(micros),
+        copy: Default::default(),
+    };
+    references::add(host, child.origin, &reference).await
+}
+
+/// Starts from the first page whether or not another runner is at work, as the worst of restarts
+/// would. Returns how many documents have the migration's mark.
+async fn migrate(host: &Backend, collection: &Collection) -> Result<u64, Error> {
+    let assignment = Assignment {
+        ticket: host.random(),
+        origin: collection.origin,
+        expression: "add".into(),
+        filter: None,
+        dry_run: false,
+        role: 0,
+        settings: Vec::new(),
+    };
+    let migration = migrations::start(host, &assignment, false).await?;
+    let mut progress = Progress::new(&assignment);
+    while migration.status == Status::Running && progress.unread.is_some() {
+        let evaluate = |page: &[(_, &Json)]| Ok(page.iter().map(|row| added_to(row.1)).collect());
+        progress = migrate::step(host, collection, &migration, progress, 2, evaluate).await?;
+    }
+    assert_eq!(progress.first_error, None);
+    if progress.changed > 0 && host.server.world.dice.chance(0.3) {
+        migrations::end(host, collection.origin, migration.ticket, Status::Done).await?;
+    }
+    Ok(progress.changed)
+}
+
+fn added_to(content: &Json) -> Verdict {
+    let name = MIGRATED_FIELD.to_string();
+    let added = |number| to_json(&[(name.clone(), number + MIGRATION_ADDS)].into());
+    Ok(to_fields(content).get(&name).map(|&number| content.graft(&added(number), [&name])))
+}
