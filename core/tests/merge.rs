@@ -1,21 +1,23 @@
 //! Merging is a join that agrees with a plain map.
 
+mod properties;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
-use proptest::test_runner::RngSeed;
 use ring_core::json::Json;
-use ring_core::merge::{Document, Versions};
-use ring_core::version::{NodeId, Stamp, Version};
+use ring_core::merge::{Base, Document, Versions};
+use ring_core::version::{NEVER, NodeId, Stamp, Version};
 use serde_json::value::RawValue;
 
-const SEED: u64 = 0x3e76e;
 const NAMES: &[&str] = &["a", "b", "", "q\"\\\n", "é"];
 const VALUES: &[&str] =
     &["null", "1", "1.0", "12345678901234567890.123456789", "\"}\"", "[[]]", r#"{"a": {"b": 2}}"#];
+/// The model keeps the expiry as a field of this name.
+const EXPIRY: &str = "expiry";
 const MOST_WRITES: usize = 8;
 
 /// Each field's value as text, so that a lost digit shows.
@@ -31,6 +33,9 @@ enum Operation {
 
 /// In version order, and no two share a version.
 type Writes = Vec<(Version, Operation)>;
+
+/// Which of them somebody has.
+type Arrivals = [bool; MOST_WRITES];
 
 fn json(fields: &Fields) -> Json {
     let raw = |(name, text): (_, &String)| (name, RawValue::from_string(text.clone()).unwrap());
@@ -48,16 +53,42 @@ fn meaning(document: &Document) -> (Versions, Fields) {
     (document.versions.clone(), parse(&document.content))
 }
 
+/// What a reader sees before any expiry.
+fn shown(document: &Document) -> Option<Fields> {
+    let expiry = document.versions.expires_at().map(|at| (EXPIRY.into(), at.to_string()));
+    Some(parse(document.visible(0)?).into_iter().chain(expiry).collect())
+}
+
 fn document((version, operation): &(Version, Operation)) -> Document {
-    match operation {
-        Operation::Put(fields) => Document::put(*version, json(fields)),
-        Operation::Delete => Document::tombstone(*version),
-        Operation::Patch(fields) => {
+    let (document, expiry) = match operation.clone() {
+        Operation::Put(mut fields) => {
+            let expiry = fields.remove(EXPIRY).map(Some);
+            (Document::put(*version, json(&fields)), expiry)
+        }
+        Operation::Delete => (Document::tombstone(*version), None),
+        Operation::Patch(mut fields) => {
+            let expiry = fields.remove(EXPIRY);
             let set =
                 fields.iter().filter_map(|(name, value)| Some((name.clone(), value.clone()?)));
-            Document::patch(*version, fields.keys().cloned(), json(&set.collect()))
+            (Document::patch(*version, fields.keys().cloned(), json(&set.collect())), expiry)
         }
+    };
+    match expiry {
+        Some(at) => document.expiring(*version, at.map(|at| at.parse().unwrap())),
+        None => document,
     }
+}
+
+fn among(
+    writes: &Writes,
+    arrived: Arrivals,
+) -> impl Iterator<Item = &(Version, Operation)> + Clone {
+    writes.iter().zip(arrived).filter_map(|(write, has_arrived)| has_arrived.then_some(write))
+}
+
+/// Sweepers see only documents.
+fn swept(seen: Document, time: u64) -> Document {
+    if matches!(seen.versions.base, Some(Base::Put(_))) { seen.removed(time) } else { seen }
 }
 
 fn merged<'a>(writes: impl IntoIterator<Item = &'a (Version, Operation)>) -> Document {
@@ -104,11 +135,20 @@ fn values() -> impl Strategy<Value = String> {
 }
 
 fn operations() -> impl Strategy<Value = Operation> {
+    use prop::option::{of, weighted};
+    let times = || (1..6u64).prop_map(|at| at.to_string());
+    let put = (btree_map(names(), values(), 0..4), weighted(0.3, times()));
+    let patch = (btree_map(names(), of(values()), 0..4), weighted(0.3, of(times())));
     prop_oneof![
-        2 => btree_map(names(), values(), 0..4).prop_map(Operation::Put),
+        2 => put.prop_map(|(fields, expiry)| Operation::Put(with_expiry(fields, expiry))),
         1 => Just(Operation::Delete),
-        4 => btree_map(names(), prop::option::of(values()), 0..4).prop_map(Operation::Patch),
+        4 => patch.prop_map(|(fields, expiry)| Operation::Patch(with_expiry(fields, expiry))),
     ]
+}
+
+fn with_expiry<T>(mut fields: BTreeMap<String, T>, expiry: Option<T>) -> BTreeMap<String, T> {
+    fields.extend(expiry.map(|expiry| (EXPIRY.into(), expiry)));
+    fields
 }
 
 fn writes() -> impl Strategy<Value = Writes> {
@@ -117,10 +157,17 @@ fn writes() -> impl Strategy<Value = Writes> {
     btree_map(versions, operations(), 1..=MOST_WRITES).prop_map(Vec::from_iter)
 }
 
-/// Three replicas of one document, each of which has missed some of its writes.
+/// Three replicas of one document, each of which has missed some of its writes. Each may have a
+/// migration's mark, and the removal by a sweeper that missed others.
 fn replicas() -> impl Strategy<Value = [Document; 3]> {
-    (writes(), any::<[[bool; MOST_WRITES]; 3]>()).prop_map(|(writes, arrivals)| {
-        arrivals.map(|arrived| merged(writes.iter().zip(arrived).filter(|w| w.1).map(|w| w.0)))
+    let replica = || (any::<Arrivals>(), prop::option::of((any::<Arrivals>(), 1..4u64)), 0..3u64);
+    (writes(), [replica(), replica(), replica()]).prop_map(|(writes, replicas)| {
+        replicas.map(|(arrived, sweep, mark)| {
+            let swept = sweep.map(|(seen, time)| swept(merged(among(&writes, seen)), time));
+            let mut replica = merged(among(&writes, arrived)).merge(swept.unwrap_or_default());
+            replica.versions.migrated_by = mark;
+            replica
+        })
     })
 }
 
@@ -134,12 +181,7 @@ fn deliveries() -> impl Strategy<Value = (Writes, Writes)> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 3000,
-        rng_seed: RngSeed::Fixed(SEED),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(properties::config())]
 
     #[test]
     fn merging_is_commutative([a, b, _] in replicas()) {
@@ -166,7 +208,7 @@ proptest! {
     #[test]
     fn any_delivery_gives_what_a_plain_map_would((writes, delivered) in deliveries()) {
         let replica = merged(&delivered);
-        prop_assert_eq!(replica.visible(0).map(parse), applied(writes.iter().map(|w| &w.1)));
+        prop_assert_eq!(shown(&replica), applied(writes.iter().map(|w| &w.1)));
         prop_assert_eq!(meaning(&replica), meaning(&merged(&writes)));
     }
 
@@ -175,6 +217,49 @@ proptest! {
         let both = join(&a, &b);
         prop_assert_eq!(a.versions.covers(&b.versions), meaning(&both) == meaning(&a));
         prop_assert!(both.versions.covers(&a.versions) && both.versions.covers(&b.versions));
+    }
+
+    #[test]
+    fn a_document_shows_until_its_last_expiry_and_is_dead_no_sooner(writes in writes(), now in 0..7u64) {
+        let (replica, expected) = (merged(&writes), applied(writes.iter().map(|w| &w.1)));
+        let expiry = |fields: Fields| fields.get(EXPIRY).map_or(NEVER, |at| at.parse().unwrap());
+        let until = expected.map_or(0, expiry);
+        prop_assert_eq!(replica.versions.is_visible(now), now < until);
+        prop_assert!(replica.versions.dead_at() >= until);
+        prop_assert_eq!(replica.versions.dead_at() == NEVER, until == NEVER);
+    }
+
+    #[test]
+    fn a_removal_holds_exactly_until_a_users_write_that_it_did_not_see(
+        writes in writes(),
+        arrived in any::<[Arrivals; 2]>(),
+    ) {
+        let seen = among(&writes, std::array::from_fn(|at| arrived[0][at] || arrived[1][at]));
+        let is_base = |write: &&(Version, Operation)| !matches!(write.1, Operation::Patch(_));
+        let base = writes.iter().rfind(is_base).map(|write| write.0);
+        let writes_field = |write: &(Version, Operation), name: &str| match &write.1 {
+            Operation::Patch(fields) => fields.contains_key(name),
+            Operation::Put(fields) => name != EXPIRY || fields.contains_key(name),
+            Operation::Delete => false,
+        };
+        let since_base = |write: &&(Version, Operation)| Some(write.0) >= base;
+        let last_user = |name| {
+            let last = |write: &&(Version, Operation)| since_base(write) && writes_field(write, name);
+            [writes.iter().rfind(last), seen.clone().filter(last).last()].map(|w| w.map(|w| w.0.user))
+        };
+        let holds = seen.clone().any(|write| Some(write.0) == base)
+            && NAMES.iter().chain([&EXPIRY]).map(|&name| last_user(name)).all(|[all, seen]| all == seen);
+
+        let replica = swept(merged(seen.clone()), 9).merge(merged(&writes));
+        let expected = applied(writes.iter().map(|w| &w.1));
+        prop_assert_eq!(replica.versions.removed_at(), (holds && expected.is_some()).then_some(9));
+        prop_assert_eq!(shown(&replica), expected.filter(|_| !holds));
+    }
+
+    #[test]
+    fn the_latest_migrations_mark_outlasts_every_write([a, b, _] in replicas()) {
+        let latest = a.versions.migrated_by.max(b.versions.migrated_by);
+        prop_assert_eq!(join(&a, &b).versions.migrated_by, latest);
     }
 
     #[test]
@@ -194,8 +279,8 @@ proptest! {
 
         let work = document(&(version, work));
         let user = document(&(stamp(5, 1, 1).into(), user));
-        prop_assert_eq!(&join(&seen, &work).visible(0).map(parse), &expected[0]);
-        prop_assert_eq!(&join(&join(&seen, &user), &work).visible(0).map(parse), &expected[1]);
+        prop_assert_eq!(&shown(&join(&seen, &work)), &expected[0]);
+        prop_assert_eq!(&shown(&join(&join(&seen, &user), &work)), &expected[1]);
     }
 }
 

@@ -1,11 +1,12 @@
 //! Paths into documents, the parents that their values name, and which rules are allowed.
 
+mod properties;
+
 use std::sync::Arc;
 
 use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
 use proptest::sample::select;
-use proptest::test_runner::RngSeed;
 use ring_core::identity::{Identity, Path};
 use ring_core::json::Json;
 use ring_core::reference::trail::Trail;
@@ -14,7 +15,6 @@ use ring_core::state::CollectionId;
 use serde_json::Value;
 use uuid::Uuid;
 
-const SEED: u64 = 0x7a11;
 const ID: &str = "018bcfe5-6800-7000-8000-000000000001";
 
 fn json(text: &str) -> Json {
@@ -177,12 +177,7 @@ fn rules() -> impl Strategy<Value = (Trail, Action)> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 3000,
-        rng_seed: RngSeed::Fixed(SEED),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(properties::config())]
 
     #[test]
     fn cutting_takes_exactly_the_doomed_values(value in documents(), (trail, action) in rules()) {
