@@ -140,6 +140,11 @@ impl Versions {
         time.min(NEVER)
     }
 
+    /// No replica purges this copy before the horizon has reached this time.
+    pub fn purgeable_at(&self) -> Micros {
+        self.dead_at().max(self.latest_time())
+    }
+
     pub fn base_version(&self) -> Option<Version> {
         self.base.map(Base::version)
     }

@@ -372,9 +372,11 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
             Change::Patch { edit, seen: Seen { document: seen, .. } } => {
                 let patch = Document::patch(version, edit.names, edit.values);
                 let patch = with_expiry(patch, edit.expires_at);
+                // The patch may revive a document that a replica purges before the fields get there.
+                let may_be_purged = seen.versions.purgeable_at() <= self.horizon.time;
                 match form {
-                    Form::FieldsOnly => (patch, seen.versions.base_version()),
-                    Form::WholeDocument => (seen.merge(patch), None),
+                    Form::FieldsOnly if !may_be_purged => (patch, seen.versions.base_version()),
+                    _ => (seen.merge(patch), None),
                 }
             }
         };

@@ -48,30 +48,34 @@ pub async fn run(
             let mut cursor = Cursor::of_keys(collection, Level::All, Sources::Nobody, keys);
             while let Some(confirmed) = pace.step(host, cursor.next_batch(host)).await? {
                 for (key, document) in confirmed {
-                    if document.versions.dead_at().max(document.versions.latest_time()) <= until {
+                    if document.versions.purgeable_at() <= until {
                         bytes += document.versions.bytes();
                         batch.entry(collection).or_default().push((key, document.versions));
                     }
                 }
                 if bytes >= BATCH_BYTES {
-                    removed += remove(host, std::mem::take(&mut batch), pace).await?;
+                    removed += remove(&sweeper, std::mem::take(&mut batch)).await?;
                     bytes = 0;
                 }
             }
         }
     }
-    Ok(removed + remove(host, batch, pace).await?)
+    Ok(removed + remove(&sweeper, batch).await?)
 }
 
-async fn remove(host: &impl Host, batch: Batch, pace: Pace) -> Result<u64, Error> {
+async fn remove(sweeper: &Sweeper<'_, impl Host>, batch: Batch) -> Result<u64, Error> {
+    let Sweeper { host, pace, .. } = *sweeper;
     if batch.is_empty() {
         return Ok(0);
     }
     let (horizon, _) = horizon::advance(host, 2).await?;
     let mut removed = 0;
     for (collection, mut copies) in batch {
+        // Children that were still in an outbox have come by now.
+        let mut childless = copies.iter().map(|(key, _)| *key).collect();
+        sweeper.keep_out_parents(collection, &mut childless).await?;
         // A clock may have been set back since they were chosen.
-        copies.retain(|(_, versions)| versions.latest_time() <= horizon.time);
+        copies.retain(|(key, its)| childless.contains(key) && its.purgeable_at() <= horizon.time);
         copies.sort_by_key(|(key, _)| *key);
         copies.dedup_by_key(|(key, _)| *key);
         for parcel in parcels(&copies, |(_, versions)| WEIGHT_IN_PARCEL * versions.bytes()) {

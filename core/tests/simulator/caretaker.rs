@@ -10,7 +10,7 @@ use ring_core::json::Json;
 use ring_core::keeper::Chores;
 use ring_core::reference::trail::Trail;
 use ring_core::reference::{Link, Reference};
-use ring_core::state::Collection;
+use ring_core::state::{Collection, CollectionId};
 use ring_core::upkeep::migrate::{self, Assignment, Progress, Status, Verdict};
 use ring_core::upkeep::{Pace, purge, repair, sweep};
 use ring_core::version::micros;
@@ -38,16 +38,17 @@ async fn act(host: Backend) {
         return;
     }
     let (chosen, parent) = (world.dice.pick(&own), world.dice.pick(&own));
-    if let Some(rule) = world.plan.rule
+    if let Some(reference) = reference(world, parent.origin)
         && chosen.references.is_empty()
     {
-        return report(&host, "adds a reference", &refer(&host, rule, chosen, parent).await);
+        let added = references::add(&host, chosen.origin, &reference).await;
+        return report(&host, "adds a reference", &added);
     }
     let all: Vec<_> = cluster.collections.iter().map(|collection| collection.id).collect();
-    let (feat, count) = match world.dice.below(8) {
-        0 => (Feat::ManualRepair, repair::now(&host, &all).await),
-        1 if world.plan.migrates => (Feat::MigrationDone, migrate(&host, chosen).await),
-        1..5 => (Feat::ManualSweep, sweep::now(&host, &[chosen.origin], policy).await),
+    let (feat, count) = match world.dice.below(12) {
+        0 => (Feat::ManualRepair, repair::now(&host, &[chosen.id]).await),
+        1 | 2 if world.plan.migrates => (Feat::MigrationDone, migrate(&host, chosen).await),
+        1..7 => (Feat::ManualSweep, sweep::now(&host, &[chosen.origin], policy).await),
         _ => (Feat::ManualPurge, purge::run(&host, &all, policy, Pace::AT_ONCE).await),
     };
     if count.as_ref().is_ok_and(|&count| count > 0) {
@@ -56,27 +57,19 @@ async fn act(host: Backend) {
     report(&host, &format!("tries a {feat:?}"), &count.map(drop));
 }
 
-async fn refer(
-    host: &Backend,
-    rule: Rule,
-    child: &Collection,
-    parent: &Collection,
-) -> Result<(), Error> {
-    let is_hasty = host.server.world.is_sabotaged(Sabotage::GraceIsSkipped);
-    let reference = Reference {
+/// The plan's rule, if it has one.
+pub fn reference(world: &World, parent: CollectionId) -> Option<Reference> {
+    let Rule { action, grace, missing_grace } = world.plan.rule?;
+    let trail = Trail::parse(PARENT_TRAIL).unwrap();
+    Some(Reference {
         id: 0,
-        parent: parent.origin,
-        link: Link {
-            trail: Trail::parse(PARENT_TRAIL)?,
-            prefix: None,
-            parent: Identity::default(),
-        },
-        action: rule.action,
-        grace: if is_hasty { 0 } else { micros(rule.grace) },
-        missing_grace: rule.missing_grace.map(micros),
+        parent,
+        link: Link { trail, prefix: None, parent: Identity::default() },
+        action,
+        grace: if world.is_sabotaged(Sabotage::GraceIsSkipped) { 0 } else { micros(grace) },
+        missing_grace: missing_grace.map(micros),
         copy: Default::default(),
-    };
-    references::add(host, child.origin, &reference).await
+    })
 }
 
 /// Starts from the first page whether or not another runner is at work, as the worst of restarts

@@ -10,7 +10,7 @@
 //! - `network` and `faults` are what goes wrong, as often as the seed's `plan` says.
 //! - `client`, `statements`, `operator` and `caretaker` are the users. They and `background` fill
 //!   the `history`, in which documents are `fields`.
-//! - `scenario` is the course of a run, and `checks` judges it.
+//! - `scenario` is the course of a run, and `checks` judges it. `scripts` are runs with a set course.
 
 mod background;
 mod caretaker;
@@ -29,6 +29,7 @@ mod network;
 mod operator;
 mod plan;
 mod scenario;
+mod scripts;
 mod server;
 mod statements;
 mod transaction;
@@ -37,7 +38,8 @@ mod world;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
-use std::{env, panic};
+use std::sync::Mutex;
+use std::{env, iter, panic, thread};
 
 use history::{Event, Feat, Promise, Violation};
 use plan::Sabotage;
@@ -45,7 +47,7 @@ use world::World;
 
 const DEFAULT_SEEDS: u64 = 300;
 /// Fewer runs than this may miss a kind of event by chance.
-const SEEDS_FOR_EVERY_FEAT: u64 = 50;
+const SEEDS_FOR_EVERY_FEAT: u64 = 200;
 const SEEDS_TO_CATCH_SABOTAGE: u64 = 500;
 const TIMELINE_EVENTS: usize = 40;
 
@@ -78,24 +80,35 @@ fn report(seed: u64, world: &World, violation: &Violation) -> String {
     format!("seed {seed} broke {promise:?} at #{tick}: {what}\n{:?}\n{timeline}", world.plan)
 }
 
+/// What a run did, and its first broken promise with a report.
+type Summary = (BTreeMap<Feat, u64>, Option<(u64, Promise, String)>);
+
+fn summarize(seed: u64) -> Summary {
+    let world = run(seed, None);
+    let history = world.history.borrow();
+    let failure = |broken: &Violation| (seed, broken.promise, report(seed, &world, broken));
+    (history.feats.clone(), history.violations.first().map(failure))
+}
+
 #[test]
 fn the_promises_hold_under_faults() {
-    let mut feats = BTreeMap::<Feat, u64>::new();
-    let mut failures = Vec::new();
-    let mut first_report = None;
-    for seed in seeds() {
-        let world = run(seed, None);
-        let history = world.history.borrow();
-        if let Some(violation) = history.violations.first() {
-            first_report.get_or_insert_with(|| report(seed, &world, violation));
-            failures.push((seed, violation.promise));
-        }
-        for (&feat, count) in &history.feats {
-            *feats.entry(feat).or_default() += count;
-        }
+    let unplayed = Mutex::new(seeds());
+    let next_seed = || unplayed.lock().unwrap().next();
+    let summaries: Vec<Summary> = thread::scope(|scope| {
+        let play = || iter::from_fn(next_seed).map(summarize).collect::<Vec<_>>();
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        let players: Vec<_> = (0..cores).map(|_| scope.spawn(play)).collect();
+        players.into_iter().flat_map(|player| player.join().unwrap()).collect()
+    });
+    let (mut feats, mut failures) = (BTreeMap::<Feat, u64>::new(), Vec::new());
+    for (done, failure) in summaries {
+        done.into_iter().for_each(|(feat, count)| *feats.entry(feat).or_default() += count);
+        failures.extend(failure);
     }
-    if let Some(report) = first_report {
-        panic!("{report}\nAll seeds that failed: {failures:?}");
+    failures.sort_by_key(|&(seed, ..)| seed);
+    if let Some((.., report)) = failures.first() {
+        let all: Vec<_> = failures.iter().map(|(seed, promise, _)| (seed, promise)).collect();
+        panic!("{report}\nAll seeds that failed: {all:?}");
     }
     println!("seeds {:?}: {feats:?}", seeds());
     if seeds().end - seeds().start >= SEEDS_FOR_EVERY_FEAT {
@@ -188,4 +201,9 @@ fn a_sweep_that_beats_a_users_patch_is_caught() {
 #[test]
 fn a_sweep_before_the_end_of_grace_is_caught() {
     assert_caught(Sabotage::GraceIsSkipped, &[Promise::SweepsAreSafe]);
+}
+
+#[test]
+fn a_sweep_that_is_not_in_the_log_is_caught() {
+    assert_caught(Sabotage::LogIsNotSaved, &[Promise::SweepsAreSafe]);
 }

@@ -31,6 +31,7 @@ pub enum Sabotage {
     StampsIgnoreTheHorizon,
     RemovalsAreFinal,
     GraceIsSkipped,
+    LogIsNotSaved,
 }
 
 /// The reference that each collection gets, to itself or to another.
@@ -94,7 +95,7 @@ impl Plan {
             drops_collections: dice.chance(0.3),
             levels: dice.pick(&[&[Level::Quorum][..], &[Level::Quorum, Level::One], &Level::EACH]),
             is_leisurely,
-            outbox_bytes: dice.pick(&[usize::MAX, usize::MAX, 2000, 200]),
+            outbox_bytes: dice.pick(&[usize::MAX, usize::MAX, 2000, 100]),
             tombstone_min_age: Duration::from_millis(dice.pick(&[0, 0, 1000])),
             expiries: dice.pick(&[0.0, 0.3]),
             rule: dice.chance(if is_leisurely { 0.8 } else { 0.3 }).then_some(rule),

@@ -24,9 +24,7 @@ const LONGEST_TIDYING: Duration = Duration::from_secs(300);
 
 pub fn run(seed: u64, sabotage: Option<Sabotage>) -> Rc<World> {
     let world = World::new(seed, sabotage);
-    world.executor.run(direct(world.clone()));
-    // A server refers to its world, which would keep both for ever.
-    world.nodes.iter().for_each(|node| drop(node.server.take()));
+    world.run(direct(world.clone()));
     checks::history(&world.plan, &mut world.history());
     world
 }
@@ -76,7 +74,7 @@ async fn direct(world: Rc<World>) {
     }
 }
 
-async fn tidy_up(world: &World) {
+pub async fn tidy_up(world: &World) {
     let is_tidy =
         || checks::leftovers::find(world).is_none() && checks::disks::divergence(world).is_none();
     await_condition(world, Duration::from_secs(1), LONGEST_TIDYING, is_tidy).await;

@@ -13,7 +13,7 @@ use ring_core::outbox::{Backlog, Entry};
 use ring_core::paxos::Acceptor;
 use ring_core::placement::{Key, Span};
 use ring_core::query::{Digest, Query};
-use ring_core::state::{Cluster, CollectionId, State};
+use ring_core::state::{Cluster, CollectionId, Ledger, State};
 use ring_core::store::{Store, Visitor};
 use ring_core::upkeep::health::Report;
 use ring_core::upkeep::horizon::{Horizon, Standing};
@@ -107,6 +107,9 @@ impl<'a> Transaction<'a> {
                 // Its collection was dropped while it waited to commit.
                 Change::Copy((collection, _), _)
                     if disk.cluster.collection(collection).is_err() => {}
+                Change::Copy((collection, _), _)
+                    if world.is_sabotaged(Sabotage::LogIsNotSaved) && is_log(&disk, collection) => {
+                }
                 Change::Copy(id, document) => {
                     let stored = self.stored(&disk, document.clone());
                     world.history().store(id, stored, disk.copies.get(&id));
@@ -158,6 +161,10 @@ impl<'a> Transaction<'a> {
         }
         self.share(lock);
     }
+}
+
+fn is_log(disk: &Disk, collection: CollectionId) -> bool {
+    disk.cluster.collection(collection).is_ok_and(|it| matches!(it.ledger, Some((Ledger::Log, _))))
 }
 
 impl Drop for Transaction<'_> {

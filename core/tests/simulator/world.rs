@@ -80,7 +80,10 @@ pub struct World {
 impl World {
     pub fn new(seed: u64, sabotage: Option<Sabotage>) -> Rc<World> {
         let dice = Dice::new(seed);
-        let plan = Plan::new(&dice, sabotage);
+        World::with_plan(Plan::new(&dice, sabotage), dice)
+    }
+
+    pub fn with_plan(plan: Plan, dice: Dice) -> Rc<World> {
         let ids = (0..=dice.below(6)).map(|_| dice.any()).collect();
         Rc::new(World {
             nodes: (0..plan.nodes).map(Node::new).collect(),
@@ -95,6 +98,13 @@ impl World {
             purged: Signal::default(),
             history: RefCell::default(),
         })
+    }
+
+    /// Until `main` ends.
+    pub fn run(&self, main: impl Future<Output = ()> + 'static) {
+        self.executor.run(main);
+        // A server refers to its world, which would keep both for ever.
+        self.nodes.iter().for_each(|node| drop(node.server.take()));
     }
 
     pub fn members(&self) -> impl Iterator<Item = &Node> {

@@ -39,7 +39,7 @@ impl<H: Host, S: Spill> Undo<'_, H, S> {
             return Ok(0);
         };
         let mut wanted = Vec::new();
-        let mut cursor = Cursor::new(log, self.level, Sources::Nearest, vec![Span::ALL]);
+        let mut cursor = Cursor::new(log, self.replica_level(), Sources::Nearest, vec![Span::ALL]);
         while let Some((key, stored)) = cursor.next(self.host).await? {
             if let Some(entry) = stored.content.to_record::<Entry>()
                 && entry.swept_at >= since
@@ -69,8 +69,9 @@ impl<H: Host, S: Spill> Undo<'_, H, S> {
     ) -> Result<(), Error> {
         let (host, cluster) = (self.host, self.host.cluster());
         let (keys, entry_keys): (BTreeSet<Key>, BTreeSet<Key>) = places.iter().copied().unzip();
-        let read =
-            |collection, keys| Cursor::of_keys(collection, self.level, Sources::Nearest, keys);
+        let read = |collection, keys| {
+            Cursor::of_keys(collection, self.replica_level(), Sources::Nearest, keys)
+        };
         let entries = read(log, entry_keys).collect(host).await?;
         let documents = read(self.collection.id, keys).collect(host).await?;
 
@@ -93,7 +94,7 @@ impl<H: Host, S: Spill> Undo<'_, H, S> {
             (self.record)(log, *entry_key, &undone, None);
         }
         // These go ahead of the commit, or a sweeper could find a document before its mark.
-        write_all(host, log, self.level, cluster.horizon.round, marks).await
+        write_all(host, log, self.replica_level(), cluster.horizon.round, marks).await
     }
 
     /// None if a user has since written something else in its place.
@@ -131,6 +132,11 @@ impl<H: Host, S: Spill> Undo<'_, H, S> {
         let names = BTreeSet::from([trail.field().into()]);
         let values = Json::default().graft(&values, &names);
         target.patch_over(committed, Edit { names, values, expires_at: None }).map(Some)
+    }
+
+    /// For reads, and for marks, which no outbox holds. Level `any` would ask nobody.
+    fn replica_level(&self) -> Level {
+        self.level.max(Level::One)
     }
 
     fn key_of(&self, id: Uuid) -> Key {
