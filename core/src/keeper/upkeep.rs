@@ -22,7 +22,7 @@ const POLL: Duration = Duration::from_secs(1);
 /// For work that nobody is waiting for, and that keeps `nodes` busy. At the default interval that
 /// costs each under 1% of a core, and a shorter interval makes it faster.
 fn routine(chores: &impl Chores, nodes: usize) -> Pace {
-    Pace(chores.policy().interval.as_secs_f64() * 15.0 * nodes as f64)
+    Pace(chores.policy().interval.as_secs_f64() * 20.0 * nodes as f64)
 }
 
 /// Compares everything after a start, a commit in doubt or an overflow of the outbox, since each
@@ -139,8 +139,8 @@ pub async fn sweep_routinely(host: &impl Host, chores: &impl Chores) {
         let cluster = await_turn(host, chores, None).await;
         let work = async {
             for rule in Rule::in_force(&cluster) {
-                let sweeper = Sweeper::new(host, chores.policy(), routine(chores, 2)).await?;
-                sweeper.pass(&rule).await?;
+                let sweeper = Sweeper::new(host, chores.policy(), Pace::BRISK).await?;
+                sweeper.pass(&rule, || routine(chores, 3)).await?;
             }
             Ok(())
         };

@@ -120,10 +120,18 @@ impl<'a, H: Host> Sweeper<'a, H> {
         Ok(Sweeper { host, clocks: Clocks::read(host).await?, policy, pace })
     }
 
-    /// Looks at every child. Returns how many it changed, by copying.
-    pub async fn pass(&self, rule: &Rule) -> Result<u64, Error> {
-        let mut tally = Tally::default();
-        self.visit(rule, vec![Span::ALL], &Notes::new(), &mut tally).await?;
+    /// Looks at every child, unless the rule is paused or dropped meanwhile. That can take long, so it
+    /// asks for its pace before each step. Returns how many it changed, by copying.
+    pub async fn pass(&self, rule: &Rule, pace: impl Fn() -> Pace) -> Result<u64, Error> {
+        let mut cursor = Cursor::new(rule.child, Level::All, Sources::Nearest, vec![Span::ALL]);
+        let (none_due, mut tally) = (Notes::new(), Tally::default());
+        while rule.applies_in(&self.host.cluster())
+            && pace()
+                .step(self.host, self.visit_page(rule, &mut cursor, &none_due, &mut tally))
+                .await?
+        {
+            tally.unfinished.clear();
+        }
         Ok(tally.changed)
     }
 
@@ -274,15 +282,20 @@ impl<'a, H: Host> Sweeper<'a, H> {
         tally: &mut Tally,
     ) -> Result<(), Error> {
         let mut cursor = Cursor::new(rule.child, Level::All, Sources::Nearest, spans);
-        loop {
-            let step = async {
-                let Some(children) = cursor.next_batch(self.host).await? else { return Ok(false) };
-                self.examine(rule, children, cursor.round, due, tally).await.map(|()| true)
-            };
-            if !self.pace.step(self.host, step).await? {
-                return Ok(());
-            }
-        }
+        while self.pace.step(self.host, self.visit_page(rule, &mut cursor, due, tally)).await? {}
+        Ok(())
+    }
+
+    /// False at the end.
+    async fn visit_page(
+        &self,
+        rule: &Rule,
+        cursor: &mut Cursor,
+        due: &Notes,
+        tally: &mut Tally,
+    ) -> Result<bool, Error> {
+        let Some(children) = cursor.next_batch(self.host).await? else { return Ok(false) };
+        self.examine(rule, children, cursor.round, due, tally).await.map(|()| true)
     }
 }
 
@@ -297,7 +310,7 @@ pub async fn now(host: &impl Host, origins: &[CollectionId], policy: Policy) -> 
     let mut watch = Watch(rules.iter().map(|rule| (rule.reference.id, began)).collect());
     let mut changed = 0;
     for rule in &rules {
-        changed += sweeper.pass(rule).await?;
+        changed += sweeper.pass(rule, || Pace::AT_ONCE).await?;
     }
     loop {
         let reaped = sweeper.reap(origins).await?.changed;
