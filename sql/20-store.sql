@@ -42,12 +42,15 @@ CREATE TABLE ring_store.hints (
     PRIMARY KEY (node, xact, entry)
 );
 
--- The writes for which there was no room and no acknowledgement, until a repair has made up for them.
+-- The writes that a node may lack and that are in no outbox, until a repair has made up for them.
+-- A repair claims those that there are when it begins.
 CREATE TABLE ring_store.debts (
-    node bigint PRIMARY KEY,
+    node bigint,
     documents bigint NOT NULL,
     oldest_xact bigint NOT NULL,
-    newest_xact bigint NOT NULL
+    newest_xact bigint NOT NULL,
+    is_claimed boolean DEFAULT false,
+    PRIMARY KEY (node, is_claimed)
 );
 
 ALTER TABLE ring_store.debts OWNER TO ring_owner;

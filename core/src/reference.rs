@@ -34,6 +34,8 @@ pub enum ReferenceError {
     CopyFromMany(Trail),
     #[error("copy would overwrite field \"{0}\", which holds a reference or another rule's copy")]
     CopyOverlaps(String),
+    #[error("copy would make field \"{0}\" a copy of itself, which could change for ever")]
+    CopyCycle(String),
     #[error("a collection can have at most {MAX_REFERENCES} references")]
     TooMany,
     #[error("the collection already has a reference at \"{0}\", with another definition")]

@@ -16,7 +16,7 @@ use crate::reference::Reference;
 use crate::ring::Ring;
 use crate::upkeep::horizon::Horizon;
 use crate::upkeep::migrate::Migration;
-use crate::version::{Micros, NodeId};
+use crate::version::{Micros, NEVER, NodeId};
 
 pub const MAX_MEMBERS: usize = 1000;
 pub const MAX_REPLICAS: usize = 32;
@@ -177,6 +177,12 @@ pub enum OnDuplicate {
 }
 
 impl Definition {
+    /// `expires_at` as a reader sees it. Where writing NULL means the default, never must read as
+    /// something else, or a row that is copied out and in again would begin to expire.
+    pub fn shown_expiry(&self, at: Option<Micros>) -> Option<Micros> {
+        at.or(self.ttl.map(|_| NEVER))
+    }
+
     pub fn plain(replicas: usize) -> Self {
         let (identity, on_duplicate) = (Identity::default(), OnDuplicate::Error);
         Definition { replicas, identity, on_duplicate, ttl: None }

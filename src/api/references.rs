@@ -41,9 +41,11 @@ fn add_reference(
     copy: Option<JsonbArgument>,
 ) {
     let (child, copy) = (owned_collection(table), copy.map(copied_fields).unwrap_or_default());
-    // Copying goes on whatever is revoked later, and puts an index on the parent.
+    // A reference keeps its parent from being dropped. Copying also goes on whatever is revoked later.
     let parent = match copy.is_empty() {
-        true => collection_for(required(parent, "parent"), &[Privilege::Select]),
+        true => {
+            collection_for(required(parent, "parent"), &[Privilege::Select, Privilege::References])
+        }
         false => owned_collection(parent),
     };
     if prefix.as_ref().is_some_and(|prefix| prefix.len() > LONGEST_PREFIX) {
@@ -98,7 +100,19 @@ fn trail(path: Option<&str>) -> Trail {
 
 #[pg_extern]
 fn drop_reference(table: Option<Oid>, path: Option<&str>) {
-    let (child, trail) = (owned_collection(table), trail(path));
+    let (child, trail) = (collection_for(required(table, "the collection"), &[]), trail(path));
+    let catalog = catalog::current();
+    let owns_parent = |reference: &Reference| {
+        let parent = catalog.cluster.with_origin(reference.parent).ok();
+        parent.and_then(|parent| catalog.foreign_table(parent.id)).is_some_and(role::owns)
+    };
+    if !child
+        .references
+        .iter()
+        .any(|reference| reference.link.trail == trail && owns_parent(reference))
+    {
+        super::administered_collection(table);
+    }
     cluster::change(c"ring.drop_reference", async |host| {
         references::drop(host, child.origin, &trail).await
     })

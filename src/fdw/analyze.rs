@@ -62,7 +62,11 @@ unsafe extern "C-unwind" fn sample(
     // SAFETY: `rows` has room for `wanted` tuples, and the table's columns were checked.
     unsafe {
         for (at, (id, content, expires_at)) in reservoir.into_iter().enumerate() {
-            let (mut values, mut nulls) = row::values(id, Jsonb(content).into_datum(), expires_at);
+            let (mut values, mut nulls) = row::values(
+                id,
+                Jsonb(content).into_datum(),
+                collection.definition.shown_expiry(expires_at),
+            );
             let (values, nulls) = (&raw mut values, &raw mut nulls);
             rows.add(at).write(pg_sys::heap_form_tuple(
                 (*table).rd_att,

@@ -180,7 +180,7 @@ pub unsafe extern "C-unwind" fn insert(
         } else if modify.insert.add_unless_present(vec![new]) == [false] {
             return null_mut();
         }
-        show_as_stored(state, slot, id, expires_at);
+        show_as_stored(state, slot, id, modify.collection.definition.shown_expiry(expires_at));
         slot
     }
 }
@@ -225,12 +225,13 @@ pub unsafe extern "C-unwind" fn update(
         let old = jsonb::print(row::column(planned, modify.old_doc).expect("a row has a document"));
         let new = document_in(slot);
         let given = row::time_in(slot, row::EXPIRES_AT);
-        let expires_at = given.filter(|&at| at < NEVER);
-        if expires_at != given {
-            show_as_stored(state, slot, key.id, expires_at);
+        let [expires_at, before] =
+            [given, row::time_in(planned, modify.old_expiry)].map(|at| at.filter(|&at| at < NEVER));
+        let shown = modify.collection.definition.shown_expiry(expires_at);
+        if shown != given {
+            show_as_stored(state, slot, key.id, shown);
         }
-        let expires_at =
-            (expires_at != row::time_in(planned, modify.old_expiry)).then_some(expires_at);
+        let expires_at = (expires_at != before).then_some(expires_at);
         let names = old.changed_in(&new);
         let edit = Edit { values: Json::default().graft(&new, &names), names, expires_at };
         if modify.patch(key, edit) { slot } else { null_mut() }

@@ -220,7 +220,12 @@ impl Execution {
             // SAFETY: the node is live, and `begin` checked its slot's columns.
             unsafe {
                 let (slot, context) = ((*node).ss.ss_ScanTupleSlot, (*node).ss.ps.ps_ExprContext);
-                row::store(slot, found.key.id, doc, found.expires_at);
+                row::store(
+                    slot,
+                    found.key.id,
+                    doc,
+                    self.collection.definition.shown_expiry(found.expires_at),
+                );
                 let Some(bands) = &mut rows.bands else { return true };
                 (*context).ecxt_scantuple = slot;
                 if self.is_in_band(bands, (*node).ss.ps.qual, context) && bands.admits(found.key.id)

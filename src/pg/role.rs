@@ -11,6 +11,7 @@ pub enum Privilege {
     Select = pg_sys::ACL_SELECT as isize,
     Insert = pg_sys::ACL_INSERT as isize,
     Update = pg_sys::ACL_UPDATE as isize,
+    References = pg_sys::ACL_REFERENCES as isize,
     Delete = pg_sys::ACL_DELETE as isize,
 }
 
@@ -84,6 +85,12 @@ pub fn require_create_in(schema: Oid) {
             );
         }
     }
+}
+
+/// For a worker that is about to run this role's code, which may go by `session_user`.
+pub fn become_session_user(role: Oid) {
+    // SAFETY: sets variables of the session. Workers call this between transactions.
+    unsafe { pg_sys::SetSessionAuthorization(role, false) };
 }
 
 /// Runs `work` as `role`, in a restricted operation. If it fails, the abort restores the role.

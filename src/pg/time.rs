@@ -6,7 +6,9 @@ use ring_core::version::{Micros, NEVER};
 const POSTGRES_EPOCH_MICROS: i64 = 946_684_800_000_000;
 
 pub fn to_sql(time: Micros) -> TimestampWithTimeZone {
-    TimestampWithTimeZone::try_from(time.min(NEVER) as i64 - POSTGRES_EPOCH_MICROS)
+    (time < NEVER)
+        .then(|| TimestampWithTimeZone::try_from(time as i64 - POSTGRES_EPOCH_MICROS).ok())
+        .flatten()
         .unwrap_or(TimestampWithTimeZone::positive_infinity())
 }
 

@@ -164,10 +164,14 @@ impl Aborted {
             ERRCODE_OPERATOR_INTERVENTION,
             ERRCODE_SYSTEM_ERROR,
         ];
-        !matches!(self.code, ERRCODE_DATA_CORRUPTED | ERRCODE_INDEX_CORRUPTED)
-            && other_classes
+        match self.code {
+            ERRCODE_DATA_CORRUPTED | ERRCODE_INDEX_CORRUPTED => false,
+            // An expression tried to write.
+            ERRCODE_READ_ONLY_SQL_TRANSACTION => true,
+            code => other_classes
                 .into_iter()
-                .all(|class| self.code as c_int & SQLSTATE_CLASS != class as c_int)
+                .all(|class| code as c_int & SQLSTATE_CLASS != class as c_int),
+        }
     }
 }
 

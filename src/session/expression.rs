@@ -19,6 +19,9 @@ const SETTINGS: [&str; 7] = [
     "ring.read_consistency",
 ];
 
+/// Past this much, the rest of a page is left for the next step.
+const RESULT_BYTES: usize = 4 << 20;
+
 type Arguments = (pgrx::Uuid, Jsonb);
 
 pub fn current_settings() -> Vec<(String, String)> {
@@ -47,7 +50,15 @@ pub fn evaluate(assignment: &Assignment, documents: &[(Uuid, &Json)]) -> Vec<Ver
     };
     xact::become_read_only();
     role::acting_as(assignment.role.into(), || {
-        guc::undoing_changes(&assignment.settings, || documents.iter().map(one).collect())
+        guc::undoing_changes(&assignment.settings, || {
+            let mut bytes = 0;
+            let within_budget = |document| {
+                let verdict: Verdict = (bytes < RESULT_BYTES).then(|| one(document))?;
+                bytes += verdict.iter().flatten().map(Json::bytes).sum::<usize>();
+                Some(verdict)
+            };
+            documents.iter().map_while(within_budget).collect()
+        })
     })
 }
 

@@ -22,6 +22,11 @@ const COPIES_IN_DRAIN: u64 = 3;
 /// An empty table of hints may keep this much.
 const SPARE_HINT_BYTES: i64 = 128 << 10;
 
+const ADD_TO_DEBT: &str =
+    "ON CONFLICT (node, is_claimed) DO UPDATE SET documents = debt.documents + excluded.documents,
+    oldest_xact = least(debt.oldest_xact, excluded.oldest_xact),
+    newest_xact = greatest(debt.newest_xact, excluded.newest_xact)";
+
 pub(super) fn bytes() -> u64 {
     shared().this_database().outbox_bytes.load(SeqCst)
 }
@@ -125,9 +130,7 @@ fn drain_idle_half(delivered: &dyn Fn(Receipt) -> bool) -> bool {
          )
          INSERT INTO ring_store.debts AS debt
          SELECT node, sum(documents), min(xact), max(xact) FROM owed WHERE octet_length(writes) = 0 GROUP BY node
-         ON CONFLICT (node) DO UPDATE SET documents = debt.documents + excluded.documents,
-             oldest_xact = least(debt.oldest_xact, excluded.oldest_xact),
-             newest_xact = greatest(debt.newest_xact, excluded.newest_xact)"
+         {ADD_TO_DEBT}"
     );
     if !places.is_empty() {
         spi::execute(&keep, (places, nodes, documents));
@@ -156,16 +159,40 @@ fn free_hints() {
     }
 }
 
-pub fn debts(_: &Tables) -> Vec<Debt> {
-    spi::rows("SELECT node, documents FROM ring_store.debts ORDER BY node", (), |row| Debt {
-        node: NodeId(row.get::<i64>(1) as u64),
-        writes: row.get::<i64>(2) as u64,
+/// For background writes, which have no outbox entry.
+pub fn add_debts(_: &Tables, nodes: &[NodeId]) {
+    if !nodes.is_empty() {
+        let sql = format!(
+            "INSERT INTO ring_store.debts AS debt SELECT unnest($1), 1, $2, $2 {ADD_TO_DEBT}"
+        );
+        spi::execute(&sql, (sql_ids(nodes), pg::xact::number() as i64));
+    }
+}
+
+pub(super) fn creditors(_: &Tables) -> Vec<NodeId> {
+    spi::rows("SELECT DISTINCT node FROM ring_store.debts", (), |row| {
+        NodeId(row.get::<i64>(1) as u64)
     })
+}
+
+/// Later ones are kept apart, so that a repair pays these off even if more keep coming.
+pub fn claim_debts(_: &Tables) -> Vec<Debt> {
+    let claim = format!(
+        "WITH unclaimed AS (DELETE FROM ring_store.debts WHERE NOT is_claimed RETURNING *)
+         INSERT INTO ring_store.debts AS debt
+         SELECT node, documents, oldest_xact, newest_xact, true FROM unclaimed {ADD_TO_DEBT}"
+    );
+    spi::execute(&claim, ());
+    spi::rows(
+        "SELECT node, documents FROM ring_store.debts WHERE is_claimed ORDER BY node",
+        (),
+        |row| Debt { node: NodeId(row.get::<i64>(1) as u64), writes: row.get::<i64>(2) as u64 },
+    )
 }
 
 pub fn clear_debts(_: &Tables, debts: &[Debt]) {
     for debt in debts {
-        let sql = "DELETE FROM ring_store.debts WHERE node = $1 AND documents = $2";
+        let sql = "DELETE FROM ring_store.debts WHERE node = $1 AND is_claimed AND documents = $2";
         spi::execute(sql, (debt.node.0 as i64, debt.writes as i64));
     }
 }
@@ -195,7 +222,7 @@ pub fn remove_hints(_: &Tables, node: NodeId, places: &[HintPlace]) {
 
 /// How many document writes wait for this node, in hints or as a debt.
 pub fn owed_documents(_: &Tables, node: NodeId) -> i64 {
-    let sql = "SELECT coalesce(sum(documents), 0) + coalesce((SELECT documents FROM ring_store.debts WHERE node = $1), 0)
+    let sql = "SELECT coalesce(sum(documents), 0) + coalesce((SELECT sum(documents)::bigint FROM ring_store.debts WHERE node = $1), 0)
                FROM ring_store.hints WHERE node = $1";
     spi::query(sql, (node.0 as i64,), |rows| rows[0].get(1))
 }

@@ -93,7 +93,7 @@ pub(super) fn report(tables: &Tables) -> Report {
         clock: os::wall_clock(),
         outbox_bytes: outbox::bytes(),
         outbox_limit: settings::outbox_limit(),
-        debts: outbox::debts(tables).into_iter().map(|debt| debt.node).collect(),
+        debts: outbox::creditors(tables),
         troubles: TROUBLES.with_borrow(|troubles| troubles.clone().into_iter().collect()),
         last_repair: LAST_REPAIR.get(),
         job_failures,

@@ -196,7 +196,7 @@ impl Chores for Keeper<'_> {
     }
 
     fn debts(&self) -> Vec<Debt> {
-        self.chore("read its debts", outbox::debts)
+        self.chore("read its debts", outbox::claim_debts)
     }
 
     fn clear_debts(&self, debts: &[Debt]) {

@@ -8,7 +8,7 @@ use pgrx::pg_sys::Oid;
 use ring_core::coordinator::migrations;
 use ring_core::coordinator::scan::PAGE_ROWS;
 use ring_core::error::Error;
-use ring_core::host::Host;
+use ring_core::host::{Host, Instant};
 use ring_core::json::Json;
 use ring_core::state::{Collection, State};
 use ring_core::upkeep::migrate::{self, Assignment, Migration, Progress, Status};
@@ -17,43 +17,50 @@ use ring_core::version::NodeId;
 use super::job::{NAME, in_store};
 use crate::pg::worker::Child;
 use crate::pg::xact::{self, Aborted};
-use crate::pg::{self, role};
+use crate::pg::{self, os, role};
 use crate::session::expression;
 use crate::session::host::{self, PgHost};
 use crate::settings;
 use crate::store::{self, catalog};
 
-const FIRST_PAGE_ROWS: u32 = 8;
+const FIRST_PAGE_ROWS: u32 = 1;
+const FIRST_TURN: Duration = Duration::from_secs(5);
 /// Pages are sized to take about this long, so that their writes go out well within their round.
 const STEP_TIME: Duration = Duration::from_millis(250);
 
-/// The keeper's side.
+/// The keeper's side. This node's migrations take turns.
 #[derive(Default)]
 pub struct Runner {
-    running: Option<(Child, u64)>,
-    /// They take turns, so that one that keeps failing holds up no other.
+    /// With its ticket, and when it has to give way to others.
+    running: Option<(Child, u64, Instant)>,
     turn: usize,
 }
 
 impl Runner {
     pub fn tend(&mut self, state: &State, me: NodeId) {
         let tickets: Vec<u64> = runnable(state, me).map(|(_, each)| each.ticket).collect();
-        self.running.take_if(|(child, _)| child.has_stopped());
+        self.running.take_if(|(child, ..)| child.has_stopped());
         match &self.running {
-            Some((child, ticket)) if !tickets.contains(ticket) => child.stop(),
-            None if !tickets.is_empty() => {
-                self.turn += 1;
+            Some((child, ticket, until)) => {
+                if !tickets.contains(ticket) || (tickets.len() > 1 && os::now() > *until) {
+                    child.stop();
+                }
+            }
+            None if tickets.is_empty() => self.turn = 0,
+            None => {
                 let (database, ticket) =
                     (pg::catalog::database(), tickets[self.turn % tickets.len()]);
+                self.turn += 1;
                 let child = Child::start(NAME, "pg_ring_migration", database, &ticket.to_string());
                 if child.is_none() {
                     let cause = "no worker slot is free: raise max_worker_processes";
                     // Only the report would be missing, and the next turn tries again.
                     let _ = note_trouble(ticket, cause.into());
                 }
-                self.running = child.map(|child| (child, ticket));
+                // Turns grow, so that in the end each is long enough for its slowest document.
+                let until = os::now() + FIRST_TURN + Duration::from_secs(self.turn as u64);
+                self.running = child.map(|child| (child, ticket, until));
             }
-            _ => {}
         }
     }
 }
@@ -98,14 +105,18 @@ async fn run(host: &PgHost, ticket: u64) -> Result<(), String> {
         let status = match xact::run(|| saved.filter(may_run)).map_err(message)? {
             Some((_, Progress { unread: None, .. })) => Status::Done,
             Some((assignment, progress)) => {
+                role::become_session_user(assignment.role.into());
                 let evaluate = |documents: &[(uuid::Uuid, &Json)]| {
                     xact::run(|| expression::evaluate(&assignment, documents))
                         .map_err(|aborted| Error::Evaluation(aborted.message))
                 };
                 let step = migrate::step(host, collection, migration, progress, rows, evaluate);
-                let progress = step.await.map_err(|error| error.with_detail())?;
-                in_store(|tables| store::migrations::save(tables, ticket, &progress))
-                    .map_err(message)?;
+                let (progress, left_out) = step.await.map_err(|error| error.with_detail())?;
+                in_store(|tables| {
+                    store::outbox::add_debts(tables, &left_out);
+                    store::migrations::save(tables, ticket, &progress)
+                })
+                .map_err(message)?;
                 let took = host.now() - began;
                 rows = if took < STEP_TIME { PAGE_ROWS.min(2 * rows) } else { rows.div_ceil(2) };
                 // Half of the time is left to users.

@@ -1,12 +1,14 @@
 //! Declares references. The sweeper acts on them: see [`crate::upkeep::sweep`].
 
+use std::collections::BTreeSet;
+
 use super::agree::change_state;
 use super::collections::alter;
 use crate::error::Error;
 use crate::host::Host;
 use crate::reference::trail::Trail;
 use crate::reference::{Reference, ReferenceError};
-use crate::state::{Collection, CollectionId, CollectionName, Definition, Ledger};
+use crate::state::{Collection, CollectionId, CollectionName, Definition, Ledger, State};
 
 /// Does nothing if the same reference is already declared. The id of `reference` is ignored.
 pub async fn add(
@@ -24,6 +26,7 @@ pub async fn add(
             return if is_same { Ok(None) } else { Err(differs()) };
         }
         reference.check(&child.definition.identity, &child.references)?;
+        check_no_copy_cycle(state, origin, reference)?;
         Ok(Some(state.next(|next| {
             let declared = Reference { id: next.epoch, ..reference.clone() };
             let child_now = next.collections.iter_mut().filter(|each| each.origin == origin);
@@ -36,6 +39,28 @@ pub async fn add(
         })))
     })
     .await
+}
+
+/// Each field is copied from at most one other, so its sources form a chain.
+fn check_no_copy_cycle(
+    state: &State,
+    child: CollectionId,
+    new: &Reference,
+) -> Result<(), ReferenceError> {
+    let source_of = |(origin, field): (CollectionId, &str)| {
+        let declared = &state.with_origin(origin).ok()?.references;
+        let mut rules = declared.iter().chain((origin == child).then_some(new));
+        rules.find_map(|rule| Some((rule.parent, rule.copy.get(field)?.0[0].as_str())))
+    };
+    for field in new.copy.keys() {
+        let mut seen = BTreeSet::new();
+        let mut chain =
+            std::iter::successors(Some((child, field.as_str())), |&link| source_of(link));
+        if chain.any(|link| !seen.insert(link)) {
+            return Err(ReferenceError::CopyCycle(field.clone()));
+        }
+    }
+    Ok(())
 }
 
 fn ledger(host: &impl Host, kind: Ledger, of: &Collection) -> Collection {

@@ -42,6 +42,7 @@ pub trait Chores {
     fn open_vote(&self) -> Option<Ballot>;
     /// A number that changes whenever a commit on this node ends in doubt.
     fn doubts(&self) -> u64;
+    /// Debts that arise after this call are kept apart from those that it returns.
     fn debts(&self) -> Vec<Debt>;
     /// Forgets each of these, unless it has grown since.
     fn clear_debts(&self, debts: &[Debt]);

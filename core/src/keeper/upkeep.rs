@@ -12,7 +12,7 @@ use crate::ring::SLOTS;
 use crate::state::{Cluster, CollectionId};
 use crate::upkeep::health::{Duty, Trouble};
 use crate::upkeep::repair::Comparison;
-use crate::upkeep::sweep::{Rule, Sweeper, Watch};
+use crate::upkeep::sweep::{Pass, Rule, Sweeper, Watch};
 use crate::upkeep::{Pace, purge};
 use crate::version::NodeId;
 
@@ -43,10 +43,12 @@ pub async fn repair_at_once(host: &impl Host, chores: &impl Chores) {
             continue;
         }
         tried = situation;
+        // Purges and sweeps wait for a debt.
+        let pace = if debts.is_empty() { URGENT } else { Pace::BRISK };
         let mut is_complete = true;
         for collection in &host.cluster().collections {
             let comparison = Comparison::new(collection.id, 0..SLOTS);
-            is_complete &= compare(host, chores, Duty::UrgentRepair, comparison, || URGENT).await;
+            is_complete &= compare(host, chores, Duty::UrgentRepair, comparison, || pace).await;
         }
         if is_complete {
             mended_doubts = Some(doubts);
@@ -136,15 +138,22 @@ pub async fn sweep_promptly(host: &impl Host, chores: &impl Chores) {
 
 pub async fn sweep_routinely(host: &impl Host, chores: &impl Chores) {
     loop {
-        let cluster = await_turn(host, chores, None).await;
-        let work = async {
-            for rule in Rule::in_force(&cluster) {
-                let sweeper = Sweeper::new(host, chores.policy(), Pace::BRISK).await?;
-                sweeper.pass(&rule, || routine(chores, 3)).await?;
+        let mut rules = Rule::in_force(&*await_turn(host, chores, None).await);
+        rules.sort_by_cached_key(|_| host.random());
+        for rule in rules {
+            let mut pass = Pass::new(host, &rule);
+            loop {
+                let step = async {
+                    let sweeper = Sweeper::new(host, chores.policy(), Pace::BRISK).await?;
+                    sweeper.pass_on(&rule, &mut pass).await
+                };
+                match noted(chores, Duty::RoutineSweep, routine(chores, 3).step(host, step).await) {
+                    Some(Some(_)) => {}
+                    Some(None) => break,
+                    None => await_interval(host, chores, None).await,
+                }
             }
-            Ok(())
-        };
-        noted(chores, Duty::RoutineSweep, work.await);
+        }
     }
 }
 

@@ -155,8 +155,11 @@ impl Survey<'_> {
             (report.outbox_bytes >= report.outbox_limit / 4 * 3 || !report.debts.is_empty()).then(
                 || {
                     let (used, limit) = (report.outbox_bytes >> 10, report.outbox_limit >> 10);
-                    let overflow =
-                        if report.debts.is_empty() { "" } else { ", and has overflowed" };
+                    let overflow = if report.debts.is_empty() {
+                        ""
+                    } else {
+                        ", and has overflowed or left a migration to repair"
+                    };
                     (format!("{} uses {used} of {limit} kB{overflow}", self.node(*node)), hint)
                 },
             )
@@ -165,11 +168,11 @@ impl Survey<'_> {
     }
 
     fn debts(&self) -> Vec<Finding> {
-        let hint = "A repair makes up for that once all nodes are up. ring.repair() is faster.";
+        let hint = "A repair makes up for that by itself, once all nodes are up.";
         let owing = self.reports.iter().filter(|(_, report)| !report.debts.is_empty());
         let debt = |(node, report): &(NodeId, Report)| {
             let (debtor, creditors) = (self.node(*node), self.cluster.list(&report.debts));
-            (format!("{debtor} had no room for writes to {creditors}"), hint)
+            (format!("{debtor} owes {creditors} writes that are in no outbox"), hint)
         };
         owing.map(debt).collect()
     }
@@ -178,7 +181,17 @@ impl Survey<'_> {
         let hint = "It goes on once the commit has ended, or the backlog in that node's ring.nodes is delivered.";
         let held = self.troubles().filter(|(.., trouble)| trouble.is_horizon);
         let held = held.map(|(_, _, trouble)| (trouble.cause.clone(), hint)).take(1);
-        [self.absent("holds the horizon back"), self.debts(), held.collect()].concat()
+        [self.absent("holds the horizon back"), self.debts(), held.collect(), self.horizon_ahead()]
+            .concat()
+    }
+
+    fn horizon_ahead(&self) -> Vec<Finding> {
+        let latest = self.reports.iter().map(|(_, report)| report.clock).max().unwrap_or(self.now);
+        let ahead = self.cluster.horizon.time.saturating_sub(latest);
+        let hint = "The clocks were set back. Until they are there again, nothing new is purged, and sweeps are slow.";
+        Vec::from_iter((ahead > MAX_SKEW_MICROS).then(|| {
+            (format!("the horizon is {} s ahead of every clock", ahead / 1_000_000), hint)
+        }))
     }
 
     fn troubles(&self) -> impl Iterator<Item = (NodeId, Duty, &Trouble)> {
@@ -241,7 +254,8 @@ impl Survey<'_> {
 }
 
 fn check(name: &'static str, findings: Vec<Finding>, if_well: String) -> Check {
-    let (details, mut hints): (Vec<String>, Vec<&str>) = findings.into_iter().unzip();
+    let (mut details, mut hints): (Vec<String>, Vec<&str>) = findings.into_iter().unzip();
+    details.dedup();
     hints.dedup();
     let ok = details.is_empty();
     let detail = if ok { if_well } else { details.join("; ") };

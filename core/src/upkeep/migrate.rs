@@ -4,6 +4,8 @@
 //! twice changes nothing twice. The expression stays on the node where it was given: one that came
 //! with the cluster's state would let any peer run code as any role.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -101,7 +103,8 @@ impl Progress {
     }
 }
 
-/// Does up to `rows` more documents, and returns the progress after them.
+/// Does up to `rows` more documents. `evaluate` may give verdicts on only the first few, to bound
+/// their size. Returns the progress, and the nodes that may lack what was written.
 pub async fn step(
     host: &impl Host,
     collection: &Collection,
@@ -109,39 +112,73 @@ pub async fn step(
     mut progress: Progress,
     rows: u32,
     evaluate: impl FnOnce(&[(Uuid, &Json)]) -> Result<Vec<Verdict>, Error>,
-) -> Result<Progress, Error> {
+) -> Result<(Progress, Vec<NodeId>), Error> {
     let spans = Vec::from_iter(progress.unread);
     let mut cursor = Cursor::new(collection.id, Level::Quorum, Sources::Nearest, spans);
     cursor.page_rows = rows;
     let batch = cursor.next_batch(host).await?.unwrap_or_default();
-    progress.unread = batch.keys().next_back().and_then(|&last| Span::ALL.after(last));
-    progress.done += batch.len() as u64;
-    progress.trouble = None;
+    (progress.unread, progress.trouble) = (progress.unread.filter(|_| !batch.is_empty()), None);
 
-    let (marked, unmarked): (Vec<_>, Vec<_>) =
-        batch.into_iter().partition(|(_, document)| document.versions.migrated_by >= migration.job);
-    progress.changed += marked.len() as u64;
-    let inputs: Vec<_> =
-        unmarked.iter().map(|(key, document)| (key.id, &document.content)).collect();
-    let verdicts = evaluate(&inputs)?;
+    let is_marked = |document: &Document| document.versions.migrated_by >= migration.job;
+    let unmarked = batch.iter().filter(|(_, document)| !is_marked(document));
+    let inputs: Vec<_> = unmarked.map(|(key, document)| (key.id, &document.content)).collect();
+    let mut verdicts = evaluate(&inputs)?.into_iter();
 
     let mut writes: Vec<(Key, Document)> = Vec::new();
-    for ((key, document), verdict) in unmarked.into_iter().zip(verdicts) {
-        let identity = &collection.definition.identity;
-        let rewrite = |result| rewritten(host, identity, migration.job, document, &result);
-        match verdict.and_then(|result| result.map_or(Ok(None), rewrite)) {
-            Ok(document) => writes.extend(document.map(|document| (key, document))),
-            Err(cause) => {
-                progress.errors += 1;
-                progress.first_error.get_or_insert((key.id, cause));
+    for (key, document) in batch {
+        if is_marked(&document) {
+            progress.changed += 1;
+        } else {
+            let Some(verdict) = verdicts.next() else { break };
+            let identity = &collection.definition.identity;
+            let rewrite = |result| rewritten(host, identity, migration.job, document, &result);
+            match verdict.and_then(|result| result.map_or(Ok(None), rewrite)) {
+                Ok(document) => writes.extend(document.map(|document| (key, document))),
+                Err(cause) => {
+                    progress.errors += 1;
+                    progress.first_error.get_or_insert((key.id, cause));
+                }
             }
         }
+        (progress.done, progress.unread) = (progress.done + 1, Span::ALL.after(key));
     }
     progress.changed += writes.len() as u64;
-    if !migration.dry_run {
-        write_all(host, collection.id, Level::Quorum, cursor.round, writes).await?;
+    if migration.dry_run || writes.is_empty() {
+        return Ok((progress, Vec::new()));
     }
-    Ok(progress)
+    Ok((progress, write(host, collection.id, cursor.round, writes).await?))
+}
+
+/// To all replicas if it can, and else to a quorum. Returns the nodes that may have been left out.
+async fn write(
+    host: &impl Host,
+    collection: CollectionId,
+    round: u64,
+    writes: Vec<(Key, Document)>,
+) -> Result<Vec<NodeId>, Error> {
+    let peers: Vec<NodeId> = host.cluster().peers().map(|peer| peer.id).collect();
+    let level =
+        if peers.iter().any(|&peer| host.suspects(peer)) { Level::Quorum } else { Level::All };
+    if write_all(host, collection, level, round, &writes).await.is_ok() {
+        return Ok(if level == Level::All { Vec::new() } else { peers });
+    }
+    // A slow expression can outlast its round. What has not been purged since is still safe to send.
+    let mut writes = BTreeMap::from_iter(writes);
+    let mut cursor =
+        Cursor::of_keys(collection, Level::Quorum, Sources::Nearest, writes.keys().copied());
+    let mut is_everywhere = level == Level::All;
+    while let Some(mut current) = cursor.next_batch(host).await? {
+        current.retain(|_, document| document.versions.base.is_some());
+        let merged =
+            |(key, document): (Key, Document)| Some((key, document.merge(writes.remove(&key)?)));
+        let again: Vec<_> = current.into_iter().filter_map(merged).collect();
+        is_everywhere = is_everywhere
+            && write_all(host, collection, Level::All, cursor.round, &again).await.is_ok();
+        if !is_everywhere {
+            write_all(host, collection, Level::Quorum, cursor.round, &again).await?;
+        }
+    }
+    Ok(if is_everywhere { Vec::new() } else { peers })
 }
 
 /// None if nothing differs.

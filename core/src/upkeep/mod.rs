@@ -68,9 +68,9 @@ async fn write_all(
     collection: CollectionId,
     level: Level,
     round: u64,
-    documents: Vec<(Key, Document)>,
+    documents: &[(Key, Document)],
 ) -> Result<(), Error> {
-    for parcel in parcels(&documents, |(_, document)| document.bytes()) {
+    for parcel in parcels(documents, |(_, document)| document.bytes()) {
         under_latest_state(host, async |cluster| {
             let placement = cluster.placement(collection)?;
             let write = |(key, document): &(Key, Document)| {

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use super::horizon::{self, Clocks};
 use super::search::{Order, Timeline};
-use super::sweep::Sweeper;
+use super::sweep::{Sweeper, log};
 use super::{Pace, Policy, parcels};
 use crate::coordinator::gather::{Gather, Spread, done};
 use crate::coordinator::read::Sources;
@@ -20,7 +20,7 @@ use crate::merge::Versions;
 use crate::message::Request;
 use crate::placement::Key;
 use crate::quorum::Level;
-use crate::state::CollectionId;
+use crate::state::{CollectionId, Ledger};
 use crate::version::micros;
 
 /// Of versions that wait in memory for the horizon: about 100,000 tombstones.
@@ -78,6 +78,12 @@ async fn remove(sweeper: &Sweeper<'_, impl Host>, batch: Batch) -> Result<u64, E
         copies.retain(|(key, its)| childless.contains(key) && its.purgeable_at() <= horizon.time);
         copies.sort_by_key(|(key, _)| *key);
         copies.dedup_by_key(|(key, _)| *key);
+        let cluster = host.cluster();
+        if let Some(log) = cluster.ledger(Ledger::Log, cluster.collection(collection)?.origin) {
+            let unswept = copies.iter().filter(|(_, versions)| versions.removed_at().is_none());
+            pace.step(host, log::forbid_restoring(host, log, unswept.map(|(key, _)| key.id)))
+                .await?;
+        }
         for parcel in parcels(&copies, |(_, versions)| WEIGHT_IN_PARCEL * versions.bytes()) {
             pace.step(host, send(host, collection, parcel)).await?;
         }

@@ -88,7 +88,7 @@ async fn migrate(host: &Backend, collection: &Collection) -> Result<u64, Error> 
     let mut progress = Progress::new(&assignment);
     while migration.status == Status::Running && progress.unread.is_some() {
         let evaluate = |page: &[(_, &Json)]| Ok(page.iter().map(|row| added_to(row.1)).collect());
-        progress = migrate::step(host, collection, &migration, progress, 2, evaluate).await?;
+        (progress, _) = migrate::step(host, collection, &migration, progress, 2, evaluate).await?;
     }
     assert_eq!(progress.first_error, None);
     if progress.changed > 0 && host.server.world.dice.chance(0.3) {

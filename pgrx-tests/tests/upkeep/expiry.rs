@@ -10,7 +10,8 @@ use crate::support::{
 };
 
 /// Hours to live, rounded, so that it does not matter how long a test takes.
-const HOURS: &str = "round(extract(epoch FROM expires_at - now()) / 3600)";
+const HOURS: &str = "CASE expires_at WHEN 'infinity' THEN 'infinity'
+                     ELSE round(extract(epoch FROM expires_at - now()) / 3600)::text END";
 
 #[test]
 fn every_way_to_write_sets_keeps_or_clears_the_expiry() {
@@ -18,7 +19,7 @@ fn every_way_to_write_sets_keeps_or_clears_the_expiry() {
     let mut a = cluster.session("a");
     let lives = |collection| format!("SELECT number(id), {HOURS} FROM {collection} ORDER BY 1");
 
-    for (collection, default) in [("docs", "null"), ("brief", "2")] {
+    for (collection, default, never) in [("docs", "null", "null"), ("brief", "2", "infinity")] {
         a.run(&format!(
             "SELECT ring.put('{collection}', u(1), '{{}}'),
                     ring.put('{collection}', u(2), '{{}}', ttl => '5 hours')"
@@ -27,26 +28,29 @@ fn every_way_to_write_sets_keeps_or_clears_the_expiry() {
             "INSERT INTO {collection} VALUES (u(3), '{{}}', NULL), (u(4), '{{}}', now() + '7 hours'),
                  (u(5), '{{}}', 'infinity') RETURNING {HOURS}"
         ));
-        assert_eq!(inserted, format!("{default}, 7, null"));
+        assert_eq!(inserted, format!("{default}, 7, {never}"));
         let copy = format!("COPY {collection} (id, doc, expires_at) FROM STDIN");
         let rows =
             a.show(r"SELECT concat(u(6), E'\t{}\t', now() + '9 hours', E'\n', u(7), E'\t{}\t\\N')");
         let mut writer = a.copy_in(&copy).unwrap();
         writer.write_all(rows.as_bytes()).unwrap();
         writer.finish().unwrap();
-        let expected = format!("1|{default}, 2|5, 3|{default}, 4|7, 5|null, 6|9, 7|{default}");
+        let expected = format!("1|{default}, 2|5, 3|{default}, 4|7, 5|{never}, 6|9, 7|{default}");
         assert_eq!(a.show(&lives(collection)), expected);
     }
 
     a.run(r#"SELECT ring.patch('brief', u(2), '{"n": 1}'); UPDATE brief SET doc = '{"n": 1}' WHERE id = u(4)"#);
     a.run("SELECT ring.put('brief', u(6), '{}'), ring.put('docs', u(6), '{}')");
     for (id, value, hours) in
-        [(1, "expires_at + '1 hour'", "3"), (3, "NULL", "null"), (7, "'infinity'", "null")]
+        [(1, "expires_at + '1 hour'", "3"), (3, "NULL", "infinity"), (7, "'infinity'", "infinity")]
     {
         let update = format!("UPDATE brief SET expires_at = {value} WHERE id = u({id})");
         assert_eq!(a.show(&format!("{update} RETURNING {HOURS}")), hours, "{update}");
     }
-    assert_eq!(a.show(&lives("brief")), "1|3, 2|5, 3|null, 4|7, 5|null, 6|2, 7|null");
+    let expected = "1|3, 2|5, 3|infinity, 4|7, 5|infinity, 6|2, 7|infinity";
+    assert_eq!(a.show(&lives("brief")), expected);
+    a.run("CREATE TABLE saved AS TABLE brief; DELETE FROM brief; INSERT INTO brief TABLE saved");
+    assert_eq!(a.show(&lives("brief")), expected);
     assert_eq!(a.show("SELECT expires_at FROM docs WHERE id = u(6)"), "null");
     assert_eq!(a.show(&format!("DELETE FROM brief WHERE id = u(2) RETURNING {HOURS}")), "5");
     a.run("UPDATE docs SET expires_at = '2999-01-02 03:04:05.678901+00' WHERE id = u(1)");

@@ -224,7 +224,7 @@ fn a_migration_has_its_callers_rights_and_can_neither_write_nor_change_role() {
          CREATE FUNCTION note() RETURNS int LANGUAGE sql AS 'INSERT INTO notes VALUES (1) RETURNING n'",
     );
 
-    let job = a.show(&call("jsonb_build_object('by', current_user)", ""));
+    let job = a.show(&call("jsonb_build_object('by', current_user, 'in', session_user)", ""));
     finish(&mut a, &job);
     for (value, refusal) in [
         ("(SELECT count(*) FROM private)", "permission denied"),
@@ -243,5 +243,46 @@ fn a_migration_has_its_callers_rights_and_can_neither_write_nor_change_role() {
         a.run("SET ROLE app");
         a.run(&cancel);
     }
-    assert_eq!(a.show("SELECT doc FROM docs; TABLE notes"), r#"{"by": "app"}"#);
+    assert_eq!(a.show("SELECT doc FROM docs; TABLE notes"), r#"{"by": "app", "in": "app"}"#);
+}
+
+#[test]
+fn a_replica_that_missed_a_migration_is_not_in_sync_until_it_is_repaired() {
+    let (cluster, mut a) = numbered(3);
+    cluster.kill("c");
+    let job = a.show(&call(DOUBLE, ""));
+    finish(&mut a, &job);
+    cluster.start_node("c");
+    cluster.await_contact(&["a", "b", "c"]);
+    assert_eq!(a.show("SELECT ring.await_sync('1 second')"), "f");
+
+    begin_tending(&cluster);
+    await_sync(&mut a);
+    assert_on_each_node(
+        &cluster,
+        &FACTORS.replace("FROM docs", "FROM ring.local('docs')"),
+        "2|300",
+    );
+}
+
+#[test]
+fn a_page_that_outlasts_a_purge_is_written_and_revives_nothing() {
+    let (_cluster, mut a) = numbered(3);
+    let (_, job) = double_up_to_a_gate(&mut a);
+    a.run("DELETE FROM docs WHERE id IN (TABLE gate)");
+    crate::support::tally(&mut a, "ring.purge('docs')", 1);
+    a.run("DELETE FROM gate");
+    finish(&mut a, &job);
+    assert_eq!(a.show(FACTORS), "2|299");
+}
+
+#[test]
+fn a_migration_that_never_ends_holds_up_no_other() {
+    let (_cluster, mut a) = numbered(1);
+    double_up_to_a_gate(&mut a);
+    a.run("SELECT ring.create_collection('other'); CREATE SEQUENCE counter");
+    a.run("SELECT ring.put('other', '{}')");
+    let job =
+        a.show("SELECT ring.migrate('other', $$jsonb_build_object('n', nextval('counter'))$$)");
+    assert_eq!(finish(&mut a, &job), "migration|done|1|1|1");
 }

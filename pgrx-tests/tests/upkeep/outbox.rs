@@ -62,7 +62,7 @@ fn the_outbox_stays_under_its_cap_through_an_outage_and_repair_fills_the_gap() {
     assert_eq!(own_copies(&mut c, "single"), accepted);
     assert!(own_copies(&mut c, "docs") < COMMITS);
     assert_eq!(b.show("SELECT ring.await_sync('1 second')"), "f");
-    await_finding(&mut b, "repair", r#"no room for writes to node "c""#, "ring.repair()");
+    await_finding(&mut b, "repair", r#"owes node "c" writes"#, "by itself");
 
     begin_tending(&cluster);
     await_sync(&mut b);

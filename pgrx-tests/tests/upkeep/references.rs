@@ -452,12 +452,71 @@ fn rules_upkeep_and_the_log_follow_the_privileges_on_their_collections() {
         "42501",
         "users",
     );
+    a.refuses("SELECT ring.add_reference('mine', 'p', 'users', 'delete')", "42501", "users");
+    a.run("RESET ROLE; GRANT REFERENCES ON users TO app; SET ROLE app");
     refer(&mut a, "'mine', 'p', 'users', 'delete'");
     assert_eq!(a.show(UNDO), "1");
+
+    a.run("RESET ROLE; CREATE ROLE parents; ALTER TABLE users OWNER TO parents; SET ROLE parents");
+    a.run("SELECT ring.drop_reference('mine', 'p')");
 
     a.run("SET ROLE admin; SELECT ring.sweep(), ring.repair(), ring.purge()");
     on("docs").iter().for_each(|call| a.run(call));
     assert_eq!(a.show(logged), "0");
     assert_eq!(a.show("SET ROLE watcher; SELECT bool_and(ok) FROM ring.health"), "t");
     a.refuses("SELECT ring.sweep()", "42501", "ring_admin");
+}
+
+#[test]
+fn undo_does_not_bring_back_what_a_user_deleted_since_even_after_a_purge() {
+    let (_cluster, mut a) = node(&[]);
+    refer(&mut a, "'docs', 'owner', 'users', 'delete'");
+    put_docs(&mut a, &[r#"{"owner": 1}"#; 3]);
+    delete_user(&mut a, 1);
+    tally(&mut a, SWEEP, 3);
+    a.run("SELECT ring.put('docs', u(1), '{}')");
+    a.run("SELECT ring.delete('docs', u(1)), ring.delete('docs', u(2))");
+    tally(&mut a, "ring.purge('docs')", 3);
+
+    assert_eq!(a.show(UNDO), "1");
+    assert_eq!(a.show(&visible("docs")), "3");
+}
+
+#[test]
+fn an_undo_that_is_rolled_back_spares_nothing() {
+    let (cluster, mut a) = node(&[]);
+    refer(&mut a, "'docs', 'owner', 'users', 'delete'");
+    put_docs(&mut a, &[r#"{"owner": 1}"#]);
+    delete_user(&mut a, 1);
+    tally(&mut a, SWEEP, 1);
+    assert_eq!(a.show(&format!("BEGIN; {UNDO}; ROLLBACK")), "1");
+
+    skip_to_hour(&cluster, 1);
+    let mut a = cluster.session("a");
+    put_docs(&mut a, &[r#"{"owner": 1}"#]);
+    tally(&mut a, SWEEP, 1);
+}
+
+#[test]
+fn copying_never_strips_a_field_goes_round_in_circles_or_fills_memory() {
+    let (_cluster, mut a) = node(&[]);
+    put_docs(&mut a, &[r#"{"owner": 1, "title": "kept"}"#; 40]);
+    refer(
+        &mut a,
+        r#"'docs', 'owner', 'users', 'report', copy => '{"title": "nmae", "bio": "bio"}'"#,
+    );
+    // Several parcels' worth.
+    a.run("UPDATE users SET doc['bio'] = to_jsonb(repeat('x', 200000))");
+    tally(&mut a, SWEEP, 40);
+    assert_eq!(
+        a.show("SELECT DISTINCT doc->>'title', length(doc->>'bio') FROM docs"),
+        "kept|200000"
+    );
+
+    for cycle in [
+        r#"'docs', 'peer', 'docs', 'report', copy => '{"x": "x"}'"#,
+        r#"'users', 'best', 'docs', 'report', copy => '{"bio": "bio.text"}'"#,
+    ] {
+        a.refuses(&format!("SELECT ring.add_reference({cycle})"), "22023", "a copy of itself");
+    }
 }

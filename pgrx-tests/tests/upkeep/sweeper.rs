@@ -145,7 +145,8 @@ fn copied_fields_follow_their_parent_and_expired_parents_are_swept_unasked() {
                   ring.patch('users', u(2), unset => '{name}'),
                   ring.patch('posts', u(1), '{"title": "Note G"}')"#,
     );
-    await_on_each_node(&cluster, copied, "1|Ada|Ockham, 2|null|null, 3|user 3|null");
+    // A child keeps what its parent no longer has.
+    await_on_each_node(&cluster, copied, "1|Ada|Ockham, 2|user 2|null, 3|user 3|null");
     assert_eq!(b.show("SELECT doc->>'title' FROM posts WHERE id = u(1)"), "Note G");
 
     // Here the children change, and their parent does not.

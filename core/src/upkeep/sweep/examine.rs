@@ -6,10 +6,8 @@ use super::log::{self, Entry};
 use super::notes::{self, Notes};
 use super::parents::{Fate, Gone, Parents};
 use super::{Rule, Sweeper, Tally};
-use crate::coordinator::documents::check_size;
 use crate::error::Error;
 use crate::host::Host;
-use crate::json::Json;
 use crate::merge::Document;
 use crate::placement::Key;
 use crate::quorum::Level;
@@ -43,18 +41,18 @@ impl<H: Host> Sweeper<'_, H> {
         let parents =
             Parents::read(host, rule, Level::All, self.clocks.earliest(), mentions).await?;
 
-        let (mut suspects, mut writes) = (Vec::new(), Vec::new());
+        let (mut suspects, mut families) = (Vec::new(), BTreeMap::<Key, Vec<_>>::new());
         for (child, mention) in &each {
             match parents.fate_of(mention) {
-                Fate::Alive(copied) => writes.extend(
-                    self.refreshed(rule, &children[child], &copied).map(|new| (*child, new)),
-                ),
+                Fate::Alive(parent) if !reference.copy.is_empty() => {
+                    families.entry(parent).or_default().push((*child, &children[child]))
+                }
                 Fate::Gone(gone)
                     if rule.removes() && notes::grace(reference, gone.reason).is_some() =>
                 {
                     suspects.push(Suspect { child: *child, mention, gone })
                 }
-                Fate::Gone(_) => {}
+                _ => {}
             }
         }
         log::leave_out_spared(host, rule, &mut suspects).await?;
@@ -69,19 +67,20 @@ impl<H: Host> Sweeper<'_, H> {
         }
         notes::add(host, rule, &self.clocks, waiting.iter().map(|suspect| &suspect.gone)).await?;
 
-        let mut entries = Vec::new();
+        let (mut entries, mut writes) = (Vec::new(), Vec::new());
         for suspects in doomed.chunk_by(|one, next| one.child == next.child) {
             let (key, child) = (suspects[0].child, &children[&suspects[0].child]);
             let stamp = self.stamp_above(child);
             let swept_at = self.clocks.at_most(host.now());
             let entry = Entry::new(rule, child, suspects, swept_at);
             let kept_until = swept_at.saturating_add(micros(self.policy.log_retention));
-            entries.push(entry.stored(host, child, kept_until));
+            entries.extend(entry.stored(host, child, kept_until));
             writes.push((key, self.swept(rule, child, suspects, stamp)));
         }
-        write_all(host, rule.log, Level::All, round, entries).await?;
-        tally.changed += writes.len() as u64;
-        write_all(host, rule.child, Level::All, round, writes).await
+        write_all(host, rule.log, Level::All, round, &entries).await?;
+        write_all(host, rule.child, Level::All, round, &writes).await?;
+        tally.changed += writes.len() as u64 + self.copy(rule, families, round).await?;
+        Ok(())
     }
 
     fn swept(&self, rule: &Rule, child: &Document, suspects: &[Suspect], stamp: Stamp) -> Document {
@@ -94,19 +93,8 @@ impl<H: Host> Sweeper<'_, H> {
         child.clone().rewritten(stamp, &[trail.field().into()].into(), &left)
     }
 
-    /// The child with its parent's values, unless it has them or they would make it too large.
-    fn refreshed(&self, rule: &Rule, child: &Document, copied: &Json) -> Option<Document> {
-        if rule.reference.copy.is_empty() {
-            return None;
-        }
-        let wanted = child.content.graft(copied, rule.reference.copy.keys());
-        let names = child.content.changed_in(&wanted);
-        (!names.is_empty() && check_size(&wanted, &child.content).is_ok())
-            .then(|| child.clone().rewritten(self.stamp_above(child), &names, &wanted))
-    }
-
     /// Above the horizon too, so that a [`super::Watch`] has the write still ahead of it.
-    fn stamp_above(&self, child: &Document) -> Stamp {
+    pub(super) fn stamp_above(&self, child: &Document) -> Stamp {
         let cluster = self.host.cluster();
         self.host.stamp(cluster.me, child.versions.written_at().max(cluster.horizon.time))
     }

@@ -1,5 +1,5 @@
 //! The log: each document as it was before the sweeper changed it, until that entry expires. Beside
-//! the entries stand the marks of what was put back, which do not expire.
+//! the entries stand marks: of what may be put back, and of what was.
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -15,8 +15,13 @@ use crate::identity::derived_id;
 use crate::json::Json;
 use crate::merge::Document;
 use crate::placement::Key;
+use crate::quorum::Level;
 use crate::reference::Action;
-use crate::version::{Micros, NEVER};
+use crate::state::CollectionId;
+use crate::upkeep::write_all;
+use crate::version::{Micros, NEVER, Version};
+
+const BRIEF_MARK_MICROS: Micros = 10_000_000;
 
 #[derive(Serialize, Deserialize)]
 pub struct Entry {
@@ -84,19 +89,56 @@ impl Entry {
         host: &impl Host,
         child: &Document,
         until: Micros,
-    ) -> (Key, Document) {
+    ) -> Vec<(Key, Document)> {
         let parents: Vec<Uuid> = self.targets.iter().map(|target| target.parent).collect();
         let id = derived_id("entry", &(&self.path, self.id, &child.versions, parents));
-        let cluster = host.cluster();
-        let version = host.stamp(cluster.me, cluster.horizon.time).into();
-        let document = Document::put(version, Json::of_record(self));
-        (Key::of(id), document.expiring(version, Some(until.min(NEVER))))
+        let entry = (Key::of(id), record(host, Json::of_record(self), until));
+        let mark = (self.action == Action::Delete)
+            .then(|| (restorable_key(self.id), record(host, Json::default(), until)));
+        [entry].into_iter().chain(mark).collect()
     }
 }
 
-/// Of the mark that keeps a child from being swept for this parent.
-pub(super) fn spared_key(path: &str, child: Uuid, parent: Uuid) -> Key {
-    Key::of(derived_id("spared", &(path, child, parent)))
+fn record(host: &impl Host, content: Json, until: Micros) -> Document {
+    let cluster = host.cluster();
+    let version = host.stamp(cluster.me, cluster.horizon.time).into();
+    Document::put(version, content).expiring(version, Some(until.min(NEVER)))
+}
+
+/// Of the mark that says that a child which is absent was swept, and not deleted by a user since.
+pub(super) fn restorable_key(child: Uuid) -> Key {
+    Key::of(derived_id("restorable", &child))
+}
+
+/// For documents that a user has deleted or let expire, before their tombstones stop saying so.
+pub async fn forbid_restoring(
+    host: &impl Host,
+    log: CollectionId,
+    children: impl Iterator<Item = Uuid>,
+) -> Result<(), Error> {
+    let cluster = host.cluster();
+    let marks = notes::read(host, log, children.map(restorable_key).collect()).await?;
+    let tombstone = |(key, mark): (Key, Document)| {
+        let version = mark.versions.base_version().filter(|_| mark.versions.visible_until() > 0)?;
+        Some((
+            key,
+            Document::tombstone(Version { background: Some(host.stamp(cluster.me, 0)), ..version }),
+        ))
+    };
+    let writes: Vec<_> = marks.into_iter().filter_map(tombstone).collect();
+    write_all(host, log, Level::All, cluster.horizon.round, &writes).await
+}
+
+/// The keys of the marks that keep a child from being swept for this parent: for good, and for now.
+fn spared_keys(path: &str, child: Uuid, parent: Uuid) -> [Key; 2] {
+    ["spared", "spared for now"].map(|label| Key::of(derived_id(label, &(path, child, parent))))
+}
+
+/// The lasting mark is the undoing transaction's to write, under the key that comes first here. Its
+/// commit may show the child before that, so a brief mark goes ahead.
+pub(super) fn spare(host: &impl Host, entry: &Entry, target: &Target) -> (Key, (Key, Document)) {
+    let [lasting, brief] = spared_keys(&entry.path, entry.id, target.parent);
+    (lasting, (brief, record(host, Json::default(), host.wall_clock() + BRIEF_MARK_MICROS)))
 }
 
 pub(super) async fn leave_out_spared(
@@ -105,8 +147,10 @@ pub(super) async fn leave_out_spared(
     suspects: &mut Vec<Suspect<'_>>,
 ) -> Result<(), Error> {
     let path = rule.reference.link.trail.to_string();
-    let key = |suspect: &Suspect| spared_key(&path, suspect.child.id, suspect.mention.ids[0]);
-    let marks = notes::read(host, rule.log, suspects.iter().map(key).collect()).await?;
-    suspects.retain(|suspect| !marks.contains_key(&key(suspect)));
+    let keys = |suspect: &Suspect| spared_keys(&path, suspect.child.id, suspect.mention.ids[0]);
+    let marks = notes::read(host, rule.log, suspects.iter().flat_map(keys).collect()).await?;
+    let holds =
+        |key: &Key| marks.get(key).is_some_and(|mark| mark.versions.is_visible(host.wall_clock()));
+    suspects.retain(|suspect| !keys(suspect).iter().any(holds));
     Ok(())
 }

@@ -6,9 +6,10 @@
 //! background work, which loses to any write by a user. Notes and log are replicated, so any node
 //! can go on where another stopped.
 //!
-//! A [`Watch`] follows parents as they die or change. [`Sweeper::pass`] reads every child, and finds
+//! A [`Watch`] follows parents as they die or change. A [`Pass`] reads every child, and finds
 //! the rest: those written after their parent died, and those whose parent never was.
 
+mod copy;
 mod examine;
 pub mod log;
 mod notes;
@@ -107,6 +108,21 @@ pub struct Harvest {
 #[derive(Default)]
 pub struct Watch(BTreeMap<u64, Micros>);
 
+/// Once round the ring. It begins anywhere, so that passes which restarts cut short still cover all.
+pub struct Pass(Vec<Cursor>);
+
+impl Pass {
+    pub fn new(host: &impl Host, rule: &Rule) -> Pass {
+        let start = Key { token: host.random().cast_signed(), ..Key::MAX };
+        let spans = Span::ALL.up_to(start).into_iter().chain(Span::ALL.after(start));
+        Pass(
+            spans
+                .map(|span| Cursor::new(rule.child, Level::All, Sources::Nearest, vec![span]))
+                .collect(),
+        )
+    }
+}
+
 pub struct Sweeper<'a, H> {
     pub host: &'a H,
     pub clocks: Clocks,
@@ -120,19 +136,18 @@ impl<'a, H: Host> Sweeper<'a, H> {
         Ok(Sweeper { host, clocks: Clocks::read(host).await?, policy, pace })
     }
 
-    /// Looks at every child, unless the rule is paused or dropped meanwhile. That can take long, so it
-    /// asks for its pace before each step. Returns how many it changed, by copying.
-    pub async fn pass(&self, rule: &Rule, pace: impl Fn() -> Pace) -> Result<u64, Error> {
-        let mut cursor = Cursor::new(rule.child, Level::All, Sources::Nearest, vec![Span::ALL]);
-        let (none_due, mut tally) = (Notes::new(), Tally::default());
-        while rule.applies_in(&self.host.cluster())
-            && pace()
-                .step(self.host, self.visit_page(rule, &mut cursor, &none_due, &mut tally))
-                .await?
+    /// Looks at the next page of a pass, and returns how many children it changed, by copying. None
+    /// at the end, or once the rule is paused or dropped. After a failure the pass can go on.
+    pub async fn pass_on(&self, rule: &Rule, pass: &mut Pass) -> Result<Option<u64>, Error> {
+        let mut tally = Tally::default();
+        while let Some(cursor) = pass.0.last_mut().filter(|_| rule.applies_in(&self.host.cluster()))
         {
-            tally.unfinished.clear();
+            if self.visit_page(rule, cursor, &Notes::new(), &mut tally).await? {
+                return Ok(Some(tally.changed));
+            }
+            pass.0.pop();
         }
-        Ok(tally.changed)
+        Ok(None)
     }
 
     /// Looks at the children of the parents that have died or changed since the last time.
@@ -310,7 +325,10 @@ pub async fn now(host: &impl Host, origins: &[CollectionId], policy: Policy) -> 
     let mut watch = Watch(rules.iter().map(|rule| (rule.reference.id, began)).collect());
     let mut changed = 0;
     for rule in &rules {
-        changed += sweeper.pass(rule, || Pace::AT_ONCE).await?;
+        let mut pass = Pass::new(host, rule);
+        while let Some(copied) = sweeper.pass_on(rule, &mut pass).await? {
+            changed += copied;
+        }
     }
     loop {
         let reaped = sweeper.reap(origins).await?.changed;

@@ -104,7 +104,7 @@ pub async fn add(
             ));
         }
     }
-    write_all(host, rule.notes, Level::All, cluster.horizon.round, writes).await
+    write_all(host, rule.notes, Level::All, cluster.horizon.round, &writes).await
 }
 
 /// Removes these very notes, and none that has taken the place of one.
@@ -121,8 +121,8 @@ pub async fn remove<'n>(
         let background = Some(host.stamp(cluster.me, 0));
         Some((key, Document::tombstone(Version { background, ..stored.versions.base_version()? })))
     };
-    let writes = stored.into_iter().filter_map(tombstone).collect();
-    write_all(host, ledger, Level::All, cluster.horizon.round, writes).await
+    let writes: Vec<_> = stored.into_iter().filter_map(tombstone).collect();
+    write_all(host, ledger, Level::All, cluster.horizon.round, &writes).await
 }
 
 /// Tombstones come too, and have no content.

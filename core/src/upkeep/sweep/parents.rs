@@ -10,7 +10,7 @@ use crate::coordinator::read::Sources;
 use crate::coordinator::scan::Cursor;
 use crate::error::Error;
 use crate::host::Host;
-use crate::json::{Json, Scalar};
+use crate::json::Scalar;
 use crate::merge::Document;
 use crate::placement::{Key, Span};
 use crate::quorum::Level;
@@ -49,8 +49,7 @@ pub(super) struct Gone {
 
 #[derive(Clone)]
 pub(super) enum Fate {
-    /// With the fields that children copy.
-    Alive(Json),
+    Alive(Key),
     Gone(Gone),
 }
 
@@ -68,17 +67,16 @@ impl Parents {
         let reference = &rule.reference;
         let ids = mentions.flat_map(|mention| &mention.ids);
         let keys: BTreeSet<Key> = ids.map(|&id| reference.link.parent.key_of(id)).collect();
-        let sources = if reference.copy.is_empty() { Sources::Nobody } else { Sources::Nearest };
-        let mut cursor = Cursor::of_keys(rule.parent, level, sources, keys);
+        let mut cursor = Cursor::of_keys(rule.parent, level, Sources::Nobody, keys);
         let mut fates = BTreeMap::new();
-        while let Some((key, Document { versions, content })) = cursor.next(host).await? {
+        while let Some((key, Document { versions, .. })) = cursor.next(host).await? {
             let gone =
                 |reason| Fate::Gone(Gone { parent: key.id, reason, version: versions.to_string() });
             let fate = match versions.visible_until() {
                 _ if versions.base.is_none() => continue,
                 0 => gone(Reason::Deleted),
                 until if until <= now => gone(Reason::Expired),
-                _ => Fate::Alive(reference.copied_from(&content)),
+                _ => Fate::Alive(key),
             };
             fates.insert(key.id, fate);
         }

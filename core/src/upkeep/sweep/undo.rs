@@ -6,14 +6,13 @@ use std::collections::BTreeSet;
 
 use uuid::Uuid;
 
-use super::log::{Entry, spared_key};
+use super::log::{self, Entry};
 use crate::coordinator::documents::Target;
 use crate::coordinator::read::Sources;
 use crate::coordinator::scan::Cursor;
 use crate::error::Error;
 use crate::host::Host;
 use crate::json::Json;
-use crate::merge::Document;
 use crate::placement::{Key, Span};
 use crate::quorum::Level;
 use crate::reference::Action;
@@ -68,33 +67,41 @@ impl<H: Host, S: Spill> Undo<'_, H, S> {
         restored: &mut BTreeSet<Uuid>,
     ) -> Result<(), Error> {
         let (host, cluster) = (self.host, self.host.cluster());
-        let (keys, entry_keys): (BTreeSet<Key>, BTreeSet<Key>) = places.iter().copied().unzip();
+        let (keys, mut entry_keys): (BTreeSet<Key>, BTreeSet<Key>) = places.iter().copied().unzip();
+        entry_keys.extend(keys.iter().map(|key| log::restorable_key(key.id)));
         let read = |collection, keys| {
             Cursor::of_keys(collection, self.replica_level(), Sources::Nearest, keys)
         };
-        let entries = read(log, entry_keys).collect(host).await?;
+        // In this order, since a purge removes the mark before the tombstone.
         let documents = read(self.collection.id, keys).collect(host).await?;
+        let entries = read(log, entry_keys).collect(host).await?;
 
         let mut marks = Vec::new();
         for (key, entry_key) in places {
             let Some(stored) = entries.get(entry_key) else { continue };
             let Some(entry) = stored.content.to_record::<Entry>() else { continue };
             let document = documents.get(key).cloned().unwrap_or_default();
+            let mark = entries.get(&log::restorable_key(key.id));
+            if document.versions.base.is_none()
+                && mark.is_none_or(|mark| mark.versions.visible_until() == 0)
+            {
+                continue;
+            }
             let seen = Seen { document, round: cluster.horizon.round };
             let Some((change, floor)) = self.reversal(*key, &entry, seen)? else { continue };
             (self.record)(self.collection.id, *key, &change, floor);
             restored.insert(key.id);
 
             for target in &entry.targets {
-                let mark = Document::put(host.stamp(cluster.me, 0).into(), Json::default());
-                marks.push((spared_key(&entry.path, key.id, target.parent), mark));
+                let (lasting, brief) = log::spare(host, &entry, target);
+                (self.record)(log, lasting, &Change::Put(Body::default()), None);
+                marks.push(brief);
             }
             let content = Json::of_record(&Entry { undone_at: Some(host.wall_clock()), ..entry });
             let undone = Change::Put(Body { content, ..Body::of(stored) });
             (self.record)(log, *entry_key, &undone, None);
         }
-        // These go ahead of the commit, or a sweeper could find a document before its mark.
-        write_all(host, log, self.replica_level(), cluster.horizon.round, marks).await
+        write_all(host, log, self.replica_level(), cluster.horizon.round, &marks).await
     }
 
     /// None if a user has since written something else in its place.

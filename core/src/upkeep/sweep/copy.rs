@@ -1,0 +1,62 @@
+//! Brings the fields that children copy from their parents up to date.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{Rule, Sweeper};
+use crate::coordinator::documents::check_size;
+use crate::coordinator::read::Sources;
+use crate::coordinator::scan::Cursor;
+use crate::error::Error;
+use crate::host::Host;
+use crate::json::Json;
+use crate::merge::Document;
+use crate::placement::Key;
+use crate::quorum::Level;
+use crate::upkeep::{PARCEL_BYTES, write_all};
+
+impl<H: Host> Sweeper<'_, H> {
+    /// `families` has the children, which were read in `round`, by their parent's key. A copied value
+    /// may be large and its children many, so both pass through a parcel at a time. Returns how many
+    /// children it changed.
+    pub(super) async fn copy(
+        &self,
+        rule: &Rule,
+        families: BTreeMap<Key, Vec<(Key, &Document)>>,
+        round: u64,
+    ) -> Result<u64, Error> {
+        let keys = families.keys().copied();
+        let mut parents = Cursor::of_keys(rule.parent, Level::All, Sources::Nearest, keys);
+        parents.includes_dead = false;
+        let (mut writes, mut bytes, mut changed) = (Vec::new(), 0, 0);
+        while let Some((key, parent)) = parents.next(self.host).await? {
+            let copied = rule.reference.copied_from(&parent.content);
+            for (key, child) in &families[&key] {
+                let Some(refreshed) = self.refreshed(child, &copied) else { continue };
+                (bytes, changed) = (bytes + refreshed.bytes(), changed + 1);
+                writes.push((*key, refreshed));
+                if bytes >= PARCEL_BYTES {
+                    write_all(
+                        self.host,
+                        rule.child,
+                        Level::All,
+                        round,
+                        &std::mem::take(&mut writes),
+                    )
+                    .await?;
+                    bytes = 0;
+                }
+            }
+        }
+        write_all(self.host, rule.child, Level::All, round, &writes).await?;
+        Ok(changed)
+    }
+
+    /// None if the child has these values, or they would make it too large. A field that the parent
+    /// lacks is left alone, or one misspelt path would strip a whole collection of it.
+    fn refreshed(&self, child: &Document, copied: &Json) -> Option<Document> {
+        let wanted = child.content.graft(copied, &copied.field_names().collect::<BTreeSet<_>>());
+        let names = child.content.changed_in(&wanted);
+        (!names.is_empty() && check_size(&wanted, &child.content).is_ok())
+            .then(|| child.clone().rewritten(self.stamp_above(child), &names, &wanted))
+    }
+}
