@@ -53,6 +53,22 @@ CREATE TABLE ring_store.debts (
     PRIMARY KEY (node, is_claimed)
 );
 
+-- One row for each time that this node's keeper has started, and what it last heard of its peers' own.
+CREATE TABLE ring_store.runs (
+    run bigint PRIMARY KEY,
+    count bigint NOT NULL,
+    is_current boolean NOT NULL
+);
+CREATE INDEX ON ring_store.runs (run) WHERE is_current;
+CREATE TABLE ring_store.marks (
+    node bigint PRIMARY KEY,
+    cluster uuid NOT NULL,
+    run bigint NOT NULL,
+    count bigint NOT NULL
+);
+
+ALTER TABLE ring_store.runs OWNER TO ring_owner;
+ALTER TABLE ring_store.marks OWNER TO ring_owner;
 ALTER TABLE ring_store.debts OWNER TO ring_owner;
 ALTER TABLE ring_store.node OWNER TO ring_owner;
 ALTER TABLE ring_store.collections OWNER TO ring_owner;

@@ -8,9 +8,8 @@ CREATE SERVER pg_ring FOREIGN DATA WRAPPER pg_ring;
 -- So that a foreign table can be made as its owner. One that the keeper did not make reads nothing.
 GRANT USAGE ON FOREIGN SERVER pg_ring TO PUBLIC;
 
-CREATE FUNCTION ring_store.create_copies(
-    collection bigint, first_id bigint, copies text, schema text, name text
-) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+CREATE FUNCTION ring_store.create_heap(copies text)
+    RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     -- The three times follow from versions, in microseconds since 1970, and the greatest bigint is
     -- never. doc is what a reader sees before visible_until.
@@ -30,6 +29,14 @@ BEGIN
     EXECUTE format('CREATE INDEX ON ring_store.%I (token, id) WHERE NOT indexed', copies);
     EXECUTE format(
         'CREATE INDEX ON ring_store.%I (dead_at, token, id) WHERE dead_at < 9223372036854775807', copies);
+END
+$$;
+
+CREATE FUNCTION ring_store.create_copies(
+    collection bigint, first_id bigint, copies text, schema text, name text
+) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM ring_store.create_heap(copies);
     -- A truncated collection comes under a new id, and takes over the old one's foreign table.
     INSERT INTO ring_store.collections VALUES (collection, first_id, schema, name,
         (SELECT relation FROM ring_store.collections WHERE origin = first_id AND relation IS NOT NULL));
@@ -84,6 +91,30 @@ BEGIN
         END;
     END IF;
     EXECUTE format('DROP TABLE IF EXISTS ring_store.%I', copies);
+END
+$$;
+
+-- For a node that rejoins after its removal. Its copies may be stale, or the only ones left, so they
+-- must be neither used nor destroyed. They become a plain table that only superusers can read.
+CREATE FUNCTION ring_store.set_aside(collection bigint, copies text)
+    RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    heap regclass := format('ring_store.%I', copies);
+    aside text := format('aside_%s_%s', heap::oid, (SELECT name FROM ring_store.collections WHERE id = collection));
+    has_rows boolean;
+    index regclass;
+BEGIN
+    EXECUTE format('SELECT EXISTS (SELECT FROM %s)', heap) INTO has_rows;
+    IF has_rows THEN
+        EXECUTE format('ALTER TABLE %s DROP CONSTRAINT %I', heap,
+            (SELECT conname FROM pg_constraint WHERE conrelid = heap AND contype = 'p'));
+        FOREACH index IN ARRAY ARRAY(SELECT indexrelid FROM pg_index WHERE indrelid = heap) LOOP
+            EXECUTE format('DROP INDEX %s', index);
+        END LOOP;
+        EXECUTE format('ALTER TABLE %s RENAME TO %I', heap, aside);
+        PERFORM ring_store.create_heap(copies);
+        RAISE WARNING 'pg_ring has set this node''s old copies aside, in %', heap;
+    END IF;
 END
 $$;
 

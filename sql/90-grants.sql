@@ -7,7 +7,8 @@ BEGIN
         SELECT object, grantee FROM (
             SELECT 'FUNCTION ' || oid::regprocedure, proacl, proowner FROM pg_proc
             WHERE pronamespace = 'ring'::regnamespace
-              AND proname IN ('init', 'join', 'node_list', 'health_list', 'serve')
+              AND proname IN ('init', 'join', 'leave', 'remove_node', 'set_address', 'force_new_cluster',
+                              'node_list', 'health_list', 'serve')
             UNION ALL
             SELECT 'TABLE ' || oid::regclass, relacl, relowner FROM pg_class
             WHERE relnamespace = 'ring_store'::regnamespace OR oid IN ('ring.nodes'::regclass, 'ring.health'::regclass)
@@ -24,8 +25,10 @@ END
 $$;
 
 GRANT USAGE ON SCHEMA ring TO PUBLIC;
-REVOKE ALL ON FUNCTION ring.init, ring.join, ring.node_list, ring.health_list, ring.serve FROM PUBLIC;
-GRANT EXECUTE ON FUNCTION ring.init, ring.join TO ring_admin;
+REVOKE ALL ON FUNCTION ring.init, ring.join, ring.leave, ring.remove_node, ring.set_address,
+    ring.force_new_cluster, ring.node_list, ring.health_list, ring.serve FROM PUBLIC;
+GRANT EXECUTE ON FUNCTION ring.init, ring.join, ring.leave, ring.remove_node, ring.set_address,
+    ring.force_new_cluster TO ring_admin;
 GRANT EXECUTE ON FUNCTION ring.node_list, ring.health_list TO ring_admin, ring_monitor;
 GRANT SELECT ON ring.nodes, ring.health TO ring_admin, ring_monitor;
 GRANT EXECUTE ON FUNCTION ring.serve TO ring_peer;

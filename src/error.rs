@@ -110,9 +110,23 @@ fn classify(error: &Error) -> (PgSqlErrorCode, Option<&'static str>) {
             ERRCODE_T_R_STATEMENT_COMPLETION_UNKNOWN,
             "It may or may not have taken effect. put with an id, patch and delete are safe to repeat.",
         ),
-        Error::Stale(_) | Error::Contended | Error::Joining(_) => {
+        Error::Stale(_) | Error::Contended => {
             (ERRCODE_INSUFFICIENT_RESOURCES, "Nothing was changed. Try again.")
         }
+        Error::InTransit => (
+            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+            "Nothing was written. Write through another node.",
+        ),
+        Error::Removed => (
+            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+            "It has left, was removed, or was started from a backup or as a clone. ring.join makes it a \
+             member again, with its old copies set aside. If its name is still listed, add replace => that name.",
+        ),
+        Error::ChangeUnderWay(..) => (ERRCODE_OBJECT_IN_USE, "Wait for it with ring.await_job."),
+        Error::ChangeStalled(_) => (
+            ERRCODE_T_R_STATEMENT_COMPLETION_UNKNOWN,
+            "It goes on by itself when that node is back. ring.jobs shows it, and ring.cancel_job ends it.",
+        ),
         Error::ClockSkewed => (
             ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
             "Nothing was written. Correct this server's clock, or write through another node.",
@@ -203,9 +217,14 @@ fn classify_refusal(refusal: &MembershipError) -> (PgSqlErrorCode, &'static str)
             "Drop them first, or run ring.init here and join the others to this node.",
         ),
         MembershipError::SeedUninitialized => (WRONG_STATE, "Run ring.init on the seed first."),
-        MembershipError::HoldsDocuments(_) => {
-            (WRONG_STATE, "Nodes can join only while every collection is empty, of tombstones too.")
+        MembershipError::NoMember(_) | MembershipError::NoDc(_) | MembershipError::MustSurvive => {
+            (ERRCODE_INVALID_PARAMETER_VALUE, "ring.nodes lists them.")
         }
+        MembershipError::IsAlive(_) => (WRONG_STATE, "Run ring.leave on it, which loses nothing."),
+        MembershipError::LastNode => (WRONG_STATE, "Its documents would have nowhere to go."),
+        MembershipError::RemovalIsFinal => (WRONG_STATE, "The node can come back with ring.join."),
+        MembershipError::NotSurvivor(_) => (WRONG_STATE, "Leave it out, and join it afterwards."),
+        MembershipError::NoShare => (WRONG_STATE, "ring.nodes shows each node's share."),
         MembershipError::SeedIsSelf => (
             ERRCODE_INVALID_PARAMETER_VALUE,
             "The seed comes first, and this node's address second.",
@@ -214,9 +233,7 @@ fn classify_refusal(refusal: &MembershipError) -> (PgSqlErrorCode, &'static str)
             (ERRCODE_INVALID_PARAMETER_VALUE, "ring.nodes on the seed shows those in use.")
         }
         MembershipError::Full(_) => (ERRCODE_PROGRAM_LIMIT_EXCEEDED, "Start another cluster."),
-        MembershipError::Cancelled => {
-            (ERRCODE_INSUFFICIENT_RESOURCES, "Nothing was changed. Try again.")
-        }
+        MembershipError::Cancelled(_) => (WRONG_STATE, "Documents are where they were before it."),
     }
 }
 

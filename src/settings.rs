@@ -19,6 +19,12 @@ enum ReadLevel {
     Three,
     #[name = c"quorum"]
     Quorum,
+    #[name = c"local_one"]
+    LocalOne,
+    #[name = c"local_quorum"]
+    LocalQuorum,
+    #[name = c"each_quorum"]
+    EachQuorum,
     #[name = c"all"]
     All,
 }
@@ -35,6 +41,12 @@ enum WriteLevel {
     Three,
     #[name = c"quorum"]
     Quorum,
+    #[name = c"local_one"]
+    LocalOne,
+    #[name = c"local_quorum"]
+    LocalQuorum,
+    #[name = c"each_quorum"]
+    EachQuorum,
     #[name = c"all"]
     All,
 }
@@ -48,6 +60,7 @@ static PEER_CONNINFO: GucSetting<Option<CString>> = GucSetting::<Option<CString>
 static ALLOW_FULL_SCAN: GucSetting<bool> = GucSetting::<bool>::new(true);
 
 static OUTBOX_KILOBYTES: GucSetting<i32> = GucSetting::<i32>::new(1 << 20);
+static STREAM_KILOBYTES: GucSetting<i32> = GucSetting::<i32>::new(100 << 10);
 static TOMBSTONE_SECONDS: GucSetting<i32> = GucSetting::<i32>::new(3600);
 static LOG_RETENTION_SECONDS: GucSetting<i32> = GucSetting::<i32>::new(7 * 86_400);
 
@@ -96,6 +109,16 @@ pub fn define() {
         c"Past it, a repair brings them instead.",
         &OUTBOX_KILOBYTES,
         1 << 10,
+        i32::MAX,
+        GucContext::Sighup,
+        GucFlags::UNIT_KB,
+    );
+    GucRegistry::define_int_guc(
+        c"ring.stream_limit",
+        c"How much is copied each second to a node that joins, or that lacks most of a range.",
+        c"",
+        &STREAM_KILOBYTES,
+        64,
         i32::MAX,
         GucContext::Sighup,
         GucFlags::UNIT_KB,
@@ -155,6 +178,9 @@ pub fn read_level() -> Level {
         ReadLevel::Two => Level::Two,
         ReadLevel::Three => Level::Three,
         ReadLevel::Quorum => Level::Quorum,
+        ReadLevel::LocalOne => Level::LocalOne,
+        ReadLevel::LocalQuorum => Level::LocalQuorum,
+        ReadLevel::EachQuorum => Level::EachQuorum,
         ReadLevel::All => Level::All,
     }
 }
@@ -166,6 +192,9 @@ pub fn write_level() -> Level {
         WriteLevel::Two => Level::Two,
         WriteLevel::Three => Level::Three,
         WriteLevel::Quorum => Level::Quorum,
+        WriteLevel::LocalOne => Level::LocalOne,
+        WriteLevel::LocalQuorum => Level::LocalQuorum,
+        WriteLevel::EachQuorum => Level::EachQuorum,
         WriteLevel::All => Level::All,
     }
 }
@@ -184,6 +213,7 @@ pub fn policy() -> Policy {
     Policy {
         interval: Duration::from_millis(MAINTENANCE_MILLIS.get().unsigned_abs().into()),
         tombstone_min_age: seconds(&TOMBSTONE_SECONDS),
+        stream_bytes_per_second: u64::from(STREAM_KILOBYTES.get().unsigned_abs()) << 10,
         log_retention: seconds(&LOG_RETENTION_SECONDS),
     }
 }

@@ -21,8 +21,14 @@ pub enum Error {
     Stale(Box<State>),
     #[error("this node's clock is more than a minute from those of most other nodes")]
     ClockSkewed,
-    #[error("writes are paused while node \"{0}\" joins the cluster")]
-    Joining(String),
+    #[error("this node takes no writes while it joins or leaves the cluster")]
+    InTransit,
+    #[error("this node is fenced, and no longer a member of its cluster")]
+    Removed,
+    #[error("job {0} is still changing where documents are: {1}")]
+    ChangeUnderWay(u64, String),
+    #[error("the change has begun, and cannot go on for now: {0}")]
+    ChangeStalled(String),
     #[error("other changes to the cluster kept getting ahead of this one")]
     Contended,
     #[error("document {id} does not exist in collection \"{collection}\"")]
@@ -90,12 +96,26 @@ pub enum MembershipError {
     NameTaken(String),
     #[error("node \"{0}\" already has that address")]
     AddressTaken(String),
-    #[error("the cluster holds documents, on node \"{0}\"")]
-    HoldsDocuments(String),
+    #[error("the cluster has no node named \"{0}\"")]
+    NoMember(String),
+    #[error("no node is in data centre \"{0}\"")]
+    NoDc(String),
+    #[error("node \"{0}\" is up")]
+    IsAlive(String),
+    #[error("this node is the last of its cluster")]
+    LastNode,
+    #[error("a node's removal cannot be cancelled")]
+    RemovalIsFinal,
+    #[error("the address of node \"{0}\" leads to another node or another cluster")]
+    NotSurvivor(String),
+    #[error("the survivors must be members, and include this node")]
+    MustSurvive,
+    #[error("none of the nodes that would be left holds a share of the documents")]
+    NoShare,
     #[error("the cluster already has the most nodes allowed, {0}")]
     Full(usize),
-    #[error("the join took too long, and the cluster cancelled it")]
-    Cancelled,
+    #[error("job {0} was cancelled")]
+    Cancelled(u64),
 }
 
 impl Error {

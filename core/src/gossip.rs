@@ -18,6 +18,8 @@ use crate::version::{Micros, NodeId};
 pub const INTERVAL: Duration = Duration::from_secs(1);
 /// A slower exchange says too little about when the peer read its clock.
 const LONGEST_TIMED_EXCHANGE: Duration = Duration::from_secs(5);
+/// Round trips differ by this much for no lasting reason.
+const JITTER: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 struct News {
@@ -43,6 +45,8 @@ pub struct PeerStatus {
     pub release: Option<String>,
     /// Why this node cannot get answers from the peer, if it cannot.
     pub trouble: Option<Failure>,
+    /// Whether it answers much more slowly than the quickest peer.
+    pub lags: bool,
 }
 
 #[derive(Debug)]
@@ -53,6 +57,8 @@ struct Peer {
     detector: Detector,
     /// Its wall clock at a moment of our monotonic one, so that a jump of ours shows at once.
     clock: Option<(Micros, Instant)>,
+    /// Smoothed.
+    round_trip: Option<Duration>,
 }
 
 #[derive(Debug)]
@@ -78,7 +84,13 @@ impl Gossip {
         self.own.heartbeat += 1;
         self.peers.retain(|node, _| members.contains(node));
         for &node in members.iter().filter(|&&node| node != me) {
-            let new = || Peer { news: None, heard, detector: Detector::new(now), clock: None };
+            let new = || Peer {
+                news: None,
+                heard,
+                detector: Detector::new(now),
+                clock: None,
+                round_trip: None,
+            };
             self.peers.entry(node).or_insert_with(new);
         }
     }
@@ -141,6 +153,8 @@ impl Gossip {
             && now.saturating_sub(asked) <= LONGEST_TIMED_EXCHANGE
         {
             peer.clock = Some((rumours.wall_clock, now));
+            let took = now.saturating_sub(asked);
+            peer.round_trip = Some((peer.round_trip.unwrap_or(took) + took) / 2);
         }
         self.hear(rumours, now);
     }
@@ -160,6 +174,8 @@ impl Gossip {
         now: Instant,
         trouble: impl Fn(NodeId) -> Option<Failure>,
     ) -> Vec<PeerStatus> {
+        let alive = self.peers.iter().filter(|(node, _)| self.is_alive(**node, now));
+        let quickest = alive.filter_map(|(_, peer)| peer.round_trip).min().unwrap_or_default();
         let status = |(&node, peer): (&NodeId, &Peer)| PeerStatus {
             node,
             alive: self.is_alive(node, now),
@@ -167,6 +183,7 @@ impl Gossip {
             epoch: peer.news.as_ref().map_or(0, |news| news.epoch),
             release: peer.news.as_ref().map(|news| news.release.clone()),
             trouble: trouble(node),
+            lags: peer.round_trip > Some(4 * quickest + JITTER),
         };
         self.peers.iter().map(status).collect()
     }

@@ -43,6 +43,8 @@ pub trait Host {
     fn stamp(&self, me: NodeId, floor: Micros) -> Stamp;
     /// Whether the node seems unable to answer. It decides only whom to ask first.
     fn suspects(&self, node: NodeId) -> bool;
+    /// Whether it answers, but much more slowly than others do. This too decides only whom to ask.
+    fn lags(&self, node: NodeId) -> bool;
     fn clock_is_skewed(&self) -> bool;
 
     /// Starts a request, which the link gives up after `patience`. If the reply is `Done`, the link keeps `receipt` for the keeper, whether

@@ -9,6 +9,7 @@
 // Hosts are single-threaded, so their futures need no `Send` bound.
 #![allow(async_fn_in_trait)]
 
+pub mod change;
 pub mod clock;
 pub mod codec;
 pub mod coordinator;
@@ -19,6 +20,8 @@ pub mod host;
 pub mod identity;
 pub mod json;
 pub mod keeper;
+pub mod layout;
+pub mod lineage;
 pub mod link;
 pub mod merge;
 pub mod message;
@@ -30,6 +33,7 @@ pub mod query;
 pub mod quorum;
 pub mod reference;
 pub mod replica;
+pub mod replicas;
 pub mod ring;
 pub mod state;
 pub mod store;

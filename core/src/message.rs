@@ -8,6 +8,7 @@ use uuid::Uuid;
 use crate::filter::Filter;
 use crate::gossip::{PeerStatus, Rumours};
 use crate::json::Json;
+use crate::lineage::Mark;
 use crate::merge::{Document, Versions};
 use crate::outbox::{Backlog, Receipt};
 use crate::paxos::{Proposal, Vote};
@@ -55,10 +56,11 @@ pub enum Request {
     Install(Box<State>),
     /// Vote on the state that follows the envelope's epoch.
     Agree(Box<Proposal<State>>),
-    /// Do you hold any document, as a copy or as an undelivered write?
-    Occupied,
+    /// Drop some of the copies that are not yours, from this slot on.
+    Tidy(CollectionId, usize),
     Backlog,
-    /// Only from the node itself: go on as this cluster of one, under its new identity.
+    /// Only from the node itself: go on as this cluster of one, under its new identity. A node that
+    /// was removed first sets its copies aside.
     Refound(Box<State>),
     /// Only from the node itself, to its link: what gossip knows.
     Peers,
@@ -80,6 +82,10 @@ pub enum Request {
     Assign(Box<Assignment>),
     /// How far have you got with the migrations that you run?
     Migrations,
+    /// From this node, with the mark that it remembers of you: give me a new one, and yours of me.
+    Vouch(NodeId, Option<Mark>),
+    /// Only from the node itself.
+    Fence,
 }
 
 impl Request {
@@ -107,7 +113,8 @@ pub enum Reply {
         state: Box<State>,
     },
     Vote(Box<Vote<State>>),
-    Occupied(bool),
+    /// The slot to go on from, if any.
+    Tidied(Option<usize>),
     Backlog(Option<Backlog>),
     Peers(Vec<PeerStatus>),
     Receipts(Vec<Receipt>),
@@ -124,6 +131,10 @@ pub enum Reply {
     Found(Option<Vec<Place>>),
     /// By the ticket of each one's assignment.
     Migrations(Vec<(u64, Progress)>),
+    Vouch {
+        own: Option<Mark>,
+        askers: Option<Mark>,
+    },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -141,7 +152,7 @@ pub enum Failure {
     Behind,
     #[error("it has a later cluster state")]
     Ahead(Box<State>),
-    #[error("its address leads to another node or another cluster")]
+    #[error("its address leads to a fenced node, another node or another cluster")]
     Stranger,
     /// Nothing was done, and trying again soon may work.
     #[error("it is overloaded, or waiting for a lock")]
@@ -152,10 +163,7 @@ pub enum Failure {
     /// The request may or may not have been carried out.
     #[error("{0}")]
     Failed(String),
-    /// As `Busy`.
-    #[error("it is waiting for a node to finish joining")]
-    Paused,
-    #[error("it was restored from a backup, and may hold documents that were deleted since")]
+    #[error("it was started from a backup or as a clone, and has fenced itself")]
     Restored,
 }
 

@@ -1,12 +1,11 @@
-//! Where documents live: their keys, and the replicas of each slot of the ring.
+//! Where documents lie on the ring: their keys, and spans of those.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::ring::{self, Ring, Token};
-use crate::version::NodeId;
+use crate::ring::{self, Token};
 
 /// Orders as the primary key of stored copies does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -48,6 +47,10 @@ impl Span {
 
     pub fn of(key: Key) -> Span {
         Span { first: key, last: key }
+    }
+
+    pub fn of_slot(slot: usize) -> Span {
+        Span::share(slot as u32, ring::SLOTS as u32)
     }
 
     /// One of `parts` equal shares of all tokens. `part` is below `parts`.
@@ -96,59 +99,6 @@ impl Spans {
                 return self.0.push_front(rest);
             }
         }
-    }
-}
-
-/// The ring worked out for one number of copies. Many slots share a list of replicas, and
-/// whole-collection work reasons about those lists instead of about slots.
-#[derive(Debug)]
-pub struct Placement {
-    lists: Vec<Vec<NodeId>>,
-    list_of_slot: Vec<usize>,
-}
-
-impl Placement {
-    pub fn new(ring: &Ring, members: &[NodeId], copies: usize) -> Self {
-        let mut numbers = BTreeMap::new();
-        let mut lists = Vec::new();
-        let number_of = |indexes: Vec<u16>| {
-            *numbers.entry(indexes).or_insert_with_key(|indexes| {
-                lists.push(indexes.iter().map(|&index| members[usize::from(index)]).collect());
-                lists.len() - 1
-            })
-        };
-        let list_of_slot = ring.replicas(copies).into_iter().map(number_of).collect();
-        Placement { lists, list_of_slot }
-    }
-
-    /// The owner first.
-    pub fn replicas(&self, key: &Key) -> &[NodeId] {
-        &self.lists[self.list_of_slot[key.slot()]]
-    }
-
-    /// The distinct lists of replicas.
-    pub fn lists(&self) -> &[Vec<NodeId>] {
-        &self.lists
-    }
-
-    /// The indexes into [`Self::lists`] of those that hold any of `spans`.
-    pub fn lists_holding(&self, spans: impl Iterator<Item = Span>) -> BTreeSet<usize> {
-        let mut lists = BTreeSet::new();
-        for span in spans {
-            lists.extend(&self.list_of_slot[span.first.slot()..=span.last.slot()]);
-        }
-        lists
-    }
-
-    /// For each slot, its index into [`Self::lists`].
-    pub fn list_of_slot(&self) -> &[usize] {
-        &self.list_of_slot
-    }
-
-    /// The fraction of all keys of which `node` holds a copy.
-    pub fn share(&self, node: NodeId) -> f64 {
-        let held = self.list_of_slot.iter().filter(|&&list| self.lists[list].contains(&node));
-        held.count() as f64 / ring::SLOTS as f64
     }
 }
 

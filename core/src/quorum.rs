@@ -9,24 +9,38 @@ pub enum Level {
     /// For writes: durable on the coordinator, replica or not.
     Any,
     One,
+    /// This and `LocalQuorum` count only the replicas in the coordinator's data centre.
+    LocalOne,
     Two,
     Three,
+    LocalQuorum,
     Quorum,
+    /// A quorum in each data centre.
+    EachQuorum,
     All,
 }
 
 impl Level {
-    pub const EACH: [Level; 6] =
-        [Level::Any, Level::One, Level::Two, Level::Three, Level::Quorum, Level::All];
+    pub const EACH: [Level; 9] = [
+        Level::Any,
+        Level::One,
+        Level::LocalOne,
+        Level::Two,
+        Level::Three,
+        Level::LocalQuorum,
+        Level::Quorum,
+        Level::EachQuorum,
+        Level::All,
+    ];
 
     /// May exceed `replicas`: such a request fails rather than promise less than its level says.
     pub fn needed(self, replicas: usize) -> usize {
         match self {
             Level::Any => 0,
-            Level::One => 1,
+            Level::One | Level::LocalOne => 1,
             Level::Two => 2,
             Level::Three => 3,
-            Level::Quorum => replicas / 2 + 1,
+            Level::Quorum | Level::LocalQuorum | Level::EachQuorum => replicas / 2 + 1,
             Level::All => replicas,
         }
     }
@@ -49,15 +63,17 @@ impl fmt::Display for Level {
             Level::Two => "two",
             Level::Three => "three",
             Level::Quorum => "quorum",
+            Level::LocalOne => "local_one",
+            Level::LocalQuorum => "local_quorum",
+            Level::EachQuorum => "each_quorum",
             Level::All => "all",
         })
     }
 }
 
-/// The levels of all the statements that wrote one document. Which is the strongest depends on
-/// the number of replicas, and that is known only at commit.
+/// The levels of all the statements that wrote one document. Its commit must meet each.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Levels(u8);
+pub struct Levels(u16);
 
 impl Levels {
     #[must_use]
@@ -65,9 +81,8 @@ impl Levels {
         Levels(self.0 | 1 << level as u8)
     }
 
-    pub fn strongest(self, replicas: usize) -> Level {
-        let used = Level::EACH.into_iter().filter(|&level| self.0 >> level as u8 & 1 == 1);
-        used.max_by_key(|level| level.needed(replicas)).unwrap_or(Level::Any)
+    pub fn each(self) -> impl Iterator<Item = Level> {
+        Level::EACH.into_iter().filter(move |&level| self.0 >> level as u8 & 1 == 1)
     }
 }
 
@@ -104,11 +119,5 @@ mod tests {
     #[test]
     fn any_two_quorums_overlap() {
         assert!((1..=32).all(|replicas| 2 * Level::Quorum.needed(replicas) > replicas));
-    }
-
-    #[test]
-    fn the_strongest_level_depends_on_the_number_of_replicas() {
-        let levels = Levels::default().with(Level::Three).with(Level::Quorum).with(Level::One);
-        assert_eq!([levels.strongest(3), levels.strongest(7)], [Level::Three, Level::Quorum]);
     }
 }

@@ -4,12 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
 
 use crate::host::{Destination, Host};
+use crate::lineage;
 use crate::merge::Document;
 use crate::message::{
     Content, Copy, Envelope, Failure, Outcome, Page, Read, Reply, Request, Select, Write,
 };
 use crate::paxos::Proposal;
 use crate::placement::{Key, Span};
+use crate::ring::SLOTS;
 use crate::state::{Cluster, CollectionId, State};
 use crate::store::Store;
 use crate::upkeep::repair::{MOST_COPIES_DIGESTED, Part};
@@ -17,13 +19,14 @@ use crate::version::Version;
 
 /// A page ends with the copy that takes it past this size.
 const PAGE_BYTES: usize = 1 << 20;
+const COPIES_PER_TIDYING: u32 = 5000;
 /// Past this much in one batch's pages, further reads are told to try again.
 const BATCH_REPLY_BYTES: usize = 16 << 20;
 
 /// Answers a batch in one transaction. Its merges are pooled, so that rows are locked in one order
 /// and all share one flush.
 pub fn serve(store: &impl Store, envelopes: Vec<Envelope>) -> Vec<Outcome> {
-    let merges = |e: &Envelope| matches!(e.request, Request::Merge(_));
+    let merges = |e: &Envelope| matches!(e.request, Request::Merge(_) | Request::Tidy(..));
     let cluster = if envelopes.iter().any(merges) {
         store.pin_horizon();
         store.hold_cluster()
@@ -64,10 +67,12 @@ pub async fn serve_peer(
     store: &impl Store,
     envelopes: Vec<Envelope>,
 ) -> Vec<Outcome> {
-    use Request::{Agree, Assign, Gossip, Install, Refound, Report, Standing};
-    let is_passed_on =
-        |e: &Envelope| matches!(e.request, Gossip(_) | Install(_) | Agree(_) | Standing | Report);
-    let local_only = |e: &Envelope| is_passed_on(e) || matches!(e.request, Refound(_) | Assign(_));
+    use Request::{Agree, Assign, Fence, Gossip, Install, Refound, Report, Standing, Vouch};
+    let is_passed_on = |e: &Envelope| {
+        matches!(e.request, Gossip(_) | Install(_) | Agree(_) | Standing | Report | Vouch(..))
+    };
+    let local_only =
+        |e: &Envelope| is_passed_on(e) || matches!(e.request, Refound(_) | Assign(_) | Fence);
     let outcome = match envelopes.as_slice() {
         [envelope] if is_passed_on(envelope) => {
             host.call(Destination::Local, envelope.clone(), host.timeout()).await
@@ -98,17 +103,19 @@ fn admit(cluster: &Cluster, envelope: &Envelope) -> Result<(), Failure> {
             return Err(Failure::Stranger);
         }
         Request::Ping => placed_alike,
-        // The others may have admitted the joiner already, and be writing where this cannot see.
-        _ if reads.is_some() && placed_alike && cluster.joining.is_some() => {
-            return Err(Failure::Paused);
-        }
         _ if reads.is_some() => placed_alike && reads.is_some_and(known),
         Request::Merge(writes) => {
             let is_welcome = |w: &Write| known(w.collection) && cluster.horizon.admits(w.round);
             placed_alike && writes.iter().all(is_welcome)
         }
-        Request::Purge(collection, _) => placed_alike && known(*collection),
-        Request::Report | Request::Migrations | Request::Assign(_) => true,
+        Request::Purge(collection, _) | Request::Tidy(collection, _) => {
+            placed_alike && known(*collection)
+        }
+        Request::Report
+        | Request::Migrations
+        | Request::Assign(_)
+        | Request::Vouch(..)
+        | Request::Fence => true,
         _ => envelope.epoch == cluster.epoch,
     };
     match envelope.epoch.cmp(&cluster.epoch) {
@@ -130,7 +137,12 @@ fn answer(store: &impl Store, cluster: &Cluster, request: Request) -> Outcome {
             Ok(Reply::Hello { node: cluster.me, state: Box::new(cluster.state.clone()) })
         }
         Request::Install(state) if state.is_well_formed() => install(store, &state),
-        Request::Refound(state) if cluster.is_alone() && state.is_alone() => {
+        Request::Refound(state) if state.is_alone() => {
+            match cluster.check_member() {
+                Err(_) => store.set_aside(),
+                Ok(()) if cluster.is_alone() => {}
+                Ok(()) => return Err(not_served()),
+            }
             store.install(state.members[0].id, &state);
             Ok(Reply::Done)
         }
@@ -145,7 +157,9 @@ fn answer(store: &impl Store, cluster: &Cluster, request: Request) -> Outcome {
             store.save_acceptor(&acceptor);
             Ok(Reply::Vote(Box::new(vote)))
         }
-        Request::Occupied => Ok(Reply::Occupied(is_occupied(store, cluster))),
+        Request::Tidy(collection, from) => {
+            Ok(Reply::Tidied(tidy(store, cluster, collection, from)))
+        }
         Request::Query(query) => Ok(store.query(&query)),
         Request::Indexes => Ok(Reply::Indexes(store.index_progress())),
         Request::Backlog => Ok(Reply::Backlog(store.backlog())),
@@ -164,6 +178,8 @@ fn answer(store: &impl Store, cluster: &Cluster, request: Request) -> Outcome {
             store.assign(&assignment);
             Ok(Reply::Done)
         }
+        Request::Vouch(asker, remembered) => lineage::vouch(store, cluster, asker, remembered),
+        Request::Fence => lineage::fence(store, cluster),
         Request::Migrations => Ok(Reply::Migrations(store.migration_progress())),
         _ => Err(not_served()),
     }
@@ -173,8 +189,11 @@ fn install(store: &impl Store, state: &State) -> Outcome {
     let cluster = store.cluster();
     let same_cluster = state.id == cluster.id;
     // Only this node's own join can have put its id into another cluster's state.
-    let admitted =
-        state.member(cluster.me).is_some() && cluster.is_alone() && cluster.collections.is_empty();
+    let is_joiner = cluster.is_alone() && cluster.collections.is_empty();
+    let is_forced = state.former_id == Some(cluster.id);
+    // To name a fenced node as a survivor is to trust its disk again.
+    let me = if is_forced { cluster.unfenced_me() } else { cluster.me };
+    let admitted = state.member(me).is_some() && (is_joiner || is_forced);
     if !same_cluster && !admitted {
         return Err(Failure::Stranger);
     }
@@ -182,28 +201,32 @@ fn install(store: &impl Store, state: &State) -> Outcome {
         return Err(Failure::Ahead(Box::new(cluster.state.clone())));
     }
     // No round begins before every member has installed the one before.
-    if same_cluster && !state.horizon.admits(cluster.horizon.round) {
-        return Err(Failure::Restored);
+    if same_cluster
+        && state.member(cluster.me).is_some()
+        && !state.horizon.admits(cluster.horizon.round)
+    {
+        return lineage::fence(store, &cluster);
     }
     if !same_cluster || state.epoch > cluster.epoch {
-        store.install(cluster.me, state);
+        store.install(me, state);
     }
     Ok(Reply::Done)
 }
 
-fn is_occupied(store: &impl Store, cluster: &Cluster) -> bool {
-    let mut occupied = store.backlog().is_some();
-    for collection in &cluster.collections {
-        store.visit(
-            collection.id,
-            &Select::Spans { spans: vec![Span::ALL], limit: 1, sieve: None },
-            &mut |_, _, _| {
-                occupied = true;
-                ControlFlow::Break(())
-            },
-        );
-    }
-    occupied
+/// Goes by this node's own placement, so a request that comes late can do no harm.
+fn tidy(
+    store: &impl Store,
+    cluster: &Cluster,
+    collection: CollectionId,
+    from: usize,
+) -> Option<usize> {
+    let placement = cluster.placement(collection).ok()?;
+    let foreign = (from..SLOTS)
+        .map(Span::of_slot)
+        .filter(|span| !placement.replicas(&span.first).contains(&cluster.me));
+    store
+        .drop_copies(collection, &foreign.collect::<Vec<_>>(), COPIES_PER_TIDYING)
+        .map(|key| key.slot())
 }
 
 /// Reads one page, and adds its size to `total_bytes`.

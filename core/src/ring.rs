@@ -57,14 +57,31 @@ impl Ring {
     }
 
     /// This ring with one more node, whose index is `self.nodes()`. It takes the slots that
-    /// balance the ring best, copies included, and no other slot changes owner.
+    /// balance the ring best, copies included, and no other slot changes owner. `weights` has each
+    /// node's, the new one's last.
     ///
     /// # Panics
     ///
     /// If there are already [`SLOTS`] nodes, since none has a slot to spare.
-    pub fn with_node_added(&self) -> Ring {
+    pub fn with_node_added(&self, weights: &[u32]) -> Ring {
         assert!(self.nodes() < SLOTS, "a ring holds at most {SLOTS} nodes");
-        balance::add_node(self)
+        balance::add_node(self, weights)
+    }
+
+    /// This ring with the node's slots given to the others, whose `weights` these are. Those after it
+    /// move down by one index, and no other slot changes owner.
+    pub fn without_node(&self, node: u16, weights: &[u32]) -> Ring {
+        assert!(self.nodes() > 1, "a ring needs a node");
+        balance::remove_node(self, node, weights)
+    }
+
+    /// Shows each slot with all the nodes in the order in which they first come, clockwise from it.
+    pub fn for_each_order(&self, mut visit: impl FnMut(usize, &[u16])) {
+        let mut order = self.distinct_owners(self.nodes());
+        for slot in (0..SLOTS).rev() {
+            order = preceded_by(self.owners[slot], &order).collect();
+            visit(slot, &order);
+        }
     }
 
     /// For every slot, the nodes that hold it: its owner, then the next distinct nodes clockwise,

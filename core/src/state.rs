@@ -9,11 +9,12 @@ use std::rc::Rc;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::error::Error;
+use crate::change::{Change, Kind};
+use crate::error::{Error, MembershipError};
 use crate::identity::Identity;
-use crate::placement::Placement;
+use crate::layout::{Copies, Layout, Site};
 use crate::reference::Reference;
-use crate::ring::Ring;
+use crate::replicas::Placement;
 use crate::upkeep::horizon::Horizon;
 use crate::upkeep::migrate::Migration;
 use crate::version::{Micros, NEVER, NodeId};
@@ -49,6 +50,7 @@ pub struct Member {
     pub name: String,
     /// Only a cluster of one can do without.
     pub address: Option<Address>,
+    pub site: Site,
 }
 
 /// Random, so that a collection which is dropped and made again shares nothing with the old one.
@@ -162,7 +164,7 @@ impl Grant {
 /// What `create_collection` was told.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Definition {
-    pub replicas: usize,
+    pub copies: Copies,
     pub identity: Identity,
     pub on_duplicate: OnDuplicate,
     /// For a put that gives none of its own.
@@ -185,7 +187,7 @@ impl Definition {
 
     pub fn plain(replicas: usize) -> Self {
         let (identity, on_duplicate) = (Identity::default(), OnDuplicate::Error);
-        Definition { replicas, identity, on_duplicate, ttl: None }
+        Definition { copies: Copies::Anywhere(replicas), identity, on_duplicate, ttl: None }
     }
 }
 
@@ -201,16 +203,17 @@ impl OnDuplicate {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct State {
     pub id: Uuid,
+    /// That of the cluster out of which this one was forced.
+    pub former_id: Option<Uuid>,
     pub epoch: u64,
     /// The last epoch that changed where writes must go. Requests are refused by this one, so that
     /// creating a collection disturbs no write in flight.
     pub placement_epoch: u64,
-    /// The ring refers to these by index.
+    /// Ids are random and never used again, so a node that is not here is shut out for good.
     pub members: Vec<Member>,
-    pub ring: Ring,
-    /// While this is set no commit or read starts, so that an empty cluster stays empty until the
-    /// join ends, and nobody reads under a ring that others have left.
-    pub joining: Option<Member>,
+    pub layout: Layout,
+    pub change: Option<Change>,
+    pub past_changes: Vec<Change>,
     pub collections: Vec<Collection>,
     pub horizon: Horizon,
 }
@@ -220,11 +223,18 @@ impl State {
     pub fn of_one(id: Uuid, node: NodeId) -> State {
         State {
             id,
+            former_id: None,
             epoch: 1,
             placement_epoch: 1,
-            members: vec![Member { id: node, name: "local".into(), address: None }],
-            ring: Ring::of_one(),
-            joining: None,
+            members: vec![Member {
+                id: node,
+                name: "local".into(),
+                address: None,
+                site: Site::default(),
+            }],
+            layout: Layout::of_one(node, Site::default()),
+            change: None,
+            past_changes: Vec::new(),
             collections: Vec::new(),
             horizon: Horizon::default(),
         }
@@ -235,7 +245,9 @@ impl State {
     pub fn next(&self, change: impl FnOnce(&mut State)) -> State {
         let mut next = State { epoch: self.epoch + 1, ..self.clone() };
         change(&mut next);
-        if next.ring != self.ring || next.joining != self.joining || next.id != self.id {
+        if (next.id, &next.layout, &next.change, next.member_ids())
+            != (self.id, &self.layout, &self.change, self.member_ids())
+        {
             next.placement_epoch = next.epoch;
         }
         next
@@ -243,10 +255,17 @@ impl State {
 
     /// What everything else takes for granted, checked before a peer's state is voted on or kept.
     pub fn is_well_formed(&self) -> bool {
-        self.ring.nodes() == self.members.len()
+        let is_allowed = |copies: &Copies| (1..=MAX_REPLICAS).contains(&copies.total());
+        self.target().into_iter().chain([&self.layout]).all(|layout| {
+            layout.is_well_formed()
+                && layout.nodes.iter().any(|(node, _)| self.member(*node).is_some())
+        }) && self
+            .change
+            .iter()
+            .all(|change| !matches!(&change.kind, Kind::Copies(_, new) if !is_allowed(new)))
             && (self.members.len() == 1 || self.members.iter().all(|m| m.address.is_some()))
             && self.collections.iter().all(|c| {
-                (1..=MAX_REPLICAS).contains(&c.definition.replicas)
+                is_allowed(&c.definition.copies)
                     && (c.ledger.is_some() || !c.name.is_reserved())
                     && c.references.iter().all(|reference| reference.link.trail.is_well_formed())
             })
@@ -262,6 +281,35 @@ impl State {
 
     pub fn member(&self, id: NodeId) -> Option<&Member> {
         self.members.iter().find(|member| member.id == id)
+    }
+
+    pub fn member_named(&self, name: &str) -> Result<&Member, MembershipError> {
+        let member = self.members.iter().find(|member| member.name == name);
+        member.ok_or_else(|| MembershipError::NoMember(name.into()))
+    }
+
+    pub fn check_no_change(&self) -> Result<(), Error> {
+        let busy = |change: &Change| Error::ChangeUnderWay(change.job, change.description.clone());
+        self.change.as_ref().map(busy).map_or(Ok(()), Err)
+    }
+
+    /// A misspelt data centre would silently get no copy.
+    pub fn check_copies(&self, copies: &Copies) -> Result<(), MembershipError> {
+        let Copies::PerDc(counts) = copies else { return Ok(()) };
+        let unknown =
+            counts.keys().find(|&dc| self.members.iter().all(|member| member.site.dc != *dc));
+        unknown.map_or(Ok(()), |dc| Err(MembershipError::NoDc(dc.clone())))
+    }
+
+    /// The members, and the removed nodes that still have a share.
+    pub fn all_node_ids(&self) -> Vec<NodeId> {
+        let removed = self
+            .layout
+            .nodes
+            .iter()
+            .map(|(node, _)| *node)
+            .filter(|&node| self.member(node).is_none());
+        self.member_ids().into_iter().chain(removed).collect()
     }
 
     pub fn member_ids(&self) -> Vec<NodeId> {
@@ -317,7 +365,7 @@ impl State {
 pub struct Cluster {
     pub me: NodeId,
     pub state: State,
-    placements: RefCell<BTreeMap<usize, Rc<Placement>>>,
+    placements: RefCell<BTreeMap<[Copies; 2], Rc<Placement>>>,
 }
 
 impl Cluster {
@@ -326,12 +374,46 @@ impl Cluster {
     }
 
     pub fn placement(&self, collection: CollectionId) -> Result<Rc<Placement>, Error> {
-        Ok(self.placement_for(self.collection(collection)?.definition.replicas))
+        let collection = self.collection(collection)?;
+        let copies = &collection.definition.copies;
+        Ok(match self.change.as_ref().map(|change| &change.kind) {
+            Some(Kind::Copies(origin, new)) if *origin == collection.subject() => {
+                self.placement_for(copies, new)
+            }
+            _ => self.placement_for(copies, copies),
+        })
     }
 
-    pub fn placement_for(&self, copies: usize) -> Rc<Placement> {
-        let compute = || Rc::new(Placement::new(&self.ring, &self.member_ids(), copies));
-        self.placements.borrow_mut().entry(copies).or_insert_with(compute).clone()
+    /// `in_target` counts only while documents move.
+    pub fn placement_for(&self, copies: &Copies, in_target: &Copies) -> Rc<Placement> {
+        let compute = || {
+            let target = self.target().map(|target| (target, in_target));
+            let stages: Vec<_> = [(&self.layout, copies)].into_iter().chain(target).collect();
+            let own_dc = self.member(self.me).map_or("", |me| &me.site.dc);
+            Rc::new(Placement::new(&stages, &self.member_ids(), own_dc))
+        };
+        let key = [copies.clone(), in_target.clone()];
+        self.placements.borrow_mut().entry(key).or_insert_with(compute).clone()
+    }
+
+    /// Fails on a node that has left, was removed or has fenced itself.
+    pub fn check_member(&self) -> Result<(), Error> {
+        self.member(self.me).map(drop).ok_or(Error::Removed)
+    }
+
+    /// The id that this node had, if it has fenced itself.
+    pub fn unfenced_me(&self) -> NodeId {
+        self.member(self.me.fenced()).map_or(self.me, |member| member.id)
+    }
+
+    /// How far a member is from this node: in its zone, in its data centre, or further.
+    pub fn distance(&self, node: NodeId) -> u8 {
+        match self.member(self.me).zip(self.member(node)) {
+            Some((me, other)) if me.site.dc == other.site.dc => {
+                u8::from(me.site.zone != other.site.zone)
+            }
+            _ => 2,
+        }
     }
 
     pub fn peers(&self) -> impl Iterator<Item = &Member> {

@@ -6,6 +6,7 @@ use std::ops::ControlFlow;
 use std::rc::Rc;
 
 use crate::json::Json;
+use crate::lineage::Mark;
 use crate::merge::{Document, Versions};
 use crate::message::{IndexProgress, Reply, Select};
 use crate::outbox::{Backlog, Entry};
@@ -35,7 +36,7 @@ pub trait Store {
     /// Only a keeper calls this, so it never overlaps [`Self::install`].
     fn standing(&self) -> Standing;
     /// Replaces the state, clears the acceptor, and makes room for the copies of new collections.
-    /// If the placement changes, it first waits until nobody holds the old one. Only a keeper
+    /// If the placement or `me` changes, it first waits until nobody holds the old one. Only a keeper
     /// calls this and the acceptor's methods, so they never overlap.
     fn install(&self, me: NodeId, state: &State);
 
@@ -66,7 +67,18 @@ pub trait Store {
     fn find(&self, collection: CollectionId, search: &Search) -> Option<Vec<Place>>;
     /// Removes the copies that have exactly these versions. It may skip one that is locked.
     fn purge(&self, collection: CollectionId, copies: &[(Key, Versions)]);
+    /// Removes up to `limit` of the copies in these spans, the first span's first. Returns the key of
+    /// one of the last, if it removed that many.
+    fn drop_copies(&self, collection: CollectionId, spans: &[Span], limit: u32) -> Option<Key>;
+    /// Puts every copy out of use without destroying it, and forgets the outbox.
+    fn set_aside(&self);
     fn report(&self) -> Report;
+
+    /// Raised first, if anything was written since the last. None before the first run has begun.
+    fn own_mark(&self) -> Option<Mark>;
+    fn count_of_run(&self, run: u64) -> Option<u64>;
+    /// The one that this node remembers, from its present cluster.
+    fn mark_of(&self, node: NodeId) -> Option<Mark>;
 
     fn assign(&self, assignment: &Assignment);
     fn migration_progress(&self) -> Vec<(u64, Progress)>;

@@ -18,6 +18,14 @@ pub fn micros(duration: std::time::Duration) -> Micros {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct NodeId(pub u64);
 
+impl NodeId {
+    /// The id that this node takes when it fences itself, and the other way round.
+    #[must_use]
+    pub fn fenced(self) -> NodeId {
+        NodeId(!self.0)
+    }
+}
+
 /// When and where something was written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Stamp {

@@ -256,7 +256,7 @@ mod tests {
 
         let [record] = set.records().collect::<Vec<_>>()[..] else { panic!("one record is left") };
         assert!(matches!(set.change(record), Change::Put(_)));
-        assert_eq!((record.levels.strongest(3), record.floor), (Level::One, FRESH));
+        assert_eq!((record.levels.each().max(), record.floor), (Some(Level::One), FRESH));
     }
 
     #[test]

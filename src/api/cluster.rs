@@ -1,10 +1,14 @@
-//! Forming a cluster, and watching it.
+//! Forming and changing a cluster, and watching it.
 
 use pgrx::datum::Interval;
 use pgrx::iter::TableIterator;
 use pgrx::{name, pg_extern};
-use ring_core::coordinator::{membership, sync};
+use ring_core::change::Kind;
+use ring_core::coordinator::membership::{self, Candidate};
+use ring_core::coordinator::{changes, sync};
 use ring_core::gossip::PeerStatus;
+use ring_core::layout::{Copies, Site, USUAL_WEIGHT, WEIGHTS};
+use ring_core::replicas::Placement;
 use ring_core::state::{Address, Member, State};
 use ring_core::version::NodeId;
 
@@ -28,32 +32,101 @@ fn found_cluster() {
 }
 
 #[pg_extern]
-fn init(address: Option<&str>, name: Option<String>) {
-    let (name, address) = identity(name, address);
-    cluster::change(c"ring.init", async |host| membership::init(host, &name, &address).await)
-        .or_raise();
+fn init(
+    address: Option<&str>,
+    name: Option<String>,
+    dc: Option<String>,
+    zone: Option<String>,
+    weight: Option<f64>,
+) {
+    let candidate = candidate(address, name, site(dc, zone, weight));
+    cluster::change(c"ring.init", async |host| membership::init(host, &candidate).await).or_raise();
 }
 
 #[pg_extern]
-fn join(seed: Option<&str>, address: Option<&str>, name: Option<String>) {
+fn join(
+    seed: Option<&str>,
+    address: Option<&str>,
+    name: Option<String>,
+    dc: Option<String>,
+    zone: Option<String>,
+    weight: Option<f64>,
+    replace: Option<&str>,
+) {
     let seeds = address::parse_list(required(seed, "seed"), "seed").or_raise();
-    let (name, address) = identity(name, address);
-    cluster::change(c"ring.join", async |host| {
-        membership::join(host, &seeds, &name, &address).await
+    let candidate = candidate(address, name, site(dc, zone, weight));
+    let job = cluster::change_in_turn(c"ring.join", async |host| {
+        membership::join(host, &seeds, &candidate, replace).await
+    });
+    job.into_iter().for_each(cluster::await_switch);
+}
+
+#[pg_extern]
+fn leave() {
+    cluster::await_switch(cluster::change_in_turn(c"ring.leave", async |host| {
+        changes::leave(host).await
+    }));
+    cluster::follow(|cluster| cluster.check_member().is_err());
+}
+
+#[pg_extern]
+fn remove_node(name: Option<&str>) {
+    let name = required(name, "name");
+    let node = cluster::change(c"ring.remove_node", async |host| changes::remove(host, name).await)
+        .or_raise();
+    cluster::follow(|cluster| !cluster.layout.holds(node));
+}
+
+#[pg_extern]
+fn set_address(address: Option<&str>) {
+    let address = address::parse(required(address, "address")).or_raise();
+    cluster::change(c"ring.set_address", async |host| {
+        membership::set_address(host, &address).await
     })
     .or_raise();
 }
 
-fn identity(name: Option<String>, address: Option<&str>) -> (String, Address) {
+#[pg_extern]
+fn force_new_cluster(survivors: Option<Vec<Option<String>>>) {
+    let names = required(survivors, "survivors")
+        .into_iter()
+        .map(|name| required(name, "a survivor's name"));
+    let names: Vec<String> = names.collect();
+    cluster::change(c"ring.force_new_cluster", async |host| {
+        changes::force_new_cluster(host, &names).await
+    })
+    .or_raise();
+    cluster::follow(|cluster| cluster.all_node_ids() == cluster.member_ids());
+}
+
+fn candidate(address: Option<&str>, name: Option<String>, site: Site) -> Candidate {
     let address = address::parse(required(address, "address")).or_raise();
     let name = name.unwrap_or_else(|| format!("{}:{}", address.host, address.port));
-    if name.is_empty() || name.len() > LONGEST_NAME || name.contains(char::is_control) {
+    Candidate { name: label(name, "a node's name"), address, site }
+}
+
+fn site(dc: Option<String>, zone: Option<String>, weight: Option<f64>) -> Site {
+    let (usual, scale) = (Site::default(), f64::from(USUAL_WEIGHT));
+    let weight = (required(weight, "weight") * scale).round() as u32;
+    if !WEIGHTS.contains(&weight) {
+        let [least, most] = [WEIGHTS.start(), WEIGHTS.end()].map(|&end| f64::from(end) / scale);
+        bad_argument(format!("weight must be from {least} to {most}")).raise();
+    }
+    Site {
+        dc: label(dc.unwrap_or(usual.dc), "dc"),
+        zone: label(zone.unwrap_or(usual.zone), "zone"),
+        weight,
+    }
+}
+
+fn label(text: String, what: &str) -> String {
+    if text.is_empty() || text.len() > LONGEST_NAME || text.contains(char::is_control) {
         bad_argument(format!(
-            "a node's name must have 1 to {LONGEST_NAME} bytes, and no control character"
+            "{what} must have 1 to {LONGEST_NAME} bytes, and no control character"
         ))
         .raise();
     }
-    (name, address)
+    text
 }
 
 #[pg_extern]
@@ -77,9 +150,13 @@ fn node_list() -> TableIterator<
         name!(version, Option<String>),
         name!(is_self, bool),
         name!(error, Option<String>),
+        name!(dc, String),
+        name!(zone, String),
+        name!(weight, f64),
     ),
 > {
     let cluster = catalog::current().cluster.clone();
+    cluster.check_member().or_raise();
     let peers = host::run(async |host| sync::peer_statuses(host).await).or_raise();
     let own = PeerStatus {
         node: cluster.me,
@@ -88,8 +165,21 @@ fn node_list() -> TableIterator<
         epoch: cluster.epoch,
         release: Some(crate::RELEASE.into()),
         trouble: None,
+        lags: false,
     };
-    let row = |(member, state): (&Member, &str)| {
+    let one = Copies::Anywhere(1);
+    let owners = Placement::new(&[(&cluster.layout, &one)], &cluster.member_ids(), "");
+    let row = |member: &Member| {
+        let state = match cluster
+            .change
+            .as_ref()
+            .filter(|change| !change.is_cancelled)
+            .map(|change| &change.kind)
+        {
+            _ if cluster.joiner() == Some(member.id) => "joining",
+            Some(Kind::Leave(node)) if *node == member.id => "leaving",
+            _ => "normal",
+        };
         let status = peers.iter().chain([&own]).find(|status| status.node == member.id);
         (
             member.name.clone(),
@@ -97,14 +187,16 @@ fn node_list() -> TableIterator<
             state.to_string(),
             status.map(|status| status.alive),
             status.map(|status| status.phi),
-            cluster.placement_for(1).share(member.id),
+            owners.share(member.id),
             store::open(|tables| outbox::owed_documents(tables, member.id)),
             status.and_then(|status| status.release.clone()),
             member.id == cluster.me,
             status.and_then(|status| Some(status.trouble.as_ref()?.to_string())),
+            member.site.dc.clone(),
+            member.site.zone.clone(),
+            f64::from(member.site.weight) / f64::from(USUAL_WEIGHT),
         )
     };
-    let members = cluster.members.iter().map(|member| (member, "normal"));
-    let joining = cluster.joining.iter().map(|member| (member, "joining"));
-    TableIterator::new(members.chain(joining).map(row).collect::<Vec<_>>())
+    let rows: Vec<_> = cluster.members.iter().map(row).collect();
+    TableIterator::new(rows)
 }

@@ -1,21 +1,25 @@
 //! Creating, altering, dropping and listing collections.
 
+use std::collections::BTreeMap;
+
 use pgrx::PgSqlErrorCode::*;
 use pgrx::datum::Interval;
 use pgrx::iter::TableIterator;
 use pgrx::pg_sys::Oid;
 use pgrx::{name, pg_extern};
-use ring_core::coordinator::collections;
+use ring_core::coordinator::{changes, collections};
 use ring_core::error::Error;
 use ring_core::identity::{Identity, Path};
+use ring_core::json::Json;
+use ring_core::layout::Copies;
 use ring_core::state::{Collection, CollectionName, Definition, MAX_REPLICAS, OnDuplicate};
 
 use super::{interval, micros, owned_collection, time_to_live};
-use crate::error::{self, OrRaise, bad_argument, required, unsupported};
+use crate::error::{self, OrRaise, bad_argument, required};
 use crate::pg::catalog::WrittenName;
-use crate::pg::jsonb::JsonbArgument;
+use crate::pg::jsonb::{Jsonb, JsonbArgument};
 use crate::pg::{self, role};
-use crate::session::cluster;
+use crate::session::{cluster, document};
 use crate::store::{self, catalog, tables};
 
 #[pg_extern]
@@ -29,11 +33,11 @@ fn create_collection(
     on_duplicate: Option<&str>,
 ) {
     let (schema, name) = WrittenName::parse(required(name, "name")).place();
-    if dc_replicas.is_some() {
-        unsupported("this release does not support dc_replicas").raise();
-    }
     let definition = Definition {
-        replicas: replica_count(required(replicas, "replicas")),
+        copies: dc_replicas.map_or_else(
+            || Copies::Anywhere(replica_count(required(replicas, "replicas"))),
+            per_dc,
+        ),
         identity: identity(key, partition_by),
         on_duplicate: duplicate_rule(required(on_duplicate, "on_duplicate")),
         ttl: ttl.map(time_to_live),
@@ -82,11 +86,8 @@ fn alter_collection(
     ttl: Option<Interval>,
 ) {
     let collection = owned_collection(table);
-    if replicas.is_some_and(|count| replica_count(count) != collection.definition.replicas)
-        || dc_replicas.is_some()
-    {
-        unsupported("this release cannot change where a collection's copies are").raise();
-    }
+    let copies =
+        dc_replicas.map(per_dc).or(replicas.map(|count| Copies::Anywhere(replica_count(count))));
     if let Some(ttl) = ttl {
         let ttl = Some(micros(ttl, "ttl")).filter(|&ttl| ttl > 0);
         cluster::change(c"ring.alter_collection", async |host| {
@@ -94,6 +95,26 @@ fn alter_collection(
         })
         .or_raise();
     }
+    if let Some(copies) = copies {
+        let begin = async |host: &_| changes::set_copies(host, collection.origin, &copies).await;
+        cluster::change_in_turn(c"ring.alter_collection", begin)
+            .into_iter()
+            .for_each(cluster::await_switch);
+    }
+}
+
+fn per_dc(dc_replicas: JsonbArgument) -> Copies {
+    let counts =
+        document::parse(Some(dc_replicas), "dc_replicas").to_record::<BTreeMap<String, usize>>();
+    let copies = counts
+        .map(|counts| Copies::PerDc(counts.into_iter().filter(|(_, count)| *count > 0).collect()));
+    copies.filter(|copies| (1..=MAX_REPLICAS).contains(&copies.total())).unwrap_or_else(|| {
+        bad_argument(format!(
+            "dc_replicas must give data centres their numbers of copies, 1 to {MAX_REPLICAS} in all"
+        ))
+        .hint(r#"For example, dc_replicas => '{"east": 3, "west": 2}'."#)
+        .raise()
+    })
 }
 
 fn replica_count(replicas: i32) -> usize {
@@ -172,22 +193,28 @@ fn collection_list() -> TableIterator<
         name!(partition_by, Option<Vec<String>>),
         name!(on_duplicate, String),
         name!(ttl, Option<Interval>),
+        name!(dc_replicas, Option<Jsonb>),
     ),
 > {
     let texts =
         |paths: &[Path]| (!paths.is_empty()).then(|| paths.iter().map(Path::to_string).collect());
     let row = move |Collection { name, owner, definition, .. }| {
-        let Definition { replicas, identity, on_duplicate, ttl } = definition;
+        let Definition { copies, identity, on_duplicate, ttl } = definition;
         let (key, partition_by) = (texts(&identity.key), texts(&identity.partition_by));
         (
             name.schema,
             name.table,
-            replicas as i32,
+            copies.total() as i32,
             owner,
             key,
             partition_by,
             on_duplicate.name().into(),
             ttl.map(interval),
+            if let Copies::PerDc(counts) = &copies {
+                Some(Jsonb(Json::of_record(counts)))
+            } else {
+                None
+            },
         )
     };
     TableIterator::new(Vec::from_iter(

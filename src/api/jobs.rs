@@ -1,10 +1,11 @@
-//! Migrations, and following jobs of either kind.
+//! Migrations, and following jobs of every kind.
 
 use pgrx::datum::Interval;
 use pgrx::iter::TableIterator;
 use pgrx::pg_sys::Oid;
 use pgrx::{name, pg_extern};
-use ring_core::coordinator::{indexes, migrations};
+use ring_core::change::{Change, Kind};
+use ring_core::coordinator::{changes, indexes, migrations};
 use ring_core::error::Error;
 use ring_core::state::{CollectionId, IndexDefinition};
 use ring_core::upkeep::migrate::{Assignment, Progress, Status};
@@ -65,6 +66,9 @@ fn await_job(id: Option<i64>, timeout: Option<Interval>) -> bool {
         Some(is_done) => Ok(is_done),
         None => indexes::await_job(host, id, timeout).await,
     };
+    if catalog::current().cluster.change_of(id).is_some() {
+        return host::run(async |host| changes::await_job(host, id, timeout).await);
+    }
     host::run(wait).or_raise()
 }
 
@@ -72,6 +76,19 @@ fn await_job(id: Option<i64>, timeout: Option<Interval>) -> bool {
 #[pg_extern]
 fn cancel_job(id: Option<i64>) -> bool {
     let (id, catalog) = (required(id, "id") as u64, catalog::current());
+    if let Some(change) = catalog.cluster.change_of(id) {
+        match &change.kind {
+            Kind::Copies(origin, _) => {
+                let collection = catalog.cluster.with_origin(*origin).ok();
+                if let Some(collection) = collection {
+                    super::administered_collection(Some(catalog.require_table(collection)));
+                }
+            }
+            _ => super::require_admin("cancel a change of members"),
+        }
+        return cluster::change(c"ring.cancel_job", async |host| changes::cancel(host, id).await)
+            .or_raise();
+    }
     if let Some((collection, migration)) = catalog.cluster.migration(id) {
         let origin = super::administered_collection(Some(catalog.require_table(collection))).origin;
         let cancel = async |host: &_| {
@@ -89,7 +106,16 @@ fn cancel_job(id: Option<i64>) -> bool {
     is_running
 }
 
-type Row = (i64, &'static str, String, &'static str, Option<i64>, Option<i64>, Option<i64>, String);
+type Row = (
+    i64,
+    &'static str,
+    Option<String>,
+    &'static str,
+    Option<i64>,
+    Option<i64>,
+    Option<i64>,
+    String,
+);
 
 #[pg_extern]
 #[allow(clippy::type_complexity, reason = "pgrx reads the columns from this signature")]
@@ -98,7 +124,7 @@ fn job_list() -> TableIterator<
     (
         name!(id, i64),
         name!(kind, &'static str),
-        name!(collection, String),
+        name!(collection, Option<String>),
         name!(state, &'static str),
         name!(done, Option<i64>),
         name!(total, Option<i64>),
@@ -110,6 +136,7 @@ fn job_list() -> TableIterator<
     let migrations = migrations.into_iter().filter(|job| is_shown(job.collection));
     let mut rows: Vec<Row> =
         index_jobs().iter().map(index_row).chain(migrations.filter_map(migration_row)).collect();
+    rows.extend(change_rows());
     rows.sort_by_key(|row| row.0);
     TableIterator::new(rows)
 }
@@ -122,8 +149,7 @@ fn index_jobs() -> Vec<indexes::Job> {
 
 /// The caller's own collections' jobs are, and all for those who watch the cluster.
 fn is_shown(collection: CollectionId) -> bool {
-    ["ring_admin", "ring_monitor"].into_iter().any(role::has_privileges_of)
-        || catalog::current().foreign_table(collection).is_some_and(role::owns)
+    watches_cluster() || catalog::current().foreign_table(collection).is_some_and(role::owns)
 }
 
 fn index_row(job: &indexes::Job) -> Row {
@@ -139,7 +165,7 @@ fn index_row(job: &indexes::Job) -> Row {
     (
         job.index.job as i64,
         "index",
-        job.collection.name.to_string(),
+        Some(job.collection.name.to_string()),
         if job.is_done() { "done" } else { "running" },
         Some(job.nodes_ready() as i64),
         Some(job.nodes.len() as i64),
@@ -175,7 +201,7 @@ fn migration_row(
     Some((
         migration.job as i64,
         if migration.dry_run { "dry run" } else { "migration" },
-        catalog.cluster.collection(collection).ok()?.name.to_string(),
+        Some(catalog.cluster.collection(collection).ok()?.name.to_string()),
         match migration.status {
             Status::Running => "running",
             Status::Done => "done",
@@ -187,4 +213,51 @@ fn migration_row(
         progress.map(|progress| progress.errors as i64),
         progress.map_or_else(silent, describe),
     ))
+}
+
+fn watches_cluster() -> bool {
+    ["ring_admin", "ring_monitor"].into_iter().any(role::has_privileges_of)
+}
+
+fn change_rows() -> Vec<Row> {
+    let cluster = &catalog::current().cluster;
+    let moved = host::run(async |host| changes::progress(host).await);
+    let row = |change: &Change| {
+        let (kind, collection) = match &change.kind {
+            Kind::Join(_) => ("join", None),
+            Kind::Leave(_) => ("leave", None),
+            Kind::Removal => ("removal", None),
+            Kind::Copies(origin, _) => ("copies", cluster.with_origin(*origin).ok()),
+        };
+        let is_running = cluster.change.as_ref() == Some(change);
+        let state = match (is_running, change.is_cancelled) {
+            (true, _) => "running",
+            (false, true) => "cancelled",
+            (false, false) => "done",
+        };
+        let step = match (is_running, &change.target, change.is_cancelled) {
+            (false, ..) => "",
+            (true, Some(_), _) => ": copying",
+            (true, None, false) => ": dropping old copies",
+            (true, None, true) => ": cancelled, dropping new copies",
+        };
+        let moved = moved.filter(|moved| moved.job == change.job);
+        let (done, total) = moved.map(|moved| (moved.done as i64, moved.total as i64)).unzip();
+        let name = collection.map(|collection| collection.name.to_string());
+        (watches_cluster() || collection.is_some_and(|collection| is_shown(collection.id))).then(
+            || {
+                (
+                    change.job as i64,
+                    kind,
+                    name,
+                    state,
+                    done,
+                    total,
+                    None,
+                    format!("{}{step}", change.description),
+                )
+            },
+        )
+    };
+    cluster.past_changes.iter().chain(&cluster.change).filter_map(row).collect()
 }

@@ -15,12 +15,13 @@ mod upkeep;
 
 use std::time::Duration;
 
+use pgrx::PgSqlErrorCode::ERRCODE_INSUFFICIENT_PRIVILEGE;
 use pgrx::datum::Interval;
 use pgrx::pg_sys::Oid;
 use ring_core::error::Error;
 use ring_core::version::{Micros, NEVER};
 
-use crate::error::{Report, bad_argument, required};
+use crate::error::{self, Report, bad_argument, required};
 use crate::pg;
 use crate::pg::role::Privilege;
 use crate::store::catalog::{self, Found};
@@ -48,6 +49,14 @@ fn administered_collection(table: Option<Oid>) -> Found {
             catalog::collection_behind(table)
         }
         _ => owned_collection(table),
+    }
+}
+
+/// `purpose` completes "must be a member of ring_admin to".
+fn require_admin(purpose: &str) {
+    if !pg::role::has_privileges_of("ring_admin") {
+        let message = format!("must be a member of ring_admin to {purpose}");
+        error::new(ERRCODE_INSUFFICIENT_PRIVILEGE, message).raise();
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::ffi::CStr;
 
-use pgrx::PgSqlErrorCode::ERRCODE_INSUFFICIENT_PRIVILEGE;
 use pgrx::iter::TableIterator;
 use pgrx::pg_sys::Oid;
 use pgrx::{name, pg_extern};
@@ -10,9 +9,8 @@ use ring_core::state::CollectionId;
 use ring_core::upkeep::health::{self, Check};
 use ring_core::upkeep::{self, Pace};
 
-use super::administered_collection;
-use crate::error::{self, OrRaise};
-use crate::pg::role;
+use super::{administered_collection, require_admin};
+use crate::error::OrRaise;
 use crate::session::{cluster, host};
 use crate::settings;
 use crate::store::catalog;
@@ -20,7 +18,8 @@ use crate::store::catalog;
 #[pg_extern]
 fn repair(table: Option<Oid>) -> i64 {
     let collections = with_ledgers(&chosen(c"ring.repair", table));
-    host::run(async |host| upkeep::repair::now(host, &collections).await).or_raise() as i64
+    host::run(async |host| upkeep::repair::now(host, &collections, settings::policy()).await)
+        .or_raise() as i64
 }
 
 #[pg_extern]
@@ -48,18 +47,11 @@ fn sweep(table: Option<Oid>) -> i64 {
 /// The origin of one collection, for its owner or an administrator, or of all for the latter.
 fn chosen(call: &CStr, table: Option<Oid>) -> Vec<CollectionId> {
     cluster::check_can_change(call);
-    match table {
-        Some(_) => vec![administered_collection(table).origin],
-        None if role::has_privileges_of("ring_admin") => {
-            catalog::current().cluster.users_collections().map(|c| c.origin).collect()
-        }
-        None => error::new(
-            ERRCODE_INSUFFICIENT_PRIVILEGE,
-            "must be a member of ring_admin to do this for all collections",
-        )
-        .hint("Name a collection that you own.")
-        .raise(),
+    if table.is_some() {
+        return vec![administered_collection(table).origin];
     }
+    require_admin("do this for all collections");
+    catalog::current().cluster.users_collections().map(|collection| collection.origin).collect()
 }
 
 fn with_ledgers(origins: &[CollectionId]) -> Vec<CollectionId> {

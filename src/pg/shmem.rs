@@ -22,10 +22,34 @@ pub struct Shared {
     /// Channels that the link has yet to pick up: a database and a segment, or zero.
     callers: [AtomicU64; CALLER_SLOTS],
     has_callers: AtomicBool,
-    /// Of all databases, as node ids are random. A torn read is harmless, since this is a hint.
-    suspects: [AtomicU64; MAX_MEMBERS],
-    suspect_count: AtomicUsize,
+    pub suspects: NodeList,
+    pub laggards: NodeList,
     databases: [DatabaseSlot; DATABASE_SLOTS],
+}
+
+/// Of all databases, as node ids are random. A torn read is harmless, since this is a hint.
+pub struct NodeList {
+    nodes: [AtomicU64; MAX_MEMBERS],
+    count: AtomicUsize,
+}
+
+impl NodeList {
+    fn new() -> Self {
+        NodeList { nodes: [const { AtomicU64::new(0) }; MAX_MEMBERS], count: AtomicUsize::new(0) }
+    }
+
+    pub fn set(&self, nodes: impl Iterator<Item = NodeId>) {
+        let mut count = 0;
+        for (slot, node) in self.nodes.iter().zip(nodes) {
+            slot.store(node.0, SeqCst);
+            count += 1;
+        }
+        self.count.store(count, SeqCst);
+    }
+
+    pub fn contains(&self, node: NodeId) -> bool {
+        self.nodes.iter().take(self.count.load(SeqCst)).any(|slot| slot.load(SeqCst) == node.0)
+    }
 }
 
 #[derive(Default)]
@@ -38,6 +62,8 @@ pub struct DatabaseSlot {
     pub clock_is_skewed: AtomicBool,
     /// What its outbox takes on disk, or will once that has become hints.
     pub outbox_bytes: AtomicU64,
+    /// Since its mark was last raised.
+    pub has_written: AtomicBool,
 }
 
 static SHARED: AtomicPtr<Shared> = AtomicPtr::new(null_mut());
@@ -92,8 +118,8 @@ impl Shared {
             link_latch: AtomicPtr::default(),
             callers: [const { AtomicU64::new(0) }; CALLER_SLOTS],
             has_callers: AtomicBool::new(false),
-            suspects: [const { AtomicU64::new(0) }; MAX_MEMBERS],
-            suspect_count: AtomicUsize::new(0),
+            suspects: NodeList::new(),
+            laggards: NodeList::new(),
             databases: std::array::from_fn(|_| DatabaseSlot::default()),
         }
     }
@@ -126,18 +152,6 @@ impl Shared {
         let callers =
             self.callers.iter().map(|slot| slot.swap(0, SeqCst)).filter(|&caller| caller != 0);
         callers.map(|caller| (Oid::from((caller >> 32) as u32), caller as u32)).collect()
-    }
-
-    pub fn set_suspects(&self, nodes: &[NodeId]) {
-        self.suspects.iter().zip(nodes).for_each(|(slot, node)| slot.store(node.0, SeqCst));
-        self.suspect_count.store(nodes.len(), SeqCst);
-    }
-
-    pub fn suspects(&self, node: NodeId) -> bool {
-        self.suspects
-            .iter()
-            .take(self.suspect_count.load(SeqCst))
-            .any(|slot| slot.load(SeqCst) == node.0)
     }
 
     pub fn this_database(&self) -> &DatabaseSlot {

@@ -8,10 +8,16 @@ use pgrx::PgSqlErrorCode::{
     ERRCODE_QUERY_CANCELED, ERRCODE_T_R_STATEMENT_COMPLETION_UNKNOWN,
 };
 use pgrx::PgTryBuilder;
+use ring_core::coordinator::changes;
+use ring_core::error::{Error, MembershipError};
+use ring_core::state::Cluster;
+use ring_core::upkeep::health::MoveProgress;
 
 use super::host::{self, PROPOSED, PgHost};
 use super::transaction::CREATED_EXTENSION;
-use crate::{error, pg};
+use crate::error::{self, OrRaise, Report};
+use crate::pg;
+use crate::store::catalog;
 
 pub fn check_can_change(call: &CStr) {
     pg::xact::refuse_if_read_only(call);
@@ -41,6 +47,30 @@ pub fn change<T>(call: &CStr, change: impl AsyncFnOnce(&PgHost) -> T) -> T {
             .raise()
         })
         .execute()
+}
+
+/// [`change`], once no other change of placement is running. This node's other sessions may change
+/// the state between its tries.
+pub fn change_in_turn<T>(call: &CStr, begin: impl AsyncFn(&PgHost) -> Result<T, Error>) -> T {
+    let tell = |busy: &Error| pgrx::notice!("waiting, because {busy}");
+    host::run(async |host| changes::in_turn(host, async || change(call, &begin), tell).await)
+        .or_raise()
+}
+
+/// Waits for a change of placement to get as far as `is_over` says. It goes on if this is cancelled.
+pub fn follow(is_over: impl Fn(&Cluster) -> bool) {
+    let tell = |MoveProgress { job, done, total }| {
+        pgrx::notice!("job {job} has copied {done} of {total} slots")
+    };
+    host::run(async |host| changes::follow(host, is_over, tell).await).or_raise();
+}
+
+/// As [`follow`], until the job's target has taken effect.
+pub fn await_switch(job: u64) {
+    follow(|cluster| cluster.change_of(job).is_none_or(|change| change.target.is_none()));
+    if catalog::current().cluster.change_of(job).is_some_and(|change| change.is_cancelled) {
+        Report::from(Error::from(MembershipError::Cancelled(job))).raise();
+    }
 }
 
 /// For changes that destroy or rewrite documents.

@@ -220,7 +220,11 @@ impl Host for PgHost {
     }
 
     fn suspects(&self, node: NodeId) -> bool {
-        shared().suspects(node)
+        shared().suspects.contains(node)
+    }
+
+    fn lags(&self, node: NodeId) -> bool {
+        shared().laggards.contains(node)
     }
 
     fn clock_is_skewed(&self) -> bool {

@@ -185,8 +185,18 @@ pub fn found(_: &Tables, me: NodeId, state: &State) {
 
 pub(super) fn install(tables: &Tables, me: NodeId, state: &State) {
     let before = current();
-    if (state.id, state.placement_epoch) != (before.cluster.id, before.cluster.placement_epoch) {
+    if (me, state.id, state.placement_epoch)
+        != (before.cluster.me, before.cluster.id, before.cluster.placement_epoch)
+    {
         pg::lock::table(before.node_table, Mode::Exclusive);
+    }
+    if state.member(me.fenced()).is_some() && me != before.cluster.me {
+        error::new(
+            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+            "pg_ring fences this node, which was started from a backup or as a clone",
+        )
+        .hint("To make it a member again, call ring.join on it, with replace => its name.")
+        .warn();
     }
     spi::execute(
         "UPDATE ring_store.node SET id = $1, state = $2, database = $3",
@@ -208,6 +218,6 @@ pub(super) fn acceptor(_: &Tables) -> Acceptor<State> {
 }
 
 pub(super) fn save_acceptor(_: &Tables, acceptor: &Acceptor<State>) {
-    pg::xact::commit_durably();
+    super::lineage::commit_durably();
     spi::execute("UPDATE ring_store.node SET acceptor = $1", (&STORED.encode(acceptor)[..],));
 }

@@ -16,7 +16,7 @@ use crate::error::OrRaise;
 use crate::pg::heap::KeyedTable;
 use crate::pg::jsonb::Jsonb;
 use crate::pg::spi::{self, Arguments, Row};
-use crate::pg::{self, sql_id, xact};
+use crate::pg::{self, sql_id};
 use ring_core::error::Error;
 
 pub(super) const COLUMNS: &str = "token, id, versions, doc";
@@ -66,7 +66,7 @@ pub(super) fn query_keys(collection: CollectionId, keys: &[Key], read: &mut dyn 
 }
 
 pub fn insert_or_lock(collection: CollectionId, documents: &[(Key, Document)]) -> Vec<Key> {
-    xact::commit_durably();
+    super::lineage::commit_durably();
     with_table(collection, |table| {
         if indexes::exist_on(table) {
             return insert_around_errors(table, collection, documents);

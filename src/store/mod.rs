@@ -9,6 +9,7 @@ mod copies;
 pub mod expression;
 pub mod indexes;
 pub mod leaders;
+pub mod lineage;
 pub mod migrations;
 pub mod outbox;
 pub mod spans;
@@ -18,6 +19,7 @@ pub mod upkeep;
 use std::cell::OnceCell;
 use std::rc::Rc;
 
+use ring_core::lineage::Mark;
 use ring_core::merge::{Document, Versions};
 use ring_core::message::{IndexProgress, Reply, Select};
 use ring_core::outbox::{Backlog, Entry};
@@ -125,8 +127,28 @@ impl Store for Tables {
         upkeep::purge(collection, copies);
     }
 
+    fn drop_copies(&self, collection: CollectionId, spans: &[Span], limit: u32) -> Option<Key> {
+        upkeep::drop_copies(collection, spans, limit)
+    }
+
+    fn set_aside(&self) {
+        tables::set_aside(self);
+    }
+
     fn report(&self) -> Report {
         upkeep::report(self)
+    }
+
+    fn own_mark(&self) -> Option<Mark> {
+        lineage::own_mark(self)
+    }
+
+    fn count_of_run(&self, run: u64) -> Option<u64> {
+        lineage::count_of_run(self, run)
+    }
+
+    fn mark_of(&self, node: NodeId) -> Option<Mark> {
+        lineage::mark_of(self, node)
     }
 
     fn assign(&self, assignment: &Assignment) {
@@ -146,6 +168,6 @@ impl Store for Tables {
     }
 
     fn backlog(&self) -> Option<Backlog> {
-        outbox::backlog(self, &self.cluster().member_ids())
+        outbox::backlog(self, &self.cluster().all_node_ids())
     }
 }

@@ -53,7 +53,7 @@ pub fn swap_halves() {
 }
 
 pub(super) fn append(tables: &Tables, entry: &Entry) {
-    pg::xact::commit_durably();
+    super::lineage::commit_durably();
     let name = format!("outbox_{}", tables.outbox_half.get_or_init(active_half));
     let table = pg::catalog::relation("ring_store", &name).expect("the outbox exists");
     let owed = entry.owed.iter().map(|&(node, documents)| (node.0 as i64, documents as i32));

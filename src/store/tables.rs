@@ -17,6 +17,20 @@ pub(super) fn create_copies(_: &Tables, collection: &Collection) {
     spi::execute("SELECT ring_store.create_copies($1, $2, $3, $4, $5)", arguments);
 }
 
+/// The collections keep empty tables, which go with the rest of the old state.
+pub(super) fn set_aside(_: &Tables) {
+    for (collection, _) in &catalog::current().tables {
+        spi::execute(
+            "SELECT ring_store.set_aside($1, $2)",
+            (collection.0 as i64, copies_name(*collection)),
+        );
+    }
+    spi::execute(
+        "TRUNCATE ring_store.outbox_0, ring_store.outbox_1, ring_store.hints, ring_store.debts",
+        (),
+    );
+}
+
 /// For the keeper, as a superuser: users' schemas are not the storage role's to write in.
 pub fn create_foreign_table(collection: &Collection) {
     let arguments = (collection.id.0 as i64, collection.owner.as_str());

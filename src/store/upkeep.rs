@@ -10,7 +10,7 @@ use ring_core::placement::{Key, Span};
 use ring_core::query::Digest;
 use ring_core::reference::Link;
 use ring_core::state::{CollectionId, Index, IndexDefinition, State};
-use ring_core::upkeep::health::{Duty, Report, Trouble};
+use ring_core::upkeep::health::{Duty, MoveProgress, Report, Trouble};
 use ring_core::upkeep::horizon::{Horizon, Standing};
 use ring_core::upkeep::search::{Order, Place, Search};
 use ring_core::version::{Micros, NEVER};
@@ -30,6 +30,7 @@ thread_local! {
     /// Only the keeper has these, and so it answers for [`report`].
     pub static TROUBLES: RefCell<BTreeMap<Duty, Trouble>> = RefCell::default();
     pub static LAST_REPAIR: Cell<Option<Micros>> = const { Cell::new(None) };
+    pub static MOVED: Cell<Option<MoveProgress>> = const { Cell::new(None) };
 }
 
 /// The indexes that references call for. They are built and dropped like those of users.
@@ -97,6 +98,7 @@ pub(super) fn report(tables: &Tables) -> Report {
         troubles: TROUBLES.with_borrow(|troubles| troubles.clone().into_iter().collect()),
         last_repair: LAST_REPAIR.get(),
         job_failures,
+        moved: MOVED.get(),
     }
 }
 
@@ -108,8 +110,7 @@ pub(super) fn digests(collection: CollectionId, spans: &[Span], most_copies: u32
                         WHERE token BETWEEN first_token AND last_token LIMIT $3) AS copies) AS digest",
         copies_name(collection)
     );
-    let (firsts, lasts): (Vec<i64>, Vec<i64>) =
-        spans.iter().map(|span| (span.first.token, span.last.token)).unzip();
+    let (firsts, lasts) = tokens(spans);
     spi::rows(&sql, (firsts, lasts, i64::from(most_copies)), |row| {
         (row.get::<i64>(1) as u64, row.get::<i64>(2) as u64)
     })
@@ -168,4 +169,24 @@ pub(super) fn purge(collection: CollectionId, copies: &[(Key, Versions)]) {
     let versions: Vec<Vec<u8>> =
         copies.iter().map(|(_, each)| STORED.encode(each).into()).collect();
     spi::execute(&sql, (tokens, ids, versions));
+}
+
+/// A change ends on the strength of this, so it must survive a crash.
+pub(super) fn drop_copies(collection: CollectionId, spans: &[Span], limit: u32) -> Option<Key> {
+    pg::xact::commit_durably();
+    let sql = format!(
+        "DELETE FROM ring_store.{table} WHERE ctid = ANY (ARRAY(
+             SELECT copy.ctid FROM unnest($1, $2) AS span (first_token, last_token),
+             LATERAL (SELECT ctid FROM ring_store.{table} WHERE token BETWEEN first_token AND last_token OFFSET 0) AS copy
+             LIMIT $3))
+         RETURNING token, id",
+        table = copies_name(collection)
+    );
+    let (firsts, lasts) = tokens(spans);
+    let dropped = spi::rows(&sql, (firsts, lasts, i64::from(limit)), key_of);
+    dropped.iter().copied().max().filter(|_| dropped.len() >= limit as usize)
+}
+
+fn tokens(spans: &[Span]) -> (Vec<i64>, Vec<i64>) {
+    spans.iter().map(|span| (span.first.token, span.last.token)).unzip()
 }

@@ -14,14 +14,14 @@ use pgrx::PgSqlErrorCode::{ERRCODE_LOCK_NOT_AVAILABLE, ERRCODE_T_R_DEADLOCK_DETE
 use pgrx::pg_sys::Oid;
 use ring_core::host::Host;
 use ring_core::keeper::{self, Chores, Hint, HintPlace};
-use ring_core::link::lane::LaneKind;
+use ring_core::lineage::Mark;
 use ring_core::link::{Command, Roster};
 use ring_core::outbox::{Debt, Receipt};
 use ring_core::paxos::Ballot;
-use ring_core::state::CollectionId;
+use ring_core::state::{Cluster, CollectionId};
 use ring_core::store::Store;
 use ring_core::upkeep::Policy;
-use ring_core::upkeep::health::{Duty, Trouble};
+use ring_core::upkeep::health::{Duty, MoveProgress, Trouble};
 use ring_core::version::NodeId;
 
 use super::job::{self, Foreman};
@@ -30,8 +30,8 @@ use crate::pg::lock::{Mode, Sole};
 use crate::pg::xact::Aborted;
 use crate::pg::{self, spi};
 use crate::session::host::{self, PgHost};
-use crate::store::upkeep::{LAST_REPAIR, TROUBLES};
-use crate::store::{self, Tables, catalog, outbox, tables};
+use crate::store::upkeep::{LAST_REPAIR, MOVED, TROUBLES};
+use crate::store::{self, Tables, catalog, lineage, outbox, tables};
 use crate::{serve, settings};
 
 pub const FUNCTION: &str = "pg_ring_keeper";
@@ -77,10 +77,17 @@ fn main(database: Oid) {
     });
 }
 
+/// Of an installed state: its cluster, its epoch, and this node's id in it.
+type Identity = (uuid::Uuid, u64, NodeId);
+
+fn identity(cluster: &Cluster) -> Option<Identity> {
+    Some((cluster.id, cluster.epoch, cluster.me))
+}
+
 struct Keeper<'a> {
     host: &'a PgHost,
-    /// The cluster and epoch that the link was last told of.
-    published: Cell<Option<(uuid::Uuid, u64)>>,
+    /// What the link was last told of.
+    published: Cell<Option<Identity>>,
     /// Why a collection's tables could not be made or dropped, so that each reason is logged once.
     obstacles: RefCell<BTreeMap<CollectionId, String>>,
     foreman: RefCell<Foreman>,
@@ -92,7 +99,7 @@ impl Keeper<'_> {
         for (lane, batch) in self.host.take_batches_to_serve() {
             let result = transaction(|| serve::own(&batch));
             // Before the answer, so that whoever changed the state finds its tables in place.
-            if lane == LaneKind::Control {
+            if self.published.get() != identity(&self.host.cluster()) {
                 self.keep_house();
             }
             let result = result
@@ -104,9 +111,7 @@ impl Keeper<'_> {
     fn keep_house(&self) {
         let Ok(catalog) = transaction(catalog::current) else { return };
         let cluster = &catalog.cluster;
-        if self.published.replace(Some((cluster.id, cluster.epoch)))
-            != Some((cluster.id, cluster.epoch))
-        {
+        if self.published.replace(identity(cluster)) != identity(cluster) {
             self.host.command(&Command::Installed(Roster::of(cluster)));
         }
         // Drops come first, since a new collection may need the name.
@@ -173,7 +178,7 @@ impl Chores for Keeper<'_> {
 
     fn hinted_nodes(&self) -> Vec<NodeId> {
         self.chore("read hints", |tables| {
-            outbox::hinted_nodes(tables, &tables.cluster().member_ids())
+            outbox::hinted_nodes(tables, &tables.cluster().all_node_ids())
         })
     }
 
@@ -203,6 +208,25 @@ impl Chores for Keeper<'_> {
         self.chore("clear its debts", |tables| outbox::clear_debts(tables, debts));
     }
 
+    fn begin_run(&self, run: u64) -> bool {
+        self.chore("note its start", |tables| {
+            lineage::begin_run(tables, run);
+            true
+        })
+    }
+
+    fn mark_of(&self, node: NodeId) -> Option<Mark> {
+        self.chore("read a peer's mark", |tables| tables.mark_of(node))
+    }
+
+    fn remember(&self, cluster: uuid::Uuid, node: NodeId, mark: Mark) {
+        self.chore("keep a peer's mark", |tables| lineage::remember(tables, cluster, node, mark));
+    }
+
+    fn lacks(&self, mark: Mark) -> bool {
+        self.chore("read its marks", |tables| ring_core::lineage::lacks(tables, mark))
+    }
+
     fn policy(&self) -> Policy {
         settings::policy()
     }
@@ -212,6 +236,10 @@ impl Chores for Keeper<'_> {
             Some(trouble) => troubles.insert(duty, trouble),
             None => troubles.remove(&duty),
         });
+    }
+
+    fn note_move(&self, progress: MoveProgress) {
+        MOVED.set(Some(progress));
     }
 
     fn note_repair(&self) {

@@ -7,13 +7,14 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::gather::{Gather, SLOW_AFTER, Spread, Unmet, ask_each, done};
+use super::gather::{Gather, Spread, Unmet, ask_each, ask_one, done};
 use crate::error::Error;
 use crate::host::Host;
 use crate::message::{Reply, Request};
 use crate::paxos::{Ballot, Progress, Proposal, Proposer};
 use crate::quorum::Level;
 use crate::state::{Cluster, State};
+use crate::version::NodeId;
 
 const LONGEST_BACKOFF_MILLIS: u64 = 200;
 /// Gossip reaches whoever takes longer to install a new state.
@@ -64,7 +65,7 @@ impl<H: Host> Agreement<'_, H> {
         change: &mut impl FnMut(&State) -> Result<Option<State>, Error>,
     ) -> Result<bool, Error> {
         let ballot = Ballot { round: self.round, attempt: self.host.random() };
-        let mut proposer = Proposer::new(ballot, self.cluster.members.len());
+        let mut proposer = Proposer::new(ballot, self.cluster.voters().len());
         self.poll(proposer.prepare(), &mut proposer).await?;
         let mut is_own = false;
         loop {
@@ -101,7 +102,7 @@ impl<H: Host> Agreement<'_, H> {
         proposal: Proposal<State>,
         proposer: &mut Proposer<State>,
     ) -> Result<(), Unmet> {
-        let needs = &[Level::Quorum.of(&self.cluster.member_ids())];
+        let needs = &[Level::Quorum.of(&self.cluster.voters())];
         let purpose = &|| "change the cluster's state".into();
         let gather =
             Gather { cluster: &self.cluster, needs, purpose, spread: Spread::Everyone(None) };
@@ -115,11 +116,15 @@ impl<H: Host> Agreement<'_, H> {
     /// Waits for the nodes that are up, so that a change is usable on any of them on return.
     async fn announce(&self, chosen: State) -> Rc<Cluster> {
         let cluster = Cluster::new(self.cluster.me, chosen);
-        let mut nodes = cluster.member_ids();
-        nodes.retain(|&node| !self.host.suspects(node));
         let install = Request::Install(Box::new(cluster.state.clone()));
-        ask_each(self.host, &cluster, &nodes, &install, ANNOUNCE_PATIENCE.min(self.host.timeout()))
-            .await;
+        let patience = ANNOUNCE_PATIENCE.min(self.host.timeout());
+        let is_up = |node: &NodeId| !self.host.suspects(*node);
+        let members: Vec<_> = cluster.member_ids().into_iter().filter(is_up).collect();
+        ask_each(self.host, &cluster, &members, &install, patience).await;
+        // Only the earlier state has the address of a node that has just left.
+        let mut gone = self.cluster.member_ids();
+        gone.retain(|node| is_up(node) && cluster.member(*node).is_none());
+        ask_each(self.host, &self.cluster, &gone, &install, patience).await;
         cluster
     }
 }
@@ -137,19 +142,26 @@ pub(crate) async fn ask_self(
     cluster: &Cluster,
     request: &Request,
 ) -> Result<(), Error> {
-    let needs = &[Level::One.of(&[cluster.me])];
-    let purpose = &|| "install the cluster's state".into();
-    let gather = Gather { cluster, needs, purpose, spread: Spread::Fewest(SLOW_AFTER) };
-    gather.run(host, |_| request.clone(), done).await?;
-    Ok(())
+    ask_one(host, cluster, cluster.me, "install the cluster's state", request, done).await
 }
 
 /// [`agree`] from the installed state, and [`install_here`].
 pub async fn change_state(
     host: &impl Host,
-    change: impl FnMut(&State) -> Result<Option<State>, Error>,
+    mut change: impl FnMut(&State) -> Result<Option<State>, Error>,
 ) -> Result<(), Error> {
-    let agreed = agree(host, host.cluster(), change).await?;
+    let from = host.cluster();
+    from.check_member()?;
+    let me = from.me;
+    let agreed = agree(host, from, |state| {
+        let next = change(state)?;
+        // What was asked for may be done, perhaps by us, and then our removal does not matter.
+        if next.is_some() && state.member(me).is_none() {
+            return Err(Error::Removed);
+        }
+        Ok(next)
+    })
+    .await?;
     if host.cluster().epoch < agreed.epoch {
         install_here(host, &agreed).await.map_err(Error::in_doubt)?;
     }

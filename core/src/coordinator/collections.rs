@@ -20,6 +20,7 @@ pub async fn create(
     let mut first_proposed = None;
     change_state(host, |state| match state.collection_named(name) {
         None => {
+            state.check_copies(&definition.copies)?;
             first_proposed.get_or_insert(state.epoch + 1);
             Ok(Some(state.next(|next| next.collections.push(new()))))
         }

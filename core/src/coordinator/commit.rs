@@ -14,7 +14,6 @@
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
-use std::time::Duration;
 
 use super::gather::{Gather, SLOW_AFTER, Spread, done};
 use super::read::{Reader, Sources};
@@ -29,6 +28,7 @@ use crate::outbox::{Entry, EntryId, Receipt};
 use crate::placement::Key;
 use crate::quorum::{Level, Need};
 use crate::replica;
+use crate::replicas::Placement;
 use crate::state::Cluster;
 use crate::store::Store;
 use crate::upkeep::horizon::Horizon;
@@ -40,7 +40,6 @@ const PARCEL_BYTES: usize = 1 << 20;
 const PARCEL_WRITES: usize = 500;
 /// What is sent after the commit waits in memory. Beyond this much, the outbox delivers it.
 const AFTER_COMMIT_BYTES: usize = 16 << 20;
-const JOIN_POLL: Duration = Duration::from_millis(20);
 
 /// Requests to send once the transaction has committed. The outbox covers any that are lost.
 #[derive(Default)]
@@ -87,11 +86,11 @@ async fn read_again(
     let cluster = host.cluster();
     let mut patched = BTreeMap::<_, BTreeSet<Key>>::new();
     for record in set.records().filter(|record| record.is_patch) {
-        let replicas = cluster.placement(record.collection)?.replicas(&record.key).len();
-        let level = record.levels.strongest(replicas).max(Level::One);
-        patched.entry((record.collection, level)).or_default().insert(record.key);
+        let used = record.levels.each().fold(Level::Any, Level::max);
+        patched.entry((record.collection, used)).or_default().insert(record.key);
     }
-    for ((collection, level), mut keys) in patched {
+    for ((collection, used), mut keys) in patched {
+        let level = used.max(Level::One);
         let mut cursor = Cursor::of_keys(collection, level, Sources::Nearest, keys.clone());
         while let Some((key, current)) = cursor.next(host).await? {
             if current.versions.base.is_some()
@@ -99,7 +98,7 @@ async fn read_again(
             {
                 let seen = Seen { document: current.merge(seen.document), round };
                 let floor = Some(seen.document.versions.latest_time());
-                set.record(collection, key, &Change::Patch { edit, seen }, Level::Any, floor);
+                set.record(collection, key, &Change::Patch { edit, seen }, used, floor);
                 keys.remove(&key);
             }
         }
@@ -146,17 +145,16 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
             return Err(Error::OutboxFull);
         }
         loop {
-            self.await_end_of_join(&mut cluster).await?;
-            let attempt = async |cluster: &Cluster| match cluster.joining {
-                Some(_) => Ok(None),
-                None => self.stamp_and_send(cluster, &mut parcels).await.map(Some),
-            };
-            let Some(sent) = following(&mut cluster, attempt).await? else { continue };
+            let attempt =
+                async |cluster: &Cluster| self.stamp_and_send(cluster, &mut parcels).await;
+            let sent = following(&mut cluster, attempt).await?;
             if cluster.epoch > store.cluster().epoch {
                 agree::install_here(self.host, &cluster).await?;
             }
             let held = store.hold_cluster();
-            if held.placement_epoch == cluster.placement_epoch {
+            if (held.me, held.id, held.placement_epoch)
+                == (cluster.me, cluster.id, cluster.placement_epoch)
+            {
                 return self.write_here(store, &held, &parcels, sent);
             }
             store.release_cluster();
@@ -188,30 +186,16 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
         parcels
     }
 
-    async fn await_end_of_join(&self, cluster: &mut Rc<Cluster>) -> Result<(), Error> {
-        let deadline = self.host.now() + self.host.timeout();
-        while let Some(joiner) = &cluster.joining {
-            if self.host.now() >= deadline {
-                return Err(Error::Joining(joiner.name.clone()));
-            }
-            self.host.sleep(JOIN_POLL).await;
-            let installed = self.host.cluster();
-            if installed.epoch > cluster.epoch {
-                *cluster = installed;
-            }
-        }
-        Ok(())
-    }
-
     /// Steps 1 and 2. Returns whether the writes were sent.
     async fn stamp_and_send(
         &self,
         cluster: &Cluster,
         parcels: &mut [Parcel<'_>],
     ) -> Result<bool, Error> {
+        check_may_write(cluster)?;
         let mut needs = BTreeSet::new();
         for record in self.set.records() {
-            needs.insert(need_of_others(cluster, record)?);
+            needs.extend(needs_of_others(cluster, record)?);
         }
         let needs: Vec<Need> = needs.into_iter().filter(|need| need.count > 0).collect();
         self.check_reachable(cluster, &needs).await?;
@@ -242,23 +226,28 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
 
     /// Stamping above what a write's own level can read makes later writes win without trusting clocks.
     async fn stamps(&self, cluster: &Cluster, records: &[&Record]) -> Result<Vec<Stamp>, Error> {
-        let mut unknown = BTreeMap::<_, Vec<_>>::new();
+        let mut unknown = BTreeMap::<_, BTreeSet<Key>>::new();
         for record in records.iter().filter(|record| record.floor.is_none()) {
             let placement = cluster.placement(record.collection)?;
-            let replicas = placement.replicas(&record.key);
-            let level = record.levels.strongest(replicas.len());
-            if level > Level::Any || replicas.contains(&cluster.me) {
+            let is_readable =
+                |&level: &Level| level > Level::Any || placement.stays_on(&record.key, cluster.me);
+            for level in record.levels.each().filter(is_readable) {
                 unknown
                     .entry((record.collection, level.max(Level::One)))
                     .or_default()
-                    .push(record.key);
+                    .insert(record.key);
             }
         }
         let mut floors = BTreeMap::new();
         for ((collection, level), keys) in unknown {
-            let times = Reader::new(self.host, cluster, collection, level).latest_times(keys).await;
+            let times = Reader::new(self.host, cluster, collection, level)
+                .latest_times(Vec::from_iter(keys))
+                .await;
             let times = times.map_err(|error| error.for_purpose(|| self.purpose(cluster)))?;
-            floors.extend(times.into_iter().map(|(key, time)| ((collection, key), time)));
+            for (key, time) in times {
+                let floor: &mut Micros = floors.entry((collection, key)).or_default();
+                *floor = time.max(*floor);
+            }
         }
         let floor = |r: &Record| {
             let known = r.floor.or_else(|| floors.get(&(r.collection, r.key)).copied());
@@ -308,10 +297,12 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
             replica::merge(store, own);
 
             let mut undelivered = self.writes(cluster, parcel, Form::FieldsOnly)?;
-            undelivered.retain(|(_, need)| !need.nodes.is_empty());
+            undelivered.retain(|(_, needs)| needs.iter().any(|need| !need.nodes.is_empty()));
             let mut owed = BTreeMap::<NodeId, u32>::new();
-            for &node in undelivered.iter().flat_map(|(_, need)| &need.nodes) {
-                *owed.entry(node).or_default() += 1;
+            for (_, needs) in &undelivered {
+                let nodes: BTreeSet<NodeId> =
+                    needs.iter().flat_map(|need| &need.nodes).copied().collect();
+                nodes.into_iter().for_each(|node| *owed.entry(node).or_default() += 1);
             }
             for &node in owed.keys().filter(|&&node| !sent && !self.host.suspects(node)) {
                 let share = share(&undelivered, node);
@@ -349,11 +340,12 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
         cluster: &Cluster,
         parcel: &Parcel,
         form: Form,
-    ) -> Result<Vec<(Write, Need)>, Error> {
+    ) -> Result<Vec<(Write, Vec<Need>)>, Error> {
         let write = |(record, &stamp): (&&Record, &Stamp)| {
-            let need = need_of_others(cluster, record)?
-                .crediting(|node| parcel.acknowledged.contains(&node));
-            Ok((self.write(record, stamp, form), need))
+            let needs = needs_of_others(cluster, record)?.into_iter();
+            let needs =
+                needs.map(|need| need.crediting(|node| parcel.acknowledged.contains(&node)));
+            Ok((self.write(record, stamp, form), needs.collect()))
         };
         parcel.records.iter().zip(&parcel.stamps).map(write).collect()
     }
@@ -392,14 +384,25 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
 }
 
 /// This node counts as a replica in advance: the write is acknowledged only if its commit succeeds.
-fn need_of_others(cluster: &Cluster, record: &Record) -> Result<Need, Error> {
+fn needs_of_others(cluster: &Cluster, record: &Record) -> Result<Vec<Need>, Error> {
     let placement = cluster.placement(record.collection)?;
-    let replicas = placement.replicas(&record.key);
-    Ok(record.levels.strongest(replicas.len()).of(replicas).crediting(|node| node == cluster.me))
+    let needs = record
+        .levels
+        .each()
+        .flat_map(|level| placement.needs(placement.list_of(&record.key), level));
+    Ok(needs.map(|need| need.crediting(|node| node == cluster.me)).collect())
 }
 
-/// Whether the commit may end with no replica holding the write.
+/// Whether the commit may end with the write on no node that is sure to stay its replica.
 fn is_only_in_outbox(cluster: &Cluster, record: &Record) -> bool {
-    record.levels.strongest(1) == Level::Any
-        && need_of_others(cluster, record).is_ok_and(|need| need.credit == 0)
+    let stays_here = |placement: Rc<Placement>| placement.stays_on(&record.key, cluster.me);
+    record.levels.each().all(|level| level == Level::Any)
+        && !cluster.placement(record.collection).is_ok_and(stays_here)
+}
+
+fn check_may_write(cluster: &Cluster) -> Result<(), Error> {
+    if [cluster.joiner(), cluster.departing()].contains(&Some(cluster.me)) {
+        return Err(Error::InTransit);
+    }
+    cluster.check_member()
 }

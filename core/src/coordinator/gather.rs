@@ -199,7 +199,14 @@ impl Gather<'_> {
         now: Instant,
     ) -> Option<NodeId> {
         let unasked = need.nodes.iter().copied().filter(|node| !exchanges.contains_key(node));
-        let best = unasked.min_by_key(|&node| (node != self.cluster.me, host.suspects(node)))?;
+        let best = unasked.min_by_key(|&node| {
+            (
+                node != self.cluster.me,
+                host.suspects(node),
+                self.cluster.distance(node),
+                host.lags(node),
+            )
+        })?;
         let short =
             !need.is_met_by(|node| exchanges.get(&node).is_some_and(|e| e.is_relied_on(now)));
         let unconditional = matches!(self.spread, Spread::Everyone(_)) && !host.suspects(best);
@@ -231,9 +238,7 @@ impl Gather<'_> {
                 let install = Request::Install(Box::new(self.cluster.state.clone()));
                 Step::Installing(send(host, self.cluster, node, install, None, host.timeout()))
             }
-            Err(cause @ (Failure::Busy | Failure::Paused)) => {
-                Step::Resting { until: host.now() + BUSY_PAUSE, cause }
-            }
+            Err(cause @ Failure::Busy) => Step::Resting { until: host.now() + BUSY_PAUSE, cause },
             Err(failure) => Step::Failed(failure),
         };
         Ok(())
@@ -303,6 +308,22 @@ pub async fn ask_all<T>(
     Ok(gather.run(host, |_| request.clone(), accept).await?)
 }
 
+/// As [`ask_all`], of one member.
+pub async fn ask_one<T>(
+    host: &impl Host,
+    cluster: &Cluster,
+    node: NodeId,
+    purpose: &str,
+    request: &Request,
+    accept: impl Fn(Reply) -> Option<T>,
+) -> Result<T, Error> {
+    let needs = &[Level::One.of(&[node])];
+    let gather =
+        Gather { cluster, needs, purpose: &|| purpose.into(), spread: Spread::Fewest(SLOW_AFTER) };
+    let mut answers = gather.run(host, |_| request.clone(), accept).await?;
+    Ok(answers.remove(&node).expect("the need was met"))
+}
+
 /// Asks each node once, and returns whatever comes of it within `patience`.
 pub async fn ask_each(
     host: &impl Host,
@@ -311,9 +332,19 @@ pub async fn ask_each(
     request: &Request,
     patience: Duration,
 ) -> Vec<Outcome> {
+    ask_each_with(host, cluster, nodes, |_| request.clone(), patience).await
+}
+
+pub async fn ask_each_with(
+    host: &impl Host,
+    cluster: &Cluster,
+    nodes: &[NodeId],
+    request_for: impl Fn(NodeId) -> Request,
+    patience: Duration,
+) -> Vec<Outcome> {
     let tickets: Vec<_> = nodes
         .iter()
-        .map(|&node| send(host, cluster, node, request.clone(), None, patience))
+        .map(|&node| send(host, cluster, node, request_for(node), None, patience))
         .collect();
     let deadline = host.now() + patience;
     let mut outcomes = Vec::new();

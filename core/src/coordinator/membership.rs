@@ -1,160 +1,183 @@
-//! Gives a node its address, and joins it to a cluster.
-//!
-//! A join moves no data, so it is allowed only while the cluster holds none. To be sure of that,
-//! one epoch pauses commits, every member installs it and reports that it is empty, and the next
-//! epoch admits the node. If the joiner dies in between, a member's keeper cancels the join.
+//! Gives a node its address, and admits it to a cluster. Its documents follow: see [`crate::change`].
 
 use std::rc::Rc;
-use std::time::Duration;
 
 use siphasher::sip::SipHasher24;
 use uuid::Uuid;
 
 use super::agree::{agree, ask_self, change_state, install_here};
+use super::changes::{check_all_up, dead_member};
 use super::following;
-use super::gather::ask_all;
+use super::gather::{Gather, Spread};
 use crate::error::{Error, MembershipError};
 use crate::host::{Destination, Host};
+use crate::layout::{Layout, Site};
 use crate::message::{Envelope, Failure, Reply, Request};
+use crate::quorum::Level;
 use crate::state::{Address, Cluster, MAX_MEMBERS, Member, State};
 use crate::version::NodeId;
 
-/// A join that has paused commits for this long is cancelled.
-pub const LONGEST_JOIN: Duration = Duration::from_secs(10);
-/// How long a join waits for others that are ahead of it.
-const LONGEST_QUEUE: Duration = Duration::from_secs(60);
-const JOIN: &str = "join the cluster";
-const QUEUE_POLL: Duration = Duration::from_millis(100);
+/// What a node says of itself.
+pub struct Candidate {
+    pub name: String,
+    pub address: Address,
+    pub site: Site,
+}
+
+impl Candidate {
+    fn as_member(&self, id: NodeId) -> Member {
+        Member {
+            id,
+            name: self.name.clone(),
+            address: Some(self.address.clone()),
+            site: self.site.clone(),
+        }
+    }
+
+    fn is_in(&self, cluster: &Cluster) -> bool {
+        cluster.members.contains(&self.as_member(cluster.me))
+    }
+}
 
 /// Names a cluster of one, so that others can join it.
-pub async fn init(host: &impl Host, name: &str, address: &Address) -> Result<(), Error> {
+pub async fn init(host: &impl Host, candidate: &Candidate) -> Result<(), Error> {
     let cluster = host.cluster();
-    if is_me(&cluster, name, address) {
+    cluster.check_member()?;
+    if candidate.is_in(&cluster) {
         return Ok(());
     }
-    let me = take_new_identity(host, &cluster, address).await?.me;
-    if hello(host, address).await?.0 != me {
-        return Err(Error::NotThisNode(address.clone()));
-    }
-    let named = Member { id: me, name: name.into(), address: Some(address.clone()) };
+    let me = take_new_identity(host, &cluster, &candidate.address).await?.me;
+    check_own_address(host, me, &candidate.address).await?;
+    let named = candidate.as_member(me);
     change_state(host, |state| match state.members.as_slice() {
         [member] if *member == named => Ok(None),
-        [_] => Ok(Some(state.next(|next| next.members = vec![named.clone()]))),
+        [_] => Ok(Some(state.next(|next| {
+            (next.members, next.layout) =
+                (vec![named.clone()], Layout::of_one(me, named.site.clone()));
+        }))),
         _ => Err(MembershipError::AlreadyMember(state.name_of(me).into()).into()),
     })
     .await
 }
 
-/// Joins the cluster of the first of `seeds` that answers.
+/// For a node that has moved. It can still dial the others, though they cannot find it.
+pub async fn set_address(host: &impl Host, address: &Address) -> Result<(), Error> {
+    let me = host.cluster().me;
+    check_own_address(host, me, address).await?;
+    change_state(host, |state| {
+        if state.members[0].address.is_none() {
+            return Err(MembershipError::SeedUninitialized.into());
+        }
+        match state.members.iter().find(|member| member.address.as_ref() == Some(address)) {
+            Some(member) if member.id == me => Ok(None),
+            Some(member) => Err(MembershipError::AddressTaken(member.name.clone()).into()),
+            None => Ok(Some(state.next(|next| {
+                let own = next.members.iter_mut().filter(|member| member.id == me);
+                own.for_each(|member| member.address = Some(address.clone()));
+            }))),
+        }
+    })
+    .await
+}
+
+async fn check_own_address(host: &impl Host, me: NodeId, address: &Address) -> Result<(), Error> {
+    if hello(host, address).await?.0 == me {
+        Ok(())
+    } else {
+        Err(Error::NotThisNode(address.clone()))
+    }
+}
+
+/// Joins the cluster of the first of `seeds` that answers, in the place of the member that `replace`
+/// names, if any. Returns the job that brings this node its documents, unless that is over.
 pub async fn join(
     host: &impl Host,
     seeds: &[Address],
-    name: &str,
-    address: &Address,
-) -> Result<(), Error> {
+    candidate: &Candidate,
+    replace: Option<&str>,
+) -> Result<Option<u64>, Error> {
     let own = host.cluster();
     let (seed, theirs) = hello_any(host, seeds, own.me).await?;
-    let mut target = Cluster::new(own.me, theirs);
-    if seed == own.me && own.is_alone() {
+    let is_removed = own.check_member().is_err();
+    if seed == own.me && (own.is_alone() || is_removed) {
         return Err(MembershipError::SeedIsSelf.into());
     }
-    if target.id == own.id && is_me(&own, name, address) {
-        return Ok(());
+    let mut target = Cluster::new(own.me, theirs);
+    if !is_removed && own.is_followed_by(&target) && target.check_member().is_err() {
+        // This node is only now learning that it was removed.
+        install_here(host, &target).await?;
+        return Box::pin(join(host, seeds, candidate, replace)).await;
     }
-    if own.is_alone() && !own.collections.is_empty() {
+    if target.id == own.id && candidate.is_in(&own) {
+        return Ok(job_of(&own));
+    }
+    if own.is_alone() && !is_removed && !own.collections.is_empty() {
         return Err(MembershipError::HasCollections.into());
     }
     if target.members.iter().any(|member| member.address.is_none()) {
         return Err(MembershipError::SeedUninitialized.into());
     }
     // An earlier call may have been admitted, and then interrupted.
-    if !is_me(&target, name, address) {
+    if !candidate.is_in(&target) {
         // Its admission may also still take effect, so the identity that it took must stay.
-        let is_retry = own.is_alone() && own.me == identity(own.id, address);
-        let me = if is_retry { own.me } else { take_new_identity(host, &own, address).await?.me };
-        let joiner = Member { id: me, name: name.into(), address: Some(address.clone()) };
-        target =
-            seek_admission(host, Cluster::new(me, target.state.clone()), &joiner, address).await?;
+        let is_retry = own.is_alone() && own.me == identity(own.id, &candidate.address);
+        let me = if is_retry {
+            own.me
+        } else {
+            take_new_identity(host, &own, &candidate.address).await?.me
+        };
+        target = seek_admission(host, Cluster::new(me, target.state.clone()), candidate, replace)
+            .await?;
     }
-    install_here(host, &target).await.map_err(Error::in_doubt)
+    install_here(host, &target).await.map_err(Error::in_doubt)?;
+    Ok(job_of(&target))
+}
+
+fn job_of(cluster: &Cluster) -> Option<u64> {
+    cluster
+        .change
+        .as_ref()
+        .filter(|_| cluster.joiner() == Some(cluster.me))
+        .map(|change| change.job)
 }
 
 async fn seek_admission(
     host: &impl Host,
     mut target: Rc<Cluster>,
-    joiner: &Member,
-    address: &Address,
+    candidate: &Candidate,
+    replace: Option<&str>,
 ) -> Result<Rc<Cluster>, Error> {
-    let deadline = host.now() + LONGEST_QUEUE;
-    let is_admitted = |state: &State| state.members.contains(joiner);
-    while target.joining.as_ref() != Some(joiner) {
-        if host.now() >= deadline {
+    let joiner = candidate.as_member(target.me);
+    let replaced = following(&mut target, async |cluster| {
+        if candidate.is_in(cluster) {
+            return Ok(None);
+        }
+        if cluster.change.is_some() {
+            // It is worth waiting for only while it can go on.
+            check_all_up(host, cluster).await?;
+            cluster.check_no_change()?;
+        }
+        let replaced = match replace {
+            Some(name) => Some(dead_member(host, cluster, name).await?),
+            None => None,
+        };
+        check_room(cluster, &joiner, replaced)?;
+        check_dialable(host, cluster, &candidate.address, replaced).await?;
+        Ok(replaced)
+    })
+    .await?;
+    let checked = target.placement_epoch;
+    agree(host, target, |state| {
+        if state.member(joiner.id).is_some() {
+            return Ok(None);
+        }
+        state.check_no_change()?;
+        if state.placement_epoch != checked {
             return Err(Error::Contended);
         }
-        // Whatever can be found out without pausing commits is found out first.
-        following(&mut target, async |cluster| {
-            if is_admitted(cluster) {
-                return Ok(());
-            }
-            check_room(cluster, joiner)?;
-            check_empty(host, cluster).await?;
-            check_dialable(host, cluster, address).await
-        })
-        .await?;
-        if is_admitted(&target) {
-            return Ok(target);
-        }
-        let checked = target.members.clone();
-        let pause = |state: &State| {
-            let our_turn = state.joining.is_none() && state.members == checked;
-            Ok(our_turn.then(|| state.next(|next| next.joining = Some(joiner.clone()))))
-        };
-        target = agree(host, target, pause).await?;
-        if target.joining.as_ref().is_some_and(|other| other != joiner) {
-            host.sleep(QUEUE_POLL).await;
-        }
-    }
-
-    if let Err(error) =
-        following(&mut target, async |cluster| check_empty(host, cluster).await).await
-        && !is_admitted(&target)
-    {
-        // If this fails too, a keeper cancels the join.
-        let _ = cancel_join(host, target, joiner.id).await;
-        return Err(error);
-    }
-    // An empty cluster is known to stay empty only for as long as this very pause lasts.
-    let checked = target.placement_epoch;
-    let admit = |state: &State| match &state.joining {
-        _ if state.member(joiner.id).is_some() => Ok(None),
-        Some(joining) if joining == joiner && state.placement_epoch == checked => {
-            Ok(Some(state.next(|next| {
-                next.joining = None;
-                next.members.push(joiner.clone());
-                next.ring = next.ring.with_node_added();
-            })))
-        }
-        _ => Err(MembershipError::Cancelled.into()),
-    };
-    agree(host, target, admit).await
-}
-
-pub async fn cancel_join(
-    host: &impl Host,
-    cluster: Rc<Cluster>,
-    joiner: NodeId,
-) -> Result<(), Error> {
-    let cancel = |state: &State| {
-        let is_joining = state.joining.as_ref().is_some_and(|member| member.id == joiner);
-        Ok(is_joining.then(|| state.next(|next| next.joining = None)))
-    };
-    agree(host, cluster, cancel).await.map(drop)
-}
-
-fn is_me(cluster: &Cluster, name: &str, address: &Address) -> bool {
-    cluster
-        .member(cluster.me)
-        .is_some_and(|me| me.name == name && me.address.as_ref() == Some(address))
+        Ok(Some(state.next(|next| next.begin_join(&joiner, replaced))))
+    })
+    .await
 }
 
 /// Servers made from one image or template start with the same identity, so each takes a new one
@@ -164,13 +187,15 @@ async fn take_new_identity(
     cluster: &Cluster,
     address: &Address,
 ) -> Result<Rc<Cluster>, Error> {
-    if !cluster.is_alone() {
+    let is_removed = cluster.check_member().is_err();
+    if !is_removed && (!cluster.is_alone() || cluster.change.is_some()) {
         return Err(MembershipError::AlreadyMember(cluster.name_of(cluster.me).into()).into());
     }
+    let id = Uuid::from_u64_pair(host.random(), host.random());
     let refounded = cluster.next(|next| {
-        next.id = Uuid::from_u64_pair(host.random(), host.random());
-        next.members[0].id = identity(next.id, address);
-        next.joining = None;
+        let fresh = State { epoch: next.epoch, ..State::of_one(id, identity(id, address)) };
+        let (collections, horizon) = (std::mem::take(&mut next.collections), next.horizon);
+        *next = if is_removed { fresh } else { State { collections, horizon, ..fresh } };
     });
     ask_self(host, cluster, &Request::Refound(Box::new(refounded))).await?;
     Ok(host.cluster())
@@ -181,7 +206,7 @@ fn identity(cluster: Uuid, address: &Address) -> NodeId {
     NodeId(SipHasher24::new_with_key(cluster.as_bytes()).hash(address.to_string().as_bytes()))
 }
 
-async fn hello(host: &impl Host, address: &Address) -> Result<(NodeId, State), Error> {
+pub(super) async fn hello(host: &impl Host, address: &Address) -> Result<(NodeId, State), Error> {
     let own = host.cluster();
     let envelope = Envelope::new(&own, own.me, Request::Hello);
     let failure = match host
@@ -220,8 +245,12 @@ async fn hello_any(
     fallback.unwrap_or_else(|| Err(MembershipError::SeedUninitialized.into()))
 }
 
-fn check_room(state: &State, joiner: &Member) -> Result<(), MembershipError> {
-    for member in &state.members {
+fn check_room(
+    state: &State,
+    joiner: &Member,
+    replaced: Option<NodeId>,
+) -> Result<(), MembershipError> {
+    for member in state.members.iter().filter(|member| Some(member.id) != replaced) {
         if member.name == joiner.name {
             return Err(MembershipError::NameTaken(member.name.clone()));
         }
@@ -236,32 +265,26 @@ fn check_room(state: &State, joiner: &Member) -> Result<(), MembershipError> {
     }
 }
 
-async fn check_empty(host: &impl Host, cluster: &Cluster) -> Result<(), Error> {
-    let occupied =
-        |reply| if let Reply::Occupied(occupied) = reply { Some(occupied) } else { None };
-    let answers = ask_all(host, cluster, JOIN, &Request::Occupied, occupied).await?;
-    match answers.into_iter().find(|&(_, occupied)| occupied) {
-        Some((node, _)) => {
-            Err(MembershipError::HoldsDocuments(cluster.name_of(node).into()).into())
-        }
-        None => Ok(()),
-    }
-}
-
 /// Every member must be able to log in at the joiner's address, and find the joiner there.
 async fn check_dialable(
     host: &impl Host,
     cluster: &Cluster,
     address: &Address,
+    replaced: Option<NodeId>,
 ) -> Result<(), Error> {
+    let needs = &[Level::All.of(&cluster.member_ids()).crediting(|node| Some(node) == replaced)];
+    let gather = Gather {
+        cluster,
+        needs,
+        purpose: &|| "join the cluster".into(),
+        spread: Spread::Everyone(None),
+    };
     let found = |reply| match reply {
         Reply::Hello { node, .. } => Some(Ok(node)),
         Reply::NoHello(cause) => Some(Err(cause)),
         _ => None,
     };
-    for (member, found) in
-        ask_all(host, cluster, JOIN, &Request::Probe(address.clone()), found).await?
-    {
+    for (member, found) in gather.run(host, |_| Request::Probe(address.clone()), found).await? {
         let from = format!("node \"{}\"", cluster.name_of(member));
         if found.map_err(|cause| Error::Unreachable { from, address: address.clone(), cause })?
             != cluster.me

@@ -1,6 +1,7 @@
 //! The asking side: each operation as straight-line code over a [`Host`].
 
 pub mod agree;
+pub mod changes;
 pub mod collections;
 pub mod commit;
 pub mod documents;
@@ -35,10 +36,14 @@ async fn following<T>(
     }
 }
 
-/// [`following`], from the installed state.
+/// [`following`], from the installed state, on a member.
 pub(crate) async fn under_latest_state<T>(
     host: &impl Host,
-    operation: impl AsyncFnMut(&Cluster) -> Result<T, Error>,
+    mut operation: impl AsyncFnMut(&Cluster) -> Result<T, Error>,
 ) -> Result<T, Error> {
-    following(&mut host.cluster(), operation).await
+    following(&mut host.cluster(), async |cluster| {
+        cluster.check_member()?;
+        operation(cluster).await
+    })
+    .await
 }

@@ -81,7 +81,7 @@ impl Summaries {
         if slots.is_empty() {
             return Ok(None);
         }
-        let span = Span { last: span_of(slots.end - 1).last, ..span_of(slots.start) };
+        let span = Span { last: Span::of_slot(slots.end - 1).last, ..Span::of_slot(slots.start) };
         let began = host.now();
         let (run, most_copies, was_declined) = under_latest_state(host, async |cluster| {
             let summary =
@@ -101,12 +101,15 @@ impl Summaries {
                 let expected = digest(answers.get(&source)?)?;
                 let mut asked = placement.lists()[list].iter().filter_map(|node| answers.get(node));
                 (asked.all(|answer| digest(answer) == Some(expected))
-                    && !has_own_writes(span_of(slot)))
+                    && !has_own_writes(Span::of_slot(slot)))
                 .then_some((slot, source))
             };
             let settled: BTreeMap<usize, NodeId> = slots.clone().filter_map(settled).collect();
-            let disputed =
-                slots.clone().filter(|slot| !settled.contains_key(slot)).map(span_of).collect();
+            let disputed = slots
+                .clone()
+                .filter(|slot| !settled.contains_key(slot))
+                .map(Span::of_slot)
+                .collect();
             let copies =
                 |summary: &Summary| summary.digests.values().map(|(count, _)| count).sum::<u64>();
             let most_copies =
@@ -143,12 +146,8 @@ impl Summaries {
             self.next_slot = SLOTS.min(first + self.slots_to_give_up);
             self.slots_to_give_up *= 2;
         }
-        Run { partials: Vec::new(), disputed: (first..self.next_slot).map(span_of).collect() }
+        Run { partials: Vec::new(), disputed: (first..self.next_slot).map(Span::of_slot).collect() }
     }
-}
-
-fn span_of(slot: usize) -> Span {
-    Span::share(slot as u32, SLOTS as u32)
 }
 
 struct Asking<'a> {
@@ -175,8 +174,7 @@ impl Asking<'_> {
             .into_iter()
             .map(|list| (list, None))
             .collect();
-        let needs: Vec<_> =
-            sources.keys().map(|&list| level.of(&placement.lists()[list])).collect();
+        let needs: Vec<_> = sources.keys().flat_map(|&list| placement.needs(list, level)).collect();
         let purpose = &|| format!("read {}", cluster.describe(collection));
         let gather =
             Gather { cluster, needs: &needs, purpose, spread: Spread::Fewest(SLOW_PAGE_AFTER) };

@@ -14,8 +14,9 @@ use crate::error::Error;
 use crate::host::Host;
 use crate::merge::{Document, Versions};
 use crate::message::{Content, Copy, Read, Reply, Request, Select, Write};
-use crate::placement::{Key, Placement, SlotSet};
+use crate::placement::{Key, SlotSet};
 use crate::quorum::{Level, Need};
+use crate::replicas::Placement;
 use crate::state::{Cluster, CollectionId};
 use crate::version::{Micros, NodeId};
 
@@ -126,9 +127,12 @@ impl<'a, H: Host> Reader<'a, H> {
         for (key, copies) in survey.copies {
             let documents = copies.values().cloned().filter_map(Copy::into_document);
             let document = documents.fold(Document::default(), Document::merge);
-            let need = self.need(placement.replicas(&key));
-            let need = need.crediting(|node| holds(&copies, node, &document.versions));
-            if need.nodes.iter().any(|node| survey.answered.contains(node)) {
+            let needs = self.needs(&placement, placement.list_of(&key));
+            let needs: Vec<Need> = needs
+                .map(|need| need.crediting(|node| holds(&copies, node, &document.versions)))
+                .collect();
+            if needs.iter().flat_map(|need| &need.nodes).any(|node| survey.answered.contains(node))
+            {
                 let write = Write {
                     collection: self.collection,
                     key,
@@ -136,7 +140,7 @@ impl<'a, H: Host> Reader<'a, H> {
                     needs_base: None,
                     round: self.cluster.horizon.round,
                 };
-                repairs.push((write, need));
+                repairs.push((write, needs));
             }
             settled.insert(key, document);
         }
@@ -156,7 +160,7 @@ impl<'a, H: Host> Reader<'a, H> {
         let placement = self.cluster.placement(self.collection)?;
         let lists = placement.lists_holding(select.spans());
         let needs: Vec<Need> =
-            lists.iter().map(|&list| self.need(&placement.lists()[list])).collect();
+            lists.iter().flat_map(|&list| self.needs(&placement, list)).collect();
         let slow_after = if select.is_narrow() { SLOW_AFTER } else { SLOW_PAGE_AFTER };
         let mut source_of_list = lists.into_iter().map(|list| (list, None)).collect();
         let request_for = |node| {
@@ -185,6 +189,8 @@ impl<'a, H: Host> Reader<'a, H> {
                 .copies
                 .into_iter()
                 .take_while(|copy| cut_at.is_none_or(|last| copy.key <= last))
+                // A node may still hold copies of slots that it has given up, and those go stale.
+                .filter(|copy| placement.replicas(&copy.key).contains(&node))
             {
                 survey.copies.entry(copy.key).or_default().insert(node, copy);
             }
@@ -192,8 +198,9 @@ impl<'a, H: Host> Reader<'a, H> {
         Ok(survey)
     }
 
-    fn need(&self, replicas: &[NodeId]) -> Need {
-        self.level.of(replicas).crediting(|node| self.absent.contains(&node))
+    fn needs(&self, placement: &Placement, list: usize) -> impl Iterator<Item = Need> {
+        let needs = placement.needs(list, self.level).into_iter();
+        needs.map(|need| need.crediting(|node| self.absent.contains(&node)))
     }
 
     fn purpose(&self) -> String {

@@ -67,7 +67,7 @@ fn ledger(host: &impl Host, kind: Ledger, of: &Collection) -> Collection {
     let what = if kind == Ledger::Log { "sweep log" } else { "sweep notes" };
     let table = format!("{} ({what})", of.name.table);
     let name = CollectionName { schema: of.name.schema.clone(), table };
-    let definition = Definition::plain(of.definition.replicas);
+    let definition = Definition { copies: of.definition.copies.clone(), ..Definition::plain(1) };
     let collection = Collection::new(CollectionId(host.random()), name, &of.owner, definition);
     Collection { ledger: Some((kind, of.origin)), ..collection }
 }

@@ -15,11 +15,11 @@ use crate::version::NodeId;
 pub async fn replicate(
     host: &impl Host,
     cluster: &Cluster,
-    writes: &[(Write, Need)],
+    writes: &[(Write, Vec<Need>)],
     entry: Option<EntryId>,
     purpose: &dyn Fn() -> String,
 ) -> Result<BTreeMap<NodeId, bool>, Unmet> {
-    let distinct: BTreeSet<&Need> = writes.iter().map(|(_, need)| need).collect();
+    let distinct: BTreeSet<&Need> = writes.iter().flat_map(|(_, needs)| needs).collect();
     let needs: Vec<Need> = distinct.into_iter().cloned().collect();
     let gather = Gather { cluster, needs: &needs, purpose, spread: Spread::Everyone(entry) };
     let had_bases = |reply| match reply {
@@ -30,7 +30,8 @@ pub async fn replicate(
     gather.run(host, |node| Request::Merge(share(writes, node)), had_bases).await
 }
 
-pub fn share(writes: &[(Write, Need)], node: NodeId) -> Vec<Write> {
-    let for_node = writes.iter().filter(|(_, need)| need.nodes.contains(&node));
+pub fn share(writes: &[(Write, Vec<Need>)], node: NodeId) -> Vec<Write> {
+    let for_node =
+        writes.iter().filter(|(_, needs)| needs.iter().any(|need| need.nodes.contains(&node)));
     for_node.map(|(write, _)| write.clone()).collect()
 }

@@ -3,12 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::gather::{Gather, SLOW_AFTER, Spread, ask_each};
+use super::gather::{ask_each, ask_one};
 use crate::error::Error;
 use crate::gossip::PeerStatus;
 use crate::host::Host;
 use crate::message::{Reply, Request};
-use crate::quorum::Level;
 use crate::version::NodeId;
 
 const POLL: Duration = Duration::from_millis(100);
@@ -16,7 +15,21 @@ const POLL: Duration = Duration::from_millis(100);
 const LEAST_PATIENCE: Duration = Duration::from_secs(1);
 
 pub async fn await_sync(host: &impl Host, timeout: Duration) -> bool {
-    await_delivery(host, timeout).await.is_ok()
+    let deadline = host.now().saturating_add(timeout);
+    loop {
+        let before = host.cluster();
+        if await_delivery(host, deadline.saturating_sub(host.now())).await.is_err() {
+            return false;
+        }
+        // New replicas get their documents in a move, and not from any outbox.
+        if before.target().is_none() && host.cluster().placement_epoch == before.placement_epoch {
+            return before.check_member().is_ok();
+        }
+        if host.now() >= deadline {
+            return false;
+        }
+        host.sleep(POLL).await;
+    }
 }
 
 /// Waits until every member has the same state and has delivered all that it owed when it first
@@ -30,6 +43,7 @@ pub async fn await_delivery(host: &impl Host, timeout: Duration) -> Result<(), V
         let cluster = host.cluster();
         let unlisted = cluster.member_ids().into_iter().filter(|&node| listed.insert(node));
         waiting.extend(unlisted.map(|node| (node, None)));
+        waiting.retain(|&node, _| cluster.member(node).is_some());
         let nodes: Vec<NodeId> = waiting.keys().copied().collect();
         let patience = deadline.saturating_sub(host.now()).max(LEAST_PATIENCE).min(host.timeout());
         for (node, outcome) in
@@ -45,8 +59,7 @@ pub async fn await_delivery(host: &impl Host, timeout: Duration) -> Result<(), V
                 waiting.remove(node);
             }
         }
-        // While a node joins, the others may have admitted it already.
-        if waiting.is_empty() && cluster.joining.is_none() {
+        if waiting.is_empty() {
             return Ok(());
         }
         if host.now() >= deadline {
@@ -59,12 +72,9 @@ pub async fn await_delivery(host: &impl Host, timeout: Duration) -> Result<(), V
 /// What this node's gossip knows of the others.
 pub async fn peer_statuses(host: &impl Host) -> Result<Vec<PeerStatus>, Error> {
     let cluster = &host.cluster();
-    if cluster.is_alone() {
+    if cluster.is_alone() || cluster.check_member().is_err() {
         return Ok(Vec::new());
     }
-    let needs = &[Level::One.of(&[cluster.me])];
-    let purpose = &|| "list the nodes".into();
-    let gather = Gather { cluster, needs, purpose, spread: Spread::Fewest(SLOW_AFTER) };
     let peers = |reply| if let Reply::Peers(peers) = reply { Some(peers) } else { None };
-    Ok(gather.run(host, |_| Request::Peers, peers).await?.into_values().flatten().collect())
+    ask_one(host, cluster, cluster.me, "list the nodes", &Request::Peers, peers).await
 }

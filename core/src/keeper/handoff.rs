@@ -1,6 +1,6 @@
 //! Turns unacknowledged outbox entries into hints, and delivers those.
 
-use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashSet, VecDeque};
 use std::future::poll_fn;
 use std::pin::pin;
 use std::task::Poll;
@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use super::{Chores, Hint, Task};
 use crate::coordinator::gather::{Gather, Spread, done};
+use crate::coordinator::replicate::share;
 use crate::host::{Destination, Host};
 use crate::message::{Envelope, Reply, Request, Write};
 use crate::outbox::Receipt;
@@ -89,21 +90,25 @@ async fn deliver_all(host: &impl Host, chores: &impl Chores, node: NodeId) {
 /// Returns whether the node now has them.
 async fn deliver(host: &impl Host, hints: Vec<Hint>, node: NodeId, patience: Duration) -> bool {
     let cluster = host.cluster();
-    // Writes to a collection that has since been dropped are for nobody.
-    let is_for_node = |write: &Write| {
-        cluster
-            .placement(write.collection)
-            .is_ok_and(|placement| placement.replicas(&write.key).contains(&node))
+    // What is owed to a removed node is for nobody, unless no other replica is left to have it.
+    let needs_of = |write: &Write| {
+        let placement = cluster.placement(write.collection).ok()?;
+        if cluster.member(node).is_none() && placement.is_lost(&write.key) {
+            return Some(placement.needs(placement.list_of(&write.key), Level::All));
+        }
+        placement.replicas(&write.key).contains(&node).then(|| vec![Level::One.of(&[node])])
     };
-    let share = hints.into_iter().flat_map(|hint| hint.writes).filter(is_for_node);
     // A missing base has its own hint somewhere, and merging does not care which comes first.
-    let share: Vec<Write> = share.map(|write| Write { needs_base: None, ..write }).collect();
-    let needs = &[Level::One.of(&[node])];
+    let owed = |write: Write| Some((needs_of(&write)?, Write { needs_base: None, ..write }));
+    let writes = hints.into_iter().flat_map(|hint| hint.writes).filter_map(owed);
+    let writes: Vec<_> = writes.map(|(needs, write)| (write, needs)).collect();
+    let needs = writes.iter().flat_map(|(_, needs)| needs).cloned().collect::<BTreeSet<_>>();
     let gather = Gather {
         cluster: &cluster,
-        needs,
+        needs: &Vec::from_iter(needs),
         purpose: &String::new,
         spread: Spread::Patiently(patience),
     };
-    share.is_empty() || gather.run(host, |_| Request::Merge(share.clone()), done).await.is_ok()
+    cluster.check_member().is_ok()
+        && gather.run(host, |to| Request::Merge(share(&writes, to)), done).await.is_ok()
 }

@@ -3,17 +3,19 @@
 //! The tasks run side by side, so a peer that holds up one delays no other.
 
 mod handoff;
+mod moves;
 mod state;
 mod upkeep;
 
 use std::pin::Pin;
 
 use crate::host::Host;
+use crate::lineage::{self, Mark};
 use crate::message::Write;
 use crate::outbox::{Debt, Receipt};
 use crate::paxos::Ballot;
 use crate::upkeep::Policy;
-use crate::upkeep::health::{Duty, Trouble};
+use crate::upkeep::health::{Duty, MoveProgress, Trouble};
 use crate::version::NodeId;
 
 /// One outbox entry that is still owed to one node.
@@ -33,7 +35,7 @@ pub trait Chores {
     fn drain_outbox(&self, delivered: &dyn Fn(Receipt) -> bool) -> bool;
     /// Makes the idle half the one that commits append to.
     fn swap_halves(&self);
-    /// The nodes for which there are hints.
+    /// Those of [`crate::state::State::all_node_ids`] for which there are hints.
     fn hinted_nodes(&self) -> Vec<NodeId>;
     /// The oldest hints for a node: at least one if there is any, and up to about `bytes`.
     fn hints(&self, node: NodeId, bytes: usize) -> Vec<Hint>;
@@ -46,11 +48,18 @@ pub trait Chores {
     fn debts(&self) -> Vec<Debt>;
     /// Forgets each of these, unless it has grown since.
     fn clear_debts(&self, debts: &[Debt]);
+    /// Durably. False if that failed.
+    fn begin_run(&self, run: u64) -> bool;
+    fn mark_of(&self, node: NodeId) -> Option<Mark>;
+    fn remember(&self, cluster: uuid::Uuid, node: NodeId, mark: Mark);
+    /// [`lineage::lacks`], and false if it could not tell.
+    fn lacks(&self, mark: Mark) -> bool;
     fn policy(&self) -> Policy;
     /// Keeps how a duty last went, for [`crate::store::Store::report`].
     fn note(&self, duty: Duty, trouble: Option<Trouble>);
     /// Keeps that this node has just finished comparing its share of the ring.
     fn note_repair(&self);
+    fn note_move(&self, progress: MoveProgress);
 }
 
 pub type Task<'a> = Pin<Box<dyn Future<Output = ()> + 'a>>;
@@ -62,6 +71,8 @@ pub fn tasks<'a>(host: &'a impl Host, chores: &'a impl Chores) -> Vec<Task<'a>> 
         Box::pin(handoff::deliver_hints(host, chores)),
         Box::pin(state::spread(host)),
         Box::pin(state::finish_abandoned_changes(host, chores)),
+        Box::pin(lineage::run(host, chores)),
+        Box::pin(moves::run(host, chores)),
         Box::pin(upkeep::repair_at_once(host, chores)),
         Box::pin(upkeep::repair_routinely(host, chores)),
         Box::pin(upkeep::purge(host, chores)),

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use super::Chores;
 use crate::coordinator::agree::{change_state, install_here};
-use crate::coordinator::membership::{LONGEST_JOIN, cancel_join};
 use crate::host::{Destination, Host};
 use crate::message::{Envelope, Failure, Reply, Request};
 use crate::state::Cluster;
@@ -47,10 +46,9 @@ pub async fn spread(host: &impl Host) {
 }
 
 /// An accepted state that nobody saw chosen would otherwise take effect with the next change,
-/// however much later that is. An abandoned join would pause commits for good.
+/// however much later that is.
 pub async fn finish_abandoned_changes(host: &impl Host, chores: &impl Chores) {
     let mut vote_before = None;
-    let mut paused = None;
     loop {
         host.sleep(ABANDONED_AFTER).await;
         // Failures are left to the next round.
@@ -63,16 +61,5 @@ pub async fn finish_abandoned_changes(host: &impl Host, chores: &impl Chores) {
                     .await;
         }
         vote_before = vote;
-
-        let cluster = host.cluster();
-        let joiner = cluster.joining.as_ref().map(|member| member.id);
-        paused = paused
-            .filter(|&(node, _)| Some(node) == joiner)
-            .or(joiner.map(|node| (node, host.now())));
-        if let Some((joiner, since)) = paused
-            && host.now() >= since + LONGEST_JOIN
-        {
-            let _ = cancel_join(host, cluster, joiner).await;
-        }
     }
 }

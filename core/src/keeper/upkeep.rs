@@ -47,7 +47,7 @@ pub async fn repair_at_once(host: &impl Host, chores: &impl Chores) {
         let pace = if debts.is_empty() { URGENT } else { Pace::BRISK };
         let mut is_complete = true;
         for collection in &host.cluster().collections {
-            let comparison = Comparison::new(collection.id, 0..SLOTS);
+            let comparison = Comparison::new(collection.id, 0..SLOTS, chores.policy());
             is_complete &= compare(host, chores, Duty::UrgentRepair, comparison, || pace).await;
         }
         if is_complete {
@@ -63,14 +63,17 @@ pub async fn repair_routinely(host: &impl Host, chores: &impl Chores) {
         await_interval(host, chores, None).await;
         let cluster = host.cluster();
         for collection in &cluster.collections {
-            let (placement, absent) =
-                (cluster.placement_for(collection.definition.replicas), absent(host));
+            let (Ok(placement), absent) = (cluster.placement(collection.id), absent(host)) else {
+                continue;
+            };
             let is_ours = |slot: &usize| {
                 let replicas = &placement.lists()[placement.list_of_slot()[*slot]];
                 replicas.len() > 1
+                    && !placement.is_moving(*slot)
                     && replicas.iter().find(|node| !absent.contains(node)) == Some(&cluster.me)
             };
-            let comparison = Comparison::new(collection.id, (0..SLOTS).filter(is_ours));
+            let comparison =
+                Comparison::new(collection.id, (0..SLOTS).filter(is_ours), chores.policy());
             let pace = || routine(chores, placement.lists()[0].len());
             compare(host, chores, Duty::RoutineRepair, comparison, pace).await;
         }
@@ -158,7 +161,11 @@ pub async fn sweep_routinely(host: &impl Host, chores: &impl Chores) {
 }
 
 /// Keeps the outcome for `ring.health`. None if the work failed.
-fn noted<T: Default>(chores: &impl Chores, duty: Duty, result: Result<T, Error>) -> Option<T> {
+pub(super) fn noted<T: Default>(
+    chores: &impl Chores,
+    duty: Duty,
+    result: Result<T, Error>,
+) -> Option<T> {
     let result = match result {
         Err(Error::CollectionDropped) => Ok(T::default()),
         result => result,

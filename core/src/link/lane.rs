@@ -42,7 +42,7 @@ impl LaneKind {
             Request::Query(query) if query.span.first.token == query.span.last.token => {
                 LaneKind::Read
             }
-            Request::Merge(_) | Request::Purge(..) => LaneKind::Bulk,
+            Request::Merge(_) | Request::Purge(..) | Request::Tidy(..) => LaneKind::Bulk,
             _ if request.reads().is_some() => LaneKind::Bulk,
             _ => LaneKind::Control,
         }

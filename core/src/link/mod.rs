@@ -45,8 +45,9 @@ pub struct Roster {
 
 impl Roster {
     pub fn of(cluster: &crate::state::Cluster) -> Roster {
-        let peers =
-            cluster.peers().filter_map(|peer| Some((peer.id, peer.address.clone()?))).collect();
+        // A node that was removed contacts nobody.
+        let peers = cluster.peers().filter(|_| cluster.check_member().is_ok());
+        let peers = peers.filter_map(|peer| Some((peer.id, peer.address.clone()?))).collect();
         Roster { cluster: cluster.id, me: cluster.me, epoch: cluster.epoch, peers }
     }
 }

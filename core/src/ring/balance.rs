@@ -1,12 +1,12 @@
-//! Chooses the slots that a joining node takes.
+//! Chooses the slots that a joining node takes, and who gets those of a node that goes.
 //!
 //! The ring is cut into as many equal arcs as the new node is due slots, and it takes one slot in
 //! each. That fixes its share and spreads its slots out, so that they seldom stand in for the same
 //! copy. What remains is which slot of each arc: arc by arc, the choice moves to the slot that
 //! leaves the least imbalance, until a whole pass improves nothing.
 //!
-//! Imbalance is the sum of the squares of the nodes' loads, which for a fixed total is least when
-//! they are equal. It is summed over every number of copies up to [`MAX_COPIES`], because a ring
+//! Imbalance is the sum of the squares of the nodes' loads, each over its node's weight, which for a
+//! fixed total is least when loads are in proportion to weights. It is summed over every number of copies up to [`MAX_COPIES`], because a ring
 //! that is even for one can be uneven for another. All of it is in integers, and ties go by slot
 //! order, so every machine computes the same ring.
 
@@ -24,16 +24,30 @@ const MAX_PASSES: usize = 8;
 /// each count alike. The numerator is the least that keeps the weights whole.
 const WEIGHTS: [i64; MAX_COPIES] = [3600, 3600 / 4, 3600 / 9, 3600 / 16, 3600 / 25];
 
-pub(super) fn add_node(old: &Ring) -> Ring {
-    let newcomer = old.nodes() as u16;
-    let arcs = arcs(SLOTS / (old.nodes() + 1));
-    let mut taken: Vec<usize> = arcs.iter().map(|arc| spare_slot(old, arc)).collect();
+/// Divided by a node's weight, this is still close to a whole number.
+const SCALE: i64 = 100_000;
 
-    let mut ring = old.clone();
-    for &slot in &taken {
+pub(super) fn add_node(old: &Ring, weights: &[u32]) -> Ring {
+    let newcomer = old.nodes() as u16;
+    let due =
+        SLOTS * weights[usize::from(newcomer)] as usize / weights.iter().sum::<u32>() as usize;
+    let (mut ring, mut owned) = (old.clone(), vec![0; weights.len()]);
+    old.owners.iter().for_each(|&owner| owned[usize::from(owner)] += 1);
+    let take_one = |arc: Range<usize>| {
+        let slot = arc
+            .clone()
+            .filter(|&slot| owned[usize::from(old.owners[slot])] > 1)
+            .max_by_key(|&slot| {
+                let owner = usize::from(old.owners[slot]);
+                owned[owner] * SCALE / i64::from(weights[owner])
+            })?;
+        owned[usize::from(old.owners[slot])] -= 1;
         ring.owners[slot] = newcomer;
-    }
-    let mut draft = Draft::new(ring);
+        Some((arc, slot))
+    };
+    let (arcs, mut taken): (Vec<_>, Vec<_>) =
+        arcs(due.max(1)).into_iter().filter_map(take_one).unzip();
+    let mut draft = Draft::new(ring, weights);
 
     for _ in 0..MAX_PASSES {
         let before = draft.loads.imbalance;
@@ -50,15 +64,41 @@ pub(super) fn add_node(old: &Ring) -> Ring {
     draft.ring
 }
 
-fn arcs(count: usize) -> Vec<Range<usize>> {
-    (0..count).map(|arc| arc * SLOTS / count..(arc + 1) * SLOTS / count).collect()
+/// Each of its slots goes first to the node with the fewest for its weight, and then, pass by pass,
+/// to whichever leaves the least imbalance.
+pub(super) fn remove_node(old: &Ring, node: u16, weights: &[u32]) -> Ring {
+    let freed: Vec<usize> = (0..SLOTS).filter(|&slot| old.owners[slot] == node).collect();
+    let (mut ring, mut owned) = (old.clone(), vec![0; weights.len()]);
+    for owner in ring.owners.iter_mut().filter(|owner| **owner != node) {
+        *owner -= u16::from(*owner > node);
+        owned[usize::from(*owner)] += 1;
+    }
+    for &slot in &freed {
+        let fullness = |&heir: &usize| (owned[heir] + 1) * SCALE / i64::from(weights[heir]);
+        let heir = (0..weights.len()).min_by_key(fullness).expect("a node stays");
+        owned[heir] += 1;
+        ring.owners[slot] = heir as u16;
+    }
+
+    let mut draft = Draft::new(ring, weights);
+    for _ in 0..MAX_PASSES {
+        let before = draft.loads.imbalance;
+        for &slot in &freed {
+            let trials = (0..weights.len() as u16)
+                .filter_map(|heir| Some((draft.imbalance_if_taken(slot, heir)?, heir)));
+            if let Some((_, heir)) = trials.min() {
+                draft.assign(slot, heir);
+            }
+        }
+        if draft.loads.imbalance == before {
+            break;
+        }
+    }
+    draft.ring
 }
 
-/// A slot of the arc whose owner has another there, so that taking it leaves no node empty.
-fn spare_slot(ring: &Ring, arc: &Range<usize>) -> usize {
-    arc.clone()
-        .find(|&slot| ring.owners[arc.start..slot].contains(&ring.owners[slot]))
-        .expect("an arc has more slots than the old ring has nodes")
+fn arcs(count: usize) -> Vec<Range<usize>> {
+    (0..count).map(|arc| arc * SLOTS / count..(arc + 1) * SLOTS / count).collect()
 }
 
 /// A ring under change, with its replicas and loads kept current so that a trial is cheap.
@@ -69,9 +109,9 @@ struct Draft {
 }
 
 impl Draft {
-    fn new(ring: Ring) -> Draft {
+    fn new(ring: Ring, weights: &[u32]) -> Draft {
         let replicas = ring.replicas(MAX_COPIES);
-        let mut loads = Loads::new(ring.nodes());
+        let mut loads = Loads::new(weights);
         for list in &replicas {
             loads.add(list, 1);
         }
@@ -122,12 +162,15 @@ impl Draft {
 struct Loads {
     /// For each node, how many slots it holds in a collection of 1, 2, … copies.
     held: Vec<[i64; MAX_COPIES]>,
+    /// For each node, [`SCALE`] over its weight.
+    scales: Vec<i64>,
     imbalance: i64,
 }
 
 impl Loads {
-    fn new(nodes: usize) -> Loads {
-        Loads { held: vec![[0; MAX_COPIES]; nodes], imbalance: 0 }
+    fn new(weights: &[u32]) -> Loads {
+        let scales = weights.iter().map(|&weight| SCALE / i64::from(weight)).collect();
+        Loads { held: vec![[0; MAX_COPIES]; weights.len()], scales, imbalance: 0 }
     }
 
     fn slots_owned(&self, node: u16) -> i64 {
@@ -140,7 +183,9 @@ impl Loads {
             // A replica holds the slot in every collection with more copies than its rank.
             let held = &mut self.held[usize::from(node)][rank..];
             for (load, weight) in held.iter_mut().zip(&WEIGHTS[rank..]) {
-                self.imbalance += weight * ((*load + change).pow(2) - load.pow(2));
+                self.imbalance += self.scales[usize::from(node)]
+                    * weight
+                    * ((*load + change).pow(2) - load.pow(2));
                 *load += change;
             }
         }

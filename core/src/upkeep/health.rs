@@ -21,6 +21,15 @@ pub enum Duty {
     Purge,
     PromptSweep,
     RoutineSweep,
+    Move,
+}
+
+/// How many slots a change of placement has copied, counted once for each collection.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct MoveProgress {
+    pub job: u64,
+    pub done: u64,
+    pub total: u64,
 }
 
 /// Why a duty's last try failed.
@@ -43,6 +52,7 @@ pub struct Report {
     pub last_repair: Option<Micros>,
     /// Why an index could not be built, or a migration go on.
     pub job_failures: Vec<String>,
+    pub moved: Option<MoveProgress>,
 }
 
 pub struct Check {
@@ -107,6 +117,14 @@ impl Survey<'_> {
                 0 => check("sweep", Vec::new(), "there are no references".into()),
                 _ => check("sweep", and_horizon(sweep), "nothing holds it back".into()),
             },
+            check(
+                "placement",
+                self.placement(),
+                self.cluster
+                    .change
+                    .as_ref()
+                    .map_or("no change is under way".into(), |change| change.description.clone()),
+            ),
             check("jobs", self.jobs(), "none is failing".into()),
         ]
     }
@@ -221,6 +239,15 @@ impl Survey<'_> {
         let finding =
             |name| format!("sweeping \"{name}\" is paused, so its parents keep their tombstones");
         paused.map(|collection| (finding(&collection.name), hint)).collect()
+    }
+
+    fn placement(&self) -> Vec<Finding> {
+        let Some(change) = &self.cluster.change else { return Vec::new() };
+        let hint = "Start that node, or remove it with ring.remove_node. ring.cancel_job ends a join or a leave.";
+        let waits = |&(node, _): &(NodeId, String)| {
+            (format!("job {} waits for {}", change.job, self.node(node)), hint)
+        };
+        self.silent.iter().map(waits).chain(self.failed(&[Duty::Move])).collect()
     }
 
     fn jobs(&self) -> Vec<Finding> {

@@ -93,8 +93,8 @@ pub async fn advance(host: &impl Host, rounds: u32) -> Result<(Horizon, Clocks),
                 // Somebody else began it after our survey, which is as good.
                 return Ok(None);
             }
-            if state.placement_epoch != cluster.placement_epoch || state.joining.is_some() {
-                return Err(Error::HorizonHeld("a node is joining".into()));
+            if state.placement_epoch != cluster.placement_epoch {
+                return Err(Error::HorizonHeld("the cluster's members are changing".into()));
             }
             Ok(Some(state.next(|state| state.horizon = next)))
         })

@@ -9,6 +9,7 @@ pub mod migrate;
 pub mod purge;
 pub mod repair;
 pub mod search;
+mod stream;
 pub mod sweep;
 
 use std::time::Duration;
@@ -31,6 +32,8 @@ pub struct Policy {
     pub interval: Duration,
     pub tombstone_min_age: Duration,
     pub log_retention: Duration,
+    /// How fast documents are copied to a replica that has few of them.
+    pub stream_bytes_per_second: u64,
 }
 
 /// How long work rests after each step, as a multiple of the time that the step took. A busy
@@ -76,7 +79,7 @@ async fn write_all(
             let write = |(key, document): &(Key, Document)| {
                 let (key, document) = (*key, document.clone());
                 let write = Write { collection, key, document, needs_base: None, round };
-                (write, level.of(placement.replicas(&key)))
+                (write, placement.needs(placement.list_of(&key), level))
             };
             let writes: Vec<_> = parcel.iter().map(write).collect();
             let purpose = &|| format!("write to {}", cluster.describe(collection));

@@ -1,5 +1,6 @@
 //! Anti-entropy: compares digests of parts of the ring, splits those that differ until few copies
-//! are left in each, and reads those from all replicas, which repairs them.
+//! are left in each, and reads those from all replicas, which repairs them. A part of which a replica
+//! has little is streamed to it first.
 //!
 //! Digests are worked out from the rows each time. Ones that were kept up to date by writes would
 //! miss exactly the damage that this is for.
@@ -8,7 +9,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::Pace;
+use super::stream::Stream;
+use super::{Pace, Policy};
 use crate::coordinator::gather::{Gather, Spread};
 use crate::coordinator::read::{SLOW_PAGE_AFTER, Sources};
 use crate::coordinator::scan::Cursor;
@@ -60,15 +62,37 @@ pub struct Comparison {
     /// Taken from the end, so that it stays short.
     unchecked: Vec<Part>,
     batch: usize,
+    /// These come before the next digests.
+    streams: Vec<Stream>,
     listing: Option<Cursor>,
+    /// The parts that were streamed, and are yet to be compared again.
+    streamed: BTreeSet<Part>,
+    bytes_per_second: u64,
     /// How many documents it has repaired.
     pub mended: u64,
 }
 
 impl Comparison {
-    pub fn new(collection: CollectionId, slots: impl Iterator<Item = usize>) -> Self {
+    pub fn new(
+        collection: CollectionId,
+        slots: impl Iterator<Item = usize>,
+        policy: Policy,
+    ) -> Self {
         let unchecked = slots.map(Part::of_slot).collect();
-        Comparison { collection, unchecked, batch: FIRST_BATCH, listing: None, mended: 0 }
+        Comparison {
+            collection,
+            unchecked,
+            batch: FIRST_BATCH,
+            streams: Vec::new(),
+            listing: None,
+            streamed: BTreeSet::new(),
+            bytes_per_second: policy.stream_bytes_per_second,
+            mended: 0,
+        }
+    }
+
+    pub fn slots_left(&self) -> usize {
+        self.unchecked.iter().filter(|&&part| part < Part::of_slot(SLOTS)).count()
     }
 
     /// Leaves out the replicas that are `absent`. False at the end.
@@ -78,6 +102,15 @@ impl Comparison {
         absent: &[NodeId],
         pace: Pace,
     ) -> Result<bool, Error> {
+        if let Some(stream) = self.streams.last_mut() {
+            let step =
+                pace.at_least_brisk().step(host, stream.step(host, self.bytes_per_second)).await;
+            if !matches!(step, Ok(true)) {
+                // Whatever it failed to bring shows in the next digests, and is then listed.
+                self.streams.pop();
+            }
+            return step.map(|_| true);
+        }
         if let Some(cursor) = &mut self.listing {
             cursor.absent = absent.into();
             if !pace.at_least_brisk().step(host, cursor.advance(host)).await? {
@@ -94,28 +127,50 @@ impl Comparison {
         let answers = pace.step(host, under_latest_state(host, ask)).await?;
         self.unchecked.truncate(rest);
 
-        let (mut differing, mut copies) = (BTreeSet::new(), 0);
-        for (part, digests) in answers {
-            let counts = || digests.iter().map(|&(count, _)| count);
-            let (least, most) = (counts().min().unwrap_or(0), counts().max().unwrap_or(0));
-            copies += most;
-            if most < MOST_COPIES_DIGESTED.into() && digests.iter().all(|its| *its == digests[0]) {
-                continue;
-            }
-            match part.split().filter(|_| most > FEW_COPIES && most < 2 * least) {
-                Some(finer) => self.unchecked.extend(finer),
-                None => drop(differing.insert(part.span())),
-            }
-        }
-        let fitting = self.batch as u64 * COPIES_PER_STEP / copies.max(1);
+        let copies =
+            answers.values().filter_map(|each| each.iter().map(|(_, (count, _))| count).max());
+        let fitting = self.batch as u64 * COPIES_PER_STEP / copies.sum::<u64>().max(1);
         self.batch = (fitting as usize).clamp(1, LARGEST_BATCH.min(16 * self.batch));
-        if !differing.is_empty() {
-            let spans = differing.into_iter().collect();
-            self.listing = Some(Cursor::new(collection, Level::All, Sources::Nobody, spans));
-        }
+        self.plan(answers, host.cluster().me);
         Ok(true)
     }
+
+    /// Decides for each part that differs whether to stream it, split it or list it.
+    fn plan(&mut self, answers: Answers, me: NodeId) {
+        let (mut to_list, mut to_stream) = (Vec::new(), BTreeMap::<_, Vec<Span>>::new());
+        for (part, digests) in answers {
+            let was_streamed = self.streamed.remove(&part);
+            let fullest = digests.iter().max_by_key(|(node, (count, _))| (*count, *node == me));
+            let Some(&(source, digest @ (most, _))) = fullest else { continue };
+            if most < MOST_COPIES_DIGESTED.into() && digests.iter().all(|(_, its)| *its == digest) {
+                continue;
+            }
+            let lacking: Vec<_> =
+                digests.iter().filter(|(_, (count, _))| 2 * count <= most).collect();
+            match (lacking.iter().map(|(_, (count, _))| count).min(), part.split()) {
+                (Some(least), _) if most > FEW_COPIES && !was_streamed => {
+                    for (target, _) in lacking {
+                        to_stream.entry((source, *target)).or_default().push(part.span());
+                    }
+                    self.mended += most - least;
+                    self.streamed.insert(part);
+                    self.unchecked.push(part);
+                }
+                (None, Some(finer)) if most > FEW_COPIES => self.unchecked.extend(finer),
+                _ => to_list.push(part.span()),
+            }
+        }
+        for ((source, target), mut spans) in to_stream {
+            spans.sort();
+            self.streams.push(Stream::new(self.collection, source, target, spans));
+        }
+        to_list.sort();
+        self.listing = (!to_list.is_empty())
+            .then(|| Cursor::new(self.collection, Level::All, Sources::Nobody, to_list));
+    }
 }
+
+type Answers = BTreeMap<Part, Vec<(NodeId, Digest)>>;
 
 /// For each part that has several replicas present, the digest of each.
 async fn digests(
@@ -124,7 +179,7 @@ async fn digests(
     collection: CollectionId,
     parts: &[Part],
     absent: &[NodeId],
-) -> Result<BTreeMap<Part, Vec<Digest>>, Error> {
+) -> Result<Answers, Error> {
     let placement = cluster.placement(collection)?;
     let mut shares = BTreeMap::<NodeId, Vec<Part>>::new();
     for &part in parts {
@@ -139,20 +194,24 @@ async fn digests(
     let gather = Gather { cluster, needs, purpose, spread: Spread::Fewest(SLOW_PAGE_AFTER) };
     let request = |node| Request::Digests(collection, shares[&node].clone());
     let accept = |reply| if let Reply::Digests(digests) = reply { Some(digests) } else { None };
-    let mut by_part = BTreeMap::<Part, Vec<Digest>>::new();
+    let mut by_part = Answers::new();
     for (node, digests) in gather.run(host, request, accept).await? {
         for (&part, digest) in shares[&node].iter().zip(digests) {
-            by_part.entry(part).or_default().push(digest);
+            by_part.entry(part).or_default().push((node, digest));
         }
     }
     Ok(by_part)
 }
 
 /// Repairs these collections on all their replicas, and returns how many documents that took.
-pub async fn now(host: &impl Host, collections: &[CollectionId]) -> Result<u64, Error> {
+pub async fn now(
+    host: &impl Host,
+    collections: &[CollectionId],
+    policy: Policy,
+) -> Result<u64, Error> {
     let mut mended = 0;
     for &collection in collections {
-        let mut comparison = Comparison::new(collection, 0..SLOTS);
+        let mut comparison = Comparison::new(collection, 0..SLOTS, policy);
         while comparison.step(host, &[], Pace::AT_ONCE).await? {}
         mended += comparison.mended;
     }

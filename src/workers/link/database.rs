@@ -14,7 +14,6 @@ use ring_core::link::{Command, Dispatch, Notice};
 use ring_core::message::{Envelope, Failure, Outcome, Reply, Request};
 use ring_core::outbox::Receipt;
 use ring_core::state::Address;
-use ring_core::version::NodeId;
 
 use super::ClientId;
 use super::gossiper::Gossiper;
@@ -260,19 +259,12 @@ impl Database {
             && lines.all(|(kind, line)| *kind == LaneKind::Gossip || line.lane.is_idle())
     }
 
-    pub fn suspects(&self, now: Instant) -> impl Iterator<Item = NodeId> {
-        let is_suspect = |status: &PeerStatus| {
-            status.trouble.is_some() || status.phi >= settings::phi_threshold()
-        };
-        self.statuses(now).into_iter().filter(is_suspect).map(|status| status.node)
-    }
-
     /// None if the database has never had a keeper.
     pub fn clock_is_skewed(&self, now: Instant) -> Option<bool> {
         Some(self.gossiper.as_ref()?.gossip.clock_is_skewed(os::wall_clock(), now))
     }
 
-    fn statuses(&self, now: Instant) -> Vec<PeerStatus> {
+    pub fn statuses(&self, now: Instant) -> Vec<PeerStatus> {
         let Some(gossiper) = &self.gossiper else { return Vec::new() };
         gossiper
             .gossip

@@ -15,6 +15,7 @@ use std::time::Duration;
 
 use pgrx::pg_sys::Oid;
 use ring_core::codec;
+use ring_core::gossip::PeerStatus;
 use ring_core::host::Instant;
 use ring_core::link::Notice;
 
@@ -22,6 +23,7 @@ use crate::pg::channel::{Channel, Closed};
 use crate::pg::shmem::shared;
 use crate::pg::wait::Sockets;
 use crate::pg::{self, os};
+use crate::settings;
 use database::Database;
 
 /// How often deadlines and suspicions are looked at. No request waits for it.
@@ -135,9 +137,12 @@ impl Link {
         pg::worker::reload_settings_if_asked();
         self.databases.retain(|_, database| !database.is_abandoned());
         self.databases.values_mut().for_each(|database| database.tick(now));
-        let suspects: Vec<_> =
-            self.databases.values().flat_map(|database| database.suspects(now)).collect();
-        shared().set_suspects(&suspects);
+        let peers: Vec<_> =
+            self.databases.values().flat_map(|database| database.statuses(now)).collect();
+        let is_suspect =
+            |peer: &&PeerStatus| peer.trouble.is_some() || peer.phi >= settings::phi_threshold();
+        shared().suspects.set(peers.iter().filter(is_suspect).map(|peer| peer.node));
+        shared().laggards.set(peers.iter().filter(|peer| peer.lags).map(|peer| peer.node));
         for (&oid, database) in &self.databases {
             if let Some(is_skewed) = database.clock_is_skewed(now) {
                 shared().database(oid.into()).clock_is_skewed.store(is_skewed, SeqCst);

@@ -1,0 +1,148 @@
+//! Carries out the cluster's change of placement. It keeps nothing but in the cluster's state, so
+//! after a crash it starts its step again, and digests skip what was done.
+
+use std::time::Duration;
+
+use super::Chores;
+use super::upkeep::noted;
+use crate::coordinator::agree::change_state;
+use crate::coordinator::gather::ask_one;
+use crate::error::Error;
+use crate::host::Host;
+use crate::message::{Reply, Request};
+use crate::ring::SLOTS;
+use crate::state::{Cluster, CollectionId, State};
+use crate::upkeep::Pace;
+use crate::upkeep::health::{Duty, MoveProgress};
+use crate::upkeep::horizon::{self, Clocks};
+use crate::upkeep::repair::Comparison;
+use crate::version::NodeId;
+
+const POLL: Duration = Duration::from_millis(50);
+const RETRY_AFTER: Duration = Duration::from_millis(500);
+/// Streaming has a limit of its own.
+const TIDYING: Pace = Pace(1.0);
+
+/// A change needs every member anyway, so the first runs it.
+pub async fn run(host: &impl Host, chores: &impl Chores) {
+    loop {
+        let cluster = host.cluster();
+        if cluster.change.is_some() && cluster.members[0].id == cluster.me {
+            let step = Step { host, chores, cluster: &cluster };
+            if cluster.target().is_some() {
+                step.stream().await
+            } else {
+                step.tidy().await
+            };
+            chores.note(Duty::Move, None);
+        }
+        host.sleep(POLL).await;
+    }
+}
+
+/// Each method gives none as soon as the state has gone another way.
+struct Step<'a, H, C> {
+    host: &'a H,
+    chores: &'a C,
+    /// As it was when the step began.
+    cluster: &'a Cluster,
+}
+
+impl<H: Host, C: Chores> Step<'_, H, C> {
+    async fn stream(&self) -> Option<()> {
+        // After this, what was written under the old placement alone is on all the old replicas, or
+        // was never acknowledged. Whatever is written later goes to the new ones too.
+        self.await_earlier_commits().await?;
+        let moving = |id| {
+            let placement = self.cluster.placement(id).ok()?;
+            Some((id, (0..SLOTS).filter(|&slot| placement.is_moving(slot)).collect::<Vec<_>>()))
+        };
+        let work: Vec<_> =
+            self.cluster.collections.iter().filter_map(|each| moving(each.id)).collect();
+        let total: usize = work.iter().map(|(_, slots)| slots.len()).sum();
+        let (job, mut later) = (self.cluster.change.as_ref()?.job, total);
+        for (collection, slots) in work {
+            later -= slots.len();
+            let mut comparison =
+                Comparison::new(collection, slots.into_iter(), self.chores.policy());
+            while self.insist(async || comparison.step(self.host, &[], Pace::AT_ONCE).await).await?
+            {
+                let done = total - later - comparison.slots_left();
+                self.chores.note_move(MoveProgress { job, done: done as u64, total: total as u64 });
+            }
+        }
+        self.conclude(State::switch_to_target).await
+    }
+
+    async fn tidy(&self) -> Option<()> {
+        for collection in &self.cluster.collections {
+            for node in self.cluster.member_ids() {
+                let mut from = Some(0);
+                while let Some(slot) = from {
+                    let step = async || {
+                        TIDYING.step(self.host, self.tidy_from(node, collection.id, slot)).await
+                    };
+                    from = self.insist(step).await?;
+                }
+            }
+        }
+        if self.cluster.departing().is_some() {
+            self.await_earlier_commits().await?;
+        }
+        self.conclude(State::end_change).await
+    }
+
+    async fn tidy_from(
+        &self,
+        node: NodeId,
+        collection: CollectionId,
+        slot: usize,
+    ) -> Result<Option<usize>, Error> {
+        let next = |reply| if let Reply::Tidied(next) = reply { Some(next) } else { None };
+        crate::coordinator::under_latest_state(self.host, async |cluster| {
+            cluster.collection(collection)?;
+            ask_one(
+                self.host,
+                cluster,
+                node,
+                "drop old copies",
+                &Request::Tidy(collection, slot),
+                next,
+            )
+            .await
+        })
+        .await
+    }
+
+    async fn await_earlier_commits(&self) -> Option<()> {
+        self.insist(async || match self.cluster.collections.is_empty() {
+            // There are none, but a joiner that is dead must not get a vote.
+            true => Clocks::read(self.host).await.map(drop),
+            false => horizon::advance(self.host, 1).await.map(drop),
+        })
+        .await
+    }
+
+    async fn conclude(&self, change: impl Fn(&mut State)) -> Option<()> {
+        let next = |state: &State| Ok(self.goes_on_in(state).then(|| state.next(&change)));
+        self.insist(async || change_state(self.host, next).await).await
+    }
+
+    async fn insist<T: Default>(
+        &self,
+        mut work: impl AsyncFnMut() -> Result<T, Error>,
+    ) -> Option<T> {
+        while self.goes_on_in(&self.host.cluster()) {
+            if let Some(result) = noted(self.chores, Duty::Move, work().await) {
+                return Some(result);
+            }
+            self.host.sleep(RETRY_AFTER).await;
+        }
+        None
+    }
+
+    /// Every step of a change, and every removal, is a new placement.
+    fn goes_on_in(&self, state: &State) -> bool {
+        (state.id, state.placement_epoch) == (self.cluster.id, self.cluster.placement_epoch)
+    }
+}

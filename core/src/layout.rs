@@ -1,0 +1,162 @@
+//! Which nodes share the ring, and where they stand. From that follow the replicas of each slot.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::ring::{Ring, SLOTS};
+use crate::version::NodeId;
+
+/// In hundredths.
+pub const WEIGHTS: std::ops::RangeInclusive<u32> = 10..=1000;
+pub const USUAL_WEIGHT: u32 = 100;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Site {
+    pub dc: String,
+    /// Within its data centre.
+    pub zone: String,
+    pub weight: u32,
+}
+
+impl Default for Site {
+    fn default() -> Self {
+        Site { dc: "default".into(), zone: "default".into(), weight: USUAL_WEIGHT }
+    }
+}
+
+/// How many copies a collection keeps of each document.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Copies {
+    Anywhere(usize),
+    PerDc(BTreeMap<String, usize>),
+}
+
+impl Copies {
+    pub fn total(&self) -> usize {
+        match self {
+            Copies::Anywhere(count) => *count,
+            Copies::PerDc(counts) => {
+                counts.values().fold(0, |sum, &count| sum.saturating_add(count))
+            }
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Layout {
+    /// The ring refers to these by index. One that was removed stays until its share has moved.
+    pub nodes: Vec<(NodeId, Site)>,
+    pub ring: Ring,
+}
+
+impl Layout {
+    pub fn of_one(node: NodeId, site: Site) -> Layout {
+        Layout { nodes: vec![(node, site)], ring: Ring::of_one() }
+    }
+
+    pub fn is_well_formed(&self) -> bool {
+        self.ring.nodes() == self.nodes.len()
+            && self.nodes.iter().all(|(_, site)| WEIGHTS.contains(&site.weight))
+    }
+
+    pub fn holds(&self, node: NodeId) -> bool {
+        self.nodes.iter().any(|(id, _)| *id == node)
+    }
+
+    #[must_use]
+    pub fn with(&self, node: NodeId, site: &Site) -> Layout {
+        let nodes = [self.nodes.clone(), vec![(node, site.clone())]].concat();
+        Layout { ring: self.ring.with_node_added(&weights(&nodes)), nodes }
+    }
+
+    /// At least one node must stay.
+    #[must_use]
+    pub fn without(&self, goes: impl Fn(NodeId) -> bool) -> Layout {
+        let mut layout = self.clone();
+        while let Some(index) = layout.nodes.iter().position(|(id, _)| goes(*id)) {
+            layout.nodes.remove(index);
+            layout.ring = layout.ring.without_node(index as u16, &weights(&layout.nodes));
+        }
+        layout
+    }
+
+    /// `new` gets exactly the slots of `old`, so that nothing else moves.
+    #[must_use]
+    pub fn replacing(&self, old: NodeId, new: NodeId, site: &Site) -> Layout {
+        let node =
+            |each: &(NodeId, Site)| if each.0 == old { (new, site.clone()) } else { each.clone() };
+        Layout { nodes: self.nodes.iter().map(node).collect(), ring: self.ring.clone() }
+    }
+
+    /// For every slot, its replicas as indexes into `nodes`.
+    pub fn replicas(&self, copies: &Copies) -> Vec<Vec<u16>> {
+        let place = |(_, site): &(NodeId, Site)| (site.dc.clone(), site.zone.clone());
+        let (zones, dcs) = (
+            numbered(self.nodes.iter().map(place)),
+            numbered(self.nodes.iter().map(|(_, site)| &site.dc)),
+        );
+        if zones.iter().all(|&zone| zone == 0) {
+            let only_dc = &self.nodes[0].1.dc;
+            let here = if let Copies::PerDc(counts) = copies {
+                counts.get(only_dc).copied()
+            } else {
+                None
+            };
+            return self.ring.replicas(here.unwrap_or(copies.total()));
+        }
+        let mut replicas = vec![Vec::new(); SLOTS];
+        self.ring.for_each_order(|slot, clockwise| {
+            replicas[slot] = self.choose(&spread(clockwise, &zones, &dcs), copies);
+        });
+        replicas
+    }
+
+    fn choose(&self, ranked: &[u16], copies: &Copies) -> Vec<u16> {
+        let mut chosen = Vec::new();
+        if let Copies::PerDc(counts) = copies {
+            let mut left = counts.clone();
+            let is_wanted = |node: &&u16| {
+                let left = left.get_mut(&self.nodes[usize::from(**node)].1.dc);
+                left.filter(|left| **left > 0).map(|left| *left -= 1).is_some()
+            };
+            chosen.extend(ranked.iter().filter(is_wanted));
+        }
+        // Also if the last node of the data centres that it names has gone: documents need a home.
+        if chosen.is_empty() {
+            chosen.extend(ranked.iter().take(copies.total()));
+        }
+        chosen
+    }
+}
+
+/// The first node of each zone, then the second of each, and so on. Within such a turn, data centres
+/// take turns likewise. Otherwise the order stays clockwise.
+fn spread(clockwise: &[u16], zones: &[usize], dcs: &[usize]) -> Vec<u16> {
+    let (mut in_zone, mut in_dc) = (vec![0; zones.len()], BTreeMap::new());
+    let rank = |(position, &node): (usize, &u16)| {
+        let turn: &mut u16 = &mut in_zone[zones[usize::from(node)]];
+        *turn += 1;
+        let dc_turn: &mut u16 = in_dc.entry((*turn, dcs[usize::from(node)])).or_default();
+        *dc_turn += 1;
+        (*turn, *dc_turn, position, node)
+    };
+    let mut ranked: Vec<_> = clockwise.iter().enumerate().map(rank).collect();
+    ranked.sort_unstable();
+    ranked.into_iter().map(|(.., node)| node).collect()
+}
+
+/// For each item, a number that it shares with its equals. The first has 0.
+fn numbered<T: Ord>(items: impl Iterator<Item = T>) -> Vec<usize> {
+    let mut numbers = BTreeMap::new();
+    items
+        .map(|item| {
+            let next = numbers.len();
+            *numbers.entry(item).or_insert(next)
+        })
+        .collect()
+}
+
+fn weights(nodes: &[(NodeId, Site)]) -> Vec<u32> {
+    nodes.iter().map(|(_, site)| site.weight).collect()
+}

@@ -1,0 +1,115 @@
+//! Copies spans of a collection from one replica to another that has little of them. It compares
+//! nothing, so the spans are compared again afterwards.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::task::Poll;
+use std::time::Duration;
+
+use crate::coordinator::gather::{ask_one, done};
+use crate::coordinator::scan::PAGE_ROWS;
+use crate::coordinator::under_latest_state;
+use crate::error::Error;
+use crate::host::Host;
+use crate::message::{Content, Read, Reply, Request, Select, Write};
+use crate::placement::{Key, Span, Spans};
+use crate::state::CollectionId;
+use crate::version::NodeId;
+
+pub struct Stream {
+    collection: CollectionId,
+    source: NodeId,
+    target: NodeId,
+    unread: Spans,
+    /// Read, and yet to be sent.
+    page: Vec<Write>,
+}
+
+impl Stream {
+    pub fn new(collection: CollectionId, source: NodeId, target: NodeId, spans: Vec<Span>) -> Self {
+        Stream { collection, source, target, unread: Spans::new(spans), page: Vec::new() }
+    }
+
+    /// Sends one page while it reads the next, at no more than `bytes_per_second`. False at the end.
+    pub async fn step(&mut self, host: &impl Host, bytes_per_second: u64) -> Result<bool, Error> {
+        let bytes: usize = self.page.iter().map(|write| write.document.bytes()).sum();
+        let due = host.now() + Duration::from_secs_f64(bytes as f64 / bytes_per_second as f64);
+        let (sent, read) = both(self.send(host), self.read(host)).await;
+        sent?;
+        let (page, last) = read?;
+        self.page = page;
+        self.unread.pass(last);
+        host.sleep(due.saturating_sub(host.now())).await;
+        Ok(!(self.page.is_empty() && self.unread.is_empty()))
+    }
+
+    /// Returns the last key that the page covers too.
+    async fn read(&self, host: &impl Host) -> Result<(Vec<Write>, Key), Error> {
+        let collection = self.collection;
+        under_latest_state(host, async |cluster| {
+            let placement = cluster.placement(collection)?;
+            let is_held = |span: &Span| placement.replicas(&span.first).contains(&self.source);
+            let spans: Vec<Span> = self.unread.iter().filter(is_held).collect();
+            if spans.is_empty() {
+                return Ok((Vec::new(), Key::MAX));
+            }
+            let select = Select::Spans { spans, limit: PAGE_ROWS, sieve: None };
+            let request = Request::Read(Read { collection, select, content: Content::All });
+            let page = |reply| if let Reply::Page(page) = reply { Some(page) } else { None };
+            let page =
+                ask_one(host, cluster, self.source, "copy documents", &request, page).await?;
+            let round = cluster.horizon.round;
+            let writes = page.copies.into_iter().filter_map(|copy| {
+                let key = copy.key;
+                Some(Write {
+                    collection,
+                    key,
+                    document: copy.into_document()?,
+                    needs_base: None,
+                    round,
+                })
+            });
+            Ok((writes.collect(), page.cut_at.unwrap_or(Key::MAX)))
+        })
+        .await
+    }
+
+    async fn send(&self, host: &impl Host) -> Result<(), Error> {
+        under_latest_state(host, async |cluster| {
+            let placement = cluster.placement(self.collection)?;
+            let is_for_target =
+                |write: &&Write| placement.replicas(&write.key).contains(&self.target);
+            let writes: Vec<Write> = self.page.iter().filter(is_for_target).cloned().collect();
+            if writes.is_empty() {
+                return Ok(());
+            }
+            ask_one(host, cluster, self.target, "copy documents", &Request::Merge(writes), done)
+                .await
+        })
+        .await
+    }
+}
+
+async fn both<A, B>(one: impl Future<Output = A>, other: impl Future<Output = B>) -> (A, B) {
+    let (mut one, mut other, mut results) = (pin!(one), pin!(other), (None, None));
+    poll_fn(|context| {
+        if results.0.is_none()
+            && let Poll::Ready(result) = one.as_mut().poll(context)
+        {
+            results.0 = Some(result);
+        }
+        if results.1.is_none()
+            && let Poll::Ready(result) = other.as_mut().poll(context)
+        {
+            results.1 = Some(result);
+        }
+        match std::mem::take(&mut results) {
+            (Some(one), Some(other)) => Poll::Ready((one, other)),
+            unfinished => {
+                results = unfinished;
+                Poll::Pending
+            }
+        }
+    })
+    .await
+}
