@@ -67,6 +67,7 @@ impl<H: Host, C: Chores> Step<'_, H, C> {
                 Comparison::new(collection, slots.into_iter(), self.chores.policy());
             while self.insist(async || comparison.step(self.host, &[], Pace::AT_ONCE).await).await?
             {
+                comparison.follow(self.chores.policy());
                 let done = total - later - comparison.slots_left();
                 self.chores.note_move(MoveProgress { job, done: done as u64, total: total as u64 });
             }

@@ -91,6 +91,11 @@ impl Comparison {
         }
     }
 
+    /// A pass can take hours, and the limit may be changed meanwhile.
+    pub fn follow(&mut self, policy: Policy) {
+        self.bytes_per_second = policy.stream_bytes_per_second;
+    }
+
     pub fn slots_left(&self) -> usize {
         self.unchecked.iter().filter(|&&part| part < Part::of_slot(SLOTS)).count()
     }
