@@ -231,7 +231,7 @@ pub async fn force_new_cluster(host: &impl Host, survivors: &[String]) -> Result
             if ![node, node.fenced()].contains(&member.id)
                 || !(state.id == own.id
                     || own.former_id == Some(state.id)
-                    || state.former_id == Some(own.id))
+                    || state.former_id == Some(own.id) && state.member(me).is_some())
             {
                 return Err(MembershipError::NotSurvivor(name.clone()).into());
             }
