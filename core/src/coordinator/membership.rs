@@ -119,6 +119,11 @@ pub async fn join(
     }
     // An earlier call may have been admitted, and then interrupted.
     if !candidate.is_in(&target) {
+        if is_removed && target.change.is_none() {
+            // A new identity sets the old copies aside for good, which a mistaken name must not.
+            let replaced = replace.map(|name| target.member_named(name)).transpose()?;
+            check_room(&target, &candidate.as_member(own.me), replaced.map(|member| member.id))?;
+        }
         // Its admission may also still take effect, so the identity that it took must stay.
         let is_retry = own.is_alone() && own.me == identity(own.id, &candidate.address);
         let me = if is_retry {
