@@ -86,21 +86,24 @@ fn alter_collection(
     ttl: Option<Interval>,
 ) {
     let collection = owned_collection(table);
+    if replicas.is_some() && dc_replicas.is_some() {
+        bad_argument("give replicas or dc_replicas, not both").raise();
+    }
     let copies =
         dc_replicas.map(per_dc).or(replicas.map(|count| Copies::Anywhere(replica_count(count))));
+    let ttl = ttl.map(|ttl| Some(micros(ttl, "ttl")).filter(|&ttl| ttl > 0));
+    // The copies come first, since they can still be refused, and no error undoes a change.
+    let job = copies.and_then(|copies| {
+        let begin = async |host: &_| changes::set_copies(host, collection.origin, &copies).await;
+        cluster::change_in_turn(c"ring.alter_collection", begin)
+    });
     if let Some(ttl) = ttl {
-        let ttl = Some(micros(ttl, "ttl")).filter(|&ttl| ttl > 0);
         cluster::change(c"ring.alter_collection", async |host| {
             collections::set_ttl(host, collection.origin, ttl).await
         })
         .or_raise();
     }
-    if let Some(copies) = copies {
-        let begin = async |host: &_| changes::set_copies(host, collection.origin, &copies).await;
-        cluster::change_in_turn(c"ring.alter_collection", begin)
-            .into_iter()
-            .for_each(cluster::await_switch);
-    }
+    job.into_iter().for_each(cluster::await_switch);
 }
 
 fn per_dc(dc_replicas: JsonbArgument) -> Copies {
