@@ -12,6 +12,7 @@ pub struct ClusterBuilder {
     pub(crate) preload: bool,
     pub(crate) extension: bool,
     pub(crate) proxies: bool,
+    pub(crate) sites: Vec<String>,
 }
 
 impl ClusterBuilder {
@@ -23,6 +24,7 @@ impl ClusterBuilder {
             preload: true,
             extension: true,
             proxies: true,
+            sites: Vec::new(),
         }
     }
 
@@ -35,6 +37,12 @@ impl ClusterBuilder {
     /// Allows [`Cluster::set_clock`].
     pub fn fake_clocks(mut self) -> Self {
         self.options.fake_clock = true;
+        self
+    }
+
+    /// For each node in turn, more arguments of its `init` or `join`, such as `dc => 'east'`.
+    pub fn sites(mut self, sites: &[&str]) -> Self {
+        self.sites = sites.iter().map(|&site| site.to_owned()).collect();
         self
     }
 

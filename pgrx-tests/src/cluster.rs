@@ -26,6 +26,8 @@ pub struct Cluster {
 struct Node {
     server: Server,
     proxy: Option<Proxy>,
+    /// The arguments of `init` and `join` that describe it.
+    description: String,
 }
 
 impl Cluster {
@@ -47,7 +49,10 @@ impl Cluster {
         let network = Arc::<Network>::default();
         let nodes = ('a'..='z')
             .take(plan.nodes)
-            .map(|name| Node::create(&name.to_string(), plan, &passfile, &network))
+            .enumerate()
+            .map(|(at, name)| {
+                Node::create(&name.to_string(), plan.sites.get(at), plan, &passfile, &network)
+            })
             .collect();
         let cluster = Self { nodes, network, _passfile_folder: passfile_folder };
 
@@ -138,14 +143,20 @@ impl Cluster {
     }
 
     pub fn init(&self, name: &str) -> Result<(), postgres::Error> {
-        let address = self.address(name);
-        self.client(name).batch_execute(&format!("SELECT ring.init('{address}', name => '{name}')"))
+        let (address, description) = (self.address(name), &self.node(name).description);
+        self.client(name).batch_execute(&format!("SELECT ring.init('{address}', {description})"))
     }
 
     pub fn join(&self, name: &str, seed: &str) -> Result<(), postgres::Error> {
+        self.client(name).batch_execute(&self.join_call(name, seed, None))
+    }
+
+    /// The statement by which `name` joins, in the place of the member `replace` if there is one.
+    pub fn join_call(&self, name: &str, seed: &str, replace: Option<&str>) -> String {
         let (seed, address) = (self.address(seed), self.address(name));
-        self.client(name)
-            .batch_execute(&format!("SELECT ring.join('{seed}', '{address}', name => '{name}')"))
+        let description = &self.node(name).description;
+        let replace = replace.map(|old| format!(", replace => '{old}'")).unwrap_or_default();
+        format!("SELECT ring.join('{seed}', '{address}', {description}{replace})")
     }
 
     /// Waits until each of these nodes takes all of them to be alive.
@@ -297,7 +308,13 @@ impl Cluster {
 }
 
 impl Node {
-    fn create(name: &str, plan: &ClusterBuilder, passfile: &Path, network: &Arc<Network>) -> Self {
+    fn create(
+        name: &str,
+        site: Option<&String>,
+        plan: &ClusterBuilder,
+        passfile: &Path,
+        network: &Arc<Network>,
+    ) -> Self {
         let mut options = plan.options.clone();
         if plan.preload {
             // The proxy must be able to read the name.
@@ -313,6 +330,7 @@ impl Node {
         }
         let server = Server::create(name, options);
         let proxy = plan.proxies.then(|| Proxy::start(network.clone(), name, server.port()));
-        Self { server, proxy }
+        let site = site.map(|site| format!(", {site}")).unwrap_or_default();
+        Self { server, proxy, description: format!("name => '{name}'{site}") }
     }
 }

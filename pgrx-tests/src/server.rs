@@ -185,6 +185,16 @@ impl Server {
         fs::rename(self.backup_directory(), self.data_directory()).expect("find the backup");
     }
 
+    /// Ends it if it runs, and gives it a copy of the backup of `original`. Its port and settings stay.
+    pub fn clone_backup_of(&self, original: &Server) {
+        self.release();
+        let file = self.data_directory().join("postgresql.conf");
+        let settings = fs::read_to_string(&file).expect("read postgresql.conf");
+        fs::remove_dir_all(self.data_directory()).expect("remove the data directory");
+        INSTALLATION.copy_folder(&original.backup_directory(), &self.data_directory());
+        INSTALLATION.write(&file, &settings);
+    }
+
     /// Takes effect at once, and lasts across restarts.
     pub fn set_clock(&self, clock: Clock) {
         assert!(self.options.fake_clock, "{} was not created with a fake clock", self.name);

@@ -175,10 +175,14 @@ impl DerefMut for Session {
 pub struct Running(JoinHandle<(Session, Result<(), Error>)>);
 
 impl Running {
+    pub fn has_ended(&self) -> bool {
+        self.0.is_finished()
+    }
+
     /// Fails the test, rather than hang it, if the statements never end.
     #[track_caller]
     pub fn finish(self) -> (Session, Result<(), Error>) {
-        eventually("the statement ends", || self.0.is_finished());
+        eventually("the statement ends", || self.has_ended());
         self.0.join().expect("the session's thread")
     }
 }

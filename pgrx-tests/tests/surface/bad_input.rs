@@ -83,7 +83,11 @@ fn an_unknown_collection_is_named() {
 #[test]
 fn unknown_levels_and_misspelt_settings_are_errors() {
     let (_cluster, mut a) = single_node();
-    a.refuses("SET ring.write_consistency = 'most'", "22023", "any, one, two, three, quorum, all");
+    a.refuses(
+        "SET ring.write_consistency = 'most'",
+        "22023",
+        "any, one, two, three, quorum, local_one, local_quorum, each_quorum, all",
+    );
     a.refuses("SET ring.read_consistency = 'any'", "22023", "ring.read_consistency");
     a.refuses("SET ring.read_consistancy = 'one'", "42602", "ring.read_consistancy");
     assert_eq!(

@@ -20,7 +20,7 @@ fn a_collection_is_usable_at_once_on_every_node_and_outlives_a_rollback() {
         node.run("SELECT ring.put('app.docs', '{}')");
         assert_eq!(
             node.show("SELECT * FROM ring.collections"),
-            "app|docs|3|postgres|null|null|error|null"
+            "app|docs|3|postgres|null|null|error|null|null"
         );
     }
 }

@@ -27,7 +27,7 @@ fn each_kind_of_index_narrows_its_queries_on_every_node() {
     create_index(&mut a, "by_tag", "USING gin ((doc->'tags') jsonb_path_ops)");
     create_index(&mut a, "by_rare", "((doc['rare'])) WHERE doc ? 'rare'");
     assert_eq!(
-        a.show("SELECT DISTINCT kind, collection, done, total, errors FROM ring.jobs"),
+        a.show("SELECT DISTINCT kind, collection, done, total, errors FROM ring.jobs WHERE kind <> 'join'"),
         "index|public.docs|3|3|0"
     );
 
@@ -69,7 +69,7 @@ fn a_row_on_which_an_index_throws_is_stored_found_and_counted() {
     a.run(&format!("SELECT ring.put('docs', '{ID}', '{{}}')"));
     a.run(&format!(r#"SELECT ring.patch('docs', '{ID}', '{{"n": [], "s": "odd"}}')"#));
 
-    let errors = "SELECT DISTINCT errors FROM ring.jobs";
+    let errors = "SELECT DISTINCT errors FROM ring.jobs WHERE kind <> 'join'";
     assert_eq!(a.show(errors), (5 * 3).to_string());
     a.run("SET ring.allow_full_scan = off");
     assert_eq!(a.show("SELECT count(*) FROM docs WHERE doc->>'s' = 'odd'"), "3");
@@ -94,17 +94,17 @@ fn a_build_blocks_no_write_and_reaches_a_node_that_was_down() {
     a.run("INSERT INTO docs (doc) VALUES ('{}')");
     assert_eq!(a.show(&format!("SELECT ring.await_job({job}, '0')")), "f");
     a.comes_to_show(
-        r#"SELECT state, done, detail LIKE '%"c" did not report' FROM ring.jobs"#,
+        r#"SELECT state, done, detail LIKE '%"c" did not report' FROM ring.jobs WHERE kind <> 'join'"#,
         "running|1|t",
     );
 
     old.run("COMMIT");
     cluster.start_node("c");
-    a.comes_to_show("SELECT state FROM ring.jobs", "done");
+    a.comes_to_show("SELECT state FROM ring.jobs WHERE kind <> 'join'", "done");
     assert_eq!(a.show("SELECT ring.create_index('docs', 'all', 'using GIN(doc)')"), job);
 
     a.run("TRUNCATE docs");
-    a.comes_to_show("SELECT state FROM ring.jobs", "done");
+    a.comes_to_show("SELECT state FROM ring.jobs WHERE kind <> 'join'", "done");
     a.run("SELECT ring.drop_index('docs', 'all')");
     for name in cluster.names() {
         cluster.client(name).comes_to_show(BUILT, "0");

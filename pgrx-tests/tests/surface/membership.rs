@@ -1,7 +1,6 @@
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 
-use pgrx_tests::{Cluster, assert_sqlstate, eventually, sqlstate};
+use pgrx_tests::{Cluster, assert_sqlstate};
 
 use crate::sql::{ID, Sql};
 
@@ -104,7 +103,7 @@ fn a_joiner_gets_the_collections_and_repeating_the_calls_does_nothing() {
 }
 
 #[test]
-fn a_join_is_refused_while_either_side_has_something_to_lose() {
+fn a_join_is_refused_only_while_the_joiner_has_something_to_lose() {
     let cluster = Cluster::builder(3).joined(2).start();
     let (mut a, mut c) = (cluster.client("a"), cluster.client("c"));
     c.run("SELECT ring.create_collection('own')");
@@ -116,15 +115,11 @@ fn a_join_is_refused_while_either_side_has_something_to_lose() {
     c.run("SELECT ring.drop_collection('own')");
 
     a.run("SELECT ring.create_collection('docs', replicas => 1)");
-    for write in [format!("put('docs', '{ID}', '{{}}')"), format!("delete('docs', '{ID}')")] {
-        a.run(&format!("SELECT ring.{write}"));
-        assert!(
-            assert_sqlstate(cluster.join("c", "a"), "55000").message().contains("holds documents")
-        );
-        assert_eq!([a.show(NODES), c.show(NODES)], ["a|normal, b|normal", "local|normal"]);
-    }
-    a.run("SELECT ring.drop_collection('docs')");
+    a.run(&format!("SELECT ring.put('docs', '{ID}', '{{}}')"));
+    assert_eq!([a.show(NODES), c.show(NODES)], ["a|normal, b|normal", "local|normal"]);
     cluster.join("c", "a").unwrap();
+    assert_eq!(c.show(NODES), "a|normal, b|normal, c|normal");
+    assert_eq!(c.show("SELECT id, doc FROM docs"), format!("{ID}|{{}}"));
 }
 
 #[test]
@@ -148,16 +143,15 @@ fn a_write_that_races_a_join_is_never_lost() {
     let mut a = cluster.client("a");
     for (joiner, head_start_millis) in [("b", 20), ("c", 60), ("d", 120), ("e", 250)] {
         a.run("SELECT ring.create_collection('docs', replicas => 1)");
-        let joined = thread::scope(|scope| {
+        thread::scope(|scope| {
             let join = scope.spawn(|| cluster.join(joiner, "a"));
             // Only shifts where in the join the write falls. Every outcome is checked.
             a.run(&format!("SELECT pg_sleep({head_start_millis} / 1000.0)"));
             a.run(
                 "SELECT ring.put('docs', md5(n::text)::uuid, '{}') FROM generate_series(1, 50) n",
             );
-            join.join().unwrap()
+            join.join().unwrap().unwrap();
         });
-        assert!(joined.is_ok() || sqlstate(&joined) == Some("55000"), "{joined:?}");
         assert_eq!(
             a.show(
                 "SELECT count(ring.get('docs', md5(n::text)::uuid)) FROM generate_series(1, 50) n"
@@ -169,33 +163,28 @@ fn a_write_that_races_a_join_is_never_lost() {
 }
 
 #[test]
-fn a_joiner_that_dies_half_way_pauses_writes_only_for_a_while() {
+fn a_joiner_that_dies_half_way_gets_no_vote_so_one_node_can_cancel_its_join() {
     let cluster = Cluster::builder(2).joined(1).start();
     let mut a = cluster.client("a");
     a.run("SELECT ring.create_collection('docs')");
-    // Holds the join at the step that pauses writes, as a long commit would.
+    // Holds the join at its first step, as a long commit would.
     let mut blocker = cluster.client("a");
     blocker.run("BEGIN; LOCK ring_store.node IN ROW SHARE MODE");
-    let dead = AtomicBool::new(false);
-    thread::scope(|scope| {
-        scope.spawn(|| assert!(cluster.join("b", "a").is_err() && dead.load(SeqCst)));
-        let waiting =
-            "SELECT count(*) > 0 FROM pg_locks WHERE NOT granted AND mode = 'ExclusiveLock'";
-        eventually("a tries to install the pause", || a.show(waiting) == "t");
-        dead.store(true, SeqCst);
-        cluster.kill("b");
-    });
+    let join = cluster.session("b").start(&cluster.join_call("b", "a", None));
+    a.comes_to_show(
+        "SELECT count(*) > 0 FROM pg_locks WHERE NOT granted AND mode = 'ExclusiveLock'",
+        "t",
+    );
+    cluster.kill("b");
+    assert!(join.finish().1.is_err());
     blocker.run("ROLLBACK");
 
     a.comes_to_show(NODES, "a|normal, b|joining");
-    a.refuses(
-        "SET ring.timeout = '100ms'; SELECT ring.put('docs', '{}')",
-        "53000",
-        r#"while node "b" joins"#,
-    );
-    a.refuses("SET ring.timeout = '100ms'; SELECT * FROM docs", "53000", "finish joining");
-    a.comes_to_show(NODES, "a|normal");
+    a.refuses("SELECT ring.put('docs', '{}')", "53000", r#""b""#);
+    assert_eq!(a.show("SELECT ring.cancel_job(id) FROM ring.jobs WHERE kind = 'join'"), "t");
+    assert_eq!(a.show(NODES), "a|normal");
     a.run("SELECT ring.put('docs', '{}')");
+    assert_eq!(a.show("SELECT count(*) FROM docs"), "1");
 }
 
 #[test]

@@ -188,7 +188,7 @@ fn the_latest_of_a_partition_reads_only_its_replicas_and_a_few_index_entries() {
     a.run("SELECT ring.create_collection('events', replicas => 1, partition_by => '{device}')");
     a.run("INSERT INTO events (doc) SELECT jsonb_build_object('device', n % 20, 'at', n) FROM generate_series(1, 30000) n");
     a.run("SELECT ring.create_index('events', 'latest', $$((doc->>'device'), ((doc->>'at')::int) DESC)$$)");
-    a.comes_to_show("SELECT state FROM ring.jobs", "done");
+    a.comes_to_show("SELECT state FROM ring.jobs WHERE kind <> 'join'", "done");
     let device: i32 = a
         .show("SELECT doc->'device' FROM events WHERE ring.replicas('events', id) = '{a}' LIMIT 1")
         .parse()
@@ -301,6 +301,6 @@ fn work_on_large_documents_is_split_into_requests_that_end_in_time() {
     };
     check(&mut a);
     a.run(&format!("RESET ring.timeout; SELECT ring.create_index('docs', 'by_n', $$(({n}))$$)"));
-    a.comes_to_show("SELECT state FROM ring.jobs", "done");
+    a.comes_to_show("SELECT state FROM ring.jobs WHERE kind <> 'join'", "done");
     check(&mut a);
 }

@@ -198,7 +198,7 @@ fn what_a_collection_cannot_honour_is_refused() {
         ("INSERT INTO docs (doc) VALUES ('1')", "22023", "JSON object"),
         ("BEGIN ISOLATION LEVEL REPEATABLE READ; DELETE FROM docs", "0A000", "REPEATABLE READ"),
         ("BEGIN; TRUNCATE docs", "25001", "transaction block"),
-        ("SELECT ring.create_collection('brief', dc_replicas => '{}')", "0A000", "dc_replicas"),
+        ("SELECT ring.create_collection('brief', dc_replicas => '{}')", "22023", "dc_replicas"),
     ] {
         a.refuses(statement, sqlstate, cause);
         a.run("ROLLBACK");
