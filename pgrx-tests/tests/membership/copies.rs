@@ -1,0 +1,58 @@
+//! Changing a collection's number of copies.
+
+use pgrx_tests::{Sql, assert_sqlstate};
+
+use crate::hold::lock_copies;
+use crate::load::Load;
+use crate::support::{
+    LAST_JOB, assert_placed, assert_reads, forget_hints, servers, start_with, write,
+};
+
+fn alter(copies: usize) -> String {
+    format!("SELECT ring.alter_collection('docs', replicas => {copies})")
+}
+
+#[test]
+fn no_read_misses_when_copies_go_from_one_to_three_or_from_five_to_three() {
+    let (cluster, expected) = start_with(servers(5, 5), "replicas => 1");
+    let (all, mut a) = (cluster.names(), cluster.session("a"));
+
+    let load = Load::start(&cluster, &all, expected);
+    a.run(&alter(3));
+    load.await_round();
+    let mut expected = load.finish();
+    assert_placed(&cluster, &all, 3, &expected);
+    assert_eq!(a.show(LAST_JOB), "copies|done");
+
+    // With d and e behind, a majority of three of the five replicas can lack these writes.
+    a.run(&alter(5));
+    assert_placed(&cluster, &all, 5, &expected);
+    ["d", "e"].into_iter().for_each(|name| cluster.refuse("a", name));
+    expected.extend(write(&mut a, 101..=300, "on a bare majority"));
+    forget_hints(&mut a);
+    cluster.heal();
+    cluster.await_contact(&all);
+    let mut e = cluster.session("e");
+    e.run(&alter(3));
+    assert_reads(e.at("one"), &expected);
+    assert_placed(&cluster, &all, 3, &expected);
+    assert_eq!(a.show("SELECT replicas FROM ring.collections"), "3");
+}
+
+#[test]
+fn a_cancelled_change_of_copies_keeps_what_was_written_meanwhile() {
+    let (cluster, mut expected) = start_with(servers(3, 3), "replicas => 1");
+    // Nothing can be copied to c.
+    let lock = lock_copies(&cluster, "c", "docs", "SHARE");
+    let change = cluster.session("b").start(&alter(3));
+    let mut a = cluster.session("a");
+    a.comes_to_show(LAST_JOB, "copies|running");
+    let id = (1..).find(|&id| a.replicas(id)[0] != "c").unwrap();
+    expected.extend(write(&mut a, id..=id, "meanwhile"));
+
+    assert_eq!(a.show("SELECT ring.cancel_job(id) FROM ring.jobs WHERE kind = 'copies'"), "t");
+    drop(lock);
+    assert_sqlstate(change.finish().1, "55000");
+    assert_placed(&cluster, &cluster.names(), 1, &expected);
+    assert_eq!(a.show("SELECT replicas FROM ring.collections"), "1");
+}

@@ -1,0 +1,70 @@
+//! A disk that lacks what its node has acknowledged never serves. One that lacks nothing always does.
+
+use pgrx_tests::Sql;
+
+use crate::load::Load;
+use crate::support::{
+    ABC, assert_placed, assert_reads, await_fenced, back_up, servers, start, start_and_meet, write,
+};
+
+#[test]
+fn a_node_that_is_restored_from_a_backup_is_fenced_and_can_take_its_own_place() {
+    let (cluster, mut expected) = start(servers(3, 3));
+    back_up(&cluster, "c", &["a", "b"]);
+    let mut a = cluster.session("a");
+    expected.extend(write(a.at("all"), 1..=50, "after the backup"));
+    cluster.server("c").restore();
+    cluster.start_node("c");
+
+    await_fenced(&cluster, "c");
+    a.refuses("SELECT * FROM docs", "53000", r#""c""#);
+    assert_reads(a.at("quorum"), &expected);
+    cluster.stop("c");
+    cluster.start_node("c");
+    let mut c = cluster.session("c");
+    c.refuses("SELECT * FROM docs", "55000", "replace =>");
+
+    c.refuses(&cluster.join_call("c", "a", None), "22023", r#""c""#);
+    assert_eq!(c.local().len(), 180, "a refused join leaves the copies where they are");
+    c.run(&cluster.join_call("c", "a", Some("c")));
+    assert_placed(&cluster, &ABC, 3, &expected);
+}
+
+#[test]
+fn a_clone_is_fenced_and_can_join_while_its_original_goes_on() {
+    let (cluster, mut expected) = start(servers(4, 3));
+    back_up(&cluster, "c", &["a", "b"]);
+    cluster.server("d").clone_backup_of(cluster.server("c"));
+    cluster.start_node("d");
+    await_fenced(&cluster, "d");
+
+    expected.extend(write(cluster.session("c").at("all"), 1..=50, "by the original"));
+    assert_placed(&cluster, &ABC, 3, &expected);
+    cluster.join("d", "a").unwrap();
+    assert_placed(&cluster, &cluster.names(), 3, &expected);
+}
+
+#[test]
+fn a_node_that_only_crashed_is_never_fenced() {
+    let (cluster, mut expected) = start(servers(3, 3).setting("synchronous_commit", "off"));
+    for victim in ABC {
+        let others: Vec<_> = ABC.into_iter().filter(|&name| name != victim).collect();
+        let load = Load::start(&cluster, &others, expected);
+        for _ in 0..2 {
+            load.await_round();
+            cluster.kill(victim);
+            start_and_meet(&cluster, victim, &others);
+        }
+        expected = load.finish();
+        cluster.await_contact(&ABC);
+    }
+    ABC.into_iter().for_each(|name| cluster.kill(name));
+    cluster.start_node("a");
+    start_and_meet(&cluster, "b", &["a"]);
+    start_and_meet(&cluster, "c", &["a", "b"]);
+    cluster.await_contact(&ABC);
+    for (id, name) in (1..).zip(ABC) {
+        expected.extend(write(cluster.session(name).at("all"), id..=id, name));
+    }
+    assert_placed(&cluster, &ABC, 3, &expected);
+}

@@ -1,0 +1,60 @@
+//! Going on without a majority.
+
+use pgrx_tests::{Sql, eventually, sqlstate};
+
+use crate::support::{ABC, assert_placed, back_up, servers, split, start, write};
+
+#[test]
+fn one_node_of_two_goes_on_alone_and_the_two_clusters_never_mix() {
+    let (cluster, before) = start(servers(3, 2));
+    // Each owes the other a write as they part.
+    split(&cluster, &["a"], &["b"]);
+    let (mut on_a, mut on_b) = (before.clone(), before);
+    on_a.extend(write(cluster.session("a").at("one"), 1..=10, "on a"));
+    on_b.extend(write(cluster.session("b").at("one"), 11..=20, "on b"));
+    cluster.kill("b");
+    cluster.heal();
+
+    let mut a = cluster.session("a");
+    a.refuses("SELECT ring.remove_node('b')", "53000", r#""b""#);
+    a.run("SELECT ring.force_new_cluster('{a}')");
+    on_a.extend(write(&mut a, 21..=30, "in the new cluster"));
+    cluster.join("c", "a").unwrap();
+
+    cluster.start_node("b");
+    let mut b = cluster.session("b");
+    b.comes_to_show("SELECT error LIKE '%another cluster' FROM ring.nodes WHERE name = 'a'", "t");
+    b.refuses("SELECT ring.put('docs', '{}')", "53000", "another cluster");
+    b.refuses("SELECT ring.force_new_cluster('{a,b}')", "55000", "another");
+    assert_eq!(b.local(), on_b);
+    assert_placed(&cluster, &["a", "c"], 2, &on_a);
+
+    b.run("SELECT ring.force_new_cluster('{b}')");
+    on_b.extend(write(&mut b, 31..=40, "in a third cluster"));
+    b.refuses(&cluster.join_call("b", "a", None), "55000", "collections of its own");
+    assert_placed(&cluster, &["b"], 1, &on_b);
+    assert_placed(&cluster, &["a", "c"], 2, &on_a);
+}
+
+#[test]
+fn nodes_that_were_all_restored_form_a_new_cluster_with_all_that_any_backup_has() {
+    let (cluster, mut expected) = start(servers(3, 3));
+    back_up(&cluster, "a", &["b", "c"]);
+    back_up(&cluster, "b", &["a", "c"]);
+    expected.extend(write(cluster.session("a").at("all"), 1..=50, "only in the last backup"));
+    back_up(&cluster, "c", &["a", "b"]);
+    ABC.into_iter().for_each(|name| cluster.server(name).restore());
+    ABC.into_iter().for_each(|name| cluster.start_node(name));
+    for name in ["a", "b"] {
+        let mut node = cluster.session(name);
+        eventually(&format!("{name} is fenced"), || sqlstate(&node.get(200)) == Some("55000"));
+    }
+
+    cluster.session("a").run("SELECT ring.force_new_cluster('{a,b,c}')");
+    cluster.await_contact(&ABC);
+    for (id, name) in (301..).zip(ABC) {
+        expected.extend(write(cluster.session(name).at("all"), id..=id, name));
+    }
+    cluster.session("b").run("SELECT ring.repair()");
+    assert_placed(&cluster, &ABC, 3, &expected);
+}
