@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use ring_core::layout::USUAL_WEIGHT;
 use ring_core::ring::{Ring, SLOTS, Token, slot_of, token};
 use serde_json::json;
 use uuid::Uuid;
@@ -15,7 +16,11 @@ const SEED: u64 = 0x5107;
 static GROWN: LazyLock<Vec<Ring>> = LazyLock::new(|| growing().take(100).collect());
 
 fn growing() -> impl Iterator<Item = Ring> {
-    iter::successors(Some(Ring::of_one()), |ring| Some(ring.with_node_added()))
+    iter::successors(Some(Ring::of_one()), |ring| Some(with_equal_added(ring)))
+}
+
+fn with_equal_added(ring: &Ring) -> Ring {
+    ring.with_node_added(&vec![USUAL_WEIGHT; ring.nodes() + 1])
 }
 
 fn owners(ring: &Ring) -> Vec<u16> {
@@ -194,14 +199,14 @@ fn each_of_a_thousand_nodes_owns_a_slot() {
 fn the_last_node_that_fits_takes_the_last_spare_slot() {
     let owners: Vec<u16> = (0..SLOTS as u16 - 1).chain([7]).collect();
     let ring = parse(&owners).unwrap();
-    assert_only_the_new_node_gained(&ring, &ring.with_node_added());
+    assert_only_the_new_node_gained(&ring, &with_equal_added(&ring));
 }
 
 #[test]
 #[should_panic(expected = "a ring holds at most")]
 fn a_full_ring_takes_no_more_nodes() {
     let owners: Vec<u16> = (0..SLOTS as u16).collect();
-    parse(&owners).unwrap().with_node_added();
+    with_equal_added(&parse(&owners).unwrap());
 }
 
 #[test]
@@ -256,6 +261,6 @@ proptest! {
 
     #[test]
     fn any_ring_can_take_a_node(ring in lopsided_ring()) {
-        assert_only_the_new_node_gained(&ring, &ring.with_node_added());
+        assert_only_the_new_node_gained(&ring, &with_equal_added(&ring));
     }
 }

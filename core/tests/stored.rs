@@ -3,9 +3,11 @@
 use std::fmt::Debug;
 use std::sync::Arc;
 
+use ring_core::change::{Change, Kind};
 use ring_core::codec::{DecodeError, STORED};
 use ring_core::identity::{Identity, Path};
 use ring_core::json::Json;
+use ring_core::layout::{Copies, Site};
 use ring_core::merge::{Document, Versions};
 use ring_core::message::Write;
 use ring_core::placement::Key;
@@ -91,7 +93,12 @@ fn a_stored_state_is_frozen() {
         origin: CollectionId(6),
         name,
         owner: "o".into(),
-        definition: Definition { replicas: 3, identity, on_duplicate, ttl: Some(5) },
+        definition: Definition {
+            copies: Copies::Anywhere(3),
+            identity,
+            on_duplicate,
+            ttl: Some(5),
+        },
         indexes: vec![Index {
             job: 2,
             name: "i".into(),
@@ -124,19 +131,46 @@ fn a_stored_state_is_frozen() {
     };
     let state = State::of_one(Uuid::from_u128(0xff), NodeId(8))
         .next(|next| {
-            next.joining = Some(Member { id: NodeId(9), name: "b".into(), address: Some(address) });
+            let site = Site { dc: "e".into(), zone: "z".into(), weight: 10 };
+            let target = next.layout.replacing(NodeId(8), NodeId(9), &site);
+            next.members.push(Member {
+                id: NodeId(9),
+                name: "b".into(),
+                address: Some(address),
+                site,
+            });
+            next.begin_change(Kind::Join(NodeId(9)), "j".into(), target);
+            let (kind, description) = (Kind::Removal, "r".into());
+            next.past_changes.push(Change {
+                job: 1,
+                kind,
+                description,
+                target: None,
+                is_cancelled: true,
+            });
+            next.former_id = Some(Uuid::from_u128(0xdd));
             next.horizon = Horizon { round: 1, time: 2 };
         })
         .next(|next| next.collections.push(collection));
+    let usual_site = "0764656661756c74 0764656661756c74 64";
+    let ring = &format!("8020 {}", "00".repeat(SLOTS));
     let hex = [
         "01 10 000000000000000000000000000000ff", // format, id
+        "01 10 000000000000000000000000000000dd", // former id
         "03 02",                                  // epoch, placement epoch
-        "01 08 056c6f63616c 00",                  // one member, "local", with no address
-        "8020",                                   // 4096 owners
-        &"00".repeat(SLOTS),
-        "01 09 0162 01 0168 b82a 0164",              // the joiner
+        "02 08 056c6f63616c 00",                  // two members: "local", with no address,
+        usual_site,
+        "09 0162 01 0168 b82a 0164 0165 017a 0a", // and the joiner
+        "01 08",                                  // the layout
+        usual_site,
+        ring,
+        "01 02 00 09 016a",      // the change: job, kind, description,
+        "01 01 09 0165 017a 0a", // and target
+        ring,
+        "00",                                        // it is not cancelled
+        "01 01 02 0172 00 01",                       // one past change, which was
         "01 07 06 0173 0174 016f",                   // one collection
-        "03 02 02016b016c 01016d 01 01016d",         // its replicas, key and partition
+        "00 03 02 02016b016c 01016d 01 01016d",      // its copies, key and partition
         "01 01 05",                                  // on_duplicate, ttl
         "01 02 0169 0163 01 0170",                   // one index
         "01 0172 0153 01 03",                        // one grant
@@ -150,6 +184,13 @@ fn a_stored_state_is_frozen() {
         "01 02",                                     // horizon
     ];
     assert_frozen(&state, &hex);
+}
+
+#[test]
+fn stored_kinds_of_change_are_frozen() {
+    let per_dc = Kind::Copies(CollectionId(7), Copies::PerDc([("e".into(), 2)].into()));
+    let kinds = [Kind::Join(NodeId(5)), Kind::Leave(NodeId(6)), Kind::Removal, per_dc];
+    assert_frozen(&kinds, &["01", "00 05", "01 06", "02", "03 07 01 01 0165 02"]);
 }
 
 #[test]

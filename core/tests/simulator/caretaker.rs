@@ -46,7 +46,7 @@ async fn act(host: Backend) {
     }
     let all: Vec<_> = cluster.collections.iter().map(|collection| collection.id).collect();
     let (feat, count) = match world.dice.below(12) {
-        0 => (Feat::ManualRepair, repair::now(&host, &[chosen.id]).await),
+        0 => (Feat::ManualRepair, repair::now(&host, &[chosen.id], policy).await),
         1 | 2 if world.plan.migrates => (Feat::MigrationDone, migrate(&host, chosen).await),
         1..7 => (Feat::ManualSweep, sweep::now(&host, &[chosen.origin], policy).await),
         _ => (Feat::ManualPurge, purge::run(&host, &all, policy, Pace::AT_ONCE).await),

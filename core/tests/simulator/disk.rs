@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use ring_core::keeper::{Chores, Hint, HintPlace};
+use ring_core::lineage::{self, Mark};
 use ring_core::merge::Document;
 use ring_core::message::Write;
 use ring_core::outbox::{Backlog, Debt, Entry, Receipt};
@@ -12,21 +13,24 @@ use ring_core::paxos::{Acceptor, Ballot};
 use ring_core::placement::{Key, Span};
 use ring_core::state::{Cluster, CollectionId, State};
 use ring_core::upkeep::Policy;
-use ring_core::upkeep::health::{Duty, Trouble};
+use ring_core::upkeep::health::{Duty, MoveProgress, Trouble};
 use ring_core::upkeep::migrate::Progress;
 use ring_core::version::NodeId;
+use uuid::Uuid;
 
 use crate::history::{DocumentId, Feat};
 use crate::plan::{MAINTENANCE_INTERVAL, Sabotage};
 use crate::server::Server;
-use crate::transaction::Lock;
+use crate::transaction::{Lock, Transaction};
 
 /// Small, so that a backlog takes several deliveries.
 const MOST_HINTS_AT_ONCE: usize = 8;
 const DAY: Duration = Duration::from_secs(86_400);
 /// Short, so that entries are purged too.
 const LOG_RETENTION: Duration = Duration::from_secs(10);
+const STREAM_BYTES_PER_SECOND: u64 = 1 << 20;
 
+#[derive(Clone)]
 pub struct Disk {
     pub cluster: Rc<Cluster>,
     pub acceptor: Acceptor<State>,
@@ -35,6 +39,10 @@ pub struct Disk {
     pub outbox: [Vec<(u64, Entry)>; 2],
     /// By ticket.
     pub migrations: BTreeMap<u64, Progress>,
+    /// How far each run got, the current one last.
+    pub runs: Vec<Mark>,
+    /// The last that each peer gave, with the cluster in which it did.
+    marks: BTreeMap<NodeId, (Uuid, Mark)>,
     hints: BTreeMap<(NodeId, HintPlace), Vec<Write>>,
     /// Each with the span of the transactions that ran it up.
     debts: BTreeMap<NodeId, (Debt, Backlog)>,
@@ -42,8 +50,8 @@ pub struct Disk {
 
 impl Disk {
     pub fn new(cluster: Rc<Cluster>) -> Disk {
-        let (acceptor, copies, outbox, migrations, hints, debts) = Default::default();
-        Disk { cluster, acceptor, copies, outbox, migrations, hints, debts }
+        let (acceptor, copies, outbox, migrations, runs, marks, hints, debts) = Default::default();
+        Disk { cluster, acceptor, copies, outbox, migrations, runs, marks, hints, debts }
     }
 
     pub fn install(&mut self, cluster: Rc<Cluster>) {
@@ -52,10 +60,21 @@ impl Disk {
         self.cluster = cluster;
     }
 
+    pub fn set_aside(&mut self) {
+        (self.copies, self.outbox, self.hints, self.debts) = Default::default();
+    }
+
+    pub fn mark_of(&self, node: NodeId) -> Option<Mark> {
+        self.marks.get(&node).filter(|(of, _)| *of == self.cluster.id).map(|&(_, mark)| mark)
+    }
+
     pub fn backlog(&self) -> Option<Backlog> {
+        let nodes = self.cluster.all_node_ids();
+        let hints = self.hints.keys().filter(|(node, _)| nodes.contains(node));
+        let debts = self.debts.values().filter(|(debt, _)| nodes.contains(&debt.node));
         let entries = self.outbox.iter().flatten().map(|&(number, _)| number);
-        let numbers = entries.chain(self.hints.keys().map(|&(_, (number, _))| number));
-        let numbers = numbers.chain(self.debts.values().flat_map(|(_, of)| [of.oldest, of.newest]));
+        let numbers = entries.chain(hints.map(|&(_, (number, _))| number));
+        let numbers = numbers.chain(debts.flat_map(|(_, of)| [of.oldest, of.newest]));
         Some(Backlog { oldest: numbers.clone().min()?, newest: numbers.max()? })
     }
 
@@ -113,8 +132,9 @@ impl Chores for Server {
     }
 
     fn hinted_nodes(&self) -> Vec<NodeId> {
-        let mut nodes: Vec<_> = self.node().disk.borrow().hints.keys().map(|key| key.0).collect();
-        nodes.dedup();
+        let disk = self.node().disk.borrow();
+        let mut nodes = disk.cluster.all_node_ids();
+        nodes.retain(|node| disk.hints.keys().any(|(to, _)| to == node));
         nodes
     }
 
@@ -146,17 +166,43 @@ impl Chores for Server {
         self.node().disk.borrow_mut().debts.retain(|_, (debt, _)| !paid.contains(debt));
     }
 
+    fn begin_run(&self, run: u64) -> bool {
+        self.node().disk.borrow_mut().runs.push(Mark { run, count: 0 });
+        true
+    }
+
+    fn mark_of(&self, node: NodeId) -> Option<Mark> {
+        self.node().disk.borrow().mark_of(node)
+    }
+
+    fn remember(&self, cluster: Uuid, node: NodeId, mark: Mark) {
+        self.node().disk.borrow_mut().marks.insert(node, (cluster, mark));
+    }
+
+    fn lacks(&self, mark: Mark) -> bool {
+        lineage::lacks(&Transaction::begin(self), mark)
+    }
+
     fn policy(&self) -> Policy {
         let is_idle = self.world.is_sabotaged(Sabotage::NoHintsAndNoRepair);
         let interval = if is_idle { DAY } else { MAINTENANCE_INTERVAL };
         let tombstone_min_age = self.world.plan.tombstone_min_age;
-        Policy { interval, tombstone_min_age, log_retention: LOG_RETENTION }
+        Policy {
+            interval,
+            tombstone_min_age,
+            log_retention: LOG_RETENTION,
+            stream_bytes_per_second: STREAM_BYTES_PER_SECOND,
+        }
     }
 
     fn note(&self, duty: Duty, trouble: Option<Trouble>) {
         if let Some(Trouble { cause, .. }) = trouble {
             self.world.note(self.index, None, format!("fails at {duty:?}: {cause}"));
         }
+    }
+
+    fn note_move(&self, MoveProgress { job, done, total }: MoveProgress) {
+        assert!(done <= total, "job {job} has moved {done} of {total} slots");
     }
 
     fn note_repair(&self) {

@@ -301,11 +301,20 @@ impl History {
 
 pub fn describe(state: &State) -> String {
     let members: Vec<_> = state.members.iter().map(|member| &member.name[..]).collect();
-    let joining = state.joining.iter().map(|member| format!(", {} joining", member.name));
+    let change = state.change.iter().map(|change| {
+        let step = if change.target.is_some() {
+            "copying"
+        } else if change.is_cancelled {
+            "cancelled"
+        } else {
+            "tidying"
+        };
+        format!(", {} ({step})", change.description)
+    });
     let collections = state
         .collections
         .iter()
-        .map(|c| format!(", {} {:x} x{}", c.name, c.id.0, c.definition.replicas));
-    let rest: String = joining.chain(collections).collect();
+        .map(|c| format!(", {} {:x} x{}", c.name, c.id.0, c.definition.copies.total()));
+    let rest: String = change.chain(collections).collect();
     format!("epoch {}, round {}, of {}{rest}", state.epoch, state.horizon.round, members.join("+"))
 }

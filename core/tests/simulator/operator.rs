@@ -2,9 +2,11 @@
 
 use std::rc::Rc;
 
+use ring_core::coordinator::membership::Candidate;
 use ring_core::coordinator::{collections, membership, sync};
 use ring_core::error::Error;
 use ring_core::host::Host;
+use ring_core::layout::Site;
 use ring_core::state::{CollectionName, Definition};
 
 use crate::checks;
@@ -27,13 +29,15 @@ pub async fn enrol(world: Rc<World>, node: usize) {
 
 async fn init_or_join(host: Backend) -> bool {
     let (world, node) = (&host.server.world, host.server.node());
+    let candidate =
+        Candidate { name: node.name.clone(), address: node.address.clone(), site: Site::default() };
     let result = if node.index == 0 {
-        membership::init(&host, &node.name, &node.address).await
+        membership::init(&host, &candidate).await
     } else {
         let mut seeds: Vec<_> = world.nodes.iter().map(|node| node.address.clone()).collect();
         seeds.rotate_left(world.dice.below(world.nodes.len()));
-        let joined = membership::join(&host, &seeds, &node.name, &node.address).await;
-        joined.inspect(|()| world.history().count(Feat::Join))
+        let joined = membership::join(&host, &seeds, &candidate, None).await;
+        joined.map(drop).inspect(|()| world.history().count(Feat::Join))
     };
     report(&host, "enrols", &result);
     assert!(result.is_err() || node.is_member(), "{} was told that it is a member", node.name);

@@ -87,6 +87,9 @@ impl Stage {
         for node in 0..world.nodes.len() {
             Server::start(&world, node);
             operator::enrol(world.clone(), node).await;
+            while world.members().any(|node| node.cluster().change.is_some()) {
+                world.executor.sleep(Duration::from_millis(100)).await;
+            }
         }
         let [parents, children] = world.session(0, declare).await.unwrap();
         let (parent, child) = ((parents, key_numbered(PARENT)), (children, key_numbered(2)));

@@ -22,7 +22,7 @@ use crate::faults::{crash_point, partition_point};
 use crate::history::Feat;
 use crate::link::{self, Link};
 use crate::plan::{Sabotage, TIMEOUT};
-use crate::transaction::{Lock, Locks, Transaction};
+use crate::transaction::{Locks, Transaction};
 use crate::world::{Node, World};
 
 const LOCK_POLL: Duration = Duration::from_millis(1);
@@ -34,6 +34,8 @@ pub struct Server {
     pub locks: Locks,
     pub doubts: Cell<u64>,
     pub active_half: Cell<usize>,
+    /// Since this node last gave a mark.
+    pub has_written: Cell<bool>,
     clock: Clock,
 }
 
@@ -48,6 +50,7 @@ impl Server {
             locks: Locks::default(),
             doubts: Cell::new(0),
             active_half: Cell::new(0),
+            has_written: Cell::new(false),
             clock: Clock::new(if is_random { world.dice.any() as u32 } else { 0 }),
         });
         server.spawn(link::gossip);
@@ -86,19 +89,16 @@ impl Server {
 
     /// The keeper's answer to a batch from this node.
     pub async fn serve_self(&self, batch: &[u8]) -> Result<Bytes, Failure> {
-        let envelopes = self.open(batch);
-        let new_placement = envelopes.iter().find_map(|envelope| match &envelope.request {
-            Request::Install(state) | Request::Refound(state) => Some(state.placement_epoch),
-            _ => None,
-        });
-        while new_placement.is_some_and(|epoch| epoch != self.node().cluster().placement_epoch)
-            && self.locks.is_held(Lock::Cluster)
-        {
+        let (transaction, outcomes) = loop {
+            let transaction = Transaction::begin(self);
+            let outcomes = replica::serve(&transaction, self.open(batch));
+            if !transaction.awaits_cluster_lock() {
+                break (transaction, outcomes);
+            }
+            drop(transaction);
             self.world.executor.sleep(LOCK_POLL).await;
-        }
-        let transaction = Transaction::begin(self);
-        let outcomes = replica::serve(&transaction, envelopes);
-        if new_placement.is_some() {
+        };
+        if transaction.installs() {
             // This stands for the exclusive lock: nobody can take the shared one in between.
             transaction.commit_at_once();
             partition_point(&self.world);
@@ -182,6 +182,11 @@ impl Host for Backend {
     fn suspects(&self, node: NodeId) -> bool {
         let peers = self.server.link.peers(&self.cluster(), self.now());
         peers.iter().any(|peer| peer.node == node && (!peer.alive || peer.trouble.is_some()))
+    }
+
+    fn lags(&self, node: NodeId) -> bool {
+        let peers = self.server.link.peers(&self.cluster(), self.now());
+        peers.iter().any(|peer| peer.node == node && peer.lags)
     }
 
     fn clock_is_skewed(&self) -> bool {

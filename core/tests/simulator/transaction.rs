@@ -7,6 +7,7 @@ use std::cell::{Cell, Ref, RefCell};
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
+use ring_core::lineage::Mark;
 use ring_core::merge::{Document, Versions};
 use ring_core::message::{Failure, IndexProgress, Reply, Select};
 use ring_core::outbox::{Backlog, Entry};
@@ -30,6 +31,7 @@ use crate::server::Server;
 
 /// Long enough for rounds of the horizon to pass, if nothing held them back.
 const LONGEST_STALL_MILLIS: u64 = 3000;
+const MOST_DROPPED_AT_ONCE: usize = 3;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Lock {
@@ -54,6 +56,9 @@ enum Change {
     Acceptor(Box<Acceptor<State>>),
     Copy(DocumentId, Document),
     Purge(DocumentId),
+    Drop(DocumentId),
+    SetAside,
+    Mark(Mark),
     Outbox(usize, Entry),
     Assignment(Box<Assignment>),
 }
@@ -69,6 +74,17 @@ impl<'a> Transaction<'a> {
     pub fn begin(server: &'a Server) -> Self {
         let number = server.world.executor.serial();
         Transaction { server, number, changes: RefCell::default(), timed_out_on_lock: false.into() }
+    }
+
+    pub fn installs(&self) -> bool {
+        self.changes.borrow().iter().any(|change| matches!(change, Change::Cluster(_)))
+    }
+
+    /// Whether it would replace a placement, or an identity, that another transaction holds.
+    pub fn awaits_cluster_lock(&self) -> bool {
+        let held = |cluster: &Cluster| (cluster.me, cluster.id, cluster.placement_epoch);
+        let replaces = |change: &Change| matches!(change, Change::Cluster(new) if held(new) != held(&self.cluster()));
+        self.server.locks.is_held(Lock::Cluster) && self.changes.borrow().iter().any(replaces)
     }
 
     /// Takes time, with locks held, and may fail or crash the node.
@@ -95,6 +111,9 @@ impl<'a> Transaction<'a> {
         let (world, node) = (&self.server.world, self.server.node());
         for change in self.changes.take() {
             let mut disk = node.disk.borrow_mut();
+            if matches!(change, Change::Acceptor(_) | Change::Copy(..) | Change::Outbox(..)) {
+                self.server.has_written.set(true);
+            }
             match change {
                 Change::Cluster(cluster) => {
                     world.note(node.index, None, format!("installs {}", describe(&cluster)));
@@ -125,6 +144,12 @@ impl<'a> Transaction<'a> {
                     world.purges.update(|purges| purges + 1);
                     world.purged.notify();
                 }
+                Change::Drop(id) => {
+                    world.note(node.index, Some(id), "drops its copy");
+                    disk.copies.remove(&id);
+                }
+                Change::SetAside => disk.set_aside(),
+                Change::Mark(mark) => *disk.runs.last_mut().expect("a run has begun") = mark,
                 Change::Assignment(assignment) => {
                     disk.migrations.insert(assignment.ticket, Progress::new(&assignment));
                 }
@@ -203,8 +228,6 @@ impl Store for Transaction<'_> {
     }
 
     fn install(&self, me: NodeId, state: &State) {
-        let keeps_placement = state.placement_epoch == self.cluster().placement_epoch;
-        assert!(keeps_placement || !self.server.locks.is_held(Lock::Cluster));
         self.change(Change::Cluster(Cluster::new(me, state.clone())));
     }
 
@@ -294,6 +317,40 @@ impl Store for Transaction<'_> {
                 self.change(Change::Purge(id));
             }
         }
+    }
+
+    fn drop_copies(&self, collection: CollectionId, spans: &[Span], limit: u32) -> Option<Key> {
+        // Far fewer than it may, so that tidying takes several steps.
+        let limit = MOST_DROPPED_AT_ONCE.min(limit as usize);
+        let disk = self.disk();
+        let copies = spans.iter().flat_map(|&span| disk.copies_in(collection, span));
+        let keys: Vec<Key> = copies.map(|(key, _)| key).take(limit).collect();
+        for &key in &keys {
+            self.lock(Lock::Row((collection, key)));
+            self.change(Change::Drop((collection, key)));
+        }
+        keys.get(limit - 1).copied()
+    }
+
+    fn set_aside(&self) {
+        self.change(Change::SetAside);
+    }
+
+    fn own_mark(&self) -> Option<Mark> {
+        let mut mark = *self.disk().runs.last()?;
+        if self.server.has_written.take() {
+            mark.count += 1;
+            self.change(Change::Mark(mark));
+        }
+        Some(mark)
+    }
+
+    fn count_of_run(&self, run: u64) -> Option<u64> {
+        self.disk().runs.iter().find(|mark| mark.run == run).map(|mark| mark.count)
+    }
+
+    fn mark_of(&self, node: NodeId) -> Option<Mark> {
+        self.disk().mark_of(node)
     }
 
     fn report(&self) -> Report {

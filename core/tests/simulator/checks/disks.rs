@@ -61,8 +61,8 @@ pub fn divergence(world: &World) -> Option<(Option<DocumentId>, String)> {
     if world.members().count() != cluster.members.len() {
         return unsettled("a member is not any node");
     }
-    if cluster.joining.is_some() {
-        return unsettled("a join never ends");
+    if cluster.change.is_some() {
+        return unsettled("a change never ends");
     }
     for node in world.members() {
         let disk = node.disk.borrow();

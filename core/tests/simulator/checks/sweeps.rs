@@ -73,7 +73,7 @@ impl Sweep<'_> {
         };
         let logged = records(Ledger::Log).filter(|(_, entry)| self.is_logged_by(entry, number));
         let holders: BTreeSet<NodeId> = logged.map(|(stored, _)| stored.node).collect();
-        if holders.len() < child.definition.replicas.min(cluster.members.len()) {
+        if holders.len() < child.definition.copies.total().min(cluster.members.len()) {
             return Err(format!("only {} replicas of the log have it", holders.len()));
         }
 
