@@ -82,15 +82,18 @@ impl State {
     }
 
     pub fn end_change(&mut self) {
+        let is_due = self.awaits_removal();
         if let Some(leaver) = self.departing() {
             self.members.retain(|member| member.id != leaver);
         }
         self.past_changes.extend(self.change.take());
         self.past_changes.drain(..self.past_changes.len().saturating_sub(MOST_REMEMBERED));
-        self.begin_removal_if_due();
+        if is_due {
+            self.begin_removal();
+        }
     }
 
-    /// At least one member that is in the layout, and is not about to leave it, must stay.
+    /// The state must be one that [`State::outlives`] them.
     pub fn remove_members(&mut self, goes: impl Fn(NodeId) -> bool) {
         let stays = |node: NodeId| self.member(node).is_some() && !goes(node);
         let target = self.change.as_ref().and_then(|change| change.target.as_ref());
@@ -100,19 +103,20 @@ impl State {
             self.cancel_change();
         }
         self.members.retain(|member| !goes(member.id));
-        self.begin_removal_if_due();
+        if self.change.is_none() && self.awaits_removal() {
+            self.begin_removal();
+        }
     }
 
-    fn begin_removal_if_due(&mut self) {
+    fn begin_removal(&mut self) {
         let is_gone = |node| self.member(node).is_none();
-        let gone = self.layout.nodes.iter().filter(|(node, _)| is_gone(*node)).count();
-        if self.change.is_none() && gone > 0 {
-            let description = format!(
-                "the share of {gone} removed node{} moves",
-                if gone == 1 { "" } else { "s" }
-            );
-            self.begin_change(Kind::Removal, description, self.layout.without(is_gone));
-        }
+        let description = match self.layout.nodes.iter().filter(|(node, _)| is_gone(*node)).count()
+        {
+            0 => "what a removed node owed is repaired".into(),
+            1 => "the share of 1 removed node moves".into(),
+            gone => format!("the share of {gone} removed nodes moves"),
+        };
+        self.begin_change(Kind::Removal, description, self.layout.without(is_gone));
     }
 }
 
@@ -140,8 +144,28 @@ impl State {
         }
     }
 
+    /// A departing node may be switched off the moment that it sees itself go. If it had a vote,
+    /// the other node of two could then be left unable to find out what was chosen.
     pub fn voters(&self) -> Vec<NodeId> {
-        self.member_ids().into_iter().filter(|&node| Some(node) != self.joiner()).collect()
+        let in_transit = [self.joiner(), self.departing()];
+        self.member_ids().into_iter().filter(|&node| !in_transit.contains(&Some(node))).collect()
+    }
+
+    /// Whether a node was removed, and its share or the writes in its outbox are yet to be made up for.
+    pub fn awaits_removal(&self) -> bool {
+        let mut nodes = self.layout.nodes.iter().map(|(node, _)| *node).chain(self.departing());
+        nodes.any(|node| self.member(node).is_none())
+    }
+
+    /// Whether a member with a share would be left without those that go.
+    pub fn outlives(&self, goes: impl Fn(NodeId) -> bool) -> bool {
+        self.members.iter().any(|member| !goes(member.id) && self.layout.holds(member.id))
+    }
+
+    /// Whether replicas may lack writes that were in the outbox of a removed node.
+    pub fn is_mending(&self) -> bool {
+        self.awaits_removal()
+            || matches!(self.change, Some(Change { kind: Kind::Removal, target: Some(_), .. }))
     }
 
     /// The change with this job, running or ended.

@@ -10,6 +10,7 @@ use crate::version::NodeId;
 /// In hundredths.
 pub const WEIGHTS: std::ops::RangeInclusive<u32> = 10..=1000;
 pub const USUAL_WEIGHT: u32 = 100;
+const MOST_ORDERS_REMEMBERED: usize = 720;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Site {
@@ -89,13 +90,23 @@ impl Layout {
         Layout { nodes: self.nodes.iter().map(node).collect(), ring: self.ring.clone() }
     }
 
+    /// One slot's entry in [`Self::replicas`].
+    pub fn replicas_of(&self, slot: usize, copies: &Copies) -> Vec<u16> {
+        let (zones, dcs) = self.zones_and_dcs();
+        self.choose(&spread(&self.ring.order_from(slot), &zones, &dcs), copies)
+    }
+
+    fn zones_and_dcs(&self) -> (Vec<usize>, Vec<usize>) {
+        let sites = || self.nodes.iter().map(|(_, site)| site);
+        (
+            numbered(sites().map(|site| (&site.dc, &site.zone))),
+            numbered(sites().map(|site| &site.dc)),
+        )
+    }
+
     /// For every slot, its replicas as indexes into `nodes`.
     pub fn replicas(&self, copies: &Copies) -> Vec<Vec<u16>> {
-        let place = |(_, site): &(NodeId, Site)| (site.dc.clone(), site.zone.clone());
-        let (zones, dcs) = (
-            numbered(self.nodes.iter().map(place)),
-            numbered(self.nodes.iter().map(|(_, site)| &site.dc)),
-        );
+        let (zones, dcs) = self.zones_and_dcs();
         if zones.iter().all(|&zone| zone == 0) {
             let only_dc = &self.nodes[0].1.dc;
             let here = if let Copies::PerDc(counts) = copies {
@@ -106,8 +117,16 @@ impl Layout {
             return self.ring.replicas(here.unwrap_or(copies.total()));
         }
         let mut replicas = vec![Vec::new(); SLOTS];
+        // A small cluster has few different orders.
+        let mut known = BTreeMap::<Vec<u16>, Vec<u16>>::new();
         self.ring.for_each_order(|slot, clockwise| {
+            if let Some(chosen) = known.get(clockwise) {
+                return replicas[slot].clone_from(chosen);
+            }
             replicas[slot] = self.choose(&spread(clockwise, &zones, &dcs), copies);
+            if known.len() < MOST_ORDERS_REMEMBERED {
+                known.insert(clockwise.into(), replicas[slot].clone());
+            }
         });
         replicas
     }

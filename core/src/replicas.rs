@@ -120,13 +120,22 @@ impl Placement {
         self.sets[self.list_of(key)][0].iter().all(|holder| !holder.is_member)
     }
 
+    /// Whether a member holds it once a move has taken effect.
+    pub fn has_heir(&self, key: &Key) -> bool {
+        self.sets[self.list_of(key)].last().is_some_and(|set| set.iter().any(|it| it.is_member))
+    }
+
     /// All of these must be met. Together they name every replica, so a write goes to all.
     pub fn needs(&self, list: usize, level: Level) -> Vec<Need> {
         let mut needs = Vec::new();
         for set in &self.sets[list] {
             let in_dc = |dc: &str| need(level, set.iter().filter(|holder| holder.dc == dc));
             match level {
-                Level::LocalOne | Level::LocalQuorum => needs.push(in_dc(&self.own_dc)),
+                Level::LocalOne | Level::LocalQuorum => needs.push(match in_dc(&self.own_dc) {
+                    // All those here were removed, and asking nobody would find nothing.
+                    Need { count: 0, .. } => need(level, set.iter()),
+                    local => local,
+                }),
                 Level::EachQuorum => {
                     let dcs: BTreeSet<&str> = set.iter().map(|holder| holder.dc.as_str()).collect();
                     needs.extend(dcs.into_iter().map(in_dc));

@@ -75,9 +75,14 @@ impl Ring {
         balance::remove_node(self, node, weights)
     }
 
-    /// Shows each slot with all the nodes in the order in which they first come, clockwise from it.
+    /// All the nodes in the order in which they first come, clockwise from a slot.
+    pub fn order_from(&self, slot: usize) -> Vec<u16> {
+        self.distinct_owners(slot, self.nodes())
+    }
+
+    /// Shows each slot with its [`Self::order_from`].
     pub fn for_each_order(&self, mut visit: impl FnMut(usize, &[u16])) {
-        let mut order = self.distinct_owners(self.nodes());
+        let mut order = self.order_from(0);
         for slot in (0..SLOTS).rev() {
             order = preceded_by(self.owners[slot], &order).collect();
             visit(slot, &order);
@@ -90,7 +95,7 @@ impl Ring {
         let copies = copies.min(self.nodes());
         // A walk from each slot would be quadratic where one node owns a long run. So walk once,
         // from slot 0, and derive each list from the one after it.
-        let mut list = self.distinct_owners(copies);
+        let mut list = self.distinct_owners(0, copies);
         let mut replicas = vec![Vec::new(); SLOTS];
         for slot in (0..SLOTS).rev() {
             list = preceded_by(self.owners[slot], &list).collect();
@@ -99,10 +104,10 @@ impl Ring {
         replicas
     }
 
-    /// The first `count` distinct owners, clockwise from slot 0.
-    fn distinct_owners(&self, count: usize) -> Vec<u16> {
+    /// The first `count` distinct owners, clockwise from a slot.
+    fn distinct_owners(&self, slot: usize, count: usize) -> Vec<u16> {
         let mut seen = [false; SLOTS];
-        let owners = self.owners.iter().copied();
+        let owners = self.owners[slot..].iter().chain(&self.owners[..slot]).copied();
         owners
             .filter(|&node| !mem::replace(&mut seen[usize::from(node)], true))
             .take(count)

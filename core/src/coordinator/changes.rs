@@ -136,7 +136,8 @@ async fn begin(
         change.map(|change| change.job)
     };
     under_latest_state(host, async |cluster| {
-        if running(cluster).is_none() && plan(cluster)?.is_some() {
+        // A plan holds only between changes, when the members are the nodes of the layout.
+        if running(cluster).is_none() && (cluster.change.is_some() || plan(cluster)?.is_some()) {
             check_all_up(host, cluster).await?;
         }
         Ok(())
@@ -192,8 +193,10 @@ pub async fn remove(host: &impl Host, name: &str) -> Result<NodeId, Error> {
         if state.member(node).is_none() {
             return Ok(None);
         }
-        let next = state.next(|next| next.remove_members(|each| each == node));
-        if next.is_well_formed() { Ok(Some(next)) } else { Err(MembershipError::NoShare.into()) }
+        if !state.outlives(|each| each == node) {
+            return Err(MembershipError::NoShare.into());
+        }
+        Ok(Some(state.next(|next| next.remove_members(|each| each == node))))
     })
     .await?;
     Ok(node)
@@ -259,7 +262,7 @@ fn forced(
     if !survivors.iter().all(|&node| latest.member(node).is_some()) {
         return Err(MembershipError::MustSurvive.into());
     }
-    if !survivors.iter().any(|&node| latest.layout.holds(node)) {
+    if !latest.outlives(|node| !survivors.contains(&node)) {
         return Err(MembershipError::NoShare.into());
     }
     Ok(latest.next(|next| {

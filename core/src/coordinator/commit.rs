@@ -20,6 +20,7 @@ use super::read::{Reader, Sources};
 use super::replicate::{replicate, share};
 use super::scan::Cursor;
 use super::{agree, following};
+use crate::change::Kind;
 use crate::error::Error;
 use crate::host::{Destination, Host};
 use crate::merge::Document;
@@ -386,6 +387,11 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
 /// This node counts as a replica in advance: the write is acknowledged only if its commit succeeds.
 fn needs_of_others(cluster: &Cluster, record: &Record) -> Result<Vec<Need>, Error> {
     let placement = cluster.placement(record.collection)?;
+    // No level needs anything of removed nodes, so the write could end up on no node at all.
+    let may_be_cancelled = cluster.change.as_ref().is_some_and(|it| it.kind != Kind::Removal);
+    if !placement.has_heir(&record.key) || (may_be_cancelled && placement.is_lost(&record.key)) {
+        return Ok(vec![Level::One.of(&[])]);
+    }
     let needs = record
         .levels
         .each()

@@ -22,7 +22,10 @@ pub async fn await_sync(host: &impl Host, timeout: Duration) -> bool {
             return false;
         }
         // New replicas get their documents in a move, and not from any outbox.
-        if before.target().is_none() && host.cluster().placement_epoch == before.placement_epoch {
+        if before.target().is_none()
+            && !before.awaits_removal()
+            && host.cluster().placement_epoch == before.placement_epoch
+        {
             return before.check_member().is_ok();
         }
         if host.now() >= deadline {

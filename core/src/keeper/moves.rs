@@ -53,9 +53,16 @@ impl<H: Host, C: Chores> Step<'_, H, C> {
         // After this, what was written under the old placement alone is on all the old replicas, or
         // was never acknowledged. Whatever is written later goes to the new ones too.
         self.await_earlier_commits().await?;
+        // What a removed node owed to others can be in any slot.
+        let is_mending = self.cluster.is_mending();
         let moving = |id| {
             let placement = self.cluster.placement(id).ok()?;
-            Some((id, (0..SLOTS).filter(|&slot| placement.is_moving(slot)).collect::<Vec<_>>()))
+            Some((
+                id,
+                (0..SLOTS)
+                    .filter(|&slot| is_mending || placement.is_moving(slot))
+                    .collect::<Vec<_>>(),
+            ))
         };
         let work: Vec<_> =
             self.cluster.collections.iter().filter_map(|each| moving(each.id)).collect();

@@ -3,9 +3,11 @@
 use std::cell::Cell;
 use std::iter;
 
+use ring_core::change::Kind;
 use ring_core::coordinator;
 use ring_core::error::Error;
 use ring_core::host::Host;
+use ring_core::quorum::Level;
 
 use crate::checks;
 use crate::faults::crash_point;
@@ -33,6 +35,8 @@ pub async fn commit(session: Session<'_>) {
     let mut commit = Commit { session, began, exposed: false.into(), is_committed: false, failure };
     let transaction = Transaction::begin(&host.server);
     let round = host.cluster().horizon.round;
+    let is_unaware_of_join =
+        host.cluster().joiner().is_none() && world.latest().is_some_and(|it| it.joiner().is_some());
     if set.has_read_before(round) {
         world.history().count(Feat::TransactionAcrossRounds);
     }
@@ -69,6 +73,19 @@ pub async fn commit(session: Session<'_>) {
     if host.cluster().horizon.round > round {
         world.history().count(Feat::CommitAcrossRounds);
     }
+    let cluster = host.cluster();
+    let is_leaving = cluster
+        .change
+        .as_ref()
+        .is_some_and(|it| it.kind == Kind::Leave(cluster.me) && it.target.is_some());
+    let is_local = set.records().flat_map(|it| it.levels.each()).any(|it| it == Level::LocalQuorum)
+        && world.plan.dcs > 1;
+    let feats = [
+        (is_unaware_of_join, Feat::WriteUnawareOfJoin),
+        (is_leaving, Feat::CommitWhileLeaving),
+        (is_local, Feat::CommitAtLocalLevel),
+    ];
+    feats.into_iter().filter(|(is_so, _)| *is_so).for_each(|(_, feat)| world.history().count(feat));
     drop(commit);
     crash_point(&host.server).await;
     after_commit.send(host);

@@ -49,7 +49,9 @@ pub struct Disk {
 }
 
 impl Disk {
-    pub fn new(cluster: Rc<Cluster>) -> Disk {
+    /// All start with one identity, as servers made from one image do.
+    pub fn blank() -> Disk {
+        let cluster = Cluster::new(NodeId(1), State::of_one(Uuid::nil(), NodeId(1)));
         let (acceptor, copies, outbox, migrations, runs, marks, hints, debts) = Default::default();
         Disk { cluster, acceptor, copies, outbox, migrations, runs, marks, hints, debts }
     }

@@ -84,14 +84,20 @@ pub async fn crash_point(server: &Server) {
     }
 }
 
+/// False if it was down already.
+pub fn halt(world: &World, index: usize) -> bool {
+    let was_up = world.nodes[index].server.take().is_some();
+    world.executor.kill(|owner| owner == Some(index));
+    was_up
+}
+
 fn crash(world: &Rc<World>, index: usize) {
     let node = &world.nodes[index];
-    if node.server.take().is_none() {
+    if !halt(world, index) {
         return;
     }
     world.note(index, None, "crashes");
     world.history().count(Feat::Crash);
-    world.executor.kill(|owner| owner == Some(index));
     if world.is_sabotaged(Sabotage::CrashLosesCopies) {
         node.disk.borrow_mut().copies.clear();
     }

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::rc::Rc;
 
+use ring_core::change::Kind;
 use ring_core::host::Instant;
 use ring_core::merge::{Base, Document, Removal};
 use ring_core::placement::Key;
@@ -115,6 +116,8 @@ pub struct DocumentHistory {
     /// Every copy that any node ever committed.
     pub stored: Vec<Stored>,
     pub purged: Vec<Stored>,
+    /// Those that went with a slot or with a disk.
+    pub dropped: Vec<Stored>,
     pub background: Vec<Work>,
 }
 
@@ -170,6 +173,8 @@ pub enum Promise {
     OneStatePerEpoch,
     CollectionsStayDropped,
     SyncMeansDelivered,
+    /// A backup or a clone fences itself, and no other node does.
+    Fencing,
 }
 
 #[derive(Debug)]
@@ -224,6 +229,26 @@ pub enum Feat {
     LeftTidy,
     Sync,
     Join,
+    JoinWithData,
+    WriteUnawareOfJoin,
+    Leave,
+    CommitWhileLeaving,
+    RemovalOfDead,
+    RemovalOfCutOff,
+    RemovalDuringCut,
+    Replacement,
+    JoinerLost,
+    CopiesSetAside,
+    CopiesFromOne,
+    CopiesFromFive,
+    ReadWhileCopiesChange,
+    ChangeWaited,
+    ChangeCancelled,
+    RemovedFenced,
+    BackupFenced,
+    CloneFenced,
+    CommitAtLocalLevel,
+    CreateLostRace,
     Create,
     Drop,
     Crash,
@@ -245,6 +270,8 @@ pub struct History {
     pub ledgers: BTreeMap<CollectionId, Vec<(Stored, Value)>>,
     /// The true time at which each round of the horizon was first installed.
     pub rounds: BTreeMap<u64, Micros>,
+    /// Of the cluster that the nodes form.
+    pub latest: Option<Rc<Cluster>>,
     pub installed: Vec<(Tick, Rc<Cluster>)>,
     /// Each `create` has an owner of its own. These were told that theirs was not made.
     pub refused_owners: BTreeSet<String>,
@@ -260,6 +287,14 @@ impl History {
 
     pub fn install(&mut self, tick: Tick, time: Micros, cluster: &Rc<Cluster>) {
         self.installed.push((tick, cluster.clone()));
+        if cluster.members[0].address.is_some()
+            && self.latest.as_ref().is_none_or(|it| it.epoch < cluster.epoch)
+            && let Some(before) = self.latest.replace(cluster.clone())
+            && self.documents.values().any(|document| !document.stored.is_empty())
+            && let Some(feat) = feat_of_switch(&before, cluster)
+        {
+            self.count(feat);
+        }
         self.rounds.entry(cluster.horizon.round).or_insert(time);
         for ledger in cluster.collections.iter().filter(|collection| collection.ledger.is_some()) {
             self.ledgers.entry(ledger.id).or_default();
@@ -294,8 +329,36 @@ impl History {
         self.of(id).purged.push(purged);
     }
 
+    pub fn forget(&mut self, id: DocumentId, dropped: Stored) {
+        if !self.ledgers.contains_key(&id.0) {
+            self.of(id).dropped.push(dropped);
+        }
+    }
+
     pub fn count(&mut self, feat: Feat) {
         *self.feats.entry(feat).or_default() += 1;
+    }
+}
+
+/// What it amounts to if a change's target took effect, or was dropped, between these two.
+fn feat_of_switch(before: &State, after: &State) -> Option<Feat> {
+    let begun = before.change.as_ref().filter(|change| change.target.is_some())?;
+    let ended = after.change_of(begun.job).filter(|change| change.target.is_none())?;
+    match &ended.kind {
+        _ if ended.is_cancelled => Some(Feat::ChangeCancelled),
+        Kind::Join(_) if after.layout.nodes.len() == before.layout.nodes.len() => {
+            Some(Feat::Replacement)
+        }
+        Kind::Join(_) => Some(Feat::JoinWithData),
+        Kind::Leave(_) => Some(Feat::Leave),
+        Kind::Removal => None,
+        Kind::Copies(origin, copies) => {
+            match (before.with_origin(*origin).ok()?.definition.copies.total(), copies.total()) {
+                (1, 3..) => Some(Feat::CopiesFromOne),
+                (5, ..=3) => Some(Feat::CopiesFromFive),
+                _ => None,
+            }
+        }
     }
 }
 

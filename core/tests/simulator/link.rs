@@ -10,6 +10,7 @@ use bytes::Bytes;
 use ring_core::codec::{self, PROTOCOL};
 use ring_core::gossip::{self, Gossip, PeerStatus};
 use ring_core::host::{Destination, Host, Instant, Ticket};
+use ring_core::link::Roster;
 use ring_core::link::lane::{Finished, Item, Lane, LaneKind};
 use ring_core::message::{Envelope, Failure, Outcome, Reply, Request};
 use ring_core::outbox::Receipt;
@@ -52,7 +53,9 @@ impl Link {
     }
 
     pub fn follow(&self, cluster: &Cluster, now: Instant) {
-        self.gossip.borrow_mut().set_members(cluster.me, cluster.epoch, &cluster.member_ids(), now);
+        let Roster { me, epoch, peers, .. } = Roster::of(cluster);
+        let peers: Vec<NodeId> = peers.into_iter().map(|(node, _)| node).collect();
+        self.gossip.borrow_mut().set_members(me, epoch, &peers, now);
     }
 
     pub fn peers(&self, cluster: &Cluster, now: Instant) -> Vec<PeerStatus> {

@@ -7,10 +7,11 @@
 //! ```
 //!
 //! - `server`, `link`, `transaction`, `disk`, `indexes` and `commit` stand in for the extension.
-//! - `network` and `faults` are what goes wrong, as often as the seed's `plan` says.
-//! - `client`, `statements`, `operator` and `caretaker` are the users. They and `background` fill
+//! - `network`, `faults` and `losses` are what goes wrong, as often as the seed's `plan` says.
+//! - `client`, `statements`, `operator`, `mover` and `caretaker` are the users. They and `background` fill
 //!   the `history`, in which documents are `fields`.
-//! - `scenario` is the course of a run, and `checks` judges it. `scripts` are runs with a set course.
+//! - `scenario` is the course of a run, and `checks` judges it. `scripts` and `moves` are
+//!   runs with a set course.
 
 mod background;
 mod caretaker;
@@ -25,6 +26,9 @@ mod fields;
 mod history;
 mod indexes;
 mod link;
+mod losses;
+mod mover;
+mod moves;
 mod network;
 mod operator;
 mod plan;
@@ -206,4 +210,19 @@ fn a_sweep_before_the_end_of_grace_is_caught() {
 #[test]
 fn a_sweep_that_is_not_in_the_log_is_caught() {
     assert_caught(Sabotage::LogIsNotSaved, &[Promise::SweepsAreSafe]);
+}
+
+#[test]
+fn a_move_that_leaves_documents_behind_is_caught() {
+    assert_caught(Sabotage::MovesCopyNothing, &[Promise::Durability, Promise::Completeness]);
+}
+
+#[test]
+fn a_node_that_keeps_what_it_gave_up_is_caught() {
+    assert_caught(Sabotage::OldCopiesAreKept, &[Promise::Convergence]);
+}
+
+#[test]
+fn a_backup_that_is_not_fenced_is_caught() {
+    assert_caught(Sabotage::AnyMarkIsAccepted, &[Promise::Fencing]);
 }

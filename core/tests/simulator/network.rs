@@ -67,14 +67,14 @@ impl Connection {
         let world = &self.world;
         world.executor.sleep(world.dice.millis(0..world.plan.latest_message_millis)).await;
         world.history().count(Feat::RepeatedMessage);
-        world.session(self.to, async |backend| backend.serve_peer(batch).await).await;
+        self.deliver(batch).await;
     }
 
     async fn repeat_after_purge(self, batch: Bytes) {
         let world = &self.world;
         world.await_purge(world.plan.busy_time()).await;
         if world.faults_are_on.get() {
-            world.session(self.to, async |backend| backend.serve_peer(batch).await).await;
+            self.deliver(batch).await;
         }
     }
 
@@ -83,8 +83,23 @@ impl Connection {
         if !running.ptr_eq(&self.server) {
             return None;
         }
+        self.deliver(batch).await
+    }
+
+    async fn deliver(&self, batch: Bytes) -> Option<Result<Vec<Outcome>, Failure>> {
+        let is_impostor = |node: usize| self.world.nodes[node].is_impostor.get();
+        if (is_impostor(self.from) || is_impostor(self.to)) && !can_fence(&batch) {
+            return Some(Err(Failure::NotDone("it is kept apart".into())));
+        }
         self.world.session(self.to, async |backend| backend.serve_peer(batch).await).await
     }
+}
+
+fn can_fence(batch: &[u8]) -> bool {
+    use Request::{Gossip, Install, Vouch};
+    open_batch(batch).is_ok_and(|all| {
+        all.iter().all(|it| matches!(it.request, Gossip(_) | Install(_) | Vouch(..)))
+    })
 }
 
 fn has_merges(batch: &[u8]) -> bool {
@@ -96,7 +111,7 @@ async fn travel(world: &World, from: usize, to: usize) -> Option<()> {
     let is_late = world.fault(world.plan.message_faults);
     let longest_millis = if is_late { world.plan.latest_message_millis } else { 4 };
     world.executor.sleep(world.dice.millis(0..longest_millis)).await;
-    if world.cuts.borrow().contains(&(from, to)) || world.fault(world.plan.message_faults) {
+    if world.is_cut(from, to) || world.fault(world.plan.message_faults) {
         world.history().count(Feat::LostMessage);
         // Some losses reset the connection, and others leave it silent.
         if world.dice.chance(0.5) {

@@ -2,11 +2,10 @@
 
 use std::rc::Rc;
 
-use ring_core::coordinator::membership::Candidate;
 use ring_core::coordinator::{collections, membership, sync};
 use ring_core::error::Error;
 use ring_core::host::Host;
-use ring_core::layout::Site;
+use ring_core::layout::Copies;
 use ring_core::state::{CollectionName, Definition};
 
 use crate::checks;
@@ -19,7 +18,7 @@ const TABLES: [&str; 2] = ["x", "y"];
 
 /// Runs `init` on the first node and `join` on any other, again and again until it succeeds.
 pub async fn enrol(world: Rc<World>, node: usize) {
-    while !world.users_have_left.get() {
+    while !world.users_have_left.get() && !world.nodes[node].is_reserved.get() {
         if world.session(node, init_or_join).await == Some(true) {
             return;
         }
@@ -28,20 +27,37 @@ pub async fn enrol(world: Rc<World>, node: usize) {
 }
 
 async fn init_or_join(host: Backend) -> bool {
+    let node = host.server.node();
+    if node.index > 0 {
+        return join(&host, None).await;
+    }
+    let result = membership::init(&host, &node.candidate()).await;
+    report(&host, "founds the cluster", &result);
+    assert!(result.is_err() || node.has_enrolled(), "{} was told that it is a member", node.name);
+    result.is_ok() || !host.cluster().is_alone()
+}
+
+pub async fn join(host: &Backend, replace: Option<&str>) -> bool {
     let (world, node) = (&host.server.world, host.server.node());
-    let candidate =
-        Candidate { name: node.name.clone(), address: node.address.clone(), site: Site::default() };
-    let result = if node.index == 0 {
-        membership::init(&host, &candidate).await
-    } else {
-        let mut seeds: Vec<_> = world.nodes.iter().map(|node| node.address.clone()).collect();
-        seeds.rotate_left(world.dice.below(world.nodes.len()));
-        let joined = membership::join(&host, &seeds, &candidate, None).await;
-        joined.map(drop).inspect(|()| world.history().count(Feat::Join))
-    };
-    report(&host, "enrols", &result);
-    assert!(result.is_err() || node.is_member(), "{} was told that it is a member", node.name);
+    let mut seeds: Vec<_> = world.nodes.iter().map(|node| node.address.clone()).collect();
+    seeds.rotate_left(world.dice.below(world.nodes.len()));
+    let result = membership::join(host, &seeds, &node.candidate(), replace).await.map(drop);
+    report(host, &format!("joins in the place of {replace:?}"), &result);
+    if result.is_ok() {
+        assert!(node.has_enrolled(), "{} was told that it is a member", node.name);
+        world.history().count(Feat::Join);
+    }
     result.is_ok()
+}
+
+/// Where nodes are lost, no document has a single copy.
+pub fn any_copies(world: &World) -> Copies {
+    let (plan, dice) = (&world.plan, &world.dice);
+    if plan.dcs > 1 && !plan.loses_nodes && dice.chance(0.5) {
+        let dcs = world.nodes.iter().take(1 + dice.below(plan.dcs));
+        return Copies::PerDc(dcs.map(|node| (node.site.dc.clone(), 1 + dice.below(3))).collect());
+    }
+    Copies::Anywhere(dice.pick(&[1, 2, 3, 3, 3, 4, 5]).max(1 + usize::from(plan.loses_nodes)))
 }
 
 pub async fn manage(world: Rc<World>) {
@@ -72,9 +88,12 @@ async fn act(host: Backend) {
 async fn create(host: &Backend, name: &CollectionName) {
     let world = &host.server.world;
     let owner = format!("role{}", world.executor.serial());
-    let replicas = world.dice.pick(&[1, 2, 3, 3, 3, 4, 5]);
-    let created = collections::create(host, name, &owner, &Definition::plain(replicas)).await;
+    let definition = Definition { copies: any_copies(world), ..Definition::plain(1) };
+    let created = collections::create(host, name, &owner, &definition).await;
     report(host, &format!("creates {name} for {owner}"), &created);
+    if matches!(created, Err(Error::DefinedDifferently(_))) {
+        world.history().count(Feat::CreateLostRace);
+    }
     match created {
         Ok(()) => world.history().count(Feat::Create),
         Err(Error::InDoubt(_)) => {}
@@ -98,6 +117,10 @@ pub fn report(host: &Backend, action: &str, result: &Result<(), Error>) {
     let outcome = match result {
         Ok(()) => "done".into(),
         Err(Error::InDoubt(error)) => format!("in doubt, {error}"),
+        Err(error @ Error::ChangeUnderWay(..)) => {
+            host.server.world.history().count(Feat::ChangeWaited);
+            error.to_string()
+        }
         Err(error) => error.to_string(),
     };
     host.server.world.note(host.server.index, None, format!("{action}: {outcome}"));

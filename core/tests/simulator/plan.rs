@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use ring_core::layout::USUAL_WEIGHT;
 use ring_core::quorum::Level;
 use ring_core::reference::Action;
 
@@ -32,6 +33,9 @@ pub enum Sabotage {
     RemovalsAreFinal,
     GraceIsSkipped,
     LogIsNotSaved,
+    MovesCopyNothing,
+    OldCopiesAreKept,
+    AnyMarkIsAccepted,
 }
 
 /// The reference that each collection gets, to itself or to another.
@@ -46,6 +50,16 @@ pub struct Rule {
 #[derive(Debug)]
 pub struct Plan {
     pub nodes: usize,
+    /// Machines that are not among the first `nodes`, and may join later.
+    pub spares: usize,
+    /// Nodes join and leave, and collections change their copies, while there are documents.
+    pub changes: bool,
+    /// Nodes are removed, replaced and restored, one at a time. Every write is then on two nodes or
+    /// more, so none may be lost.
+    pub loses_nodes: bool,
+    pub zones: usize,
+    pub dcs: usize,
+    pub weights: &'static [u32],
     pub clients: usize,
     /// Clients start as soon as one node knows of this many members, and race with what is left
     /// of the joins.
@@ -78,7 +92,20 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(dice: &Dice, sabotage: Option<Sabotage>) -> Plan {
-        let nodes = dice.pick(&[1, 2, 3, 3, 3, 4, 5, 5]);
+        let (changes, loses_nodes) = match sabotage {
+            None => dice.pick(&[(false, false), (true, false), (true, true)]),
+            Some(Sabotage::MovesCopyNothing | Sabotage::OldCopiesAreKept) => (true, false),
+            Some(Sabotage::AnyMarkIsAccepted) => (true, true),
+            Some(_) => (false, false),
+        };
+        let nodes = dice.pick(&[1, 2, 3, 3, 3, 4, 5, 5]).max(if loses_nodes { 3 } else { 1 });
+        let levels: &[&[Level]] = if loses_nodes {
+            &[&[Level::Quorum], &[Level::Quorum, Level::EachQuorum, Level::All]]
+        } else {
+            &[&[Level::Quorum], &[Level::Quorum, Level::One], &Level::EACH]
+        };
+        let (zones, dcs) =
+            if dice.chance(0.2) { dice.pick(&[(3, 1), (1, 2), (2, 2)]) } else { (1, 1) };
         let (partitions, crashes) = (dice.chance(0.7), dice.chance(0.7));
         let is_leisurely = dice.chance(0.5);
         let grace = Duration::from_millis(dice.pick(&[0, 500, 3000]));
@@ -89,11 +116,17 @@ impl Plan {
         };
         Plan {
             nodes,
+            spares: usize::from(changes),
+            changes,
+            loses_nodes,
+            zones,
+            dcs,
+            weights: if dice.chance(0.2) { &[50, USUAL_WEIGHT, 300] } else { &[USUAL_WEIGHT] },
             clients: 2 + dice.below(4),
             members_before_clients: if dice.chance(0.7) { nodes } else { 1 + dice.below(nodes) },
             faults_while_forming: dice.chance(0.5),
             drops_collections: dice.chance(0.3),
-            levels: dice.pick(&[&[Level::Quorum][..], &[Level::Quorum, Level::One], &Level::EACH]),
+            levels: dice.pick(levels),
             is_leisurely,
             outbox_bytes: dice.pick(&[usize::MAX, usize::MAX, 2000, 100]),
             tombstone_min_age: Duration::from_millis(dice.pick(&[0, 0, 1000])),
@@ -112,6 +145,20 @@ impl Plan {
         }
     }
 
+    /// For a script: no faults but its own.
+    pub fn calm(dice: &Dice, nodes: usize) -> Plan {
+        Plan {
+            nodes,
+            spares: 0,
+            zones: 1,
+            dcs: 1,
+            weights: &[USUAL_WEIGHT],
+            bad_clocks: false,
+            outbox_bytes: usize::MAX,
+            ..Plan::new(dice, None)
+        }
+    }
+
     pub fn busy_time(&self) -> Duration {
         Duration::from_secs(if self.is_leisurely { 30 } else { 12 })
     }
@@ -119,6 +166,8 @@ impl Plan {
     /// How long replicas may take to agree once faults have stopped. The periodic repair would
     /// hide a lost hint, so there is time for it only where nothing else can help.
     pub fn time_to_converge(&self) -> Duration {
-        MAINTENANCE_INTERVAL * if self.latest_message_millis > LATE_MILLIS { 400 } else { 20 }
+        // A node that leaves takes its doubts with it.
+        MAINTENANCE_INTERVAL
+            * if self.latest_message_millis > LATE_MILLIS || self.changes { 400 } else { 20 }
     }
 }

@@ -12,12 +12,13 @@ use crate::plan::Sabotage;
 use crate::server::{Backend, Server};
 use crate::statements::Session;
 use crate::world::World;
-use crate::{caretaker, checks, client, faults, operator};
+use crate::{caretaker, checks, client, faults, losses, mover, operator};
 
 const LONGEST_FORMING: Duration = Duration::from_secs(30);
 /// Longer than any operation's own deadlines add up to.
 const LONGEST_OPERATION: Duration = Duration::from_secs(120);
 const MANAGERS: usize = 3;
+const MOVERS: usize = 2;
 const CARETAKERS: usize = 2;
 /// Each link of a chain of references may wait for a slow pass, a grace period and the horizon.
 const LONGEST_TIDYING: Duration = Duration::from_secs(300);
@@ -32,9 +33,9 @@ pub fn run(seed: u64, sabotage: Option<Sabotage>) -> Rc<World> {
 async fn direct(world: Rc<World>) {
     let (plan, executor) = (&world.plan, &world.executor);
     let mut users = Vec::new();
-    for node in 0..plan.nodes {
+    for node in 0..world.nodes.len() {
         Server::start(&world, node);
-        users.push(executor.spawn(None, operator::enrol(world.clone(), node)));
+        users.push(executor.spawn(None, settle(world.clone(), node)));
     }
     users.extend((0..MANAGERS).map(|_| executor.spawn(None, operator::manage(world.clone()))));
     if plan.faults_while_forming {
@@ -46,6 +47,10 @@ async fn direct(world: Rc<World>) {
 
     users.extend((0..plan.clients).map(|_| executor.spawn(None, client::run(world.clone()))));
     users.extend((0..CARETAKERS).map(|_| executor.spawn(None, caretaker::run(world.clone()))));
+    if plan.changes {
+        users.extend((0..MOVERS).map(|_| executor.spawn(None, mover::run(world.clone()))));
+    }
+    let losses = plan.loses_nodes.then(|| executor.spawn(None, losses::run(world.clone())));
     faults::start(&world);
     executor.sleep(plan.busy_time()).await;
     world.users_have_left.set(true);
@@ -55,6 +60,11 @@ async fn direct(world: Rc<World>) {
     }
 
     faults::stop(&world);
+    if let Some(losses) = losses
+        && executor.before(executor.now() + LONGEST_OPERATION, losses.join()).await.is_none()
+    {
+        return world.broke(Promise::Convergence, None, "a lost node cannot be removed".into());
+    }
     let last_echo = Duration::from_millis(plan.latest_message_millis.max(LONGEST_OUTAGE_MILLIS));
     executor.sleep(last_echo).await;
     let has_converged = || checks::disks::divergence(&world).is_none();
@@ -74,6 +84,34 @@ async fn direct(world: Rc<World>) {
     }
 }
 
+async fn settle(world: Rc<World>, node: usize) {
+    if node < world.plan.nodes {
+        operator::enrol(world.clone(), node).await;
+    }
+    if world.plan.changes {
+        await_condition(&world, Duration::from_secs(1), LONGEST_FORMING, || {
+            !world.history().documents.is_empty()
+        })
+        .await;
+        mover::readmit(world, node).await;
+    }
+}
+
+/// For a script: starts every machine, and has all but the spares join.
+pub async fn form(world: &Rc<World>) {
+    (0..world.nodes.len()).for_each(|node| Server::start(world, node));
+    for node in 0..world.plan.nodes {
+        operator::enrol(world.clone(), node).await;
+        await_no_change(world).await;
+    }
+}
+
+pub async fn await_no_change(world: &World) {
+    let is_over = || world.members().all(|node| node.cluster().change.is_none());
+    await_condition(world, Duration::from_millis(100), LONGEST_OPERATION, is_over).await;
+    assert!(is_over(), "a change never ends");
+}
+
 pub async fn tidy_up(world: &World) {
     let is_tidy =
         || checks::leftovers::find(world).is_none() && checks::disks::divergence(world).is_none();
@@ -88,7 +126,12 @@ pub async fn tidy_up(world: &World) {
     world.history().count(Feat::LeftTidy);
 }
 
-async fn await_condition(world: &World, step: Duration, limit: Duration, holds: impl Fn() -> bool) {
+pub async fn await_condition(
+    world: &World,
+    step: Duration,
+    limit: Duration,
+    holds: impl Fn() -> bool,
+) {
     let deadline = world.executor.now() + limit;
     while !holds() && world.executor.now() < deadline {
         world.executor.sleep(step).await;

@@ -25,12 +25,12 @@ use crate::dice::Dice;
 use crate::fields::{BASE_FIELD, Fields, PARENT_FIELD, key_numbered, to_fields, to_json};
 use crate::history::{DocumentId, Feat};
 use crate::plan::{Plan, Rule};
-use crate::scenario::tidy_up;
-use crate::server::{Backend, Server};
+use crate::scenario::{form, tidy_up};
+use crate::server::Backend;
 use crate::statements::Session;
 use crate::transaction::Transaction;
 use crate::world::World;
-use crate::{caretaker, checks, operator};
+use crate::{caretaker, checks};
 
 const GRACE: Duration = Duration::from_secs(5);
 /// Keepers leave the first purges to the script.
@@ -56,14 +56,8 @@ fn play(action: Action, script: impl AsyncFnOnce(Stage) + 'static) -> Rc<World> 
 
 fn play_by(rule: Rule, script: impl AsyncFnOnce(Stage) + 'static) -> Rc<World> {
     let dice = Dice::new(0);
-    let plan = Plan {
-        nodes: 3,
-        bad_clocks: false,
-        outbox_bytes: usize::MAX,
-        tombstone_min_age: TOMBSTONE_MIN_AGE,
-        rule: Some(rule),
-        ..Plan::new(&dice, None)
-    };
+    let plan =
+        Plan { tombstone_min_age: TOMBSTONE_MIN_AGE, rule: Some(rule), ..Plan::calm(&dice, 3) };
     let world = World::with_plan(plan, dice);
     let staged = world.clone();
     world.run(async move { script(Stage::set(staged).await).await });
@@ -84,13 +78,7 @@ fn assert_keeps_promises(script: impl AsyncFnOnce(&Stage) + 'static) {
 
 impl Stage {
     async fn set(world: Rc<World>) -> Stage {
-        for node in 0..world.nodes.len() {
-            Server::start(&world, node);
-            operator::enrol(world.clone(), node).await;
-            while world.members().any(|node| node.cluster().change.is_some()) {
-                world.executor.sleep(Duration::from_millis(100)).await;
-            }
-        }
+        form(&world).await;
         let [parents, children] = world.session(0, declare).await.unwrap();
         let (parent, child) = ((parents, key_numbered(PARENT)), (children, key_numbered(2)));
         let replica = world.nodes[0].cluster().placement(children).unwrap().replicas(&child.1)[0];

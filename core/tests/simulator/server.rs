@@ -40,8 +40,12 @@ pub struct Server {
 }
 
 impl Server {
+    /// Does nothing to a node that is up.
     pub fn start(world: &Rc<World>, index: usize) {
         let node = &world.nodes[index];
+        if node.server.borrow().is_some() {
+            return;
+        }
         let is_random = !world.is_sabotaged(Sabotage::SerialsRestartAtZero);
         let server = Rc::new(Server {
             world: world.clone(),

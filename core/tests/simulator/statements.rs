@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 
+use ring_core::change::Kind;
 use ring_core::coordinator::documents::Target;
 use ring_core::coordinator::scan::{Row, Scan};
 use ring_core::error::Error;
@@ -122,6 +123,10 @@ impl<'a> Session<'a> {
         let found = self.target(id).get().await?;
         self.observe(id, began, found.as_ref().map(to_fields));
         self.world().history().count(Feat::Get);
+        if matches!(&self.host.cluster().change, Some(change) if matches!(change.kind, Kind::Copies(..)))
+        {
+            self.world().history().count(Feat::ReadWhileCopiesChange);
+        }
         Ok(())
     }
 

@@ -24,7 +24,7 @@ use ring_core::version::NodeId;
 
 use crate::disk::Disk;
 use crate::faults::crash_point;
-use crate::history::{DocumentId, Feat, Stored, describe};
+use crate::history::{DocumentId, Feat, Promise, describe};
 use crate::indexes;
 use crate::plan::Sabotage;
 use crate::server::Server;
@@ -117,6 +117,16 @@ impl<'a> Transaction<'a> {
             match change {
                 Change::Cluster(cluster) => {
                     world.note(node.index, None, format!("installs {}", describe(&cluster)));
+                    if cluster.member(cluster.me.fenced()).is_some()
+                        && !node.is_impostor.get()
+                        && cluster.me != disk.cluster.me
+                    {
+                        world.broke(
+                            Promise::Fencing,
+                            None,
+                            format!("{} fences itself for nothing", node.name),
+                        );
+                    }
                     world.history().install(world.executor.serial(), world.true_time(), &cluster);
                     self.server.link.follow(&cluster, world.executor.now());
                     disk.install(cluster);
@@ -130,25 +140,31 @@ impl<'a> Transaction<'a> {
                     if world.is_sabotaged(Sabotage::LogIsNotSaved) && is_log(&disk, collection) => {
                 }
                 Change::Copy(id, document) => {
-                    let stored = self.stored(&disk, document.clone());
+                    let stored = world.stored(&disk, document.clone());
                     world.history().store(id, stored, disk.copies.get(&id));
                     disk.copies.insert(id, document);
                 }
                 Change::Purge(id) => {
                     let Some(copy) = disk.copies.remove(&id) else { continue };
                     world.note(node.index, Some(id), format!("purges {:?}", copy.versions));
-                    world.history().purge(id, self.stored(&disk, copy));
+                    world.history().purge(id, world.stored(&disk, copy));
                     if world.faults_are_on.get() {
                         world.history().count(Feat::PurgeUnderFaults);
                     }
                     world.purges.update(|purges| purges + 1);
                     world.purged.notify();
                 }
+                Change::Drop(_) if world.is_sabotaged(Sabotage::OldCopiesAreKept) => {}
                 Change::Drop(id) => {
                     world.note(node.index, Some(id), "drops its copy");
+                    world.note_gone(&disk, disk.copies.get(&id).map(|_| id).into_iter());
                     disk.copies.remove(&id);
                 }
-                Change::SetAside => disk.set_aside(),
+                Change::SetAside => {
+                    world.note_gone(&disk, disk.copies.keys().copied());
+                    world.history().count(Feat::CopiesSetAside);
+                    disk.set_aside();
+                }
                 Change::Mark(mark) => *disk.runs.last_mut().expect("a run has begun") = mark,
                 Change::Assignment(assignment) => {
                     disk.migrations.insert(assignment.ticket, Progress::new(&assignment));
@@ -156,12 +172,6 @@ impl<'a> Transaction<'a> {
                 Change::Outbox(half, entry) => disk.outbox[half].push((self.number, entry)),
             }
         }
-    }
-
-    fn stored(&self, disk: &Disk, copy: Document) -> Stored {
-        let (world, cluster) = (&self.server.world, &disk.cluster);
-        let (tick, time) = (world.executor.serial(), world.true_time());
-        Stored { tick, time, node: cluster.me, placement_epoch: cluster.placement_epoch, copy }
     }
 
     fn disk(&self) -> Ref<'_, Disk> {
@@ -300,6 +310,11 @@ impl Store for Transaction<'_> {
 
     fn digests(&self, collection: CollectionId, spans: &[Span], most_copies: u32) -> Vec<Digest> {
         let disk = self.disk();
+        if self.server.world.is_sabotaged(Sabotage::MovesCopyNothing)
+            && disk.cluster.target().is_some()
+        {
+            return vec![(0, 0); spans.len()];
+        }
         spans.iter().map(|&span| indexes::digest(&disk, collection, span, most_copies)).collect()
     }
 
@@ -346,6 +361,9 @@ impl Store for Transaction<'_> {
     }
 
     fn count_of_run(&self, run: u64) -> Option<u64> {
+        if self.server.world.is_sabotaged(Sabotage::AnyMarkIsAccepted) {
+            return Some(u64::MAX);
+        }
         self.disk().runs.iter().find(|mark| mark.run == run).map(|mark| mark.count)
     }
 

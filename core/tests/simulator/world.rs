@@ -6,14 +6,16 @@ use std::fmt::Display;
 use std::rc::Rc;
 use std::time::Duration;
 
-use ring_core::state::{Address, Cluster, State};
+use ring_core::coordinator::membership::Candidate;
+use ring_core::layout::Site;
+use ring_core::merge::Document;
+use ring_core::state::{Address, Cluster};
 use ring_core::version::{Micros, NodeId};
-use uuid::Uuid;
 
 use crate::dice::Dice;
 use crate::disk::Disk;
 use crate::executor::{Executor, Signal};
-use crate::history::{DocumentId, Event, History, Promise, Violation};
+use crate::history::{DocumentId, Event, History, Promise, Stored, Violation};
 use crate::plan::{Plan, Sabotage};
 use crate::server::{Backend, Server};
 
@@ -29,22 +31,34 @@ pub struct Node {
     pub index: usize,
     pub name: String,
     pub address: Address,
+    pub site: Site,
     pub disk: RefCell<Disk>,
+    /// Its disk is a backup or a clone. Nothing is promised of such a node until it is fenced, so it
+    /// gets no clients, and exchanges only what can fence it.
+    pub is_impostor: Cell<bool>,
+    /// One operator has plans for it, so the others do not make it join.
+    pub is_reserved: Cell<bool>,
     pub wall_clock: Cell<WallClock>,
     /// None while the node is down.
     pub server: RefCell<Option<Rc<Server>>>,
 }
 
 impl Node {
-    fn new(index: usize) -> Node {
+    fn new(index: usize, plan: &Plan, dice: &Dice) -> Node {
         let name = char::from(b'A' + index as u8).to_string();
-        // All start with one identity, as servers made from one image do.
-        let cluster = Cluster::new(NodeId(1), State::of_one(Uuid::nil(), NodeId(1)));
+        let (dc, zone) = (index % plan.dcs, index / plan.dcs % plan.zones);
         Node {
             index,
             address: Address { host: name.clone(), port: 5432, dbname: "ring".into() },
             name,
-            disk: RefCell::new(Disk::new(cluster)),
+            site: Site {
+                dc: format!("dc{dc}"),
+                zone: format!("zone{zone}"),
+                weight: dice.pick(plan.weights),
+            },
+            disk: RefCell::new(Disk::blank()),
+            is_impostor: Cell::new(false),
+            is_reserved: Cell::new(false),
             wall_clock: Cell::new(WallClock::Running { ahead_micros: 0 }),
             server: RefCell::new(None),
         }
@@ -54,9 +68,22 @@ impl Node {
         self.disk.borrow().cluster.clone()
     }
 
+    pub fn candidate(&self) -> Candidate {
+        Candidate {
+            name: self.name.clone(),
+            address: self.address.clone(),
+            site: self.site.clone(),
+        }
+    }
+
     /// Whether its `init` or its `join` has taken effect on it.
-    pub fn is_member(&self) -> bool {
+    pub fn has_enrolled(&self) -> bool {
         self.cluster().members[0].address.is_some()
+    }
+
+    /// As far as it knows.
+    pub fn is_member(&self) -> bool {
+        self.has_enrolled() && self.cluster().check_member().is_ok() && !self.is_impostor.get()
     }
 }
 
@@ -67,6 +94,8 @@ pub struct World {
     pub nodes: Vec<Node>,
     /// Messages from the first node of a pair do not reach the second.
     pub cuts: RefCell<BTreeSet<(usize, usize)>>,
+    /// These nodes reach only each other, whatever else heals.
+    pub exiles: RefCell<BTreeSet<usize>>,
     pub faults_are_on: Cell<bool>,
     pub users_have_left: Cell<bool>,
     /// The numbers of the ids that clients know of.
@@ -86,11 +115,14 @@ impl World {
     pub fn with_plan(plan: Plan, dice: Dice) -> Rc<World> {
         let ids = (0..=dice.below(6)).map(|_| dice.any()).collect();
         Rc::new(World {
-            nodes: (0..plan.nodes).map(Node::new).collect(),
+            nodes: (0..plan.nodes + plan.spares)
+                .map(|index| Node::new(index, &plan, &dice))
+                .collect(),
             plan,
             dice,
             executor: Executor::default(),
             cuts: RefCell::default(),
+            exiles: RefCell::default(),
             faults_are_on: Cell::new(false),
             users_have_left: Cell::new(false),
             ids: RefCell::new(ids),
@@ -117,7 +149,34 @@ impl World {
     }
 
     pub fn disk_of(&self, id: NodeId) -> Option<Ref<'_, Disk>> {
-        self.nodes.iter().map(|node| node.disk.borrow()).find(|disk| disk.cluster.me == id)
+        Some(self.node_of(id)?.disk.borrow())
+    }
+
+    pub fn node_of(&self, id: NodeId) -> Option<&Node> {
+        self.nodes.iter().find(|node| !node.is_impostor.get() && node.cluster().me == id)
+    }
+
+    /// The latest state that any node has installed.
+    pub fn latest(&self) -> Option<Rc<Cluster>> {
+        self.history.borrow().latest.clone()
+    }
+
+    pub fn is_cut(&self, from: usize, to: usize) -> bool {
+        let exiles = self.exiles.borrow();
+        self.cuts.borrow().contains(&(from, to)) || exiles.contains(&from) != exiles.contains(&to)
+    }
+
+    /// Keeps in the history that a node had these copies until now.
+    pub fn note_gone(&self, disk: &Disk, ids: impl Iterator<Item = DocumentId>) {
+        for id in ids {
+            let gone = self.stored(disk, disk.copies[&id].clone());
+            self.history().forget(id, gone);
+        }
+    }
+
+    pub fn stored(&self, disk: &Disk, copy: Document) -> Stored {
+        let (tick, time, cluster) = (self.executor.serial(), self.true_time(), &disk.cluster);
+        Stored { tick, time, node: cluster.me, placement_epoch: cluster.placement_epoch, copy }
     }
 
     pub fn true_time(&self) -> Micros {

@@ -1,5 +1,8 @@
 //! What must be on the disks at certain moments. These look without reading, so repair nothing.
 
+use ring_core::change::Kind;
+use ring_core::layout::Site;
+use ring_core::quorum::Level;
 use ring_core::state::Cluster;
 use ring_core::version::NodeId;
 
@@ -7,25 +10,58 @@ use crate::fields::{all_fields, version_of};
 use crate::history::{DocumentId, Fate, Promise, Stored, Tick, Write, describe};
 use crate::world::World;
 
-/// At its acknowledgement, a write is on as many replicas as each of its statements asked for. A
-/// patch counts only together with its document.
+/// At its acknowledgement, a write is on as many replicas as each of its statements asked for, among
+/// both the old and the new while documents move. A patch counts only together with its document.
 pub fn acknowledged(world: &World, cluster: &Cluster, id: DocumentId, write: &Write) {
-    let replicas = replicas(cluster, id);
-    if replicas.is_empty() {
-        return;
-    }
     let has_base = |node| {
         let disk = world.disk_of(node)?;
         let base = disk.copies.get(&id)?.versions.base_version();
         Some(base >= write.intent.base)
     };
     let is_holder =
-        |&&node: &&NodeId| holds(world, node, id, write) && has_base(node) != Some(false);
-    let holders = replicas.iter().filter(is_holder).count();
-    if write.intent.statements.iter().any(|(level, _)| holders < level.needed(replicas.len())) {
-        let what = format!("{write:?} is on {holders} of {} replicas", replicas.len());
-        world.broke(Promise::Durability, Some(id), what);
+        |node| holds(world, node, id, write, write.commit_began) && has_base(node) != Some(false);
+    let own_dc = &cluster.member(cluster.me).expect("only a member commits").site.dc;
+    for set in replica_sets(cluster, id) {
+        for &(level, _) in &write.intent.statements {
+            let in_dc =
+                |dc: &String| set.iter().filter(|(_, site)| site.dc == *dc).copied().collect();
+            let groups: Vec<Vec<_>> = match level {
+                Level::LocalOne | Level::LocalQuorum => vec![in_dc(own_dc)],
+                Level::EachQuorum => set.iter().map(|(_, site)| in_dc(&site.dc)).collect(),
+                _ => vec![set.clone()],
+            };
+            for group in groups {
+                let members = group
+                    .iter()
+                    .map(|(node, _)| *node)
+                    .filter(|&node| cluster.member(node).is_some());
+                let removed = group.len() - members.clone().count();
+                let holders = members.filter(|&node| is_holder(node)).count();
+                let is_on_all_that_are_left = removed > 0 && holders + removed == group.len();
+                if holders < level.needed(group.len()) && !is_on_all_that_are_left {
+                    let what = format!("{write:?} is on {holders} of {} replicas", group.len());
+                    world.broke(Promise::Durability, Some(id), what);
+                }
+            }
+        }
     }
+}
+
+/// Where a document is, and where it is moving to. None for a collection that was dropped.
+fn replica_sets(cluster: &Cluster, (collection, key): DocumentId) -> Vec<Vec<&(NodeId, Site)>> {
+    let Ok(collection) = cluster.collection(collection) else { return Vec::new() };
+    let old = &collection.definition.copies;
+    let new = match cluster.change.as_ref().map(|change| &change.kind) {
+        Some(Kind::Copies(origin, new)) if *origin == collection.origin => new,
+        _ => old,
+    };
+    let stages = [(&cluster.layout, old)].into_iter().chain(cluster.target().map(|it| (it, new)));
+    stages
+        .map(|(layout, copies)| {
+            let indexes = layout.replicas_of(key.slot(), copies).into_iter();
+            indexes.map(|index| &layout.nodes[usize::from(index)]).collect()
+        })
+        .collect()
 }
 
 /// Once `await_sync` says yes, every replica has what was acknowledged before it began.
@@ -95,7 +131,7 @@ fn missing_write(world: &World, cluster: &Cluster, before: Tick) -> Option<(Docu
     for (&id, document) in &world.history.borrow().documents {
         for node in replicas(cluster, id) {
             let mut due = document.writes.iter().filter(is_due);
-            if let Some(write) = due.find(|write| !holds(world, node, id, write)) {
+            if let Some(write) = due.find(|write| !holds(world, node, id, write, before)) {
                 return Some((id, format!("{} lacks {write:?}", cluster.name_of(node))));
             }
         }
@@ -104,27 +140,32 @@ fn missing_write(world: &World, cluster: &Cluster, before: Tick) -> Option<(Docu
 }
 
 /// Whether a node has the write, has later ones in its place, or has since purged those or dropped
-/// the collection.
-fn holds(world: &World, node: NodeId, id: DocumentId, write: &Write) -> bool {
-    let Some(disk) = world.disk_of(node) else { return false };
-    let history = world.history.borrow();
-    // A cluster that has purged everything can be joined, which moves the document.
+/// the collection. What it gave up with a slot or a disk counts only if that was after `since`.
+fn holds(world: &World, node: NodeId, id: DocumentId, write: &Write, since: Tick) -> bool {
+    let (disk, history) = (world.disk_of(node), world.history.borrow());
+    let cluster = disk.as_ref().map(|disk| &disk.cluster).or(history.latest.as_ref()).unwrap();
+    let document = history.documents.get(&id).into_iter();
+    // A document that was purged does not move with its slot.
     let is_excuse = |purge: &&Stored| {
-        (purge.node == node || purge.placement_epoch != disk.cluster.placement_epoch)
+        (purge.node == node || purge.placement_epoch != cluster.placement_epoch)
             && purge.copy.versions.base.is_some()
             && matches!(write.fate, Fate::Acknowledged(tick) if tick < purge.tick)
     };
-    let purges = history.documents.get(&id).into_iter().flat_map(|document| &document.purged);
-    let copies = purges.filter(is_excuse).map(|purge| &purge.copy).chain(disk.copies.get(&id));
+    let purges = document.clone().flat_map(|document| &document.purged).filter(is_excuse);
+    let drops = document.flat_map(|it| &it.dropped).filter(|it| it.node == node && it.tick > since);
+    let copies = purges
+        .chain(drops)
+        .map(|gone| &gone.copy)
+        .chain(disk.as_ref().and_then(|disk| disk.copies.get(&id)));
     let has_field =
         |field| copies.clone().any(|copy| version_of(&copy.versions, field) >= Some(write.version));
     let was_dropped = || {
         let knew = |earlier: &Cluster| {
-            earlier.id == disk.cluster.id
-                && earlier.epoch < disk.cluster.epoch
+            earlier.id == cluster.id
+                && earlier.epoch < cluster.epoch
                 && earlier.collection(id.0).is_ok()
         };
-        disk.cluster.collection(id.0).is_err()
+        cluster.collection(id.0).is_err()
             && history.installed.iter().any(|(_, earlier)| knew(earlier))
     };
     all_fields().filter(|field| write.intent.effect.decides(field).is_some()).all(has_field)

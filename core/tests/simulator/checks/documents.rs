@@ -126,7 +126,7 @@ fn check_order(
 }
 
 fn is_majority(level: Level) -> bool {
-    matches!(level, Level::Quorum | Level::All)
+    matches!(level, Level::Quorum | Level::EachQuorum | Level::All)
 }
 
 fn as_of(settled: &[(Tick, View)], tick: Tick) -> View {

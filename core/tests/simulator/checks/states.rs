@@ -23,7 +23,7 @@ pub fn check(history: &History) -> Vec<Violation> {
     for (&(cluster_id, _), &(tick, cluster)) in &epochs {
         for collection in &cluster.collections {
             let (id, name) = (collection.id, &collection.name);
-            if !ever.insert(id) && !present.contains(&(cluster_id, id)) {
+            if !ever.insert((cluster_id, id)) && !present.contains(&(cluster_id, id)) {
                 broke(Promise::CollectionsStayDropped, tick, format!("{name} {:x} is back", id.0));
             }
             if history.refused_owners.contains(&collection.owner) {

@@ -1,10 +1,12 @@
 //! The sweeper waits for a parent to stay gone, logs what it takes, and yields to users.
 
 use std::collections::BTreeSet;
+use std::rc::Rc;
 
 use ring_core::json::Json;
 use ring_core::merge::Base;
-use ring_core::state::Ledger;
+use ring_core::replicas::Placement;
+use ring_core::state::{CollectionId, Ledger};
 use ring_core::version::{Micros, NodeId, Version, micros};
 use serde_json::Value;
 
@@ -73,7 +75,9 @@ impl Sweep<'_> {
         };
         let logged = records(Ledger::Log).filter(|(_, entry)| self.is_logged_by(entry, number));
         let holders: BTreeSet<NodeId> = logged.map(|(stored, _)| stored.node).collect();
-        if holders.len() < child.definition.copies.total().min(cluster.members.len()) {
+        let log = cluster.ledger(Ledger::Log, child.origin).unwrap();
+        let replicas = self.placements(log).filter_map(|it| it.lists().iter().map(Vec::len).min());
+        if Some(holders.len()) < replicas.min() {
             return Err(format!("only {} replicas of the log have it", holders.len()));
         }
 
@@ -87,17 +91,25 @@ impl Sweep<'_> {
         let moved = parent.purged.iter().filter(|it| it.placement_epoch != cluster.placement_epoch);
         let forgotten = moved.filter_map(|purge| purge.copy.versions.base_version()).max();
         let awaited = puts.map(|put| put.version).max().filter(|&put| Some(put) > forgotten);
-        for &node in cluster.placement(parents).unwrap().replicas(&key) {
-            let absences = self.absences(parent, node);
-            if !absences.iter().any(|absence| self.suffices(absence, awaited)) {
-                return Err(format!(
-                    "{} was not gone for long from {}",
-                    key.id,
-                    cluster.name_of(node)
-                ));
-            }
+        let was_gone = |&node: &NodeId| {
+            self.absences(parent, node).iter().any(|absence| self.suffices(absence, awaited))
+        };
+        if self.placements(parents).any(|placement| placement.replicas(&key).iter().all(was_gone)) {
+            Ok(())
+        } else {
+            Err(format!("{} was not gone for long from all its replicas", key.id))
         }
-        Ok(())
+    }
+
+    /// Those under which the second check may have run, from the round in which the child was read.
+    fn placements(&self, collection: CollectionId) -> impl Iterator<Item = Rc<Placement>> {
+        let mut seen = BTreeSet::new();
+        let installed = self.history.installed.iter().filter(|(tick, _)| *tick < self.work.tick);
+        let clusters = [&self.work.cluster].into_iter().chain(installed.map(|(_, it)| it));
+        clusters
+            .filter(|it| it.id == self.work.cluster.id && it.horizon.round >= self.work.round)
+            .filter(move |it| it.collection(collection).is_ok() && seen.insert(it.placement_epoch))
+            .filter_map(move |it| it.placement(collection).ok())
     }
 
     fn is_logged_by(&self, entry: &Value, parent: u64) -> bool {

@@ -1,0 +1,232 @@
+//! Changes of placement that chance would seldom give, played step by step with no other faults.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use ring_core::coordinator::{changes, collections};
+use ring_core::error::Error;
+use ring_core::host::Host;
+use ring_core::layout::Copies;
+use ring_core::quorum::Level;
+use ring_core::state::{CollectionId, CollectionName, Definition};
+
+use crate::commit::commit;
+use crate::dice::Dice;
+use crate::disk::Disk;
+use crate::faults::halt;
+use crate::fields::{BASE_FIELD, key_numbered};
+use crate::history::{DocumentId, Fate};
+use crate::plan::Plan;
+use crate::scenario::{await_condition, await_no_change, form, tidy_up};
+use crate::server::{Backend, Server};
+use crate::statements::Session;
+use crate::world::World;
+use crate::{checks, operator};
+
+const A_WHILE: Duration = Duration::from_secs(20);
+const AT_ONCE: Duration = Duration::from_micros(100);
+
+/// A cluster with one collection, and one spare machine, which is the last.
+struct Cast {
+    world: Rc<World>,
+    collection: CollectionId,
+}
+
+/// Plays to the end of all upkeep, and applies the checks of a random run.
+fn play(nodes: usize, dcs: usize, copies: Copies, script: impl AsyncFnOnce(&Cast) + 'static) {
+    let dice = Dice::new(0);
+    let plan = Plan { spares: 1, dcs, ..Plan::calm(&dice, nodes) };
+    let world = World::with_plan(plan, dice);
+    let staged = world.clone();
+    world.run(async move {
+        form(&staged).await;
+        let create = async move |host: Backend| {
+            let name = CollectionName { schema: "public".into(), table: "x".into() };
+            let definition = Definition { copies, ..Definition::plain(1) };
+            collections::create(&host, &name, "owner", &definition).await.unwrap();
+            host.cluster().collections[0].id
+        };
+        let collection = staged.session(0, create).await.unwrap();
+        let cast = Cast { world: staged, collection };
+        script(&cast).await;
+        tidy_up(&cast.world).await;
+    });
+    checks::history(&world.plan, &mut world.history());
+    let history = world.history.borrow();
+    assert!(history.violations.is_empty(), "{:#?}", history.violations);
+}
+
+impl Cast {
+    /// A document that has exactly these replicas, and would have them if a move took effect.
+    fn held_by(&self, nodes: &[usize]) -> DocumentId {
+        let placement = self.world.latest().unwrap().placement(self.collection).unwrap();
+        let ids: Vec<_> = nodes.iter().map(|&node| self.world.nodes[node].cluster().me).collect();
+        let fits = |key: &_| {
+            placement.replicas(key).len() == ids.len()
+                && ids.iter().all(|&id| placement.stays_on(key, id))
+        };
+        (self.collection, (0..10_000).map(key_numbered).find(fits).unwrap())
+    }
+
+    /// Returns whether it was acknowledged.
+    async fn put(&self, node: usize, level: Level, id: DocumentId) -> bool {
+        let before = self.world.history().of(id).writes.len();
+        let put = async move |host| {
+            let mut session = Session::begin(&host, level);
+            session.put(id, [(BASE_FIELD.into(), session.tick())].into(), None);
+            commit(session).await;
+        };
+        self.world.session(node, put).await;
+        matches!(self.world.history().of(id).writes.get(before), Some(it) if matches!(it.fate, Fate::Acknowledged(_)))
+    }
+
+    /// Whether it was found, unless the read failed.
+    async fn get(&self, node: usize, level: Level, id: DocumentId) -> Option<bool> {
+        let get = async move |host| Session::begin(&host, level).get(id).await.ok();
+        self.world.session(node, get).await??;
+        Some(self.world.history().of(id).reads.last()?.found.is_some())
+    }
+
+    async fn join(&self) {
+        let join = async |host| operator::join(&host, None).await;
+        assert_eq!(self.world.session(self.world.plan.nodes, join).await, Some(true));
+    }
+
+    async fn leave(&self, node: usize) -> Result<u64, Error> {
+        self.world.session(node, async |host| changes::leave(&host).await).await.unwrap()
+    }
+
+    /// Through the first node. The machine comes back empty.
+    async fn remove(&self, node: usize) {
+        self.wipe(node);
+        let name = self.world.nodes[node].name.clone();
+        self.world
+            .session(0, async move |host| changes::remove(&host, &name).await)
+            .await
+            .unwrap()
+            .unwrap();
+    }
+
+    fn wipe(&self, node: usize) {
+        halt(&self.world, node);
+        self.world.nodes[node].disk.replace(Disk::blank());
+        Server::start(&self.world, node);
+    }
+}
+
+#[test]
+fn a_full_slot_is_streamed_to_each_new_replica() {
+    play(3, 1, Copies::Anywhere(1), async |cast| {
+        let (collection, first) = cast.held_by(&[1]);
+        let keys = (0..).map(key_numbered).filter(|key| key.slot() == first.slot());
+        for key in keys.take(20) {
+            assert!(cast.put(0, Level::One, (collection, key)).await);
+        }
+        let more =
+            async move |host| changes::set_copies(&host, collection, &Copies::Anywhere(3)).await;
+        cast.world.session(2, more).await.unwrap().unwrap();
+        await_no_change(&cast.world).await;
+        assert!(cast.world.members().all(|node| node.disk.borrow().copies.len() == 20));
+    });
+}
+
+#[test]
+fn the_only_node_with_a_share_waits_to_leave_until_the_joiner_has_its_own() {
+    play(1, 1, Copies::Anywhere(1), async |cast| {
+        let id = cast.held_by(&[0]);
+        assert!(cast.put(0, Level::Quorum, id).await);
+        cast.join().await;
+        assert!(matches!(cast.leave(0).await, Err(Error::ChangeUnderWay(..))));
+        await_no_change(&cast.world).await;
+        cast.leave(0).await.unwrap();
+        await_no_change(&cast.world).await;
+        assert_eq!(cast.get(1, Level::Quorum, id).await, Some(true));
+    });
+}
+
+#[test]
+fn one_node_of_two_can_be_switched_off_as_soon_as_it_has_left() {
+    play(2, 1, Copies::Anywhere(2), async |cast| {
+        assert!(cast.put(0, Level::Quorum, cast.held_by(&[0, 1])).await);
+        cast.leave(0).await.unwrap();
+        let [leaver, other] = [0, 1].map(|node| &cast.world.nodes[node]);
+        let is_going =
+            || other.disk.borrow().acceptor.accepted().is_some_and(|(_, it)| it.is_alone());
+        await_condition(&cast.world, AT_ONCE, A_WHILE, is_going).await;
+        cast.world.cuts.borrow_mut().insert((0, 1));
+        await_condition(&cast.world, AT_ONCE, A_WHILE, || !leaver.is_member()).await;
+        cast.wipe(0);
+        await_no_change(&cast.world).await;
+    });
+}
+
+#[test]
+fn a_write_whose_every_replica_was_removed_is_refused_until_it_has_a_new_one() {
+    play(3, 1, Copies::Anywhere(1), async |cast| {
+        cast.join().await;
+        let id = cast.held_by(&[2]);
+        cast.remove(2).await;
+        for level in [Level::Any, Level::Quorum] {
+            assert!(!cast.put(0, level, id).await);
+        }
+        await_no_change(&cast.world).await;
+        assert!(cast.put(0, Level::Quorum, id).await);
+    });
+}
+
+#[test]
+fn a_removal_waits_for_the_only_replica_that_is_up_to_date() {
+    play(5, 1, Copies::Anywhere(3), async |cast| {
+        let id = cast.held_by(&[0, 1, 2]);
+        cast.world.exiles.replace([1, 2].into());
+        assert!(cast.put(1, Level::Quorum, id).await);
+        cast.remove(1).await;
+        cast.world.executor.sleep(A_WHILE).await;
+        assert!(cast.world.latest().unwrap().is_mending());
+        assert_eq!(cast.get(0, Level::Quorum, id).await, None);
+        cast.world.exiles.take();
+        await_no_change(&cast.world).await;
+        assert_eq!(cast.get(0, Level::Quorum, id).await, Some(true));
+    });
+}
+
+#[test]
+fn what_a_removed_node_owed_for_slots_that_do_not_move_is_repaired_with_its_removal() {
+    play(4, 1, Copies::Anywhere(3), async |cast| {
+        let id = cast.held_by(&[0, 1, 2]);
+        cast.world.cuts.borrow_mut().insert((3, 2));
+        assert!(cast.put(3, Level::Quorum, id).await);
+        cast.remove(3).await;
+        await_no_change(&cast.world).await;
+        assert!(cast.world.nodes[2].disk.borrow().copies.contains_key(&id));
+    });
+}
+
+#[test]
+fn a_local_read_goes_further_if_the_local_replica_was_removed() {
+    let copies = Copies::PerDc([("dc0".into(), 1), ("dc1".into(), 1)].into());
+    play(4, 2, copies, async |cast| {
+        let id = cast.held_by(&[1, 2]);
+        assert!(cast.put(0, Level::EachQuorum, id).await);
+        cast.remove(2).await;
+        assert_eq!(cast.get(0, Level::LocalQuorum, id).await, Some(true));
+    });
+}
+
+#[test]
+fn a_minority_can_be_forced_into_a_new_cluster_that_others_then_join() {
+    for (nodes, survivors) in [(2, &["A"][..]), (4, &["A", "B"])] {
+        play(nodes, 1, Copies::Anywhere(3), async move |cast| {
+            let id = cast.held_by(&Vec::from_iter(nodes.saturating_sub(3)..nodes));
+            assert!(cast.put(0, Level::All, id).await);
+            (survivors.len()..nodes).for_each(|node| cast.wipe(node));
+            let names: Vec<String> = survivors.iter().map(|&name| name.into()).collect();
+            let force = async move |host| changes::force_new_cluster(&host, &names).await;
+            cast.world.session(0, force).await.unwrap().unwrap();
+            await_no_change(&cast.world).await;
+            cast.join().await;
+            await_no_change(&cast.world).await;
+            assert_eq!(cast.get(nodes, Level::All, id).await, Some(true));
+        });
+    }
+}
