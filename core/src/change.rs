@@ -168,6 +168,11 @@ impl State {
             || matches!(self.change, Some(Change { kind: Kind::Removal, target: Some(_), .. }))
     }
 
+    /// The change that admitted this node, running or ended.
+    pub fn join_of(&self, node: NodeId) -> Option<&Change> {
+        self.past_changes.iter().chain(&self.change).find(|change| change.kind == Kind::Join(node))
+    }
+
     /// The change with this job, running or ended.
     pub fn change_of(&self, job: u64) -> Option<&Change> {
         self.past_changes.iter().chain(&self.change).find(|change| change.job == job)

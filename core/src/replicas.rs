@@ -43,10 +43,11 @@ impl Placement {
             list_of_slot: Vec::with_capacity(SLOTS),
             own_dc: own_dc.into(),
         };
-        let mut numbers = BTreeMap::new();
+        let (mut numbers, mut indexes) = (BTreeMap::new(), Vec::<&[u16]>::new());
         for slot in 0..SLOTS {
-            let indexes: Vec<&[u16]> = chosen.iter().map(|stage| stage[slot].as_slice()).collect();
-            let number = *numbers.entry(indexes).or_insert_with_key(|indexes| {
+            indexes.clear();
+            indexes.extend(chosen.iter().map(|stage| stage[slot].as_slice()));
+            let number = numbers.get(&indexes).copied().unwrap_or_else(|| {
                 let set = |((layout, _), indexes): (&(&Layout, _), &&[u16])| {
                     let nodes = indexes.iter().map(|&index| &layout.nodes[usize::from(index)]);
                     nodes
@@ -57,7 +58,9 @@ impl Placement {
                         })
                         .collect()
                 };
-                placement.add(stages.iter().zip(indexes).map(set).collect())
+                let number = placement.add(stages.iter().zip(&indexes).map(set).collect());
+                numbers.insert(indexes.clone(), number);
+                number
             });
             placement.list_of_slot.push(number);
         }

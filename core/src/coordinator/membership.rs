@@ -102,7 +102,9 @@ pub async fn join(
     if seed == own.me && (own.is_alone() || is_removed) {
         return Err(MembershipError::SeedIsSelf.into());
     }
-    let mut target = Cluster::new(own.me, theirs);
+    // A seed that is behind may still list this node, which knows better.
+    let is_seed_behind = is_removed && theirs.is_followed_by(&own);
+    let mut target = if is_seed_behind { own.clone() } else { Cluster::new(own.me, theirs) };
     if !is_removed && own.is_followed_by(&target) && target.check_member().is_err() {
         // This node is only now learning that it was removed.
         install_here(host, &target).await?;
@@ -125,7 +127,9 @@ pub async fn join(
             check_room(&target, &candidate.as_member(own.me), replaced.map(|member| member.id))?;
         }
         // Its admission may also still take effect, so the identity that it took must stay.
-        let is_retry = own.is_alone() && own.me == identity(own.id, &candidate.address);
+        let is_retry = own.is_alone()
+            && own.me == identity(own.id, &candidate.address)
+            && target.join_of(own.me).is_none();
         let me = if is_retry {
             own.me
         } else {
@@ -175,6 +179,11 @@ async fn seek_admission(
     agree(host, target, |state| {
         if state.member(joiner.id).is_some() {
             return Ok(None);
+        }
+        // Admitted and dropped again while we were not looking. It may have seen both happen.
+        if let Some(ended) = state.join_of(joiner.id) {
+            let cancelled = MembershipError::Cancelled(ended.job).into();
+            return Err(if ended.is_cancelled { cancelled } else { Error::Removed });
         }
         state.check_no_change()?;
         if state.placement_epoch != checked {

@@ -134,9 +134,12 @@ impl Chores for Server {
     }
 
     fn hinted_nodes(&self) -> Vec<NodeId> {
-        let disk = self.node().disk.borrow();
+        let mut disk = self.node().disk.borrow_mut();
         let mut nodes = disk.cluster.all_node_ids();
         nodes.retain(|node| disk.hints.keys().any(|(to, _)| to == node));
+        if nodes.is_empty() {
+            disk.hints.clear();
+        }
         nodes
     }
 

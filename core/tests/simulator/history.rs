@@ -172,6 +172,8 @@ pub enum Promise {
     UniqueVersions,
     OneStatePerEpoch,
     CollectionsStayDropped,
+    /// An identity that stopped being a member never is one again.
+    MembersStayOut,
     SyncMeansDelivered,
     /// A backup or a clone fences itself, and no other node does.
     Fencing,

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use ring_core::coordinator::{changes, collections};
+use ring_core::coordinator::{changes, collections, membership};
 use ring_core::error::Error;
 use ring_core::host::Host;
 use ring_core::layout::Copies;
@@ -229,4 +229,64 @@ fn a_minority_can_be_forced_into_a_new_cluster_that_others_then_join() {
             assert_eq!(cast.get(nodes, Level::All, id).await, Some(true));
         });
     }
+}
+
+#[test]
+fn a_node_that_never_heard_of_its_cancelled_join_comes_back_under_a_new_identity() {
+    play(1, 1, Copies::Anywhere(1), async |cast| {
+        let (world, joiner) = (&cast.world, cast.world.clone());
+        let join =
+            async move { joiner.session(1, async |host| operator::join(&host, None).await).await };
+        let joining = world.executor.spawn(None, join);
+        let has_voted = || world.nodes[0].disk.borrow().acceptor.accepted().is_some();
+        await_condition(world, AT_ONCE, A_WHILE, has_voted).await;
+        world.exiles.replace([1].into());
+        assert_eq!(joining.join().await, Some(Some(false)));
+        await_condition(world, A_WHILE, A_WHILE, || world.latest().unwrap().joiner().is_some())
+            .await;
+        let (first, job) =
+            (world.nodes[1].cluster().me, world.latest().unwrap().change.as_ref().unwrap().job);
+        assert!(
+            world
+                .session(0, async move |host| changes::cancel(&host, job).await)
+                .await
+                .unwrap()
+                .unwrap()
+        );
+        await_no_change(world).await;
+        world.exiles.take();
+        world.executor.sleep(A_WHILE).await;
+        while world.session(1, async |host| operator::join(&host, None).await).await != Some(true) {
+            assert!(world.executor.now() < 10 * A_WHILE, "it cannot join again");
+        }
+        assert_ne!(world.nodes[1].cluster().me, first);
+    });
+}
+
+#[test]
+fn a_node_that_has_left_is_not_taken_for_a_member_on_the_word_of_a_seed_that_is_behind() {
+    play(4, 1, Copies::Anywhere(3), async |cast| {
+        let world = &cast.world;
+        cast.leave(3).await.unwrap();
+        let is_going = || {
+            world.nodes[0]
+                .disk
+                .borrow()
+                .acceptor
+                .accepted()
+                .is_some_and(|(_, it)| it.members.len() == 3)
+        };
+        await_condition(world, AT_ONCE, A_WHILE, is_going).await;
+        world.cuts.replace([(0, 2), (1, 2), (2, 0), (2, 1)].into());
+        await_condition(world, AT_ONCE, A_WHILE, || !world.nodes[3].is_member()).await;
+        let (former, seed) = (world.nodes[3].cluster().me, world.nodes[2].address.clone());
+        assert!(world.nodes[2].cluster().member(former).is_some());
+        let join = async move |host: Backend| {
+            membership::join(&host, &[seed], &host.server.node().candidate(), None).await
+        };
+        world.session(3, join).await.unwrap().unwrap();
+        assert_ne!(world.nodes[3].cluster().me, former);
+        world.cuts.take();
+        await_no_change(world).await;
+    });
 }

@@ -41,10 +41,12 @@ pub async fn join(host: &Backend, replace: Option<&str>) -> bool {
     let (world, node) = (&host.server.world, host.server.node());
     let mut seeds: Vec<_> = world.nodes.iter().map(|node| node.address.clone()).collect();
     seeds.rotate_left(world.dice.below(world.nodes.len()));
+    let removed = Some(host.cluster()).filter(|it| it.check_member().is_err()).map(|it| it.me);
     let result = membership::join(host, &seeds, &node.candidate(), replace).await.map(drop);
     report(host, &format!("joins in the place of {replace:?}"), &result);
     if result.is_ok() {
         assert!(node.has_enrolled(), "{} was told that it is a member", node.name);
+        assert_ne!(Some(host.cluster().me), removed, "{} has kept its old identity", node.name);
         world.history().count(Feat::Join);
     }
     result.is_ok()

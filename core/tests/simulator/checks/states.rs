@@ -33,5 +33,19 @@ pub fn check(history: &History) -> Vec<Violation> {
         }
         present = cluster.collections.iter().map(|c| (cluster_id, c.id)).collect();
     }
+
+    let (mut members, mut former) = (BTreeSet::new(), BTreeSet::new());
+    for (&(cluster_id, _), &(tick, cluster)) in &epochs {
+        let now: BTreeSet<_> = cluster.members.iter().map(|it| (cluster_id, it.id)).collect();
+        if !now.is_disjoint(&former) {
+            broke(
+                Promise::MembersStayOut,
+                tick,
+                format!("a former member is back in {}", describe(cluster)),
+            );
+        }
+        former.extend(members.difference(&now).copied());
+        members = now;
+    }
     violations
 }
