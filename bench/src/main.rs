@@ -4,10 +4,11 @@
 //! turn has fresh servers that are gone before the next, so neither pays for the other's
 //! checkpoints, vacuums or catching up.
 //!
-//! The commands `scale` and `upkeep` run the other parts, in [`scale`] and [`upkeep`].
+//! Commands run the other parts: [`scale`], [`upkeep`] and [`membership`].
 
 mod bulk;
 mod load;
+mod membership;
 mod memory;
 mod processes;
 mod report;
@@ -56,6 +57,8 @@ enum Part {
     Scale(scale::Options),
     /// Instead, measures repair, the sweeper and purge, and what they cost, at each size.
     Upkeep(upkeep::Options),
+    /// Instead, measures what clients notice of a failed node, and how fast a new one is filled.
+    Membership(membership::Options),
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -86,6 +89,7 @@ fn main() {
     match &options.part {
         Some(Part::Scale(options)) => scale::run(options),
         Some(Part::Upkeep(options)) => upkeep::run(options),
+        Some(Part::Membership(options)) => membership::run(options),
         None => compare_inserts(&options),
     }
 }
