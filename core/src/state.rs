@@ -86,6 +86,8 @@ pub struct Collection {
     /// A role's name, since role ids differ between servers.
     pub owner: String,
     pub definition: Definition,
+    /// The definition before any `alter_collection`, so that a set-up script can be run again.
+    pub declared: Definition,
     pub indexes: Vec<Index>,
     pub grants: Vec<Grant>,
     pub references: Vec<Reference>,
@@ -115,6 +117,7 @@ impl Collection {
             origin: id,
             name,
             owner: owner.into(),
+            declared: definition.clone(),
             definition,
             indexes: Vec::new(),
             grants: Vec::new(),

@@ -99,6 +99,7 @@ fn a_stored_state_is_frozen() {
             on_duplicate,
             ttl: Some(5),
         },
+        declared: Definition::plain(2),
         indexes: vec![Index {
             job: 2,
             name: "i".into(),
@@ -172,6 +173,7 @@ fn a_stored_state_is_frozen() {
         "01 07 06 0173 0174 016f",                   // one collection
         "00 03 02 02016b016c 01016d 01 01016d",      // its copies, key and partition
         "01 01 05",                                  // on_duplicate, ttl
+        "00 02 00 00 00 00",                         // the same, as declared
         "01 02 0169 0163 01 0170",                   // one index
         "01 0172 0153 01 03",                        // one grant
         "01 04 05 03 000161 01 000162",              // one reference: id, parent, trail,

@@ -24,7 +24,9 @@ pub async fn create(
             first_proposed.get_or_insert(state.epoch + 1);
             Ok(Some(state.next(|next| next.collections.push(new()))))
         }
-        Some(existing) if existing.definition == *definition => Ok(None),
+        Some(existing) if [&existing.declared, &existing.definition].contains(&definition) => {
+            Ok(None)
+        }
         Some(_) => {
             let error = Error::DefinedDifferently(name.clone());
             // Two epochs are enough for ours to have been dropped and this one made in its place.

@@ -5,6 +5,20 @@ use pgrx_tests::Sql;
 use crate::support::{LEAVE, NODES, servers, start};
 
 #[test]
+fn a_set_up_script_can_be_run_again_after_its_collection_was_altered() {
+    let (cluster, _) = start(servers(1, 1));
+    let mut a = cluster.session("a");
+    let declare = "SELECT ring.create_collection('notes', replicas => 2)";
+    a.run(declare);
+    a.run("SELECT ring.alter_collection('notes', replicas => 4, ttl => '1 day')");
+    a.run(declare);
+    a.run("SELECT ring.create_collection('notes', replicas => 4, ttl => '1 day')");
+    let altered = "SELECT replicas, ttl = '1 day' FROM ring.collections WHERE name = 'notes'";
+    assert_eq!(a.show(altered), "4|t");
+    a.refuses("SELECT ring.create_collection('notes')", "42P07", "another definition");
+}
+
+#[test]
 fn bad_calls_are_refused_with_their_cause_and_change_nothing() {
     let (cluster, _) = start(servers(3, 2));
     let [mut a, mut c] = ["a", "c"].map(|name| cluster.session(name));
