@@ -1,12 +1,14 @@
-//! Tokens are frozen, replicas follow the ring, and a ring stays even as it grows.
+//! Tokens are frozen, replicas follow the ring, and a ring stays even as it grows and shrinks.
 
+use std::collections::BTreeSet;
 use std::iter;
 use std::sync::LazyLock;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use ring_core::layout::USUAL_WEIGHT;
+use ring_core::layout::{Copies, Layout, Site, USUAL_WEIGHT};
 use ring_core::ring::{Ring, SLOTS, Token, slot_of, token};
+use ring_core::version::NodeId;
 use serde_json::json;
 use uuid::Uuid;
 
@@ -81,6 +83,57 @@ fn assert_replicas_match_a_walk(ring: &Ring, copies: usize) {
     assert_eq!(replicas.len(), SLOTS);
     for (slot, list) in replicas.iter().enumerate() {
         assert_eq!(*list, walk_clockwise(&owners, slot, expected_copies));
+    }
+}
+
+/// How many copies come to a node that did not have them.
+fn moved(old: &Layout, new: &Layout, copies: &Copies) -> usize {
+    let gained = |(before, after): (Vec<NodeId>, Vec<NodeId>)| {
+        after.iter().filter(|node| !before.contains(node)).count()
+    };
+    iter::zip(holders(old, copies), holders(new, copies)).map(gained).sum()
+}
+
+fn holders(layout: &Layout, copies: &Copies) -> Vec<Vec<NodeId>> {
+    let ids = |list: Vec<u16>| list.into_iter().map(|at| layout.nodes[usize::from(at)].0).collect();
+    layout.replicas(copies).into_iter().map(ids).collect()
+}
+
+fn load(layout: &Layout, node: NodeId, copies: &Copies) -> usize {
+    holders(layout, copies).iter().filter(|list| list.contains(&node)).count()
+}
+
+fn site(dc: usize, zone: usize, weight: u32) -> Site {
+    Site { dc: dc.to_string(), zone: zone.to_string(), weight }
+}
+
+/// Each node's id is its place in `sites`.
+fn joined(sites: impl IntoIterator<Item = Site>) -> Layout {
+    let mut nodes = iter::zip((0..).map(NodeId), sites);
+    let (first, site) = nodes.next().unwrap();
+    nodes.fold(Layout::of_one(first, site), |layout, (node, site)| layout.with(node, &site))
+}
+
+fn equals(nodes: usize) -> Layout {
+    let ring = GROWN[nodes - 1].clone();
+    Layout { nodes: (0..nodes as u64).map(|id| (NodeId(id), Site::default())).collect(), ring }
+}
+
+/// Asserts that no node holds more than `percent` of what its weight is due.
+#[track_caller]
+fn assert_balanced(layout: &Layout, copies: &Copies, percent: usize) {
+    let all = holders(layout, copies).concat();
+    let weights: usize = layout.nodes.iter().map(|(_, site)| site.weight as usize).sum();
+    for (node, site) in &layout.nodes {
+        let (held, due) = (
+            all.iter().filter(|&it| it == node).count(),
+            all.len() * site.weight as usize / weights,
+        );
+        let nodes = layout.nodes.len();
+        assert!(
+            held * 100 <= due * percent,
+            "{node:?} of {nodes} holds {held} for {due}, with {copies:?}"
+        );
     }
 }
 
@@ -185,6 +238,104 @@ fn only_the_new_node_gains_slots() {
     for [old, new] in GROWN.array_windows() {
         assert_only_the_new_node_gained(old, new);
     }
+}
+
+#[test]
+fn a_removal_keeps_the_balance_and_moves_at_most_110_percent_of_the_least_possible() {
+    for (nodes, leaver) in
+        [(2, 0), (3, 1), (4, 0), (5, 4), (6, 2), (7, 0), (10, 3), (30, 29), (100, 0)]
+    {
+        let (old, leaver) = (equals(nodes), NodeId(leaver));
+        let new = old.without(|node| node == leaver);
+        for copies in (1..=5).map(Copies::Anywhere) {
+            assert_balanced(&new, &copies, 105);
+            let (moved, least) = (moved(&old, &new, &copies), load(&old, leaver, &copies));
+            assert!(
+                moved * 100 <= least * 110,
+                "{moved} moved for {least}, with {nodes} nodes and {copies:?}"
+            );
+        }
+        let one = Copies::Anywhere(1);
+        assert_eq!(moved(&old, &new, &one), load(&old, leaver, &one));
+    }
+}
+
+#[test]
+fn a_ring_stays_even_as_nodes_come_and_go() {
+    let (mut layout, mut rng) = (equals(8), fastrand::Rng::with_seed(SEED));
+    for newcomer in 8..20 {
+        let leaver = layout.nodes[rng.usize(..8)].0;
+        layout = layout.without(|node| node == leaver).with(NodeId(newcomer), &Site::default());
+        (1..=5).for_each(|copies| assert_balanced(&layout, &Copies::Anywhere(copies), 105));
+    }
+}
+
+#[test]
+fn a_replacement_moves_only_the_share_of_the_node_that_it_replaces() {
+    let (old, copies) = (equals(6), Copies::Anywhere(3));
+    let new = old.replacing(NodeId(2), NodeId(9), &Site::default());
+    assert_eq!(moved(&old, &new, &copies), load(&old, NodeId(2), &copies));
+}
+
+#[test]
+fn shares_follow_weights() {
+    let weights = [100, 200, 50, 100, 100, 200, 50, 100, 150, 100];
+    let grown = joined(weights.map(|weight| site(0, 0, weight)));
+    for layout in [grown.without(|node| node == NodeId(1)), grown] {
+        (1..=3).for_each(|copies| assert_balanced(&layout, &Copies::Anywhere(copies), 110));
+    }
+}
+
+#[test]
+fn the_lightest_node_keeps_a_slot_among_the_heaviest() {
+    let layout = joined([10, 1000, 1000, 10, 1000].map(|weight| site(0, 0, weight)));
+    assert!(!loads(&layout.ring, 1).contains(&0));
+    assert_balanced(&layout, &Copies::Anywhere(1), 110);
+}
+
+/// Owners are chosen without regard to zones, so this bound and the next are wider than those above.
+#[test]
+fn copies_go_to_unused_zones_first_and_evenly_within_them() {
+    for nodes in [3, 6, 9, 12] {
+        let layout = joined((0..nodes).map(|node| site(0, node % 3, USUAL_WEIGHT)));
+        for count in 1..=5 {
+            let copies = Copies::Anywhere(count);
+            for list in holders(&layout, &copies) {
+                assert_eq!(BTreeSet::from_iter(&list).len(), count.min(nodes));
+                let in_zone = |zone| list.iter().filter(|node| node.0 % 3 == zone).count();
+                assert!((0..3).all(|zone| in_zone(zone) <= count.div_ceil(3)), "{list:?}");
+            }
+            assert_balanced(&layout, &copies, 120);
+        }
+    }
+}
+
+#[test]
+fn with_a_copy_in_each_zone_a_join_moves_at_most_170_percent_of_the_least_possible() {
+    let old = joined((0..6).map(|node| site(0, node % 3, USUAL_WEIGHT)));
+    let (new, copies) = (old.with(NodeId(6), &site(0, 0, USUAL_WEIGHT)), Copies::Anywhere(3));
+    let (moved, least) = (moved(&old, &new, &copies), load(&new, NodeId(6), &copies));
+    assert!(moved * 100 <= least * 170, "{moved} moved for {least}");
+}
+
+#[test]
+fn each_data_centre_gets_its_count_in_distinct_zones() {
+    let layout = joined((0..12).map(|node| site(node % 3, node / 3 % 2, USUAL_WEIGHT)));
+    let copies = Copies::PerDc([("0".into(), 2), ("1".into(), 9)].into());
+    for (slot, list) in layout.replicas(&copies).iter().enumerate() {
+        let zones = |dc| list.iter().filter(move |&node| node % 3 == dc).map(|node| node / 3 % 2);
+        assert_eq!([0, 1, 2].map(|dc| zones(dc).count()), [2, 4, 0]);
+        assert_eq!(BTreeSet::from_iter(zones(0)).len(), 2);
+        assert_eq!(*list, layout.replicas_of(slot, &copies));
+    }
+}
+
+#[test]
+fn documents_keep_a_home_when_their_data_centre_is_gone() {
+    let layout = joined((0..4).map(|node| site(node % 2, 0, USUAL_WEIGHT)));
+    let copies = Copies::PerDc([("0".into(), 2)].into());
+    let rest = layout.without(|node| node.0 % 2 == 0);
+    assert!(rest.replicas(&copies).iter().all(|list| list.len() == 2));
 }
 
 #[test]

@@ -127,7 +127,9 @@ pub async fn join(
             check_room(&target, &candidate.as_member(own.me), replaced.map(|member| member.id))?;
         }
         // Its admission may also still take effect, so the identity that it took must stay.
-        let is_retry = own.is_alone()
+        // A founder that has left one other node behind only looks like that.
+        let is_retry = !is_removed
+            && own.is_alone()
             && own.me == identity(own.id, &candidate.address)
             && target.join_of(own.me).is_none();
         let me = if is_retry {

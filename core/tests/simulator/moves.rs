@@ -131,7 +131,7 @@ fn a_full_slot_is_streamed_to_each_new_replica() {
 }
 
 #[test]
-fn the_only_node_with_a_share_waits_to_leave_until_the_joiner_has_its_own() {
+fn a_founder_waits_for_a_join_before_it_leaves_and_comes_back_under_a_new_identity() {
     play(1, 1, Copies::Anywhere(1), async |cast| {
         let id = cast.held_by(&[0]);
         assert!(cast.put(0, Level::Quorum, id).await);
@@ -141,6 +141,11 @@ fn the_only_node_with_a_share_waits_to_leave_until_the_joiner_has_its_own() {
         cast.leave(0).await.unwrap();
         await_no_change(&cast.world).await;
         assert_eq!(cast.get(1, Level::Quorum, id).await, Some(true));
+
+        let founder = cast.world.nodes[0].cluster().me;
+        let rejoin = async |host| operator::join(&host, None).await;
+        assert_eq!(cast.world.session(0, rejoin).await, Some(true));
+        assert_ne!(cast.world.nodes[0].cluster().me, founder);
     });
 }
 
