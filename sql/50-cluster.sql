@@ -19,11 +19,11 @@ CREATE VIEW ring.collections AS SELECT * FROM ring.collection_list();
 GRANT SELECT ON ring.collections TO PUBLIC;
 
 CREATE FUNCTION ring.init(
-    address text, name text = NULL, dc text = NULL, zone text = NULL, weight float8 = 1
+    address text, name text = NULL, dc text = NULL, zone text = NULL, weight float8 = NULL
 ) RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'init_wrapper';
 
 CREATE FUNCTION ring.join(
-    seed text, address text, name text = NULL, dc text = NULL, zone text = NULL, weight float8 = 1,
+    seed text, address text, name text = NULL, dc text = NULL, zone text = NULL, weight float8 = NULL,
     replace text = NULL
 ) RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'join_wrapper';
 

@@ -120,7 +120,8 @@ fn classify(error: &Error) -> (PgSqlErrorCode, Option<&'static str>) {
         Error::Removed => (
             ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
             "It has left, was removed, or was started from a backup or as a clone. ring.join makes it a \
-             member again, with its old copies set aside. If its name is still listed, add replace => that name.",
+             member again, with its old copies set aside. If its name is still listed, add replace => that name. \
+             If half of the nodes or more are fenced, use ring.force_new_cluster instead.",
         ),
         Error::ChangeUnderWay(..) => (ERRCODE_OBJECT_IN_USE, "Wait for it with ring.await_job."),
         Error::ChangeStalled(_) => (
@@ -221,6 +222,10 @@ fn classify_refusal(refusal: &MembershipError) -> (PgSqlErrorCode, &'static str)
             (ERRCODE_INVALID_PARAMETER_VALUE, "ring.nodes lists them.")
         }
         MembershipError::IsAlive(_) => (WRONG_STATE, "Run ring.leave on it, which loses nothing."),
+        MembershipError::NoMajorityLeft => (
+            ERRCODE_INSUFFICIENT_RESOURCES,
+            "Run ring.force_new_cluster on the other node, and then join this one to it.",
+        ),
         MembershipError::LastNode => (WRONG_STATE, "Its documents would have nowhere to go."),
         MembershipError::RemovalIsFinal => (WRONG_STATE, "The node can come back with ring.join."),
         MembershipError::NotSurvivor(_) => (WRONG_STATE, "Leave it out, and join it afterwards."),

@@ -11,7 +11,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::layout::{Copies, Layout};
-use crate::state::{CollectionId, Member, State};
+use crate::state::{Cluster, CollectionId, Member, State};
 use crate::version::NodeId;
 
 /// The state keeps this many that have ended, for `ring.jobs`.
@@ -103,9 +103,19 @@ impl State {
             self.cancel_change();
         }
         self.members.retain(|member| !goes(member.id));
+        if self.would_drop_last_copies() {
+            self.cancel_change();
+        }
         if self.change.is_none() && self.awaits_removal() {
             self.begin_removal();
         }
+    }
+
+    /// Whether the change is moving documents from members to removed nodes alone.
+    fn would_drop_last_copies(&self) -> bool {
+        let view = Cluster::new(self.members[0].id, self.clone());
+        let mut placements = self.collections.iter().flat_map(|each| view.placement(each.id));
+        placements.any(|placement| placement.drops_last_copies())
     }
 
     fn begin_removal(&mut self) {

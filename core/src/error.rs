@@ -102,6 +102,8 @@ pub enum MembershipError {
     NoDc(String),
     #[error("node \"{0}\" is up")]
     IsAlive(String),
+    #[error("without the node to be replaced, the members are no majority")]
+    NoMajorityLeft,
     #[error("this node is the last of its cluster")]
     LastNode,
     #[error("a node's removal cannot be cancelled")]

@@ -189,7 +189,8 @@ fn install(store: &impl Store, state: &State) -> Outcome {
     let cluster = store.cluster();
     let same_cluster = state.id == cluster.id;
     // Only this node's own join can have put its id into another cluster's state.
-    let is_joiner = cluster.is_alone() && cluster.collections.is_empty();
+    let is_joiner =
+        cluster.is_alone() && cluster.collections.is_empty() && cluster.former_id.is_none();
     let is_forced = state.former_id == Some(cluster.id);
     // To name a fenced node as a survivor is to trust its disk again.
     let me = if is_forced { cluster.unfenced_me() } else { cluster.me };
@@ -201,8 +202,8 @@ fn install(store: &impl Store, state: &State) -> Outcome {
         return Err(Failure::Ahead(Box::new(cluster.state.clone())));
     }
     // No round begins before every member has installed the one before.
-    if same_cluster
-        && state.member(cluster.me).is_some()
+    if (same_cluster || is_forced)
+        && state.member(me).is_some()
         && !state.horizon.admits(cluster.horizon.round)
     {
         return lineage::fence(store, &cluster);

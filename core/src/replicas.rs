@@ -128,6 +128,14 @@ impl Placement {
         self.sets[self.list_of(key)].last().is_some_and(|set| set.iter().any(|it| it.is_member))
     }
 
+    /// Whether some slot that a member holds now has no heir.
+    pub fn drops_last_copies(&self) -> bool {
+        let is_held = |set: &[Holder]| set.iter().any(|holder| holder.is_member);
+        self.sets
+            .iter()
+            .any(|sets| matches!(&sets[..], [old, new] if is_held(old) && !is_held(new)))
+    }
+
     /// All of these must be met. Together they name every replica, so a write goes to all.
     pub fn needs(&self, list: usize, level: Level) -> Vec<Need> {
         let mut needs = Vec::new();

@@ -67,8 +67,8 @@ pub trait Store {
     fn find(&self, collection: CollectionId, search: &Search) -> Option<Vec<Place>>;
     /// Removes the copies that have exactly these versions. It may skip one that is locked.
     fn purge(&self, collection: CollectionId, copies: &[(Key, Versions)]);
-    /// Removes up to `limit` of the copies in these spans, the first span's first. Returns the key of
-    /// one of the last, if it removed that many.
+    /// Removes up to `limit` of the copies in these spans, the first span's first. Returns a key
+    /// from whose slot to go on, unless none is left.
     fn drop_copies(&self, collection: CollectionId, spans: &[Span], limit: u32) -> Option<Key>;
     /// Puts every copy out of use without destroying it, and forgets the outbox.
     fn set_aside(&self);

@@ -39,7 +39,7 @@ fn init(
     zone: Option<String>,
     weight: Option<f64>,
 ) {
-    let candidate = candidate(address, name, site(dc, zone, weight));
+    let candidate = candidate(address, name, site(dc, zone, weight)(Site::default()));
     cluster::change(c"ring.init", async |host| membership::init(host, &candidate).await).or_raise();
 }
 
@@ -54,7 +54,14 @@ fn join(
     replace: Option<&str>,
 ) {
     let seeds = address::parse_list(required(seed, "seed"), "seed").or_raise();
-    let candidate = candidate(address, name, site(dc, zone, weight));
+    let site = site(dc, zone, weight);
+    let mut candidate = candidate(address, name, site(Site::default()));
+    if let Some(name) = replace {
+        let inherit = async |host: &_| {
+            membership::inherited_site(host, &seeds, name, &candidate.address).await
+        };
+        candidate.site = site(cluster::change(c"ring.join", inherit).or_raise());
+    }
     let job = cluster::change_in_turn(c"ring.join", async |host| {
         membership::join(host, &seeds, &candidate, replace).await
     });
@@ -105,17 +112,19 @@ fn candidate(address: Option<&str>, name: Option<String>, site: Site) -> Candida
     Candidate { name: label(name, "a node's name"), address, site }
 }
 
-fn site(dc: Option<String>, zone: Option<String>, weight: Option<f64>) -> Site {
-    let (usual, scale) = (Site::default(), f64::from(USUAL_WEIGHT));
-    let weight = (required(weight, "weight") * scale).round() as u32;
-    if !WEIGHTS.contains(&weight) {
+/// Checks what is given, and returns a function that takes the rest from another site.
+fn site(dc: Option<String>, zone: Option<String>, weight: Option<f64>) -> impl Fn(Site) -> Site {
+    let scale = f64::from(USUAL_WEIGHT);
+    let weight = weight.map(|weight| (weight * scale).round() as u32);
+    if weight.is_some_and(|weight| !WEIGHTS.contains(&weight)) {
         let [least, most] = [WEIGHTS.start(), WEIGHTS.end()].map(|&end| f64::from(end) / scale);
         bad_argument(format!("weight must be from {least} to {most}")).raise();
     }
-    Site {
-        dc: label(dc.unwrap_or(usual.dc), "dc"),
-        zone: label(zone.unwrap_or(usual.zone), "zone"),
-        weight,
+    let (dc, zone) = (dc.map(|dc| label(dc, "dc")), zone.map(|zone| label(zone, "zone")));
+    move |other| Site {
+        dc: dc.clone().unwrap_or(other.dc),
+        zone: zone.clone().unwrap_or(other.zone),
+        weight: weight.unwrap_or(other.weight),
     }
 }
 

@@ -196,7 +196,10 @@ fn migration_row(
         parts.extend(progress.trouble.clone());
         parts.join("; ")
     };
-    let silent = || format!("{} did not report", catalog.cluster.list(&[migration.runner]));
+    let silent = || match catalog.cluster.member(migration.runner) {
+        Some(runner) => format!("node \"{}\" did not report", runner.name),
+        None => "its node is no longer a member".into(),
+    };
     let progress = progress.as_ref();
     Some((
         migration.job as i64,

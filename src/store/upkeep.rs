@@ -175,16 +175,18 @@ pub(super) fn purge(collection: CollectionId, copies: &[(Key, Versions)]) {
 pub(super) fn drop_copies(collection: CollectionId, spans: &[Span], limit: u32) -> Option<Key> {
     pg::xact::commit_durably();
     let sql = format!(
-        "DELETE FROM ring_store.{table} WHERE ctid = ANY (ARRAY(
-             SELECT copy.ctid FROM unnest($1, $2) AS span (first_token, last_token),
-             LATERAL (SELECT ctid FROM ring_store.{table} WHERE token BETWEEN first_token AND last_token OFFSET 0) AS copy
-             LIMIT $3))
-         RETURNING token, id",
+        "WITH chosen AS (
+             SELECT copy.* FROM unnest($1, $2) AS span (first_token, last_token),
+             LATERAL (SELECT ctid AS place, token, id FROM ring_store.{table}
+                      WHERE token BETWEEN first_token AND last_token OFFSET 0) AS copy
+             LIMIT $3),
+         dropped AS (DELETE FROM ring_store.{table} WHERE ctid = ANY (ARRAY(SELECT place FROM chosen)))
+         SELECT token, id FROM chosen",
         table = copies_name(collection)
     );
     let (firsts, lasts) = tokens(spans);
-    let dropped = spi::rows(&sql, (firsts, lasts, i64::from(limit)), key_of);
-    dropped.iter().copied().max().filter(|_| dropped.len() >= limit as usize)
+    // A chosen row that another transaction changes meanwhile stays, so the next call looks again.
+    spi::rows(&sql, (firsts, lasts, i64::from(limit)), key_of).into_iter().min()
 }
 
 fn tokens(spans: &[Span]) -> (Vec<i64>, Vec<i64>) {

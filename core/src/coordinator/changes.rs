@@ -208,16 +208,29 @@ pub(super) async fn dead_member(
     cluster: &Cluster,
     name: &str,
 ) -> Result<NodeId, Error> {
-    let node = cluster.member_named(name)?.id;
-    let answers = ask_each(host, cluster, &[node], &Request::Ping, host.timeout() / 2).await;
-    match answers.into_iter().next() {
-        Some(Err(Failure::Ahead(later))) if cluster.is_followed_by(&later) => {
-            Err(Error::Stale(later))
+    let member = cluster.member_named(name)?;
+    let node = member.id;
+    let mut answers = ask_each(host, cluster, &[node], &Request::Ping, host.timeout() / 2).await;
+    let is_alive = match (answers.pop(), &member.address) {
+        (Some(Err(Failure::Ahead(later))), _) if cluster.is_followed_by(&later) => {
+            return Err(Error::Stale(later));
         }
-        Some(Ok(Reply::Done)) => Err(MembershipError::IsAlive(name.into()).into()),
-        _ if node == cluster.me => Err(MembershipError::IsAlive(name.into()).into()),
-        _ => Ok(node),
+        (Some(Ok(Reply::Done) | Err(Failure::Behind)), _) | (_, None) => true,
+        // It may be cut off from this node alone.
+        (_, Some(address)) => {
+            let others: Vec<_> =
+                cluster.peers().map(|peer| peer.id).filter(|&id| id != node).collect();
+            let probe = Request::Probe(address.clone());
+            let found = ask_each(host, cluster, &others, &probe, host.timeout()).await;
+            found.iter().any(|answer| {
+                matches!(answer, Ok(Reply::Hello { node: there, state }) if *there == node && state.id == cluster.id)
+            })
+        }
+    };
+    if is_alive || node == cluster.me {
+        return Err(MembershipError::IsAlive(name.into()).into());
     }
+    Ok(node)
 }
 
 /// Makes a new cluster of these members, with no majority's consent. It has a new identity, so the

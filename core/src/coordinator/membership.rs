@@ -121,10 +121,9 @@ pub async fn join(
     }
     // An earlier call may have been admitted, and then interrupted.
     if !candidate.is_in(&target) {
-        if is_removed && target.change.is_none() {
-            // A new identity sets the old copies aside for good, which a mistaken name must not.
-            let replaced = replace.map(|name| target.member_named(name)).transpose()?;
-            check_room(&target, &candidate.as_member(own.me), replaced.map(|member| member.id))?;
+        if is_removed {
+            // A new identity sets the old copies aside for good, which a refusal must not.
+            check_admission(host, &mut target, candidate, replace).await?;
         }
         // Its admission may also still take effect, so the identity that it took must stay.
         // A founder that has left one other node behind only looks like that.
@@ -144,6 +143,20 @@ pub async fn join(
     Ok(job_of(&target))
 }
 
+/// The site that a node at `address` takes over from the member `name`. Once it is admitted, that
+/// member is gone, and a repeated call finds the node itself.
+pub async fn inherited_site(
+    host: &impl Host,
+    seeds: &[Address],
+    name: &str,
+    address: &Address,
+) -> Result<Site, Error> {
+    let (_, state) = hello_any(host, seeds, host.cluster().me).await?;
+    let admitted = state.members.iter().find(|member| member.address.as_ref() == Some(address));
+    let member = state.member_named(name).ok().or(admitted);
+    Ok(member.map(|member| member.site.clone()).unwrap_or_default())
+}
+
 fn job_of(cluster: &Cluster) -> Option<u64> {
     cluster
         .change
@@ -152,14 +165,14 @@ fn job_of(cluster: &Cluster) -> Option<u64> {
         .map(|change| change.job)
 }
 
-async fn seek_admission(
+/// Returns the member whose place the candidate takes, if any.
+async fn check_admission(
     host: &impl Host,
-    mut target: Rc<Cluster>,
+    target: &mut Rc<Cluster>,
     candidate: &Candidate,
     replace: Option<&str>,
-) -> Result<Rc<Cluster>, Error> {
-    let joiner = candidate.as_member(target.me);
-    let replaced = following(&mut target, async |cluster| {
+) -> Result<Option<NodeId>, Error> {
+    following(target, async |cluster| {
         if candidate.is_in(cluster) {
             return Ok(None);
         }
@@ -172,11 +185,24 @@ async fn seek_admission(
             Some(name) => Some(dead_member(host, cluster, name).await?),
             None => None,
         };
-        check_room(cluster, &joiner, replaced)?;
+        check_room(cluster, &candidate.as_member(cluster.me), replaced)?;
+        if replaced.is_some() && cluster.members.len() <= 2 {
+            return Err(MembershipError::NoMajorityLeft.into());
+        }
         check_dialable(host, cluster, &candidate.address, replaced).await?;
         Ok(replaced)
     })
-    .await?;
+    .await
+}
+
+async fn seek_admission(
+    host: &impl Host,
+    mut target: Rc<Cluster>,
+    candidate: &Candidate,
+    replace: Option<&str>,
+) -> Result<Rc<Cluster>, Error> {
+    let joiner = candidate.as_member(target.me);
+    let replaced = check_admission(host, &mut target, candidate, replace).await?;
     let checked = target.placement_epoch;
     agree(host, target, |state| {
         if state.member(joiner.id).is_some() {

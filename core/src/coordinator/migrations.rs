@@ -37,7 +37,9 @@ pub async fn start(
         };
         let earlier = migrations.iter().rfind(is_same).cloned();
         let is_in_hand = |earlier: &Migration| match earlier.status {
-            Status::Running => !host.suspects(earlier.runner),
+            Status::Running => {
+                cluster.member(earlier.runner).is_some() && !host.suspects(earlier.runner)
+            }
             status => status == Status::Done || earlier.ticket == ticket,
         };
         if let Some(earlier) = earlier.clone().filter(is_in_hand) {

@@ -261,10 +261,15 @@ impl Survey<'_> {
         let running = self.cluster.collections.iter().flat_map(|c| &c.migrations);
         let stranded = running
             .filter(|each| each.status == super::migrate::Status::Running)
-            .filter(|each| self.silent.iter().any(|(node, _)| *node == each.runner))
-            .map(|each| {
+            .filter_map(|each| {
+                if self.cluster.member(each.runner).is_none() {
+                    let detail =
+                        format!("the node that ran migration {} is no longer a member", each.job);
+                    return Some((detail, "Repeat the call to ring.migrate."));
+                }
                 let hint = "Start that node, or repeat the call to ring.migrate on another.";
-                (format!("migration {} waits for {}", each.job, self.node(each.runner)), hint)
+                let detail = format!("migration {} waits for {}", each.job, self.node(each.runner));
+                self.silent.iter().any(|(node, _)| *node == each.runner).then_some((detail, hint))
             });
         failures.chain(stranded).collect()
     }

@@ -153,7 +153,7 @@ impl Comparison {
             let lacking: Vec<_> =
                 digests.iter().filter(|(_, (count, _))| 2 * count <= most).collect();
             match (lacking.iter().map(|(_, (count, _))| count).min(), part.split()) {
-                (Some(least), _) if most > FEW_COPIES && !was_streamed => {
+                (Some(&least), _) if (most > FEW_COPIES || least == 0) && !was_streamed => {
                     for (target, _) in lacking {
                         to_stream.entry((source, *target)).or_default().push(part.span());
                     }

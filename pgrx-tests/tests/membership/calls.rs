@@ -71,7 +71,6 @@ fn bad_calls_are_refused_with_their_cause_and_change_nothing() {
         ("weight => 0", "weight"),
         ("weight => 11", "weight"),
         ("weight => 'NaN'", "weight"),
-        ("weight => NULL", "weight"),
         ("dc => ''", "dc"),
         (r"zone => E'\n'", "zone"),
         ("replace => 'z'", r#"no node named "z""#),

@@ -56,3 +56,18 @@ fn a_cancelled_change_of_copies_keeps_what_was_written_meanwhile() {
     assert_placed(&cluster, &cluster.names(), 1, &expected);
     assert_eq!(a.show("SELECT replicas FROM ring.collections"), "1");
 }
+
+#[test]
+fn a_removal_cancels_a_change_that_would_leave_copies_on_the_dead_node_alone() {
+    let (cluster, expected) = start_with(servers(3, 3), "replicas => 3");
+    let lock = lock_copies(&cluster, "c", "docs", "ACCESS EXCLUSIVE");
+    let change = cluster.session("b").start(&alter(1));
+    let mut a = cluster.session("a");
+    a.comes_to_show(LAST_JOB, "copies|running");
+    cluster.kill("c");
+    drop(lock);
+
+    a.run("SELECT ring.remove_node('c')");
+    assert_sqlstate(change.finish().1, "55000");
+    assert_placed(&cluster, &["a", "b"], 2, &expected);
+}

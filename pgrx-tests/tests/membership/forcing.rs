@@ -2,7 +2,7 @@
 
 use pgrx_tests::{Sql, eventually, sqlstate};
 
-use crate::support::{ABC, assert_placed, back_up, servers, split, start, write};
+use crate::support::{ABC, assert_placed, await_fenced, back_up, servers, split, start, write};
 
 #[test]
 fn one_node_of_two_goes_on_alone_and_the_two_clusters_never_mix() {
@@ -50,11 +50,56 @@ fn nodes_that_were_all_restored_form_a_new_cluster_with_all_that_any_backup_has(
         eventually(&format!("{name} is fenced"), || sqlstate(&node.get(200)) == Some("55000"));
     }
 
-    cluster.session("a").run("SELECT ring.force_new_cluster('{a,b,c}')");
+    let mut a = cluster.session("a");
+    a.refuses(&cluster.join_call("a", "c", Some("a")), "53000", r#""b""#);
+    assert_eq!(a.local().len(), 180, "a refused join leaves the copies where they are");
+
+    a.run("SELECT ring.force_new_cluster('{a,b,c}')");
     cluster.await_contact(&ABC);
     for (id, name) in (301..).zip(ABC) {
         expected.extend(write(cluster.session(name).at("all"), id..=id, name));
     }
     cluster.session("b").run("SELECT ring.repair()");
     assert_placed(&cluster, &ABC, 3, &expected);
+}
+
+#[test]
+fn a_forced_cluster_with_no_collections_is_not_taken_back() {
+    let (cluster, _) = start(servers(3, 2));
+    cluster.kill("b");
+    let mut a = cluster.session("a");
+    a.run("SELECT ring.force_new_cluster('{a}')");
+    a.run("SELECT ring.drop_collection('docs')");
+
+    cluster.start_node("b");
+    let mut b = cluster.session("b");
+    b.refuses("SELECT ring.put('docs', '{}')", "53000", "another cluster");
+    assert_eq!(a.show("SELECT name FROM ring.nodes"), "a");
+    assert_eq!(a.show("SELECT name FROM ring.collections"), "");
+}
+
+#[test]
+fn a_backup_from_before_the_force_brings_no_purged_document_back() {
+    let (cluster, mut expected) = start(servers(3, 3));
+    back_up(&cluster, "b", &["a", "c"]);
+    cluster.kill("c");
+    let mut a = cluster.session("a");
+    a.run("SELECT ring.force_new_cluster('{a,b}')");
+    a.delete(1).unwrap();
+    expected.remove(&1);
+    a.run("SET ring.tombstone_min_age = 0");
+    a.comes_to_show(
+        "SELECT ring.purge() = 0 AND NOT bool_or(deleted) FROM ring.local('docs')",
+        "t",
+    );
+
+    cluster.server("b").restore();
+    cluster.start_node("b");
+    let mut b = cluster.session("b").impatient();
+    eventually("b is fenced", || {
+        assert!(!matches!(a.get(1), Ok(Some(_))), "the deleted document is back");
+        sqlstate(&b.get(1)) == Some("55000")
+    });
+    await_fenced(&cluster, "b");
+    assert_eq!(a.local(), expected);
 }

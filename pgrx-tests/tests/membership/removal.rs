@@ -3,7 +3,7 @@
 use pgrx_tests::{Sql, assert_sqlstate, eventually, sqlstate};
 use serde_json::json;
 
-use crate::hold::{Hold, Step, add_ballast};
+use crate::hold::{Hold, Step, add_ballast, lock_copies};
 use crate::load::Load;
 use crate::support::{
     ABC, LAST_JOB, LEAVE, MEMBERS, assert_placed, await_fenced, servers, split, start, start_with,
@@ -147,4 +147,42 @@ fn a_node_that_rejoins_gets_its_grants_back_and_an_old_view_fails_openly() {
     b.refuses("SELECT * FROM texts", "22023", "is not a collection");
     b.run("SET ROLE reader");
     assert_eq!(b.show("SELECT count(*) FROM docs"), "180");
+}
+
+#[test]
+fn a_node_that_another_member_reaches_is_not_removed() {
+    let (cluster, expected) = start(servers(3, 3));
+    split(&cluster, &["a"], &["c"]);
+    cluster.session("a").refuses("SELECT ring.remove_node('c')", "55000", r#"node "c" is up"#);
+    cluster.heal();
+    cluster.await_contact(&ABC);
+    assert_placed(&cluster, &ABC, 3, &expected);
+}
+
+#[test]
+fn a_replacement_takes_over_the_site_that_it_is_not_given() {
+    let site = "dc => 'west', zone => 'w2', weight => 2";
+    let (cluster, expected) = start(servers(4, 3).sites(&["dc => 'east'", "dc => 'east'", site]));
+    cluster.kill("c");
+    let mut d = cluster.session("d");
+    d.run(&cluster.join_call("d", "a", Some("c")));
+    assert_eq!(d.show("SELECT dc, zone, weight FROM ring.nodes WHERE is_self"), "west|w2|2");
+    assert_placed(&cluster, &["a", "b", "d"], 3, &expected);
+}
+
+#[test]
+fn a_migration_whose_node_was_removed_is_resumed_by_repeating_the_call() {
+    let (cluster, _) = start(servers(3, 3));
+    let migrate = r#"SELECT ring.migrate('docs', $$doc || '{"v": 2}'$$)"#;
+    let locks = ["a", "b"].map(|name| lock_copies(&cluster, name, "docs", "SHARE"));
+    let job: i64 = cluster.session("c").value(migrate);
+    cluster.kill("c");
+    drop(locks);
+    let mut a = cluster.session("a");
+    a.run("SELECT ring.remove_node('c')");
+    a.comes_to_show("SELECT count(*) FROM ring.health WHERE detail ~ 'no longer a member'", "1");
+
+    assert_eq!(a.value::<i64>(migrate), job);
+    assert!(a.value::<bool>(&format!("SELECT ring.await_job({job})")));
+    assert_eq!(a.show("SELECT count(*) FROM docs WHERE doc ? 'v'"), "180");
 }

@@ -132,7 +132,7 @@ fn a_migration_leaves_writes_made_while_it_holds_a_page_and_ends_with_its_collec
     a.comes_to_show(AT_GATE, "1");
     a.run("SELECT ring.drop_collection('docs')");
     a.comes_to_show(WORKERS, "0");
-    assert_eq!(a.show("TABLE ring.jobs"), "");
+    assert_eq!(a.show("SELECT * FROM ring.jobs WHERE kind <> 'join'"), "");
 }
 
 #[test]
@@ -197,7 +197,7 @@ fn a_bad_migration_is_refused_and_none_changes_a_key() {
     a.refuses("SELECT ring.cancel_job(12345)", "22023", "12345");
     a.refuses(&format!("BEGIN; {}", call(DOUBLE, "")), "25001", "transaction block");
     a.run("ROLLBACK");
-    assert_eq!(a.show("SELECT count(*) FROM ring.jobs"), "0");
+    assert_eq!(a.show("SELECT count(*) FROM ring.jobs WHERE kind <> 'join'"), "0");
 
     a.run("SELECT ring.create_collection('keyed', key => '{k}')");
     a.run(r#"INSERT INTO keyed (doc) VALUES ('{"k": 1}'), ('{"k": 2}')"#);
@@ -238,7 +238,7 @@ fn a_migration_has_its_callers_rights_and_can_neither_write_nor_change_role() {
         await_detail(&mut a, &job, refusal);
         let cancel = format!("SELECT ring.cancel_job({job})");
         a.run("SET ROLE other");
-        assert_eq!(a.show("SELECT count(*) FROM ring.jobs"), "0");
+        assert_eq!(a.show("SELECT count(*) FROM ring.jobs WHERE kind <> 'join'"), "0");
         a.refuses(&cancel, "42501", "docs");
         a.run("SET ROLE app");
         a.run(&cancel);
