@@ -129,10 +129,22 @@ fn a_seed_gives_the_same_history_every_time() {
     assert!(timeline(0) != timeline(1));
 }
 
+/// For those that few runs show. It only saves time: if it stops working, the search finds another.
+fn likely_seed(sabotage: Sabotage) -> Option<u64> {
+    match sabotage {
+        Sabotage::GraceIsSkipped => Some(28),
+        Sabotage::MovesCopyNothing => Some(65),
+        Sabotage::StampsIgnoreTheHorizon => Some(70),
+        Sabotage::NoPurgeFence => Some(104),
+        Sabotage::RemovalsAreFinal => Some(168),
+        _ => None,
+    }
+}
+
 #[track_caller]
 fn assert_caught(sabotage: Sabotage, promises: &[Promise]) {
     let mut unbroken = promises.to_vec();
-    for seed in 0..SEEDS_TO_CATCH_SABOTAGE {
+    for seed in likely_seed(sabotage).into_iter().chain(0..SEEDS_TO_CATCH_SABOTAGE) {
         let violations = run(seed, Some(sabotage)).history.take().violations;
         unbroken.retain(|&promise| violations.iter().all(|broken| broken.promise != promise));
         if unbroken.is_empty() {
