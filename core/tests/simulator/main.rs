@@ -49,7 +49,7 @@ use history::{Event, Feat, Promise, Violation};
 use plan::Sabotage;
 use world::World;
 
-const DEFAULT_SEEDS: u64 = 200;
+const DEFAULT_SEEDS: u64 = 300;
 /// Fewer runs than this may miss a kind of event by chance.
 const SEEDS_FOR_EVERY_FEAT: u64 = 200;
 const SEEDS_TO_CATCH_SABOTAGE: u64 = 500;
