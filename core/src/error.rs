@@ -143,6 +143,11 @@ impl Error {
             _ => Error::InDoubt(Box::new(self)),
         }
     }
+
+    /// What went wrong, whether or not it left the outcome in doubt.
+    pub fn cause(&self) -> &Error {
+        if let Error::InDoubt(cause) = self { cause } else { self }
+    }
 }
 
 /// Which answers a request lacked.

@@ -163,7 +163,7 @@ pub enum Failure {
     /// The request may or may not have been carried out.
     #[error("{0}")]
     Failed(String),
-    #[error("it was started from a backup or as a clone, and has fenced itself")]
+    #[error("it was restored from a backup or cloned, and has fenced itself")]
     Restored,
 }
 

@@ -99,6 +99,12 @@ fn admit(cluster: &Cluster, envelope: &Envelope) -> Result<(), Failure> {
     let known = |collection| cluster.collection(collection).is_ok();
     let agreed = match &envelope.request {
         Request::Hello | Request::Install(_) => return Ok(()),
+        _ if envelope.cluster == cluster.id
+            && envelope.to != cluster.me
+            && envelope.to == cluster.unfenced_me() =>
+        {
+            return Err(Failure::Restored);
+        }
         _ if envelope.cluster != cluster.id || envelope.to != cluster.me => {
             return Err(Failure::Stranger);
         }

@@ -37,8 +37,10 @@ pub async fn in_turn<T>(
                     tell_at += CHECK_EVERY;
                 }
             }
-            Err(Error::Contended)
-                if host.now() < *deadline.get_or_insert(host.now() + host.timeout()) => {}
+            // Each `begin` finds its own proposal if that was chosen after all.
+            Err(error)
+                if matches!(error.cause(), Error::Contended)
+                    && host.now() < *deadline.get_or_insert(host.now() + host.timeout()) => {}
             result => return result,
         }
         host.sleep(5 * POLL).await;

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::clock::MAX_SKEW_MICROS;
 use crate::coordinator::gather::ask_each;
 use crate::host::Host;
-use crate::message::{Reply, Request};
+use crate::message::{Failure, Reply, Request};
 use crate::state::Cluster;
 use crate::version::{Micros, NodeId};
 
@@ -76,8 +76,8 @@ pub async fn checks(host: &impl Host) -> Vec<Check> {
     for (&node, outcome) in members.iter().zip(outcomes) {
         match outcome {
             Ok(Reply::Report(report)) => reports.push((node, report)),
-            Ok(_) => silent.push((node, "its reply does not fit the request".into())),
-            Err(failure) => silent.push((node, failure.to_string())),
+            Ok(_) => silent.push((node, Failure::unexpected_reply())),
+            Err(failure) => silent.push((node, failure)),
         }
     }
     Survey { cluster: &cluster, reports, silent, now: host.wall_clock() }.checks()
@@ -86,7 +86,7 @@ pub async fn checks(host: &impl Host) -> Vec<Check> {
 struct Survey<'a> {
     cluster: &'a Cluster,
     reports: Vec<(NodeId, Report)>,
-    silent: Vec<(NodeId, String)>,
+    silent: Vec<(NodeId, Failure)>,
     now: Micros,
 }
 
@@ -134,15 +134,19 @@ impl Survey<'_> {
     }
 
     fn nodes(&self) -> Vec<Finding> {
-        let silent = |(node, cause): &(NodeId, String)| {
-            (format!("{} does not answer: {cause}", self.node(*node)), START_IT)
+        let silent = |(node, cause): &(NodeId, Failure)| {
+            (format!("{} does not answer: {cause}", self.node(*node)), remedy(cause))
         };
         self.silent.iter().map(silent).collect()
     }
 
     fn absent(&self, consequence: &str) -> Vec<Finding> {
-        let absent = |&(node, _): &(NodeId, String)| {
-            (format!("{} does not answer, and {consequence}", self.node(node)), START_IT)
+        let absent = |(node, cause): &(NodeId, Failure)| {
+            let state = match cause {
+                Failure::Restored => "was restored from a backup or cloned",
+                _ => "does not answer",
+            };
+            (format!("{} {state}, and {consequence}", self.node(*node)), remedy(cause))
         };
         self.silent.iter().map(absent).collect()
     }
@@ -244,7 +248,7 @@ impl Survey<'_> {
     fn placement(&self) -> Vec<Finding> {
         let Some(change) = &self.cluster.change else { return Vec::new() };
         let hint = "Start that node, or remove it with ring.remove_node. ring.cancel_job ends a join or a leave.";
-        let waits = |&(node, _): &(NodeId, String)| {
+        let waits = |&(node, _): &(NodeId, Failure)| {
             (format!("job {} waits for {}", change.job, self.node(node)), hint)
         };
         self.silent.iter().map(waits).chain(self.failed(&[Duty::Move])).collect()
@@ -282,6 +286,13 @@ impl Survey<'_> {
             }
             None => "a node has yet to finish its first pass".into(),
         }
+    }
+}
+
+fn remedy(cause: &Failure) -> &'static str {
+    match cause {
+        Failure::Restored => "Call ring.join on it, with replace => its name.",
+        _ => START_IT,
     }
 }
 
