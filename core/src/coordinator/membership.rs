@@ -8,7 +8,7 @@ use uuid::Uuid;
 use super::agree::{agree, ask_self, change_state, install_here};
 use super::changes::{check_all_up, dead_member};
 use super::following;
-use super::gather::{Gather, Spread};
+use super::gather::{Gather, Spread, done};
 use crate::error::{Error, MembershipError};
 use crate::host::{Destination, Host};
 use crate::layout::{Layout, Site};
@@ -321,6 +321,8 @@ async fn check_dialable(
         purpose: &|| "join the cluster".into(),
         spread: Spread::Everyone(None),
     };
+    // A fenced node would answer the probe, but cannot vote.
+    gather.run(host, |_| Request::Ping, done).await?;
     let found = |reply| match reply {
         Reply::Hello { node, .. } => Some(Ok(node)),
         Reply::NoHello(cause) => Some(Err(cause)),

@@ -15,7 +15,7 @@ fn a_set_up_script_can_be_run_again_after_its_collection_was_altered() {
     a.run("SELECT ring.create_collection('notes', replicas => 4, ttl => '1 day')");
     let altered = "SELECT replicas, ttl = '1 day' FROM ring.collections WHERE name = 'notes'";
     assert_eq!(a.show(altered), "4|t");
-    a.refuses("SELECT ring.create_collection('notes')", "42P07", "another definition");
+    a.refuses("SELECT ring.create_collection('notes')", "22023", "another definition");
 }
 
 #[test]

@@ -2,7 +2,9 @@
 
 use pgrx_tests::{Sql, eventually, sqlstate};
 
-use crate::support::{ABC, assert_placed, await_fenced, back_up, servers, split, start, write};
+use crate::support::{
+    ABC, assert_placed, await_fenced, back_up, servers, settle, split, start, write,
+};
 
 #[test]
 fn one_node_of_two_goes_on_alone_and_the_two_clusters_never_mix() {
@@ -85,6 +87,7 @@ fn a_backup_from_before_the_force_brings_no_purged_document_back() {
     cluster.kill("c");
     let mut a = cluster.session("a");
     a.run("SELECT ring.force_new_cluster('{a,b}')");
+    settle(&mut a);
     a.delete(1).unwrap();
     expected.remove(&1);
     a.run("SET ring.tombstone_min_age = 0");

@@ -210,9 +210,8 @@ fn a_node_restored_from_before_a_purge_brings_nothing_back() {
     assert_eq!(c.get(1).unwrap_or_default(), None);
     assert!(!c.scan().unwrap_or_default().contains_key(&1));
     assert!(c.patch(1, json!({"later": true})).is_err());
-    for session in [&mut a, &mut c] {
-        session.refuses("SELECT ring.repair()", "53000", "restored from a backup");
-    }
+    a.refuses("SELECT ring.repair()", "53000", "restored from a backup");
+    c.refuses("SELECT ring.repair()", "55000", "fenced");
     for mut session in [a, cluster.session("b")] {
         assert_eq!(session.show(&visible("docs")), "2");
         assert_eq!(session.show(&stored("docs")), "2");
