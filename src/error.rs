@@ -110,6 +110,7 @@ fn classify(error: &Error) -> (PgSqlErrorCode, Option<&'static str>) {
             ERRCODE_T_R_STATEMENT_COMPLETION_UNKNOWN,
             "It may or may not have taken effect. put with an id, patch and delete are safe to repeat.",
         ),
+        Error::Outdated => (ERRCODE_INSUFFICIENT_RESOURCES, "Try again."),
         Error::Stale(_) | Error::Contended => {
             (ERRCODE_INSUFFICIENT_RESOURCES, "Nothing was changed. Try again.")
         }

@@ -19,6 +19,9 @@ pub enum Error {
     /// A peer has this later state. Operations start over with it, so users never see this.
     #[error("the cluster's state has changed")]
     Stale(Box<State>),
+    /// Background work took so long that replicas no longer take what it read.
+    #[error("the horizon kept moving past what this call had read")]
+    Outdated,
     #[error("this node's clock is more than a minute from those of most other nodes")]
     ClockSkewed,
     #[error("this node takes no writes while it joins or leaves the cluster")]

@@ -17,7 +17,7 @@ use std::rc::Rc;
 
 use super::gather::{Gather, SLOW_AFTER, Spread, done};
 use super::read::{Reader, Sources};
-use super::replicate::{replicate, share};
+use super::replicate::{PARCEL_BYTES, replicate, share};
 use super::scan::Cursor;
 use super::{agree, following};
 use crate::change::Kind;
@@ -36,8 +36,6 @@ use crate::upkeep::horizon::Horizon;
 use crate::version::{Micros, NodeId, Stamp};
 use crate::write_set::{Body, Change, Record, Seen, Spill, WriteSet};
 
-/// A commit moves in parcels, so that its memory and each wait are bounded whatever its size.
-const PARCEL_BYTES: usize = 1 << 20;
 const PARCEL_WRITES: usize = 500;
 /// What is sent after the commit waits in memory. Beyond this much, the outbox delivers it.
 const AFTER_COMMIT_BYTES: usize = 16 << 20;

@@ -10,6 +10,9 @@ use crate::quorum::Need;
 use crate::state::Cluster;
 use crate::version::NodeId;
 
+/// Writes move in parcels, so that memory and each wait are bounded however many there are.
+pub const PARCEL_BYTES: usize = 1 << 20;
+
 /// Sends each node its share of `writes`, and waits until every need is met. Returns the nodes
 /// that merged their share, and for each whether it had the bases that the share's patches need.
 pub async fn replicate(

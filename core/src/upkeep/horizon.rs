@@ -41,6 +41,10 @@ impl Horizon {
     pub fn admits(&self, round: u64) -> bool {
         round.saturating_add(1) >= self.round
     }
+
+    pub fn check_admits(&self, round: u64) -> Result<(), Error> {
+        self.admits(round).then_some(()).ok_or(Error::Outdated)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -14,7 +14,7 @@ pub mod sweep;
 
 use std::time::Duration;
 
-use crate::coordinator::replicate::replicate;
+use crate::coordinator::replicate::{PARCEL_BYTES, replicate};
 use crate::coordinator::under_latest_state;
 use crate::error::Error;
 use crate::host::Host;
@@ -24,7 +24,7 @@ use crate::placement::Key;
 use crate::quorum::Level;
 use crate::state::CollectionId;
 
-const PARCEL_BYTES: usize = 1 << 20;
+const MOST_TRIES: usize = 10;
 
 /// The settings of the node that does the work.
 #[derive(Clone, Copy, Debug)]
@@ -75,6 +75,7 @@ async fn write_all(
 ) -> Result<(), Error> {
     for parcel in parcels(documents, |(_, document)| document.bytes()) {
         under_latest_state(host, async |cluster| {
+            cluster.horizon.check_admits(round)?;
             let placement = cluster.placement(collection)?;
             let write = |(key, document): &(Key, Document)| {
                 let (key, document) = (*key, document.clone());
@@ -88,6 +89,18 @@ async fn write_all(
         .await?;
     }
     Ok(())
+}
+
+/// Runs `step`, which reads and then writes, again if the horizon passed it in between. Other work
+/// moves the horizon at any time, and on an idle cluster two rounds take milliseconds.
+async fn afresh<T>(mut step: impl AsyncFnMut() -> Result<T, Error>) -> Result<T, Error> {
+    for _ in 1..MOST_TRIES {
+        match step().await {
+            Err(Error::Outdated) => {}
+            result => return result,
+        }
+    }
+    step().await
 }
 
 /// Runs of `items` of about a megabyte.

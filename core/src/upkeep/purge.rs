@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use super::horizon::{self, Clocks};
 use super::search::{Order, Timeline};
 use super::sweep::{Sweeper, log};
-use super::{Pace, Policy, parcels};
+use super::{Pace, Policy, afresh, parcels};
 use crate::coordinator::gather::{Gather, Spread, done};
 use crate::coordinator::read::Sources;
 use crate::coordinator::scan::Cursor;
@@ -81,8 +81,9 @@ async fn remove(sweeper: &Sweeper<'_, impl Host>, batch: Batch) -> Result<u64, E
         let cluster = host.cluster();
         if let Some(log) = cluster.ledger(Ledger::Log, cluster.collection(collection)?.origin) {
             let unswept = copies.iter().filter(|(_, versions)| versions.removed_at().is_none());
-            pace.step(host, log::forbid_restoring(host, log, unswept.map(|(key, _)| key.id)))
-                .await?;
+            let ids = unswept.map(|(key, _)| key.id);
+            let forbid = async || log::forbid_restoring(host, log, ids.clone()).await;
+            pace.step(host, afresh(forbid)).await?;
         }
         for parcel in parcels(&copies, |(_, versions)| WEIGHT_IN_PARCEL * versions.bytes()) {
             pace.step(host, send(host, collection, parcel)).await?;

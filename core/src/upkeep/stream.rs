@@ -80,7 +80,8 @@ impl Stream {
             let is_for_target =
                 |write: &&Write| placement.replicas(&write.key).contains(&self.target);
             let writes: Vec<Write> = self.page.iter().filter(is_for_target).cloned().collect();
-            if writes.is_empty() {
+            // The next comparison finds what is left out here.
+            if writes.first().is_none_or(|write| !cluster.horizon.admits(write.round)) {
                 return Ok(());
             }
             ask_one(host, cluster, self.target, "copy documents", &Request::Merge(writes), done)

@@ -238,6 +238,29 @@ fn what_was_swept_can_be_put_back_even_after_a_purge_and_then_stays() {
     }
 }
 
+#[test]
+fn sweeping_purging_and_undoing_go_on_when_the_horizon_passes_any_of_their_reads() {
+    let rule = Rule { action: Action::Delete, grace: Duration::ZERO, missing_grace: None };
+    let has_stalled = Rc::new(Cell::new(true));
+    for reads in (0..).take_while(|_| has_stalled.take()) {
+        let has_stalled = has_stalled.clone();
+        play_by(rule, async move |stage| {
+            stage.put(0, Level::All, stage.child, &[(PARENT_FIELD, PARENT)]).await;
+            stage.delete(stage.parent).await;
+            let (parents, children) = (stage.parent.0, stage.child.0);
+            let calls = async move |host: Backend| {
+                host.reads_until_stall.set(Some(reads));
+                let policy = Policy { tombstone_min_age: Duration::ZERO, ..host.server.policy() };
+                sweep::now(&host, &[children], policy).await.unwrap();
+                purge::run(&host, &[parents, children], policy, Pace::AT_ONCE).await.unwrap();
+                assert_eq!(undo(&host, children).await, 1, "stalled after {reads} reads");
+                has_stalled.set(host.reads_until_stall.get().is_none());
+            };
+            stage.on(1, calls).await;
+        });
+    }
+}
+
 async fn undo(host: &Backend, collection: CollectionId) -> u64 {
     let (cluster, level, own) =
         (host.cluster(), Level::Any, RefCell::<WriteSet<Vec<u8>>>::default());
@@ -249,11 +272,14 @@ async fn undo(host: &Backend, collection: CollectionId) -> u64 {
         record: &|of, key, change, floor| own.borrow_mut().record(of, key, change, level, floor),
     };
     let restored = undo.since(0, None).await.unwrap();
+    // A commit holds the horizon back.
+    let stall = host.reads_until_stall.take();
     let transaction = Transaction::begin(&host.server);
     let (mut set, exposed) = (own.take(), Cell::new(false));
     let after = coordinator::commit::commit(host, &transaction, &mut set, &exposed).await.unwrap();
     transaction.commit().await.unwrap();
     after.send(host);
+    host.reads_until_stall.set(stall);
     restored
 }
 

@@ -10,9 +10,10 @@ use bytes::Bytes;
 use ring_core::clock::Clock;
 use ring_core::host::{Destination, Host, Instant, Ticket};
 use ring_core::link::lane::{batch_reply, open_batch};
-use ring_core::message::{Envelope, Failure, Outcome, Request};
+use ring_core::message::{Envelope, Failure, Outcome, Reply, Request};
 use ring_core::outbox::Receipt;
 use ring_core::state::Cluster;
+use ring_core::upkeep::horizon;
 use ring_core::version::{Micros, NodeId, Stamp};
 use ring_core::{keeper, replica};
 
@@ -71,8 +72,9 @@ impl Server {
         self: &Rc<Self>,
         work: impl AsyncFnOnce(Backend) -> T + 'static,
     ) -> Handle<T> {
-        let (stamps, repairs, clock_readings) = Default::default();
-        let backend = Backend { server: self.clone(), stamps, repairs, clock_readings };
+        let (stamps, repairs, clock_readings, reads_until_stall) = Default::default();
+        let server = self.clone();
+        let backend = Backend { server, stamps, repairs, clock_readings, reads_until_stall };
         self.world.executor.spawn(Some(self.index), async move { work(backend).await })
     }
 
@@ -134,6 +136,8 @@ pub struct Backend {
     pub repairs: Cell<u64>,
     /// The least and the greatest wall time that it was told.
     pub clock_readings: Cell<Option<(Micros, Micros)>>,
+    /// After this many more reads, it stands still while the horizon moves two rounds.
+    pub reads_until_stall: Cell<Option<u32>>,
 }
 
 impl Backend {
@@ -213,7 +217,19 @@ impl Host for Backend {
     }
 
     async fn receive(&self, tickets: &[Ticket], until: Instant) -> Option<(Ticket, Outcome)> {
-        self.server.world.executor.before(until, self.server.link.receive(tickets)).await
+        let Server { world, index, link, .. } = &*self.server;
+        let received = world.executor.before(until, link.receive(tickets)).await;
+        if let (Some((_, Ok(Reply::Page(_)))), [_], Some(left)) =
+            (&received, tickets, self.reads_until_stall.get())
+        {
+            self.reads_until_stall.set(left.checked_sub(1));
+            if left == 0 {
+                world
+                    .session(*index, async |other| horizon::advance(&other, 2).await.unwrap())
+                    .await;
+            }
+        }
+        received
     }
 
     fn forget(&self, ticket: Ticket) {

@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Rule, Sweeper};
+use super::{Rule, Sweeper, Tally};
 use crate::coordinator::documents::check_size;
 use crate::coordinator::read::Sources;
+use crate::coordinator::replicate::PARCEL_BYTES;
 use crate::coordinator::scan::Cursor;
 use crate::error::Error;
 use crate::host::Host;
@@ -12,43 +13,34 @@ use crate::json::Json;
 use crate::merge::Document;
 use crate::placement::Key;
 use crate::quorum::Level;
-use crate::upkeep::{PARCEL_BYTES, write_all};
 
 impl<H: Host> Sweeper<'_, H> {
     /// `families` has the children, which were read in `round`, by their parent's key. A copied value
-    /// may be large and its children many, so both pass through a parcel at a time. Returns how many
-    /// children it changed.
+    /// may be large and its children many, so both pass through a parcel at a time.
     pub(super) async fn copy(
         &self,
         rule: &Rule,
         families: BTreeMap<Key, Vec<(Key, &Document)>>,
         round: u64,
-    ) -> Result<u64, Error> {
+        tally: &mut Tally,
+    ) -> Result<(), Error> {
         let keys = families.keys().copied();
         let mut parents = Cursor::of_keys(rule.parent, Level::All, Sources::Nearest, keys);
         parents.includes_dead = false;
-        let (mut writes, mut bytes, mut changed) = (Vec::new(), 0, 0);
+        let (mut writes, mut bytes) = (Vec::new(), 0);
         while let Some((key, parent)) = parents.next(self.host).await? {
             let copied = rule.reference.copied_from(&parent.content);
             for (key, child) in &families[&key] {
                 let Some(refreshed) = self.refreshed(child, &copied) else { continue };
-                (bytes, changed) = (bytes + refreshed.bytes(), changed + 1);
+                bytes += refreshed.bytes();
                 writes.push((*key, refreshed));
                 if bytes >= PARCEL_BYTES {
-                    write_all(
-                        self.host,
-                        rule.child,
-                        Level::All,
-                        round,
-                        &std::mem::take(&mut writes),
-                    )
-                    .await?;
+                    self.write(rule, round, &std::mem::take(&mut writes), tally).await?;
                     bytes = 0;
                 }
             }
         }
-        write_all(self.host, rule.child, Level::All, round, &writes).await?;
-        Ok(changed)
+        self.write(rule, round, &writes, tally).await
     }
 
     /// None if the child has these values, or they would make it too large. A field that the parent

@@ -12,7 +12,7 @@ use crate::merge::Document;
 use crate::placement::Key;
 use crate::quorum::Level;
 use crate::reference::{Action, Mention};
-use crate::upkeep::write_all;
+use crate::upkeep::{parcels, write_all};
 use crate::version::{Stamp, micros};
 
 /// A child's mention of a parent that is gone.
@@ -78,8 +78,22 @@ impl<H: Host> Sweeper<'_, H> {
             writes.push((key, self.swept(rule, child, suspects, stamp)));
         }
         write_all(host, rule.log, Level::All, round, &entries).await?;
-        write_all(host, rule.child, Level::All, round, &writes).await?;
-        tally.changed += writes.len() as u64 + self.copy(rule, families, round).await?;
+        self.write(rule, round, &writes, tally).await?;
+        self.copy(rule, families, round, tally).await
+    }
+
+    /// Counts each parcel as it is written, since a later one may have to be read again.
+    pub(super) async fn write(
+        &self,
+        rule: &Rule,
+        round: u64,
+        children: &[(Key, Document)],
+        tally: &mut Tally,
+    ) -> Result<(), Error> {
+        for parcel in parcels(children, |(_, child)| child.bytes()) {
+            write_all(self.host, rule.child, Level::All, round, parcel).await?;
+            tally.changed += parcel.len() as u64;
+        }
         Ok(())
     }
 

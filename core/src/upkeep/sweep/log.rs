@@ -18,7 +18,7 @@ use crate::placement::Key;
 use crate::quorum::Level;
 use crate::reference::Action;
 use crate::state::CollectionId;
-use crate::upkeep::write_all;
+use crate::upkeep::{afresh, write_all};
 use crate::version::{Micros, NEVER, Version};
 
 const BRIEF_MARK_MICROS: Micros = 10_000_000;
@@ -130,15 +130,25 @@ pub async fn forbid_restoring(
 }
 
 /// The keys of the marks that keep a child from being swept for this parent: for good, and for now.
-fn spared_keys(path: &str, child: Uuid, parent: Uuid) -> [Key; 2] {
+pub(super) fn spared_keys(path: &str, child: Uuid, parent: Uuid) -> [Key; 2] {
     ["spared", "spared for now"].map(|label| Key::of(derived_id(label, &(path, child, parent))))
 }
 
-/// The lasting mark is the undoing transaction's to write, under the key that comes first here. Its
-/// commit may show the child before that, so a brief mark goes ahead.
-pub(super) fn spare(host: &impl Host, entry: &Entry, target: &Target) -> (Key, (Key, Document)) {
-    let [lasting, brief] = spared_keys(&entry.path, entry.id, target.parent);
-    (lasting, (brief, record(host, Json::default(), host.wall_clock() + BRIEF_MARK_MICROS)))
+/// The lasting mark is the undoing transaction's to write. Its commit may show the child before
+/// that, so the brief marks go ahead.
+pub(super) async fn spare_for_now(
+    host: &impl Host,
+    log: CollectionId,
+    level: Level,
+    keys: &[Key],
+) -> Result<(), Error> {
+    afresh(async || {
+        let (round, until) = (host.cluster().horizon.round, host.wall_clock() + BRIEF_MARK_MICROS);
+        let marks: Vec<_> =
+            keys.iter().map(|&key| (key, record(host, Json::default(), until))).collect();
+        write_all(host, log, level, round, &marks).await
+    })
+    .await
 }
 
 pub(super) async fn leave_out_spared(

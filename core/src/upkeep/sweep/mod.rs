@@ -23,7 +23,7 @@ use uuid::Uuid;
 
 use super::horizon::{self, Clocks};
 use super::search::{self, Children, Order, Timeline};
-use super::{Pace, Policy};
+use super::{Pace, Policy, afresh};
 use crate::coordinator::read::Sources;
 use crate::coordinator::scan::Cursor;
 use crate::error::Error;
@@ -208,7 +208,7 @@ impl<'a, H: Host> Sweeper<'a, H> {
                         }
                     }
                 }
-                notes::remove(self.host, ledger, void.iter()).await?;
+                afresh(async || notes::remove(self.host, ledger, void.iter()).await).await?;
                 if due.len() >= NOTES_PER_ROUND {
                     harvest.changed += self.act(std::mem::take(&mut due)).await?;
                 }
@@ -234,7 +234,7 @@ impl<'a, H: Host> Sweeper<'a, H> {
             let parents: Vec<Uuid> = notes.keys().copied().collect();
             self.visit_children(rule, &parents, &notes, &mut tally).await?;
             let finished = notes.values().filter(|note| !tally.unfinished.contains(&note.parent));
-            notes::remove(self.host, rule.notes, finished).await?;
+            afresh(async || notes::remove(self.host, rule.notes, finished.clone()).await).await?;
             changed += tally.changed;
         }
         Ok(changed)
@@ -310,7 +310,22 @@ impl<'a, H: Host> Sweeper<'a, H> {
         tally: &mut Tally,
     ) -> Result<bool, Error> {
         let Some(children) = cursor.next_batch(self.host).await? else { return Ok(false) };
-        self.examine(rule, children, cursor.round, due, tally).await.map(|()| true)
+        let spans: Vec<Span> = children.keys().copied().map(Span::of).collect();
+        let mut first_reading = Some((children, cursor.round));
+        afresh(async || {
+            let (children, round) = match first_reading.take() {
+                Some(reading) => reading,
+                None => {
+                    let round = self.host.cluster().horizon.round;
+                    let again =
+                        Cursor::new(rule.child, Level::All, Sources::Nearest, spans.clone());
+                    (again.collect(self.host).await?, round)
+                }
+            };
+            self.examine(rule, children, round, due, tally).await
+        })
+        .await?;
+        Ok(true)
     }
 }
 

@@ -18,7 +18,7 @@ use crate::quorum::Level;
 use crate::reference::Action;
 use crate::reference::trail::Trail;
 use crate::state::{Collection, CollectionId, Ledger};
-use crate::upkeep::{parcels, write_all};
+use crate::upkeep::parcels;
 use crate::version::Micros;
 use crate::write_set::{Body, Change, Edit, Floor, Seen, Spill, WriteSet};
 
@@ -93,7 +93,7 @@ impl<H: Host, S: Spill> Undo<'_, H, S> {
             restored.insert(key.id);
 
             for target in &entry.targets {
-                let (lasting, brief) = log::spare(host, &entry, target);
+                let [lasting, brief] = log::spared_keys(&entry.path, entry.id, target.parent);
                 (self.record)(log, lasting, &Change::Put(Body::default()), None);
                 marks.push(brief);
             }
@@ -101,7 +101,7 @@ impl<H: Host, S: Spill> Undo<'_, H, S> {
             let undone = Change::Put(Body { content, ..Body::of(stored) });
             (self.record)(log, *entry_key, &undone, None);
         }
-        write_all(host, log, self.replica_level(), cluster.horizon.round, &marks).await
+        log::spare_for_now(host, log, self.replica_level(), &marks).await
     }
 
     /// None if a user has since written something else in its place.
