@@ -67,6 +67,18 @@ CREATE TABLE ring_store.marks (
     count bigint NOT NULL
 );
 
+-- The older increments of hot counters, until they are folded. field is a hash of its name.
+CREATE TABLE ring_store.increments (
+    collection bigint,
+    token bigint,
+    id uuid,
+    field uuid,
+    number bigint,
+    chunk bytea NOT NULL,
+    PRIMARY KEY (collection, token, id, field, number)
+);
+
+ALTER TABLE ring_store.increments OWNER TO ring_owner;
 ALTER TABLE ring_store.runs OWNER TO ring_owner;
 ALTER TABLE ring_store.marks OWNER TO ring_owner;
 ALTER TABLE ring_store.debts OWNER TO ring_owner;

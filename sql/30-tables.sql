@@ -11,8 +11,9 @@ GRANT USAGE ON FOREIGN SERVER pg_ring TO PUBLIC;
 CREATE FUNCTION ring_store.create_heap(copies text)
     RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    -- The three times follow from versions, in microseconds since 1970, and the greatest bigint is
-    -- never. doc is what a reader sees before visible_until.
+    -- The four times follow from versions, in microseconds since 1970, and the greatest bigint is
+    -- never. doc is what a reader sees before visible_until. operated has a hash of the name of each
+    -- field with operations that are not folded.
     EXECUTE format(
         'CREATE TABLE ring_store.%I (
             token bigint,
@@ -20,6 +21,8 @@ BEGIN
             visible_until bigint NOT NULL,
             dead_at bigint NOT NULL,
             written_at bigint NOT NULL,
+            operated_at bigint NOT NULL,
+            operated bigint[] NOT NULL,
             versions bytea NOT NULL,
             doc jsonb NOT NULL,
             indexed boolean NOT NULL,
@@ -29,6 +32,11 @@ BEGIN
     EXECUTE format('CREATE INDEX ON ring_store.%I (token, id) WHERE NOT indexed', copies);
     EXECUTE format(
         'CREATE INDEX ON ring_store.%I (dead_at, token, id) WHERE dead_at < 9223372036854775807', copies);
+    EXECUTE format(
+        'CREATE INDEX ON ring_store.%I (operated_at, token, id) WHERE operated_at < 9223372036854775807', copies);
+    EXECUTE format(
+        'CREATE INDEX ON ring_store.%I USING gin (operated) WITH (fastupdate = off)
+         WHERE operated_at < 9223372036854775807', copies);
 END
 $$;
 

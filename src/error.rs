@@ -108,10 +108,10 @@ fn classify(error: &Error) -> (PgSqlErrorCode, Option<&'static str>) {
         ),
         Error::InDoubt(_) => (
             ERRCODE_T_R_STATEMENT_COMPLETION_UNKNOWN,
-            "It may or may not have taken effect. put with an id, patch and delete are safe to repeat.",
+            "It may or may not have taken effect. put with an id, patch, delete, set_add and set_remove are safe to repeat.",
         ),
         Error::Outdated => (ERRCODE_INSUFFICIENT_RESOURCES, "Try again."),
-        Error::Stale(_) | Error::Contended => {
+        Error::Stale(_) | Error::Contended | Error::HotDocument => {
             (ERRCODE_INSUFFICIENT_RESOURCES, "Nothing was changed. Try again.")
         }
         Error::InTransit => (
@@ -137,6 +137,17 @@ fn classify(error: &Error) -> (PgSqlErrorCode, Option<&'static str>) {
         Error::TooLarge { .. } => {
             (ERRCODE_PROGRAM_LIMIT_EXCEEDED, "Split it into several documents.")
         }
+        Error::WrongType { .. } => {
+            (ERRCODE_INVALID_PARAMETER_VALUE, "Set or unset it with ring.patch first.")
+        }
+        Error::TooManyOperations => (
+            ERRCODE_PROGRAM_LIMIT_EXCEEDED,
+            "They are folded once every node is up and no migration runs on the collection: see ring.health.",
+        ),
+        Error::ConditionFailed { .. } => (
+            ERRCODE_T_R_SERIALIZATION_FAILURE,
+            "Nothing was written. Read it again with ring.get_versioned.",
+        ),
         Error::CollectionDropped => return (ERRCODE_UNDEFINED_TABLE, None),
         Error::NoCollection(_) => (ERRCODE_INVALID_PARAMETER_VALUE, "ring.collections lists them."),
         Error::DependedOn { .. } => (ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST, "Drop that first."),

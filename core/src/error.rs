@@ -40,6 +40,14 @@ pub enum Error {
     TooLarge { bytes: usize, limit: usize },
     #[error("too many of the document's fields have been written since it was put")]
     TooManyFields,
+    #[error("field {field:?} is {found}, and cannot be used as {needed}")]
+    WrongType { field: String, found: &'static str, needed: &'static str },
+    #[error("the document has too many operations that are not folded yet")]
+    TooManyOperations,
+    #[error("document {id} in collection \"{collection}\" {complaint}")]
+    ConditionFailed { collection: CollectionName, id: Uuid, complaint: &'static str },
+    #[error("other writes to the document kept getting ahead of this call")]
+    HotDocument,
     #[error("the collection was dropped or truncated")]
     CollectionDropped,
     #[error("collection \"{0}\" does not exist")]

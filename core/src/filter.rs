@@ -6,6 +6,9 @@
 //! on at least one replica whenever it is true of the merged document, provided that replicas also
 //! test the content that a delete or a missing base hides. Only such filters are sent.
 //!
+//! Operations on a field add up to a value that no replica may hold. So replicas also return each
+//! copy that has any on the fields in question.
+//!
 //! They only narrow. A replica may return more, and the coordinator tests the whole query again.
 
 use serde::{Deserialize, Serialize};

@@ -20,6 +20,7 @@ use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
 use crate::json::{Json, Scalar};
+use crate::operations::number::without_trailing_zeros;
 use crate::placement::{Key, Span};
 use crate::{codec, ring};
 
@@ -315,15 +316,4 @@ fn fold(text: &str) -> String {
     let in_radix = |(prefix, radix)| u64::from_str_radix(kept.strip_prefix(prefix)?, radix).ok();
     let integer = [("0x", 16), ("0o", 8), ("0b", 2)].into_iter().find_map(in_radix);
     integer.map_or(kept, |integer| integer.to_string()).trim_start_matches('0').into()
-}
-
-/// Postgres prints numbers with no exponent, so this is all that can differ between equal ones.
-fn without_trailing_zeros(text: &str) -> &str {
-    let is_digits = |part: &str| !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit());
-    match text.strip_prefix('-').unwrap_or(text).split_once('.') {
-        Some((whole, fraction)) if is_digits(whole) && is_digits(fraction) => {
-            text.trim_end_matches('0').trim_end_matches('.')
-        }
-        _ => text,
-    }
 }

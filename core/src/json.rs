@@ -120,6 +120,21 @@ impl Json {
         Json::of_fields(fields)
     }
 
+    /// This object with each of these fields set, or removed if it has no value.
+    pub fn with(&self, values: &BTreeMap<String, Option<String>>) -> Json {
+        if values.is_empty() {
+            return self.clone();
+        }
+        let mut fields = self.fields();
+        for (name, value) in values {
+            match value {
+                Some(value) => fields.insert(name.clone(), value),
+                None => fields.remove(name),
+            };
+        }
+        Json::of_fields(fields)
+    }
+
     /// Spaced as Postgres prints, so that the size limit means the same on every path.
     pub fn of_fields<'v>(fields: impl IntoIterator<Item = (String, &'v str)>) -> Json {
         let printed: Vec<String> = fields
@@ -138,7 +153,8 @@ impl Json {
         serde_json::from_str(&self.0).ok()
     }
 
-    fn fields(&self) -> BTreeMap<String, &str> {
+    /// The text of each.
+    pub fn fields(&self) -> BTreeMap<String, &str> {
         fields_of(&self.0).expect("a document is a JSON object")
     }
 }

@@ -25,6 +25,7 @@ pub mod lineage;
 pub mod link;
 pub mod merge;
 pub mod message;
+pub mod operations;
 pub mod outbox;
 pub mod paxos;
 pub mod phi;

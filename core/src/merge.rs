@@ -11,9 +11,13 @@
 //! The expiry merges like one more field. A sweeper's [`Removal`] is no delete, which would beat a
 //! concurrent patch: it hides the document only for as long as nothing has come that it did not see.
 //!
-//! [`Base`] and [`FieldWrite`] are stored by variant number. A new kind of either, such as a
-//! counter, is a new last variant, and leaves stored bytes as they are.
+//! A field may also have [operations](crate::operations), on top of what was last assigned to it.
+//! Merging keeps those of both sides that follow that assignment.
+//!
+//! [`Base`] and [`FieldWrite`] are stored by variant number. A new kind of either is a new last
+//! variant, and leaves stored bytes as they are.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
@@ -22,10 +26,12 @@ use siphasher::sip::SipHasher24;
 
 use crate::codec;
 use crate::json::Json;
+use crate::operations::{Chunk, Journal, Operation};
 use crate::version::{Micros, NEVER, Stamp, Version};
 
 const VERSION_BYTES: usize = 64;
-/// How far a user's patch may grow [`Versions::bytes`]: about 50,000 fields. Every read decodes them.
+/// How far a user's patch may grow [`Versions::assignment_bytes`]: about 50,000 fields. Every read
+/// decodes them.
 pub const MAX_VERSIONS_BYTES: usize = 4 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -97,6 +103,8 @@ pub struct Versions {
     pub removal: Option<Box<Removal>>,
     /// The job of the last migration that changed the document, or zero.
     pub migrated_by: u64,
+    /// None is empty.
+    pub operations: BTreeMap<String, Journal>,
 }
 
 impl Versions {
@@ -119,10 +127,10 @@ impl Versions {
     /// When a sweeper removed it, unless a user's write has undone that.
     pub fn removed_at(&self) -> Option<Micros> {
         let removal = self.removal.as_ref()?;
-        let was_seen = |(name, write): (&String, &FieldWrite)| {
-            write.version().user <= *removal.fields.get(name).unwrap_or(&removal.base.user)
+        let was_seen = |(name, stamp): (&String, Stamp)| {
+            stamp <= *removal.fields.get(name).unwrap_or(&removal.base.user)
         };
-        (self.fields.iter().all(was_seen) && self.expiry.map(|e| e.version.user) <= removal.expiry)
+        (self.field_stamps().all(was_seen) && self.expiry.map(|e| e.version.user) <= removal.expiry)
             .then_some(removal.time)
     }
 
@@ -149,9 +157,21 @@ impl Versions {
         self.base.map(Base::version)
     }
 
-    /// The version of the last write that decided this field.
+    /// The version of the last write that assigned this field.
     pub fn of_field(&self, name: &str) -> Option<Version> {
         self.fields.get(name).map(|write| write.version()).or(self.base_version())
+    }
+
+    /// When a user last assigned this field, or operated on it.
+    pub fn time_of_field(&self, name: &str) -> Option<Micros> {
+        let operated = self.operations.get(name).and_then(Journal::span).map(|(_, last)| last);
+        Some(operated.or(self.of_field(name).map(|version| version.user))?.time)
+    }
+
+    /// The time of the earliest operation that is not folded.
+    pub fn operated_at(&self) -> Micros {
+        let spans = self.operations.values().filter_map(Journal::span);
+        spans.map(|(first, _)| first.time.min(NEVER - 1)).fold(NEVER, Micros::min)
     }
 
     /// The time of a user's latest write, or zero if there was none.
@@ -167,16 +187,69 @@ impl Versions {
 
     fn each(&self) -> impl Iterator<Item = Version> {
         let fields = self.fields.values().map(|write| write.version());
+        let fields = fields.chain(self.last_operations().map(|(_, stamp)| stamp.into()));
         fields.chain(self.base_version()).chain(self.expiry.map(|expiry| expiry.version))
     }
 
-    /// Whether merging `other` into this would change nothing.
+    fn last_operations(&self) -> impl Iterator<Item = (&String, Stamp)> {
+        self.operations.iter().filter_map(|(name, journal)| Some((name, journal.span()?.1)))
+    }
+
+    /// Of users' writes since the base. Where a field comes twice, the later stamp comes last.
+    fn field_stamps(&self) -> impl Iterator<Item = (&String, Stamp)> {
+        let assigned = self.fields.iter().map(|(name, write)| (name, write.version().user));
+        assigned.chain(self.last_operations())
+    }
+
+    /// Operations up to this stamp are gone once the two are merged.
+    fn joint_floor(&self, other: &Versions, name: &str) -> Option<Stamp> {
+        Some(self.of_field(name).max(other.of_field(name))?.user)
+    }
+
+    /// A field of which merging the two may leave out increments, unless more are listed first.
+    pub fn inexact_field(&self, other: &Versions) -> Option<String> {
+        let none = Journal::default();
+        let is_inexact = |name: &&String| {
+            let [own, its] = [self, other].map(|it| it.operations.get(*name).unwrap_or(&none));
+            !own.joins_exactly(its, self.joint_floor(other, name))
+        };
+        self.operations.keys().chain(other.operations.keys()).find(is_inexact).cloned()
+    }
+
+    /// Gives these the form in which they are stored and compared, and returns what that takes out.
+    pub fn shorten(&mut self) -> BTreeMap<String, Vec<Chunk>> {
+        let each = self.operations.iter_mut().map(|(name, its)| (name.clone(), its.shorten()));
+        each.filter(|(_, chunks)| !chunks.is_empty()).collect()
+    }
+
+    /// Undoes [`Self::shorten`].
+    pub fn lengthen(&mut self, taken: BTreeMap<String, Vec<Chunk>>) {
+        for (name, chunks) in taken {
+            let journal = self.operations.get_mut(&name).expect("they were taken from it");
+            assert!(chunks.into_iter().rev().all(|chunk| journal.lengthen(chunk)));
+        }
+    }
+
+    pub fn unlisted_increments(&self) -> u64 {
+        self.operations.values().map(Journal::unlisted_count).fold(0, u64::saturating_add)
+    }
+
+    /// Whether merging `other` into this would change nothing. False if that depends on increments
+    /// that are not listed.
     pub fn covers(&self, other: &Versions) -> bool {
         self.base_version() >= other.base_version()
             && self.missing(other).next().is_none()
             && self.migrated_by >= other.migrated_by
             && self.expiry == self.later_expiry(other)
             && self.removal == self.joint_removal(other)
+            && other.operations.iter().all(|(name, its)| self.covers_journal(other, name, its))
+    }
+
+    fn covers_journal(&self, other: &Versions, name: &str, its: &Journal) -> bool {
+        let none = Journal::default();
+        let own = self.operations.get(name).unwrap_or(&none);
+        own.covers(its, self.joint_floor(other, name))
+            && (own.under >= its.under || self.of_field(name) > other.of_field(name))
     }
 
     /// This and the next are for the side with the later base.
@@ -198,6 +271,12 @@ impl Versions {
 
     /// Roughly how much room this takes, for budgets.
     pub fn bytes(&self) -> usize {
+        let journal = |(name, its): (&String, &Journal)| Self::field_bytes(name) + its.bytes();
+        self.assignment_bytes() + self.operations.iter().map(journal).sum::<usize>()
+    }
+
+    /// The share of [`Self::bytes`] that no fold takes away.
+    pub fn assignment_bytes(&self) -> usize {
         let names = self.fields.keys().chain(self.removal.iter().flat_map(|r| r.fields.keys()));
         VERSION_BYTES + names.map(|name| Self::field_bytes(name)).sum::<usize>()
     }
@@ -237,6 +316,48 @@ impl Document {
         Document { versions: Versions { fields, ..Versions::default() }, content: values }
     }
 
+    pub fn operation(stamp: Stamp, operations: BTreeMap<String, Operation>) -> Self {
+        let journals = operations.into_iter().map(|(name, it)| (name, Journal::of(stamp, it)));
+        Document::default().with_journals(journals.collect())
+    }
+
+    /// These replace the journals of their fields, and may be empty.
+    fn with_journals(mut self, journals: BTreeMap<String, Journal>) -> Self {
+        let values = journals.iter().map(|(name, its)| (name.clone(), its.value())).collect();
+        self.versions.operations.extend(journals);
+        self.versions.operations.retain(|_, journal| journal.span().is_some());
+        Document { content: self.content.with(&values), ..self }
+    }
+
+    /// The content as it was last assigned, with no operation applied.
+    pub fn assigned_content(&self) -> Json {
+        let journals = self.versions.operations.iter();
+        self.content.with(&journals.map(|(name, its)| (name.clone(), its.under.clone())).collect())
+    }
+
+    /// As much of this as can be sent to a replica, which has no use for another's tally.
+    #[must_use]
+    pub fn listed_only(mut self) -> Self {
+        let tallied = self.versions.operations.extract_if(.., |_, its| its.unlisted_count() > 0);
+        let journals = tallied.map(|(name, its)| (name, its.listed_only())).collect();
+        self.with_journals(journals)
+    }
+
+    /// The patch that takes the place of the operations up to `time`, all of which this must have.
+    /// Its versions follow from what it is made of, so two who fold at once write the same.
+    pub fn fold(&self, time: Micros) -> Document {
+        let (mut versions, mut values) = (Versions::default(), BTreeMap::new());
+        for (name, journal) in &self.versions.operations {
+            let Some((user, value)) = journal.until(time) else { continue };
+            let background = self.versions.of_field(name).and_then(|version| version.background);
+            versions
+                .fields
+                .insert(name.clone(), FieldWrite::Assigned(Version { user, background }));
+            values.insert(name.clone(), value);
+        }
+        Document { versions, content: Json::default().with(&values) }
+    }
+
     /// Makes a put or a patch with this version also say when the document expires.
     #[must_use]
     pub fn expiring(mut self, version: Version, at: Option<Micros>) -> Self {
@@ -245,7 +366,8 @@ impl Document {
     }
 
     /// This document once background work has written the named fields, as `values` has them. Each
-    /// keeps the user's stamp that it has here. `stamp` must be above [`Versions::written_at`].
+    /// keeps the user's stamp that it has here, and its operations, which then apply to the new value.
+    /// `stamp` must be above [`Versions::written_at`].
     #[must_use]
     pub fn rewritten(mut self, stamp: Stamp, names: &BTreeSet<String>, values: &Json) -> Self {
         for name in names {
@@ -253,18 +375,21 @@ impl Document {
             let version = Version { background: Some(stamp), ..read };
             self.versions.fields.insert(name.clone(), FieldWrite::Assigned(version));
         }
-        Document { content: self.content.graft(values, names), ..self }
+        let operated = self.versions.operations.extract_if(.., |name, _| names.contains(name));
+        let mut journals: BTreeMap<_, _> = operated.collect();
+        for (name, journal) in &mut journals {
+            journal.under = values.fields().get(name).map(|value| value.to_string());
+        }
+        Document { content: self.content.graft(values, names), ..self }.with_journals(journals)
     }
 
     /// This document once a sweeper has removed it. The content stays, for a write that undoes that.
     #[must_use]
     pub fn removed(mut self, time: Micros) -> Self {
         let versions = &mut self.versions;
-        let user_stamp =
-            |(name, write): (&String, &FieldWrite)| (name.clone(), write.version().user);
         versions.removal = Some(Box::new(Removal {
             base: versions.base_version().expect("the document has a base"),
-            fields: versions.fields.iter().map(user_stamp).collect(),
+            fields: versions.field_stamps().map(|(name, stamp)| (name.clone(), stamp)).collect(),
             expiry: versions.expiry.map(|expiry| expiry.version.user),
             time,
         }));
@@ -280,23 +405,59 @@ impl Document {
         self.versions.is_visible(now).then_some(&self.content)
     }
 
+    /// Where there is a [`Versions::inexact_field`], the result may lack some old increments.
     #[must_use]
     pub fn merge(self, other: Document) -> Document {
-        let (mut kept, other) = if self.versions.base_version() >= other.versions.base_version() {
+        let (mut kept, mut other) = if self.versions.base_version() >= other.versions.base_version()
+        {
             (self, other)
         } else {
             (other, self)
         };
+        let journals = take_joint_journals([&mut kept, &mut other]);
         let taken: Vec<_> = kept.versions.missing(&other.versions).collect();
         kept.content = kept.content.graft(&other.content, taken.iter().map(|(name, _)| *name));
         kept.versions.fields.extend(taken.into_iter().map(|(name, write)| (name.clone(), *write)));
         kept.versions.expiry = kept.versions.later_expiry(&other.versions);
         kept.versions.removal = kept.versions.joint_removal(&other.versions);
         kept.versions.migrated_by = kept.versions.migrated_by.max(other.versions.migrated_by);
-        kept
+        kept.with_journals(journals)
+    }
+
+    /// In pairs, since each merge goes through all the operations that its two sides have.
+    pub fn merge_all(mut documents: Vec<Document>) -> Document {
+        if documents.len() <= 1 {
+            return documents.pop().unwrap_or_default();
+        }
+        let second_half = documents.split_off(documents.len() / 2);
+        Self::merge_all(documents).merge(Self::merge_all(second_half))
     }
 
     pub fn bytes(&self) -> usize {
         self.versions.bytes() + self.content.bytes()
     }
+}
+
+/// For each field that has operations on either side.
+fn take_joint_journals(sides: [&mut Document; 2]) -> BTreeMap<String, Journal> {
+    let [one, other] = sides;
+    let mut journals =
+        [&mut *one, &mut *other].map(|it| std::mem::take(&mut it.versions.operations));
+    let names: BTreeSet<String> = journals.iter().flat_map(BTreeMap::keys).cloned().collect();
+    let contents = [&*one, &*other].map(|side| LazyCell::new(|| side.content.fields()));
+    let joint = |name: String| {
+        let floor = one.versions.joint_floor(&other.versions, &name);
+        let [own, its] = journals.each_mut().map(|journals| journals.remove(&name));
+        // Replicas may space one value differently, and must end up with the same text.
+        let rank = |side: &Document, journal: &Option<Journal>| {
+            (side.versions.of_field(&name), journal.as_ref().map(|journal| journal.under.clone()))
+        };
+        let (assigner, lead, rest) =
+            if rank(one, &own) >= rank(other, &its) { (0, own, its) } else { (1, its, own) };
+        let lead = lead.unwrap_or_else(|| {
+            Journal::over(contents[assigner].get(&name).map(|value| value.to_string()))
+        });
+        (name, lead.join(rest.unwrap_or_default(), floor))
+    };
+    names.into_iter().map(joint).collect()
 }

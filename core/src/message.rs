@@ -10,6 +10,7 @@ use crate::gossip::{PeerStatus, Rumours};
 use crate::json::Json;
 use crate::lineage::Mark;
 use crate::merge::{Document, Versions};
+use crate::operations::archive::Depth;
 use crate::outbox::{Backlog, Receipt};
 use crate::paxos::{Proposal, Vote};
 use crate::placement::{Key, SlotSet, Span};
@@ -86,6 +87,8 @@ pub enum Request {
     Vouch(NodeId, Option<Mark>),
     /// Only from the node itself.
     Fence,
+    /// Merge this, commit durably, and show me the copy that you then have.
+    Exchange(Box<Write>, Content),
 }
 
 impl Request {
@@ -97,6 +100,15 @@ impl Request {
             | Request::Digests(collection, _)
             | Request::Find(collection, _) => Some(*collection),
             _ => None,
+        }
+    }
+
+    /// What it asks to have merged.
+    pub fn writes(&self) -> &[Write] {
+        match self {
+            Request::Merge(writes) => writes,
+            Request::Exchange(write, _) => std::slice::from_ref(write),
+            _ => &[],
         }
     }
 }
@@ -195,6 +207,7 @@ pub struct Read {
     pub collection: CollectionId,
     pub select: Select,
     pub content: Content,
+    pub depth: Depth,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

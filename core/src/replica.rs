@@ -9,6 +9,7 @@ use crate::merge::Document;
 use crate::message::{
     Content, Copy, Envelope, Failure, Outcome, Page, Read, Reply, Request, Select, Write,
 };
+use crate::operations::archive::{self, Depth};
 use crate::paxos::Proposal;
 use crate::placement::{Key, Span};
 use crate::ring::SLOTS;
@@ -26,7 +27,9 @@ const BATCH_REPLY_BYTES: usize = 16 << 20;
 /// Answers a batch in one transaction. Its merges are pooled, so that rows are locked in one order
 /// and all share one flush.
 pub fn serve(store: &impl Store, envelopes: Vec<Envelope>) -> Vec<Outcome> {
-    let merges = |e: &Envelope| matches!(e.request, Request::Merge(_) | Request::Tidy(..));
+    let merges = |e: &Envelope| {
+        matches!(e.request, Request::Merge(_) | Request::Exchange(..) | Request::Tidy(..))
+    };
     let cluster = if envelopes.iter().any(merges) {
         store.pin_horizon();
         store.hold_cluster()
@@ -35,6 +38,7 @@ pub fn serve(store: &impl Store, envelopes: Vec<Envelope>) -> Vec<Outcome> {
     };
     let mut writes = Vec::new();
     let mut bases_needed = Vec::new();
+    let mut to_show = Vec::new();
     let mut reply_bytes = 0;
     let mut outcomes = Vec::with_capacity(envelopes.len());
     for (index, envelope) in envelopes.into_iter().enumerate() {
@@ -43,6 +47,12 @@ pub fn serve(store: &impl Store, envelopes: Vec<Envelope>) -> Vec<Outcome> {
                 let needed = |w: &Write| Some((index, (w.collection, w.key), w.needs_base?));
                 bases_needed.extend(share.iter().filter_map(needed));
                 writes.extend(share);
+                Ok(Reply::Done)
+            }
+            Request::Exchange(write, content) => {
+                let (collection, select) = (write.collection, Select::Keys(vec![write.key]));
+                to_show.push((index, Read { collection, select, content, depth: Depth::NONE }));
+                writes.push(*write);
                 Ok(Reply::Done)
             }
             Request::Read(_) if reply_bytes > BATCH_REPLY_BYTES => Err(Failure::Busy),
@@ -55,6 +65,13 @@ pub fn serve(store: &impl Store, envelopes: Vec<Envelope>) -> Vec<Outcome> {
         if bases[&document] < Some(needed) {
             outcomes[index] = Ok(Reply::LacksBase);
         }
+    }
+    for (index, request) in to_show {
+        outcomes[index] = if reply_bytes > BATCH_REPLY_BYTES {
+            Err(Failure::Failed("it is overloaded".into()))
+        } else {
+            Ok(Reply::Page(read(store, &request, &mut reply_bytes)))
+        };
     }
     outcomes
 }
@@ -110,9 +127,9 @@ fn admit(cluster: &Cluster, envelope: &Envelope) -> Result<(), Failure> {
         }
         Request::Ping => placed_alike,
         _ if reads.is_some() => placed_alike && reads.is_some_and(known),
-        Request::Merge(writes) => {
+        request @ (Request::Merge(_) | Request::Exchange(..)) => {
             let is_welcome = |w: &Write| known(w.collection) && cluster.horizon.admits(w.round);
-            placed_alike && writes.iter().all(is_welcome)
+            placed_alike && request.writes().iter().all(is_welcome)
         }
         Request::Purge(collection, _) | Request::Tidy(collection, _) => {
             placed_alike && known(*collection)
@@ -257,8 +274,28 @@ pub fn read(store: &impl Store, read: &Read, total_bytes: &mut usize) -> Page {
         if page.cut_at.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     });
     page.cut_at = page.cut_at.or(looked_up_to);
+    if read.depth != Depth::NONE {
+        bytes += deepen(store, read, &mut page);
+    }
     *total_bytes += bytes;
     page
+}
+
+/// Lists archived increments, cuts the page where those have filled it, and returns their size.
+fn deepen(store: &impl Store, read: &Read, page: &mut Page) -> usize {
+    let mut bytes = 0;
+    let fills_page = |copy: &mut Copy| {
+        if copy.versions.unlisted_increments() > 0 {
+            archive::deepen(store, read.collection, copy, read.depth);
+            bytes += copy.versions.bytes();
+        }
+        bytes >= PAGE_BYTES
+    };
+    if let Some(last) = page.copies.iter_mut().position(fills_page) {
+        page.copies.truncate(last + 1);
+        page.cut_at = Some(page.copies[last].key);
+    }
+    bytes
 }
 
 /// Merges writes into this node's copies, and returns the base that each copy then has.
@@ -268,23 +305,22 @@ pub fn merge(
     store: &impl Store,
     writes: Vec<Write>,
 ) -> BTreeMap<(CollectionId, Key), Option<Version>> {
-    let mut pooled = BTreeMap::<CollectionId, BTreeMap<Key, Document>>::new();
+    let mut pooled = BTreeMap::<CollectionId, BTreeMap<Key, Vec<Document>>>::new();
     for Write { collection, key, document, .. } in writes {
-        let documents = pooled.entry(collection).or_default();
-        let merged = match documents.remove(&key) {
-            Some(earlier) => earlier.merge(document),
-            None => document,
-        };
-        documents.insert(key, merged);
+        pooled.entry(collection).or_default().entry(key).or_default().push(document.listed_only());
     }
     let mut bases = BTreeMap::new();
-    for (collection, documents) in pooled {
-        let documents: Vec<_> = documents.into_iter().collect();
+    for (collection, pools) in pooled {
+        let merged = pools.into_iter().map(|(key, pool)| (key, Document::merge_all(pool)));
+        let mut documents: Vec<_> = merged.collect();
+        let unlisted: Vec<_> = documents.iter_mut().map(|(_, it)| it.versions.shorten()).collect();
         let inserted = BTreeSet::from_iter(store.insert_or_lock(collection, &documents));
-        for (key, document) in documents {
+        for ((key, mut document), chunks) in documents.into_iter().zip(unlisted) {
             let base = if inserted.contains(&key) {
+                archive::save(store, collection, key, &document, chunks);
                 document.versions.base_version()
             } else {
+                document.versions.lengthen(chunks);
                 merge_locked(store, collection, key, document)
             };
             bases.insert((collection, key), base);
@@ -304,8 +340,8 @@ fn merge_locked(
     store.visit(collection, &Select::Keys(vec![key]), &mut |_, versions, content| {
         base = base.max(versions.base_version());
         if !versions.covers(&incoming.versions) {
-            let survives = !incoming.versions.covers(&versions);
-            changed = Some(if survives {
+            let matters = !incoming.versions.covers(&versions) || !versions.operations.is_empty();
+            changed = Some(if matters {
                 Document { versions, content: content() }
             } else {
                 Document::default()
@@ -313,8 +349,10 @@ fn merge_locked(
         }
         ControlFlow::Break(())
     });
-    if let Some(stored) = changed {
-        store.replace(collection, key, &stored.merge(incoming));
+    if let Some(merged) =
+        changed.and_then(|it| archive::merge(store, collection, key, it, incoming))
+    {
+        store.replace(collection, key, &merged);
     }
     base
 }

@@ -94,7 +94,7 @@ pub struct Collection {
     pub is_sweep_paused: bool,
     /// In the order in which they were started.
     pub migrations: Vec<Migration>,
-    /// Set if this is no user's collection, but the sweeper's records about the one with that origin.
+    /// Set if this is no user's collection, but our own records about the one with that origin.
     pub ledger: Option<(Ledger, CollectionId)>,
 }
 
@@ -103,6 +103,8 @@ pub struct Collection {
 pub enum Ledger {
     Notes,
     Log,
+    /// Those of `put_if`.
+    Votes,
 }
 
 impl Collection {
@@ -357,9 +359,15 @@ impl State {
         self.collections.iter().find(|c| c.origin == origin).ok_or(Error::CollectionDropped)
     }
 
-    /// A collection has its ledgers from its first reference on.
+    /// A collection has the sweeper's ledgers from its first reference on, and its votes from the start.
     pub fn ledger(&self, kind: Ledger, origin: CollectionId) -> Option<CollectionId> {
         self.collections.iter().find(|c| c.ledger == Some((kind, origin))).map(|c| c.id)
+    }
+
+    /// The user's collection, if `ledger` is that of its votes.
+    pub fn voted_on(&self, ledger: CollectionId) -> Option<CollectionId> {
+        let (kind, origin) = self.collection(ledger).ok()?.ledger?;
+        Some(self.with_origin(origin).ok().filter(|_| kind == Ledger::Votes)?.id)
     }
 }
 

@@ -2,13 +2,15 @@
 //!
 //! The caller begins and commits the transaction, durably. A storage error unwinds and aborts it.
 
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 use std::rc::Rc;
 
 use crate::json::Json;
 use crate::lineage::Mark;
 use crate::merge::{Document, Versions};
 use crate::message::{IndexProgress, Reply, Select};
+use crate::operations::Chunk;
+use crate::operations::archive::Shelf;
 use crate::outbox::{Backlog, Entry};
 use crate::paxos::Acceptor;
 use crate::placement::{Key, Span};
@@ -57,6 +59,11 @@ pub trait Store {
     fn insert_or_lock(&self, collection: CollectionId, documents: &[(Key, Document)]) -> Vec<Key>;
     /// Replaces a locked copy.
     fn replace(&self, collection: CollectionId, key: Key, document: &Document);
+    /// The chunks with these numbers, in order.
+    fn archived(&self, shelf: Shelf, numbers: Range<u64>) -> Vec<Chunk>;
+    /// Puts these in the place of all from this number on, for a copy that is locked. Whatever removes
+    /// a copy removes its chunks.
+    fn archive(&self, shelf: Shelf, first_number: u64, chunks: &[Chunk]);
 
     fn query(&self, query: &Query) -> Reply;
     fn index_progress(&self) -> Vec<IndexProgress>;

@@ -5,6 +5,7 @@
 //! can go on seeing the set as it was when the scan began. Contents go to a [`Spill`], and only
 //! the index stays in memory.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
@@ -12,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::codec;
 use crate::json::Json;
 use crate::merge::Document;
+use crate::operations::Operation;
 use crate::placement::{Key, Span};
 use crate::quorum::{Level, Levels};
 use crate::state::CollectionId;
@@ -55,16 +57,22 @@ pub struct Edit {
     pub values: Json,
     /// If it is written.
     pub expires_at: Option<Option<Micros>>,
+    /// On fields that are not among `names`.
+    pub operations: BTreeMap<String, Operation>,
 }
 
 impl Edit {
     pub fn is_empty(&self) -> bool {
-        self.names.is_empty() && self.expires_at.is_none()
+        self.names.is_empty() && self.expires_at.is_none() && self.operations.is_empty()
+    }
+
+    pub fn writes(&self, field: &str) -> bool {
+        self.names.contains(field) || self.operations.contains_key(field)
     }
 
     pub fn over(&self, body: &Body) -> Body {
         Body {
-            content: body.content.graft(&self.values, &self.names),
+            content: operated(&body.content.graft(&self.values, &self.names), &self.operations),
             expires_at: self.expires_at.unwrap_or(body.expires_at),
         }
     }
@@ -72,9 +80,25 @@ impl Edit {
     #[must_use]
     pub fn then(mut self, later: Edit) -> Edit {
         self.values = self.values.graft(&later.values, &later.names);
+        self.operations.retain(|name, _| !later.names.contains(name));
         self.names.extend(later.names);
+        // What this transaction has assigned stays an assignment.
+        let (on_own, on_committed) =
+            later.operations.into_iter().partition(|(name, _)| self.names.contains(name));
+        self.values = operated(&self.values, &on_own);
+        for (name, operation) in on_committed {
+            let both = self.operations.remove(&name).into_iter().chain([operation]);
+            self.operations.extend(both.reduce(Operation::then).map(|joint| (name, joint)));
+        }
         Edit { expires_at: later.expires_at.or(self.expires_at), ..self }
     }
+}
+
+fn operated(content: &Json, operations: &BTreeMap<String, Operation>) -> Json {
+    let fields = LazyCell::new(|| content.fields());
+    let value =
+        |(name, it): (&String, &Operation)| (name.clone(), it.over(fields.get(name).copied()));
+    content.with(&operations.iter().map(value).collect())
 }
 
 /// A committed document, and a round of the horizon that had begun before it was read.
@@ -128,6 +152,15 @@ pub type Floor = Option<Micros>;
 /// For a generated id, which nobody can have written before.
 pub const FRESH: Floor = Some(0);
 
+/// What `put_if` asks of the committed document. It binds whatever the transaction leaves there.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Condition {
+    pub collection: CollectionId,
+    pub key: Key,
+    /// As [`crate::merge::Versions`] prints. None for a document that is absent.
+    pub expected: Option<String>,
+}
+
 /// A length of the log.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Mark(u32);
@@ -150,6 +183,8 @@ pub struct WriteSet<S> {
     latest: BTreeMap<(CollectionId, Key), u32>,
     spill: S,
     oldest_round: Option<u64>,
+    /// With the position of the record that brought it.
+    condition: Option<(Condition, u32)>,
 }
 
 impl<S: Spill> WriteSet<S> {
@@ -184,6 +219,18 @@ impl<S: Spill> WriteSet<S> {
         }
     }
 
+    /// For the document of the record that was just made.
+    pub fn require(&mut self, condition: Condition) {
+        let position = self.latest[&(condition.collection, condition.key)];
+        let levels = &mut self.log[position as usize].levels;
+        *levels = levels.with(Level::Quorum);
+        self.condition.get_or_insert((condition, position));
+    }
+
+    pub fn condition(&self) -> Option<&Condition> {
+        self.condition.as_ref().map(|(condition, _)| condition)
+    }
+
     /// Whether a patch may rest on what was read before this round of the horizon.
     pub fn has_read_before(&self, round: u64) -> bool {
         self.oldest_round.is_some_and(|oldest| oldest < round)
@@ -192,6 +239,7 @@ impl<S: Spill> WriteSet<S> {
     /// Cannot fail, as it runs while a transaction aborts.
     pub fn roll_back_to(&mut self, mark: Mark) {
         let kept = self.log.len().min(mark.0 as usize);
+        self.condition.take_if(|(_, position)| *position >= mark.0);
         for Record { collection, key, replaces, .. } in self.log.drain(kept..).rev() {
             match replaces {
                 Some(at) => self.latest.insert((collection, key), at),

@@ -55,6 +55,7 @@ fn stored_versions_are_frozen() {
         &format!("01 {user} 00"),                // removal: of this base,
         &format!("01 0161 {user} 01 {user} 08"), // the field and the expiry that it saw, and when
         "09",                                    // migration mark
+        "00",                                    // no operations
     ];
     assert_frozen(&document.removed(8).versions, &hex);
 }
@@ -71,13 +72,13 @@ fn stored_writes_are_frozen() {
     let hex = [
         "01 02", // format, count
         collection_and_key,
-        "01 01 01020300 00 00 00 00", // a delete, and no fields, expiry, removal or mark
-        "027b7d 00 09",               // {}, needs no base, round
+        "01 01 01020300 00 00 00 00 00", // a delete, and no fields, expiry, removal, mark or operations
+        "027b7d 00 09",                  // {}, needs no base, round
         collection_and_key,
-        "00 01 0161 00 04050600", // no base, one field
-        "01 04050600 00 00 00",   // never expires, and no removal or mark
-        "07 7b2261223a317d",      // {"a":1}
-        "01 01020300 09",         // the base that it needs, round
+        "00 01 0161 00 04050600",  // no base, one field
+        "01 04050600 00 00 00 00", // never expires, and no removal, mark or operations
+        "07 7b2261223a317d",       // {"a":1}
+        "01 01020300 09",          // the base that it needs, round
     ];
     assert_frozen(&writes, &hex);
 }

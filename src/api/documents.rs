@@ -59,14 +59,25 @@ fn store(
     doc: Option<JsonbArgument>,
     ttl: Option<Interval>,
 ) -> Uuid {
-    let collection = writable(c"ring.put", table, Insert);
+    let (collection, new) = new_document(c"ring.put", table, id, doc, ttl);
+    new.record(&collection, settings::write_level())
+}
+
+pub(super) fn new_document(
+    call: &CStr,
+    table: Option<Oid>,
+    id: Option<Uuid>,
+    doc: Option<JsonbArgument>,
+    ttl: Option<Interval>,
+) -> (Found, NewDocument) {
+    let collection = writable(call, table, Insert);
     let expires_at = ttl.map(time_to_live).map(document::from_now);
     let new = NewDocument::new(&collection, id, document::parse(doc, "doc"), expires_at);
     // One that may replace a document is an upsert, and like one takes both privileges.
     if let (Some(table), false) = (table, new.is_fresh) {
         role::require(table, Update);
     }
-    new.record(&collection, settings::write_level())
+    (collection, new)
 }
 
 #[pg_extern]
@@ -86,7 +97,7 @@ fn patch(
     let collection = writable(c"ring.patch", table, Update);
     let (key, fields) = (collection.key_of(required(id, "id")), document::parse(fields, "fields"));
     let names = written_names(&fields, required(unset, "unset"));
-    let edit = Edit { names, values: fields, expires_at: None };
+    let edit = Edit { names, values: fields, ..Edit::default() };
     let (writes_any, level) = (!edit.is_empty(), settings::write_level());
     let patched = host::run(async |host| target(host, &collection, key, level).patch(edit).await);
     let (change, floor) = patched.or_raise();
@@ -144,7 +155,7 @@ fn scan(
     TableIterator::new(rows.map(|row| (sql_id(row.key.id), Jsonb(row.content))))
 }
 
-fn writable(call: &CStr, table: Option<Oid>, privilege: Privilege) -> Found {
+pub(super) fn writable(call: &CStr, table: Option<Oid>, privilege: Privilege) -> Found {
     xact::refuse_if_read_only(call);
     let collection = collection_for(required(table, "the collection"), &[privilege]);
     document::refuse_if_isolated();

@@ -7,6 +7,7 @@ use ring_core::coordinator::documents::{Holding, Target};
 use ring_core::coordinator::scan::PAGE_ROWS;
 use ring_core::merge::Document;
 use ring_core::message::{Content, Copy, Read, Select};
+use ring_core::operations::archive::Depth;
 use ring_core::quorum::Level;
 use ring_core::replica;
 
@@ -76,7 +77,7 @@ fn local(
     let mut unread = Some(Span::ALL);
     let pages = std::iter::from_fn(move || {
         let select = Select::Spans { spans: vec![unread.take()?], limit: PAGE_ROWS, sieve: None };
-        let read = Read { collection, select, content: Content::All };
+        let read = Read { collection, select, content: Content::All, depth: Depth::NONE };
         let page = store::open(|tables| replica::read(tables, &read, &mut 0));
         unread = page.cut_at.and_then(|key| Span::ALL.after(key));
         Some(page.copies)

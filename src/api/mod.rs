@@ -3,6 +3,7 @@
 mod address;
 mod cluster;
 mod collections;
+mod conflicts;
 mod documents;
 mod grants;
 mod indexes;

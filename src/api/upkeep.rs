@@ -5,7 +5,7 @@ use std::ffi::CStr;
 use pgrx::iter::TableIterator;
 use pgrx::pg_sys::Oid;
 use pgrx::{name, pg_extern};
-use ring_core::state::CollectionId;
+use ring_core::state::{CollectionId, Ledger};
 use ring_core::upkeep::health::{self, Check};
 use ring_core::upkeep::{self, Pace};
 
@@ -25,12 +25,18 @@ fn repair(table: Option<Oid>) -> i64 {
 #[pg_extern]
 fn purge(table: Option<Oid>) -> i64 {
     let (origins, policy) = (chosen(c"ring.purge", table), settings::policy());
-    // The sweeper's own records are left to the keeper, and would only confuse the count.
     let cluster = &catalog::current().cluster;
     let chosen = cluster.users_collections().filter(|each| origins.contains(&each.origin));
     let ids: Vec<CollectionId> = chosen.map(|collection| collection.id).collect();
-    host::run(async |host| upkeep::purge::run(host, &ids, policy, Pace::AT_ONCE).await).or_raise()
-        as i64
+    // Votes would keep tombstones in place. The sweeper's own records are left to the keeper.
+    let votes: Vec<_> =
+        origins.iter().filter_map(|&it| cluster.ledger(Ledger::Votes, it)).collect();
+    let purged = host::run(async |host| {
+        upkeep::fold::run(host, &ids, Pace::AT_ONCE).await?;
+        upkeep::purge::run(host, &votes, policy, Pace::AT_ONCE).await?;
+        upkeep::purge::run(host, &ids, policy, Pace::AT_ONCE).await
+    });
+    purged.or_raise() as i64
 }
 
 #[pg_extern]

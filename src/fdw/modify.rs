@@ -233,7 +233,8 @@ pub unsafe extern "C-unwind" fn update(
         }
         let expires_at = (expires_at != before).then_some(expires_at);
         let names = old.changed_in(&new);
-        let edit = Edit { values: Json::default().graft(&new, &names), names, expires_at };
+        let values = Json::default().graft(&new, &names);
+        let edit = Edit { values, names, expires_at, ..Edit::default() };
         if modify.patch(key, edit) { slot } else { null_mut() }
     }
 }

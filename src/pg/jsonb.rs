@@ -54,13 +54,23 @@ impl JsonbArgument {
                 let kind = pgrx::direct_function_call(pg_sys::jsonb_typeof, &[Some(jsonb.into())]);
                 return Err(BadDocument::NotAnObject(kind.unwrap_or_default()));
             }
-            check_before_printing(jsonb)?;
+            check_before_printing(jsonb, 0)?;
             let document = print(jsonb.into());
             if document.bytes() > MAX_DOCUMENT_BYTES {
                 Err(BadDocument::TooLarge)
             } else {
                 Ok(document)
             }
+        })
+    }
+
+    /// The text of any value that may stand in an array in a document's field.
+    pub fn to_element(&self) -> Result<String, BadDocument> {
+        // SAFETY: the datum is a jsonb value, which lasts for the call.
+        in_scratch(|| unsafe {
+            let jsonb = pg_sys::pg_detoast_datum(self.0.cast_mut_ptr()).cast::<pg_sys::Jsonb>();
+            check_before_printing(jsonb, 2)?;
+            Ok(text_of(jsonb.into()).to_string())
         })
     }
 }
@@ -70,8 +80,11 @@ impl JsonbArgument {
 ///
 /// # Safety
 /// `jsonb` is a valid value that is not toasted.
-unsafe fn check_before_printing(jsonb: *mut pg_sys::Jsonb) -> Result<(), BadDocument> {
-    let (mut bytes, mut depth) = (0, 0);
+unsafe fn check_before_printing(
+    jsonb: *mut pg_sys::Jsonb,
+    mut depth: usize,
+) -> Result<(), BadDocument> {
+    let mut bytes = 0;
     let mut value = pg_sys::JsonbValue::default();
     // SAFETY: the caller's promise. A member of the union is read only under its own type tag.
     unsafe {
@@ -105,6 +118,13 @@ unsafe fn check_before_printing(jsonb: *mut pg_sys::Jsonb) -> Result<(), BadDocu
 /// # Safety
 /// `datum` is a `jsonb` object. If it is toasted, a snapshot that sees it is active.
 pub unsafe fn print(datum: Datum) -> Json {
+    // SAFETY: the caller's promise.
+    Json::try_from(unsafe { text_of(datum) }).expect("a document is an object")
+}
+
+/// # Safety
+/// As for [`print`], but it may be any `jsonb` value.
+unsafe fn text_of(datum: Datum) -> Arc<str> {
     // SAFETY: the caller's promise. The text is copied before its context goes.
     in_scratch(|| unsafe {
         let jsonb = pg_sys::pg_detoast_datum(datum.cast_mut_ptr()).cast::<pg_sys::Jsonb>();
@@ -114,8 +134,7 @@ pub unsafe fn print(datum: Datum) -> Json {
             &raw mut (*jsonb).root,
             stored_bytes,
         ));
-        let text = text.to_str().expect("the database is in UTF-8");
-        Json::try_from(Arc::from(text)).expect("a document is an object")
+        Arc::from(text.to_str().expect("the database is in UTF-8"))
     })
 }
 

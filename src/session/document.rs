@@ -91,16 +91,18 @@ pub fn refuse_if_isolated() {
 
 /// `name` is the argument's or the column's.
 pub fn parse(value: Option<JsonbArgument>, name: &str) -> Json {
-    required(value, name).to_document().unwrap_or_else(|flaw| {
-        let message = describe_flaw(&flaw, name);
-        match flaw {
-            BadDocument::NotAnObject(_) => bad_argument(message),
-            BadDocument::TooDeep => error::new(ERRCODE_PROGRAM_LIMIT_EXCEEDED, message),
-            BadDocument::TooLarge => error::new(ERRCODE_PROGRAM_LIMIT_EXCEEDED, message)
-                .hint("Split it into several documents."),
-        }
-        .raise()
-    })
+    required(value, name).to_document().unwrap_or_else(|flaw| refuse(&flaw, name))
+}
+
+pub fn refuse(flaw: &BadDocument, name: &str) -> ! {
+    let message = describe_flaw(flaw, name);
+    match flaw {
+        BadDocument::NotAnObject(_) => bad_argument(message),
+        BadDocument::TooDeep => error::new(ERRCODE_PROGRAM_LIMIT_EXCEEDED, message),
+        BadDocument::TooLarge => error::new(ERRCODE_PROGRAM_LIMIT_EXCEEDED, message)
+            .hint("Split it into several documents."),
+    }
+    .raise()
 }
 
 pub fn describe_flaw(flaw: &BadDocument, name: &str) -> String {

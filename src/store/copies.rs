@@ -10,19 +10,19 @@ use ring_core::version::{Micros, NEVER};
 use uuid::Uuid;
 
 use super::indexes::{self, try_indexed};
-use super::spans;
 use super::tables::copies_name;
+use super::{archive, spans};
 use crate::error::OrRaise;
 use crate::pg::heap::KeyedTable;
 use crate::pg::jsonb::Jsonb;
 use crate::pg::spi::{self, Arguments, Row};
-use crate::pg::{self, sql_id};
+use crate::pg::{self, sql_id, types};
 use ring_core::error::Error;
 
 pub(super) const COLUMNS: &str = "token, id, versions, doc";
-/// The columns that follow from `versions`, in the table's order.
-const TIMES: [fn(&Versions) -> Micros; 3] =
-    [Versions::visible_until, Versions::dead_at, Versions::written_at];
+/// The times that follow from `versions`, in the table's order.
+const TIMES: [fn(&Versions) -> Micros; 4] =
+    [Versions::visible_until, Versions::dead_at, Versions::written_at, Versions::operated_at];
 /// Equal on two nodes if their copies are.
 pub(super) const COPY_HASH: &str =
     "hashtextextended(encode(versions, 'hex'), uuid_hash_extended(id, 0))";
@@ -73,7 +73,9 @@ pub fn insert_or_lock(collection: CollectionId, documents: &[(Key, Document)]) -
         }
         // A new document that belongs in no index needs no statement. The others share one for each
         // run of them, since rows are locked in the order given.
-        let is_plain = |(_, document): &(Key, Document)| document.versions.dead_at() == NEVER;
+        let is_plain = |(_, Document { versions, .. }): &(Key, Document)| {
+            versions.dead_at() == NEVER && versions.operations.is_empty()
+        };
         let mut inserted = Vec::new();
         for run in documents.chunk_by(|one, next| !is_plain(one) && !is_plain(next)) {
             let (key, document) = &run[0];
@@ -124,27 +126,44 @@ fn insert(collection: CollectionId, documents: &[(Key, Document)], indexed: bool
     // Most commits write one document, which is quicker without arrays.
     if let [(key, document)] = documents {
         return spi::rows(
-            &insert("VALUES ($1, $2, $3, $4, $5, $6, $7, $8)"),
+            &insert("VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)"),
             row(*key, document, indexed),
             key_of,
         );
     }
     let sql = insert(
-        "SELECT token, id, visible_until, dead_at, written_at, versions, doc::jsonb, $8
-         FROM unnest($1, $2, $3, $4, $5, $6, $7)
-             AS new (token, id, visible_until, dead_at, written_at, versions, doc)",
+        "SELECT token, id, visible_until, dead_at, written_at, operated_at, operated::bigint[],
+                versions, doc::jsonb, $10
+         FROM unnest($1, $2, $3, $4, $5, $6, $7, $8, $9)
+             AS new (token, id, visible_until, dead_at, written_at, operated_at, operated, versions, doc)",
     );
     let (tokens, ids) = columns(documents.iter().map(|(key, _)| key));
     let documents = || documents.iter().map(|(_, document)| document);
-    let [visible_until, dead_at, written_at] = TIMES.map(|time| {
+    let [visible_until, dead_at, written_at, operated_at] = TIMES.map(|time| {
         documents().map(|document| time(&document.versions) as i64).collect::<Vec<_>>()
     });
     let versions: Vec<Vec<u8>> =
         documents().map(|document| STORED.encode(&document.versions).into()).collect();
+    let array_text = |versions| {
+        types::array_text(operated(versions).iter().map(|hash| Some(hash.to_string())).collect())
+    };
+    let operated: Vec<String> =
+        documents().map(|document| array_text(&document.versions)).collect();
     let contents: Vec<&str> = documents().map(|document| document.content.as_str()).collect();
     spi::rows(
         &sql,
-        (tokens, ids, visible_until, dead_at, written_at, versions, contents, indexed),
+        (
+            tokens,
+            ids,
+            visible_until,
+            dead_at,
+            written_at,
+            operated_at,
+            operated,
+            versions,
+            contents,
+            indexed,
+        ),
         key_of,
     )
 }
@@ -152,7 +171,8 @@ fn insert(collection: CollectionId, documents: &[(Key, Document)], indexed: bool
 pub fn replace(collection: CollectionId, key: Key, document: &Document) {
     let sql = format!(
         "UPDATE ring_store.{}
-         SET visible_until = $3, dead_at = $4, written_at = $5, versions = $6, doc = $7, indexed = $8
+         SET visible_until = $3, dead_at = $4, written_at = $5, operated_at = $6, operated = $7,
+             versions = $8, doc = $9, indexed = $10
          WHERE token = $1 AND id = $2",
         copies_name(collection)
     );
@@ -161,17 +181,34 @@ pub fn replace(collection: CollectionId, key: Key, document: &Document) {
 }
 
 fn row(key: Key, Document { versions, content }: &Document, indexed: bool) -> impl Arguments {
-    let [visible_until, dead_at, written_at] = TIMES.map(|time| time(versions) as i64);
+    let [visible_until, dead_at, written_at, operated_at] = TIMES.map(|time| time(versions) as i64);
     (
         key.token,
         sql_id(key.id),
         visible_until,
         dead_at,
         written_at,
+        operated_at,
+        operated(versions),
         Vec::from(STORED.encode(versions)),
         Jsonb(content.clone()),
         indexed,
     )
+}
+
+fn operated(versions: &Versions) -> Vec<i64> {
+    versions.operations.keys().map(|name| field_hash(name)).collect()
+}
+
+fn field_hash(name: &str) -> i64 {
+    archive::field_id(name).as_u64_pair().1 as i64
+}
+
+/// The condition for the copies with operations on this field, or on any. Merged with those of other
+/// replicas, they may give a value that none has.
+pub(super) fn has_operations(field: Option<&str>) -> String {
+    let on_field = field.map(|name| format!(" AND operated @> '{{{}}}'", field_hash(name)));
+    format!("operated_at < {NEVER}{}", on_field.unwrap_or_default())
 }
 
 pub(super) fn key_of(row: &Row) -> Key {

@@ -16,8 +16,9 @@ use super::tables::copies_name;
 use crate::pg::heap::KeyedTable;
 use crate::pg::{self, spi, sql_id, xact};
 
-/// The primary key, and those on rows that are not indexed and on rows that die.
-const OWN_INDEXES: usize = 3;
+/// The primary key, one each on rows that are not indexed and on rows that die, and two on rows with
+/// operations.
+const OWN_INDEXES: usize = 5;
 /// Each takes a subtransaction, and past 64 of those every snapshot gets slower.
 const ROWS_PER_READMISSION: i64 = 60;
 const ROWS_PER_TRIAL: i64 = 1000;

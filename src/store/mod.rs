@@ -4,6 +4,7 @@
 
 pub mod aggregate;
 mod allowance;
+mod archive;
 pub mod catalog;
 mod copies;
 pub mod expression;
@@ -17,11 +18,14 @@ pub mod tables;
 pub mod upkeep;
 
 use std::cell::OnceCell;
+use std::ops::Range;
 use std::rc::Rc;
 
 use ring_core::lineage::Mark;
 use ring_core::merge::{Document, Versions};
 use ring_core::message::{IndexProgress, Reply, Select};
+use ring_core::operations::Chunk;
+use ring_core::operations::archive::Shelf;
 use ring_core::outbox::{Backlog, Entry};
 use ring_core::paxos::Acceptor;
 use ring_core::placement::{Key, Span};
@@ -113,6 +117,14 @@ impl Store for Tables {
 
     fn replace(&self, collection: CollectionId, key: Key, document: &Document) {
         copies::replace(collection, key, document);
+    }
+
+    fn archived(&self, shelf: Shelf, numbers: Range<u64>) -> Vec<Chunk> {
+        archive::read(shelf, numbers)
+    }
+
+    fn archive(&self, shelf: Shelf, first_number: u64, chunks: &[Chunk]) {
+        archive::write(shelf, first_number, chunks);
     }
 
     fn digests(&self, collection: CollectionId, spans: &[Span], most_copies: u32) -> Vec<Digest> {

@@ -6,7 +6,7 @@ use ring_core::placement::{Key, Span};
 use ring_core::state::{Collection, CollectionId};
 
 use super::allowance::{self, IN_TIME, IS_LATE};
-use super::copies::{COLUMNS, columns, key_of, query_keys};
+use super::copies::{COLUMNS, columns, has_operations, key_of, query_keys};
 use super::expression::Parameters;
 use super::tables::copies_name;
 use super::{Tables, indexes};
@@ -83,12 +83,16 @@ struct Search {
     collection: CollectionId,
     condition: String,
     values: Vec<TextArgument>,
+    /// The condition for the copies that must come whatever they hold.
+    is_unsettled: String,
 }
 
 impl Search {
     fn new(collection: CollectionId, filter: &Filter) -> Option<Search> {
         let mut parameters = Parameters::after(OWN_PARAMETERS);
-        Some(Search { collection, condition: parameters.sql(filter)?, values: parameters.values })
+        let (condition, is_unsettled) =
+            (parameters.sql(filter)?, has_operations(filter.field().as_deref()));
+        Some(Search { collection, condition, values: parameters.values, is_unsettled })
     }
 
     /// An index that is searched is better than one that only leaves most rows out.
@@ -128,13 +132,14 @@ impl Search {
         else {
             return None;
         };
-        let unindexed = format!(
-            "SELECT token, id FROM ring_store.{} WHERE NOT indexed AND {}",
-            copies_name(self.collection),
-            range_of(span)
+        let [unindexed, unsettled] = ["NOT indexed", &self.is_unsettled].map(|rows| {
+            let (table, range) = (copies_name(self.collection), range_of(span));
+            format!("SELECT token, id FROM ring_store.{table} WHERE {rows} AND {range}")
+        });
+        let sql = format!(
+            "{} AND {IN_TIME} UNION ALL {unindexed} UNION ALL {unsettled} LIMIT $5",
+            self.through(span, job)
         );
-        let sql =
-            format!("{} AND {IN_TIME} UNION ALL {unindexed} LIMIT $5", self.through(span, job));
         let read = |rows: &[Row]| {
             (rows.len() < MOST_ROWS_TESTED as usize).then(|| rows.iter().map(key_of).collect())
         };
@@ -144,6 +149,7 @@ impl Search {
         })??;
         keys.retain(|key| (span.first..=span.last).contains(key));
         keys.sort();
+        keys.dedup();
         Some(keys)
     }
 
@@ -172,7 +178,10 @@ impl Search {
             spans.iter().filter_map(|span| span.up_to(stop_at.unwrap_or(Key::MAX))).collect();
         // Late rows pass untested, which soon ends the statement. The first of them ends the page.
         let columns = format!("{COLUMNS}, {IS_LATE}");
-        let test = format!("CASE WHEN {IS_LATE} THEN true ELSE {} END", self.condition);
+        let test = format!(
+            "CASE WHEN {IS_LATE} OR {} THEN true ELSE {} END",
+            self.is_unsettled, self.condition
+        );
         let sql = format!("{} LIMIT $5", within(self.collection, &tested, &columns, &test));
         allowance::renew();
         spi::query_once(&sql, bounds(&tested, limit), &self.values, |rows| {

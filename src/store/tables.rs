@@ -26,7 +26,8 @@ pub(super) fn set_aside(_: &Tables) {
         );
     }
     spi::execute(
-        "TRUNCATE ring_store.outbox_0, ring_store.outbox_1, ring_store.hints, ring_store.debts",
+        "TRUNCATE ring_store.outbox_0, ring_store.outbox_1, ring_store.hints, ring_store.debts,
+                  ring_store.increments",
         (),
     );
 }
@@ -44,6 +45,7 @@ pub fn drop_both(collection: CollectionId) {
         "SELECT ring_store.drop_tables($1, $2)",
         (collection.0 as i64, copies_name(collection)),
     );
+    spi::execute("DELETE FROM ring_store.increments WHERE collection = $1", (collection.0 as i64,));
     catalog::announce_change();
 }
 

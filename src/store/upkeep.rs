@@ -15,7 +15,8 @@ use ring_core::upkeep::horizon::{Horizon, Standing};
 use ring_core::upkeep::search::{Order, Place, Search};
 use ring_core::version::{Micros, NEVER};
 
-use super::copies::{COPY_HASH, columns, key_of};
+use super::archive::FORGET_GONE;
+use super::copies::{COPY_HASH, columns, has_operations, key_of};
 use super::tables::copies_name;
 use super::{Tables, catalog, indexes, migrations, outbox};
 use crate::error::OrRaise;
@@ -124,6 +125,7 @@ pub(super) fn find(collection: CollectionId, search: &Search) -> Option<Vec<Plac
         &Search::Timeline { order, after: (time, key), until, limit } => {
             let (column, rows) = match order {
                 Order::Death => ("dead_at", format!("dead_at < {NEVER}")),
+                Order::Operation => ("operated_at", has_operations(None)),
                 Order::Writing => ("written_at", admission(WRITING_INDEX)?),
             };
             let sql = format!(
@@ -158,17 +160,20 @@ pub(super) fn find(collection: CollectionId, search: &Search) -> Option<Vec<Plac
 /// It waits for no row, so it needs no order to keep clear of deadlocks with merges.
 pub(super) fn purge(collection: CollectionId, copies: &[(Key, Versions)]) {
     let sql = format!(
-        "DELETE FROM ring_store.{table} WHERE ctid = ANY (ARRAY(
-             SELECT (SELECT ctid FROM ring_store.{table}
-                     WHERE token = dead.token AND id = dead.id AND versions = dead.versions
-                     FOR UPDATE SKIP LOCKED)
-             FROM unnest($1, $2, $3) AS dead (token, id, versions)))",
+        "WITH gone AS (
+             DELETE FROM ring_store.{table} WHERE ctid = ANY (ARRAY(
+                 SELECT (SELECT ctid FROM ring_store.{table}
+                         WHERE token = dead.token AND id = dead.id AND versions = dead.versions
+                         FOR UPDATE SKIP LOCKED)
+                 FROM unnest($1, $2, $3) AS dead (token, id, versions)))
+             RETURNING token, id, operated_at)
+         {FORGET_GONE}",
         table = copies_name(collection)
     );
     let (tokens, ids) = columns(copies.iter().map(|(key, _)| key));
     let versions: Vec<Vec<u8>> =
         copies.iter().map(|(_, each)| STORED.encode(each).into()).collect();
-    spi::execute(&sql, (tokens, ids, versions));
+    spi::execute(&sql, (tokens, ids, versions, collection.0 as i64));
 }
 
 /// A change ends on the strength of this, so it must survive a crash.
@@ -180,13 +185,17 @@ pub(super) fn drop_copies(collection: CollectionId, spans: &[Span], limit: u32) 
              LATERAL (SELECT ctid AS place, token, id FROM ring_store.{table}
                       WHERE token BETWEEN first_token AND last_token OFFSET 0) AS copy
              LIMIT $3),
-         dropped AS (DELETE FROM ring_store.{table} WHERE ctid = ANY (ARRAY(SELECT place FROM chosen)))
+         gone AS (DELETE FROM ring_store.{table} WHERE ctid = ANY (ARRAY(SELECT place FROM chosen))
+                  RETURNING token, id, operated_at),
+         forgotten AS ({FORGET_GONE})
          SELECT token, id FROM chosen",
         table = copies_name(collection)
     );
     let (firsts, lasts) = tokens(spans);
     // A chosen row that another transaction changes meanwhile stays, so the next call looks again.
-    spi::rows(&sql, (firsts, lasts, i64::from(limit)), key_of).into_iter().min()
+    spi::rows(&sql, (firsts, lasts, i64::from(limit), collection.0 as i64), key_of)
+        .into_iter()
+        .min()
 }
 
 fn tokens(spans: &[Span]) -> (Vec<i64>, Vec<i64>) {

@@ -3,7 +3,7 @@
 use super::agree::change_state;
 use crate::error::Error;
 use crate::host::Host;
-use crate::state::{Collection, CollectionId, CollectionName, Definition, Grant, State};
+use crate::state::{Collection, CollectionId, CollectionName, Definition, Grant, Ledger, State};
 use crate::upkeep::migrate::Status;
 use crate::version::Micros;
 
@@ -22,7 +22,9 @@ pub async fn create(
         None => {
             state.check_copies(&definition.copies)?;
             first_proposed.get_or_insert(state.epoch + 1);
-            Ok(Some(state.next(|next| next.collections.push(new()))))
+            let collection = new();
+            let votes = ledger(host, Ledger::Votes, &collection);
+            Ok(Some(state.next(|next| next.collections.extend([collection, votes]))))
         }
         Some(existing) if [&existing.declared, &existing.definition].contains(&definition) => {
             Ok(None)
@@ -35,6 +37,19 @@ pub async fn create(
         }
     })
     .await
+}
+
+pub(super) fn ledger(host: &impl Host, kind: Ledger, of: &Collection) -> Collection {
+    let what = match kind {
+        Ledger::Notes => "sweep notes",
+        Ledger::Log => "sweep log",
+        Ledger::Votes => "put_if votes",
+    };
+    let table = format!("{} ({what})", of.name.table);
+    let name = CollectionName { schema: of.name.schema.clone(), table };
+    let definition = Definition { copies: of.definition.copies.clone(), ..Definition::plain(1) };
+    let collection = Collection::new(CollectionId(host.random()), name, &of.owner, definition);
+    Collection { ledger: Some((kind, of.origin)), ..collection }
 }
 
 /// `check` sees the collection that is about to go, which this node may not have heard of before.

@@ -1,7 +1,7 @@
 //! Commits a write set.
 //!
 //! 1. Check that enough replicas can be reached, learn the versions to beat, and stamp. Up to here
-//!    a failure has written nothing.
+//!    a failure has written nothing, unless a `put_if` was decided, which is what stamps it.
 //! 2. Send the writes, and wait for the acknowledgements that their levels need from other nodes.
 //! 3. Merge into this node's copies and append to the outbox, inside the caller's transaction.
 //!
@@ -15,6 +15,7 @@ use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
+use super::conditional::Contest;
 use super::gather::{Gather, SLOW_AFTER, Spread, done};
 use super::read::{Reader, Sources};
 use super::replicate::{PARCEL_BYTES, replicate, share};
@@ -225,8 +226,13 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
 
     /// Stamping above what a write's own level can read makes later writes win without trusting clocks.
     async fn stamps(&self, cluster: &Cluster, records: &[&Record]) -> Result<Vec<Stamp>, Error> {
+        let condition = |record: &Record| {
+            self.set
+                .condition()
+                .filter(|it| (it.collection, it.key) == (record.collection, record.key))
+        };
         let mut unknown = BTreeMap::<_, BTreeSet<Key>>::new();
-        for record in records.iter().filter(|record| record.floor.is_none()) {
+        for record in records.iter().filter(|it| it.floor.is_none() && condition(it).is_none()) {
             let placement = cluster.placement(record.collection)?;
             let is_readable =
                 |&level: &Level| level > Level::Any || placement.stays_on(&record.key, cluster.me);
@@ -253,7 +259,18 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
             // A tombstone behind the horizon may be gone from the replicas that were asked.
             known.unwrap_or(0).max(self.horizon.time)
         };
-        Ok(records.iter().map(|record| self.host.stamp(cluster.me, floor(record))).collect())
+        let mut stamps = Vec::with_capacity(records.len());
+        for record in records {
+            stamps.push(match condition(record) {
+                Some(condition) => {
+                    let Commit { host, horizon, exposed, .. } = *self;
+                    let body = self.set.change(record).over(None, 0);
+                    Contest { host, condition, horizon, exposed }.decide(body).await?
+                }
+                None => self.host.stamp(cluster.me, floor(record)),
+            });
+        }
+        Ok(stamps)
     }
 
     async fn send(&self, cluster: &Cluster, parcel: &mut Parcel<'_>) -> Result<(), Error> {
@@ -362,7 +379,8 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
             Change::Delete => (Document::tombstone(version), None),
             Change::Patch { edit, seen: Seen { document: seen, .. } } => {
                 let patch = Document::patch(version, edit.names, edit.values);
-                let patch = with_expiry(patch, edit.expires_at);
+                let patch = with_expiry(patch, edit.expires_at)
+                    .merge(Document::operation(stamp, edit.operations));
                 // The patch may revive a document that a replica purges before the fields get there.
                 let may_be_purged = seen.versions.purgeable_at() <= self.horizon.time;
                 match form {

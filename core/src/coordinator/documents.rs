@@ -1,6 +1,6 @@
 //! What a statement does with one document, given the transaction's pending change to it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::gather::{Gather, SLOW_AFTER, Spread};
 use super::read::{Reader, Sources};
@@ -11,6 +11,8 @@ use crate::host::Host;
 use crate::json::{Json, MAX_DOCUMENT_BYTES};
 use crate::merge::{Document, MAX_VERSIONS_BYTES, Versions};
 use crate::message::{Content, Read, Reply, Request, Select};
+use crate::operations::archive::Depth;
+use crate::operations::{Journal, MAX_INCREMENTS, Operation};
 use crate::placement::{Key, Span};
 use crate::quorum::Level;
 use crate::state::CollectionId;
@@ -37,6 +39,13 @@ impl<H: Host> Target<'_, H> {
         Ok(self.body(committed.as_ref()).map(|body| body.content))
     }
 
+    /// What the transaction sees, and the version that is committed under its own changes.
+    pub async fn get_versioned(self) -> Result<(Option<Json>, Option<String>), Error> {
+        let committed = self.read().await?;
+        let version = committed.as_ref().map(|seen| seen.document.versions.to_string());
+        Ok((self.body(committed.as_ref()).map(|body| body.content), version))
+    }
+
     /// What the transaction sees, given the visible committed document.
     pub(crate) fn body(&self, committed: Option<&Seen>) -> Option<Body> {
         let committed = committed.map(|seen| Body::of(&seen.document));
@@ -51,12 +60,12 @@ impl<H: Host> Target<'_, H> {
     pub async fn write_time(self, field: Option<&str>) -> Result<Option<Micros>, Error> {
         let committed = self.committed().await?;
         let stamped = committed.as_ref().and_then(|Seen { document, .. }| match field {
-            Some(name) => Some(document.versions.of_field(name)?.user.time),
+            Some(name) => document.versions.time_of_field(name),
             None => Some(document.versions.latest_time()),
         });
         let time = match (&self.pending, field) {
             (None, _) => stamped,
-            (Some(Change::Patch { edit, .. }), Some(name)) if !edit.names.contains(name) => stamped,
+            (Some(Change::Patch { edit, .. }), Some(name)) if !edit.writes(name) => stamped,
             _ => Some(self.host.wall_clock()),
         };
         let exists =
@@ -68,6 +77,31 @@ impl<H: Host> Target<'_, H> {
     /// The transaction's whole change once `edit` is made.
     pub async fn patch(self, edit: Edit) -> Result<(Change, Floor), Error> {
         let committed = self.committed().await?;
+        self.patch_over(committed, edit)
+    }
+
+    /// The transaction's whole change once `operation` is made.
+    pub async fn operate(
+        self,
+        field: &str,
+        operation: Operation,
+    ) -> Result<(Change, Floor), Error> {
+        let committed = self.committed().await?;
+        let operations = [(field.to_string(), operation)].into();
+        let edit = Edit { operations, ..Edit::default() };
+        if let Some(before) = self.body(committed.as_ref()) {
+            let operation = &edit.operations[field];
+            if let Some(value) = before.content.fields().get(field).filter(|it| !operation.fits(it))
+            {
+                let (found, needed) = operation.misfit(value);
+                return Err(Error::WrongType { field: field.into(), found, needed });
+            }
+            let after = edit.over(&before).content;
+            let cluster = self.host.cluster();
+            let identity = &cluster.collection(self.collection)?.definition.identity;
+            identity.check_patch(&before.content, &[field.into()].into(), &after)?;
+            check_size(&after, &before.content)?;
+        }
         self.patch_over(committed, edit)
     }
 
@@ -96,11 +130,13 @@ impl<H: Host> Target<'_, H> {
         let Document { versions, content } = &seen.document;
         identity.check_patch(content, &edit.names, &edit.values)?;
         let edit = earlier.then(edit);
-        let added = edit.names.iter().filter(|name| !versions.fields.contains_key(*name));
+        let written = edit.names.iter().chain(edit.operations.keys());
+        let added = written.filter(|name| !versions.fields.contains_key(*name));
         let added_bytes: usize = added.map(|name| Versions::field_bytes(name)).sum();
-        if added_bytes > 0 && versions.bytes() + added_bytes > MAX_VERSIONS_BYTES {
+        if added_bytes > 0 && versions.assignment_bytes() + added_bytes > MAX_VERSIONS_BYTES {
             return Err(Error::TooManyFields);
         }
+        check_room_for(&edit.operations, versions)?;
         if content.bytes() + edit.values.bytes() > MAX_DOCUMENT_BYTES {
             check_size(&content.graft(&edit.values, &edit.names), content)?;
         }
@@ -112,8 +148,8 @@ impl<H: Host> Target<'_, H> {
     pub async fn holdings(&self) -> Result<Vec<Holding>, Error> {
         under_latest_state(self.host, async |cluster| {
             let select = Select::Keys(vec![self.key]);
-            let read =
-                Request::Read(Read { collection: self.collection, select, content: Content::All });
+            let (collection, content, depth) = (self.collection, Content::All, Depth::NONE);
+            let read = Request::Read(Read { collection, select, content, depth });
             let page = |reply| if let Reply::Page(page) = reply { Some(page) } else { None };
             let mut holdings = Vec::new();
             for &node in cluster.placement(self.collection)?.replicas(&self.key) {
@@ -150,9 +186,14 @@ impl<H: Host> Target<'_, H> {
         if matches!(self.pending, Some(Change::Put(_) | Change::Delete)) {
             return Ok(None);
         }
+        self.read().await
+    }
+
+    async fn read(&self) -> Result<Option<Seen>, Error> {
         let (host, collection, level) = (self.host, self.collection, self.level.max(Level::One));
         under_latest_state(host, async |cluster| {
             let found = Reader::new(host, cluster, collection, level).one(self.key).await?;
+            let found = found.filter(|found| found.versions.is_visible(host.wall_clock()));
             Ok(found.map(|document| Seen { document, round: cluster.horizon.round }))
         })
         .await
@@ -181,4 +222,12 @@ pub(crate) fn check_size(patched: &Json, before: &Json) -> Result<(), Error> {
         return Err(Error::TooLarge { bytes: patched.bytes(), limit: MAX_DOCUMENT_BYTES });
     }
     Ok(())
+}
+
+/// Operations wait for the horizon, which stands still while a node is down.
+fn check_room_for(new: &BTreeMap<String, Operation>, versions: &Versions) -> Result<(), Error> {
+    let listed = versions.operations.values().map(Journal::listed_bytes).sum::<usize>();
+    // The first always fits, however large its value is.
+    let is_full = versions.unlisted_increments() >= MAX_INCREMENTS || listed >= MAX_DOCUMENT_BYTES;
+    if is_full && !new.is_empty() { Err(Error::TooManyOperations) } else { Ok(()) }
 }

@@ -4,6 +4,7 @@ pub mod agree;
 pub mod changes;
 pub mod collections;
 pub mod commit;
+mod conditional;
 pub mod documents;
 pub mod gather;
 pub mod indexes;

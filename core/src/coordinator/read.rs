@@ -8,12 +8,13 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::gather::{Gather, SLOW_AFTER, Spread};
+use super::gather::{Gather, SLOW_AFTER, Spread, Unmet};
 use super::replicate::replicate;
 use crate::error::Error;
 use crate::host::Host;
 use crate::merge::{Document, Versions};
 use crate::message::{Content, Copy, Read, Reply, Request, Select, Write};
+use crate::operations::archive::Depth;
 use crate::placement::{Key, SlotSet};
 use crate::quorum::{Level, Need};
 use crate::replicas::Placement;
@@ -22,6 +23,10 @@ use crate::version::{Micros, NodeId};
 
 /// A page is much more work than a point read, so it is given longer before a backup is asked.
 pub(crate) const SLOW_PAGE_AFTER: Duration = Duration::from_millis(500);
+
+/// How many chunks of archived increments each try at settling a dispute asks for. The last few tries
+/// are for a copy that changed while it was read.
+const CHUNKS_TRIED: [u64; 6] = [2, 16, 256, u64::MAX, u64::MAX, u64::MAX];
 
 /// Who is asked for content.
 #[derive(Clone, Copy, PartialEq)]
@@ -40,6 +45,9 @@ struct Survey {
     cut_at: Option<Key>,
 }
 
+type Repair = (Write, Vec<Need>);
+type Reconciled = (BTreeMap<Key, Document>, Vec<Repair>);
+
 /// The result of reading a run of keys.
 pub struct Run {
     /// Those on which the replicas agreed, visible or not. With no sources, their content is empty.
@@ -56,23 +64,21 @@ pub struct Reader<'a, H> {
     pub level: Level,
     /// Replicas that count as having answered, for a repair among the others.
     pub absent: &'a [NodeId],
+    pub depth: Depth,
 }
 
 impl<'a, H: Host> Reader<'a, H> {
     pub fn new(host: &'a H, cluster: &'a Cluster, collection: CollectionId, level: Level) -> Self {
-        Reader { host, cluster, collection, level, absent: &[] }
+        Reader { host, cluster, collection, level, absent: &[], depth: Depth::NONE }
     }
 
-    /// The document, if it is visible.
+    /// The document, dead or alive.
     pub async fn one(&self, key: Key) -> Result<Option<Document>, Error> {
         let mut run = self.run(Select::Keys(vec![key]), Sources::Nearest).await?;
         if !run.disputed.is_empty() {
             (run.agreed, _) = self.settle(&mut run.disputed).await?;
         }
-        Ok(run
-            .agreed
-            .remove(&key)
-            .filter(|found| found.versions.is_visible(self.host.wall_clock())))
+        Ok(run.agreed.remove(&key))
     }
 
     /// The time of the latest write to each of `keys` that has one. `keys` ascend.
@@ -119,34 +125,68 @@ impl<'a, H: Host> Reader<'a, H> {
         &self,
         keys: &mut Vec<Key>,
     ) -> Result<(BTreeMap<Key, Document>, u64), Error> {
+        let mut tries = CHUNKS_TRIED.into_iter();
+        while let Some(chunks) = tries.next() {
+            let deeper = Reader { depth: Depth { chunks, ..self.depth }, ..*self };
+            let mut rest = keys.clone();
+            let survey = deeper.survey_first(&mut rest, Sources::Everybody).await?;
+            let Some((mut settled, repairs)) = self.reconcile(survey)? else { continue };
+            let is_partial =
+                |(write, _): &Repair| write.document.versions.unlisted_increments() > 0;
+            match replicate(self.host, self.cluster, &repairs, None, &|| self.purpose()).await {
+                // Another replica can stand in only if it is sent everything.
+                Err(Unmet { error: Error::Unavailable(_), .. })
+                    if repairs.iter().any(is_partial) && tries.len() > 0 =>
+                {
+                    continue;
+                }
+                repaired => repaired?,
+            };
+            if self.depth == Depth::NONE {
+                settled.values_mut().for_each(|document| drop(document.versions.shorten()));
+            }
+            *keys = rest;
+            return Ok((settled, repairs.len() as u64));
+        }
+        Err(Error::HotDocument)
+    }
+
+    /// Each document, and what must be written for enough replicas to have it. None if that takes
+    /// increments which the copies do not list.
+    fn reconcile(&self, survey: Survey) -> Result<Option<Reconciled>, Error> {
         let placement = self.cluster.placement(self.collection)?;
-        let mut rest = keys.clone();
-        let survey = self.survey_first(&mut rest, Sources::Everybody).await?;
-        let mut settled = BTreeMap::new();
-        let mut repairs = Vec::new();
+        let (mut settled, mut repairs) = (BTreeMap::new(), Vec::new());
         for (key, copies) in survey.copies {
-            let documents = copies.values().cloned().filter_map(Copy::into_document);
-            let document = documents.fold(Document::default(), Document::merge);
-            let needs = self.needs(&placement, placement.list_of(&key));
-            let needs: Vec<Need> = needs
-                .map(|need| need.crediting(|node| holds(&copies, node, &document.versions)))
+            let mut held: BTreeMap<NodeId, Document> = (placement.replicas(&key).iter())
+                .filter(|node| survey.answered.contains(node))
+                .map(|&node| (node, Document::default()))
                 .collect();
-            if needs.iter().flat_map(|need| &need.nodes).any(|node| survey.answered.contains(node))
-            {
-                let write = Write {
-                    collection: self.collection,
-                    key,
-                    document: document.clone(),
-                    needs_base: None,
-                    round: self.cluster.horizon.round,
-                };
-                repairs.push((write, needs));
+            held.extend(copies.into_iter().filter_map(|(at, it)| Some((at, it.into_document()?))));
+            let merged = held.values().cloned().try_fold(Document::default(), merged_exactly);
+            let Some(document) = merged else { return Ok(None) };
+            let whole = shortened(&document);
+            held.retain(|_, copy| shortened(copy) != whole);
+            let has_it = |node| survey.answered.contains(&node) && !held.contains_key(&node);
+            let needs = self.needs(&placement, placement.list_of(&key));
+            let mut needs: Vec<Need> = needs.map(|need| need.crediting(has_it)).collect();
+            if document.versions.unlisted_increments() > 0 {
+                // What is listed mends only a replica that is known to have the rest.
+                let listed = document.clone().listed_only();
+                let is_mended =
+                    |copy: &Document| shortened(&copy.clone().merge(listed.clone())) == whole;
+                if !held.values().all(is_mended) {
+                    return Ok(None);
+                }
+                needs.iter_mut().for_each(|need| need.nodes.retain(|it| held.contains_key(it)));
+            }
+            if needs.iter().flat_map(|need| &need.nodes).any(|node| held.contains_key(node)) {
+                let (collection, round) = (self.collection, self.cluster.horizon.round);
+                let document = document.clone();
+                repairs.push((Write { collection, key, document, needs_base: None, round }, needs));
             }
             settled.insert(key, document);
         }
-        replicate(self.host, self.cluster, &repairs, None, &|| self.purpose()).await?;
-        *keys = rest;
-        Ok((settled, repairs.len() as u64))
+        Ok(Some((settled, repairs)))
     }
 
     /// Surveys as many of the first `keys` as fit a page, and takes those out of `keys`.
@@ -161,7 +201,8 @@ impl<'a, H: Host> Reader<'a, H> {
         let lists = placement.lists_holding(select.spans());
         let needs: Vec<Need> =
             lists.iter().flat_map(|&list| self.needs(&placement, list)).collect();
-        let slow_after = if select.is_narrow() { SLOW_AFTER } else { SLOW_PAGE_AFTER };
+        let is_quick = select.is_narrow() && self.depth.is_shallow();
+        let slow_after = if is_quick { SLOW_AFTER } else { SLOW_PAGE_AFTER };
         let mut source_of_list = lists.into_iter().map(|list| (list, None)).collect();
         let request_for = |node| {
             let content = match sources {
@@ -169,7 +210,8 @@ impl<'a, H: Host> Reader<'a, H> {
                 Sources::Everybody => Content::All,
                 Sources::Nearest => claim(node, &mut source_of_list, &placement),
             };
-            Request::Read(Read { collection: self.collection, select: select.clone(), content })
+            let (collection, depth) = (self.collection, self.depth);
+            Request::Read(Read { collection, select: select.clone(), content, depth })
         };
         let page = |reply| if let Reply::Page(page) = reply { Some(page) } else { None };
         let purpose = &|| self.purpose();
@@ -206,6 +248,16 @@ impl<'a, H: Host> Reader<'a, H> {
     fn purpose(&self) -> String {
         format!("read {}", self.cluster.describe(self.collection))
     }
+}
+
+fn merged_exactly(one: Document, other: Document) -> Option<Document> {
+    one.versions.inexact_field(&other.versions).is_none().then(|| one.merge(other))
+}
+
+fn shortened(document: &Document) -> Versions {
+    let mut versions = document.versions.clone();
+    versions.shorten();
+    versions
 }
 
 fn holds(copies: &BTreeMap<NodeId, Copy>, node: NodeId, versions: &Versions) -> bool {

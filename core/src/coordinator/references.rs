@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 
 use super::agree::change_state;
-use super::collections::alter;
+use super::collections::{alter, ledger};
 use crate::error::Error;
 use crate::host::Host;
 use crate::reference::trail::Trail;
 use crate::reference::{Reference, ReferenceError};
-use crate::state::{Collection, CollectionId, CollectionName, Definition, Ledger, State};
+use crate::state::{CollectionId, Ledger, State};
 
 /// Does nothing if the same reference is already declared. The id of `reference` is ignored.
 pub async fn add(
@@ -61,15 +61,6 @@ fn check_no_copy_cycle(
         }
     }
     Ok(())
-}
-
-fn ledger(host: &impl Host, kind: Ledger, of: &Collection) -> Collection {
-    let what = if kind == Ledger::Log { "sweep log" } else { "sweep notes" };
-    let table = format!("{} ({what})", of.name.table);
-    let name = CollectionName { schema: of.name.schema.clone(), table };
-    let definition = Definition { copies: of.definition.copies.clone(), ..Definition::plain(1) };
-    let collection = Collection::new(CollectionId(host.random()), name, &of.owner, definition);
-    Collection { ledger: Some((kind, of.origin)), ..collection }
 }
 
 /// The log stays, so that what the rule removed can still be put back.

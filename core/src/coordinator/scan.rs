@@ -13,6 +13,7 @@ use crate::host::Host;
 use crate::json::Json;
 use crate::merge::Document;
 use crate::message::{Select, Sieve};
+use crate::operations::archive::Depth;
 use crate::placement::{Key, Span, Spans};
 use crate::quorum::Level;
 use crate::state::CollectionId;
@@ -37,6 +38,7 @@ pub struct Cursor {
     /// Whether deleted and expired documents come too.
     pub includes_dead: bool,
     pub absent: Vec<NodeId>,
+    pub depth: Depth,
     /// How many documents it has repaired.
     pub mended: u64,
     /// Of the horizon, when the current page was read.
@@ -57,6 +59,7 @@ impl Cursor {
             sieve: None,
             includes_dead: false,
             absent: Vec::new(),
+            depth: Depth::NONE,
             mended: 0,
             round: 0,
             pages_read: 0,
@@ -84,7 +87,7 @@ impl Cursor {
         }
         under_latest_state(host, async |cluster| {
             let reader = Reader::new(host, cluster, self.collection, self.level);
-            let reader = Reader { absent: &self.absent, ..reader };
+            let reader = Reader { absent: &self.absent, depth: self.depth, ..reader };
             if self.disputed.is_empty() {
                 let spans: Vec<Span> = self.unread.iter().take(self.page_rows as usize).collect();
                 let end = spans[spans.len() - 1].last;
@@ -228,7 +231,7 @@ impl Scan {
         let (Some(sieve), Change::Patch { edit, .. }) = (&self.committed.sieve, change) else {
             return false;
         };
-        sieve.filter.field().is_none_or(|field| edit.names.contains(&field))
+        sieve.filter.field().is_none_or(|field| edit.writes(&field))
     }
 
     /// Reads ahead, since an `UPDATE` may have left thousands of such patches.

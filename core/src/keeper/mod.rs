@@ -76,6 +76,7 @@ pub fn tasks<'a>(host: &'a impl Host, chores: &'a impl Chores) -> Vec<Task<'a>> 
         Box::pin(upkeep::repair_at_once(host, chores)),
         Box::pin(upkeep::repair_routinely(host, chores)),
         Box::pin(upkeep::purge(host, chores)),
+        Box::pin(upkeep::fold(host, chores)),
         Box::pin(upkeep::sweep_promptly(host, chores)),
         Box::pin(upkeep::sweep_routinely(host, chores)),
     ]

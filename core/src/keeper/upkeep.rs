@@ -1,6 +1,6 @@
 //! When a keeper runs [`crate::upkeep`], and how fast.
 //!
-//! Each node repairs its share of the ring. Purges and sweeps need every member anyway, so the first
+//! Each node repairs its share of the ring. Purges, folds and sweeps need every member anyway, so the first
 //! member runs them for all.
 
 use std::time::Duration;
@@ -9,11 +9,11 @@ use super::Chores;
 use crate::error::Error;
 use crate::host::Host;
 use crate::ring::SLOTS;
-use crate::state::{Cluster, CollectionId};
+use crate::state::{Cluster, CollectionId, Ledger};
 use crate::upkeep::health::{Duty, Trouble};
 use crate::upkeep::repair::Comparison;
 use crate::upkeep::sweep::{Pass, Rule, Sweeper, Watch};
-use crate::upkeep::{Pace, purge};
+use crate::upkeep::{Pace, fold, purge};
 use crate::version::NodeId;
 
 const URGENT: Pace = Pace(19.0);
@@ -116,14 +116,21 @@ pub async fn purge(host: &impl Host, chores: &impl Chores) {
     }
 }
 
+pub async fn fold(host: &impl Host, chores: &impl Chores) {
+    loop {
+        let cluster = await_turn(host, chores, None).await;
+        let collections: Vec<CollectionId> = cluster.users_collections().map(|c| c.id).collect();
+        noted(chores, Duty::Fold, fold::run(host, &collections, Pace::BRISK).await);
+    }
+}
+
 /// Follows parents as they die or change, and acts on the notes as they fall due.
 pub async fn sweep_promptly(host: &impl Host, chores: &impl Chores) {
     let (mut watch, mut wait) = (Watch::default(), None);
     loop {
         let cluster = await_turn(host, chores, wait).await;
-        let with_ledgers = cluster.collections.iter().filter_map(|c| Some(c.ledger?.1));
-        let mut origins: Vec<CollectionId> = with_ledgers.collect();
-        origins.dedup();
+        let mut origins: Vec<CollectionId> = cluster.collections.iter().map(|c| c.origin).collect();
+        origins.retain(|&origin| cluster.ledger(Ledger::Notes, origin).is_some());
         let work = async {
             if origins.is_empty() {
                 return Ok(None);

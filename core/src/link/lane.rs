@@ -36,13 +36,19 @@ impl LaneKind {
     pub fn of(request: &Request, encoded_bytes: usize) -> LaneKind {
         match request {
             Request::Gossip(_) | Request::Peers | Request::Receipts => LaneKind::Gossip,
-            Request::Merge(_) if encoded_bytes <= POINT_BYTES => LaneKind::Write,
-            Request::Read(read) if read.select.is_narrow() => LaneKind::Read,
+            Request::Merge(_) | Request::Exchange(..) if encoded_bytes <= POINT_BYTES => {
+                LaneKind::Write
+            }
+            Request::Read(read) if read.select.is_narrow() && read.depth.is_shallow() => {
+                LaneKind::Read
+            }
             Request::Ping => LaneKind::Read,
             Request::Query(query) if query.span.first.token == query.span.last.token => {
                 LaneKind::Read
             }
-            Request::Merge(_) | Request::Purge(..) | Request::Tidy(..) => LaneKind::Bulk,
+            Request::Merge(_) | Request::Exchange(..) | Request::Purge(..) | Request::Tidy(..) => {
+                LaneKind::Bulk
+            }
             _ if request.reads().is_some() => LaneKind::Bulk,
             _ => LaneKind::Control,
         }

@@ -22,6 +22,7 @@ pub enum Duty {
     PromptSweep,
     RoutineSweep,
     Move,
+    Fold,
 }
 
 /// How many slots a change of placement has copied, counted once for each collection.
@@ -110,7 +111,7 @@ impl Survey<'_> {
             check("horizon", horizon.clone(), "nothing holds it back".into()),
             check(
                 "purge",
-                and_horizon([self.paused(), self.failed(&[Duty::Purge])].concat()),
+                and_horizon([self.paused(), self.failed(&[Duty::Purge, Duty::Fold])].concat()),
                 "nothing holds it back".into(),
             ),
             match references {

@@ -3,13 +3,17 @@
 //! Each document that it changes gets the job's mark in the same write, so a page that is done
 //! twice changes nothing twice. The expression stays on the node where it was given: one that came
 //! with the cluster's state would let any peer run code as any role.
+//!
+//! It cannot write over a field's operations without losing those that it has not heard of. So before
+//! it changes such a field, it folds the ones from before its start. The later ones count as coming
+//! after it.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::write_all;
+use super::{Pace, fold, write_all};
 use crate::coordinator::read::Sources;
 use crate::coordinator::scan::Cursor;
 use crate::error::Error;
@@ -20,7 +24,7 @@ use crate::merge::{Document, MAX_VERSIONS_BYTES};
 use crate::placement::{Key, Span};
 use crate::quorum::Level;
 use crate::state::{Collection, CollectionId};
-use crate::version::NodeId;
+use crate::version::{Micros, NodeId};
 
 /// What the cluster's state knows of one.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -76,6 +80,8 @@ pub struct Progress {
     pub first_error: Option<(Uuid, String)>,
     /// Why the last step failed, if it did.
     pub trouble: Option<String>,
+    /// The time up to which it folds operations, once it has had to.
+    pub folds_until: Option<Micros>,
 }
 
 /// What the expression makes of a document. None if the filter leaves it out.
@@ -92,6 +98,7 @@ impl Progress {
             errors: 0,
             first_error: None,
             trouble: None,
+            folds_until: None,
         }
     }
 
@@ -120,18 +127,36 @@ pub async fn step(
     (progress.unread, progress.trouble) = (progress.unread.filter(|_| !batch.is_empty()), None);
 
     let is_marked = |document: &Document| document.versions.migrated_by >= migration.job;
+    let folds_until = progress.folds_until;
+    let is_folded =
+        |it: &Document| folds_until.is_some_and(|time| it.versions.operated_at() > time);
+    let input =
+        |it: &Document| if is_folded(it) { it.assigned_content() } else { it.content.clone() };
     let unmarked = batch.iter().filter(|(_, document)| !is_marked(document));
-    let inputs: Vec<_> = unmarked.map(|(key, document)| (key.id, &document.content)).collect();
-    let mut verdicts = evaluate(&inputs)?.into_iter();
+    let inputs: Vec<_> = unmarked.map(|(key, document)| (key.id, input(document))).collect();
+    let mut verdicts =
+        evaluate(&Vec::from_iter(inputs.iter().map(|(id, it)| (*id, it))))?.into_iter();
+    let operated = batch.iter().filter(|(_, document)| !document.versions.operations.is_empty());
+    let operated: Vec<Key> = operated.map(|(key, _)| *key).collect();
 
-    let mut writes: Vec<(Key, Document)> = Vec::new();
+    let (mut writes, mut must_fold) = (Vec::<(Key, Document)>::new(), false);
     for (key, document) in batch {
         if is_marked(&document) {
             progress.changed += 1;
         } else {
             let Some(verdict) = verdicts.next() else { break };
-            let identity = &collection.definition.identity;
-            let rewrite = |result| rewritten(host, identity, migration.job, document, &result);
+            let (identity, before) = (&collection.definition.identity, input(&document));
+            if let (Ok(Some(result)), false) = (&verdict, migration.dry_run || is_folded(&document))
+            {
+                let operations = &document.versions.operations;
+                must_fold = !operations.is_empty()
+                    && before.changed_in(result).iter().any(|name| operations.contains_key(name));
+                if must_fold {
+                    break;
+                }
+            }
+            let rewrite =
+                |result| rewritten(host, identity, migration.job, document, &before, &result);
             match verdict.and_then(|result| result.map_or(Ok(None), rewrite)) {
                 Ok(document) => writes.extend(document.map(|document| (key, document))),
                 Err(cause) => {
@@ -143,10 +168,19 @@ pub async fn step(
         (progress.done, progress.unread) = (progress.done + 1, Span::ALL.after(key));
     }
     progress.changed += writes.len() as u64;
-    if migration.dry_run || writes.is_empty() {
-        return Ok((progress, Vec::new()));
+    let mut left_out = Vec::new();
+    if !migration.dry_run && !writes.is_empty() {
+        left_out = write(host, collection.id, cursor.round, writes).await?;
     }
-    Ok((progress, write(host, collection.id, cursor.round, writes).await?))
+    if must_fold {
+        let until = match folds_until {
+            Some(time) => time,
+            None => fold::settle_the_past(host).await?,
+        };
+        fold::these(host, collection.id, operated, until, Pace::AT_ONCE).await?;
+        progress.folds_until = Some(until);
+    }
+    Ok((progress, left_out))
 }
 
 /// To all replicas if it can, and else to a quorum. Returns the nodes that may have been left out.
@@ -187,16 +221,17 @@ fn rewritten(
     identity: &Identity,
     job: u64,
     document: Document,
+    before: &Json,
     result: &Json,
 ) -> Result<Option<Document>, String> {
-    let names = document.content.changed_in(result);
+    let names = before.changed_in(result);
     if names.is_empty() {
         return Ok(None);
     }
-    identity.check_patch(&document.content, &names, result).map_err(|error| error.to_string())?;
+    identity.check_patch(before, &names, result).map_err(|error| error.to_string())?;
     let stamp = host.stamp(host.cluster().me, document.versions.written_at());
     let mut document = document.rewritten(stamp, &names, result);
-    if document.versions.bytes() > MAX_VERSIONS_BYTES {
+    if document.versions.assignment_bytes() > MAX_VERSIONS_BYTES {
         return Err(Error::TooManyFields.to_string());
     }
     document.versions.migrated_by = job;

@@ -1,8 +1,9 @@
-//! The work that keeps a cluster in order: repair, purge, sweeps and migrations.
+//! The work that keeps a cluster in order: repair, purge, folding, sweeps and migrations.
 //!
 //! All of it goes through requests, in small steps that hold nothing open. So a keeper runs it
 //! slowly and by itself, and a session runs the same code at once for a user who asks.
 
+pub mod fold;
 pub mod health;
 pub mod horizon;
 pub mod migrate;
@@ -66,7 +67,7 @@ impl Pace {
 
 /// Sends whole documents that were read, or made, in `round`. They are in no outbox: the caller
 /// tries again after a failure, and a repair brings them to the replicas that `level` leaves out.
-async fn write_all(
+pub(crate) async fn write_all(
     host: &impl Host,
     collection: CollectionId,
     level: Level,

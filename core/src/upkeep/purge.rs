@@ -3,6 +3,9 @@
 //! A batch is read from all its replicas, which brings it to those that lack it. Two rounds of the
 //! [`horizon`] later nothing older can arrive, and each replica drops the copies that have not
 //! changed. A purge that stops half-way leaves tombstones on some replicas, for the next one.
+//!
+//! The votes of `put_if` go the same way, whatever their age. They go before their document's
+//! tombstone does, because a later `put_if` writes the last winner again if it finds no trace of it.
 
 use std::collections::BTreeMap;
 
@@ -38,10 +41,13 @@ pub async fn run(
     pace: Pace,
 ) -> Result<u64, Error> {
     let clocks = Clocks::read(host).await?;
-    let until = clocks.earliest().saturating_sub(micros(policy.tombstone_min_age));
+    let now = clocks.earliest();
     let sweeper = Sweeper { host, clocks, policy, pace };
     let (mut batch, mut bytes, mut removed) = (Batch::new(), 0, 0);
     for &collection in collections {
+        let is_of_votes = host.cluster().voted_on(collection).is_some();
+        let until =
+            now.saturating_sub(if is_of_votes { 0 } else { micros(policy.tombstone_min_age) });
         let mut dead = Timeline::new(collection, Order::Death, 0, until);
         while let Some(mut keys) = pace.step(host, dead.next(host)).await? {
             sweeper.keep_out_parents(collection, &mut keys).await?;
@@ -79,7 +85,18 @@ async fn remove(sweeper: &Sweeper<'_, impl Host>, batch: Batch) -> Result<u64, E
         copies.sort_by_key(|(key, _)| *key);
         copies.dedup_by_key(|(key, _)| *key);
         let cluster = host.cluster();
-        if let Some(log) = cluster.ledger(Ledger::Log, cluster.collection(collection)?.origin) {
+        let origin = cluster.collection(collection)?.origin;
+        let read =
+            |of| Cursor::of_keys(of, Level::All, Sources::Nobody, copies.iter().map(|it| it.0));
+        if let Some(documents) = cluster.voted_on(collection) {
+            // Reading them spreads a winner that only a minority has, before its votes are forgotten.
+            let mut cursor = read(documents);
+            while pace.step(host, cursor.next_batch(host)).await?.is_some() {}
+        } else if let Some(votes) = cluster.ledger(Ledger::Votes, origin) {
+            let voted_on = pace.step(host, read(votes).collect(host)).await?;
+            copies.retain(|(key, _)| !voted_on.contains_key(key));
+        }
+        if let Some(log) = cluster.ledger(Ledger::Log, origin) {
             let unswept = copies.iter().filter(|(_, versions)| versions.removed_at().is_none());
             let ids = unswept.map(|(key, _)| key.id);
             let forbid = async || log::forbid_restoring(host, log, ids.clone()).await;

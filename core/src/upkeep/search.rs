@@ -28,6 +28,8 @@ pub enum Order {
     Death,
     /// By [`crate::merge::Versions::written_at`]. Only parents that are copied from have the index.
     Writing,
+    /// By [`crate::merge::Versions::operated_at`].
+    Operation,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -38,7 +40,7 @@ pub enum Search {
     Children { reference: u64, parents: Vec<Uuid>, limit: u32 },
 }
 
-/// The documents that died, or were written, in a span of time on any replica.
+/// The documents that died, were written or were operated on in a span of time on any replica.
 pub struct Timeline {
     collection: CollectionId,
     order: Order,

@@ -12,6 +12,7 @@ use crate::coordinator::under_latest_state;
 use crate::error::Error;
 use crate::host::Host;
 use crate::message::{Content, Read, Reply, Request, Select, Write};
+use crate::operations::archive::Depth;
 use crate::placement::{Key, Span, Spans};
 use crate::state::CollectionId;
 use crate::version::NodeId;
@@ -54,7 +55,8 @@ impl Stream {
                 return Ok((Vec::new(), Key::MAX));
             }
             let select = Select::Spans { spans, limit: PAGE_ROWS, sieve: None };
-            let request = Request::Read(Read { collection, select, content: Content::All });
+            let (content, depth) = (Content::All, Depth::ALL);
+            let request = Request::Read(Read { collection, select, content, depth });
             let page = |reply| if let Reply::Page(page) = reply { Some(page) } else { None };
             let page =
                 ask_one(host, cluster, self.source, "copy documents", &request, page).await?;

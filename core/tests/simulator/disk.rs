@@ -8,6 +8,7 @@ use ring_core::keeper::{Chores, Hint, HintPlace};
 use ring_core::lineage::{self, Mark};
 use ring_core::merge::Document;
 use ring_core::message::Write;
+use ring_core::operations::Chunk;
 use ring_core::outbox::{Backlog, Debt, Entry, Receipt};
 use ring_core::paxos::{Acceptor, Ballot};
 use ring_core::placement::{Key, Span};
@@ -35,6 +36,8 @@ pub struct Disk {
     pub cluster: Rc<Cluster>,
     pub acceptor: Acceptor<State>,
     pub copies: BTreeMap<DocumentId, Document>,
+    /// By field.
+    pub archive: BTreeMap<DocumentId, BTreeMap<String, Vec<Chunk>>>,
     /// Each entry with the number of its transaction.
     pub outbox: [Vec<(u64, Entry)>; 2],
     /// By ticket.
@@ -52,18 +55,20 @@ impl Disk {
     /// All start with one identity, as servers made from one image do.
     pub fn blank() -> Disk {
         let cluster = Cluster::new(NodeId(1), State::of_one(Uuid::nil(), NodeId(1)));
-        let (acceptor, copies, outbox, migrations, runs, marks, hints, debts) = Default::default();
-        Disk { cluster, acceptor, copies, outbox, migrations, runs, marks, hints, debts }
+        let (acceptor, copies, archive, outbox, migrations, runs, marks, hints, debts) =
+            Default::default();
+        Disk { cluster, acceptor, copies, archive, outbox, migrations, runs, marks, hints, debts }
     }
 
     pub fn install(&mut self, cluster: Rc<Cluster>) {
         self.copies.retain(|&(collection, _), _| cluster.collection(collection).is_ok());
+        self.archive.retain(|&(collection, _), _| cluster.collection(collection).is_ok());
         self.acceptor = Acceptor::default();
         self.cluster = cluster;
     }
 
     pub fn set_aside(&mut self) {
-        (self.copies, self.outbox, self.hints, self.debts) = Default::default();
+        (self.copies, self.archive, self.outbox, self.hints, self.debts) = Default::default();
     }
 
     pub fn mark_of(&self, node: NodeId) -> Option<Mark> {

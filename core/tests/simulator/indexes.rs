@@ -25,6 +25,7 @@ pub fn find(disk: &Disk, collection: CollectionId, search: &Search) -> Option<Ve
         Search::Timeline { order, after, until, limit } => {
             let place = |(key, copy): (Key, &Document)| match order {
                 Order::Death => (copy.versions.dead_at(), key),
+                Order::Operation => (copy.versions.operated_at(), key),
                 Order::Writing => (copy.versions.written_at(), key),
             };
             let mut places: Vec<Place> =

@@ -156,7 +156,7 @@ async fn declare(host: Backend) -> [CollectionId; 2] {
         let name = CollectionName { schema: "public".into(), table: table.into() };
         collections::create(&host, &name, "owner", &Definition::plain(1)).await.unwrap();
     }
-    let mut ids = [0, 1].map(|at| host.cluster().collections[at].id);
+    let mut ids = [0, 1].map(|at| host.cluster().users_collections().nth(at).unwrap().id);
     ids.sort();
     let reference = caretaker::reference(&host.server.world, ids[0]).unwrap();
     references::add(&host, ids[1], &reference).await.unwrap();

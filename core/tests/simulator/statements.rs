@@ -75,8 +75,10 @@ impl<'a> Session<'a> {
         let began = self.begin_statement();
         let mut names: BTreeSet<String> = set.keys().chain(&unset).cloned().collect();
         let expires_at = names.remove(EXPIRY_FIELD).then(|| set.get(EXPIRY_FIELD).copied());
-        let patched =
-            self.target(id).patch(Edit { names, values: to_json(&set), expires_at }).await;
+        let patched = self
+            .target(id)
+            .patch(Edit { names, values: to_json(&set), expires_at, ..Edit::default() })
+            .await;
         let (change, floor) = patched.inspect_err(|error| {
             if matches!(error, Error::NoDocument { .. }) {
                 self.observe(id, began, None);

@@ -4,12 +4,15 @@
 //! fails at its commit, as it would under a short `lock_timeout`.
 
 use std::cell::{Cell, Ref, RefCell};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::rc::Rc;
 
 use ring_core::lineage::Mark;
 use ring_core::merge::{Document, Versions};
 use ring_core::message::{Failure, IndexProgress, Reply, Select};
+use ring_core::operations::Chunk;
+use ring_core::operations::archive::Shelf;
 use ring_core::outbox::{Backlog, Entry};
 use ring_core::paxos::Acceptor;
 use ring_core::placement::{Key, Span};
@@ -55,6 +58,8 @@ enum Change {
     Cluster(Rc<Cluster>),
     Acceptor(Box<Acceptor<State>>),
     Copy(DocumentId, Document),
+    /// From this number on.
+    Chunks(DocumentId, String, u64, Vec<Chunk>),
     Purge(DocumentId),
     Drop(DocumentId),
     SetAside,
@@ -144,7 +149,13 @@ impl<'a> Transaction<'a> {
                     world.history().store(id, stored, disk.copies.get(&id));
                     disk.copies.insert(id, document);
                 }
+                Change::Chunks(id, field, first_number, chunks) => {
+                    let shelf = disk.archive.entry(id).or_default().entry(field).or_default();
+                    shelf.truncate(first_number as usize);
+                    shelf.extend(chunks);
+                }
                 Change::Purge(id) => {
+                    disk.archive.remove(&id);
                     let Some(copy) = disk.copies.remove(&id) else { continue };
                     world.note(node.index, Some(id), format!("purges {:?}", copy.versions));
                     world.history().purge(id, world.stored(&disk, copy));
@@ -159,6 +170,7 @@ impl<'a> Transaction<'a> {
                     world.note(node.index, Some(id), "drops its copy");
                     world.note_gone(&disk, disk.copies.get(&id).map(|_| id).into_iter());
                     disk.copies.remove(&id);
+                    disk.archive.remove(&id);
                 }
                 Change::SetAside => {
                     world.note_gone(&disk, disk.copies.keys().copied());
@@ -262,10 +274,19 @@ impl Store for Transaction<'_> {
         };
         let is_selected =
             |key: &Key| select.spans().any(|span| (span.first..=span.last).contains(key));
-        let disk = self.disk();
-        let copies =
-            disk.copies.iter().filter(|((of, key), _)| *of == collection && is_selected(key));
-        for (&(_, key), copy) in copies.take(limit) {
+        let mut copies: BTreeMap<Key, Document> = (self.disk().copies_in(collection, Span::ALL))
+            .filter(|(key, _)| is_selected(key))
+            .map(|(key, copy)| (key, copy.clone()))
+            .collect();
+        for change in self.changes.borrow().iter() {
+            if let Change::Copy((of, key), own) = change
+                && *of == collection
+                && is_selected(key)
+            {
+                copies.insert(*key, own.clone());
+            }
+        }
+        for (key, copy) in copies.into_iter().take(limit) {
             if visitor(key, copy.versions.clone(), &|| copy.content.clone()).is_break() {
                 break;
             }
@@ -306,6 +327,23 @@ impl Store for Transaction<'_> {
             document = document.removed(0);
         }
         self.change(Change::Copy((collection, key), document));
+    }
+
+    fn archived(&self, Shelf { collection, key, field }: Shelf, numbers: Range<u64>) -> Vec<Chunk> {
+        let disk = self.disk();
+        let shelf = disk.archive.get(&(collection, key)).and_then(|shelves| shelves.get(field));
+        let wanted = shelf.into_iter().flatten().take(numbers.end as usize);
+        wanted.skip(numbers.start as usize).cloned().collect()
+    }
+
+    fn archive(
+        &self,
+        Shelf { collection, key, field }: Shelf,
+        first_number: u64,
+        chunks: &[Chunk],
+    ) {
+        assert!(self.holds(Lock::Row((collection, key))));
+        self.change(Change::Chunks((collection, key), field.into(), first_number, chunks.into()));
     }
 
     fn digests(&self, collection: CollectionId, spans: &[Span], most_copies: u32) -> Vec<Digest> {

@@ -47,7 +47,9 @@ impl<H: Host> Sweeper<'_, H> {
     /// lacks is left alone, or one misspelt path would strip a whole collection of it.
     fn refreshed(&self, child: &Document, copied: &Json) -> Option<Document> {
         let wanted = child.content.graft(copied, &copied.field_names().collect::<BTreeSet<_>>());
-        let names = child.content.changed_in(&wanted);
+        let mut names = child.content.changed_in(&wanted);
+        // Writing under operations would not give the parent's value.
+        names.retain(|name| !child.versions.operations.contains_key(name));
         (!names.is_empty() && check_size(&wanted, &child.content).is_ok())
             .then(|| child.clone().rewritten(self.stamp_above(child), &names, &wanted))
     }

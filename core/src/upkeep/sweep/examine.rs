@@ -11,7 +11,7 @@ use crate::host::Host;
 use crate::merge::Document;
 use crate::placement::Key;
 use crate::quorum::Level;
-use crate::reference::{Action, Mention};
+use crate::reference::{Action, Mention, Reference};
 use crate::upkeep::{parcels, write_all};
 use crate::version::{Stamp, micros};
 
@@ -57,8 +57,10 @@ impl<H: Host> Sweeper<'_, H> {
         }
         log::leave_out_spared(host, rule, &mut suspects).await?;
         let applies = rule.applies_in(&host.cluster());
-        let is_due = |Suspect { gone, .. }: &Suspect| {
-            applies && due.get(&gone.parent).is_some_and(|note| note.is_of(gone))
+        let is_due = |suspect @ Suspect { child, gone, .. }: &Suspect| {
+            applies
+                && due.get(&gone.parent).is_some_and(|note| note.is_of(gone))
+                && !awaits_fold(reference, &children[child], suspect)
         };
         let (doomed, waiting): (Vec<_>, Vec<_>) = suspects.into_iter().partition(is_due);
         tally.unfinished.extend(waiting.iter().map(|suspect| suspect.gone.parent));
@@ -103,7 +105,7 @@ impl<H: Host> Sweeper<'_, H> {
             return child.clone().removed(stamp.time);
         }
         let doomed: BTreeSet<&str> = suspects.iter().map(|each| each.mention.value).collect();
-        let left = trail.cut(&child.content, action, &|value| doomed.contains(value));
+        let left = trail.cut(&child.assigned_content(), action, &|value| doomed.contains(value));
         child.clone().rewritten(stamp, &[trail.field().into()].into(), &left)
     }
 
@@ -112,4 +114,15 @@ impl<H: Host> Sweeper<'_, H> {
         let cluster = self.host.cluster();
         self.host.stamp(cluster.me, child.versions.written_at().max(cluster.horizon.time))
     }
+}
+
+/// The sweeper writes under a field's operations. So a mention that one of them brought can be cut
+/// out only once that is folded.
+fn awaits_fold(reference: &Reference, child: &Document, suspect: &Suspect) -> bool {
+    let trail = &reference.link.trail;
+    let is_under =
+        || trail.values(&child.assigned_content()).iter().any(|it| it.0 == suspect.mention.value);
+    child.versions.operations.contains_key(trail.field())
+        && reference.action != Action::Delete
+        && !is_under()
 }

@@ -138,7 +138,7 @@ impl<H: Host, S: Spill> Undo<'_, H, S> {
         }
         let names = BTreeSet::from([trail.field().into()]);
         let values = Json::default().graft(&values, &names);
-        target.patch_over(committed, Edit { names, values, expires_at: None }).map(Some)
+        target.patch_over(committed, Edit { names, values, ..Edit::default() }).map(Some)
     }
 
     /// For reads, and for marks, which no outbox holds. Level `any` would ask nobody.

@@ -1,0 +1,235 @@
+//! Decides a `put_if`: Paxos on one [`Register`] for each document, among that document's replicas.
+//!
+//! An acceptor's state is itself a document, in the collection's ledger of votes. A ballot is a
+//! stamp. What was accepted is the base, and a promise is a write to one field, so merging keeps the
+//! highest of each. A vote counts only if the acceptor holds no higher ballot after the merge. That
+//! acceptors also hold proposals they did not vote for does no harm: each was a safe one to make
+//! under its ballot. So votes are repaired, moved to new replicas and purged like any document.
+//!
+//! Readers never see the register. A winner is written to the collection by its own commit, or else
+//! by the next `put_if`, before that judges its own condition.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use super::gather::{Gather, Spread};
+use super::read::Reader;
+use super::under_latest_state;
+use crate::error::Error;
+use crate::host::Host;
+use crate::json::Json;
+use crate::merge::{Document, Versions};
+use crate::message::{Content, Reply, Request, Write};
+use crate::quorum::Level;
+use crate::state::Ledger;
+use crate::upkeep::horizon::Horizon;
+use crate::upkeep::write_all;
+use crate::version::{Micros, Stamp, Version};
+use crate::write_set::{Body, Condition};
+
+const PROMISE_FIELD: &str = "promise";
+/// A caller that this many later winners have overtaken can no longer tell whether it won.
+const WINNERS_KEPT: usize = 32;
+const LONGEST_BACKOFF: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Register {
+    /// The stamps of the latest winners, which ascend.
+    winners: Vec<Stamp>,
+    /// What the last one puts. None if it deletes.
+    doc: Option<Box<RawValue>>,
+    expires_at: Option<Micros>,
+}
+
+impl Register {
+    fn followed_by(&self, stamp: Stamp, body: Option<&Body>) -> Register {
+        let earlier = &self.winners[self.winners.len().saturating_sub(WINNERS_KEPT - 1)..];
+        let raw = |body: &Body| RawValue::from_string(body.content.as_str().into());
+        Register {
+            winners: [earlier, &[stamp]].concat(),
+            doc: body.map(|body| raw(body).expect("a document is JSON")),
+            expires_at: body.and_then(|body| body.expires_at),
+        }
+    }
+
+    /// Exactly what the last winner's own commit writes.
+    fn last_write(&self) -> Option<Document> {
+        let version = Version::from(*self.winners.last()?);
+        let Some(doc) = &self.doc else { return Some(Document::tombstone(version)) };
+        let put = Document::put(version, Json::try_from(Arc::from(doc.get())).ok()?);
+        Some(if self.expires_at.is_some() { put.expiring(version, self.expires_at) } else { put })
+    }
+
+    /// Whether it would name this stamp, if that had won.
+    fn remembers(&self, stamp: Stamp) -> bool {
+        self.winners.len() < WINNERS_KEPT || self.winners[0] <= stamp
+    }
+}
+
+/// What a quorum said to a ballot.
+enum Answer {
+    Granted(Document),
+    /// By a ballot with this time.
+    Outbid(Micros),
+}
+
+pub struct Contest<'a, H> {
+    pub host: &'a H,
+    pub condition: &'a Condition,
+    /// Pinned by the caller's transaction, so no votes are purged under it.
+    pub horizon: Horizon,
+    /// True for as long as the caller's write may win.
+    pub exposed: &'a Cell<bool>,
+}
+
+impl<H: Host> Contest<'_, H> {
+    /// Returns the stamp under which the caller is to write `body`, or to delete if there is none.
+    pub async fn decide(&self, body: Option<Body>) -> Result<Stamp, Error> {
+        let host = self.host;
+        let deadline = host.now() + host.timeout();
+        let (mut floor, mut proposed) = (self.horizon.time, Vec::new());
+        for defeats in 0.. {
+            let current = self.current().await?;
+            let mut refusal = self.refusal(&current)?;
+            // No version ever comes back, so a read is enough to show that the expected one is gone.
+            if let Some(refusal) = refusal.take_if(|_| proposed.is_empty()) {
+                return Err(refusal);
+            }
+            if host.now() >= deadline {
+                break;
+            }
+            let ballot = host.stamp(host.cluster().me, floor.max(current.latest_time()));
+            let attempt = Attempt { current, refusal, ballot, body: body.as_ref() };
+            match self.attempt(attempt, &mut proposed).await? {
+                Step::Won(stamp) => return Ok(stamp),
+                Step::Helped => floor = ballot.time,
+                Step::Outbid(time) => {
+                    floor = time.max(ballot.time);
+                    // The first defeat may be only by a clock that is ahead.
+                    let longest = Duration::from_millis(4 * defeats * defeats).min(LONGEST_BACKOFF);
+                    host.sleep(longest.mul_f64(host.random() as f64 / u64::MAX as f64)).await;
+                }
+            }
+        }
+        Err(Error::HotDocument)
+    }
+
+    async fn attempt(
+        &self,
+        attempt: Attempt<'_>,
+        proposed: &mut Vec<Stamp>,
+    ) -> Result<Step, Error> {
+        let Attempt { current, refusal, ballot, body } = attempt;
+        let promise = Document::patch(ballot.into(), [PROMISE_FIELD.into()], Json::default());
+        let register: Register = match self.poll(ballot, promise, Content::All).await? {
+            Answer::Granted(accepted) => accepted.content.to_record().unwrap_or_default(),
+            Answer::Outbid(time) => return Ok(Step::Outbid(time)),
+        };
+        let own = register.winners.iter().copied().find(|winner| proposed.contains(winner));
+        let last = register.winners.last().map(|&stamp| Version::from(stamp));
+        let is_unwritten = own.is_none() && last > current.base_version();
+        let is_known = proposed.first().is_none_or(|&first| register.remembers(first));
+        if own.is_none() && !is_known {
+            return Err(Error::HotDocument);
+        }
+
+        // In all other cases the register is proposed as it is. Once that is chosen, no earlier
+        // proposal that it lacks can ever be.
+        let is_own_turn = own.is_none() && !is_unwritten && refusal.is_none();
+        let register = if is_own_turn { register.followed_by(ballot, body) } else { register };
+        if is_own_turn {
+            proposed.push(ballot);
+            self.exposed.set(true);
+        }
+        let version = ballot.into();
+        // It has expired from the start, which leaves it to the next purge.
+        let proposal =
+            Document::put(version, Json::of_record(&register)).expiring(version, Some(0));
+        if let Answer::Outbid(time) = self.poll(ballot, proposal, Content::None).await? {
+            return Ok(Step::Outbid(time));
+        }
+        if let Some(stamp) = own.or(is_own_turn.then_some(ballot)) {
+            return Ok(Step::Won(stamp));
+        }
+        proposed.clear();
+        self.exposed.set(false);
+        let Some(write) = register.last_write().filter(|_| is_unwritten) else {
+            return refusal.map_or(Ok(Step::Helped), Err);
+        };
+        let (Condition { collection, key, .. }, round) = (self.condition, self.horizon.round);
+        write_all(self.host, *collection, Level::Quorum, round, &[(*key, write)]).await?;
+        Ok(Step::Helped)
+    }
+
+    /// On return a quorum has it.
+    async fn current(&self) -> Result<Versions, Error> {
+        let Condition { collection, key, .. } = *self.condition;
+        under_latest_state(self.host, async |cluster| {
+            let found = Reader::new(self.host, cluster, collection, Level::Quorum).one(key).await?;
+            Ok(found.unwrap_or_default().versions)
+        })
+        .await
+    }
+
+    /// None if the condition holds.
+    fn refusal(&self, current: &Versions) -> Result<Option<Error>, Error> {
+        let Condition { collection, key, expected } = self.condition;
+        let found = current.is_visible(self.host.wall_clock()).then(|| current.to_string());
+        let complaint = match (expected, found) {
+            (expected, found) if *expected == found => return Ok(None),
+            (None, _) => "already exists",
+            (_, None) => "does not exist",
+            _ => "does not have the expected version",
+        };
+        let collection = self.host.cluster().collection(*collection)?.name.clone();
+        Ok(Some(Error::ConditionFailed { collection, id: key.id, complaint }))
+    }
+
+    async fn poll(&self, ballot: Stamp, vote: Document, content: Content) -> Result<Answer, Error> {
+        let Condition { collection, key, .. } = *self.condition;
+        let copies = under_latest_state(self.host, async |cluster| {
+            let votes = cluster.ledger(Ledger::Votes, cluster.collection(collection)?.origin);
+            let votes = votes.ok_or(Error::CollectionDropped)?;
+            let placement = cluster.placement(votes)?;
+            let needs = &placement.needs(placement.list_of(&key), Level::Quorum);
+            let purpose = &|| format!("decide a put_if on {}", cluster.describe(collection));
+            let (document, round) = (vote.clone(), self.horizon.round);
+            let write =
+                Box::new(Write { collection: votes, key, document, needs_base: None, round });
+            let request = |_| Request::Exchange(write.clone(), content.clone());
+            let copy =
+                |reply| if let Reply::Page(mut page) = reply { page.copies.pop() } else { None };
+            let gather = Gather { cluster, needs, purpose, spread: Spread::Everyone(None) };
+            Ok(gather.run(self.host, request, copy).await?)
+        })
+        .await?;
+        let highest =
+            copies.values().filter_map(|copy| copy.versions.of_field(PROMISE_FIELD)).max();
+        Ok(match highest {
+            Some(Version { user: higher, .. }) if higher != ballot => Answer::Outbid(higher.time),
+            _ => {
+                let accepted = copies.into_values().filter_map(|copy| copy.into_document());
+                Answer::Granted(accepted.fold(Document::default(), Document::merge))
+            }
+        })
+    }
+}
+
+struct Attempt<'a> {
+    /// The document, as it was read before the ballot was chosen.
+    current: Versions,
+    refusal: Option<Error>,
+    ballot: Stamp,
+    body: Option<&'a Body>,
+}
+
+enum Step {
+    Won(Stamp),
+    /// It wrote another's winner, so the condition must be judged again.
+    Helped,
+    Outbid(Micros),
+}

@@ -1,0 +1,99 @@
+//! Folds the operations that the horizon has passed into plain field writes.
+//!
+//! Two rounds after the [`horizon`] has a time, every write up to that time has arrived or never
+//! will. So what all replicas then hold between them is the field's whole history up to there.
+
+use std::time::Duration;
+
+use super::horizon::{self, Clocks};
+use super::migrate::Status;
+use super::search::{Order, Timeline};
+use super::{Pace, afresh, write_all};
+use crate::coordinator::read::Sources;
+use crate::coordinator::scan::Cursor;
+use crate::error::Error;
+use crate::host::Host;
+use crate::merge::Document;
+use crate::operations::archive::Depth;
+use crate::placement::Key;
+use crate::quorum::Level;
+use crate::state::{CollectionId, State};
+use crate::version::Micros;
+
+pub async fn run(host: &impl Host, collections: &[CollectionId], pace: Pace) -> Result<(), Error> {
+    if collections.is_empty() || !has_work(host, collections, pace).await? {
+        return Ok(());
+    }
+    let (horizon, _) = horizon::advance(host, 2).await?;
+    let cluster = host.cluster();
+    for &collection in collections.iter().filter(|&&it| may_fold(&cluster, it)) {
+        let mut operated = Timeline::new(collection, Order::Operation, 0, horizon.time);
+        while let Some(keys) = pace.step(host, operated.next(host)).await? {
+            these(host, collection, Vec::from_iter(keys), horizon.time, pace).await?;
+        }
+    }
+    Ok(())
+}
+
+/// A fold would beat what a migration is writing under the same operations. One that starts later
+/// folds further than this does.
+fn may_fold(state: &State, collection: CollectionId) -> bool {
+    state.collection(collection).is_ok_and(|collection| {
+        collection.migrations.iter().all(|it| it.status != Status::Running || it.dry_run)
+    })
+}
+
+/// An idle cluster must not move its horizon.
+async fn has_work(
+    host: &impl Host,
+    collections: &[CollectionId],
+    pace: Pace,
+) -> Result<bool, Error> {
+    let (now, cluster) = (Clocks::read(host).await?.earliest(), host.cluster());
+    for &collection in collections.iter().filter(|&&it| may_fold(&cluster, it)) {
+        let mut operated = Timeline::new(collection, Order::Operation, 0, now);
+        while let Some(keys) = pace.step(host, operated.next(host)).await? {
+            let mut cursor = Cursor::of_keys(collection, Level::All, Sources::Nobody, keys);
+            while let Some(batch) = pace.step(host, cursor.next_batch(host)).await? {
+                if batch.values().any(|document| document.versions.dead_at() > now) {
+                    return Ok(true);
+                }
+            }
+        }
+    }
+    Ok(false)
+}
+
+/// Returns a time up to which operations can be folded, and that follows those made before the call.
+pub(super) async fn settle_the_past(host: &impl Host) -> Result<Micros, Error> {
+    let clocks = Clocks::read(host).await?;
+    let began = clocks.at_most(host.now());
+    let skew = Duration::from_micros(began.saturating_sub(clocks.earliest()));
+    host.sleep(skew.min(host.timeout())).await;
+    Ok(horizon::advance(host, 2).await?.0.time)
+}
+
+/// Folds these documents' operations up to `until`, which the horizon had two rounds ago. Dead ones
+/// are left to the purge. `keys` ascend.
+pub(super) async fn these(
+    host: &impl Host,
+    collection: CollectionId,
+    mut keys: Vec<Key>,
+    until: Micros,
+    pace: Pace,
+) -> Result<(), Error> {
+    afresh(async || {
+        let mut cursor = Cursor::of_keys(collection, Level::All, Sources::Nearest, keys.clone());
+        cursor.depth = Depth { since: until, ..Depth::NONE };
+        while let Some(batch) = pace.step(host, cursor.next_batch(host)).await? {
+            let passed = host.cluster().horizon.time;
+            let alive = batch.iter().filter(|(_, document)| document.versions.dead_at() > passed);
+            let folds = alive.map(|(key, document)| (*key, document.fold(until)));
+            let folds: Vec<_> = folds.filter(|(_, fold)| *fold != Document::default()).collect();
+            write_all(host, collection, Level::All, cursor.round, &folds).await?;
+            keys.retain(|key| Some(key) > batch.keys().next_back());
+        }
+        Ok(())
+    })
+    .await
+}

@@ -1,0 +1,141 @@
+//! The writes that lose no concurrent update: operations on a field, and compare-and-set.
+
+use std::ffi::CStr;
+
+use pgrx::PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED;
+use pgrx::datum::Interval;
+use pgrx::iter::TableIterator;
+use pgrx::pg_sys::Oid;
+use pgrx::{AnyNumeric, Uuid, name, pg_extern};
+use ring_core::error::Error;
+use ring_core::json::Json;
+use ring_core::operations::Operation;
+use ring_core::operations::elements::ElementChange;
+use ring_core::operations::number::{MAX_STEP_LENGTH, Number};
+use ring_core::write_set::Condition;
+
+use super::collection_for;
+use super::documents::{new_document, writable};
+use crate::error::{self, OrRaise, Report, bad_argument, required, unsupported};
+use crate::pg::jsonb::{Jsonb, JsonbArgument};
+use crate::pg::role;
+use crate::pg::role::Privilege::{Select, Update};
+use crate::session::document::{self, target};
+use crate::session::host;
+use crate::session::transaction::{self, WRITES};
+use crate::settings;
+
+#[pg_extern]
+fn increment(table: Option<Oid>, id: Option<Uuid>, field: Option<&str>, by: Option<AnyNumeric>) {
+    let text = required(by, "by").to_string();
+    if text.len() > MAX_STEP_LENGTH {
+        let message = format!("by must have at most {MAX_STEP_LENGTH} digits");
+        error::new(ERRCODE_PROGRAM_LIMIT_EXCEEDED, message).raise();
+    }
+    let step = Number::try_from(text).unwrap_or_else(|_| bad_argument("by must be finite").raise());
+    operate(c"ring.increment", table, id, field, Operation::Increment(step));
+}
+
+#[pg_extern]
+fn set_add(
+    table: Option<Oid>,
+    id: Option<Uuid>,
+    field: Option<&str>,
+    value: Option<JsonbArgument>,
+) {
+    operate(c"ring.set_add", table, id, field, on_element(ElementChange::Add, value));
+}
+
+#[pg_extern]
+fn set_remove(
+    table: Option<Oid>,
+    id: Option<Uuid>,
+    field: Option<&str>,
+    value: Option<JsonbArgument>,
+) {
+    operate(c"ring.set_remove", table, id, field, on_element(ElementChange::Remove, value));
+}
+
+#[pg_extern]
+fn list_append(
+    table: Option<Oid>,
+    id: Option<Uuid>,
+    field: Option<&str>,
+    value: Option<JsonbArgument>,
+) {
+    operate(c"ring.list_append", table, id, field, on_element(ElementChange::Append, value));
+}
+
+fn on_element(change: fn(String) -> ElementChange, value: Option<JsonbArgument>) -> Operation {
+    let value = required(value, "value").to_element();
+    Operation::Elements(vec![change(value.unwrap_or_else(|flaw| document::refuse(&flaw, "value")))])
+}
+
+fn operate(
+    call: &CStr,
+    table: Option<Oid>,
+    id: Option<Uuid>,
+    field: Option<&str>,
+    operation: Operation,
+) {
+    let collection = writable(call, table, Update);
+    let (key, field) = (collection.key_of(required(id, "id")), required(field, "field"));
+    let level = settings::write_level();
+    let operated = host::run(async |host| {
+        target(host, &collection, key, level).operate(field, operation).await
+    });
+    let (change, floor) = operated.or_raise();
+    transaction::record(collection.id, key, &change, level, floor);
+}
+
+/// One row, of nulls if there is no document: the version that `put_if` then expects.
+#[pg_extern]
+fn get_versioned(
+    table: Oid,
+    id: Uuid,
+) -> TableIterator<'static, (name!(doc, Option<Jsonb>), name!(version, Option<String>))> {
+    let (content, version) = versioned(table, id);
+    TableIterator::once((content.map(Jsonb), version))
+}
+
+#[pg_extern]
+fn version(table: Oid, id: Uuid) -> Option<String> {
+    versioned(table, id).1
+}
+
+fn versioned(table: Oid, id: Uuid) -> (Option<Json>, Option<String>) {
+    let collection = collection_for(table, &[Select]);
+    let (key, level) = (collection.key_of(id), settings::read_level());
+    host::run(async |host| target(host, &collection, key, level).get_versioned().await).or_raise()
+}
+
+#[pg_extern]
+fn put_if(
+    table: Option<Oid>,
+    id: Option<Uuid>,
+    doc: Option<JsonbArgument>,
+    expected: Option<String>,
+    ttl: Option<Interval>,
+) -> Uuid {
+    let (collection, new) = new_document(c"ring.put_if", table, Some(required(id, "id")), doc, ttl);
+    // Its outcome tells what is stored.
+    table.inspect(|&table| role::require(table, Select));
+    let condition = Condition { collection: collection.id, key: new.key, expected };
+    match WRITES.with_borrow(|writes| writes.condition().cloned()) {
+        Some(earlier) if (earlier.collection, earlier.key) != (collection.id, new.key) => {
+            unsupported("a transaction can use put_if on only one document")
+                .hint("Commit the first before the second.")
+                .raise()
+        }
+        Some(earlier) if earlier != condition => Report::from(Error::ConditionFailed {
+            collection: collection.name.clone(),
+            id: new.key.id,
+            complaint: "cannot have both versions that this transaction expects",
+        })
+        .raise(),
+        _ => {}
+    }
+    let id = new.record(&collection, settings::write_level());
+    WRITES.with_borrow_mut(|writes| writes.require(condition));
+    id
+}
