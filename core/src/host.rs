@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::lineage::Trust;
 use crate::message::{Envelope, Failure, Outcome};
 use crate::outbox::Receipt;
 use crate::state::{Address, Cluster};
@@ -46,6 +47,7 @@ pub trait Host {
     /// Whether it answers, but much more slowly than others do. This too decides only whom to ask.
     fn lags(&self, node: NodeId) -> bool;
     fn clock_is_skewed(&self) -> bool;
+    fn trust(&self) -> Trust;
 
     /// Starts a request, which the link gives up after `patience`. If the reply is `Done`, the link keeps `receipt` for the keeper, whether
     /// or not anybody still waits for it.

@@ -8,6 +8,8 @@
 //!
 //! It then fences itself by taking an id that no member has. To all others it is a stranger from then
 //! on, and to itself a node that was removed.
+//!
+//! Nothing on its own disk tells a node any of this. So after every start it has to earn [`Trust`].
 
 use std::time::Duration;
 
@@ -23,8 +25,21 @@ use crate::store::Store;
 use crate::version::NodeId;
 
 const INTERVAL: Duration = Duration::from_secs(1);
-/// How many peers a node asks as it starts, and then in each interval.
-const PEERS_ASKED: [usize; 2] = [8, 2];
+const INTERVAL_UNTIL_VOUCHED: Duration = Duration::from_millis(250);
+const PEERS_ASKED_UNTIL_VOUCHED: usize = 8;
+const PEERS_ASKED: usize = 2;
+
+/// How far a node has checked its disk since it started. Until it is vouched for, no other node's
+/// answer is put together with its own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Trust {
+    /// It serves nobody. This lasts until its peers have answered, or have failed to.
+    #[default]
+    Unchecked,
+    /// No peer has answered. It serves its own clients, at levels that need no other node.
+    Isolated,
+    Vouched,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mark {
@@ -42,6 +57,10 @@ pub fn vouch(
 ) -> Outcome {
     if remembered.is_some_and(|mark| lacks(store, mark)) {
         return fence(store, cluster);
+    }
+    // It may be that this node can be dialled, and cannot dial.
+    if asker != cluster.me && store.trust() == Trust::Isolated {
+        store.raise_trust(Trust::Vouched);
     }
     Ok(Reply::Vouch { own: store.own_mark(), askers: store.mark_of(asker) })
 }
@@ -64,48 +83,69 @@ pub async fn run(host: &impl Host, chores: &impl Chores) {
     }
     let mut is_at_home = host.cluster().is_alone();
     for turn in 0u64.. {
-        let cluster = host.cluster();
-        if !cluster.is_alone() && cluster.check_member().is_ok() {
+        let (cluster, is_vouched) = (host.cluster(), host.trust() == Trust::Vouched);
+        if cluster.is_alone() {
+            chores.raise_trust(Trust::Vouched);
+        } else if cluster.check_member().is_ok() {
             let mut peers: Vec<NodeId> = cluster.peers().map(|peer| peer.id).collect();
             // As it starts, a node has no opinion of its peers yet.
-            peers.retain(|&peer| turn == 0 || !host.suspects(peer));
+            peers.retain(|&peer| !is_vouched || !host.suspects(peer));
             peers.sort_by_cached_key(|_| host.random());
-            peers.truncate(PEERS_ASKED[usize::from(turn > 0)]);
-            swap_marks(host, chores, &cluster, &peers).await;
+            peers.truncate(if is_vouched { PEERS_ASKED } else { PEERS_ASKED_UNTIL_VOUCHED });
+            let mut earned = swap_marks(host, chores, &cluster, &peers).await;
             // Once is enough: an original that starts later gives marks which its clone lacks.
-            if !is_at_home && (turn == 0 || turn.is_power_of_two()) {
+            if !is_at_home && (!is_vouched || turn.is_power_of_two()) {
                 match run_at_home(host, &cluster).await {
-                    // If this fails, a later turn finds the same.
-                    Some(other) if other != run => {
-                        drop(ask_self(host, &cluster, &Request::Fence).await)
-                    }
+                    Some(other) if other != run => earned = None,
                     found => is_at_home = found.is_some(),
                 }
             }
+            match earned {
+                Some(trust) => chores.raise_trust(trust),
+                // If this fails, a later turn finds the same.
+                None => drop(ask_self(host, &cluster, &Request::Fence).await),
+            }
         }
-        host.sleep(INTERVAL).await;
+        let is_vouched = host.trust() == Trust::Vouched;
+        host.sleep(if is_vouched { INTERVAL } else { INTERVAL_UNTIL_VOUCHED }).await;
     }
 }
 
-async fn swap_marks(host: &impl Host, chores: &impl Chores, cluster: &Cluster, peers: &[NodeId]) {
+/// None if a peer remembers a mark that this disk lacks.
+async fn swap_marks(
+    host: &impl Host,
+    chores: &impl Chores,
+    cluster: &Cluster,
+    peers: &[NodeId],
+) -> Option<Trust> {
     let request = |peer| Request::Vouch(cluster.me, chores.mark_of(peer));
+    let mut earned = Trust::Isolated;
     for (&peer, outcome) in
-        peers.iter().zip(ask_each_with(host, cluster, peers, request, INTERVAL).await)
+        peers.iter().zip(ask_each_with(host, cluster, peers, request, patience(host)).await)
     {
         if let Ok(Reply::Vouch { own, askers }) = outcome {
             own.into_iter().for_each(|mark| chores.remember(cluster.id, peer, mark));
-            if askers.is_some_and(|mark| chores.lacks(mark)) {
-                let _ = ask_self(host, cluster, &Request::Fence).await;
+            match askers.map_or(Some(false), |mark| chores.lacks(mark)) {
+                Some(true) => return None,
+                Some(false) => earned = Trust::Vouched,
+                None => {}
             }
         }
     }
+    Some(earned)
 }
 
 async fn run_at_home(host: &impl Host, cluster: &Cluster) -> Option<u64> {
     let address = cluster.member(cluster.me)?.address.clone()?;
     let question = Envelope::new(cluster, cluster.me, Request::Vouch(cluster.me, None));
-    match host.call(Destination::Peer(address), question, INTERVAL).await {
+    match host.call(Destination::Peer(address), question, patience(host)).await {
         Ok(Reply::Vouch { own, .. }) => Some(own?.run),
         _ => None,
     }
+}
+
+/// A peer that is only slow must not pass for one that is away, and a request that waits for both
+/// the peers and the node's own address must still have a little time left.
+fn patience(host: &impl Host) -> Duration {
+    if host.trust() == Trust::Unchecked { host.timeout().mul_f64(0.4) } else { INTERVAL }
 }

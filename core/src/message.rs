@@ -103,6 +103,14 @@ impl Request {
         }
     }
 
+    /// Whether the answer is wrong if it comes from a disk that was restored.
+    pub fn relies_on_disk(&self) -> bool {
+        use Request::{Agree, Backlog, Exchange, Merge, Ping, Purge, Standing, Tidy};
+        self.reads().is_some()
+            || matches!(self, Merge(_) | Exchange(..) | Purge(..) | Tidy(..))
+            || matches!(self, Ping | Agree(_) | Standing | Backlog)
+    }
+
     /// What it asks to have merged.
     pub fn writes(&self) -> &[Write] {
         match self {
@@ -177,6 +185,9 @@ pub enum Failure {
     Failed(String),
     #[error("it was restored from a backup or cloned, and has fenced itself")]
     Restored,
+    /// Nothing was done, and trying again soon may work.
+    #[error("it has just started, and has yet to compare its disk with what other nodes remember")]
+    Starting,
 }
 
 impl Failure {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
 
 use crate::host::{Destination, Host};
-use crate::lineage;
+use crate::lineage::{self, Trust};
 use crate::merge::Document;
 use crate::message::{
     Content, Copy, Envelope, Failure, Outcome, Page, Read, Reply, Request, Select, Write,
@@ -27,6 +27,11 @@ const BATCH_REPLY_BYTES: usize = 16 << 20;
 /// Answers a batch in one transaction. Its merges are pooled, so that rows are locked in one order
 /// and all share one flush.
 pub fn serve(store: &impl Store, envelopes: Vec<Envelope>) -> Vec<Outcome> {
+    serve_trusted(store, envelopes, Trust::Isolated)
+}
+
+/// What relies on the disk is answered only once this node has earned `needed`.
+fn serve_trusted(store: &impl Store, envelopes: Vec<Envelope>, needed: Trust) -> Vec<Outcome> {
     let merges = |e: &Envelope| {
         matches!(e.request, Request::Merge(_) | Request::Exchange(..) | Request::Tidy(..))
     };
@@ -36,6 +41,7 @@ pub fn serve(store: &impl Store, envelopes: Vec<Envelope>) -> Vec<Outcome> {
     } else {
         store.cluster()
     };
+    let is_trusted = cluster.is_alone() || store.trust() >= needed;
     let mut writes = Vec::new();
     let mut bases_needed = Vec::new();
     let mut to_show = Vec::new();
@@ -43,6 +49,7 @@ pub fn serve(store: &impl Store, envelopes: Vec<Envelope>) -> Vec<Outcome> {
     let mut outcomes = Vec::with_capacity(envelopes.len());
     for (index, envelope) in envelopes.into_iter().enumerate() {
         outcomes.push(admit(&cluster, &envelope).and_then(|()| match envelope.request {
+            request if !is_trusted && request.relies_on_disk() => Err(Failure::Starting),
             Request::Merge(share) => {
                 let needed = |w: &Write| Some((index, (w.collection, w.key), w.needs_base?));
                 bases_needed.extend(share.iter().filter_map(needed));
@@ -92,7 +99,11 @@ pub async fn serve_peer(
         |e: &Envelope| is_passed_on(e) || matches!(e.request, Refound(_) | Assign(_) | Fence);
     let outcome = match envelopes.as_slice() {
         [envelope] if is_passed_on(envelope) => {
-            host.call(Destination::Local, envelope.clone(), host.timeout()).await
+            if envelope.request.relies_on_disk() && host.trust() != Trust::Vouched {
+                admit(&store.cluster(), envelope).and(Err(Failure::Starting))
+            } else {
+                host.call(Destination::Local, envelope.clone(), host.timeout()).await
+            }
         }
         [envelope @ Envelope { request: Request::Probe(address), .. }] => {
             let hello = Envelope { request: Request::Hello, ..*envelope };
@@ -102,7 +113,7 @@ pub async fn serve_peer(
             outcome.or_else(|failure| Ok(Reply::NoHello(failure.to_string())))
         }
         all if all.iter().any(local_only) => return vec![Err(not_served()); all.len()],
-        _ => return serve(store, envelopes),
+        _ => return serve_trusted(store, envelopes, Trust::Vouched),
     };
     vec![outcome]
 }

@@ -6,7 +6,7 @@ use std::ops::{ControlFlow, Range};
 use std::rc::Rc;
 
 use crate::json::Json;
-use crate::lineage::Mark;
+use crate::lineage::{Mark, Trust};
 use crate::merge::{Document, Versions};
 use crate::message::{IndexProgress, Reply, Select};
 use crate::operations::Chunk;
@@ -86,6 +86,9 @@ pub trait Store {
     fn count_of_run(&self, run: u64) -> Option<u64>;
     /// The one that this node remembers, from its present cluster.
     fn mark_of(&self, node: NodeId) -> Option<Mark>;
+    /// This and the next are in memory, and no part of the transaction.
+    fn trust(&self) -> Trust;
+    fn raise_trust(&self, trust: Trust);
 
     fn assign(&self, assignment: &Assignment);
     fn migration_progress(&self) -> Vec<(u64, Progress)>;

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, Oid};
 use ring_core::clock::Clock;
+use ring_core::lineage::Trust;
 use ring_core::state::MAX_MEMBERS;
 use ring_core::version::NodeId;
 
@@ -64,6 +65,17 @@ pub struct DatabaseSlot {
     pub outbox_bytes: AtomicU64,
     /// Since its mark was last raised.
     pub has_written: AtomicBool,
+    trust: AtomicUsize,
+}
+
+impl DatabaseSlot {
+    pub fn trust(&self) -> Trust {
+        [Trust::Unchecked, Trust::Isolated, Trust::Vouched][self.trust.load(SeqCst)]
+    }
+
+    pub fn raise_trust(&self, trust: Trust) {
+        self.trust.fetch_max(trust as usize, SeqCst);
+    }
 }
 
 static SHARED: AtomicPtr<Shared> = AtomicPtr::new(null_mut());

@@ -13,6 +13,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use ring_core::codec;
 use ring_core::host::{Destination, Host, Instant, Ticket};
+use ring_core::lineage::Trust;
 use ring_core::link::lane::LaneKind;
 use ring_core::link::{Command, Dispatch, Notice};
 use ring_core::message::{Envelope, Failure, Outcome, Request};
@@ -229,6 +230,10 @@ impl Host for PgHost {
 
     fn clock_is_skewed(&self) -> bool {
         shared().this_database().clock_is_skewed.load(SeqCst)
+    }
+
+    fn trust(&self) -> Trust {
+        shared().this_database().trust()
     }
 
     fn send(

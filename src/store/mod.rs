@@ -21,7 +21,7 @@ use std::cell::OnceCell;
 use std::ops::Range;
 use std::rc::Rc;
 
-use ring_core::lineage::Mark;
+use ring_core::lineage::{Mark, Trust};
 use ring_core::merge::{Document, Versions};
 use ring_core::message::{IndexProgress, Reply, Select};
 use ring_core::operations::Chunk;
@@ -161,6 +161,14 @@ impl Store for Tables {
 
     fn mark_of(&self, node: NodeId) -> Option<Mark> {
         lineage::mark_of(self, node)
+    }
+
+    fn trust(&self) -> Trust {
+        pg::shmem::shared().this_database().trust()
+    }
+
+    fn raise_trust(&self, trust: Trust) {
+        pg::shmem::shared().this_database().raise_trust(trust);
     }
 
     fn assign(&self, assignment: &Assignment) {

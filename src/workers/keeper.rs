@@ -14,7 +14,7 @@ use pgrx::PgSqlErrorCode::{ERRCODE_LOCK_NOT_AVAILABLE, ERRCODE_T_R_DEADLOCK_DETE
 use pgrx::pg_sys::Oid;
 use ring_core::host::Host;
 use ring_core::keeper::{self, Chores, Hint, HintPlace};
-use ring_core::lineage::Mark;
+use ring_core::lineage::{Mark, Trust};
 use ring_core::link::{Command, Roster};
 use ring_core::outbox::{Debt, Receipt};
 use ring_core::paxos::Ballot;
@@ -223,8 +223,12 @@ impl Chores for Keeper<'_> {
         self.chore("keep a peer's mark", |tables| lineage::remember(tables, cluster, node, mark));
     }
 
-    fn lacks(&self, mark: Mark) -> bool {
-        self.chore("read its marks", |tables| ring_core::lineage::lacks(tables, mark))
+    fn lacks(&self, mark: Mark) -> Option<bool> {
+        self.chore("read its marks", |tables| Some(ring_core::lineage::lacks(tables, mark)))
+    }
+
+    fn raise_trust(&self, trust: Trust) {
+        pg::shmem::shared().this_database().raise_trust(trust);
     }
 
     fn policy(&self) -> Policy {

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use crate::error::{Error, Shortfall};
 use crate::host::{Destination, Host, Instant, Ticket};
+use crate::lineage::Trust;
 use crate::message::{Envelope, Failure, Outcome, Reply, Request};
 use crate::outbox::{EntryId, Receipt};
 use crate::quorum::{Level, Need};
@@ -60,6 +61,8 @@ struct Exchange<T> {
     step: Step<T>,
     slow_at: Instant,
     was_sent_state: bool,
+    /// Its answer was not used, because this node had yet to be vouched for.
+    was_set_aside: bool,
 }
 
 impl<T> Exchange<T> {
@@ -83,7 +86,11 @@ impl<T> Exchange<T> {
     }
 
     fn may_have_acted(&self) -> bool {
-        matches!(self.step, Step::Asked(_) | Step::Answered(_) | Step::Failed(Failure::Failed(_)))
+        self.was_set_aside
+            || matches!(
+                self.step,
+                Step::Asked(_) | Step::Answered(_) | Step::Failed(Failure::Failed(_))
+            )
     }
 
     /// When this needs attention even if no message comes.
@@ -171,6 +178,7 @@ impl Gather<'_> {
                         step: ask(node),
                         slow_at: now + slow_after,
                         was_sent_state: false,
+                        was_set_aside: false,
                     };
                     exchanges.insert(node, exchange);
                 }
@@ -222,10 +230,20 @@ impl Gather<'_> {
         accept: &impl Fn(Reply) -> Option<T>,
     ) -> Result<(), Error> {
         let installing = matches!(exchange.step, Step::Installing(_));
+        // A node that is no member asks only in order to join.
+        let awaits_vouching = host.trust() != Trust::Vouched && self.cluster.check_member().is_ok();
         exchange.step = match outcome {
             Ok(_) if installing => {
                 exchange.was_sent_state = true;
                 Step::Resting { until: host.now(), cause: Failure::Behind }
+            }
+            Ok(_) if node != self.cluster.me && awaits_vouching => {
+                exchange.was_set_aside = true;
+                let cause = "this node has just started, and has yet to compare its disk with it";
+                Step::Resting {
+                    until: host.now() + BUSY_PAUSE,
+                    cause: Failure::NotDone(cause.into()),
+                }
             }
             Ok(reply) => accept(reply)
                 .map_or_else(|| Step::Failed(Failure::unexpected_reply()), Step::Answered),
@@ -238,7 +256,9 @@ impl Gather<'_> {
                 let install = Request::Install(Box::new(self.cluster.state.clone()));
                 Step::Installing(send(host, self.cluster, node, install, None, host.timeout()))
             }
-            Err(cause @ Failure::Busy) => Step::Resting { until: host.now() + BUSY_PAUSE, cause },
+            Err(cause @ (Failure::Busy | Failure::Starting)) => {
+                Step::Resting { until: host.now() + BUSY_PAUSE, cause }
+            }
             Err(failure) => Step::Failed(failure),
         };
         Ok(())

@@ -10,7 +10,7 @@ mod upkeep;
 use std::pin::Pin;
 
 use crate::host::Host;
-use crate::lineage::{self, Mark};
+use crate::lineage::{self, Mark, Trust};
 use crate::message::Write;
 use crate::outbox::{Debt, Receipt};
 use crate::paxos::Ballot;
@@ -52,8 +52,10 @@ pub trait Chores {
     fn begin_run(&self, run: u64) -> bool;
     fn mark_of(&self, node: NodeId) -> Option<Mark>;
     fn remember(&self, cluster: uuid::Uuid, node: NodeId, mark: Mark);
-    /// [`lineage::lacks`], and false if it could not tell.
-    fn lacks(&self, mark: Mark) -> bool;
+    /// [`lineage::lacks`], unless it could not tell.
+    fn lacks(&self, mark: Mark) -> Option<bool>;
+    /// Never lowers it.
+    fn raise_trust(&self, trust: Trust);
     fn policy(&self) -> Policy;
     /// Keeps how a duty last went, for [`crate::store::Store::report`].
     fn note(&self, duty: Duty, trouble: Option<Trouble>);

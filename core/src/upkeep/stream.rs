@@ -1,10 +1,9 @@
 //! Copies spans of a collection from one replica to another that has little of them. It compares
 //! nothing, so the spans are compared again afterwards.
 
-use std::future::poll_fn;
-use std::pin::pin;
-use std::task::Poll;
 use std::time::Duration;
+
+use futures_lite::future::zip;
 
 use crate::coordinator::gather::{ask_one, done};
 use crate::coordinator::scan::PAGE_ROWS;
@@ -35,7 +34,7 @@ impl Stream {
     pub async fn step(&mut self, host: &impl Host, bytes_per_second: u64) -> Result<bool, Error> {
         let bytes: usize = self.page.iter().map(|write| write.document.bytes()).sum();
         let due = host.now() + Duration::from_secs_f64(bytes as f64 / bytes_per_second as f64);
-        let (sent, read) = both(self.send(host), self.read(host)).await;
+        let (sent, read) = zip(self.send(host), self.read(host)).await;
         sent?;
         let (page, last) = read?;
         self.page = page;
@@ -91,28 +90,4 @@ impl Stream {
         })
         .await
     }
-}
-
-async fn both<A, B>(one: impl Future<Output = A>, other: impl Future<Output = B>) -> (A, B) {
-    let (mut one, mut other, mut results) = (pin!(one), pin!(other), (None, None));
-    poll_fn(|context| {
-        if results.0.is_none()
-            && let Poll::Ready(result) = one.as_mut().poll(context)
-        {
-            results.0 = Some(result);
-        }
-        if results.1.is_none()
-            && let Poll::Ready(result) = other.as_mut().poll(context)
-        {
-            results.1 = Some(result);
-        }
-        match std::mem::take(&mut results) {
-            (Some(one), Some(other)) => Poll::Ready((one, other)),
-            unfinished => {
-                results = unfinished;
-                Poll::Pending
-            }
-        }
-    })
-    .await
 }

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use ring_core::keeper::{Chores, Hint, HintPlace};
-use ring_core::lineage::{self, Mark};
+use ring_core::lineage::{self, Mark, Trust};
 use ring_core::merge::Document;
 use ring_core::message::Write;
 use ring_core::operations::Chunk;
@@ -189,8 +189,12 @@ impl Chores for Server {
         self.node().disk.borrow_mut().marks.insert(node, (cluster, mark));
     }
 
-    fn lacks(&self, mark: Mark) -> bool {
-        lineage::lacks(&Transaction::begin(self), mark)
+    fn lacks(&self, mark: Mark) -> Option<bool> {
+        Some(lineage::lacks(&Transaction::begin(self), mark))
+    }
+
+    fn raise_trust(&self, trust: Trust) {
+        self.trust.update(|earned| earned.max(trust));
     }
 
     fn policy(&self) -> Policy {

@@ -9,6 +9,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use ring_core::clock::Clock;
 use ring_core::host::{Destination, Host, Instant, Ticket};
+use ring_core::lineage::Trust;
 use ring_core::link::lane::{batch_reply, open_batch};
 use ring_core::message::{Envelope, Failure, Outcome, Reply, Request};
 use ring_core::outbox::Receipt;
@@ -37,6 +38,7 @@ pub struct Server {
     pub active_half: Cell<usize>,
     /// Since this node last gave a mark.
     pub has_written: Cell<bool>,
+    pub trust: Cell<Trust>,
     clock: Clock,
 }
 
@@ -56,6 +58,7 @@ impl Server {
             doubts: Cell::new(0),
             active_half: Cell::new(0),
             has_written: Cell::new(false),
+            trust: Cell::default(),
             clock: Clock::new(if is_random { world.dice.any() as u32 } else { 0 }),
         });
         server.spawn(link::gossip);
@@ -200,6 +203,10 @@ impl Host for Backend {
     fn clock_is_skewed(&self) -> bool {
         let Server { world, index, link, .. } = &*self.server;
         link.gossip.borrow().clock_is_skewed(world.wall_time(*index), self.now())
+    }
+
+    fn trust(&self) -> Trust {
+        self.server.trust.get()
     }
 
     fn send(

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::rc::Rc;
 
-use ring_core::lineage::Mark;
+use ring_core::lineage::{Mark, Trust};
 use ring_core::merge::{Document, Versions};
 use ring_core::message::{Failure, IndexProgress, Reply, Select};
 use ring_core::operations::Chunk;
@@ -407,6 +407,14 @@ impl Store for Transaction<'_> {
 
     fn mark_of(&self, node: NodeId) -> Option<Mark> {
         self.disk().mark_of(node)
+    }
+
+    fn trust(&self) -> Trust {
+        self.server.trust.get()
+    }
+
+    fn raise_trust(&self, trust: Trust) {
+        self.server.trust.update(|earned| earned.max(trust));
     }
 
     fn report(&self) -> Report {

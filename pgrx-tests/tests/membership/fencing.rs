@@ -1,10 +1,11 @@
 //! A disk that lacks what its node has acknowledged never serves. One that lacks nothing always does.
 
-use pgrx_tests::Sql;
+use pgrx_tests::{Cluster, Session, Sql, eventually, sqlstate};
 
 use crate::load::Load;
 use crate::support::{
-    ABC, assert_placed, assert_reads, await_fenced, back_up, servers, start, start_and_meet, write,
+    ABC, assert_placed, assert_reads, await_fenced, back_up, servers, split, start, start_and_meet,
+    write,
 };
 
 #[test]
@@ -28,6 +29,53 @@ fn a_node_that_is_restored_from_a_backup_is_fenced_and_can_take_its_own_place() 
     assert_eq!(c.local().len(), 180, "a refused join leaves the copies where they are");
     c.run(&cluster.join_call("c", "a", Some("c")));
     assert_placed(&cluster, &ABC, 3, &expected);
+}
+
+/// Puts `c` back to a backup that lacks a write to document 1, which only `a` then has.
+fn restore_after_write_on_a_and_c(cluster: &Cluster) {
+    back_up(cluster, "c", &["a", "b"]);
+    split(cluster, &["b"], &["a", "c"]);
+    write(&mut cluster.session("a"), 1..=1, "after the backup");
+    cluster.server("c").restore();
+}
+
+/// Keeps trying until `c` is fenced.
+#[track_caller]
+fn assert_never_answers(cluster: &Cluster, attempts: &mut [(Session, &str)]) {
+    let mut c = cluster.session("c").impatient();
+    eventually("c is fenced", || {
+        for (session, sql) in attempts.iter_mut() {
+            assert!(session.execute(*sql, &[]).is_err(), "{sql} was answered from the backup");
+        }
+        sqlstate(&c.at("all").get(1)) == Some("55000")
+    });
+}
+
+#[test]
+fn a_restored_node_serves_no_client_while_it_waits_for_its_peers() {
+    let (cluster, _) = start(servers(3, 3));
+    restore_after_write_on_a_and_c(&cluster);
+    cluster.start_node("c");
+    let attempts = [("one", "SELECT * FROM docs"), ("any", "SELECT ring.put('docs', '{}')")];
+    let mut attempts = attempts.map(|(level, sql)| {
+        let mut c = cluster.session("c");
+        c.at(level);
+        (c, sql)
+    });
+    assert_never_answers(&cluster, &mut attempts);
+}
+
+#[test]
+fn a_restored_node_that_starts_cut_off_is_never_part_of_a_quorum() {
+    let (cluster, _) = start(servers(3, 3));
+    restore_after_write_on_a_and_c(&cluster);
+    cluster.stop("a");
+    cluster.start_node("c");
+    assert_eq!(cluster.session("c").at("one").show("SELECT count(*) FROM docs"), "180");
+    let read = "SELECT * FROM docs";
+    let mut attempts = ["b", "c"].map(|name| (cluster.session(name).impatient(), read));
+    cluster.heal();
+    assert_never_answers(&cluster, &mut attempts);
 }
 
 #[test]
