@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::ring::{Ring, SLOTS};
+use crate::ring::{Ring, SLOTS, Seat, Spread};
 use crate::version::NodeId;
 
 /// In hundredths.
@@ -68,7 +68,7 @@ impl Layout {
     #[must_use]
     pub fn with(&self, node: NodeId, site: &Site) -> Layout {
         let nodes = [self.nodes.clone(), vec![(node, site.clone())]].concat();
-        Layout { ring: self.ring.with_node_added(&weights(&nodes)), nodes }
+        Layout { ring: self.ring.with_node_added(&seats(&nodes)), nodes }
     }
 
     /// At least one node must stay.
@@ -76,8 +76,8 @@ impl Layout {
     pub fn without(&self, goes: impl Fn(NodeId) -> bool) -> Layout {
         let mut layout = self.clone();
         while let Some(index) = layout.nodes.iter().position(|(id, _)| goes(*id)) {
+            layout.ring = layout.ring.without_node(index as u16, &seats(&layout.nodes));
             layout.nodes.remove(index);
-            layout.ring = layout.ring.without_node(index as u16, &weights(&layout.nodes));
         }
         layout
     }
@@ -92,22 +92,14 @@ impl Layout {
 
     /// One slot's entry in [`Self::replicas`].
     pub fn replicas_of(&self, slot: usize, copies: &Copies) -> Vec<u16> {
-        let (zones, dcs) = self.zones_and_dcs();
-        self.choose(&spread(&self.ring.order_from(slot), &zones, &dcs), copies)
-    }
-
-    fn zones_and_dcs(&self) -> (Vec<usize>, Vec<usize>) {
-        let sites = || self.nodes.iter().map(|(_, site)| site);
-        (
-            numbered(sites().map(|site| (&site.dc, &site.zone))),
-            numbered(sites().map(|site| &site.dc)),
-        )
+        self.choose(&mut Spread::new(&seats(&self.nodes)), &self.ring.order_from(slot), copies)
     }
 
     /// For every slot, its replicas as indexes into `nodes`.
     pub fn replicas(&self, copies: &Copies) -> Vec<Vec<u16>> {
-        let (zones, dcs) = self.zones_and_dcs();
-        if zones.iter().all(|&zone| zone == 0) {
+        let seats = seats(&self.nodes);
+        let mut spread = Spread::new(&seats);
+        if spread.has_one_zone() {
             let only_dc = &self.nodes[0].1.dc;
             let here = if let Copies::PerDc(counts) = copies {
                 counts.get(only_dc).copied()
@@ -123,7 +115,7 @@ impl Layout {
             if let Some(chosen) = known.get(clockwise) {
                 return replicas[slot].clone_from(chosen);
             }
-            replicas[slot] = self.choose(&spread(clockwise, &zones, &dcs), copies);
+            replicas[slot] = self.choose(&mut spread, clockwise, copies);
             if known.len() < MOST_ORDERS_REMEMBERED {
                 known.insert(clockwise.into(), replicas[slot].clone());
             }
@@ -131,7 +123,8 @@ impl Layout {
         replicas
     }
 
-    fn choose(&self, ranked: &[u16], copies: &Copies) -> Vec<u16> {
+    fn choose(&self, spread: &mut Spread, clockwise: &[u16], copies: &Copies) -> Vec<u16> {
+        let ranked: Vec<u16> = spread.rank(clockwise).collect();
         let mut chosen = Vec::new();
         if let Copies::PerDc(counts) = copies {
             let mut left = counts.clone();
@@ -149,33 +142,20 @@ impl Layout {
     }
 }
 
-/// The first node of each zone, then the second of each, and so on. Within such a turn, data centres
-/// take turns likewise. Otherwise the order stays clockwise.
-fn spread(clockwise: &[u16], zones: &[usize], dcs: &[usize]) -> Vec<u16> {
-    let (mut in_zone, mut in_dc) = (vec![0; zones.len()], BTreeMap::new());
-    let rank = |(position, &node): (usize, &u16)| {
-        let turn: &mut u16 = &mut in_zone[zones[usize::from(node)]];
-        *turn += 1;
-        let dc_turn: &mut u16 = in_dc.entry((*turn, dcs[usize::from(node)])).or_default();
-        *dc_turn += 1;
-        (*turn, *dc_turn, position, node)
-    };
-    let mut ranked: Vec<_> = clockwise.iter().enumerate().map(rank).collect();
-    ranked.sort_unstable();
-    ranked.into_iter().map(|(.., node)| node).collect()
-}
-
-/// For each item, a number that it shares with its equals. The first has 0.
-fn numbered<T: Ord>(items: impl Iterator<Item = T>) -> Vec<usize> {
-    let mut numbers = BTreeMap::new();
-    items
-        .map(|item| {
-            let next = numbers.len();
-            *numbers.entry(item).or_insert(next)
+fn seats(nodes: &[(NodeId, Site)]) -> Vec<Seat> {
+    let (mut dcs, mut zones) = (BTreeMap::new(), BTreeMap::new());
+    nodes
+        .iter()
+        .map(|(_, Site { dc, zone, weight })| Seat {
+            dc: number(&mut dcs, dc),
+            zone: number(&mut zones, (dc, zone)),
+            weight: *weight,
         })
         .collect()
 }
 
-fn weights(nodes: &[(NodeId, Site)]) -> Vec<u32> {
-    nodes.iter().map(|(_, site)| site.weight).collect()
+/// The number that an item shares with its equals. The first has 0.
+fn number<T: Ord>(numbers: &mut BTreeMap<T, usize>, item: T) -> usize {
+    let next = numbers.len();
+    *numbers.entry(item).or_insert(next)
 }

@@ -9,12 +9,17 @@
 //! node far above the mean. The `balance` module makes that choice.
 
 mod balance;
+mod draft;
+mod spread;
 
 use std::{iter, mem};
 
 use serde::{Deserialize, Serialize};
 use siphasher::sip::SipHasher24;
 use uuid::Uuid;
+
+pub use self::spread::Seat;
+pub(crate) use self::spread::Spread;
 
 /// How many equal parts the token space is cut into.
 pub const SLOTS: usize = 4096;
@@ -57,22 +62,22 @@ impl Ring {
     }
 
     /// This ring with one more node, whose index is `self.nodes()`. It takes the slots that
-    /// balance the ring best, copies included, and no other slot changes owner. `weights` has each
-    /// node's, the new one's last.
+    /// balance the ring best, copies and zones included, and no other slot changes owner. `seats` has
+    /// each node's, the new one's last.
     ///
     /// # Panics
     ///
     /// If there are already [`SLOTS`] nodes, since none has a slot to spare.
-    pub fn with_node_added(&self, weights: &[u32]) -> Ring {
+    pub fn with_node_added(&self, seats: &[Seat]) -> Ring {
         assert!(self.nodes() < SLOTS, "a ring holds at most {SLOTS} nodes");
-        balance::add_node(self, weights)
+        balance::add_node(self, seats)
     }
 
-    /// This ring with the node's slots given to the others, whose `weights` these are. Those after it
-    /// move down by one index, and no other slot changes owner.
-    pub fn without_node(&self, node: u16, weights: &[u32]) -> Ring {
+    /// This ring with the node's slots given to the others. Those after it move down by one index, and
+    /// no other slot changes owner. `seats` still has the node's own.
+    pub fn without_node(&self, node: u16, seats: &[Seat]) -> Ring {
         assert!(self.nodes() > 1, "a ring needs a node");
-        balance::remove_node(self, node, weights)
+        balance::remove_node(self, node, seats)
     }
 
     /// All the nodes in the order in which they first come, clockwise from a slot.

@@ -1,13 +1,13 @@
 //! Tokens are frozen, replicas follow the ring, and a ring stays even as it grows and shrinks.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::iter;
 use std::sync::LazyLock;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use ring_core::layout::{Copies, Layout, Site, USUAL_WEIGHT};
-use ring_core::ring::{Ring, SLOTS, Token, slot_of, token};
+use ring_core::ring::{Ring, SLOTS, Seat, Token, slot_of, token};
 use ring_core::version::NodeId;
 use serde_json::json;
 use uuid::Uuid;
@@ -17,12 +17,16 @@ const SEED: u64 = 0x5107;
 /// The rings of 1 to 100 nodes, each grown from the one before.
 static GROWN: LazyLock<Vec<Ring>> = LazyLock::new(|| growing().take(100).collect());
 
+/// Likewise, with three zones taking turns.
+static GROWN_IN_THREE_ZONES: LazyLock<Vec<Layout>> =
+    LazyLock::new(|| joining(in_zones(&[0, 1, 2], 100)));
+
 fn growing() -> impl Iterator<Item = Ring> {
     iter::successors(Some(Ring::of_one()), |ring| Some(with_equal_added(ring)))
 }
 
 fn with_equal_added(ring: &Ring) -> Ring {
-    ring.with_node_added(&vec![USUAL_WEIGHT; ring.nodes() + 1])
+    ring.with_node_added(&vec![Seat { dc: 0, zone: 0, weight: USUAL_WEIGHT }; ring.nodes() + 1])
 }
 
 fn owners(ring: &Ring) -> Vec<u16> {
@@ -109,9 +113,20 @@ fn site(dc: usize, zone: usize, weight: u32) -> Site {
 
 /// Each node's id is its place in `sites`.
 fn joined(sites: impl IntoIterator<Item = Site>) -> Layout {
+    joining(sites).pop().unwrap()
+}
+
+/// [`joined`], and each layout on the way there.
+fn joining(sites: impl IntoIterator<Item = Site>) -> Vec<Layout> {
     let mut nodes = iter::zip((0..).map(NodeId), sites);
-    let (first, site) = nodes.next().unwrap();
-    nodes.fold(Layout::of_one(first, site), |layout, (node, site)| layout.with(node, &site))
+    let first = nodes.next().map(|(node, site)| Layout::of_one(node, site));
+    iter::successors(first, |layout| nodes.next().map(|(node, site)| layout.with(node, &site)))
+        .collect()
+}
+
+/// Nodes of one weight, whose zones follow `pattern` again and again.
+fn in_zones(pattern: &[usize], nodes: usize) -> impl Iterator<Item = Site> {
+    pattern.iter().cycle().take(nodes).map(|&zone| site(0, zone, USUAL_WEIGHT))
 }
 
 fn equals(nodes: usize) -> Layout {
@@ -135,6 +150,34 @@ fn assert_balanced(layout: &Layout, copies: &Copies, percent: usize) {
             "{node:?} of {nodes} holds {held} for {due}, with {copies:?}"
         );
     }
+}
+
+/// Asserts that no node holds more than 105% of the mean of its zone, or of all nodes if the zones are
+/// equal. Nodes have one weight.
+#[track_caller]
+fn assert_even_as_zones_allow(layout: &Layout, copies: &Copies) {
+    let mut loads = vec![0; layout.nodes.len()];
+    layout.replicas(copies).concat().into_iter().for_each(|node| loads[usize::from(node)] += 1);
+    let mut zones = BTreeMap::<_, Vec<usize>>::new();
+    for ((_, site), &load) in iter::zip(&layout.nodes, &loads) {
+        zones.entry((&site.dc, &site.zone)).or_default().push(load);
+    }
+    let are_equal = zones.values().all(|zone| zone.len() * zones.len() == loads.len());
+    for peers in zones.values().chain(are_equal.then_some(&loads)) {
+        let (fullest, sum) = (peers.iter().max().unwrap(), peers.iter().sum::<usize>());
+        assert!(fullest * peers.len() * 100 <= sum * 105, "{zones:?} with {copies:?}");
+    }
+}
+
+/// The least that can move is the share of the node that comes or goes.
+#[track_caller]
+fn assert_moves_at_most_110_percent(old: &Layout, new: &Layout, mover: NodeId, copies: &Copies) {
+    let least = load(if new.holds(mover) { new } else { old }, mover, copies);
+    let (moved, nodes) = (moved(old, new, copies), old.nodes.len());
+    assert!(
+        moved * 100 <= least * 110,
+        "{moved} moved for {least}, with {nodes} nodes and {copies:?}"
+    );
 }
 
 /// A chi-squared test, at five standard deviations.
@@ -249,11 +292,7 @@ fn a_removal_keeps_the_balance_and_moves_at_most_110_percent_of_the_least_possib
         let new = old.without(|node| node == leaver);
         for copies in (1..=5).map(Copies::Anywhere) {
             assert_balanced(&new, &copies, 105);
-            let (moved, least) = (moved(&old, &new, &copies), load(&old, leaver, &copies));
-            assert!(
-                moved * 100 <= least * 110,
-                "{moved} moved for {least}, with {nodes} nodes and {copies:?}"
-            );
+            assert_moves_at_most_110_percent(&old, &new, leaver, &copies);
         }
         let one = Copies::Anywhere(1);
         assert_eq!(moved(&old, &new, &one), load(&old, leaver, &one));
@@ -293,29 +332,87 @@ fn the_lightest_node_keeps_a_slot_among_the_heaviest() {
     assert_balanced(&layout, &Copies::Anywhere(1), 110);
 }
 
-/// Owners are chosen without regard to zones, so this bound and the next are wider than those above.
 #[test]
 fn copies_go_to_unused_zones_first_and_evenly_within_them() {
     for nodes in [3, 6, 9, 12] {
-        let layout = joined((0..nodes).map(|node| site(0, node % 3, USUAL_WEIGHT)));
+        let layout = &GROWN_IN_THREE_ZONES[nodes - 1];
         for count in 1..=5 {
             let copies = Copies::Anywhere(count);
-            for list in holders(&layout, &copies) {
+            for list in holders(layout, &copies) {
                 assert_eq!(BTreeSet::from_iter(&list).len(), count.min(nodes));
                 let in_zone = |zone| list.iter().filter(|node| node.0 % 3 == zone).count();
                 assert!((0..3).all(|zone| in_zone(zone) <= count.div_ceil(3)), "{list:?}");
             }
-            assert_balanced(&layout, &copies, 120);
+            assert_balanced(layout, &copies, 105);
+        }
+    }
+}
+
+#[track_caller]
+fn assert_joins_keep_the_bounds(layouts: &[Layout]) {
+    for [old, new] in layouts.array_windows() {
+        for copies in (1..=5).map(Copies::Anywhere) {
+            assert_even_as_zones_allow(new, &copies);
+            assert_moves_at_most_110_percent(old, new, NodeId(old.nodes.len() as u64), &copies);
         }
     }
 }
 
 #[test]
-fn with_a_copy_in_each_zone_a_join_moves_at_most_170_percent_of_the_least_possible() {
-    let old = joined((0..6).map(|node| site(0, node % 3, USUAL_WEIGHT)));
-    let (new, copies) = (old.with(NodeId(6), &site(0, 0, USUAL_WEIGHT)), Copies::Anywhere(3));
-    let (moved, least) = (moved(&old, &new, &copies), load(&new, NodeId(6), &copies));
-    assert!(moved * 100 <= least * 170, "{moved} moved for {least}");
+fn joins_to_three_zones_in_turn_keep_the_bounds_of_a_ring_without_zones() {
+    assert_joins_keep_the_bounds(&GROWN_IN_THREE_ZONES);
+}
+
+#[test]
+fn joins_keep_those_bounds_with_other_numbers_sizes_and_orders_of_zones() {
+    let zone_by_zone = [0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2];
+    for pattern in [&[0, 1][..], &[0, 1, 2, 3, 4], &[0, 1, 2, 0, 0, 1], &zone_by_zone] {
+        assert_joins_keep_the_bounds(&joining(in_zones(pattern, 12)));
+    }
+}
+
+#[test]
+fn a_removal_that_leaves_zones_equal_keeps_those_bounds() {
+    for (nodes, leaver) in [(4, 0), (7, 3), (10, 0), (13, 12), (31, 6)] {
+        let (old, leaver) = (&GROWN_IN_THREE_ZONES[nodes - 1], NodeId(leaver));
+        let new = old.without(|node| node == leaver);
+        for copies in (1..=5).map(Copies::Anywhere) {
+            assert_balanced(&new, &copies, 105);
+            assert_moves_at_most_110_percent(old, &new, leaver, &copies);
+        }
+    }
+}
+
+#[test]
+fn zones_stay_even_as_nodes_come_and_go() {
+    let (mut layout, mut rng) = (GROWN_IN_THREE_ZONES[8].clone(), fastrand::Rng::with_seed(SEED));
+    for newcomer in 9..18 {
+        let (leaver, site) = layout.nodes[rng.usize(..9)].clone();
+        let fewer = layout.without(|node| node == leaver);
+        layout = fewer.with(NodeId(newcomer), &site);
+        for copies in (1..=5).map(Copies::Anywhere) {
+            assert_even_as_zones_allow(&fewer, &copies);
+            assert_even_as_zones_allow(&layout, &copies);
+        }
+    }
+}
+
+#[test]
+fn shares_follow_weights_in_zones_of_equal_weight() {
+    let nodes = [(0, 200), (1, 100), (2, 150), (0, 100), (1, 100), (2, 150), (1, 100)];
+    let layout = joined(nodes.map(|(zone, weight)| site(0, zone, weight)));
+    (1..=3).for_each(|copies| assert_balanced(&layout, &Copies::Anywhere(copies), 105));
+}
+
+#[test]
+fn copies_that_are_counted_per_data_centre_are_even() {
+    for zones in [1, 3] {
+        let layout = joined((0..12).map(|node| site(node % 2, node % zones, USUAL_WEIGHT)));
+        for count in 1..=3 {
+            let copies = Copies::PerDc([("0".into(), count), ("1".into(), count)].into());
+            assert_balanced(&layout, &copies, 105);
+        }
+    }
 }
 
 #[test]

@@ -1,0 +1,247 @@
+//! A ring under change, with its cost kept current so that a trial is cheap.
+//!
+//! The cost counts how far each node's load is from its due, and how much moves that need not. Both
+//! are taken as fractions, and to the fourth power, so that the worst outweighs many small ones. It is
+//! summed over every number of copies up to [`MAX_COPIES`], because a ring that is even for one can be
+//! uneven for another.
+
+use std::{array, mem};
+
+use super::{Ring, SLOTS, Seat, Spread};
+
+/// Enough for three copies in each of two data centres.
+const MAX_COPIES: usize = 6;
+
+/// The fraction 1. Any finer, and a sum of fourth powers could overflow.
+const WHOLE: i64 = 1 << 16;
+
+/// A needless move is paid for once and an uneven load for good, so a load that is 1% off costs as
+/// much as moving this many percent too much.
+const MOVES_PER_LOAD: i64 = 2;
+
+/// That of a single node which is 1% off its due.
+pub(super) const NEGLIGIBLE_COST: i128 = cost_of(WHOLE / 100);
+
+const fn cost_of(fraction: i64) -> i128 {
+    ((fraction * fraction) as i128).pow(2)
+}
+
+/// Fills a list where there is no node, or one that has gone.
+const NOBODY: u16 = u16::MAX;
+
+type List = [u16; MAX_COPIES];
+
+pub(super) struct Draft<'a> {
+    ring: Ring,
+    spread: Spread<'a>,
+    holders: Vec<Holders>,
+    /// Each slot's ranked holders before the change.
+    before: Vec<List>,
+    newcomer: Option<u16>,
+    /// For collections of 1, 2, … copies.
+    tallies: [Tally; MAX_COPIES],
+}
+
+impl<'a> Draft<'a> {
+    /// The new node has the last of `seats`.
+    pub fn of_join(old: &Ring, ring: Ring, seats: &'a [Seat]) -> Self {
+        let newcomer = seats.len() - 1;
+        let mut draft = Draft::new(ring, seats, ranked_holders(old, seats), Some(newcomer as u16));
+        draft.tallies.iter_mut().for_each(|tally| tally.must_move = tally.loads[newcomer].due);
+        draft
+    }
+
+    pub fn of_removal(
+        old: &Ring,
+        old_seats: &[Seat],
+        leaver: u16,
+        ring: Ring,
+        seats: &'a [Seat],
+    ) -> Self {
+        let (mut before, mut at_rank) = (ranked_holders(old, old_seats), [0; MAX_COPIES]);
+        for (rank, node) in before.iter_mut().flat_map(|list| list.iter_mut().enumerate()) {
+            if *node == leaver {
+                at_rank[rank] += 1;
+                *node = NOBODY;
+            } else if *node > leaver && *node != NOBODY {
+                *node -= 1;
+            }
+        }
+        let mut draft = Draft::new(ring, seats, before, None);
+        for (rank, tally) in draft.tallies.iter_mut().enumerate() {
+            tally.must_move = at_rank[..=rank].iter().sum();
+            tally.needless_moves -= tally.must_move;
+        }
+        draft
+    }
+
+    fn new(ring: Ring, seats: &'a [Seat], before: Vec<List>, newcomer: Option<u16>) -> Self {
+        let mut spread = Spread::new(seats);
+        let holders = Holders::of_each_slot(&ring, &mut spread);
+        let tallies = array::from_fn(|rank| Tally::new(spread.dues(rank + 1)));
+        let mut draft = Draft { ring, spread, holders, before, newcomer, tallies };
+        (0..SLOTS).for_each(|slot| draft.recount(slot, &[NOBODY; MAX_COPIES]));
+        draft
+    }
+
+    pub fn into_ring(mut self) -> Ring {
+        debug_assert!(self.holders == Holders::of_each_slot(&self.ring, &mut self.spread));
+        self.ring
+    }
+
+    pub fn cost(&self) -> i128 {
+        self.tallies.iter().map(Tally::cost).sum()
+    }
+
+    pub fn owner(&self, slot: usize) -> u16 {
+        self.ring.owners[slot % SLOTS]
+    }
+
+    pub fn is_end_of_run(&self, slot: usize) -> bool {
+        [slot + SLOTS - 1, slot + 1].into_iter().any(|next| self.owner(next) != self.owner(slot))
+    }
+
+    /// `run` has one owner, which keeps it if it has no other slot.
+    pub fn give_if_better(&mut self, run: &[usize], node: u16) {
+        let (owner, cost) = (self.owner(run[0]), self.cost());
+        let owned = self.tallies[0].loads[usize::from(owner)].held;
+        if owner != node && owned > run.len() as i64 {
+            self.assign(run, |_| node);
+            if self.cost() >= cost {
+                self.assign(run, |_| owner);
+            }
+        }
+    }
+
+    /// `slots` ascend.
+    pub fn assign(&mut self, slots: &[usize], owner_of: impl Fn(usize) -> u16) {
+        slots.iter().for_each(|&slot| self.ring.owners[slot] = owner_of(slot));
+        let (first, last) = (slots[0], slots[slots.len() - 1]);
+        // Each list follows from the next one's, so the change spreads anticlockwise, and no
+        // further than the first list beyond these slots that it leaves as it was.
+        for step in 0.. {
+            let slot = (last + SLOTS - step % SLOTS) % SLOTS;
+            let next = self.holders[(slot + 1) % SLOTS];
+            let new = next.preceded_by(self.owner(slot), &mut self.spread);
+            let old = mem::replace(&mut self.holders[slot], new);
+            if old.ranked != new.ranked {
+                self.recount(slot, &old.ranked);
+            } else if old == new && step >= last - first {
+                break;
+            }
+        }
+    }
+
+    /// Counts a slot's holders in, in the place of `old`.
+    fn recount(&mut self, slot: usize, old: &List) {
+        let new = &self.holders[slot].ranked;
+        let rank_in =
+            |list: &List, node| list.iter().position(|&it| it == node).unwrap_or(MAX_COPIES);
+        for (list, other, change) in [(old, new, -1), (new, old, 1)] {
+            for (rank, &node) in list.iter().enumerate().filter(|(_, node)| **node != NOBODY) {
+                // A node holds the slot in every collection with more copies than its rank.
+                for tally in rank..rank_in(other, node) {
+                    self.tallies[tally].add(node, change);
+                    if tally < rank_in(&self.before[slot], node) && Some(node) != self.newcomer {
+                        self.tallies[tally].needless_moves += change;
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// The nodes that hold a slot in a collection of [`MAX_COPIES`].
+#[derive(Clone, Copy, PartialEq)]
+struct Holders {
+    clockwise: List,
+    /// With fewer copies, the first so many.
+    ranked: List,
+}
+
+impl Holders {
+    fn of_each_slot(ring: &Ring, spread: &mut Spread) -> Vec<Holders> {
+        let mut holders = vec![Holders::among(&ring.order_from(0), spread); SLOTS];
+        for slot in (1..SLOTS).rev() {
+            holders[slot] = holders[(slot + 1) % SLOTS].preceded_by(ring.owners[slot], spread);
+        }
+        holders
+    }
+
+    fn among(clockwise: &[u16], spread: &mut Spread) -> Holders {
+        if spread.has_one_zone() {
+            let first = list(clockwise.iter().copied());
+            return Holders { clockwise: first, ranked: first };
+        }
+        let ranked = list(spread.rank(clockwise));
+        let clockwise = list(clockwise.iter().copied().filter(|node| ranked.contains(node)));
+        Holders { clockwise, ranked }
+    }
+
+    /// Those of the slot before. A node that is put in front brings no other in, so no other is needed.
+    fn preceded_by(self, owner: u16, spread: &mut Spread) -> Holders {
+        if self.clockwise[0] == owner {
+            return self;
+        }
+        let (mut order, mut length) = ([owner; MAX_COPIES + 1], 1);
+        for node in self.clockwise.into_iter().filter(|&node| node != owner && node != NOBODY) {
+            order[length] = node;
+            length += 1;
+        }
+        Holders::among(&order[..length], spread)
+    }
+}
+
+fn list(mut nodes: impl Iterator<Item = u16>) -> List {
+    array::from_fn(|_| nodes.next().unwrap_or(NOBODY))
+}
+
+fn ranked_holders(ring: &Ring, seats: &[Seat]) -> Vec<List> {
+    let holders = Holders::of_each_slot(ring, &mut Spread::new(seats));
+    holders.iter().map(|holders| holders.ranked).collect()
+}
+
+/// How a collection with some number of copies fares, in slots.
+struct Tally {
+    loads: Vec<Load>,
+    /// The sum of the loads' costs.
+    imbalance: i128,
+    /// The share of the node that comes or goes.
+    must_move: i64,
+    needless_moves: i64,
+}
+
+impl Tally {
+    fn new(dues: Vec<i64>) -> Tally {
+        let load = |due: i64| Load { held: 0, due, one_slot: WHOLE / due.max(1) };
+        let loads: Vec<_> = dues.into_iter().map(load).collect();
+        let imbalance = loads.iter().map(Load::cost).sum();
+        Tally { loads, imbalance, must_move: 0, needless_moves: 0 }
+    }
+
+    fn add(&mut self, node: u16, change: i64) {
+        let load = &mut self.loads[usize::from(node)];
+        self.imbalance -= load.cost();
+        load.held += change;
+        self.imbalance += load.cost();
+    }
+
+    fn cost(&self) -> i128 {
+        // Below zero if there are no longer nodes enough for so many copies.
+        let needless = self.needless_moves.max(0) * WHOLE / self.must_move.max(1);
+        self.imbalance + cost_of(needless / MOVES_PER_LOAD)
+    }
+}
+
+struct Load {
+    held: i64,
+    due: i64,
+    /// As a fraction of `due`.
+    one_slot: i64,
+}
+
+impl Load {
+    fn cost(&self) -> i128 {
+        cost_of((self.held - self.due) * self.one_slot)
+    }
+}
