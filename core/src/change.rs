@@ -113,7 +113,7 @@ impl State {
 
     /// Whether the change is moving documents from members to removed nodes alone.
     fn would_drop_last_copies(&self) -> bool {
-        let view = Cluster::new(self.members[0].id, self.clone());
+        let view = Cluster::new(self.first_member().id, self.clone());
         let mut placements = self.collections.iter().flat_map(|each| view.placement(each.id));
         placements.any(|placement| placement.drops_last_copies())
     }

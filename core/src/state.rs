@@ -284,6 +284,19 @@ impl State {
         self.members.len() == 1
     }
 
+    /// Whether nothing has happened since this node took an identity of its own. A node that rejoins
+    /// is in such a state until it is admitted.
+    pub fn is_blank(&self) -> bool {
+        self.epoch == self.placement_epoch
+            && self.collections.is_empty()
+            && self.first_member().address.is_none()
+    }
+
+    /// The oldest. It carries out the work that needs every member anyway.
+    pub fn first_member(&self) -> &Member {
+        &self.members[0]
+    }
+
     pub fn member(&self, id: NodeId) -> Option<&Member> {
         self.members.iter().find(|member| member.id == id)
     }

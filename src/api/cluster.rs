@@ -55,15 +55,10 @@ fn join(
 ) {
     let seeds = address::parse_list(required(seed, "seed"), "seed").or_raise();
     let site = site(dc, zone, weight);
-    let mut candidate = candidate(address, name, site(Site::default()));
-    if let Some(name) = replace {
-        let inherit = async |host: &_| {
-            membership::inherited_site(host, &seeds, name, &candidate.address).await
-        };
-        candidate.site = site(cluster::change(c"ring.join", inherit).or_raise());
-    }
-    let job = cluster::change_in_turn(c"ring.join", async |host| {
-        membership::join(host, &seeds, &candidate, replace).await
+    let candidate = candidate(address, name, site(Site::default()));
+    let job = cluster::change_in_turn(c"ring.join", async |host| match replace {
+        Some(name) => membership::succeed(host, &seeds, &candidate, name, &site).await,
+        None => membership::join(host, &seeds, &candidate, None).await,
     });
     job.into_iter().for_each(cluster::await_switch);
 }

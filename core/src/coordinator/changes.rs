@@ -88,7 +88,7 @@ pub async fn await_job(host: &impl Host, job: u64, timeout: Duration) -> bool {
 pub async fn progress(host: &impl Host) -> Option<MoveProgress> {
     let cluster = host.cluster();
     let job = cluster.change.as_ref()?.job;
-    match ask_each(host, &cluster, &[cluster.members[0].id], &Request::Report, 50 * POLL)
+    match ask_each(host, &cluster, &[cluster.first_member().id], &Request::Report, 50 * POLL)
         .await
         .pop()?
     {

@@ -18,6 +18,7 @@ use crate::state::{Address, Cluster, MAX_MEMBERS, Member, State};
 use crate::version::NodeId;
 
 /// What a node says of itself.
+#[derive(Clone)]
 pub struct Candidate {
     pub name: String,
     pub address: Address,
@@ -65,7 +66,7 @@ pub async fn set_address(host: &impl Host, address: &Address) -> Result<(), Erro
     let me = host.cluster().me;
     check_own_address(host, me, address).await?;
     change_state(host, |state| {
-        if state.members[0].address.is_none() {
+        if state.first_member().address.is_none() {
             return Err(MembershipError::SeedUninitialized.into());
         }
         match state.members.iter().find(|member| member.address.as_ref() == Some(address)) {
@@ -96,8 +97,33 @@ pub async fn join(
     candidate: &Candidate,
     replace: Option<&str>,
 ) -> Result<Option<u64>, Error> {
+    join_through(host, hello_any(host, seeds).await?, candidate, replace).await
+}
+
+/// [`join`] in the place of the member `name`, with the site that `amend` makes of that member's.
+pub async fn succeed(
+    host: &impl Host,
+    seeds: &[Address],
+    candidate: &Candidate,
+    name: &str,
+    amend: impl Fn(Site) -> Site,
+) -> Result<Option<u64>, Error> {
+    let (seed, theirs) = hello_any(host, seeds).await?;
+    // Once this node is admitted, that member is gone, and a repeated call finds the node itself.
+    let admitted =
+        theirs.members.iter().find(|member| member.address.as_ref() == Some(&candidate.address));
+    let inherited = theirs.member_named(name).ok().or(admitted).map(|member| member.site.clone());
+    let heir = Candidate { site: amend(inherited.unwrap_or_default()), ..candidate.clone() };
+    join_through(host, (seed, theirs), &heir, Some(name)).await
+}
+
+async fn join_through(
+    host: &impl Host,
+    (seed, theirs): (NodeId, State),
+    candidate: &Candidate,
+    replace: Option<&str>,
+) -> Result<Option<u64>, Error> {
     let own = host.cluster();
-    let (seed, theirs) = hello_any(host, seeds, own.me).await?;
     let is_removed = own.check_member().is_err();
     if seed == own.me && (own.is_alone() || is_removed) {
         return Err(MembershipError::SeedIsSelf.into());
@@ -108,7 +134,8 @@ pub async fn join(
     if !is_removed && own.is_followed_by(&target) && target.check_member().is_err() {
         // This node is only now learning that it was removed.
         install_here(host, &target).await?;
-        return Box::pin(join(host, seeds, candidate, replace)).await;
+        return Box::pin(join_through(host, (seed, target.state.clone()), candidate, replace))
+            .await;
     }
     if target.id == own.id && candidate.is_in(&own) {
         return Ok(job_of(&own));
@@ -141,20 +168,6 @@ pub async fn join(
     }
     install_here(host, &target).await.map_err(Error::in_doubt)?;
     Ok(job_of(&target))
-}
-
-/// The site that a node at `address` takes over from the member `name`. Once it is admitted, that
-/// member is gone, and a repeated call finds the node itself.
-pub async fn inherited_site(
-    host: &impl Host,
-    seeds: &[Address],
-    name: &str,
-    address: &Address,
-) -> Result<Site, Error> {
-    let (_, state) = hello_any(host, seeds, host.cluster().me).await?;
-    let admitted = state.members.iter().find(|member| member.address.as_ref() == Some(address));
-    let member = state.member_named(name).ok().or(admitted);
-    Ok(member.map(|member| member.site.clone()).unwrap_or_default())
 }
 
 fn job_of(cluster: &Cluster) -> Option<u64> {
@@ -267,16 +280,12 @@ pub(super) async fn hello(host: &impl Host, address: &Address) -> Result<(NodeId
 }
 
 /// One list of seeds serves all nodes, so it may name this one, which then counts last.
-async fn hello_any(
-    host: &impl Host,
-    seeds: &[Address],
-    me: NodeId,
-) -> Result<(NodeId, State), Error> {
-    let mut fallback = None;
+async fn hello_any(host: &impl Host, seeds: &[Address]) -> Result<(NodeId, State), Error> {
+    let (me, mut fallback) = (host.cluster().me, None);
     for seed in seeds {
         match hello(host, seed).await {
             Ok((node, state))
-                if node != me && (!state.is_alone() || state.members[0].address.is_some()) =>
+                if node != me && (!state.is_alone() || state.first_member().address.is_some()) =>
             {
                 return Ok((node, state));
             }

@@ -27,7 +27,7 @@ const TIDYING: Pace = Pace(1.0);
 pub async fn run(host: &impl Host, chores: &impl Chores) {
     loop {
         let cluster = host.cluster();
-        if cluster.change.is_some() && cluster.members[0].id == cluster.me {
+        if cluster.change.is_some() && cluster.first_member().id == cluster.me {
             let step = Step { host, chores, cluster: &cluster };
             if cluster.target().is_some() {
                 step.stream().await
