@@ -17,7 +17,8 @@ pub(super) fn create_copies(_: &Tables, collection: &Collection) {
     spi::execute("SELECT ring_store.create_copies($1, $2, $3, $4, $5)", arguments);
 }
 
-/// The collections keep empty tables, which go with the rest of the old state.
+/// The collections keep empty tables. The grants on those are made again from the next state, whose
+/// epochs may be of another cluster.
 pub(super) fn set_aside(_: &Tables) {
     for (collection, _) in &catalog::current().tables {
         spi::execute(
@@ -27,7 +28,7 @@ pub(super) fn set_aside(_: &Tables) {
     }
     spi::execute(
         "TRUNCATE ring_store.outbox_0, ring_store.outbox_1, ring_store.hints, ring_store.debts,
-                  ring_store.increments",
+                  ring_store.increments, ring_store.applied_grants",
         (),
     );
 }
@@ -39,8 +40,12 @@ pub fn create_foreign_table(collection: &Collection) {
     catalog::announce_change();
 }
 
-/// For the keeper, as a superuser.
+/// For the keeper, as a superuser. A node that is rejoining does not yet know which collections still
+/// exist, and users' views depend on their foreign tables, so then they stay for now.
 pub fn drop_both(collection: CollectionId) {
+    if catalog::current().cluster.is_blank() {
+        return;
+    }
     spi::execute(
         "SELECT ring_store.drop_tables($1, $2)",
         (collection.0 as i64, copies_name(collection)),

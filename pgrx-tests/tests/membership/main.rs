@@ -12,6 +12,7 @@ mod hold;
 mod jobs;
 mod load;
 mod races;
+mod rejoining;
 mod removal;
 mod resizing;
 mod sites;
