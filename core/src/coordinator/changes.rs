@@ -55,8 +55,13 @@ pub async fn follow(
     tell: impl Fn(MoveProgress),
 ) -> Result<(), Error> {
     let (mut all_up_at, mut check_at) = (host.now(), host.now() + CHECK_EVERY);
-    while !is_over(&host.cluster()) {
-        host.cluster().check_member()?;
+    loop {
+        // One state for both, or a leave that ended between them would fail as a removal.
+        let cluster = host.cluster();
+        if is_over(&cluster) {
+            return Ok(());
+        }
+        cluster.check_member()?;
         if host.now() >= check_at {
             match under_latest_state(host, async |cluster| check_all_up(host, cluster).await).await
             {
@@ -71,7 +76,6 @@ pub async fn follow(
         }
         host.sleep(POLL).await;
     }
-    Ok(())
 }
 
 /// Whether it is done, once it has ended or `timeout` is over.
