@@ -2,10 +2,10 @@
 
 use pgrx_tests::{Sql, assert_sqlstate};
 
-use crate::hold::lock_copies;
+use crate::hold::{Hold, Step, add_ballast, lock_copies};
 use crate::load::Load;
 use crate::support::{
-    LAST_JOB, assert_placed, assert_reads, forget_hints, servers, start_with, write,
+    ABC, LAST_JOB, assert_placed, assert_reads, forget_hints, servers, start_with, write,
 };
 
 fn alter(copies: usize) -> String {
@@ -37,6 +37,33 @@ fn no_read_misses_when_copies_go_from_one_to_three_or_from_five_to_three() {
     assert_reads(e.at("one"), &expected);
     assert_placed(&cluster, &all, 3, &expected);
     assert_eq!(a.show("SELECT replicas FROM ring.collections"), "3");
+}
+
+#[test]
+fn a_change_of_copies_outlasts_crashes_while_it_copies_and_while_it_drops() {
+    let (cluster, expected) = start_with(servers(3, 3), "replicas => 1");
+    add_ballast(&cluster);
+    let lock = lock_copies(&cluster, "c", "docs", "SHARE");
+    let change = cluster.session("b").start(&alter(3));
+    let copy_waits =
+        "SELECT count(*) > 0 FROM pg_locks WHERE NOT granted AND mode = 'RowExclusiveLock'";
+    cluster.client("c").comes_to_show(copy_waits, "t");
+    ["a", "c"].into_iter().for_each(|name| cluster.kill(name));
+    drop(lock);
+    ["a", "c"].into_iter().for_each(|name| cluster.start_node(name));
+    let (mut b, changed) = change.finish();
+    changed.unwrap();
+    assert_placed(&cluster, &ABC, 3, &expected);
+
+    cluster.await_contact(&ABC);
+    let mut hold = Hold::at(&cluster, Step::DroppingOldCopies);
+    b.run(&alter(1));
+    hold.await_arrival();
+    cluster.kill("a");
+    drop(hold);
+    cluster.start_node("a");
+    assert_placed(&cluster, &ABC, 1, &expected);
+    assert_eq!(b.show(LAST_JOB), "copies|done");
 }
 
 #[test]

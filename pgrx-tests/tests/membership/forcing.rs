@@ -3,7 +3,7 @@
 use pgrx_tests::{Sql, eventually, sqlstate};
 
 use crate::support::{
-    ABC, assert_placed, await_fenced, back_up, servers, settle, split, start, write,
+    ABC, MEMBERS, assert_placed, await_fenced, back_up, servers, settle, split, start, write,
 };
 
 #[test]
@@ -63,6 +63,32 @@ fn nodes_that_were_all_restored_form_a_new_cluster_with_all_that_any_backup_has(
     }
     cluster.session("b").run("SELECT ring.repair()");
     assert_placed(&cluster, &ABC, 3, &expected);
+}
+
+#[test]
+fn a_force_that_a_crash_cut_short_is_resumed_on_the_survivor_that_missed_it() {
+    const FORCE: &str = "SELECT ring.force_new_cluster('{a,b}')";
+    let (cluster, mut expected) = start(servers(4, 4));
+    let mut blocker = cluster.session("b");
+    ["c", "d"].into_iter().for_each(|name| cluster.kill(name));
+    // b answers, but cannot install a new placement.
+    blocker.run("BEGIN; LOCK ring_store.node IN ROW SHARE MODE");
+    let force = cluster.session("a").start(FORCE);
+    cluster.client("a").comes_to_show(MEMBERS, "a, b");
+    ["a", "b"].into_iter().for_each(|name| cluster.kill(name));
+    assert!(force.finish().1.is_err());
+
+    // Otherwise a would pass the new cluster on unasked.
+    cluster.refuse("a", "b");
+    ["a", "b"].into_iter().for_each(|name| cluster.start_node(name));
+    let mut b = cluster.session("b");
+    assert_eq!(b.show(MEMBERS), "a, b, c, d");
+    let force = cluster.session("b").start(FORCE);
+    b.comes_to_show(MEMBERS, "a, b");
+    cluster.heal();
+    force.finish().1.unwrap();
+    expected.extend(write(b.at("all"), 1..=10, "in the new cluster"));
+    assert_placed(&cluster, &["a", "b"], 2, &expected);
 }
 
 #[test]

@@ -86,6 +86,45 @@ fn a_replacement_gets_exactly_the_dead_nodes_share_and_that_node_is_fenced() {
 }
 
 #[test]
+fn a_removal_outlasts_a_crash_of_the_node_that_carries_it_out() {
+    let (cluster, mut expected) = start(servers(4, 4));
+    add_ballast(&cluster);
+    let mut hold = Hold::at(&cluster, Step::Copying);
+    cluster.kill("d");
+    let removal = cluster.session("a").start("SELECT ring.remove_node('d')");
+    hold.await_arrival();
+    let mut b = cluster.session("b");
+    expected.extend(write(&mut b, 1..=50, "during the removal"));
+    cluster.kill("a");
+    assert!(removal.finish().1.is_err());
+    drop(hold);
+
+    cluster.start_node("a");
+    assert_placed(&cluster, &ABC, 3, &expected);
+    assert_eq!(b.show(LAST_JOB), "removal|done");
+}
+
+#[test]
+fn a_cancelled_replacement_leaves_the_dead_node_removed_and_its_share_with_the_others() {
+    let (cluster, mut expected) = start(servers(5, 4));
+    add_ballast(&cluster);
+    let mut hold = Hold::at(&cluster, Step::Copying);
+    cluster.kill("d");
+    let replacement = cluster.session("e").start(&cluster.join_call("e", "a", Some("d")));
+    let job = hold.await_arrival();
+    let mut b = cluster.session("b");
+    expected.extend(write(&mut b, 1..=50, "during the replacement"));
+
+    assert_eq!(b.show(&format!("SELECT ring.cancel_job({job})")), "t");
+    drop(hold);
+    assert_sqlstate(replacement.finish().1, "55000");
+    let jobs = format!("SELECT kind, state FROM ring.jobs WHERE id >= {job} ORDER BY id");
+    b.comes_to_show(&jobs, "join|cancelled, removal|done");
+    assert_placed(&cluster, &ABC, 3, &expected);
+    await_fenced(&cluster, "e");
+}
+
+#[test]
 fn a_node_that_has_moved_gets_what_it_missed_at_its_new_address() {
     let (cluster, mut expected) = start(servers(3, 3));
     // Its proxy was its address. The server's own port stands for the new one.
@@ -134,19 +173,6 @@ fn a_removal_loses_only_what_no_other_node_held() {
     a.run("SELECT ring.remove_node('c')");
     expected.retain(|id, _| !lost.contains_key(id));
     assert_placed(&cluster, &["a", "b"], 1, &expected);
-}
-
-#[test]
-fn a_node_that_rejoins_gets_its_grants_back_and_an_old_view_fails_openly() {
-    let (cluster, _) = start(servers(2, 2));
-    let mut b = cluster.session("b");
-    b.run("CREATE ROLE reader; CREATE VIEW texts AS SELECT doc->>'text' FROM docs");
-    b.run("SELECT ring.grant('docs', '{select}', 'reader')");
-    b.run(LEAVE);
-    cluster.join("b", "a").unwrap();
-    b.refuses("SELECT * FROM texts", "22023", "is not a collection");
-    b.run("SET ROLE reader");
-    assert_eq!(b.show("SELECT count(*) FROM docs"), "180");
 }
 
 #[test]

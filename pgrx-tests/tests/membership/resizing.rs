@@ -1,6 +1,6 @@
 //! From three nodes to five and back, while clients on the nodes that stay notice nothing.
 
-use pgrx_tests::{Cluster, Sql};
+use pgrx_tests::{Cluster, Fault, Sql};
 
 use crate::hold::{Hold, Step, add_ballast};
 use crate::load::Load;
@@ -43,29 +43,29 @@ fn three_nodes_become_five_and_three_again_under_load() {
     assert_placed(&cluster, &ABC, 3, &load.finish());
 }
 
-/// `mover` makes the call, and `victim` is down for a part of `step`.
-fn change_with_a_crash(
+/// `mover` makes the call, and `victim` has the fault for a part of `step`.
+fn change_with_a_fault(
     cluster: &Cluster,
     load: &Load,
     step: Step,
     mover: &str,
     call: &str,
-    victim: &str,
+    (fault, victim): (Fault, &str),
 ) {
     let mut hold = Hold::at(cluster, step);
     let call = cluster.session(mover).start(call);
     let job = hold.await_arrival();
     load.await_round();
     assert_eq!(hold.await_arrival(), job, "the change has stayed in its step");
-    cluster.kill(victim);
+    cluster.inflict(fault, victim);
     drop(hold);
     load.await_round();
-    cluster.start_node(victim);
+    cluster.lift(fault, victim);
 
     let mut b = cluster.session("b");
     b.comes_to_show(&format!("SELECT state FROM ring.jobs WHERE id = {job}"), "done");
     let (_, result) = call.finish();
-    assert!(mover == victim || result.is_ok(), "{result:?}");
+    assert!((fault, victim) == (Fault::Killed, mover) || result.is_ok(), "{result:?}");
     settle(&mut b);
 }
 
@@ -77,14 +77,14 @@ fn resize_with_crashes(step: Step) {
     let load = Load::start(&cluster, &["b", "c"], expected);
     for (joiner, victim) in [("d", "d"), ("e", "a")] {
         let join = cluster.join_call(joiner, "b", None);
-        change_with_a_crash(&cluster, &load, step, joiner, &join, victim);
+        change_with_a_fault(&cluster, &load, step, joiner, &join, (Fault::Killed, victim));
     }
     let expected = load.finish();
     assert_placed(&cluster, &FIVE, 3, &expected);
 
     let load = Load::start(&cluster, &["b", "c"], expected);
     for (leaver, victim) in [("d", "d"), ("e", "a")] {
-        change_with_a_crash(&cluster, &load, step, leaver, LEAVE, victim);
+        change_with_a_fault(&cluster, &load, step, leaver, LEAVE, (Fault::Killed, victim));
     }
     assert_placed(&cluster, &ABC, 3, &load.finish());
     assert_eq!(cluster.session("a").show(LAST_JOB), "leave|done");
@@ -103,4 +103,19 @@ fn changes_outlast_crashes_during_copying() {
 #[test]
 fn changes_outlast_crashes_while_old_copies_are_dropped() {
     resize_with_crashes(Step::DroppingOldCopies);
+}
+
+#[test]
+fn changes_outlast_a_frozen_joiner_and_a_frozen_source() {
+    let (cluster, expected) = start(servers(4, 3));
+    add_ballast(&cluster);
+    let load = Load::start(&cluster, &["b", "c"], expected);
+    let join = cluster.join_call("d", "b", None);
+    change_with_a_fault(&cluster, &load, Step::Copying, "d", &join, (Fault::Frozen, "d"));
+    let expected = load.finish();
+    assert_placed(&cluster, &cluster.names(), 3, &expected);
+
+    let load = Load::start(&cluster, &["b", "c"], expected);
+    change_with_a_fault(&cluster, &load, Step::Copying, "d", LEAVE, (Fault::Frozen, "a"));
+    assert_placed(&cluster, &ABC, 3, &load.finish());
 }

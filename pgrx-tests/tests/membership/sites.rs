@@ -30,6 +30,29 @@ fn spreads(column: &str) -> String {
     )
 }
 
+/// East and west have one copy each. Returns the documents that this writes.
+#[track_caller]
+fn assert_reads_stay_on_their_side(cluster: &Cluster) -> Documents {
+    // The two copies differ, so an answer shows where it came from.
+    let mut a = cluster.session("a");
+    split(cluster, &EAST, &WEST);
+    let written = write(a.at("one"), 1..=180, "east");
+    forget_hints(&mut a);
+    cluster.heal();
+    cluster.await_contact(&cluster.names());
+    for (name, near) in [("b", "east"), ("d", "first")] {
+        let mut node = cluster.session(name);
+        let elsewhere: Vec<_> =
+            (1..=180).filter(|&id| !node.replicas(id).contains(&name.into())).collect();
+        node.at("one");
+        let from_near =
+            elsewhere.iter().filter(|&&id| node.get(id).unwrap().unwrap()["text"] == near).count();
+        // Whenever the near replica is slow, the far one is rightly asked too.
+        assert!(4 * from_near > 3 * elsewhere.len(), "{name}: {from_near} of {}", elsewhere.len());
+    }
+    written
+}
+
 #[test]
 fn data_centres_that_are_cut_apart_both_go_on_and_agree_after_healing() {
     let (cluster, before) = two_data_centres(r#"{"east": 2, "west": 2}"#);
@@ -77,22 +100,7 @@ fn copies_are_counted_per_data_centre_and_reads_prefer_the_near_one() {
         r#"2|{"east": 1, "west": 1}"#
     );
 
-    // The two copies differ, so an answer shows where it came from.
-    split(&cluster, &EAST, &WEST);
-    expected.extend(write(a.at("local_one"), 1..=180, "east"));
-    forget_hints(&mut a);
-    cluster.heal();
-    cluster.await_contact(&cluster.names());
-    for (name, near) in [("b", "east"), ("d", "first")] {
-        let mut node = cluster.session(name);
-        let elsewhere: Vec<_> =
-            (1..=180).filter(|&id| !node.replicas(id).contains(&name.into())).collect();
-        node.at("one");
-        let from_near =
-            elsewhere.iter().filter(|&&id| node.get(id).unwrap().unwrap()["text"] == near).count();
-        // Whenever the near replica is slow, the far one is rightly asked too.
-        assert!(4 * from_near > 3 * elsewhere.len(), "{name}: {from_near} of {}", elsewhere.len());
-    }
+    expected.extend(assert_reads_stay_on_their_side(&cluster));
 
     a.run(r#"SELECT ring.alter_collection('docs', dc_replicas => '{"west": 2}')"#);
     assert_eq!(a.show(&spreads("dc")), "west west");
@@ -103,6 +111,14 @@ fn copies_are_counted_per_data_centre_and_reads_prefer_the_near_one() {
     a.run("SELECT ring.alter_collection('docs', replicas => 2)");
     assert_eq!(a.show(&spreads("dc")), "east west");
     assert_placed(&cluster, &cluster.names(), 2, &expected);
+}
+
+#[test]
+fn reads_prefer_a_replica_of_the_same_zone() {
+    let [east, west] = ["zone => 'east'", "zone => 'west'"];
+    let (cluster, _) = start_with(servers(4, 4).sites(&[east, east, west, west]), "replicas => 2");
+    assert_eq!(cluster.session("a").show(&spreads("zone")), "east west");
+    assert_reads_stay_on_their_side(&cluster);
 }
 
 #[test]

@@ -115,6 +115,10 @@ pub fn forget_hints(session: &mut Session) {
 pub fn await_fenced(cluster: &Cluster, name: &str) {
     let mut node = cluster.session(name).impatient();
     eventually(&format!("{name} is fenced"), || sqlstate(&node.get(1)) == Some("55000"));
+    // A peer's answer can refuse that read before this node has installed the state that it shows.
+    eventually(&format!("{name} knows that it is fenced"), || {
+        sqlstate(&node.batch_execute(MEMBERS)) == Some("55000")
+    });
     node.at("one").refuses("SELECT * FROM docs", "55000", "fenced");
     node.at("any").refuses("SELECT ring.put('docs', '{}')", "55000", "ring.join");
 }
