@@ -5,7 +5,7 @@ mod parents;
 mod rules;
 mod undo;
 
-use pgrx_tests::{Cluster, Session, Sql};
+use pgrx_tests::{Cluster, Session};
 
 use crate::support::{start, untended};
 
