@@ -177,7 +177,7 @@ fn answer(store: &impl Store, cluster: &Cluster, request: Request) -> Outcome {
                 Ok(()) if cluster.is_alone() => {}
                 Ok(()) => return Err(not_served()),
             }
-            store.install(state.members[0].id, &state);
+            store.install(state.first_member().id, &state);
             Ok(Reply::Done)
         }
         Request::Agree(proposal) => {

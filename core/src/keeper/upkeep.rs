@@ -198,7 +198,7 @@ async fn await_turn(
     loop {
         await_interval(host, chores, sooner).await;
         let cluster = host.cluster();
-        if cluster.members[0].id == cluster.me {
+        if cluster.first_member().id == cluster.me {
             return cluster;
         }
     }
