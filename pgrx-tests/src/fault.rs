@@ -51,4 +51,23 @@ impl Cluster {
             }
         }
     }
+
+    /// Lifts the fault after a panic too: a client of a frozen node would never see the test fail.
+    pub fn with_fault(&self, fault: Fault, name: &str, meanwhile: impl FnOnce()) {
+        self.inflict(fault, name);
+        let _lift = LiftOnDrop { cluster: self, fault, name };
+        meanwhile();
+    }
+}
+
+struct LiftOnDrop<'a> {
+    cluster: &'a Cluster,
+    fault: Fault,
+    name: &'a str,
+}
+
+impl Drop for LiftOnDrop<'_> {
+    fn drop(&mut self) {
+        self.cluster.lift(self.fault, self.name);
+    }
 }

@@ -18,6 +18,7 @@ mod assertions;
 mod builder;
 mod clock;
 mod cluster;
+mod crowd;
 mod data;
 mod fault;
 mod installation;
@@ -28,6 +29,7 @@ mod proxy;
 mod server;
 mod session;
 mod sql;
+pub mod tending;
 mod wait;
 
 pub use assertions::{assert_sqlstate, sqlstate};

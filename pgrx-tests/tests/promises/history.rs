@@ -3,11 +3,10 @@
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
-use std::thread;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use pgrx_tests::{Cluster, Fault, Id, Session, eventually, sqlstate};
-use postgres::{Error, NoTls};
+use pgrx_tests::{Fault, Id, Session, eventually, sqlstate};
+use postgres::Error;
 use serde_json::{Value, json};
 
 use crate::support::{nodes, sessions, with_docs};
@@ -109,64 +108,25 @@ impl History {
     }
 }
 
-fn run_client(cluster: &Cluster, name: &str, history: &History, stop: &AtomicBool) {
-    while !stop.load(SeqCst) {
-        let mut connected = None;
-        eventually(&format!("{name} is back"), || {
-            connected = connect(cluster, name).ok();
-            connected.is_some() || stop.load(SeqCst)
-        });
-        let Some(mut session) = connected else { return };
-        while !stop.load(SeqCst) {
-            let id = IDS[fastrand::usize(..IDS.len())];
-            let result = match fastrand::u8(..5) {
-                0 | 1 => history.put(&mut session, id),
-                2 | 3 => history.get(&mut session, id),
-                _ => history.scan(&mut session),
-            };
-            match (sqlstate(&result), &result) {
-                (None, Ok(())) | (Some("53000" | "40003"), _) => {}
-                // The server was killed.
-                (None, Err(_)) => break,
-                (Some(_), _) => panic!("on {name}: {result:?}"),
-            }
-        }
-    }
-}
-
-fn connect(cluster: &Cluster, name: &str) -> Result<Session, Error> {
-    let mut session = Session::new(cluster.server(name).config().connect(NoTls)?)?;
-    // Short enough for some writes to end in doubt.
-    session.batch_execute("SET ring.timeout = '300ms'")?;
-    Ok(session)
-}
-
-/// Lets the clients go when the test ends, also by a panic.
-struct StopOnDrop<'a>(&'a AtomicBool);
-
-impl Drop for StopOnDrop<'_> {
-    fn drop(&mut self) {
-        self.0.store(true, SeqCst);
-    }
-}
-
 #[test]
 fn concurrent_clients_under_rolling_faults_see_one_order_of_writes() {
     let cluster = &with_docs(nodes(3).setting("ring.maintenance_interval", "100ms"));
-    let (history, stop) = (&History::default(), &AtomicBool::new(false));
+    let history = History::default();
     let mut a = cluster.session("a");
     IDS.into_iter().for_each(|id| history.put(&mut a, id).unwrap());
 
-    thread::scope(|scope| {
-        let _stop = StopOnDrop(stop);
-        for name in cluster.names().repeat(CLIENTS_PER_NODE) {
-            scope.spawn(move || run_client(cluster, name, history, stop));
+    let request = |_: &str, session: &mut Session| {
+        let id = IDS[fastrand::usize(..IDS.len())];
+        match fastrand::u8(..5) {
+            0 | 1 => history.put(session, id),
+            2 | 3 => history.get(session, id),
+            _ => history.scan(session),
         }
+    };
+    cluster.with_clients(&cluster.names().repeat(CLIENTS_PER_NODE), request, || {
         for fault in Fault::EACH {
             for name in cluster.names() {
-                cluster.inflict(fault, name);
-                let _lift = LiftOnDrop { cluster, fault, name };
-                history.await_progress();
+                cluster.with_fault(fault, name, || history.await_progress());
             }
         }
     });
@@ -179,17 +139,4 @@ fn concurrent_clients_under_rolling_faults_see_one_order_of_writes() {
     });
     history.scan(a.at("all")).unwrap();
     history.assert_linearizable();
-}
-
-/// A client of a node that stayed frozen would never see that the test has failed.
-struct LiftOnDrop<'a> {
-    cluster: &'a Cluster,
-    fault: Fault,
-    name: &'a str,
-}
-
-impl Drop for LiftOnDrop<'_> {
-    fn drop(&mut self) {
-        self.cluster.lift(self.fault, self.name);
-    }
 }

@@ -1,60 +1,7 @@
-//! Clusters with and without background work, and looks at what each node holds.
+//! Skips in time, damage, and waits for what background work reports.
 
-use pgrx_tests::{Clock, Cluster, ClusterBuilder, Session, Sql, eventually, sql_id};
-
-const BRIEF: &str = "200ms";
-
-/// Background work comes round several times a second.
-pub fn tended(nodes: usize) -> ClusterBuilder {
-    untended(nodes).setting("ring.maintenance_interval", BRIEF)
-}
-
-/// Nothing is repaired, purged or swept unless a test asks for it, or calls [`begin_tending`].
-pub fn untended(nodes: usize) -> ClusterBuilder {
-    Cluster::builder(nodes)
-        .setting("ring.maintenance_interval", "1d")
-        .setting("ring.tombstone_min_age", "0")
-}
-
-pub fn begin_tending(cluster: &Cluster) {
-    configure(cluster, "ring.maintenance_interval", BRIEF);
-}
-
-pub fn configure(cluster: &Cluster, setting: &str, value: &str) {
-    for mut session in everywhere(cluster) {
-        session.run(&format!("ALTER SYSTEM SET {setting} = '{value}'"));
-        session.run("SELECT pg_reload_conf()");
-    }
-}
-
-/// Each collection is a name, which more arguments of `create_collection` may follow.
-pub fn start(plan: ClusterBuilder, collections: &[&str]) -> Cluster {
-    let cluster = plan.start();
-    for mut session in everywhere(&cluster) {
-        session.run(&format!(
-            "CREATE FUNCTION u(n bigint) RETURNS uuid IMMUTABLE RETURN {};
-             CREATE FUNCTION number(id uuid) RETURNS int IMMUTABLE
-                 RETURN ('x' || right(id::text, 8))::bit(32)::int",
-            sql_id("n")
-        ));
-    }
-    let mut a = cluster.session("a");
-    for collection in collections {
-        let (name, options) = collection.split_at(collection.find(',').unwrap_or(collection.len()));
-        a.run(&format!("SELECT ring.create_collection('{name}'{options})"));
-    }
-    await_sync(&mut a);
-    cluster
-}
-
-pub fn everywhere(cluster: &Cluster) -> impl Iterator<Item = Session> {
-    cluster.names().into_iter().map(|name| cluster.session(name))
-}
-
-#[track_caller]
-pub fn await_sync(session: &mut Session) {
-    assert_eq!(session.show("SELECT ring.await_sync()"), "t");
-}
+pub use pgrx_tests::tending::*;
+use pgrx_tests::{Clock, Cluster, Session, Sql, eventually};
 
 /// Sets all clocks this far ahead of the real time. The nodes are down meanwhile, so that none
 /// finds its clock apart from the others'. Sessions do not outlive this.
@@ -76,29 +23,6 @@ pub fn visible(collection: &str) -> String {
 /// A query for the numbers of a node's own copies, dead ones included. It repairs nothing.
 pub fn stored(collection: &str) -> String {
     format!("SELECT number(id) FROM ring.local('{collection}') ORDER BY 1")
-}
-
-#[track_caller]
-pub fn assert_on_each_node(cluster: &Cluster, query: &str, expected: &str) {
-    for name in cluster.names() {
-        assert_eq!(cluster.session(name).show(query), expected, "on {name}: {query}");
-    }
-}
-
-#[track_caller]
-pub fn await_on_each_node(cluster: &Cluster, query: &str, expected: &str) {
-    for mut session in everywhere(cluster) {
-        session.comes_to_show(query, expected);
-    }
-}
-
-/// The heap behind a collection, for doing damage behind the extension's back.
-#[track_caller]
-pub fn copies_table(session: &mut Session, collection: &str) -> String {
-    session.value(&format!(
-        "SELECT 'ring_store.copies_' || lpad(to_hex(id), 16, '0')
-         FROM ring_store.collections WHERE name = '{collection}'"
-    ))
 }
 
 /// Makes this session's node forget the `count` writes that it owes to `node`.
