@@ -2,6 +2,7 @@
 
 use std::thread;
 
+use pgrx_tests::tending::copies_table;
 use pgrx_tests::{Cluster, Documents, Id, eventually, eventually_eq, sql_id};
 use serde_json::json;
 
@@ -108,13 +109,11 @@ fn a_late_hint_neither_revives_nor_overwrites() {
 /// Makes a large commit on a last seconds, however fast the machine is.
 fn slow_down_merges(cluster: &Cluster) {
     let mut a = cluster.session("a");
-    let copies: String = a.value(
-        "SELECT tablename::text FROM pg_tables WHERE schemaname = 'ring_store' AND tablename ~ '^copies'",
-    );
+    let copies = copies_table(&mut a, "docs");
     a.run(&format!(
         "CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql
          AS 'BEGIN PERFORM pg_sleep(0.5); RETURN NULL; END';
-         CREATE TRIGGER dawdle AFTER INSERT ON ring_store.{copies} EXECUTE FUNCTION dawdle()"
+         CREATE TRIGGER dawdle AFTER INSERT ON {copies} EXECUTE FUNCTION dawdle()"
     ));
 }
 

@@ -45,7 +45,8 @@ fn a_node_that_was_down_learns_of_creations_and_drops() {
     let mut c = cluster.client("c");
     let tables = "SELECT foreign_table_name FROM information_schema.foreign_tables ORDER BY 1";
     c.comes_to_show(tables, "added, remade");
-    c.comes_to_show(TABLES_OF_COPIES, "2");
+    // Each has one for its documents, and one for its votes.
+    c.comes_to_show(TABLES_OF_COPIES, "4");
     assert_eq!(c.show("SELECT doc FROM ring.local('remade')"), r#"{"new": true}"#);
 }
 

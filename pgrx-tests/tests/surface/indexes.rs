@@ -5,7 +5,9 @@ use crate::sql::{ID, Sql, single_node};
 
 const BUILT: &str = r"SELECT count(*) FROM pg_indexes WHERE indexname LIKE 'index\_%'";
 /// As a long commit would.
-const HOLD_BUILDS: &str = "BEGIN; DO $$ BEGIN EXECUTE (SELECT format('LOCK ring_store.%I IN ROW EXCLUSIVE MODE', tablename)
+const HOLD_BUILDS: &str =
+    "BEGIN; DO $$ BEGIN EXECUTE (SELECT format('LOCK %s IN ROW EXCLUSIVE MODE',
+                               string_agg('ring_store.' || tablename, ', '))
                            FROM pg_tables WHERE tablename LIKE 'copies%'); END $$";
 
 fn create_index(client: &mut Client, name: &str, definition: &str) {
