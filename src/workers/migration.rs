@@ -2,6 +2,8 @@
 //! because a user's expression may take any time. After a failure it exits, and the keeper starts
 //! another, which goes on from the last page that was saved.
 
+use std::future::poll_fn;
+use std::pin::pin;
 use std::time::Duration;
 
 use pgrx::pg_sys::Oid;
@@ -111,7 +113,8 @@ async fn run(host: &PgHost, ticket: u64) -> Result<(), String> {
                         .map_err(|aborted| Error::Evaluation(aborted.message))
                 };
                 let step = migrate::step(host, collection, migration, progress, rows, evaluate);
-                let (progress, left_out) = step.await.map_err(|error| error.with_detail())?;
+                let (progress, left_out) =
+                    seeing_latest_state(step).await?.map_err(|error| error.with_detail())?;
                 in_store(|tables| {
                     store::outbox::add_debts(tables, &left_out);
                     store::migrations::save(tables, ticket, &progress)
@@ -132,6 +135,17 @@ async fn run(host: &PgHost, ticket: u64) -> Result<(), String> {
         let ended = migrations::end(host, collection.origin, ticket, status).await;
         return ended.map(drop).map_err(|error| error.with_detail());
     }
+}
+
+/// Between transactions the host sees only the state that this process last loaded. A step that folds
+/// moves the horizon, and would wait in vain for an epoch that is over.
+async fn seeing_latest_state<T>(work: impl Future<Output = T>) -> Result<T, String> {
+    let mut work = pin!(work);
+    poll_fn(|context| {
+        in_store(|_| catalog::current()).map_err(message)?;
+        work.as_mut().poll(context).map(Ok)
+    })
+    .await
 }
 
 fn message(aborted: Aborted) -> String {
