@@ -72,7 +72,7 @@ impl Register {
 
 /// What a quorum said to a ballot.
 enum Answer {
-    Granted(Document),
+    Granted(Box<Document>),
     /// By a ballot with this time.
     Outbid(Micros),
 }
@@ -213,7 +213,7 @@ impl<H: Host> Contest<'_, H> {
             Some(Version { user: higher, .. }) if higher != ballot => Answer::Outbid(higher.time),
             _ => {
                 let accepted = copies.into_values().filter_map(|copy| copy.into_document());
-                Answer::Granted(accepted.fold(Document::default(), Document::merge))
+                Answer::Granted(Box::new(accepted.fold(Document::default(), Document::merge)))
             }
         })
     }
