@@ -20,9 +20,12 @@ CREATE FUNCTION ring.put_if(c regclass, id uuid, doc jsonb, expected text, ttl i
     RETURNS uuid LANGUAGE c AS 'MODULE_PATHNAME', 'put_if_wrapper';
 
 -- Postgres does not cast a float8 step to numeric by itself. With a function for that, it would
--- round a bigint or a quoted literal to float8, so those have their own.
+-- round a bigint or a quoted literal to float8, and add digits to a float4, so those have their own.
 
 CREATE FUNCTION ring.increment(c regclass, id uuid, field text, by float8) RETURNS void
+    SET extra_float_digits = 1 RETURN ring.increment(c, id, field, by::text::numeric);
+
+CREATE FUNCTION ring.increment(c regclass, id uuid, field text, by float4) RETURNS void
     SET extra_float_digits = 1 RETURN ring.increment(c, id, field, by::text::numeric);
 
 CREATE FUNCTION ring.increment(c regclass, id uuid, field text, by bigint) RETURNS void
@@ -37,6 +40,9 @@ CREATE FUNCTION ring.increment(c regclass, id text, field text, by numeric = 1) 
     RETURN ring.increment(c, id::uuid, field, by);
 
 CREATE FUNCTION ring.increment(c regclass, id text, field text, by float8) RETURNS void
+    RETURN ring.increment(c, id::uuid, field, by);
+
+CREATE FUNCTION ring.increment(c regclass, id text, field text, by float4) RETURNS void
     RETURN ring.increment(c, id::uuid, field, by);
 
 CREATE FUNCTION ring.increment(c regclass, id text, field text, by bigint) RETURNS void
