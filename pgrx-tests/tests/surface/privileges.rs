@@ -18,6 +18,13 @@ fn each_function_needs_exactly_its_table_privileges() {
         (format!("ring.token('docs', '{ID}')"), &["SELECT"]),
         (format!("ring.replicas('docs', '{ID}')"), &["SELECT"]),
         ("ring.local('docs')".into(), &["SELECT"]),
+        (format!("ring.increment('docs', '{ID}', 'n', 2)"), &["UPDATE"]),
+        (format!("ring.set_add('docs', '{ID}', 'set', '1')"), &["UPDATE"]),
+        (format!("ring.set_remove('docs', '{ID}', 'set', '1')"), &["UPDATE"]),
+        (format!("ring.list_append('docs', '{ID}', 'list', '1')"), &["UPDATE"]),
+        (format!("ring.version('docs', '{ID}')"), &["SELECT"]),
+        (format!("ring.get_versioned('docs', '{ID}')"), &["SELECT"]),
+        ("ring.put_if('docs', ring.new_id(), '{}', NULL)".into(), &["SELECT", "INSERT", "UPDATE"]),
         (format!("ring.delete('docs', '{ID}')"), &["DELETE"]),
     ] {
         let holding = |privileges: &[&str]| {

@@ -1,0 +1,13 @@
+//! The writes that lose no concurrent update: counters, sets, lists and `put_if`.
+//!
+//! In SQL here, `u(7)` is the UUID with that number, and `number(id)` is the way back.
+
+mod conditions;
+mod counting;
+mod history;
+mod manual;
+mod operations;
+mod queries;
+mod races;
+mod support;
+mod upkeep;

@@ -1,0 +1,126 @@
+//! Of the `put_if` calls that expect one version, exactly one wins.
+
+use std::sync::Barrier;
+use std::thread;
+
+use pgrx_tests::{Cluster, Session, Sql, assert_sqlstate};
+
+use crate::support::*;
+
+const NAMES_PER_ROUND: usize = 8;
+
+fn with_users() -> Cluster {
+    let cluster = start(untended(3), &["users, key => '{login}'"]);
+    for mut session in everywhere(&cluster) {
+        session.run("CREATE TABLE welcomed (login text, client int)");
+    }
+    cluster
+}
+
+fn id_of(login: &str) -> String {
+    format!(r#"ring.id_for('users', '{{"login": "{login}"}}')"#)
+}
+
+/// All clients claim the name at once. Returns the number of the only one that got it.
+fn race(clients: &mut [Session], login: &str) -> usize {
+    let start = &Barrier::new(clients.len());
+    let claim = |number: usize, client: &mut Session| {
+        client.run(&format!(
+            r#"BEGIN; INSERT INTO welcomed VALUES ('{login}', {number});
+               SELECT ring.put_if('users', {}, '{{"login": "{login}", "client": {number}}}', NULL)"#,
+            id_of(login)
+        ));
+        start.wait();
+        let result = client.batch_execute("COMMIT");
+        let has_won = result.is_ok();
+        if !has_won {
+            assert_sqlstate(result, "40001");
+        }
+        has_won.then_some(number)
+    };
+    let winners: Vec<usize> = thread::scope(|scope| {
+        let spawn = |(number, client)| scope.spawn(move || claim(number, client));
+        let threads: Vec<_> = clients.iter_mut().enumerate().map(spawn).collect();
+        threads.into_iter().filter_map(|thread| thread.join().unwrap()).collect()
+    });
+    assert_eq!(winners.len(), 1, "{login} went to {winners:?}");
+    winners[0]
+}
+
+/// Races for several names, with a client on each of `nodes`.
+fn assert_one_winner_each(cluster: &Cluster, nodes: &[&str], prefix: &str) {
+    let mut clients: Vec<Session> = nodes.iter().map(|name| cluster.session(name)).collect();
+    for login in (0..NAMES_PER_ROUND).map(|number| format!("{prefix}{number}")) {
+        let winner = race(&mut clients, &login);
+        let id = id_of(&login);
+        for (client, node) in clients.iter_mut().zip(nodes) {
+            let held = format!("SELECT doc->'client' FROM ring.local('users') WHERE id = {id}");
+            assert!([String::new(), winner.to_string()].contains(&client.show(&held)), "on {node}");
+            let read = client.show(&format!("SELECT ring.get('users', {id})->'client'"));
+            assert_eq!(read, winner.to_string());
+            let welcomed =
+                client.show(&format!("SELECT client FROM welcomed WHERE login = '{login}'"));
+            assert_eq!(welcomed, if *node == nodes[winner] { read } else { String::new() });
+        }
+    }
+}
+
+#[test]
+fn one_of_many_clients_gets_a_user_name_even_with_a_node_down() {
+    let cluster = with_users();
+    assert_one_winner_each(&cluster, &["a", "b", "c"].repeat(5), "ada");
+    cluster.kill("c");
+    assert_one_winner_each(&cluster, &["a", "b"].repeat(7), "grace");
+}
+
+#[test]
+fn of_two_calls_that_split_the_replicas_one_wins_and_the_other_is_never_seen() {
+    let cluster = with_users();
+    cluster.refuse("a", "c");
+    cluster.refuse("c", "a");
+    assert_one_winner_each(&cluster, &["a", "c"], "ada");
+
+    let all = "SELECT doc FROM ring.local('users') ORDER BY id";
+    let winners = cluster.session("a").show(all);
+    cluster.heal();
+    let mut b = cluster.session("b");
+    await_sync(&mut b);
+    b.run("SELECT ring.repair()");
+    assert_on_each_node(&cluster, all, &winners);
+}
+
+#[test]
+fn a_winner_whose_commit_is_in_doubt_is_completed_by_the_next_call() {
+    let (cluster, mut a) = holding(3, "{}");
+    let lock = format!("BEGIN; LOCK {} IN SHARE MODE", copies_table(&mut a, "docs"));
+    // Votes have their own table, so the call is decided, and then no replica can take the document.
+    let mut lockers = [cluster.session("b"), cluster.session("c")];
+    lockers.iter_mut().for_each(|locker| locker.run(&lock));
+    a.run("CREATE TABLE ledger (); SET ring.timeout = '3s'");
+    let claim = put_if(2, r#"{"by": "a"}"#, "NULL");
+    a.refuses(&format!("INSERT INTO ledger DEFAULT VALUES; {claim}"), "40003", "");
+    assert_eq!(a.show("SELECT count(*) FROM ledger"), "0");
+    cluster.kill("a");
+    drop(lockers);
+
+    let mut b = cluster.session("b");
+    b.refuses(&put_if(2, r#"{"by": "b"}"#, "NULL"), "40001", "already exists");
+    assert_eq!(b.show(&get(2)), r#"{"by": "a"}"#);
+}
+
+#[test]
+fn a_call_needs_a_quorum_whatever_the_level() {
+    let (cluster, mut a) = holding(3, "{}");
+    cluster.kill("b");
+    cluster.kill("c");
+    for level in ["any", "one"] {
+        a.at(level).refuses(&put_if(2, "{}", "NULL"), "53000", "docs");
+    }
+    assert_eq!(a.show(&own_copy(2)), "");
+
+    cluster.start_node("b");
+    cluster.await_contact(&["a", "b"]);
+    a.at("all").refuses(&put_if(2, r#"{"at": "all"}"#, "NULL"), "53000", "docs");
+    a.at("any").run(&put_if(2, r#"{"at": "any"}"#, "NULL"));
+    assert_eq!(cluster.session("b").show(&own_copy(2)), r#"{"at": "any"}"#);
+}
