@@ -4,9 +4,10 @@
 //! turn has fresh servers that are gone before the next, so neither pays for the other's
 //! checkpoints, vacuums or catching up.
 //!
-//! Commands run the other parts: [`scale`], [`upkeep`] and [`membership`].
+//! Commands run the other parts: [`scale`], [`upkeep`], [`membership`] and [`conflicts`].
 
 mod bulk;
+mod conflicts;
 mod load;
 mod membership;
 mod memory;
@@ -59,6 +60,8 @@ enum Part {
     Upkeep(upkeep::Options),
     /// Instead, measures what clients notice of a failed node, and how fast a new one is filled.
     Membership(membership::Options),
+    /// Instead, measures a hot counter while a node is down, and put_if beside put.
+    Conflicts(conflicts::Options),
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -90,6 +93,7 @@ fn main() {
         Some(Part::Scale(options)) => scale::run(options),
         Some(Part::Upkeep(options)) => upkeep::run(options),
         Some(Part::Membership(options)) => membership::run(options),
+        Some(Part::Conflicts(options)) => conflicts::run(options),
         None => compare_inserts(&options),
     }
 }
