@@ -64,6 +64,10 @@ impl<H: Host> Sweeper<'_, H> {
         };
         let (doomed, waiting): (Vec<_>, Vec<_>) = suspects.into_iter().partition(is_due);
         tally.unfinished.extend(waiting.iter().map(|suspect| suspect.gone.parent));
+        // An operation may bring the mention back, and a fold that is under way may undo the cut.
+        let in_question =
+            doomed.iter().filter(|it| is_cut_under_operations(reference, &children[&it.child]));
+        tally.unfinished.extend(in_question.map(|suspect| suspect.gone.parent));
         if !applies {
             return Ok(());
         }
@@ -122,7 +126,10 @@ fn awaits_fold(reference: &Reference, child: &Document, suspect: &Suspect) -> bo
     let trail = &reference.link.trail;
     let is_under =
         || trail.values(&child.assigned_content()).iter().any(|it| it.0 == suspect.mention.value);
-    child.versions.operations.contains_key(trail.field())
-        && reference.action != Action::Delete
-        && !is_under()
+    is_cut_under_operations(reference, child) && !is_under()
+}
+
+fn is_cut_under_operations(reference: &Reference, child: &Document) -> bool {
+    reference.action != Action::Delete
+        && child.versions.operations.contains_key(reference.link.trail.field())
 }
