@@ -13,7 +13,7 @@ use crate::coordinator::read::Sources;
 use crate::coordinator::scan::Cursor;
 use crate::error::Error;
 use crate::host::Host;
-use crate::merge::Document;
+use crate::merge::{Base, Document, Versions};
 use crate::operations::archive::Depth;
 use crate::placement::Key;
 use crate::quorum::Level;
@@ -29,18 +29,36 @@ pub async fn run(host: &impl Host, collections: &[CollectionId], pace: Pace) -> 
     for &collection in collections.iter().filter(|&&it| may_fold(&cluster, it)) {
         let mut operated = Timeline::new(collection, Order::Operation, 0, horizon.time);
         while let Some(keys) = pace.step(host, operated.next(host)).await? {
-            these(host, collection, Vec::from_iter(keys), horizon.time, pace).await?;
+            let (keys, is_allowed) =
+                (Vec::from_iter(keys), || may_fold(&host.cluster(), collection));
+            these(host, collection, keys, horizon.time, pace, is_allowed).await?;
         }
     }
     Ok(())
 }
 
-/// A fold would beat what a migration is writing under the same operations. One that starts later
-/// folds further than this does.
+/// A fold would beat what a migration is writing under the same operations. One that starts after
+/// a fold's read sees those operations too, and folds them first.
 fn may_fold(state: &State, collection: CollectionId) -> bool {
     state.collection(collection).is_ok_and(|collection| {
         collection.migrations.iter().all(|it| it.status != Status::Running || it.dry_run)
     })
+}
+
+/// A patch may revive an expired or swept document just as it is purged. It then brings the document
+/// back with only the increments that are listed.
+pub(super) fn precedes_purge(versions: &Versions) -> bool {
+    matches!(versions.base, Some(Base::Put(_))) && versions.unlisted_increments() > 0
+}
+
+/// Other dead documents are left to the purge.
+fn is_worth_folding(document: &Document, now: Micros) -> bool {
+    let as_stored = || {
+        let mut versions = document.versions.clone();
+        versions.shorten();
+        versions
+    };
+    document.versions.dead_at() > now || precedes_purge(&as_stored())
 }
 
 /// An idle cluster must not move its horizon.
@@ -55,7 +73,7 @@ async fn has_work(
         while let Some(keys) = pace.step(host, operated.next(host)).await? {
             let mut cursor = Cursor::of_keys(collection, Level::All, Sources::Nobody, keys);
             while let Some(batch) = pace.step(host, cursor.next_batch(host)).await? {
-                if batch.values().any(|document| document.versions.dead_at() > now) {
+                if batch.values().any(|document| is_worth_folding(document, now)) {
                     return Ok(true);
                 }
             }
@@ -70,25 +88,33 @@ pub(super) async fn settle_the_past(host: &impl Host) -> Result<Micros, Error> {
     let began = clocks.at_most(host.now());
     let skew = Duration::from_micros(began.saturating_sub(clocks.earliest()));
     host.sleep(skew.min(host.timeout())).await;
+    let (horizon, _) = horizon::advance(host, 2).await?;
+    if horizon.time >= began {
+        return Ok(horizon.time);
+    }
+    // Somebody else may have begun that round, with clocks that were read before the call.
     Ok(horizon::advance(host, 2).await?.0.time)
 }
 
-/// Folds these documents' operations up to `until`, which the horizon had two rounds ago. Dead ones
-/// are left to the purge. `keys` ascend.
+/// Folds these documents' operations up to `until`, which the horizon had two rounds ago, for as
+/// long as that `is_allowed`. `keys` ascend.
 pub(super) async fn these(
     host: &impl Host,
     collection: CollectionId,
     mut keys: Vec<Key>,
     until: Micros,
     pace: Pace,
+    is_allowed: impl Fn() -> bool,
 ) -> Result<(), Error> {
     afresh(async || {
         let mut cursor = Cursor::of_keys(collection, Level::All, Sources::Nearest, keys.clone());
         cursor.depth = Depth { since: until, ..Depth::NONE };
-        while let Some(batch) = pace.step(host, cursor.next_batch(host)).await? {
+        while let Some(batch) = pace.step(host, cursor.next_batch(host)).await?
+            && is_allowed()
+        {
             let passed = host.cluster().horizon.time;
-            let alive = batch.iter().filter(|(_, document)| document.versions.dead_at() > passed);
-            let folds = alive.map(|(key, document)| (*key, document.fold(until)));
+            let wanted = batch.iter().filter(|(_, document)| is_worth_folding(document, passed));
+            let folds = wanted.map(|(key, document)| (*key, document.fold(until)));
             let folds: Vec<_> = folds.filter(|(_, fold)| *fold != Document::default()).collect();
             write_all(host, collection, Level::All, cursor.round, &folds).await?;
             keys.retain(|key| Some(key) > batch.keys().next_back());

@@ -177,7 +177,7 @@ pub async fn step(
             Some(time) => time,
             None => fold::settle_the_past(host).await?,
         };
-        fold::these(host, collection.id, operated, until, Pace::AT_ONCE).await?;
+        fold::these(host, collection.id, operated, until, Pace::AT_ONCE, || true).await?;
         progress.folds_until = Some(until);
     }
     Ok((progress, left_out))

@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use super::horizon::{self, Clocks};
 use super::search::{Order, Timeline};
 use super::sweep::{Sweeper, log};
-use super::{Pace, Policy, afresh, parcels};
+use super::{Pace, Policy, afresh, fold, parcels};
 use crate::coordinator::gather::{Gather, Spread, done};
 use crate::coordinator::read::Sources;
 use crate::coordinator::scan::Cursor;
@@ -54,7 +54,8 @@ pub async fn run(
             let mut cursor = Cursor::of_keys(collection, Level::All, Sources::Nobody, keys);
             while let Some(confirmed) = pace.step(host, cursor.next_batch(host)).await? {
                 for (key, document) in confirmed {
-                    if document.versions.purgeable_at() <= until {
+                    let versions = &document.versions;
+                    if versions.purgeable_at() <= until && !fold::precedes_purge(versions) {
                         bytes += document.versions.bytes();
                         batch.entry(collection).or_default().push((key, document.versions));
                     }
@@ -92,6 +93,8 @@ async fn remove(sweeper: &Sweeper<'_, impl Host>, batch: Batch) -> Result<u64, E
             // Reading them spreads a winner that only a minority has, before its votes are forgotten.
             let mut cursor = read(documents);
             while pace.step(host, cursor.next_batch(host)).await?.is_some() {}
+            // A contender that read before this may have missed the winner, and must still find the votes.
+            horizon::advance(host, 1).await?;
         } else if let Some(votes) = cluster.ledger(Ledger::Votes, origin) {
             let voted_on = pace.step(host, read(votes).collect(host)).await?;
             copies.retain(|(key, _)| !voted_on.contains_key(key));
