@@ -1,17 +1,19 @@
 //! Merging is a join that agrees with a plain map.
 
+mod documents;
 mod properties;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
-use proptest::collection::{btree_map, vec};
+use documents::{
+    Fields, among, check_covers_exactly, check_is_a_join, deliveries, join, json, meaning, parse,
+    stamp, stamps,
+};
+use proptest::collection::btree_map;
 use proptest::prelude::*;
-use proptest::sample::{Index, select};
-use ring_core::json::Json;
-use ring_core::merge::{Base, Document, Versions};
-use ring_core::version::{NEVER, NodeId, Stamp, Version};
-use serde_json::value::RawValue;
+use proptest::sample::select;
+use ring_core::merge::{Base, Document};
+use ring_core::version::{NEVER, Version};
 
 const NAMES: &[&str] = &["a", "b", "", "q\"\\\n", "é"];
 const VALUES: &[&str] =
@@ -19,9 +21,6 @@ const VALUES: &[&str] =
 /// The model keeps the expiry as a field of this name.
 const EXPIRY: &str = "expiry";
 const MOST_WRITES: usize = 8;
-
-/// Each field's value as text, so that a lost digit shows.
-type Fields = BTreeMap<String, String>;
 
 #[derive(Clone, Debug)]
 enum Operation {
@@ -36,22 +35,6 @@ type Writes = Vec<(Version, Operation)>;
 
 /// Which of them somebody has.
 type Arrivals = [bool; MOST_WRITES];
-
-fn json(fields: &Fields) -> Json {
-    let raw = |(name, text): (_, &String)| (name, RawValue::from_string(text.clone()).unwrap());
-    let object: BTreeMap<_, _> = fields.iter().map(raw).collect();
-    Json::try_from(Arc::from(serde_json::to_string(&object).unwrap())).unwrap()
-}
-
-fn parse(json: &Json) -> Fields {
-    let object: BTreeMap<String, &RawValue> = serde_json::from_str(json.as_str()).unwrap();
-    object.into_iter().map(|(name, value)| (name, value.get().into())).collect()
-}
-
-/// Spacing may differ between replicas. Nothing else may.
-fn meaning(document: &Document) -> (Versions, Fields) {
-    (document.versions.clone(), parse(&document.content))
-}
 
 /// What a reader sees before any expiry.
 fn shown(document: &Document) -> Option<Fields> {
@@ -79,13 +62,6 @@ fn document((version, operation): &(Version, Operation)) -> Document {
     }
 }
 
-fn among(
-    writes: &Writes,
-    arrived: Arrivals,
-) -> impl Iterator<Item = &(Version, Operation)> + Clone {
-    writes.iter().zip(arrived).filter_map(|(write, has_arrived)| has_arrived.then_some(write))
-}
-
 /// Sweepers see only documents.
 fn swept(seen: Document, time: u64) -> Document {
     if matches!(seen.versions.base, Some(Base::Put(_))) { seen.removed(time) } else { seen }
@@ -93,10 +69,6 @@ fn swept(seen: Document, time: u64) -> Document {
 
 fn merged<'a>(writes: impl IntoIterator<Item = &'a (Version, Operation)>) -> Document {
     writes.into_iter().map(document).fold(Document::default(), Document::merge)
-}
-
-fn join(left: &Document, right: &Document) -> Document {
-    left.clone().merge(right.clone())
 }
 
 /// What one server that took the writes in order would hold.
@@ -115,15 +87,6 @@ fn applied<'a>(operations: impl IntoIterator<Item = &'a Operation>) -> Option<Fi
             Some(fields)
         }
     })
-}
-
-fn stamp(time: u64, node: u64, serial: u32) -> Stamp {
-    Stamp { time, node: NodeId(node), serial }
-}
-
-/// From so few that every part of a stamp gets to break a tie.
-fn stamps() -> impl Strategy<Value = Stamp> {
-    (1..4u64, 1..3u64, 0..2u32).prop_map(|(time, node, serial)| stamp(time, node, serial))
 }
 
 fn names() -> impl Strategy<Value = String> {
@@ -171,42 +134,16 @@ fn replicas() -> impl Strategy<Value = [Document; 3]> {
     })
 }
 
-/// Writes, and an order of delivery in which each comes at least once.
-fn deliveries() -> impl Strategy<Value = (Writes, Writes)> {
-    (writes(), vec(any::<Index>(), 0..MOST_WRITES)).prop_flat_map(|(writes, repeats)| {
-        let repeats = repeats.iter().map(|index| index.get(&writes));
-        let delivered: Writes = repeats.chain(&writes).cloned().collect();
-        (Just(writes), Just(delivered).prop_shuffle())
-    })
-}
-
 proptest! {
     #![proptest_config(properties::config())]
 
     #[test]
-    fn merging_is_commutative([a, b, _] in replicas()) {
-        prop_assert_eq!(meaning(&join(&a, &b)), meaning(&join(&b, &a)));
+    fn merging_is_commutative_associative_and_idempotent(replicas in replicas()) {
+        check_is_a_join(&replicas)?;
     }
 
     #[test]
-    fn merging_is_associative([a, b, c] in replicas()) {
-        prop_assert_eq!(meaning(&join(&join(&a, &b), &c)), meaning(&join(&a, &join(&b, &c))));
-    }
-
-    #[test]
-    fn merging_is_idempotent([a, b, _] in replicas()) {
-        prop_assert_eq!(meaning(&join(&a, &a)), meaning(&a));
-        let both = join(&a, &b);
-        prop_assert_eq!(meaning(&join(&both, &b)), meaning(&both));
-    }
-
-    #[test]
-    fn the_unwritten_document_leaves_no_trace([a, ..] in replicas()) {
-        prop_assert_eq!(meaning(&Document::default().merge(a.clone())), meaning(&a));
-    }
-
-    #[test]
-    fn any_delivery_gives_what_a_plain_map_would((writes, delivered) in deliveries()) {
+    fn any_delivery_gives_what_a_plain_map_would((writes, delivered) in deliveries(writes())) {
         let replica = merged(&delivered);
         prop_assert_eq!(shown(&replica), applied(writes.iter().map(|w| &w.1)));
         prop_assert_eq!(meaning(&replica), meaning(&merged(&writes)));
@@ -214,9 +151,7 @@ proptest! {
 
     #[test]
     fn a_copy_covers_exactly_what_would_not_change_it([a, b, _] in replicas()) {
-        let both = join(&a, &b);
-        prop_assert_eq!(a.versions.covers(&b.versions), meaning(&both) == meaning(&a));
-        prop_assert!(both.versions.covers(&a.versions) && both.versions.covers(&b.versions));
+        check_covers_exactly(&a, &b)?;
     }
 
     #[test]
@@ -234,7 +169,8 @@ proptest! {
         writes in writes(),
         arrived in any::<[Arrivals; 2]>(),
     ) {
-        let seen = among(&writes, std::array::from_fn(|at| arrived[0][at] || arrived[1][at]));
+        let either: Arrivals = std::array::from_fn(|at| arrived[0][at] || arrived[1][at]);
+        let seen = among(&writes, either);
         let is_base = |write: &&(Version, Operation)| !matches!(write.1, Operation::Patch(_));
         let base = writes.iter().rfind(is_base).map(|write| write.0);
         let writes_field = |write: &(Version, Operation), name: &str| match &write.1 {

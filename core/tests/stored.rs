@@ -1,6 +1,7 @@
 //! Stored bytes are frozen.
 
 use std::fmt::Debug;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use ring_core::change::{Change, Kind};
@@ -10,6 +11,8 @@ use ring_core::json::Json;
 use ring_core::layout::{Copies, Site};
 use ring_core::merge::{Document, Versions};
 use ring_core::message::Write;
+use ring_core::operations::Operation;
+use ring_core::operations::elements::ElementChange;
 use ring_core::placement::Key;
 use ring_core::reference::trail::Trail;
 use ring_core::reference::{Action, Link, Reference};
@@ -58,6 +61,60 @@ fn stored_versions_are_frozen() {
         "00",                                    // no operations
     ];
     assert_frozen(&document.removed(8).versions, &hex);
+}
+
+fn operation(time: u64, operation: Operation) -> Document {
+    Document::operation(stamp(time, 2, 3), [("n".into(), operation)].into())
+}
+
+fn increment(time: u64, step: &str) -> Document {
+    operation(time, Operation::Increment(step.to_string().try_into().unwrap()))
+}
+
+#[test]
+fn stored_journals_are_frozen() {
+    let content = Json::try_from(Arc::from(r#"{"n":7}"#)).unwrap();
+    let changes = [ElementChange::Add, ElementChange::Remove, ElementChange::Append];
+    let changes = changes.map(|change| change("[]".into()));
+    let document = Document::put(stamp(1, 2, 3).into(), content)
+        .merge(increment(4, "-0.50"))
+        .merge(operation(5, Operation::Elements(changes.into())));
+    let hex = [
+        "01 01 00 01020300 00 00 00 00", // format, a put, and no fields, expiry, removal or mark
+        "01 016e",                       // one journal, of "n"
+        "01 0137 00",                    // 7 is under it, and it has no tally
+        "02 040203 00 052d302e3530",     // two operations: an increment,
+        "050203 01 03",                  // and three changes to elements:
+        "00 025b5d 01 025b5d 02 025b5d", // add, remove and append
+    ];
+    assert_frozen(&document.versions, &hex);
+}
+
+/// Replicas compare tallies, so where chunks end and how stamps are hashed is frozen too.
+#[test]
+fn stored_tallies_and_chunks_are_frozen() {
+    let mut versions =
+        Document::merge_all((1..=72).map(|at| increment(at, "1")).collect()).versions;
+    let chunks = versions.shorten().remove("n").unwrap();
+    let each = |times: RangeInclusive<u8>, step: &str| -> String {
+        times.map(|time| format!("{time:02x}0203 {step}")).collect()
+    };
+    let hex = [
+        "01 00 00 00 00 00 01 016e 00", // format, and only a journal, with nothing under it
+        "01 40 a084b7e09ef2c6f5cc01",   // a tally: count, hash,
+        "023634 010203 400203",         // sum, first and last
+        "08",                           // those that are listed
+        &each(65..=72, "00 0131"),
+    ];
+    assert_frozen(&versions, &hex);
+    let hex = [
+        "01 02", // format, count
+        "00 20", // the first follows no tally
+        &each(1..=32, "0131"),
+        "01 20 fbc5b5d8ecc2ee999101 023332 010203 200203 20", // and the second does
+        &each(33..=64, "0131"),
+    ];
+    assert_frozen(&chunks, &hex);
 }
 
 #[test]
@@ -197,7 +254,8 @@ fn stored_kinds_of_change_are_frozen() {
 }
 
 #[test]
-fn stored_actions_and_statuses_are_frozen() {
+fn stored_ledgers_actions_and_statuses_are_frozen() {
+    assert_frozen(&[Ledger::Notes, Ledger::Log, Ledger::Votes], &["01", "00 01 02"]);
     let actions = [Action::Delete, Action::Unset, Action::Pull, Action::Report];
     assert_frozen(&actions, &["01", "00 01 02 03"]);
     let statuses = [Status::Running, Status::Done, Status::Cancelled, Status::Failed];
