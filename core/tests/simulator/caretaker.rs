@@ -72,18 +72,22 @@ pub fn reference(world: &World, parent: CollectionId) -> Option<Reference> {
     })
 }
 
-/// Starts from the first page whether or not another runner is at work, as the worst of restarts
-/// would. Returns how many documents have the migration's mark.
-async fn migrate(host: &Backend, collection: &Collection) -> Result<u64, Error> {
-    let assignment = Assignment {
+pub fn assignment(host: &Backend, origin: CollectionId) -> Assignment {
+    Assignment {
         ticket: host.random(),
-        origin: collection.origin,
+        origin,
         expression: "add".into(),
         filter: None,
         dry_run: false,
         role: 0,
         settings: Vec::new(),
-    };
+    }
+}
+
+/// Starts from the first page whether or not another runner is at work, as the worst of restarts
+/// would. Returns how many documents have the migration's mark.
+async fn migrate(host: &Backend, collection: &Collection) -> Result<u64, Error> {
+    let assignment = assignment(host, collection.origin);
     let migration = migrations::start(host, &assignment, false).await?;
     let mut progress = Progress::new(&assignment);
     while migration.status == Status::Running && progress.unread.is_some() {

@@ -177,6 +177,12 @@ pub enum Promise {
     SyncMeansDelivered,
     /// A backup or a clone fences itself, and no other node does.
     Fencing,
+    /// No operation counts more than once.
+    CountsOnce,
+    /// A healthy cluster folds all operations, and empties its archives.
+    FoldsHappen,
+    /// Of `put_if` calls and quorum reads on one document.
+    Linearizability,
 }
 
 #[derive(Debug)]
@@ -259,9 +265,17 @@ pub enum Feat {
     LostMessage,
     LateMessage,
     RepeatedMessage,
+    Archived,
+    ArchiveReopened,
+    ClaimWon,
+    SwapWon,
+    DeleteWon,
+    ConditionFailed,
+    WonInDoubt,
 }
 
 impl Feat {
+    /// Leaves out those that only counters and contests have.
     pub const COUNT: usize = Feat::RepeatedMessage as usize + 1;
 }
 

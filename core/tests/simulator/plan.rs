@@ -36,6 +36,12 @@ pub enum Sabotage {
     MovesCopyNothing,
     OldCopiesAreKept,
     AnyMarkIsAccepted,
+    DoubtIsRetried,
+    NothingIsFolded,
+    ChunksAreKept,
+    BallotsAreNotSaved,
+    BallotsAreKept,
+    PurgesUncoverPuts,
 }
 
 /// The reference that each collection gets, to itself or to another.
@@ -143,6 +149,11 @@ impl Plan {
             install_partitions: if partitions { dice.pick(&[0.0, 0.1]) } else { 0.0 },
             sabotage,
         }
+    }
+
+    /// For clients with a history of their own, which knows nothing of sweeps, migrations or drops.
+    pub fn without_rewrites(dice: &Dice, sabotage: Option<Sabotage>) -> Plan {
+        Plan { rule: None, migrates: false, drops_collections: false, ..Plan::new(dice, sabotage) }
     }
 
     /// For a script: no faults but its own.

@@ -31,6 +31,27 @@ pub fn run(seed: u64, sabotage: Option<Sabotage>) -> Rc<World> {
 }
 
 async fn direct(world: Rc<World>) {
+    if !endure(&world, || client::run(world.clone())).await {
+        return;
+    }
+    checks::disks::survived(&world);
+    if let Some(node) = world.any_member()
+        && world.session(node, serves_everything).await != Some(true)
+    {
+        world.broke(Promise::Convergence, None, "a healthy cluster fails requests".into());
+    }
+    // A clock that stands or lags holds purges and grace periods back, as it should.
+    if !world.plan.bad_clocks && world.plan.sabotage.is_none() {
+        tidy_up(&world).await;
+    }
+}
+
+/// Forms a cluster, runs such clients under faults, and returns whether it then converged.
+pub async fn endure<F: Future<Output = ()> + 'static>(
+    world: &Rc<World>,
+    client: impl Fn() -> F,
+) -> bool {
+    let world = world.clone();
     let (plan, executor) = (&world.plan, &world.executor);
     let mut users = Vec::new();
     for node in 0..world.nodes.len() {
@@ -45,7 +66,7 @@ async fn direct(world: Rc<World>) {
         || world.members().any(|node| node.cluster().members.len() >= plan.members_before_clients);
     await_condition(&world, Duration::from_millis(10), LONGEST_FORMING, is_formed).await;
 
-    users.extend((0..plan.clients).map(|_| executor.spawn(None, client::run(world.clone()))));
+    users.extend((0..plan.clients).map(|_| executor.spawn(None, client())));
     users.extend((0..CARETAKERS).map(|_| executor.spawn(None, caretaker::run(world.clone()))));
     if plan.changes {
         users.extend((0..MOVERS).map(|_| executor.spawn(None, mover::run(world.clone()))));
@@ -63,25 +84,18 @@ async fn direct(world: Rc<World>) {
     if let Some(losses) = losses
         && executor.before(executor.now() + LONGEST_OPERATION, losses.join()).await.is_none()
     {
-        return world.broke(Promise::Convergence, None, "a lost node cannot be removed".into());
+        world.broke(Promise::Convergence, None, "a lost node cannot be removed".into());
+        return false;
     }
     let last_echo = Duration::from_millis(plan.latest_message_millis.max(LONGEST_OUTAGE_MILLIS));
     executor.sleep(last_echo).await;
     let has_converged = || checks::disks::divergence(&world).is_none();
     await_condition(&world, Duration::from_secs(1), plan.time_to_converge(), has_converged).await;
     if let Some((document, what)) = checks::disks::divergence(&world) {
-        return world.broke(Promise::Convergence, document, what);
+        world.broke(Promise::Convergence, document, what);
+        return false;
     }
-    checks::disks::survived(&world);
-    if let Some(node) = world.any_member()
-        && world.session(node, serves_everything).await != Some(true)
-    {
-        world.broke(Promise::Convergence, None, "a healthy cluster fails requests".into());
-    }
-    // A clock that stands or lags holds purges and grace periods back, as it should.
-    if !plan.bad_clocks && plan.sabotage.is_none() {
-        tidy_up(&world).await;
-    }
+    true
 }
 
 async fn settle(world: Rc<World>, node: usize) {

@@ -147,7 +147,9 @@ impl Backend {
     /// A peer's session: the outcomes of a batch, once they are durable.
     pub async fn serve_peer(self, batch: Bytes) -> Result<Vec<Outcome>, Failure> {
         let envelopes = self.server.open(&batch);
-        let changes = |e: &Envelope| matches!(e.request, Request::Merge(_) | Request::Agree(_));
+        let changes = |e: &Envelope| {
+            matches!(e.request, Request::Merge(_) | Request::Exchange(..) | Request::Agree(_))
+        };
         let changes = envelopes.iter().any(changes);
         let transaction = Transaction::begin(&self.server);
         let outcomes = replica::serve_peer(&self, &transaction, envelopes).await;

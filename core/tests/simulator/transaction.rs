@@ -22,7 +22,7 @@ use ring_core::store::{Store, Visitor};
 use ring_core::upkeep::health::Report;
 use ring_core::upkeep::horizon::{Horizon, Standing};
 use ring_core::upkeep::migrate::{Assignment, Progress};
-use ring_core::upkeep::search::{Place, Search};
+use ring_core::upkeep::search::{Order, Place, Search};
 use ring_core::version::NodeId;
 
 use crate::disk::Disk;
@@ -144,16 +144,30 @@ impl<'a> Transaction<'a> {
                 Change::Copy((collection, _), _)
                     if world.is_sabotaged(Sabotage::LogIsNotSaved) && is_log(&disk, collection) => {
                 }
+                Change::Copy((collection, _), _)
+                    if world.is_sabotaged(Sabotage::BallotsAreNotSaved)
+                        && is_votes(&disk, collection) => {}
                 Change::Copy(id, document) => {
                     let stored = world.stored(&disk, document.clone());
                     world.history().store(id, stored, disk.copies.get(&id));
                     disk.copies.insert(id, document);
                 }
+                Change::Chunks(.., chunks)
+                    if chunks.is_empty() && world.is_sabotaged(Sabotage::ChunksAreKept) => {}
                 Change::Chunks(id, field, first_number, chunks) => {
                     let shelf = disk.archive.entry(id).or_default().entry(field).or_default();
+                    let is_reopened = shelf.len() > first_number as usize && !chunks.is_empty();
+                    world.history().count(if is_reopened {
+                        Feat::ArchiveReopened
+                    } else {
+                        Feat::Archived
+                    });
                     shelf.truncate(first_number as usize);
                     shelf.extend(chunks);
                 }
+                Change::Purge((collection, _))
+                    if world.is_sabotaged(Sabotage::BallotsAreKept)
+                        && is_votes(&disk, collection) => {}
                 Change::Purge(id) => {
                     disk.archive.remove(&id);
                     let Some(copy) = disk.copies.remove(&id) else { continue };
@@ -161,6 +175,11 @@ impl<'a> Transaction<'a> {
                     world.history().purge(id, world.stored(&disk, copy));
                     if world.faults_are_on.get() {
                         world.history().count(Feat::PurgeUnderFaults);
+                    }
+                    if world.is_sabotaged(Sabotage::PurgesUncoverPuts) {
+                        let first = world.history().of(id).stored.first().map(|it| it.copy.clone());
+                        let uncovered = first.map(|copy| world.stored(&disk, copy));
+                        world.history().of(id).stored.extend(uncovered);
                     }
                     world.purges.update(|purges| purges + 1);
                     world.purged.notify();
@@ -212,6 +231,10 @@ impl<'a> Transaction<'a> {
 
 fn is_log(disk: &Disk, collection: CollectionId) -> bool {
     disk.cluster.collection(collection).is_ok_and(|it| matches!(it.ledger, Some((Ledger::Log, _))))
+}
+
+fn is_votes(disk: &Disk, collection: CollectionId) -> bool {
+    disk.cluster.voted_on(collection).is_some()
 }
 
 impl Drop for Transaction<'_> {
@@ -357,7 +380,9 @@ impl Store for Transaction<'_> {
     }
 
     fn find(&self, collection: CollectionId, search: &Search) -> Option<Vec<Place>> {
-        indexes::find(&self.disk(), collection, search)
+        let is_for_fold = matches!(search, Search::Timeline { order: Order::Operation, .. });
+        let is_hidden = is_for_fold && self.server.world.is_sabotaged(Sabotage::NothingIsFolded);
+        indexes::find(&self.disk(), collection, search).filter(|_| !is_hidden)
     }
 
     fn purge(&self, collection: CollectionId, copies: &[(Key, Versions)]) {

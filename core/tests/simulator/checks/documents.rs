@@ -125,7 +125,7 @@ fn check_order(
     }
 }
 
-fn is_majority(level: Level) -> bool {
+pub fn is_majority(level: Level) -> bool {
     matches!(level, Level::Quorum | Level::EachQuorum | Level::All)
 }
 

@@ -7,12 +7,20 @@ use crate::fields::{PARENT_FIELD, expiry_of, key_numbered, to_fields};
 use crate::history::{DocumentId, Fate, Promise};
 use crate::world::World;
 
-/// A copy that is dead, or a child that should have been swept.
+/// A copy that is dead, operations that are not folded, or a child that should have been swept.
 pub fn find(world: &World) -> Option<(Promise, DocumentId, String)> {
     for node in world.members() {
         let disk = node.disk.borrow();
+        let mut archived =
+            disk.archive.iter().filter(|(_, its)| its.values().any(|it| !it.is_empty()));
+        if let Some((&id, _)) = archived.next() {
+            return Some((Promise::FoldsHappen, id, format!("{} keeps an archive", node.name)));
+        }
         for (&id, copy) in &disk.copies {
             let versions = &copy.versions;
+            if !versions.operations.is_empty() {
+                return Some((Promise::FoldsHappen, id, format!("{} keeps {copy:?}", node.name)));
+            }
             if !matches!(versions.base, Some(Base::Put(_)))
                 || versions.removed_at().is_some()
                 || expiry_of(versions).is_some_and(|at| at <= world.true_time())
@@ -31,6 +39,8 @@ pub fn find(world: &World) -> Option<(Promise, DocumentId, String)> {
 /// or the rule, came after the parent's last write.
 fn is_overdue(world: &World, cluster: &Cluster, id: DocumentId, child: &Document) -> Option<bool> {
     let reference = cluster.collection(id.0).ok()?.references.first()?;
+    // Scripts have references of other shapes, and check those themselves.
+    child.content.fields().get(PARENT_FIELD)?;
     let key = key_numbered(*to_fields(&child.content).get(PARENT_FIELD)?);
     let parent = (cluster.with_origin(reference.parent).ok()?.id, key);
     if world.members().any(|node| node.disk.borrow().copies.contains_key(&parent)) {

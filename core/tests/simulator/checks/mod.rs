@@ -1,9 +1,9 @@
 //! The promises. Those about disks are checked as the run goes, and the others on its history.
 
 pub mod disks;
-mod documents;
+pub mod documents;
 pub mod leftovers;
-mod purges;
+pub mod purges;
 mod states;
 mod sweeps;
 
