@@ -72,7 +72,8 @@ impl Register {
 
 /// What a quorum said to a ballot.
 enum Answer {
-    Granted(Box<Document>),
+    /// With the register that was accepted last.
+    Granted(Json),
     /// By a ballot with this time.
     Outbid(Micros),
 }
@@ -126,7 +127,7 @@ impl<H: Host> Contest<'_, H> {
         let Attempt { current, refusal, ballot, body } = attempt;
         let promise = Document::patch(ballot.into(), [PROMISE_FIELD.into()], Json::default());
         let register: Register = match self.poll(ballot, promise, Content::All).await? {
-            Answer::Granted(accepted) => accepted.content.to_record().unwrap_or_default(),
+            Answer::Granted(accepted) => accepted.to_record().unwrap_or_default(),
             Answer::Outbid(time) => return Ok(Step::Outbid(time)),
         };
         let own = register.winners.iter().copied().find(|winner| proposed.contains(winner));
@@ -213,7 +214,7 @@ impl<H: Host> Contest<'_, H> {
             Some(Version { user: higher, .. }) if higher != ballot => Answer::Outbid(higher.time),
             _ => {
                 let accepted = copies.into_values().filter_map(|copy| copy.into_document());
-                Answer::Granted(Box::new(accepted.fold(Document::default(), Document::merge)))
+                Answer::Granted(accepted.fold(Document::default(), Document::merge).content)
             }
         })
     }
