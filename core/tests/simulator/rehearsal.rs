@@ -60,7 +60,7 @@ pub fn rehearse(seed: u64, script: impl AsyncFnOnce(&Rehearsal) + 'static) {
 
 /// Lets `work` go as far as it can without waiting. It then stands still until it is awaited.
 pub async fn begin<T>(mut work: Pin<&mut impl Future<Output = T>>) {
-    poll_fn(|context| Poll::Ready(assert!(work.as_mut().poll(context).is_pending()))).await
+    assert!(poll_fn(|context| Poll::Ready(work.as_mut().poll(context).is_pending())).await);
 }
 
 impl Rehearsal {
