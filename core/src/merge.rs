@@ -164,12 +164,23 @@ impl Document {
     }
 }
 
-/// For each field that has operations on either side.
+/// For each field that has operations on either side, unless the first side's stay as they are. Working
+/// out a large set again would slow every write to its document.
 fn take_joint_journals(sides: [&mut Document; 2]) -> BTreeMap<String, Journal> {
     let [one, other] = sides;
-    let mut journals =
-        [&mut *one, &mut *other].map(|it| std::mem::take(&mut it.versions.operations));
-    let names: BTreeSet<String> = journals.iter().flat_map(BTreeMap::keys).cloned().collect();
+    let (own, its) = (&one.versions, &other.versions);
+    let changes = |name: &&String| {
+        own.of_field(name) < its.of_field(name)
+            || its
+                .operations
+                .get(*name)
+                .is_some_and(|journal| !own.covers_journal(its, name, journal))
+    };
+    let names = own.operations.keys().chain(its.operations.keys()).filter(changes);
+    let names: BTreeSet<String> = names.cloned().collect();
+    let mut journals = [&mut *one, &mut *other].map(|side| {
+        BTreeMap::from_iter(side.versions.operations.extract_if(.., |name, _| names.contains(name)))
+    });
     let contents = [&*one, &*other].map(|side| LazyCell::new(|| side.content.fields()));
     let joint = |name: String| {
         let floor = one.versions.joint_floor(&other.versions, &name);

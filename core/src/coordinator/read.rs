@@ -28,6 +28,9 @@ pub(crate) const SLOW_PAGE_AFTER: Duration = Duration::from_millis(500);
 /// are for a copy that changed while it was read.
 const CHUNKS_TRIED: [u64; 6] = [2, 16, 256, u64::MAX, u64::MAX, u64::MAX];
 
+/// In increments: more than a replica lacks just because they are on their way.
+const FAR_BEHIND: u64 = 500;
+
 /// Who is asked for content.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Sources {
@@ -65,11 +68,13 @@ pub struct Reader<'a, H> {
     /// Replicas that count as having answered, for a repair among the others.
     pub absent: &'a [NodeId],
     pub depth: Depth,
+    /// A replica that is not asked, so that the others must meet the level.
+    pub bypassed: Option<NodeId>,
 }
 
 impl<'a, H: Host> Reader<'a, H> {
     pub fn new(host: &'a H, cluster: &'a Cluster, collection: CollectionId, level: Level) -> Self {
-        Reader { host, cluster, collection, level, absent: &[], depth: Depth::NONE }
+        Reader { host, cluster, collection, level, absent: &[], depth: Depth::NONE, bypassed: None }
     }
 
     /// The document, dead or alive.
@@ -125,19 +130,27 @@ impl<'a, H: Host> Reader<'a, H> {
         &self,
         keys: &mut Vec<Key>,
     ) -> Result<(BTreeMap<Key, Document>, u64), Error> {
-        let mut tries = CHUNKS_TRIED.into_iter();
+        let (mut tries, mut bypassed, mut has_bypassed) = (CHUNKS_TRIED.into_iter(), None, false);
         while let Some(chunks) = tries.next() {
-            let deeper = Reader { depth: Depth { chunks, ..self.depth }, ..*self };
+            let depth = Depth { chunks, ..self.depth };
+            let reader = Reader { depth, bypassed: bypassed.take(), ..*self };
             let mut rest = keys.clone();
-            let survey = deeper.survey_first(&mut rest, Sources::Everybody).await?;
-            let Some((mut settled, repairs)) = self.reconcile(survey)? else { continue };
+            let survey = match reader.survey_first(&mut rest, Sources::Everybody).await {
+                Err(Error::Unavailable(_)) if reader.bypassed.is_some() => continue,
+                survey => survey?,
+            };
+            let laggard = self.dispensable_laggard(&survey)?;
+            let Some((mut settled, repairs)) = reader.reconcile(survey)? else {
+                bypassed = laggard.filter(|_| !has_bypassed);
+                has_bypassed |= bypassed.is_some();
+                continue;
+            };
             let is_partial =
                 |(write, _): &Repair| write.document.versions.unlisted_increments() > 0;
+            let may_retry = reader.bypassed.is_some() || repairs.iter().any(is_partial);
             match replicate(self.host, self.cluster, &repairs, None, &|| self.purpose()).await {
-                // Another replica can stand in only if it is sent everything.
-                Err(Unmet { error: Error::Unavailable(_), .. })
-                    if repairs.iter().any(is_partial) && tries.len() > 0 =>
-                {
+                // Another replica can stand in only once it has said what it holds.
+                Err(Unmet { error: Error::Unavailable(_), .. }) if may_retry && tries.len() > 0 => {
                     continue;
                 }
                 repaired => repaired?,
@@ -149,6 +162,25 @@ impl<'a, H: Host> Reader<'a, H> {
             return Ok((settled, repairs.len() as u64));
         }
         Err(Error::HotDocument)
+    }
+
+    /// A replica that lacks many increments, if the others can meet the level. Its hints bring those
+    /// a parcel at a time, where every reader of a hot counter would move them all at once.
+    fn dispensable_laggard(&self, survey: &Survey) -> Result<Option<NodeId>, Error> {
+        let placement = self.cluster.placement(self.collection)?;
+        let laggard_of = |(key, copies): (&Key, &BTreeMap<NodeId, Copy>)| {
+            let count = |node: &NodeId| {
+                copies.get(node).map_or(0, |copy| copy.versions.unlisted_increments())
+            };
+            let most = copies.keys().map(count).max()?;
+            let mut asked =
+                placement.replicas(key).iter().filter(|it| survey.answered.contains(it));
+            let laggard = *asked.find(|node| most - count(node) > FAR_BEHIND)?;
+            let is_usable = |node| node != laggard && !self.host.suspects(node);
+            let mut needs = self.needs(&placement, placement.list_of(key));
+            needs.all(|need| need.is_met_by(is_usable)).then_some(laggard)
+        };
+        Ok(survey.copies.iter().find_map(laggard_of))
     }
 
     /// Each document, and what must be written for enough replicas to have it. None if that takes
@@ -242,7 +274,10 @@ impl<'a, H: Host> Reader<'a, H> {
 
     fn needs(&self, placement: &Placement, list: usize) -> impl Iterator<Item = Need> {
         let needs = placement.needs(list, self.level).into_iter();
-        needs.map(|need| need.crediting(|node| self.absent.contains(&node)))
+        needs.map(|mut need| {
+            need.nodes.retain(|&node| Some(node) != self.bypassed);
+            need.crediting(|node| self.absent.contains(&node))
+        })
     }
 
     fn purpose(&self) -> String {

@@ -238,7 +238,7 @@ impl Versions {
             && other.operations.iter().all(|(name, its)| self.covers_journal(other, name, its))
     }
 
-    fn covers_journal(&self, other: &Versions, name: &str, its: &Journal) -> bool {
+    pub(super) fn covers_journal(&self, other: &Versions, name: &str, its: &Journal) -> bool {
         let none = Journal::default();
         let own = self.operations.get(name).unwrap_or(&none);
         own.covers(its, self.joint_floor(other, name))

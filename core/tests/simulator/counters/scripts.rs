@@ -85,6 +85,30 @@ fn a_late_put_takes_its_place_among_archived_increments() {
     }
 }
 
+#[test]
+fn a_read_leaves_a_replica_that_is_far_behind_to_its_hints() {
+    const MISSED: u64 = 2000;
+    rehearse(0, async |stage| {
+        let id = stage.id(1);
+        stage.put(0, Level::All, id, r#"{"n": 0}"#).await;
+        stage.world.exiles.borrow_mut().insert(2);
+        stage.count_up(0, id, MISSED).await;
+        stage.world.exiles.take();
+        let await_peers = async |host: Backend| {
+            while host.cluster().peers().any(|peer| host.suspects(peer.id)) {
+                host.sleep(Duration::from_millis(10)).await;
+            }
+        };
+        stage.world.session(2, await_peers).await;
+
+        let own_count = || count_in(&stage.copy_on(2, id).unwrap().content);
+        assert_eq!(stage.count(2, Level::Quorum, id).await, MISSED);
+        assert!(own_count() < MISSED, "the read moved every increment");
+        assert_eq!(stage.count(2, Level::All, id).await, MISSED);
+        assert_eq!(own_count(), MISSED);
+    });
+}
+
 async fn start_migration(host: &Backend) -> (Migration, Progress) {
     let assignment = assignment(host, host.cluster().collections[0].origin);
     (migrations::start(host, &assignment, false).await.unwrap(), Progress::new(&assignment))
