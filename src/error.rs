@@ -111,18 +111,22 @@ fn classify(error: &Error) -> (PgSqlErrorCode, Option<&'static str>) {
             "It may or may not have taken effect. put with an id, patch, delete, set_add and set_remove are safe to repeat.",
         ),
         Error::Outdated => (ERRCODE_INSUFFICIENT_RESOURCES, "Try again."),
-        Error::Stale(_) | Error::Contended | Error::HotDocument => {
+        Error::Stale(_) | Error::Starting | Error::Contended | Error::HotDocument => {
             (ERRCODE_INSUFFICIENT_RESOURCES, "Nothing was changed. Try again.")
         }
         Error::InTransit => (
             ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
             "Nothing was written. Write through another node.",
         ),
+        Error::NotAtHome => (
+            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+            "If it has moved, call ring.set_address on it. If it is a clone, write through another node.",
+        ),
         Error::Removed => (
             ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
             "It has left, was removed, or was started from a backup or as a clone. ring.join makes it a \
              member again, with its old copies set aside. If its name is still listed, add replace => that name. \
-             If half of the nodes or more are fenced, use ring.force_new_cluster instead.",
+             If half of the nodes or more are fenced, use ring.force_new_cluster instead, and name the fenced ones too.",
         ),
         Error::ChangeUnderWay(..) => (ERRCODE_OBJECT_IN_USE, "Wait for it with ring.await_job."),
         Error::ChangeStalled(_) => (
@@ -246,9 +250,10 @@ fn classify_refusal(refusal: &MembershipError) -> (PgSqlErrorCode, &'static str)
             ERRCODE_INVALID_PARAMETER_VALUE,
             "The seed comes first, and this node's address second.",
         ),
-        MembershipError::NameTaken(_) | MembershipError::AddressTaken(_) => {
-            (ERRCODE_INVALID_PARAMETER_VALUE, "ring.nodes on the seed shows those in use.")
-        }
+        MembershipError::NameTaken(_) | MembershipError::AddressTaken(_) => (
+            ERRCODE_INVALID_PARAMETER_VALUE,
+            "ring.nodes on the seed shows those in use. To take a dead or fenced node's place, add replace => its name.",
+        ),
         MembershipError::Full(_) => (ERRCODE_PROGRAM_LIMIT_EXCEEDED, "Start another cluster."),
         MembershipError::Cancelled(_) => (WRONG_STATE, "Documents are where they were before it."),
     }

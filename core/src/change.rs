@@ -178,6 +178,17 @@ impl State {
             || matches!(self.change, Some(Change { kind: Kind::Removal, target: Some(_), .. }))
     }
 
+    /// Whether this has been through the last change that `earlier` knows of. A backup from before a
+    /// join may be a majority by itself, and then choose epochs that are no part of the cluster's history.
+    pub fn descends_from(&self, earlier: &State) -> bool {
+        let Some(last) = earlier.change.as_ref().or(earlier.past_changes.last()) else {
+            return true;
+        };
+        let is_forgotten =
+            self.past_changes.len() >= MOST_REMEMBERED && self.past_changes[0].job > last.job;
+        is_forgotten || self.change_of(last.job).is_some_and(|own| own.kind == last.kind)
+    }
+
     /// The change that admitted this node, running or ended.
     pub fn join_of(&self, node: NodeId) -> Option<&Change> {
         self.past_changes.iter().chain(&self.change).find(|change| change.kind == Kind::Join(node))

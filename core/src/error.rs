@@ -26,6 +26,12 @@ pub enum Error {
     ClockSkewed,
     #[error("this node takes no writes while it joins or leaves the cluster")]
     InTransit,
+    #[error(
+        "this node has just started, and has yet to compare its disk with what other nodes remember"
+    )]
+    Starting,
+    #[error("this node takes no writes, because its address in the cluster does not lead to it")]
+    NotAtHome,
     #[error("this node is fenced, and no longer a member of its cluster")]
     Removed,
     #[error("job {0} is still changing where documents are: {1}")]

@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::coordinator::agree::ask_self;
 use crate::coordinator::gather::ask_each_with;
+use crate::error::Error;
 use crate::host::{Destination, Host};
 use crate::keeper::Chores;
 use crate::message::{Envelope, Failure, Outcome, Reply, Request};
@@ -26,11 +27,12 @@ use crate::version::NodeId;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const INTERVAL_UNTIL_VOUCHED: Duration = Duration::from_millis(250);
+const POLL: Duration = Duration::from_millis(10);
 const PEERS_ASKED_UNTIL_VOUCHED: usize = 8;
 const PEERS_ASKED: usize = 2;
 
-/// How far a node has checked its disk since it started. Until it is vouched for, no other node's
-/// answer is put together with its own.
+/// How far a node has checked its disk since it started. Until a peer has vouched for it, no other
+/// node's answer is put together with its own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Trust {
     /// It serves nobody. This lasts until its peers have answered, or have failed to.
@@ -38,7 +40,10 @@ pub enum Trust {
     Unchecked,
     /// No peer has answered. It serves its own clients, at levels that need no other node.
     Isolated,
+    /// But its own address does not lead to it. It has moved, or is the clone of a member that is down,
+    /// and takes no writes, since no other node would find them here.
     Vouched,
+    AtHome,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -59,8 +64,8 @@ pub fn vouch(
         return fence(store, cluster);
     }
     // It may be that this node can be dialled, and cannot dial.
-    if asker != cluster.me && store.trust() == Trust::Isolated {
-        store.raise_trust(Trust::Vouched);
+    if asker != cluster.me && store.trust() >= Trust::Isolated {
+        store.raise_trust(Trust::AtHome);
     }
     Ok(Reply::Vouch { own: store.own_mark(), askers: store.mark_of(asker) })
 }
@@ -76,6 +81,21 @@ pub fn fence(store: &impl Store, cluster: &Cluster) -> Outcome {
     Err(Failure::Restored)
 }
 
+/// A commit counts this node's own disk without asking it.
+pub async fn await_right_to_write(host: &impl Host) -> Result<(), Error> {
+    let deadline = host.now() + host.timeout();
+    while let trust @ (Trust::Unchecked | Trust::Vouched) = host.trust()
+        && !host.cluster().is_alone()
+    {
+        host.cluster().check_member()?;
+        if host.now() >= deadline {
+            return Err(if trust == Trust::Vouched { Error::NotAtHome } else { Error::Starting });
+        }
+        host.sleep(POLL).await;
+    }
+    Ok(())
+}
+
 pub async fn run(host: &impl Host, chores: &impl Chores) {
     let run = host.random();
     while !chores.begin_run(run) {
@@ -83,9 +103,9 @@ pub async fn run(host: &impl Host, chores: &impl Chores) {
     }
     let mut is_at_home = host.cluster().is_alone();
     for turn in 0u64.. {
-        let (cluster, is_vouched) = (host.cluster(), host.trust() == Trust::Vouched);
+        let (cluster, is_vouched) = (host.cluster(), host.trust() >= Trust::Vouched);
         if cluster.is_alone() {
-            chores.raise_trust(Trust::Vouched);
+            chores.raise_trust(Trust::AtHome);
         } else if cluster.check_member().is_ok() {
             let mut peers: Vec<NodeId> = cluster.peers().map(|peer| peer.id).collect();
             // As it starts, a node has no opinion of its peers yet.
@@ -94,19 +114,20 @@ pub async fn run(host: &impl Host, chores: &impl Chores) {
             peers.truncate(if is_vouched { PEERS_ASKED } else { PEERS_ASKED_UNTIL_VOUCHED });
             let mut earned = swap_marks(host, chores, &cluster, &peers).await;
             // Once is enough: an original that starts later gives marks which its clone lacks.
-            if !is_at_home && (!is_vouched || turn.is_power_of_two()) {
+            if !is_at_home && (host.trust() < Trust::AtHome || turn.is_power_of_two()) {
                 match run_at_home(host, &cluster).await {
                     Some(other) if other != run => earned = None,
                     found => is_at_home = found.is_some(),
                 }
             }
             match earned {
+                Some(Trust::Vouched) if is_at_home => chores.raise_trust(Trust::AtHome),
                 Some(trust) => chores.raise_trust(trust),
                 // If this fails, a later turn finds the same.
                 None => drop(ask_self(host, &cluster, &Request::Fence).await),
             }
         }
-        let is_vouched = host.trust() == Trust::Vouched;
+        let is_vouched = host.trust() >= Trust::Vouched;
         host.sleep(if is_vouched { INTERVAL } else { INTERVAL_UNTIL_VOUCHED }).await;
     }
 }

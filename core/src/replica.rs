@@ -99,7 +99,7 @@ pub async fn serve_peer(
         |e: &Envelope| is_passed_on(e) || matches!(e.request, Refound(_) | Assign(_) | Fence);
     let outcome = match envelopes.as_slice() {
         [envelope] if is_passed_on(envelope) => {
-            if envelope.request.relies_on_disk() && host.trust() != Trust::Vouched {
+            if envelope.request.relies_on_disk() && host.trust() < Trust::Vouched {
                 admit(&store.cluster(), envelope).and(Err(Failure::Starting))
             } else {
                 host.call(Destination::Local, envelope.clone(), host.timeout()).await
@@ -234,6 +234,9 @@ fn install(store: &impl Store, state: &State) -> Outcome {
     }
     if same_cluster && state.epoch < cluster.epoch {
         return Err(Failure::Ahead(Box::new(cluster.state.clone())));
+    }
+    if same_cluster && !state.descends_from(&cluster) {
+        return Err(Failure::Stranger);
     }
     // No round begins before every member has installed the one before.
     if (same_cluster || is_forced)

@@ -277,7 +277,10 @@ impl State {
     }
 
     pub fn is_followed_by(&self, later: &State) -> bool {
-        later.id == self.id && later.epoch > self.epoch && later.is_well_formed()
+        later.id == self.id
+            && later.epoch > self.epoch
+            && later.is_well_formed()
+            && later.descends_from(self)
     }
 
     pub fn is_alone(&self) -> bool {

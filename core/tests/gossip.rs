@@ -97,3 +97,24 @@ fn news_reaches_every_node_in_a_logarithmic_number_of_rounds() {
         assert_eq!(network.taken_for_down(), 0, "among {size} nodes that are all up");
     }
 }
+
+#[test]
+fn a_peer_lags_while_it_answers_much_more_slowly_than_another() {
+    let mut network = Network::new(3);
+    let mut lagging_after = |round_trips: [u64; 2]| {
+        let mut now = Duration::ZERO;
+        for _ in 0..WARM_UP_ROUNDS {
+            network.rounds += 1;
+            now = INTERVAL * network.rounds;
+            for (peer, millis) in (1..).zip(round_trips) {
+                network.nodes[peer].round(now, |_| false, || 0);
+                let answer = network.nodes[peer].rumours(WALL_CLOCK);
+                network.nodes[0].hear_answer(answer, now - Duration::from_millis(millis), now);
+            }
+        }
+        Vec::from_iter(network.nodes[0].statuses(now, |_| None).iter().map(|peer| peer.lags))
+    };
+    assert_eq!(lagging_after([1, 5]), [false, false]);
+    assert_eq!(lagging_after([1, 100]), [false, true]);
+    assert_eq!(lagging_after([100, 1]), [true, false]);
+}

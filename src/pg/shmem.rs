@@ -70,7 +70,7 @@ pub struct DatabaseSlot {
 
 impl DatabaseSlot {
     pub fn trust(&self) -> Trust {
-        [Trust::Unchecked, Trust::Isolated, Trust::Vouched][self.trust.load(SeqCst)]
+        [Trust::Unchecked, Trust::Isolated, Trust::Vouched, Trust::AtHome][self.trust.load(SeqCst)]
     }
 
     pub fn raise_trust(&self, trust: Trust) {
@@ -171,7 +171,7 @@ impl Shared {
     }
 
     /// A slot is taken at first use, and kept until the server restarts. Once all are taken,
-    /// databases share, which costs them needless repairs and late drains but loses nothing.
+    /// databases share, which costs them needless repairs and late drains, and delays their fencing.
     pub fn database(&self, database: Oid) -> &DatabaseSlot {
         let (id, home) = (database.to_u32(), database.to_u32() as usize % DATABASE_SLOTS);
         let is_ours = |slot: &&DatabaseSlot| {

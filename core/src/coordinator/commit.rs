@@ -16,15 +16,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use super::conditional::Contest;
-use super::gather::{Gather, SLOW_AFTER, Spread, ask_one, done};
+use super::gather::{Gather, SLOW_AFTER, Spread, done};
 use super::read::{Reader, Sources};
 use super::replicate::{PARCEL_BYTES, replicate, share};
 use super::scan::Cursor;
-use super::{agree, following, under_latest_state};
+use super::{agree, following};
 use crate::change::Kind;
 use crate::error::Error;
 use crate::host::{Destination, Host};
-use crate::lineage::Trust;
+use crate::lineage;
 use crate::merge::Document;
 use crate::message::{Envelope, Request, Write};
 use crate::outbox::{Entry, EntryId, Receipt};
@@ -69,13 +69,7 @@ pub async fn commit(
     set: &mut WriteSet<impl Spill>,
     exposed: &Cell<bool>,
 ) -> Result<AfterCommit, Error> {
-    if host.trust() == Trust::Unchecked && !host.cluster().is_alone() {
-        // A level that needs no other node would otherwise ask nobody, and trust this disk.
-        let ping = async |cluster: &Cluster| {
-            ask_one(host, cluster, cluster.me, "write documents", &Request::Ping, done).await
-        };
-        under_latest_state(host, ping).await?;
-    }
+    lineage::await_right_to_write(host).await?;
     let horizon = store.pin_horizon();
     if set.has_read_before(horizon.round) {
         read_again(host, set, horizon.round).await?;
@@ -159,6 +153,8 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
             if cluster.epoch > store.cluster().epoch {
                 agree::install_here(self.host, &cluster).await?;
             }
+            // A node that was isolated as the commit began may have met its peers since.
+            lineage::await_right_to_write(self.host).await?;
             let held = store.hold_cluster();
             if (held.me, held.id, held.placement_epoch)
                 == (cluster.me, cluster.id, cluster.placement_epoch)

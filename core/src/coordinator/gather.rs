@@ -231,7 +231,7 @@ impl Gather<'_> {
     ) -> Result<(), Error> {
         let installing = matches!(exchange.step, Step::Installing(_));
         // A node that is no member asks only in order to join.
-        let awaits_vouching = host.trust() != Trust::Vouched && self.cluster.check_member().is_ok();
+        let awaits_vouching = host.trust() < Trust::Vouched && self.cluster.check_member().is_ok();
         exchange.step = match outcome {
             Ok(_) if installing => {
                 exchange.was_sent_state = true;

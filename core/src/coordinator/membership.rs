@@ -137,6 +137,16 @@ async fn join_through(
         return Box::pin(join_through(host, (seed, target.state.clone()), candidate, replace))
             .await;
     }
+    let is_left_out = target.former_id == Some(own.id) && target.check_member().is_err();
+    if !is_removed && is_left_out && !own.is_alone() {
+        // The others went on without it, which comes to a removal. Fencing answers with a failure.
+        let fenced = ask_self(host, &own, &Request::Fence).await;
+        if host.cluster().check_member().is_ok() {
+            fenced?;
+        }
+        return Box::pin(join_through(host, (seed, target.state.clone()), candidate, replace))
+            .await;
+    }
     if target.id == own.id && candidate.is_in(&own) {
         return Ok(job_of(&own));
     }

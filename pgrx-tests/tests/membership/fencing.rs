@@ -4,8 +4,8 @@ use pgrx_tests::{Cluster, Session, Sql, eventually, sqlstate};
 
 use crate::load::Load;
 use crate::support::{
-    ABC, assert_placed, assert_reads, await_fenced, back_up, servers, split, start, start_and_meet,
-    write,
+    ABC, assert_placed, assert_reads, await_fenced, back_up, servers, settle, split, start,
+    start_and_meet, write,
 };
 
 #[test]
@@ -90,6 +90,49 @@ fn a_clone_is_fenced_and_can_join_while_its_original_goes_on() {
     assert_placed(&cluster, &ABC, 3, &expected);
     cluster.join("d", "a").unwrap();
     assert_placed(&cluster, &cluster.names(), 3, &expected);
+}
+
+#[test]
+fn a_clone_of_a_member_that_is_down_takes_no_writes() {
+    let (cluster, expected) = start(servers(4, 3));
+    cluster.stop("c");
+    cluster.server("c").back_up();
+    cluster.server("d").clone_backup_of(cluster.server("c"));
+    cluster.start_node("d");
+    let mut d = cluster.session("d");
+    assert_reads(&mut d, &expected);
+    d.impatient().refuses("SELECT ring.put('docs', '{}')", "55000", "ring.set_address");
+    cluster.stop("d");
+    cluster.start_node("c");
+    assert_placed(&cluster, &ABC, 3, &expected);
+}
+
+#[test]
+fn a_backup_from_before_the_first_join_is_fenced_however_far_it_has_gone_on_alone() {
+    let (cluster, mut expected) = start(servers(3, 1));
+    cluster.stop("a");
+    cluster.server("a").back_up();
+    start_and_meet(&cluster, "a", &[]);
+    ["b", "c"].into_iter().for_each(|name| cluster.join(name, "a").unwrap());
+    let mut b = cluster.session("b");
+    settle(&mut b);
+    cluster.stop("a");
+    start_and_meet(&cluster, "a", &["b", "c"]);
+    expected.extend(write(&mut b, 1..=50, "after the backup"));
+
+    split(&cluster, &["a"], &["b", "c"]);
+    cluster.server("a").restore();
+    cluster.start_node("a");
+    let mut a = cluster.session("a");
+    // Each of these is an epoch.
+    for hours in 1..=40 {
+        a.run(&format!("SELECT ring.alter_collection('docs', ttl => '{hours} hours')"));
+    }
+    cluster.heal();
+    await_fenced(&cluster, "a");
+    assert_reads(&mut b, &expected);
+    a.run(&cluster.join_call("a", "b", Some("a")));
+    assert_placed(&cluster, &ABC, 3, &expected);
 }
 
 #[test]

@@ -39,6 +39,20 @@ fn one_node_of_two_goes_on_alone_and_the_two_clusters_never_mix() {
 }
 
 #[test]
+fn a_node_that_was_left_out_joins_the_forced_cluster_with_its_copies_set_aside() {
+    let (cluster, mut expected) = start(servers(2, 2));
+    cluster.kill("b");
+    let mut a = cluster.session("a");
+    a.run("SELECT ring.force_new_cluster('{a}')");
+    expected.extend(write(&mut a, 1..=10, "in the new cluster"));
+    cluster.start_node("b");
+    cluster.join("b", "a").unwrap();
+    assert_placed(&cluster, &["a", "b"], 2, &expected);
+    let aside = "SELECT count(*) FROM pg_tables WHERE tablename LIKE 'aside%'";
+    assert_eq!(cluster.session("b").show(aside), "1");
+}
+
+#[test]
 fn nodes_that_were_all_restored_form_a_new_cluster_with_all_that_any_backup_has() {
     let (cluster, mut expected) = start(servers(3, 3));
     back_up(&cluster, "a", &["b", "c"]);
