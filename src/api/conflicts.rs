@@ -68,7 +68,9 @@ fn list_append(
 
 fn on_element(change: fn(String) -> ElementChange, value: Option<JsonbArgument>) -> Operation {
     let value = required(value, "value").to_element();
-    Operation::Elements(vec![change(value.unwrap_or_else(|flaw| document::refuse(&flaw, "value")))])
+    Operation::Elements(vec![change(
+        value.unwrap_or_else(|flaw| document::refuse(&flaw, "the document with this value")),
+    )])
 }
 
 fn operate(

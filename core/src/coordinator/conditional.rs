@@ -28,29 +28,49 @@ use crate::quorum::Level;
 use crate::state::Ledger;
 use crate::upkeep::horizon::Horizon;
 use crate::upkeep::write_all;
-use crate::version::{Micros, Stamp, Version};
+use crate::version::{Micros, Stamp, Version, micros};
 use crate::write_set::{Body, Condition};
 
 const PROMISE_FIELD: &str = "promise";
-/// A caller that this many later winners have overtaken can no longer tell whether it won.
-const WINNERS_KEPT: usize = 32;
-const LONGEST_BACKOFF: Duration = Duration::from_millis(200);
+/// Winners that may not know of their win are kept for longer than they go on asking, up to this many.
+const WINNERS_KEPT: usize = 1024;
+const TIMEOUTS_KEPT: u32 = 3;
+const LONGEST_BACKOFF: Duration = Duration::from_millis(300);
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct Register {
-    /// The stamps of the latest winners, which ascend.
+    /// Stamps, which ascend: the last winner's, and before it those whose callers may not know.
     winners: Vec<Stamp>,
-    /// What the last one puts. None if it deletes.
+    /// The latest that was dropped from those, though its caller may not know.
+    forgotten: Option<Stamp>,
+    /// Whether another caller has set out to write the last winner.
+    is_helped: bool,
+    /// What the last winner puts. None if it deletes.
     doc: Option<Box<RawValue>>,
     expires_at: Option<Micros>,
 }
 
 impl Register {
-    fn followed_by(&self, stamp: Stamp, body: Option<&Body>) -> Register {
-        let earlier = &self.winners[self.winners.len().saturating_sub(WINNERS_KEPT - 1)..];
+    /// `current` is the document. Winners more than `kept_for` before `stamp` are forgotten.
+    fn followed_by(
+        mut self,
+        stamp: Stamp,
+        body: Option<&Body>,
+        current: &Versions,
+        kept_for: Micros,
+    ) -> Register {
+        // With no help, only its own caller can have written it.
+        let is_written = |last: &mut Stamp| current.base_version() == Some((*last).into());
+        self.winners.pop_if(|last| !self.is_helped && is_written(last));
+        self.winners.push(stamp);
+        let old = self.winners.partition_point(|it| it.time.saturating_add(kept_for) < stamp.time);
+        let dropped = old.max(self.winners.len().saturating_sub(WINNERS_KEPT));
+        let forgotten = self.winners.drain(..dropped).next_back().or(self.forgotten);
         let raw = |body: &Body| RawValue::from_string(body.content.as_str().into());
         Register {
-            winners: [earlier, &[stamp]].concat(),
+            winners: self.winners,
+            forgotten,
+            is_helped: false,
             doc: body.map(|body| raw(body).expect("a document is JSON")),
             expires_at: body.and_then(|body| body.expires_at),
         }
@@ -66,7 +86,7 @@ impl Register {
 
     /// Whether it would name this stamp, if that had won.
     fn remembers(&self, stamp: Stamp) -> bool {
-        self.winners.len() < WINNERS_KEPT || self.winners[0] <= stamp
+        Some(stamp) > self.forgotten
     }
 }
 
@@ -95,9 +115,14 @@ impl<H: Host> Contest<'_, H> {
         let (mut floor, mut proposed) = (self.horizon.time, Vec::new());
         for defeats in 0.. {
             let current = self.current().await?;
+            let is_written = |stamp: &&Stamp| current.base_version() == Some((**stamp).into());
+            if let Some(&stamp) = proposed.iter().find(is_written) {
+                return Ok(stamp);
+            }
             let mut refusal = self.refusal(&current)?;
-            // No version ever comes back, so a read is enough to show that the expected one is gone.
-            if let Some(refusal) = refusal.take_if(|_| proposed.is_empty()) {
+            if let Some(refusal) =
+                refusal.take_if(|_| proposed.is_empty() && self.is_moot(&current))
+            {
                 return Err(refusal);
             }
             if host.now() >= deadline {
@@ -105,13 +130,15 @@ impl<H: Host> Contest<'_, H> {
             }
             let ballot = host.stamp(host.cluster().me, floor.max(current.latest_time()));
             let attempt = Attempt { current, refusal, ballot, body: body.as_ref() };
+            let began = host.now();
             match self.attempt(attempt, &mut proposed).await? {
                 Step::Won(stamp) => return Ok(stamp),
                 Step::Helped => floor = ballot.time,
                 Step::Outbid(time) => {
                     floor = time.max(ballot.time);
-                    // The first defeat may be only by a clock that is ahead.
-                    let longest = Duration::from_millis(4 * defeats * defeats).min(LONGEST_BACKOFF);
+                    // The rival needs a few rounds in peace, each as long as this one was.
+                    let rounds = 4 << defeats.min(8);
+                    let longest = ((host.now() - began) * rounds).min(LONGEST_BACKOFF);
                     host.sleep(longest.mul_f64(host.random() as f64 / u64::MAX as f64)).await;
                 }
             }
@@ -126,7 +153,7 @@ impl<H: Host> Contest<'_, H> {
     ) -> Result<Step, Error> {
         let Attempt { current, refusal, ballot, body } = attempt;
         let promise = Document::patch(ballot.into(), [PROMISE_FIELD.into()], Json::default());
-        let register: Register = match self.poll(ballot, promise, Content::All).await? {
+        let mut register: Register = match self.poll(ballot, promise, Content::All).await? {
             Answer::Granted(accepted) => accepted.to_record().unwrap_or_default(),
             Answer::Outbid(time) => return Ok(Step::Outbid(time)),
         };
@@ -141,8 +168,10 @@ impl<H: Host> Contest<'_, H> {
         // In all other cases the register is proposed as it is. Once that is chosen, no earlier
         // proposal that it lacks can ever be.
         let is_own_turn = own.is_none() && !is_unwritten && refusal.is_none();
-        let register = if is_own_turn { register.followed_by(ballot, body) } else { register };
+        register.is_helped |= is_unwritten;
         if is_own_turn {
+            let kept_for = micros(self.host.timeout() * TIMEOUTS_KEPT);
+            register = register.followed_by(ballot, body, &current, kept_for);
             proposed.push(ballot);
             self.exposed.set(true);
         }
@@ -174,6 +203,14 @@ impl<H: Host> Contest<'_, H> {
             Ok(found.unwrap_or_default().versions)
         })
         .await
+    }
+
+    /// Whether a put or a delete has replaced what the caller expects, so that a read is enough to
+    /// refuse it. If that only expired or was folded, an earlier call that expected the same may be in
+    /// doubt, and its repetition must settle it.
+    fn is_moot(&self, current: &Versions) -> bool {
+        let expected_time = self.condition.expected.as_deref().and_then(Versions::time_in);
+        expected_time.is_none() || current.base_version().map(|it| it.user.time) > expected_time
     }
 
     /// None if the condition holds.

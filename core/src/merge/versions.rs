@@ -223,6 +223,11 @@ impl Versions {
         }
     }
 
+    /// [`Self::latest_time`] of those that print as `text`.
+    pub fn time_in(text: &str) -> Option<Micros> {
+        text.split_once('-')?.0.parse().ok()
+    }
+
     pub fn unlisted_increments(&self) -> u64 {
         self.operations.values().map(Journal::unlisted_count).fold(0, u64::saturating_add)
     }

@@ -89,23 +89,60 @@ fn of_two_calls_that_split_the_replicas_one_wins_and_the_other_is_never_seen() {
     assert_on_each_node(&cluster, all, &winners);
 }
 
-#[test]
-fn a_winner_whose_commit_is_in_doubt_is_completed_by_the_next_call() {
-    let (cluster, mut a) = holding(3, "{}");
+/// Has `call` decided on a, which then fails to write it and dies.
+fn leave_in_doubt(cluster: &Cluster, mut a: Session, call: &str) {
     let lock = format!("BEGIN; LOCK {} IN SHARE MODE", copies_table(&mut a, "docs"));
     // Votes have their own table, so the call is decided, and then no replica can take the document.
     let mut lockers = [cluster.session("b"), cluster.session("c")];
     lockers.iter_mut().for_each(|locker| locker.run(&lock));
     a.run("CREATE TABLE ledger (); SET ring.timeout = '3s'");
-    let claim = put_if(2, r#"{"by": "a"}"#, "NULL");
-    a.refuses(&format!("INSERT INTO ledger DEFAULT VALUES; {claim}"), "40003", "");
+    a.refuses(&format!("INSERT INTO ledger DEFAULT VALUES; {call}"), "40003", "");
     assert_eq!(a.show("SELECT count(*) FROM ledger"), "0");
     cluster.kill("a");
-    drop(lockers);
+}
 
+#[test]
+fn a_winner_whose_commit_is_in_doubt_is_completed_by_the_next_call() {
+    let (cluster, a) = holding(3, "{}");
+    leave_in_doubt(&cluster, a, &put_if(2, r#"{"by": "a"}"#, "NULL"));
     let mut b = cluster.session("b");
     b.refuses(&put_if(2, r#"{"by": "b"}"#, "NULL"), "40001", "already exists");
     assert_eq!(b.show(&get(2)), r#"{"by": "a"}"#);
+}
+
+#[test]
+fn repeating_a_call_in_doubt_settles_it_though_the_version_has_changed_without_a_put() {
+    let (cluster, mut a) = holding(3, "{}");
+    let version = a.show(&format!("SELECT {}", current(1)));
+    let call = put_if(1, r#"{"token": 7}"#, &format!("'{version}'"));
+    leave_in_doubt(&cluster, a, &call);
+    let mut b = cluster.session("b");
+    b.run(&increment(1, "n", "1"));
+    b.refuses(&call, "40001", "expected version");
+    assert_eq!(b.show(&format!("{}->'token'", get(1))), "7");
+}
+
+#[test]
+fn on_a_healthy_cluster_every_rival_learns_whether_it_won() {
+    const WINS_EACH: usize = 20;
+    let (cluster, mut a) = holding(3, r#"{"n": 0}"#);
+    let add_one =
+        "SELECT ring.put_if('docs', u(1), jsonb_build_object('n', (doc->'n')::int + 1), version)
+                   FROM ring.get_versioned('docs', u(1))";
+    let nodes = ["a", "b", "c"].repeat(3);
+    thread::scope(|scope| {
+        for mut client in nodes.iter().map(|name| cluster.session(name)) {
+            scope.spawn(move || {
+                client.run("SET ring.timeout = '60s'");
+                for _ in 0..WINS_EACH {
+                    while let lost @ Err(_) = client.batch_execute(add_one) {
+                        assert_sqlstate(lost, "40001");
+                    }
+                }
+            });
+        }
+    });
+    assert_eq!(a.show(&format!("{}->'n'", get(1))), (nodes.len() * WINS_EACH).to_string());
 }
 
 #[test]
