@@ -91,10 +91,15 @@ async fn restore(world: &Rc<World>, victim: &Node, id: NodeId) {
     let backup = victim.disk.borrow().clone();
     let runs = backup.runs.clone();
     let is_known_better = || {
+        // Once it is restored, the marks of its new runs show nothing about the backup.
+        let own_runs = victim.disk.borrow().runs.clone();
+        let is_new = |run| {
+            victim.is_impostor.get() && own_runs.iter().skip(runs.len()).any(|it| it.run == run)
+        };
         let mut peers =
             world.members().filter(|peer| latest(world).member(peer.cluster().me).is_some());
         peers.any(|peer| {
-            let mark = peer.disk.borrow().mark_of(id);
+            let mark = peer.disk.borrow().mark_of(id).filter(|mark| !is_new(mark.run));
             mark.is_some_and(|mark| {
                 !runs.iter().any(|it| it.run == mark.run && it.count >= mark.count)
             })
