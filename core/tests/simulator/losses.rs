@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use ring_core::change::Kind;
 use ring_core::coordinator::changes;
+use ring_core::lineage::Mark;
 use ring_core::state::Cluster;
 use ring_core::version::NodeId;
 
@@ -90,27 +91,26 @@ async fn exile(world: &Rc<World>, victim: &Node, id: NodeId) {
 async fn restore(world: &Rc<World>, victim: &Node, id: NodeId) {
     let backup = victim.disk.borrow().clone();
     let runs = backup.runs.clone();
-    let is_known_better = || {
-        // Once it is restored, the marks of its new runs show nothing about the backup.
-        let own_runs = victim.disk.borrow().runs.clone();
-        let is_new = |run| {
-            victim.is_impostor.get() && own_runs.iter().skip(runs.len()).any(|it| it.run == run)
-        };
-        let mut peers =
-            world.members().filter(|peer| latest(world).member(peer.cluster().me).is_some());
-        peers.any(|peer| {
-            let mark = peer.disk.borrow().mark_of(id).filter(|mark| !is_new(mark.run));
-            mark.is_some_and(|mark| {
-                !runs.iter().any(|it| it.run == mark.run && it.count >= mark.count)
-            })
-        })
+    let members = || {
+        let ids = world.members().map(|peer| (peer, peer.cluster().me));
+        ids.filter(|&(_, peer)| latest(world).member(peer).is_some())
     };
-    await_condition(world, POLL, LONGEST_BACKUP_AGE, is_known_better).await;
-    if is_known_better() && can_lose(world, id) && !world.users_have_left.get() {
+    let knowing_better = || {
+        let is_in_backup =
+            |mark: Mark| runs.iter().any(|it| it.run == mark.run && it.count >= mark.count);
+        let knows =
+            |peer: &Node| peer.disk.borrow().mark_of(id).is_some_and(|it| !is_in_backup(it));
+        Vec::from_iter(members().filter(|(peer, _)| knows(peer)).map(|(_, peer)| peer))
+    };
+    await_condition(world, POLL, LONGEST_BACKUP_AGE, || !knowing_better().is_empty()).await;
+    // Fixed now, since the marks that the restored node gives later show nothing about the backup.
+    let witnesses = knowing_better();
+    if !witnesses.is_empty() && can_lose(world, id) && !world.users_have_left.get() {
         world.note(victim.index, None, "is restored from a backup");
         victim.is_impostor.set(true);
         swap_disk(world, victim, backup);
-        await_fence(world, victim, Feat::BackupFenced, || !is_known_better()).await;
+        let has_no_witness = || members().all(|(_, peer)| !witnesses.contains(&peer));
+        await_fence(world, victim, Feat::BackupFenced, has_no_witness).await;
         unmask(world, victim);
         dismiss(world, victim, id, Feat::RemovalOfDead).await;
     }
