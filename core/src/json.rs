@@ -110,14 +110,8 @@ impl Json {
         if names.peek().is_none() {
             return self.clone();
         }
-        let (mut fields, source) = (self.fields(), source.fields());
-        for name in names {
-            match source.get(name) {
-                Some(value) => fields.insert(name.clone(), value),
-                None => fields.remove(name),
-            };
-        }
-        Json::of_fields(fields)
+        let source = source.fields();
+        self.edited(names.map(|name| (name, source.get(name).copied())))
     }
 
     /// This object with each of these fields set, or removed if it has no value.
@@ -125,6 +119,10 @@ impl Json {
         if values.is_empty() {
             return self.clone();
         }
+        self.edited(values.iter().map(|(name, value)| (name, value.as_deref())))
+    }
+
+    fn edited<'n, 'v>(&self, values: impl Iterator<Item = (&'n String, Option<&'v str>)>) -> Json {
         let mut fields = self.fields();
         for (name, value) in values {
             match value {

@@ -40,9 +40,10 @@ pub enum Trust {
     Unchecked,
     /// No peer has answered. It serves its own clients, at levels that need no other node.
     Isolated,
-    /// But its own address does not lead to it. It has moved, or is the clone of a member that is down,
-    /// and takes no writes, since no other node would find them here.
+    /// A peer has answered, but its own address does not lead to it. It has moved, or is the clone of a
+    /// member that is down, and takes no writes, since no other node would find them here.
     Vouched,
+    /// Vouched for, and found at its own address.
     AtHome,
 }
 

@@ -227,7 +227,7 @@ pub(crate) fn check_size(patched: &Json, before: &Json) -> Result<(), Error> {
 /// Operations wait for the horizon, which stands still while a node is down.
 fn check_room_for(new: &BTreeMap<String, Operation>, versions: &Versions) -> Result<(), Error> {
     let listed = versions.operations.values().map(Journal::listed_bytes).sum::<usize>();
-    // The first always fits, however large its value is.
+    // Only what is stored counts, so the first always fits, however large its value is.
     let is_full = versions.unlisted_increments() >= MAX_INCREMENTS || listed >= MAX_DOCUMENT_BYTES;
     if is_full && !new.is_empty() { Err(Error::TooManyOperations) } else { Ok(()) }
 }

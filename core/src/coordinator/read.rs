@@ -196,16 +196,17 @@ impl<'a, H: Host> Reader<'a, H> {
             held.extend(copies.into_iter().filter_map(|(at, it)| Some((at, it.into_document()?))));
             let merged = held.values().cloned().try_fold(Document::default(), merged_exactly);
             let Some(document) = merged else { return Ok(None) };
-            let whole = shortened(&document);
-            held.retain(|_, copy| shortened(copy) != whole);
+            let whole = document.versions.shortened();
+            held.retain(|_, copy| copy.versions.shortened() != whole);
             let has_it = |node| survey.answered.contains(&node) && !held.contains_key(&node);
             let needs = self.needs(&placement, placement.list_of(&key));
             let mut needs: Vec<Need> = needs.map(|need| need.crediting(has_it)).collect();
             if document.versions.unlisted_increments() > 0 {
                 // What is listed mends only a replica that is known to have the rest.
                 let listed = document.clone().listed_only();
-                let is_mended =
-                    |copy: &Document| shortened(&copy.clone().merge(listed.clone())) == whole;
+                let is_mended = |copy: &Document| {
+                    copy.clone().merge(listed.clone()).versions.shortened() == whole
+                };
                 if !held.values().all(is_mended) {
                     return Ok(None);
                 }
@@ -287,12 +288,6 @@ impl<'a, H: Host> Reader<'a, H> {
 
 fn merged_exactly(one: Document, other: Document) -> Option<Document> {
     one.versions.inexact_field(&other.versions).is_none().then(|| one.merge(other))
-}
-
-fn shortened(document: &Document) -> Versions {
-    let mut versions = document.versions.clone();
-    versions.shorten();
-    versions
 }
 
 fn holds(copies: &BTreeMap<NodeId, Copy>, node: NodeId, versions: &Versions) -> bool {

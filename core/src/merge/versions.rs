@@ -215,6 +215,13 @@ impl Versions {
         each.filter(|(_, chunks)| !chunks.is_empty()).collect()
     }
 
+    #[must_use]
+    pub fn shortened(&self) -> Versions {
+        let mut versions = self.clone();
+        versions.shorten();
+        versions
+    }
+
     /// Undoes [`Self::shorten`].
     pub fn lengthen(&mut self, taken: BTreeMap<String, Vec<Chunk>>) {
         for (name, chunks) in taken {

@@ -53,12 +53,7 @@ pub(super) fn precedes_purge(versions: &Versions) -> bool {
 
 /// Other dead documents are left to the purge.
 fn is_worth_folding(document: &Document, now: Micros) -> bool {
-    let as_stored = || {
-        let mut versions = document.versions.clone();
-        versions.shorten();
-        versions
-    };
-    document.versions.dead_at() > now || precedes_purge(&as_stored())
+    document.versions.dead_at() > now || precedes_purge(&document.versions.shortened())
 }
 
 /// An idle cluster must not move its horizon.
