@@ -1,0 +1,1 @@
+-- Brings a schema of 0.1.0 to that of 0.2.0.
