@@ -10,6 +10,11 @@ use ring_core::error::{Error, MembershipError};
 use ring_core::identity::IdentityError;
 use ring_core::reference::ReferenceError;
 
+/// In this order, or the sweeper would take the old document's children for orphans.
+pub const NEW_ID_HINT: &str = "Insert a copy, which gets a new id. Then point every document that \
+    refers to the old one at the copy, and delete the old one last: a rule in ring.references \
+    sweeps those that still refer to it.";
+
 pub struct Report(Box<ErrorReport>);
 
 #[track_caller]
@@ -156,6 +161,24 @@ fn classify(error: &Error) -> (PgSqlErrorCode, Option<&'static str>) {
             "Nothing was written. Correct this server's clock, or write through another node.",
         ),
         Error::NoDocument { .. } => (ERRCODE_NO_DATA_FOUND, "ring.put creates a document."),
+        Error::Expired { .. } => {
+            (ERRCODE_T_R_SERIALIZATION_FAILURE, "Nothing was written. Run the transaction again.")
+        }
+        Error::Damaged(_) => (
+            ERRCODE_DATA_CORRUPTED,
+            "Check the nodes' disks. ring.purge clears votes, and an entry of the sweep log goes \
+             after ring.sweep_log_retention.",
+        ),
+        Error::NestedOperation(_) => (
+            ERRCODE_FEATURE_NOT_SUPPORTED,
+            "Move it to the top level, or change it with ring.put_if. If the dot is part of a \
+             top-level field's name, put a backslash before it.",
+        ),
+        Error::UnclearField { .. } => (
+            ERRCODE_INVALID_PARAMETER_VALUE,
+            "UPDATE can name any field, as in SET doc['a']['b'] = '1', doc['a.b'] = '1' or \
+             doc = doc #- '{a,0,b}'.",
+        ),
         Error::TooLarge { .. } => {
             (ERRCODE_PROGRAM_LIMIT_EXCEEDED, "Split it into several documents.")
         }
@@ -186,10 +209,7 @@ fn classify(error: &Error) -> (PgSqlErrorCode, Option<&'static str>) {
             ERRCODE_UNIQUE_VIOLATION,
             "ring.put replaces a document, and ON CONFLICT DO NOTHING skips it.",
         ),
-        Error::Identity(IdentityError::Changed(_)) => (
-            ERRCODE_FEATURE_NOT_SUPPORTED,
-            "The id depends on it. Delete the document, and insert a new one.",
-        ),
+        Error::Identity(IdentityError::Changed(_)) => (ERRCODE_FEATURE_NOT_SUPPORTED, NEW_ID_HINT),
         Error::Identity(IdentityError::WrongId { .. }) => {
             (ERRCODE_INVALID_PARAMETER_VALUE, "Leave the id out, and it is derived.")
         }

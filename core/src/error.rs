@@ -42,6 +42,15 @@ pub enum Error {
     Contended,
     #[error("document {id} does not exist in collection \"{collection}\"")]
     NoDocument { collection: CollectionName, id: Uuid },
+    #[error("document {id} in collection \"{collection}\" expired before the commit")]
+    Expired { collection: CollectionName, id: Uuid },
+    /// With what it is.
+    #[error("{0} is damaged, and cannot be read")]
+    Damaged(String),
+    #[error("{0:?} is a path, and counters, sets and lists are top-level fields")]
+    NestedOperation(String),
+    #[error("{name:?} {complaint}")]
+    UnclearField { name: String, complaint: &'static str },
     #[error("the patched document would have {bytes} bytes as text, and the limit is {limit}")]
     TooLarge { bytes: usize, limit: usize },
     #[error("too many of the document's fields have been written since it was put")]
