@@ -27,6 +27,8 @@ pub struct Shared {
     has_callers: AtomicBool,
     pub suspects: NodeList,
     pub laggards: NodeList,
+    /// When a copy was last written, in seconds of [`os::now`], by a hash of its collection.
+    pub written_at: [AtomicU32; 8192],
     databases: [DatabaseSlot; DATABASE_SLOTS],
 }
 
