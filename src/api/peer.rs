@@ -4,12 +4,14 @@ use pgrx::pg_extern;
 use ring_core::stats::{Kind, Timer};
 
 use crate::pg::lock::{self, Sole};
+use crate::pg::log;
 use crate::session::host;
 use crate::store::catalog;
 use crate::{serve, store};
 
 #[pg_extern]
 fn serve(batch: &[u8]) -> Vec<u8> {
+    log::omit_lock_timeouts();
     store::refusals::refuse_in_recovery();
     store::refusals::refuse_if_standalone();
     // Gossip needs no catalog. But one that cannot be loaded keeps the keeper from starting, and the

@@ -16,6 +16,7 @@ pub mod jsonb_size;
 pub mod keyed;
 pub mod libpq;
 pub mod lock;
+pub mod log;
 pub mod os;
 pub mod role;
 pub mod shmem;
