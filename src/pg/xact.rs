@@ -116,6 +116,12 @@ pub fn number() -> u64 {
     unsafe { pg_sys::GetTopFullTransactionId() }.value
 }
 
+/// Tells this transaction from the session's last, unless both began in one statement or microsecond.
+pub fn began_at() -> pg_sys::TimestampTz {
+    // SAFETY: reads the session's own state.
+    unsafe { pg_sys::GetCurrentTransactionStartTimestamp() }
+}
+
 /// The command that a write made now belongs to. The next command then gets a higher number.
 pub fn writing_command() -> u32 {
     // SAFETY: callers are in a transaction that may write, and so not in parallel mode.
@@ -217,13 +223,15 @@ pub fn catching<T>(
     }
 }
 
-/// For workers: runs `work` in a transaction of its own, and survives its failure.
+/// For workers: runs `work` in a transaction of its own, and survives its failure. What it writes is
+/// flushed, since sessions and peers act on it.
 pub fn run<T>(work: impl FnOnce() -> T) -> Result<T, Aborted> {
     // SAFETY: workers call this outside any transaction, and the pair of calls is balanced.
     let attempt = || unsafe {
         pg_sys::SetCurrentStatementStartTimestamp();
         pg_sys::StartTransactionCommand();
         let result = work();
+        commit_durably();
         pg_sys::CommitTransactionCommand();
         Ok(result)
     };
