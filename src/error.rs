@@ -204,6 +204,10 @@ fn classify(error: &Error) -> (PgSqlErrorCode, Option<&'static str>) {
             (ERRCODE_INVALID_PARAMETER_VALUE, "ring.jobs lists the indexes and jobs.")
         }
         Error::TooManyIndexes(_) => (ERRCODE_PROGRAM_LIMIT_EXCEEDED, "Drop one first."),
+        Error::TooManyCollections(_) => (
+            ERRCODE_PROGRAM_LIMIT_EXCEEDED,
+            "Drop one first, or keep alike documents in one collection, with partition_by.",
+        ),
         Error::NotOwner(_) => return (ERRCODE_INSUFFICIENT_PRIVILEGE, None),
         Error::Duplicate { .. } => (
             ERRCODE_UNIQUE_VIOLATION,

@@ -71,6 +71,8 @@ pub enum Error {
     IndexDefinedDifferently(String),
     #[error("a collection can have at most {0} indexes")]
     TooManyIndexes(usize),
+    #[error("a cluster can have at most {0} collections")]
+    TooManyCollections(usize),
     #[error("the collection has no index \"{0}\"")]
     NoIndex(String),
     #[error("there is no job {0}")]

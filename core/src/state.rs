@@ -2,7 +2,7 @@
 
 mod shape;
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Deref;
@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::change::{Change, Kind};
+use crate::codec::{DecodeError, STORED};
 use crate::error::{Error, MembershipError};
 use crate::identity::Identity;
 use crate::layout::{Copies, Layout, Site};
@@ -23,6 +24,8 @@ use crate::version::{Micros, NEVER, NodeId};
 
 pub const MAX_MEMBERS: usize = 1000;
 pub const MAX_REPLICAS: usize = 32;
+/// Of users. Each declaration rewrites the whole state, and each process keeps a copy of it.
+pub const MAX_COLLECTIONS: usize = 2500;
 
 /// Where a node is dialled. It holds no secret.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -101,7 +104,7 @@ pub struct Collection {
 }
 
 /// A ledger is stored, repaired and purged like any collection, and has no foreign table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Ledger {
     Notes,
     Log,
@@ -247,6 +250,14 @@ impl State {
         }
     }
 
+    pub fn from_stored(bytes: &[u8]) -> Result<State, DecodeError> {
+        STORED.decode(bytes)
+    }
+
+    pub fn stored(&self) -> bytes::Bytes {
+        STORED.encode(self)
+    }
+
     /// The next epoch, with `change` made.
     #[must_use]
     pub fn next(&self, change: impl FnOnce(&mut State)) -> State {
@@ -296,6 +307,11 @@ impl State {
     pub fn check_no_change(&self) -> Result<(), Error> {
         let busy = |change: &Change| Error::ChangeUnderWay(change.job, change.description.clone());
         self.change.as_ref().map(busy).map_or(Ok(()), Err)
+    }
+
+    pub fn check_room_for_collection(&self) -> Result<(), Error> {
+        let has_room = self.users_collections().count() < MAX_COLLECTIONS;
+        has_room.then_some(()).ok_or(Error::TooManyCollections(MAX_COLLECTIONS))
     }
 
     /// A misspelt data centre would silently get no copy.
@@ -363,12 +379,14 @@ impl State {
     pub fn ledger(&self, kind: Ledger, origin: CollectionId) -> Option<CollectionId> {
         self.collections.iter().find(|c| c.ledger == Some((kind, origin))).map(|c| c.id)
     }
+}
 
-    /// The user's collection, if `ledger` is that of its votes.
-    pub fn voted_on(&self, ledger: CollectionId) -> Option<CollectionId> {
-        let (kind, origin) = self.collection(ledger).ok()?.ledger?;
-        Some(self.with_origin(origin).ok().filter(|_| kind == Ledger::Votes)?.id)
-    }
+/// Where each collection stands among a state's.
+#[derive(Debug)]
+struct Positions {
+    by_id: BTreeMap<CollectionId, usize>,
+    by_origin: BTreeMap<CollectionId, usize>,
+    of_ledgers: BTreeMap<(Ledger, CollectionId), usize>,
 }
 
 /// A state as one node sees it, with the placements worked out so far.
@@ -377,11 +395,48 @@ pub struct Cluster {
     pub me: NodeId,
     pub state: State,
     placements: RefCell<BTreeMap<[Copies; 2], Rc<Placement>>>,
+    positions: OnceCell<Positions>,
 }
 
 impl Cluster {
     pub fn new(me: NodeId, state: State) -> Rc<Cluster> {
-        Rc::new(Cluster { me, state, placements: RefCell::default() })
+        Rc::new(Cluster { me, state, placements: RefCell::default(), positions: OnceCell::new() })
+    }
+
+    fn positions(&self) -> &Positions {
+        self.positions.get_or_init(|| {
+            let each = || self.collections.iter().zip(0..);
+            Positions {
+                by_id: each().map(|(c, at)| (c.id, at)).collect(),
+                by_origin: each().map(|(c, at)| (c.origin, at)).collect(),
+                of_ledgers: each().filter_map(|(c, at)| Some((c.ledger?, at))).collect(),
+            }
+        })
+    }
+
+    /// In [`State::collections`].
+    pub fn position_of(&self, id: CollectionId) -> Result<usize, Error> {
+        self.positions().by_id.get(&id).copied().ok_or(Error::CollectionDropped)
+    }
+
+    /// This and the next two are as [`State`]'s, without a search.
+    pub fn collection(&self, id: CollectionId) -> Result<&Collection, Error> {
+        Ok(&self.collections[self.position_of(id)?])
+    }
+
+    pub fn with_origin(&self, origin: CollectionId) -> Result<&Collection, Error> {
+        let at = self.positions().by_origin.get(&origin).ok_or(Error::CollectionDropped)?;
+        Ok(&self.collections[*at])
+    }
+
+    pub fn ledger(&self, kind: Ledger, origin: CollectionId) -> Option<CollectionId> {
+        Some(self.collections[*self.positions().of_ledgers.get(&(kind, origin))?].id)
+    }
+
+    /// The user's collection, if `ledger` is that of its votes.
+    pub fn voted_on(&self, ledger: CollectionId) -> Option<CollectionId> {
+        let (kind, origin) = self.collection(ledger).ok()?.ledger?;
+        Some(self.with_origin(origin).ok().filter(|_| kind == Ledger::Votes)?.id)
     }
 
     pub fn placement(&self, collection: CollectionId) -> Result<Rc<Placement>, Error> {

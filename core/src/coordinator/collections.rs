@@ -21,6 +21,7 @@ pub async fn create(
     change_state(host, |state| match state.collection_named(name) {
         None => {
             state.check_copies(&definition.copies)?;
+            state.check_room_for_collection()?;
             first_proposed.get_or_insert(state.epoch + 1);
             let collection = new();
             let votes = ledger(host, Ledger::Votes, &collection);
