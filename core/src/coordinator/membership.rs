@@ -1,6 +1,7 @@
 //! Gives a node its address, and admits it to a cluster. Its documents follow: see [`crate::change`].
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use siphasher::sip::SipHasher24;
 use uuid::Uuid;
@@ -16,6 +17,9 @@ use crate::message::{Envelope, Failure, Reply, Request};
 use crate::quorum::Level;
 use crate::state::{Address, Cluster, MAX_MEMBERS, Member, State};
 use crate::version::NodeId;
+
+/// For a keeper that is setting thousands of collections aside.
+const SETTING_ASIDE: Duration = Duration::from_secs(600);
 
 /// What a node says of itself.
 #[derive(Clone)]
@@ -173,6 +177,9 @@ async fn join_through(
         } else {
             take_new_identity(host, &own, &candidate.address).await?.me
         };
+        // Once it is admitted, writes wait for this node. A keeper that fails shows in the next steps.
+        let ping = Envelope::new(&host.cluster(), me, Request::Ping);
+        let _ = host.call(Destination::Local, ping, SETTING_ASIDE).await;
         target = seek_admission(host, Cluster::new(me, target.state.clone()), candidate, replace)
             .await?;
     }

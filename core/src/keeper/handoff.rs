@@ -22,6 +22,8 @@ const RECEIPTS_KEPT_FOR_DRAINS: usize = 3;
 /// Past this, while a drain is held up, receipts are dropped and their writes delivered twice.
 const MOST_RECEIPTS: usize = 1 << 20;
 const DELIVERY_BYTES: usize = 1 << 20;
+/// A delivery is one transaction, which takes several locks for each.
+const COLLECTIONS_PER_DELIVERY: usize = 32;
 const LOOK_FOR_HINTS_EVERY: Duration = Duration::from_millis(500);
 const LONGEST_DELIVERY: Duration = Duration::from_secs(600);
 
@@ -69,7 +71,13 @@ async fn deliver_all(host: &impl Host, chores: &impl Chores, node: NodeId) {
         while host.suspects(node) {
             host.sleep(LOOK_FOR_HINTS_EVERY).await;
         }
-        let (hints, began) = (chores.hints(node, DELIVERY_BYTES), host.now());
+        let (mut hints, began) = (chores.hints(node, DELIVERY_BYTES), host.now());
+        let mut collections = BTreeSet::new();
+        hints.retain(|hint| {
+            let has_room = collections.len() < COLLECTIONS_PER_DELIVERY;
+            collections.extend(hint.writes.iter().map(|write| write.collection));
+            has_room
+        });
         let places: Vec<_> = hints.iter().map(|hint| hint.place).collect();
         if places.is_empty() {
             return;

@@ -4,16 +4,18 @@
 
 mod handoff;
 mod moves;
+mod rota;
 mod state;
 mod upkeep;
 
 use std::pin::Pin;
 
-use crate::host::Host;
+use crate::host::{Host, Instant};
 use crate::lineage::{self, Mark, Trust};
 use crate::message::Write;
 use crate::outbox::{Debt, Receipt};
 use crate::paxos::Ballot;
+use crate::state::CollectionId;
 use crate::upkeep::Policy;
 use crate::upkeep::health::{Duty, MoveProgress, Trouble};
 use crate::version::NodeId;
@@ -57,6 +59,10 @@ pub trait Chores {
     /// Never lowers it.
     fn raise_trust(&self, trust: Trust);
     fn policy(&self) -> Policy;
+    /// No earlier than the last write to this node's copies, if that is kept. It is only a hint.
+    fn written_at(&self, _: CollectionId) -> Option<Instant> {
+        None
+    }
     /// Keeps how a duty last went, for [`crate::store::Store::report`].
     fn note(&self, duty: Duty, trouble: Option<Trouble>);
     /// Keeps that this node has just finished comparing its share of the ring.

@@ -1,6 +1,8 @@
 //! Carries out the cluster's change of placement. It keeps nothing but in the cluster's state, so
 //! after a crash it starts its step again, and digests skip what was done.
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 use std::time::Duration;
 
 use super::Chores;
@@ -55,14 +57,12 @@ impl<H: Host, C: Chores> Step<'_, H, C> {
         self.await_earlier_commits().await?;
         // What a removed node owed to others can be in any slot.
         let is_mending = self.cluster.is_mending();
-        let moving = |id| {
+        // Collections with the same number of copies share a placement.
+        let mut known = BTreeMap::<_, Rc<[usize]>>::new();
+        let mut moving = |id| {
             let placement = self.cluster.placement(id).ok()?;
-            Some((
-                id,
-                (0..SLOTS)
-                    .filter(|&slot| is_mending || placement.is_moving(slot))
-                    .collect::<Vec<_>>(),
-            ))
+            let find = || (0..SLOTS).filter(|&at| is_mending || placement.is_moving(at)).collect();
+            Some((id, known.entry(Rc::as_ptr(&placement)).or_insert_with(find).clone()))
         };
         let work: Vec<_> =
             self.cluster.collections.iter().filter_map(|each| moving(each.id)).collect();
@@ -71,7 +71,7 @@ impl<H: Host, C: Chores> Step<'_, H, C> {
         for (collection, slots) in work {
             later -= slots.len();
             let mut comparison =
-                Comparison::new(collection, slots.into_iter(), self.chores.policy());
+                Comparison::new(collection, slots.iter().copied(), self.chores.policy());
             while self.insist(async || comparison.step(self.host, &[], Pace::AT_ONCE).await).await?
             {
                 comparison.follow(self.chores.policy());
@@ -83,8 +83,15 @@ impl<H: Host, C: Chores> Step<'_, H, C> {
     }
 
     async fn tidy(&self) -> Option<()> {
+        let mut asked = BTreeSet::new();
         for collection in &self.cluster.collections {
+            let placement = self.cluster.placement(collection.id).ok()?;
             for node in self.cluster.member_ids() {
+                // One that has nothing to drop must still show, once, that it has this placement.
+                let holds_all = placement.lists().iter().all(|list| list.contains(&node));
+                if !asked.insert(node) && holds_all {
+                    continue;
+                }
                 let mut from = Some(0);
                 while let Some(slot) = from {
                     let step = async || {

@@ -3,9 +3,12 @@
 //! Each node repairs its share of the ring. Purges, folds and sweeps need every member anyway, so the first
 //! member runs them for all.
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 use std::time::Duration;
 
 use super::Chores;
+use super::rota::Rota;
 use crate::error::Error;
 use crate::host::Host;
 use crate::ring::SLOTS;
@@ -62,6 +65,8 @@ pub async fn repair_routinely(host: &impl Host, chores: &impl Chores) {
     loop {
         await_interval(host, chores, None).await;
         let cluster = host.cluster();
+        // Collections with the same number of copies share a placement.
+        let mut shares = BTreeMap::<_, Vec<usize>>::new();
         for collection in &cluster.collections {
             let (Ok(placement), absent) = (cluster.placement(collection.id), absent(host)) else {
                 continue;
@@ -72,8 +77,10 @@ pub async fn repair_routinely(host: &impl Host, chores: &impl Chores) {
                     && !placement.is_moving(*slot)
                     && replicas.iter().find(|node| !absent.contains(node)) == Some(&cluster.me)
             };
-            let comparison =
-                Comparison::new(collection.id, (0..SLOTS).filter(is_ours), chores.policy());
+            let share = shares
+                .entry((Rc::as_ptr(&placement), absent.clone()))
+                .or_insert_with(|| (0..SLOTS).filter(is_ours).collect());
+            let comparison = Comparison::new(collection.id, share.iter().copied(), chores.policy());
             let pace = || routine(chores, placement.lists()[0].len());
             compare(host, chores, Duty::RoutineRepair, comparison, pace).await;
         }
@@ -103,13 +110,16 @@ async fn compare(
 }
 
 pub async fn purge(host: &impl Host, chores: &impl Chores) {
+    let (mut rota, mut ageing) = (Rota::default(), purge::Ageing::default());
     loop {
         let cluster = await_turn(host, chores, Duty::Purge, None).await;
-        let collections: Vec<CollectionId> = cluster.collections.iter().map(|c| c.id).collect();
+        let all: Vec<CollectionId> = cluster.collections.iter().map(|c| c.id).collect();
+        let due = rota.begin_turn(host, chores, &all, |id| chores.written_at(id));
         let work = async {
-            if !collections.is_empty() {
-                purge::run(host, &collections, chores.policy(), Pace::BRISK).await?;
+            if !due.is_empty() {
+                ageing.purge(host, &due, chores.policy(), Pace::BRISK).await?;
             }
+            rota.end_turn(BTreeSet::new());
             Ok(())
         };
         noted(chores, Duty::Purge, work.await);
@@ -117,27 +127,41 @@ pub async fn purge(host: &impl Host, chores: &impl Chores) {
 }
 
 pub async fn fold(host: &impl Host, chores: &impl Chores) {
+    let mut rota = Rota::default();
     loop {
         let cluster = await_turn(host, chores, Duty::Fold, None).await;
-        let collections: Vec<CollectionId> = cluster.users_collections().map(|c| c.id).collect();
-        noted(chores, Duty::Fold, fold::run(host, &collections, Pace::BRISK).await);
+        let all: Vec<CollectionId> = cluster.users_collections().map(|c| c.id).collect();
+        let due = rota.begin_turn(host, chores, &all, |id| chores.written_at(id));
+        let folded = fold::run(host, &due, Pace::BRISK).await;
+        noted(chores, Duty::Fold, folded.map(|busy| rota.end_turn(busy)));
     }
 }
 
 /// Follows parents as they die or change, and acts on the notes as they fall due.
 pub async fn sweep_promptly(host: &impl Host, chores: &impl Chores) {
-    let (mut watch, mut wait) = (Watch::default(), None);
+    let (mut rota, mut watch, mut wait) = (Rota::default(), Watch::default(), None);
     loop {
         let cluster = await_turn(host, chores, Duty::PromptSweep, wait).await;
-        let mut origins: Vec<CollectionId> = cluster.collections.iter().map(|c| c.origin).collect();
-        origins.retain(|&origin| cluster.ledger(Ledger::Notes, origin).is_some());
+        let mut all: Vec<CollectionId> = cluster.users_collections().map(|c| c.origin).collect();
+        all.retain(|&origin| cluster.ledger(Ledger::Notes, origin).is_some());
+        let written_at = |origin| {
+            let references = &cluster.with_origin(origin).ok()?.references;
+            let parents = references.iter().flat_map(|it| cluster.with_origin(it.parent));
+            let watched = parents.map(|it| it.id).chain(cluster.ledger(Ledger::Notes, origin));
+            watched.filter_map(|id| chores.written_at(id)).max()
+        };
+        let origins = rota.begin_turn(host, chores, &all, written_at);
         let work = async {
             if origins.is_empty() {
                 return Ok(None);
             }
             let mut sweeper = Sweeper::new(host, chores.policy(), Pace::BRISK).await?;
-            sweeper.catch_up(&Rule::in_force(&cluster), &mut watch).await?;
+            let mut rules = Rule::in_force(&cluster);
+            watch.keep_only(&rules);
+            rules.retain(|rule| origins.contains(&rule.origin));
+            sweeper.catch_up(&rules, &mut watch).await?;
             let harvest = sweeper.reap(&origins).await?;
+            rota.end_turn(harvest.unfinished);
             // What it removed may be parents in turn.
             Ok(if harvest.changed > 0 { Some(Duration::ZERO) } else { harvest.wait })
         };
@@ -195,7 +219,7 @@ async fn await_turn(
     chores: &impl Chores,
     duty: Duty,
     sooner: Option<Duration>,
-) -> std::rc::Rc<Cluster> {
+) -> Rc<Cluster> {
     loop {
         await_interval(host, chores, sooner).await;
         let cluster = host.cluster();

@@ -3,6 +3,7 @@
 //! Two rounds after the [`horizon`] has a time, every write up to that time has arrived or never
 //! will. So what all replicas then hold between them is the field's whole history up to there.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::horizon::{self, Clocks};
@@ -17,12 +18,18 @@ use crate::merge::{Base, Document, Versions};
 use crate::operations::archive::Depth;
 use crate::placement::Key;
 use crate::quorum::Level;
-use crate::state::{CollectionId, State};
+use crate::state::{Cluster, CollectionId};
 use crate::version::Micros;
 
-pub async fn run(host: &impl Host, collections: &[CollectionId], pace: Pace) -> Result<(), Error> {
+/// Returns the collections that had operations to fold.
+pub async fn run(
+    host: &impl Host,
+    collections: &[CollectionId],
+    pace: Pace,
+) -> Result<BTreeSet<CollectionId>, Error> {
+    let mut busy = BTreeSet::new();
     if collections.is_empty() || !has_work(host, collections, pace).await? {
-        return Ok(());
+        return Ok(busy);
     }
     let (horizon, _) = horizon::advance(host, 2).await?;
     let cluster = host.cluster();
@@ -32,14 +39,15 @@ pub async fn run(host: &impl Host, collections: &[CollectionId], pace: Pace) -> 
             let (keys, is_allowed) =
                 (Vec::from_iter(keys), || may_fold(&host.cluster(), collection));
             these(host, collection, keys, horizon.time, pace, is_allowed).await?;
+            busy.insert(collection);
         }
     }
-    Ok(())
+    Ok(busy)
 }
 
 /// A fold would beat what a migration is writing under the same operations. One that starts after
 /// a fold's read sees those operations too, and folds them first.
-fn may_fold(state: &State, collection: CollectionId) -> bool {
+fn may_fold(state: &Cluster, collection: CollectionId) -> bool {
     state.collection(collection).is_ok_and(|collection| {
         collection.migrations.iter().all(|it| it.status != Status::Running || it.dry_run)
     })
@@ -51,9 +59,15 @@ pub(super) fn precedes_purge(versions: &Versions) -> bool {
     matches!(versions.base, Some(Base::Put(_))) && versions.unlisted_increments() > 0
 }
 
-/// Other dead documents are left to the purge.
-fn is_worth_folding(document: &Document, now: Micros) -> bool {
-    document.versions.dead_at() > now || precedes_purge(&document.versions.shortened())
+/// Other dead documents are left to the purge. A horizon that is ahead has `passed` some that live.
+fn is_worth_folding(
+    host: &impl Host,
+    Document { versions, .. }: &Document,
+    passed: Micros,
+) -> bool {
+    versions.dead_at() > passed
+        || versions.is_visible(host.wall_clock())
+        || precedes_purge(&versions.shortened())
 }
 
 /// An idle cluster must not move its horizon.
@@ -62,13 +76,14 @@ async fn has_work(
     collections: &[CollectionId],
     pace: Pace,
 ) -> Result<bool, Error> {
-    let (now, cluster) = (Clocks::read(host).await?.earliest(), host.cluster());
+    let (clocks, cluster) = (Clocks::read(host).await?, host.cluster());
+    let now = clocks.reach(cluster.horizon);
     for &collection in collections.iter().filter(|&&it| may_fold(&cluster, it)) {
         let mut operated = Timeline::new(collection, Order::Operation, 0, now);
         while let Some(keys) = pace.step(host, operated.next(host)).await? {
             let mut cursor = Cursor::of_keys(collection, Level::All, Sources::Nobody, keys);
             while let Some(batch) = pace.step(host, cursor.next_batch(host)).await? {
-                if batch.values().any(|document| is_worth_folding(document, now)) {
+                if batch.values().any(|document| is_worth_folding(host, document, now)) {
                     return Ok(true);
                 }
             }
@@ -108,7 +123,8 @@ pub(super) async fn these(
             && is_allowed()
         {
             let passed = host.cluster().horizon.time;
-            let wanted = batch.iter().filter(|(_, document)| is_worth_folding(document, passed));
+            let wanted =
+                batch.iter().filter(|(_, document)| is_worth_folding(host, document, passed));
             let folds = wanted.map(|(key, document)| (*key, document.fold(until)));
             let folds: Vec<_> = folds.filter(|(_, fold)| *fold != Document::default()).collect();
             write_all(host, collection, Level::All, cursor.round, &folds).await?;

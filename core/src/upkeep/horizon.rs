@@ -8,14 +8,16 @@
 //! later. So two rounds after a tombstone was seen on all replicas, nothing that it covers can
 //! arrive any more: not a hint, a repair or a stalled commit. No clock has a part in that.
 //!
-//! The horizon's time is behind every member's clock, and no member stamps at or below it. So a
-//! write cannot lose to a tombstone that some replicas have purged and others still hold.
+//! No member stamps at or below the horizon's time. So a write cannot lose to a tombstone that some
+//! replicas have purged and others still hold, and that time can never go back. It follows the slowest
+//! clock. If all clocks are set back behind it, it goes on in small steps until they catch up.
 
 use std::rc::Rc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::clock::MAX_SKEW_MICROS;
 use crate::coordinator::agree::change_state;
 use crate::coordinator::gather::ask_all;
 use crate::coordinator::sync::await_delivery;
@@ -24,11 +26,14 @@ use crate::error::Error;
 use crate::host::{Host, Instant};
 use crate::message::{Reply, Request};
 use crate::state::Cluster;
-use crate::version::{Micros, NodeId, micros};
+use crate::version::{Micros, NEVER, NodeId, micros};
 
 const POLL: Duration = Duration::from_millis(100);
 /// An outbox takes turns to drain even when all is well.
 const TIMEOUTS_OF_PATIENCE: u32 = 4;
+/// Ahead of the clocks, each write to a document takes it a microsecond past the horizon. This passes
+/// those, and still leaves the horizon slower than time.
+const STEP_WHILE_AHEAD: Micros = 100_000;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Horizon {
@@ -73,6 +78,20 @@ impl Clocks {
         self.ascending[0]
     }
 
+    /// Whether they were all set back after the horizon had followed them.
+    pub fn are_behind(&self, horizon: Horizon) -> bool {
+        horizon.time.saturating_sub(self.ascending[self.ascending.len() - 1]) > MAX_SKEW_MICROS
+    }
+
+    /// A time that the round after `horizon` will have passed.
+    pub fn reach(&self, horizon: Horizon) -> Micros {
+        if self.are_behind(horizon) {
+            horizon.time.saturating_add(STEP_WHILE_AHEAD).min(NEVER)
+        } else {
+            self.earliest()
+        }
+    }
+
     /// This and the next bound the time of most members, so a few wrong clocks shorten no wait.
     pub fn at_least(&self, now: Instant) -> Micros {
         self.ascending[(self.ascending.len() - 1) / 2].saturating_add(micros(now - self.answered))
@@ -91,7 +110,7 @@ pub async fn advance(host: &impl Host, rounds: u32) -> Result<(Horizon, Clocks),
     for _ in 0..rounds {
         let Survey { cluster, clocks, .. } = &ended;
         let Horizon { round, time } = cluster.horizon;
-        let next = Horizon { round: round + 1, time: time.max(clocks.earliest()) };
+        let next = Horizon { round: round + 1, time: time.max(clocks.reach(cluster.horizon)) };
         change_state(host, |state| {
             if state.horizon.round > round {
                 // Somebody else began it after our survey, which is as good.
@@ -124,8 +143,9 @@ async fn survey(host: &impl Host) -> Result<Survey, Error> {
         let mut ascending: Vec<Micros> = standings.values().map(|its| its.clock).collect();
         ascending.sort();
         let writing = standings.iter().filter(|(_, its)| its.has_earlier_writes);
+        let installed = Some(host.cluster()).filter(|it| std::ptr::eq(&**it, cluster));
         Ok(Survey {
-            cluster: Cluster::new(cluster.me, cluster.state.clone()),
+            cluster: installed.unwrap_or_else(|| Cluster::new(cluster.me, cluster.state.clone())),
             clocks: Clocks { ascending, asked, answered: host.now() },
             still_writing: writing.map(|(&node, _)| node).collect(),
         })

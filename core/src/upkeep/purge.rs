@@ -24,7 +24,7 @@ use crate::message::Request;
 use crate::placement::Key;
 use crate::quorum::Level;
 use crate::state::{CollectionId, Ledger};
-use crate::version::micros;
+use crate::version::{Micros, micros};
 
 /// Of versions that wait in memory for the horizon: about 100,000 tombstones.
 const BATCH_BYTES: usize = 8 << 20;
@@ -33,6 +33,40 @@ const WEIGHT_IN_PARCEL: usize = 8;
 
 type Batch = BTreeMap<CollectionId, Vec<(Key, Versions)>>;
 
+/// While the horizon is ahead of the clocks, a stamp does not say how old its write is. But it is older
+/// than the round that passed it, so a keeper keeps track of when that was.
+#[derive(Default)]
+pub struct Ageing {
+    /// What is stamped up to here has the minimum age.
+    old_enough: Micros,
+    /// A time of the horizon, and one of the clocks by which it was reached.
+    reached: Option<(Micros, Micros)>,
+}
+
+impl Ageing {
+    /// As [`run`].
+    pub async fn purge(
+        &mut self,
+        host: &impl Host,
+        collections: &[CollectionId],
+        policy: Policy,
+        pace: Pace,
+    ) -> Result<u64, Error> {
+        let (clocks, age) = (Clocks::read(host).await?, micros(policy.tombstone_min_age));
+        let is_over = |(_, at): &mut (_, Micros)| clocks.earliest() >= at.saturating_add(age);
+        if let Some((time, _)) = self.reached.take_if(is_over) {
+            self.old_enough = time;
+        }
+        if !clocks.are_behind(host.cluster().horizon) {
+            *self = Ageing::default();
+        } else if age > 0 && self.reached.is_none() {
+            let (horizon, clocks) = horizon::advance(host, 1).await?;
+            self.reached = Some((horizon.time, clocks.at_most(host.now())));
+        }
+        purge(&Sweeper { host, clocks, policy, pace }, collections, self.old_enough).await
+    }
+}
+
 /// Returns how many documents it removed.
 pub async fn run(
     host: &impl Host,
@@ -40,14 +74,23 @@ pub async fn run(
     policy: Policy,
     pace: Pace,
 ) -> Result<u64, Error> {
-    let clocks = Clocks::read(host).await?;
-    let now = clocks.earliest();
-    let sweeper = Sweeper { host, clocks, policy, pace };
+    purge(&Sweeper::new(host, policy, pace).await?, collections, 0).await
+}
+
+async fn purge(
+    sweeper: &Sweeper<'_, impl Host>,
+    collections: &[CollectionId],
+    old_enough: Micros,
+) -> Result<u64, Error> {
+    let Sweeper { host, ref clocks, policy, pace } = *sweeper;
+    let reach = clocks.reach(host.cluster().horizon);
     let (mut batch, mut bytes, mut removed) = (Batch::new(), 0, 0);
     for &collection in collections {
         let is_of_votes = host.cluster().voted_on(collection).is_some();
-        let until =
-            now.saturating_sub(if is_of_votes { 0 } else { micros(policy.tombstone_min_age) });
+        let age = if is_of_votes { 0 } else { micros(policy.tombstone_min_age) };
+        // Expiry goes by the clocks, also where stamps are ahead of them.
+        let expired_by = clocks.earliest().saturating_sub(age);
+        let until = if age == 0 { reach } else { expired_by.max(old_enough) };
         let mut dead = Timeline::new(collection, Order::Death, 0, until);
         while let Some(mut keys) = pace.step(host, dead.next(host)).await? {
             sweeper.keep_out_parents(collection, &mut keys).await?;
@@ -55,19 +98,22 @@ pub async fn run(
             while let Some(confirmed) = pace.step(host, cursor.next_batch(host)).await? {
                 for (key, document) in confirmed {
                     let versions = &document.versions;
-                    if versions.purgeable_at() <= until && !fold::precedes_purge(versions) {
+                    if versions.purgeable_at() <= until
+                        && !versions.is_visible(expired_by)
+                        && !fold::precedes_purge(versions)
+                    {
                         bytes += document.versions.bytes();
                         batch.entry(collection).or_default().push((key, document.versions));
                     }
                 }
                 if bytes >= BATCH_BYTES {
-                    removed += remove(&sweeper, std::mem::take(&mut batch)).await?;
+                    removed += remove(sweeper, std::mem::take(&mut batch)).await?;
                     bytes = 0;
                 }
             }
         }
     }
-    Ok(removed + remove(&sweeper, batch).await?)
+    Ok(removed + remove(sweeper, batch).await?)
 }
 
 async fn remove(sweeper: &Sweeper<'_, impl Host>, batch: Batch) -> Result<u64, Error> {

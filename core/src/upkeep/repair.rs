@@ -1,6 +1,7 @@
 //! Anti-entropy: compares digests of parts of the ring, splits those that differ until few copies
 //! are left in each, and reads those from all replicas, which repairs them. A part of which a replica
-//! has little is streamed to it first.
+//! has little is streamed to it first. It begins with a glance at the first copies, which for a small
+//! collection rules out nearly every slot in one request.
 //!
 //! Digests are worked out from the rows each time. Ones that were kept up to date by writes would
 //! miss exactly the damage that this is for.
@@ -17,7 +18,8 @@ use crate::coordinator::scan::Cursor;
 use crate::coordinator::under_latest_state;
 use crate::error::Error;
 use crate::host::Host;
-use crate::message::{Reply, Request};
+use crate::message::{Content, Read, Reply, Request, Select};
+use crate::operations::archive::Depth;
 use crate::placement::Span;
 use crate::query::Digest;
 use crate::quorum::Level;
@@ -33,6 +35,7 @@ const FIRST_BATCH: usize = 4;
 const LARGEST_BATCH: usize = 1024;
 /// Listing this many copies takes fewer bytes than splitting their part.
 const FEW_COPIES: u64 = 8;
+const COPIES_AT_A_GLANCE: u32 = 64;
 const SPLIT_BITS: u32 = 4;
 
 /// One of 2^n equal shares of the ring, as 2^n plus its number.
@@ -61,6 +64,7 @@ pub struct Comparison {
     collection: CollectionId,
     /// Taken from the end, so that it stays short.
     unchecked: Vec<Part>,
+    has_glanced: bool,
     batch: usize,
     /// These come before the next digests.
     streams: Vec<Stream>,
@@ -82,6 +86,7 @@ impl Comparison {
         Comparison {
             collection,
             unchecked,
+            has_glanced: false,
             batch: FIRST_BATCH,
             streams: Vec::new(),
             listing: None,
@@ -125,6 +130,17 @@ impl Comparison {
         }
         if self.unchecked.is_empty() {
             return Ok(false);
+        }
+        if !self.has_glanced {
+            let (collection, parts) = (self.collection, &self.unchecked);
+            let ask =
+                async |it: &Cluster| occupied_slots(host, it, collection, parts, absent).await;
+            if let Some(occupied) = pace.step(host, under_latest_state(host, ask)).await? {
+                self.unchecked.retain(|part| occupied.contains(part));
+                self.batch = LARGEST_BATCH;
+            }
+            self.has_glanced = true;
+            return Ok(true);
         }
         let rest = self.unchecked.len().saturating_sub(self.batch);
         let (collection, parts) = (self.collection, &self.unchecked[rest..]);
@@ -177,14 +193,13 @@ impl Comparison {
 
 type Answers = BTreeMap<Part, Vec<(NodeId, Digest)>>;
 
-/// For each part that has several replicas present, the digest of each.
-async fn digests(
-    host: &impl Host,
+/// For each node, those of `parts` that it has in common with another that is present.
+fn shares(
     cluster: &Cluster,
     collection: CollectionId,
     parts: &[Part],
     absent: &[NodeId],
-) -> Result<Answers, Error> {
+) -> Result<BTreeMap<NodeId, Vec<Part>>, Error> {
     let placement = cluster.placement(collection)?;
     let mut shares = BTreeMap::<NodeId, Vec<Part>>::new();
     for &part in parts {
@@ -194,13 +209,57 @@ async fn digests(
             present().for_each(|&node| shares.entry(node).or_default().push(part));
         }
     }
+    Ok(shares)
+}
+
+async fn ask_sharers<T>(
+    host: &impl Host,
+    cluster: &Cluster,
+    collection: CollectionId,
+    shares: &BTreeMap<NodeId, Vec<Part>>,
+    request: impl Fn(NodeId) -> Request,
+    accept: impl Fn(Reply) -> Option<T>,
+) -> Result<BTreeMap<NodeId, T>, Error> {
     let needs = &[Level::All.of(&Vec::from_iter(shares.keys().copied()))];
     let purpose = &|| format!("repair {}", cluster.describe(collection));
     let gather = Gather { cluster, needs, purpose, spread: Spread::Fewest(SLOW_PAGE_AFTER) };
+    Ok(gather.run(host, request, accept).await?)
+}
+
+/// The slots in which some replica of `parts` has a copy. None if one has too many to list.
+async fn occupied_slots(
+    host: &impl Host,
+    cluster: &Cluster,
+    collection: CollectionId,
+    parts: &[Part],
+    absent: &[NodeId],
+) -> Result<Option<BTreeSet<Part>>, Error> {
+    let shares = shares(cluster, collection, parts, absent)?;
+    let request = |_| {
+        let select =
+            Select::Spans { spans: vec![Span::ALL], limit: COPIES_AT_A_GLANCE, sieve: None };
+        Request::Read(Read { collection, select, content: Content::None, depth: Depth::NONE })
+    };
+    let accept = |reply| if let Reply::Page(page) = reply { Some(page) } else { None };
+    let pages = ask_sharers(host, cluster, collection, &shares, request, accept).await?;
+    let copies = pages.values().flat_map(|page| &page.copies);
+    let is_whole = pages.values().all(|page| page.cut_at.is_none());
+    Ok(is_whole.then(|| copies.map(|copy| Part::of_slot(copy.key.slot())).collect()))
+}
+
+/// For each part that has several replicas present, the digest of each.
+async fn digests(
+    host: &impl Host,
+    cluster: &Cluster,
+    collection: CollectionId,
+    parts: &[Part],
+    absent: &[NodeId],
+) -> Result<Answers, Error> {
+    let shares = shares(cluster, collection, parts, absent)?;
     let request = |node| Request::Digests(collection, shares[&node].clone());
     let accept = |reply| if let Reply::Digests(digests) = reply { Some(digests) } else { None };
     let mut by_part = Answers::new();
-    for (node, digests) in gather.run(host, request, accept).await? {
+    for (node, digests) in ask_sharers(host, cluster, collection, &shares, request, accept).await? {
         for (&part, (count, hash)) in shares[&node].iter().zip(digests) {
             // Counts are added and doubled, so none may be more than was asked for.
             let digest = (count.min(MOST_COPIES_DIGESTED.into()), hash);

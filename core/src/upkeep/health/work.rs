@@ -119,7 +119,7 @@ impl Survey {
     fn horizon_ahead(&self) -> Vec<Finding> {
         let latest = self.reports.iter().map(|(_, report)| report.clock).max().unwrap_or(self.now);
         let ahead = self.cluster.horizon.time.saturating_sub(latest);
-        let hint = "The clocks were set back. Until they are there again, nothing new is purged, and sweeps are slow.";
+        let hint = "The clocks were set back. Until they are there again, writetime is ahead too, and children of expired parents are swept slowly.";
         Vec::from_iter((ahead > MAX_SKEW_MICROS).then(|| {
             (format!("the horizon is {} s ahead of every clock", ahead / 1_000_000), hint)
         }))

@@ -31,7 +31,7 @@ use crate::host::Host;
 use crate::placement::{Key, Span};
 use crate::quorum::Level;
 use crate::reference::{Action, Reference};
-use crate::state::{CollectionId, Ledger, State};
+use crate::state::{Cluster, CollectionId, Ledger};
 use crate::version::Micros;
 use notes::{Note, Notes};
 
@@ -52,7 +52,7 @@ pub struct Rule {
 }
 
 impl Rule {
-    pub fn all(state: &State) -> Vec<Rule> {
+    pub fn all(state: &Cluster) -> Vec<Rule> {
         let each = state.collections.iter().flat_map(|c| c.references.iter().map(move |r| (c, r)));
         each.filter_map(|(child, reference)| {
             Some(Rule {
@@ -68,7 +68,7 @@ impl Rule {
     }
 
     /// Those that may change a document now.
-    pub fn in_force(state: &State) -> Vec<Rule> {
+    pub fn in_force(state: &Cluster) -> Vec<Rule> {
         let can_act = |rule: &Rule| rule.removes() || !rule.reference.copy.is_empty();
         Rule::all(state)
             .into_iter()
@@ -81,7 +81,7 @@ impl Rule {
     }
 
     /// False once it is dropped or paused.
-    fn applies_in(&self, state: &State) -> bool {
+    fn applies_in(&self, state: &Cluster) -> bool {
         state.collection(self.child).is_ok_and(|child| {
             !child.is_sweep_paused && child.references.iter().any(|r| r.id == self.reference.id)
         })
@@ -101,12 +101,21 @@ pub struct Harvest {
     pub changed: u64,
     /// Until the next note is due.
     pub wait: Option<Duration>,
+    /// The origins of the collections that had such notes, or some that were due.
+    pub unfinished: BTreeSet<CollectionId>,
 }
 
 /// For each reference, the time up to which its parents' deaths and changes are dealt with. It is
 /// only in memory, since starting from nothing finds the same again.
 #[derive(Default)]
 pub struct Watch(BTreeMap<u64, Micros>);
+
+impl Watch {
+    pub fn keep_only(&mut self, rules: &[Rule]) {
+        let kept: BTreeSet<u64> = rules.iter().map(|rule| rule.reference.id).collect();
+        self.0.retain(|id, _| kept.contains(id));
+    }
+}
 
 /// Once round the ring. It begins anywhere, so that passes which restarts cut short still cover all.
 pub struct Pass(Vec<Cursor>);
@@ -152,7 +161,6 @@ impl<'a, H: Host> Sweeper<'a, H> {
 
     /// Looks at the children of the parents that have died or changed since the last time.
     pub async fn catch_up(&mut self, rules: &[Rule], watch: &mut Watch) -> Result<u64, Error> {
-        watch.0.retain(|id, _| rules.iter().any(|rule| rule.reference.id == *id));
         let timelines = |rule: &Rule, since, until| {
             let orders =
                 [(Order::Death, rule.removes()), (Order::Writing, !rule.reference.copy.is_empty())];
@@ -160,10 +168,10 @@ impl<'a, H: Host> Sweeper<'a, H> {
             let wanted = orders.into_iter().filter(|(_, is_wanted)| *is_wanted);
             wanted.map(move |(order, _)| Timeline::new(parent, order, since, until))
         };
-        let mut has_news = false;
+        let (mut has_news, reach) = (false, self.clocks.reach(self.host.cluster().horizon));
         for rule in rules {
             let since = *watch.0.entry(rule.reference.id).or_default();
-            for mut timeline in timelines(rule, since, self.clocks.earliest()) {
+            for mut timeline in timelines(rule, since, reach) {
                 has_news = has_news || timeline.next(self.host).await?.is_some();
             }
         }
@@ -188,7 +196,7 @@ impl<'a, H: Host> Sweeper<'a, H> {
 
     /// Acts on the notes that are due, in the collections with these origins.
     pub async fn reap(&mut self, origins: &[CollectionId]) -> Result<Harvest, Error> {
-        let mut harvest = Harvest { changed: 0, wait: None };
+        let mut harvest = Harvest { changed: 0, wait: None, unfinished: BTreeSet::new() };
         let (cluster, mut due) = (self.host.cluster(), Vec::new());
         let rules = Rule::all(&cluster);
         for ledger in origins.iter().filter_map(|&origin| cluster.ledger(Ledger::Notes, origin)) {
@@ -202,9 +210,13 @@ impl<'a, H: Host> Sweeper<'a, H> {
                         (None, _) if note.reference > cluster.epoch => {}
                         (None, _) | (_, None) => void.push(note),
                         (Some(rule), _) if !rule.applies_in(&cluster) => {}
-                        (Some(rule), Some(Duration::ZERO)) => due.push((rule, note)),
-                        (_, Some(wait)) => {
-                            harvest.wait = Some(wait.min(harvest.wait.unwrap_or(wait)))
+                        (Some(rule), Some(wait)) => {
+                            harvest.unfinished.insert(rule.origin);
+                            if wait.is_zero() {
+                                due.push((rule, note));
+                            } else {
+                                harvest.wait = Some(wait.min(harvest.wait.unwrap_or(wait)));
+                            }
                         }
                     }
                 }
