@@ -29,9 +29,42 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION ring_store.create_heap(copies text)
-    RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+-- The default_tablespace that a new session would have, if it exists. A session's own SET does not count.
+CREATE FUNCTION ring_store.default_tablespace()
+    RETURNS name LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET default_tablespace = '' AS $$
 BEGIN
+    SET LOCAL default_tablespace TO DEFAULT;
+    RETURN (SELECT spcname FROM pg_tablespace WHERE spcname <> 'pg_global' AND spcname = coalesce(
+        (SELECT substring(setting FROM '^default_tablespace=(.*)')
+         FROM pg_db_role_setting JOIN pg_database ON pg_database.oid = setdatabase, unnest(setconfig) AS setting
+         WHERE datname = current_database() AND setrole = 0 AND starts_with(setting, 'default_tablespace=')),
+        current_setting('default_tablespace')));
+END
+$$;
+
+-- For the keeper. A database's owner can name any tablespace, so it must be one that is open to them.
+CREATE FUNCTION ring_store.open_default_tablespace()
+    RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    wanted text := ring_store.default_tablespace();
+BEGIN
+    IF NOT has_tablespace_privilege('ring_owner', wanted, 'CREATE') AND has_tablespace_privilege(
+        (SELECT datdba FROM pg_database WHERE datname = current_database()), wanted, 'CREATE') THEN
+        EXECUTE format('GRANT CREATE ON TABLESPACE %I TO ring_owner', wanted);
+    END IF;
+END
+$$;
+
+-- Where new heaps and their indexes go. The empty string is the database's own tablespace.
+CREATE FUNCTION ring_store.tablespace() RETURNS text LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT CASE WHEN has_tablespace_privilege('ring_owner', wanted, 'CREATE') THEN wanted ELSE '' END
+    FROM ring_store.default_tablespace() AS wanted
+$$;
+
+CREATE FUNCTION ring_store.create_heap(copies text)
+    RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET default_tablespace = '' AS $$
+BEGIN
+    PERFORM set_config('default_tablespace', ring_store.tablespace(), true);
     -- The four times follow from versions, in microseconds since 1970, and the greatest bigint is
     -- never. doc is what a reader sees before visible_until. operated has a hash of the name of each
     -- field with operations that are not folded.
@@ -63,17 +96,21 @@ BEGIN
 END
 $$;
 
-CREATE FUNCTION ring_store.create_copies(
-    collection bigint, first_id bigint, copies text, schema text, name text
-) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+-- For the collections that a state brings. Their tables are made afterwards.
+CREATE FUNCTION ring_store.register(ids bigint[], origins bigint[], schemas text[], names text[])
+    RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     -- No restore can end once there is a collection.
     PERFORM ring_store.abandon_arrivals();
-    PERFORM ring_store.create_heap(copies);
     -- A truncated collection comes under a new id, and takes over the old one's foreign table.
-    INSERT INTO ring_store.collections VALUES (collection, first_id, schema, name,
-        (SELECT relation FROM ring_store.collections WHERE origin = first_id AND relation IS NOT NULL));
-    UPDATE ring_store.collections SET relation = NULL WHERE origin = first_id AND id <> collection;
+    WITH old AS MATERIALIZED (
+        SELECT id, origin, relation FROM ring_store.collections WHERE origin = ANY (origins) AND relation IS NOT NULL
+    ), freed AS (
+        UPDATE ring_store.collections SET relation = NULL WHERE id IN (SELECT id FROM old)
+    )
+    INSERT INTO ring_store.collections (id, origin, schema, name, relation)
+    SELECT new.*, old.relation
+    FROM unnest(ids, origins, schemas, names) AS new (id, origin, schema, name) LEFT JOIN old USING (origin);
 END
 $$;
 

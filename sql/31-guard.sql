@@ -14,13 +14,14 @@ CREATE FUNCTION ring_store.has_collection_shape(relation oid) RETURNS boolean LA
                WHERE attrelid = relation AND attnum > 0 AND NOT (attnotnull OR atthasdef)
                ORDER BY attnum) = ARRAY['id uuid', 'doc jsonb', 'expires_at timestamp with time zone']
     FROM pg_class WHERE oid = relation
-$$ SET search_path = pg_catalog, pg_temp;
+$$ SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off;
 
 -- Plain DDL would drop, rename, reshape or constrain a collection on this node alone.
 CREATE FUNCTION ring_store.guard_tables() RETURNS event_trigger
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     touched oid[];
+    affected oid[];
     damaged text;
     altered text;
 BEGIN
@@ -30,12 +31,21 @@ BEGIN
         touched := ARRAY(SELECT objid FROM pg_event_trigger_ddl_commands());
     END IF;
 
+    -- From the touched objects to their tables, so that a command's cost does not grow with collections.
+    affected := touched || ARRAY(
+        SELECT tgrelid FROM pg_trigger WHERE oid = ANY (touched)
+        UNION ALL SELECT conrelid FROM pg_constraint WHERE oid = ANY (touched)
+        UNION ALL SELECT inhparent FROM pg_inherits WHERE inhrelid = ANY (touched)
+        UNION ALL SELECT inhrelid FROM pg_inherits WHERE inhparent = ANY (touched)
+        UNION ALL SELECT objid FROM pg_depend
+        WHERE refclassid = 'pg_namespace'::regclass AND refobjid = ANY (touched) AND classid = 'pg_class'::regclass);
+
+    WITH entry AS MATERIALIZED (SELECT * FROM ring_store.collections WHERE relation = ANY (affected))
     SELECT ring_store.one_line(format('%s.%s', entry.schema, entry.name)) INTO damaged
-    FROM ring_store.collections entry
+    FROM entry
     LEFT JOIN pg_class class ON class.oid = entry.relation
     LEFT JOIN pg_namespace namespace ON namespace.oid = class.relnamespace
-    WHERE touched && (ARRAY[entry.relation::oid, class.relnamespace] || ring_store.attachments(entry.relation))
-      AND (nspname, relname, ring_store.has_collection_shape(entry.relation))
+    WHERE (nspname, relname, ring_store.has_collection_shape(entry.relation))
           IS DISTINCT FROM (entry.schema, entry.name, true);
 
     IF damaged IS NOT NULL THEN

@@ -1,1 +1,142 @@
 -- Brings a schema of 0.1.0 to that of 0.2.0.
+
+-- Heaps are made apart from the state that brings them, and in the default tablespace.
+DROP FUNCTION ring_store.create_copies;
+
+CREATE FUNCTION ring_store.default_tablespace()
+    RETURNS name LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET default_tablespace = '' AS $$
+BEGIN
+    SET LOCAL default_tablespace TO DEFAULT;
+    RETURN (SELECT spcname FROM pg_tablespace WHERE spcname <> 'pg_global' AND spcname = coalesce(
+        (SELECT substring(setting FROM '^default_tablespace=(.*)')
+         FROM pg_db_role_setting JOIN pg_database ON pg_database.oid = setdatabase, unnest(setconfig) AS setting
+         WHERE datname = current_database() AND setrole = 0 AND starts_with(setting, 'default_tablespace=')),
+        current_setting('default_tablespace')));
+END
+$$;
+
+CREATE FUNCTION ring_store.open_default_tablespace()
+    RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    wanted text := ring_store.default_tablespace();
+BEGIN
+    IF NOT has_tablespace_privilege('ring_owner', wanted, 'CREATE') AND has_tablespace_privilege(
+        (SELECT datdba FROM pg_database WHERE datname = current_database()), wanted, 'CREATE') THEN
+        EXECUTE format('GRANT CREATE ON TABLESPACE %I TO ring_owner', wanted);
+    END IF;
+END
+$$;
+
+CREATE FUNCTION ring_store.tablespace() RETURNS text LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT CASE WHEN has_tablespace_privilege('ring_owner', wanted, 'CREATE') THEN wanted ELSE '' END
+    FROM ring_store.default_tablespace() AS wanted
+$$;
+
+CREATE OR REPLACE FUNCTION ring_store.create_heap(copies text)
+    RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET default_tablespace = '' AS $$
+BEGIN
+    PERFORM set_config('default_tablespace', ring_store.tablespace(), true);
+    -- The four times follow from versions, in microseconds since 1970, and the greatest bigint is
+    -- never. doc is what a reader sees before visible_until. operated has a hash of the name of each
+    -- field with operations that are not folded.
+    EXECUTE format(
+        'CREATE TABLE ring_store.%I (
+            token bigint,
+            id uuid,
+            visible_until bigint NOT NULL,
+            dead_at bigint NOT NULL,
+            written_at bigint NOT NULL,
+            operated_at bigint NOT NULL,
+            operated bigint[] NOT NULL,
+            versions bytea NOT NULL,
+            doc jsonb NOT NULL,
+            indexed boolean NOT NULL,
+            PRIMARY KEY (token, id)
+        ) USING heap', copies);
+    -- The rows that the user's indexes leave out, because one of those throws on them.
+    EXECUTE format('CREATE INDEX ON ring_store.%I (token, id) WHERE NOT indexed', copies);
+    EXECUTE format(
+        'CREATE INDEX ON ring_store.%I (dead_at, token, id) WHERE dead_at < 9223372036854775807', copies);
+    EXECUTE format(
+        'CREATE INDEX ON ring_store.%I (operated_at, token, id) WHERE operated_at < 9223372036854775807', copies);
+    EXECUTE format(
+        'CREATE INDEX ON ring_store.%I USING gin (operated) WITH (fastupdate = off)
+         WHERE operated_at < 9223372036854775807', copies);
+
+    PERFORM ring_store.set_member(format('ring_store.%I', copies)::regclass, true);
+END
+$$;
+
+CREATE FUNCTION ring_store.register(ids bigint[], origins bigint[], schemas text[], names text[])
+    RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    -- No restore can end once there is a collection.
+    PERFORM ring_store.abandon_arrivals();
+    -- A truncated collection comes under a new id, and takes over the old one's foreign table.
+    WITH old AS MATERIALIZED (
+        SELECT id, origin, relation FROM ring_store.collections WHERE origin = ANY (origins) AND relation IS NOT NULL
+    ), freed AS (
+        UPDATE ring_store.collections SET relation = NULL WHERE id IN (SELECT id FROM old)
+    )
+    INSERT INTO ring_store.collections (id, origin, schema, name, relation)
+    SELECT new.*, old.relation
+    FROM unnest(ids, origins, schemas, names) AS new (id, origin, schema, name) LEFT JOIN old USING (origin);
+END
+$$;
+
+REVOKE ALL ON FUNCTION ring_store.default_tablespace, ring_store.open_default_tablespace,
+    ring_store.tablespace, ring_store.register FROM PUBLIC;
+GRANT EXECUTE ON FUNCTION ring_store.default_tablespace, ring_store.open_default_tablespace,
+    ring_store.tablespace, ring_store.register TO ring_owner;
+
+ALTER FUNCTION ring_store.has_collection_shape SET quote_all_identifiers = off;
+
+CREATE OR REPLACE FUNCTION ring_store.guard_tables() RETURNS event_trigger
+    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    touched oid[];
+    affected oid[];
+    damaged text;
+    altered text;
+BEGIN
+    IF tg_event = 'sql_drop' THEN
+        touched := ARRAY(SELECT objid FROM pg_event_trigger_dropped_objects());
+    ELSE
+        touched := ARRAY(SELECT objid FROM pg_event_trigger_ddl_commands());
+    END IF;
+
+    -- From the touched objects to their tables, so that a command's cost does not grow with collections.
+    affected := touched || ARRAY(
+        SELECT tgrelid FROM pg_trigger WHERE oid = ANY (touched)
+        UNION ALL SELECT conrelid FROM pg_constraint WHERE oid = ANY (touched)
+        UNION ALL SELECT inhparent FROM pg_inherits WHERE inhrelid = ANY (touched)
+        UNION ALL SELECT inhrelid FROM pg_inherits WHERE inhparent = ANY (touched)
+        UNION ALL SELECT objid FROM pg_depend
+        WHERE refclassid = 'pg_namespace'::regclass AND refobjid = ANY (touched) AND classid = 'pg_class'::regclass);
+
+    WITH entry AS MATERIALIZED (SELECT * FROM ring_store.collections WHERE relation = ANY (affected))
+    SELECT ring_store.one_line(format('%s.%s', entry.schema, entry.name)) INTO damaged
+    FROM entry
+    LEFT JOIN pg_class class ON class.oid = entry.relation
+    LEFT JOIN pg_namespace namespace ON namespace.oid = class.relnamespace
+    WHERE (nspname, relname, ring_store.has_collection_shape(entry.relation))
+          IS DISTINCT FROM (entry.schema, entry.name, true);
+
+    IF damaged IS NOT NULL THEN
+        RAISE feature_not_supported USING
+            MESSAGE = format('%s would change collection "%s" on this node only', tg_tag, damaged),
+            HINT = 'A collection keeps its name and columns, and takes no option, constraint, default, '
+                || 'trigger or inheritance. ring.drop_collection drops it on every node.';
+    END IF;
+
+    -- What is left changes no result. It is not refused, since owners are roles, which belong to one
+    -- server, and since dumps and ORMs set owners and comments unasked.
+    SELECT ring_store.one_line(format('%s.%s', schema, name)) INTO altered FROM ring_store.collections
+    WHERE relation = ANY (touched) AND tg_event = 'ddl_command_end';
+    IF altered IS NOT NULL THEN
+        RAISE WARNING USING
+            MESSAGE = format('%s changes collection "%s" on this node only', tg_tag, altered),
+            HINT = 'Repeat it on each node that should have the change.';
+    END IF;
+END
+$$;

@@ -9,6 +9,7 @@ use ring_core::version::NodeId;
 
 use super::address;
 use crate::error::{OrRaise, bad_argument, required};
+use crate::pg::lock::{self, Sole};
 use crate::pg::os;
 use crate::session::cluster;
 use crate::session::transaction::CREATED_EXTENSION;
@@ -55,6 +56,8 @@ fn join(
         None => membership::join(host, &seeds, &candidate, None).await,
     });
     job.into_iter().for_each(cluster::await_switch);
+    // The keeper makes the collections' tables a few at a time.
+    cluster::follow(|_| !lock::is_running(Sole::MakingTables));
 }
 
 #[pg_extern]

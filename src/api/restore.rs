@@ -25,6 +25,7 @@ fn restore_row(format: Option<i32>, entry: Option<&str>, doc: Option<&str>) {
     require_new_cluster();
     match entry {
         Entry::Begin { collection, identity } => {
+            tables::open_default_tablespace();
             store::open(|tables| arrivals::begin(tables, collection, &identity))
         }
         Entry::Document(record) => store::open(|tables| load(tables, &record, doc)).or_raise(),
@@ -44,7 +45,8 @@ fn load(tables: &Tables, record: &Record, content: Option<&str>) -> Result<(), D
     let astray = || DumpError::Damaged("a document comes before its collection's first row".into());
     let key = arrivals::identity(tables, collection).ok_or_else(astray)?.key_of(record.id);
     let (document, round) = (record.document(cluster.me, content)?, cluster.horizon.round);
-    replica::merge(tables, vec![Write { collection, key, document, needs_base: None, round }]);
+    let write = Write { collection, key, document, needs_base: None, round };
+    arrivals::sparing_locks(collection, || replica::merge(tables, vec![write]));
     Ok(())
 }
 

@@ -1,6 +1,7 @@
 //! Look-ups in Postgres's catalogs.
 
 use std::cell::Cell;
+use std::ffi::c_int;
 use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, Oid};
@@ -166,4 +167,29 @@ pub fn announce_change(table: Oid) {
         pg_sys::CommandCounterIncrement();
     }
     CHANGED.set(true);
+}
+
+/// Whether this process has heard of a change to any role, membership or schema since it last asked.
+pub fn roles_or_schemas_changed() -> bool {
+    thread_local! {
+        static HAS_HEARD: Cell<Option<bool>> = const { Cell::new(None) };
+    }
+    #[pg_guard]
+    extern "C-unwind" fn on_invalidation(_argument: pg_sys::Datum, _cache: c_int, _hash: u32) {
+        HAS_HEARD.set(Some(true));
+    }
+    HAS_HEARD.replace(Some(false)).unwrap_or_else(|| {
+        use pg_sys::SysCacheIdentifier::{AUTHMEMROLEMEM, AUTHOID, NAMESPACEOID};
+        for cache in [AUTHOID, AUTHMEMROLEMEM, NAMESPACEOID] {
+            // SAFETY: the callback lives as long as the process, and only sets a flag.
+            unsafe {
+                pg_sys::CacheRegisterSyscacheCallback(
+                    cache as c_int,
+                    Some(on_invalidation),
+                    0.into(),
+                )
+            };
+        }
+        true
+    })
 }

@@ -8,7 +8,7 @@ use pgrx::pg_sys::{self, Datum, HeapTuple, IndexUniqueCheck, LOCKMODE, Oid, TM_R
 use super::heap::form_tuple;
 use super::lock::Mode;
 use super::spi::{Arguments, Row};
-use super::{c_string, compat, in_scratch};
+use super::{c_string, catalog, compat, in_scratch, lock};
 
 pub type RowKey = (i64, pgrx::Uuid);
 
@@ -46,6 +46,30 @@ impl KeyedTable {
             pg_sys::table_close(relation, pg_sys::NoLock as LOCKMODE);
             Some(result)
         })
+    }
+
+    /// Whether a B-tree of the table leads to no row. False if that cannot be told at once. It keeps
+    /// no lock.
+    pub fn is_index_empty(schema: &str, table: &str, index: &str) -> bool {
+        let locked = |&table: &Oid| lock::try_table(table, Mode::AccessShare);
+        let find = || catalog::relation(schema, table);
+        let Some(table) = find().filter(locked) else { return false };
+        // SAFETY: the table is locked, and the index is one of its own. A scan with no key reads the
+        // whole index, and the tuple is not looked into.
+        let scan = |index| unsafe {
+            let relation = pg_sys::relation_open(table, pg_sys::NoLock as LOCKMODE);
+            let snapshot = pg_sys::GetActiveSnapshot();
+            let scan = pg_sys::systable_beginscan(relation, index, true, snapshot, 0, null_mut());
+            let is_empty = pg_sys::systable_getnext(scan).is_null();
+            pg_sys::systable_endscan(scan);
+            pg_sys::relation_close(relation, pg_sys::NoLock as LOCKMODE);
+            is_empty
+        };
+        // The table may have been dropped or renamed before it was locked.
+        let index = catalog::relation(schema, index).filter(|_| find() == Some(table));
+        let is_empty = index.is_some_and(|index| as_of_now(|| scan(index)));
+        lock::release_table(table, Mode::AccessShare);
+        is_empty
     }
 
     /// Lends the row of each key that has one. Large values stay on disk until they are read.

@@ -33,6 +33,8 @@ pub enum Sole {
     Keeper = 1,
     Job = 3,
     Migration = 4,
+    /// The keeper, for as long as it has collections' tables left to make or drop.
+    MakingTables = 5,
 }
 
 /// Waits for any earlier such worker of this database to exit, and bars later ones while this runs.
@@ -41,6 +43,55 @@ pub fn become_sole(worker: Sole) {
     unsafe {
         pg_sys::LockAcquire(&advisory(worker as u32), Mode::Exclusive as LOCKMODE, true, false)
     };
+}
+
+/// As [`become_sole`], or its end.
+pub fn set_sole(worker: Sole, is_on: bool) {
+    if is_on {
+        return become_sole(worker);
+    }
+    // SAFETY: the tag is valid, and releasing a lock that is not held only warns.
+    unsafe { pg_sys::LockRelease(&advisory(worker as u32), Mode::Exclusive as LOCKMODE, true) };
+}
+
+/// Lets one transaction at a time make or drop the heap of the collection with this id.
+pub fn heap_of(collection: u64) {
+    let tag = pg_sys::LOCKTAG {
+        locktag_field2: (collection >> 32) as u32,
+        // Apart from our other locks, and from users'.
+        locktag_field4: u16::from_be_bytes(*b"rh"),
+        ..advisory(collection as u32)
+    };
+    // SAFETY: the tag is valid, and callers are in a transaction.
+    unsafe { pg_sys::LockAcquire(&tag, Mode::Exclusive as LOCKMODE, false, false) };
+}
+
+/// Runs `work`, and gives up the locks that it took if `table` then names one that this transaction
+/// has created. Nobody else can see that table, so `work` must touch no other that needs its lock kept.
+pub fn released_if_new<T>(table: impl FnOnce() -> Option<Oid>, work: impl FnOnce() -> T) -> T {
+    use pg_sys::ResourceReleasePhase::*;
+    // SAFETY: this is a portal's life: an owner under the current one, which an abort cleans up with
+    // its parent. Releasing as a commit hands the locks on to that parent. The table is closed again.
+    unsafe {
+        let outer = pg_sys::CurrentResourceOwner;
+        let owner = pg_sys::ResourceOwnerCreate(outer, c"pg_ring".as_ptr());
+        pg_sys::CurrentResourceOwner = owner;
+        let result = work();
+        let is_new = table().is_some_and(|table| {
+            let relation = pg_sys::relation_open(table, Mode::AccessShare as LOCKMODE);
+            let is_new = (*relation).rd_createSubid != 0;
+            pg_sys::relation_close(relation, Mode::AccessShare as LOCKMODE);
+            is_new
+        });
+        pg_sys::CurrentResourceOwner = outer;
+        for phase in
+            [RESOURCE_RELEASE_BEFORE_LOCKS, RESOURCE_RELEASE_LOCKS, RESOURCE_RELEASE_AFTER_LOCKS]
+        {
+            pg_sys::ResourceOwnerRelease(owner, phase, !is_new, false);
+        }
+        pg_sys::ResourceOwnerDelete(owner);
+        result
+    }
 }
 
 /// Lets one session of this database at a time change the cluster's state.

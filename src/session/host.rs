@@ -2,7 +2,7 @@
 //! that polls it.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::future::poll_fn;
 use std::pin::pin;
 use std::rc::Rc;
@@ -20,7 +20,7 @@ use ring_core::message::{Envelope, Failure, Outcome, Request};
 use ring_core::outbox::Receipt;
 use ring_core::paxos::Proposal;
 use ring_core::replica;
-use ring_core::state::Cluster;
+use ring_core::state::{Cluster, CollectionId};
 use ring_core::stats::Stats;
 use ring_core::version::{Micros, NodeId, Stamp};
 
@@ -32,6 +32,8 @@ use crate::{settings, store};
 /// How long a finished operation waits for the link to take requests that nobody awaits. They are
 /// all writes that the outbox also has.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
+/// Each that a transaction reads itself keeps several locks, so the keeper reads any further ones.
+const MOST_COLLECTIONS_READ: usize = 64;
 const NO_LINK: &str = "this server's pg_ring link worker is not running";
 
 thread_local! {
@@ -40,6 +42,19 @@ thread_local! {
     /// Set when this process asks a node to accept a new cluster state.
     pub static PROPOSED: Cell<bool> = const { Cell::new(false) };
     static NEXT_TICKET: Cell<u64> = const { Cell::new(0) };
+    /// By the transaction that began at that time.
+    static COLLECTIONS_READ: RefCell<(i64, BTreeSet<CollectionId>)> = RefCell::default();
+}
+
+fn may_read_itself(collection: CollectionId) -> bool {
+    pg::xact::can_query()
+        && COLLECTIONS_READ.with_borrow_mut(|(began_at, read)| {
+            if std::mem::replace(began_at, pg::xact::began_at()) != *began_at {
+                read.clear();
+            }
+            read.contains(&collection)
+                || (read.len() < MOST_COLLECTIONS_READ && read.insert(collection))
+        })
 }
 
 #[derive(Default)]
@@ -261,7 +276,7 @@ impl Host for PgHost {
         }
         let ticket = Ticket(NEXT_TICKET.replace(NEXT_TICKET.get() + 1));
         let mut outcome = None;
-        if to == Destination::Local && envelope.request.reads().is_some() && pg::xact::can_query() {
+        if to == Destination::Local && envelope.request.reads().is_some_and(may_read_itself) {
             self.own_reads.borrow_mut().push((ticket, envelope));
         } else {
             let encoded = codec::encode(&envelope);

@@ -1,5 +1,7 @@
 //! The collections that a restore is loading, and that are not yet in the cluster's state.
 
+use std::cell::Cell;
+
 use ring_core::codec::STORED;
 use ring_core::dump::Listing;
 use ring_core::identity::Identity;
@@ -8,11 +10,31 @@ use ring_core::state::{Collection, CollectionId};
 use super::tables::copies_name;
 use super::{Tables, catalog};
 use crate::error::OrRaise;
-use crate::pg::spi;
+use crate::pg::{self, spi};
 
-pub fn begin(_: &Tables, collection: CollectionId, identity: &Identity) {
+/// For work on one collection's heap. A restore is one transaction, and the locks of thousands of new
+/// heaps would not fit the lock table. A standby takes them all the same, and would stop if they did
+/// not fit its own, so while one is connected they are kept.
+pub fn sparing_locks<T>(collection: CollectionId, work: impl FnOnce() -> T) -> T {
+    let heap = || pg::catalog::relation("ring_store", &copies_name(collection));
+    pg::lock::released_if_new(|| heap().filter(|_| !HAS_STANDBY.get()), work)
+}
+
+thread_local! {
+    static HAS_STANDBY: Cell<bool> = const { Cell::new(false) };
+}
+
+pub fn begin(tables: &Tables, collection: CollectionId, identity: &Identity) {
     let arguments = (collection.0 as i64, copies_name(collection), &STORED.encode(identity)[..]);
-    spi::execute("SELECT ring_store.begin_arrival($1, $2, $3)", arguments);
+    let standbys = "SELECT EXISTS (SELECT FROM pg_stat_replication)";
+    HAS_STANDBY.set(spi::query(standbys, (), |rows| rows[0].get(1)));
+    let begin = || spi::execute("SELECT ring_store.begin_arrival($1, $2, $3)", arguments);
+    // A heap that an earlier restore has left is dropped, and must stay locked.
+    if self::identity(tables, collection).is_some() {
+        begin()
+    } else {
+        sparing_locks(collection, begin)
+    }
 }
 
 pub fn exist(_: &Tables) -> bool {
@@ -30,7 +52,8 @@ pub fn identity(_: &Tables, collection: CollectionId) -> Option<Identity> {
 pub fn count(tables: &Tables, collection: CollectionId) -> Option<u64> {
     identity(tables, collection)?;
     let sql = format!("SELECT count(*) FROM ring_store.{}", copies_name(collection));
-    Some(spi::query_once(&sql, (), &[], |rows| rows[0].get::<i64>(1) as u64))
+    let count = || spi::query_once(&sql, (), &[], |rows| rows[0].get::<i64>(1) as u64);
+    Some(sparing_locks(collection, count))
 }
 
 /// Makes their heaps this node's copies, and drops those of any other restore. The same transaction

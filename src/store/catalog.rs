@@ -3,13 +3,12 @@
 //! The table `node` doubles as the lock on the placement and as the signal that the cache is stale.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::rc::Rc;
 
 use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 use pgrx::pg_sys::Oid;
-use ring_core::codec::STORED;
-use ring_core::error::Error;
 use ring_core::identity::Identity;
 use ring_core::placement::Key;
 use ring_core::state::{Cluster, Collection, CollectionId, State};
@@ -21,9 +20,11 @@ use crate::pg::{self, spi};
 
 pub struct Catalog {
     pub cluster: Rc<Cluster>,
-    /// The collections whose copies have a table here, each with its foreign table once that exists.
-    /// Dropped collections stay until their tables are gone.
+    /// Each collection, in the order of their ids, with its foreign table once that exists. Dropped
+    /// ones stay until their tables are gone.
     pub tables: Vec<(CollectionId, Option<Oid>)>,
+    /// By foreign table. Those that this process has looked up.
+    owners: RefCell<BTreeMap<u32, Option<CollectionId>>>,
     /// Equal on two nodes only if their databases order text alike.
     pub collation: String,
     pub(super) node_table: Oid,
@@ -31,11 +32,16 @@ pub struct Catalog {
 
 impl Catalog {
     pub fn collection_of(&self, foreign_table: Oid) -> Option<CollectionId> {
-        self.tables.iter().find(|(_, table)| *table == Some(foreign_table)).map(|(id, _)| *id)
+        let find = || Some(self.tables.iter().find(|(_, it)| *it == Some(foreign_table))?.0);
+        *self.owners.borrow_mut().entry(foreign_table.to_u32()).or_insert_with(find)
     }
 
     pub fn foreign_table(&self, collection: CollectionId) -> Option<Oid> {
-        self.tables.iter().find(|(id, _)| *id == collection)?.1
+        self.tables[self.position_of(collection)?].1
+    }
+
+    pub(super) fn position_of(&self, collection: CollectionId) -> Option<usize> {
+        self.tables.binary_search_by_key(&collection, |(id, _)| *id).ok()
     }
 
     /// Without its table, nobody's privileges on a collection can be checked.
@@ -66,6 +72,8 @@ impl Catalog {
 
 thread_local! {
     static CACHE: RefCell<Option<Rc<Catalog>>> = const { RefCell::new(None) };
+    /// The last state that was loaded, as stored. A change of the tables alone need not decode it again.
+    static DECODED: RefCell<Option<(Vec<u8>, Rc<Cluster>)>> = const { RefCell::new(None) };
 }
 
 /// None if the extension is not installed in this database.
@@ -130,11 +138,7 @@ pub fn collection_behind(table: Oid) -> Found {
         error::bad_argument(format!("\"{name}\" is not a collection")).hint(hint).raise()
     });
     catalog.refuse_if_rejoining();
-    let index = catalog.cluster.collections.iter().position(|collection| collection.id == id);
-    Found {
-        cluster: catalog.cluster.clone(),
-        index: index.ok_or(Error::CollectionDropped).or_raise(),
-    }
+    Found { cluster: catalog.cluster.clone(), index: catalog.cluster.position_of(id).or_raise() }
 }
 
 /// Whether [`current`] has nothing to return, or only what is known to be stale.
@@ -155,8 +159,8 @@ fn load() -> Catalog {
     super::open(|_| {
         super::refusals::refuse_if_of_another_release();
         let cluster = spi::query("SELECT id, state, database FROM ring_store.node", (), |rows| {
-            let state: State = STORED.decode(&rows[0].get::<Vec<u8>>(2)).or_raise();
-            if rows[0].get::<Oid>(3) != pg::catalog::database() && !state.is_alone() {
+            let cluster = decode(NodeId(rows[0].get::<i64>(1) as u64), rows[0].get(2));
+            if rows[0].get::<Oid>(3) != pg::catalog::database() && !cluster.is_alone() {
                 error::new(
                     ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
                     "this database is a copy of a member of a pg_ring cluster",
@@ -165,14 +169,23 @@ fn load() -> Catalog {
                 .hint("DROP EXTENSION pg_ring CASCADE here, and create it again.")
                 .raise();
             }
-            Cluster::new(NodeId(rows[0].get::<i64>(1) as u64), state)
+            cluster
         });
-        let tables = spi::rows("SELECT id, relation::oid FROM ring_store.collections", (), |row| {
-            (CollectionId(row.get::<i64>(1) as u64), row.optional(2))
-        });
+        // Ids are unsigned here.
+        let sql = "SELECT id, relation::oid FROM ring_store.collections ORDER BY id < 0, id";
+        let tables =
+            spi::rows(sql, (), |row| (CollectionId(row.get::<i64>(1) as u64), row.optional(2)));
         let collation = spi::query("SELECT ring_store.collation()", (), |rows| rows[0].get(1));
-        Catalog { cluster, tables, collation, node_table }
+        Catalog { cluster, tables, owners: RefCell::default(), collation, node_table }
     })
+}
+
+fn decode(me: NodeId, stored: Vec<u8>) -> Rc<Cluster> {
+    let known = DECODED.take().filter(|(bytes, cluster)| cluster.me == me && *bytes == stored);
+    let decode = || Cluster::new(me, State::from_stored(&stored).or_raise());
+    let cluster = known.map_or_else(decode, |(_, cluster)| cluster);
+    DECODED.set(Some((stored, cluster.clone())));
+    cluster
 }
 
 pub fn announce_change() {

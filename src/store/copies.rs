@@ -13,7 +13,7 @@ use uuid::Uuid;
 
 use super::indexes::{self, try_indexed};
 use super::tables::copies_name;
-use super::{Tables, archive, spans};
+use super::{Tables, archive, heaps, spans};
 use crate::error::OrRaise;
 use crate::pg::jsonb::{Jsonb, StoredJsonb};
 use crate::pg::keyed::{KeyedTable, RowKey};
@@ -47,6 +47,7 @@ pub(super) fn visit(
             visit_keys(collection, keys, visitor);
             None
         }
+        Select::Spans { .. } if heaps::is_unmade(collection) => None,
         Select::Spans { spans, limit, sieve } => {
             spans::visit(collection, spans, *limit, sieve.as_ref(), visitor)
         }
@@ -54,7 +55,7 @@ pub(super) fn visit(
 }
 
 pub(super) fn visit_keys(collection: CollectionId, keys: &[Key], visitor: &mut Visitor) {
-    with_table(collection, Mode::AccessShare, |table| {
+    read_table(collection, |table| {
         table.read(keys.iter().map(row_key), |row| visit_row(row, VERSIONS_COLUMN, visitor));
     });
 }
@@ -62,7 +63,7 @@ pub(super) fn visit_keys(collection: CollectionId, keys: &[Key], visitor: &mut V
 /// None unless a reader sees this copy, by this node's clock.
 pub fn visible_content(_: &Tables, collection: CollectionId, key: Key) -> Option<StoredJsonb> {
     let mut content = None;
-    with_table(collection, Mode::AccessShare, |table| {
+    read_table(collection, |table| {
         table.read([row_key(&key)], |row| {
             let is_visible = versions_in(row, VERSIONS_COLUMN).is_visible(pg::os::wall_clock());
             content = is_visible.then(|| row.stored_document(DOC_COLUMN));
@@ -87,9 +88,14 @@ fn versions_in(row: &Row, column: i32) -> Versions {
     STORED.decode(&row.get::<Vec<u8>>(column)).or_raise()
 }
 
-pub(super) fn insert_or_lock(collection: CollectionId, documents: &[(Key, Document)]) -> Vec<Key> {
+pub(super) fn insert_or_lock(
+    tables: &Tables,
+    collection: CollectionId,
+    documents: &[(Key, Document)],
+) -> Vec<Key> {
     super::lineage::commit_durably();
-    with_table(collection, Mode::RowExclusive, |table| {
+    heaps::note_write(collection);
+    let write = |table: &KeyedTable| {
         if indexes::exist_on(table) {
             return insert_around_errors(table, collection, documents);
         }
@@ -108,12 +114,24 @@ pub(super) fn insert_or_lock(collection: CollectionId, documents: &[(Key, Docume
             }
         }
         inserted
+    };
+    let name = copies_name(collection);
+    KeyedTable::with("ring_store", &name, Mode::RowExclusive, write).unwrap_or_else(|| {
+        heaps::make(tables, collection);
+        with_table(collection, Mode::RowExclusive, write)
     })
 }
 
 /// Whether it belongs in none of our own indexes but the primary key.
 fn is_plain(Document { versions, .. }: &Document) -> bool {
     versions.dead_at() == NEVER && versions.operations.is_empty()
+}
+
+/// Does nothing if the table is yet to be made.
+fn read_table(collection: CollectionId, read: impl FnOnce(&KeyedTable)) {
+    if KeyedTable::with("ring_store", &copies_name(collection), Mode::AccessShare, read).is_none() {
+        heaps::refuse_if_dropped(collection);
+    }
 }
 
 fn with_table<T>(collection: CollectionId, mode: Mode, work: impl FnOnce(&KeyedTable) -> T) -> T {

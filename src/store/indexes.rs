@@ -12,7 +12,7 @@ use ring_core::store::Store;
 
 use super::copies::key_of;
 use super::tables::copies_name;
-use super::{Tables, catalog, own_indexes};
+use super::{Tables, catalog, heaps, own_indexes};
 use crate::error;
 use crate::pg::keyed::KeyedTable;
 use crate::pg::{self, spi, sql_id, xact};
@@ -57,26 +57,30 @@ pub(super) fn admission(job: u64) -> String {
 }
 
 pub(super) fn progress(cluster: &Cluster) -> Vec<IndexProgress> {
+    let sql = "SELECT index, message FROM ring_store.job_failures";
+    let mut failures: BTreeMap<String, String> =
+        spi::rows(sql, (), |row| (row.get(1), row.get(2))).into_iter().collect();
     let mut all = Vec::new();
     for collection in cluster.collections.iter().filter(|collection| !collection.indexes.is_empty())
     {
-        let count = format!(
-            "SELECT count(*) FROM ring_store.{} WHERE NOT indexed",
-            copies_name(collection.id)
-        );
-        let unindexed_rows = spi::query(&count, (), |rows| rows[0].get::<i64>(1)) as u64;
-        for &Index { job, .. } in &collection.indexes {
-            let sql = "SELECT message FROM ring_store.job_failures WHERE index = $1";
-            let failure = spi::rows(sql, (name(collection.id, job),), |row| row.get(1)).pop();
-            all.push(IndexProgress {
-                job,
-                is_ready: is_ready(collection.id, job),
-                unindexed_rows,
-                failure,
-            });
-        }
+        let unindexed_rows = count_unindexed(collection.id);
+        all.extend(collection.indexes.iter().map(|&Index { job, .. }| IndexProgress {
+            job,
+            is_ready: is_ready(collection.id, job),
+            unindexed_rows,
+            failure: failures.remove(&name(collection.id, job)),
+        }));
     }
     all
+}
+
+fn count_unindexed(collection: CollectionId) -> u64 {
+    if heaps::has_none(heaps::UNINDEXED_ROWS, collection) {
+        return 0;
+    }
+    let sql =
+        format!("SELECT count(*) FROM ring_store.{} WHERE NOT indexed", copies_name(collection));
+    spi::query(&sql, (), |rows| rows[0].get::<i64>(1)) as u64
 }
 
 pub fn create_statement(collection: CollectionId, index: &Index) -> String {
@@ -117,7 +121,8 @@ pub fn keep_failures_of(_: &Tables, names: &[String]) {
 pub fn begin_trial(tables: &Tables, index: &Index) {
     end_trial(tables);
     spi::execute(
-        "CREATE UNLOGGED TABLE ring_store.trial (token bigint, id uuid, doc jsonb, indexed boolean)",
+        "CREATE UNLOGGED TABLE ring_store.trial (token bigint, id uuid, doc jsonb, indexed boolean)
+         USING heap",
         (),
     );
     spi::execute("SELECT ring_store.set_member('ring_store.trial'::text::regclass, true)", ());

@@ -9,6 +9,7 @@ pub mod arrivals;
 pub mod catalog;
 pub mod copies;
 pub mod expression;
+pub mod heaps;
 mod horizon;
 pub mod indexes;
 pub mod leaders;
@@ -36,7 +37,7 @@ use ring_core::operations::archive::Shelf;
 use ring_core::outbox::{Backlog, Entry};
 use ring_core::paxos::Acceptor;
 use ring_core::placement::{Key, Span};
-use ring_core::query::{Digest, Query, Question};
+use ring_core::query::{Digest, Query, Question, Summary};
 use ring_core::state::{Cluster, CollectionId, State};
 use ring_core::store::{Store, Visitor};
 use ring_core::upkeep::health::Report;
@@ -105,7 +106,10 @@ impl Store for Tables {
     }
 
     fn query(&self, Query { collection, span, question }: &Query) -> Reply {
+        let is_unmade = heaps::is_unmade(*collection);
         match question {
+            Question::Leaders(_) if is_unmade => Reply::Leaders(Vec::new()),
+            Question::Summary(..) if is_unmade => Reply::Summary(Some(Summary::default())),
             Question::Leaders(wanted) => {
                 Reply::Leaders(leaders::of(self, *collection, *span, wanted))
             }
@@ -120,7 +124,7 @@ impl Store for Tables {
     }
 
     fn insert_or_lock(&self, collection: CollectionId, documents: &[(Key, Document)]) -> Vec<Key> {
-        copies::insert_or_lock(collection, documents)
+        copies::insert_or_lock(self, collection, documents)
     }
 
     fn replace(&self, collection: CollectionId, key: Key, document: &Document) {

@@ -37,14 +37,11 @@ pub(super) fn install(tables: &Tables, me: NodeId, state: &State) {
     }
     spi::execute(
         "UPDATE ring_store.node SET id = $1, state = $2, database = $3",
-        (me.0 as i64, &STORED.encode(state)[..], pg::catalog::database()),
+        (me.0 as i64, &state.stored()[..], pg::catalog::database()),
     );
     save_acceptor(tables, &Acceptor::default());
-    for collection in &state.collections {
-        if before.tables.iter().all(|(id, _)| *id != collection.id) {
-            super::tables::create_copies(tables, collection);
-        }
-    }
+    let new = state.collections.iter().filter(|it| before.position_of(it.id).is_none());
+    super::tables::register(tables, &Vec::from_iter(new));
     catalog::announce_change();
 }
 

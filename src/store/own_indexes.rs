@@ -1,5 +1,7 @@
 //! The indexes that references call for. They are built and dropped like those of users.
 
+use std::collections::BTreeSet;
+
 use pgrx::pg_extern;
 use ring_core::codec::STORED;
 use ring_core::reference::Link;
@@ -18,6 +20,9 @@ pub fn of(state: &State) -> Vec<(CollectionId, Index)> {
         name: String::new(),
         definition: IndexDefinition { columns, predicate: None },
     };
+    let references = state.collections.iter().flat_map(|child| &child.references);
+    let copied_from: BTreeSet<CollectionId> =
+        references.filter(|each| !each.copy.is_empty()).map(|each| each.parent).collect();
     let mut all = Vec::new();
     for collection in &state.collections {
         for reference in &collection.references {
@@ -25,8 +30,7 @@ pub fn of(state: &State) -> Vec<(CollectionId, Index)> {
                 format!("USING gin ({}) WITH (fastupdate = off)", parents_in(&reference.link));
             all.push((collection.id, index(reference.id, columns)));
         }
-        let mut references = state.collections.iter().flat_map(|child| &child.references);
-        if references.any(|each| each.parent == collection.origin && !each.copy.is_empty()) {
+        if copied_from.contains(&collection.origin) {
             all.push((collection.id, index(WRITING_INDEX, "(written_at, token, id)".into())));
         }
     }

@@ -12,7 +12,7 @@ use ring_core::version::{Micros, NodeId};
 
 use super::catalog::{self, Catalog};
 use super::tables::copies_name;
-use super::{Tables, migrations, outbox};
+use super::{Tables, heaps, migrations, outbox};
 use crate::pg::lock::Mode;
 use crate::pg::{self, os, spi};
 use crate::settings;
@@ -64,7 +64,7 @@ fn owed(tables: &Tables, node: NodeId, now: Micros) -> Option<Owed> {
 
 /// A table that a command has to itself is passed over.
 fn unindexed_rows(collection: &Collection) -> Option<(CollectionId, u64)> {
-    if collection.indexes.is_empty() {
+    if collection.indexes.is_empty() || heaps::has_none(heaps::UNINDEXED_ROWS, collection.id) {
         return None;
     }
     let name = copies_name(collection.id);

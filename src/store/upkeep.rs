@@ -12,10 +12,13 @@ use super::archive::FORGET_GONE;
 use super::copies::{COPY_HASH, columns, has_operations, key_of};
 use super::own_indexes::{WRITING_INDEX, parents_in};
 use super::tables::copies_name;
-use super::{catalog, indexes};
+use super::{catalog, heaps, indexes};
 use crate::pg::{self, spi, sql_id};
 
 pub(super) fn digests(collection: CollectionId, spans: &[Span], most_copies: u32) -> Vec<Digest> {
+    if heaps::is_unmade(collection) {
+        return vec![(0, 0); spans.len()];
+    }
     let sql = format!(
         "SELECT digest.* FROM unnest($1, $2) AS span (first_token, last_token),
          LATERAL (SELECT count(*), coalesce(bit_xor(hash), 0)
@@ -36,6 +39,12 @@ pub(super) fn find(collection: CollectionId, search: &Search) -> Option<Vec<Plac
     match search {
         &Search::Timeline { order, after: (time, key), until, limit } => {
             let (column, rows) = match order {
+                Order::Death if heaps::has_none(heaps::DYING_ROWS, collection) => {
+                    return Some(Vec::new());
+                }
+                Order::Operation if heaps::has_none(heaps::OPERATED_ROWS, collection) => {
+                    return Some(Vec::new());
+                }
                 Order::Death => ("dead_at", format!("dead_at < {NEVER}")),
                 Order::Operation => ("operated_at", has_operations(None)),
                 Order::Writing => ("written_at", admission(WRITING_INDEX)?),
@@ -71,6 +80,10 @@ pub(super) fn find(collection: CollectionId, search: &Search) -> Option<Vec<Plac
 
 /// It waits for no row, so it needs no order to keep clear of deadlocks with merges.
 pub(super) fn purge(collection: CollectionId, copies: &[(Key, Versions)]) {
+    if heaps::is_unmade(collection) {
+        return;
+    }
+    pg::xact::commit_durably();
     let sql = format!(
         "WITH gone AS (
              DELETE FROM ring_store.{table} WHERE ctid = ANY (ARRAY(
@@ -90,6 +103,9 @@ pub(super) fn purge(collection: CollectionId, copies: &[(Key, Versions)]) {
 
 /// A change ends on the strength of this, so it must survive a crash.
 pub(super) fn drop_copies(collection: CollectionId, spans: &[Span], limit: u32) -> Option<Key> {
+    if heaps::has_none(heaps::ALL_ROWS, collection) {
+        return None;
+    }
     pg::xact::commit_durably();
     let sql = format!(
         "WITH chosen AS (

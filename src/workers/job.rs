@@ -7,13 +7,14 @@
 //! `await_job` too. Copies are read only with snapshots taken after their index was seen to be
 //! valid, so that wait protects nobody. The keeper interrupts it, and the job finishes by itself.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 use std::time::Duration;
 
 use pgrx::pg_sys::Oid;
 use ring_core::host::Instant;
 use ring_core::placement::Span;
-use ring_core::state::{CollectionId, Index};
+use ring_core::state::{Cluster, CollectionId, Index};
 use ring_core::store::Store;
 
 use crate::pg::worker::Child;
@@ -21,13 +22,15 @@ use crate::pg::xact::{self, Aborted};
 use crate::pg::{self, ddl, os, spi};
 use crate::settings;
 use crate::store::report::INDEX_LACKS_SLOT;
-use crate::store::{self, Tables, indexes, own_indexes};
+use crate::store::{self, Tables, heaps, indexes, own_indexes, tables};
 
 const NAME: &str = "pg_ring index";
 /// Of the workers that run jobs.
 const NAMES: [&str; 2] = [NAME, super::migration::NAME];
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
+/// While nothing changes, the keeper rests this many times as long as a survey took.
+const SURVEY_REST: u32 = 500;
 
 #[derive(Clone, PartialEq)]
 pub enum Work {
@@ -74,6 +77,8 @@ pub struct Foreman {
     /// By index: when it may be tried again, and the pause after that. One that keeps failing must
     /// not hold up the others.
     retries: BTreeMap<String, (Instant, Duration)>,
+    /// The state under which there was nothing to do, and when to look again all the same.
+    resting: Option<(Rc<Cluster>, Instant)>,
 }
 
 impl Foreman {
@@ -85,8 +90,26 @@ impl Foreman {
         matches!(self.running, Some((_, Work::Build(..))))
     }
 
-    pub fn tend(&mut self, outstanding: &[Work]) {
-        self.running.take_if(|(child, _)| child.has_stopped());
+    pub fn has_finished(&self) -> bool {
+        self.running.as_ref().is_some_and(|(child, _)| child.has_stopped())
+    }
+
+    /// `survey` is [`survey`], unless that fails.
+    pub fn tend(&mut self, cluster: &Rc<Cluster>, survey: impl FnOnce() -> Option<Vec<Work>>) {
+        let began = os::now();
+        let has_stopped = self.running.take_if(|(child, _)| child.has_stopped()).is_some();
+        self.resting
+            .take_if(|(of, until)| has_stopped || !Rc::ptr_eq(of, cluster) || began >= *until);
+        if self.resting.is_none()
+            && let Some(outstanding) = survey()
+        {
+            let until = began + (os::now() - began) * SURVEY_REST;
+            self.resting = outstanding.is_empty().then(|| (cluster.clone(), until));
+            self.assign(&outstanding);
+        }
+    }
+
+    fn assign(&mut self, outstanding: &[Work]) {
         if let Some((child, work)) = &self.running {
             if matches!(work, Work::Build(..))
                 && outstanding.contains(&Work::Drop(work.index_name()))
@@ -95,7 +118,8 @@ impl Foreman {
             }
             return;
         }
-        self.retries.retain(|name, _| outstanding.iter().any(|work| work.index_name() == *name));
+        let names: BTreeSet<String> = outstanding.iter().map(Work::index_name).collect();
+        self.retries.retain(|name, _| names.contains(name));
         if outstanding.is_empty() {
             INDEX_LACKS_SLOT.set(false);
         }
@@ -158,6 +182,7 @@ fn main(database: Oid) {
     let name = pg::worker::assignment();
     let assigned = xact::run(|| {
         settings::SERVING.iter().chain(&own).for_each(|(name, value)| pg::guc::force(name, value));
+        pg::guc::force("default_tablespace", &store::open(tables::tablespace));
         store::open(outstanding).into_iter().find(|work| work.index_name() == name)
     });
     let result = assigned.and_then(|work| match work {
@@ -169,8 +194,9 @@ fn main(database: Oid) {
         }
         None => Ok(()),
     });
+    let waited_for_lock = result.as_ref().is_err_and(super::keeper::waited_for_lock);
     let failure = result.err().map(|aborted| aborted.message);
-    if let Some(failure) = &failure {
+    if let Some(failure) = failure.as_ref().filter(|_| !waited_for_lock) {
         pgrx::warning!("pg_ring could not build or drop {name}, and will try again: {failure:?}");
     }
     // If even this fails, the next try reports.
@@ -178,6 +204,7 @@ fn main(database: Oid) {
 }
 
 fn build(collection: CollectionId, index: &Index) -> Result<(), Aborted> {
+    in_store(|tables| heaps::make(tables, collection))?;
     let name = indexes::name(collection, index.job);
     let create = || {
         drop_index(&name)?;

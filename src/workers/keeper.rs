@@ -4,7 +4,6 @@
 //! Its transactions are short and give up on locks quickly, so no user's session can stall it.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::sync::atomic::Ordering::SeqCst;
 use std::task::Poll;
@@ -12,7 +11,7 @@ use std::time::Duration;
 
 use pgrx::PgSqlErrorCode::{ERRCODE_LOCK_NOT_AVAILABLE, ERRCODE_T_R_DEADLOCK_DETECTED};
 use pgrx::pg_sys::Oid;
-use ring_core::host::Host;
+use ring_core::host::{Host, Instant};
 use ring_core::keeper::{self, Chores, Hint, HintPlace};
 use ring_core::lineage::{Mark, Trust};
 use ring_core::link::{Command, Roster};
@@ -24,6 +23,7 @@ use ring_core::upkeep::Policy;
 use ring_core::upkeep::health::{Duty, MoveProgress, Trouble};
 use ring_core::version::NodeId;
 
+use super::housekeeper::Housekeeper;
 use super::job::{self, Foreman};
 use super::migration::Runner;
 use crate::pg::lock::{Mode, Sole};
@@ -31,7 +31,7 @@ use crate::pg::xact::Aborted;
 use crate::pg::{self, spi};
 use crate::session::host::{self, PgHost};
 use crate::store::report::{LAST_REPAIR, MOVED, TROUBLES};
-use crate::store::{self, Tables, catalog, lineage, outbox, tables};
+use crate::store::{self, Tables, catalog, heaps, lineage, outbox};
 use crate::{serve, settings};
 
 pub const FUNCTION: &str = "pg_ring_keeper";
@@ -39,6 +39,10 @@ pub const FUNCTION: &str = "pg_ring_keeper";
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(1);
 /// Well inside the default `deadlock_timeout`, since a build may come to wait for whoever waits for it.
 const GIVE_WAY_INTERVAL: Duration = Duration::from_millis(250);
+/// A declaration's tables are in place when it is answered, well inside the time that its author waits.
+const TABLES_AT_ONCE: usize = 16;
+const LONGEST_AT_ONCE: Duration = Duration::from_secs(1);
+const BETWEEN_REQUESTS: Duration = Duration::from_millis(20);
 
 pg::worker::entry_point!(pg_ring_keeper, main);
 
@@ -52,11 +56,12 @@ fn main(database: Oid) {
         let keeper = Keeper {
             host,
             published: Cell::default(),
-            obstacles: RefCell::default(),
+            housekeeper: RefCell::default(),
             foreman: RefCell::default(),
             runner: RefCell::default(),
         };
         keeper.keep_house();
+        keeper.finish_setting_aside();
         let mut tasks = if settings::is_standalone() {
             // It has no peer to wait for.
             keeper.raise_trust(Trust::Isolated);
@@ -67,9 +72,11 @@ fn main(database: Oid) {
         tasks.push(Box::pin(async {
             loop {
                 host.sleep(HOUSEKEEPING_INTERVAL).await;
+                keeper.housekeeper.borrow_mut().tick();
                 keeper.keep_house();
             }
         }));
+        tasks.push(Box::pin(keeper.work_off_tables()));
         tasks.push(Box::pin(async {
             loop {
                 host.sleep(GIVE_WAY_INTERVAL).await;
@@ -83,6 +90,9 @@ fn main(database: Oid) {
             }
             pg::worker::reload_settings_if_asked();
             keeper.serve();
+            if keeper.foreman.borrow().has_finished() {
+                keeper.tend_indexes();
+            }
             for task in &mut tasks {
                 let _ = task.as_mut().poll(context);
             }
@@ -108,8 +118,7 @@ struct Keeper<'a> {
     host: &'a PgHost,
     /// What the link was last told of.
     published: Cell<Option<Identity>>,
-    /// Why a collection's tables could not be made or dropped, so that each reason is logged once.
-    obstacles: RefCell<BTreeMap<CollectionId, String>>,
+    housekeeper: RefCell<Housekeeper>,
     foreman: RefCell<Foreman>,
     runner: RefCell<Runner>,
 }
@@ -127,9 +136,11 @@ impl Keeper<'_> {
             let result = result
                 .map_err(|aborted| serve::rolled_back(waited_for_lock(&aborted), aborted.message));
             self.host.command(&Command::Served(lane, result));
+            self.finish_setting_aside();
         }
     }
 
+    /// What is left of a large change goes on in the background.
     fn keep_house(&self) {
         let Ok(catalog) = transaction(catalog::current) else { return };
         let cluster = &catalog.cluster;
@@ -139,35 +150,35 @@ impl Keeper<'_> {
         if settings::is_standalone() {
             return;
         }
-        // Drops come first, since a new collection may need the name.
-        for &(id, _) in catalog.tables.iter().filter(|(id, _)| cluster.collection(*id).is_err()) {
-            self.change_tables(id, "drop the tables of a collection", || tables::drop_both(id));
-        }
-        for collection in
-            cluster.users_collections().filter(|c| catalog.foreign_table(c.id).is_none())
-        {
-            let purpose =
-                format!("create the table of collection {:?}", collection.name.to_string());
-            self.change_tables(collection.id, &purpose, || {
-                tables::create_foreign_table(collection)
-            });
-        }
-        for collection in cluster.collections.iter().filter(|c| !c.grants.is_empty()) {
-            if let Some(table) = catalog::current().foreign_table(collection.id) {
-                self.change_tables(collection.id, "change privileges", || {
-                    tables::apply_grants(table, collection)
-                });
-            }
-        }
-        if let Some(outstanding) = self.chore("list indexes", |tables| Some(job::survey(tables))) {
-            self.foreman.borrow_mut().tend(&outstanding);
-        }
-        if self.foreman.borrow().is_building()
+        self.housekeeper.borrow_mut().work(TABLES_AT_ONCE, LONGEST_AT_ONCE);
+        self.tend_indexes();
+        self.runner.borrow_mut().tend(cluster, cluster.me);
+    }
+
+    fn tend_indexes(&self) {
+        let mut foreman = self.foreman.borrow_mut();
+        foreman
+            .tend(&self.host.cluster(), || self.chore("list indexes", |it| Some(job::survey(it))));
+        if foreman.is_building()
             && let Err(aborted) = transaction(job::end_wait_for_snapshots)
         {
             complain(&aborted, "finish an index");
         }
-        self.runner.borrow_mut().tend(cluster, cluster.me);
+    }
+
+    async fn work_off_tables(&self) {
+        loop {
+            let has_work = || self.housekeeper.borrow().has_work();
+            poll_fn(|_| if has_work() { Poll::Ready(()) } else { Poll::Pending }).await;
+            self.housekeeper.borrow_mut().work(usize::MAX, BETWEEN_REQUESTS);
+            self.host.sleep(Duration::from_millis(1)).await;
+        }
+    }
+
+    fn finish_setting_aside(&self) {
+        if !settings::is_standalone() {
+            self.housekeeper.borrow_mut().finish_setting_aside();
+        }
     }
 
     /// This locks none of our tables, since the command that waits for a job may hold them.
@@ -176,23 +187,6 @@ impl Keeper<'_> {
             && let Err(aborted) = pg::xact::run(job::end_those_in_the_way)
         {
             complain(&aborted, "look for commands that wait for a job");
-        }
-    }
-
-    fn change_tables(&self, id: CollectionId, purpose: &str, change: impl FnOnce()) {
-        let mut obstacles = self.obstacles.borrow_mut();
-        // Or a crash could undo what sessions have seen, until the next keeper has done it again.
-        let durably = || {
-            pg::xact::commit_durably();
-            change();
-        };
-        match transaction(durably) {
-            Ok(()) => drop(obstacles.remove(&id)),
-            Err(aborted) if obstacles.get(&id) == Some(&aborted.message) => {}
-            Err(aborted) => {
-                complain(&aborted, purpose);
-                obstacles.insert(id, aborted.message);
-            }
         }
     }
 
@@ -272,6 +266,10 @@ impl Chores for Keeper<'_> {
         settings::policy()
     }
 
+    fn written_at(&self, collection: CollectionId) -> Option<Instant> {
+        heaps::written_at(collection)
+    }
+
     fn note(&self, duty: Duty, trouble: Option<Trouble>) {
         TROUBLES.with_borrow_mut(|troubles| match trouble {
             Some(trouble) => troubles.insert(duty, trouble),
@@ -290,7 +288,7 @@ impl Chores for Keeper<'_> {
 
 /// Exits the process if the extension is gone, or if somebody needs the database to themselves.
 /// The link starts a new keeper, whose login waits until that command is over.
-fn transaction<T>(work: impl FnOnce() -> T) -> Result<T, Aborted> {
+pub(super) fn transaction<T>(work: impl FnOnce() -> T) -> Result<T, Aborted> {
     let result = pg::xact::run(|| {
         let is_installed = catalog::node_table().is_some_and(|node_table| {
             pg::lock::table(node_table, Mode::AccessShare);
@@ -322,11 +320,11 @@ fn transaction<T>(work: impl FnOnce() -> T) -> Result<T, Aborted> {
     result
 }
 
-fn waited_for_lock(aborted: &Aborted) -> bool {
+pub(super) fn waited_for_lock(aborted: &Aborted) -> bool {
     matches!(aborted.code, ERRCODE_LOCK_NOT_AVAILABLE | ERRCODE_T_R_DEADLOCK_DETECTED)
 }
 
-fn complain(aborted: &Aborted, purpose: &str) {
+pub(super) fn complain(aborted: &Aborted, purpose: &str) {
     if !waited_for_lock(aborted) {
         pgrx::warning!("pg_ring could not {purpose}, and will try again: {:?}", aborted.message);
     }
