@@ -9,6 +9,7 @@ use ring_core::message::{Envelope, Failure, Request};
 use ring_core::replica;
 
 use crate::error::OrRaise;
+use crate::pg::guc;
 use crate::pg::shmem::shared;
 use crate::store::{self, Tables};
 
@@ -19,6 +20,7 @@ pub fn own(batch: &[u8]) -> Bytes {
 }
 
 pub async fn peer(host: &impl Host, tables: &Tables, batch: &[u8]) -> Bytes {
+    guc::become_own_process();
     let envelopes = open_batch(batch).or_raise();
     let is_gossip = matches!(envelopes[..], [Envelope { request: Request::Gossip(_), .. }]);
     let outcomes = replica::serve_peer(host, tables, envelopes).await;

@@ -1,10 +1,40 @@
 //! Postgres's own settings.
 
 use std::ffi::CStr;
+use std::sync::Once;
 
 use pgrx::pg_sys;
 
 use super::{c_string, copy_c_string};
+
+/// What a server, a database or a role may set for its clients, and would end or stall a process of
+/// ours, or change the DDL that it runs. Not every version of Postgres has them all.
+const FOR_OWN_PROCESSES: [(&CStr, &str); 10] = [
+    (c"transaction_timeout", "0"),
+    (c"idle_in_transaction_session_timeout", "0"),
+    (c"exit_on_error", "off"),
+    (c"default_transaction_isolation", "read committed"),
+    (c"default_transaction_read_only", "off"),
+    (c"default_transaction_deferrable", "off"),
+    (c"default_table_access_method", "heap"),
+    (c"max_parallel_workers_per_gather", "0"),
+    (c"array_nulls", "on"),
+    (c"transform_null_equals", "off"),
+];
+
+/// For a worker, and for a session that serves a peer. The peer cannot ask for these when it logs in,
+/// since a setting that this server lacks would fail the login.
+pub fn become_own_process() {
+    static DONE: Once = Once::new();
+    DONE.call_once_force(|_| {
+        for (name, value) in FOR_OWN_PROCESSES {
+            // SAFETY: a look-up by a valid string, which gives null for an unknown name.
+            if !unsafe { pg_sys::GetConfigOption(name.as_ptr(), true, false) }.is_null() {
+                force(&name.to_string_lossy(), value);
+            }
+        }
+    });
+}
 
 /// Makes an unknown setting under this prefix an error.
 pub fn reserve_prefix(prefix: &CStr) {
@@ -35,15 +65,26 @@ pub fn show(name: &str) -> String {
 pub fn undoing_changes<T>(settings: &[(String, String)], work: impl FnOnce() -> T) -> T {
     let texts: Vec<_> =
         settings.iter().map(|(name, value)| (c_string(name), c_string(value))).collect();
-    nested(&texts.iter().map(|(name, value)| (&**name, &**value)).collect::<Vec<_>>(), false, work)
+    let settings = texts.iter().map(|(name, value)| (&**name, &**value));
+    nested(settings, pg_sys::GucContext::PGC_USERSET, false, work)
 }
 
 /// Runs `work` under these settings. If it fails, the abort restores them.
 pub(super) fn with<T>(settings: &[(&CStr, &CStr)], work: impl FnOnce() -> T) -> T {
-    nested(settings, true, work)
+    // Most are as we want them, and looking costs less than setting and restoring.
+    // SAFETY: the look-up returns a valid string, which is compared at once, or raises an error.
+    let differs = |&(name, value): &(&CStr, &CStr)| unsafe {
+        CStr::from_ptr(pg_sys::GetConfigOption(name.as_ptr(), false, false)) != value
+    };
+    nested(settings.iter().copied().filter(differs), pg_sys::GucContext::PGC_SUSET, true, work)
 }
 
-fn nested<T>(settings: &[(&CStr, &CStr)], keeps_changes: bool, work: impl FnOnce() -> T) -> T {
+fn nested<'s, T>(
+    settings: impl Iterator<Item = (&'s CStr, &'s CStr)>,
+    rights: pg_sys::GucContext::Type,
+    keeps_changes: bool,
+    work: impl FnOnce() -> T,
+) -> T {
     // SAFETY: this is how a function's SET clause is applied, with strings that Postgres copies.
     unsafe {
         let level = pg_sys::NewGUCNestLevel();
@@ -51,7 +92,7 @@ fn nested<T>(settings: &[(&CStr, &CStr)], keeps_changes: bool, work: impl FnOnce
             pg_sys::set_config_option(
                 name.as_ptr(),
                 value.as_ptr(),
-                pg_sys::GucContext::PGC_USERSET,
+                rights,
                 pg_sys::GucSource::PGC_S_SESSION,
                 pg_sys::GucAction::GUC_ACTION_SAVE,
                 true,

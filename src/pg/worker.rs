@@ -102,6 +102,8 @@ pub fn begin(database: Option<Oid>) {
         fn SignalHandlerForConfigReload(signal: c_int);
     }
     HAS_BEGUN.set(true);
+    // Connecting runs a transaction already.
+    super::guc::become_own_process();
     // SAFETY: both are Postgres's own handlers, which set flags for the next check for interrupts.
     unsafe {
         compat::set_signal_handler(libc::SIGTERM, die);
