@@ -9,13 +9,28 @@ use crate::pg::jsonb::Jsonb;
 use crate::pg::{guc, role, spi, sql_id, xact};
 
 /// Those that decide what an expression's names and literals mean, or what it may read.
-const SETTINGS: [&str; 7] = [
+const SETTINGS: &[&str] = &[
     "search_path",
     "TimeZone",
+    "timezone_abbreviations",
     "DateStyle",
     "IntervalStyle",
     "standard_conforming_strings",
+    "backslash_quote",
+    "array_nulls",
+    "transform_null_equals",
+    "quote_all_identifiers",
     "extra_float_digits",
+    "bytea_output",
+    "xmlbinary",
+    "xmloption",
+    "lc_monetary",
+    "lc_numeric",
+    "lc_time",
+    "default_text_search_config",
+    "gin_fuzzy_search_limit",
+    "row_security",
+    "ring.allow_full_scan",
     "ring.read_consistency",
 ];
 
@@ -25,7 +40,7 @@ const RESULT_BYTES: usize = 4 << 20;
 type Arguments = (pgrx::Uuid, Jsonb);
 
 pub fn current_settings() -> Vec<(String, String)> {
-    SETTINGS.into_iter().map(|name| (name.into(), guc::show(name))).collect()
+    SETTINGS.iter().map(|&name| (name.into(), guc::show(name))).collect()
 }
 
 /// Raises Postgres's own error unless the assignment's text is a valid expression and filter.
