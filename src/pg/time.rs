@@ -1,9 +1,14 @@
 //! Points in time, between Postgres's count from 2000 and ours from 1970.
 
-use pgrx::datum::TimestampWithTimeZone;
+pub mod timeout;
+
+use pgrx::datum::{Interval, TimestampWithTimeZone};
+use pgrx::{IntoDatum, pg_sys};
 use ring_core::version::{Micros, NEVER};
 
 const POSTGRES_EPOCH_MICROS: i64 = 946_684_800_000_000;
+/// About 285,000 years. Postgres's times end a little later.
+const LONGEST_INTERVAL_MICROS: i128 = 9_000_000_000_000_000_000;
 
 pub fn to_sql(time: Micros) -> TimestampWithTimeZone {
     (time < NEVER)
@@ -15,4 +20,19 @@ pub fn to_sql(time: Micros) -> TimestampWithTimeZone {
 /// `infinity` is [`NEVER`], and all before 1970 is its first instant.
 pub fn from_sql(time: TimestampWithTimeZone) -> Micros {
     i64::from(time).saturating_add(POSTGRES_EPOCH_MICROS).max(1) as Micros
+}
+
+/// As `+` does in SQL, by the calendar of the session's time zone. Beyond its end lies [`NEVER`].
+pub fn plus(time: Micros, interval: Interval) -> Micros {
+    match interval.as_micros() {
+        LONGEST_INTERVAL_MICROS.. => return NEVER,
+        micros if micros < -i128::from(time) => return 0,
+        _ => {}
+    }
+    let terms = [to_sql(time).into_datum(), interval.into_datum()];
+    // SAFETY: the function takes these two types, and returns a time.
+    from_sql(
+        unsafe { pgrx::direct_function_call(pg_sys::timestamptz_pl_interval, &terms) }
+            .expect("a sum is not null"),
+    )
 }

@@ -16,6 +16,7 @@ use crate::error::{self, OrRaise};
 use crate::pg::doubt::DOUBT;
 use crate::pg::shmem::shared;
 use crate::pg::spill::TempSpill;
+use crate::pg::time::timeout::within_statement_timeout;
 use crate::pg::xact::{self, Event};
 use crate::store;
 
@@ -52,6 +53,12 @@ pub fn pending(collection: CollectionId, key: Key) -> Option<Change> {
 }
 
 pub fn record(collection: CollectionId, key: Key, change: &Change, level: Level, floor: Floor) {
+    begin_write();
+    WRITES.with_borrow_mut(|writes| writes.record(collection, key, change, level, floor));
+}
+
+/// Comes before anything is added to [`WRITES`].
+pub fn begin_write() {
     store::refusals::refuse_if_standalone();
     let command = xact::writing_command();
     COMMANDS.with_borrow_mut(|commands| {
@@ -59,12 +66,11 @@ pub fn record(collection: CollectionId, key: Key, change: &Change, level: Level,
             commands.push((command, mark()));
         }
     });
-    WRITES.with_borrow_mut(|writes| writes.record(collection, key, change, level, floor));
 }
 
 pub fn on_event(event: Event) {
     match event {
-        Event::PreCommit if has_writes() => pre_commit(),
+        Event::PreCommit if has_writes() => within_statement_timeout(pre_commit),
         Event::PrePrepare if has_writes() => error::new(
             ERRCODE_FEATURE_NOT_SUPPORTED,
             "cannot PREPARE a transaction that has written documents",

@@ -1,7 +1,7 @@
 //! A commit that fails after it has sent its writes says `40003`, rolls back the ACID tables, and
 //! ends up the same on all replicas with nobody reading.
 
-use pgrx_tests::{Cluster, Documents, Running, Session, assert_sqlstate, eventually_eq};
+use pgrx_tests::{Cluster, Documents, Running, Session, assert_sqlstate, eventually_eq, sql_id};
 use serde_json::json;
 
 use crate::support::{
@@ -147,4 +147,23 @@ fn an_error_in_postgres_own_commit_is_in_doubt_only_if_the_writes_were_sent() {
     assert_eq!(ledger_rows(&cluster), 0);
     await_everywhere(&cluster, &sent);
     assert_settles_on(&cluster, &sent);
+}
+
+#[test]
+fn statement_timeout_ends_a_commits_wait() {
+    let cluster = repairing_cluster();
+    let Doomed { mut session, written, .. } = Doomed::begin(&cluster);
+    session.run("SET LOCAL statement_timeout = '1s'");
+    let (session, result) = session.start("COMMIT").finish();
+    assert!(assert_sqlstate(result, "40003").message().contains("statement timeout"));
+
+    // This one waits for the version to beat, and so has sent nothing.
+    let put = format!(
+        "SET statement_timeout = '200ms'; SELECT ring.put('docs', {}, '{{}}')",
+        sql_id("2")
+    );
+    assert_sqlstate(session.start(&put).finish().1, "57014");
+    let mut b = cluster.session("b");
+    eventually_eq("b has the writes", written.clone(), || b.local());
+    assert_rolled_back_yet_converges(&cluster, &written);
 }
