@@ -12,6 +12,8 @@
 //! spelt: `(doc->>'n')::int = 7` matches the number `7` and the strings `"7"` and `" +07"`, and all
 //! of them fold alike. Values that only fold alike stay different documents, next to each other.
 
+pub mod spelling;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
@@ -58,6 +60,8 @@ impl Path {
 pub enum IdentityError {
     #[error("\"{0}\" is not a dotted path")]
     BadPath(String),
+    #[error("\"{0}\" looks like an expression, and must be a dotted path")]
+    Expression(String),
     #[error("field \"{0}\" is listed twice, or lies inside another that is listed")]
     Overlapping(Path),
     #[error("a key or a partition must have 1 to {MAX_FIELDS} fields")]

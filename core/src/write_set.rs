@@ -4,10 +4,16 @@
 //! included, and points at the record that it replaces. So a savepoint is a length, and a scan
 //! can go on seeing the set as it was when the scan began. Contents go to a [`Spill`], and only
 //! the index stays in memory.
+//!
+//! A large change that is edited again and again would be copied each time. So it gets an
+//! [`Outline`], and the records that follow hold only their own edits, until those add up to its size.
+
+pub mod outline;
 
 use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::codec;
@@ -17,7 +23,13 @@ use crate::operations::Operation;
 use crate::placement::{Key, Span};
 use crate::quorum::{Level, Levels};
 use crate::state::CollectionId;
-use crate::version::Micros;
+use crate::version::{Micros, NEVER};
+use outline::Outline;
+
+/// A smaller change is cheap enough to copy.
+const LEAST_OUTLINED_BYTES: u32 = 2 << 10;
+/// Of the changes that have outlines, together. Those take a few times as much memory.
+const MOST_OUTLINED_BYTES: usize = 16 << 20;
 
 /// Append-only room for bytes.
 pub trait Spill {
@@ -70,6 +82,10 @@ impl Edit {
         self.names.contains(field) || self.operations.contains_key(field)
     }
 
+    pub fn written(&self) -> impl Iterator<Item = &String> {
+        self.names.iter().chain(self.operations.keys())
+    }
+
     pub fn over(&self, body: &Body) -> Body {
         Body {
             content: operated(&body.content.graft(&self.values, &self.names), &self.operations),
@@ -86,11 +102,32 @@ impl Edit {
         let (on_own, on_committed) =
             later.operations.into_iter().partition(|(name, _)| self.names.contains(name));
         self.values = operated(&self.values, &on_own);
-        for (name, operation) in on_committed {
-            let both = self.operations.remove(&name).into_iter().chain([operation]);
-            self.operations.extend(both.reduce(Operation::then).map(|joint| (name, joint)));
-        }
+        add_operations(&mut self.operations, on_committed);
         Edit { expires_at: later.expires_at.or(self.expires_at), ..self }
+    }
+
+    /// As [`Self::then`] for each in turn, but goes through what they have in all only once.
+    fn chain(edits: impl Iterator<Item = Edit>) -> Edit {
+        let (mut values, mut rest) = (BTreeMap::new(), Edit::default());
+        for edit in edits {
+            let set = edit.values.fields();
+            for name in edit.names {
+                rest.operations.remove(&name);
+                let value = set.get(&name).map(|value| value.to_string());
+                values.insert(name, value);
+            }
+            add_operations(&mut rest.operations, edit.operations);
+            rest.expires_at = edit.expires_at.or(rest.expires_at);
+        }
+        let set = Json::default().with(&values);
+        Edit { values: set, names: values.into_keys().collect(), ..Edit::default() }.then(rest)
+    }
+}
+
+fn add_operations(all: &mut BTreeMap<String, Operation>, later: BTreeMap<String, Operation>) {
+    for (name, operation) in later {
+        let both = all.remove(&name).into_iter().chain([operation]);
+        all.extend(both.reduce(Operation::then).map(|joint| (name, joint)));
     }
 }
 
@@ -171,9 +208,15 @@ pub struct Record {
     pub key: Key,
     pub levels: Levels,
     pub floor: Floor,
+    /// Of the whole change.
     pub bytes: u32,
     pub is_patch: bool,
+    /// From this time on, the commit must look at the document's expiry.
+    pub in_question_at: Micros,
+    /// It holds an edit of the change that it replaces, and not a change.
+    is_amendment: bool,
     offset: u64,
+    length: u32,
     replaces: Option<u32>,
 }
 
@@ -185,6 +228,12 @@ pub struct WriteSet<S> {
     oldest_round: Option<u64>,
     /// With the position of the record that brought it.
     condition: Option<(Condition, u32)>,
+    /// What the condition also asks of the expiry, and the position of the record that keeps it.
+    kept_expiry: Option<(Option<Micros>, u32)>,
+    /// Each is of its document's last record.
+    outlines: BTreeMap<(CollectionId, Key), Outline>,
+    /// Since they were last all dropped.
+    outlined_bytes: usize,
 }
 
 impl<S: Spill> WriteSet<S> {
@@ -212,11 +261,78 @@ impl<S: Spill> WriteSet<S> {
         let replaces = self.latest.insert((collection, key), position);
         let earlier = replaces.map(|at| self.log[at as usize].levels).unwrap_or_default();
         let (levels, bytes) = (earlier.with(level), encoded.len() as u32);
-        let is_patch = matches!(change, Change::Patch { .. });
-        self.log.push(Record { collection, key, levels, floor, bytes, is_patch, offset, replaces });
+        let in_question_at = match change {
+            Change::Patch { edit, .. } if edit.expires_at.is_some() => 0,
+            Change::Patch { seen, .. } => seen.document.versions.expires_at().unwrap_or(NEVER),
+            _ => NEVER,
+        };
+        self.log.push(Record {
+            collection,
+            key,
+            levels,
+            floor,
+            bytes,
+            is_patch: matches!(change, Change::Patch { .. }),
+            in_question_at,
+            is_amendment: false,
+            offset,
+            length: bytes,
+            replaces,
+        });
+        self.outlines.remove(&(collection, key));
         if let Change::Patch { seen, .. } = change {
             self.oldest_round = Some(seen.round.min(self.oldest_round.unwrap_or(u64::MAX)));
         }
+    }
+
+    /// For an edit that the document's outline admits.
+    pub fn amend(&mut self, collection: CollectionId, key: Key, edit: &Edit, level: Level) {
+        let encoded = codec::encode(edit);
+        let (offset, length) = (self.spill.append(&encoded), encoded.len() as u32);
+        let Mark(position) = self.mark();
+        let replaces = self.latest.insert((collection, key), position);
+        let earlier = &self.log[replaces.expect("it has an outline") as usize];
+        let (levels, bytes) = (earlier.levels.with(level), earlier.bytes + length);
+        // A patch has just read, at this level too, the versions that its floor is of.
+        let floor = earlier.floor.filter(|_| earlier.is_patch);
+        let is_amendment = true;
+        self.log.push(Record {
+            levels,
+            floor,
+            bytes,
+            is_amendment,
+            offset,
+            length,
+            replaces,
+            ..*earlier
+        });
+        self.outlines.get_mut(&(collection, key)).expect("it has an outline").amend(edit, position);
+    }
+
+    pub fn outline(&self, collection: CollectionId, key: Key) -> Option<&Outline> {
+        self.outlines.get(&(collection, key))
+    }
+
+    /// Most documents are written once or twice, and would only pay for it.
+    pub fn is_worth_outlining(&self, collection: CollectionId, key: Key) -> bool {
+        self.last_record(collection, key)
+            .is_some_and(|last| last.replaces.is_some() && last.bytes >= LEAST_OUTLINED_BYTES)
+    }
+
+    /// For the document of the record that was just made.
+    pub fn keep_outline(&mut self, collection: CollectionId, key: Key, mut outline: Outline) {
+        let bytes = self.last_record(collection, key).expect("it was just made").bytes as usize;
+        // Reading the amendments then takes no longer than reading the change.
+        outline.room = outline.room.min(bytes);
+        if self.outlined_bytes > MOST_OUTLINED_BYTES {
+            (self.outlines, self.outlined_bytes) = Default::default();
+        }
+        self.outlined_bytes += bytes;
+        self.outlines.insert((collection, key), outline);
+    }
+
+    pub fn last_record(&self, collection: CollectionId, key: Key) -> Option<&Record> {
+        self.latest.get(&(collection, key)).map(|&at| &self.log[at as usize])
     }
 
     /// Spares the commit a read of this document's versions, unless another level needs one.
@@ -239,6 +355,16 @@ impl<S: Spill> WriteSet<S> {
         self.condition.as_ref().map(|(condition, _)| condition)
     }
 
+    /// The record that was just made carries this expiry over, so the condition holds only with it.
+    pub fn keep_expiry(&mut self, at: Option<Micros>) {
+        let Mark(next) = self.mark();
+        self.kept_expiry.get_or_insert((at, next - 1));
+    }
+
+    pub fn kept_expiry(&self) -> Option<Option<Micros>> {
+        self.kept_expiry.map(|(at, _)| at)
+    }
+
     /// Whether a patch may rest on what was read before this round of the horizon.
     pub fn has_read_before(&self, round: u64) -> bool {
         self.oldest_round.is_some_and(|oldest| oldest < round)
@@ -248,7 +374,13 @@ impl<S: Spill> WriteSet<S> {
     pub fn roll_back_to(&mut self, mark: Mark) {
         let kept = self.log.len().min(mark.0 as usize);
         self.condition.take_if(|(_, position)| *position >= mark.0);
-        for Record { collection, key, replaces, .. } in self.log.drain(kept..).rev() {
+        self.kept_expiry.take_if(|(_, position)| *position >= mark.0);
+        for (count, record) in self.log.drain(kept..).enumerate().rev() {
+            let Record { collection, key, replaces, is_amendment, .. } = record;
+            match self.outlines.get_mut(&(collection, key)) {
+                Some(outline) if is_amendment => outline.undo((kept + count) as u32),
+                _ => drop(self.outlines.remove(&(collection, key))),
+            }
             match replaces {
                 Some(at) => self.latest.insert((collection, key), at),
                 None => self.latest.remove(&(collection, key)),
@@ -273,7 +405,25 @@ impl<S: Spill> WriteSet<S> {
     }
 
     pub fn change(&self, record: &Record) -> Change {
-        let bytes = self.spill.read(record.offset, record.bytes as usize);
+        let (mut whole, mut amendments) = (record, Vec::new());
+        while let Some(earlier) = whole.replaces.filter(|_| whole.is_amendment) {
+            amendments.push(whole);
+            whole = &self.log[earlier as usize];
+        }
+        let change = self.decode(whole);
+        if amendments.is_empty() {
+            return change;
+        }
+        let later = Edit::chain(amendments.into_iter().rev().map(|record| self.decode(record)));
+        match change {
+            Change::Put(body) => Change::Put(later.over(&body)),
+            Change::Patch { edit, seen } => Change::Patch { edit: edit.then(later), seen },
+            Change::Delete => unreachable!("a delete has no outline"),
+        }
+    }
+
+    fn decode<T: DeserializeOwned>(&self, record: &Record) -> T {
+        let bytes = self.spill.read(record.offset, record.length as usize);
         codec::decode(&bytes).expect("the spill returns what was appended")
     }
 

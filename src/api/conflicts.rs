@@ -12,17 +12,17 @@ use ring_core::json::Json;
 use ring_core::operations::Operation;
 use ring_core::operations::elements::ElementChange;
 use ring_core::operations::number::{MAX_STEP_LENGTH, Number};
-use ring_core::write_set::Condition;
+use ring_core::write_set::{Body, Change, Condition, Edit};
 
 use super::collection_for;
 use super::documents::{new_document, writable};
 use crate::error::{self, OrRaise, Report, bad_argument, required, unsupported};
 use crate::pg::jsonb::{Jsonb, JsonbArgument};
 use crate::pg::role::Privilege::{Select, Update};
-use crate::pg::{jsonb_size, role};
+use crate::pg::{jsonb_size, os, role};
 use crate::session::document::{self, target};
 use crate::session::host;
-use crate::session::transaction::{self, WRITES};
+use crate::session::transaction::WRITES;
 use crate::settings;
 
 #[pg_extern]
@@ -85,11 +85,8 @@ fn operate(
     let (key, field) = (collection.key_of(required(id, "id")), required(field, "field"));
     jsonb_size::check_string(field).unwrap_or_else(|flaw| document::refuse(&flaw, "field"));
     let level = settings::write_level();
-    let operated = host::run(async |host| {
-        target(host, &collection, key, level).operate(field, operation).await
-    });
-    let (change, floor) = operated.or_raise();
-    transaction::record(collection.id, key, &change, level, floor);
+    let edit = Edit { operations: [(field.into(), operation)].into(), ..Edit::default() };
+    document::edit(&collection, key, level, async |editor| editor.call(edit).await).or_raise();
 }
 
 /// One row, of nulls if there is no document: the version that `put_if` then expects.
@@ -113,6 +110,7 @@ fn versioned(table: Oid, id: Uuid) -> (Option<Json>, Option<String>) {
     host::run(async |host| target(host, &collection, key, level).get_versioned().await).or_raise()
 }
 
+/// With no `ttl`, a document that the transaction sees keeps its expiry.
 #[pg_extern]
 fn put_if(
     table: Option<Oid>,
@@ -121,7 +119,8 @@ fn put_if(
     expected: Option<String>,
     ttl: Option<Interval>,
 ) -> Uuid {
-    let (collection, new) = new_document(c"ring.put_if", table, Some(required(id, "id")), doc, ttl);
+    let (collection, mut new) =
+        new_document(c"ring.put_if", table, Some(required(id, "id")), doc, ttl);
     // Its outcome tells what is stored.
     table.inspect(|&table| role::require(table, Select));
     let condition = Condition { collection: collection.id, key: new.key, expected };
@@ -139,7 +138,29 @@ fn put_if(
         .raise(),
         _ => {}
     }
-    let id = new.record(&collection, settings::write_level());
-    WRITES.with_borrow_mut(|writes| writes.require(condition));
+    let (level, mut kept) = (settings::write_level(), None);
+    if ttl.is_none() {
+        host::run(async |host| {
+            let target = target(host, &collection, new.key, level);
+            match (&target.pending, &condition.expected) {
+                (Some(own), _) if own.hides_document(os::wall_clock()) => {}
+                (Some(Change::Put(Body { expires_at, .. })), _)
+                | (
+                    Some(Change::Patch { edit: Edit { expires_at: Some(expires_at), .. }, .. }),
+                    _,
+                ) => new.body.expires_at = *expires_at,
+                (_, Some(expected)) => {
+                    new.body.expires_at = target.expiry_of_version(expected).await.or_raise();
+                    kept = Some(new.body.expires_at);
+                }
+                (_, None) => {}
+            }
+        });
+    }
+    let id = new.record(&collection, level);
+    WRITES.with_borrow_mut(|writes| {
+        writes.require(condition);
+        kept.inspect(|&at| writes.keep_expiry(at));
+    });
     id
 }

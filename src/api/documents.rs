@@ -13,7 +13,7 @@ use ring_core::json::Json;
 use ring_core::placement::Span;
 use ring_core::write_set::{Change, Edit};
 
-use super::{collection_for, time_to_live};
+use super::{collection_for, intervals};
 use crate::error::{OrRaise, bad_argument, required};
 use crate::pg::jsonb::{AnyJsonb, Jsonb, JsonbArgument};
 use crate::pg::role::Privilege::{self, Delete, Insert, Select, Update};
@@ -77,7 +77,7 @@ pub(super) fn new_document(
     ttl: Option<Interval>,
 ) -> (Found, NewDocument) {
     let collection = writable(call, table, Insert);
-    let expires_at = ttl.map(time_to_live).map(document::from_now);
+    let expires_at = ttl.map(intervals::expiry);
     let new = NewDocument::new(&collection, id, document::parse(doc, "doc"), expires_at);
     // One that may replace a document is an upsert, and like one takes both privileges.
     if let (Some(table), false) = (table, new.is_fresh) {
@@ -104,12 +104,8 @@ fn patch(
     let (key, fields) = (collection.key_of(required(id, "id")), document::parse(fields, "fields"));
     let names = written_names(&fields, required(unset, "unset"));
     let edit = Edit { names, values: fields, ..Edit::default() };
-    let (writes_any, level) = (!edit.is_empty(), settings::write_level());
-    let patched = host::run(async |host| target(host, &collection, key, level).patch(edit).await);
-    let (change, floor) = patched.or_raise();
-    if writes_any {
-        transaction::record(collection.id, key, &change, level, floor);
-    }
+    let level = settings::write_level();
+    document::edit(&collection, key, level, async |editor| editor.call(edit).await).or_raise();
 }
 
 fn written_names(fields: &Json, unset: Vec<Option<String>>) -> BTreeSet<String> {

@@ -9,6 +9,7 @@ mod dump;
 mod grants;
 mod indexes;
 mod inspect;
+mod intervals;
 mod jobs;
 mod migrations;
 mod peer;
@@ -18,18 +19,15 @@ mod sweep_log;
 mod upkeep;
 mod watch;
 
-use std::time::Duration;
-
 use pgrx::PgSqlErrorCode::ERRCODE_INSUFFICIENT_PRIVILEGE;
-use pgrx::datum::Interval;
 use pgrx::pg_sys::Oid;
 use ring_core::error::Error;
-use ring_core::version::{Micros, NEVER};
 
 use crate::error::{self, Report, bad_argument, required};
 use crate::pg;
 use crate::pg::role::Privilege;
 use crate::store::catalog::{self, Found};
+use intervals::{duration, interval, micros, time_to_live};
 
 /// The collection behind a `regclass` argument, once the caller is known to have the privileges.
 fn collection_for(table: Oid, privileges: &[Privilege]) -> Found {
@@ -63,31 +61,6 @@ fn require_admin(purpose: &str) {
         let message = format!("must be a member of ring_admin to {purpose}");
         error::new(ERRCODE_INSUFFICIENT_PRIVILEGE, message).raise();
     }
-}
-
-fn duration(timeout: Option<Interval>) -> Duration {
-    Duration::from_micros(micros(required(timeout, "timeout"), "timeout"))
-}
-
-/// A month counts as 30 days.
-fn micros(interval: Interval, name: &str) -> Micros {
-    let micros = interval.as_micros();
-    if micros < 0 {
-        bad_argument(format!("{name} must not be negative")).raise();
-    }
-    micros.min(NEVER.into()) as Micros
-}
-
-fn time_to_live(ttl: Interval) -> Micros {
-    match micros(ttl, "ttl") {
-        0 => bad_argument("ttl must be more than zero").raise(),
-        ttl => ttl,
-    }
-}
-
-fn interval(micros: Micros) -> Interval {
-    const DAY: Micros = 86_400_000_000;
-    Interval::new(0, (micros / DAY) as i32, (micros % DAY) as i64).expect("the parts have one sign")
 }
 
 /// As long as a name in Postgres can be.

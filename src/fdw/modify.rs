@@ -1,6 +1,8 @@
 //! `INSERT`, `COPY FROM`, `UPDATE`, `DELETE` and `TRUNCATE`. All but the last only add to the
 //! transaction's write set.
 
+mod assigned;
+
 use std::cell::RefCell;
 use std::collections::HashSet;
 use std::ffi::{CStr, c_int};
@@ -21,13 +23,14 @@ use ring_core::write_set::{Change, Edit};
 use super::nodes::items;
 use super::row;
 use super::scan::LAST_TARGET;
-use crate::error::{OrRaise, unsupported};
+use crate::error::{NEW_ID_HINT, OrRaise, unsupported};
 use crate::pg::jsonb::{self, JsonbArgument};
-use crate::session::document::{self, NewDocument, target};
+use crate::session::document::{self, NewDocument};
 use crate::session::insert::Insert;
-use crate::session::{cluster, host, transaction};
+use crate::session::{cluster, transaction};
 use crate::settings;
 use crate::store::catalog::Found;
+use assigned::Assigned;
 
 /// The executor holds a batch in memory, and a row can have 16 MB.
 const ROWS_PER_LOOK_UP: c_int = 16;
@@ -44,6 +47,7 @@ struct Modify {
     old_id: i16,
     old_doc: i16,
     old_expiry: i16,
+    assigned: Assigned,
     changed: Rc<Changed>,
 }
 
@@ -92,6 +96,9 @@ pub unsafe extern "C-unwind" fn add_old_columns(
             add(row::DOC, pg_sys::JSONBOID, OLD_DOC);
             add(row::EXPIRES_AT, pg_sys::TIMESTAMPTZOID, OLD_EXPIRY);
         }
+        if query.commandType == CmdType::CMD_UPDATE && query.resultRelation == index as c_int {
+            assigned::add_columns(root, index);
+        }
     }
 }
 
@@ -114,6 +121,7 @@ pub unsafe extern "C-unwind" fn begin(
             plan.onConflictAction == pg_sys::OnConflictAction::ONCONFLICT_NOTHING;
         [modify.old_id, modify.old_doc, modify.old_expiry] =
             [OLD_ID, OLD_DOC, OLD_EXPIRY].map(position);
+        modify.assigned = Assigned::find((*plan.plan.lefttree).targetlist);
     }
 }
 
@@ -139,6 +147,7 @@ unsafe fn set_up<'t>(node: *mut ModifyTableState, table: *mut ResultRelInfo) -> 
             old_id: 0,
             old_doc: 0,
             old_expiry: 0,
+            assigned: Assigned::default(),
         };
         let mut context = PgMemoryContexts::For((*(*node).ps.state).es_query_cxt);
         (*table).ri_FdwState = context.leak_and_drop_on_delete(modify).cast();
@@ -218,21 +227,26 @@ pub unsafe extern "C-unwind" fn update(
         let modify = state_of(table);
         let Some(key) = modify.first_change(planned) else { return null_mut() };
         if row::id_in(slot, row::ID).is_none_or(|id| id.as_bytes() != key.id.as_bytes()) {
-            unsupported("a document's id cannot be changed")
-                .hint("Delete the document, and insert a new one.")
-                .raise();
+            unsupported("a document's id cannot be changed").hint(NEW_ID_HINT).raise();
+        }
+        let given = row::time_in(slot, row::EXPIRES_AT);
+        if modify.assigned.has_overlay() {
+            in_row_context(state, || {
+                let doc = row::column(slot, row::DOC)
+                    .and_then(|doc| modify.assigned.overlaid(planned, doc))
+                    .map(|doc| pg_sys::pg_detoast_datum_copy(doc.cast_mut_ptr()).into());
+                row::store(slot, key.id, doc, given);
+            });
         }
         let new = document_in(slot);
         let old = jsonb::print(row::column(planned, modify.old_doc).expect("a row has a document"));
-        let given = row::time_in(slot, row::EXPIRES_AT);
-        let [expires_at, before] =
-            [given, row::time_in(planned, modify.old_expiry)].map(|at| at.filter(|&at| at < NEVER));
+        let expires_at = given.filter(|&at| at < NEVER);
         let shown = modify.collection.definition.shown_expiry(expires_at);
         if shown != given {
             show_as_stored(state, slot, key.id, shown);
         }
-        let expires_at = (expires_at != before).then_some(expires_at);
-        let names = old.changed_in(&new);
+        let expires_at = modify.assigned.has_expiry().then_some(expires_at);
+        let names = in_row_context(state, || modify.assigned.names(planned, &old, &new));
         let values = Json::default().graft(&new, &names);
         let edit = Edit { values, names, expires_at, ..Edit::default() };
         if modify.patch(key, edit) { slot } else { null_mut() }
@@ -304,18 +318,17 @@ impl Modify {
             return true;
         }
         let reading = (self.collection.id, key, self.level.max(Level::One));
-        let patched = host::run(async |host| {
-            let target = target(host, &self.collection, key, self.level);
-            match LAST_TARGET.take() {
-                Some((read, committed)) if read == reading => target.patch_over(committed, edit),
-                _ => target.patch(edit).await,
-            }
+        let patched = document::edit(&self.collection, key, self.level, async |editor| {
+            let committed = match LAST_TARGET.take() {
+                Some((read, committed)) if read == reading => committed,
+                _ => editor.committed().await?,
+            };
+            editor.update(committed, edit)
         });
         if matches!(patched, Err(Error::NoDocument { .. })) {
             return false;
         }
-        let (change, floor) = patched.or_raise();
-        transaction::record(self.collection.id, key, &change, self.level, floor);
+        patched.or_raise();
         true
     }
 }
@@ -354,7 +367,7 @@ unsafe fn show_as_stored(
 }
 
 /// Modifying callbacks run in the query's context, where each row's values would pile up.
-unsafe fn in_row_context(state: *mut EState, work: impl FnOnce()) {
+unsafe fn in_row_context<T>(state: *mut EState, work: impl FnOnce() -> T) -> T {
     // SAFETY: callers pass the executor's live state, which resets this context for each row.
     unsafe {
         crate::pg::in_context((*pg_sys::MakePerTupleExprContext(state)).ecxt_per_tuple_memory, work)

@@ -2,6 +2,7 @@
 
 use pgrx::PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED;
 use ring_core::coordinator::documents::Target;
+use ring_core::coordinator::documents::edit::Editor;
 use ring_core::coordinator::scan::{Row, Scan};
 use ring_core::json::{Json, MAX_DOCUMENT_BYTES, MAX_DOCUMENT_DEPTH};
 use ring_core::placement::Key;
@@ -13,6 +14,7 @@ use super::host::{self, PgHost};
 use super::transaction::{self, WRITES};
 use crate::error::{self, OrRaise, bad_argument, required, unsupported};
 use crate::pg::jsonb::{BadDocument, JsonbArgument};
+use crate::pg::spill::TempSpill;
 use crate::pg::{os, sql_id, xact};
 use crate::store::catalog::Found;
 
@@ -57,7 +59,7 @@ impl NewDocument {
     }
 }
 
-pub fn from_now(ttl: Micros) -> Micros {
+fn from_now(ttl: Micros) -> Micros {
     os::wall_clock().saturating_add(ttl)
 }
 
@@ -74,6 +76,19 @@ pub fn target<'h>(
         level,
         pending: transaction::pending(collection.id, key),
     }
+}
+
+pub fn edit<T>(
+    collection: &Found,
+    key: Key,
+    level: Level,
+    edit: impl AsyncFnOnce(Editor<PgHost, TempSpill>) -> T,
+) -> T {
+    transaction::begin_write();
+    let collection = collection.id;
+    WRITES.with(|own| {
+        host::run(async |host| edit(Editor { host, own, collection, key, level }).await)
+    })
 }
 
 pub fn next_row(scan: &mut Scan) -> Option<Row> {

@@ -9,7 +9,10 @@
 //! the other would form a deadlock that neither server can see.
 //!
 //! If no level needs another node, step 2 moves to after the commit, so that the writes are exactly
-//! as atomic as the rest of the transaction.
+//! as atomic as the rest of the transaction. Otherwise they are not atomic anyway, and a large commit
+//! has the keeper merge this node's copies a parcel at a time, so that no row stays locked for long.
+
+mod expiry;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
@@ -34,11 +37,12 @@ use crate::placement::Key;
 use crate::quorum::{Level, Need};
 use crate::replica;
 use crate::replicas::Placement;
-use crate::state::Cluster;
+use crate::state::{Cluster, CollectionId};
 use crate::store::Store;
 use crate::upkeep::horizon::Horizon;
 use crate::version::{Micros, NodeId, Stamp};
 use crate::write_set::{Body, Change, Record, Seen, Spill, WriteSet};
+use expiry::Deadline;
 
 const PARCEL_WRITES: usize = 500;
 /// What is sent after the commit waits in memory. Beyond this much, the outbox delivers it.
@@ -76,7 +80,8 @@ pub async fn commit(
     if set.has_read_before(horizon.round) {
         read_again(host, set, horizon.round).await?;
     }
-    let commit = Commit { host, set, horizon, exposed };
+    let deadline = expiry::deadline(host, set).await?;
+    let commit = Commit { host, set, horizon, deadline, exposed, keeper_merges: false.into() };
     commit.run(store).await.map_err(|error| if exposed.get() { error.in_doubt() } else { error })
 }
 
@@ -88,12 +93,7 @@ async fn read_again(
     round: u64,
 ) -> Result<(), Error> {
     let cluster = host.cluster();
-    let mut patched = BTreeMap::<_, BTreeSet<Key>>::new();
-    for record in set.records().filter(|record| record.is_patch) {
-        let used = record.levels.each().fold(Level::Any, Level::max);
-        patched.entry((record.collection, used)).or_default().insert(record.key);
-    }
-    for ((collection, used), mut keys) in patched {
+    for ((collection, used), mut keys) in patched_keys(set, |_| true) {
         let level = used.max(Level::One);
         let mut cursor = Cursor::of_keys(collection, level, Sources::Nearest, keys.clone());
         while let Some((key, current)) = cursor.next(host).await? {
@@ -114,11 +114,27 @@ async fn read_again(
     Ok(())
 }
 
+/// By collection, and by the highest level that was used.
+fn patched_keys(
+    set: &WriteSet<impl Spill>,
+    is_wanted: impl Fn(&Record) -> bool,
+) -> BTreeMap<(CollectionId, Level), BTreeSet<Key>> {
+    let mut patched = BTreeMap::<_, BTreeSet<Key>>::new();
+    for record in set.records().filter(|record| record.is_patch && is_wanted(record)) {
+        let used = record.levels.each().fold(Level::Any, Level::max);
+        patched.entry((record.collection, used)).or_default().insert(record.key);
+    }
+    patched
+}
+
 struct Commit<'a, H, S> {
     host: &'a H,
     set: &'a WriteSet<S>,
     horizon: Horizon,
+    deadline: Option<Deadline>,
     exposed: &'a Cell<bool>,
+    /// Whether a parcel that was sent goes to this node's keeper too.
+    keeper_merges: Cell<bool>,
 }
 
 struct Parcel<'a> {
@@ -126,6 +142,7 @@ struct Parcel<'a> {
     /// One for each record, given once and kept through every retry.
     stamps: Vec<Stamp>,
     entry: EntryId,
+    /// This node is among them if its keeper has merged the parcel.
     acknowledged: BTreeSet<NodeId>,
 }
 
@@ -142,6 +159,7 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
             return Err(Error::ClockSkewed);
         }
         let mut parcels = self.parcels();
+        self.keeper_merges.set(parcels.len() > 1);
         let mut cluster = self.host.cluster();
         let homeless = self.set.records().filter(|record| is_only_in_outbox(&cluster, record));
         let homeless_bytes: usize = homeless.map(|record| record.bytes as usize).sum();
@@ -208,6 +226,10 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
             if parcel.stamps.is_empty() {
                 parcel.stamps = self.stamps(cluster, &parcel.records).await?;
             }
+        }
+        // The steps so far may have taken long. Once a write is out, the rest had better follow.
+        if let Some(deadline) = self.deadline.filter(|_| !self.exposed.get()) {
+            deadline.check(self.host)?;
         }
         if needs.is_empty() {
             return Ok(false);
@@ -300,7 +322,8 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
                 Some(condition) => {
                     let Commit { host, horizon, exposed, .. } = *self;
                     let body = self.set.change(record).over(None, 0);
-                    Contest { host, condition, horizon, exposed }.decide(body).await?
+                    let kept_expiry = self.set.kept_expiry();
+                    Contest { host, condition, kept_expiry, horizon, exposed }.decide(body).await?
                 }
                 None => self.host.stamp(cluster.me, floor(record)),
             });
@@ -325,7 +348,36 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
                 break;
             }
         }
+        if self.keeper_merges.get() {
+            self.hand_to_keeper(cluster, parcel).await?;
+        }
         Ok(())
+    }
+
+    /// What the keeper fails to merge is left to step 3, which can wait for a lock however long.
+    async fn hand_to_keeper(
+        &self,
+        cluster: &Cluster,
+        parcel: &mut Parcel<'_>,
+    ) -> Result<(), Error> {
+        let needs = vec![Level::One.of(&[cluster.me])];
+        let own = self.own_writes(cluster, parcel)?.into_iter();
+        let own: Vec<_> = own.map(|write| (write, needs.clone())).collect();
+        match replicate(self.host, cluster, &own, None, &String::new).await {
+            Ok(_) => drop(parcel.acknowledged.insert(cluster.me)),
+            Err(_) => self.keeper_merges.set(false),
+        }
+        Ok(())
+    }
+
+    fn own_writes(&self, cluster: &Cluster, parcel: &Parcel) -> Result<Vec<Write>, Error> {
+        let mut own = Vec::new();
+        for (record, &stamp) in parcel.records.iter().zip(&parcel.stamps) {
+            if cluster.placement(record.collection)?.replicas(&record.key).contains(&cluster.me) {
+                own.push(self.write(record, stamp, Form::WholeDocument));
+            }
+        }
+        Ok(own)
     }
 
     /// Step 3.
@@ -338,14 +390,9 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
     ) -> Result<AfterCommit, Error> {
         let mut after = AfterCommit::default();
         for parcel in parcels {
-            let mut own = Vec::new();
-            for (record, &stamp) in parcel.records.iter().zip(&parcel.stamps) {
-                if cluster.placement(record.collection)?.replicas(&record.key).contains(&cluster.me)
-                {
-                    own.push(self.write(record, stamp, Form::WholeDocument));
-                }
+            if !parcel.acknowledged.contains(&cluster.me) {
+                replica::merge(store, self.own_writes(cluster, parcel)?);
             }
-            replica::merge(store, own);
 
             let is_owed = |needs: &[Need]| needs.iter().any(|need| !need.nodes.is_empty());
             let undelivered = self.writes(cluster, parcel, Form::FieldsOnly, is_owed)?;

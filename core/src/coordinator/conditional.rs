@@ -22,7 +22,7 @@ use super::under_latest_state;
 use crate::error::Error;
 use crate::host::Host;
 use crate::json::Json;
-use crate::merge::{Document, Versions};
+use crate::merge::{Base, Document, Versions};
 use crate::message::{Content, Reply, Request, Write};
 use crate::quorum::Level;
 use crate::state::Ledger;
@@ -76,6 +76,15 @@ impl Register {
         }
     }
 
+    /// Taking one that cannot be read for empty would forget its winners, and let a rival win too.
+    fn accepted_in(vote: &Document) -> Option<Register> {
+        if !matches!(vote.versions.base, Some(Base::Put(_))) {
+            return Some(Register::default());
+        }
+        let is_whole = |it: &Register| it.winners.is_empty() || it.last_write().is_some();
+        vote.content.to_record().filter(is_whole)
+    }
+
     /// Exactly what the last winner's own commit writes.
     fn last_write(&self) -> Option<Document> {
         let version = Version::from(*self.winners.last()?);
@@ -92,8 +101,8 @@ impl Register {
 
 /// What a quorum said to a ballot.
 enum Answer {
-    /// With the register that was accepted last.
-    Granted(Json),
+    /// With their votes, merged.
+    Granted(Box<Document>),
     /// By a ballot with this time.
     Outbid(Micros),
 }
@@ -101,6 +110,8 @@ enum Answer {
 pub struct Contest<'a, H> {
     pub host: &'a H,
     pub condition: &'a Condition,
+    /// The expiry that the document must have, if the caller's write carries it over.
+    pub kept_expiry: Option<Option<Micros>>,
     /// Pinned by the caller's transaction, so no votes are purged under it.
     pub horizon: Horizon,
     /// True for as long as the caller's write may win.
@@ -154,7 +165,11 @@ impl<H: Host> Contest<'_, H> {
         let Attempt { current, refusal, ballot, body } = attempt;
         let promise = Document::patch(ballot.into(), [PROMISE_FIELD.into()], Json::default());
         let mut register: Register = match self.poll(ballot, promise, Content::All).await? {
-            Answer::Granted(accepted) => accepted.to_record().unwrap_or_default(),
+            Answer::Granted(accepted) => Register::accepted_in(&accepted).ok_or_else(|| {
+                let Condition { collection, key, .. } = self.condition;
+                let collection = self.host.cluster().describe(*collection);
+                Error::Damaged(format!("the put_if vote on document {} in {collection}", key.id))
+            })?,
             Answer::Outbid(time) => return Ok(Step::Outbid(time)),
         };
         let own = register.winners.iter().copied().find(|winner| proposed.contains(winner));
@@ -217,8 +232,9 @@ impl<H: Host> Contest<'_, H> {
     fn refusal(&self, current: &Versions) -> Result<Option<Error>, Error> {
         let Condition { collection, key, expected } = self.condition;
         let found = current.is_visible(self.host.wall_clock()).then(|| current.to_string());
+        let has_expiry = self.kept_expiry.is_none_or(|at| at == current.expires_at());
         let complaint = match (expected, found) {
-            (expected, found) if *expected == found => return Ok(None),
+            (expected, found) if *expected == found && has_expiry => return Ok(None),
             (None, _) => "already exists",
             (_, None) => "does not exist",
             _ => "does not have the expected version",
@@ -251,7 +267,7 @@ impl<H: Host> Contest<'_, H> {
             Some(Version { user: higher, .. }) if higher != ballot => Answer::Outbid(higher.time),
             _ => {
                 let accepted = copies.into_values().filter_map(|copy| copy.into_document());
-                Answer::Granted(accepted.fold(Document::default(), Document::merge).content)
+                Answer::Granted(Box::new(accepted.fold(Document::default(), Document::merge)))
             }
         })
     }

@@ -1,5 +1,8 @@
 //! What a statement does with one document, given the transaction's pending change to it.
 
+pub mod edit;
+mod names;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::gather::{Gather, SLOW_AFTER, Spread};
@@ -8,7 +11,7 @@ use super::scan::Cursor;
 use super::under_latest_state;
 use crate::error::Error;
 use crate::host::Host;
-use crate::json::{Json, MAX_DOCUMENT_BYTES};
+use crate::json::{Json, MAX_DOCUMENT_BYTES, value_at};
 use crate::lineage::Trust;
 use crate::merge::{Document, MAX_VERSIONS_BYTES, Versions};
 use crate::message::{Content, Read, Reply, Request, Select};
@@ -20,6 +23,7 @@ use crate::state::CollectionId;
 use crate::stats::{Kind, Timer};
 use crate::version::Micros;
 use crate::write_set::{Body, Change, Edit, Floor, Seen};
+use names::Meaning;
 
 pub struct Target<'a, H> {
     pub host: &'a H,
@@ -79,22 +83,41 @@ impl<H: Host> Target<'_, H> {
     }
 
     /// When the document, or one of its fields, was last written. A pending write has no stamp
-    /// yet, and counts as made now.
+    /// yet, and counts as made now. A nested field is written with its top-level one.
     pub async fn write_time(self, field: Option<&str>) -> Result<Option<Micros>, Error> {
         let committed = self.committed().await?;
-        let stamped = committed.as_ref().and_then(|Seen { document, .. }| match field {
+        let Some(Body { content, .. }) = self.body(committed.as_ref()) else { return Ok(None) };
+        let path = match field.map(|name| names::meaning(name, &content.fields())).transpose()? {
+            Some(Meaning::TopLevel(name)) => vec![name],
+            Some(Meaning::Nested(path)) => path,
+            None => Vec::new(),
+        };
+        let stamped = committed.and_then(|Seen { document, .. }| match path.first() {
             Some(name) => document.versions.time_of_field(name),
             None => Some(document.versions.latest_time()),
         });
-        let time = match (&self.pending, field) {
+        let time = match (&self.pending, path.first()) {
             (None, _) => stamped,
             (Some(Change::Patch { edit, .. }), Some(name)) if !edit.writes(name) => stamped,
             _ => Some(self.host.wall_clock()),
         };
-        let exists =
-            |body: Body| field.is_none_or(|name| body.content.field_names().any(|n| n == name));
-        let exists = self.body(committed.as_ref()).is_some_and(exists);
-        Ok(time.filter(|_| exists))
+        Ok(time.filter(|_| value_at(content.as_str(), &path).is_some()))
+    }
+
+    /// When the committed document expires, if it has the version that the caller expects.
+    pub async fn expiry_of_version(mut self, expected: &str) -> Result<Option<Micros>, Error> {
+        let mut expiry = None;
+        // A version includes the expiry, so any replica that has it will do.
+        for level in [Level::One, Level::Quorum] {
+            self.level = level;
+            if let Some(Seen { document, .. }) = self.read().await? {
+                expiry = document.versions.expires_at();
+                if document.versions.to_string() == expected {
+                    break;
+                }
+            }
+        }
+        Ok(expiry)
     }
 
     /// The transaction's whole change once `edit` is made.
@@ -111,18 +134,25 @@ impl<H: Host> Target<'_, H> {
     ) -> Result<(Change, Floor), Error> {
         let committed = self.committed().await?;
         let operations = [(field.to_string(), operation)].into();
-        let edit = Edit { operations, ..Edit::default() };
-        if let Some(before) = self.body(committed.as_ref()) {
-            let operation = &edit.operations[field];
-            if let Some(value) = before.content.fields().get(field).filter(|it| !operation.fits(it))
-            {
-                let (found, needed) = operation.misfit(value);
-                return Err(Error::WrongType { field: field.into(), found, needed });
+        self.edit_over(committed, Edit { operations, ..Edit::default() })
+    }
+
+    /// [`Self::patch_over`], for an edit that may have operations.
+    fn edit_over(self, committed: Option<Seen>, edit: Edit) -> Result<(Change, Floor), Error> {
+        if !edit.operations.is_empty()
+            && let Some(before) = self.body(committed.as_ref())
+        {
+            let fields = before.content.fields();
+            for (field, operation) in &edit.operations {
+                if let Some(value) = fields.get(field).filter(|it| !operation.fits(it)) {
+                    let (found, needed) = operation.misfit(value);
+                    return Err(Error::WrongType { field: field.clone(), found, needed });
+                }
             }
             let after = edit.over(&before).content;
             let cluster = self.host.cluster();
             let identity = &cluster.collection(self.collection)?.definition.identity;
-            identity.check_patch(&before.content, &[field.into()].into(), &after)?;
+            identity.check_patch(&before.content, &edit.written().cloned().collect(), &after)?;
             check_size(&after, &before.content)?;
         }
         self.patch_over(committed, edit)
@@ -153,12 +183,7 @@ impl<H: Host> Target<'_, H> {
         let Document { versions, content } = &seen.document;
         identity.check_patch(content, &edit.names, &edit.values)?;
         let edit = earlier.then(edit);
-        let written = edit.names.iter().chain(edit.operations.keys());
-        let added = written.filter(|name| !versions.fields.contains_key(*name));
-        let added_bytes: usize = added.map(|name| Versions::field_bytes(name)).sum();
-        if added_bytes > 0 && versions.assignment_bytes() + added_bytes > MAX_VERSIONS_BYTES {
-            return Err(Error::TooManyFields);
-        }
+        room_for_fields(&edit, versions).ok_or(Error::TooManyFields)?;
         check_room_for(&edit.operations, versions)?;
         if content.bytes() + edit.values.bytes() > MAX_DOCUMENT_BYTES {
             check_size(&content.graft(&edit.values, &edit.names), content)?;
@@ -255,12 +280,25 @@ pub(crate) fn check_size(patched: &Json, before: &Json) -> Result<(), Error> {
     Ok(())
 }
 
+/// The bytes that the versions can still grow by after this edit. None if it takes them too far.
+fn room_for_fields(edit: &Edit, versions: &Versions) -> Option<usize> {
+    let added = edit.written().filter(|name| !versions.fields.contains_key(*name));
+    let added_bytes = added.map(|name| Versions::field_bytes(name)).sum();
+    MAX_VERSIONS_BYTES.saturating_sub(versions.assignment_bytes()).checked_sub(added_bytes)
+}
+
 /// Operations wait for the horizon, which stands still while a node is down.
 fn check_room_for(new: &BTreeMap<String, Operation>, versions: &Versions) -> Result<(), Error> {
+    if !new.is_empty() && is_full_of_operations(versions) {
+        return Err(Error::TooManyOperations);
+    }
+    Ok(())
+}
+
+fn is_full_of_operations(versions: &Versions) -> bool {
     let listed = versions.operations.values().map(Journal::listed_bytes).sum::<usize>();
     // Only what is stored counts, so the first always fits, however large its value is.
-    let is_full = versions.unlisted_increments() >= MAX_INCREMENTS || listed >= MAX_DOCUMENT_BYTES;
-    if is_full && !new.is_empty() { Err(Error::TooManyOperations) } else { Ok(()) }
+    versions.unlisted_increments() >= MAX_INCREMENTS || listed >= MAX_DOCUMENT_BYTES
 }
 
 #[cfg(test)]

@@ -48,7 +48,10 @@ impl Operation {
             (Self::Increment(one), Self::Increment(next)) => {
                 Self::Increment(Number::sum([&one, &next]))
             }
-            (Self::Elements(one), Self::Elements(next)) => Self::Elements([one, next].concat()),
+            (Self::Elements(mut one), Self::Elements(next)) => {
+                one.extend(next);
+                Self::Elements(one)
+            }
             (_, later) => later,
         }
     }

@@ -139,3 +139,42 @@ fn put_if_checks_its_document_as_put_does() {
     assert_eq!(a.show(&format!("{}::text = '{deep}'::jsonb::text", get(2))), "t");
     a.run(&put_if(2, "{}", &current(2)));
 }
+
+#[test]
+fn put_if_with_no_ttl_keeps_the_expiry() {
+    let cluster = start(untended(1), &["docs, ttl => '2 hours'"]);
+    let mut a = cluster.session("a");
+    let expiry = "SELECT expires_at FROM docs";
+    let hours = "SELECT round(extract(epoch FROM expires_at - now()) / 3600) FROM docs";
+    let swap = put_if(1, r#"{"n": 1}"#, &current(1));
+    a.run(&put_if(1, "{}", "NULL"));
+    assert_eq!(a.show(hours), "2");
+
+    for at in ["'2999-01-01'", "NULL"] {
+        let set = format!("UPDATE docs SET expires_at = {at} RETURNING expires_at");
+        let before = a.show(&set);
+        assert_eq!(a.show(&format!("{swap} IS NULL; {expiry}")), format!("f, {before}"));
+        assert_eq!(a.show(expiry), before);
+        a.run(&put(1, "{}"));
+        a.run(&format!("{set}; {swap}"));
+        assert_eq!(a.show(expiry), before);
+    }
+    a.run(&put_if(1, "{}", &format!("{}, ttl => '5 hours'", current(1))));
+    assert_eq!(a.show(hours), "5");
+}
+
+#[test]
+fn put_if_refuses_to_decide_over_a_vote_that_it_cannot_read() {
+    let (_cluster, mut a) = holding(1, "{}");
+    let [votes] = vote_tables(&mut a).try_into().expect("one table of votes");
+    for damage in [r#"doc || '{"winners": 7}'"#, r#"doc || '{"doc": []}'"#, "'{}'"] {
+        a.run(&put_if(1, r#"{"n": 1}"#, &current(1)));
+        a.run(&format!("UPDATE {votes} SET doc = {damage}"));
+        a.refuses(&put_if(1, r#"{"n": 2}"#, &current(1)), "XX001", "put_if vote");
+        assert_eq!(a.show(ALL), r#"1|{"n": 1}"#);
+        a.comes_to_show(
+            &format!("SELECT ring.purge('docs'); SELECT count(*) FROM {votes}"),
+            "0, 0",
+        );
+    }
+}

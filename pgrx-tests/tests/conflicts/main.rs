@@ -2,9 +2,12 @@
 //!
 //! In SQL here, `u(7)` is the UUID with that number, and `number(id)` is the way back.
 
+mod assignments;
+mod bulk;
 mod conditions;
 mod counting;
 mod history;
+mod names;
 mod operations;
 mod queries;
 mod races;

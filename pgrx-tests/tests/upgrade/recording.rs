@@ -12,7 +12,7 @@ use crate::{fixture, pair};
 /// `#7` stands for the id with that number.
 const HISTORY: &[&str] = &[
     "SELECT ring.create_collection('docs', 2), ring.create_collection('posts', 2),
-            ring.create_collection('sessions', 2, ttl => '100 years', on_duplicate => 'replace'),
+            ring.create_collection('sessions', 2, ttl => '36000 days', on_duplicate => 'replace'),
             ring.create_collection('users', 2, key => '{org,login}', partition_by => '{org}')",
     "SELECT ring.await_job(ring.create_index('docs', 'by n', '(((doc->>''n'')::int))'))",
     "SELECT ring.grant('docs', '{select}', 'reader'),

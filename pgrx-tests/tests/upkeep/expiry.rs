@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use pgrx_tests::Sql;
+use pgrx_tests::{Clock, Sql};
 
 use crate::support::{
     assert_on_each_node, await_on_each_node, await_sync, begin_tending, skip_to_hour, start,
@@ -180,4 +180,67 @@ fn expired_documents_leave_every_kind_of_read_can_be_inserted_anew_and_are_purge
     let living = "1, 2, 100, 200, 300, 400, 499, 500";
     await_on_each_node(&cluster, &stored("docs"), living);
     assert_on_each_node(&cluster, &visible("docs"), living);
+}
+
+#[test]
+fn a_late_commit_does_not_bring_back_a_document_that_has_expired() {
+    let cluster = start(untended(1).fake_clocks(), &["docs"]);
+    let mut other = cluster.session("a");
+    other.run(
+        "SELECT ring.put('docs', u(n), '{}', ttl => '1 hour') FROM generate_series(1, 7) AS n",
+    );
+    let (prolong, patch) = ("expires_at = now() + '1 day'", "doc['late'] = 'true'");
+    let open = |(id, assignment)| {
+        let mut session = cluster.session("a");
+        let update = format!("BEGIN; UPDATE docs SET {assignment} WHERE id = u({id}) RETURNING 1");
+        assert_eq!(session.show(&update), "1");
+        session
+    };
+    let [mut lapsed, mut for_ever, mut cut_short, mut replaced] =
+        [(1, prolong), (2, "expires_at = NULL"), (3, prolong), (4, patch)].map(open);
+    let harmless = [(5, patch), (6, patch), (7, prolong)].map(open);
+
+    other.run("UPDATE docs SET expires_at = '-infinity' WHERE id = u(3)");
+    cut_short.refuses("COMMIT", "40001", "expired before the commit");
+    other.run("UPDATE docs SET expires_at = now() + '3 hours' WHERE id IN (u(6), u(7))");
+    cluster.set_clock("a", Clock::OffsetSeconds(2 * 3600));
+    assert_eq!(other.show(&visible("docs")), "6, 7");
+    other.run("INSERT INTO docs VALUES (u(4), '{}')");
+
+    for session in [&mut lapsed, &mut for_ever, &mut replaced] {
+        session.refuses("COMMIT", "40001", "expired before the commit");
+    }
+    harmless.into_iter().for_each(|mut session| session.run("COMMIT"));
+    assert_eq!(
+        other.show(&format!("SELECT number(id), doc, {HOURS} FROM docs ORDER BY 1")),
+        r#"4|{}|null, 6|{"late": true}|1, 7|{}|22"#
+    );
+}
+
+#[test]
+fn an_interval_is_added_as_postgres_adds_it_or_is_refused() {
+    let cluster = start(untended(1), &["docs", "users"]);
+    let mut a = cluster.session("a");
+    a.run("SET timezone = 'Europe/London'");
+    for ttl in ["1 year", "7 months", "1 year -1 day", "100 days", "200 days", "300 days", "90 min"]
+    {
+        for call in
+            ["put('docs', u(1), '{}'", "put_if('docs', u(1), '{}', ring.version('docs', u(1))"]
+        {
+            let agrees = format!(
+                "SELECT FROM ring.{call}, ttl => '{ttl}') LIMIT 1;
+                 SELECT expires_at BETWEEN now() + '{ttl}' AND clock_timestamp() + '{ttl}' FROM docs"
+            );
+            assert_eq!(a.show(&agrees), ", t", "{call}, {ttl}");
+        }
+    }
+    for call in [
+        "create_collection('other', ttl => '1 year')",
+        "alter_collection('docs', ttl => '1 month')",
+        "add_reference('docs', 'owner', 'users', 'delete', grace => '1 month')",
+        "add_reference('docs', 'owner', 'users', 'delete', missing_grace => '1 year')",
+    ] {
+        a.refuses(&format!("SELECT ring.{call}"), "22023", "Give it in days");
+    }
+    assert_eq!(a.show("SELECT ring.await_sync('1 year')"), "t");
 }

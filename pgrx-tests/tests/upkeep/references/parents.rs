@@ -2,7 +2,7 @@
 
 use pgrx_tests::{Session, Sql};
 
-use super::{DANGLING, SWEEP, UNDO, delete_user, node, put_docs, refer};
+use super::{DANGLING, DOCS, SWEEP, UNDO, delete_user, node, put_docs, refer};
 use crate::support::{skip_to_hour, stored, tally, visible};
 
 #[test]
@@ -147,4 +147,21 @@ fn the_grace_period_starts_anew_when_a_parent_comes_back_and_the_log_ends_with_i
     assert_eq!(a.show(UNDO), "2");
     tally(&mut a, "ring.purge('docs')", 1);
     assert_eq!(a.show(&stored("docs")), "2, 3, 4, 5");
+}
+
+#[test]
+fn following_the_hint_to_change_a_key_keeps_the_children() {
+    let (_cluster, mut a) = node(&[]);
+    refer(&mut a, "'docs', 'owner', 'users', 'delete'");
+    put_docs(&mut a, &[r#"{"owner": 1}"#, r#"{"owner": 2}"#]);
+    for change in ["doc['k'] = '9'", "id = ring.new_id()"] {
+        let update = format!("UPDATE users SET {change} WHERE doc->'k' = '1'");
+        a.refuses(&update, "0A000", "point every document that refers to the old one at the copy");
+    }
+    a.run(r#"INSERT INTO users (doc) SELECT doc || '{"k": 9}' FROM users WHERE doc->'k' = '1'"#);
+    a.run("UPDATE docs SET doc['owner'] = '9' WHERE doc->'owner' = '1'");
+    delete_user(&mut a, 1);
+    delete_user(&mut a, 2);
+    tally(&mut a, SWEEP, 1);
+    assert_eq!(a.show(DOCS), r#"1|{"owner": 9}"#);
 }

@@ -1,0 +1,76 @@
+//! Keeps a patch from outliving the document that it saw.
+//!
+//! An expired document counts as deleted. But its expiry merges like any field, so a patch that
+//! writes a later one would bring it back, and any patch would land on a document put in its place.
+
+use std::collections::BTreeMap;
+
+use super::patched_keys;
+use crate::coordinator::read::Sources;
+use crate::coordinator::scan::Cursor;
+use crate::error::Error;
+use crate::host::Host;
+use crate::merge::Base;
+use crate::placement::Key;
+use crate::quorum::Level;
+use crate::state::CollectionId;
+use crate::version::{Micros, NEVER};
+use crate::write_set::{Change, Spill, WriteSet};
+
+/// When a document expires whose life the transaction prolongs.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Deadline {
+    at: Micros,
+    collection: CollectionId,
+    key: Key,
+}
+
+impl Deadline {
+    pub fn check(self, host: &impl Host) -> Result<(), Error> {
+        if host.wall_clock() < self.at {
+            return Ok(());
+        }
+        let collection = host.cluster().collection(self.collection)?.name.clone();
+        Err(Error::Expired { collection, id: self.key.id })
+    }
+}
+
+/// The earliest, which is yet to come. Expiries are read anew, since others may have moved them.
+pub async fn deadline(
+    host: &impl Host,
+    set: &WriteSet<impl Spill>,
+) -> Result<Option<Deadline>, Error> {
+    let now = host.wall_clock();
+    let mut earliest = None;
+    for ((collection, used), keys) in patched_keys(set, |record| record.in_question_at <= now) {
+        let level = used.max(Level::One);
+        let mut cursor = Cursor::of_keys(collection, level, Sources::Nobody, keys.clone());
+        let mut found = BTreeMap::new();
+        while let Some((key, current)) = cursor.next(host).await? {
+            found.insert(key, (current.versions.base, current.versions.expiry));
+        }
+        for key in keys {
+            let Some(Change::Patch { edit, seen }) = set.pending(collection, key, set.mark())
+            else {
+                continue;
+            };
+            let seen = seen.document.versions;
+            let (base, expiry) = found.remove(&key).unwrap_or_default();
+            let seen_until = seen.expires_at().unwrap_or(NEVER);
+            let expiry = match base.filter(|base| Some(base.version()) > seen.base_version()) {
+                Some(Base::Delete(_)) => continue,
+                Some(Base::Put(successor)) if successor.user.time >= seen_until => {
+                    return Deadline { at: 0, collection, key }.check(host).map(|()| None);
+                }
+                Some(Base::Put(_)) => expiry,
+                None => seen.expiry.max(expiry.filter(|it| Some(it.version) > seen.base_version())),
+            };
+            let written = edit.expires_at.map(|at| at.unwrap_or(NEVER));
+            let at = expiry.and_then(|it| it.at).filter(|&at| written > Some(at.max(now)));
+            let own = at.map(|at| Deadline { at, collection, key });
+            earliest = earliest.into_iter().chain(own).min();
+        }
+    }
+    earliest.map(|it| it.check(host)).transpose()?;
+    Ok(earliest)
+}

@@ -1,0 +1,124 @@
+//! Adds a statement's edit of one document to the write set.
+
+use std::cell::RefCell;
+
+use super::{Target, is_full_of_operations, names, room_for_fields};
+use crate::error::Error;
+use crate::host::Host;
+use crate::json::MAX_DOCUMENT_BYTES;
+use crate::placement::Key;
+use crate::quorum::Level;
+use crate::state::CollectionId;
+use crate::write_set::outline::Outline;
+use crate::write_set::{Body, Change, Edit, Seen, Spill, WriteSet};
+
+pub struct Editor<'a, H, S> {
+    pub host: &'a H,
+    pub own: &'a RefCell<WriteSet<S>>,
+    pub collection: CollectionId,
+    pub key: Key,
+    pub level: Level,
+}
+
+impl<'a, H: Host, S: Spill> Editor<'a, H, S> {
+    /// For an edit whose names are the arguments of a call, and so may be paths.
+    pub async fn call(&self, edit: Edit) -> Result<(), Error> {
+        let committed = self.committed().await?;
+        let is_plain = |outline: &Outline| names::are_plain(&edit, |name| outline.has(name));
+        if self.amend(committed.as_ref(), &edit, is_plain) {
+            return Ok(());
+        }
+        let target = self.target();
+        let body = names::may_be_paths(&edit).then(|| target.body(committed.as_ref())).flatten();
+        let edit = match body {
+            Some(body) => names::resolve(edit, &body.content)?,
+            None => edit,
+        };
+        self.replace(target, committed, edit)
+    }
+
+    /// For an edit of top-level fields. `committed` is as [`Self::committed`] gives it.
+    pub fn update(&self, committed: Option<Seen>, edit: Edit) -> Result<(), Error> {
+        let committed = committed.filter(|_| self.shows_committed());
+        if self.amend(committed.as_ref(), &edit, |_| true) {
+            return Ok(());
+        }
+        self.replace(self.target(), committed, edit)
+    }
+
+    /// The visible committed document, unless the transaction's own put or delete hides it.
+    pub async fn committed(&self) -> Result<Option<Seen>, Error> {
+        if !self.shows_committed() {
+            return Ok(None);
+        }
+        let Editor { host, collection, key, level, .. } = *self;
+        Target { host, collection, key, level, pending: None }.read().await
+    }
+
+    fn shows_committed(&self) -> bool {
+        self.own.borrow().last_record(self.collection, self.key).is_none_or(|it| it.is_patch)
+    }
+
+    fn target(&self) -> Target<'a, H> {
+        let (Editor { host, collection, key, level, .. }, own) = (self, self.own.borrow());
+        let pending = own.pending(*collection, *key, own.mark());
+        Target { host, collection: *collection, key: *key, level: *level, pending }
+    }
+
+    /// False, with nothing done, unless the document has an outline that vouches for the edit.
+    fn amend(
+        &self,
+        committed: Option<&Seen>,
+        edit: &Edit,
+        also: impl Fn(&Outline) -> bool,
+    ) -> bool {
+        let (mut own, versions) =
+            (self.own.borrow_mut(), committed.map(|it| &it.document.versions));
+        let is_allowed = own.outline(self.collection, self.key).is_some_and(|outline| {
+            outline.admits(edit, versions, self.host.wall_clock()) && also(outline)
+        });
+        if is_allowed && !edit.is_empty() {
+            own.amend(self.collection, self.key, edit, self.level);
+        }
+        is_allowed
+    }
+
+    /// Records the document's whole change anew.
+    fn replace(
+        &self,
+        target: Target<'_, H>,
+        committed: Option<Seen>,
+        edit: Edit,
+    ) -> Result<(), Error> {
+        let Editor { collection, key, level, .. } = *self;
+        let (is_empty, wants_outline) =
+            (edit.is_empty(), self.own.borrow().is_worth_outlining(collection, key));
+        let under = committed.as_ref().filter(|_| wants_outline).map(|it| it.document.clone());
+        let (change, floor) = target.edit_over(committed, edit)?;
+        if is_empty {
+            return Ok(());
+        }
+        self.own.borrow_mut().record(collection, key, &change, level, floor);
+        if !wants_outline {
+            return Ok(());
+        }
+        let room = match &change {
+            Change::Patch { edit, seen } => {
+                let versions = &seen.document.versions;
+                let bytes = seen.document.content.bytes() + edit.values.bytes();
+                let room =
+                    room_for_fields(edit, versions).filter(|_| !is_full_of_operations(versions));
+                room.unwrap_or(0).min(MAX_DOCUMENT_BYTES.saturating_sub(bytes))
+            }
+            _ => MAX_DOCUMENT_BYTES,
+        };
+        if let Some(body) = change.over(under.as_ref().map(Body::of).as_ref(), 0) {
+            let cluster = self.host.cluster();
+            let identity = &cluster.collection(collection)?.definition.identity;
+            let room = room.min(MAX_DOCUMENT_BYTES.saturating_sub(body.content.bytes()));
+            let outline = Outline::new(&body, identity, under.map(|it| it.versions), room);
+            self.own.borrow_mut().keep_outline(collection, key, outline);
+        }
+        Ok(())
+    }
+}

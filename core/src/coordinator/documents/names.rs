@@ -1,0 +1,146 @@
+//! Which field an argument means.
+//!
+//! A dot leads into an object, as in a key or a reference. But JSON allows one in a name, so the
+//! name of a top-level field that the document has means that field, and `\.` is always a plain dot.
+//! What could mean two fields is refused.
+
+use std::collections::BTreeMap;
+
+use crate::error::Error;
+use crate::json::{Json, fields_of};
+use crate::write_set::Edit;
+
+type Fields<'j> = BTreeMap<String, &'j str>;
+
+pub enum Meaning {
+    TopLevel(String),
+    /// With at least two names.
+    Nested(Vec<String>),
+}
+
+/// Where a path ends in a document.
+#[derive(PartialEq)]
+enum End {
+    Value,
+    Nothing,
+    Array,
+}
+
+pub fn may_be_paths(edit: &Edit) -> bool {
+    edit.written().any(|name| path_in(name).is_some())
+}
+
+/// Whether [`resolve`] is sure to leave the edit as it is, in a document that `has` these fields.
+pub fn are_plain(edit: &Edit, has: impl Fn(&str) -> bool) -> bool {
+    edit.written().all(|name| {
+        path_in(name).is_none_or(|path| {
+            let leads_nowhere = !has(&path[0]) && !subscripted(&path[0]).is_some_and(&has);
+            leads_nowhere && (has(name) || edit.values.fields().contains_key(name))
+        })
+    })
+}
+
+pub fn meaning(name: &str, fields: &Fields) -> Result<Meaning, Error> {
+    let Some(mut path) = path_in(name) else { return Ok(Meaning::TopLevel(name.into())) };
+    match (fields.contains_key(name), end_of(&path, fields)) {
+        (true, End::Value) if path.len() > 1 => {
+            Err(unclear(name, "names both a top-level field and a nested one"))
+        }
+        (true, _) => Ok(Meaning::TopLevel(name.into())),
+        (false, End::Array) => Err(unclear(name, "leads into an array")),
+        _ if path.len() == 1 => Ok(Meaning::TopLevel(path.remove(0))),
+        _ => Ok(Meaning::Nested(path)),
+    }
+}
+
+/// The edit of top-level fields that does to `document` what the caller asked for.
+pub fn resolve(edit: Edit, document: &Json) -> Result<Edit, Error> {
+    let (fields, set) = (document.fields(), edit.values.fields());
+    let mut resolved = Edit { expires_at: edit.expires_at, ..Edit::default() };
+    for (name, operation) in edit.operations {
+        match meaning(&name, &fields)? {
+            Meaning::TopLevel(field) => resolved.operations.insert(field, operation),
+            Meaning::Nested(_) => return Err(Error::NestedOperation(name)),
+        };
+    }
+    // The keys of an object are data. One is refused only where it looks aimed at an existing field.
+    let is_aimed = |name: &&String| {
+        let inner = name.split_once('.').and_then(|(first, _)| fields.get(first));
+        !fields.contains_key(*name) && inner.is_some_and(|it| it.starts_with(['{', '[']))
+    };
+    if let Some(name) = set.keys().find(is_aimed) {
+        return Err(unclear(name, "looks like a path, and a patch sets only top-level fields"));
+    }
+
+    let mut values = BTreeMap::<String, Option<String>>::new();
+    for name in edit.names.iter().filter(|name| !set.contains_key(*name)) {
+        match meaning(name, &fields)? {
+            Meaning::TopLevel(field) => drop(values.insert(field, None)),
+            Meaning::Nested(path) => {
+                // Another node may have written a top-level field of this name.
+                values.insert(name.clone(), None);
+                if set.contains_key(&path[0]) {
+                    return Err(unclear(name, "is unset, and lies in a field that is set"));
+                }
+                if let Some(outer) = fields.get(&path[0]).filter(|it| it.starts_with('{')) {
+                    let value = values.entry(path[0].clone()).or_insert(Some(outer.to_string()));
+                    *value = value.as_deref().map(|value| without(value, &path[1..]));
+                }
+            }
+        }
+    }
+    if let Some(name) = values.keys().find(|name| set.contains_key(*name)) {
+        return Err(unclear(name, "is both set and unset"));
+    }
+    resolved.values = edit.values.with(&values);
+    resolved.names = values.into_keys().chain(set.into_keys()).collect();
+    Ok(resolved)
+}
+
+/// None for a name that can only be that of a top-level field.
+fn path_in(name: &str) -> Option<Vec<String>> {
+    if !name.contains('.') && subscripted(name).is_none() {
+        return None;
+    }
+    let mut path: Vec<String> = Vec::new();
+    for part in name.split('.') {
+        match path.last_mut().filter(|last| last.ends_with('\\')) {
+            Some(last) => {
+                last.pop();
+                last.extend([".", part]);
+            }
+            None => path.push(part.into()),
+        }
+    }
+    path.iter().all(|name| !name.is_empty()).then_some(path)
+}
+
+/// The `tags` of `tags[0]`.
+fn subscripted(name: &str) -> Option<&str> {
+    Some(name.strip_suffix(']')?.split_once('[')?.0)
+}
+
+fn end_of(path: &[String], fields: &Fields) -> End {
+    let Some((name, rest)) = path.split_first() else { return End::Value };
+    let is_array = |value: &&str| value.starts_with('[');
+    match fields.get(name) {
+        Some(_) if rest.is_empty() => End::Value,
+        Some(value) if is_array(value) => End::Array,
+        Some(value) => fields_of(value).map_or(End::Nothing, |inner| end_of(rest, &inner)),
+        None if subscripted(name).and_then(|it| fields.get(it)).is_some_and(is_array) => End::Array,
+        None => End::Nothing,
+    }
+}
+
+fn without(json: &str, path: &[String]) -> String {
+    let (Some(mut fields), Some((name, rest))) = (fields_of(json), path.split_first()) else {
+        return json.into();
+    };
+    let left = fields.remove(name).filter(|_| !rest.is_empty()).map(|inner| without(inner, rest));
+    let left = left.as_deref().map(|left| (name.clone(), left));
+    Json::of_fields(fields.into_iter().chain(left)).as_str().into()
+}
+
+fn unclear(name: &str, complaint: &'static str) -> Error {
+    Error::UnclearField { name: name.into(), complaint }
+}

@@ -1,0 +1,69 @@
+//! Arguments that name a field, where the name has a dot.
+
+use pgrx_tests::Sql;
+
+use crate::support::*;
+
+fn unset(names: &str) -> String {
+    format!("SELECT ring.patch('docs', u(1), unset => ARRAY[{names}])")
+}
+
+#[test]
+fn unset_and_writetime_follow_a_dotted_path() {
+    let doc = r#"{"card": {"cvc": 1, "number": 2, "owner": {"born": 3, "name": 4}}, "old": [{"number": 5}]}"#;
+    let (_cluster, mut a) = holding(1, doc);
+    let time = |field| format!("ring.writetime('docs', u(1), '{field}')");
+    a.run(&unset("'card.number', 'card.owner.born', 'card.none', 'none.none', 'card.cvc.none'"));
+    let left = r#"{"old": [{"number": 5}], "card": {"cvc": 1, "owner": {"name": 4}}}"#;
+    assert_eq!(a.show(&get(1)), left);
+    let [card, cvc, number, old] = ["card", "card.cvc", "card.number", "old"].map(time);
+    assert_eq!(a.show(&format!("SELECT {cvc} = {card}, {cvc} > {old}, {number}")), "t|t|null");
+
+    for name in ["'old.number'", "'old.0.number'", "'old[].number'", "'old[0]'"] {
+        a.refuses(&unset(name), "22023", "leads into an array");
+    }
+    let patch = |arguments| format!("SELECT ring.patch('docs', u(1), {arguments})");
+    a.refuses(&patch(r#"'{"card": {}}', '{card.cvc}'"#), "22023", "lies in a field that is set");
+    a.refuses(&patch(r#"'{"card.cvc": 7}'"#), "22023", "looks like a path");
+    assert_eq!(a.show(&get(1)), left);
+    a.run(&unset("'card', 'card.cvc'"));
+    assert_eq!(a.show(&get(1)), r#"{"old": [{"number": 5}]}"#);
+
+    a.run("SELECT ring.create_collection('users', key => '{login.name}')");
+    a.run(r#"SELECT ring.put('users', '{"login": {"name": "ada"}}')"#);
+    let of_key = "SELECT ring.patch('users', id, unset => '{login.name}') FROM users";
+    a.refuses(of_key, "0A000", "cannot be changed");
+}
+
+#[test]
+fn an_operation_on_a_dotted_path_is_refused() {
+    let doc = r#"{"stats": {"tags": [1], "views": 1}}"#;
+    let (_cluster, mut a) = holding(1, doc);
+    for call in [
+        increment(1, "stats.views", "1"),
+        increment(1, "none.views", "1"),
+        on_array("set_add", "stats.tags", "2"),
+        on_array("set_remove", "stats.tags", "1"),
+        on_array("list_append", "stats.tags", "2"),
+    ] {
+        a.refuses(&call, "0A000", "is a path");
+    }
+    assert_eq!(a.show(&get(1)), doc);
+}
+
+#[test]
+fn a_top_level_field_with_a_dot_in_its_name_can_be_reached() {
+    let (_cluster, mut a) = holding(1, r#"{"a": {"b": 1}, "a.b": 1, "x.org": 1}"#);
+    a.run(&increment(1, "x.org", "1"));
+    a.run(&increment(1, r"y\.org", "1"));
+    a.run(&increment(1, r"a\.b", "1"));
+    a.run(r#"SELECT ring.patch('docs', u(1), '{"z.org": 1}')"#);
+    a.refuses(&increment(1, "a.b", "1"), "22023", "names both");
+    a.refuses(&unset("'a.b'"), "22023", "names both");
+    let all = r#"{"a": {"b": 1}, "a.b": 2, "x.org": 2, "y.org": 1, "z.org": 1}"#;
+    assert_eq!(a.show(&get(1)), all);
+    assert_eq!(a.show("SELECT ring.writetime('docs', u(1), 'x.org') IS NULL"), "f");
+
+    a.run(&unset(r"'a\.b', 'x.org', 'y\.org', 'z.org'"));
+    assert_eq!(a.show(&get(1)), r#"{"a": {"b": 1}}"#);
+}
