@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::cluster::Cluster;
+use crate::installation::INSTALLATION;
 use crate::server::ServerOptions;
 
 /// Made by [`Cluster::builder`].
@@ -36,6 +37,18 @@ impl ClusterBuilder {
     pub fn setting(mut self, name: &str, value: &str) -> Self {
         self.options = self.options.setting(name, value);
         self
+    }
+
+    /// A variable in every server's environment.
+    pub fn environment(mut self, name: &str, value: &str) -> Self {
+        self.options.environment.push((name.to_owned(), value.to_owned()));
+        self
+    }
+
+    /// Every server runs with this C code in the place of the system's functions of the same names.
+    pub fn interposing(self, source: &str) -> Self {
+        let library = INSTALLATION.build_library("interposer", source);
+        self.environment("LD_PRELOAD", &library.to_string_lossy())
     }
 
     /// Allows [`Cluster::set_clock`].

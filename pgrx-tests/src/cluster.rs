@@ -277,22 +277,13 @@ impl Cluster {
         self.network.throttle(self.route(from, to), bytes_per_second);
     }
 
-    /// Closes the next connection that `from` dials to `to` at the moment when it becomes usable:
+    /// Closes each new connection that `from` dials to `to` at the moment when it becomes usable:
     /// as its Prepare is answered.
     pub fn hang_up_after_prepare(&self, from: &str, to: &str) {
         self.network.plan_hang_up(self.route(from, to));
     }
 
-    /// Waits until what [`Cluster::hang_up_after_prepare`] planned has happened.
-    #[track_caller]
-    pub fn await_hang_up(&self, from: &str, to: &str) {
-        let route = self.route(from, to);
-        eventually(&format!("{to} has hung up on {from}"), || {
-            !self.network.is_hang_up_planned(&route)
-        });
-    }
-
-    /// Ends every cut, refusal and throttle. What was held arrives late.
+    /// Ends every cut, refusal, hang-up and throttle. What was held arrives late.
     pub fn heal(&self) {
         self.network.heal();
     }

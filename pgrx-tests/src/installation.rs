@@ -48,7 +48,6 @@ impl Installation {
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         // A stray PGPASSWORD or PGHOSTADDR would reach the server's connections to its peers.
-        // With RUST_BACKTRACE, pgrx would resolve a backtrace for each error and put it in the detail.
         let kept = env::vars_os().filter(|(name, _)| name == "PATH" || name == "LD_LIBRARY_PATH");
         command.env_clear().envs(kept).current_dir("/").stdin(Stdio::null());
         if let Some((user, group)) = self.owner {

@@ -35,7 +35,7 @@ struct State {
     held: HashSet<(Route, Flow)>,
     refused: HashSet<Route>,
     request_bytes_per_second: HashMap<Route, u32>,
-    /// Routes on which the next connection to have its Prepare answered is closed.
+    /// Routes on which each new connection is closed as its Prepare is answered.
     hang_ups: HashSet<Route>,
     open: HashMap<ConnectionId, Connection>,
     opened: u64,
@@ -65,6 +65,7 @@ impl Network {
         let mut state = self.state();
         state.held.clear();
         state.refused.clear();
+        state.hang_ups.clear();
         state.request_bytes_per_second.clear();
         self.changed.notify_all();
     }
@@ -98,14 +99,9 @@ impl Network {
         self.state().hang_ups.insert(route);
     }
 
-    pub fn is_hang_up_planned(&self, route: &Route) -> bool {
-        self.state().hang_ups.contains(route)
-    }
-
-    /// Whether this connection is the one to be closed.
-    pub fn take_hang_up(&self, id: ConnectionId) -> bool {
-        let State { open, hang_ups, .. } = &mut *self.state();
-        open.get(&id).is_some_and(|open| hang_ups.remove(&open.route))
+    pub fn hangs_up(&self, id: ConnectionId) -> bool {
+        let state = self.state();
+        state.open.get(&id).is_some_and(|open| state.hang_ups.contains(&open.route))
     }
 
     /// Breaks the connections on routes that hold traffic, which is then never delivered.

@@ -107,7 +107,7 @@ impl Target {
             self.network.count(length);
             if flow == Flow::Requests {
                 thread::sleep(self.network.transit_time(id, length));
-            } else if bytes.starts_with(PREPARE_ANSWERED) && self.network.take_hang_up(id) {
+            } else if bytes.starts_with(PREPARE_ANSWERED) && self.network.hangs_up(id) {
                 // The close then shares the answer's packet, so the dialler meets both at once.
                 let _ = send(sink.as_raw_fd(), bytes, MsgFlags::from_bits_retain(MSG_MORE));
                 break;

@@ -36,6 +36,8 @@ const DEFAULT_SETTINGS: &[(&str, &str)] = &[
 pub struct ServerOptions {
     /// Lines of `postgresql.conf`, as names and unquoted values.
     pub settings: Vec<(String, String)>,
+    /// Variables of the postmaster's environment.
+    pub environment: Vec<(String, String)>,
     /// Allows [`Server::set_clock`].
     pub fake_clock: bool,
     /// The folder of another installation's programs, in place of the staged ones.
@@ -143,6 +145,7 @@ impl Server {
             .arg(self.data_directory())
             .stdout(Stdio::null())
             .stderr(log.expect("open the log"));
+        command.envs(self.options.environment.clone());
         if self.options.fake_clock {
             command.env("LD_PRELOAD", &*FAKE_CLOCK).env("PG_RING_CLOCK", self.clock_file());
         }

@@ -1,7 +1,7 @@
 //! Large documents, on connections that break or crawl.
 
 use pgrx_tests::tending::configure;
-use pgrx_tests::{Session, assert_sqlstate, eventually, eventually_eq};
+use pgrx_tests::{Session, Sql, assert_sqlstate, eventually, eventually_eq};
 use serde_json::json;
 
 use crate::support::{await_sync, backlog, fill, nodes, with_docs};
@@ -26,11 +26,15 @@ fn a_connection_that_breaks_as_it_opens_mixes_up_no_later_replies() {
         contents.push((session, (1..=20).map(|id| (id, json!({"in": name}))).collect()));
     }
 
-    // By now only the connection for bulk work, which scans share, is still to be opened.
+    // Scans share the connection for bulk work.
     let mut a = cluster.session("a");
+    let bulk = "FROM pg_stat_activity WHERE usename = 'ring_peer' AND query LIKE '%bulk work'";
+    cluster.client("b").comes_to_show(&format!("SELECT count(*) {bulk} AND state = 'idle'"), "1");
     cluster.hang_up_after_prepare("a", "b");
+    cluster.client("b").run(&format!("SELECT pg_terminate_backend(pid, 60000) {bulk}"));
     assert_sqlstate(a.batch_execute(&put_large(12_000_000)), "40003");
-    cluster.await_hang_up("a", "b");
+    cluster.heal();
+    cluster.await_contact(&["a", "b"]);
 
     for _ in 0..3 {
         for (session, expected) in &mut contents {
