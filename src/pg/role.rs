@@ -1,5 +1,7 @@
 //! Roles and their privileges.
 
+pub mod login;
+
 use std::ffi::CStr;
 
 use pgrx::pg_sys::{self, AclResult, ObjectType, Oid};

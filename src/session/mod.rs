@@ -7,4 +7,5 @@ pub mod document;
 pub mod expression;
 pub mod host;
 pub mod insert;
+pub mod login;
 pub mod transaction;

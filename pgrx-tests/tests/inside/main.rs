@@ -3,6 +3,10 @@
 //! In SQL here, `u(7)` is the UUID with that number.
 
 mod churn;
+mod connections;
+mod databases;
+mod dialling;
 mod endings;
+mod environment;
 mod limits;
 mod link;

@@ -1,0 +1,1 @@
+//! Peers get their connections before clients do, and keep none that they have given up.

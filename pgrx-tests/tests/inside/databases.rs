@@ -1,0 +1,1 @@
+//! Databases come and go, and none gets what another has left in shared memory.

@@ -1,0 +1,1 @@
+//! How the link reaches a host that has several addresses.

@@ -1,0 +1,1 @@
+//! A say in who gets the server's last connections.

@@ -1,0 +1,1 @@
+//! Keeps connections free for peers. Without those, clients that fill two nodes would stop the
