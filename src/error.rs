@@ -214,6 +214,11 @@ fn classify(error: &Error) -> (PgSqlErrorCode, Option<&'static str>) {
             "ring.put replaces a document, and ON CONFLICT DO NOTHING skips it.",
         ),
         Error::Identity(IdentityError::Changed(_)) => (ERRCODE_FEATURE_NOT_SUPPORTED, NEW_ID_HINT),
+        Error::Identity(IdentityError::Expression(_)) => (
+            ERRCODE_INVALID_PARAMETER_VALUE,
+            "Store its value in a field, and name that, as in 'login.name'. If a field really has \
+             such a name, put a backslash before the name.",
+        ),
         Error::Identity(IdentityError::WrongId { .. }) => {
             (ERRCODE_INVALID_PARAMETER_VALUE, "Leave the id out, and it is derived.")
         }

@@ -60,7 +60,7 @@ impl Path {
 pub enum IdentityError {
     #[error("\"{0}\" is not a dotted path")]
     BadPath(String),
-    #[error("\"{0}\" looks like an expression, and must be a dotted path")]
+    #[error("\"{0}\" is not a path, and looks like an expression")]
     Expression(String),
     #[error("field \"{0}\" is listed twice, or lies inside another that is listed")]
     Overlapping(Path),

@@ -3,35 +3,30 @@
 
 use super::IdentityError;
 
-/// Each of these is part of a name only after a backslash.
-const SYNTAX: &str = "()[]>|,\"";
-/// And each of these at the start of one.
-const LEADING_SYNTAX: &str = "$*' ";
+const OPERATORS: [&str; 5] = ["->", "#>", "::", "||", " + "];
 
-/// The path with its escapes undone. `[]` may end a name, as it does in a reference.
+/// The path without its escapes: a name that looks like an expression needs a backslash before it.
 pub fn unescaped(written: &str) -> Result<String, IdentityError> {
-    let names = written.split('.').map(|part| {
-        let name = part.trim_end_matches("[]");
-        Some(unescaped_name(name)? + &part[name.len()..])
+    let names = written.split('.').map(|name| match name.strip_prefix('\\') {
+        Some(escaped) if is_expression(escaped) => Ok(escaped),
+        _ if is_expression(name) => Err(IdentityError::Expression(written.into())),
+        _ => Ok(name),
     });
-    let names = names.collect::<Option<Vec<_>>>();
-    Ok(names.ok_or_else(|| IdentityError::Expression(written.into()))?.join("."))
+    Ok(names.collect::<Result<Vec<_>, _>>()?.join("."))
 }
 
-fn unescaped_name(written: &str) -> Option<String> {
-    let is_escapable = |c: &char| SYNTAX.contains(*c) || LEADING_SYNTAX.contains(*c) || *c == ':';
-    let (mut name, mut rest) = (String::new(), written.chars().peekable());
-    while let Some(c) = rest.next() {
-        let (is_first, next) = (name.is_empty(), rest.peek().copied());
-        match c {
-            '\\' => name.push(rest.next_if(is_escapable).or(next.map(|_| c))?),
-            // MongoDB's exports have names such as `$oid`.
-            '$' if next.is_some() => name.push(c),
-            ':' if next == Some(':') => return None,
-            ' ' if next.is_none() => return None,
-            _ if SYNTAX.contains(c) || (is_first && LEADING_SYNTAX.contains(c)) => return None,
-            _ => name.push(c),
-        }
-    }
-    Some(name)
+/// `[]` may end a name, as it does in a reference.
+fn is_expression(name: &str) -> bool {
+    let name = name.trim_end_matches("[]");
+    let is_word = |text: &str| text.trim().chars().all(|c| c.is_alphanumeric() || c == '_');
+    let is_call = name.split_once('(').is_some_and(|(function, _)| is_word(function));
+    let is_list = name.contains(',') && name.split(',').all(is_word);
+    let is_quoted = ['"', '\''].into_iter().any(|it| name.starts_with(it) && name.ends_with(it));
+    is_call
+        || is_list
+        || is_quoted
+        || name.ends_with(']')
+        || name.trim() != name
+        || matches!(name, "$" | "*")
+        || OPERATORS.iter().any(|operator| name.contains(operator))
 }
