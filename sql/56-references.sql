@@ -28,11 +28,17 @@ CREATE FUNCTION ring.resume_sweep(c regclass) RETURNS void
 
 CREATE FUNCTION ring.sweep_log_list()
     RETURNS TABLE (collection text, id uuid, path text, action text, targets text[], reason text,
-                   doc jsonb, swept_at timestamptz, undone_at timestamptz)
+                   doc jsonb, swept_at timestamptz, undone_at timestamptz, entry uuid)
     LANGUAGE c AS 'MODULE_PATHNAME', 'sweep_log_list_wrapper';
 
 CREATE VIEW ring.sweep_log AS SELECT * FROM ring.sweep_log_list();
-GRANT SELECT ON ring.sweep_log TO PUBLIC;
+GRANT SELECT, DELETE ON ring.sweep_log TO PUBLIC;
+
+-- It checks the caller's privileges on each row's collection.
+CREATE FUNCTION ring_store.erase_from_sweep_log() RETURNS trigger
+    LANGUAGE c AS 'MODULE_PATHNAME', 'erase_from_sweep_log_wrapper';
+CREATE TRIGGER erase INSTEAD OF DELETE ON ring.sweep_log
+    FOR EACH ROW EXECUTE FUNCTION ring_store.erase_from_sweep_log();
 
 CREATE FUNCTION ring.undo_sweep(c regclass, since timestamptz, id uuid = NULL) RETURNS bigint
     LANGUAGE c AS 'MODULE_PATHNAME', 'undo_sweep_wrapper';

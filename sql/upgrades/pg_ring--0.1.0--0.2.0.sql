@@ -140,3 +140,20 @@ BEGIN
     END IF;
 END
 $$;
+
+-- The view is replaced and not dropped, since users' own may depend on it.
+ALTER FUNCTION ring.sweep_log_list RENAME TO old_sweep_log_list;
+CREATE FUNCTION ring.sweep_log_list()
+    RETURNS TABLE (collection text, id uuid, path text, action text, targets text[], reason text,
+                   doc jsonb, swept_at timestamptz, undone_at timestamptz, entry uuid)
+    LANGUAGE c AS 'MODULE_PATHNAME', 'sweep_log_list_wrapper';
+COMMENT ON FUNCTION ring.sweep_log_list IS 'The rows of the view ring.sweep_log';
+CREATE OR REPLACE VIEW ring.sweep_log AS SELECT * FROM ring.sweep_log_list();
+DROP FUNCTION ring.old_sweep_log_list;
+GRANT DELETE ON ring.sweep_log TO PUBLIC;
+CREATE FUNCTION ring_store.erase_from_sweep_log() RETURNS trigger
+    LANGUAGE c AS 'MODULE_PATHNAME', 'erase_from_sweep_log_wrapper';
+REVOKE ALL ON FUNCTION ring_store.erase_from_sweep_log FROM PUBLIC;
+GRANT EXECUTE ON FUNCTION ring_store.erase_from_sweep_log TO ring_owner;
+CREATE TRIGGER erase INSTEAD OF DELETE ON ring.sweep_log
+    FOR EACH ROW EXECUTE FUNCTION ring_store.erase_from_sweep_log();

@@ -1,16 +1,19 @@
-//! What the sweeper removed, and putting it back.
+//! What the sweeper removed, and putting it back or erasing it.
 
 use pgrx::datum::TimestampWithTimeZone;
+use pgrx::datum::TryFromDatumError;
 use pgrx::iter::TableIterator;
 use pgrx::pg_sys::Oid;
+use pgrx::prelude::{AllocatedByPostgres, PgHeapTuple, PgTrigger, pg_trigger};
 use pgrx::{Uuid, name, pg_extern};
 use ring_core::coordinator::read::Sources;
 use ring_core::coordinator::scan::Cursor;
 use ring_core::placement::Span;
 use ring_core::quorum::Level;
 use ring_core::state::{Collection, Ledger};
-use ring_core::upkeep::sweep::log::{Entry, Target};
+use ring_core::upkeep::sweep::log::{Entry, Target, erase};
 use ring_core::upkeep::sweep::undo::Undo;
+use ring_core::write_set::Change;
 
 use super::collection_for;
 use crate::error::{OrRaise, required};
@@ -37,6 +40,7 @@ fn sweep_log_list() -> TableIterator<
         name!(doc, Option<Jsonb>),
         name!(swept_at, TimestampWithTimeZone),
         name!(undone_at, Option<TimestampWithTimeZone>),
+        name!(entry, Uuid),
     ),
 > {
     let catalog = catalog::current();
@@ -52,7 +56,10 @@ fn sweep_log_list() -> TableIterator<
             Cursor::new(log, settings::read_level(), Sources::Nearest, vec![Span::ALL]);
         let stored =
             std::iter::from_fn(move || host::run(async |host| cursor.next(host).await).or_raise());
-        stored.filter_map(|(_, stored)| stored.content.to_record()).map(move |entry: Entry| {
+        let entries = stored
+            .filter(move |&(key, _)| !WRITES.with_borrow(|own| erase::is_erased(own, log, key)))
+            .filter_map(|(key, stored)| Some((key, stored.content.to_record::<Entry>()?)));
+        entries.map(move |(key, entry)| {
             (
                 name.clone(),
                 sql_id(entry.id),
@@ -63,9 +70,35 @@ fn sweep_log_list() -> TableIterator<
                 entry.doc().map(Jsonb),
                 time::to_sql(entry.swept_at),
                 entry.undone_at.map(time::to_sql),
+                sql_id(key.id),
             )
         })
     }))
+}
+
+/// Runs instead of the `DELETE` of each row of `ring.sweep_log`.
+#[pg_trigger]
+fn erase_from_sweep_log<'a>(
+    trigger: &'a PgTrigger<'a>,
+) -> Result<Option<PgHeapTuple<'a, AllocatedByPostgres>>, TryFromDatumError> {
+    let row = required(trigger.old(), "the row to delete");
+    let name: String = required(row.get_by_name("collection")?, "collection");
+    let entry: Uuid = required(row.get_by_name("entry")?, "entry");
+    let (catalog, entry) = (catalog::current(), uuid::Uuid::from_bytes(*entry.as_bytes()));
+    let mut is_erased = false;
+    // Names with dots in them can print alike.
+    for listed in catalog.cluster.users_collections().filter(|it| it.name.to_string() == name) {
+        let privileges = [Privilege::Select, Privilege::Delete];
+        let collection = collection_for(catalog.require_table(listed), &privileges);
+        document::refuse_if_isolated();
+        let traces = WRITES
+            .with(|own| host::run(async |host| erase::traces(host, &collection, entry, own).await));
+        for (collection, key) in traces.or_raise() {
+            transaction::record(collection, key, &Change::Delete, erase::LEVEL, None);
+            is_erased = true;
+        }
+    }
+    Ok(is_erased.then_some(row))
 }
 
 /// With no collection, for every one that has a log.

@@ -1,6 +1,8 @@
 //! The log: each document as it was before the sweeper changed it, until that entry expires. Beside
 //! the entries stand marks: of what may be put back, and of what was.
 
+pub mod erase;
+
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use uuid::Uuid;

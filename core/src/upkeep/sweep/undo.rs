@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 
 use uuid::Uuid;
 
+use super::log::erase::is_erased;
 use super::log::{self, Entry};
 use crate::coordinator::documents::Target;
 use crate::coordinator::read::Sources;
@@ -44,6 +45,7 @@ impl<H: Host, S: Spill> Undo<'_, H, S> {
                 && entry.swept_at >= since
                 && entry.undone_at.is_none()
                 && only.is_none_or(|id| id == entry.id)
+                && !is_erased(&self.own.borrow(), log, key)
             {
                 wanted.push((entry.id, Reverse(entry.swept_at), key, stored.bytes()));
             }

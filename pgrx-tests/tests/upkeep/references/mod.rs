@@ -1,6 +1,7 @@
 //! What each kind of rule does, and how it is undone. One node is enough for that.
 
 mod actions;
+mod erasing;
 mod parents;
 mod rules;
 mod undo;
