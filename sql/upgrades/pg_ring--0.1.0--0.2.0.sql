@@ -157,3 +157,39 @@ REVOKE ALL ON FUNCTION ring_store.erase_from_sweep_log FROM PUBLIC;
 GRANT EXECUTE ON FUNCTION ring_store.erase_from_sweep_log TO ring_owner;
 CREATE TRIGGER erase INSTEAD OF DELETE ON ring.sweep_log
     FOR EACH ROW EXECUTE FUNCTION ring_store.erase_from_sweep_log();
+
+CREATE FUNCTION ring_store.check_publications() RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    store oid := 'ring_store'::regnamespace;
+    culprit name;
+BEGIN
+    SELECT pubname INTO culprit FROM pg_publication
+    WHERE puballtables
+       OR oid IN (SELECT pnpubid FROM pg_publication_namespace WHERE pnnspid = store)
+       OR oid IN (SELECT prpubid FROM pg_publication_rel JOIN pg_class ON pg_class.oid = prrelid
+                  WHERE relnamespace = store);
+    IF FOUND THEN
+        RAISE feature_not_supported USING
+            MESSAGE = format('publication "%s" would publish the tables of pg_ring', ring_store.one_line(culprit)),
+            DETAIL = 'The schema ring_store has this node''s copies of all collections, whoever may read those.',
+            HINT = 'Publish your own tables by name, or with FOR TABLES IN SCHEMA. '
+                || 'A publication that is FOR ALL TABLES must be dropped and created again.';
+    END IF;
+END
+$$;
+SELECT ring_store.check_publications();
+
+CREATE FUNCTION ring_store.guard_publications() RETURNS event_trigger
+    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM ring_store.check_publications();
+END
+$$;
+
+CREATE EVENT TRIGGER pg_ring_guard_publications ON ddl_command_end
+    WHEN TAG IN ('CREATE PUBLICATION', 'ALTER PUBLICATION')
+    EXECUTE FUNCTION ring_store.guard_publications();
+ALTER EVENT TRIGGER pg_ring_guard_publications ENABLE ALWAYS;
+REVOKE ALL ON FUNCTION ring_store.check_publications, ring_store.guard_publications FROM PUBLIC;
+GRANT EXECUTE ON FUNCTION ring_store.check_publications, ring_store.guard_publications TO ring_owner;

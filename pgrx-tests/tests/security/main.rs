@@ -13,6 +13,7 @@ mod owners;
 mod passwords;
 mod peer;
 mod privileges;
+mod publications;
 #[path = "../../../core/tests/fuzz/samples.rs"]
 mod samples;
 mod shadowing;

@@ -73,6 +73,19 @@ fn every_released_schema_updates_to_the_current_one() {
 }
 
 #[test]
+fn the_update_of_the_first_release_waits_for_a_publication_of_all_tables_to_go() {
+    let (version, script) = released().into_iter().min().unwrap();
+    stage("published", &script, "", &version);
+    let cluster = untended(1).without_extension().start();
+    let mut a = cluster.client("a");
+    a.run("CREATE EXTENSION pg_ring VERSION 'published'; CREATE PUBLICATION leak FOR ALL TABLES");
+    a.run("CREATE VIEW swept AS TABLE ring.sweep_log");
+    a.refuses("ALTER EXTENSION pg_ring UPDATE", "0A000", r#"publication "leak""#);
+    a.run("DROP PUBLICATION leak; ALTER EXTENSION pg_ring UPDATE");
+    assert_eq!(a.show("SELECT count(*) FROM swept"), "0");
+}
+
+#[test]
 fn the_check_fails_for_each_kind_of_change_until_an_upgrade_script_makes_it() {
     let (fresh, script) = (fresh_schema(), current_script());
     let then = |statement| format!("{script}\n{statement};");
