@@ -180,3 +180,25 @@ fn advisory(number: u32) -> pg_sys::LOCKTAG {
         locktag_lockmethodid: pg_sys::USER_LOCKMETHOD as u8,
     }
 }
+
+/// Runs `read`, and gives up the locks that it took. A user's transaction may stay open for hours, and
+/// the keeper cannot truncate a table that it has locked. `read` must write nothing.
+pub fn briefly<T>(read: impl FnOnce() -> T) -> T {
+    use pg_sys::ResourceReleasePhase::*;
+    // SAFETY: callers are in a transaction, and these are the steps by which a portal that has failed
+    // lets go of its resources. If `read` fails, the abort releases the new owner with its parent.
+    unsafe {
+        let parent = pg_sys::CurrentResourceOwner;
+        let owner = pg_sys::ResourceOwnerCreate(parent, c"pg_ring brief read".as_ptr());
+        pg_sys::CurrentResourceOwner = owner;
+        let result = read();
+        pg_sys::CurrentResourceOwner = parent;
+        for phase in
+            [RESOURCE_RELEASE_BEFORE_LOCKS, RESOURCE_RELEASE_LOCKS, RESOURCE_RELEASE_AFTER_LOCKS]
+        {
+            pg_sys::ResourceOwnerRelease(owner, phase, false, false);
+        }
+        pg_sys::ResourceOwnerDelete(owner);
+        result
+    }
+}

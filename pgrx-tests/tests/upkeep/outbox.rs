@@ -131,3 +131,23 @@ fn one_commit_larger_than_the_cap_is_taken_and_repair_on_request_delivers_it() {
 fn own_copies(session: &mut Session, collection: &str) -> usize {
     session.value::<i64>(&format!("SELECT count(*) FROM ring.local('{collection}')")) as usize
 }
+
+#[test]
+fn an_open_transaction_that_has_watched_the_cluster_keeps_no_delivered_hints_on_disk() {
+    let cluster = start(untended(2), &["docs"]);
+    let (mut a, mut watcher) = (cluster.session("a"), cluster.session("a"));
+    cluster.refuse("a", "b");
+    a.at("one").run(&format!("SELECT ring.put('docs', {DOCUMENT}) FROM generate_series(1, 50)"));
+    a.comes_to_show("SELECT backlog FROM ring.nodes WHERE name = 'b'", "50");
+
+    watcher.run(
+        "BEGIN ISOLATION LEVEL REPEATABLE READ;
+         TABLE ring.nodes; TABLE ring.health; TABLE ring.stats; TABLE ring.jobs; TABLE ring.collections;
+         SELECT ring.metrics(), ring.ready(), ring.await_sync('0'); SELECT ring.picture()",
+    );
+    cluster.heal();
+    a.comes_to_show("SELECT pg_relation_size('ring_store.hints')", "0");
+    let locked = "SELECT relname FROM pg_locks JOIN pg_class ON pg_class.oid = relation
+                  WHERE pid = pg_backend_pid() AND relnamespace = 'ring_store'::regnamespace";
+    assert_eq!(watcher.show(locked), "");
+}

@@ -93,5 +93,5 @@ fn has_keeper() -> bool {
 
 /// How many document writes this node owes it.
 fn backlog(node: NodeId) -> i64 {
-    store::open(|tables| outbox::owed_documents(tables, node))
+    lock::briefly(|| store::open(|tables| outbox::owed_documents(tables, node)))
 }
