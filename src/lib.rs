@@ -29,6 +29,7 @@ pub extern "C-unwind" fn _PG_init() {
             .hint("Add pg_ring to shared_preload_libraries and restart the server.")
             .raise();
     }
+    pg::os::backtrace::turn_off();
     settings::define();
     pg::shmem::request();
     pg::xact::listen(session::transaction::on_event);

@@ -1,5 +1,7 @@
 //! Clocks, randomness and name look-ups.
 
+pub mod backtrace;
+
 use std::cell::RefCell;
 use std::io;
 use std::mem::MaybeUninit;
