@@ -34,5 +34,6 @@ pub extern "C-unwind" fn _PG_init() {
     pg::shmem::request();
     pg::xact::listen(session::transaction::on_event);
     fdw::guard::install();
+    session::login::install();
     workers::link::register();
 }

@@ -20,6 +20,8 @@ pub const INTERVAL: Duration = Duration::from_secs(1);
 const LONGEST_TIMED_EXCHANGE: Duration = Duration::from_secs(5);
 /// Round trips differ by this much for no lasting reason.
 const JITTER: Duration = Duration::from_millis(10);
+/// News is kept and passed on, so a longer name of a release would swell every message.
+const LONGEST_RELEASE: usize = 64;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 struct News {
@@ -42,6 +44,7 @@ pub struct Rumours {
     news: Vec<(NodeId, News)>,
 }
 
+/// A link tells these only to processes of its own server.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PeerStatus {
     pub node: NodeId,
@@ -56,6 +59,8 @@ pub struct PeerStatus {
     pub is_only_slow: bool,
     /// Whether it answers much more slowly than the quickest peer.
     pub lags: bool,
+    /// Why one kind of traffic cannot reach it, though others may.
+    pub missing_connection: Option<String>,
 }
 
 impl PeerStatus {
@@ -146,7 +151,8 @@ impl Gossip {
     }
 
     pub fn hear(&mut self, rumours: Rumours, now: Instant) {
-        for (node, news) in rumours.news {
+        for (node, mut news) in rumours.news {
+            news.release = news.release.chars().take(LONGEST_RELEASE).collect();
             if node == self.me && news.is_later_than(&self.own) {
                 self.own.heartbeat = news.heartbeat.wrapping_add(1);
             }
@@ -201,6 +207,7 @@ impl Gossip {
             release: peer.news.as_ref().map(|news| news.release.clone()),
             trouble: trouble(node),
             is_only_slow: false,
+            missing_connection: None,
             lags: peer.round_trip > Some(4 * quickest + JITTER),
         };
         self.peers.iter().map(status).collect()

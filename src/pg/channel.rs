@@ -22,6 +22,8 @@ const HEADER_BYTES: usize = 64;
 const SEGMENT_BYTES: usize = HEADER_BYTES + 2 * QUEUE_BYTES;
 /// A queue's reader keeps a buffer for the longest message so far, until the queue is closed.
 const LONG_MESSAGE_BYTES: usize = 4 * QUEUE_BYTES;
+/// For what a message carries. A queue raises an error for a message of a gigabyte.
+pub const MOST_BYTES: usize = (1 << 30) - 1024;
 const MAGIC: u64 = u64::from_be_bytes(*b"pg_ring1");
 
 #[repr(C)]
@@ -81,6 +83,10 @@ impl Channel {
     pub fn accept() -> Vec<(Oid, Channel)> {
         // SAFETY: a handle can be stale, so the segment is checked to be a channel before it is used.
         let open = |(database, handle)| unsafe {
+            // To attach twice is an error.
+            if !pg_sys::dsm_find_mapping(handle).is_null() {
+                return None;
+            }
             let segment = pg_sys::dsm_attach(handle).as_mut()?;
             let header = pg_sys::dsm_segment_address(segment).cast::<Header>();
             if pg_sys::dsm_segment_map_length(segment) < SEGMENT_BYTES

@@ -5,6 +5,8 @@ use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, Oid};
 
+use super::role::login::Reserved;
+
 pub(super) fn new_wait_event_set(events: c_int) -> *mut pg_sys::WaitEventSet {
     // SAFETY: both forms make a set that lasts until it is freed.
     unsafe {
@@ -92,6 +94,51 @@ pub(super) fn check_schema(
         return pg_sys::pg_namespace_aclcheck(schema, role, mode);
         #[cfg(not(feature = "pg15"))]
         return pg_sys::object_aclcheck(pg_sys::NamespaceRelationId, schema, role, mode);
+    }
+}
+
+/// In this process alone. Returns what they were.
+pub(super) fn replace_reserved_connections(new: Reserved) -> Reserved {
+    // SAFETY: each is a setting of this process, which is single-threaded.
+    unsafe {
+        let replace = |setting: *mut c_int, count: usize| setting.replace(count as c_int) as usize;
+        #[cfg(feature = "pg15")]
+        return Reserved {
+            for_superusers: replace(&raw mut pg_sys::ReservedBackends, new.for_superusers),
+            for_privileged: 0,
+        };
+        #[cfg(not(feature = "pg15"))]
+        return Reserved {
+            for_superusers: replace(
+                &raw mut pg_sys::SuperuserReservedConnections,
+                new.for_superusers,
+            ),
+            for_privileged: replace(&raw mut pg_sys::ReservedConnections, new.for_privileged),
+        };
+    }
+}
+
+#[cfg(feature = "pg15")]
+pub(super) fn may_use_reserved_connections() -> bool {
+    false
+}
+
+#[cfg(not(feature = "pg15"))]
+pub(super) fn may_use_reserved_connections() -> bool {
+    let role = Oid::from(pg_sys::ROLE_PG_USE_RESERVED_CONNECTIONS);
+    // SAFETY: catalog look-ups, and callers are in a transaction.
+    unsafe { pg_sys::has_privs_of_role(pg_sys::GetSessionUserId(), role) }
+}
+
+/// `count` is above zero.
+pub(super) fn has_free_backends(count: c_int) -> bool {
+    // SAFETY: reads the list of free processes, under its lock.
+    unsafe {
+        pg_sys::HaveNFreeProcs(
+            count,
+            #[cfg(not(feature = "pg15"))]
+            &mut 0,
+        )
     }
 }
 

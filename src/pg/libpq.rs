@@ -15,10 +15,14 @@ use pq_sys::{
 
 use super::conninfo::Options;
 use super::wait::Interest;
-use super::{c_string, copy_c_string};
+use super::{c_string, copy_c_string, os};
 
 const STATEMENT: &CStr = c"serve";
 const BINARY: c_int = 1;
+/// Postgres needs descriptors to wait and to attach a channel, and raises an error if it gets none.
+const SPARE_FILES: u64 = 128;
+
+static OPEN: AtomicU64 = AtomicU64::new(0);
 
 /// The server rolled a call back.
 pub struct RolledBack {
@@ -37,7 +41,7 @@ enum Phase {
 
 pub struct Connection {
     raw: NonNull<PGconn>,
-    sql: &'static CStr,
+    sql: CString,
     phase: Phase,
     serial: u64,
     has_unflushed: bool,
@@ -53,7 +57,13 @@ fn next_serial() -> u64 {
 impl Connection {
     /// `options` must give a `hostaddr` or a socket directory, or libpq blocks to resolve the host.
     /// `sql` takes one `bytea` and returns one.
-    pub fn start(options: &Options, sql: &'static CStr) -> Result<Connection, Broken> {
+    pub fn start(options: &Options, sql: &str) -> Result<Connection, Broken> {
+        if OPEN.load(Relaxed) + SPARE_FILES >= os::file_limit() {
+            return Err(Broken(
+                "the dialling server may open no more files: raise its ulimit -n".into(),
+            ));
+        }
+        let sql = c_string(sql);
         let keywords: Vec<CString> = options.keys().map(|keyword| c_string(keyword)).collect();
         let values: Result<Vec<CString>, _> =
             options.values().map(|value| CString::new(value.as_str())).collect();
@@ -70,6 +80,7 @@ impl Connection {
             )
         };
         let raw = NonNull::new(raw).ok_or_else(|| Broken("out of memory".into()))?;
+        OPEN.fetch_add(1, Relaxed);
         // libpq would print the peer's notices straight into our log, as if they were this server's.
         extern "C" fn ignore(_argument: *mut c_void, _notice: *const c_char) {}
         // SAFETY: the connection is live, and the callback touches neither of its arguments.
@@ -90,14 +101,19 @@ impl Connection {
         matches!(self.phase, Phase::Ready)
     }
 
-    pub fn interest(&self) -> Interest {
+    pub fn is_among(&self, sockets: &[c_int]) -> bool {
+        self.interest().is_some_and(|interest| sockets.contains(&interest.socket))
+    }
+
+    /// None if libpq has closed its socket, for which waiting is an error.
+    pub fn interest(&self) -> Option<Interest> {
         let (read, write) = match self.phase {
             Phase::LoggingIn { writing } => (!writing, writing),
             _ => (true, self.has_unflushed),
         };
         // SAFETY: the connection is live.
         let socket = unsafe { pq_sys::PQsocket(self.raw.as_ptr()) };
-        Interest { serial: self.serial, socket, read, write }
+        (socket >= 0).then_some(Interest { serial: self.serial, socket, read, write })
     }
 
     /// Once the connection is ready.
@@ -146,7 +162,11 @@ impl Connection {
                 ExecStatusType::PGRES_TUPLES_OK | ExecStatusType::PGRES_COMMAND_OK => {
                     self.result = Some(Ok(result.value()))
                 }
-                _ => self.result = Some(Err(result.error())),
+                ExecStatusType::PGRES_FATAL_ERROR | ExecStatusType::PGRES_PIPELINE_ABORTED => {
+                    self.result = Some(Err(result.error()))
+                }
+                // libpq would give the start of a COPY again and again.
+                _ => return Err(Broken("it does not answer as pg_ring does".into())),
             }
             self.check(true)?;
         }
@@ -223,6 +243,7 @@ impl Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
+        OPEN.fetch_sub(1, Relaxed);
         // SAFETY: this value owns the connection.
         unsafe { pq_sys::PQfinish(self.raw.as_ptr()) };
     }

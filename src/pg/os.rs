@@ -1,4 +1,4 @@
-//! Clocks, randomness and name look-ups.
+//! Clocks, randomness, signals, limits and names of hosts.
 
 pub mod backtrace;
 
@@ -40,6 +40,43 @@ pub(super) fn seed() -> u64 {
     let filled = unsafe { pg_sys::pg_strong_random(bytes.as_mut_ptr().cast(), bytes.len()) };
     assert!(filled, "could not generate a random number");
     u64::from_ne_bytes(bytes)
+}
+
+fn file_limits() -> libc::rlimit {
+    let mut limits = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
+    // SAFETY: the call writes only to `limits`.
+    unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &raw mut limits) };
+    limits
+}
+
+/// How many descriptors this process may have open.
+pub fn file_limit() -> u64 {
+    file_limits().rlim_cur
+}
+
+/// As far as the system lets it. The usual 1,024 are for the sake of `select`, which nothing here uses.
+pub fn raise_file_limit() {
+    let most = file_limits().rlim_max;
+    // SAFETY: the call only reads its argument. If it fails, the limit stays.
+    unsafe {
+        libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: most, rlim_max: most })
+    };
+}
+
+/// For a worker that runs no statement, and that `pg_cancel_backend` would otherwise end.
+pub fn ignore_cancels() {
+    // SAFETY: only changes what this process does on a signal.
+    unsafe { libc::signal(libc::SIGINT, libc::SIG_IGN) };
+}
+
+/// This server's own, with the name padded by zeroes.
+pub fn host_and_port() -> ([u8; 256], i32) {
+    let mut name = [0; 256];
+    // SAFETY: the call writes only to `name`, and the port is a setting.
+    unsafe {
+        libc::gethostname(name.as_mut_ptr().cast(), name.len());
+        (name, pg_sys::PostPortNumber)
+    }
 }
 
 pub type Lookup = JoinHandle<io::Result<Vec<IpAddr>>>;

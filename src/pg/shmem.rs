@@ -1,5 +1,10 @@
-//! The little that all of a server's processes share. It is all atomics, so nobody ever waits.
+//! The little that all of a server's processes share. It is all atomics, so nobody waits to use it.
 
+pub mod peer_sessions;
+mod tenancy;
+
+use std::cell::OnceCell;
+use std::ffi::CStr;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::SeqCst;
@@ -13,12 +18,14 @@ use ring_core::state::MAX_MEMBERS;
 use ring_core::stats::Stats;
 use ring_core::version::NodeId;
 
+use self::peer_sessions::PeerSession;
+use self::tenancy::{Tenancies, Tenancy};
 use super::{catalog, os, wait};
 
 const CALLER_SLOTS: usize = 256;
-const DATABASE_SLOTS: usize = 1024;
+const LOCK: &CStr = c"pg_ring";
 
-/// All but the clock starts as zeroes. It is too large to be built on the stack.
+/// Its atomics start as zeroes.
 pub struct Shared {
     pub clock: Clock,
     link_latch: AtomicPtr<pg_sys::Latch>,
@@ -29,7 +36,14 @@ pub struct Shared {
     pub laggards: NodeList,
     /// When a copy was last written, in seconds of [`os::now`], by a hash of its collection.
     pub written_at: [AtomicU32; 8192],
-    databases: [DatabaseSlot; DATABASE_SLOTS],
+    /// How many the peers of all databases need.
+    pub peer_connections: AtomicUsize,
+    /// Whether that is known yet.
+    pub peers_are_counted: AtomicBool,
+    /// This and the next two have an entry for each process that the server can have.
+    peer_sessions: &'static [PeerSession],
+    tenancies: Tenancies,
+    databases: &'static [DatabaseSlot],
 }
 
 /// Of all databases, as node ids are random. A torn read is harmless, since this is a hint.
@@ -53,8 +67,10 @@ impl NodeList {
     }
 }
 
+/// Starts as zeroes.
 pub struct DatabaseSlot {
-    database: AtomicU32,
+    /// How many its peers need.
+    pub peer_connections: AtomicUsize,
     /// How many of its commits ended in doubt.
     pub doubts: AtomicU64,
     /// Which half of its outbox takes appends.
@@ -68,8 +84,10 @@ pub struct DatabaseSlot {
     pub keeper_steps_aside: AtomicBool,
     /// Since its mark was last raised.
     pub has_written: AtomicBool,
-    /// When a peer last took it for another node, in seconds of [`os::now`], or zero.
+    /// When a peer last took it for another node, in microseconds of [`os::now`], or zero.
     pub mistaken_at: AtomicU64,
+    /// Since when a peer's call would have been heard, in the same units, or zero.
+    pub listening_since: AtomicU64,
     trust: AtomicUsize,
     pub stats: Stats,
 }
@@ -97,23 +115,28 @@ pub fn request() {
                 .get()
                 .and_then(|hooks| hooks.0)
                 .inspect(|hook| pg_sys::ffi::pg_guard_ffi_boundary(|| hook()));
-            pg_sys::RequestAddinShmemSpace(size_of::<Shared>());
+            let each = size_of::<PeerSession>() + size_of::<Tenancy>() + size_of::<DatabaseSlot>();
+            let padding = 4 * pg_sys::PG_CACHE_LINE_SIZE as usize;
+            pg_sys::RequestAddinShmemSpace(size_of::<Shared>() + processes() * each + padding);
+            pg_sys::RequestNamedLWLockTranche(LOCK.as_ptr(), 1);
         }
     }
     #[pg_guard]
     extern "C-unwind" fn on_startup() {
-        // SAFETY: only the postmaster runs this, with no child alive, also after a crash. The block
-        // has the size that was requested, and is aligned to a cache line. Any atomic may be all zeroes.
+        // SAFETY: only the postmaster runs this, with no child alive, also after a crash. The blocks
+        // are those that were requested. Any atomic may be all zeroes, and the other fields are written.
         unsafe {
             EARLIER_HOOKS
                 .get()
                 .and_then(|hooks| hooks.1)
                 .inspect(|hook| pg_sys::ffi::pg_guard_ffi_boundary(|| hook()));
-            let block =
-                pg_sys::ShmemInitStruct(c"pg_ring".as_ptr(), size_of::<Shared>(), &mut false)
-                    .cast::<Shared>();
-            block.write_bytes(0, 1);
-            (*block).clock = Clock::new(os::seed() as u32);
+            let block = allocate::<Shared>(c"pg_ring", 1);
+            let lock = &raw mut (*pg_sys::GetNamedLWLockTranche(LOCK.as_ptr())).lock;
+            let tenancies = Tenancies::new(for_each_process(c"pg_ring tenancies"), lock);
+            (&raw mut (*block).clock).write(Clock::new(os::seed() as u32));
+            (&raw mut (*block).tenancies).write(tenancies);
+            (&raw mut (*block).databases).write(for_each_process(c"pg_ring databases"));
+            (&raw mut (*block).peer_sessions).write(for_each_process(c"pg_ring peer sessions"));
             SHARED.store(block, SeqCst);
         }
         wait::name_events();
@@ -124,6 +147,31 @@ pub fn request() {
         pg_sys::shmem_request_hook = Some(on_request);
         pg_sys::shmem_startup_hook = Some(on_startup);
     }
+}
+
+fn processes() -> usize {
+    // SAFETY: set before shared memory is requested, and never again.
+    unsafe { pg_sys::MaxBackends as usize }
+}
+
+/// Zeroed, and aligned to a cache line.
+///
+/// # Safety
+/// Shared memory is being set up, and this much was requested.
+unsafe fn allocate<T>(name: &CStr, count: usize) -> *mut T {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let block = pg_sys::ShmemInitStruct(name.as_ptr(), count * size_of::<T>(), &mut false);
+        block.cast::<T>().write_bytes(0, count);
+        block.cast()
+    }
+}
+
+/// # Safety
+/// As for [`allocate`], and `T` may be all zeroes.
+unsafe fn for_each_process<T>(name: &CStr) -> &'static [T] {
+    // SAFETY: the caller's promise.
+    unsafe { std::slice::from_raw_parts(allocate(name, processes()), processes()) }
 }
 
 pub fn shared() -> &'static Shared {
@@ -163,19 +211,19 @@ impl Shared {
     }
 
     pub fn this_database(&self) -> &DatabaseSlot {
-        self.database(catalog::database())
+        thread_local! {
+            static SLOT: OnceCell<usize> = const { OnceCell::new() };
+        }
+        // SAFETY: a slot is all atomics, which may be zeroes, and no process has this one as its own.
+        let clear = |slot: usize| unsafe {
+            std::ptr::from_ref(&self.databases[slot]).cast_mut().write_bytes(0, 1)
+        };
+        let enter = || self.tenancies.enter(catalog::database(), clear);
+        &self.databases[SLOT.with(|slot| *slot.get_or_init(enter))]
     }
 
-    /// A slot is taken at first use, and kept until the server restarts. Once all are taken,
-    /// databases share, which costs them needless repairs and late drains, and delays their fencing.
-    pub fn database(&self, database: Oid) -> &DatabaseSlot {
-        let (id, home) = (database.to_u32(), database.to_u32() as usize % DATABASE_SLOTS);
-        let is_ours = |slot: &&DatabaseSlot| {
-            let claim = |owner| (owner == 0).then_some(id);
-            slot.database.try_update(SeqCst, SeqCst, claim).is_ok()
-                || slot.database.load(SeqCst) == id
-        };
-        let (before, from_home) = self.databases.split_at(home);
-        from_home.iter().chain(before).find(is_ours).unwrap_or(&from_home[0])
+    /// It has one at least while its keeper runs.
+    pub fn database(&self, database: Oid) -> Option<&DatabaseSlot> {
+        self.tenancies.find(database).map(|slot| &self.databases[slot])
     }
 }

@@ -22,7 +22,7 @@ const WAITING_BYTES: usize = 32 << 20;
 const POINT_BYTES: usize = 64 << 10;
 
 /// Each kind has a connection of its own, so that slow work never queues before quick work.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum LaneKind {
     /// Answered by a link, without a table being opened.
     Gossip,
@@ -33,6 +33,19 @@ pub enum LaneKind {
 }
 
 impl LaneKind {
+    pub const EACH: [LaneKind; 5] =
+        [LaneKind::Gossip, LaneKind::Control, LaneKind::Read, LaneKind::Write, LaneKind::Bulk];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            LaneKind::Gossip => "gossip",
+            LaneKind::Control => "control",
+            LaneKind::Read => "reads",
+            LaneKind::Write => "writes",
+            LaneKind::Bulk => "bulk work",
+        }
+    }
+
     pub fn of(request: &Request, encoded_bytes: usize) -> LaneKind {
         match request {
             Request::Gossip(_) | Request::Peers | Request::Receipts => LaneKind::Gossip,
@@ -165,14 +178,15 @@ impl<T> Lane<T> {
         let number = self.sent - self.in_flight.len() as u64;
         let batch = self.in_flight.pop_front().unwrap_or_default();
         self.working_since = now;
-        let outcomes =
-            result.and_then(|reply| match PROTOCOL.decode::<(u64, Vec<Bytes>)>(&reply) {
-                Ok((answers, outcomes)) if answers == number && outcomes.len() == batch.len() => {
-                    Ok(outcomes)
-                }
-                Ok(_) => Err(Failure::unexpected_reply()),
-                Err(error) => Err(Failure::Failed(error.to_string())),
-            });
+        let outcomes = result.and_then(|reply| {
+            let malformed = |error: DecodeError| Failure::Failed(error.to_string());
+            // The count comes first, since an empty outcome takes many times its one byte in memory.
+            if PROTOCOL.decode::<(u64, usize)>(&reply).map_err(malformed)? != (number, batch.len())
+            {
+                return Err(Failure::unexpected_reply());
+            }
+            Ok(PROTOCOL.decode::<(u64, Vec<Bytes>)>(&reply).map_err(malformed)?.1)
+        });
         match outcomes {
             Ok(outcomes) => batch.into_iter().map(|item| item.owner).zip(outcomes).collect(),
             Err(Failure::Busy | Failure::NotDone(_)) if batch.len() > 1 => {

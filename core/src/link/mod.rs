@@ -1,6 +1,7 @@
 //! What the link worker and its clients say to each other, and how the link batches requests.
 
 pub mod lane;
+pub mod room;
 
 use std::time::Duration;
 

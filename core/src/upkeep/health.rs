@@ -13,8 +13,8 @@ pub use self::report::{
     BlockedJob, Duty, MOST_COUNTED, MoveProgress, Owed, Report, Table, Trouble,
 };
 use crate::coordinator::gather::ask_each;
-use crate::host::Host;
-use crate::message::{Failure, Reply, Request};
+use crate::host::{Destination, Host};
+use crate::message::{Envelope, Failure, Reply, Request};
 use crate::quorum::Level;
 use crate::state::Cluster;
 use crate::version::{Micros, NodeId};
@@ -43,7 +43,9 @@ type Examination = fn(&Survey) -> (Vec<Finding>, String);
 /// Alerts go by these names, so none may change.
 const THIS_NODE: &str = "this_node";
 const OF_CLUSTER: [(&str, Examination); 15] = [
-    ("nodes", |all| (all.nodes(), format!("all {} answer", all.reports.len()))),
+    ("nodes", |all| {
+        ([all.nodes(), all.connections()].concat(), format!("all {} answer", all.reports.len()))
+    }),
     ("clocks", |all| (all.clocks(), "all are within a minute of each other".into())),
     ("backlog", |all| (all.backlog(), all.oldest_owed())),
     ("outbox", |all| {
@@ -92,6 +94,8 @@ pub struct Survey {
     /// This and the next are empty if this node is in no state to ask.
     pub reports: Vec<(NodeId, Report)>,
     pub silent: Vec<(NodeId, Failure)>,
+    /// Why some kind of traffic cannot reach these members.
+    missing_connections: Vec<(NodeId, String)>,
     now: Micros,
 }
 
@@ -111,7 +115,16 @@ impl Survey {
                 Err(failure) => silent.push((node, failure)),
             }
         }
-        Survey { cluster, obstacle, reports, silent, now: host.wall_clock() }
+        let now = host.wall_clock();
+        let mut missing_connections = Vec::new();
+        let question = Envelope::new(&cluster, cluster.me, Request::Peers);
+        if may_ask
+            && let Ok(Reply::Peers(peers)) = host.call(Destination::Local, question, PATIENCE).await
+        {
+            missing_connections
+                .extend(peers.into_iter().filter_map(|it| Some((it.node, it.missing_connection?))));
+        }
+        Survey { cluster, obstacle, reports, silent, missing_connections, now }
     }
 
     pub fn checks(&self) -> Vec<Check> {
@@ -146,6 +159,16 @@ impl Survey {
     pub fn horizon_age(&self) -> Option<Micros> {
         let time = self.cluster.horizon.time;
         (time > 0).then(|| self.now.saturating_sub(time))
+    }
+
+    /// A node that is silent altogether is named already.
+    fn connections(&self) -> Vec<Finding> {
+        let hint = "Its log says more. Its max_connections, and any CONNECTION LIMIT, must allow five for each other node.";
+        let finding = |(node, cause): &(NodeId, String)| {
+            self.report_of(*node)?;
+            Some((format!("{} answers, but {cause}", self.node(*node)), hint))
+        };
+        self.missing_connections.iter().filter_map(finding).collect()
     }
 
     fn node(&self, node: NodeId) -> String {

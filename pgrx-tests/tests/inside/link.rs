@@ -1,4 +1,4 @@
-//! The link serves every session, so it must keep nothing for those that are idle.
+//! The link serves every session, so it must outlast them, and keep nothing for those that are idle.
 
 use pgrx_tests::tending::{await_sync, start, untended};
 use pgrx_tests::{Session, Sql};
@@ -31,4 +31,18 @@ fn the_link_keeps_no_memory_for_sessions_that_once_wrote_a_large_document() {
     for session in &mut sessions {
         assert_eq!(session.at("all").show("SELECT count(*) FROM docs"), "1");
     }
+}
+
+#[test]
+fn cancelling_every_statement_leaves_the_link_running() {
+    let cluster = start(untended(1), &["docs"]);
+    let mut a = cluster.session("a");
+    let link = a.show("SELECT pid FROM pg_stat_activity WHERE backend_type = 'pg_ring link'");
+    assert_eq!(a.show(&format!("SELECT pg_cancel_backend({link})")), "t");
+    // Only a link that has had the signal can answer this.
+    a.comes_to_show("SELECT ring.ready()", "t");
+    assert_eq!(
+        a.show("SELECT pid FROM pg_stat_activity WHERE backend_type = 'pg_ring link'"),
+        link
+    );
 }

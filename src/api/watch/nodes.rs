@@ -45,6 +45,7 @@ fn node_list() -> TableIterator<
         trouble: None,
         is_only_slow: false,
         lags: false,
+        missing_connection: None,
     };
     let owners = cluster.owners();
     let row = |member: &Member| {
@@ -64,7 +65,7 @@ fn node_list() -> TableIterator<
             backlog(member.id),
             status.and_then(|status| status.release.clone()),
             member.id == cluster.me,
-            status.and_then(|status| Some(status.trouble.as_ref()?.to_string())),
+            status.and_then(error),
             member.site.dc.clone(),
             member.site.zone.clone(),
             f64::from(member.site.weight) / f64::from(USUAL_WEIGHT),
@@ -72,4 +73,8 @@ fn node_list() -> TableIterator<
     };
     let rows: Vec<_> = cluster.members.iter().map(row).collect();
     TableIterator::new(rows)
+}
+
+fn error(status: &PeerStatus) -> Option<String> {
+    status.trouble.as_ref().map(ToString::to_string).or_else(|| status.missing_connection.clone())
 }

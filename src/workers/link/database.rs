@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
-use std::time::Duration;
 
 use bytes::Bytes;
 use pgrx::pg_sys::Oid;
 use ring_core::codec;
 use ring_core::gossip::PeerStatus;
 use ring_core::host::{Destination, Instant, Ticket};
+use ring_core::lineage::Trust;
 use ring_core::link::lane::{Finished, Item, Lane, LaneKind};
 use ring_core::link::{Command, Dispatch, Notice};
 use ring_core::message::{Envelope, Failure, Outcome, Reply, Request};
@@ -17,16 +17,16 @@ use ring_core::state::Address;
 
 use super::ClientId;
 use super::gossiper::Gossiper;
-use super::line::{Line, Sign};
+use super::line::{Line, Turn};
+use super::peer::Peer;
 use super::supervisor::{Change, Supervisor};
 use crate::pg::os;
+use crate::pg::shmem::shared;
 use crate::pg::wait::Interest;
 use crate::settings;
 
 /// If the keeper stops collecting them, the rest are dropped, and their writes delivered twice.
 const MOST_RECEIPTS: usize = 1 << 20;
-/// A peer that takes this long over a point request is asked last, before phi has a verdict.
-const STALLED_AFTER: Duration = Duration::from_secs(1);
 
 /// Whom an outcome is for.
 enum Owner {
@@ -34,31 +34,14 @@ enum Owner {
     Gossip { address: Address, asked: Instant },
 }
 
-#[derive(Default)]
-struct Peer {
-    lines: BTreeMap<LaneKind, Line<Owner>>,
-    /// From when a connection or gossip fails, until the peer answers again.
-    trouble: Option<Failure>,
-}
-
-impl Peer {
-    fn trouble(&self, now: Instant) -> Option<Failure> {
-        let point_lines =
-            self.lines.range(..LaneKind::Bulk).filter(|(kind, _)| **kind != LaneKind::Control);
-        let mut waits = point_lines.filter_map(|(_, line)| line.lane.working_since());
-        self.trouble
-            .clone()
-            .or_else(|| waits.any(|since| now > since + STALLED_AFTER).then(Failure::timed_out))
-    }
-}
-
 pub struct Database {
+    oid: Oid,
     pub keeper: Supervisor,
     pub notices: Vec<(ClientId, Notice)>,
     /// Whether something has come that may clear a peer of suspicion.
     pub has_news_of_peers: bool,
     to_keeper: BTreeMap<LaneKind, Lane<Owner>>,
-    peers: BTreeMap<Address, Peer>,
+    peers: BTreeMap<Address, Peer<Owner>>,
     gossiper: Option<Gossiper>,
     receipts: Vec<Receipt>,
     finished: Vec<Finished<Owner>>,
@@ -68,6 +51,7 @@ impl Database {
     pub fn new(oid: Oid) -> Self {
         let (notices, to_keeper, peers, gossiper, receipts, finished) = Default::default();
         Database {
+            oid,
             keeper: Supervisor::new(oid),
             notices,
             has_news_of_peers: false,
@@ -86,7 +70,7 @@ impl Database {
                 let item = Item {
                     owner: Owner::Client { id, ticket, receipt },
                     envelope,
-                    deadline: now + timeout,
+                    deadline: now.saturating_add(timeout),
                 };
                 self.route(to, lane, item, now);
             }
@@ -117,14 +101,7 @@ impl Database {
             }
             Destination::Local => self.to_keeper.entry(kind).or_insert_with(|| Lane::new(kind)),
             Destination::Peer(address) => {
-                &mut self
-                    .peers
-                    .entry(address)
-                    .or_default()
-                    .lines
-                    .entry(kind)
-                    .or_insert_with(|| Line::new(kind))
-                    .lane
+                &mut self.peers.entry(address).or_default().line(kind).lane
             }
         };
         self.finished.extend(lane.push(item).err());
@@ -133,7 +110,7 @@ impl Database {
     /// The requests that are for the link itself.
     fn answer(&mut self, envelope: &[u8], now: Instant) -> Outcome {
         let Envelope { cluster, to, request, .. } =
-            codec::decode(envelope).expect("clients send envelopes");
+            codec::decode(envelope).map_err(|error| Failure::NotDone(error.to_string()))?;
         match (request, &mut self.gossiper) {
             (Request::Receipts, _) => Ok(Reply::Receipts(std::mem::take(&mut self.receipts))),
             (Request::Gossip(rumours), Some(gossiper)) => {
@@ -183,18 +160,10 @@ impl Database {
     }
 
     pub fn exchange(&mut self, ready: &[c_int], ticking: bool, now: Instant) {
+        let me = self.gossiper.as_ref().map(|gossiper| gossiper.roster.me);
         for (address, peer) in &mut self.peers {
             let was_in_trouble = peer.trouble(now).is_some();
-            for line in peer.lines.values_mut() {
-                match line.exchange(address, ready, ticking, now, &mut self.finished) {
-                    Some(Sign::Broken(cause)) => peer.trouble = Some(Failure::Failed(cause)),
-                    // A stranger answers too, and only gossip can tell when it stops being one.
-                    Some(Sign::Answered) => {
-                        drop(peer.trouble.take_if(|trouble| !matches!(trouble, Failure::Stranger)))
-                    }
-                    None => {}
-                }
-            }
+            peer.exchange(address, Turn { ready, ticking, now, me }, &mut self.finished);
             self.has_news_of_peers |= was_in_trouble && peer.trouble(now).is_none();
         }
         if let Some(keeper) = self.keeper.client {
@@ -240,8 +209,14 @@ impl Database {
         }
     }
 
-    pub fn interests(&self) -> impl Iterator<Item = Interest> {
-        self.peers.values().flat_map(|peer| peer.lines.values()).filter_map(Line::interest)
+    pub fn add_interests(&self, interests: &mut Vec<Interest>) {
+        let lines = self.peers.values().flat_map(|peer| peer.lines.values());
+        lines.for_each(|line| line.add_interests(interests));
+    }
+
+    /// None until its keeper has said.
+    pub fn peer_count(&self) -> Option<usize> {
+        Some(self.gossiper.as_ref()?.roster.peers.len())
     }
 
     pub fn tick(&mut self, now: Instant) {
@@ -266,6 +241,12 @@ impl Database {
             gossiper.roster.peers.iter().any(|(_, member)| member == address)
                 || peer.lines.values().any(|line| !line.lane.is_idle())
         });
+        // Until then this node may be a clone, which should take no more of its peers than it must.
+        if shared().database(self.oid).is_some_and(|slot| slot.trust() == Trust::AtHome) {
+            for (_, address) in &gossiper.roster.peers {
+                self.peers.entry(address.clone()).or_default().keep_lines_open();
+            }
+        }
         for (address, envelope) in round {
             let line = self.peers.get(&address).and_then(|peer| peer.lines.get(&LaneKind::Gossip));
             if line.is_none_or(|line| line.lane.is_idle()) {
@@ -290,8 +271,10 @@ impl Database {
         let Some(gossiper) = &self.gossiper else { return Vec::new() };
         let peer = |node| self.peers.get(gossiper.address_of(node)?);
         let mut statuses = gossiper.gossip.statuses(now, |node| peer(node)?.trouble(now));
-        for status in statuses.iter_mut().filter(|status| status.trouble.is_some()) {
-            status.is_only_slow = peer(status.node).is_some_and(|peer| peer.trouble.is_none());
+        for status in &mut statuses {
+            let Some(peer) = peer(status.node) else { continue };
+            status.is_only_slow = status.trouble.is_some() && peer.trouble.is_none();
+            status.missing_connection = peer.missing_connection();
         }
         statuses
     }

@@ -5,8 +5,10 @@
 //! waits on nothing but its latch and its sockets.
 
 mod database;
+mod dial;
 mod gossiper;
 mod line;
+mod peer;
 mod supervisor;
 
 use std::collections::BTreeMap;
@@ -17,12 +19,14 @@ use pgrx::pg_sys::Oid;
 use ring_core::codec;
 use ring_core::gossip::PeerStatus;
 use ring_core::host::Instant;
-use ring_core::link::Notice;
+use ring_core::link::{Notice, lane, room};
+use ring_core::message::Failure;
 
-use crate::pg::channel::{Channel, Closed};
+use crate::pg::channel::{Channel, Closed, MOST_BYTES};
 use crate::pg::shmem::shared;
 use crate::pg::wait::Sockets;
 use crate::pg::{self, os};
+use crate::session::login::COUNTING_PATIENCE;
 use crate::settings;
 use database::Database;
 
@@ -39,11 +43,13 @@ pg::worker::entry_point!(pg_ring_link, main);
 
 fn main(_no_database: Oid) {
     pg::worker::begin(None);
+    os::ignore_cancels();
+    os::raise_file_limit();
     shared().become_link();
     let databases = pg::xact::run(pg::catalog::databases)
         .unwrap_or_else(|aborted| pgrx::error!("could not list databases: {}", aborted.message));
     let databases = databases.into_iter().map(|oid| (oid.to_u32(), Database::new(oid))).collect();
-    Link { databases, ..Link::default() }.run();
+    Link { databases, started_at: os::now(), ..Link::default() }.run();
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -59,6 +65,7 @@ struct Link {
     clients: BTreeMap<ClientId, Client>,
     last_client: ClientId,
     databases: BTreeMap<u32, Database>,
+    started_at: Instant,
 }
 
 impl Link {
@@ -82,7 +89,7 @@ impl Link {
                 starting +=
                     usize::from(database.tend_keeper(now, starting < MOST_KEEPERS_STARTING));
                 database.exchange(&ready, ticking, now);
-                interests.extend(database.interests());
+                database.add_interests(&mut interests);
                 has_news |= std::mem::take(&mut database.has_news_of_peers);
             }
             // Between reading and telling, so that a session with a peer's answer does not suspect it.
@@ -102,17 +109,15 @@ impl Link {
         let mut gone = Vec::new();
         for (&id, Client { database: oid, channel }) in &mut self.clients {
             loop {
-                match channel.receive() {
-                    Ok(Some(message)) => {
-                        let database = self
-                            .databases
-                            .entry(oid.to_u32())
-                            .or_insert_with(|| Database::new(*oid));
-                        database.obey(
-                            id,
-                            codec::decode(message).expect("clients send commands"),
-                            now,
-                        );
+                match channel.receive().map(|message| message.map(codec::decode)) {
+                    Ok(Some(Ok(command))) => {
+                        let database = self.databases.entry(oid.to_u32());
+                        database.or_insert_with(|| Database::new(*oid)).obey(id, command, now);
+                    }
+                    // Closing the channel fails that client's requests, and nobody else's.
+                    Ok(Some(Err(error))) => {
+                        pgrx::warning!("pg_ring link could not read a session's request: {error}");
+                        break gone.push(id);
                     }
                     Ok(None) => break,
                     Err(Closed) => break gone.push(id),
@@ -132,9 +137,14 @@ impl Link {
             self.databases.values_mut().flat_map(|database| database.notices.drain(..))
         {
             let Some(Client { channel, .. }) = self.clients.get_mut(&id) else { continue };
-            if !matches!(notice, Notice::Outcome(ticket, _) if !channel.wants(ticket)) {
-                channel.send(codec::encode(&notice));
-            }
+            let notice = match notice {
+                Notice::Outcome(ticket, _) if !channel.wants(ticket) => continue,
+                Notice::Outcome(ticket, outcome) if outcome.len() > MOST_BYTES => {
+                    Notice::Outcome(ticket, lane::failed(Failure::unexpected_reply()))
+                }
+                notice => notice,
+            };
+            channel.send(codec::encode(&notice));
         }
         for client in self.clients.values_mut() {
             // A client that has gone is noticed when it is next heard.
@@ -146,6 +156,27 @@ impl Link {
         pg::worker::reload_settings_if_asked();
         self.databases.retain(|_, database| !database.is_abandoned());
         self.databases.values_mut().for_each(|database| database.tick(now));
+        self.publish_peer_connections(now);
+    }
+
+    /// For [`crate::session::login`].
+    fn publish_peer_connections(&self, now: Instant) {
+        let (mut peers, mut is_complete) = (0, true);
+        for (&oid, database) in &self.databases {
+            is_complete &= database.peer_count().is_some();
+            let Some(count) = database.peer_count() else { continue };
+            peers += count;
+            if let Some(slot) = shared().database(oid.into()) {
+                slot.peer_connections.store(room::needed(count), SeqCst);
+            }
+        }
+        if is_complete || now >= self.started_at + COUNTING_PATIENCE {
+            shared().peer_connections.store(room::needed(peers), SeqCst);
+            shared().peers_are_counted.store(true, SeqCst);
+        } else {
+            // What an earlier link has counted stands until then.
+            shared().peer_connections.fetch_max(room::needed(peers), SeqCst);
+        }
     }
 
     fn publish_opinions(&self, now: Instant) {
@@ -156,8 +187,10 @@ impl Link {
         shared().suspects.set(peers.iter().filter(is_suspect).map(|peer| peer.node));
         shared().laggards.set(peers.iter().filter(|peer| peer.lags).map(|peer| peer.node));
         for (&oid, database) in &self.databases {
-            if let Some(is_skewed) = database.clock_is_skewed(now) {
-                shared().database(oid.into()).clock_is_skewed.store(is_skewed, SeqCst);
+            if let Some(is_skewed) = database.clock_is_skewed(now)
+                && let Some(slot) = shared().database(oid.into())
+            {
+                slot.clock_is_skewed.store(is_skewed, SeqCst);
             }
         }
     }

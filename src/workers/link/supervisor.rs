@@ -44,7 +44,9 @@ impl Supervisor {
 
     /// For a client whose channel has closed. Returns whether it was the keeper, which stepped aside.
     pub fn has_stepped_aside(&mut self, client: ClientId) -> bool {
-        let steps_aside = || shared().database(self.database).keeper_steps_aside.load(SeqCst);
+        let steps_aside = || {
+            shared().database(self.database).is_some_and(|it| it.keeper_steps_aside.load(SeqCst))
+        };
         let has_left = self.client == Some(client) && steps_aside();
         if has_left {
             self.client = None;

@@ -1,0 +1,89 @@
+//! The sessions that peers have on this server, and the lines that they serve.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64};
+
+use pgrx::pg_sys::{self, Datum, Oid};
+use ring_core::version::Micros;
+
+use super::shared;
+use crate::pg::{c_string, catalog, copy_c_string};
+
+/// Says which of a peer's lines a connection is for. It travels as a setting, outside the prefix
+/// `ring`, since a server of 0.1.0 would refuse one there that it does not know.
+#[derive(Clone, Copy)]
+pub struct Label {
+    pub line: u64,
+    /// By the peer's clock. A login that was held up on its way must not replace a later one.
+    pub dialled_at: Micros,
+}
+
+impl Label {
+    const SETTING: &str = "pg_ring.line";
+
+    pub fn as_option(self) -> String {
+        format!("-c {}={}.{}", Self::SETTING, self.line, self.dialled_at)
+    }
+
+    fn of_this_session() -> Option<Label> {
+        let name = c_string(Self::SETTING);
+        // SAFETY: the look-up returns null or a valid string.
+        let text = unsafe { copy_c_string(pg_sys::GetConfigOption(name.as_ptr(), true, false)) }?;
+        let (line, dialled_at) = text.split_once('.')?;
+        Some(Label { line: line.parse().ok()?, dialled_at: dialled_at.parse().ok()? })
+    }
+}
+
+/// All zeroes while it is free.
+pub(super) struct PeerSession {
+    process: AtomicI32,
+    database: AtomicU32,
+    line: AtomicU64,
+    dialled_at: AtomicU64,
+}
+
+/// Of one database, or of all.
+pub fn count(database: Option<Oid>) -> usize {
+    let counts = |its: u32| its != 0 && database.is_none_or(|wanted| its == wanted.to_u32());
+    shared().peer_sessions.iter().filter(|session| counts(session.database.load(SeqCst))).count()
+}
+
+/// Lists this session until it exits, and tells the earlier ones of its line to end. The peer has
+/// given up on those, which they cannot notice while they wait for a standby or for a host that
+/// has lost power. Returns how many there were.
+pub fn enter() -> usize {
+    unsafe extern "C-unwind" fn leave(_code: i32, session: Datum) {
+        // SAFETY: shared memory is mapped for as long as the process lives.
+        let session = unsafe { &*session.cast_mut_ptr::<PeerSession>() };
+        session.line.store(0, SeqCst);
+        session.database.store(0, SeqCst);
+        session.process.store(0, SeqCst);
+    }
+    let (sessions, database) = (shared().peer_sessions, catalog::database().to_u32());
+    // SAFETY: set once, as the process starts.
+    let process = unsafe { pg_sys::MyProcPid };
+    let take = |it: &&PeerSession| it.process.compare_exchange(0, process, SeqCst, SeqCst).is_ok();
+    let own = sessions.iter().find(take).expect("there is an entry for each process");
+    // SAFETY: the callback runs before another process can take this one's place.
+    unsafe { pg_sys::on_shmem_exit(Some(leave), std::ptr::from_ref(own).into()) };
+    own.database.store(database, SeqCst);
+    let Some(label) = Label::of_this_session().filter(|label| label.line != 0) else { return 0 };
+    own.dialled_at.store(label.dialled_at, SeqCst);
+    own.line.store(label.line, SeqCst);
+
+    let mut earlier = 0;
+    for session in sessions {
+        let process = session.process.load(SeqCst);
+        if session.line.load(SeqCst) == label.line
+            && session.database.load(SeqCst) == database
+            && session.dialled_at.load(SeqCst) < label.dialled_at
+            && process > 0
+            && session.process.load(SeqCst) == process
+        {
+            // SAFETY: as `pg_terminate_backend` does, to a process that was listed a moment ago.
+            unsafe { libc::kill(process, libc::SIGTERM) };
+            earlier += 1;
+        }
+    }
+    earlier
+}

@@ -1,0 +1,189 @@
+//! Opens a connection to a peer.
+//!
+//! A libpq that must not block waits for ever on an address that is silent, and never gets to a host's
+//! next one. So each address has a connection of its own, begun a moment after the last, and the first
+//! to be ready wins, as in RFC 8305.
+
+use std::collections::VecDeque;
+use std::ffi::c_int;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use ring_core::host::Instant;
+use ring_core::link::lane::LaneKind;
+use ring_core::state::Address;
+
+use crate::pg::conninfo::{self, Options};
+use crate::pg::libpq::{Broken, Connection};
+use crate::pg::os::{self, Lookup};
+use crate::pg::shmem::peer_sessions::Label;
+use crate::pg::wait::Interest;
+use crate::settings;
+
+/// The least time that a connection gets, to open or to answer, however impatient its askers are.
+pub const PATIENCE: Duration = Duration::from_secs(5);
+const NEXT_ADDRESS_AFTER: Duration = Duration::from_millis(250);
+
+/// For libpq and for the peer's server. With these, each end gives up on a host that has gone without
+/// a word after half a minute, where the kernel's defaults take two hours.
+const KEEPALIVES: [(&str, &str, &str); 4] = [
+    ("keepalives_idle", "tcp_keepalives_idle", "10"),
+    ("keepalives_interval", "tcp_keepalives_interval", "5"),
+    ("keepalives_count", "tcp_keepalives_count", "4"),
+    ("tcp_user_timeout", "tcp_user_timeout", "30000"),
+];
+
+/// None stands for a Unix socket.
+pub type Way = Option<IpAddr>;
+
+pub struct Dial {
+    kind: LaneKind,
+    label: Label,
+    /// It is tried first, if the host still has it.
+    last_way: Way,
+    lookup: Option<Lookup>,
+    untried: VecDeque<Way>,
+    attempts: Vec<(Way, Connection)>,
+    causes: Vec<String>,
+    next_attempt_at: Instant,
+    deadline: Instant,
+}
+
+impl Dial {
+    pub fn begin(
+        address: &Address,
+        kind: LaneKind,
+        label: Label,
+        last_way: Way,
+        now: Instant,
+    ) -> Result<Dial, Broken> {
+        if settings::is_standalone() {
+            return Err(Broken("it is not dialled while ring.standalone is on".into()));
+        }
+        let (mut lookup, mut untried) = (None, VecDeque::new());
+        if address.host.starts_with(['/', '@']) {
+            untried.push_back(None);
+        } else if let Ok(ip) = address.host.parse() {
+            untried.push_back(Some(ip));
+        } else {
+            lookup = Some(os::look_up(address.host.clone()).map_err(unresolved)?);
+        }
+        let (attempts, causes) = Default::default();
+        let (next_attempt_at, deadline) = (now, now + PATIENCE);
+        Ok(Dial {
+            kind,
+            label,
+            last_way,
+            lookup,
+            untried,
+            attempts,
+            causes,
+            next_attempt_at,
+            deadline,
+        })
+    }
+
+    /// A look-up cannot be stopped, and starting another would pile up threads. So such a dial is kept
+    /// when it is overdue, and may yet succeed.
+    pub fn is_resolving(&self) -> bool {
+        self.lookup.is_some()
+    }
+
+    pub fn interests(&self) -> impl Iterator<Item = Interest> {
+        self.attempts.iter().filter_map(|(_, connection)| connection.interest())
+    }
+
+    /// Returns the connection once it is ready.
+    pub fn advance(
+        &mut self,
+        address: &Address,
+        ready: &[c_int],
+        now: Instant,
+    ) -> Result<Option<(Way, Connection)>, Broken> {
+        if let Some(lookup) = self.lookup.take_if(|lookup| lookup.is_finished()) {
+            let found = lookup.join().map_err(|_| unresolved("the look-up failed"))?;
+            for ip in found.map_err(unresolved)?.into_iter().map(Some) {
+                match ip {
+                    _ if self.untried.contains(&ip) => {}
+                    _ if ip == self.last_way => self.untried.push_front(ip),
+                    _ => self.untried.push_back(ip),
+                }
+            }
+            if self.untried.is_empty() {
+                return Err(unresolved("it has no address"));
+            }
+            self.deadline = now + PATIENCE;
+        }
+        // Before any is begun, whose descriptor may have been another's when it was found ready.
+        for (way, mut connection) in std::mem::take(&mut self.attempts) {
+            let advanced = if connection.is_among(ready) {
+                connection.advance(&mut Vec::new())
+            } else {
+                Ok(())
+            };
+            match advanced {
+                Ok(()) if connection.is_ready() => return Ok(Some((way, connection))),
+                Ok(()) => self.attempts.push((way, connection)),
+                Err(Broken(cause)) => {
+                    self.causes.push(cause);
+                    self.next_attempt_at = now;
+                }
+            }
+        }
+        while now >= self.next_attempt_at
+            && let Some(way) = self.untried.pop_front()
+        {
+            match self.connect(address, way) {
+                Ok(connection) => {
+                    self.attempts.push((way, connection));
+                    (self.next_attempt_at, self.deadline) =
+                        (now + NEXT_ADDRESS_AFTER, now + PATIENCE);
+                }
+                Err(Broken(cause)) => self.causes.push(cause),
+            }
+        }
+        match (self.is_resolving(), now >= self.deadline) {
+            (true, true) => return Err(Broken("resolving its host name timed out".into())),
+            (false, _) if self.attempts.is_empty() => {}
+            (false, true) => self.causes.push("connecting to it timed out".into()),
+            (_, false) => return Ok(None),
+        }
+        self.causes.dedup();
+        Err(Broken(self.causes.join("; ")))
+    }
+
+    fn connect(&self, address: &Address, way: Way) -> Result<Connection, Broken> {
+        let mut options = conninfo::parse(&settings::peer_conninfo()).ok_or_else(|| {
+            Broken("ring.peer_conninfo on the dialling node is not a connection string".into())
+        })?;
+        // The last value of a setting counts, so ring.peer_conninfo can change those before its own.
+        let mut for_server = Vec::new();
+        for (keyword, setting, value) in KEEPALIVES {
+            let value = options.entry(keyword.into()).or_insert_with(|| value.into());
+            for_server.extend(value.parse::<u32>().map(|value| format!("-c {setting}={value}")));
+        }
+        for_server.extend(options.remove("options"));
+        for_server.extend(
+            settings::SERVING
+                .map(|(name, value)| format!("-c {name}={}", value.replace(' ', "\\ "))),
+        );
+        for_server.push(self.label.as_option());
+        options.extend(Options::from([
+            // libpq uses the name for TLS and for the passfile.
+            ("host".into(), address.host.clone()),
+            ("hostaddr".into(), way.map(|ip| ip.to_string()).unwrap_or_default()),
+            ("port".into(), address.port.to_string()),
+            ("dbname".into(), address.dbname.clone()),
+            ("user".into(), "ring_peer".into()),
+            ("client_encoding".into(), "UTF8".into()),
+            ("fallback_application_name".into(), "pg_ring".into()),
+            ("options".into(), for_server.join(" ")),
+        ]));
+        // The comment is for readers of pg_stat_activity.
+        Connection::start(&options, &format!("SELECT ring.serve($1) -- {}", self.kind.name()))
+    }
+}
+
+fn unresolved(cause: impl std::fmt::Display) -> Broken {
+    Broken(format!("could not resolve its host name: {cause}"))
+}
