@@ -32,8 +32,12 @@ pub struct Session {
 }
 
 impl Session {
+    /// It is patient, unless the test has given the server or the role a `ring.timeout`.
     pub fn new(mut client: Client) -> Result<Self, Error> {
-        client.batch_execute(&format!("SET ring.timeout = '{PATIENT_TIMEOUT}'"))?;
+        client.batch_execute(&format!(
+            "SELECT set_config(name, '{PATIENT_TIMEOUT}', false) FROM pg_show_all_settings()
+             WHERE name = 'ring.timeout' AND source = 'default'"
+        ))?;
         Ok(Self { client, collection: "docs".to_owned() })
     }
 
