@@ -27,7 +27,7 @@ impl Ring {
     pub fn start_empty(builder: ClusterBuilder, settings: &[(&str, String)]) -> Self {
         let set =
             |builder: ClusterBuilder, (name, value): &(&str, String)| builder.setting(name, value);
-        Self(settings.iter().fold(builder, set).start())
+        Self(settings.iter().fold(builder, set).formed_anew().start())
     }
 
     pub fn cluster(&self) -> &Cluster {

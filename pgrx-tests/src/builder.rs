@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::cluster::Cluster;
+use crate::formed::Formed;
 use crate::installation::INSTALLATION;
 use crate::server::ServerOptions;
 
@@ -15,6 +16,7 @@ pub struct ClusterBuilder {
     pub(crate) preload: bool,
     pub(crate) extension: bool,
     pub(crate) proxies: bool,
+    may_be_copied: bool,
     pub(crate) sites: Vec<String>,
     pub(crate) programs: Vec<(String, PathBuf)>,
 }
@@ -28,6 +30,7 @@ impl ClusterBuilder {
             preload: true,
             extension: true,
             proxies: true,
+            may_be_copied: true,
             sites: Vec::new(),
             programs: Vec::new(),
         }
@@ -98,7 +101,35 @@ impl ClusterBuilder {
         self
     }
 
+    /// Its nodes join each other in this very run, and under its settings.
+    pub fn formed_anew(mut self) -> Self {
+        self.may_be_copied = false;
+        self
+    }
+
+    pub(crate) fn options_of(&self, name: &str, passfile: &Path) -> ServerOptions {
+        let mut options = self.options.clone();
+        options.programs = self.programs.iter().find(|it| it.0 == name).map(|it| it.1.clone());
+        if self.preload {
+            // The proxy must be able to read the name.
+            let conninfo = format!(
+                "passfile='{}' application_name={name} sslmode=disable gssencmode=disable",
+                passfile.display()
+            );
+            let defaults = [
+                ("shared_preload_libraries".to_owned(), "pg_ring".to_owned()),
+                ("ring.peer_conninfo".to_owned(), conninfo),
+            ];
+            options.settings.splice(..0, defaults);
+        }
+        options
+    }
+
     pub fn start(self) -> Cluster {
-        Cluster::build(&self)
+        if self.may_be_copied && self.extension && self.programs.is_empty() {
+            Cluster::copy(&self, Formed::take(&self))
+        } else {
+            Cluster::form(&self)
+        }
     }
 }

@@ -9,10 +9,13 @@ use tempfile::TempDir;
 
 use crate::builder::ClusterBuilder;
 use crate::clock::Clock;
+use crate::formed::Formed;
 use crate::installation::INSTALLATION;
 use crate::network::{Flow, Network, Route};
+use crate::password::cheap_verifier;
+use crate::port::Port;
 use crate::proxy::Proxy;
-use crate::server::Server;
+use crate::server::{Server, ServerOptions};
 use crate::session::Session;
 use crate::sql::Sql;
 use crate::wait::eventually;
@@ -41,7 +44,8 @@ impl Cluster {
         ClusterBuilder::new(nodes)
     }
 
-    pub(crate) fn build(plan: &ClusterBuilder) -> Self {
+    /// Its nodes are down. `originals` has a data directory for each.
+    fn create(plan: &ClusterBuilder, ports: Vec<Port>, originals: Option<&Path>) -> Self {
         let passfile_folder = INSTALLATION.new_home("peers");
         let passfile = passfile_folder.path().join("passfile");
         INSTALLATION
@@ -49,23 +53,48 @@ impl Cluster {
 
         let network = Arc::<Network>::default();
         let nodes = ('a'..='z')
-            .take(plan.nodes)
+            .zip(ports)
             .enumerate()
-            .map(|(at, name)| {
-                Node::create(&name.to_string(), plan.sites.get(at), plan, &passfile, &network)
+            .map(|(at, (name, port))| {
+                let name = name.to_string();
+                let mut options = plan.options_of(&name, &passfile);
+                options.original = originals.map(|folder| folder.join(&name));
+                let network = plan.proxies.then_some(&network);
+                Node::create(&name, plan.sites.get(at), options, port, network)
             })
             .collect();
-        let cluster = Self { nodes, network, _passfile_folder: passfile_folder };
+        Self { nodes, network, _passfile_folder: passfile_folder }
+    }
 
+    fn on_each_node_at_once(&self, work: impl Fn(&str) + Sync) {
         thread::scope(|scope| {
-            let cluster = &cluster;
-            for name in cluster.names() {
-                scope.spawn(move || {
-                    cluster.start_node(name);
-                    if plan.extension {
-                        cluster.create_extension(name);
-                    }
-                });
+            for name in self.names() {
+                scope.spawn(|| work(name));
+            }
+        });
+    }
+
+    pub(crate) fn copy(plan: &ClusterBuilder, formed: Formed) -> Self {
+        let cluster = Self::create(plan, formed.ports, Some(&formed.folder));
+        cluster.on_each_node_at_once(|name| cluster.start_node(name));
+        let members = &cluster.names()[..plan.joined];
+        for name in members {
+            cluster.client(name).comes_to_show("SELECT ring.ready()", "t");
+        }
+        cluster.await_contact(members);
+        cluster
+    }
+
+    pub(crate) fn into_servers(self) -> impl Iterator<Item = Server> {
+        self.nodes.into_iter().map(|node| node.server)
+    }
+
+    pub(crate) fn form(plan: &ClusterBuilder) -> Self {
+        let cluster = Self::create(plan, (0..plan.nodes).map(|_| Port::reserve()).collect(), None);
+        cluster.on_each_node_at_once(|name| {
+            cluster.start_node(name);
+            if plan.extension {
+                cluster.create_extension(name);
             }
         });
         if let members @ [first, others @ ..] = &cluster.names()[..plan.joined] {
@@ -120,7 +149,7 @@ impl Cluster {
     /// Where peers reach this node.
     pub fn address(&self, name: &str) -> String {
         let node = self.node(name);
-        let port = node.proxy.as_ref().map_or(node.server.port(), |proxy| proxy.port);
+        let port = node.proxy.as_ref().map_or(node.server.port(), |proxy| proxy.port.number);
         format!("host=127.0.0.1 port={port}")
     }
 
@@ -144,7 +173,10 @@ impl Cluster {
     pub fn create_extension(&self, name: &str) {
         let mut client = self.client(name);
         client.batch_execute("CREATE EXTENSION pg_ring").expect("create the extension");
-        let login = format!("ALTER ROLE ring_peer LOGIN PASSWORD '{}'", INSTALLATION.password);
+        let verifier = cheap_verifier(&INSTALLATION.password);
+        let login = format!(
+            "ALTER ROLE ring_peer LOGIN PASSWORD '{verifier}'; ALTER ROLE postgres PASSWORD '{verifier}'"
+        );
         client.batch_execute(&login).expect("let peers log in");
     }
 
@@ -305,29 +337,22 @@ impl Cluster {
 }
 
 impl Node {
+    /// Peers reach it at `port`, through a proxy if there is a `network`.
     fn create(
         name: &str,
         site: Option<&String>,
-        plan: &ClusterBuilder,
-        passfile: &Path,
-        network: &Arc<Network>,
+        options: ServerOptions,
+        port: Port,
+        network: Option<&Arc<Network>>,
     ) -> Self {
-        let mut options = plan.options.clone();
-        options.programs = plan.programs.iter().find(|it| it.0 == name).map(|it| it.1.clone());
-        if plan.preload {
-            // The proxy must be able to read the name.
-            let conninfo = format!(
-                "passfile='{}' application_name={name} sslmode=disable gssencmode=disable",
-                passfile.display()
-            );
-            let defaults = [
-                ("shared_preload_libraries".to_owned(), "pg_ring".to_owned()),
-                ("ring.peer_conninfo".to_owned(), conninfo),
-            ];
-            options.settings.splice(..0, defaults);
-        }
-        let server = Server::create(name, options);
-        let proxy = plan.proxies.then(|| Proxy::start(network.clone(), name, server.port()));
+        let (server, proxy) = match network {
+            None => (Server::create_at(port, name, options), None),
+            Some(network) => {
+                let server = Server::create(name, options);
+                let proxy = Proxy::start(network.clone(), name, port, server.port());
+                (server, Some(proxy))
+            }
+        };
         let site = site.map(|site| format!(", {site}")).unwrap_or_default();
         Self { server, proxy, description: format!("name => '{name}'{site}") }
     }

@@ -66,13 +66,24 @@ impl Installation {
         home
     }
 
+    /// A folder that all tests share, which the first of them makes.
+    pub fn shared_folder(&self, name: &str) -> PathBuf {
+        let folder = self.scratch.join("servers").join(name);
+        fs::create_dir_all(&folder).expect("create a shared folder");
+        folder
+    }
+
     /// Copying takes a fraction of the time of `initdb`.
     pub fn new_data_directory(&self, path: &Path) {
         self.copy_folder(&self.scratch.join("servers/template"), path);
     }
 
     pub fn copy_folder(&self, from: &Path, to: &Path) {
-        let status = self.command("cp").arg("-Rp").args([from, to]).status();
+        let status = self
+            .command("cp")
+            .args(["-R", "--sparse=always", "--preserve=mode"])
+            .args([from, to])
+            .status();
         assert!(status.expect("run cp").success(), "could not copy {}", from.display());
     }
 

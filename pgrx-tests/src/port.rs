@@ -19,7 +19,7 @@ impl Port {
             .expect("find a free port")
     }
 
-    fn try_reserve(number: u16) -> Option<Self> {
+    pub(crate) fn try_reserve(number: u16) -> Option<Self> {
         let lock = UdpSocket::bind((Ipv4Addr::LOCALHOST, number)).ok()?;
         TcpListener::bind((Ipv4Addr::LOCALHOST, number)).ok()?;
         Some(Self { number, _lock: lock })

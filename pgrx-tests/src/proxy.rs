@@ -14,6 +14,7 @@ use nix::libc::MSG_MORE;
 use nix::sys::socket::{MsgFlags, send};
 
 use crate::network::{ConnectionId, Flow, Network, Route};
+use crate::port::Port;
 
 /// PostgreSQL's own limit.
 const LONGEST_STARTUP_PACKET: u32 = 10_000;
@@ -23,7 +24,7 @@ const STARTUP_HEADER_BYTES: usize = 8;
 const PREPARE_ANSWERED: &[u8] = b"1\0\0\0\x04Z";
 
 pub(crate) struct Proxy {
-    pub port: u16,
+    pub port: Port,
     closing: Arc<AtomicBool>,
     target: Target,
 }
@@ -36,10 +37,11 @@ struct Target {
 }
 
 impl Proxy {
-    pub fn start(network: Arc<Network>, node: &str, server_port: u16) -> Self {
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).expect("open a proxy's port");
+    pub fn start(network: Arc<Network>, node: &str, port: Port, server_port: u16) -> Self {
+        let listener =
+            TcpListener::bind((Ipv4Addr::LOCALHOST, port.number)).expect("open a proxy's port");
         let proxy = Self {
-            port: listener.local_addr().expect("the proxy's address").port(),
+            port,
             closing: Arc::default(),
             target: Target { network, node: node.to_owned(), port: server_port },
         };
@@ -61,7 +63,7 @@ impl Drop for Proxy {
     fn drop(&mut self) {
         self.closing.store(true, Ordering::SeqCst);
         // Only a connection wakes the thread that accepts them.
-        let _ = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port));
+        let _ = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port.number));
         self.target.network.close_where(|route| route.to == self.target.node);
     }
 }

@@ -20,6 +20,7 @@ use crate::wait::eventually;
 const FAST_SHUTDOWN: Signal = Signal::SIGINT;
 const IMMEDIATE_SHUTDOWN: Signal = Signal::SIGQUIT;
 const LOG_LINES_SHOWN: usize = 80;
+const OWN_SETTINGS: &str = "# The settings of the test\n";
 
 /// Later settings override these.
 const DEFAULT_SETTINGS: &[(&str, &str)] = &[
@@ -42,6 +43,8 @@ pub struct ServerOptions {
     pub fake_clock: bool,
     /// The folder of another installation's programs, in place of the staged ones.
     pub programs: Option<PathBuf>,
+    /// What [`Server::put_away`] left, to begin with in place of an empty disk.
+    pub(crate) original: Option<PathBuf>,
 }
 
 impl ServerOptions {
@@ -55,7 +58,8 @@ impl ServerOptions {
 pub struct Server {
     name: String,
     options: ServerOptions,
-    port: Port,
+    /// None once it is put away.
+    port: Option<Port>,
     home: TempDir,
     /// Their folder.
     programs: Mutex<PathBuf>,
@@ -65,16 +69,26 @@ pub struct Server {
 impl Server {
     /// A server with an empty disk, not yet started.
     pub fn create(name: &str, options: ServerOptions) -> Self {
+        Self::create_at(Port::reserve(), name, options)
+    }
+
+    pub(crate) fn create_at(port: Port, name: &str, options: ServerOptions) -> Self {
         let programs = options.programs.clone().unwrap_or_else(|| INSTALLATION.programs());
         let server = Self {
             name: name.to_owned(),
             options,
-            port: Port::reserve(),
+            port: Some(port),
             home: INSTALLATION.new_home(name),
             programs: Mutex::new(programs),
             postmaster: Mutex::new(None),
         };
-        server.create_data_directory();
+        match &server.options.original {
+            Some(original) => {
+                INSTALLATION.copy_folder(original, &server.data_directory());
+                server.write_settings();
+            }
+            None => server.create_data_directory(),
+        }
         if server.options.fake_clock {
             server.set_clock(Clock::Real);
         }
@@ -86,7 +100,7 @@ impl Server {
     }
 
     pub fn port(&self) -> u16 {
-        self.port.number
+        self.port.as_ref().expect("it is not put away").number
     }
 
     /// Its folder, which any server's tools may read and write.
@@ -218,6 +232,16 @@ impl Server {
         INSTALLATION.write(&file, &settings);
     }
 
+    /// Moves its data directory into `folder`, under its name, and gives up its port. It must be down.
+    pub(crate) fn put_away(mut self, folder: &Path) -> Port {
+        assert!(!self.is_running(), "{} is running", self.name);
+        let settings = self.read_file("postgresql.conf");
+        let (from_initdb, _) = settings.split_once(OWN_SETTINGS).expect("find its settings");
+        self.write_file("postgresql.conf", from_initdb);
+        fs::rename(self.data_directory(), folder.join(&self.name)).expect("move its disk");
+        self.port.take().expect("it is not put away")
+    }
+
     /// Takes effect at once, and lasts across restarts.
     pub fn set_clock(&self, clock: Clock) {
         assert!(self.options.fake_clock, "{} was not created with a fake clock", self.name);
@@ -252,7 +276,7 @@ impl Server {
 
         let file = self.data_directory().join("postgresql.conf");
         let from_initdb = fs::read_to_string(&file).expect("read postgresql.conf");
-        INSTALLATION.write(&file, &(from_initdb + &lines));
+        INSTALLATION.write(&file, &(from_initdb + OWN_SETTINGS + &lines));
     }
 
     /// What `pg_ctl` checks. A connection made too early would leave an error in the log.

@@ -5,7 +5,6 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::data::say_skipped;
 use crate::installation::INSTALLATION;
 use crate::server::{Server, setting_line};
 
@@ -14,16 +13,9 @@ pub fn staged_programs() -> PathBuf {
     INSTALLATION.programs()
 }
 
-/// Those of a later major version of PostgreSQL, with pg_ring. If there are none, says that the test
-/// is skipped, which under CI is a failure.
-pub fn newer_programs() -> Option<PathBuf> {
-    const LACK: &str = "NEWER_PG_CONFIG names no later PostgreSQL";
-    let programs = env::var_os("PG_RING_NEWER_PROGRAMS").map(PathBuf::from);
-    if programs.is_none() {
-        assert!(env::var_os("CI").is_none_or(|value| value.is_empty()), "{LACK}");
-        say_skipped(LACK);
-    }
-    programs
+/// Those of a later major version of PostgreSQL, with pg_ring.
+pub fn newer_programs() -> PathBuf {
+    env::var_os("PG_RING_NEWER_PROGRAMS").expect("use `make test-long`, which stages them").into()
 }
 
 /// What a program printed, or else its complaints. A warning is one too.

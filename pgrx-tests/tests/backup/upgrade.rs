@@ -21,9 +21,7 @@ fn an_upgraded_member_keeps_its_identity_its_copies_and_what_it_owes() {
 
 #[test]
 fn so_does_one_that_is_upgraded_to_a_later_major_version() {
-    if let Some(programs) = newer_programs() {
-        upgrade_one_member(&programs);
-    }
+    upgrade_one_member(&newer_programs());
 }
 
 fn upgrade_one_member(new_programs: &Path) {

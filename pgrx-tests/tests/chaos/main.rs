@@ -17,21 +17,12 @@ mod schedule;
 mod workload;
 
 use std::env;
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use run::Plan;
 
-/// Runs a test with the image that `make` has built, one at a time, or says why it cannot.
-fn with_image(test: impl FnOnce(&str)) {
-    static TURN: Mutex<()> = Mutex::new(());
-    let Ok(image) = env::var("PG_RING_IMAGE") else {
-        let reason = env::var("PG_RING_NO_IMAGE")
-            .expect("use `make test` or `make chaos`, which build the image");
-        return pgrx_tests::say_skipped(&reason);
-    };
-    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-    test(&image);
+fn image() -> String {
+    env::var("PG_RING_IMAGE").expect("use `make test-long` or `make chaos`, which build the image")
 }
 
 fn setting(name: &str, default: u64) -> u64 {
@@ -50,5 +41,5 @@ fn the_promises_hold_under_every_kind_of_fault() {
         longest_fault: Duration::from_secs(if minutes == 0 { 6 } else { 16 }),
     };
     assert!((3..=12).contains(&plan.nodes), "a run takes 3 to 12 nodes");
-    with_image(|image| run::run(image, &plan));
+    run::run(&image(), &plan);
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
-use pgrx_tests::{Cluster, Fault, Session, Sql, eventually, sqlstate};
+use pgrx_tests::{Cluster, Fault, Session, Sql, eventually, random, sqlstate};
 use postgres::Error;
 use stateright::semantics::{ConsistencyTester, LinearizabilityTester, SequentialSpec};
 
@@ -75,7 +75,7 @@ impl History {
         let call = self.calls.fetch_add(1, SeqCst);
         let id = call / CALLS_PER_DOCUMENT;
         let (expected, version) = read(session, id)?;
-        let new = (expected.is_none() || fastrand::u8(..4) > 0).then_some(call);
+        let new = (expected.is_none() || random().u8(..4) > 0).then_some(call);
         let mut sql = put_if(id, &format!(r#"{{"call": {call}}}"#), &version);
         if new.is_none() {
             sql += &format!("; SELECT ring.delete('docs', u({id}))");

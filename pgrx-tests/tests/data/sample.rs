@@ -6,7 +6,7 @@ use crate::support::{contents, import, printed};
 
 #[test]
 fn jsonplaceholder_loads_by_natural_keys_and_joins_like_plain_tables() {
-    let Some(folder) = test_data("jsonplaceholder") else { return };
+    let folder = test_data("jsonplaceholder");
     let data = fs::read_to_string(folder.join("data.json")).unwrap();
     let cluster = Cluster::start(3);
     let (mut a, mut b) = (cluster.session("a"), cluster.session("b"));

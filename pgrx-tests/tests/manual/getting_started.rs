@@ -108,11 +108,8 @@ fn follow(block: &Block, machines: &[Machine]) {
 
 #[test]
 fn following_the_page_ends_in_a_healthy_cluster() {
-    let (Ok(image), Some(package)) = (env::var("PG_RING_BASE_IMAGE"), env::var_os("PG_RING_DEB"))
-    else {
-        let reason = env::var("PG_RING_NO_IMAGE").expect("use `make test`, which builds a package");
-        return pgrx_tests::say_skipped(&reason);
-    };
+    let [image, package] = ["PG_RING_BASE_IMAGE", "PG_RING_DEB"]
+        .map(|name| env::var(name).expect("use `make test-long`, which builds a package"));
     let page = Page::read(PATH);
     assert!(page.prose.contains(PROMPT));
     let package = Path::new(&package).canonicalize().expect("find the package");

@@ -3,7 +3,7 @@
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::thread::{self, JoinHandle};
 
-use pgrx_tests::{Cluster, Documents, Id, Session};
+use pgrx_tests::{Cluster, Documents, Id, Session, random};
 use serde_json::json;
 
 use crate::support::assert_reads;
@@ -70,8 +70,8 @@ impl Client {
     }
 
     fn request(&mut self) {
-        let hot = fastrand::u128(HOT);
-        match fastrand::u8(..100) {
+        let hot = random().u128(HOT);
+        match random().u8(..100) {
             0..10 => {
                 self.last_id += 1;
                 self.put(self.last_id);
@@ -86,7 +86,7 @@ impl Client {
                 assert_eq!(read.as_ref(), self.documents.get(&hot), "a stale read of {hot}");
             }
             _ => {
-                let node = fastrand::usize(..self.sessions.len());
+                let node = random().usize(..self.sessions.len());
                 assert_reads(&mut self.sessions[node], &self.documents);
             }
         }
@@ -100,6 +100,6 @@ impl Client {
     }
 
     fn any_node(&mut self) -> &mut Session {
-        fastrand::choice(&mut self.sessions).expect("a node")
+        random().choice(&mut self.sessions).expect("a node")
     }
 }

@@ -97,7 +97,7 @@ fn every_digit_survives_at_every_depth() {
 
 #[test]
 fn whatever_jsonb_accepts_of_the_json_test_suite_survives() {
-    let Some(folder) = test_data("json-test-suite") else { return };
+    let folder = test_data("json-test-suite");
     let cluster = three_nodes();
     let mut a = cluster.session("a");
 

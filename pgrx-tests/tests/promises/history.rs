@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use pgrx_tests::{Fault, Id, Session, eventually, sqlstate};
+use pgrx_tests::{Fault, Id, Session, eventually, random, sqlstate};
 use postgres::Error;
 use serde_json::{Value, json};
 
@@ -116,8 +116,8 @@ fn concurrent_clients_under_rolling_faults_see_one_order_of_writes() {
     IDS.into_iter().for_each(|id| history.put(&mut a, id).unwrap());
 
     let request = |_: &str, session: &mut Session| {
-        let id = IDS[fastrand::usize(..IDS.len())];
-        match fastrand::u8(..5) {
+        let id = IDS[random().usize(..IDS.len())];
+        match random().u8(..5) {
             0 | 1 => history.put(session, id),
             2 | 3 => history.get(session, id),
             _ => history.scan(session),

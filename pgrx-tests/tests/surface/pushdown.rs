@@ -1,4 +1,4 @@
-use pgrx_tests::{Cluster, say_skipped};
+use pgrx_tests::Cluster;
 use postgres::{Client, NoTls};
 
 use crate::sql::{Sql, entries_read, single_node};
@@ -109,9 +109,7 @@ fn a_node_that_orders_alike_but_folds_case_otherwise_loses_no_row() {
     let locale = cluster.client("a").show(
         "SELECT collctype FROM pg_collation WHERE collprovider = 'c' AND collctype ILIKE '%.utf%8' LIMIT 1",
     );
-    if locale.is_empty() {
-        return say_skipped("this machine has no UTF-8 locale");
-    }
+    assert!(!locale.is_empty(), "this test needs a machine with a UTF-8 locale");
     let [mut ascii, mut unicode] = join_with_locales(&cluster, &format!("LC_CTYPE '{locale}'"));
     ascii.run(r#"INSERT INTO docs (doc) SELECT '{"w": "É"}' FROM generate_series(1, 40)"#);
     for count in ["count(*)", "count(DISTINCT id)"] {
@@ -125,9 +123,6 @@ fn a_node_that_orders_alike_but_folds_case_otherwise_loses_no_row() {
 #[test]
 fn a_node_with_another_collation_loses_no_row() {
     let cluster = Cluster::builder(2).unjoined().start();
-    if cluster.client("a").show("SELECT to_regcollation('\"en-x-icu\"')") == "null" {
-        return say_skipped("this PostgreSQL was built without ICU");
-    }
     let [mut bytewise, mut english] =
         join_with_locales(&cluster, "LOCALE_PROVIDER icu ICU_LOCALE 'en'");
     bytewise.run("INSERT INTO docs (doc) SELECT jsonb_build_object('w', w) FROM unnest('{a,B,c,D}'::text[]) w, generate_series(1, 20)");

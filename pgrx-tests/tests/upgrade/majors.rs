@@ -12,8 +12,8 @@ const DOCUMENTS: &str = "SELECT u(n) AS id, jsonb_build_object(
     FROM generate_series(1, 600) n";
 
 /// With `docs`, and on each node the same rows in the ordinary table `plain`.
-fn mixed(replicas: usize) -> Option<Cluster> {
-    let newer = newer_programs()?;
+fn mixed(replicas: usize) -> Cluster {
+    let newer = newer_programs();
     let plan = untended(4).programs("b", &newer).programs("d", &newer);
     let cluster = start(plan, &[&format!("docs, {replicas}")]);
     let major = "SELECT current_setting('server_version_num')::int / 10000";
@@ -26,7 +26,7 @@ fn mixed(replicas: usize) -> Option<Cluster> {
         ));
     }
     await_sync(&mut cluster.session("a"));
-    Some(cluster)
+    cluster
 }
 
 #[track_caller]
@@ -40,7 +40,7 @@ fn assert_answers_as_a_table(node: &mut Session, query: &str) {
 
 #[test]
 fn each_version_reads_filters_and_aggregates_what_the_other_wrote() {
-    let Some(cluster) = mixed(2) else { return };
+    let cluster = mixed(2);
     for mut node in everywhere(&cluster) {
         for query in [
             "SELECT id, doc FROM docs ORDER BY id",
@@ -71,7 +71,7 @@ fn each_version_reads_filters_and_aggregates_what_the_other_wrote() {
 
 #[test]
 fn every_kind_of_write_merges_alike_and_the_digests_agree() {
-    let Some(cluster) = mixed(4) else { return };
+    let cluster = mixed(4);
     for (turn, mut node) in (1..).zip(everywhere(&cluster)) {
         node.run(&format!(
             "SELECT ring.increment('docs', u(1), 'price', 0.25), ring.set_add('docs', u(1), 'tags', '{turn}.0'),
@@ -108,7 +108,7 @@ fn every_kind_of_write_merges_alike_and_the_digests_agree() {
 
 #[test]
 fn an_index_that_either_version_declares_is_built_and_used_by_both() {
-    let Some(cluster) = mixed(4) else { return };
+    let cluster = mixed(4);
     let indexes = [
         ("(((doc->>'n')::int))", "(doc->>'n')::int = 77"),
         ("USING gin (doc jsonb_path_ops)", r#"doc @> '{"price": 7.7}'"#),
@@ -145,17 +145,15 @@ fn an_index_that_either_version_declares_is_built_and_used_by_both() {
 
 #[test]
 fn an_index_that_the_older_version_cannot_build_says_so_and_holds_up_no_write() {
-    let Some(cluster) = mixed(4) else { return };
+    let cluster = mixed(4);
     let [mut a, mut b] = ["a", "b"].map(|name| cluster.session(name));
     // The newer one's functions of text that an index may use, less those that the older one has.
     let functions = "SELECT proname::text FROM pg_proc WHERE pronamespace = 'pg_catalog'::regnamespace
                      AND provolatile = 'i' AND prokind = 'f' AND NOT proretset AND proargtypes::text = '25'";
     let older = a.show(functions);
     let newer = b.show(functions);
-    let Some(function) = newer.split(", ").find(|name| !older.split(", ").any(|it| it == *name))
-    else {
-        return pgrx_tests::say_skipped("the newer version has no new function of text");
-    };
+    let function = newer.split(", ").find(|name| !older.split(", ").any(|it| it == *name));
+    let function = function.expect("the newer version has a new function of text");
 
     let job = b.show(&format!(
         "SELECT ring.create_index('docs', 'new', $d$({function}(doc->>'name'))$d$)"

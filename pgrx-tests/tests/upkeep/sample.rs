@@ -33,7 +33,7 @@ fn missing(session: &mut Session) -> String {
 
 #[test]
 fn deleting_a_jsonplaceholder_user_removes_590_documents_and_undo_brings_them_back_for_good() {
-    let Some(folder) = test_data("jsonplaceholder") else { return };
+    let folder = test_data("jsonplaceholder");
     let data = fs::read_to_string(folder.join("data.json")).unwrap();
     let keyed = COLLECTIONS.map(|name| format!("{name}, key => '{{id}}'"));
     let cluster = start(tended(3), &keyed.each_ref().map(String::as_str));
