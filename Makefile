@@ -2,8 +2,9 @@
 #
 #   PG_CONFIG  the PostgreSQL to build for (default: an installed one, else the distribution's).
 #              conda:18 stands for conda-forge's 18, which is installed with micromamba
-#   NEWER_PG_CONFIG   a later major version, for `lint` and for the tests that need two
-#   ARGS       passed on to `cargo test`, or to the benchmark
+#   NEWER_PG_CONFIG   a later major version, for the tests that need two (default: conda:18)
+#   ARGS       for `test-core` and `test-servers`, passed on to `cargo nextest run`.
+#              For `test-long`, its stages. For `bench`, its options
 #   DESTDIR    a prefix for the paths that `install` writes
 #   BASE_IMAGE what `image` builds on (default: this machine's release)
 #   MINUTES, NODES, SEED   of `chaos` (default: 10, 5, and a random one)
@@ -12,7 +13,7 @@ export PG_CONFIG NEWER_PG_CONFIG DESTDIR BASE_IMAGE MINUTES NODES SEED
 export PG_RING_TEST_DATA ?= $(abspath $(wildcard ../shared/data))
 NODE ?= a
 
-.PHONY: build install uninstall package image test test-packages record-release chaos lint bench demo demo-psql demo-stop
+.PHONY: build install uninstall package image test test-core test-servers test-long record-release chaos lint bench demo demo-psql demo-stop
 .NOTPARALLEL:
 
 build:
@@ -30,11 +31,16 @@ package:
 image:
 	@scripts/image.sh
 
-test:
-	@scripts/test.sh $(ARGS)
+test: test-core test-servers
 
-test-packages:
-	@scripts/test-packages.sh
+test-core:
+	@scripts/test.sh core $(ARGS)
+
+test-servers:
+	@scripts/test.sh servers $(ARGS)
+
+test-long:
+	@scripts/test-long.sh $(ARGS)
 
 record-release:
 	@scripts/record-release.sh

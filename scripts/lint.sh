@@ -18,10 +18,4 @@ need_python_packages examples/python/requirements.txt scripts/lint-requirements.
 
 # The extension goes apart from the rest, whose dependencies' features would make pgrx build a second time.
 cargo_extension clippy --all-targets -- -D warnings
-if [[ -n ${NEWER_PG_CONFIG:-} ]]; then
-    (
-        set_up_newer
-        cargo_extension clippy --all-targets -- -D warnings
-    )
-fi
 cargo clippy --workspace --exclude pg_ring --all-targets --all-features -- -D warnings

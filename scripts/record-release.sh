@@ -12,6 +12,6 @@ version=$(extension_version)
 
 mkdir -p sql/released
 install_script >"sql/released/pg_ring--$version.sql"
-PG_RING_RECORD_RELEASE=1 scripts/test.sh --test upgrade -- recording::
-scripts/test.sh --test upgrade -- schema::
+PG_RING_RECORD_RELEASE=1 scripts/test.sh servers --test upgrade recording::
+scripts/test.sh servers --test upgrade schema::
 say "Commit sql/released and pgrx-tests/tests/upgrade/released, and tag the release as v$version"

@@ -20,6 +20,7 @@ set_up() {
     # pgrx formats the bindings that it generates.
     need_rust_component rustfmt fmt
     [[ " $* " != *" lint "* ]] || need_rust_component clippy clippy
+    [[ " $* " != *" test "* ]] || cargo nextest --version &>/dev/null || cargo install --locked cargo-nextest
 }
 
 choose_postgres() {

@@ -1,0 +1,62 @@
+#!/usr/bin/env bash
+# What takes too long for every change. Arguments name the stages to run, and the default is all:
+#
+#   slow        the tests that need Docker, two major versions or minutes of CPU
+#   packages    each documented way to install
+#   16 17 18    clippy, the tests on real servers and the demo, with conda-forge's build of that version
+#   assertions  the tests on real servers, with a PostgreSQL that checks its assertions
+#   seeds       10,000 seeds of the simulator
+
+cd "$(dirname "$0")/.." || exit
+source scripts/lib/common.sh
+source scripts/lib/setup.sh
+source scripts/lib/assertions.sh
+source scripts/lib/image.sh
+source scripts/lib/package.sh
+source scripts/lib/testing.sh
+
+slow() {
+    set_up build test package
+    need_docker
+    test_core --profile long
+    build_extension dev
+    prepare_servers
+    PG_RING_NEWER_PROGRAMS=$(NEWER_PG_CONFIG=${NEWER_PG_CONFIG:-conda:18} stage_newer_installation)
+    prepare_test_image dev
+    PG_RING_DEB=$(write_deb "$SCRATCH")
+    export PG_RING_NEWER_PROGRAMS PG_RING_DEB PG_RING_BASE_IMAGE=$BASE_IMAGE
+    test_on_servers --profile long
+}
+
+version() {
+    export PG_CONFIG=conda:$1
+    set_up build test lint
+    cargo_extension clippy --all-targets -- -D warnings
+    scripts/test.sh servers
+    scripts/demo.sh run
+    scripts/demo.sh stop
+}
+
+# Assertions change no interface that the extension uses, so the ordinary build of it serves.
+assertions() {
+    set_up build test
+    build_extension dev
+    PG_CONFIG=$(asserting_postgres "$PG_MAJOR")
+    prepare_servers
+    test_on_servers
+}
+
+(($# > 0)) || set -- slow packages 16 17 18 assertions seeds
+for stage; do
+    began=$SECONDS
+    (
+        case $stage in
+        slow | assertions) "$stage" ;;
+        packages) scripts/test-packages.sh ;;
+        16 | 17 | 18) version "$stage" ;;
+        seeds) PG_RING_SIM_SEEDS=10000 scripts/test.sh core --profile seeds ;;
+        *) die "there is no stage \"$stage\"" ;;
+        esac
+    )
+    say "The stage $stage passed in $((SECONDS - began)) s"
+done
