@@ -113,7 +113,8 @@ async fn run(host: &PgHost, ticket: u64) -> Result<(), String> {
                 && catalog.foreign_table(collection.id).is_some_and(owns)
         };
         let status = match xact::run(|| saved.filter(may_run)).map_err(message)? {
-            Some((_, Progress { unread: None, .. })) => Status::Done,
+            Some((_, Progress { unread: None, errors: 0, .. })) => Status::Done,
+            Some((_, Progress { unread: None, .. })) => Status::Failed,
             Some((assignment, progress)) => {
                 role::become_session_user(assignment.role.into());
                 let evaluate = |documents: &[(uuid::Uuid, &Json)]| {

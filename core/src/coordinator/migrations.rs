@@ -19,7 +19,7 @@ const POLL: Duration = Duration::from_millis(100);
 const PATIENCE: Duration = Duration::from_secs(1);
 
 /// Returns the migration that is to do the work. Unless `again`, that is an earlier one with the
-/// same text if there is one, and it is resumed here if it was cancelled or its node is down.
+/// same text if there is one, and it is resumed here if it failed, was cancelled, or its node is down.
 pub async fn start(
     host: &impl Host,
     assignment: &Assignment,
@@ -36,10 +36,13 @@ pub async fn start(
             each.ticket == ticket || (each.text == text && !(again || dry_run || each.dry_run))
         };
         let earlier = migrations.iter().rfind(is_same).cloned();
+        let is_overtaken = |job| migrations.iter().any(|each| each.job > job && !each.dry_run);
         let is_in_hand = |earlier: &Migration| match earlier.status {
             Status::Running => {
                 cluster.member(earlier.runner).is_some() && !host.suspects(earlier.runner)
             }
+            // A script that went on after it can still be run again.
+            Status::Failed if is_overtaken(earlier.job) => true,
             status => status == Status::Done || earlier.ticket == ticket,
         };
         if let Some(earlier) = earlier.clone().filter(is_in_hand) {
@@ -47,12 +50,13 @@ pub async fn start(
             return Ok(());
         }
         let job = earlier.map_or(epoch, |earlier| earlier.job);
+        let is_overtaken = is_overtaken(job);
         migrations.retain(|each| each.job != job);
         if let Some(other) = migrations.iter().find(|each| each.status == Status::Running) {
             return Err(Error::MigrationRunning(other.job));
         }
         // A document keeps only the last migration's mark, so this one no longer knows what it did.
-        if migrations.iter().any(|each| each.job > job && !each.dry_run) {
+        if is_overtaken {
             return Err(Error::MigrationOvertaken(job));
         }
         let alike: Vec<u64> =

@@ -34,8 +34,10 @@ fn call(expression: &str, more: &str) -> String {
 /// Returns the job's `kind|state|done|total|errors`.
 #[track_caller]
 fn finish(session: &mut Session, job: &str) -> String {
-    assert_eq!(session.show(&format!("SELECT ring.await_job({job}, '1 minute')")), "t");
-    migration_report(session, job, "kind, state, done, total, errors")
+    let is_done = session.show(&format!("SELECT ring.await_job({job}, '1 minute')")) == "t";
+    let report = migration_report(session, job, "kind, state, done, total, errors");
+    assert_eq!(is_done, report.contains("|done|") && report.ends_with("|0"), "{report}");
+    report
 }
 
 #[track_caller]
@@ -72,20 +74,24 @@ fn a_dry_run_counts_what_the_migration_then_does_once() {
     let filter = ", filter => 'number(id) <= 100'";
 
     let dry = a.show(&call(&expression, &format!("{filter}, dry_run => true")));
-    assert_eq!(finish(&mut a, &dry), "dry run|done|299|299|3");
+    assert_eq!(finish(&mut a, &dry), "dry run|failed|299|299|3");
     await_detail(&mut a, &dry, "would change 96 documents; first error");
     assert_eq!(a.show(changed), "0|0|0");
 
     let job = a.show(&call(&expression, filter));
-    assert_eq!(finish(&mut a, &job), "migration|done|299|299|3");
+    assert_eq!(finish(&mut a, &job), "migration|failed|299|299|3");
     assert_eq!(a.show(changed), "96|96|1");
 
-    // Migrations run one at a time, so a repeat would have been over before this later one.
+    // The same call tries the documents that failed, and changes no other again.
+    a.run(r#"UPDATE docs SET doc = '{"n": 8}' WHERE id = u(8); UPDATE before SET doc = '{"n": 8}' WHERE id = u(8)"#);
     assert_eq!(a.show(&call(&expression, filter)), job);
+    assert_eq!(finish(&mut a, &job), "migration|failed|299|299|2");
     let later = a.show(&call("doc", ""));
-    finish(&mut a, &later);
+    assert_eq!(finish(&mut a, &later), "migration|done|299|299|0");
+    assert_eq!(a.show(&call("doc", "")), later);
     assert_eq!(a.show(&call(&expression, filter)), job);
-    assert_eq!(a.show(changed), "96|96|1");
+    assert_eq!(finish(&mut a, &job), "migration|failed|299|299|2");
+    assert_eq!(a.show(changed), "97|97|1");
 
     let anew = a.show(&call(&expression, &format!("{filter}, again => true")));
     finish(&mut a, &anew);
@@ -200,7 +206,7 @@ fn a_bad_migration_is_refused_and_none_changes_a_key() {
     a.run("SELECT ring.create_collection('keyed', key => '{k}')");
     a.run(r#"INSERT INTO keyed (doc) VALUES ('{"k": 1}'), ('{"k": 2}')"#);
     let job = a.show(r#"SELECT ring.migrate('keyed', $$'{"k": 1, "new": true}'$$)"#);
-    assert_eq!(finish(&mut a, &job), "migration|done|2|2|1");
+    assert_eq!(finish(&mut a, &job), "migration|failed|2|2|1");
     assert_eq!(
         a.show("SELECT doc FROM keyed ORDER BY doc->'k'"),
         r#"{"k": 1, "new": true}, {"k": 2}"#
@@ -282,5 +288,5 @@ fn a_migration_that_never_ends_holds_up_no_other() {
     a.run("SELECT ring.put('other', '{}')");
     let job =
         a.show("SELECT ring.migrate('other', $$jsonb_build_object('n', nextval('counter'))$$)");
-    assert_eq!(finish(&mut a, &job), "migration|done|1|1|1");
+    assert_eq!(finish(&mut a, &job), "migration|failed|1|1|1");
 }
