@@ -140,6 +140,20 @@ fn what_sessions_have_seen_of_a_collections_table_survives_a_crash() {
 }
 
 #[test]
+fn a_purge_survives_a_crash() {
+    let cluster =
+        with_docs(nodes(1).setting("synchronous_commit", "off").setting("wal_writer_delay", "10s"));
+    let mut a = cluster.session("a");
+    a.delete(1).unwrap();
+    a.run("SET ring.tombstone_min_age = 0");
+    eventually("the tombstone is purged", || a.value("SELECT ring.purge() = 1"));
+    kill_all(&cluster);
+
+    start_all(&cluster);
+    assert_eq!(cluster.session("a").value::<i64>("SELECT count(*) FROM ring.local('docs')"), 0);
+}
+
+#[test]
 fn a_write_with_one_copy_survives_a_crash_of_all_nodes() {
     let cluster = lazily_committing_cluster();
     cluster.create_collection("single", 1);

@@ -5,10 +5,13 @@
 mod deletes;
 mod expiry;
 mod health;
+mod many;
 mod migrations;
+mod obstacles;
 mod outbox;
 mod references;
 mod repair;
 mod sample;
+mod set_back;
 mod support;
 mod sweeper;
