@@ -78,12 +78,14 @@ pub fn on_event(event: Event) {
         .raise(),
         Event::PreCommit | Event::PrePrepare => WRITES.take().into_spill().close(),
         Event::Committed | Event::Prepared => {
+            store::lineage::end_transaction(true);
             end();
             if let Some(after) = AFTER_COMMIT.take() {
                 host::send_only(|host| after.send(host));
             }
         }
         Event::Aborted => {
+            store::lineage::end_transaction(false);
             AFTER_COMMIT.take();
             if end() {
                 shared().this_database().doubts.fetch_add(1, SeqCst);

@@ -1,5 +1,6 @@
 //! This node's runs, and the marks that it remembers of others: see [`ring_core::lineage`].
 
+use std::cell::Cell;
 use std::sync::atomic::Ordering::SeqCst;
 
 use ring_core::lineage::Mark;
@@ -10,14 +11,26 @@ use super::Tables;
 use crate::pg::shmem::shared;
 use crate::pg::{spi, sql_id, xact};
 
+thread_local! {
+    /// Whether the current transaction has written what the next mark must stand for.
+    static IS_WRITING: Cell<bool> = const { Cell::new(false) };
+}
+
 /// For every transaction whose loss would break a promise.
 pub(super) fn commit_durably() {
     super::refusals::refuse_if_standalone();
     xact::commit_durably();
-    let has_written = &shared().this_database().has_written;
-    // Reading first keeps the cache line shared among the cores.
-    if !has_written.load(SeqCst) {
-        has_written.store(true, SeqCst);
+    IS_WRITING.set(true);
+}
+
+/// Only now may the mark rise. One that rose before the commit would be in a backup that lacks the write.
+pub fn end_transaction(has_committed: bool) {
+    if IS_WRITING.take() && has_committed {
+        let has_written = &shared().this_database().has_written;
+        // Reading first keeps the cache line shared among the cores.
+        if !has_written.load(SeqCst) {
+            has_written.store(true, SeqCst);
+        }
     }
 }
 

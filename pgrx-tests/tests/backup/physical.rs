@@ -1,7 +1,9 @@
 //! Base backups: looking into one, and going back to those of all nodes.
 
 use pgrx_tests::Sql;
-use pgrx_tests::tending::{assert_on_each_node, await_finding, await_sync, tended, untended};
+use pgrx_tests::tending::{
+    assert_on_each_node, await_finding, await_sync, copies_table, start, tended, untended,
+};
 
 use crate::support::{ABC, COUNT, WRITE, assert_complains, await_fenced, dump, fill};
 
@@ -91,4 +93,28 @@ fn base_backups_of_all_nodes_come_back_as_a_cluster_with_all_that_any_of_them_ha
         &format!("SELECT ({COUNT}), count(*) FROM ring.local('later')"),
         "103|1",
     );
+}
+
+/// Peers tell a restored backup from its node by this count.
+#[test]
+fn a_node_raises_its_count_after_a_commit_that_was_under_way_when_it_last_did() {
+    const MARK: &str = "SELECT count FROM ring_store.runs WHERE is_current";
+    let cluster = start(untended(2), &["docs", "others"]);
+    let [mut a, mut blocker, mut writer] = ["a"; 3].map(|name| cluster.session(name));
+    let copies = copies_table(&mut blocker, "docs");
+    blocker.run(&format!("BEGIN; LOCK {copies} IN SHARE MODE"));
+    writer.at("all");
+    let write = writer.start(WRITE);
+    let waiting = format!(
+        "SELECT count(*) FROM pg_locks WHERE relation = '{copies}'::regclass AND NOT granted"
+    );
+    a.comes_to_show(&waiting, "1");
+
+    let before: i64 = a.value(MARK);
+    a.at("all").run("SELECT ring.put('others', '{}')");
+    a.comes_to_show(&format!("SELECT ({MARK}) > {before}"), "t");
+    let meanwhile: i64 = a.value(MARK);
+    drop(blocker);
+    write.finish().1.unwrap();
+    a.comes_to_show(&format!("SELECT ({MARK}) > {meanwhile}"), "t");
 }
