@@ -1,8 +1,14 @@
 //! The commands of docs/import.md.
 
 use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::process::CommandExt;
+use std::process::Stdio;
 
-use pgrx_tests::Cluster;
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
+use pgrx_tests::tending::copies_table;
+use pgrx_tests::{Cluster, Sql};
 
 use crate::support::{assert_fails, contents, import, node_with_loader, printed, program};
 
@@ -82,6 +88,57 @@ fn a_file_of_many_batches_is_loaded_whole_or_not_at_all() {
         "documents loaded: 4999\n"
     );
     assert_eq!(cluster.session("b").value::<i64>("SELECT count(*) FROM docs"), 4999);
+}
+
+#[test]
+fn an_argument_that_psql_would_ignore_or_put_in_the_files_place_is_refused() {
+    let (_cluster, mut a, loader) = node_with_loader();
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("one.jsonl"), numbered(1..2)).unwrap();
+    fs::write(folder.path().join("two.jsonl"), numbered(2..3)).unwrap();
+    let run = |more: &[&str]| {
+        let mut command = program("pg_ring_import");
+        command.current_dir(&folder).args(["docs", "one.jsonl"]).args(more).output().unwrap()
+    };
+    for (more, cause) in [
+        (["two.jsonl", "-U", "loader", "-d", &loader], "two.jsonl is a second file"),
+        (["-U", "loader", "-d", &loader, "absent.jsonl"], "absent.jsonl is one argument too many"),
+        (["-U", "loader", "-d", &loader, "-"], "- is a second file"),
+        (["-d", &loader, "-w", "-c", "SELECT"], "option -c"),
+        (["-d", &loader, "-w", "-f", "/dev/null"], "option -f"),
+    ] {
+        assert_fails(&run(&more), &[cause, "Nothing was loaded"]);
+    }
+    assert_eq!(contents(&mut a, "docs"), "");
+    assert_eq!(printed(run(&[&loader, "--username=loader", "-w"])), "documents loaded: 1\n");
+}
+
+#[test]
+fn ctrl_c_says_whether_documents_may_have_been_loaded() {
+    let cluster = Cluster::start(2);
+    cluster.create_collection("docs", 2);
+    let (mut a, mut b) = (cluster.session("a"), cluster.session("b"));
+    let mut interrupt = |ends_file: bool, statement: &str| {
+        let mut command = program("pg_ring_import");
+        command.args(["docs", "-", "-d", &cluster.server("a").conninfo()]).process_group(0);
+        let mut import = command.stdin(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        import.stdin.as_mut().unwrap().write_all(numbered(0..3).as_bytes()).unwrap();
+        import.stdin.take_if(|_| ends_file);
+        let running = format!(
+            "SELECT count(*) FROM pg_stat_activity WHERE state = 'active' AND query ^@ '{statement}'"
+        );
+        a.comes_to_show(&running, "1");
+        killpg(Pid::from_raw(import.id().cast_signed()), Signal::SIGINT).unwrap();
+        import.wait_with_output().unwrap()
+    };
+    assert_fails(&interrupt(false, "COPY"), &["interrupted. Nothing was loaded"]);
+    assert_eq!(contents(&mut b, "docs"), "");
+
+    // The commit waits for its own node's table, once the other node has the documents.
+    let mut blocker = cluster.session("a");
+    let copies = copies_table(&mut blocker, "docs");
+    blocker.run(&format!("BEGIN; LOCK {copies} IN SHARE MODE"));
+    assert_fails(&interrupt(true, "COMMIT"), &["any of the documents may have been loaded"]);
 }
 
 #[test]
