@@ -58,7 +58,7 @@ fn sweep_log_list() -> TableIterator<
             std::iter::from_fn(move || host::run(async |host| cursor.next(host).await).or_raise());
         let entries = stored
             .filter(move |&(key, _)| !WRITES.with_borrow(|own| erase::is_erased(own, log, key)))
-            .filter_map(|(key, stored)| Some((key, stored.content.to_record::<Entry>()?)));
+            .filter_map(|(key, stored)| Some((key, Entry::read(key, &stored.content).or_raise()?)));
         entries.map(move |(key, entry)| {
             (
                 name.clone(),

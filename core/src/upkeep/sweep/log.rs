@@ -19,6 +19,7 @@ use crate::merge::Document;
 use crate::placement::Key;
 use crate::quorum::Level;
 use crate::reference::Action;
+use crate::reference::trail::Trail;
 use crate::state::CollectionId;
 use crate::upkeep::{afresh, write_all};
 use crate::version::{Micros, NEVER, Version};
@@ -78,6 +79,17 @@ impl Entry {
             undone_at: None,
             expires_at: child.versions.expires_at(),
             doc: RawValue::from_string(child.content.as_str().into()).expect("a document is JSON"),
+        }
+    }
+
+    /// None for a mark or a tombstone, which have no content.
+    pub fn read(key: Key, content: &Json) -> Result<Option<Entry>, Error> {
+        let is_whole = |it: &Entry| it.doc().is_some() && Trail::parse(&it.path).is_ok();
+        match content.to_record().filter(is_whole) {
+            None if content.field_names().next().is_some() => {
+                Err(Error::Damaged(format!("entry {} of the sweep log", key.id)))
+            }
+            entry => Ok(entry),
         }
     }
 

@@ -13,7 +13,7 @@ use crate::coordinator::read::Sources;
 use crate::coordinator::scan::Cursor;
 use crate::error::Error;
 use crate::host::Host;
-use crate::json::Json;
+use crate::json::{Json, Scalar};
 use crate::placement::{Key, Span};
 use crate::quorum::Level;
 use crate::reference::Action;
@@ -41,10 +41,13 @@ impl<H: Host, S: Spill> Undo<'_, H, S> {
         let mut wanted = Vec::new();
         let mut cursor = Cursor::new(log, self.replica_level(), Sources::Nearest, vec![Span::ALL]);
         while let Some((key, stored)) = cursor.next(self.host).await? {
-            if let Some(entry) = stored.content.to_record::<Entry>()
+            // Damage to another document's entry does not keep this one from being put back.
+            let child =
+                |_| Scalar::at(stored.content.as_str(), &["id".into()])?.text().parse().ok();
+            if only.and_then(child).is_none_or(|child| Some(child) == only)
+                && let Some(entry) = Entry::read(key, &stored.content)?
                 && entry.swept_at >= since
                 && entry.undone_at.is_none()
-                && only.is_none_or(|id| id == entry.id)
                 && !is_erased(&self.own.borrow(), log, key)
             {
                 wanted.push((entry.id, Reverse(entry.swept_at), key, stored.bytes()));
@@ -81,7 +84,7 @@ impl<H: Host, S: Spill> Undo<'_, H, S> {
         let mut marks = Vec::new();
         for (key, entry_key) in places {
             let Some(stored) = entries.get(entry_key) else { continue };
-            let Some(entry) = stored.content.to_record::<Entry>() else { continue };
+            let Some(entry) = Entry::read(*entry_key, &stored.content)? else { continue };
             let document = documents.get(key).cloned().unwrap_or_default();
             let mark = entries.get(&log::restorable_key(key.id));
             if document.versions.base.is_none()

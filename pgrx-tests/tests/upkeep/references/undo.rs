@@ -62,3 +62,24 @@ fn an_undo_that_is_rolled_back_spares_nothing() {
     put_docs(&mut a, &[r#"{"owner": 1}"#]);
     tally(&mut a, SWEEP, 1);
 }
+
+#[test]
+fn an_entry_that_cannot_be_read_is_not_taken_for_absent() {
+    let (_cluster, mut a) = node(&[]);
+    refer(&mut a, "'docs', 'owner', 'users', 'delete'");
+    put_docs(&mut a, &[r#"{"owner": 1}"#; 2]);
+    delete_user(&mut a, 1);
+    tally(&mut a, SWEEP, 2);
+    a.run(
+        "DO $$ DECLARE heap text; BEGIN
+             FOR heap IN SELECT tablename FROM pg_tables WHERE tablename LIKE 'copies%' LOOP
+                 EXECUTE format('UPDATE ring_store.%I SET doc = doc - ''action''
+                                 WHERE doc->>''id'' = u(1)::text', heap);
+             END LOOP;
+         END $$",
+    );
+
+    a.refuses("TABLE ring.sweep_log", "XX001", "sweep log");
+    a.refuses(UNDO, "XX001", "sweep log");
+    assert_eq!(a.show("SELECT ring.undo_sweep('docs', '-infinity', u(2))"), "1");
+}

@@ -33,7 +33,7 @@ pub async fn traces(
         found.map(|mut found| found.remove(&key).unwrap_or_default())
     };
     let key = Key::of(entry);
-    let Some(entry) = read(log, key).await?.content.to_record::<Entry>() else {
+    let Some(entry) = Entry::read(key, &read(log, key).await?.content)? else {
         return Ok(Vec::new());
     };
     let mut traces = vec![(log, key)];
