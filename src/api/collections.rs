@@ -9,7 +9,7 @@ use pgrx::pg_sys::Oid;
 use pgrx::{name, pg_extern};
 use ring_core::coordinator::{changes, collections};
 use ring_core::error::Error;
-use ring_core::identity::{Identity, Path};
+use ring_core::identity::{Identity, Path, spelling};
 use ring_core::json::Json;
 use ring_core::layout::Copies;
 use ring_core::state::{Collection, CollectionName, Definition, MAX_REPLICAS, OnDuplicate};
@@ -146,7 +146,12 @@ fn identity(
     partition_by: Option<Vec<Option<String>>>,
 ) -> Identity {
     let [key, partition_by] = [key, partition_by].map(|paths| {
-        Some(paths?.into_iter().map(|path| required(path, "a path")).collect::<Vec<_>>())
+        Some(
+            paths?
+                .into_iter()
+                .map(|path| spelling::unescaped(&required(path, "a path")).or_raise())
+                .collect::<Vec<_>>(),
+        )
     });
     Identity::new(key.as_deref(), partition_by.as_deref()).map_err(bad_argument).or_raise()
 }

@@ -7,7 +7,7 @@ use pgrx::iter::TableIterator;
 use pgrx::pg_sys::Oid;
 use pgrx::{Uuid, name, pg_extern};
 use ring_core::coordinator::references;
-use ring_core::identity::Path;
+use ring_core::identity::{Path, spelling};
 use ring_core::json::Json;
 use ring_core::reference::trail::Trail;
 use ring_core::reference::{Action, Link, MAX_COPIED_FIELDS, Reference};
@@ -55,7 +55,7 @@ fn add_reference(
         id: 0,
         parent: parent.origin,
         link: Link {
-            trail: trail(path),
+            trail: trail(path.map(spelling::unescaped).transpose().or_raise().as_deref()),
             prefix: prefix.filter(|prefix| !prefix.is_empty()),
             parent: parent.identity().clone(),
         },
@@ -89,7 +89,7 @@ fn copied_fields(copy: JsonbArgument) -> BTreeMap<String, Path> {
             ))
             .raise();
         }
-        (name, Path::parse(&path).map_err(bad_argument).or_raise())
+        (name, Path::parse(&spelling::unescaped(&path).or_raise()).map_err(bad_argument).or_raise())
     };
     paths.into_iter().map(field).collect()
 }

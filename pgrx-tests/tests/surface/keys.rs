@@ -96,3 +96,34 @@ fn a_bad_definition_is_refused() {
     }
     a.refuses("SELECT ring.create_collection('docs', key => '{a}')", "22023", "another definition");
 }
+
+#[test]
+fn an_expression_is_refused_where_a_path_is_wanted() {
+    let (_cluster, mut a) = single_node();
+    for path in [
+        "lower(email)",
+        "doc->>'email'",
+        "$.email",
+        "tags[0]",
+        "n::int",
+        "a,b",
+        "a || b",
+        "\"a\"",
+        " a",
+    ] {
+        let copy = format!("copy => jsonb_build_object('name', $_${path}$_$::text)");
+        for call in [
+            format!("create_collection('new', key => ARRAY[$_${path}$_$])"),
+            format!("create_collection('new', partition_by => ARRAY[$_${path}$_$])"),
+            format!("add_reference('docs', $_${path}$_$, 'docs', 'delete')"),
+            format!("add_reference('docs', 'parent', 'docs', 'report', {copy})"),
+        ] {
+            a.refuses(&format!("SELECT ring.{call}"), "22023", "path");
+        }
+    }
+    a.run(r"SELECT ring.create_collection('new', key => ARRAY['_id.$oid', 'dc:full name', '\mass(kg)'])");
+    a.run(
+        r#"SELECT ring.put('new', '{"_id": {"$oid": "1"}, "dc:full name": "x", "mass(kg)": 2}')"#,
+    );
+    assert_eq!(a.show("SELECT count(*) FROM new"), "1");
+}
