@@ -55,10 +55,9 @@ BEGIN
                 || 'trigger or inheritance. ring.drop_collection drops it on every node.';
     END IF;
 
-    -- What is left changes no result. It is not refused, since owners are roles, which belong to one
-    -- server, and since dumps and ORMs set owners and comments unasked.
+    -- A comment changes no result. It is not refused, since dumps and ORMs set comments unasked.
     SELECT ring_store.one_line(format('%s.%s', schema, name)) INTO altered FROM ring_store.collections
-    WHERE relation = ANY (touched) AND tg_event = 'ddl_command_end';
+    WHERE relation = ANY (touched) AND tg_tag = 'COMMENT';
     IF altered IS NOT NULL THEN
         RAISE WARNING USING
             MESSAGE = format('%s changes collection "%s" on this node only', tg_tag, altered),

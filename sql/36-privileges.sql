@@ -1,68 +1,70 @@
--- Which of the cluster's grants and revocations this node has made. By role id, so that a role
--- which is dropped and made again gets them anew.
+-- Which of the cluster's grants and revocations this node has made. By name, so that a role which
+-- later takes the name of one that was dropped or renamed does not get them.
 CREATE TABLE ring_store.applied_grants (
     relation oid,
-    role oid,
+    role name,
     privilege text,
     epoch bigint NOT NULL,
     PRIMARY KEY (relation, role, privilege)
 );
 ALTER TABLE ring_store.applied_grants OWNER TO ring_owner;
 
+-- For a superuser. Makes each change once, as soon as this server has its role.
+--
 -- A grant is of no use without USAGE on the schema. The table's owner gives that, once it may. So must
--- the creator, because a node that lacks the creator's role has given the table to a superuser.
-CREATE FUNCTION ring_store.grant_usage(foreign_table oid, creator text, grantee text)
-    RETURNS boolean LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET role = none AS $$
-DECLARE
-    class pg_class := (SELECT c FROM pg_class c WHERE oid = foreign_table);
-BEGIN
-    IF has_schema_privilege(grantee, class.relnamespace, 'USAGE') THEN
-        RETURN true;
-    END IF;
-    IF has_schema_privilege(class.relowner, class.relnamespace, 'USAGE WITH GRANT OPTION')
-       AND has_schema_privilege((SELECT oid FROM pg_roles WHERE rolname = creator),
-                                class.relnamespace, 'USAGE WITH GRANT OPTION') THEN
-        PERFORM set_config('role', pg_get_userbyid(class.relowner), true);
-        EXECUTE format('GRANT USAGE ON SCHEMA %s TO %I', class.relnamespace::regnamespace, grantee);
-        SET LOCAL role = none;
-        RETURN true;
-    END IF;
-    RETURN false;
-END
-$$;
-
--- For the keeper. Makes each change once, as soon as this server has its role.
+-- the collection's, because a node that lacks that role has given the table to a superuser. The
+-- caller runs those statements, since a function cannot always change its role.
 CREATE FUNCTION ring_store.apply_grants(
-    foreign_table oid, creator text,
+    foreign_table oid, owner text,
     roles text[], privileges text[], are_granted boolean[], epochs bigint[]
-) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+) RETURNS TABLE (grantor oid, statement text) LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
+    owner_id oid := (SELECT oid FROM pg_roles WHERE rolname = owner);
     change record;
+    class pg_class;
 BEGIN
     FOR change IN
-        WITH on_table (role, privilege, is_granted, epoch) AS (
-            SELECT * FROM unnest(roles, privileges, are_granted, epochs) AS each (role, privilege)
-            WHERE privilege IN ('SELECT', 'INSERT', 'UPDATE', 'DELETE', 'TRUNCATE')
+        WITH declared (role, privilege, is_granted, epoch) AS (
+            SELECT * FROM unnest(roles, privileges, are_granted, epochs)
+        ), due (step, role, privilege, is_granted, epoch) AS (
+            -- Until this server has the new owner, the table is the superuser's.
+            SELECT 1, CASE WHEN owner_id IS NULL THEN '' ELSE owner END, privilege, true, epoch
+            FROM declared WHERE privilege = 'OWNER'
+            UNION ALL
+            SELECT 2, * FROM declared
+            WHERE privilege IN (SELECT privilege_type FROM aclexplode(acldefault('r', 10)))
+            UNION ALL
+            SELECT 3, role, 'USAGE', true, max(epoch) FROM declared GROUP BY role
+            HAVING bool_or(is_granted AND privilege NOT IN ('USAGE', 'OWNER'))
+               AND bool_and(is_granted OR privilege <> 'USAGE')
         )
-        SELECT declared.*, coalesce(pg_roles.oid, 0) AS role_id
-        FROM (TABLE on_table UNION ALL
-              SELECT role, 'USAGE', true, max(epoch) FROM on_table WHERE is_granted GROUP BY role) AS declared
-        LEFT JOIN pg_roles ON rolname = declared.role
-        WHERE (pg_roles.oid IS NOT NULL OR declared.role = 'public')
+        SELECT * FROM due
+        WHERE (step = 1 OR role = 'public' OR EXISTS (SELECT FROM pg_roles WHERE rolname = role))
           AND NOT EXISTS (SELECT FROM ring_store.applied_grants applied
-              WHERE (relation, applied.role, applied.privilege)
-                  = (foreign_table, coalesce(pg_roles.oid, 0), declared.privilege)
-                AND applied.epoch >= declared.epoch)
+              WHERE relation = foreign_table AND applied.privilege = due.privilege
+                AND (applied.role = due.role OR step = 1 AND applied.role = owner)
+                AND applied.epoch >= due.epoch)
+        ORDER BY step
     LOOP
-        IF change.privilege = 'USAGE' THEN
-            CONTINUE WHEN NOT ring_store.grant_usage(foreign_table, creator, change.role);
-        ELSE
+        class := (SELECT c FROM pg_class c WHERE oid = foreign_table);
+        IF change.privilege = 'OWNER' THEN
+            IF class.relowner <> coalesce(owner_id, 10) THEN
+                EXECUTE format('ALTER FOREIGN TABLE %s OWNER TO %s',
+                    foreign_table::regclass, coalesce(owner_id, 10)::regrole);
+            END IF;
+        ELSIF change.privilege <> 'USAGE' THEN
             EXECUTE format(
                 CASE WHEN change.is_granted THEN 'GRANT %s ON %s TO %I' ELSE 'REVOKE %s ON %s FROM %I CASCADE' END,
                 change.privilege, foreign_table::regclass, change.role);
+        ELSIF NOT has_schema_privilege(change.role, class.relnamespace, 'USAGE') THEN
+            CONTINUE WHEN (has_schema_privilege(class.relowner, class.relnamespace, 'USAGE WITH GRANT OPTION')
+                AND has_schema_privilege(owner_id, class.relnamespace, 'USAGE WITH GRANT OPTION')) IS NOT TRUE;
+            grantor := class.relowner;
+            statement := format('GRANT USAGE ON SCHEMA %s TO %I', class.relnamespace::regnamespace, change.role);
+            RETURN NEXT;
         END IF;
         INSERT INTO ring_store.applied_grants
-        VALUES (foreign_table, change.role_id, change.privilege, change.epoch)
+        VALUES (foreign_table, change.role, change.privilege, change.epoch)
         ON CONFLICT (relation, role, privilege) DO UPDATE SET epoch = excluded.epoch;
     END LOOP;
 END

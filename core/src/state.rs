@@ -1,5 +1,6 @@
 //! The cluster's state: one value that holds members, ring and collections, numbered by an epoch.
 
+mod rights;
 mod shape;
 
 use std::cell::{OnceCell, RefCell};
@@ -396,11 +397,18 @@ pub struct Cluster {
     pub state: State,
     placements: RefCell<BTreeMap<[Copies; 2], Rc<Placement>>>,
     positions: OnceCell<Positions>,
+    /// Those that a transaction has yet to commit. They are no part of the state, so none is ever sent.
+    drafts: Vec<Rc<Collection>>,
 }
 
 impl Cluster {
     pub fn new(me: NodeId, state: State) -> Rc<Cluster> {
-        Rc::new(Cluster { me, state, placements: RefCell::default(), positions: OnceCell::new() })
+        Cluster::with_drafts(me, state, Vec::new())
+    }
+
+    pub fn with_drafts(me: NodeId, state: State, drafts: Vec<Rc<Collection>>) -> Rc<Cluster> {
+        let (placements, positions) = Default::default();
+        Rc::new(Cluster { me, state, placements, positions, drafts })
     }
 
     fn positions(&self) -> &Positions {
@@ -421,7 +429,8 @@ impl Cluster {
 
     /// This and the next two are as [`State`]'s, without a search.
     pub fn collection(&self, id: CollectionId) -> Result<&Collection, Error> {
-        Ok(&self.collections[self.position_of(id)?])
+        let draft = |error| self.drafts.iter().rfind(|it| it.id == id).map(|it| &**it).ok_or(error);
+        self.position_of(id).map(|at| &self.collections[at]).or_else(draft)
     }
 
     pub fn with_origin(&self, origin: CollectionId) -> Result<&Collection, Error> {

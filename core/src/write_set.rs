@@ -427,6 +427,22 @@ impl<S: Spill> WriteSet<S> {
         codec::decode(&bytes).expect("the spill returns what was appended")
     }
 
+    /// Gives each collection's writes to another, or drops them. Only a commit may follow.
+    pub fn readdress(&mut self, new_id: impl Fn(CollectionId) -> Option<CollectionId>) {
+        self.outlines.clear();
+        for ((old, key), at) in std::mem::take(&mut self.latest) {
+            let Some(new) = new_id(old) else { continue };
+            let record = &mut self.log[at as usize];
+            // What was read under the old id says nothing of the versions to beat.
+            record.floor = record.floor.filter(|_| new == old);
+            record.collection = new;
+            self.latest.insert((new, key), at);
+        }
+        self.condition = self.condition.take().and_then(|(condition, at)| {
+            Some((Condition { collection: new_id(condition.collection)?, ..condition }, at))
+        });
+    }
+
     pub fn into_spill(self) -> S {
         self.spill
     }

@@ -129,10 +129,9 @@ BEGIN
                 || 'trigger or inheritance. ring.drop_collection drops it on every node.';
     END IF;
 
-    -- What is left changes no result. It is not refused, since owners are roles, which belong to one
-    -- server, and since dumps and ORMs set owners and comments unasked.
+    -- A comment changes no result. It is not refused, since dumps and ORMs set comments unasked.
     SELECT ring_store.one_line(format('%s.%s', schema, name)) INTO altered FROM ring_store.collections
-    WHERE relation = ANY (touched) AND tg_event = 'ddl_command_end';
+    WHERE relation = ANY (touched) AND tg_tag = 'COMMENT';
     IF altered IS NOT NULL THEN
         RAISE WARNING USING
             MESSAGE = format('%s changes collection "%s" on this node only', tg_tag, altered),
@@ -193,3 +192,67 @@ CREATE EVENT TRIGGER pg_ring_guard_publications ON ddl_command_end
 ALTER EVENT TRIGGER pg_ring_guard_publications ENABLE ALWAYS;
 REVOKE ALL ON FUNCTION ring_store.check_publications, ring_store.guard_publications FROM PUBLIC;
 GRANT EXECUTE ON FUNCTION ring_store.check_publications, ring_store.guard_publications TO ring_owner;
+
+-- Owners are applied like grants, and both by the role's name.
+ALTER TABLE ring_store.applied_grants
+    ALTER role TYPE name USING CASE role WHEN 0 THEN 'public' ELSE pg_get_userbyid(role) END;
+DROP FUNCTION ring_store.apply_grants, ring_store.grant_usage;
+
+CREATE FUNCTION ring_store.apply_grants(
+    foreign_table oid, owner text,
+    roles text[], privileges text[], are_granted boolean[], epochs bigint[]
+) RETURNS TABLE (grantor oid, statement text) LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    owner_id oid := (SELECT oid FROM pg_roles WHERE rolname = owner);
+    change record;
+    class pg_class;
+BEGIN
+    FOR change IN
+        WITH declared (role, privilege, is_granted, epoch) AS (
+            SELECT * FROM unnest(roles, privileges, are_granted, epochs)
+        ), due (step, role, privilege, is_granted, epoch) AS (
+            -- Until this server has the new owner, the table is the superuser's.
+            SELECT 1, CASE WHEN owner_id IS NULL THEN '' ELSE owner END, privilege, true, epoch
+            FROM declared WHERE privilege = 'OWNER'
+            UNION ALL
+            SELECT 2, * FROM declared
+            WHERE privilege IN (SELECT privilege_type FROM aclexplode(acldefault('r', 10)))
+            UNION ALL
+            SELECT 3, role, 'USAGE', true, max(epoch) FROM declared GROUP BY role
+            HAVING bool_or(is_granted AND privilege NOT IN ('USAGE', 'OWNER'))
+               AND bool_and(is_granted OR privilege <> 'USAGE')
+        )
+        SELECT * FROM due
+        WHERE (step = 1 OR role = 'public' OR EXISTS (SELECT FROM pg_roles WHERE rolname = role))
+          AND NOT EXISTS (SELECT FROM ring_store.applied_grants applied
+              WHERE relation = foreign_table AND applied.privilege = due.privilege
+                AND (applied.role = due.role OR step = 1 AND applied.role = owner)
+                AND applied.epoch >= due.epoch)
+        ORDER BY step
+    LOOP
+        class := (SELECT c FROM pg_class c WHERE oid = foreign_table);
+        IF change.privilege = 'OWNER' THEN
+            IF class.relowner <> coalesce(owner_id, 10) THEN
+                EXECUTE format('ALTER FOREIGN TABLE %s OWNER TO %s',
+                    foreign_table::regclass, coalesce(owner_id, 10)::regrole);
+            END IF;
+        ELSIF change.privilege <> 'USAGE' THEN
+            EXECUTE format(
+                CASE WHEN change.is_granted THEN 'GRANT %s ON %s TO %I' ELSE 'REVOKE %s ON %s FROM %I CASCADE' END,
+                change.privilege, foreign_table::regclass, change.role);
+        ELSIF NOT has_schema_privilege(change.role, class.relnamespace, 'USAGE') THEN
+            CONTINUE WHEN (has_schema_privilege(class.relowner, class.relnamespace, 'USAGE WITH GRANT OPTION')
+                AND has_schema_privilege(owner_id, class.relnamespace, 'USAGE WITH GRANT OPTION')) IS NOT TRUE;
+            grantor := class.relowner;
+            statement := format('GRANT USAGE ON SCHEMA %s TO %I', class.relnamespace::regnamespace, change.role);
+            RETURN NEXT;
+        END IF;
+        INSERT INTO ring_store.applied_grants
+        VALUES (foreign_table, change.role, change.privilege, change.epoch)
+        ON CONFLICT (relation, role, privilege) DO UPDATE SET epoch = excluded.epoch;
+    END LOOP;
+END
+$$;
+
+REVOKE ALL ON FUNCTION ring_store.apply_grants FROM PUBLIC;
+GRANT EXECUTE ON FUNCTION ring_store.apply_grants TO ring_owner;

@@ -12,6 +12,7 @@ use crate::error::{OrRaise, bad_argument, required};
 use crate::pg::lock::{self, Sole};
 use crate::pg::os;
 use crate::session::cluster;
+use crate::session::declarations::{Then, now_or_at_commit};
 use crate::session::transaction::CREATED_EXTENSION;
 use crate::store::{self, node};
 
@@ -35,7 +36,10 @@ fn init(
     weight: Option<f64>,
 ) {
     let candidate = candidate(address, name, site(dc, zone, weight)(Site::default()));
-    cluster::change(c"ring.init", async |host| membership::init(host, &candidate).await).or_raise();
+    now_or_at_commit("init", Then::Anything, move |_| {
+        cluster::change(c"ring.init", async |host| membership::init(host, &candidate).await)
+            .or_raise();
+    });
 }
 
 #[pg_extern]
@@ -46,43 +50,52 @@ fn join(
     dc: Option<String>,
     zone: Option<String>,
     weight: Option<f64>,
-    replace: Option<&str>,
+    replace: Option<String>,
 ) {
     let seeds = address::parse_list(required(seed, "seed"), "seed").or_raise();
     let site = site(dc, zone, weight);
     let candidate = candidate(address, name, site(Site::default()));
-    let job = cluster::change_in_turn(c"ring.join", async |host| match replace {
-        Some(name) => membership::succeed(host, &seeds, &candidate, name, &site).await,
-        None => membership::join(host, &seeds, &candidate, None).await,
+    now_or_at_commit("join", Then::OnlyCommit, move |_| {
+        let job = cluster::change_in_turn(c"ring.join", async |host| match &replace {
+            Some(name) => membership::succeed(host, &seeds, &candidate, name, &site).await,
+            None => membership::join(host, &seeds, &candidate, None).await,
+        });
+        job.into_iter().for_each(cluster::await_switch);
+        // The keeper makes the collections' tables a few at a time.
+        cluster::follow(|_| !lock::is_running(Sole::MakingTables));
     });
-    job.into_iter().for_each(cluster::await_switch);
-    // The keeper makes the collections' tables a few at a time.
-    cluster::follow(|_| !lock::is_running(Sole::MakingTables));
 }
 
 #[pg_extern]
 fn leave() {
-    cluster::await_switch(cluster::change_in_turn(c"ring.leave", async |host| {
-        changes::leave(host).await
-    }));
-    cluster::follow(|cluster| cluster.check_member().is_err());
+    now_or_at_commit("leave", Then::OnlyCommit, move |_| {
+        cluster::await_switch(cluster::change_in_turn(c"ring.leave", async |host| {
+            changes::leave(host).await
+        }));
+        cluster::follow(|cluster| cluster.check_member().is_err());
+    });
 }
 
 #[pg_extern]
-fn remove_node(name: Option<&str>) {
+fn remove_node(name: Option<String>) {
     let name = required(name, "name");
-    let node = cluster::change(c"ring.remove_node", async |host| changes::remove(host, name).await)
-        .or_raise();
-    cluster::follow(|cluster| !cluster.layout.holds(node));
+    now_or_at_commit("remove_node", Then::OnlyCommit, move |_| {
+        let node =
+            cluster::change(c"ring.remove_node", async |host| changes::remove(host, &name).await)
+                .or_raise();
+        cluster::follow(|cluster| !cluster.layout.holds(node));
+    });
 }
 
 #[pg_extern]
 fn set_address(address: Option<&str>) {
     let address = address::parse(required(address, "address")).or_raise();
-    cluster::change(c"ring.set_address", async |host| {
-        membership::set_address(host, &address).await
-    })
-    .or_raise();
+    now_or_at_commit("set_address", Then::Anything, move |_| {
+        cluster::change(c"ring.set_address", async |host| {
+            membership::set_address(host, &address).await
+        })
+        .or_raise();
+    });
 }
 
 #[pg_extern]
@@ -91,11 +104,13 @@ fn force_new_cluster(survivors: Option<Vec<Option<String>>>) {
         .into_iter()
         .map(|name| required(name, "a survivor's name"));
     let names: Vec<String> = names.collect();
-    cluster::change(c"ring.force_new_cluster", async |host| {
-        forcing::force_new_cluster(host, &names).await
-    })
-    .or_raise();
-    cluster::follow(|cluster| cluster.all_node_ids() == cluster.member_ids());
+    now_or_at_commit("force_new_cluster", Then::OnlyCommit, move |_| {
+        cluster::change(c"ring.force_new_cluster", async |host| {
+            forcing::force_new_cluster(host, &names).await
+        })
+        .or_raise();
+        cluster::follow(|cluster| cluster.all_node_ids() == cluster.member_ids());
+    });
 }
 
 fn candidate(address: Option<&str>, name: Option<String>, site: Site) -> Candidate {

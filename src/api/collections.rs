@@ -7,20 +7,24 @@ use pgrx::datum::Interval;
 use pgrx::iter::TableIterator;
 use pgrx::pg_sys::Oid;
 use pgrx::{name, pg_extern};
-use ring_core::coordinator::{changes, collections};
+use ring_core::coordinator::changes;
+use ring_core::coordinator::declarations::{Alteration, Declaration};
 use ring_core::error::Error;
 use ring_core::identity::{Identity, Path, spelling};
 use ring_core::json::Json;
 use ring_core::layout::Copies;
-use ring_core::state::{Collection, CollectionName, Definition, MAX_REPLICAS, OnDuplicate};
+use ring_core::state::{
+    Collection, CollectionId, CollectionName, Definition, MAX_REPLICAS, OnDuplicate,
+};
 
 use super::{interval, micros, owned_collection, time_to_live};
-use crate::error::{self, OrRaise, bad_argument, required};
+use crate::error::{self, OrRaise, Report, bad_argument, required};
 use crate::pg::catalog::WrittenName;
 use crate::pg::jsonb::{Jsonb, JsonbArgument};
-use crate::pg::{self, role};
-use crate::session::{cluster, document};
-use crate::store::{self, catalog, tables};
+use crate::pg::{self, os, role};
+use crate::session::declarations::{self, Then};
+use crate::session::{cluster, document, rights};
+use crate::store::{self, catalog, drafts, tables};
 
 #[pg_extern]
 fn create_collection(
@@ -46,6 +50,13 @@ fn create_collection(
         bad_argument(format!("a collection cannot be in schema \"{}\"", name.schema)).raise();
     }
     role::require_create_in(schema);
+    declarations::prepare(c"ring.create_collection");
+    let is_new = || {
+        pg::catalog::relation(&name.schema, &name.table).is_none()
+            && declarations::with_state(|state| state.collection_named(&name).is_none())
+    };
+    // Of two transactions that create the same collection, the second waits and then finds it.
+    let makes_table = is_new() && drafts::lock_if(&name, is_new);
     if is_taken_by_another_object(&name) {
         error::new(
             ERRCODE_DUPLICATE_TABLE,
@@ -54,23 +65,11 @@ fn create_collection(
         .raise();
     }
 
-    let owner = role::current_name();
-    cluster::change(c"ring.create_collection", async |host| {
-        collections::create(host, &name, &owner, &definition).await
-    })
-    .or_raise();
-    let catalog = catalog::current();
-    if catalog
-        .cluster
-        .collection_named(&name)
-        .is_some_and(|created| catalog.foreign_table(created.id).is_none())
-    {
-        error::new(
-            ERRCODE_WARNING,
-            format!("collection \"{name}\" exists, but has no table on this node yet"),
-        )
-        .detail("It appears as soon as no transaction holds its name or its schema.")
-        .warn();
+    let (seed, owner) = (os::random(), role::current_name());
+    let new = Collection::new(CollectionId(seed), name.clone(), &owner, definition.clone());
+    declarations::add(Declaration::Create { seed, name, owner, definition, must_own: makes_table });
+    if makes_table {
+        rights::declare_defaults(drafts::create(new));
     }
 }
 
@@ -83,6 +82,7 @@ fn is_taken_by_another_object(name: &CollectionName) -> bool {
     let is_declared = catalog.cluster.collection_named(name).is_some();
     let is_ours = |table| {
         catalog.collection_of(table).is_some()
+            || drafts::behind(table).is_some()
             || (is_declared && pg::catalog::is_on_our_server(table))
     };
     relation.map_or(has_type && !is_declared, |table| !is_ours(table))
@@ -96,6 +96,7 @@ fn alter_collection(
     dc_replicas: Option<JsonbArgument>,
     ttl: Option<Interval>,
 ) {
+    declarations::prepare(c"ring.alter_collection");
     let collection = owned_collection(table);
     if replicas.is_some() && dc_replicas.is_some() {
         bad_argument("give replicas or dc_replicas, not both").raise();
@@ -103,18 +104,21 @@ fn alter_collection(
     let copies =
         dc_replicas.map(per_dc).or(replicas.map(|count| Copies::Anywhere(replica_count(count))));
     let ttl = ttl.map(|ttl| Some(micros(ttl, "ttl")).filter(|&ttl| ttl > 0));
-    // The copies come first, since they can still be refused, and no error undoes a change.
-    let job = copies.and_then(|copies| {
-        let begin = async |host: &_| changes::set_copies(host, collection.origin, &copies).await;
-        cluster::change_in_turn(c"ring.alter_collection", begin)
-    });
-    if let Some(ttl) = ttl {
-        cluster::change(c"ring.alter_collection", async |host| {
-            collections::set_ttl(host, collection.origin, ttl).await
-        })
-        .or_raise();
+    // The copies come first, since they can still be refused.
+    if let Some(copies) = copies {
+        catalog::current().cluster.check_copies(&copies).map_err(Error::from).or_raise();
+        let origin = collection.origin;
+        declarations::now_or_at_commit("alter_collection", Then::Anything, move |origins| {
+            let begin =
+                async |host: &_| changes::set_copies(host, origins.of(origin), &copies).await;
+            let job = cluster::change_in_turn(c"ring.alter_collection", begin);
+            job.into_iter().for_each(cluster::await_switch);
+        });
     }
-    job.into_iter().for_each(cluster::await_switch);
+    if let Some(ttl) = ttl {
+        declarations::alter(&collection, Alteration::Ttl(ttl));
+        drafts::set_ttl(required(table, "the collection"), &collection, ttl);
+    }
 }
 
 fn per_dc(dc_replicas: JsonbArgument) -> Copies {
@@ -168,28 +172,27 @@ fn duplicate_rule(name: &str) -> OnDuplicate {
 fn drop_collection(name: Option<&str>, if_exists: Option<bool>) {
     let (written, if_exists) =
         (WrittenName::parse(required(name, "name")), required(if_exists, "if_exists"));
-    cluster::refuse_in_block("ring.drop_collection");
+    declarations::prepare(c"ring.drop_collection");
     let name = resolve(&written);
-    let may_drop = |collection: &Collection| {
-        let table = catalog::current().foreign_table(collection.id);
-        let is_owner = table.map_or_else(|| role::has_privileges_of(&collection.owner), role::owns);
-        if !is_owner {
-            return Err(Error::NotOwner(collection.name.clone()));
+    let Some(collection) = declarations::with_state(|state| state.collection_named(&name).cloned())
+    else {
+        let missing = Error::NoCollection(name);
+        if !if_exists {
+            Report::from(missing).raise();
         }
-        let dependent =
-            table.and_then(|table| store::open(|open| tables::dependent_of(open, table)));
-        dependent.map_or(Ok(()), |dependent| {
-            Err(Error::DependedOn { name: collection.name.clone(), dependent })
-        })
+        return error::notice(format!("{missing}, skipping"));
     };
-    match cluster::change(c"ring.drop_collection", async |host| {
-        collections::drop(host, &name, may_drop).await
-    }) {
-        Err(missing @ Error::NoCollection(_)) if if_exists => {
-            error::notice(format!("{missing}, skipping"))
-        }
-        result => result.or_raise(),
+    let table = declarations::table_of(collection.origin);
+    let owns = |table| rights::owns(&catalog::collection_behind(table), table);
+    if !table.map_or_else(|| role::has_privileges_of(&collection.owner), owns) {
+        Report::from(Error::NotOwner(name)).raise();
     }
+    let dependent = table.and_then(|table| store::open(|open| tables::dependent_of(open, table)));
+    if let Some(dependent) = dependent {
+        Report::from(Error::DependedOn { name, dependent }).raise();
+    }
+    declarations::alter(&collection, Alteration::Drop);
+    table.into_iter().for_each(drafts::drop);
 }
 
 /// A collection that has no table on this node is not on the search path, but can still be dropped.
@@ -238,7 +241,5 @@ fn collection_list() -> TableIterator<
             },
         )
     };
-    TableIterator::new(Vec::from_iter(
-        catalog::current().cluster.users_collections().cloned().map(row),
-    ))
+    TableIterator::new(Vec::from_iter(declarations::state().users_collections().cloned().map(row)))
 }

@@ -1,13 +1,15 @@
-//! Privileges that hold on every node.
+//! `GRANT` and `REVOKE` as functions. A grant also opens the collection's schema.
 
+use pgrx::PgSqlErrorCode::ERRCODE_UNDEFINED_OBJECT;
 use pgrx::pg_extern;
 use pgrx::pg_sys::Oid;
-use ring_core::coordinator::collections;
 use ring_core::state::Grant;
 
 use super::{owned_collection, short_name};
-use crate::error::{OrRaise, bad_argument, required};
-use crate::session::cluster;
+use crate::error::{self, bad_argument, required};
+use crate::pg::role;
+use crate::session::{declarations, rights};
+use crate::store;
 
 #[pg_extern]
 fn grant(table: Option<Oid>, privileges: Option<Vec<Option<String>>>, role: Option<&str>) {
@@ -26,21 +28,42 @@ fn set(
     role: Option<&str>,
     is_granted: bool,
 ) {
+    declarations::prepare(call);
     let (collection, role) = (owned_collection(table), short_name(role, "role"));
+    let privileges = privileges(required(names, "privileges"), is_granted);
+    let is_public = role.eq_ignore_ascii_case(Grant::PUBLIC) && !role::exists(role);
+    let role = if is_public { Grant::PUBLIC } else { role };
+    let is_here = is_public || role::exists(role);
+    let declared = declarations::as_declared(&collection);
+    if !is_here && (is_granted || declared.rights().all(|right| right.role != role)) {
+        error::new(ERRCODE_UNDEFINED_OBJECT, format!("role \"{role}\" does not exist"))
+            .hint("Spell it as pg_roles does, without quotes. If only other nodes have it, use one of them.")
+            .raise();
+    }
+
+    let table = required(table, "the collection");
+    store::rights::lock(&collection.name);
+    if is_here {
+        store::rights::set_here(table, role, &privileges, is_granted);
+    }
+    let usage = is_granted.then_some(Grant::USAGE);
+    let all = privileges.into_iter().chain(usage).map(|it| Grant::new(role, it, is_granted));
+    rights::declare(table, None, all.collect());
+}
+
+/// To revoke all is also to end what only a plain `GRANT` gives.
+fn privileges(names: Vec<Option<String>>, is_granted: bool) -> Vec<&'static str> {
     let mut privileges = Vec::new();
-    for name in required(names, "privileges") {
+    for name in names {
         let name = required(name, "a privilege").to_uppercase();
-        let before = privileges.len();
-        privileges
-            .extend(Grant::PRIVILEGES.into_iter().filter(|known| name == *known || name == "ALL"));
-        if privileges.len() == before {
-            bad_argument(format!("\"{name}\" is not a privilege on a collection"))
+        match Grant::PRIVILEGES.into_iter().find(|known| name == *known) {
+            Some(known) => privileges.push(known),
+            None if name == "ALL" && is_granted => privileges.extend(Grant::PRIVILEGES),
+            None if name == "ALL" => privileges.extend(Grant::table_privileges()),
+            None => bad_argument(format!("\"{name}\" is not a privilege on a collection"))
                 .hint(format!("They are {} and ALL.", Grant::PRIVILEGES.join(", ")))
-                .raise();
+                .raise(),
         }
     }
-    cluster::change(call, async |host| {
-        collections::set_privileges(host, collection.origin, role, &privileges, is_granted).await
-    })
-    .or_raise();
+    privileges
 }

@@ -2,27 +2,52 @@
 
 use pgrx::pg_extern;
 use pgrx::pg_sys::Oid;
-use ring_core::coordinator::indexes;
+use ring_core::coordinator::declarations::Alteration;
+use ring_core::coordinator::indexes::{self, Uncommitted};
+use ring_core::error::Error;
 use ring_core::identity::Path;
-use ring_core::state::IndexDefinition;
+use ring_core::state::{Collection, Index, IndexDefinition};
 
 use super::{owned_collection, short_name};
 use crate::error::{OrRaise, bad_argument, required};
+use crate::pg::lock::Claim;
 use crate::pg::{self, spi};
-use crate::session::cluster;
+use crate::session::{cluster, declarations};
+use crate::store::catalog;
 
 const LONGEST_DEFINITION: usize = 8192;
 
 #[pg_extern]
 fn create_index(table: Option<Oid>, name: Option<&str>, definition: Option<&str>) -> i64 {
+    declarations::prepare(c"ring.create_index");
     let (collection, name) = (owned_collection(table), short_name(name, "name"));
-    pg::xact::refuse_if_read_only(c"ring.create_index");
     let definition =
         checked(required(definition, "definition"), &collection.identity().partition_by);
-    cluster::change(c"ring.create_index", async |host| {
-        indexes::create(host, collection.origin, name, &definition).await
-    })
-    .or_raise() as i64
+    let adding = |job| {
+        Alteration::AddIndex(Index { job, name: name.into(), definition: definition.clone() })
+    };
+    if declarations::would_change(&collection, adding(0)) {
+        declarations::alter(&collection, adding(begin_build(&collection, name, &definition)));
+    }
+    job_of(&collection, name) as i64
+}
+
+/// Returns the job. A collection that is not committed yet has no copies to build on.
+fn begin_build(collection: &Collection, name: &str, definition: &IndexDefinition) -> u64 {
+    let installed = catalog::current().cluster.clone();
+    if installed.with_origin(collection.origin).is_err() {
+        return declarations::reserve_id(c"ring.create_index");
+    }
+    let own = Uncommitted { name, node: installed.me, ticket: pg::os::random() as u32 };
+    pg::lock::claim(Claim::Index(own.ticket));
+    let begin = async |host: &_| indexes::begin(host, collection.origin, &own, definition).await;
+    cluster::change(c"ring.create_index", begin).or_raise()
+}
+
+fn job_of(collection: &Collection, name: &str) -> u64 {
+    let declared = declarations::as_declared(collection).indexes;
+    let index = declared.iter().find(|index| index.name == name);
+    index.ok_or_else(|| Error::NoIndex(name.into())).or_raise().job
 }
 
 /// Has Postgres check the definition, with the caller's own rights, and spell it in its own way.
@@ -51,10 +76,8 @@ fn refuse_schemas(text: &str) {
 }
 
 #[pg_extern]
-pub(super) fn drop_index(table: Option<Oid>, name: Option<&str>) {
+fn drop_index(table: Option<Oid>, name: Option<&str>) {
+    declarations::prepare(c"ring.drop_index");
     let (collection, name) = (owned_collection(table), required(name, "name"));
-    cluster::change(c"ring.drop_index", async |host| {
-        indexes::drop(host, collection.origin, name).await
-    })
-    .or_raise();
+    declarations::alter(&collection, Alteration::DropIndex(job_of(&collection, name)));
 }

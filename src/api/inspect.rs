@@ -18,7 +18,7 @@ use crate::pg::jsonb::Jsonb;
 use crate::pg::role::Privilege;
 use crate::pg::{os, sql_id};
 use crate::session::host;
-use crate::store::{self, catalog};
+use crate::store::{self, drafts};
 use ring_core::placement::Span;
 
 #[pg_extern]
@@ -29,7 +29,7 @@ fn token(table: Oid, id: Uuid) -> i64 {
 #[pg_extern]
 fn replicas(table: Oid, id: Uuid) -> Vec<String> {
     let collection = collection_for(table, &[Privilege::Select]);
-    let cluster = &catalog::current().cluster;
+    let cluster = &drafts::cluster();
     let placement = cluster.placement(collection.id).or_raise();
     placement
         .replicas(&collection.key_of(id))

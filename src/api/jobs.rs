@@ -1,23 +1,39 @@
 //! Following and cancelling jobs of every kind.
 
+use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 use pgrx::datum::Interval;
 use pgrx::iter::TableIterator;
 use pgrx::{name, pg_extern};
 use ring_core::change::{Change, Kind};
+use ring_core::coordinator::declarations::Alteration;
+use ring_core::coordinator::indexes::Uncommitted;
 use ring_core::coordinator::{changes, indexes, migrations};
 use ring_core::error::Error;
-use ring_core::state::{CollectionId, IndexDefinition};
+use ring_core::state::{Collection, CollectionId, IndexDefinition};
 use ring_core::upkeep::migrate::{Progress, Status};
 
 use super::duration;
-use crate::error::{OrRaise, required};
+use crate::error::{self, OrRaise, required};
+use crate::pg::lock::{self, Claim};
 use crate::pg::role::{self, Privilege};
+use crate::pg::statement;
+use crate::session::declarations::{self, Then};
 use crate::session::{cluster, host};
 use crate::store::catalog;
 
 #[pg_extern]
 fn await_job(id: Option<i64>, timeout: Option<Interval>) -> bool {
     let (id, timeout) = (required(id, "id") as u64, duration(timeout));
+    if declarations::has_call_of("cancel_job") {
+        declarations::commit_first(
+            "ring.await_job cannot follow ring.cancel_job in the same transaction".into(),
+        );
+    }
+    let is_built = |collection: &Collection| collection.indexes.iter().any(|index| index.job == id);
+    // Its collection is not committed yet, so there is nothing to wait for.
+    if declarations::has_index(id) && !catalog::current().cluster.collections.iter().any(is_built) {
+        return true;
+    }
     let wait = async |host: &host::PgHost| match migrations::await_job(host, id, timeout).await {
         Some(is_done) => Ok(is_done),
         None => indexes::await_job(host, id, timeout).await,
@@ -42,22 +58,45 @@ fn cancel_job(id: Option<i64>) -> bool {
             }
             _ => super::require_admin("cancel a change of members"),
         }
-        return cluster::change(c"ring.cancel_job", async |host| changes::cancel(host, id).await)
-            .or_raise();
+        return cancel(id, change.target.is_some(), move || {
+            cluster::change(c"ring.cancel_job", async |host| changes::cancel(host, id).await)
+                .or_raise()
+        });
     }
     if let Some((collection, migration)) = catalog.cluster.migration(id) {
         let origin = super::administered_collection(Some(catalog.require_table(collection))).origin;
-        let cancel = async |host: &_| {
-            migrations::end(host, origin, migration.ticket, Status::Cancelled).await
-        };
-        return migration.status == Status::Running
-            && cluster::change(c"ring.cancel_job", cancel).or_raise() == Some(Status::Cancelled);
+        let ticket = migration.ticket;
+        return cancel(id, migration.status == Status::Running, move || {
+            let end =
+                async |host: &_| migrations::end(host, origin, ticket, Status::Cancelled).await;
+            cluster::change(c"ring.cancel_job", end).or_raise() == Some(Status::Cancelled)
+        });
     }
     let job =
         index_jobs().into_iter().find(|job| job.index.job == id).ok_or(Error::NoJob(id)).or_raise();
     let is_running = !job.is_done();
     if is_running {
-        super::indexes::drop_index(catalog.foreign_table(job.collection.id), Some(&job.index.name));
+        declarations::prepare(c"ring.cancel_job");
+        let collection = super::owned_collection(catalog.foreign_table(job.collection.id));
+        declarations::alter(&collection, Alteration::DropIndex(id));
+    }
+    is_running
+}
+
+/// `end` says whether it was in time. If it has to wait for the commit, that fails unless it is.
+fn cancel(id: u64, is_running: bool, end: impl FnOnce() -> bool + 'static) -> bool {
+    if is_running && statement::is_only_a_call_of("cancel_job") {
+        return end();
+    }
+    if is_running {
+        declarations::now_or_at_commit("cancel_job", Then::Anything, move |_| {
+            if !end() {
+                let message = format!("job {id} has ended before the commit could cancel it");
+                error::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+                    .hint("ring.jobs shows how it ended.")
+                    .raise();
+            }
+        });
     }
     is_running
 }
@@ -99,7 +138,18 @@ fn job_list() -> TableIterator<
 
 fn index_jobs() -> Vec<indexes::Job> {
     let mut jobs = host::run(async |host| indexes::jobs(host).await);
-    jobs.retain(|job| is_shown(job.collection.id));
+    let me = catalog::current().cluster.me;
+    // Only its own node knows whether the transaction of an uncommitted index is still open.
+    jobs.retain_mut(|job| {
+        if let Some(Uncommitted { name, node, ticket }) = Uncommitted::of(&job.index) {
+            let is_open = node == me && lock::is_claimed(Claim::Index(ticket));
+            if !is_open && !declarations::has_index(job.index.job) {
+                return false;
+            }
+            job.index.name = name.into();
+        }
+        is_shown(job.collection.id)
+    });
     jobs
 }
 

@@ -1,14 +1,15 @@
 //! Starting a migration. `jobs` follows it from there.
 
+use pgrx::PgSqlErrorCode::ERRCODE_ACTIVE_SQL_TRANSACTION;
 use pgrx::pg_extern;
 use pgrx::pg_sys::Oid;
 use ring_core::coordinator::migrations;
 use ring_core::upkeep::migrate::Assignment;
 
 use super::owned_collection;
-use crate::error::{OrRaise, bad_argument, required};
-use crate::pg::{os, role};
-use crate::session::{cluster, expression};
+use crate::error::{self, OrRaise, bad_argument, required};
+use crate::pg::{os, role, statement};
+use crate::session::{cluster, declarations, expression};
 
 const LONGEST_EXPRESSION: usize = 1 << 20;
 
@@ -20,6 +21,7 @@ fn migrate(
     dry_run: Option<bool>,
     again: Option<bool>,
 ) -> i64 {
+    declarations::prepare(c"ring.migrate");
     let (collection, again) = (owned_collection(table), required(again, "again"));
     let assignment = Assignment {
         ticket: os::random(),
@@ -30,8 +32,14 @@ fn migrate(
         role: role::current().to_u32(),
         settings: expression::current_settings(),
     };
-    if !assignment.dry_run {
-        cluster::refuse_in_block("ring.migrate");
+    if !assignment.dry_run && !statement::is_only_a_call_of("migrate") {
+        error::new(
+            ERRCODE_ACTIVE_SQL_TRANSACTION,
+            "ring.migrate cannot run inside a transaction block, a function or a larger statement",
+        )
+        .detail("It begins to rewrite documents at once, and a failure would not bring them back.")
+        .hint("Send SELECT ring.migrate(...) by itself, in autocommit. ring.await_job may be around it.")
+        .raise();
     }
     if assignment.expression.len() + assignment.filter.as_ref().map_or(0, String::len)
         > LONGEST_EXPRESSION

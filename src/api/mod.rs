@@ -26,6 +26,7 @@ use ring_core::error::Error;
 use crate::error::{self, Report, bad_argument, required};
 use crate::pg;
 use crate::pg::role::Privilege;
+use crate::session::rights;
 use crate::store::catalog::{self, Found};
 use intervals::{duration, interval, micros, time_to_live};
 
@@ -39,7 +40,7 @@ fn collection_for(table: Oid, privileges: &[Privilege]) -> Found {
 fn owned_collection(table: Option<Oid>) -> Found {
     let table = required(table, "the collection");
     let collection = catalog::collection_behind(table);
-    if !pg::role::owns(table) {
+    if !rights::owns(&collection, table) {
         Report::from(Error::NotOwner(collection.name.clone())).raise();
     }
     collection

@@ -6,21 +6,21 @@ use pgrx::datum::Interval;
 use pgrx::iter::TableIterator;
 use pgrx::pg_sys::Oid;
 use pgrx::{Uuid, name, pg_extern};
-use ring_core::coordinator::references;
+use ring_core::coordinator::declarations::Alteration;
 use ring_core::identity::{Path, spelling};
 use ring_core::json::Json;
 use ring_core::reference::trail::Trail;
-use ring_core::reference::{Action, Link, MAX_COPIED_FIELDS, Reference};
+use ring_core::reference::{Action, Link, MAX_COPIED_FIELDS, Reference, ReferenceError};
 use ring_core::state::Collection;
 use ring_core::upkeep::sweep::Rule;
 use ring_core::upkeep::sweep::parents::{Dangling, Inspection};
 
-use super::{collection_for, interval, micros, owned_collection};
+use super::{administered_collection, collection_for, interval, micros, owned_collection};
 use crate::error::{OrRaise, bad_argument, required};
 use crate::pg::jsonb::{Jsonb, JsonbArgument};
 use crate::pg::role::{self, Privilege};
-use crate::pg::sql_id;
-use crate::session::{cluster, document, host};
+use crate::pg::{os, sql_id};
+use crate::session::{declarations, document, host};
 use crate::settings;
 use crate::store::catalog;
 
@@ -40,6 +40,7 @@ fn add_reference(
     prefix: Option<String>,
     copy: Option<JsonbArgument>,
 ) {
+    declarations::prepare(c"ring.add_reference");
     let (child, copy) = (owned_collection(table), copy.map(copied_fields).unwrap_or_default());
     // A reference keeps its parent from being dropped. Copying also goes on whatever is revoked later.
     let parent = match copy.is_empty() {
@@ -51,7 +52,7 @@ fn add_reference(
     if prefix.as_ref().is_some_and(|prefix| prefix.len() > LONGEST_PREFIX) {
         bad_argument(format!("prefix must have at most {LONGEST_PREFIX} bytes")).raise();
     }
-    let reference = Reference {
+    let mut reference = Reference {
         id: 0,
         parent: parent.origin,
         link: Link {
@@ -64,10 +65,14 @@ fn add_reference(
         missing_grace: missing_grace.map(|grace| micros(grace, "missing_grace")),
         copy,
     };
-    cluster::change(c"ring.add_reference", async |host| {
-        references::add(host, child.origin, &reference).await
-    })
-    .or_raise();
+    let adding = |reference: &Reference| Alteration::AddReference {
+        seed: os::random(),
+        reference: reference.clone(),
+    };
+    if declarations::would_change(&child, adding(&reference)) {
+        reference.id = declarations::reserve_id(c"ring.add_reference");
+        declarations::alter(&child, adding(&reference));
+    }
 }
 
 fn copied_fields(copy: JsonbArgument) -> BTreeMap<String, Path> {
@@ -100,23 +105,16 @@ fn trail(path: Option<&str>) -> Trail {
 
 #[pg_extern]
 fn drop_reference(table: Option<Oid>, path: Option<&str>) {
+    declarations::prepare(c"ring.drop_reference");
     let (child, trail) = (collection_for(required(table, "the collection"), &[]), trail(path));
-    let catalog = catalog::current();
-    let owns_parent = |reference: &Reference| {
-        let parent = catalog.cluster.with_origin(reference.parent).ok();
-        parent.and_then(|parent| catalog.foreign_table(parent.id)).is_some_and(role::owns)
-    };
-    if !child
-        .references
-        .iter()
-        .any(|reference| reference.link.trail == trail && owns_parent(reference))
-    {
-        super::administered_collection(table);
+    let rules = declarations::as_declared(&child).references;
+    let rule = rules.iter().find(|reference| reference.link.trail == trail);
+    let parent_table = rule.and_then(|rule| declarations::table_of(rule.parent));
+    if !parent_table.is_some_and(role::owns) {
+        administered_collection(table);
     }
-    cluster::change(c"ring.drop_reference", async |host| {
-        references::drop(host, child.origin, &trail).await
-    })
-    .or_raise();
+    let rule = rule.ok_or(ReferenceError::NoReference(trail)).or_raise();
+    declarations::alter(&child, Alteration::DropReference(rule.id));
 }
 
 #[pg_extern]
@@ -130,9 +128,8 @@ fn resume_sweep(table: Option<Oid>) {
 }
 
 fn set_paused(call: &std::ffi::CStr, table: Option<Oid>, is_paused: bool) {
-    let origin = super::administered_collection(table).origin;
-    cluster::change(call, async |host| references::set_paused(host, origin, is_paused).await)
-        .or_raise();
+    declarations::prepare(call);
+    declarations::alter(&administered_collection(table), Alteration::PauseSweep(is_paused));
 }
 
 #[pg_extern]
@@ -151,7 +148,7 @@ fn reference_list() -> TableIterator<
         name!(paused, bool),
     ),
 > {
-    let cluster = &catalog::current().cluster;
+    let cluster = &declarations::state();
     let row = |child: &Collection, reference: &Reference| {
         let copy: BTreeMap<_, _> =
             reference.copy.iter().map(|(name, path)| (name, path.to_string())).collect();
@@ -180,6 +177,7 @@ fn dangling(
     (name!(id, Uuid), name!(path, String), name!(target, String), name!(reason, &'static str)),
 > {
     let child = collection_for(required(table, "the collection"), &[Privilege::Select]);
+    declarations::refuse_if_rules_changed("ring.dangling");
     let catalog = catalog::current();
     let mut rules = Rule::all(&catalog.cluster);
     rules.retain(|rule| rule.origin == child.origin);

@@ -86,7 +86,7 @@ fn complete_table(collection: &Collection) {
         tables::create_foreign_table(collection);
     }
     match table() {
-        Some(table) => tables::apply_grants(table, collection),
+        Some(table) => store::rights::apply(table, collection),
         None => error::new(
             ERRCODE_WARNING,
             format!("collection \"{name}\" is restored, but has no table"),

@@ -12,7 +12,7 @@ use ring_core::upkeep::{self, Pace};
 use super::{administered_collection, duration, require_admin};
 use crate::error::{OrRaise, notice};
 use crate::session::transaction::CREATED_EXTENSION;
-use crate::session::{cluster, host};
+use crate::session::{cluster, declarations, host};
 use crate::settings;
 use crate::store::catalog;
 
@@ -42,6 +42,7 @@ fn purge(table: Option<Oid>) -> i64 {
 
 #[pg_extern]
 fn sweep(table: Option<Oid>) -> i64 {
+    declarations::refuse_if_rules_changed("ring.sweep");
     let (origins, policy) = (chosen(c"ring.sweep", table), settings::policy());
     for collection in &catalog::current().cluster.collections {
         if collection.is_sweep_paused && origins.contains(&collection.origin) {

@@ -16,7 +16,8 @@ use super::scan::Execution;
 use super::top::Bands;
 use crate::error::OrRaise;
 use crate::pg::types;
-use crate::store::catalog::{self, Found};
+use crate::store::catalog::Found;
+use crate::store::drafts;
 
 #[pg_guard]
 pub unsafe extern "C-unwind" fn explain_scan(
@@ -98,7 +99,7 @@ fn literal(value: &Value) -> String {
 
 /// The nodes that may be asked. As many are as the level needs.
 fn replicas(collection: &Found, spans: Vec<Span>) -> String {
-    let cluster = &catalog::current().cluster;
+    let cluster = &drafts::cluster();
     let placement = cluster.placement(collection.id).or_raise();
     let lists = placement.lists_holding(spans.into_iter());
     let names: BTreeSet<&str> = lists

@@ -4,8 +4,9 @@
 //! Postgres refuses the first before an event trigger in SQL can learn its table, and the second drops
 //! the triggers. One in C would fail every such command while we are not preloaded.
 
+mod privileges;
+
 use std::ffi::CStr;
-use std::ptr::null_mut;
 use std::sync::OnceLock;
 
 use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
@@ -24,6 +25,7 @@ pub fn install() {
     EARLIER_HOOK.get_or_init(|| unsafe {
         (&raw mut pg_sys::post_parse_analyze_hook).replace(Some(after_analysis))
     });
+    privileges::install();
 }
 
 #[pg_guard]
@@ -76,8 +78,6 @@ fn refuse_on_member() {
 
 /// Asks only Postgres's own catalogs, since this runs in databases without the extension too.
 unsafe fn is_collection(name: *const pg_sys::RangeVar) -> bool {
-    let (lock, flags) = (pg_sys::NoLock as _, pg_sys::RVROption::RVR_MISSING_OK);
     // SAFETY: callers pass a live name, in a transaction.
-    let table = unsafe { pg_sys::RangeVarGetRelidExtended(name, lock, flags, None, null_mut()) };
-    pg::catalog::is_on_our_server(table)
+    pg::catalog::is_on_our_server(unsafe { privileges::table_named(name) })
 }

@@ -11,7 +11,6 @@ use std::rc::{Rc, Weak};
 
 use pgrx::pg_sys::{self, CmdType, EState, ModifyTableState, Oid, ResultRelInfo, TupleTableSlot};
 use pgrx::{PgMemoryContexts, pg_guard};
-use ring_core::coordinator::collections;
 use ring_core::error::Error;
 use ring_core::json::Json;
 use ring_core::placement::Key;
@@ -27,7 +26,7 @@ use crate::error::{NEW_ID_HINT, OrRaise, unsupported};
 use crate::pg::jsonb::{self, JsonbArgument};
 use crate::session::document::{self, NewDocument};
 use crate::session::insert::Insert;
-use crate::session::{cluster, transaction};
+use crate::session::{declarations, transaction};
 use crate::settings;
 use crate::store::catalog::Found;
 use assigned::Assigned;
@@ -287,13 +286,9 @@ pub unsafe extern "C-unwind" fn truncate(
     _behavior: pg_sys::DropBehavior::Type,
     _restart_sequences: bool,
 ) {
-    cluster::refuse_in_block("TRUNCATE of a collection");
     // SAFETY: Postgres passes a list of open tables.
-    let origins: Vec<_> = unsafe {
-        items(tables).into_iter().map(|table| row::collection_of(table).origin).collect()
-    };
-    cluster::change(c"TRUNCATE", async |host| collections::truncate(host, &origins).await)
-        .or_raise();
+    let tables = unsafe { items::<pg_sys::RelationData>(tables).into_iter().map(|it| (*it).rd_id) };
+    declarations::truncate(&Vec::from_iter(tables));
 }
 
 impl Modify {

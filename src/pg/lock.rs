@@ -94,6 +94,47 @@ pub fn released_if_new<T>(table: impl FnOnce() -> Option<Oid>, work: impl FnOnce
     }
 }
 
+/// What one transaction at a time may be working on.
+#[derive(Clone, Copy)]
+pub enum Claim {
+    /// A collection's foreign table, by a hash of its name.
+    Table(u32),
+    /// An index that is not committed yet, by its ticket.
+    Index(u32),
+}
+
+impl Claim {
+    fn tag(self) -> pg_sys::LOCKTAG {
+        let (kind, number) = match self {
+            Claim::Table(number) => (b"rt", number),
+            Claim::Index(number) => (b"ri", number),
+        };
+        pg_sys::LOCKTAG { locktag_field4: u16::from_be_bytes(*kind), ..advisory(number) }
+    }
+}
+
+pub fn claim(claim: Claim) {
+    // SAFETY: the tag is valid, and callers are in a transaction.
+    unsafe { pg_sys::LockAcquire(&claim.tag(), Mode::Exclusive as LOCKMODE, false, false) };
+}
+
+pub fn try_claim(claim: Claim) -> bool {
+    // SAFETY: the tag is valid, and callers are in a transaction.
+    let result =
+        unsafe { pg_sys::LockAcquire(&claim.tag(), Mode::Exclusive as LOCKMODE, false, true) };
+    result != pg_sys::LockAcquireResult::LOCKACQUIRE_NOT_AVAIL
+}
+
+pub fn release_claim(claim: Claim) {
+    // SAFETY: the tag is valid, and releasing a lock that is not held only warns.
+    unsafe { pg_sys::LockRelease(&claim.tag(), Mode::Exclusive as LOCKMODE, false) };
+}
+
+/// By another process.
+pub fn is_claimed(claim: Claim) -> bool {
+    would_wait(&claim.tag(), Mode::RowShare)
+}
+
 /// Lets one session of this database at a time change the cluster's state.
 pub fn one_change_at_a_time<T>(change: impl FnOnce() -> T) -> T {
     let tag = advisory(2);

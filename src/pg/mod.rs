@@ -22,6 +22,7 @@ pub mod role;
 pub mod shmem;
 pub mod spi;
 pub mod spill;
+pub mod statement;
 pub mod time;
 pub mod tuplestore;
 pub mod types;

@@ -15,6 +15,14 @@ pub enum Privilege {
     Update = pg_sys::ACL_UPDATE as isize,
     References = pg_sys::ACL_REFERENCES as isize,
     Delete = pg_sys::ACL_DELETE as isize,
+    Truncate = pg_sys::ACL_TRUNCATE as isize,
+}
+
+pub const BOOTSTRAP_SUPERUSER: Oid = Oid::from_u32(pg_sys::BOOTSTRAP_SUPERUSERID);
+
+pub fn exists(name: &str) -> bool {
+    // SAFETY: a catalog look-up by a valid string.
+    unsafe { pg_sys::get_role_oid(c_string(name).as_ptr(), true) != Oid::INVALID }
 }
 
 /// Raises an error if there is no such role.

@@ -73,10 +73,16 @@ pub fn can_query() -> bool {
     unsafe { pg_sys::IsTransactionState() && !pg_sys::IsInParallelMode() }
 }
 
-/// Whether the current statement could still be rolled back by a later one.
-pub fn is_in_block() -> bool {
+/// Ascends within a transaction, so all that began inside one have a higher number.
+pub fn subtransaction() -> u32 {
     // SAFETY: reads the session's own state.
-    unsafe { pg_sys::IsTransactionBlock() || pg_sys::IsSubTransaction() }
+    unsafe { pg_sys::GetCurrentSubTransactionId() }
+}
+
+/// As [`number`], or 0 if the transaction has none yet.
+pub fn number_if_any() -> u64 {
+    // SAFETY: reads the session's own state.
+    unsafe { pg_sys::GetTopFullTransactionIdIfAny() }.value
 }
 
 pub fn is_in_recovery() -> bool {

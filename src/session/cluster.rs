@@ -4,8 +4,8 @@ use std::ffi::CStr;
 use std::panic::AssertUnwindSafe;
 
 use pgrx::PgSqlErrorCode::{
-    ERRCODE_ACTIVE_SQL_TRANSACTION, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
-    ERRCODE_QUERY_CANCELED, ERRCODE_T_R_STATEMENT_COMPLETION_UNKNOWN,
+    ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, ERRCODE_QUERY_CANCELED,
+    ERRCODE_T_R_STATEMENT_COMPLETION_UNKNOWN,
 };
 use pgrx::PgTryBuilder;
 use ring_core::coordinator::changes;
@@ -71,17 +71,5 @@ pub fn await_switch(job: u64) {
     follow(|cluster| cluster.change_of(job).is_none_or(|change| change.target.is_none()));
     if catalog::current().cluster.change_of(job).is_some_and(|change| change.is_cancelled) {
         Report::from(Error::from(MembershipError::Cancelled(job))).raise();
-    }
-}
-
-/// For changes that destroy or rewrite documents.
-pub fn refuse_in_block(what: &str) {
-    if pg::xact::is_in_block() {
-        error::new(
-            ERRCODE_ACTIVE_SQL_TRANSACTION,
-            format!("{what} cannot run inside a transaction block"),
-        )
-        .detail("It takes effect at once, and ROLLBACK would not bring the documents back.")
-        .raise();
     }
 }

@@ -72,6 +72,7 @@ pub struct PgHost {
 
 /// Runs `operation` to its end.
 pub fn run<T>(operation: impl AsyncFnOnce(&PgHost) -> T) -> T {
+    super::declarations::refuse_if_only_commit_may_follow();
     let host = PgHost::default();
     let result = host.block_on(operation(&host));
     host.hand_over();
@@ -214,7 +215,7 @@ impl Drop for PgHost {
 
 impl Host for PgHost {
     fn cluster(&self) -> Rc<Cluster> {
-        store::catalog::current().cluster.clone()
+        store::drafts::cluster()
     }
 
     fn timeout(&self) -> Duration {
@@ -276,7 +277,10 @@ impl Host for PgHost {
         }
         let ticket = Ticket(NEXT_TICKET.replace(NEXT_TICKET.get() + 1));
         let mut outcome = None;
-        if to == Destination::Local && envelope.request.reads().is_some_and(may_read_itself) {
+        if let Some(nothing) = store::drafts::answer(&envelope.request) {
+            outcome = Some(Ok(nothing));
+        } else if to == Destination::Local && envelope.request.reads().is_some_and(may_read_itself)
+        {
             self.own_reads.borrow_mut().push((ticket, envelope));
         } else {
             let encoded = codec::encode(&envelope);

@@ -3,9 +3,11 @@
 
 pub mod aggregate;
 pub mod cluster;
+pub mod declarations;
 pub mod document;
 pub mod expression;
 pub mod host;
 pub mod insert;
 pub mod login;
+pub mod rights;
 pub mod transaction;

@@ -11,7 +11,7 @@ use ring_core::state::CollectionId;
 use ring_core::stats::{Kind, Timer};
 use ring_core::write_set::{Change, Floor, Mark, WriteSet};
 
-use super::host;
+use super::{declarations, host};
 use crate::error::{self, OrRaise};
 use crate::pg::doubt::DOUBT;
 use crate::pg::shmem::shared;
@@ -70,10 +70,12 @@ pub fn begin_write() {
 
 pub fn on_event(event: Event) {
     match event {
-        Event::PreCommit if has_writes() => within_statement_timeout(pre_commit),
-        Event::PrePrepare if has_writes() => error::new(
+        Event::PreCommit if has_writes() || declarations::exist() => {
+            within_statement_timeout(pre_commit)
+        }
+        Event::PrePrepare if has_writes() || declarations::exist() => error::new(
             ERRCODE_FEATURE_NOT_SUPPORTED,
-            "cannot PREPARE a transaction that has written documents",
+            "cannot PREPARE a transaction that has written documents or changed a collection",
         )
         .raise(),
         Event::PreCommit | Event::PrePrepare => WRITES.take().into_spill().close(),
@@ -98,6 +100,7 @@ pub fn on_event(event: Event) {
         }
         Event::SavepointReleased(id) => drop(pop_savepoint(id)),
         Event::SavepointRolledBack(id) => {
+            declarations::forget_from(id);
             if let Some(Savepoint { mark, commands, .. }) = pop_savepoint(id) {
                 COMMANDS.with_borrow_mut(|all| all.truncate(commands));
                 unless_exiting(|writes| writes.roll_back_to(mark));
@@ -115,14 +118,21 @@ fn pre_commit() {
     xact::allow_writes_at_commit();
     let after = DOUBT.with(|doubt| {
         doubt.begin();
-        store::open(|tables| {
+        let rest = declarations::Commit::begin(&mut writes, &doubt.exposed);
+        if writes.records().next().is_none() {
+            rest.map(declarations::Commit::finish);
+            return AfterCommit::default();
+        }
+        let after = store::open(|tables| {
             host::run(async |host| {
                 let timer = Timer::start(host, Kind::Commit);
                 timer.stop(commit(host, tables, &mut writes, &doubt.exposed).await)
             })
-        })
+        });
+        let after = after.or_raise();
+        rest.map(declarations::Commit::finish);
+        after
     });
-    let after = after.or_raise();
     writes.into_spill().close();
     if !after.is_empty() {
         host::connect();
@@ -133,6 +143,7 @@ fn pre_commit() {
 /// Returns whether other nodes may have this transaction's writes.
 fn end() -> bool {
     unless_exiting(|writes| *writes = WriteSet::default());
+    declarations::forget_from(0);
     COMMANDS.take();
     SAVEPOINTS.with_borrow_mut(Vec::clear);
     CREATED_EXTENSION.set(false);

@@ -2,7 +2,7 @@
 //!
 //! The table `node` doubles as the lock on the placement and as the signal that the cache is stale.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::rc::Rc;
@@ -71,6 +71,8 @@ impl Catalog {
 }
 
 thread_local! {
+    /// The transaction that last called [`shut_out_keeper`].
+    static SHUT_OUT_IN: Cell<Option<u64>> = const { Cell::new(None) };
     static CACHE: RefCell<Option<Rc<Catalog>>> = const { RefCell::new(None) };
     /// The last state that was loaded, as stored. A change of the tables alone need not decode it again.
     static DECODED: RefCell<Option<(Vec<u8>, Rc<Cluster>)>> = const { RefCell::new(None) };
@@ -100,16 +102,20 @@ pub fn current() -> Rc<Catalog> {
 
 /// A collection as it was when it was looked up.
 #[derive(Clone)]
-pub struct Found {
-    cluster: Rc<Cluster>,
-    index: usize,
+pub enum Found {
+    /// With its position.
+    Installed(Rc<Cluster>, usize),
+    Drafted(Rc<Collection>),
 }
 
 impl Deref for Found {
     type Target = Collection;
 
     fn deref(&self) -> &Collection {
-        &self.cluster.collections[self.index]
+        match self {
+            Found::Installed(cluster, at) => &cluster.collections[*at],
+            Found::Drafted(collection) => collection,
+        }
     }
 }
 
@@ -125,6 +131,9 @@ impl Found {
 
 /// The collection that a foreign table stands for. Raises an error if there is none.
 pub fn collection_behind(table: Oid) -> Found {
+    if let Some(draft) = super::drafts::collection_behind(table) {
+        return Found::Drafted(draft);
+    }
     let catalog = current();
     let id = catalog.collection_of(table).unwrap_or_else(|| {
         let name = pg::catalog::relation_name(table)
@@ -138,7 +147,7 @@ pub fn collection_behind(table: Oid) -> Found {
         error::bad_argument(format!("\"{name}\" is not a collection")).hint(hint).raise()
     });
     catalog.refuse_if_rejoining();
-    Found { cluster: catalog.cluster.clone(), index: catalog.cluster.position_of(id).or_raise() }
+    Found::Installed(catalog.cluster.clone(), catalog.cluster.position_of(id).or_raise())
 }
 
 /// Whether [`current`] has nothing to return, or only what is known to be stale.
@@ -173,8 +182,9 @@ fn load() -> Catalog {
         });
         // Ids are unsigned here.
         let sql = "SELECT id, relation::oid FROM ring_store.collections ORDER BY id < 0, id";
-        let tables =
+        let mut tables =
             spi::rows(sql, (), |row| (CollectionId(row.get::<i64>(1) as u64), row.optional(2)));
+        tables.retain(|(id, _)| !super::drafts::is_empty(*id));
         let collation = spi::query("SELECT ring_store.collation()", (), |rows| rows[0].get(1));
         Catalog { cluster, tables, owners: RefCell::default(), collation, node_table }
     })
@@ -196,6 +206,13 @@ pub fn announce_change() {
 /// of the keeper's transactions begins by locking the same table.
 pub fn shut_out_keeper() {
     pg::lock::table(current().node_table, Mode::AccessExclusive);
+    SHUT_OUT_IN.set(Some(pg::xact::number()));
+}
+
+/// By this transaction, if it still has the state that it installed then.
+pub fn is_keeper_shut_out() -> bool {
+    SHUT_OUT_IN.get() == Some(pg::xact::number_if_any())
+        && !current().cluster.collections.is_empty()
 }
 
 pub(super) fn hold_placement() {

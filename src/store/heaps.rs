@@ -11,7 +11,7 @@ use ring_core::host::Instant;
 use ring_core::state::CollectionId;
 
 use super::tables::copies_name;
-use super::{Tables, catalog};
+use super::{Tables, drafts};
 use crate::error::OrRaise;
 use crate::pg::keyed::KeyedTable;
 use crate::pg::shmem::shared;
@@ -38,7 +38,7 @@ pub(super) fn is_unmade(collection: CollectionId) -> bool {
 }
 
 pub(super) fn refuse_if_dropped(collection: CollectionId) {
-    catalog::current().cluster.collection(collection).map(drop).or_raise();
+    drafts::cluster().collection(collection).map(drop).or_raise();
 }
 
 /// Whether one of those indexes is known to have no row. It plans nothing, waits for nothing and keeps

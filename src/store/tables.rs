@@ -1,7 +1,7 @@
 //! Makes and drops a collection's two tables on this node. The DDL itself is in `sql/`.
 
 use pgrx::pg_sys::Oid;
-use ring_core::state::{Collection, CollectionId, Grant};
+use ring_core::state::{Collection, CollectionId};
 
 use super::{Tables, catalog, heaps};
 use crate::pg::{self, spi};
@@ -58,9 +58,16 @@ pub(super) fn set_aside(tables: &Tables) {
 
 /// For the keeper, as a superuser: users' schemas are not the storage role's to write in.
 pub fn create_foreign_table(collection: &Collection) {
+    super::rights::lock_or_give_up(&collection.name);
     let arguments = (collection.id.0 as i64, collection.owner.as_str());
     spi::execute("SELECT ring_store.create_foreign_table($1, $2)", arguments);
     catalog::announce_change();
+    // Or this server's default privileges could give for a moment what has been revoked.
+    if let Some(table) = catalog::current().foreign_table(collection.id)
+        && !collection.grants.is_empty()
+    {
+        super::rights::apply(table, collection);
+    }
 }
 
 /// For the keeper, as a superuser. A node that is rejoining keeps them for now.
@@ -80,20 +87,4 @@ pub fn drop_both(collection: CollectionId) {
 
 pub fn dependent_of(_: &Tables, foreign_table: Oid) -> Option<String> {
     spi::query("SELECT ring_store.dependent_of($1)", (foreign_table,), |rows| rows[0].optional(1))
-}
-
-/// For the keeper, as a superuser.
-pub fn apply_grants(foreign_table: Oid, Collection { owner, grants, .. }: &Collection) {
-    let texts = |of: fn(&Grant) -> &str| grants.iter().map(of).collect::<Vec<_>>();
-    let (are_granted, epochs): (Vec<bool>, Vec<i64>) =
-        grants.iter().map(|grant| (grant.is_granted, grant.epoch as i64)).unzip();
-    let arguments = (
-        foreign_table,
-        owner.as_str(),
-        texts(|grant| &grant.role),
-        texts(|grant| &grant.privilege),
-        are_granted,
-        epochs,
-    );
-    spi::execute("SELECT ring_store.apply_grants($1, $2, $3, $4, $5, $6)", arguments);
 }

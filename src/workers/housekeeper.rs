@@ -125,7 +125,7 @@ impl Housekeeper {
         if let Some(table) = catalog::current().foreign_table(id)
             && !collection.grants.is_empty()
         {
-            self.attempt(id, "change privileges", || tables::apply_grants(table, collection))?;
+            self.attempt(id, "change privileges", || store::rights::apply(table, collection))?;
         }
         heap
     }

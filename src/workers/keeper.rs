@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use pgrx::PgSqlErrorCode::{ERRCODE_LOCK_NOT_AVAILABLE, ERRCODE_T_R_DEADLOCK_DETECTED};
 use pgrx::pg_sys::Oid;
+use ring_core::coordinator::indexes;
 use ring_core::host::{Host, Instant};
 use ring_core::keeper::{self, Chores, Hint, HintPlace};
 use ring_core::lineage::{Mark, Trust};
@@ -26,7 +27,7 @@ use ring_core::version::NodeId;
 use super::housekeeper::Housekeeper;
 use super::job::{self, Foreman};
 use super::migration::Runner;
-use crate::pg::lock::{Mode, Sole};
+use crate::pg::lock::{Claim, Mode, Sole};
 use crate::pg::xact::Aborted;
 use crate::pg::{self, spi};
 use crate::session::host::{self, PgHost};
@@ -67,7 +68,9 @@ fn main(database: Oid) {
             keeper.raise_trust(Trust::Isolated);
             Vec::new()
         } else {
-            keeper::tasks(host, &keeper)
+            let mut tasks = keeper::tasks(host, &keeper);
+            tasks.push(Box::pin(drop_abandoned_indexes(host)));
+            tasks
         };
         tasks.push(Box::pin(async {
             loop {
@@ -100,6 +103,22 @@ fn main(database: Oid) {
         })
         .await;
     });
+}
+
+async fn drop_abandoned_indexes(host: &PgHost) {
+    let is_open =
+        |ticket| transaction(|| pg::lock::is_claimed(Claim::Index(ticket))).unwrap_or(true);
+    let mut without_any = None;
+    loop {
+        host.sleep(HOUSEKEEPING_INTERVAL).await;
+        let cluster = host.cluster();
+        if without_any != identity(&cluster) && indexes::has_uncommitted(&cluster) {
+            // The next turn tries again.
+            let _ = indexes::drop_abandoned(host, is_open).await;
+        } else {
+            without_any = identity(&cluster);
+        }
+    }
 }
 
 thread_local! {

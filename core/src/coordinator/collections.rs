@@ -1,46 +1,44 @@
-//! Creates, alters, truncates and drops collections.
+//! Creates, truncates and drops collections.
 
 use super::agree::change_state;
+use super::declarations::{self, Alteration, Declaration, Origins};
 use crate::error::Error;
 use crate::host::Host;
-use crate::state::{Collection, CollectionId, CollectionName, Definition, Grant, Ledger, State};
+use crate::state::{Collection, CollectionId, CollectionName, Definition, Ledger, State};
 use crate::upkeep::migrate::Status;
-use crate::version::Micros;
 
-/// Does nothing if the same collection is already declared.
+/// As a transaction that does nothing else.
 pub async fn create(
     host: &impl Host,
     name: &CollectionName,
     owner: &str,
     definition: &Definition,
 ) -> Result<(), Error> {
-    // A new id for each proposal: an earlier one may have been chosen, and dropped again since.
-    let new =
-        || Collection::new(CollectionId(host.random()), name.clone(), owner, definition.clone());
-    let mut first_proposed = None;
-    change_state(host, |state| match state.collection_named(name) {
-        None => {
-            state.check_copies(&definition.copies)?;
-            state.check_room_for_collection()?;
-            first_proposed.get_or_insert(state.epoch + 1);
-            let collection = new();
-            let votes = ledger(host, Ledger::Votes, &collection);
-            Ok(Some(state.next(|next| next.collections.extend([collection, votes]))))
-        }
-        Some(existing) if [&existing.declared, &existing.definition].contains(&definition) => {
-            Ok(None)
-        }
-        Some(_) => {
-            let error = Error::DefinedDifferently(name.clone());
-            // Two epochs are enough for ours to have been dropped and this one made in its place.
-            let may_have_existed = first_proposed.is_some_and(|epoch| state.epoch >= epoch + 2);
-            Err(if may_have_existed { error.in_doubt() } else { error })
-        }
-    })
-    .await
+    let (name, owner, definition) = (name.clone(), owner.into(), definition.clone());
+    let create =
+        Declaration::Create { seed: host.random(), name, owner, definition, must_own: false };
+    declarations::commit(host, &[create], &mut Origins::default()).await
 }
 
-pub(super) fn ledger(host: &impl Host, kind: Ledger, of: &Collection) -> Collection {
+/// Returns the collection of that name, which is an earlier one if the same is already declared.
+pub(super) fn add(state: &mut State, new: Collection) -> Result<&Collection, Error> {
+    let name = new.name.clone();
+    match state.collection_named(&name) {
+        None => {
+            state.check_copies(&new.definition.copies)?;
+            state.check_room_for_collection()?;
+            let votes = ledger(new.id.0, Ledger::Votes, &new);
+            state.collections.extend([new, votes]);
+        }
+        Some(existing) if [&existing.declared, &existing.definition].contains(&&new.definition) => {
+        }
+        Some(_) => return Err(Error::DefinedDifferently(name)),
+    }
+    state.collection_named(&name).ok_or(Error::CollectionDropped)
+}
+
+/// `seed` is random.
+pub(super) fn ledger(seed: u64, kind: Ledger, of: &Collection) -> Collection {
     let what = match kind {
         Ledger::Notes => "sweep notes",
         Ledger::Log => "sweep log",
@@ -49,59 +47,51 @@ pub(super) fn ledger(host: &impl Host, kind: Ledger, of: &Collection) -> Collect
     let table = format!("{} ({what})", of.name.table);
     let name = CollectionName { schema: of.name.schema.clone(), table };
     let definition = Definition { copies: of.definition.copies.clone(), ..Definition::plain(1) };
-    let collection = Collection::new(CollectionId(host.random()), name, &of.owner, definition);
-    Collection { ledger: Some((kind, of.origin)), ..collection }
+    let id = CollectionId(seed.wrapping_add(1 + kind as u64));
+    Collection {
+        ledger: Some((kind, of.origin)),
+        ..Collection::new(id, name, &of.owner, definition)
+    }
 }
 
-/// `check` sees the collection that is about to go, which this node may not have heard of before.
+/// As a transaction that does nothing else. `check` sees the collection that is about to go.
 pub async fn drop(
     host: &impl Host,
     name: &CollectionName,
     check: impl Fn(&Collection) -> Result<(), Error>,
 ) -> Result<(), Error> {
-    // Fixed at first sight, so that a retry never takes a successor of the same name.
-    let mut target = None;
-    change_state(host, |state| {
-        let origin = match target {
-            Some(origin) => origin,
-            None => {
-                let collection = state
-                    .collection_named(name)
-                    .ok_or_else(|| Error::NoCollection(name.clone()))?;
-                check(collection)?;
-                *target.insert(collection.origin)
-            }
-        };
-        check_unreferenced(state, &[origin])?;
-        let next = state.next(|next| next.collections.retain(|c| c.subject() != origin));
-        Ok((next.collections.len() < state.collections.len()).then_some(next))
-    })
-    .await
+    crate::dump::take::catch_up(host).await?;
+    let cluster = host.cluster();
+    let collection =
+        cluster.collection_named(name).ok_or_else(|| Error::NoCollection(name.clone()))?;
+    check(collection)?;
+    declarations::alter_now(host, collection.origin, Alteration::Drop).await
 }
 
-/// Gives the collections new ids, under which they have no documents. They are named by origin,
-/// because this node may not have heard of an earlier truncation.
-pub async fn truncate(host: &impl Host, origins: &[CollectionId]) -> Result<(), Error> {
-    let mut emptied = Vec::new();
-    change_state(host, |state| {
-        // Fixed at first sight, so that a retry never discards what was written after the first try.
-        if emptied.is_empty() {
-            origins.iter().try_for_each(|&origin| state.with_origin(origin).map(|_| ()))?;
-            let with_ledgers = state.collections.iter().filter(|c| origins.contains(&c.subject()));
-            emptied.extend(with_ledgers.map(|c| c.id));
-        }
-        if state.collections.iter().any(|c| emptied.contains(&c.id)) {
-            check_unreferenced(state, origins)?;
-        }
-        let next = state.next(|next| {
-            for collection in next.collections.iter_mut().filter(|c| emptied.contains(&c.id)) {
-                collection.id = CollectionId(host.random());
-                collection.migrations.iter_mut().for_each(|m| m.end(Status::Cancelled));
-            }
-        });
-        Ok((next.collections != state.collections).then_some(next))
-    })
-    .await
+pub(super) fn remove(state: &mut State, origin: CollectionId) -> Result<(), Error> {
+    check_unreferenced(state, &[origin])?;
+    state.collections.retain(|collection| collection.subject() != origin);
+    Ok(())
+}
+
+/// Gives the collections and their ledgers new ids, under which they have no documents, if their
+/// present id `is_due`. `seed` is random.
+pub(super) fn empty(
+    state: &mut State,
+    origins: &[CollectionId],
+    seed: u64,
+    is_due: impl Fn(CollectionId) -> bool,
+) -> Result<(), Error> {
+    origins.iter().try_for_each(|&origin| state.with_origin(origin).map(|_| ()))?;
+    let is_emptied = |it: &Collection| origins.contains(&it.subject()) && is_due(it.id);
+    if state.collections.iter().any(is_emptied) {
+        check_unreferenced(state, origins)?;
+    }
+    for collection in state.collections.iter_mut().filter(|it| is_emptied(it)) {
+        collection.id = CollectionId(collection.origin.0 ^ seed);
+        collection.migrations.iter_mut().for_each(|migration| migration.end(Status::Cancelled));
+    }
+    Ok(())
 }
 
 /// Emptying a parent leaves no tombstones, so its children would stay.
@@ -118,19 +108,6 @@ fn check_unreferenced(state: &State, origins: &[CollectionId]) -> Result<(), Err
     Ok(())
 }
 
-/// Documents that are already stored keep their expiry.
-pub async fn set_ttl(
-    host: &impl Host,
-    origin: CollectionId,
-    ttl: Option<Micros>,
-) -> Result<(), Error> {
-    alter(host, origin, |collection, _| {
-        collection.definition.ttl = ttl;
-        Ok(())
-    })
-    .await
-}
-
 /// `change` gets the collection and the epoch that is to be, and may get both again.
 pub(crate) async fn alter(
     host: &impl Host,
@@ -142,35 +119,6 @@ pub(crate) async fn alter(
         let collection = next.collections.iter_mut().find(|collection| collection.origin == origin);
         change(collection.ok_or(Error::CollectionDropped)?, next.epoch)?;
         Ok((next.collections != state.collections).then_some(next))
-    })
-    .await
-}
-
-/// Saying the same again counts, since a node's own `GRANT` or `REVOKE` may have undone it there.
-pub async fn set_privileges(
-    host: &impl Host,
-    origin: CollectionId,
-    role: &str,
-    privileges: &[&str],
-    is_granted: bool,
-) -> Result<(), Error> {
-    let mut first_epoch = None;
-    alter(host, origin, |collection, epoch| {
-        let since = *first_epoch.get_or_insert(epoch);
-        for &privilege in privileges {
-            let is_same = |grant: &Grant| grant.role == role && grant.privilege == privilege;
-            // One from since this call began is its own, or one that may as well come after it.
-            if !collection.grants.iter().any(|grant| is_same(grant) && grant.epoch >= since) {
-                collection.grants.retain(|grant| !is_same(grant));
-                collection.grants.push(Grant {
-                    role: role.into(),
-                    privilege: privilege.into(),
-                    is_granted,
-                    epoch,
-                });
-            }
-        }
-        Ok(())
     })
     .await
 }

@@ -5,6 +5,7 @@ pub mod changes;
 pub mod collections;
 pub mod commit;
 mod conditional;
+pub mod declarations;
 pub mod documents;
 pub mod forcing;
 pub mod gather;

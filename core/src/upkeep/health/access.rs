@@ -24,7 +24,7 @@ impl Survey {
         for collection in self.cluster.users_collections() {
             let granted = collection.grants.iter().filter(|grant| grant.is_granted);
             wanted.extend(granted.map(|grant| &grant.role));
-            // The state names the creator for good, also after the table has changed hands.
+            // The state still names the creator of a table that changed hands under 0.1.0.
             let ownership = (collection.owner.clone(), Table::OWNERSHIP.to_owned());
             if self.privileges_on(collection).iter().any(|(.., held)| held.contains(&ownership)) {
                 wanted.insert(&collection.owner);
@@ -38,7 +38,7 @@ impl Survey {
     }
 
     pub(super) fn grants(&self) -> Vec<Finding> {
-        let hint = "A plain GRANT, REVOKE or OWNER TO is for one node. Repeat it on the others, or use ring.grant and ring.revoke.";
+        let hint = "Repeat the GRANT, REVOKE or OWNER TO that should hold, on any node. Revoking a whole privilege also ends its grant options and those on columns.";
         let mut findings = Vec::new();
         for collection in self.cluster.users_collections() {
             let nodes = self.privileges_on(collection);

@@ -1,0 +1,184 @@
+//! Notices the statements that change who owns a table or may use it. An event trigger would hear
+//! of neither `REASSIGN OWNED` nor a role's new name, and is not told what a `GRANT` names.
+
+use std::ffi::{CStr, c_char};
+use std::ptr::null_mut;
+use std::sync::OnceLock;
+
+use pgrx::pg_guard;
+use pgrx::pg_sys::{self, GrantTargetType, Node, NodeTag, ObjectType, Oid, RoleSpecType};
+use ring_core::state::Grant;
+
+use crate::fdw::nodes::items;
+use crate::pg;
+use crate::session::rights::{self, Statement};
+use crate::store::{self, catalog};
+
+static EARLIER_HOOK: OnceLock<pg_sys::ProcessUtility_hook_type> = OnceLock::new();
+
+unsafe extern "C-unwind" {
+    /// Without pgrx's guard, so that the errors of other statements never pass through it.
+    fn standard_ProcessUtility(
+        planned: *mut pg_sys::PlannedStmt,
+        text: *const c_char,
+        is_read_only_tree: bool,
+        context: pg_sys::ProcessUtilityContext::Type,
+        parameters: pg_sys::ParamListInfo,
+        environment: *mut pg_sys::QueryEnvironment,
+        receiver: *mut pg_sys::DestReceiver,
+        completion: *mut pg_sys::QueryCompletion,
+    );
+}
+
+pub fn install() {
+    // SAFETY: the process has one thread, and the hook lives as long as it does.
+    EARLIER_HOOK.get_or_init(|| unsafe {
+        (&raw mut pg_sys::ProcessUtility_hook).replace(Some(run_utility))
+    });
+}
+
+#[allow(clippy::too_many_arguments, reason = "they are the hook's")]
+unsafe extern "C-unwind" fn run_utility(
+    planned: *mut pg_sys::PlannedStmt,
+    text: *const c_char,
+    is_read_only_tree: bool,
+    context: pg_sys::ProcessUtilityContext::Type,
+    parameters: pg_sys::ParamListInfo,
+    environment: *mut pg_sys::QueryEnvironment,
+    receiver: *mut pg_sys::DestReceiver,
+    completion: *mut pg_sys::QueryCompletion,
+) {
+    use NodeTag::{
+        T_AlterTableStmt, T_DropOwnedStmt, T_GrantStmt, T_ReassignOwnedStmt, T_RenameStmt,
+    };
+    let next = EARLIER_HOOK.get().copied().flatten().unwrap_or(standard_ProcessUtility);
+    // SAFETY: the next hook gets what Postgres gave us. An error may jump over these frames, which
+    // have nothing to drop.
+    unsafe {
+        let run = || {
+            next(
+                planned,
+                text,
+                is_read_only_tree,
+                context,
+                parameters,
+                environment,
+                receiver,
+                completion,
+            )
+        };
+        let node = (*planned).utilityStmt;
+        match (*node).type_ {
+            T_GrantStmt | T_AlterTableStmt | T_ReassignOwnedStmt | T_DropOwnedStmt
+            | T_RenameStmt => follow(node, &Run(&run)),
+            _ => run(),
+        }
+    }
+}
+
+struct Run<'a>(&'a dyn Fn());
+
+#[pg_guard]
+unsafe extern "C-unwind" fn follow(node: *mut Node, run: &Run) {
+    // SAFETY: the node is a live statement, and the boundary turns the next hook's error into a panic.
+    unsafe {
+        let run = || pg_sys::ffi::pg_guard_ffi_boundary(run.0);
+        let is_installing = pg_sys::creating_extension || pg_sys::IsBinaryUpgrade;
+        let can_write = pg::xact::can_query() && !pg_sys::XactReadOnly;
+        let is_users = !is_installing
+            && can_write
+            && !store::rights::is_own_work()
+            && catalog::node_table().is_some();
+        match is_users.then(|| read(node)).flatten() {
+            Some((statement, tables)) => rights::follow(&statement, tables, run),
+            None => run(),
+        }
+    }
+}
+
+/// With the tables that it may touch. What does not exist is left for Postgres to complain of.
+unsafe fn read(node: *mut Node) -> Option<(Statement, Vec<Oid>)> {
+    // SAFETY: callers pass a live statement, which is cast only to the type that its tag names, and
+    // whose lists hold what the grammar puts there.
+    unsafe {
+        let of_roles = |roles: Vec<Oid>| (Statement::Roles, store::rights::tables_of(roles));
+        let ids =
+            |roles| items(roles).into_iter().map(|it| pg_sys::get_rolespec_oid(it, true)).collect();
+        match (*node).type_ {
+            NodeTag::T_GrantStmt => read_grant(&*node.cast()),
+            NodeTag::T_AlterTableStmt => {
+                let statement = &*node.cast::<pg_sys::AlterTableStmt>();
+                let mut commands = items::<pg_sys::AlterTableCmd>(statement.cmds).into_iter();
+                commands
+                    .any(|it| (*it).subtype == pg_sys::AlterTableType::AT_ChangeOwner)
+                    .then(|| (Statement::Owner, vec![table_named(statement.relation)]))
+            }
+            NodeTag::T_ReassignOwnedStmt => {
+                Some(of_roles(ids((*node.cast::<pg_sys::ReassignOwnedStmt>()).roles)))
+            }
+            NodeTag::T_DropOwnedStmt => {
+                Some(of_roles(ids((*node.cast::<pg_sys::DropOwnedStmt>()).roles)))
+            }
+            NodeTag::T_RenameStmt => {
+                let statement = &*node.cast::<pg_sys::RenameStmt>();
+                (statement.renameType == ObjectType::OBJECT_ROLE)
+                    .then(|| of_roles(vec![pg_sys::get_role_oid(statement.subname, true)]))
+            }
+            _ => None,
+        }
+    }
+}
+
+unsafe fn read_grant(statement: &pg_sys::GrantStmt) -> Option<(Statement, Vec<Oid>)> {
+    // SAFETY: as in `read`. The objects are tables' names, or else those of schemas as strings.
+    unsafe {
+        let in_schemas = || {
+            let names = items::<pg_sys::String>(statement.objects).into_iter();
+            store::rights::tables_in(names.map(|name| text((*name).sval)).collect())
+        };
+        let tables = match statement.objtype {
+            ObjectType::OBJECT_SCHEMA if !statement.is_grant => {
+                return Some((Statement::SchemaRevoke, in_schemas()));
+            }
+            ObjectType::OBJECT_TABLE
+                if statement.targtype == GrantTargetType::ACL_TARGET_OBJECT =>
+            {
+                items(statement.objects).into_iter().map(|name| table_named(name)).collect()
+            }
+            ObjectType::OBJECT_TABLE => in_schemas(),
+            _ => return None,
+        };
+        let listed = items::<pg_sys::AccessPriv>(statement.privileges);
+        let is_listed = |privilege: &&str| {
+            let names_it = |&it: &*mut pg_sys::AccessPriv| {
+                (*it).cols.is_null() && text((*it).priv_name).eq_ignore_ascii_case(privilege)
+            };
+            listed.is_empty() || listed.iter().any(names_it)
+        };
+        let names_roles = statement.is_grant || !statement.grant_option;
+        let mut named = Vec::new();
+        for role in items::<pg_sys::RoleSpec>(statement.grantees) {
+            let role = match (*role).roletype {
+                RoleSpecType::ROLESPEC_PUBLIC => Grant::PUBLIC.into(),
+                RoleSpecType::ROLESPEC_CSTRING => text((*role).rolename),
+                _ => text(pg_sys::get_rolespec_name(role)),
+            };
+            let privileges = Grant::table_privileges().filter(|it| names_roles && is_listed(it));
+            named.extend(privileges.map(|privilege| (role.clone(), privilege.into())));
+        }
+        let is_partial = statement.grant_option || listed.iter().any(|&it| !(*it).cols.is_null());
+        Some((Statement::Privileges { is_grant: statement.is_grant, named, is_partial }, tables))
+    }
+}
+
+/// The invalid id if there is none.
+pub(super) unsafe fn table_named(name: *const pg_sys::RangeVar) -> Oid {
+    let (lock, flags) = (pg_sys::NoLock as _, pg_sys::RVROption::RVR_MISSING_OK);
+    // SAFETY: callers pass a live name, in a transaction.
+    unsafe { pg_sys::RangeVarGetRelidExtended(name, lock, flags, None, null_mut()) }
+}
+
+unsafe fn text(text: *const c_char) -> String {
+    // SAFETY: callers pass a valid string.
+    unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
+}
