@@ -27,7 +27,7 @@ stage_installation() (
     # Links come last, so that nothing can be written through one into the real installation.
     umask 022
     mkdir -p "$root$bindir" "${directories[@]/#/$root}"
-    install -t "$root$bindir" "$bindir"/{postgres,initdb,psql,vacuumdb,pg_*}
+    install -t "$root$bindir" "$bindir"/{postgres,initdb,psql,pgbench,vacuumdb,pg_*}
     write_extension_files "$root"
     for directory in "${directories[@]}"; do
         link_entries "$directory" "$root$directory"

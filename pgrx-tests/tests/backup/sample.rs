@@ -32,7 +32,7 @@ pub fn create(node: &mut Client) {
                   ring.add_reference('sessions', 'tags[]', 'docs', 'pull', '1 day', '2 days', 'doc/'),
                   ring.pause_sweep('sessions'),
                   ring.grant('docs', '{all}', 'the reader'), ring.revoke('docs', '{delete}', 'the reader'),
-                  ring.grant('users', '{select}', 'not there yet')"#,
+                  ring.grant('users', '{select}', 'the reader')"#,
         "GRANT SELECT ON users TO local",
         "INSERT INTO docs (id, doc) SELECT md5(n::text)::uuid, jsonb_build_object('n', n)
          FROM generate_series(1, 1200) n",

@@ -56,10 +56,10 @@ fn grants_reach_every_node_as_soon_as_it_has_the_role() {
         node.comes_to_show(held, "INSERT, SELECT, UPDATE");
     }
 
-    // A plain GRANT is for one node, until the cluster says otherwise again.
+    // The latest word counts, whether it is a call or a plain statement.
     b.run(r#"GRANT DELETE ON docs TO "the app""#);
     a.run("SELECT ring.grant('docs', '{select}', 'public')");
-    assert_eq!(b.show(held), "DELETE, INSERT, SELECT, UPDATE");
+    assert_eq!(a.show(held), "DELETE, INSERT, SELECT, UPDATE");
     a.run("SELECT ring.revoke('docs', '{delete}', 'the app')");
     assert_eq!(b.show(held), "INSERT, SELECT, UPDATE");
 

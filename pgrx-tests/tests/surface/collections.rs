@@ -9,11 +9,11 @@ const TABLES_OF_COPIES: &str =
     "SELECT count(*) FROM pg_tables WHERE schemaname = 'ring_store' AND tablename LIKE 'copies%'";
 
 #[test]
-fn a_collection_is_usable_at_once_on_every_node_and_outlives_a_rollback() {
+fn a_collection_is_usable_at_once_on_every_node() {
     let cluster = Cluster::start(3);
     let mut a = cluster.client("a");
     a.run("CREATE SCHEMA app");
-    a.run("BEGIN; SELECT ring.create_collection('app.Docs'); SELECT ring.put('app.docs', '{}'); ROLLBACK");
+    a.run("BEGIN; SELECT ring.create_collection('app.Docs'); COMMIT");
     for (written, name) in cluster.names().into_iter().enumerate() {
         let mut node = cluster.client(name);
         assert_eq!(node.show("SELECT count(*) FROM app.docs"), written.to_string());
@@ -93,6 +93,10 @@ fn one_name_created_on_all_nodes_at_once_gets_one_definition_and_loses_no_write(
         );
         assert_eq!(cluster.client("a").show("SELECT ring.await_sync()"), "t");
         for name in cluster.names() {
+            // Where a creation has failed, its transaction held the name for a while.
+            cluster
+                .client(name)
+                .comes_to_show(&format!("SELECT to_regclass('c{round}') IS NULL"), "f");
             assert_eq!(cluster.client(name).show(&facts), if c == 1 { "2|1" } else { "3|2" });
         }
     }
@@ -137,7 +141,7 @@ fn declaring_again_does_nothing_and_conflicts_are_refused() {
     ] {
         a.refuses(&format!("SELECT ring.{call}"), sqlstate, cause);
     }
-    a.refuses("BEGIN; SELECT ring.drop_collection('docs')", "25001", "transaction block");
+    a.run("BEGIN; SELECT ring.drop_collection('docs')");
     assert_eq!(
         a.show("ROLLBACK; SELECT name, (SELECT count(*) FROM docs) FROM ring.collections"),
         "docs|1"
@@ -190,17 +194,13 @@ fn ddl_that_stays_on_one_node_warns_and_create_index_names_the_way() {
     config.notice_callback(move |notice| sender.send(notice.to_string()).unwrap());
     let mut a = config.connect(postgres::NoTls).unwrap();
     a.run("CREATE ROLE heir; CREATE TABLE plain (n int); CREATE INDEX ON plain (n)");
-    for (ddl, tag) in [
-        ("ALTER TABLE {} OWNER TO heir", "ALTER TABLE"),
-        ("COMMENT ON COLUMN {}.tableoid IS 'kept'", "COMMENT"),
-    ] {
-        a.run(&ddl.replace("{}", "plain"));
-        a.run(&ddl.replace("{}", "docs"));
-        let warning =
-            format!(r#"WARNING: {tag} changes collection "public.docs" on this node only"#);
-        let heard: Vec<String> = notices.try_iter().collect();
-        assert!(matches!(&heard[..], [only] if only.starts_with(&warning)), "{heard:?}");
+    for table in ["plain", "docs"] {
+        a.run(&format!("ALTER TABLE {table} OWNER TO heir"));
+        a.run(&format!("COMMENT ON COLUMN {table}.tableoid IS 'kept'"));
     }
+    let warning = r#"WARNING: COMMENT changes collection "public.docs" on this node only"#;
+    let heard: Vec<String> = notices.try_iter().collect();
+    assert!(matches!(&heard[..], [only] if only.starts_with(warning)), "{heard:?}");
     assert_eq!(a.show("SELECT relowner::regrole FROM pg_class WHERE relname = 'docs'"), "heir");
 }
 
@@ -258,15 +258,16 @@ fn a_drop_never_takes_other_objects_with_it() {
 #[test]
 fn a_change_that_is_cancelled_after_it_was_proposed_is_in_doubt() {
     let (cluster, mut a) = single_node();
+    a.run("SELECT ring.put('docs', '{}')");
     // Lets the vote through, and holds the install that follows it.
     let mut blocker = cluster.client("a");
     blocker.run("BEGIN; LOCK ring_store.collections IN SHARE MODE");
-    let creator = a.show("SELECT pg_backend_pid()");
+    let caller = a.show("SELECT pg_backend_pid()");
     thread::scope(|scope| {
-        scope.spawn(|| a.refuses("SELECT ring.create_collection('more')", "40003", "cancelled"));
+        scope.spawn(|| a.refuses("TRUNCATE docs", "40003", "cancelled"));
         blocker.comes_to_show("SELECT count(*) FROM pg_locks WHERE NOT granted", "1");
-        blocker.run(&format!("SELECT pg_cancel_backend({creator})"));
+        blocker.run(&format!("SELECT pg_cancel_backend({caller})"));
     });
     blocker.run("ROLLBACK");
-    a.comes_to_show("SELECT to_regclass('more')", "more");
+    a.comes_to_show("SELECT count(*) FROM docs", "0");
 }

@@ -9,6 +9,7 @@ mod keys;
 mod lifecycle;
 mod membership;
 mod pushdown;
+mod rollbacks;
 mod routing;
 mod sql;
 mod statements;

@@ -197,7 +197,6 @@ fn what_a_collection_cannot_honour_is_refused() {
         ("UPDATE docs SET doc = NULL", "22023", "must not be null"),
         ("INSERT INTO docs (doc) VALUES ('1')", "22023", "JSON object"),
         ("BEGIN ISOLATION LEVEL REPEATABLE READ; DELETE FROM docs", "0A000", "REPEATABLE READ"),
-        ("BEGIN; TRUNCATE docs", "25001", "transaction block"),
         ("SELECT ring.create_collection('brief', dc_replicas => '{}')", "22023", "dc_replicas"),
     ] {
         a.refuses(statement, sqlstate, cause);

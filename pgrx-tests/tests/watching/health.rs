@@ -243,9 +243,9 @@ fn a_role_that_one_node_lacks_is_named_for_as_long_as_a_collection_needs_it() {
     b.run("CREATE ROLE reader");
     await_good_health(&mut a);
 
-    a.run("SELECT ring.grant('docs', '{select}', 'misspelt')");
-    await_finding(&mut b, "roles", r#""misspelt" is missing on nodes "a", "b""#, "ring.revoke");
-    a.run("SELECT ring.revoke('docs', '{select}', 'misspelt')");
+    a.run("CREATE ROLE unwanted; SELECT ring.grant('docs', '{select}', 'unwanted')");
+    await_finding(&mut b, "roles", r#""unwanted" is missing on node "b""#, "ring.revoke");
+    b.run("SELECT ring.revoke('docs', '{select}', 'unwanted')");
     await_good_health(&mut b);
 
     a.run("SET ROLE maker; SELECT ring.create_collection('made'); RESET ROLE");
@@ -255,41 +255,46 @@ fn a_role_that_one_node_lacks_is_named_for_as_long_as_a_collection_needs_it() {
 }
 
 #[test]
-fn plain_grants_and_owners_that_differ_between_nodes_are_named() {
-    let cluster = start(untended(2), &["docs"]);
+fn privileges_that_differ_between_nodes_are_named() {
+    let cluster = untended(2).joined(1).start();
     let (mut a, mut b) = (cluster.session("a"), cluster.session("b"));
-    a.run("CREATE ROLE app");
-    b.run("CREATE ROLE app");
-    for (statement, holder) in [
-        ("GRANT SELECT ON docs TO app", r#""app" has SELECT on"#),
-        ("GRANT SELECT ON docs TO app WITH GRANT OPTION", "has SELECT WITH GRANT OPTION on"),
-        ("GRANT UPDATE (doc) ON docs TO PUBLIC", r#""public" has UPDATE (doc) on"#),
-        ("ALTER TABLE docs OWNER TO app", r#""app" has ownership on"#),
+    b.run("CREATE ROLE app; CREATE ROLE boss; CREATE ROLE reader");
+    a.run("CREATE ROLE app; CREATE ROLE boss; CREATE ROLE reader; SELECT ring.create_collection('docs')");
+    // Only a cluster of one takes these.
+    a.run(
+        "GRANT SELECT ON docs TO app WITH GRANT OPTION; GRANT UPDATE (doc) ON docs TO PUBLIC, boss",
+    );
+    b.run("ALTER DEFAULT PRIVILEGES GRANT DELETE ON TABLES TO reader");
+    cluster.join("b", "a").unwrap();
+    for (finding, remedy) in [
+        (
+            r#""app" has SELECT WITH GRANT OPTION on "public.docs", but not on node "b""#,
+            "SELECT ON docs FROM app",
+        ),
+        (
+            r#""public" has UPDATE (doc) on "public.docs", but not on node "b""#,
+            "UPDATE ON docs FROM PUBLIC",
+        ),
+        (
+            r#""reader" has DELETE on "public.docs", but not on node "a""#,
+            "DELETE ON docs FROM reader",
+        ),
     ] {
-        a.run(statement);
-        let finding = format!(r#"{holder} "public.docs", but not on node "b""#);
-        await_finding(&mut b, "grants", &finding, "ring.grant");
-        b.run(statement);
-        await_good_health(&mut b);
+        await_finding(&mut b, "grants", finding, "Repeat");
+        b.run(&format!("REVOKE {remedy}"));
     }
 
     // A superuser has all that it has elsewhere.
-    a.run("ALTER ROLE app SUPERUSER");
-    await_good_health(&mut b);
-
-    a.run("SELECT ring.grant('docs', '{delete}', 'public')");
-    await_sync(&mut a);
-    await_good_health(&mut a);
-    a.run("REVOKE DELETE ON docs FROM PUBLIC");
-    await_finding(&mut a, "grants", r#"DELETE on "public.docs", but not on node "a""#, "Repeat");
-    a.run("SELECT ring.revoke('docs', '{delete}', 'public')");
+    await_finding(&mut b, "grants", r#""boss" has UPDATE (doc) on"#, "Repeat");
+    b.run("ALTER ROLE boss SUPERUSER");
     await_good_health(&mut a);
 }
 
 #[test]
 fn a_long_list_of_findings_is_cut_short() {
-    let cluster = start(untended(1), &["docs"]);
+    let cluster = start(untended(2), &["docs"]);
     let mut a = cluster.session("a");
+    (10..=22).for_each(|n| a.run(&format!("CREATE ROLE r{n}")));
     a.run("SELECT ring.grant('docs', '{select}', 'r' || n) FROM generate_series(10, 22) n");
-    await_finding(&mut a, "roles", r#""r19" is missing on node "a"; and 3 more"#, "Create it");
+    await_finding(&mut a, "roles", r#""r19" is missing on node "b"; and 3 more"#, "Create it");
 }
