@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 
-use pgrx_tests::tending::{await_good_health, await_sync, configure, copies_table};
+use pgrx_tests::tending::{await_sync, configure, copies_table};
 use pgrx_tests::{Cluster, Session, Sql, StopOnDrop, eventually, outcome};
 use postgres::{Client, NoTls};
 
@@ -147,6 +147,10 @@ fn a_joiner_makes_one_table_at_a_time_and_upkeep_takes_collections_in_turns() {
 }
 
 mod long {
+    use std::time::Duration;
+
+    use pgrx_tests::eventually_within;
+
     use super::*;
 
     #[test]
@@ -163,7 +167,10 @@ mod long {
         for_each(&mut a, COUNT, "SELECT ring.put('c#', '{}')");
         cluster.start_node("c");
         await_sync(&mut a);
-        await_good_health(&mut a);
+        // The purge that the kill broke off is reported until a turn ends, and this one has all of them.
+        eventually_within(Duration::from_secs(600), "health is good", || {
+            a.show("SELECT name FROM ring.health WHERE NOT ok").is_empty()
+        });
         assert_repair_locks_few(&cluster);
         assert_dump_restores(&cluster, COUNT);
         remove_and_rejoin(&cluster, COUNT);
