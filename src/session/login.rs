@@ -19,11 +19,16 @@ const POLL: Duration = Duration::from_millis(10);
 const MOST_STUCK_SESSIONS: usize = 2;
 
 pub fn install() {
-    login::install(Doorkeeper { on_authenticated: await_count, on_logged_in: admit });
+    login::install(Doorkeeper { has_peers, on_logged_in: admit });
 }
 
 fn usable(reserved: Reserved) -> usize {
     login::max_connections().saturating_sub(reserved.total())
+}
+
+fn has_peers(reserved: Reserved) -> bool {
+    await_count(reserved);
+    shared().peer_connections.load(SeqCst) > 0 || !shared().peers_are_counted.load(SeqCst)
 }
 
 /// Pools come back all at once after a restart, and sooner than the server knows that it has peers.

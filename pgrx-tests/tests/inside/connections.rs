@@ -140,6 +140,26 @@ fn a_peers_new_session_replaces_the_one_that_waits_for_a_standby() {
     }
 }
 
+#[test]
+fn logins_that_a_peer_has_given_up_do_not_wait_for_the_database() {
+    let cluster = start(untended(2), &["docs"]);
+    let mut b = cluster.server("b").config().dbname("template1").connect(NoTls).unwrap();
+    // The keeper ends the peer's sessions for this, and the lock then holds up its new ones.
+    eventually("b has the database to itself", || {
+        b.batch_execute("ROLLBACK; BEGIN; ALTER DATABASE postgres RENAME TO other").is_ok()
+    });
+    // pg_stat_activity lists no login until it is over.
+    let waiting = "SELECT pid FROM pg_locks WHERE NOT granted
+                   AND pg_read_binary_file(format('/proc/%s/cmdline', pid), 0, 99, true) LIKE '%ring_peer%'";
+    let mut logins = String::new();
+    eventually("a login waits", || {
+        logins = b.show(waiting);
+        !logins.is_empty()
+    });
+    cluster.refuse("a", "b");
+    b.comes_to_show(&format!("SELECT count(*) FROM pg_locks WHERE pid IN ({logins})"), "0");
+}
+
 /// The seconds until the kernel probes the socket that has these ports, if it is idle and will.
 fn next_keepalive(local: i32, remote: i32) -> Option<u64> {
     let sockets = fs::read_to_string("/proc/net/tcp").unwrap();

@@ -5,6 +5,8 @@
 //! refuse it. So the first waives Postgres's check, which would keep a peer out, and the second makes up
 //! for it.
 
+mod hang_up;
+
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
@@ -13,6 +15,7 @@ use std::sync::OnceLock;
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, XactEvent};
 
+use self::hang_up::Watch;
 use crate::pg::{catalog, compat, xact};
 
 type Hook = Option<unsafe extern "C-unwind" fn(port: *mut c_void, status: c_int)>;
@@ -45,7 +48,8 @@ impl Reserved {
 }
 
 pub struct Doorkeeper {
-    pub on_authenticated: fn(Reserved),
+    /// If it says no, the login is left to Postgres.
+    pub has_peers: fn(Reserved) -> bool,
     /// It must leave the reserved slots free. An error ends the session.
     pub on_logged_in: fn(Reserved),
 }
@@ -53,7 +57,7 @@ pub struct Doorkeeper {
 static INSTALLED: OnceLock<(Doorkeeper, Hook)> = OnceLock::new();
 
 thread_local! {
-    static WAIVED: Cell<Option<Reserved>> = const { Cell::new(None) };
+    static WAIVED: Cell<Option<(Reserved, Watch)>> = const { Cell::new(None) };
 }
 
 /// For the logins that count towards `max_connections`, on a server that runs our workers.
@@ -72,14 +76,18 @@ pub fn install(doorkeeper: Doorkeeper) {
             pg_sys::RegisterXactCallback(Some(on_transaction), null_mut());
         }
         let reserved = compat::replace_reserved_connections(Reserved::default());
-        WAIVED.set(Some(reserved));
-        (doorkeeper.on_authenticated)(reserved);
+        if (doorkeeper.has_peers)(reserved) {
+            WAIVED.set(Some((reserved, Watch::start())));
+        } else {
+            compat::replace_reserved_connections(reserved);
+        }
     }
     #[pg_guard]
     extern "C-unwind" fn on_transaction(event: XactEvent::Type, _argument: *mut c_void) {
         if event == XactEvent::XACT_EVENT_PRE_COMMIT
-            && let Some(reserved) = WAIVED.take()
+            && let Some((reserved, watch)) = WAIVED.take()
         {
+            watch.stop();
             compat::replace_reserved_connections(reserved);
             INSTALLED.get().inspect(|(doorkeeper, _)| (doorkeeper.on_logged_in)(reserved));
         }
