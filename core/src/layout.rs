@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::ring::{Ring, SLOTS, Seat, Spread};
+use crate::ring::{Ring, Run, Seat, Spread};
 use crate::version::NodeId;
 
 /// In hundredths.
@@ -97,6 +97,11 @@ impl Layout {
 
     /// For every slot, its replicas as indexes into `nodes`.
     pub fn replicas(&self, copies: &Copies) -> Vec<Vec<u16>> {
+        Run::by_slot(self.runs(copies))
+    }
+
+    /// [`Self::replicas`], once for each run of slots.
+    pub fn runs(&self, copies: &Copies) -> Vec<Run> {
         let seats = seats(&self.nodes);
         let mut spread = Spread::new(&seats);
         if spread.has_one_zone() {
@@ -106,21 +111,20 @@ impl Layout {
             } else {
                 None
             };
-            return self.ring.replicas(here.unwrap_or(copies.total()));
+            return self.ring.runs(here.unwrap_or(copies.total()), <[u16]>::to_vec);
         }
-        let mut replicas = vec![Vec::new(); SLOTS];
         // A small cluster has few different orders.
         let mut known = BTreeMap::<Vec<u16>, Vec<u16>>::new();
-        self.ring.for_each_order(|slot, clockwise| {
+        self.ring.runs(self.nodes.len(), |clockwise| {
             if let Some(chosen) = known.get(clockwise) {
-                return replicas[slot].clone_from(chosen);
+                return chosen.clone();
             }
-            replicas[slot] = self.choose(&mut spread, clockwise, copies);
+            let chosen = self.choose(&mut spread, clockwise, copies);
             if known.len() < MOST_ORDERS_REMEMBERED {
-                known.insert(clockwise.into(), replicas[slot].clone());
+                known.insert(clockwise.into(), chosen.clone());
             }
-        });
-        replicas
+            chosen
+        })
     }
 
     fn choose(&self, spread: &mut Spread, clockwise: &[u16], copies: &Copies) -> Vec<u16> {

@@ -21,11 +21,15 @@ const LONGEST_GAP: Duration = Duration::from_secs(5);
 pub struct Detector {
     last: Instant,
     gaps_secs: VecDeque<f64>,
+    /// Of the gaps. Phi is asked for far more often than a heartbeat comes.
+    mean_secs: f64,
+    deviation_secs: f64,
 }
 
 impl Detector {
     pub fn new(now: Instant) -> Self {
-        Detector { last: now, gaps_secs: VecDeque::from([gossip::INTERVAL.as_secs_f64()]) }
+        let usual = gossip::INTERVAL.as_secs_f64();
+        Detector { last: now, gaps_secs: [usual].into(), mean_secs: usual, deviation_secs: 0.0 }
     }
 
     pub fn heartbeat(&mut self, now: Instant) {
@@ -34,6 +38,10 @@ impl Detector {
         if gap <= LONGEST_GAP {
             self.gaps_secs.truncate(WINDOW - 1);
             self.gaps_secs.push_front(gap.as_secs_f64());
+            let samples = self.gaps_secs.len() as f64;
+            let mean = self.gaps_secs.iter().sum::<f64>() / samples;
+            let squares: f64 = self.gaps_secs.iter().map(|gap| (gap - mean).powi(2)).sum();
+            (self.mean_secs, self.deviation_secs) = (mean, (squares / samples).sqrt());
         }
     }
 
@@ -43,11 +51,9 @@ impl Detector {
     }
 
     pub fn phi(&self, now: Instant) -> f64 {
-        let samples = self.gaps_secs.len() as f64;
-        let mean = self.gaps_secs.iter().sum::<f64>() / samples;
-        let variance = self.gaps_secs.iter().map(|gap| (gap - mean).powi(2)).sum::<f64>() / samples;
         let silence = now.saturating_sub(self.last).as_secs_f64();
-        let z = (silence - mean - TOLERATED_PAUSE_SECS) / variance.sqrt().max(LEAST_DEVIATION_SECS);
+        let z = (silence - self.mean_secs - TOLERATED_PAUSE_SECS)
+            / self.deviation_secs.max(LEAST_DEVIATION_SECS);
         // The normal distribution's tail is close to 1 / (1 + e^x). This form cannot overflow.
         let x = 1.5976 * z + 0.070566 * z.powi(3);
         (x.max(0.0) + (-x.abs()).exp().ln_1p()) / std::f64::consts::LN_10

@@ -55,8 +55,13 @@ impl Span {
 
     /// One of `parts` equal shares of all tokens. `part` is below `parts`.
     pub fn share(part: u32, parts: u32) -> Span {
-        let start =
-            |part: u32| i128::from(Token::MIN) + (i128::from(part) << 64) / i128::from(parts);
+        let start = |part: u32| {
+            let scaled = i128::from(part) << 64;
+            // Repair asks for thousands of these, and a division of 128 bits is slow.
+            let is_even = parts.is_power_of_two();
+            i128::from(Token::MIN)
+                + if is_even { scaled >> parts.ilog2() } else { scaled / i128::from(parts) }
+        };
         Span {
             first: Key { token: start(part) as Token, ..Key::MIN },
             last: Key { token: (start(part + 1) - 1) as Token, ..Key::MAX },

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::layout::{Copies, Layout};
 use crate::placement::{Key, Span};
 use crate::quorum::{Level, Need};
-use crate::ring::SLOTS;
+use crate::ring::{Run, SLOTS};
 use crate::version::NodeId;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,8 +35,8 @@ pub struct Placement {
 impl Placement {
     /// `stages` is where the copies are, and then where they are moving to, if anywhere.
     pub fn new(stages: &[(&Layout, &Copies)], members: &[NodeId], own_dc: &str) -> Self {
-        let chosen: Vec<_> =
-            stages.iter().map(|(layout, copies)| layout.replicas(copies)).collect();
+        let runs: Vec<_> = stages.iter().map(|(layout, copies)| layout.runs(copies)).collect();
+        let mut unplaced: Vec<&[Run]> = runs.iter().map(Vec::as_slice).collect();
         let mut placement = Placement {
             lists: Vec::new(),
             sets: Vec::new(),
@@ -44,9 +44,12 @@ impl Placement {
             own_dc: own_dc.into(),
         };
         let (mut numbers, mut indexes) = (BTreeMap::new(), Vec::<&[u16]>::new());
-        for slot in 0..SLOTS {
+        while let Some(end) = unplaced.iter().filter_map(|it| Some(it.first()?.slots.end)).min() {
             indexes.clear();
-            indexes.extend(chosen.iter().map(|stage| stage[slot].as_slice()));
+            for stage in &mut unplaced {
+                indexes.push(&stage[0].nodes);
+                *stage = &stage[usize::from(stage[0].slots.end == end)..];
+            }
             let number = numbers.get(&indexes).copied().unwrap_or_else(|| {
                 let set = |((layout, _), indexes): (&(&Layout, _), &&[u16])| {
                     let nodes = indexes.iter().map(|&index| &layout.nodes[usize::from(index)]);
@@ -62,7 +65,7 @@ impl Placement {
                 numbers.insert(indexes.clone(), number);
                 number
             });
-            placement.list_of_slot.push(number);
+            placement.list_of_slot.resize(end, number);
         }
         placement
     }
@@ -102,7 +105,8 @@ impl Placement {
             if span == Span::ALL {
                 return (0..self.lists.len()).collect();
             }
-            lists.extend(&self.list_of_slot[span.first.slot()..=span.last.slot()]);
+            let runs = self.list_of_slot[span.first.slot()..=span.last.slot()].chunk_by(usize::eq);
+            lists.extend(runs.map(|run| run[0]));
         }
         lists
     }

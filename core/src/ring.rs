@@ -12,9 +12,12 @@ mod balance;
 mod draft;
 mod spread;
 
+use std::ops::Range;
 use std::{iter, mem};
 
-use serde::{Deserialize, Serialize};
+use bytes::Bytes;
+use serde::ser::SerializeStruct;
+use serde::{Deserialize, Serialize, Serializer};
 use siphasher::sip::SipHasher24;
 use uuid::Uuid;
 
@@ -43,7 +46,7 @@ pub fn slot_of(token: Token) -> usize {
 }
 
 /// The owner of each slot, as an index into the member list. Every node owns at least one slot.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize)]
 #[serde(try_from = "UncheckedRing")]
 pub struct Ring {
     owners: Vec<u16>,
@@ -57,8 +60,7 @@ impl Ring {
 
     /// How many nodes share the ring.
     pub fn nodes(&self) -> usize {
-        let highest = self.owners.iter().max();
-        highest.map_or(0, |&node| usize::from(node) + 1)
+        usize::from(self.owners.iter().copied().fold(0, u16::max)) + 1
     }
 
     /// This ring with one more node, whose index is `self.nodes()`. It takes the slots that
@@ -85,28 +87,26 @@ impl Ring {
         self.distinct_owners(slot, self.nodes())
     }
 
-    /// Shows each slot with its [`Self::order_from`].
-    pub fn for_each_order(&self, mut visit: impl FnMut(usize, &[u16])) {
-        let mut order = self.order_from(0);
-        for slot in (0..SLOTS).rev() {
-            order = preceded_by(self.owners[slot], &order).collect();
-            visit(slot, &order);
+    /// Each run of slots that has one owner, in order, with what `choose` makes of the first `count`
+    /// distinct owners clockwise from there.
+    pub fn runs(&self, count: usize, mut choose: impl FnMut(&[u16]) -> Vec<u16>) -> Vec<Run> {
+        // A walk from each run would be quadratic. So walk once, from slot 0, and derive each order
+        // from the one after it.
+        let (mut order, mut end) = (self.distinct_owners(0, count.min(self.nodes())), SLOTS);
+        let mut runs = Vec::new();
+        for owners in self.owners.chunk_by(u16::eq).rev() {
+            put_first(&mut order, owners[0]);
+            runs.push(Run { slots: end - owners.len()..end, nodes: choose(&order) });
+            end -= owners.len();
         }
+        runs.reverse();
+        runs
     }
 
     /// For every slot, the nodes that hold it: its owner, then the next distinct nodes clockwise,
     /// `copies` in all, or every node if there are fewer.
     pub fn replicas(&self, copies: usize) -> Vec<Vec<u16>> {
-        let copies = copies.min(self.nodes());
-        // A walk from each slot would be quadratic where one node owns a long run. So walk once,
-        // from slot 0, and derive each list from the one after it.
-        let mut list = self.distinct_owners(0, copies);
-        let mut replicas = vec![Vec::new(); SLOTS];
-        for slot in (0..SLOTS).rev() {
-            list = preceded_by(self.owners[slot], &list).collect();
-            replicas[slot].clone_from(&list);
-        }
-        replicas
+        Run::by_slot(self.runs(copies, <[u16]>::to_vec))
     }
 
     /// The first `count` distinct owners, clockwise from a slot.
@@ -120,10 +120,40 @@ impl Ring {
     }
 }
 
-/// The replicas of a slot, from its owner and the replicas of the next slot clockwise.
-fn preceded_by(owner: u16, next: &[u16]) -> impl Iterator<Item = u16> {
-    let others = next.iter().copied().filter(move |&node| node != owner);
-    iter::once(owner).chain(others).take(next.len())
+/// Neighbouring slots with the same replicas.
+pub struct Run {
+    pub slots: Range<usize>,
+    pub nodes: Vec<u16>,
+}
+
+impl Run {
+    pub fn by_slot(runs: Vec<Run>) -> Vec<Vec<u16>> {
+        runs.into_iter().flat_map(|run| iter::repeat_n(run.nodes, run.slots.len())).collect()
+    }
+}
+
+/// If `owner` is new to `order`, the last node makes room.
+fn put_first(order: &mut [u16], owner: u16) {
+    let Some(last) = order.len().checked_sub(1) else { return };
+    let place = order.iter().position(|&node| node == owner).unwrap_or(last);
+    order.copy_within(..place, 1);
+    order[0] = owner;
+}
+
+/// Every state that is sent has a ring or two, and most of its bytes are theirs.
+impl Serialize for Ring {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        // Postcard writes a number below 128 as that one byte, so this gives the same, at one stroke.
+        let is_bytes = !serializer.is_human_readable() && self.nodes() <= 128;
+        let mut ring = serializer.serialize_struct("Ring", 1)?;
+        if is_bytes {
+            let bytes = Bytes::from_iter(self.owners.iter().map(|&owner| owner as u8));
+            ring.serialize_field("owners", &bytes)?;
+        } else {
+            ring.serialize_field("owners", &self.owners)?;
+        }
+        ring.end()
+    }
 }
 
 /// A ring as it arrives from a disk or a peer.

@@ -55,9 +55,7 @@ pub(super) fn add_node(old: &Ring, seats: &[Seat]) -> Ring {
             let mut best = (draft.cost(), *run);
             draft.assign(run, |slot| old.owners[slot]);
             for trial in arc.windows(run.len()).step_by(run.len().div_ceil(TRIALS_PER_LENGTH)) {
-                draft.assign(trial, |_| newcomer);
-                best = best.min((draft.cost(), trial));
-                draft.assign(trial, |slot| old.owners[slot]);
+                best = best.min((draft.cost_if_given(trial, newcomer), trial));
             }
             *run = best.1;
             draft.assign(run, |_| newcomer);

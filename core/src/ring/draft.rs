@@ -5,7 +5,7 @@
 //! summed over every number of copies up to [`MAX_COPIES`], because a ring that is even for one can be
 //! uneven for another.
 
-use std::{array, mem};
+use std::{array, iter, mem};
 
 use super::{Ring, SLOTS, Seat, Spread};
 
@@ -40,6 +40,22 @@ pub(super) struct Draft<'a> {
     newcomer: Option<u16>,
     /// For collections of 1, 2, … copies.
     tallies: [Tally; MAX_COPIES],
+    trial: Trial,
+}
+
+/// A change that is on the ring, and not yet in the tallies. Most are undone at once.
+#[derive(Default)]
+struct Trial {
+    /// What it replaced, by slot.
+    owners: Vec<(usize, u16)>,
+    holders: Vec<(usize, Holders)>,
+    /// For each node, the slots that it gains at each rank. It holds those in every collection with
+    /// more copies than that.
+    gains: Vec<[i32; MAX_COPIES]>,
+    /// Every node that gains or loses, some of them twice.
+    touched: Vec<u16>,
+    /// For each number of copies, how many more moves are needless than with one copy less.
+    needless_moves: [i64; MAX_COPIES + 1],
 }
 
 impl<'a> Draft<'a> {
@@ -79,18 +95,20 @@ impl<'a> Draft<'a> {
         let mut spread = Spread::new(seats);
         let holders = Holders::of_each_slot(&ring, &mut spread);
         let tallies = array::from_fn(|rank| Tally::new(spread.dues(rank + 1)));
-        let mut draft = Draft { ring, spread, holders, before, newcomer, tallies };
+        let trial = Trial { gains: vec![[0; MAX_COPIES]; seats.len()], ..Trial::default() };
+        let mut draft = Draft { ring, spread, holders, before, newcomer, tallies, trial };
         (0..SLOTS).for_each(|slot| draft.recount(slot, &[NOBODY; MAX_COPIES]));
+        draft.keep_trial();
         draft
     }
 
     pub fn into_ring(mut self) -> Ring {
-        debug_assert!(self.holders == Holders::of_each_slot(&self.ring, &mut self.spread));
+        assert!(self.holders == Holders::of_each_slot(&self.ring, &mut self.spread));
         self.ring
     }
 
     pub fn cost(&self) -> i128 {
-        self.tallies.iter().map(Tally::cost).sum()
+        self.tallies.iter().map(|tally| tally.cost_with(0, 0)).sum()
     }
 
     pub fn owner(&self, slot: usize) -> u16 {
@@ -103,19 +121,46 @@ impl<'a> Draft<'a> {
 
     /// `run` has one owner, which keeps it if it has no other slot.
     pub fn give_if_better(&mut self, run: &[usize], node: u16) {
-        let (owner, cost) = (self.owner(run[0]), self.cost());
+        let owner = self.owner(run[0]);
         let owned = self.tallies[0].loads[usize::from(owner)].held;
-        if owner != node && owned > run.len() as i64 {
+        if owner != node && owned > run.len() as i64 && self.cost_if_given(run, node) < self.cost()
+        {
             self.assign(run, |_| node);
-            if self.cost() >= cost {
-                self.assign(run, |_| owner);
-            }
         }
     }
 
-    /// `slots` ascend.
+    /// Here and below, `slots` ascend.
     pub fn assign(&mut self, slots: &[usize], owner_of: impl Fn(usize) -> u16) {
-        slots.iter().for_each(|&slot| self.ring.owners[slot] = owner_of(slot));
+        self.begin_trial(slots, owner_of);
+        self.keep_trial();
+    }
+
+    pub fn cost_if_given(&mut self, slots: &[usize], node: u16) -> i128 {
+        self.begin_trial(slots, |_| node);
+        let Draft { ring, holders, tallies, trial, .. } = self;
+        trial.owners.drain(..).for_each(|(slot, old)| ring.owners[slot] = old);
+        trial.holders.drain(..).rev().for_each(|(slot, old)| holders[slot] = old);
+        let mut imbalances = [0; MAX_COPIES];
+        let needless_moves = trial.drain(|rank, node, gain| {
+            imbalances[rank] += tallies[rank].loads[node].cost_of_gain(gain);
+        });
+        let cost = |rank: usize| tallies[rank].cost_with(imbalances[rank], needless_moves[rank]);
+        (0..MAX_COPIES).map(cost).sum()
+    }
+
+    fn keep_trial(&mut self) {
+        let Draft { tallies, trial, .. } = self;
+        trial.owners.clear();
+        trial.holders.clear();
+        let needless_moves = trial.drain(|rank, node, gain| tallies[rank].add(node, gain));
+        iter::zip(tallies, needless_moves).for_each(|(tally, more)| tally.needless_moves += more);
+    }
+
+    fn begin_trial(&mut self, slots: &[usize], owner_of: impl Fn(usize) -> u16) {
+        for &slot in slots {
+            let old = mem::replace(&mut self.ring.owners[slot], owner_of(slot));
+            self.trial.owners.push((slot, old));
+        }
         let (first, last) = (slots[0], slots[slots.len() - 1]);
         // Each list follows from the next one's, so the change spreads anticlockwise, and no
         // further than the first list beyond these slots that it leaves as it was.
@@ -124,6 +169,7 @@ impl<'a> Draft<'a> {
             let next = self.holders[(slot + 1) % SLOTS];
             let new = next.preceded_by(self.owner(slot), &mut self.spread);
             let old = mem::replace(&mut self.holders[slot], new);
+            self.trial.holders.push((slot, old));
             if old.ranked != new.ranked {
                 self.recount(slot, &old.ranked);
             } else if old == new && step >= last - first {
@@ -134,20 +180,43 @@ impl<'a> Draft<'a> {
 
     /// Counts a slot's holders in, in the place of `old`.
     fn recount(&mut self, slot: usize, old: &List) {
-        let new = &self.holders[slot].ranked;
-        let rank_in =
-            |list: &List, node| list.iter().position(|&it| it == node).unwrap_or(MAX_COPIES);
-        for (list, other, change) in [(old, new, -1), (new, old, 1)] {
-            for (rank, &node) in list.iter().enumerate().filter(|(_, node)| **node != NOBODY) {
-                // A node holds the slot in every collection with more copies than its rank.
-                for tally in rank..rank_in(other, node) {
-                    self.tallies[tally].add(node, change);
-                    if tally < rank_in(&self.before[slot], node) && Some(node) != self.newcomer {
-                        self.tallies[tally].needless_moves += change;
-                    }
+        let (new, before, trial) =
+            (&self.holders[slot].ranked, &self.before[slot], &mut self.trial);
+        for rank in (0..MAX_COPIES).filter(|&rank| old[rank] != new[rank]) {
+            for (node, change) in [(old[rank], -1), (new[rank], 1)] {
+                // `NOBODY` has none.
+                let Some(gains) = trial.gains.get_mut(usize::from(node)) else { continue };
+                if *gains == [0; MAX_COPIES] {
+                    trial.touched.push(node);
+                }
+                gains[rank] += change;
+                if Some(node) != self.newcomer {
+                    let earlier = before.iter().position(|&it| it == node).unwrap_or(MAX_COPIES);
+                    trial.needless_moves[rank] += i64::from(change);
+                    trial.needless_moves[earlier.max(rank)] -= i64::from(change);
                 }
             }
         }
+    }
+}
+
+impl Trial {
+    /// Shows each tally's number, a node, and what it gains there. Returns each tally's needless moves.
+    fn drain(&mut self, mut visit: impl FnMut(usize, usize, i64)) -> [i64; MAX_COPIES] {
+        for node in self.touched.drain(..).map(usize::from) {
+            let mut gain = 0;
+            for (rank, more) in mem::take(&mut self.gains[node]).into_iter().enumerate() {
+                gain += i64::from(more);
+                if gain != 0 {
+                    visit(rank, node, gain);
+                }
+            }
+        }
+        let (steps, mut sum) = (mem::take(&mut self.needless_moves), 0);
+        array::from_fn(|rank| {
+            sum += steps[rank];
+            sum
+        })
     }
 }
 
@@ -219,17 +288,17 @@ impl Tally {
         Tally { loads, imbalance, must_move: 0, needless_moves: 0 }
     }
 
-    fn add(&mut self, node: u16, change: i64) {
-        let load = &mut self.loads[usize::from(node)];
-        self.imbalance -= load.cost();
-        load.held += change;
-        self.imbalance += load.cost();
+    fn add(&mut self, node: usize, gain: i64) {
+        self.imbalance += self.loads[node].cost_of_gain(gain);
+        self.loads[node].held += gain;
     }
 
-    fn cost(&self) -> i128 {
+    /// Its cost, if it had this much more of each.
+    fn cost_with(&self, imbalance: i128, needless_moves: i64) -> i128 {
         // Below zero if there are no longer nodes enough for so many copies.
-        let needless = self.needless_moves.max(0) * WHOLE / self.must_move.max(1);
-        self.imbalance + cost_of(needless / MOVES_PER_LOAD)
+        let needless =
+            (self.needless_moves + needless_moves).max(0) * WHOLE / self.must_move.max(1);
+        self.imbalance + imbalance + cost_of(needless / MOVES_PER_LOAD)
     }
 }
 
@@ -243,5 +312,9 @@ struct Load {
 impl Load {
     fn cost(&self) -> i128 {
         cost_of((self.held - self.due) * self.one_slot)
+    }
+
+    fn cost_of_gain(&self, slots: i64) -> i128 {
+        Load { held: self.held + slots, ..*self }.cost() - self.cost()
     }
 }

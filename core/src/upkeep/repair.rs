@@ -7,6 +7,7 @@
 //! miss exactly the damage that this is for.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
 
 use serde::{Deserialize, Serialize};
 
@@ -234,7 +235,12 @@ async fn occupied_slots(
     parts: &[Part],
     absent: &[NodeId],
 ) -> Result<Option<BTreeSet<Part>>, Error> {
-    let shares = shares(cluster, collection, parts, absent)?;
+    // Only whom to ask matters here, and one part of each list of replicas tells that.
+    let placement = cluster.placement(collection)?;
+    let mut is_new = vec![true; placement.lists().len()];
+    let is_first = |part: &Part| mem::take(&mut is_new[placement.list_of(&part.span().first)]);
+    let samples: Vec<Part> = parts.iter().copied().filter(is_first).collect();
+    let shares = shares(cluster, collection, &samples, absent)?;
     let request = |_| {
         let select =
             Select::Spans { spans: vec![Span::ALL], limit: COPIES_AT_A_GLANCE, sieve: None };
