@@ -1,5 +1,7 @@
 //! How gossip grows with the cluster, on the real protocol over a network that loses nothing.
-//! `cargo test -p ring-core --test gossip -- --nocapture` prints the figures.
+//! `cargo test --profile simulator -p ring-core --test gossip -- --nocapture` prints the figures.
+
+mod seed;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -25,7 +27,7 @@ struct Network {
 
 impl Network {
     fn new(size: usize) -> Self {
-        let mut random = fastrand::Rng::with_seed(size as u64);
+        let mut random = fastrand::Rng::with_seed(seed::mixed_with(size as u64));
         let mut ids: Vec<NodeId> = (0..size).map(|_| NodeId(random.u64(..))).collect();
         ids.sort();
         let node = |&id| {
@@ -78,8 +80,19 @@ impl Network {
 
 #[test]
 fn news_reaches_every_node_in_a_logarithmic_number_of_rounds() {
+    assert_news_spreads_quickly(&[10, 100]);
+}
+
+mod long {
+    #[test]
+    fn news_reaches_five_hundred_nodes_as_quickly() {
+        super::assert_news_spreads_quickly(&[500]);
+    }
+}
+
+fn assert_news_spreads_quickly(sizes: &[usize]) {
     println!("nodes  rounds  bytes sent by a node a second  connections that it has dialled");
-    for size in [10, 100, 500] {
+    for &size in sizes {
         let mut network = Network::new(size);
         (0..WARM_UP_ROUNDS).for_each(|_| network.round());
         let (bytes_before, rounds_before) = (network.bytes, network.rounds);

@@ -2,6 +2,8 @@
 //!
 //! The increment at time `t` adds 10^t, so each digit of a sum says how often one of them counted.
 
+mod seed;
+
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -64,7 +66,7 @@ fn has_tally(document: &Document) -> bool {
 /// Runs `case` with each seed, and asserts that it says of enough that they were of interest.
 fn for_each_case(case: impl Fn(&mut Rng, &[Document], u64) -> bool) {
     let is_of_interest = |&seed: &u64| {
-        let mut rng = Rng::with_seed(seed);
+        let mut rng = Rng::with_seed(seed::mixed_with(seed));
         let history = history(&mut rng);
         case(&mut rng, &history, seed)
     };

@@ -2,6 +2,7 @@
 
 mod documents;
 mod properties;
+mod seed;
 
 use std::collections::BTreeMap;
 

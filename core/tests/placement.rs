@@ -1,8 +1,9 @@
 //! Replicas follow the ring, and a ring stays even as it grows and shrinks.
 
+mod seed;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::iter;
-use std::sync::LazyLock;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -13,13 +14,7 @@ use serde_json::json;
 
 const SEED: u64 = 0x5107;
 
-/// The rings of 1 to 100 nodes, each grown from the one before.
-static GROWN: LazyLock<Vec<Ring>> = LazyLock::new(|| growing().take(100).collect());
-
-/// Likewise, with three zones taking turns.
-static GROWN_IN_THREE_ZONES: LazyLock<Vec<Layout>> =
-    LazyLock::new(|| joining(in_zones(&[0, 1, 2], 100)));
-
+/// The rings of 1, 2, … nodes, each grown from the one before.
 fn growing() -> impl Iterator<Item = Ring> {
     iter::successors(Some(Ring::of_one()), |ring| Some(with_equal_added(ring)))
 }
@@ -91,19 +86,24 @@ fn assert_replicas_match_a_walk(ring: &Ring, copies: usize) {
 
 /// How many copies come to a node that did not have them.
 fn moved(old: &Layout, new: &Layout, copies: &Copies) -> usize {
-    let gained = |(before, after): (Vec<NodeId>, Vec<NodeId>)| {
-        after.iter().filter(|node| !before.contains(node)).count()
+    let (before, after) = (old.replicas(copies), new.replicas(copies));
+    let gained = |(before, after): (&Vec<u16>, &Vec<u16>)| {
+        ids(new, after).filter(|&node| ids(old, before).all(|it| it != node)).count()
     };
-    iter::zip(holders(old, copies), holders(new, copies)).map(gained).sum()
+    iter::zip(&before, &after).map(gained).sum()
+}
+
+fn ids(layout: &Layout, list: &[u16]) -> impl Iterator<Item = NodeId> {
+    list.iter().map(|&at| layout.nodes[usize::from(at)].0)
 }
 
 fn holders(layout: &Layout, copies: &Copies) -> Vec<Vec<NodeId>> {
-    let ids = |list: Vec<u16>| list.into_iter().map(|at| layout.nodes[usize::from(at)].0).collect();
-    layout.replicas(copies).into_iter().map(ids).collect()
+    layout.replicas(copies).iter().map(|list| ids(layout, list).collect()).collect()
 }
 
 fn load(layout: &Layout, node: NodeId, copies: &Copies) -> usize {
-    holders(layout, copies).iter().filter(|list| list.contains(&node)).count()
+    let runs = layout.runs(copies).into_iter();
+    runs.filter(|run| ids(layout, &run.nodes).any(|it| it == node)).map(|run| run.slots.len()).sum()
 }
 
 fn site(dc: usize, zone: usize, weight: u32) -> Site {
@@ -129,8 +129,16 @@ fn in_zones(pattern: &[usize], nodes: usize) -> impl Iterator<Item = Site> {
 }
 
 fn equals(nodes: usize) -> Layout {
-    let ring = GROWN[nodes - 1].clone();
-    Layout { nodes: (0..nodes as u64).map(|id| (NodeId(id), Site::default())).collect(), ring }
+    of_equals(growing().nth(nodes - 1).unwrap())
+}
+
+fn of_equals(ring: Ring) -> Layout {
+    let nodes = (0..ring.nodes() as u64).map(|id| (NodeId(id), Site::default())).collect();
+    Layout { nodes, ring }
+}
+
+fn in_three_zones(nodes: usize) -> Vec<Layout> {
+    joining(in_zones(&[0, 1, 2], nodes))
 }
 
 /// Asserts that no node holds more than `percent` of what its weight is due.
@@ -192,9 +200,20 @@ fn lopsided_ring() -> impl Strategy<Value = Ring> {
     })
 }
 
+/// Growing takes most of the time, so one test has all that is asked of these rings.
 #[test]
-fn the_fullest_node_holds_at_most_105_percent_of_the_mean() {
-    for ring in GROWN.iter() {
+fn rings_of_up_to_a_hundred_nodes_keep_their_bounds() {
+    let grown: Vec<Ring> = growing().take(100).collect();
+    the_fullest_node_holds_at_most_105_percent_of_the_mean(&grown);
+    a_new_node_moves_at_most_110_percent_of_the_least_possible(&grown);
+    only_the_new_node_gains_slots(&grown);
+    a_removal_keeps_the_balance_and_moves_at_most_110_percent_of_the_least_possible(&grown);
+    replicas_are_the_owner_then_distinct_nodes_clockwise(&grown);
+    a_ring_survives_serialization(&grown);
+}
+
+fn the_fullest_node_holds_at_most_105_percent_of_the_mean(grown: &[Ring]) {
+    for ring in grown {
         for copies in 1..=5 {
             let fullest = loads(ring, copies).into_iter().max().unwrap();
             assert_within_share(fullest, 105, ring, copies);
@@ -202,9 +221,8 @@ fn the_fullest_node_holds_at_most_105_percent_of_the_mean() {
     }
 }
 
-#[test]
-fn a_new_node_moves_at_most_110_percent_of_the_least_possible() {
-    for [old, new] in GROWN.array_windows() {
+fn a_new_node_moves_at_most_110_percent_of_the_least_possible(grown: &[Ring]) {
+    for [old, new] in grown.array_windows() {
         for copies in 1..=5 {
             let moved = iter::zip(old.replicas(copies), new.replicas(copies))
                 .map(|(before, after)| after.iter().filter(|node| !before.contains(node)).count())
@@ -214,19 +232,17 @@ fn a_new_node_moves_at_most_110_percent_of_the_least_possible() {
     }
 }
 
-#[test]
-fn only_the_new_node_gains_slots() {
-    for [old, new] in GROWN.array_windows() {
+fn only_the_new_node_gains_slots(grown: &[Ring]) {
+    for [old, new] in grown.array_windows() {
         assert_only_the_new_node_gained(old, new);
     }
 }
 
-#[test]
-fn a_removal_keeps_the_balance_and_moves_at_most_110_percent_of_the_least_possible() {
+fn a_removal_keeps_the_balance_and_moves_at_most_110_percent_of_the_least_possible(grown: &[Ring]) {
     for (nodes, leaver) in
         [(2, 0), (3, 1), (4, 0), (5, 4), (6, 2), (7, 0), (10, 3), (30, 29), (100, 0)]
     {
-        let (old, leaver) = (equals(nodes), NodeId(leaver));
+        let (old, leaver) = (of_equals(grown[nodes - 1].clone()), NodeId(leaver));
         let new = old.without(|node| node == leaver);
         for copies in (1..=5).map(Copies::Anywhere) {
             assert_balanced(&new, &copies, 105);
@@ -239,7 +255,7 @@ fn a_removal_keeps_the_balance_and_moves_at_most_110_percent_of_the_least_possib
 
 #[test]
 fn a_ring_stays_even_as_nodes_come_and_go() {
-    let (mut layout, mut rng) = (equals(8), fastrand::Rng::with_seed(SEED));
+    let (mut layout, mut rng) = (equals(8), fastrand::Rng::with_seed(seed::mixed_with(SEED)));
     for newcomer in 8..20 {
         let leaver = layout.nodes[rng.usize(..8)].0;
         layout = layout.without(|node| node == leaver).with(NodeId(newcomer), &Site::default());
@@ -272,8 +288,9 @@ fn the_lightest_node_keeps_a_slot_among_the_heaviest() {
 
 #[test]
 fn copies_go_to_unused_zones_first_and_evenly_within_them() {
+    let grown = in_three_zones(12);
     for nodes in [3, 6, 9, 12] {
-        let layout = &GROWN_IN_THREE_ZONES[nodes - 1];
+        let layout = &grown[nodes - 1];
         for count in 1..=5 {
             let copies = Copies::Anywhere(count);
             for list in holders(layout, &copies) {
@@ -297,8 +314,10 @@ fn assert_joins_keep_the_bounds(layouts: &[Layout]) {
 }
 
 #[test]
-fn joins_to_three_zones_in_turn_keep_the_bounds_of_a_ring_without_zones() {
-    assert_joins_keep_the_bounds(&GROWN_IN_THREE_ZONES);
+fn three_zones_that_take_turns_keep_the_bounds_of_a_ring_without_zones() {
+    let grown = in_three_zones(13);
+    assert_joins_keep_the_bounds(&grown);
+    assert_removals_keep_the_bounds(&grown, &[(4, 0), (7, 3), (10, 0), (13, 12)]);
 }
 
 #[test]
@@ -309,10 +328,11 @@ fn joins_keep_those_bounds_with_other_numbers_sizes_and_orders_of_zones() {
     }
 }
 
-#[test]
-fn a_removal_that_leaves_zones_equal_keeps_those_bounds() {
-    for (nodes, leaver) in [(4, 0), (7, 3), (10, 0), (13, 12), (31, 6)] {
-        let (old, leaver) = (&GROWN_IN_THREE_ZONES[nodes - 1], NodeId(leaver));
+/// Each case is a number of nodes, and one whose removal leaves the zones equal.
+#[track_caller]
+fn assert_removals_keep_the_bounds(grown: &[Layout], cases: &[(usize, u64)]) {
+    for &(nodes, leaver) in cases {
+        let (old, leaver) = (&grown[nodes - 1], NodeId(leaver));
         let new = old.without(|node| node == leaver);
         for copies in (1..=5).map(Copies::Anywhere) {
             assert_balanced(&new, &copies, 105);
@@ -323,7 +343,8 @@ fn a_removal_that_leaves_zones_equal_keeps_those_bounds() {
 
 #[test]
 fn zones_stay_even_as_nodes_come_and_go() {
-    let (mut layout, mut rng) = (GROWN_IN_THREE_ZONES[8].clone(), fastrand::Rng::with_seed(SEED));
+    let (mut layout, mut rng) =
+        (in_three_zones(9).remove(8), fastrand::Rng::with_seed(seed::mixed_with(SEED)));
     for newcomer in 9..18 {
         let (leaver, site) = layout.nodes[rng.usize(..9)].clone();
         let fewer = layout.without(|node| node == leaver);
@@ -374,14 +395,6 @@ fn documents_keep_a_home_when_their_data_centre_is_gone() {
 }
 
 #[test]
-fn each_of_a_thousand_nodes_owns_a_slot() {
-    // A node never regains a slot, so the last ring speaks for all before it.
-    let ring = growing().nth(999).unwrap();
-    assert_eq!(ring.nodes(), 1000);
-    assert!(!loads(&ring, 1).contains(&0));
-}
-
-#[test]
 fn the_last_node_that_fits_takes_the_last_spare_slot() {
     let owners: Vec<u16> = (0..SLOTS as u16 - 1).chain([7]).collect();
     let ring = parse(&owners).unwrap();
@@ -395,22 +408,28 @@ fn a_full_ring_takes_no_more_nodes() {
     with_equal_added(&parse(&owners).unwrap());
 }
 
-#[test]
-fn replicas_are_the_owner_then_distinct_nodes_clockwise() {
+fn replicas_are_the_owner_then_distinct_nodes_clockwise(grown: &[Ring]) {
     for nodes in [1, 2, 3, 4, 7, 100] {
         for copies in [0, 1, 2, 3, 5, 8] {
-            assert_replicas_match_a_walk(&GROWN[nodes - 1], copies);
+            assert_replicas_match_a_walk(&grown[nodes - 1], copies);
         }
     }
-    assert_replicas_match_a_walk(&GROWN[2], usize::MAX);
+    assert_replicas_match_a_walk(&grown[2], usize::MAX);
 }
 
-#[test]
-fn a_ring_survives_serialization() {
-    for ring in [&GROWN[0], &GROWN[2], &GROWN[99]] {
+fn a_ring_survives_serialization(grown: &[Ring]) {
+    for ring in [&grown[0], &grown[2], &grown[99]] {
         let bytes = postcard::to_stdvec(ring).unwrap();
         assert_eq!(postcard::from_bytes::<Ring>(&bytes).unwrap(), *ring);
         assert_eq!(serde_json::from_value::<Ring>(json!(ring)).unwrap(), *ring);
+    }
+}
+
+#[test]
+fn a_ring_has_the_bytes_of_its_owners_however_many_they_are() {
+    for nodes in [1, 128, 129, 300] {
+        let owners: Vec<u16> = (0..nodes).cycle().take(SLOTS).collect();
+        assert_eq!(postcard::to_stdvec(&parse(&owners).unwrap()), postcard::to_stdvec(&owners));
     }
 }
 
@@ -435,7 +454,7 @@ fn a_ring_in_which_a_node_owns_nothing_is_refused() {
 proptest! {
     #![proptest_config(ProptestConfig {
         cases: 32,
-        rng_seed: RngSeed::Fixed(SEED),
+        rng_seed: RngSeed::Fixed(seed::mixed_with(SEED)),
         failure_persistence: None,
         ..ProptestConfig::default()
     })]
@@ -448,5 +467,24 @@ proptest! {
     #[test]
     fn any_ring_can_take_a_node(ring in lopsided_ring()) {
         assert_only_the_new_node_gained(&ring, &with_equal_added(&ring));
+    }
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn three_zones_keep_their_bounds_up_to_a_hundred_nodes() {
+        let grown = in_three_zones(100);
+        assert_joins_keep_the_bounds(&grown);
+        assert_removals_keep_the_bounds(&grown, &[(31, 6)]);
+    }
+
+    #[test]
+    fn each_of_a_thousand_nodes_owns_a_slot() {
+        // A node never regains a slot, so the last ring speaks for all before it.
+        let ring = growing().nth(999).unwrap();
+        assert_eq!(ring.nodes(), 1000);
+        assert!(!loads(&ring, 1).contains(&0));
     }
 }

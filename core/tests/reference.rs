@@ -1,6 +1,7 @@
 //! Paths into documents, the parents that their values name, and which rules are allowed.
 
 mod properties;
+mod seed;
 
 use std::sync::Arc;
 

@@ -1,5 +1,7 @@
 //! Tokens are frozen, and spread ids evenly over the slots.
 
+mod seed;
+
 use ring_core::ring::{SLOTS, Token, slot_of, token};
 use uuid::Uuid;
 
@@ -51,7 +53,7 @@ fn slots_are_equal_ranges_in_token_order() {
 
 #[test]
 fn random_ids_spread_evenly() {
-    let mut rng = fastrand::Rng::with_seed(SEED);
+    let mut rng = fastrand::Rng::with_seed(seed::mixed_with(SEED));
     assert_spread_evenly(|_| {
         uuid::Builder::from_random_bytes(rng.u128(..).to_be_bytes()).into_uuid()
     });

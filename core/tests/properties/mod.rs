@@ -2,8 +2,7 @@
 
 use proptest::test_runner::{Config, RngSeed};
 
-/// The same cases in every run.
 pub fn config() -> Config {
-    let rng_seed = RngSeed::Fixed(0x3e76e);
+    let rng_seed = RngSeed::Fixed(crate::seed::mixed_with(0x3e76e));
     Config { cases: 3000, rng_seed, failure_persistence: None, ..Config::default() }
 }
