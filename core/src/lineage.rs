@@ -11,6 +11,8 @@
 //!
 //! Nothing on its own disk tells a node any of this. So after every start it has to earn [`Trust`].
 
+use std::future::poll_fn;
+use std::task::Poll;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -19,7 +21,7 @@ use crate::coordinator::agree::ask_self;
 use crate::coordinator::gather::ask_each_with;
 use crate::error::Error;
 use crate::host::{Destination, Host};
-use crate::keeper::Chores;
+use crate::keeper::{Chores, Task};
 use crate::message::{Envelope, Failure, Outcome, Reply, Request};
 use crate::state::Cluster;
 use crate::store::Store;
@@ -105,6 +107,22 @@ pub async fn await_right_to_write(host: &impl Host) -> Result<(), Error> {
         host.sleep(POLL).await;
     }
     Ok(())
+}
+
+/// Keeps a task still while this node is not found at its own address. If it is a clone, the task would
+/// judge by a disk that no write reaches.
+pub async fn unless_away(host: &impl Host, mut task: Task<'_>) {
+    let is_away = || host.trust() == Trust::Vouched && !host.cluster().is_alone();
+    loop {
+        let has_ended = poll_fn(|context| match is_away() {
+            true => Poll::Ready(false),
+            false => task.as_mut().poll(context).map(|()| true),
+        });
+        if has_ended.await {
+            return;
+        }
+        host.sleep(INTERVAL_UNTIL_VOUCHED).await;
+    }
 }
 
 pub async fn run(host: &impl Host, chores: &impl Chores) {

@@ -11,6 +11,7 @@ use super::gather::{Gather, Spread, Unmet, ask_each, ask_one, done};
 use super::sync::peer_statuses;
 use crate::error::Error;
 use crate::host::Host;
+use crate::lineage;
 use crate::message::{Reply, Request};
 use crate::paxos::{Ballot, Progress, Proposal, Proposer};
 use crate::quorum::Level;
@@ -28,11 +29,30 @@ pub async fn agree(
     from: Rc<Cluster>,
     mut change: impl FnMut(&State) -> Result<Option<State>, Error>,
 ) -> Result<Rc<Cluster>, Error> {
-    let mut agreement = Agreement { host, cluster: from, round: 1, proposed: false };
+    agree_from(Whence::Home, host, from, &mut change).await
+}
+
+type Edit<'a> = dyn FnMut(&State) -> Result<Option<State>, Error> + 'a;
+
+/// Where the proposer must be.
+#[derive(Clone, Copy, PartialEq)]
+enum Whence {
+    /// It counts its own vote, and elsewhere it may be a clone whose original votes too.
+    Home,
+    Anywhere,
+}
+
+async fn agree_from(
+    whence: Whence,
+    host: &impl Host,
+    from: Rc<Cluster>,
+    change: &mut Edit<'_>,
+) -> Result<Rc<Cluster>, Error> {
+    let mut agreement = Agreement { host, whence, cluster: from, round: 1, proposed: false };
     let mut deadline = host.now() + host.timeout();
     let error = loop {
         let epoch = agreement.cluster.epoch;
-        match agreement.attempt(&mut change).await {
+        match agreement.attempt(change).await {
             Ok(true) => return Ok(agreement.cluster),
             Ok(false) => {}
             Err(Error::Stale(later)) => {
@@ -53,6 +73,7 @@ pub async fn agree(
 
 struct Agreement<'a, H> {
     host: &'a H,
+    whence: Whence,
     cluster: Rc<Cluster>,
     round: u64,
     /// Whether some acceptor may have our own proposal.
@@ -61,13 +82,14 @@ struct Agreement<'a, H> {
 
 impl<H: Host> Agreement<'_, H> {
     /// Returns whether the change is made, or was not needed.
-    async fn attempt(
-        &mut self,
-        change: &mut impl FnMut(&State) -> Result<Option<State>, Error>,
-    ) -> Result<bool, Error> {
+    async fn attempt(&mut self, change: &mut Edit<'_>) -> Result<bool, Error> {
         let ballot = Ballot { round: self.round, attempt: self.host.random() };
         let mut proposer = Proposer::new(ballot, self.cluster.voters().len());
         self.poll(proposer.prepare(), &mut proposer).await?;
+        // Only now, since a node that was isolated may have met its peers during the poll.
+        if self.whence == Whence::Home {
+            lineage::await_right_to_write(self.host).await?;
+        }
         let mut is_own = false;
         loop {
             let value = match proposer.progress() {
@@ -168,10 +190,26 @@ pub async fn change_state(
     host: &impl Host,
     mut change: impl FnMut(&State) -> Result<Option<State>, Error>,
 ) -> Result<(), Error> {
+    change_state_from(Whence::Home, host, &mut change).await
+}
+
+/// [`change_state`] on a node that has moved, and whose operator says that it is no clone.
+pub(super) async fn change_state_from_elsewhere(
+    host: &impl Host,
+    mut change: impl FnMut(&State) -> Result<Option<State>, Error>,
+) -> Result<(), Error> {
+    change_state_from(Whence::Anywhere, host, &mut change).await
+}
+
+async fn change_state_from(
+    whence: Whence,
+    host: &impl Host,
+    change: &mut Edit<'_>,
+) -> Result<(), Error> {
     let from = host.cluster();
     from.check_member()?;
     let me = from.me;
-    let agreed = agree(host, from, |state| {
+    let agreed = agree_from(whence, host, from, &mut |state| {
         let next = change(state)?;
         // What was asked for may be done, perhaps by us, and then our removal does not matter.
         if next.is_some() && state.member(me).is_none() {

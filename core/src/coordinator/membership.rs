@@ -6,7 +6,7 @@ use std::time::Duration;
 use siphasher::sip::SipHasher24;
 use uuid::Uuid;
 
-use super::agree::{agree, ask_self, change_state, install_here};
+use super::agree::{agree, ask_self, change_state, change_state_from_elsewhere, install_here};
 use super::changes::{check_all_up, dead_member};
 use super::following;
 use super::gather::{Gather, Spread, done};
@@ -69,7 +69,7 @@ pub async fn init(host: &impl Host, candidate: &Candidate) -> Result<(), Error> 
 pub async fn set_address(host: &impl Host, address: &Address) -> Result<(), Error> {
     let me = host.cluster().me;
     check_own_address(host, me, address).await?;
-    change_state(host, |state| {
+    change_state_from_elsewhere(host, |state| {
         if state.first_member().address.is_none() {
             return Err(MembershipError::SeedUninitialized.into());
         }

@@ -30,7 +30,8 @@ pub struct Hint {
 /// The transaction's number, and the entry's id.
 pub type HintPlace = (u64, crate::outbox::EntryId);
 
-/// The keeper's own storage. Each call is a short transaction of its own.
+/// The keeper's own storage. Each call is a short transaction of its own, and is flushed: a delivered
+/// hint that a crash brought back could be too old for its node ever to take.
 pub trait Chores {
     /// Empties the idle half of the outbox, leaving a hint for each node that an entry is owed to
     /// and that is not `delivered`, or a debt if it has no writes. False while a transaction is still appending there.
@@ -50,7 +51,7 @@ pub trait Chores {
     fn debts(&self) -> Vec<Debt>;
     /// Forgets each of these, unless it has grown since.
     fn clear_debts(&self, debts: &[Debt]);
-    /// Durably. False if that failed.
+    /// False if that failed.
     fn begin_run(&self, run: u64) -> bool;
     fn mark_of(&self, node: NodeId) -> Option<Mark>;
     fn remember(&self, cluster: uuid::Uuid, node: NodeId, mark: Mark);
@@ -74,18 +75,19 @@ pub type Task<'a> = Pin<Box<dyn Future<Output = ()> + 'a>>;
 
 /// None of these ever ends.
 pub fn tasks<'a>(host: &'a impl Host, chores: &'a impl Chores) -> Vec<Task<'a>> {
+    let at_home = |task: Task<'a>| -> Task<'a> { Box::pin(lineage::unless_away(host, task)) };
     vec![
         Box::pin(handoff::drain_outbox(host, chores)),
         Box::pin(handoff::deliver_hints(host, chores)),
         Box::pin(state::spread(host)),
         Box::pin(state::finish_abandoned_changes(host, chores)),
         Box::pin(lineage::run(host, chores)),
-        Box::pin(moves::run(host, chores)),
-        Box::pin(upkeep::repair_at_once(host, chores)),
-        Box::pin(upkeep::repair_routinely(host, chores)),
-        Box::pin(upkeep::purge(host, chores)),
-        Box::pin(upkeep::fold(host, chores)),
-        Box::pin(upkeep::sweep_promptly(host, chores)),
-        Box::pin(upkeep::sweep_routinely(host, chores)),
+        at_home(Box::pin(moves::run(host, chores))),
+        at_home(Box::pin(upkeep::repair_at_once(host, chores))),
+        at_home(Box::pin(upkeep::repair_routinely(host, chores))),
+        at_home(Box::pin(upkeep::purge(host, chores))),
+        at_home(Box::pin(upkeep::fold(host, chores))),
+        at_home(Box::pin(upkeep::sweep_promptly(host, chores))),
+        at_home(Box::pin(upkeep::sweep_routinely(host, chores))),
     ]
 }

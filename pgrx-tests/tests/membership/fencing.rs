@@ -103,7 +103,7 @@ fn a_clone_is_fenced_and_can_join_while_its_original_goes_on() {
 }
 
 #[test]
-fn a_clone_of_a_member_that_is_down_takes_no_writes() {
+fn a_clone_of_a_member_that_is_down_takes_no_writes_and_declares_nothing() {
     let (cluster, expected) = start(servers(4, 3));
     cluster.stop("c");
     cluster.server("c").back_up();
@@ -111,7 +111,10 @@ fn a_clone_of_a_member_that_is_down_takes_no_writes() {
     cluster.start_node("d");
     let mut d = cluster.session("d");
     assert_reads(&mut d, &expected);
-    d.impatient().refuses("SELECT ring.put('docs', '{}')", "55000", "ring.set_address");
+    let mut d = d.impatient();
+    for call in ["put('docs', '{}')", "drop_collection('docs')"] {
+        d.refuses(&format!("SELECT ring.{call}"), "55000", "ring.set_address");
+    }
     cluster.stop("d");
     cluster.start_node("c");
     assert_placed(&cluster, &ABC, 3, &expected);
