@@ -182,7 +182,17 @@ fn not_served() -> Failure {
     Failure::Failed("it does not serve such a request".into())
 }
 
+/// Whatever else a request changes, its sender goes on in the belief that it is done.
+fn only_reads(request: &Request) -> bool {
+    use Request::{Backlog, Hello, Indexes, Migrations, Ping, Report, Standing};
+    request.reads().is_some()
+        || matches!(request, Ping | Hello | Indexes | Backlog | Standing | Report | Migrations)
+}
+
 fn answer(store: &impl Store, cluster: &Cluster, request: Request) -> Outcome {
+    if !only_reads(&request) {
+        store.commit_durably();
+    }
     match request {
         Request::Ping => Ok(Reply::Done),
         Request::Hello => {
@@ -266,6 +276,15 @@ fn install(store: &impl Store, state: &State) -> Outcome {
     {
         return lineage::fence(store, &cluster);
     }
+    // A lone node trusts its disk unchecked. But no node has joined it without its vote.
+    if same_cluster
+        && state.epoch > cluster.epoch
+        && cluster.member_ids() == [me]
+        && !state.is_alone()
+        && store.acceptor().accepted().is_none()
+    {
+        return lineage::fence(store, &cluster);
+    }
     if !same_cluster || state.epoch > cluster.epoch {
         store.install(me, state);
     }
@@ -340,6 +359,9 @@ pub fn merge(
     store: &impl Store,
     writes: Vec<Write>,
 ) -> BTreeMap<(CollectionId, Key), Option<Version>> {
+    if !writes.is_empty() {
+        store.commit_durably();
+    }
     let mut pooled = BTreeMap::<CollectionId, BTreeMap<Key, Vec<Document>>>::new();
     for Write { collection, key, document, .. } in writes {
         pooled.entry(collection).or_default().entry(key).or_default().push(document.listed_only());

@@ -1,6 +1,6 @@
 //! A node's tables, as seen from inside one transaction.
 //!
-//! The caller begins and commits the transaction, durably. A storage error unwinds and aborts it.
+//! The caller begins and commits the transaction. A storage error unwinds and aborts it.
 
 use std::ops::{ControlFlow, Range};
 use std::rc::Rc;
@@ -26,6 +26,9 @@ use crate::version::NodeId;
 pub type Visitor<'v> = dyn FnMut(Key, Versions, &dyn Fn() -> Json) -> ControlFlow<()> + 'v;
 
 pub trait Store {
+    /// Has the commit flushed, whatever the server's settings. Otherwise a crash may undo it.
+    fn commit_durably(&self);
+
     /// The installed state.
     fn cluster(&self) -> Rc<Cluster>;
     /// The installed state, whose placement cannot change until the transaction ends.

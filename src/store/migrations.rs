@@ -10,7 +10,6 @@ use crate::pg::{self, spi};
 
 /// Also forgets those that the cluster has forgotten, or that were never declared.
 pub(super) fn assign(tables: &Tables, assignment: &Assignment) {
-    pg::xact::commit_durably();
     let cluster = tables.cluster();
     let declared = cluster.collections.iter().flat_map(|collection| &collection.migrations);
     spi::execute(

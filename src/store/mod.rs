@@ -65,6 +65,10 @@ pub fn open<T>(work: impl FnOnce(&Tables) -> T) -> T {
 }
 
 impl Store for Tables {
+    fn commit_durably(&self) {
+        pg::xact::commit_durably();
+    }
+
     fn cluster(&self) -> Rc<Cluster> {
         catalog::current().cluster.clone()
     }

@@ -13,7 +13,7 @@ use super::copies::{COPY_HASH, columns, has_operations, key_of};
 use super::own_indexes::{WRITING_INDEX, parents_in};
 use super::tables::copies_name;
 use super::{catalog, heaps, indexes};
-use crate::pg::{self, spi, sql_id};
+use crate::pg::{spi, sql_id};
 
 pub(super) fn digests(collection: CollectionId, spans: &[Span], most_copies: u32) -> Vec<Digest> {
     if heaps::is_unmade(collection) {
@@ -83,7 +83,6 @@ pub(super) fn purge(collection: CollectionId, copies: &[(Key, Versions)]) {
     if heaps::is_unmade(collection) {
         return;
     }
-    pg::xact::commit_durably();
     let sql = format!(
         "WITH gone AS (
              DELETE FROM ring_store.{table} WHERE ctid = ANY (ARRAY(
@@ -106,7 +105,6 @@ pub(super) fn drop_copies(collection: CollectionId, spans: &[Span], limit: u32) 
     if heaps::has_none(heaps::ALL_ROWS, collection) {
         return None;
     }
-    pg::xact::commit_durably();
     let sql = format!(
         "WITH chosen AS (
              SELECT copy.* FROM unnest($1, $2) AS span (first_token, last_token),

@@ -388,6 +388,7 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
         parcels: &[Parcel],
         sent: bool,
     ) -> Result<AfterCommit, Error> {
+        store.commit_durably();
         let mut after = AfterCommit::default();
         for parcel in parcels {
             if !parcel.acknowledged.contains(&cluster.me) {

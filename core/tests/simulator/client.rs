@@ -11,7 +11,8 @@ use ring_core::write_set::FRESH;
 
 use crate::commit::commit;
 use crate::fields::{BASE_FIELD, EXPIRY_FIELD, Fields, PARENT_FIELD, PATCHED_FIELDS, key_numbered};
-use crate::history::Feat;
+use crate::history::{DocumentId, Feat};
+use crate::predicate::Predicate;
 use crate::server::Backend;
 use crate::statements::Session;
 use crate::world::World;
@@ -23,7 +24,7 @@ const LONGEST_IDLE_MILLIS: u64 = 10_000;
 
 pub async fn run(world: Rc<World>) {
     while !world.users_have_left.get() {
-        if let Some(node) = world.any_member() {
+        if let Some(node) = world.any_server() {
             world.session(node, transact).await;
         }
         let pauses = if world.plan.is_leisurely { [100, 1500] } else { [5, 100] };
@@ -124,8 +125,24 @@ async fn statement(session: &mut Session<'_>, collection: CollectionId) -> Resul
         }
         11 => session.delete(id),
         12 | 13 if world.plan.is_leisurely => session.delete(id),
-        12..18 => session.get(id).await?,
-        _ => session.scan(collection, dice.pick(&[1, 2, 3, 1000])).await?,
+        12..17 => session.get(id).await?,
+        _ => {
+            let predicate = dice.chance(0.5).then(|| predicate_about(session, id));
+            session.scan(id.0, dice.pick(&[1, 2, 3, 1000]), predicate.as_ref()).await?;
+        }
     }
     Ok(())
+}
+
+/// With values that the document has had lately, so that its replicas may differ on whether it matches.
+fn predicate_about(session: &Session, id: DocumentId) -> Predicate {
+    let world = session.world();
+    let history = world.history.borrow();
+    let writes = history.documents.get(&id).map_or(&[][..], |it| &it.writes);
+    let sample = |field: &str| {
+        let intents = writes.iter().map(|write| &write.intent).chain(session.intents.get(&id));
+        let mut values = intents.rev().filter_map(|intent| intent.effect.decides(field)?);
+        values.nth(world.dice.pick(&[0, 0, 1])).unwrap_or(0)
+    };
+    Predicate::any(&world.dice, 2, &sample)
 }

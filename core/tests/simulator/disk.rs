@@ -1,4 +1,4 @@
-//! What a node has committed, and the keeper's short transactions on it.
+//! What a node has committed, and the keeper's short transactions on it, which are all flushed.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -114,7 +114,10 @@ impl Chores for Server {
         if self.locks.is_held(Lock::Outbox(half)) {
             return false;
         }
-        let mut disk = self.node().disk.borrow_mut();
+        if self.node().disk.borrow().outbox[half].is_empty() {
+            return true;
+        }
+        let mut disk = self.node().disk_to_flush();
         for (number, entry) in std::mem::take(&mut disk.outbox[half]) {
             for &(node, writes) in &entry.owed {
                 if delivered(Receipt { entry: entry.id, node })
@@ -156,7 +159,7 @@ impl Chores for Server {
 
     fn remove_hints(&self, node: NodeId, places: &[HintPlace]) {
         for &place in places {
-            self.node().disk.borrow_mut().hints.remove(&(node, place));
+            self.node().disk_to_flush().hints.remove(&(node, place));
         }
     }
 
@@ -173,11 +176,13 @@ impl Chores for Server {
     }
 
     fn clear_debts(&self, paid: &[Debt]) {
-        self.node().disk.borrow_mut().debts.retain(|_, (debt, _)| !paid.contains(debt));
+        if !paid.is_empty() {
+            self.node().disk_to_flush().debts.retain(|_, (debt, _)| !paid.contains(debt));
+        }
     }
 
     fn begin_run(&self, run: u64) -> bool {
-        self.node().disk.borrow_mut().runs.push(Mark { run, count: 0 });
+        self.node().disk_to_flush().runs.push(Mark { run, count: 0 });
         true
     }
 
@@ -186,7 +191,9 @@ impl Chores for Server {
     }
 
     fn remember(&self, cluster: Uuid, node: NodeId, mark: Mark) {
-        self.node().disk.borrow_mut().marks.insert(node, (cluster, mark));
+        if self.mark_of(node) != Some(mark) {
+            self.node().disk_to_flush().marks.insert(node, (cluster, mark));
+        }
     }
 
     fn lacks(&self, mark: Mark) -> Option<bool> {
@@ -194,7 +201,7 @@ impl Chores for Server {
     }
 
     fn raise_trust(&self, trust: Trust) {
-        self.trust.update(|earned| earned.max(trust));
+        self.earn(trust);
     }
 
     fn policy(&self) -> Policy {
@@ -220,6 +227,10 @@ impl Chores for Server {
     }
 
     fn note_repair(&self) {
-        self.world.history().count(Feat::RoutineRepair);
+        // A pass over nothing ends too.
+        let disk = self.node().disk.borrow();
+        if !disk.cluster.is_alone() && !disk.copies.is_empty() {
+            self.world.history().count(Feat::RoutineRepair);
+        }
     }
 }

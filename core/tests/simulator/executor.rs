@@ -5,6 +5,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::rc::Rc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
@@ -130,6 +132,38 @@ impl Executor {
 
     pub async fn sleep(&self, duration: Duration) {
         self.before(self.now() + duration, std::future::pending::<()>()).await;
+    }
+}
+
+/// One of several futures that share a task. Polling only those that were woken saves most polls.
+pub struct Subtask<F> {
+    future: F,
+    alarm: Arc<Alarm>,
+}
+
+struct Alarm {
+    has_rung: AtomicBool,
+    task: Waker,
+}
+
+impl Wake for Alarm {
+    fn wake(self: Arc<Self>) {
+        self.has_rung.store(true, Relaxed);
+        self.task.wake_by_ref();
+    }
+}
+
+impl<F: Future + Unpin> Subtask<F> {
+    pub fn new(future: F, task: Waker) -> Self {
+        Subtask { future, alarm: Arc::new(Alarm { has_rung: true.into(), task }) }
+    }
+
+    pub fn poll_if_woken(&mut self) -> Poll<F::Output> {
+        if !self.alarm.has_rung.load(Relaxed) {
+            return Poll::Pending;
+        }
+        self.alarm.has_rung.store(false, Relaxed);
+        Pin::new(&mut self.future).poll(&mut Context::from_waker(&self.alarm.clone().into()))
     }
 }
 

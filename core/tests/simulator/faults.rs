@@ -2,10 +2,12 @@
 
 use std::rc::Rc;
 
+use crate::checks;
+use crate::disk::Disk;
 use crate::history::Feat;
 use crate::plan::Sabotage;
 use crate::server::Server;
-use crate::world::{WallClock, World};
+use crate::world::{Node, WallClock, World};
 
 pub const LONGEST_OUTAGE_MILLIS: u64 = 8000;
 const SECOND_MICROS: i64 = 1_000_000;
@@ -84,11 +86,39 @@ pub async fn crash_point(server: &Server) {
     }
 }
 
+/// Just after the answer has gone out, since any later flush would hide what was not flushed.
+pub fn crash_before_next_flush(world: &Rc<World>, index: usize) {
+    if world.plan.crashes && world.fault(0.2) {
+        let crashing = world.clone();
+        world.executor.spawn(Some(index), async move {
+            crashing.executor.sleep(crashing.dice.millis(0..20)).await;
+            crash(&crashing, index);
+        });
+    }
+}
+
 /// False if it was down already.
 pub fn halt(world: &World, index: usize) -> bool {
-    let was_up = world.nodes[index].server.take().is_some();
+    let node = &world.nodes[index];
+    let was_up = node.server.take().is_some();
     world.executor.kill(|owner| owner == Some(index));
+    let mut unflushed = node.unflushed.take();
+    if !unflushed.is_empty() {
+        let lost = node.disk.replace(unflushed.swap_remove(world.dice.below(unflushed.len())));
+        world.note(index, None, "loses what it had not flushed");
+        checks::disks::recovered(world, node, &lost);
+    }
     was_up
+}
+
+/// Starts the machine again on another disk.
+pub fn swap_disk(world: &Rc<World>, node: &Node, disk: Disk) {
+    halt(world, node.index);
+    let old = node.disk.replace(disk);
+    if node.impostor.take().is_none() {
+        world.note_gone(&old, old.copies.keys().copied());
+    }
+    Server::start(world, node.index);
 }
 
 fn crash(world: &Rc<World>, index: usize) {

@@ -15,7 +15,9 @@ use ring_core::state::{Cluster, CollectionId, State};
 use ring_core::version::{Micros, NodeId, Version};
 use serde_json::Value;
 
+pub use crate::feats::Feat;
 use crate::fields::{BASE_FIELD, Fields, all_fields, version_of};
+use crate::predicate::Predicate;
 
 /// Orders events, those of one instant too.
 pub type Tick = u64;
@@ -77,6 +79,8 @@ pub struct Read {
     pub hidden: BTreeSet<String>,
     /// What the reader's wall clock showed meanwhile.
     pub clock: RangeInclusive<Micros>,
+    /// If a filtered scan left the document out, which it may do for failing this.
+    pub unless: Option<Predicate>,
 }
 
 /// A copy that a node committed, or purged.
@@ -86,8 +90,8 @@ pub struct Stored {
     /// The true time.
     pub time: Micros,
     pub node: NodeId,
-    /// Whether the cluster had shut the node out, which the node itself may not have heard.
-    pub is_outside: bool,
+    /// If the node took itself for a joiner, and had yet to hear that its join was cancelled then.
+    pub join_cancelled_at: Option<Tick>,
     pub placement_epoch: u64,
     pub copy: Document,
 }
@@ -203,84 +207,6 @@ pub struct Event {
     pub text: String,
 }
 
-/// Something that must happen now and then, or the checks would pass for want of anything to check.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Feat {
-    AcknowledgedCommit,
-    CommitInDoubt,
-    RefusedCommit,
-    Rollback,
-    RollbackToSavepoint,
-    Get,
-    Scan,
-    ReadRepair,
-    RoutineRepair,
-    ManualRepair,
-    Hint,
-    Debt,
-    OutboxFull,
-    TombstonePurged,
-    ExpiredPurged,
-    SweptPurged,
-    RecordPurged,
-    PurgeUnderFaults,
-    ManualPurge,
-    WriteAfterPurge,
-    StaleData,
-    CommitAcrossRounds,
-    TransactionAcrossRounds,
-    PatchOfPurgedRefused,
-    SweptAway,
-    ReferenceCut,
-    ManualSweep,
-    SweepUndoneByPatch,
-    Migrated,
-    MigrationDone,
-    LeftTidy,
-    Sync,
-    Join,
-    JoinWithData,
-    WriteUnawareOfJoin,
-    Leave,
-    CommitWhileLeaving,
-    RemovalOfDead,
-    RemovalOfCutOff,
-    RemovalDuringCut,
-    Replacement,
-    JoinerLost,
-    CopiesSetAside,
-    CopiesFromOne,
-    CopiesFromFive,
-    ReadWhileCopiesChange,
-    ChangeWaited,
-    ChangeCancelled,
-    RemovedFenced,
-    BackupFenced,
-    CloneFenced,
-    CommitAtLocalLevel,
-    CreateLostRace,
-    Create,
-    Drop,
-    Crash,
-    LockTimeout,
-    SharedBatch,
-    LostMessage,
-    LateMessage,
-    RepeatedMessage,
-    Archived,
-    ArchiveReopened,
-    ClaimWon,
-    SwapWon,
-    DeleteWon,
-    ConditionFailed,
-    WonInDoubt,
-}
-
-impl Feat {
-    /// Leaves out those that only counters and contests have.
-    pub const COUNT: usize = Feat::RepeatedMessage as usize + 1;
-}
-
 #[derive(Default)]
 pub struct History {
     pub documents: BTreeMap<DocumentId, DocumentHistory>,
@@ -317,6 +243,15 @@ impl History {
         for ledger in cluster.collections.iter().filter(|collection| collection.ledger.is_some()) {
             self.ledgers.entry(ledger.id).or_default();
         }
+    }
+
+    /// When the join that this node is waiting to finish was cancelled, if it was.
+    pub fn cancellation_unknown_to(&self, own: &Cluster) -> Option<Tick> {
+        let job = own.change.as_ref().filter(|_| own.joiner() == Some(own.me))?.job;
+        let has_cancelled = |state: &State| {
+            state.id == own.id && state.change_of(job).is_some_and(|change| change.is_cancelled)
+        };
+        self.installed.iter().find(|(_, state)| has_cancelled(state)).map(|&(tick, _)| tick)
     }
 
     pub fn store(&mut self, id: DocumentId, stored: Stored, replaced: Option<&Document>) {

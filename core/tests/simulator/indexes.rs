@@ -10,13 +10,15 @@ use ring_core::upkeep::search::{Order, Place, Search};
 
 use crate::disk::Disk;
 
-pub fn digest(disk: &Disk, collection: CollectionId, span: Span, most_copies: u32) -> Digest {
-    let add = |(count, sum): Digest, (key, copy): (Key, &Document)| {
+/// `copies` are in key order.
+pub fn digest(copies: &[(Key, &Document)], span: Span, most_copies: u32) -> Digest {
+    let add = |(count, sum): Digest, (key, copy): &(Key, &Document)| {
         let mut hasher = DefaultHasher::new();
         (key, &copy.versions).hash(&mut hasher);
         (count + 1, sum.wrapping_add(hasher.finish()))
     };
-    disk.copies_in(collection, span).take(most_copies as usize).fold((0, 0), add)
+    let from = copies[copies.partition_point(|(key, _)| *key < span.first)..].iter();
+    from.take_while(|(key, _)| *key <= span.last).take(most_copies as usize).fold((0, 0), add)
 }
 
 pub fn find(disk: &Disk, collection: CollectionId, search: &Search) -> Option<Vec<Place>> {

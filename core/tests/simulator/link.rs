@@ -2,12 +2,14 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::future::poll_fn;
 use std::iter;
 use std::rc::Rc;
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use bytes::Bytes;
-use ring_core::codec::{self, PROTOCOL};
+use ring_core::codec;
 use ring_core::gossip::{self, Gossip, PeerStatus};
 use ring_core::host::{Destination, Host, Instant, Ticket};
 use ring_core::link::Roster;
@@ -18,7 +20,6 @@ use ring_core::state::{Address, Cluster};
 use ring_core::version::NodeId;
 
 use crate::executor::Signal;
-use crate::history::Feat;
 use crate::network::{self, Connection};
 use crate::plan::TIMEOUT;
 use crate::server::{Backend, Server};
@@ -37,17 +38,22 @@ pub struct Link {
     queues: RefCell<BTreeMap<(Destination, LaneKind), Rc<Queue>>>,
     /// Why the last attempt to get an answer from an address failed, if it did.
     troubles: RefCell<BTreeMap<Address, Failure>>,
+    published: RefCell<(Option<Instant>, Vec<PeerStatus>)>,
     receipts: RefCell<Vec<Receipt>>,
-    /// Each ticket that is awaited, and its outcome once there is one.
-    outcomes: RefCell<BTreeMap<Ticket, Option<Outcome>>>,
-    answered: Signal,
+    awaited: RefCell<BTreeMap<Ticket, Awaited>>,
+}
+
+#[derive(Default)]
+struct Awaited {
+    outcome: Option<Outcome>,
+    waiter: Option<Waker>,
 }
 
 impl Link {
     pub fn new(cluster: &Cluster, now: Instant) -> Link {
         let gossip = RefCell::new(Gossip::new(cluster.me, "simulated", PHI_THRESHOLD, now));
-        let (queues, troubles, receipts, outcomes, answered) = Default::default();
-        let link = Link { gossip, queues, troubles, receipts, outcomes, answered };
+        let (queues, troubles, published, receipts, awaited) = Default::default();
+        let link = Link { gossip, queues, troubles, published, receipts, awaited };
         link.follow(cluster, now);
         link
     }
@@ -58,19 +64,42 @@ impl Link {
         self.gossip.borrow_mut().set_members(me, epoch, &peers, now);
     }
 
-    pub fn peers(&self, cluster: &Cluster, now: Instant) -> Vec<PeerStatus> {
+    /// What the link last made known to the node's other processes, which is no older than this instant.
+    pub fn says_of(
+        &self,
+        cluster: &Cluster,
+        now: Instant,
+        node: NodeId,
+        is_so: fn(&PeerStatus) -> bool,
+    ) -> bool {
+        let (at, peers) = &mut *self.published.borrow_mut();
+        if at.replace(now) != Some(now) {
+            *peers = self.peers(cluster, now);
+        }
+        peers.iter().any(|peer| peer.node == node && is_so(peer))
+    }
+
+    fn peers(&self, cluster: &Cluster, now: Instant) -> Vec<PeerStatus> {
         self.gossip.borrow().statuses(now, |node| self.trouble(cluster, node))
     }
 
     pub async fn receive(&self, tickets: &[Ticket]) -> (Ticket, Outcome) {
-        let take = |&ticket| Some((ticket, self.outcomes.borrow_mut().get_mut(&ticket)?.take()?));
-        let (ticket, outcome) = self.answered.until(|| tickets.iter().find_map(take)).await;
+        let (ticket, outcome) = poll_fn(|context| {
+            let mut awaited = self.awaited.borrow_mut();
+            let take = |&ticket| {
+                let awaited = awaited.get_mut(&ticket)?;
+                awaited.waiter = Some(context.waker().clone());
+                Some((ticket, awaited.outcome.take()?))
+            };
+            tickets.iter().find_map(take).map_or(Poll::Pending, Poll::Ready)
+        })
+        .await;
         self.forget(ticket);
         (ticket, outcome)
     }
 
     pub fn forget(&self, ticket: Ticket) {
-        self.outcomes.borrow_mut().remove(&ticket);
+        self.awaited.borrow_mut().remove(&ticket);
     }
 
     fn trouble(&self, cluster: &Cluster, node: NodeId) -> Option<Failure> {
@@ -83,9 +112,9 @@ impl Link {
             if matches!(outcome, Ok(Reply::Done)) {
                 self.receipts.borrow_mut().extend(receipt);
             }
-            if let Some(awaited) = self.outcomes.borrow_mut().get_mut(&ticket) {
-                *awaited = Some(outcome);
-                self.answered.notify();
+            if let Some(awaited) = self.awaited.borrow_mut().get_mut(&ticket) {
+                awaited.outcome = Some(outcome);
+                awaited.waiter.take().into_iter().for_each(Waker::wake);
             }
         }
     }
@@ -103,10 +132,11 @@ pub fn send(
     let encoded = codec::encode(&envelope);
     let kind = LaneKind::of(&envelope.request, encoded.len());
     if to == Destination::Local && kind == LaneKind::Gossip {
-        link.outcomes.borrow_mut().insert(ticket, Some(answer(server, envelope)));
+        let outcome = Some(answer(server, envelope));
+        link.awaited.borrow_mut().insert(ticket, Awaited { outcome, waiter: None });
         return ticket;
     }
-    link.outcomes.borrow_mut().insert(ticket, None);
+    link.awaited.borrow_mut().insert(ticket, Awaited::default());
     let mut queues = link.queues.borrow_mut();
     let queue = queues.entry((to.clone(), kind)).or_insert_with(|| {
         let queue = Rc::new(Queue { lane: Lane::new(kind).into(), pushed: Signal::default() });
@@ -176,9 +206,6 @@ async fn exchange(
     until: Instant,
 ) -> Option<Result<Bytes, Failure>> {
     let Server { world, link, .. } = server;
-    if PROTOCOL.decode::<Vec<&[u8]>>(&batch).is_ok_and(|items| items.len() > 1) {
-        world.history().count(Feat::SharedBatch);
-    }
     let Some(connection) = connection else {
         world.executor.sleep(world.dice.millis(0..1)).await;
         return Some(server.serve_self(&batch).await);

@@ -8,20 +8,17 @@ use std::time::Duration;
 
 use ring_core::change::Kind;
 use ring_core::coordinator::changes;
-use ring_core::lineage::Mark;
-use ring_core::state::Cluster;
+use ring_core::state::{Cluster, State};
 use ring_core::version::NodeId;
 
 use crate::disk::Disk;
-use crate::faults::halt;
+use crate::faults::swap_disk;
 use crate::history::{Feat, Promise};
+use crate::impostors;
 use crate::operator::{join, report};
-use crate::scenario::await_condition;
-use crate::server::Server;
 use crate::world::{Node, World};
 
-const POLL: Duration = Duration::from_millis(100);
-const LONGEST_BACKUP_AGE: Duration = Duration::from_secs(5);
+pub const POLL: Duration = Duration::from_millis(100);
 /// Once faults have stopped. A node that crashed just before is back well within this.
 const LONGEST_UNFENCED: Duration = Duration::from_secs(60);
 
@@ -43,34 +40,39 @@ pub async fn run(world: Rc<World>) {
                 dismiss(&world, victim, id, Feat::RemovalOfDead).await;
             }
             1 => exile(&world, victim, id).await,
-            2 => restore(&world, victim, id).await,
-            _ => clone(&world, victim).await,
+            2 => {
+                if impostors::restore(&world, victim, id).await {
+                    dismiss(&world, victim, id, Feat::RemovalOfDead).await;
+                }
+            }
+            _ => impostors::clone(&world, victim, id).await,
         }
         victim.is_reserved.set(false);
     }
 }
 
-/// A majority of voters must be left, even if a leave that has begun takes effect. A joiner's vote
-/// counts only once one of the survivors has heard of it.
-fn can_lose(world: &World, id: NodeId) -> bool {
+/// A majority of voters must be left, even if a leave that has begun takes effect.
+pub fn can_lose(world: &World, id: NodeId) -> bool {
     let latest = latest(world);
     let survivors = latest.member_ids().into_iter().filter(|&node| node != id);
-    let mut states = survivors.filter_map(|node| Some(world.node_of(node)?.cluster()));
-    let know_of_enough_voters = states.any(|state| state.voters().len() >= 3);
+    let states = survivors.filter_map(|node| Some(world.node_of(node)?.cluster()));
+    let best_known = states.filter(|state| state.id == latest.id).max_by_key(|state| state.epoch);
     let is_leaving = |node| latest.change.as_ref().is_some_and(|it| it.kind == Kind::Leave(node));
     let staying = latest.voters().into_iter().filter(|&node| !is_leaving(node)).count();
-    staying >= 3 && know_of_enough_voters && latest.member(id).is_some() && !latest.is_mending()
+    staying >= 3
+        && best_known.is_some_and(|known| !is_one_of_two_voters(&known, id))
+        && latest.member(id).is_some()
+        && !latest.is_mending()
 }
 
-fn latest(world: &World) -> Rc<Cluster> {
+/// Survivors who have yet to hear of a third voter cannot find out without the second. That is the
+/// manual's case for `force_new_cluster`.
+pub fn is_one_of_two_voters(known: &State, id: NodeId) -> bool {
+    matches!(known.voters()[..], [one, other] if one == id || other == id)
+}
+
+pub fn latest(world: &World) -> Rc<Cluster> {
     world.latest().expect("the cluster was founded")
-}
-
-fn swap_disk(world: &Rc<World>, node: &Node, disk: Disk) {
-    halt(world, node.index);
-    let old = node.disk.replace(disk);
-    world.note_gone(&old, old.copies.keys().copied());
-    Server::start(world, node.index);
 }
 
 /// It goes on serving its clients, at times along with a friend who does not hear of its removal either.
@@ -89,79 +91,26 @@ async fn exile(world: &Rc<World>, victim: &Node, id: NodeId) {
     dismiss(world, victim, id, Feat::RemovalOfCutOff).await;
     world.executor.sleep(world.dice.millis(0..2000)).await;
     world.exiles.take();
-    await_fence(world, victim, Feat::RemovedFenced, || false).await;
-}
-
-async fn restore(world: &Rc<World>, victim: &Node, id: NodeId) {
-    let backup = victim.disk.borrow().clone();
-    let runs = backup.runs.clone();
-    let members = || {
-        let ids = world.members().map(|peer| (peer, peer.cluster().me));
-        ids.filter(|&(_, peer)| latest(world).member(peer).is_some())
-    };
-    let knowing_better = || {
-        let is_in_backup =
-            |mark: Mark| runs.iter().any(|it| it.run == mark.run && it.count >= mark.count);
-        let knows =
-            |peer: &Node| peer.disk.borrow().mark_of(id).is_some_and(|it| !is_in_backup(it));
-        Vec::from_iter(members().filter(|(peer, _)| knows(peer)).map(|(_, peer)| peer))
-    };
-    await_condition(world, POLL, LONGEST_BACKUP_AGE, || !knowing_better().is_empty()).await;
-    // Fixed now, since the marks that the restored node gives later show nothing about the backup.
-    let witnesses = knowing_better();
-    if !witnesses.is_empty() && can_lose(world, id) && !world.users_have_left.get() {
-        world.note(victim.index, None, "is restored from a backup");
-        victim.is_impostor.set(true);
-        swap_disk(world, victim, backup);
-        let has_no_witness = || members().all(|(_, peer)| !witnesses.contains(&peer));
-        await_fence(world, victim, Feat::BackupFenced, has_no_witness).await;
-        unmask(world, victim);
-        dismiss(world, victim, id, Feat::RemovalOfDead).await;
+    if await_fence(world, victim, || false).await {
+        world.history().count(Feat::RemovedFenced);
     }
 }
 
-async fn clone(world: &Rc<World>, original: &Node) {
-    let is_unused =
-        |node: &&Node| !node.is_member() && latest(world).member_named(&node.name).is_err();
-    let Some(spare) = world.nodes.iter().find(is_unused) else { return };
-    // A join that is in doubt may yet make the machine a member, and then its disk would count.
-    spare.is_reserved.set(true);
-    halt(world, spare.index);
-    Server::start(world, spare.index);
-    let epoch = latest(world).epoch;
-    await_condition(world, POLL, LONGEST_BACKUP_AGE, || latest(world).epoch > epoch).await;
-    if latest(world).epoch > epoch && is_unused(&spare) && original.is_member() {
-        world.note(spare.index, None, format!("is a clone of {}", original.name));
-        let (disk, id) = (original.disk.borrow().clone(), original.cluster().me);
-        spare.is_impostor.set(true);
-        swap_disk(world, spare, disk);
-        await_fence(world, spare, Feat::CloneFenced, || latest(world).member(id).is_none()).await;
-        unmask(world, spare);
-    }
-    spare.is_reserved.set(false);
-}
-
-/// One that had no way to find out is wiped.
-fn unmask(world: &Rc<World>, node: &Node) {
-    if node.cluster().check_member().is_ok() {
-        swap_disk(world, node, Disk::blank());
-    }
-    node.is_impostor.set(false);
-}
-
-async fn await_fence(world: &World, node: &Node, feat: Feat, is_excused: impl Fn() -> bool) {
+/// Whether it stopped taking itself for a member, before it was excused from having to.
+pub async fn await_fence(world: &World, node: &Node, is_excused: impl Fn() -> bool) -> bool {
+    let is_out = || node.cluster().check_member().is_err();
     let mut deadline = world.executor.now() + LONGEST_UNFENCED;
-    while node.cluster().check_member().is_ok() {
-        if is_excused() {
-            return;
-        } else if world.faults_are_on.get() {
+    while !is_out() && !is_excused() {
+        if world.faults_are_on.get() {
             deadline = world.executor.now() + LONGEST_UNFENCED;
         } else if world.executor.now() > deadline {
-            return world.broke(Promise::Fencing, None, format!("{} is never fenced", node.name));
+            world.broke(Promise::Fencing, None, format!("{} is never fenced", node.name));
+            break;
         }
-        world.executor.sleep(POLL).await;
+        let news = world.installed.until(|| (is_out() || is_excused()).then_some(()));
+        world.executor.before(world.executor.now() + POLL, news).await;
     }
-    world.history().count(feat);
+    is_out()
 }
 
 /// Removes the member, or replaces it by its own machine or by one that is outside.

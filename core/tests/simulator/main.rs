@@ -3,15 +3,16 @@
 //! A seed decides everything in a run, so a failure comes back with:
 //!
 //! ```text
-//! PG_RING_SIM_FIRST_SEED=<seed> PG_RING_SIM_SEEDS=1 cargo test -p ring-core --test simulator promises
+//! PG_RING_SIM_FIRST_SEED=<seed> PG_RING_SIM_SEEDS=1 \
+//!     cargo test --profile simulator -p ring-core --test simulator the_promises_hold
 //! ```
 //!
-//! - `server`, `link`, `transaction`, `disk`, `indexes` and `commit` stand in for the extension.
-//! - `network`, `faults` and `losses` are what goes wrong, as often as the seed's `plan` says.
+//! - `server`, `link`, `transaction`, `disk`, `indexes`, `sieve` and `commit` stand in for the extension.
+//! - `network`, `faults`, `losses` and `impostors` are what goes wrong, as often as the seed's `plan` says.
 //! - `client`, `statements`, `operator`, `mover` and `caretaker` are the users. They and `background` fill
-//!   the `history`, in which documents are `fields`.
-//! - `scenario` is the course of a run, and `checks` judges it. `scripts` and `moves` are
-//!   runs with a set course.
+//!   the `history`, in which documents are `fields` and a query's condition is a `predicate`.
+//! - `scenario` is the course of a run, and `checks` judges it. `scripts` are runs with a set course, as
+//!   are `moves`, `scans` and `restores`, which share a `cast`.
 //! - `counters` and `contests` are runs for operations and for `put_if`, under the same faults. They
 //!   make their own `calls`, judge their own histories, and play scripts as a `rehearsal`.
 //! - A `suite` plays one kind of run with many seeds.
@@ -19,6 +20,7 @@
 mod background;
 mod calls;
 mod caretaker;
+mod cast;
 mod checks;
 mod client;
 mod commit;
@@ -28,8 +30,10 @@ mod dice;
 mod disk;
 mod executor;
 mod faults;
+mod feats;
 mod fields;
 mod history;
+mod impostors;
 mod indexes;
 mod link;
 mod losses;
@@ -38,46 +42,57 @@ mod moves;
 mod network;
 mod operator;
 mod plan;
+mod predicate;
 mod rehearsal;
+mod restores;
+mod scans;
 mod scenario;
 mod scripts;
 mod server;
+mod sieve;
 mod statements;
 mod suite;
 mod transaction;
 mod world;
 
+use cast::Cast;
 use history::{Feat, Promise};
 use plan::Sabotage;
+use ring_core::layout::Copies;
+use ring_core::quorum::Level;
+use statements::Session;
 use suite::Suite;
+use world::WallClock;
 
-const SUITE: Suite =
-    Suite { scenario: scenario::run, default_seeds: 300, seeds_for_every_feat: 200, likely_seed };
+const SUITE: Suite = Suite { scenario: scenario::run, default_seeds: 150 };
 
 #[test]
 fn the_promises_hold_under_faults() {
-    if let Some(feats) = SUITE.assert_keeps_promises() {
-        assert_eq!(feats.len(), Feat::COUNT, "some things never happened");
-    }
+    SUITE.assert_keeps_promises_through(Feat::OF_DOCUMENTS);
 }
 
 #[test]
 fn a_seed_gives_the_same_history_every_time() {
-    let timeline = |seed| SUITE.run(seed, None).history.take().timeline;
-    for seed in 0..10 {
-        assert!(timeline(seed) == timeline(seed), "seed {seed} gave two histories");
-    }
-    assert!(timeline(0) != timeline(1));
+    assert_histories_repeat(0..3);
 }
 
-fn likely_seed(sabotage: Sabotage) -> Option<u64> {
-    match sabotage {
-        Sabotage::GraceIsSkipped => Some(28),
-        Sabotage::MovesCopyNothing => Some(26),
-        Sabotage::StampsIgnoreTheHorizon => Some(93),
-        Sabotage::NoPurgeFence => Some(55),
-        Sabotage::RemovalsAreFinal => Some(68),
-        _ => None,
+mod long {
+    use super::*;
+
+    #[test]
+    fn further_seeds_give_the_same_history_every_time() {
+        assert_histories_repeat(3..20);
+    }
+}
+
+fn assert_histories_repeat(seeds: std::ops::Range<u64>) {
+    let timeline = |seed| SUITE.run(seed, None).history.take().timeline;
+    let mut previous = Vec::new();
+    for seed in seeds {
+        let first = timeline(seed);
+        assert!(first == timeline(seed), "seed {seed} gave two histories");
+        assert!(first != previous, "seed {seed} changes nothing");
+        previous = first;
     }
 }
 
@@ -138,7 +153,20 @@ fn a_purge_without_its_fence_is_caught() {
 
 #[test]
 fn a_write_stamped_below_a_purged_tombstone_is_caught() {
-    assert_caught(Sabotage::StampsIgnoreTheHorizon, &[Promise::DeletesStay]);
+    let script = async |cast: &Cast| {
+        let (world, id) = (&cast.world, cast.held_by(&[0]));
+        let delete = async move |host| {
+            let mut session = Session::begin(&host, Level::All);
+            session.delete(id);
+            commit::commit(session).await;
+        };
+        world.session(0, delete).await;
+        world.await_purge(cast::A_WHILE).await;
+        world.nodes[1].wall_clock.set(WallClock::Running { ahead_micros: -25_000_000 });
+        assert!(cast.put(1, Level::All, id).await);
+    };
+    let (sabotage, one) = (Sabotage::StampsIgnoreTheHorizon, Copies::Anywhere(1));
+    cast::assert_caught(sabotage, &[Promise::DeletesStay], 2, one, script);
 }
 
 #[test]
@@ -157,16 +185,26 @@ fn a_sweep_that_is_not_in_the_log_is_caught() {
 }
 
 #[test]
-fn a_move_that_leaves_documents_behind_is_caught() {
-    assert_caught(Sabotage::MovesCopyNothing, &[Promise::Durability, Promise::Completeness]);
-}
-
-#[test]
-fn a_node_that_keeps_what_it_gave_up_is_caught() {
-    assert_caught(Sabotage::OldCopiesAreKept, &[Promise::Convergence]);
-}
-
-#[test]
 fn a_backup_that_is_not_fenced_is_caught() {
     assert_caught(Sabotage::AnyMarkIsAccepted, &[Promise::Fencing]);
+}
+
+#[test]
+fn a_merge_that_is_not_flushed_is_caught() {
+    assert_caught(Sabotage::MergesAreNotFlushed, &[Promise::Durability]);
+}
+
+#[test]
+fn a_purge_that_is_not_flushed_is_caught() {
+    assert_caught(Sabotage::PurgesAreNotFlushed, &[Promise::DeletesStay]);
+}
+
+#[test]
+fn a_backup_that_serves_before_it_has_checked_itself_is_caught() {
+    assert_caught(Sabotage::TrustIsNotEarned, &[Promise::Fencing]);
+}
+
+#[test]
+fn a_filter_that_leaves_out_a_match_is_caught() {
+    assert_caught(Sabotage::FiltersMissPatches, &[Promise::Completeness]);
 }

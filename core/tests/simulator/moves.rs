@@ -1,118 +1,19 @@
 //! Changes of placement that chance would seldom give, played step by step with no other faults.
 
-use std::rc::Rc;
-use std::time::Duration;
-
-use ring_core::coordinator::{changes, collections, forcing, membership};
+use ring_core::coordinator::{changes, forcing, membership};
 use ring_core::error::Error;
-use ring_core::host::Host;
 use ring_core::layout::Copies;
 use ring_core::quorum::Level;
-use ring_core::state::{CollectionId, CollectionName, Definition};
+use ring_core::state::Cluster;
 
-use crate::commit::commit;
-use crate::dice::Dice;
-use crate::disk::Disk;
-use crate::faults::halt;
-use crate::fields::{BASE_FIELD, key_numbered};
-use crate::history::{DocumentId, Fate};
-use crate::plan::Plan;
-use crate::scenario::{await_condition, await_no_change, form, tidy_up};
-use crate::server::{Backend, Server};
-use crate::statements::Session;
-use crate::world::World;
-use crate::{checks, operator};
-
-const A_WHILE: Duration = Duration::from_secs(20);
-const AT_ONCE: Duration = Duration::from_micros(100);
-
-/// A cluster with one collection, and one spare machine, which is the last.
-struct Cast {
-    world: Rc<World>,
-    collection: CollectionId,
-}
-
-/// Plays to the end of all upkeep, and applies the checks of a random run.
-fn play(nodes: usize, dcs: usize, copies: Copies, script: impl AsyncFnOnce(&Cast) + 'static) {
-    let dice = Dice::new(0);
-    let plan = Plan { spares: 1, dcs, ..Plan::calm(&dice, nodes) };
-    let world = World::with_plan(plan, dice);
-    let staged = world.clone();
-    world.run(async move {
-        form(&staged).await;
-        let create = async move |host: Backend| {
-            let name = CollectionName { schema: "public".into(), table: "x".into() };
-            let definition = Definition { copies, ..Definition::plain(1) };
-            collections::create(&host, &name, "owner", &definition).await.unwrap();
-            host.cluster().collections[0].id
-        };
-        let collection = staged.session(0, create).await.unwrap();
-        let cast = Cast { world: staged, collection };
-        script(&cast).await;
-        tidy_up(&cast.world).await;
-    });
-    checks::history(&world.plan, &mut world.history());
-    let history = world.history.borrow();
-    assert!(history.violations.is_empty(), "{:#?}", history.violations);
-}
-
-impl Cast {
-    /// A document that has exactly these replicas, and would have them if a move took effect.
-    fn held_by(&self, nodes: &[usize]) -> DocumentId {
-        let placement = self.world.latest().unwrap().placement(self.collection).unwrap();
-        let ids: Vec<_> = nodes.iter().map(|&node| self.world.nodes[node].cluster().me).collect();
-        let fits = |key: &_| {
-            placement.replicas(key).len() == ids.len()
-                && ids.iter().all(|&id| placement.stays_on(key, id))
-        };
-        (self.collection, (0..10_000).map(key_numbered).find(fits).unwrap())
-    }
-
-    /// Returns whether it was acknowledged.
-    async fn put(&self, node: usize, level: Level, id: DocumentId) -> bool {
-        let before = self.world.history().of(id).writes.len();
-        let put = async move |host| {
-            let mut session = Session::begin(&host, level);
-            session.put(id, [(BASE_FIELD.into(), session.tick())].into(), None);
-            commit(session).await;
-        };
-        self.world.session(node, put).await;
-        matches!(self.world.history().of(id).writes.get(before), Some(it) if matches!(it.fate, Fate::Acknowledged(_)))
-    }
-
-    /// Whether it was found, unless the read failed.
-    async fn get(&self, node: usize, level: Level, id: DocumentId) -> Option<bool> {
-        let get = async move |host| Session::begin(&host, level).get(id).await.ok();
-        self.world.session(node, get).await??;
-        Some(self.world.history().of(id).reads.last()?.found.is_some())
-    }
-
-    async fn join(&self) {
-        let join = async |host| operator::join(&host, None).await;
-        assert_eq!(self.world.session(self.world.plan.nodes, join).await, Some(true));
-    }
-
-    async fn leave(&self, node: usize) -> Result<u64, Error> {
-        self.world.session(node, async |host| changes::leave(&host).await).await.unwrap()
-    }
-
-    /// Through the first node. The machine comes back empty.
-    async fn remove(&self, node: usize) {
-        self.wipe(node);
-        let name = self.world.nodes[node].name.clone();
-        self.world
-            .session(0, async move |host| changes::remove(&host, &name).await)
-            .await
-            .unwrap()
-            .unwrap();
-    }
-
-    fn wipe(&self, node: usize) {
-        halt(&self.world, node);
-        self.world.nodes[node].disk.replace(Disk::blank());
-        Server::start(&self.world, node);
-    }
-}
+use crate::cast::{A_WHILE, AT_ONCE, Cast, assert_caught, play};
+use crate::fields::key_numbered;
+use crate::history::Promise;
+use crate::losses::{can_lose, is_one_of_two_voters};
+use crate::operator;
+use crate::plan::Sabotage;
+use crate::scenario::{await_condition, await_no_change};
+use crate::server::Backend;
 
 #[test]
 fn a_full_slot_is_streamed_to_each_new_replica() {
@@ -294,4 +195,67 @@ fn a_node_that_has_left_is_not_taken_for_a_member_on_the_word_of_a_seed_that_is_
         world.cuts.take();
         await_no_change(world).await;
     });
+}
+
+#[test]
+fn a_joiner_that_alone_has_heard_of_its_vote_can_be_lost() {
+    play(2, 1, Copies::Anywhere(2), async |cast| {
+        let world = &cast.world;
+        assert!(cast.put(0, Level::Quorum, cast.held_by(&[0, 1])).await);
+        cast.join().await;
+        let [first, _, joiner] = [0, 1, 2].map(|node| &world.nodes[node]);
+        let switch = || {
+            let disk = first.disk.borrow();
+            disk.acceptor.accepted().map(|(_, it)| it.clone()).filter(|it| it.voters().len() == 3)
+        };
+        await_condition(world, AT_ONCE, A_WHILE, || switch().is_some()).await;
+        let known = first.cluster();
+        let needed =
+            Vec::from_iter(world.members().map(|it| is_one_of_two_voters(&known, it.cluster().me)));
+        assert_eq!(needed, [true, true, false]);
+
+        // As if the announcement had reached only the joiner.
+        let announced = Cluster::new(joiner.cluster().me, switch().unwrap());
+        world.history().latest = Some(announced.clone());
+        assert!(can_lose(world, announced.me) && !can_lose(world, known.me));
+        cast.remove(2).await;
+        await_no_change(world).await;
+    });
+}
+
+/// Of a few documents on the only node, some are the joiner's in the end.
+async fn join_with_documents(cast: &Cast) {
+    let ids = (0..8).map(|number| (cast.collection, key_numbered(number)));
+    for id in ids.clone() {
+        assert!(cast.put(0, Level::Quorum, id).await);
+    }
+    cast.join().await;
+    await_no_change(&cast.world).await;
+    for id in ids {
+        assert!(cast.get(0, Level::Quorum, id).await.is_some());
+    }
+}
+
+#[test]
+fn a_move_that_leaves_documents_behind_is_caught() {
+    let promises = [Promise::Durability, Promise::Completeness];
+    assert_caught(
+        Sabotage::MovesCopyNothing,
+        &promises,
+        1,
+        Copies::Anywhere(1),
+        join_with_documents,
+    );
+}
+
+#[test]
+fn a_node_that_keeps_what_it_gave_up_is_caught() {
+    let promises = [Promise::Convergence];
+    assert_caught(
+        Sabotage::OldCopiesAreKept,
+        &promises,
+        1,
+        Copies::Anywhere(1),
+        join_with_documents,
+    );
 }

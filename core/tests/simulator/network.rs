@@ -55,7 +55,10 @@ impl Connection {
         if result.as_ref().is_ok_and(|outcomes| outcomes.iter().all(Result::is_ok)) {
             if world.fault(world.plan.message_faults) {
                 world.executor.spawn(None, self.clone().repeat(batch.clone()));
-            } else if world.plan.is_leisurely && world.fault(STRAGGLERS) && has_merges(&batch) {
+            } else if world.plan.is_leisurely
+                && world.fault(STRAGGLERS)
+                && has(&batch, |it| matches!(it, Request::Merge(_)))
+            {
                 world.executor.spawn(None, self.clone().repeat_after_purge(batch.clone()));
             }
         }
@@ -67,7 +70,12 @@ impl Connection {
         let world = &self.world;
         world.executor.sleep(world.dice.millis(0..world.plan.latest_message_millis)).await;
         world.history().count(Feat::RepeatedMessage);
-        self.deliver(batch).await;
+        // A write may come again by another way, as a hint. A mark has only its own connection.
+        if has(&batch, |it| matches!(it, Request::Vouch(..))) {
+            self.serve(batch).await;
+        } else {
+            self.deliver(batch).await;
+        }
     }
 
     async fn repeat_after_purge(self, batch: Bytes) {
@@ -87,30 +95,20 @@ impl Connection {
     }
 
     async fn deliver(&self, batch: Bytes) -> Option<Result<Vec<Outcome>, Failure>> {
-        let is_impostor = |node: usize| self.world.nodes[node].is_impostor.get();
-        if (is_impostor(self.from) || is_impostor(self.to)) && !can_fence(&batch) {
-            return Some(Err(Failure::NotDone("it is kept apart".into())));
-        }
         self.world.session(self.to, async |backend| backend.serve_peer(batch).await).await
     }
 }
 
-fn can_fence(batch: &[u8]) -> bool {
-    use Request::{Gossip, Install, Vouch};
-    open_batch(batch).is_ok_and(|all| {
-        all.iter().all(|it| matches!(it.request, Gossip(_) | Install(_) | Vouch(..)))
-    })
-}
-
-fn has_merges(batch: &[u8]) -> bool {
-    open_batch(batch).is_ok_and(|all| all.iter().any(|it| matches!(it.request, Request::Merge(_))))
+fn has(batch: &[u8], is_meant: impl Fn(&Request) -> bool) -> bool {
+    open_batch(batch).expect("a lane's batch decodes").iter().any(|it| is_meant(&it.request))
 }
 
 /// Ends when a message arrives, or with none when its sender can tell that it will not.
 async fn travel(world: &World, from: usize, to: usize) -> Option<()> {
     let is_late = world.fault(world.plan.message_faults);
     let longest_millis = if is_late { world.plan.latest_message_millis } else { 4 };
-    world.executor.sleep(world.dice.millis(0..longest_millis)).await;
+    let delay = world.dice.millis(0..longest_millis);
+    world.executor.sleep(delay).await;
     if world.is_cut(from, to) || world.fault(world.plan.message_faults) {
         world.history().count(Feat::LostMessage);
         // Some losses reset the connection, and others leave it silent.
@@ -119,7 +117,7 @@ async fn travel(world: &World, from: usize, to: usize) -> Option<()> {
         }
         return None;
     }
-    if is_late {
+    if delay > TIMEOUT {
         world.history().count(Feat::LateMessage);
     }
     Some(())

@@ -42,6 +42,11 @@ pub enum Sabotage {
     BallotsAreNotSaved,
     BallotsAreKept,
     PurgesUncoverPuts,
+    MergesAreNotFlushed,
+    PurgesAreNotFlushed,
+    TrustIsNotEarned,
+    FiltersMissPatches,
+    FiltersSpanFields,
 }
 
 /// The reference that each collection gets, to itself or to another.
@@ -100,8 +105,7 @@ impl Plan {
     pub fn new(dice: &Dice, sabotage: Option<Sabotage>) -> Plan {
         let (changes, loses_nodes) = match sabotage {
             None => dice.pick(&[(false, false), (true, false), (true, true)]),
-            Some(Sabotage::MovesCopyNothing | Sabotage::OldCopiesAreKept) => (true, false),
-            Some(Sabotage::AnyMarkIsAccepted) => (true, true),
+            Some(Sabotage::AnyMarkIsAccepted | Sabotage::TrustIsNotEarned) => (true, true),
             Some(_) => (false, false),
         };
         let nodes = dice.pick(&[1, 2, 3, 3, 3, 4, 5, 5]).max(if loses_nodes { 3 } else { 1 });
@@ -120,7 +124,7 @@ impl Plan {
             grace,
             missing_grace: dice.chance(0.4).then_some(2 * grace),
         };
-        Plan {
+        let plan = Plan {
             nodes,
             spares: usize::from(changes),
             changes,
@@ -148,6 +152,45 @@ impl Plan {
             commit_crashes: if crashes { dice.pick(&[0.0, 0.002, 0.02]) } else { 0.0 },
             install_partitions: if partitions { dice.pick(&[0.0, 0.1]) } else { 0.0 },
             sabotage,
+        };
+        plan.suited_to_sabotage()
+    }
+
+    /// Some sabotage shows only where upkeep gets done, which most plans' faults prevent.
+    fn suited_to_sabotage(self) -> Plan {
+        let quiet = Plan {
+            nodes: self.nodes.max(3),
+            is_leisurely: true,
+            drops_collections: false,
+            partitions: false,
+            crashes: false,
+            bad_clocks: false,
+            message_faults: 0.0,
+            commit_crashes: 0.0,
+            install_partitions: 0.0,
+            tombstone_min_age: Duration::ZERO,
+            ..self
+        };
+        let deleting_after = |secs| {
+            let grace = Duration::from_secs(secs);
+            Some(Rule { action: Action::Delete, grace, missing_grace: Some(grace) })
+        };
+        match self.sabotage {
+            Some(Sabotage::NoPurgeFence) => quiet,
+            Some(Sabotage::AnyMarkIsAccepted | Sabotage::TrustIsNotEarned) => quiet,
+            Some(Sabotage::PurgesAreNotFlushed) => Plan { crashes: true, ..quiet },
+            Some(Sabotage::SerialsRestartAtZero) => Plan {
+                is_leisurely: false,
+                bad_clocks: true,
+                crashes: true,
+                commit_crashes: 0.05,
+                ..quiet
+            },
+            Some(Sabotage::GraceIsSkipped) => Plan { rule: deleting_after(10), ..quiet },
+            Some(Sabotage::RemovalsAreFinal | Sabotage::LogIsNotSaved) => {
+                Plan { rule: deleting_after(0), clients: 8, ..quiet }
+            }
+            _ => self,
         }
     }
 

@@ -159,7 +159,7 @@ async fn serves_everything(host: Backend) -> bool {
     for _ in 0..TRIES {
         let mut served = operator::await_sync(&host).await;
         for collection in host.cluster().users_collections() {
-            served &= session.scan(collection.id, 2).await.is_ok();
+            served &= session.scan(collection.id, 2, None).await.is_ok();
         }
         if served {
             return true;

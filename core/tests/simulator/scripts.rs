@@ -23,7 +23,7 @@ use uuid::Uuid;
 use crate::commit::commit;
 use crate::dice::Dice;
 use crate::fields::{BASE_FIELD, Fields, PARENT_FIELD, key_numbered, to_fields, to_json};
-use crate::history::{DocumentId, Feat};
+use crate::history::{DocumentId, Feat, Promise};
 use crate::plan::{Plan, Rule};
 use crate::scenario::{form, tidy_up};
 use crate::server::Backend;
@@ -61,6 +61,7 @@ fn play_by(rule: Rule, script: impl AsyncFnOnce(Stage) + 'static) -> Rc<World> {
     let world = World::with_plan(plan, dice);
     let staged = world.clone();
     world.run(async move { script(Stage::set(staged).await).await });
+    assert!(world.history().violations.is_empty(), "{:#?}", world.history.borrow().violations);
     world
 }
 
@@ -242,7 +243,9 @@ fn what_was_swept_can_be_put_back_even_after_a_purge_and_then_stays() {
 fn sweeping_purging_and_undoing_go_on_when_the_horizon_passes_any_of_their_reads() {
     let rule = Rule { action: Action::Delete, grace: Duration::ZERO, missing_grace: None };
     let has_stalled = Rc::new(Cell::new(true));
+    let mut plays = 0;
     for reads in (0..).take_while(|_| has_stalled.take()) {
+        plays += 1;
         let has_stalled = has_stalled.clone();
         play_by(rule, async move |stage| {
             stage.put(0, Level::All, stage.child, &[(PARENT_FIELD, PARENT)]).await;
@@ -259,6 +262,7 @@ fn sweeping_purging_and_undoing_go_on_when_the_horizon_passes_any_of_their_reads
             stage.on(1, calls).await;
         });
     }
+    assert!(plays > 3, "hardly a read stalled");
 }
 
 async fn undo(host: &Backend, collection: CollectionId) -> u64 {
@@ -337,4 +341,25 @@ fn a_parent_that_is_late_keeps_its_child_and_one_that_never_comes_does_not() {
             assert_eq!(stage.child().await.is_some(), is_late);
         });
     }
+}
+
+#[test]
+fn a_child_that_is_never_swept_is_caught() {
+    play(Action::Delete, async |stage| {
+        let children = stage.child.0;
+        stage
+            .on(0, async move |host| references::set_paused(&host, children, true).await)
+            .await
+            .unwrap();
+        stage.put(0, Level::All, stage.child, &[(PARENT_FIELD, PARENT)]).await;
+        stage.delete(stage.parent).await;
+        // As a purge would that did not wait for the sweep.
+        for node in &stage.world.nodes {
+            let Some(copy) = node.disk.borrow_mut().copies.remove(&stage.parent) else { continue };
+            let purged = stage.world.stored(&node.disk.borrow(), copy);
+            stage.world.history().purge(stage.parent, purged);
+        }
+        let leftover = checks::leftovers::find(&stage.world);
+        assert!(matches!(leftover, Some((Promise::SweepsHappen, ..))), "{leftover:?}");
+    });
 }

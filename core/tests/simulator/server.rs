@@ -2,12 +2,14 @@
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
+use std::iter;
 use std::rc::Rc;
 use std::task::Poll;
 use std::time::Duration;
 
 use bytes::Bytes;
 use ring_core::clock::Clock;
+use ring_core::gossip::PeerStatus;
 use ring_core::host::{Destination, Host, Instant, Ticket};
 use ring_core::lineage::Trust;
 use ring_core::link::lane::{batch_reply, open_batch};
@@ -18,16 +20,18 @@ use ring_core::upkeep::horizon;
 use ring_core::version::{Micros, NodeId, Stamp};
 use ring_core::{keeper, replica};
 
-use crate::background;
-use crate::executor::Handle;
+use crate::executor::{Handle, Subtask};
 use crate::faults::{crash_point, partition_point};
 use crate::history::Feat;
+use crate::impostors::Impostor;
 use crate::link::{self, Link};
 use crate::plan::{Sabotage, TIMEOUT};
 use crate::transaction::{Locks, Transaction};
 use crate::world::{Node, World};
+use crate::{background, checks};
 
 const LOCK_POLL: Duration = Duration::from_millis(1);
+const SLOWEST_START_MILLIS: u64 = 3000;
 
 pub struct Server {
     pub world: Rc<World>,
@@ -38,7 +42,7 @@ pub struct Server {
     pub active_half: Cell<usize>,
     /// Since this node last gave a mark.
     pub has_written: Cell<bool>,
-    pub trust: Cell<Trust>,
+    trust: Cell<Trust>,
     clock: Clock,
 }
 
@@ -70,6 +74,18 @@ impl Server {
         &self.world.nodes[self.index]
     }
 
+    pub fn trust(&self) -> Trust {
+        let is_unearned = self.world.is_sabotaged(Sabotage::TrustIsNotEarned);
+        if is_unearned { Trust::AtHome } else { self.trust.get() }
+    }
+
+    pub fn earn(&self, trust: Trust) {
+        if trust > self.trust.get() {
+            self.trust.set(trust);
+            checks::fencing::earned(self, trust);
+        }
+    }
+
     /// Starts a process, which a crash ends.
     pub fn spawn<T: 'static>(
         self: &Rc<Self>,
@@ -83,6 +99,9 @@ impl Server {
 
     fn open(&self, batch: &[u8]) -> Vec<Envelope> {
         let mut envelopes = open_batch(batch).expect("a lane's batch decodes");
+        if envelopes.len() > 1 {
+            self.world.history().count(Feat::SharedBatch);
+        }
         let horizon = self.node().cluster().horizon;
         for envelope in &mut envelopes {
             let Request::Merge(writes) = &mut envelope.request else { continue };
@@ -120,15 +139,22 @@ impl Server {
 }
 
 async fn keep(host: Backend) {
-    let mut tasks = keeper::tasks(&host, &*host.server);
+    let keeper = poll_fn(|context| Poll::Ready(context.waker().clone())).await;
+    let tasks = keeper::tasks(&host, &*host.server).into_iter();
+    let mut tasks: Vec<_> = tasks.map(|task| Subtask::new(task, keeper.clone())).collect();
     let world = &host.server.world;
+    // Peers may come before it has checked the disk. That matters most where the disk is a backup.
+    let is_backup = host.server.node().impostor.get() == Some(Impostor::Backup);
+    if world.fault(if is_backup { 0.8 } else { 0.05 }) {
+        host.sleep(world.dice.millis(0..SLOWEST_START_MILLIS)).await;
+    }
     loop {
-        poll_fn(|context| {
+        poll_fn(|_| {
             if world.keepers_stand_still.get() {
                 return Poll::Ready(());
             }
             for task in &mut tasks {
-                assert!(task.as_mut().poll(context).is_pending(), "a keeper's task ended");
+                assert!(task.poll_if_woken().is_pending(), "a keeper's task ended");
             }
             Poll::Pending
         })
@@ -158,8 +184,13 @@ impl Backend {
             matches!(e.request, Request::Merge(_) | Request::Exchange(..) | Request::Agree(_))
         };
         let changes = envelopes.iter().any(changes);
+        let relies_on_disk: Vec<_> =
+            envelopes.iter().map(|it| it.request.relies_on_disk()).collect();
         let transaction = Transaction::begin(&self.server);
         let outcomes = replica::serve_peer(&self, &transaction, envelopes).await;
+        for (outcome, _) in iter::zip(&outcomes, relies_on_disk).filter(|(_, it)| *it) {
+            checks::fencing::answered_from_disk(&self.server, outcome);
+        }
         transaction.commit().await?;
         if changes {
             crash_point(&self.server).await;
@@ -200,13 +231,12 @@ impl Host for Backend {
     }
 
     fn suspects(&self, node: NodeId) -> bool {
-        let peers = self.server.link.peers(&self.cluster(), self.now());
-        peers.iter().any(|peer| peer.node == node && (!peer.alive || peer.trouble.is_some()))
+        let is_suspect = |peer: &PeerStatus| !peer.alive || peer.trouble.is_some();
+        self.server.link.says_of(&self.cluster(), self.now(), node, is_suspect)
     }
 
     fn lags(&self, node: NodeId) -> bool {
-        let peers = self.server.link.peers(&self.cluster(), self.now());
-        peers.iter().any(|peer| peer.node == node && peer.lags)
+        self.server.link.says_of(&self.cluster(), self.now(), node, |peer| peer.lags)
     }
 
     fn clock_is_skewed(&self) -> bool {
@@ -215,7 +245,7 @@ impl Host for Backend {
     }
 
     fn trust(&self) -> Trust {
-        self.server.trust.get()
+        self.server.trust()
     }
 
     fn send(

@@ -7,8 +7,10 @@ use ring_core::change::Kind;
 use ring_core::coordinator::documents::Target;
 use ring_core::coordinator::scan::{Row, Scan};
 use ring_core::error::Error;
+use ring_core::filter::Filter;
 use ring_core::host::Host;
-use ring_core::placement::Span;
+use ring_core::message::Sieve;
+use ring_core::placement::{Key, Span};
 use ring_core::quorum::Level;
 use ring_core::state::{CollectionId, CollectionName};
 use ring_core::write_set::{Body, Change, Edit, Floor, Mark, WriteSet};
@@ -17,6 +19,7 @@ use uuid::Uuid;
 use crate::fields::{BASE_FIELD, EXPIRY_FIELD, Fields, key_numbered, to_fields, to_json};
 use crate::history::{DocumentId, Effect, Feat, Intent, Promise, Read, Tick};
 use crate::plan::Sabotage;
+use crate::predicate::Predicate;
 use crate::server::Backend;
 use crate::world::World;
 
@@ -132,13 +135,20 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    pub async fn scan(&self, collection: CollectionId, page_rows: u32) -> Result<(), Error> {
+    /// Returns the rows that meet the predicate. The others that the core gave are checked too.
+    pub async fn scan(
+        &self,
+        collection: CollectionId,
+        page_rows: u32,
+        predicate: Option<&Predicate>,
+    ) -> Result<BTreeMap<Key, Fields>, Error> {
         let (world, began, mark) = (self.world(), self.begin_statement(), self.set.borrow().mark());
         let level = self.level_in_use().max(Level::One);
         let parts = world.dice.pick(&[1, 1, 2, 5]);
         let spans = (0..parts).map(|part| Span::share(part, parts)).collect();
         let mut scan = Scan::new(collection, level, spans, mark);
         scan.committed.page_rows = page_rows;
+        scan.committed.sieve = predicate.and_then(|it| self.sieve_for(it));
         let mut rows = BTreeMap::new();
         while let Some(Row { key, content, .. }) = scan.next(self.host, &self.set).await? {
             if rows.keys().next_back() >= Some(&key) {
@@ -147,11 +157,26 @@ impl<'a> Session<'a> {
             }
             rows.insert(key, to_fields(&content));
         }
-        for key in world.ids.borrow().iter().copied().map(key_numbered) {
-            self.observe((collection, key), began, rows.remove(&key));
+        let known: BTreeSet<Key> = world.ids.borrow().iter().copied().map(key_numbered).collect();
+        for &key in known.union(&rows.keys().copied().collect()) {
+            let found = rows.get(&key).cloned();
+            let unless = predicate.filter(|_| found.is_none());
+            self.observe_filtered((collection, key), began, found, unless);
         }
-        world.history().count(Feat::Scan);
-        Ok(())
+        let is_filtered = scan.committed.sieve.is_some();
+        world.history().count(if is_filtered { Feat::FilteredScan } else { Feat::Scan });
+        rows.retain(|_, fields| predicate.is_none_or(|it| it.holds(fields)));
+        Ok(rows)
+    }
+
+    /// Any of those that the core allows, as an index may favour any.
+    fn sieve_for(&self, predicate: &Predicate) -> Option<Sieve> {
+        let filters = match self.world().is_sabotaged(Sabotage::FiltersSpanFields) {
+            true => vec![predicate.to_filter()],
+            false => Filter::candidates(predicate.conditions()),
+        };
+        (!filters.is_empty())
+            .then(|| Sieve { filter: self.world().dice.pick(&filters), index: None })
     }
 
     pub fn tick(&self) -> Tick {
@@ -165,7 +190,7 @@ impl<'a> Session<'a> {
         let Some((&id, intent)) = self.intents.iter().find(is_meant) else { return };
         let level = intent.statements.iter().map(|&(level, _)| level).max().unwrap();
         let (ended, hidden, clock) = (self.tick(), BTreeSet::new(), 0..=0);
-        let read = Read { level, began, ended, found: None, hidden, clock };
+        let read = Read { level, began, ended, found: None, hidden, clock, unless: None };
         self.world().history().of(id).reads.push(read);
     }
 
@@ -203,8 +228,19 @@ impl<'a> Session<'a> {
         self.intents.insert(id, Intent { effect, statements, base });
     }
 
-    /// Checks what the transaction's own writes decide, and records the rest as a read.
     fn observe(&self, id: DocumentId, began: Tick, found: Option<Fields>) {
+        self.observe_filtered(id, began, found, None);
+    }
+
+    /// Checks what the transaction's own writes decide, and records the rest as a read. A document that
+    /// was not found is absent, `unless` it fails that predicate.
+    fn observe_filtered(
+        &self,
+        id: DocumentId,
+        began: Tick,
+        found: Option<Fields>,
+        unless: Option<&Predicate>,
+    ) {
         let (world, level) = (self.world(), self.level);
         let own = self.intents.get(&id).map(|intent| &intent.effect);
         let (earliest, latest) = self.host.clock_readings.get().unwrap_or_default();
@@ -216,7 +252,11 @@ impl<'a> Session<'a> {
                 (found.is_none(), [BASE_FIELD.into()].into())
             }
             Some(Effect::Put(fields)) => {
-                (found == Some(to_fields(&to_json(fields))), [BASE_FIELD.into()].into())
+                let may_be_left_out = unless.is_some_and(|it| !it.holds(fields));
+                (
+                    may_be_left_out || found == Some(to_fields(&to_json(fields))),
+                    [BASE_FIELD.into()].into(),
+                )
             }
             Some(Effect::Delete) => (found.is_none(), [BASE_FIELD.into()].into()),
             Some(Effect::Patch(fields)) => {
@@ -238,10 +278,16 @@ impl<'a> Session<'a> {
             );
         }
         if !hidden.contains(BASE_FIELD) {
-            let what = format!("reads {found:?} at {level}, since #{began}");
+            let unless = unless.cloned().map(|predicate| match own {
+                Some(Effect::Patch(it)) => {
+                    Predicate::Patched(Vec::from_iter(it.clone()), predicate.into())
+                }
+                _ => predicate,
+            });
+            let what = format!("reads {found:?} at {level}, since #{began}, unless {unless:?}");
             world.note(self.host.server.index, Some(id), what);
-            let read =
-                Read { level, began, ended: self.tick(), found, hidden, clock: earliest..=latest };
+            let (ended, clock) = (self.tick(), earliest..=latest);
+            let read = Read { level, began, ended, found, hidden, clock, unless };
             world.history().of(id).reads.push(read);
         }
     }

@@ -10,16 +10,14 @@ use crate::history::{Event, Feat, Promise, Violation};
 use crate::plan::Sabotage;
 use crate::world::World;
 
-const SEEDS_TO_CATCH_SABOTAGE: u64 = 500;
+const SEEDS_TO_CATCH_SABOTAGE: usize = 500;
+const MOST_SEEDS_FOR_A_FEAT: u64 = 1000;
+const FURTHER_SEEDS: u64 = 10;
 const TIMELINE_EVENTS: usize = 40;
 
 pub struct Suite {
     pub scenario: fn(u64, Option<Sabotage>) -> Rc<World>,
     pub default_seeds: u64,
-    /// Fewer runs than this may miss a kind of event by chance.
-    pub seeds_for_every_feat: u64,
-    /// For sabotage that few runs show. It only saves time: if it stops working, the search finds another.
-    pub likely_seed: fn(Sabotage) -> Option<u64>,
 }
 
 /// What a run did, and its first broken promise with a report.
@@ -31,10 +29,26 @@ impl Suite {
             .unwrap_or_else(|_| panic!("seed {seed} panicked"))
     }
 
-    /// Returns what happened in the runs, if they were enough for everything to.
-    pub fn assert_keeps_promises(&self) -> Option<BTreeMap<Feat, u64>> {
-        let seeds = self.seeds();
-        let unplayed = Mutex::new(seeds.clone());
+    /// Each of `expected` must happen in some run, unless fewer than usual were asked for. Any change to
+    /// the core gives each seed another history, so it goes on with further seeds until all have.
+    pub fn assert_keeps_promises_through(&self, expected: &[Feat]) {
+        let (mut seeds, mut feats) = (self.seeds(), BTreeMap::new());
+        let first = seeds.start;
+        assert!(!seeds.is_empty(), "no seed was asked for");
+        loop {
+            self.play(seeds.clone(), &mut feats);
+            let missing: Vec<_> = expected.iter().filter(|it| !feats.contains_key(it)).collect();
+            let played = seeds.end - first;
+            if missing.is_empty() || played < self.default_seeds {
+                return println!("seeds {:?}: {feats:?}", first..seeds.end);
+            }
+            assert!(played < MOST_SEEDS_FOR_A_FEAT, "{missing:?} never happened");
+            seeds = seeds.end..seeds.end + FURTHER_SEEDS;
+        }
+    }
+
+    fn play(&self, seeds: Range<u64>, feats: &mut BTreeMap<Feat, u64>) {
+        let unplayed = Mutex::new(seeds);
         let next_seed = || unplayed.lock().unwrap().next();
         let summaries: Vec<Summary> = thread::scope(|scope| {
             let play = || iter::from_fn(next_seed).map(|it| self.summarize(it)).collect::<Vec<_>>();
@@ -42,7 +56,7 @@ impl Suite {
             let players: Vec<_> = (0..cores).map(|_| scope.spawn(play)).collect();
             players.into_iter().flat_map(|player| player.join().unwrap()).collect()
         });
-        let (mut feats, mut failures) = (BTreeMap::<Feat, u64>::new(), Vec::new());
+        let mut failures = Vec::new();
         for (done, failure) in summaries {
             done.into_iter().for_each(|(feat, count)| *feats.entry(feat).or_default() += count);
             failures.extend(failure);
@@ -52,20 +66,12 @@ impl Suite {
             let all: Vec<_> = failures.iter().map(|(seed, promise, _)| (seed, promise)).collect();
             panic!("{report}\nAll seeds that failed: {all:?}");
         }
-        println!("seeds {seeds:?}: {feats:?}");
-        (seeds.end - seeds.start >= self.seeds_for_every_feat).then_some(feats)
-    }
-
-    pub fn assert_keeps_promises_through(&self, expected: &[Feat]) {
-        let Some(feats) = self.assert_keeps_promises() else { return };
-        let missing: Vec<_> = expected.iter().filter(|feat| !feats.contains_key(feat)).collect();
-        assert!(missing.is_empty(), "{missing:?} never happened");
     }
 
     #[track_caller]
     pub fn assert_caught(&self, sabotage: Sabotage, promises: &[Promise]) {
         let mut unbroken = promises.to_vec();
-        for seed in (self.likely_seed)(sabotage).into_iter().chain(0..SEEDS_TO_CATCH_SABOTAGE) {
+        for seed in (self.seeds().start..).take(SEEDS_TO_CATCH_SABOTAGE) {
             let violations = self.run(seed, Some(sabotage)).history.take().violations;
             unbroken.retain(|&promise| violations.iter().all(|broken| broken.promise != promise));
             if unbroken.is_empty() {

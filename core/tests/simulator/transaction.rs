@@ -26,11 +26,11 @@ use ring_core::upkeep::search::{Order, Place, Search};
 use ring_core::version::NodeId;
 
 use crate::disk::Disk;
-use crate::faults::crash_point;
+use crate::faults::{crash_before_next_flush, crash_point};
 use crate::history::{DocumentId, Feat, Promise, describe};
-use crate::indexes;
 use crate::plan::Sabotage;
 use crate::server::Server;
+use crate::{indexes, sieve};
 
 /// Long enough for rounds of the horizon to pass, if nothing held them back.
 const LONGEST_STALL_MILLIS: u64 = 3000;
@@ -73,12 +73,14 @@ pub struct Transaction<'a> {
     number: u64,
     changes: RefCell<Vec<Change>>,
     timed_out_on_lock: Cell<bool>,
+    is_durable: Cell<bool>,
 }
 
 impl<'a> Transaction<'a> {
     pub fn begin(server: &'a Server) -> Self {
         let number = server.world.executor.serial();
-        Transaction { server, number, changes: RefCell::default(), timed_out_on_lock: false.into() }
+        let (changes, timed_out_on_lock, is_durable) = Default::default();
+        Transaction { server, number, changes, timed_out_on_lock, is_durable }
     }
 
     pub fn installs(&self) -> bool {
@@ -112,8 +114,25 @@ impl<'a> Transaction<'a> {
         Ok(())
     }
 
+    fn is_flushed(&self) -> bool {
+        let is_spared = |change: &Change| match change {
+            Change::Copy(..) => self.server.world.is_sabotaged(Sabotage::MergesAreNotFlushed),
+            Change::Purge(_) => self.server.world.is_sabotaged(Sabotage::PurgesAreNotFlushed),
+            _ => false,
+        };
+        self.is_durable.get() && !self.changes.borrow().iter().any(is_spared)
+    }
+
     pub fn commit_at_once(self) {
         let (world, node) = (&self.server.world, self.server.node());
+        if self.changes.borrow().is_empty() {
+            return;
+        } else if self.is_flushed() {
+            node.unflushed.take();
+        } else {
+            node.unflushed.borrow_mut().push(self.disk().clone());
+            crash_before_next_flush(world, node.index);
+        }
         for change in self.changes.take() {
             let mut disk = node.disk.borrow_mut();
             if matches!(change, Change::Acceptor(_) | Change::Copy(..) | Change::Outbox(..)) {
@@ -123,7 +142,7 @@ impl<'a> Transaction<'a> {
                 Change::Cluster(cluster) => {
                     world.note(node.index, None, format!("installs {}", describe(&cluster)));
                     if cluster.member(cluster.me.fenced()).is_some()
-                        && !node.is_impostor.get()
+                        && node.impostor.get().is_none()
                         && cluster.me != disk.cluster.me
                     {
                         world.broke(
@@ -135,8 +154,11 @@ impl<'a> Transaction<'a> {
                     world.history().install(world.executor.serial(), world.true_time(), &cluster);
                     self.server.link.follow(&cluster, world.executor.now());
                     disk.install(cluster);
+                    world.installed.notify();
                 }
-                Change::Acceptor(_) if world.is_sabotaged(Sabotage::VotesAreNotSaved) => {}
+                Change::Acceptor(_)
+                    if world.is_sabotaged(Sabotage::VotesAreNotSaved)
+                        && !disk.cluster.is_alone() => {}
                 Change::Acceptor(acceptor) => disk.acceptor = *acceptor,
                 // Its collection was dropped while it waited to commit.
                 Change::Copy((collection, _), _)
@@ -156,12 +178,11 @@ impl<'a> Transaction<'a> {
                     if chunks.is_empty() && world.is_sabotaged(Sabotage::ChunksAreKept) => {}
                 Change::Chunks(id, field, first_number, chunks) => {
                     let shelf = disk.archive.entry(id).or_default().entry(field).or_default();
-                    let is_reopened = shelf.len() > first_number as usize && !chunks.is_empty();
-                    world.history().count(if is_reopened {
-                        Feat::ArchiveReopened
-                    } else {
-                        Feat::Archived
-                    });
+                    if !chunks.is_empty() {
+                        let is_reopened = shelf.len() > first_number as usize;
+                        let feat = if is_reopened { Feat::ArchiveReopened } else { Feat::Archived };
+                        world.history().count(feat);
+                    }
                     shelf.truncate(first_number as usize);
                     shelf.extend(chunks);
                 }
@@ -245,6 +266,10 @@ impl Drop for Transaction<'_> {
 }
 
 impl Store for Transaction<'_> {
+    fn commit_durably(&self) {
+        self.is_durable.set(true);
+    }
+
     fn cluster(&self) -> Rc<Cluster> {
         self.disk().cluster.clone()
     }
@@ -310,12 +335,18 @@ impl Store for Transaction<'_> {
                 copies.insert(*key, own.clone());
             }
         }
+        let gave_up_at = match select {
+            Select::Spans { sieve: Some(it), .. } => {
+                sieve::sift(&self.server.world, it, &mut copies)
+            }
+            _ => None,
+        };
         for (key, copy) in copies.into_iter().take(limit) {
             if visitor(key, copy.versions.clone(), &|| copy.content.clone()).is_break() {
                 break;
             }
         }
-        None
+        gave_up_at
     }
 
     /// It takes SQL to give more.
@@ -377,7 +408,8 @@ impl Store for Transaction<'_> {
         {
             return vec![(0, 0); spans.len()];
         }
-        spans.iter().map(|&span| indexes::digest(&disk, collection, span, most_copies)).collect()
+        let copies: Vec<_> = disk.copies_in(collection, Span::ALL).collect();
+        spans.iter().map(|&span| indexes::digest(&copies, span, most_copies)).collect()
     }
 
     fn find(&self, collection: CollectionId, search: &Search) -> Option<Vec<Place>> {
@@ -436,11 +468,11 @@ impl Store for Transaction<'_> {
     }
 
     fn trust(&self) -> Trust {
-        self.server.trust.get()
+        self.server.trust()
     }
 
     fn raise_trust(&self, trust: Trust) {
-        self.server.trust.update(|earned| earned.max(trust));
+        self.server.earn(trust);
     }
 
     fn report(&self) -> Report {

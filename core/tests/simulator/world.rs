@@ -16,6 +16,7 @@ use crate::dice::Dice;
 use crate::disk::Disk;
 use crate::executor::{Executor, Signal};
 use crate::history::{DocumentId, Event, History, Promise, Stored, Violation};
+use crate::impostors::Impostor;
 use crate::plan::{Plan, Sabotage};
 use crate::server::{Backend, Server};
 
@@ -33,9 +34,10 @@ pub struct Node {
     pub address: Address,
     pub site: Site,
     pub disk: RefCell<Disk>,
-    /// Its disk is a backup or a clone. Nothing is promised of such a node until it is fenced, so it
-    /// gets no clients, and exchanges only what can fence it.
-    pub is_impostor: Cell<bool>,
+    /// The disk as it was before each commit that is not flushed yet. A crash goes back to one of these.
+    pub unflushed: RefCell<Vec<Disk>>,
+    /// Only the checks and the operator know this. To the cluster it is a node like any other.
+    pub impostor: Cell<Option<Impostor>>,
     /// One operator has plans for it, so the others do not make it join.
     pub is_reserved: Cell<bool>,
     pub wall_clock: Cell<WallClock>,
@@ -57,7 +59,8 @@ impl Node {
                 weight: dice.pick(plan.weights),
             },
             disk: RefCell::new(Disk::blank()),
-            is_impostor: Cell::new(false),
+            unflushed: RefCell::default(),
+            impostor: Cell::new(None),
             is_reserved: Cell::new(false),
             wall_clock: Cell::new(WallClock::Running { ahead_micros: 0 }),
             server: RefCell::new(None),
@@ -81,9 +84,24 @@ impl Node {
         self.cluster().members[0].address.is_some()
     }
 
-    /// As far as it knows.
+    pub fn takes_itself_for_member(&self) -> bool {
+        self.has_enrolled() && self.cluster().check_member().is_ok()
+    }
+
+    /// As far as it knows, and on its own disk.
     pub fn is_member(&self) -> bool {
-        self.has_enrolled() && self.cluster().check_member().is_ok() && !self.is_impostor.get()
+        self.takes_itself_for_member() && self.impostor.get().is_none()
+    }
+
+    /// What no crash can take from it.
+    pub fn flushed_disk(&self) -> Ref<'_, Disk> {
+        Ref::filter_map(self.unflushed.borrow(), |it| it.first()).unwrap_or(self.disk.borrow())
+    }
+
+    /// For a commit that is flushed, and with it all before.
+    pub fn disk_to_flush(&self) -> RefMut<'_, Disk> {
+        self.unflushed.take();
+        self.disk.borrow_mut()
     }
 }
 
@@ -105,6 +123,7 @@ pub struct World {
     /// How many copies have been purged.
     pub purges: Cell<u64>,
     pub purged: Signal,
+    pub installed: Signal,
     pub history: RefCell<History>,
 }
 
@@ -131,6 +150,7 @@ impl World {
             ids: RefCell::new(ids),
             purges: Cell::new(0),
             purged: Signal::default(),
+            installed: Signal::default(),
             history: RefCell::default(),
         })
     }
@@ -151,12 +171,22 @@ impl World {
         (!members.is_empty()).then(|| self.dice.pick(&members))
     }
 
+    /// Clients cannot tell a backup from the node that it was taken of.
+    pub fn any_server(&self) -> Option<usize> {
+        let is_dialled = |node: &&Node| {
+            node.takes_itself_for_member() && node.impostor.get() != Some(Impostor::Clone)
+        };
+        let servers: Vec<_> = self.nodes.iter().filter(is_dialled).map(|it| it.index).collect();
+        (!servers.is_empty()).then(|| self.dice.pick(&servers))
+    }
+
+    /// As far as it is flushed.
     pub fn disk_of(&self, id: NodeId) -> Option<Ref<'_, Disk>> {
-        Some(self.node_of(id)?.disk.borrow())
+        Some(self.node_of(id)?.flushed_disk())
     }
 
     pub fn node_of(&self, id: NodeId) -> Option<&Node> {
-        self.nodes.iter().find(|node| !node.is_impostor.get() && node.cluster().me == id)
+        self.nodes.iter().find(|node| node.impostor.get().is_none() && node.cluster().me == id)
     }
 
     /// The latest state that any node has installed.
@@ -180,8 +210,8 @@ impl World {
     pub fn stored(&self, disk: &Disk, copy: Document) -> Stored {
         let (tick, time, cluster) = (self.executor.serial(), self.true_time(), &disk.cluster);
         let (node, placement_epoch) = (cluster.me, cluster.placement_epoch);
-        let is_outside = self.latest().is_some_and(|latest| latest.member(node).is_none());
-        Stored { tick, time, node, is_outside, placement_epoch, copy }
+        let join_cancelled_at = self.history.borrow().cancellation_unknown_to(cluster);
+        Stored { tick, time, node, join_cancelled_at, placement_epoch, copy }
     }
 
     pub fn true_time(&self) -> Micros {

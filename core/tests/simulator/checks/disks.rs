@@ -6,11 +6,12 @@ use ring_core::quorum::Level;
 use ring_core::state::Cluster;
 use ring_core::version::NodeId;
 
+use crate::disk::Disk;
 use crate::fields::{all_fields, version_of};
 use crate::history::{DocumentId, Fate, Promise, Stored, Tick, Write, describe};
-use crate::world::World;
+use crate::world::{Node, World};
 
-/// At its acknowledgement, a write is on as many replicas as each of its statements asked for, among
+/// At its acknowledgement, a write is flushed on as many replicas as each of its statements asked for, among
 /// both the old and the new while documents move. A patch counts only together with its document.
 pub fn acknowledged(world: &World, cluster: &Cluster, id: DocumentId, write: &Write) {
     let has_base = |node| {
@@ -87,9 +88,23 @@ pub fn survived(world: &World) {
     }
 }
 
+/// A purge is not repeated, so no crash may undo one. `lost` is what the node had before it crashed.
+pub fn recovered(world: &World, node: &Node, lost: &Disk) {
+    for (&id, copy) in &node.disk.borrow().copies {
+        let is_this = |purge: &Stored| purge.node == lost.cluster.me && purge.copy == *copy;
+        if !lost.copies.contains_key(&id) && world.history().of(id).purged.iter().any(is_this) {
+            world.broke(Promise::DeletesStay, Some(id), format!("a crash brings back {copy:?}"));
+        }
+    }
+}
+
 /// Something that still sets the members apart, or that one of them has yet to finish.
 pub fn divergence(world: &World) -> Option<(Option<DocumentId>, String)> {
-    let cluster = world.members().next()?.cluster();
+    let Some(cluster) = world.members().next().map(Node::cluster) else {
+        return world
+            .latest()
+            .map(|latest| (None, format!("no node is left of {}", describe(&latest))));
+    };
     let unsettled = |what: &str| Some((None, format!("{what}, at {}", describe(&cluster))));
     if world.members().any(|node| node.cluster().state != cluster.state) {
         return unsettled("the members' states differ");

@@ -151,6 +151,20 @@ fn explain(
     };
     let Some(found) = &read.found else {
         let Some(&least) = floor.get(BASE_FIELD) else { return Ok(View::new()) };
+        // Replicas that name no match repair nothing, so such a read settles nothing either.
+        let fails_under = |put: &Write| {
+            let values_of = |field: &str| {
+                let is_fresh = |write: &&Write| Some(&write.version) >= floor.get(field);
+                let origins = possible.clone().filter(|it| applies_to(put.version, it));
+                origins.filter(is_fresh).filter_map(|it| it.intent.effect.decides(field)).collect()
+            };
+            read.unless.as_ref().is_some_and(|predicate| predicate.may_fail(&values_of))
+        };
+        let is_fresh_put =
+            |it: &&Write| matches!(it.intent.effect, Effect::Put(_)) && it.version >= least;
+        if possible.clone().filter(is_fresh_put).any(fails_under) {
+            return Ok(View::new());
+        }
         let is_expiry = |write: &Write| {
             Some(&write.version) >= floor.get(EXPIRY_FIELD).max(Some(&least))
                 && write
@@ -177,7 +191,8 @@ fn explain(
         let broken = if is_overridden { Promise::UsersWin } else { Promise::Completeness };
         let deletes = leaving(BASE_FIELD, None).map(|delete| delete.version);
         let version = deletes.filter(|&version| version >= least).min();
-        return Ok(View::from([(BASE_FIELD, version.ok_or(broken)?)]));
+        let view = View::from([(BASE_FIELD, version.ok_or(broken)?)]);
+        return Ok(if read.unless.is_some() { View::new() } else { view });
     };
 
     let put = found.get(BASE_FIELD).and_then(|&value| leaving(BASE_FIELD, Some(value)).next());
@@ -186,10 +201,7 @@ fn explain(
     if leaving(BASE_FIELD, None).any(|delete| delete.version > base && is_settled(delete)) {
         return Err(Promise::DeletesStay);
     }
-    let applies = |write: &&Write| match write.intent.effect {
-        Effect::Patch(_) => write.version > base,
-        _ => write.version == base,
-    };
+    let applies = |write: &&Write| applies_to(base, write);
     let mut view = View::new();
     for field in all_fields().filter(|&field| field != EXPIRY_FIELD && !read.hidden.contains(field))
     {
@@ -207,6 +219,14 @@ fn explain(
     let expiries = possible.clone().filter(applies).filter(lets_live).map(|write| write.version);
     view.insert(EXPIRY_FIELD, expiries.min().ok_or(Promise::DeletesStay)?);
     Ok(view)
+}
+
+/// Whether the write has a say in the document that this put began.
+fn applies_to(base: Version, write: &Write) -> bool {
+    match write.intent.effect {
+        Effect::Patch(_) => write.version > base,
+        _ => write.version == base,
+    }
 }
 
 fn show(view: &View) -> String {

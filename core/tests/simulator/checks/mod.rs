@@ -1,7 +1,9 @@
 //! The promises. Those about disks are checked as the run goes, and the others on its history.
 
+mod bad_histories;
 pub mod disks;
 pub mod documents;
+pub mod fencing;
 pub mod leftovers;
 pub mod purges;
 mod states;

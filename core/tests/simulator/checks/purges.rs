@@ -4,7 +4,7 @@ use ring_core::merge::{Base, Document, Versions};
 use ring_core::version::{Micros, micros};
 
 use crate::fields::{all_fields, expiry_of, version_of};
-use crate::history::{DocumentHistory, Fate, Promise, Tick};
+use crate::history::{DocumentHistory, Fate, Promise, Stored, Tick};
 use crate::plan::Plan;
 
 pub fn check(
@@ -20,8 +20,10 @@ pub fn check(
         if !death.is_some_and(is_old_enough) {
             broke(Promise::Durability, purge.tick, format!("{gone:?} is purged before its time"));
         }
-        // No purge waits for a node that is shut out. If its copy got to a member, that would show here.
-        for later in document.stored.iter().filter(|it| it.tick > purge.tick && !it.is_outside) {
+        // A joiner is dropped without a word, so a merge that stalled may land on it at any time. If its
+        // copy got to a member, that would show here.
+        let was_awaited = |it: &Stored| it.join_cancelled_at.is_none_or(|tick| tick > purge.tick);
+        for later in document.stored.iter().filter(|it| it.tick > purge.tick && was_awaited(it)) {
             if is_from_before(&later.copy.versions, gone) {
                 let what = format!("{:?} is back after the purge of {gone:?}", later.copy);
                 broke(Promise::DeletesStay, later.tick, what);

@@ -99,7 +99,7 @@ impl Client {
                     .sleep((beat * next).saturating_sub(world.executor.now()) + spread)
                     .await;
             }
-            if let (Some(node), Some(id)) = (world.any_member(), self.document(next as usize)) {
+            if let (Some(node), Some(id)) = (world.any_server(), self.document(next as usize)) {
                 self.act(node, id).await;
             }
         }
@@ -156,8 +156,7 @@ impl Client {
     }
 }
 
-const SUITE: Suite =
-    Suite { scenario: run, default_seeds: 50, seeds_for_every_feat: 50, likely_seed: |_| None };
+const SUITE: Suite = Suite { scenario: run, default_seeds: 50 };
 
 #[test]
 fn put_if_is_linearizable_under_faults() {

@@ -125,7 +125,7 @@ async fn client(world: Rc<World>, records: Records) {
     let dice = &world.dice;
     while !world.users_have_left.get() {
         for _ in 0..dice.below(LONGEST_BURST) {
-            let Some(node) = world.any_member().filter(|_| !world.users_have_left.get()) else {
+            let Some(node) = world.any_server().filter(|_| !world.users_have_left.get()) else {
                 break;
             };
             let level = dice.pick(world.plan.levels);
@@ -215,8 +215,7 @@ async fn play(calls: &mut Calls, id: DocumentId, statements: Vec<Statement>) -> 
     Ok(())
 }
 
-const SUITE: Suite =
-    Suite { scenario: run, default_seeds: 30, seeds_for_every_feat: 30, likely_seed: |_| None };
+const SUITE: Suite = Suite { scenario: run, default_seeds: 30 };
 
 #[test]
 fn every_operation_counts_once_under_faults() {

@@ -28,6 +28,7 @@ use crate::plan::MAINTENANCE_INTERVAL;
 use crate::rehearsal::{Rehearsal, begin, rehearse};
 use crate::scenario::tidy_up;
 use crate::server::Backend;
+use crate::world::WallClock;
 
 /// What a migration multiplies by. No script makes this many increments.
 const SCALE: u64 = 1_000_000;
@@ -267,6 +268,7 @@ fn a_patch_that_revives_an_expired_counter_keeps_all_its_increments() {
                 let edit = Edit { expires_at: Some(None), ..Edit::default() };
                 let (change, floor) = calls.target(id).patch(edit).await.unwrap();
                 calls.write(id, &change, floor);
+                let patched_at = world.wall_time(0);
                 world.executor.sleep(LIFETIME).await;
                 world.exiles.take();
 
@@ -283,10 +285,13 @@ fn a_patch_that_revives_an_expired_counter_keeps_all_its_increments() {
                 world.executor.spawn(None, async move { purger.on(1, purge).await });
                 let last_round = user.round_on(0) + 2;
                 user.until("two rounds pass", || user.round_on(0) >= last_round).await;
+                // It would be refused by a clock that has seen the document expire.
+                let clock = world.nodes[0].wall_clock.replace(WallClock::Frozen(patched_at));
                 let mut commit = pin!(calls.commit(&trace));
                 begin(commit.as_mut()).await;
                 world.await_purge(Duration::from_millis(800)).await;
                 commit.await.unwrap();
+                world.nodes[0].wall_clock.set(clock);
             };
             stage.on(0, revive).await;
             assert_eq!(stage.count(1, Level::All, id).await, 50, "seed {seed}");

@@ -1,0 +1,109 @@
+//! Checks that no sabotage reaches, each shown a history that breaks it.
+
+use std::rc::Rc;
+
+use ring_core::change::Kind;
+use ring_core::layout::Site;
+use ring_core::merge::Document;
+use ring_core::state::{
+    Cluster, Collection, CollectionId, CollectionName, Definition, Member, State,
+};
+use ring_core::version::{NodeId, Stamp};
+
+use super::{disks, purges, states};
+use crate::dice::Dice;
+use crate::disk::Disk;
+use crate::fields::to_json;
+use crate::history::{DocumentHistory, History, Promise, Stored, Tick};
+use crate::plan::Plan;
+use crate::world::World;
+
+const FOUNDER: NodeId = NodeId(1);
+const JOINER: NodeId = NodeId(2);
+
+/// In which the founder installs each state at the tick of its epoch.
+fn history_of(states: &[&State]) -> History {
+    let mut history = History::default();
+    for &state in states {
+        history.install(state.epoch, 0, &Cluster::new(FOUNDER, state.clone()));
+    }
+    history
+}
+
+fn broken_by(states: &[&State]) -> Vec<Promise> {
+    states::check(&history_of(states)).into_iter().map(|it| it.promise).collect()
+}
+
+fn joining(state: &State) -> State {
+    let joiner = Member { id: JOINER, name: "B".into(), address: None, site: Site::default() };
+    state.next(|next| next.begin_join(&joiner, None))
+}
+
+#[test]
+fn a_dropped_collection_that_comes_back_is_caught() {
+    let name = CollectionName { schema: "public".into(), table: "x".into() };
+    let collection = Collection::new(CollectionId(1), name, "owner", Definition::plain(1));
+    let made = Disk::blank().cluster.next(|next| next.collections.push(collection.clone()));
+    let dropped = made.next(|next| next.collections.clear());
+    let back = dropped.next(|next| next.collections.push(collection));
+    assert_eq!(broken_by(&[&made, &dropped]), []);
+    assert_eq!(broken_by(&[&made, &dropped, &back]), [Promise::CollectionsStayDropped]);
+}
+
+#[test]
+fn a_former_member_that_comes_back_is_caught() {
+    let admitted = joining(&Disk::blank().cluster);
+    let cancelled = admitted.next(State::cancel_change);
+    assert_eq!(broken_by(&[&admitted, &cancelled]), []);
+    assert_eq!(
+        broken_by(&[&admitted, &cancelled, &joining(&cancelled)]),
+        [Promise::MembersStayOut]
+    );
+}
+
+#[test]
+fn a_cluster_with_no_member_left_has_not_converged() {
+    let world = World::new(0, None);
+    world.history().latest = Some(Disk::blank().cluster);
+    assert!(disks::divergence(&world).is_some());
+}
+
+#[test]
+fn a_purged_copy_may_come_back_only_on_a_joiner_that_was_dropped_before_and_has_not_heard() {
+    let admitted = joining(&Disk::blank().cluster);
+    let cancelled = admitted.next(State::cancel_change);
+    let joined = admitted.next(State::switch_to_target).next(State::end_change);
+    let removed = joined.next(|next| next.remove_members(|node| node == JOINER));
+    assert!(matches!(&removed.change, Some(change) if change.kind == Kind::Removal));
+
+    let version = |time| Stamp { time, node: FOUNDER, serial: 0 }.into();
+    let plan = Plan { bad_clocks: true, ..Plan::calm(&Dice::new(0), 1) };
+    let is_caught = |installed: &[&State], known: &State, purged_at: Tick| {
+        let own: Rc<Cluster> = Cluster::new(JOINER, known.clone());
+        let join_cancelled_at = history_of(installed).cancellation_unknown_to(&own);
+        let stored = |tick, copy| Stored {
+            tick,
+            time: 0,
+            node: JOINER,
+            join_cancelled_at,
+            placement_epoch: 0,
+            copy,
+        };
+        let document = DocumentHistory {
+            purged: vec![stored(purged_at, Document::tombstone(version(2)))],
+            stored: vec![stored(100, Document::put(version(1), to_json(&[].into())))],
+            ..DocumentHistory::default()
+        };
+        let mut is_caught = false;
+        purges::check(&plan, &document, &mut |it, _, _| is_caught |= it == Promise::DeletesStay);
+        is_caught
+    };
+    assert!(!is_caught(&[&admitted, &cancelled], &admitted, 50));
+    assert!(
+        is_caught(&[&admitted, &cancelled], &admitted, admitted.epoch),
+        "it was still a member"
+    );
+    assert!(is_caught(&[&admitted, &cancelled], &cancelled, 50), "it has heard");
+    assert!(is_caught(&[&admitted], &admitted, 50), "it is still joining");
+    assert!(is_caught(&[&admitted, &joined, &removed], &joined, 50), "it was removed");
+}

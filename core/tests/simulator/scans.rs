@@ -1,0 +1,92 @@
+//! Filtered scans over replicas that have each missed something.
+
+use ring_core::host::Host;
+use ring_core::layout::Copies;
+use ring_core::quorum::Level;
+
+use crate::cast::{Cast, play, violations_of};
+use crate::commit::commit;
+use crate::fields::{Fields, key_numbered};
+use crate::history::{DocumentId, Promise};
+use crate::plan::{Sabotage, TIMEOUT};
+use crate::predicate::Predicate;
+use crate::statements::Session;
+
+const THREE: Copies = Copies::Anywhere(3);
+
+fn fields(values: &[(&str, u64)]) -> Fields {
+    values.iter().map(|&(name, value)| (name.into(), value)).collect()
+}
+
+/// On all three nodes, whose keepers then stand still.
+async fn new_document(cast: &Cast) -> DocumentId {
+    let id = (cast.collection, key_numbered(cast.world.ids.borrow()[0]));
+    assert!(cast.put(0, Level::All, id).await);
+    cast.world.keepers_stand_still.set(true);
+    id
+}
+
+/// Each patch is a node that coordinates it, the one that misses it, and what it sets. All read the
+/// document before any commits, so none repairs another.
+async fn patch_at_once(cast: &Cast, id: DocumentId, patches: &[(usize, usize, (&str, u64))]) {
+    let world = &cast.world;
+    world.cuts.replace(patches.iter().map(|&(node, missed, _)| (node, missed)).collect());
+    let begin = |&(node, _, value): &(usize, usize, (&str, u64))| {
+        let (server, set) = (world.nodes[node].server.borrow().clone().unwrap(), fields(&[value]));
+        server.spawn(async move |host| {
+            let mut session = Session::begin(&host, Level::Quorum);
+            session.patch(id, set, Vec::new()).await.unwrap();
+            host.sleep(2 * TIMEOUT).await;
+            commit(session).await;
+        })
+    };
+    for patch in Vec::from_iter(patches.iter().map(begin)) {
+        patch.join().await;
+    }
+    world.cuts.take();
+}
+
+/// Through the first node and the last. Then the keepers go on.
+async fn count_without_the_middle_node(cast: &Cast, values: &[(&str, u64)]) -> usize {
+    let (world, collection) = (&cast.world, cast.collection);
+    world.exiles.replace([1].into());
+    let predicate = Predicate::Contains(fields(values));
+    let scan = async move |host| {
+        Session::begin(&host, Level::Quorum).scan(collection, 1, Some(&predicate)).await
+    };
+    let rows = world.session(0, scan).await.unwrap().unwrap();
+    world.exiles.take();
+    world.keepers_stand_still.set(false);
+    rows.len()
+}
+
+async fn count_split_match(cast: &Cast) -> usize {
+    let id = new_document(cast).await;
+    patch_at_once(cast, id, &[(0, 2, ("a", 1)), (2, 0, ("b", 1))]).await;
+    let patched =
+        |node: usize| cast.world.nodes[node].disk.borrow().copies[&id].versions.fields.len();
+    assert_eq!([0, 1, 2].map(patched), [1, 2, 1]);
+    count_without_the_middle_node(cast, &[("a", 1), ("b", 1)]).await
+}
+
+#[test]
+fn a_match_that_no_asked_replica_holds_is_found() {
+    play(3, 1, THREE, async |cast| assert_eq!(count_split_match(cast).await, 1));
+}
+
+#[test]
+fn a_filter_that_spans_fields_is_caught() {
+    let script = async |cast: &Cast| assert_eq!(count_split_match(cast).await, 0);
+    let violations = violations_of(Some(Sabotage::FiltersSpanFields), 3, 1, THREE, script);
+    assert!(violations.iter().any(|it| it.promise == Promise::Completeness), "{violations:?}");
+}
+
+#[test]
+fn a_match_that_only_a_stale_replica_holds_is_not_found() {
+    play(3, 1, THREE, async |cast| {
+        let id = new_document(cast).await;
+        patch_at_once(cast, id, &[(0, 1, ("a", 1))]).await;
+        patch_at_once(cast, id, &[(2, 0, ("a", 2))]).await;
+        assert_eq!(count_without_the_middle_node(cast, &[("a", 1)]).await, 0);
+    });
+}
