@@ -1,7 +1,5 @@
 //! A batch of requests in, a batch of outcomes out, in the caller's transaction.
 
-use std::sync::atomic::Ordering::SeqCst;
-
 use bytes::Bytes;
 use ring_core::host::Host;
 use ring_core::link::lane::{batch_reply, open_batch};
@@ -10,7 +8,7 @@ use ring_core::replica;
 
 use crate::error::OrRaise;
 use crate::pg::guc;
-use crate::pg::shmem::shared;
+use crate::store::lineage::displacement;
 use crate::store::{self, Tables};
 
 /// For this node's own requests.
@@ -22,10 +20,14 @@ pub fn own(batch: &[u8]) -> Bytes {
 pub async fn peer(host: &impl Host, tables: &Tables, batch: &[u8]) -> Bytes {
     guc::become_own_process();
     let envelopes = open_batch(batch).or_raise();
-    let is_gossip = matches!(envelopes[..], [Envelope { request: Request::Gossip(_), .. }]);
+    let gossip = match envelopes[..] {
+        [Envelope { cluster, to, request: Request::Gossip(_), .. }] => Some((cluster, to)),
+        _ => None,
+    };
     let outcomes = replica::serve_peer(host, tables, envelopes).await;
-    if is_gossip && matches!(outcomes[..], [Err(Failure::Stranger)]) {
-        shared().this_database().mistaken_at.store(host.now().as_secs(), SeqCst);
+    if let (Some((cluster, to)), [Err(Failure::Stranger | Failure::Busy)]) = (gossip, &outcomes[..])
+    {
+        displacement::hear_gossip(&host.cluster(), cluster, to);
     }
     batch_reply(batch, &outcomes)
 }

@@ -49,10 +49,6 @@ pub trait Host {
     fn lags(&self, node: NodeId) -> bool;
     fn clock_is_skewed(&self) -> bool;
     fn trust(&self) -> Trust;
-    /// When a peer last gossiped with this node under another identity than its own, if that is kept.
-    fn last_mistaken(&self) -> Option<Instant> {
-        None
-    }
     /// Where this process's requests are counted, if they are.
     fn stats(&self) -> Option<&Stats> {
         None

@@ -12,6 +12,7 @@ use crate::builder::ClusterBuilder;
 use crate::cluster::Cluster;
 use crate::installation::INSTALLATION;
 use crate::port::Port;
+use crate::sql::Sql;
 
 pub(crate) struct Formed {
     /// Has a data directory under each node's name.
@@ -40,6 +41,10 @@ impl Formed {
         plain.sites.clone_from(&plan.sites);
         let cluster = Cluster::form(&plain);
         let draft = INSTALLATION.new_home("formed").keep();
+        for name in cluster.names() {
+            // A cluster of one listens for other clusters before it first answers. Its copies need not.
+            cluster.client(name).run("SELECT ring.ready()");
+        }
         for name in cluster.names() {
             cluster.stop(name);
         }

@@ -14,6 +14,7 @@ use crate::pg::os;
 use crate::session::cluster;
 use crate::session::declarations::{Then, now_or_at_commit};
 use crate::session::transaction::CREATED_EXTENSION;
+use crate::store::lineage::displacement;
 use crate::store::{self, node};
 
 const LONGEST_NAME: usize = 255;
@@ -37,8 +38,10 @@ fn init(
 ) {
     let candidate = candidate(address, name, site(dc, zone, weight)(Site::default()));
     now_or_at_commit("init", Then::Anything, move |_| {
-        cluster::change(c"ring.init", async |host| membership::init(host, &candidate).await)
-            .or_raise();
+        displacement::take_over(&store::catalog::current().cluster, || {
+            cluster::change(c"ring.init", async |host| membership::init(host, &candidate).await)
+                .or_raise()
+        });
     });
 }
 

@@ -50,6 +50,7 @@ fn create_collection(
         bad_argument(format!("a collection cannot be in schema \"{}\"", name.schema)).raise();
     }
     role::require_create_in(schema);
+    catalog::current().refuse_unless_serving();
     declarations::prepare(c"ring.create_collection");
     let is_new = || {
         pg::catalog::relation(&name.schema, &name.table).is_none()

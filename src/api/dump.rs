@@ -22,7 +22,7 @@ fn dump_rows(
 {
     host::run(async |host| take::catch_up(host).await).map_err(DumpError::from).or_raise();
     let (catalog, defined) = (catalog::current(), foreign_tables.unwrap_or_default());
-    catalog.refuse_if_rejoining();
+    catalog.refuse_unless_serving();
     if store::open(arrivals::exist) {
         error::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "a restore is unfinished here")
             .hint("Wait for it, or run it again if it has failed.")

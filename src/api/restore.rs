@@ -17,6 +17,7 @@ use ring_core::store::Store;
 use crate::error::{self, OrRaise, required};
 use crate::pg;
 use crate::session::host;
+use crate::store::lineage::displacement;
 use crate::store::{self, Tables, arrivals, catalog, tables};
 
 #[pg_extern]
@@ -74,6 +75,7 @@ fn finish(manifest: &Manifest) {
             .hint("Look at what ring.dangling lists, and then call ring.resume_sweep.")
             .warn();
     }
+    displacement::warn_if_claimed(&cluster);
     wake_keeper_at_commit(&cluster);
 }
 

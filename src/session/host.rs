@@ -254,11 +254,6 @@ impl Host for PgHost {
         shared().this_database().trust()
     }
 
-    fn last_mistaken(&self) -> Option<Instant> {
-        let seconds = shared().this_database().mistaken_at.load(SeqCst);
-        (seconds > 0).then(|| Instant::from_secs(seconds))
-    }
-
     /// Background work would drown what clients ask for.
     fn stats(&self) -> Option<&Stats> {
         (!pg::worker::is_ours()).then(|| &shared().this_database().stats)

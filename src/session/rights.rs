@@ -15,6 +15,7 @@ use crate::pg::{self, role};
 use crate::settings;
 use crate::store::catalog;
 use crate::store::drafts::{self, Cause};
+use crate::store::lineage::displacement;
 use crate::store::rights::{self, Access};
 
 /// A statement counts for what it names even if that changes nothing here, since it may on other nodes.
@@ -82,6 +83,7 @@ pub fn follow(statement: &Statement, mut tables: Vec<Oid>, run: impl FnOnce()) {
     if settings::is_standalone()
         || catalog.cluster.check_member().is_err()
         || catalog.is_rejoining()
+        || displacement::is_claimed_by_another(&catalog.cluster)
     {
         run();
         return error::new(ERRCODE_WARNING, "privileges on collections change on this node only")

@@ -114,6 +114,7 @@ fn has_writes() -> bool {
 }
 
 fn pre_commit() {
+    store::lineage::displacement::refuse_if_displaced(&store::catalog::current().cluster);
     let mut writes = WRITES.take();
     xact::allow_writes_at_commit();
     let after = DOUBT.with(|doubt| {

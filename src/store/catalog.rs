@@ -14,6 +14,7 @@ use ring_core::placement::Key;
 use ring_core::state::{Cluster, Collection, CollectionId, State};
 use ring_core::version::NodeId;
 
+use super::lineage::displacement;
 use crate::error::{self, OrRaise};
 use crate::pg::lock::Mode;
 use crate::pg::{self, spi};
@@ -58,7 +59,7 @@ impl Catalog {
         self.cluster.is_blank() && !self.tables.is_empty()
     }
 
-    pub fn refuse_if_rejoining(&self) {
+    pub fn refuse_unless_serving(&self) {
         if self.is_rejoining() {
             error::new(
                 ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
@@ -67,6 +68,7 @@ impl Catalog {
             .hint("Use another node meanwhile. If ring.join has failed here, call it again.")
             .raise();
         }
+        displacement::refuse_if_displaced(&self.cluster);
     }
 }
 
@@ -95,7 +97,7 @@ pub fn current() -> Rc<Catalog> {
         return cached;
     }
     CACHE.set(None);
-    let catalog = Rc::new(load());
+    let catalog = Rc::new(pg::lock::briefly(load));
     CACHE.set(Some(catalog.clone()));
     catalog
 }
@@ -146,7 +148,7 @@ pub fn collection_behind(table: Oid) -> Found {
         };
         error::bad_argument(format!("\"{name}\" is not a collection")).hint(hint).raise()
     });
-    catalog.refuse_if_rejoining();
+    catalog.refuse_unless_serving();
     Found::Installed(catalog.cluster.clone(), catalog.cluster.position_of(id).or_raise())
 }
 

@@ -1,5 +1,7 @@
 //! This node's runs, and the marks that it remembers of others: see [`ring_core::lineage`].
 
+pub mod displacement;
+
 use std::cell::Cell;
 use std::sync::atomic::Ordering::SeqCst;
 

@@ -165,6 +165,9 @@ impl Keeper<'_> {
         let cluster = &catalog.cluster;
         if self.published.replace(identity(cluster)) != identity(cluster) {
             self.host.command(&Command::Installed(Roster::of(cluster)));
+            self.chore("note which cluster has a member here", |_| {
+                lineage::displacement::follow(cluster)
+            });
         }
         if settings::is_standalone() {
             return;

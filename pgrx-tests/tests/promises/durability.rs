@@ -44,7 +44,10 @@ fn a_write_survives_the_disk_of_the_replica_that_acknowledged_it() {
     // An empty node at the old address must not make a quorum with the stale one.
     cluster.start_node("b");
     cluster.create_extension("b");
-    cluster.session("b").run("SELECT ring.create_collection('docs')");
+    assert_sqlstate(
+        cluster.client("b").batch_execute("SELECT ring.create_collection('docs')"),
+        "55000",
+    );
     cluster.cut("c", "a");
     assert_sqlstate(cluster.session("c").impatient().get(1), "53000");
 

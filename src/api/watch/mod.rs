@@ -84,6 +84,9 @@ fn check_catalog() -> Result<(), Obstacle> {
     if catalog.is_rejoining() {
         return Err(Obstacle::Joining);
     }
+    if store::lineage::displacement::is_displaced(&catalog.cluster) {
+        return Err(Obstacle::Displaced);
+    }
     Ok(())
 }
 

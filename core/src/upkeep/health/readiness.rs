@@ -19,8 +19,6 @@ use crate::version::NodeId;
 const DEFAULT_COPIES: Copies = Copies::Anywhere(3);
 /// A database's first request is what starts its keeper.
 const KEEPER_START: Duration = Duration::from_secs(1);
-/// Each member gossips with a node that is in trouble about once a second.
-const MISTAKEN_FOR: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(10);
 
 #[derive(Debug, thiserror::Error)]
@@ -43,7 +41,7 @@ pub enum Obstacle {
     #[error("its address in the cluster does not lead to it")]
     NotAtHome,
     #[error("it is a cluster of one, at an address where another cluster looks for a member")]
-    Mistaken,
+    Displaced,
     #[error("its clock is more than a minute from those of most other nodes")]
     ClockSkewed,
     #[error("too few replicas of {0} answer it for level {1}")]
@@ -64,9 +62,10 @@ impl Obstacle {
                 "Use another node. ring.jobs on one shows how far the change has got."
             }
             Obstacle::NotAtHome => "If it has moved, call ring.set_address on it.",
-            Obstacle::Mistaken => {
-                "Writes here do not reach that cluster. Call ring.join here, with replace => that \
-                 member's name, or remove the member there."
+            Obstacle::Displaced => {
+                "To make it that member again, DROP EXTENSION pg_ring CASCADE here, create it again, and \
+                 call ring.join with replace => that member's name. To keep it as a cluster of its \
+                 own, remove the member there, or drop the database on all other nodes, and call ring.init."
             }
             Obstacle::ClockSkewed => "Correct it.",
             Obstacle::Starting | Obstacle::TooFewReplicas(..) => {
@@ -89,7 +88,9 @@ pub async fn check(
     check_own_state(host, cluster)?;
 
     // A slow disk that all share would otherwise take every node out at once.
-    let answering = peers.iter().filter(|it| it.alive && (it.trouble.is_none() || it.is_only_slow));
+    let answering = peers.iter().filter(|it| {
+        it.alive && it.missing_connection.is_none() && (it.trouble.is_none() || it.is_only_slow)
+    });
     let answering: BTreeSet<NodeId> = answering.map(|peer| peer.node).chain([cluster.me]).collect();
     let check = |placement: &Placement, name: &dyn Fn() -> String| {
         let mut needs = (0..placement.lists().len()).flat_map(|list| placement.needs(list, level));
@@ -135,20 +136,12 @@ fn check_own_state(host: &impl Host, cluster: &Cluster) -> Result<(), Obstacle> 
         _ if cluster.check_member().is_err() => Obstacle::Fenced,
         _ if cluster.joiner() == Some(cluster.me) => Obstacle::Joining,
         _ if is_leaving(cluster, cluster.me) => Obstacle::Leaving,
-        _ if is_mistaken(host, cluster) => Obstacle::Mistaken,
         _ if cluster.is_alone() => return Ok(()),
         Trust::Unchecked | Trust::Isolated => Obstacle::Starting,
         Trust::Vouched => Obstacle::NotAtHome,
         Trust::AtHome if host.clock_is_skewed() => Obstacle::ClockSkewed,
         Trust::AtHome => return Ok(()),
     })
-}
-
-/// As after a lost disk, or a restore in place of a member. Clients that list all nodes would still come.
-/// A cluster that was forced is dialled by those that it left out.
-fn is_mistaken(host: &impl Host, cluster: &Cluster) -> bool {
-    let is_recent = |at| host.now() < at + MISTAKEN_FOR;
-    cluster.is_alone() && cluster.former_id.is_none() && host.last_mistaken().is_some_and(is_recent)
 }
 
 /// From the start of its leave, so that its clients have gone by the time that it refuses them.
