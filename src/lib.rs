@@ -35,5 +35,6 @@ pub extern "C-unwind" fn _PG_init() {
     pg::xact::listen(session::transaction::on_event);
     fdw::guard::install();
     session::login::install();
+    pg::analysis::listen(session::pg_dump::on_query);
     workers::link::register();
 }

@@ -11,7 +11,7 @@ use ring_core::error::Error;
 use crate::error::{self, OrRaise, Report};
 use crate::pg::os;
 use crate::pg::role::{self, Privilege};
-use crate::session::host;
+use crate::session::{host, pg_dump};
 use crate::store::{self, arrivals, catalog};
 
 /// `foreign_tables` are those that the dump defines.
@@ -23,6 +23,8 @@ fn dump_rows(
     host::run(async |host| take::catch_up(host).await).map_err(DumpError::from).or_raise();
     let (catalog, defined) = (catalog::current(), foreign_tables.unwrap_or_default());
     catalog.refuse_unless_serving();
+    // Collections may have come since pg_dump chose its tables.
+    pg_dump::check();
     if store::open(arrivals::exist) {
         error::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "a restore is unfinished here")
             .hint("Wait for it, or run it again if it has failed.")

@@ -3,6 +3,7 @@
 //!
 //! pgrx turns an error inside any `pg_sys` call into a panic, so these wrappers unwind like Rust.
 
+pub mod analysis;
 pub mod catalog;
 pub mod channel;
 pub mod compat;

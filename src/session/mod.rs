@@ -9,5 +9,6 @@ pub mod expression;
 pub mod host;
 pub mod insert;
 pub mod login;
+pub mod pg_dump;
 pub mod rights;
 pub mod transaction;

@@ -127,7 +127,7 @@ fn a_partial_dump_has_the_tables_alone_and_they_say_so() {
 
     let mut single = new_database(server, "single");
     single.run("CREATE EXTENSION pg_ring");
-    restore(server, "single", &dump(server, &["--table=docs"]).unwrap()).unwrap();
+    restore(server, "single", &dump(server, &["--table=docs", "--schema-only"]).unwrap()).unwrap();
     single.refuses(COUNT, "22023", "only ring.create_collection makes a collection");
     single.run("DROP FOREIGN TABLE docs");
     single.run("SELECT ring.create_collection('docs')");

@@ -5,6 +5,7 @@ mod dumping;
 mod physical;
 mod restoring;
 mod sample;
+mod selecting;
 mod standby;
 mod support;
 mod sweeping;
