@@ -38,6 +38,8 @@ fn node_with_roles() -> (Cluster, Client, BTreeMap<String, Rights>) {
     let cluster = Cluster::start(1);
     let mut a = cluster.client("a");
     a.run("SELECT ring.create_collection('docs'), ring.create_collection('keyed', key => '{k}')");
+    // The grantee of the calls below, which is none of the callers.
+    a.run("CREATE ROLE it");
     let mut roles = BTreeMap::from([("nobody".into(), Rights::new())]);
     roles.insert("grantee".into(), PRIVILEGES.into());
     roles.insert("owner".into(), PRIVILEGES.into_iter().chain(["owner"]).collect());
