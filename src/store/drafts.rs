@@ -13,9 +13,10 @@ use ring_core::query::Question;
 use ring_core::state::{Cluster, Collection, CollectionId, CollectionName};
 use ring_core::version::Micros;
 
+use super::tables::copies_name;
 use super::{catalog, rights};
 use crate::error;
-use crate::pg::{self, os, spi, xact};
+use crate::pg::{self, os, role, spi, xact};
 
 /// What a foreign table stands for, from some point in the transaction on.
 #[derive(Clone)]
@@ -156,14 +157,21 @@ pub fn drop(table: Oid) {
     push(table, Collection::clone(&catalog::collection_behind(table)), Cause::Dropped);
 }
 
-/// Gives a table that [`create`] made to the collection that was agreed on. Without this call, the
-/// keeper drops the table.
+/// Gives a table that [`create`] made to the collection that was agreed on.
 pub fn attach(draft: &Draft, agreed: CollectionId) {
     super::open(|_| {
         let drafted = draft.collection.id.0 as i64;
         spi::execute("DELETE FROM ring_store.collections WHERE id = $1", (drafted,));
         let sql = "UPDATE ring_store.collections SET relation = $2 WHERE id = $1";
         spi::execute(sql, (agreed.0 as i64, draft.table));
+    });
+}
+
+/// Drops a table that [`create`] made, for a collection that is gone again.
+pub fn discard(draft: &Draft) {
+    let id = draft.collection.id;
+    role::acting_as(role::BOOTSTRAP_SUPERUSER, || {
+        spi::execute("SELECT ring_store.drop_tables($1, $2)", (id.0 as i64, copies_name(id)));
     });
 }
 

@@ -114,7 +114,10 @@ impl<'a> Commit<'a> {
         let agreed = |origin| cluster.with_origin(origins.of(origin)).ok();
         let made = self.drafts.iter().filter(|draft| draft.cause == Cause::Created);
         for draft in made.clone() {
-            agreed(draft.collection.origin).inspect(|it| drafts::attach(draft, it.id));
+            match agreed(draft.collection.origin) {
+                Some(collection) => drafts::attach(draft, collection.id),
+                None => drafts::discard(draft),
+            }
         }
         for (origin, table) in tables {
             xact::commit_durably();
