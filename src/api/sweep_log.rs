@@ -21,9 +21,9 @@ use crate::pg::jsonb::Jsonb;
 use crate::pg::role::{self, Privilege};
 use crate::pg::{sql_id, time, xact};
 use crate::session::transaction::{self, WRITES};
-use crate::session::{document, host};
+use crate::session::{declarations, document, host};
 use crate::settings;
-use crate::store::catalog;
+use crate::store::{self, catalog};
 
 /// Of the collections that the caller may read.
 #[pg_extern]
@@ -114,6 +114,12 @@ fn undo_sweep(table: Option<Oid>, since: Option<TimestampWithTimeZone>, id: Opti
     let privileges = [Privilege::Select, Privilege::Insert, Privilege::Update];
     let collections: Vec<_> =
         tables.into_iter().map(|table| collection_for(table, &privileges)).collect();
+
+    if collections.iter().any(|collection| store::drafts::is_empty(collection.id)) {
+        declarations::commit_first(
+            "ring.undo_sweep cannot follow a TRUNCATE or a creation of its collection".into(),
+        );
+    }
 
     let (level, id) =
         (settings::write_level(), id.map(|id| uuid::Uuid::from_bytes(*id.as_bytes())));
