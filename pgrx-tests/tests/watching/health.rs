@@ -4,8 +4,7 @@
 //! `horizon`, `purge` and `sweep`.
 
 use pgrx_tests::tending::{
-    await_finding, await_good_health, await_sync, configure_node, copies_table, start, tended,
-    untended,
+    await_finding, await_good_health, configure_node, copies_table, start, tended, untended,
 };
 use pgrx_tests::{Clock, Cluster, Session, Sql, eventually};
 
