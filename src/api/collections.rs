@@ -174,6 +174,7 @@ fn drop_collection(name: Option<&str>, if_exists: Option<bool>) {
     let (written, if_exists) =
         (WrittenName::parse(required(name, "name")), required(if_exists, "if_exists"));
     declarations::prepare(c"ring.drop_collection");
+    declarations::learn_latest(c"ring.drop_collection");
     let name = resolve(&written);
     let Some(collection) = declarations::with_state(|state| state.collection_named(&name).cloned())
     else {

@@ -159,10 +159,22 @@ pub fn alter(collection: &Collection, alteration: Alteration) {
 /// Raises the error that [`alter`] would. False if it would do nothing.
 pub fn would_change(collection: &Collection, alteration: Alteration) -> bool {
     let declaration = altering(collection, alteration);
-    let (_, mut draft) = take_draft();
-    let before = draft.state.collections.clone();
-    draft.apply(&declaration).or_raise();
-    draft.state.collections != before
+    let changes_draft = || {
+        let (_, mut draft) = take_draft();
+        let before = draft.state.collections.clone();
+        draft.apply(&declaration).or_raise();
+        draft.state.collections != before
+    };
+    changes_draft() || {
+        learn_latest(c"a declaration");
+        changes_draft()
+    }
+}
+
+/// [`prepare`] can miss a change that is still being announced. A commit would meet that, so this
+/// is for a call that may conclude that it has nothing to commit.
+pub fn learn_latest(call: &CStr) {
+    cluster::change(call, async |host| declarations::learn_latest(host).await).or_raise();
 }
 
 pub fn truncate(tables: &[Oid]) {

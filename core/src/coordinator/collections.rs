@@ -60,7 +60,7 @@ pub async fn drop(
     name: &CollectionName,
     check: impl Fn(&Collection) -> Result<(), Error>,
 ) -> Result<(), Error> {
-    crate::dump::take::catch_up(host).await?;
+    declarations::learn_latest(host).await?;
     let cluster = host.cluster();
     let collection =
         cluster.collection_named(name).ok_or_else(|| Error::NoCollection(name.clone()))?;

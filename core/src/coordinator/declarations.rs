@@ -223,6 +223,11 @@ async fn agree_on(
     Ok(origins)
 }
 
+/// Installs the last state that was chosen, even if only a minority has heard of that so far.
+pub async fn learn_latest(host: &impl Host) -> Result<(), Error> {
+    change_state(host, |_| Ok(None)).await
+}
+
 /// An epoch that declares nothing, and so can be the id of a job or a reference that comes later.
 pub async fn reserve_id(host: &impl Host) -> Result<u64, Error> {
     let mut id = 0;
