@@ -10,6 +10,7 @@ pub mod compat;
 pub mod conninfo;
 pub mod ddl;
 pub mod doubt;
+pub mod errors;
 pub mod guc;
 pub mod heap;
 pub mod jsonb;
