@@ -12,16 +12,30 @@ use pgrx::pg_sys::{self, Datum, Oid};
 use pgrx::{FromDatum, IntoDatum};
 use ring_core::json::Json;
 
+use super::errors::keeping_fields;
 use super::{c_string, guc, in_scratch, jsonb, types, xact};
 
 /// There are a few for each collection. Starting over at this many sheds those of dropped ones.
 const MOST_PLANS: usize = 4096;
 
-/// Nothing of the caller's is on the path, and floats come back from their text unchanged. A kept
-/// plan must stay right as its table grows, whatever the statistics said when it was made.
-const SETTINGS: [(&CStr, &CStr); 7] = [
+/// It would override how we ask for a statement to be planned.
+const PLANNING_AS_ASKED: (&CStr, &CStr) = (c"plan_cache_mode", c"auto");
+
+/// Every setting that could change what one of our statements gives, or make it fail.
+const SETTINGS: &[(&CStr, &CStr)] = &[
+    // Nothing of the caller's is on the path, and text means the same on every node.
     (c"search_path", c"pg_catalog, pg_temp"),
     (c"extra_float_digits", c"1"),
+    (c"array_nulls", c"on"),
+    (c"standard_conforming_strings", c"on"),
+    (c"quote_all_identifiers", c"off"),
+    // GIN would return a random part of its matches.
+    (c"gin_fuzzy_search_limit", c"0"),
+    // A statement works on about one parcel, and a merge must not fail.
+    (c"temp_file_limit", c"-1"),
+    // A kept plan must stay right as its table grows, whatever the statistics said when it was made.
+    PLANNING_AS_ASKED,
+    (c"enable_nestloop", c"on"),
     (c"enable_seqscan", c"off"),
     (c"enable_sort", c"off"),
     (c"enable_indexscan", c"on"),
@@ -132,6 +146,8 @@ pub enum Planning {
     Kept,
     /// For these very values.
     Once,
+    /// Once, and without a look at the values.
+    Blind,
 }
 
 /// Frees a kept plan, of a statement that calls only built-in functions.
@@ -173,6 +189,7 @@ pub fn query_with<A: Arguments, T>(
         let plan = match planning {
             Planning::Kept => kept_plan(sql, types),
             Planning::Once => prepare(sql, types, pg_sys::CURSOR_OPT_CUSTOM_PLAN),
+            Planning::Blind => prepare(sql, types, pg_sys::CURSOR_OPT_GENERIC_PLAN),
         };
         let parse =
             |argument: &TextArgument| Some(types::parse(argument.type_id, argument.text.as_ref()?));
@@ -184,7 +201,7 @@ pub fn query_with<A: Arguments, T>(
 /// an expression on values that the query's condition leaves out.
 pub fn users_query<A: Arguments, T>(sql: &str, arguments: A, read: impl FnOnce(&[Row]) -> T) -> T {
     // SAFETY: SPI is connected, and the plan takes exactly the types of `A`.
-    connected_under(&[], || unsafe {
+    connected_under(&[PLANNING_AS_ASKED], || unsafe {
         let plan = prepare(sql, A::types(), pg_sys::CURSOR_OPT_GENERIC_PLAN);
         run(plan, arguments.datums().into_iter().map(Some), read)
     })
@@ -193,11 +210,16 @@ pub fn users_query<A: Arguments, T>(sql: &str, arguments: A, read: impl FnOnce(&
 /// Raises the error that [`users_query`] would raise before it runs anything.
 pub fn check_users_query<A: Arguments>(sql: &str) {
     // SAFETY: SPI is connected.
-    connected_under(&[], || unsafe { prepare(sql, A::types(), 0) });
+    keeping_fields(|| connected_under(&[], || unsafe { prepare(sql, A::types(), 0) }));
+}
+
+/// For parsing text as our own statements would. What `work` allocates is freed on return.
+pub fn under_own_settings<T>(work: impl FnOnce() -> T) -> T {
+    in_scratch(|| guc::with(SETTINGS, work))
 }
 
 pub(super) fn connected<T>(work: impl FnOnce() -> T) -> T {
-    connected_under(&SETTINGS, work)
+    connected_under(SETTINGS, work)
 }
 
 /// A parallel query allows no new snapshot. What runs in one reads no table, and needs none.

@@ -212,9 +212,12 @@ pub fn catching<T>(
         pg_sys::BeginInternalSubTransaction(null());
         pg_sys::MemoryContextSwitchTo(context);
         pg_sys::error_context_stack = null_mut();
+        // Under `exit_on_error`, even an error that we expect would end the session.
+        let exits = (&raw mut pg_sys::ExitOnAnyError).replace(false);
         let result = PgTryBuilder::new(AssertUnwindSafe(|| Ok(work())))
             .catch_others(|caught| Err(Box::new(caught)))
             .execute();
+        pg_sys::ExitOnAnyError = exits;
         pg_sys::error_context_stack = callbacks;
         match result {
             Ok(_) => pg_sys::ReleaseCurrentSubTransaction(),

@@ -13,7 +13,7 @@ use super::copies::{COPY_HASH, is_visible};
 use super::expression::Parameters;
 use super::spans::{OWN_PARAMETERS, ends, range_of};
 use super::tables::copies_name;
-use crate::pg::spi::{self, Row, TextArgument};
+use crate::pg::spi::{self, Planning, Row, TextArgument};
 use crate::pg::{types, xact};
 
 /// Past either, sending the documents is hardly more than sending their groups.
@@ -148,8 +148,8 @@ pub fn of_documents(_: &Tables, aggregation: &Aggregation, documents: &[Json]) -
         pieces.groups.join(", ")
     );
     let texts: Vec<&str> = documents.iter().map(Json::as_str).collect();
-
-    spi::query_once(&sql, (texts,), &parameters.values, |rows| {
+    // With the values at hand, the planner would cast even those that no document gets to.
+    spi::query_with(Planning::Blind, &sql, (texts,), &parameters.values, |rows| {
         rows.iter().map(|row| row.get(1)).collect()
     })
 }

@@ -48,8 +48,9 @@ pub fn find_index(_: &Tables, collection: &Collection, span: Span, order: &Order
     let mut parameters = Parameters::after(OWN_PARAMETERS);
     let by = parameters.sql(&order.by)?;
     let needs_no_sort = |&job: &u64| {
-        !plan_of(&candidates(collection.id, span, &by, order, Some(job)), span, &parameters.values)
-            .contains("Sort Key")
+        let sql = candidates(collection.id, span, &by, order, Some(job));
+        xact::unless_data_error(|| plan_of(&sql, span, &parameters.values))
+            .is_some_and(|plan| !plan.contains("Sort Key"))
     };
     collection.indexes.iter().map(|index| index.job).find(needs_no_sort)
 }

@@ -177,6 +177,8 @@ fn main(database: Oid) {
         ("lock_timeout", "0"),
         ("session_replication_role", "replica"),
         ("track_activities", "on"),
+        // A build sorts about as much as its index will take up, and cannot be left undone on one node.
+        ("temp_file_limit", "-1"),
         ("role", "ring_owner"),
     ];
     let name = pg::worker::assignment();
