@@ -121,9 +121,18 @@ impl Filter {
         if let Reach::Field(name) = self.reach()? { Some(name) } else { None }
     }
 
+    /// Whether the locale's idea of letters and their case may matter, as it does to a jsonpath's
+    /// regular expressions too.
     pub fn ignores_case(&self) -> bool {
-        self.steps.iter().any(|step| {
-            matches!(step, Step::Apply(op) | Step::ApplyAny(op) | Step::ApplyAll(op) if op.ends_with("~~*"))
+        let has_regex = |path: &String| path.contains("like_regex");
+        self.steps.iter().any(|step| match step {
+            Step::Apply(op) | Step::ApplyAny(op) | Step::ApplyAll(op) => op.ends_with("~~*"),
+            Step::Value(Value { type_name, content }) if type_name == "jsonpath" => match content {
+                ValueContent::One(path) => path.iter().any(has_regex),
+                ValueContent::Array(paths) => paths.iter().flatten().flatten().any(has_regex),
+            },
+            Step::Cast(type_name) => type_name == "jsonpath",
+            _ => false,
         })
     }
 

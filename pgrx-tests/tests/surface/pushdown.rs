@@ -117,6 +117,9 @@ fn a_node_that_orders_alike_but_folds_case_otherwise_loses_no_row() {
             let query = format!("SELECT {count} FROM docs WHERE doc->>'w' {operator} 'é'");
             assert_eq!([ascii.show(&query), unicode.show(&query)], expected, "{query}");
         }
+        let query =
+            format!(r#"SELECT {count} FROM docs WHERE doc @@ '$.w like_regex "é" flag "i"'"#);
+        assert_eq!([ascii.show(&query), unicode.show(&query)], ["0", "40"], "{query}");
     }
 }
 
