@@ -14,8 +14,8 @@ use ring_core::operations::elements::ElementChange;
 use ring_core::operations::number::{MAX_STEP_LENGTH, Number};
 use ring_core::write_set::{Body, Change, Condition, Edit};
 
-use super::collection_for;
 use super::documents::{new_document, writable};
+use super::readable;
 use crate::error::{self, OrRaise, Report, bad_argument, required, unsupported};
 use crate::pg::jsonb::{Jsonb, JsonbArgument};
 use crate::pg::role::Privilege::{Select, Update};
@@ -105,7 +105,7 @@ fn version(table: Oid, id: Uuid) -> Option<String> {
 }
 
 fn versioned(table: Oid, id: Uuid) -> (Option<Json>, Option<String>) {
-    let collection = collection_for(table, &[Select]);
+    let collection = readable(table);
     let (key, level) = (collection.key_of(id), settings::read_level());
     host::run(async |host| target(host, &collection, key, level).get_versioned().await).or_raise()
 }

@@ -13,10 +13,10 @@ use ring_core::json::Json;
 use ring_core::placement::Span;
 use ring_core::write_set::{Change, Edit};
 
-use super::{collection_for, intervals};
+use super::{collection_for, intervals, readable};
 use crate::error::{OrRaise, bad_argument, required};
 use crate::pg::jsonb::{AnyJsonb, Jsonb, JsonbArgument};
-use crate::pg::role::Privilege::{self, Delete, Insert, Select, Update};
+use crate::pg::role::Privilege::{self, Delete, Insert, Update};
 use crate::pg::{role, sql_id, time, xact};
 use crate::session::document::{self, NewDocument, target};
 use crate::session::host::{self, PgHost};
@@ -119,7 +119,7 @@ fn written_names(fields: &Json, unset: Vec<Option<String>>) -> BTreeSet<String> 
 
 #[pg_extern]
 fn get(table: Oid, id: Uuid) -> Option<AnyJsonb> {
-    let collection = collection_for(table, &[Select]);
+    let collection = readable(table);
     let (key, level) = (collection.key_of(id), settings::read_level());
     let read = async |host: &PgHost| {
         let target = target(host, &collection, key, level);
@@ -140,7 +140,7 @@ fn writetime(
     id: Option<Uuid>,
     field: Option<String>,
 ) -> Option<TimestampWithTimeZone> {
-    let collection = collection_for(table?, &[Select]);
+    let collection = readable(table?);
     let (key, level) = (collection.key_of(id?), settings::read_level());
     let read = async |host: &PgHost| {
         target(host, &collection, key, level).write_time(field.as_deref()).await
@@ -155,7 +155,7 @@ fn scan(
     part: Option<i32>,
     parts: Option<i32>,
 ) -> TableIterator<'static, (name!(id, Uuid), name!(doc, Jsonb))> {
-    let collection = collection_for(required(table, "the collection"), &[Select]);
+    let collection = readable(required(table, "the collection"));
     let (part, parts) = (required(part, "part"), required(parts, "parts"));
     if parts < 1 || !(0..=parts).contains(&part) {
         bad_argument(format!("there is no part {part} of {parts}")).raise();

@@ -12,7 +12,7 @@ use ring_core::operations::archive::Depth;
 use ring_core::quorum::Level;
 use ring_core::replica;
 
-use super::collection_for;
+use super::{collection_for, readable};
 use crate::error::{self, OrRaise};
 use crate::pg::jsonb::Jsonb;
 use crate::pg::role::Privilege;
@@ -53,7 +53,7 @@ fn copies(
         name!(error, Option<String>),
     ),
 > {
-    let found = collection_for(table, &[Privilege::Select]);
+    let found = readable(table);
     let (collection, key) = (found.id, found.key_of(id));
     let holdings = host::run(async |host| {
         Target { host, collection, key, level: Level::One, pending: None }.holdings().await
@@ -75,7 +75,7 @@ fn copies(
 fn local(
     table: Oid,
 ) -> TableIterator<'static, (name!(id, Uuid), name!(doc, Option<Jsonb>), name!(deleted, bool))> {
-    let collection = collection_for(table, &[Privilege::Select]).id;
+    let collection = readable(table).id;
     let mut unread = Some(Span::ALL);
     let pages = std::iter::from_fn(move || {
         let select = Select::Spans { spans: vec![unread.take()?], limit: PAGE_ROWS, sieve: None };

@@ -26,7 +26,7 @@ use ring_core::error::Error;
 use crate::error::{self, Report, bad_argument, required};
 use crate::pg;
 use crate::pg::role::Privilege;
-use crate::session::rights;
+use crate::session::{document, rights};
 use crate::store::catalog::{self, Found};
 use intervals::{duration, interval, micros, time_to_live};
 
@@ -34,6 +34,13 @@ use intervals::{duration, interval, micros, time_to_live};
 fn collection_for(table: Oid, privileges: &[Privilege]) -> Found {
     let collection = catalog::collection_behind(table);
     privileges.iter().for_each(|&privilege| pg::role::require(table, privilege));
+    collection
+}
+
+/// For a call that reads the collection's documents.
+fn readable(table: Oid) -> Found {
+    let collection = collection_for(table, &[Privilege::Select]);
+    document::refuse_isolated_read();
     collection
 }
 

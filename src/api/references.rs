@@ -15,7 +15,9 @@ use ring_core::state::Collection;
 use ring_core::upkeep::sweep::Rule;
 use ring_core::upkeep::sweep::parents::{Dangling, Inspection};
 
-use super::{administered_collection, collection_for, interval, micros, owned_collection};
+use super::{
+    administered_collection, collection_for, interval, micros, owned_collection, readable,
+};
 use crate::error::{OrRaise, bad_argument, required};
 use crate::pg::jsonb::{Jsonb, JsonbArgument};
 use crate::pg::role::{self, Privilege};
@@ -176,7 +178,7 @@ fn dangling(
     'static,
     (name!(id, Uuid), name!(path, String), name!(target, String), name!(reason, &'static str)),
 > {
-    let child = collection_for(required(table, "the collection"), &[Privilege::Select]);
+    let child = readable(required(table, "the collection"));
     declarations::refuse_if_rules_changed("ring.dangling");
     let catalog = catalog::current();
     let mut rules = Rule::all(&catalog.cluster);

@@ -104,6 +104,15 @@ pub fn refuse_if_isolated() {
     }
 }
 
+pub fn refuse_isolated_read() {
+    if xact::promises_isolation() {
+        unsupported("documents cannot be read under REPEATABLE READ or SERIALIZABLE")
+            .detail("Replicas keep only the latest version, so the read would see later commits.")
+            .hint("Use READ COMMITTED.")
+            .raise();
+    }
+}
+
 /// `name` is the argument's or the column's.
 pub fn parse(value: Option<JsonbArgument>, name: &str) -> Json {
     required(value, name).to_document().unwrap_or_else(|flaw| refuse(&flaw, name))

@@ -117,14 +117,6 @@ fn what_last_write_wins_cannot_honour_is_refused() {
         a.run("ROLLBACK");
     }
     assert_eq!(a.show("SELECT count(*) FROM ring.local('docs')"), "0");
-
-    // Reads are allowed, and see the latest commit rather than the transaction's snapshot.
-    assert_eq!(
-        a.show("BEGIN ISOLATION LEVEL SERIALIZABLE READ ONLY; SELECT count(*) FROM docs"),
-        "0"
-    );
-    cluster.client("a").run(put);
-    assert_eq!(a.show("SELECT count(*) FROM docs; COMMIT"), "1");
 }
 
 #[test]

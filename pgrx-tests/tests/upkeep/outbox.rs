@@ -82,7 +82,7 @@ fn the_cap_holds_for_many_writers_behind_an_old_snapshot() {
     // It keeps whatever locks these take, too.
     reader.run(
         "BEGIN ISOLATION LEVEL REPEATABLE READ;
-         TABLE docs; TABLE ring.nodes; TABLE ring.health; SELECT ring.await_sync()",
+         ANALYZE docs; TABLE ring.nodes; TABLE ring.health; SELECT ring.await_sync()",
     );
     cluster.freeze("c");
 

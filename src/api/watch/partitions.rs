@@ -9,10 +9,9 @@ use pgrx::pg_sys::Oid;
 use pgrx::{name, pg_extern};
 use ring_core::coordinator::partitions::{self, Partition, Ranking};
 
-use crate::api::{collection_for, duration};
+use crate::api::{duration, readable};
 use crate::error::{self, OrRaise, bad_argument, required};
 use crate::pg::jsonb::Jsonb;
-use crate::pg::role::Privilege;
 use crate::session::host;
 use crate::settings;
 use crate::store::catalog;
@@ -34,7 +33,7 @@ fn largest_partitions(
         name!(replicas, Vec<String>),
     ),
 > {
-    let collection = collection_for(required(table, "the collection"), &[Privilege::Select]);
+    let collection = readable(required(table, "the collection"));
     let (top, timeout, level) = (required(top, "top"), duration(timeout), settings::read_level());
     if !(1..=MOST_PARTITIONS).contains(&top) {
         bad_argument(format!("top must be from 1 to {MOST_PARTITIONS}")).raise();
