@@ -10,6 +10,8 @@ use ring_core::state::{Collection, Index, IndexDefinition};
 
 use super::{owned_collection, short_name};
 use crate::error::{OrRaise, bad_argument, required};
+use crate::fdw::indexable;
+use crate::pg::errors::keeping_fields;
 use crate::pg::lock::Claim;
 use crate::pg::{self, spi};
 use crate::session::{cluster, declarations};
@@ -21,12 +23,15 @@ const LONGEST_DEFINITION: usize = 8192;
 fn create_index(table: Option<Oid>, name: Option<&str>, definition: Option<&str>) -> i64 {
     declarations::prepare(c"ring.create_index");
     let (collection, name) = (owned_collection(table), short_name(name, "name"));
-    let definition =
-        checked(required(definition, "definition"), &collection.identity().partition_by);
+    let (table, written) = (required(table, "the collection"), required(definition, "definition"));
+    // Trying it fires the database's event triggers.
+    let definition = keeping_fields(|| checked(written, &collection.identity().partition_by));
     let adding = |job| {
         Alteration::AddIndex(Index { job, name: name.into(), definition: definition.clone() })
     };
     if declarations::would_change(&collection, adding(0)) {
+        // Only now, so that one which an earlier release accepted may be declared again.
+        indexable::check(table, collection.identity(), written);
         declarations::alter(&collection, adding(begin_build(&collection, name, &definition)));
     }
     job_of(&collection, name) as i64

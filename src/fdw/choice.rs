@@ -21,18 +21,21 @@ pub struct Choice {
 
 impl Choice {
     /// Takes the first of the values of the plan's expressions: the probes' and the conditions'.
+    /// Those that lack a value narrow nothing.
     pub fn new(
         collection: &Found,
         plan: &Plan,
-        values: &mut impl Iterator<Item = ValueContent>,
+        values: &mut impl Iterator<Item = Option<ValueContent>>,
     ) -> Choice {
         let mut known = Known::default();
         for (probe, value) in plan.probes.iter().zip(&mut *values) {
-            probe.narrow(collection.identity(), value, &mut known);
+            if let Some(value) = value {
+                probe.narrow(collection.identity(), value, &mut known);
+            }
         }
         let (route, spans) = collection.identity().spans(&known);
         let conditions: Vec<Filter> =
-            plan.conditions.iter().map(|condition| condition.fill_in(values)).collect();
+            plan.conditions.iter().filter_map(|condition| condition.fill_in(values)).collect();
         // Planning a filter on each replica costs more than sending a few documents.
         let candidates =
             if route <= Route::Key { Vec::new() } else { Filter::candidates(conditions.clone()) };

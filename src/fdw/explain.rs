@@ -41,7 +41,7 @@ pub unsafe extern "C-unwind" fn explain_scan(
         // SAFETY: the output is live, and Postgres copies both strings.
         unsafe { pg_sys::ExplainPropertyText(label.as_ptr(), text.as_ptr(), output) };
     };
-    let mut values = constants.map(Vec::into_iter);
+    let mut values = constants.map(|constants| constants.into_iter().map(Some));
     let choice = values.as_mut().map(|values| Choice::new(collection, plan, values));
     let mut known = choice.as_ref().zip(values.as_mut());
     let route = match choice.as_ref().map_or(route, |choice| choice.route) {

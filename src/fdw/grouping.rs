@@ -15,6 +15,8 @@ use super::plan::Plan;
 use super::pushdown::{Template, Translation, has_default_collation};
 use super::quals::{Finder, forecast};
 use super::row;
+use super::values::is_dependable;
+use crate::pg::errors::keeping_fields;
 use crate::pg::{compat, types};
 use crate::store::catalog;
 
@@ -33,15 +35,16 @@ impl Grouping {
     pub fn fill_in(
         &self,
         conditions: Vec<Filter>,
-        values: &mut impl Iterator<Item = ValueContent>,
-    ) -> Aggregation {
-        let groups = self.groups.iter().map(|group| group.fill_in(values)).collect();
-        let measures = self
-            .measures
-            .iter()
-            .map(|(function, of)| (*function, of.as_ref().map(|of| of.fill_in(values))))
-            .collect();
-        Aggregation { conditions, groups, measures }
+        values: &mut impl Iterator<Item = Option<ValueContent>>,
+    ) -> Option<Aggregation> {
+        let groups =
+            self.groups.iter().map(|group| group.fill_in(values)).collect::<Option<_>>()?;
+        let measure = |(function, of): &(Function, Option<Template>)| match of {
+            Some(of) => Some((*function, Some(of.fill_in(values)?))),
+            None => Some((*function, None)),
+        };
+        let measures = self.measures.iter().map(measure).collect::<Option<_>>()?;
+        Some(Aggregation { conditions, groups, measures })
     }
 }
 
@@ -54,7 +57,7 @@ pub unsafe extern "C-unwind" fn add_path(
     _extra: *mut std::ffi::c_void,
 ) {
     // SAFETY: the planner passes its live structures.
-    unsafe {
+    keeping_fields(|| unsafe {
         let is_of_table = (*input).reloptkind == RelOptKind::RELOPT_BASEREL
             && pg_sys::bms_num_members((*input).lateral_relids) == 0;
         if stage == pg_sys::UpperRelationKind::UPPERREL_GROUP_AGG
@@ -73,7 +76,7 @@ pub unsafe extern "C-unwind" fn add_path(
             let cost = (*(*input).cheapest_total_path).total_cost * RELATIVE_COST;
             pg_sys::add_path(output, compat::foreign_upper_path(root, output, rows, cost, private));
         }
-    }
+    })
 }
 
 /// # Safety
@@ -114,7 +117,7 @@ unsafe fn describe(
         let collection = catalog::collection_behind(table);
         let finder = Finder::new(root, input, collection.identity());
         let clauses = (*input).baserestrictinfo;
-        let (mut plan, mut values) = Plan::for_clauses(table, &finder, clauses);
+        let (mut plan, mut values) = Plan::for_clauses(table, &collection, &finder, clauses);
         let is_narrow =
             forecast(finder.identity, &finder.probes(clauses)).route != Route::Everything;
         if is_narrow
@@ -140,6 +143,10 @@ unsafe fn describe(
             }
         }
         let Builder { mut grouping, columns, outputs, .. } = builder;
+        // Postgres sees no rows here, so it cannot make up for a condition that is left out.
+        if !values.iter().all(|&value| is_dependable(root, value)) {
+            return None;
+        }
         let positions: Vec<String> =
             (1..=grouping.groups.len()).map(|position| position.to_string()).collect();
         let group_by = if positions.is_empty() { "()".into() } else { positions.join(", ") };

@@ -2,9 +2,11 @@
 
 mod analyze;
 mod choice;
+mod culprit;
 mod explain;
 mod grouping;
 pub mod guard;
+pub mod indexable;
 mod modify;
 mod nodes;
 mod paths;
@@ -15,6 +17,7 @@ mod quals;
 mod row;
 mod scan;
 mod top;
+mod values;
 
 use pgrx::pg_sys::{self, NodeTag};
 use pgrx::{Internal, PgBox, pg_extern};
@@ -30,6 +33,7 @@ fn fdw_handler() -> Internal {
     routine.GetForeignRowMarkType = Some(plan::row_mark_type);
     routine.BeginForeignScan = Some(scan::begin);
     routine.IterateForeignScan = Some(scan::next_row);
+    routine.RecheckForeignScan = Some(scan::recheck);
     routine.ReScanForeignScan = Some(scan::restart);
     routine.EndForeignScan = Some(scan::end);
     routine.ExplainForeignScan = Some(explain::explain_scan);

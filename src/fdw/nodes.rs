@@ -7,6 +7,8 @@ use pgrx::FromDatum;
 use pgrx::pg_sys::{self, Datum, List, Node, NodeTag, Oid};
 use ring_core::filter::ValueContent;
 
+use crate::pg::errors::keeping_fields;
+
 /// # Safety
 /// `list` is null, or a list of pointers to `T`.
 pub unsafe fn items<T>(list: *const List) -> Vec<*mut T> {
@@ -109,7 +111,9 @@ pub unsafe fn evaluate(
     // SAFETY: the caller's promise.
     let value = unsafe {
         let run = (*expression).evalfunc.expect("an expression is ready to run");
-        pg_sys::ffi::pg_guard_ffi_boundary(|| run(expression, context, &raw mut is_null))
+        keeping_fields(|| {
+            pg_sys::ffi::pg_guard_ffi_boundary(|| run(expression, context, &raw mut is_null))
+        })
     };
     (!is_null).then_some(value)
 }

@@ -15,6 +15,7 @@ use super::pushdown::Translation;
 use super::quals::{Finder, forecast};
 use super::top::{MOST_LEADERS, Top};
 use crate::pg::compat;
+use crate::pg::errors::keeping_fields;
 use crate::settings;
 use crate::store::catalog;
 
@@ -36,8 +37,8 @@ pub unsafe extern "C-unwind" fn estimate_size(
     table: Oid,
 ) {
     let collection = catalog::collection_behind(table);
-    // SAFETY: the planner passes its live structures.
-    unsafe {
+    // SAFETY: the planner passes its live structures. Its estimates call the query's stable functions.
+    keeping_fields(|| unsafe {
         if (*rel).tuples < 0.0 {
             (*rel).tuples = ASSUMED_ROWS;
         }
@@ -49,7 +50,7 @@ pub unsafe extern "C-unwind" fn estimate_size(
             indexes: &collection.indexes,
         };
         (*rel).rows = planner.estimate(&[(*rel).baserestrictinfo], (*rel).rows).rows;
-    }
+    })
 }
 
 #[pg_guard]
@@ -60,7 +61,7 @@ pub unsafe extern "C-unwind" fn add_paths(
 ) {
     let collection = catalog::collection_behind(table);
     // SAFETY: the planner passes its live structures.
-    unsafe {
+    keeping_fields(|| unsafe {
         let planner = Planner {
             root,
             rel,
@@ -80,7 +81,7 @@ pub unsafe extern "C-unwind" fn add_paths(
                 add(outer, with_join);
             }
         }
-    }
+    })
 }
 
 #[derive(Clone, Copy)]
@@ -166,37 +167,9 @@ impl Planner<'_> {
         }
     }
 
-    /// Whether an index mentions the field that the expression looks at. Only its values, when the
-    /// scan starts, tell for sure.
     unsafe fn seems_indexed(&self, expression: *mut Node) -> bool {
-        // SAFETY: the expression is live, and so are the values in it.
-        let first_use = || unsafe {
-            let Translation { template, values, .. } = Translation::of(&self.finder, expression)?;
-            let at = template.steps.iter().position(|step| *step == Step::Doc)?;
-            let earlier =
-                template.steps[..at].iter().filter(|step| matches!(step, Step::Value(_))).count();
-            let searches_whole = matches!(template.steps.get(at + 2), Some(Step::Apply(name)) if name.starts_with(['@', '?']));
-            Some((searches_whole, constant_value(*values.get(earlier)?)))
-        };
-        let Some((searches_whole, name)) = (!self.indexes.is_empty()).then(first_use).flatten()
-        else {
-            return false;
-        };
-        let mention = match name {
-            Some(ValueContent::One(Some(name))) => format!("'{name}'"),
-            Some(ValueContent::Array(Some(path))) => {
-                format!("'{{{}", path.into_iter().next().flatten().unwrap_or_default())
-            }
-            _ => "doc".into(),
-        };
-        self.indexes.iter().map(|index| &index.definition).any(|definition| {
-            (searches_whole && definition.columns.starts_with("USING gin (doc"))
-                || definition
-                    .predicate
-                    .iter()
-                    .chain([&definition.columns])
-                    .any(|text| text.contains(&mention))
-        })
+        // SAFETY: the expression is live.
+        unsafe { seems_indexed(&self.finder, self.indexes, expression) }
     }
 
     /// The sets of other relations that could give a probe or an index its value.
@@ -256,4 +229,39 @@ impl Planner<'_> {
             partners
         }
     }
+}
+
+/// Whether an index mentions the field that the expression looks at. Only its values, when the
+/// scan starts, tell for sure.
+///
+/// # Safety
+/// `expression` is live.
+pub unsafe fn seems_indexed(finder: &Finder, indexes: &[Index], expression: *mut Node) -> bool {
+    // SAFETY: the expression is live, and so are the values in it.
+    let first_use = || unsafe {
+        let Translation { template, values, .. } = Translation::of(finder, expression)?;
+        let at = template.steps.iter().position(|step| *step == Step::Doc)?;
+        let earlier =
+            template.steps[..at].iter().filter(|step| matches!(step, Step::Value(_))).count();
+        let searches_whole = matches!(template.steps.get(at + 2), Some(Step::Apply(name)) if name.starts_with(['@', '?']));
+        Some((searches_whole, constant_value(*values.get(earlier)?)))
+    };
+    let Some((searches_whole, name)) = (!indexes.is_empty()).then(first_use).flatten() else {
+        return false;
+    };
+    let mention = match name {
+        Some(ValueContent::One(Some(name))) => format!("'{name}'"),
+        Some(ValueContent::Array(Some(path))) => {
+            format!("'{{{}", path.into_iter().next().flatten().unwrap_or_default())
+        }
+        _ => "doc".into(),
+    };
+    indexes.iter().map(|index| &index.definition).any(|definition| {
+        (searches_whole && definition.columns.starts_with("USING gin (doc"))
+            || definition
+                .predicate
+                .iter()
+                .chain([&definition.columns])
+                .any(|text| text.contains(&mention))
+    })
 }

@@ -10,13 +10,14 @@ use serde::{Deserialize, Serialize};
 
 use super::grouping::{self, Grouping};
 use super::nodes::{items, list_of};
+use super::paths::seems_indexed;
 use super::probe::Probe;
 use super::pushdown::{Template, Translation};
 use super::quals::Finder;
 use super::row;
 use super::top::Top;
 use crate::error::unsupported;
-use crate::store::catalog;
+use crate::store::catalog::{self, Found};
 
 /// What the executor needs. The values of its parts come from the plan's expressions, in this order.
 #[derive(Serialize, Deserialize)]
@@ -27,6 +28,8 @@ pub struct Plan {
     pub top: Option<Top>,
     pub grouping: Option<Grouping>,
     pub needs_doc: bool,
+    /// The positions of the values that are looked up by id, by key or in an index.
+    pub keys: Vec<usize>,
 }
 
 impl Plan {
@@ -36,15 +39,19 @@ impl Plan {
     /// `clauses` is a list of `RestrictInfo`.
     pub unsafe fn for_clauses(
         table: Oid,
+        collection: &Found,
         finder: &Finder,
         clauses: *mut List,
     ) -> (Plan, Vec<*mut pg_sys::Node>) {
         // SAFETY: the caller's promise.
         unsafe {
             let (probes, mut values): (Vec<_>, Vec<_>) = finder.probes(clauses).into_iter().unzip();
-            let mut conditions = Vec::new();
+            let (mut conditions, mut keys) = (Vec::new(), Vec::from_iter(0..values.len()));
             for info in items::<RestrictInfo>(clauses) {
                 if let Some(translation) = Translation::of(finder, (*info).clause.cast()) {
+                    if seems_indexed(finder, &collection.indexes, (*info).clause.cast()) {
+                        keys.extend((values.len()..).take(translation.values.len()));
+                    }
                     conditions.push(translation.template);
                     values.extend(translation.values);
                 }
@@ -57,6 +64,7 @@ impl Plan {
                     top: None,
                     grouping: None,
                     needs_doc: true,
+                    keys,
                 },
                 values,
             )
@@ -103,7 +111,7 @@ pub unsafe extern "C-unwind" fn make_plan(
         }
         let collection = catalog::collection_behind(table);
         let finder = Finder::new(root, rel, collection.identity());
-        let (mut plan, mut values) = Plan::for_clauses(table, &finder, clauses);
+        let (mut plan, mut values) = Plan::for_clauses(table, &collection, &finder, clauses);
         let filters = pg_sys::extract_actual_clauses(clauses, false);
         if let Some((top, its_values)) = Top::find(root, rel, &finder, filters) {
             plan.top = Some(top);

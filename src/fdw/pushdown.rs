@@ -24,17 +24,27 @@ pub struct Template {
 }
 
 impl Template {
-    pub fn fill_in(&self, values: &mut impl Iterator<Item = ValueContent>) -> Filter {
-        let mut steps = self.steps.clone();
+    /// Takes all of its values, and gives none if one of them is missing.
+    pub fn fill_in(
+        &self,
+        values: &mut impl Iterator<Item = Option<ValueContent>>,
+    ) -> Option<Filter> {
+        let (mut steps, mut is_complete) = (self.steps.clone(), true);
         for step in &mut steps {
             if let Step::Value(value) = step {
-                value.content = values.next().expect("the plan has an expression for each value");
+                match values.next().expect("the plan has an expression for each value") {
+                    Some(content) => value.content = content,
+                    None => is_complete = false,
+                }
             }
+        }
+        if !is_complete {
+            return None;
         }
         let mut filter = Filter { steps, collation: None };
         filter.collation =
             (self.orders_text || filter.ignores_case()).then(|| collation_for(&filter));
-        filter
+        Some(filter)
     }
 }
 
@@ -50,22 +60,28 @@ pub struct Translation<'a> {
     finder: &'a Finder<'a>,
     pub template: Template,
     pub values: Vec<*mut Node>,
+    /// Replicas get an operator for a function, which an index on that function does not match.
+    pub is_respelt: bool,
 }
 
 impl<'a> Translation<'a> {
     /// # Safety
     /// `clause` is a live expression.
     pub unsafe fn of(finder: &'a Finder<'a>, clause: *mut Node) -> Option<Self> {
-        let mut translation =
-            Translation { finder, template: Template::default(), values: Vec::new() };
+        let mut translation = Translation {
+            finder,
+            template: Template::default(),
+            values: Vec::new(),
+            is_respelt: false,
+        };
         // SAFETY: the caller's promise.
         unsafe { translation.add(clause, 0, false) }?;
         let filter = Filter { steps: translation.template.steps.clone(), collation: None };
         filter.to_sql(|_| String::new()).map(|_| translation)
     }
 
-    /// Values are worked out before the scan. So one that Postgres might skip, because it is
-    /// `behind_a_guard`, must be unable to throw.
+    /// A value that throws counts against every row that gets to its condition. So one that Postgres
+    /// might skip even then, because it is `behind_a_guard`, must be unable to throw.
     unsafe fn add(&mut self, node: *mut Node, depth: usize, behind_a_guard: bool) -> Option<()> {
         // SAFETY: a node is cast only to the type that its tag names.
         unsafe {
@@ -95,6 +111,16 @@ impl<'a> Translation<'a> {
         // SAFETY: the node is a live expression.
         let type_id = unsafe { pg_sys::exprType(node) };
         let known = types::all().find(|known| [known.id, known.array_id].contains(&type_id))?;
+        // SAFETY: the node is cast only to the type that its tag names, and its value is of its type.
+        let is_misprinted = unsafe {
+            pgrx::is_a(node, NodeTag::T_Const) && {
+                let constant = &*node.cast::<pg_sys::Const>();
+                !constant.constisnull && !types::reads_back(constant.constvalue, type_id)
+            }
+        };
+        if is_misprinted {
+            return None;
+        }
         let content =
             if type_id == known.id { ValueContent::One(None) } else { ValueContent::Array(None) };
         self.template.steps.push(Step::Value(Value { type_name: known.name.into(), content }));
@@ -131,12 +157,12 @@ impl<'a> Translation<'a> {
                 }
                 NodeTag::T_CoerceViaIO => {
                     let call = &*node.cast::<pg_sys::CoerceViaIO>();
-                    // How a float prints is a setting of the session.
+                    // How a float prints is a setting of the session, and an array prints its
+                    // dimensions, which do not travel.
                     let from = pg_sys::exprType(call.arg.cast());
-                    (
-                        vec![call.arg.cast()],
-                        cast(call.resulttype).filter(|_| from != pg_sys::FLOAT8OID)?,
-                    )
+                    let prints_alike =
+                        from != pg_sys::FLOAT8OID && pg_sys::get_element_type(from) == Oid::INVALID;
+                    (vec![call.arg.cast()], cast(call.resulttype).filter(|_| prints_alike)?)
                 }
                 NodeTag::T_RelabelType => {
                     let call = &*node.cast::<pg_sys::RelabelType>();
@@ -145,14 +171,14 @@ impl<'a> Translation<'a> {
                 NodeTag::T_FuncExpr => {
                     let call = &*node.cast::<pg_sys::FuncExpr>();
                     let operands = items(call.args);
-                    match call.funcid.to_u32() {
-                        pg_sys::F_JSONB_EXTRACT_PATH => {
-                            return Some((operands, Step::Apply("#>".into())));
-                        }
-                        pg_sys::F_JSONB_EXTRACT_PATH_TEXT => {
-                            return Some((operands, Step::Apply("#>>".into())));
-                        }
-                        _ => {}
+                    let operator = match call.funcid.to_u32() {
+                        pg_sys::F_JSONB_EXTRACT_PATH => Some("#>"),
+                        pg_sys::F_JSONB_EXTRACT_PATH_TEXT => Some("#>>"),
+                        _ => None,
+                    };
+                    if let Some(operator) = operator {
+                        self.is_respelt = true;
+                        return Some((operands, Step::Apply(operator.into())));
                     }
                     let casts =
                         [CoercionForm::COERCE_EXPLICIT_CAST, CoercionForm::COERCE_IMPLICIT_CAST];

@@ -7,15 +7,19 @@ use pgrx::{IntoDatum, PgMemoryContexts, pg_guard};
 use ring_core::coordinator::scan::Scan;
 use ring_core::message::Sieve;
 use ring_core::placement::{Key, Span};
+use ring_core::query::Aggregation;
 use ring_core::quorum::Level;
 use ring_core::state::CollectionId;
 use ring_core::write_set::{Mark, Seen};
 
 use super::choice::{Choice, best_sieve, refuse_full_scan};
-use super::nodes::{evaluate, items, printed};
+use super::culprit::Culprit;
+use super::grouping::Grouping;
+use super::nodes::{evaluate, items};
 use super::plan::Plan;
 use super::row;
 use super::top::Bands;
+use super::values::{Known, Values};
 use crate::pg::jsonb::Jsonb;
 use crate::pg::tuplestore::{Results, TextRows, clear_slot};
 use crate::pg::{self, types};
@@ -28,8 +32,8 @@ pub struct Execution {
     pub collection: Found,
     pub level: Level,
     pub plan: Plan,
-    /// As the plan describes them.
-    values: Vec<*mut ExprState>,
+    pub culprit: Culprit,
+    values: Values,
     sort_key: Option<*mut ExprState>,
     /// Whether the statement changes the rows that this finds.
     is_target: bool,
@@ -46,6 +50,16 @@ struct Rows {
     choice: Choice,
     scan: Scan,
     bands: Option<Bands>,
+    /// How many values were waiting for a subquery when the choice was made.
+    waiting: usize,
+}
+
+/// What follows from the values that are known.
+struct Approach {
+    choice: Choice,
+    bands: Option<Bands>,
+    /// For a grouping that has all of its values.
+    aggregation: Option<Aggregation>,
 }
 
 /// Which document was read, and at what level.
@@ -78,8 +92,9 @@ pub unsafe extern "C-unwind" fn begin(node: *mut ForeignScanState, _flags: i32) 
                 settings::read_level()
             },
             sort_key: values.pop_if(|_| plan.top.is_some()),
+            culprit: Culprit::watch(node, plan.table.into()),
+            values: Values::new(values, &plan.keys, (*node).ss.ps.ps_ExprContext),
             plan,
-            values,
             is_target,
             // A plain EXPLAIN may have no snapshot, and reads nothing.
             began: transaction::mark_before((*state).es_snapshot.as_ref().map_or(0, |s| s.curcid)),
@@ -87,7 +102,7 @@ pub unsafe extern "C-unwind" fn begin(node: *mut ForeignScanState, _flags: i32) 
         };
         // Choosing an index takes SQL that parallel mode forbids. Without this flag the leader runs
         // the plan's parallel parts alone, as it does when no worker is free.
-        if !execution.collection.indexes.is_empty() {
+        if !execution.collection.indexes.is_empty() || execution.values.need_trying() {
             (*(*state).es_plannedstmt).parallelModeNeeded = false;
         }
         (*node).fdw_state =
@@ -99,7 +114,18 @@ pub unsafe extern "C-unwind" fn begin(node: *mut ForeignScanState, _flags: i32) 
 pub unsafe extern "C-unwind" fn next_row(node: *mut ForeignScanState) -> *mut TupleTableSlot {
     // SAFETY: the executor passes its live node, whose slot has the columns that the plan gives it.
     unsafe {
-        let (execution, slot) = (Execution::of(node), (*node).ss.ss_ScanTupleSlot);
+        let slot = (*node).ss.ss_ScanTupleSlot;
+        fetch(node, slot);
+        slot
+    }
+}
+
+/// Fills the node's slot, or clears it at the end.
+unsafe fn fetch(node: *mut ForeignScanState, slot: *mut TupleTableSlot) -> bool {
+    // SAFETY: callers pass the live node and its slot.
+    unsafe {
+        let execution = Execution::of(node);
+        execution.culprit.id.set(None);
         let mut source = execution.source.take().unwrap_or_else(|| execution.start(node));
         let found = match &mut source {
             Source::Rows(rows) => execution.next_of(rows, node),
@@ -109,7 +135,26 @@ pub unsafe extern "C-unwind" fn next_row(node: *mut ForeignScanState) -> *mut Tu
         if !found {
             clear_slot(slot);
         }
-        slot
+        found
+    }
+}
+
+/// Postgres runs part of a plan again for a row that another transaction has just updated. In older
+/// minor versions, such as 15.14, it takes any scan without a table of its own for a join, and asks
+/// this for its rows. Later ones do not call this for a grouping.
+#[pg_guard]
+pub unsafe extern "C-unwind" fn recheck(
+    node: *mut ForeignScanState,
+    slot: *mut TupleTableSlot,
+) -> bool {
+    // SAFETY: the executor passes its live node and that node's slot. The context is the one in which
+    // it calls `next_row`.
+    unsafe {
+        if Execution::of(node).plan.grouping.is_none() {
+            return true;
+        }
+        let context = (*(*node).ss.ps.ps_ExprContext).ecxt_per_tuple_memory;
+        pg::in_context(context, || fetch(node, slot))
     }
 }
 
@@ -139,53 +184,104 @@ impl Execution {
 
     /// Values may come from a join's outer row, so they are worked out at each start.
     unsafe fn start(&self, node: *mut ForeignScanState) -> Source {
-        // SAFETY: the node's own expressions and context.
-        let value = |&state: &*mut ExprState| unsafe {
-            printed(
-                evaluate(state, (*node).ss.ps.ps_ExprContext),
-                pg_sys::exprType((*state).expr.cast()),
-            )
+        document::refuse_isolated_read();
+        let known = self.values.attempt();
+        let is_complete = known.iter().all(Option::is_some);
+        let mut approach = self.approach(known);
+        let is_refused = |Approach { choice, bands, .. }: &Approach| {
+            let has_order = bands.as_ref().is_some_and(|bands| bands.index.is_some());
+            choice.is_full_scan() && !has_order && !settings::allow_full_scan()
         };
-        let mut values = self.values.iter().map(value).collect::<Vec<_>>().into_iter();
-        let choice = Choice::new(&self.collection, &self.plan, &mut values);
-        let mut bands = self
-            .plan
-            .top
-            .as_ref()
-            .and_then(|top| top.bands(&self.collection, &choice, &mut values));
-        let has_order = bands.as_ref().is_some_and(|bands| bands.index.is_some());
-        if choice.is_full_scan() && !has_order && !settings::allow_full_scan() {
+        // The error of a value says more than the refusal that follows from its lack.
+        if !is_complete && is_refused(&approach) {
+            approach = self.approach(self.values.insist());
+        }
+        if is_refused(&approach) {
             refuse_full_scan(&self.collection);
         }
-        let Some(grouping) = &self.plan.grouping else {
-            let scan = self.next_scan(&choice, bands.as_mut());
-            return Source::Rows(Box::new(Rows { choice, scan, bands }));
-        };
+        match &self.plan.grouping {
+            // SAFETY: the node is live.
+            Some(grouping) => Source::Groups(unsafe { self.groups(grouping, approach, node) }),
+            None => {
+                let Approach { choice, mut bands, .. } = approach;
+                let (scan, waiting) =
+                    (self.next_scan(&choice, bands.as_mut()), self.values.waiting());
+                Source::Rows(Box::new(Rows { choice, scan, bands, waiting }))
+            }
+        }
+    }
 
-        let aggregation = grouping.fill_in(choice.conditions.clone(), &mut values);
+    fn approach(&self, known: Known) -> Approach {
+        let (Execution { collection, plan, .. }, mut values) = (self, known.into_iter());
+        let choice = Choice::new(collection, plan, &mut values);
+        let bands = plan.top.as_ref().and_then(|top| top.bands(collection, &choice, &mut values));
+        let aggregation = (plan.grouping.as_ref())
+            .filter(|_| choice.conditions.len() == plan.conditions.len())
+            .and_then(|grouping| grouping.fill_in(choice.conditions.clone(), &mut values));
+        Approach { choice, bands, aggregation }
+    }
+
+    unsafe fn groups(
+        &self,
+        grouping: &Grouping,
+        mut approach: Approach,
+        node: *mut ForeignScanState,
+    ) -> Results {
+        // A value that throws fails the query only if a row gets to it. Otherwise there are no rows.
+        if approach.aggregation.is_none() {
+            let Choice { spans, sieve, conditions, .. } = &approach.choice;
+            let scan = self.scan(spans.clone(), sieve.clone());
+            if aggregate::finds_any(scan, conditions, &self.culprit.id) {
+                approach = self.approach(self.values.insist());
+                assert!(approach.aggregation.is_some(), "a grouping's values are dependable");
+            }
+        }
+        let Approach { choice, aggregation, .. } = approach;
+        let (scan_of, culprit) = (|spans| self.scan(spans, choice.sieve.clone()), &self.culprit.id);
         // SAFETY: the query's context and the slot's description outlive the node.
         unsafe {
             pg::in_context((*(*node).ss.ps.state).es_query_cxt, || {
                 let mut partials = TextRows::new();
                 let mut keep = |partial| partials.push(partial);
-                let scan_of = |spans| self.scan(spans, choice.sieve.clone());
-                // Digests cover every copy, which is more than an index or a key would read.
-                if choice.is_full_scan() {
-                    aggregate::from_replicas(
+                match &aggregation {
+                    // Digests cover every copy, which is more than an index or a key would read.
+                    Some(aggregation) if choice.is_full_scan() => aggregate::from_replicas(
                         self.collection.id,
                         self.level,
                         self.began,
-                        &aggregation,
+                        aggregation,
                         scan_of,
+                        culprit,
                         &mut keep,
-                    );
-                } else {
-                    aggregate::from_rows(scan_of(choice.spans.clone()), &aggregation, &mut keep);
+                    ),
+                    Some(aggregation) => aggregate::from_rows(
+                        scan_of(choice.spans.clone()),
+                        aggregation,
+                        culprit,
+                        &mut keep,
+                    ),
+                    None => {}
                 }
                 let columns = (*(*node).ss.ss_ScanTupleSlot).tts_tupleDescriptor;
-                Source::Groups(store::open(|_| partials.query(&grouping.finish, columns)))
+                store::open(|_| partials.query(&grouping.finish, columns))
             })
         }
+    }
+
+    /// Takes in the subqueries that Postgres has run since the scan began.
+    fn narrow(&self, rows: &mut Rows) {
+        if rows.waiting == 0 || self.values.waiting() == rows.waiting {
+            return;
+        }
+        rows.waiting = self.values.waiting();
+        self.culprit.id.set(None);
+        let Choice { conditions, sieve, .. } =
+            Choice::new(&self.collection, &self.plan, &mut self.values.attempt().into_iter());
+        // The scan tells by its filter which of our own patches to look under, so that must not change.
+        if rows.scan.committed.sieve.is_none() {
+            rows.scan.committed.sieve.clone_from(&sieve);
+        }
+        (rows.choice.conditions, rows.choice.sieve) = (conditions, sieve);
     }
 
     fn next_scan(&self, choice: &Choice, bands: Option<&mut Bands>) -> Scan {
@@ -205,6 +301,7 @@ impl Execution {
     /// executor resets only when it wants another.
     unsafe fn next_of(&self, rows: &mut Rows, node: *mut ForeignScanState) -> bool {
         loop {
+            self.narrow(rows);
             let Some(found) = document::next_row(&mut rows.scan) else {
                 let Some(bands) = rows.bands.as_mut().filter(|bands| !bands.is_last()) else {
                     return false;
@@ -212,6 +309,7 @@ impl Execution {
                 rows.scan = self.next_scan(&rows.choice, Some(bands));
                 continue;
             };
+            self.culprit.id.set(Some(found.key.id));
             if self.is_target {
                 LAST_TARGET
                     .set(Some(((self.collection.id, found.key, self.level), found.committed)));

@@ -112,18 +112,18 @@ impl Top {
         &self,
         collection: &Found,
         choice: &Choice,
-        values: &mut impl Iterator<Item = ValueContent>,
+        values: &mut impl Iterator<Item = Option<ValueContent>>,
     ) -> Option<Bands> {
         let order = Order {
-            by: self.by.fill_in(values),
+            by: self.by.fill_in(values)?,
             descending: self.descending,
             nulls_first: self.nulls_first,
         };
-        let mut number = || match values.next() {
-            Some(ValueContent::One(Some(text))) => Some(text.parse::<u32>().ok()),
-            _ => None,
+        let mut number = |if_null| match values.next()?? {
+            ValueContent::One(Some(text)) => text.parse::<u32>().ok(),
+            _ => if_null,
         };
-        let wanted = number()??.checked_add(number().unwrap_or(Some(0))?)?;
+        let wanted = number(None)?.checked_add(number(Some(0))?)?;
         let has_better_filter = choice.has_index()
             && !choice
                 .sieve

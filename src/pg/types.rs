@@ -3,6 +3,8 @@
 use pgrx::pg_sys::{self, Datum, Oid};
 use ring_core::filter::TYPES;
 
+use super::xact;
+
 #[derive(Clone, Copy)]
 pub struct KnownType {
     pub name: &'static str,
@@ -54,6 +56,30 @@ pub fn parse(type_id: Oid, text: &str) -> Datum {
             -1,
         )
     }
+}
+
+/// Postgres leaves brackets out of some jsonpaths, so that `(@.a - @.b).abs()` reads back as
+/// `@.a - @.b.abs()`, and others do not read back at all. Which ones depends on its minor version.
+pub fn may_misprint(type_id: Oid) -> bool {
+    [pg_sys::JSONPATHOID, pg_sys::JSONPATHARRAYOID].contains(&type_id)
+}
+
+/// Whether the value is known to be what its printed text gives.
+///
+/// # Safety
+/// `value` is of that type.
+pub unsafe fn reads_back(value: Datum, type_id: Oid) -> bool {
+    // SAFETY: the caller's promise. Both types are of variable length, and have no stray padding.
+    let compare = || unsafe {
+        let mut printer = Oid::INVALID;
+        pg_sys::getTypeOutputInfo(type_id, &raw mut printer, &mut false);
+        let text = super::copy_c_string(pg_sys::OidOutputFunctionCall(printer, value));
+        let [given, read] = [value, parse(type_id, &text.unwrap_or_default())]
+            .map(|each| pgrx::varlena_to_byte_slice(pg_sys::pg_detoast_datum(each.cast_mut_ptr())));
+        given == read
+    };
+    !may_misprint(type_id)
+        || xact::can_query() && super::in_scratch(|| xact::unless_data_error(compare)) == Some(true)
 }
 
 /// Quoted for SQL.

@@ -54,8 +54,8 @@ fn begin_endless_build(a: &mut Session) {
     a.run(&format!(
         "UPDATE {copies} SET doc = jsonb_build_object('n', (SELECT jsonb_agg(n) FROM generate_series(1, 1000) AS n))"
     ));
-    let never_true =
-        "$ ? (@.n[*] ? (exists($.n[*] ? (exists($.n[*] ? (exists($.n[*] ? (@ < 0))))))) > 0)";
+    // Each subscript gives its value ten times over.
+    let never_true = format!("$.n[*]{} ? (@ < 0)", "[0,0,0,0,0,0,0,0,0,0]".repeat(9));
     a.run(&format!("SELECT ring.create_index('docs', 'slow', $d$((doc @? '{never_true}'))$d$)"));
     a.comes_to_show(
         "SELECT phase FROM pg_stat_progress_create_index",

@@ -66,7 +66,7 @@ fn grants_reach_every_node_as_soon_as_it_has_the_role() {
     a.run(r#"SET ROLE "the app""#);
     for call in [
         "grant('docs', '{delete}', 'the app')",
-        "create_index('docs', 'i', '(id)')",
+        "create_index('docs', 'i', '((doc->''a''))')",
         "drop_index('docs', 'i')",
     ] {
         a.refuses(&format!("SELECT ring.{call}"), "42501", "must be owner");

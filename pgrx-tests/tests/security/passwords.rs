@@ -59,7 +59,7 @@ fn a_member_that_is_down_or_refuses_the_password_brings_no_secret_to_light() {
     form(&cluster, &["a", "b", "c"]);
     cluster.create_collection("docs", 3);
     let mut a = cluster.session("a");
-    a.run("SELECT ring.create_index('docs', 'by_id', '(id)')");
+    a.run("SELECT ring.create_index('docs', 'by_a', '((doc->''a''))')");
     set_password(&cluster, "b", OTHER_SECRET);
     cluster.kill("c");
 

@@ -130,7 +130,7 @@ fn value(function: &str, argument: &str, address: &str) -> String {
         (_, "level") => "'quorum'",
         (_, "since") => "now()",
         (_, "lines") => "'lines'",
-        (_, "definition") => "'(id)'",
+        (_, "definition") => "'((doc->''a''))'",
         (_, "expression") => "'doc'",
         (_, "privileges") => "'{select}'",
         (_, "survivors") => "'{a}'",
@@ -149,7 +149,7 @@ fn preparation(function: &str) -> String {
         "drop_collection" => {
             "SELECT ring.create_collection('it', 1); ALTER TABLE it OWNER TO owner"
         }
-        "drop_index" => "SELECT ring.create_index('docs', 'it', '(id)')",
+        "drop_index" => "SELECT ring.create_index('docs', 'it', '((doc->''a''))')",
         "drop_reference" => "SELECT ring.add_reference('docs', 'it', 'docs', 'report', '1')",
         "dump_rows" => {
             "SELECT ring.drop_collection('keyed', true), ring.drop_collection('it', true)"
@@ -215,7 +215,7 @@ fn what_a_call_needs_of_other_objects_is_needed_too() {
         ("owner", &copying, "ALTER TABLE keyed OWNER TO owner"),
         (
             "owner",
-            "ring.create_index('docs', 'i', '(id)')",
+            "ring.create_index('docs', 'i', '((doc->''a''))')",
             "GRANT TEMP ON DATABASE postgres TO owner",
         ),
         ("owner", "ring.repair(), ring.purge(), ring.sweep()", "GRANT ring_admin TO owner"),

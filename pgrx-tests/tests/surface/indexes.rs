@@ -189,10 +189,44 @@ fn a_definition_may_use_only_what_is_built_in() {
 }
 
 #[test]
+fn an_index_that_no_query_could_use_is_refused() {
+    let (_cluster, mut a) = single_node();
+    for (definition, cause) in [
+        ("(lower(doc->>'email'))", "column 1"),
+        ("USING gin (to_tsvector('english', doc->>'text'))", "column 1"),
+        ("((doc->>'a'), ((doc->>'n')::int + 1))", "column 2"),
+        ("((doc->'a' = doc->'b'))", "column 1"),
+        ("(((doc->>'n')::float4))", "column 1"),
+        ("((doc @? '$.o ? ((@.a - @.b).abs() > 2)'))", "column 1"),
+        ("(jsonb_extract_path_text(doc, 'b', 'c'))", "column 1"),
+        ("(id)", "column 1"),
+        ("USING hash (doc)", "column 1"),
+        ("((doc->>'a')) WHERE length(doc->>'a') > 1", "condition"),
+        ("((doc->>'a')) WHERE doc ? 'a' AND doc ? 'b'", "condition"),
+        ("((doc->'o')) WHERE doc @? '$.o ? ((@.a - @.b).abs() > 2)'", "condition"),
+    ] {
+        let declare = format!("SELECT ring.create_index('docs', 'new', $d${definition}$d$)");
+        a.refuses(&declare, "0A000", cause);
+    }
+    assert_eq!(a.show("SELECT count(*) FROM ring.jobs"), "0");
+
+    a.run("SET ring.allow_full_scan = off");
+    for (name, definition, filter) in [
+        ("a", "((doc->>'a') text_pattern_ops, id)", "doc->>'a' LIKE 'x%'"),
+        ("b", "((doc #>> '{b,c}'))", "jsonb_extract_path_text(doc, 'b', 'c') = 'x'"),
+        ("c", "(id) WHERE doc ? 'c' OR doc ? 'd'", "doc ? 'c'"),
+        ("d", "USING gin (doc)", "doc ? 'e'"),
+    ] {
+        create_index(&mut a, name, definition);
+        a.run(&format!("SELECT FROM docs WHERE {filter}"));
+    }
+}
+
+#[test]
 fn awaiting_several_builds_in_one_old_snapshot_ends() {
     let (_cluster, mut a) = single_node();
     a.run(r#"INSERT INTO docs (doc) VALUES ('{"tags": ["x"], "n": 1}'), ('{"n": 2}')"#);
-    a.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT count(*) FROM docs");
+    a.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT count(*) FROM pg_class");
     a.run("SELECT ring.create_index('docs', 'by_n', $$((doc->'n'))$$), ring.create_index('docs', 'by_tag', $$USING gin ((doc->'tags'))$$)");
     assert_eq!(a.show("SELECT ring.await_job(id, '1 minute') FROM ring.jobs"), "t, t");
 
@@ -243,7 +277,7 @@ fn no_kind_of_error_in_an_index_refuses_a_write_and_a_drop_undoes_its_harm() {
         r#"INSERT INTO docs (doc) SELECT '{"v": "two words"}' FROM generate_series(1, 100)"#;
     a.run(insert);
     create_index(&mut a, "by_v", "((doc->>'v'))");
-    create_index(&mut a, "syntax_error", "(to_tsquery('english', doc->>'v'))");
+    create_index(&mut a, "syntax_error", "((doc->'v' @? (doc->>'v')::jsonpath))");
     a.run(insert);
     assert_eq!(a.show("SELECT DISTINCT errors, detail LIKE '%two%' FROM ring.jobs"), "200|f");
 

@@ -4,12 +4,16 @@
 mod bad_input;
 mod collections;
 mod documents;
+mod errors;
 mod indexes;
+mod isolation;
 mod keys;
 mod lifecycle;
 mod membership;
 mod pushdown;
 mod rollbacks;
 mod routing;
+mod settings;
 mod sql;
 mod statements;
+mod values;

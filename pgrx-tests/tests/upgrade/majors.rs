@@ -147,19 +147,13 @@ fn an_index_that_either_version_declares_is_built_and_used_by_both() {
 fn an_index_that_the_older_version_cannot_build_says_so_and_holds_up_no_write() {
     let cluster = mixed(4);
     let [mut a, mut b] = ["a", "b"].map(|name| cluster.session(name));
-    // The newer one's functions of text that an index may use, less those that the older one has.
-    let functions = "SELECT proname::text FROM pg_proc WHERE pronamespace = 'pg_catalog'::regnamespace
-                     AND provolatile = 'i' AND prokind = 'f' AND NOT proretset AND proargtypes::text = '25'";
-    let older = a.show(functions);
-    let newer = b.show(functions);
-    let function = newer.split(", ").find(|name| !older.split(", ").any(|it| it == *name));
-    let function = function.expect("the newer version has a new function of text");
+    let path = r#"'$.name.string() == "x"'"#;
+    let parse = format!("SELECT {path}::jsonpath");
+    assert!(a.try_show(&parse).is_err(), "this test needs versions from before and after 17.0");
 
-    let job = b.show(&format!(
-        "SELECT ring.create_index('docs', 'new', $d$({function}(doc->>'name'))$d$)"
-    ));
+    let job = b.show(&format!("SELECT ring.create_index('docs', 'new', $d$((doc @@ {path}))$d$)"));
     let progress = format!(
-        "SELECT state, done, total, detail LIKE '%function {function}(text) does not exist%' FROM ring.jobs WHERE id = {job}"
+        "SELECT state, done, total, detail LIKE '%of jsonpath input%' FROM ring.jobs WHERE id = {job}"
     );
     b.comes_to_show(&progress, "running|2|4|t");
     a.at("all").run(r#"SELECT ring.put('docs', u(1000), '{"name": "x"}')"#);

@@ -124,7 +124,7 @@ fn a_build_that_an_old_transaction_holds_up_is_named_with_that_process() {
     let (mut a, mut holder) = (cluster.session("a"), cluster.session("a"));
     let (copies, pid) = (copies_table(&mut a, "docs"), holder.show("SELECT pg_backend_pid()"));
     holder.run(&format!("BEGIN; LOCK {copies} IN ROW EXCLUSIVE MODE"));
-    let job = a.show("SELECT ring.create_index('docs', 'by_id', '(id)')");
+    let job = a.show("SELECT ring.create_index('docs', 'by_a', '((doc->''a''))')");
     let waiting = "SELECT backend_type FROM pg_stat_activity JOIN pg_locks USING (pid)
                    WHERE locktype = 'virtualxid' AND waitstart IS NOT NULL";
     a.comes_to_show(waiting, "pg_ring index");
@@ -198,7 +198,7 @@ fn a_job_that_finds_no_worker_slot_is_named() {
     let sleeping = "SELECT backend_type FROM pg_stat_activity WHERE wait_event = 'PgSleep'";
     a.comes_to_show(sleeping, "pg_ring migration");
 
-    let index = a.show("SELECT ring.create_index('docs', 'by_id', '(id)')");
+    let index = a.show("SELECT ring.create_index('docs', 'by_a', '((doc->''a''))')");
     await_finding(&mut a, "workers", "no worker slot free for a job", "max_worker_processes");
     a.run(&format!("SELECT ring.cancel_job({migration})"));
     assert_eq!(a.show(&format!("SELECT ring.await_job({index})")), "t");
@@ -206,7 +206,7 @@ fn a_job_that_finds_no_worker_slot_is_named() {
 
     let mut holder = cluster.session("a");
     holder.run(&format!("BEGIN; LOCK {} IN ROW EXCLUSIVE MODE", copies_table(&mut a, "docs")));
-    a.run("SELECT ring.create_index('docs', 'by_doc', '(doc)')");
+    a.run("SELECT ring.create_index('docs', 'by_doc', 'USING gin (doc)')");
     a.comes_to_show(
         "SELECT phase FROM pg_stat_progress_create_index",
         "waiting for writers before build",
