@@ -164,7 +164,7 @@ fn no_setting_of_a_server_breaks_a_worker_or_a_peers_session() {
     let keepers = [a.show(workers), b.show(workers)];
 
     declare_and_fill(&mut a);
-    assert_answers_as_a_table(&mut b, "all");
+    assert_answers_as_a_table(&mut a, "all");
     // The expression throws on one document, which the filter leaves out.
     let job = a.show("SELECT ring.migrate('docs', $$doc || jsonb_build_object('m', (doc->>'n')::int)$$, $$doc->'n' > '590' AND doc->'n' < '999'$$)");
     assert_eq!(a.show(&format!("SELECT ring.await_job({job}, '1 minute')")), "t");
