@@ -43,6 +43,7 @@ fn sweep_log_list() -> TableIterator<
         name!(entry, Uuid),
     ),
 > {
+    document::refuse_isolated_read();
     let catalog = catalog::current();
     let readable_log = |collection: &Collection| {
         catalog

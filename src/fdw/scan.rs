@@ -23,7 +23,7 @@ use super::values::{Known, Values};
 use crate::pg::jsonb::Jsonb;
 use crate::pg::tuplestore::{Results, TextRows, clear_slot};
 use crate::pg::{self, types};
-use crate::session::{aggregate, document, transaction};
+use crate::session::{aggregate, document, pg_dump, transaction};
 use crate::settings;
 use crate::store;
 use crate::store::catalog::{self, Found};
@@ -184,7 +184,10 @@ impl Execution {
 
     /// Values may come from a join's outer row, so they are worked out at each start.
     unsafe fn start(&self, node: *mut ForeignScanState) -> Source {
-        document::refuse_isolated_read();
+        // pg_dump has no other isolation level, and a dump is not promised to be a snapshot.
+        if !pg_dump::is_running() {
+            document::refuse_isolated_read();
+        }
         let known = self.values.attempt();
         let is_complete = known.iter().all(Option::is_some);
         let mut approach = self.approach(known);
