@@ -35,8 +35,9 @@ impl Session {
     /// It is patient, unless the test has given the server or the role a `ring.timeout`.
     pub fn new(mut client: Client) -> Result<Self, Error> {
         client.batch_execute(&format!(
-            "SELECT set_config(name, '{PATIENT_TIMEOUT}', false) FROM pg_show_all_settings()
-             WHERE name = 'ring.timeout' AND source = 'default'"
+            "SELECT pg_catalog.set_config(name, '{PATIENT_TIMEOUT}', false)
+             FROM pg_catalog.pg_show_all_settings()
+             WHERE name OPERATOR(pg_catalog.=) 'ring.timeout' AND source OPERATOR(pg_catalog.=) 'default'"
         ))?;
         Ok(Self { client, collection: "docs".to_owned() })
     }
