@@ -19,8 +19,8 @@ SELECT statement FROM (
     SELECT 1, format('UPDATE ring_store.node SET id = %s, state = %L, acceptor = %L', id, state, acceptor)
     FROM ring_store.node
     UNION ALL
-    SELECT 2, format('SET ROLE ring_owner; SELECT ring_store.create_copies(%s, %s, %L, %L, %L); RESET ROLE',
-                     id, origin, copies, schema, name)
+    SELECT 2, format('SET ROLE ring_owner; SELECT ring_store.register(%L, %L, %L, %L), ring_store.create_heap(%L); RESET ROLE',
+                     ARRAY[id], ARRAY[origin], ARRAY[schema], ARRAY[name], copies)
     FROM collection
     UNION ALL
     SELECT 3, format('SELECT ring_store.create_foreign_table(%s, %L)', id, 'postgres')
