@@ -64,7 +64,7 @@ use statements::Session;
 use suite::Suite;
 use world::WallClock;
 
-const SUITE: Suite = Suite { scenario: scenario::run, default_seeds: 150 };
+const SUITE: Suite = Suite { scenario: scenario::run, default_seeds: 300 };
 
 #[test]
 fn the_promises_hold_under_faults() {
