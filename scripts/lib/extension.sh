@@ -16,10 +16,15 @@ cargo_extension() (
 # build_extension dev|release
 # Sets LIBRARY to the file that was built.
 build_extension() {
-    local built
+    local built package options=()
+    # Tests spend half of their time in these, unless they are optimized. Only this build pays for that.
+    for package in pg_ring ring-core serde_json siphasher; do
+        options+=(--config "profile.dev.package.$package.opt-level=2" --config "profile.dev.package.$package.debug=false"
+            --config "profile.dev.package.$package.debug-assertions=false")
+    done
     say "Building pg_ring ($1) for PostgreSQL $PG_MAJOR"
     # Cargo is asked for the path, since its environment and its configuration can both move it.
-    built=$(cargo_extension build --profile "$1" --message-format json-render-diagnostics |
+    built=$(cargo_extension build --profile "$1" "${options[@]}" --message-format json-render-diagnostics |
         sed -nE 's|.*"([^"]*/libpg_ring\.so)".*|\1|p')
     # Cargo writes every major version's library to that one path.
     LIBRARY=${built%.so}-pg$PG_MAJOR.so
