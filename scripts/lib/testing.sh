@@ -36,5 +36,8 @@ test_on_servers() {
         [[ " $* " == *" -- "* ]] || skips=(-- "${skips[@]}")
     fi
     # The root crate links only inside a server, and has no tests of its own.
-    cargo nextest run --workspace --exclude pg_ring --exclude ring-core "$@" "${skips[@]}"
+    local packages=(--workspace --exclude pg_ring --exclude ring-core)
+    # With the tests' own dependencies, so that none is built a second time.
+    cargo build --quiet "${packages[@]}" --bin ring-example --test data
+    cargo nextest run "${packages[@]}" "$@" "${skips[@]}"
 }

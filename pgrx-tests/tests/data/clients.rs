@@ -60,10 +60,11 @@ fn run_through_failures(client: Command, address: fn(u16, u16) -> String) -> Str
 
 #[test]
 fn the_rust_client_works() {
-    let mut cargo = Command::new(env!("CARGO"));
-    cargo.args(["run", "--quiet", "--package", "ring-example", "--"]);
+    // Beside the folder of this test's own program.
+    let client =
+        Command::new(env::current_exe().unwrap().parent().unwrap().join("../ring-example"));
     let expected = r#"{"born":1815,"city":"London","name":"Ada"}"#;
-    assert_eq!(run_through_failures(cargo, conninfo).trim_end(), expected);
+    assert_eq!(run_through_failures(client, conninfo).trim_end(), expected);
 }
 
 #[test]
