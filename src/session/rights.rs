@@ -64,14 +64,10 @@ pub fn declare_defaults(table: Oid) {
     declare(table, None, leaving_schema_closed(table, grants));
 }
 
-/// Runs the statement, which may touch these foreign tables.
+/// Runs the statement, which may touch these foreign tables of our server.
 pub fn follow(statement: &Statement, mut tables: Vec<Oid>, run: impl FnOnce()) {
-    tables.retain(|&table| pg::catalog::is_on_our_server(table));
     tables.sort_by_key(|table| table.to_u32());
     tables.dedup();
-    if tables.is_empty() {
-        return run();
-    }
     let catalog = catalog::current();
     tables.retain(|&table| match drafts::behind(table) {
         Some(draft) => draft.cause != Cause::Dropped,

@@ -30,6 +30,7 @@ fn a_users_error_arrives_with_its_code_and_all_its_fields() {
         "SELECT FROM plain JOIN docs ON id = refuse(text)::uuid",
         "SELECT FROM docs WHERE refuse(doc->>'n') > '' ORDER BY doc->'n' DESC LIMIT 1",
         "DELETE FROM docs WHERE doc->>'n' = refuse('2')",
+        "ALTER TABLE plain ADD CHECK (refuse(text) > '')",
         "SELECT ring.migrate('docs', $$to_jsonb('{2}'::checked[])$$, dry_run => true)",
         "SELECT ring.create_index('docs', 'by_n', $$((doc->>'n'))$$)",
     ] {

@@ -68,31 +68,40 @@ unsafe extern "C-unwind" fn run_utility(
             )
         };
         let node = (*planned).utilityStmt;
-        match (*node).type_ {
-            T_GrantStmt | T_AlterTableStmt | T_ReassignOwnedStmt | T_DropOwnedStmt
-            | T_RenameStmt => follow(node, &Run(&run)),
-            _ => run(),
+        let may_change_rights = matches!(
+            (*node).type_,
+            T_GrantStmt | T_AlterTableStmt | T_ReassignOwnedStmt | T_DropOwnedStmt | T_RenameStmt
+        );
+        if !(may_change_rights && follow(node, &Run(&run))) {
+            run();
         }
     }
 }
 
 struct Run<'a>(&'a dyn Fn());
 
+/// Returns whether it ran the statement. It leaves those about no collection, whose errors then pass
+/// through no guard.
 #[pg_guard]
-unsafe extern "C-unwind" fn follow(node: *mut Node, run: &Run) {
+unsafe extern "C-unwind" fn follow(node: *mut Node, run: &Run) -> bool {
     // SAFETY: the node is a live statement, and the boundary turns the next hook's error into a panic.
     unsafe {
-        let run = || pg_sys::ffi::pg_guard_ffi_boundary(run.0);
+        let run = || pg::errors::keeping_fields(|| pg_sys::ffi::pg_guard_ffi_boundary(run.0));
         let is_installing = pg_sys::creating_extension || pg_sys::IsBinaryUpgrade;
         let can_write = pg::xact::can_query() && !pg_sys::XactReadOnly;
         let is_users = !is_installing
             && can_write
             && !store::rights::is_own_work()
             && catalog::node_table().is_some();
-        match is_users.then(|| read(node)).flatten() {
-            Some((statement, tables)) => rights::follow(&statement, tables, run),
-            None => run(),
+        let Some((statement, mut tables)) = is_users.then(|| read(node)).flatten() else {
+            return false;
+        };
+        tables.retain(|&table| pg::catalog::is_on_our_server(table));
+        if tables.is_empty() {
+            return false;
         }
+        rights::follow(&statement, tables, run);
+        true
     }
 }
 
