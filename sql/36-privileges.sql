@@ -29,13 +29,13 @@ BEGIN
         ), due (step, role, privilege, is_granted, epoch) AS (
             -- Until this server has the new owner, the table is the superuser's.
             SELECT 1, CASE WHEN owner_id IS NULL THEN '' ELSE owner END, privilege, true, epoch
-            FROM declared WHERE privilege = 'OWNER'
+            FROM declared WHERE privilege IN ('OWNER', 'ALL')
             UNION ALL
             SELECT 2, * FROM declared
             WHERE privilege IN (SELECT privilege_type FROM aclexplode(acldefault('r', 10)))
             UNION ALL
             SELECT 3, role, 'USAGE', true, max(epoch) FROM declared GROUP BY role
-            HAVING bool_or(is_granted AND privilege NOT IN ('USAGE', 'OWNER'))
+            HAVING bool_or(is_granted AND privilege NOT IN ('USAGE', 'OWNER', 'ALL'))
                AND bool_and(is_granted OR privilege <> 'USAGE')
         )
         SELECT * FROM due
@@ -52,7 +52,15 @@ BEGIN
                 EXECUTE format('ALTER FOREIGN TABLE %s OWNER TO %s',
                     foreign_table::regclass, coalesce(owner_id, 10)::regrole);
             END IF;
+        ELSIF change.privilege = 'ALL' THEN
+            IF class.relowner <> coalesce(owner_id, 10) THEN
+                EXECUTE format('REVOKE ALL ON %1$s FROM %2$s; GRANT ALL ON %1$s TO %3$s',
+                    foreign_table::regclass, class.relowner::regrole, coalesce(owner_id, 10)::regrole);
+            END IF;
         ELSIF change.privilege <> 'USAGE' THEN
+            -- What the former owner is given before the table changes hands would go with it.
+            CONTINUE WHEN 'ALL' = ANY (privileges) AND change.role = pg_get_userbyid(class.relowner)
+                AND change.role <> owner;
             EXECUTE format(
                 CASE WHEN change.is_granted THEN 'GRANT %s ON %s TO %I' ELSE 'REVOKE %s ON %s FROM %I CASCADE' END,
                 change.privilege, foreign_table::regclass, change.role);

@@ -22,7 +22,7 @@ use crate::error::{OrRaise, bad_argument, required};
 use crate::pg::jsonb::{Jsonb, JsonbArgument};
 use crate::pg::role::{self, Privilege};
 use crate::pg::{os, sql_id};
-use crate::session::{declarations, document, host};
+use crate::session::{declarations, document, host, rights};
 use crate::settings;
 use crate::store::catalog;
 
@@ -112,7 +112,7 @@ fn drop_reference(table: Option<Oid>, path: Option<&str>) {
     let rules = declarations::as_declared(&child).references;
     let rule = rules.iter().find(|reference| reference.link.trail == trail);
     let parent_table = rule.and_then(|rule| declarations::table_of(rule.parent));
-    if !parent_table.is_some_and(role::owns) {
+    if !parent_table.is_some_and(|it| rights::owns(&catalog::collection_behind(it), it)) {
         administered_collection(table);
     }
     let rule = rule.ok_or(ReferenceError::NoReference(trail)).or_raise();

@@ -105,6 +105,11 @@ struct Watched {
 
 impl Watched {
     fn new(statement: &Statement, table: Oid) -> Option<Watched> {
+        // A reader can keep a dropped collection's table for any time.
+        if drafts::behind(table).is_none() {
+            let catalog = catalog::current();
+            catalog.cluster.collection(catalog.collection_of(table)?).ok()?;
+        }
         let collection = catalog::collection_behind(table);
         let has_authority = match statement {
             Statement::Roles => true,

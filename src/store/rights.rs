@@ -58,8 +58,20 @@ pub(super) fn lock_or_give_up(name: &CollectionName) {
 
 /// Makes each change of the cluster's state once, as soon as this server has its role.
 pub fn apply(table: Oid, collection: &Collection) {
+    apply_these(table, collection, collection.rights().collect());
+}
+
+/// As [`apply`], but a new owner gets only the privileges of the former. That waits for no reader.
+pub fn apply_short_of_owner(table: Oid, collection: &Collection) {
+    let mut rights: Vec<Grant> = collection.rights().collect();
+    for right in rights.iter_mut().filter(|right| right.privilege == Grant::OWNER) {
+        right.privilege = Grant::OWNERS_PRIVILEGES.into();
+    }
+    apply_these(table, collection, rights);
+}
+
+fn apply_these(table: Oid, collection: &Collection, rights: Vec<Grant>) {
     lock_or_give_up(&collection.name);
-    let rights: Vec<Grant> = collection.rights().collect();
     let texts = |of: fn(&Grant) -> &str| rights.iter().map(of).collect::<Vec<_>>();
     let arguments = (
         table,

@@ -125,7 +125,13 @@ impl Housekeeper {
         if let Some(table) = catalog::current().foreign_table(id)
             && !collection.grants.is_empty()
         {
-            self.attempt(id, "change privileges", || store::rights::apply(table, collection))?;
+            let applied =
+                self.attempt(id, "change privileges", || store::rights::apply(table, collection));
+            if applied.is_none() && collection.owner_epoch().is_some() {
+                // The obstacle is on record, and the whole is tried again.
+                let _ = transaction(|| store::rights::apply_short_of_owner(table, collection));
+            }
+            applied?;
         }
         heap
     }

@@ -25,6 +25,8 @@ impl Grant {
     pub const USAGE: &str = "USAGE";
     /// Says that the collection has changed hands. It names no role: [`Collection::owner`] does.
     pub const OWNER: &str = "OWNER";
+    /// What a node makes of [`Self::OWNER`] while a reader keeps it from handing the table over.
+    pub const OWNERS_PRIVILEGES: &str = "ALL";
     pub const PUBLIC: &str = "public";
 
     /// The epoch is given when it is agreed on.

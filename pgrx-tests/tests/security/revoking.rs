@@ -112,10 +112,15 @@ fn a_node_that_was_down_or_joins_later_and_a_restore_have_no_right_that_has_ende
 fn a_former_owner_cannot_keep_a_collection_by_holding_its_table() {
     let cluster = cluster_with_roles(2, 2);
     let [mut holder, mut b] = ["b", "b"].map(|name| cluster.session(name));
+    cluster.session("a").run("GRANT DELETE ON docs TO app");
     holder.run("SET ROLE maker; BEGIN; TABLE docs");
-    cluster.session("a").run("ALTER TABLE docs OWNER TO heir");
+    cluster.session("a").run("ALTER TABLE docs OWNER TO heir; REVOKE ALL ON docs FROM app");
+    let may_delete = "SELECT has_table_privilege(role, 'docs', 'DELETE')
+                      FROM unnest('{maker,app,heir}'::name[]) AS role";
+    b.comes_to_show(may_delete, "f, f, t");
     b.run("SET ROLE maker");
     for statement in [
+        "DELETE FROM docs",
         "SELECT ring.drop_collection('docs')",
         "SELECT ring.grant('docs', '{all}', 'maker')",
         "GRANT ALL ON docs TO app",
@@ -167,4 +172,15 @@ fn default_privileges_reach_every_node_and_a_plain_grant_opens_no_schema() {
     let may_use = "SELECT has_any_column_privilege('app', 'closed.docs', 'UPDATE'),
                           has_table_privilege('reader', 'closed.docs', 'SELECT')";
     assert_eq!(a.show(may_use), "f|f");
+}
+
+#[test]
+fn the_lingering_table_of_a_dropped_collection_stops_no_statement_on_its_schema() {
+    let cluster = cluster_with_roles(2, 2);
+    let [mut holder, mut b] = ["b", "b"].map(|name| cluster.session(name));
+    holder.run("BEGIN; TABLE docs");
+    cluster.session("a").run("SELECT ring.drop_collection('docs')");
+    b.comes_to_show("SELECT count(*) FROM ring.collections", "0");
+    b.run("CREATE TABLE plain (); GRANT SELECT ON ALL TABLES IN SCHEMA public TO app");
+    assert_eq!(b.show("SELECT has_table_privilege('app', 'plain', 'SELECT')"), "t");
 }
