@@ -114,7 +114,10 @@ fn has_writes() -> bool {
 }
 
 fn pre_commit() {
-    store::lineage::displacement::refuse_if_displaced(&store::catalog::current().cluster);
+    // These two calls are the way out.
+    if has_writes() || !["init", "join"].into_iter().any(declarations::has_call_of) {
+        store::lineage::displacement::refuse_if_displaced(&store::catalog::current().cluster);
+    }
     let mut writes = WRITES.take();
     xact::allow_writes_at_commit();
     let after = DOUBT.with(|doubt| {

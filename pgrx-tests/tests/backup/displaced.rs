@@ -25,6 +25,8 @@ fn restart(cluster: &Cluster, name: &str) {
 fn assert_init_is_refused(cluster: &Cluster, name: &str) {
     let error = cluster.init(name).expect_err("ring.init");
     assert!(error.as_db_error().unwrap().to_string().contains("has just called"), "{error:?}");
+    let in_block = format!("BEGIN; SELECT ring.init('{}'); COMMIT", cluster.address(name));
+    cluster.client(name).refuses(&in_block, "55000", "has just called");
 }
 
 #[test]
