@@ -72,3 +72,6 @@ CREATE EVENT TRIGGER pg_ring_guard_alter ON ddl_command_end
                  'CREATE TABLE', 'CREATE FOREIGN TABLE', 'CREATE SCHEMA', 'CREATE TRIGGER',
                  'ALTER TYPE', 'COMMENT')
     EXECUTE FUNCTION ring_store.guard_tables();
+-- Also under session_replication_role = replica, which loaders and restores set.
+ALTER EVENT TRIGGER pg_ring_guard_drop ENABLE ALWAYS;
+ALTER EVENT TRIGGER pg_ring_guard_alter ENABLE ALWAYS;

@@ -264,3 +264,6 @@ $$;
 
 REVOKE ALL ON FUNCTION ring_store.apply_grants FROM PUBLIC;
 GRANT EXECUTE ON FUNCTION ring_store.apply_grants TO ring_owner;
+-- Also under session_replication_role = replica, which loaders and restores set.
+ALTER EVENT TRIGGER pg_ring_guard_drop ENABLE ALWAYS;
+ALTER EVENT TRIGGER pg_ring_guard_alter ENABLE ALWAYS;

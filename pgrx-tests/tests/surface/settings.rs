@@ -198,3 +198,12 @@ fn a_migration_means_what_it_did_to_the_session_that_started_it() {
     assert_eq!(a.show(&format!("SELECT doc FROM docs WHERE {filter}")), expected);
     assert_eq!(a.show(&format!("SELECT errors FROM ring.jobs WHERE id = {job}")), "0");
 }
+
+#[test]
+fn a_session_that_acts_as_a_replica_cannot_drop_or_rename_a_collection_on_one_node() {
+    let (_cluster, mut a) = crate::sql::single_node();
+    a.run("SET session_replication_role = replica");
+    for statement in ["DROP FOREIGN TABLE docs", "ALTER TABLE docs RENAME TO others"] {
+        a.refuses(statement, "0A000", "on this node only");
+    }
+}
