@@ -244,7 +244,7 @@ pub unsafe extern "C-unwind" fn update(
         if shown != given {
             show_as_stored(state, slot, key.id, shown);
         }
-        let expires_at = modify.assigned.has_expiry().then_some(expires_at);
+        let expires_at = modify.assigned.has_expiry(planned).then_some(expires_at);
         let names = in_row_context(state, || modify.assigned.names(planned, &old, &new));
         let values = Json::default().graft(&new, &names);
         let edit = Edit { values, names, expires_at, ..Edit::default() };

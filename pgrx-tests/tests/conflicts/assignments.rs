@@ -107,3 +107,25 @@ fn concurrent_updates_of_different_fields_both_stay_under_any_plan() {
         }
     }
 }
+
+#[test]
+fn an_expiry_that_an_update_only_carries_over_does_not_undo_a_later_one() {
+    let (cluster, mut a) = holding(1, "{}");
+    let mut other = cluster.session("a");
+    let forms = ["COALESCE($1, expires_at)", "CASE WHEN $1 IS NULL THEN expires_at ELSE $1 END"];
+    for (n, form) in forms.into_iter().enumerate() {
+        a.run(&format!("PREPARE update_{n} (timestamptz) AS UPDATE docs SET doc['a'] = '1', expires_at = {form}"));
+        for mode in ["force_custom_plan", "force_generic_plan"] {
+            for (given, expected) in [("NULL", "2999"), ("'2900-06-01'", "2900")] {
+                other.run("UPDATE docs SET expires_at = '2900-06-01'");
+                a.run(&format!(
+                    "BEGIN; SET LOCAL plan_cache_mode = {mode}; EXECUTE update_{n} ({given})"
+                ));
+                other.run("UPDATE docs SET expires_at = '2999-06-01'");
+                a.run("COMMIT");
+                let year = a.show("SELECT extract(year FROM expires_at) FROM docs");
+                assert_eq!(year, expected, "{form}, {mode}, {given}");
+            }
+        }
+    }
+}

@@ -65,7 +65,7 @@ pub unsafe fn add_columns(root: *mut PlannerInfo, table: pg_sys::Index) {
                     clues.extend(planner.take_overlay(entry));
                     clues.extend(planner.clues((*entry).expr));
                 }
-                row::EXPIRES_AT => clues.push((Clue::Expiry, truth())),
+                row::EXPIRES_AT => clues.extend(planner.expiry_clues((*entry).expr)),
                 _ => {}
             }
         }
@@ -99,10 +99,29 @@ impl Planner {
                 return self.clues(before).into_iter().chain(own).collect();
             }
             match (*value).type_ {
-                NodeTag::T_CaseExpr => self.clues_of_case(value.cast()),
-                NodeTag::T_CoalesceExpr => self.clues_of_case(as_case(value.cast())),
+                NodeTag::T_CaseExpr => self.clues_of_case(value.cast(), Self::clues),
+                NodeTag::T_CoalesceExpr => self.clues_of_case(as_case(value.cast()), Self::clues),
                 _ if built_keys(value).is_some() => vec![(Clue::Whole, truth())],
                 _ => Clues::new(),
+            }
+        }
+    }
+
+    /// Anything assigns `expires_at` but the column itself, as in `COALESCE($1, expires_at)`.
+    unsafe fn expiry_clues(&self, value: *mut Expr) -> Clues {
+        // SAFETY: as in `clues`.
+        unsafe {
+            let is_own =
+                |it: &pg_sys::Var| (it.varno, it.varattno) == (self.table as _, row::EXPIRES_AT);
+            match (*value).type_ {
+                NodeTag::T_Var if is_own(&*value.cast()) => Clues::new(),
+                NodeTag::T_CaseExpr if self.can_repeat(value) => {
+                    self.clues_of_case(value.cast(), Self::expiry_clues)
+                }
+                NodeTag::T_CoalesceExpr if self.can_repeat(value) => {
+                    self.clues_of_case(as_case(value.cast()), Self::expiry_clues)
+                }
+                _ => vec![(Clue::Expiry, truth())],
             }
         }
     }
@@ -143,7 +162,11 @@ impl Planner {
     }
 
     /// Each clue of a branch is null unless that branch is taken.
-    unsafe fn clues_of_case(&self, case: *mut pg_sys::CaseExpr) -> Clues {
+    unsafe fn clues_of_case(
+        &self,
+        case: *mut pg_sys::CaseExpr,
+        clues_of: unsafe fn(&Self, *mut Expr) -> Clues,
+    ) -> Clues {
         // SAFETY: as in `clues`. Only copies are changed.
         unsafe {
             let results = |case: *mut pg_sys::CaseExpr| {
@@ -152,7 +175,7 @@ impl Planner {
             };
             let mut clues = Clues::new();
             for (taken, result) in results(case).enumerate() {
-                for (clue, value) in self.clues(*result) {
+                for (clue, value) in clues_of(self, *result) {
                     let copy = pg_sys::copyObjectImpl(case.cast()).cast::<pg_sys::CaseExpr>();
                     let (type_id, collation) =
                         (pg_sys::exprType(value.cast()), pg_sys::exprCollation(value.cast()));
@@ -323,8 +346,12 @@ impl Assigned {
         Assigned(unsafe { items(columns) }.into_iter().filter_map(clue).collect())
     }
 
-    pub fn has_expiry(&self) -> bool {
-        self.0.iter().any(|&(clue, _)| clue == Clue::Expiry)
+    /// # Safety
+    /// `planned` is a row of that plan.
+    pub unsafe fn has_expiry(&self, planned: *mut TupleTableSlot) -> bool {
+        // SAFETY: the caller's promise.
+        let is_set = |at| unsafe { row::column(planned, at) }.is_some();
+        self.0.iter().any(|&(clue, at)| clue == Clue::Expiry && is_set(at))
     }
 
     pub fn has_overlay(&self) -> bool {
