@@ -12,7 +12,7 @@
 //! as atomic as the rest of the transaction. Otherwise they are not atomic anyway, and a large commit
 //! has the keeper merge this node's copies a parcel at a time, so that no row stays locked for long.
 
-mod expiry;
+pub(super) mod expiry;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
@@ -77,10 +77,11 @@ pub async fn commit(
 ) -> Result<AfterCommit, Error> {
     lineage::await_right_to_write(host).await?;
     let horizon = store.pin_horizon();
+    // First, since reading again would take a document's successor for the one that was seen.
+    let deadline = expiry::deadline(host, set).await?;
     if set.has_read_before(horizon.round) {
         read_again(host, set, horizon.round).await?;
     }
-    let deadline = expiry::deadline(host, set).await?;
     let commit = Commit { host, set, horizon, deadline, exposed, keeper_merges: false.into() };
     commit.run(store).await.map_err(|error| if exposed.get() { error.in_doubt() } else { error })
 }
@@ -177,11 +178,18 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
             lineage::await_right_to_write(self.host).await?;
             let held = store.hold_cluster();
             if held.is_placed_like(&cluster) {
-                return self.write_here(store, &held, &parcels, sent);
+                let after = self.write_here(store, &held, &parcels, sent)?;
+                return self.check_deadline().map(|()| after);
             }
             store.release_cluster();
             cluster = held;
         }
+    }
+
+    /// The steps so far may have taken long. Once a write is out, the rest had better follow.
+    fn check_deadline(&self) -> Result<(), Error> {
+        let deadline = self.deadline.filter(|_| !self.exposed.get());
+        deadline.map_or(Ok(()), |deadline| deadline.check(self.host))
     }
 
     fn parcels(&self) -> Vec<Parcel<'a>> {
@@ -227,10 +235,7 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
                 parcel.stamps = self.stamps(cluster, &parcel.records).await?;
             }
         }
-        // The steps so far may have taken long. Once a write is out, the rest had better follow.
-        if let Some(deadline) = self.deadline.filter(|_| !self.exposed.get()) {
-            deadline.check(self.host)?;
-        }
+        self.check_deadline()?;
         if needs.is_empty() {
             return Ok(false);
         }

@@ -5,6 +5,7 @@ mod names;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::commit::expiry::succeeds_expired;
 use super::gather::{Gather, SLOW_AFTER, Spread};
 use super::read::{Reader, Sources};
 use super::scan::Cursor;
@@ -173,8 +174,15 @@ impl<H: Host> Target<'_, H> {
                 return Ok((Change::Put(patched), None));
             }
             Some(Change::Patch { edit, seen }) if !has_expired(edit.expires_at.flatten()) => {
+                let committed = committed.ok_or_else(absent)?.document;
+                if succeeds_expired(committed.versions.base, &seen.document.versions) {
+                    return Err(Error::Expired {
+                        collection: collection.name.clone(),
+                        id: self.key.id,
+                    });
+                }
                 // This read may be at a weaker level, and miss what an earlier patch has to beat.
-                let document = committed.ok_or_else(absent)?.document.merge(seen.document);
+                let document = committed.merge(seen.document);
                 (edit, Seen { document, round: seen.round })
             }
             Some(_) => return Err(absent()),

@@ -198,6 +198,7 @@ fn a_late_commit_does_not_bring_back_a_document_that_has_expired() {
     };
     let [mut lapsed, mut for_ever, mut cut_short, mut replaced] =
         [(1, prolong), (2, "expires_at = NULL"), (3, prolong), (4, patch)].map(open);
+    let [mut patched_again, mut past_a_round] = [(4, patch), (4, patch)].map(open);
     let harmless = [(5, patch), (6, patch), (7, prolong)].map(open);
 
     other.run("UPDATE docs SET expires_at = '-infinity' WHERE id = u(3)");
@@ -210,7 +211,10 @@ fn a_late_commit_does_not_bring_back_a_document_that_has_expired() {
     for session in [&mut lapsed, &mut for_ever, &mut replaced] {
         session.refuses("COMMIT", "40001", "expired before the commit");
     }
+    patched_again.refuses("UPDATE docs SET doc['more'] = '1' WHERE id = u(4)", "40001", "expired");
     harmless.into_iter().for_each(|mut session| session.run("COMMIT"));
+    other.run("SELECT ring.purge()");
+    past_a_round.refuses("COMMIT", "40001", "expired before the commit");
     assert_eq!(
         other.show(&format!("SELECT number(id), doc, {HOURS} FROM docs ORDER BY 1")),
         r#"4|{}|null, 6|{"late": true}|1, 7|{}|22"#

@@ -10,7 +10,7 @@ use crate::coordinator::read::Sources;
 use crate::coordinator::scan::Cursor;
 use crate::error::Error;
 use crate::host::Host;
-use crate::merge::Base;
+use crate::merge::{Base, Versions};
 use crate::placement::Key;
 use crate::quorum::Level;
 use crate::state::CollectionId;
@@ -35,6 +35,12 @@ impl Deadline {
     }
 }
 
+/// Whether `base` was put after the document that was `seen` had expired.
+pub fn succeeds_expired(base: Option<Base>, seen: &Versions) -> bool {
+    matches!(base, Some(Base::Put(put))
+        if Some(put) > seen.base_version() && put.user.time >= seen.expires_at().unwrap_or(NEVER))
+}
+
 /// The earliest, which is yet to come. Expiries are read anew, since others may have moved them.
 pub async fn deadline(
     host: &impl Host,
@@ -56,12 +62,11 @@ pub async fn deadline(
             };
             let seen = seen.document.versions;
             let (base, expiry) = found.remove(&key).unwrap_or_default();
-            let seen_until = seen.expires_at().unwrap_or(NEVER);
+            if succeeds_expired(base, &seen) {
+                return Deadline { at: 0, collection, key }.check(host).map(|()| None);
+            }
             let expiry = match base.filter(|base| Some(base.version()) > seen.base_version()) {
                 Some(Base::Delete(_)) => continue,
-                Some(Base::Put(successor)) if successor.user.time >= seen_until => {
-                    return Deadline { at: 0, collection, key }.check(host).map(|()| None);
-                }
                 Some(Base::Put(_)) => expiry,
                 None => seen.expiry.max(expiry.filter(|it| Some(it.version) > seen.base_version())),
             };
