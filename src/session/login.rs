@@ -22,6 +22,12 @@ pub fn install() {
     login::install(Doorkeeper { has_peers, on_logged_in: admit });
 }
 
+/// Whether all the connections that this server's peers need are kept for them.
+pub fn has_room_for_peers() -> bool {
+    let needed = shared().peer_connections.load(SeqCst);
+    room::kept(needed, login::max_connections()) == needed
+}
+
 fn usable(reserved: Reserved) -> usize {
     login::max_connections().saturating_sub(reserved.total())
 }
@@ -60,7 +66,10 @@ fn admit(reserved: Reserved) {
         }
         return;
     }
-    leave_free(reserved.beyond_reach(), kept.saturating_sub(peer_sessions::count(None)));
+    let missing = kept.saturating_sub(peer_sessions::count(None));
+    // A joiner uses up the spare slots, and the next spare ones must not come out of the superusers'.
+    let lent = if login::is_superuser() { reserved.for_superusers.min(room::SPARE) } else { 0 };
+    leave_free(reserved.beyond_reach(), missing.saturating_sub(lent));
     leave_room_in_database();
 }
 

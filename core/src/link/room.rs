@@ -3,11 +3,11 @@
 use super::lane::LaneKind;
 
 /// One more node's worth: for a joiner, or for sessions that log in to replace stale ones.
-const SPARE_NODES: usize = 1;
+pub const SPARE: usize = LaneKind::EACH.len();
 
 /// What this many peers need.
 pub fn needed(peers: usize) -> usize {
-    if peers == 0 { 0 } else { (peers + SPARE_NODES) * LaneKind::EACH.len() }
+    if peers == 0 { 0 } else { peers * LaneKind::EACH.len() + SPARE }
 }
 
 /// Where `limit` is too low for the cluster, somebody must still be able to log in and raise it.

@@ -179,3 +179,14 @@ fn both_ends_of_an_idle_connection_probe_the_other_within_a_minute() {
         !rows.is_empty() && ports.all(|it| probes_soon(server, it) && probes_soon(it, server))
     });
 }
+
+#[test]
+fn a_join_leaves_superusers_a_way_into_a_full_node() {
+    let cluster = untended(3).joined(2).setting("max_connections", "30").start();
+    let mut a = cluster.session("a");
+    create_app(&mut a, &cluster);
+    let _clients = fill(&cluster, "a", "app");
+    cluster.join("c", "a").unwrap();
+    a.comes_to_show(&format!("SELECT count(*) {PEERS} AND application_name IN ('b', 'c')"), "10");
+    eventually("a superuser gets in", || cluster.server("a").config().connect(NoTls).is_ok());
+}

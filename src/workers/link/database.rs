@@ -23,6 +23,7 @@ use super::supervisor::{Change, Supervisor};
 use crate::pg::os;
 use crate::pg::shmem::shared;
 use crate::pg::wait::Interest;
+use crate::session::login;
 use crate::settings;
 
 /// If the keeper stops collecting them, the rest are dropped, and their writes delivered twice.
@@ -242,7 +243,10 @@ impl Database {
                 || peer.lines.values().any(|line| !line.lane.is_idle())
         });
         // Until then this node may be a clone, which should take no more of its peers than it must.
-        if shared().database(self.oid).is_some_and(|slot| slot.trust() == Trust::AtHome) {
+        let is_at_home =
+            shared().database(self.oid).is_some_and(|slot| slot.trust() == Trust::AtHome);
+        // Where connections are short, idle ones would leave none for clients.
+        if is_at_home && login::has_room_for_peers() {
             for (_, address) in &gossiper.roster.peers {
                 self.peers.entry(address.clone()).or_default().keep_lines_open();
             }
