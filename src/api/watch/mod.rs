@@ -13,6 +13,7 @@ use pgrx::iter::TableIterator;
 use pgrx::pg_sys::Oid;
 use pgrx::{name, pg_extern};
 use ring_core::quorum::Level;
+use ring_core::state::Collection;
 use ring_core::upkeep::health::readiness::{self, Obstacle};
 use ring_core::upkeep::health::{self, Check, Survey};
 use ring_core::version::NodeId;
@@ -30,6 +31,15 @@ fn ready(table: Option<Oid>, level: Option<&str>) -> bool {
         return false;
     }
     let collection = table.map(|table| catalog::collection_behind(table).id);
+    let catalog = catalog::current();
+    let lacks_table = |it: &Collection| {
+        collection.is_none_or(|id| id == it.id) && catalog.foreign_table(it.id).is_none()
+    };
+    // As after a join. A table that cannot be made is for ring.health to report.
+    if catalog.cluster.users_collections().any(lacks_table) && lock::is_running(Sole::MakingTables)
+    {
+        return false;
+    }
     host::run(async |host| readiness::check(host, has_keeper, collection, level).await).is_ok()
 }
 
