@@ -7,7 +7,9 @@ use pgrx::{pg_guard, pg_sys};
 
 use super::xact;
 
-static HOOKS: OnceLock<(fn(&str), pg_sys::post_parse_analyze_hook_type)> = OnceLock::new();
+type Installed = (fn(&str), pg_sys::post_parse_analyze_hook_type);
+
+static HOOKS: OnceLock<Installed> = OnceLock::new();
 
 /// An error that `listener` raises is the query's.
 pub fn listen(listener: fn(&str)) {

@@ -11,7 +11,7 @@ use ring_core::state::{Collection, Grant};
 
 use super::declarations;
 use crate::error::{self, Report, unsupported};
-use crate::pg::{self, role};
+use crate::pg::role;
 use crate::settings;
 use crate::store::catalog;
 use crate::store::drafts::{self, Cause};
