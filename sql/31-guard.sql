@@ -73,5 +73,9 @@ CREATE EVENT TRIGGER pg_ring_guard_alter ON ddl_command_end
                  'ALTER TYPE', 'COMMENT')
     EXECUTE FUNCTION ring_store.guard_tables();
 -- Also under session_replication_role = replica, which loaders and restores set.
-ALTER EVENT TRIGGER pg_ring_guard_drop ENABLE ALWAYS;
+-- So do our jobs, since no trigger can run after their DROP INDEX CONCURRENTLY.
 ALTER EVENT TRIGGER pg_ring_guard_alter ENABLE ALWAYS;
+CREATE EVENT TRIGGER pg_ring_guard_drop_as_replica ON sql_drop
+    WHEN TAG IN ('DROP FOREIGN TABLE', 'DROP SCHEMA', 'DROP OWNED')
+    EXECUTE FUNCTION ring_store.guard_tables();
+ALTER EVENT TRIGGER pg_ring_guard_drop_as_replica ENABLE REPLICA;
