@@ -146,9 +146,11 @@ impl Shape {
 #[track_caller]
 pub fn migrate(session: &mut Session, expression: &str) -> (String, String) {
     let job = session.show(&format!("SELECT ring.migrate('docs', '{expression}', again => true)"));
-    assert_eq!(session.show(&format!("SELECT ring.await_job({job}, '1 minute')")), "t");
+    let is_done: bool = session.value(&format!("SELECT ring.await_job({job}, '1 minute')"));
     let mut column = |name| tending::migration_report(session, &job, name);
-    (column("errors"), column("detail"))
+    let errors = column("errors");
+    assert_eq!(is_done, errors == "0", "with {errors} errors");
+    (errors, column("detail"))
 }
 
 /// The most memory that the session's process has ever had, with the shared pages that it touched.
