@@ -40,6 +40,10 @@ impl Hold {
     /// For the next change to begin.
     pub fn at(cluster: &Cluster, step: Step) -> Self {
         let mut observer = cluster.session("b");
+        if matches!(step, Step::DroppingOldCopies) {
+            // An empty table is passed over without a lock.
+            observer.run("SELECT ring.put('ballast', '{}') FROM generate_series(1, 60)");
+        }
         settle(&mut observer);
         let mode = if matches!(step, Step::Copying) { "ACCESS EXCLUSIVE" } else { "SHARE" };
         let lock = lock_copies(cluster, "c", "ballast", mode);

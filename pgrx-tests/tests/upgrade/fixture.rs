@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::pair;
 use crate::recording::with_ids;
-use crate::releases::{fixture_folder, released, stage};
+use crate::releases::{THIS_RELEASE, fixture_folder, released, stage};
 
 #[test]
 fn the_stored_rows_of_every_release_open_and_take_more_writes() {
@@ -37,7 +37,13 @@ fn open(alias: &str, folder: &Path) -> Cluster {
     let cluster = pair::start();
     for name in pair::NAMES {
         let rows = fs::read_to_string(folder.join(format!("{name}.sql"))).unwrap();
-        cluster.client(name).run(&format!("CREATE EXTENSION pg_ring VERSION '{alias}'; {rows}"));
+        // That release's own library made its tables. This one would refuse to give them an owner.
+        let [as_current, as_it_is] = [THIS_RELEASE, alias].map(|version| {
+            format!("UPDATE pg_extension SET extversion = '{version}' WHERE extname = 'pg_ring'")
+        });
+        cluster.client(name).run(&format!(
+            "CREATE EXTENSION pg_ring VERSION '{alias}'; {as_current}; {rows}; {as_it_is}"
+        ));
     }
     let has_each_kind =
         "SELECT EXISTS (TABLE ring_store.hints), EXISTS (TABLE ring_store.increments),
