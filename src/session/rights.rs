@@ -137,6 +137,10 @@ impl Watched {
                 if is_local && !is_alone && (*is_grant || has_authority) {
                     refuse_partial(table);
                 }
+                if *is_grant && *is_partial && revokes_at_commit(table) {
+                    let message = "a grant on columns or with grant option cannot follow a REVOKE in one transaction";
+                    declarations::commit_first(message.into());
+                }
                 let is_done = |it: &&(String, String)| !is_grant || after.privileges.contains(it);
                 named.extend(all.iter().filter(is_done).cloned());
             }
@@ -153,6 +157,13 @@ impl Watched {
         let word = |it: &(String, String)| Grant::new(&it.0, &it.1, after.privileges.contains(it));
         declare(table, owner, leaving_schema_closed(table, named.iter().map(word).collect()));
     }
+}
+
+/// The commit then runs that `REVOKE` again, which takes columns' privileges and grant options too.
+fn revokes_at_commit(table: Oid) -> bool {
+    let epoch = catalog::current().cluster.epoch;
+    let declared = declarations::as_declared(&catalog::collection_behind(table));
+    declared.rights().any(|it| !it.is_granted && it.privilege != Grant::USAGE && it.epoch > epoch)
 }
 
 fn refuse_partial(table: Oid) -> ! {

@@ -184,3 +184,15 @@ fn the_lingering_table_of_a_dropped_collection_stops_no_statement_on_its_schema(
     b.run("CREATE TABLE plain (); GRANT SELECT ON ALL TABLES IN SCHEMA public TO app");
     assert_eq!(b.show("SELECT has_table_privilege('app', 'plain', 'SELECT')"), "t");
 }
+
+#[test]
+fn a_grant_on_a_column_that_the_commit_would_undo_is_refused() {
+    let cluster = cluster_with_roles(1, 1);
+    let mut a = cluster.session("a");
+    let (revoke, grant) = ("REVOKE ALL ON docs FROM app", "GRANT SELECT (id) ON docs TO app");
+    a.run("GRANT ALL ON docs TO app");
+    a.refuses(&format!("{revoke}; {grant}"), "25001", "Commit first");
+    a.run(revoke);
+    a.run(grant);
+    assert_eq!(a.show("SELECT has_column_privilege('app', 'docs', 'id', 'SELECT')"), "t");
+}
