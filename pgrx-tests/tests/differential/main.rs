@@ -37,11 +37,6 @@ fn three_nodes_answer_as_plain_tables_do() {
     answers_as_plain_tables_through_faults(&start(3));
 }
 
-#[test]
-fn five_nodes_answer_as_plain_tables_do() {
-    answers_as_plain_tables_through_faults(&start(5));
-}
-
 fn answers_as_plain_tables_through_faults(cluster: &Cluster) {
     let names = cluster.names();
     let (&victim, survivors) = names.split_last().expect("a node");
@@ -71,4 +66,13 @@ fn answers_as_plain_tables_through_faults(cluster: &Cluster) {
     trial.coordinate_through(&names);
     trial.run(ROUNDS);
     trial.compare_contents();
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn five_nodes_answer_as_plain_tables_do() {
+        answers_as_plain_tables_through_faults(&start(5));
+    }
 }

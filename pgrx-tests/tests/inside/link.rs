@@ -14,26 +14,6 @@ fn private_bytes_of_link(session: &mut Session) -> i64 {
 }
 
 #[test]
-fn the_link_keeps_no_memory_for_sessions_that_once_wrote_a_large_document() {
-    let cluster = start(untended(2), &["docs"]);
-    let put = format!(
-        "SELECT ring.put('docs', u(1), jsonb_build_object('text', repeat('x', {DOCUMENT_BYTES})))"
-    );
-    let mut sessions: Vec<Session> = (0..SESSIONS).map(|_| cluster.session("a")).collect();
-    // At `one` the write goes to the link only after the commit.
-    for (session, level) in sessions.iter_mut().zip(["all", "one"].into_iter().cycle()) {
-        session.at(level).run(&put);
-    }
-    await_sync(&mut sessions[0]);
-
-    let bytes = private_bytes_of_link(&mut sessions[0]);
-    assert!(bytes < SESSIONS as i64 * DOCUMENT_BYTES / 2, "the link has {} MB", bytes >> 20);
-    for session in &mut sessions {
-        assert_eq!(session.at("all").show("SELECT count(*) FROM docs"), "1");
-    }
-}
-
-#[test]
 fn cancelling_every_statement_leaves_the_link_running() {
     let cluster = start(untended(1), &["docs"]);
     let mut a = cluster.session("a");
@@ -45,4 +25,28 @@ fn cancelling_every_statement_leaves_the_link_running() {
         a.show("SELECT pid FROM pg_stat_activity WHERE backend_type = 'pg_ring link'"),
         link
     );
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn the_link_keeps_no_memory_for_sessions_that_once_wrote_a_large_document() {
+        let cluster = start(untended(2), &["docs"]);
+        let put = format!(
+            "SELECT ring.put('docs', u(1), jsonb_build_object('text', repeat('x', {DOCUMENT_BYTES})))"
+        );
+        let mut sessions: Vec<Session> = (0..SESSIONS).map(|_| cluster.session("a")).collect();
+        // At `one` the write goes to the link only after the commit.
+        for (session, level) in sessions.iter_mut().zip(["all", "one"].into_iter().cycle()) {
+            session.at(level).run(&put);
+        }
+        await_sync(&mut sessions[0]);
+
+        let bytes = private_bytes_of_link(&mut sessions[0]);
+        assert!(bytes < SESSIONS as i64 * DOCUMENT_BYTES / 2, "the link has {} MB", bytes >> 20);
+        for session in &mut sessions {
+            assert_eq!(session.at("all").show("SELECT count(*) FROM docs"), "1");
+        }
+    }
 }

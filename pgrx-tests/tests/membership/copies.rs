@@ -13,33 +13,6 @@ fn alter(copies: usize) -> String {
 }
 
 #[test]
-fn no_read_misses_when_copies_go_from_one_to_three_or_from_five_to_three() {
-    let (cluster, expected) = start_with(servers(5, 5), "replicas => 1");
-    let (all, mut a) = (cluster.names(), cluster.session("a"));
-
-    let load = Load::start(&cluster, &all, expected);
-    a.run(&alter(3));
-    load.await_round();
-    let mut expected = load.finish();
-    assert_placed(&cluster, &all, 3, &expected);
-    assert_eq!(a.show(LAST_JOB), "copies|done");
-
-    // With d and e behind, a majority of three of the five replicas can lack these writes.
-    a.run(&alter(5));
-    assert_placed(&cluster, &all, 5, &expected);
-    ["d", "e"].into_iter().for_each(|name| cluster.refuse("a", name));
-    expected.extend(write(&mut a, 101..=300, "on a bare majority"));
-    forget_hints(&mut a);
-    cluster.heal();
-    cluster.await_contact(&all);
-    let mut e = cluster.session("e");
-    e.run(&alter(3));
-    assert_reads(e.at("one"), &expected);
-    assert_placed(&cluster, &all, 3, &expected);
-    assert_eq!(a.show("SELECT replicas FROM ring.collections"), "3");
-}
-
-#[test]
 fn a_change_of_copies_outlasts_crashes_while_it_copies_and_while_it_drops() {
     let (cluster, expected) = start_with(servers(3, 3), "replicas => 1");
     add_ballast(&cluster);
@@ -97,4 +70,35 @@ fn a_removal_cancels_a_change_that_would_leave_copies_on_the_dead_node_alone() {
     a.run("SELECT ring.remove_node('c')");
     assert_sqlstate(change.finish().1, "55000");
     assert_placed(&cluster, &["a", "b"], 2, &expected);
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn no_read_misses_when_copies_go_from_one_to_three_or_from_five_to_three() {
+        let (cluster, expected) = start_with(servers(5, 5), "replicas => 1");
+        let (all, mut a) = (cluster.names(), cluster.session("a"));
+
+        let load = Load::start(&cluster, &all, expected);
+        a.run(&alter(3));
+        load.await_round();
+        let mut expected = load.finish();
+        assert_placed(&cluster, &all, 3, &expected);
+        assert_eq!(a.show(LAST_JOB), "copies|done");
+
+        // With d and e behind, a majority of three of the five replicas can lack these writes.
+        a.run(&alter(5));
+        assert_placed(&cluster, &all, 5, &expected);
+        ["d", "e"].into_iter().for_each(|name| cluster.refuse("a", name));
+        expected.extend(write(&mut a, 101..=300, "on a bare majority"));
+        forget_hints(&mut a);
+        cluster.heal();
+        cluster.await_contact(&all);
+        let mut e = cluster.session("e");
+        e.run(&alter(3));
+        assert_reads(e.at("one"), &expected);
+        assert_placed(&cluster, &all, 3, &expected);
+        assert_eq!(a.show("SELECT replicas FROM ring.collections"), "3");
+    }
 }

@@ -53,33 +53,6 @@ fn a_node_that_was_left_out_joins_the_forced_cluster_with_its_copies_set_aside()
 }
 
 #[test]
-fn nodes_that_were_all_restored_form_a_new_cluster_with_all_that_any_backup_has() {
-    let (cluster, mut expected) = start(servers(3, 3));
-    back_up(&cluster, "a", &["b", "c"]);
-    back_up(&cluster, "b", &["a", "c"]);
-    expected.extend(write(cluster.session("a").at("all"), 1..=50, "only in the last backup"));
-    back_up(&cluster, "c", &["a", "b"]);
-    ABC.into_iter().for_each(|name| cluster.server(name).restore());
-    ABC.into_iter().for_each(|name| cluster.start_node(name));
-    for name in ["a", "b"] {
-        let mut node = cluster.session(name);
-        eventually(&format!("{name} is fenced"), || sqlstate(&node.get(200)) == Some("55000"));
-    }
-
-    let mut a = cluster.session("a");
-    a.refuses(&cluster.join_call("a", "c", Some("a")), "53000", r#""b""#);
-    assert_eq!(a.local().len(), 180, "a refused join leaves the copies where they are");
-
-    a.run("SELECT ring.force_new_cluster('{a,b,c}')");
-    cluster.await_contact(&ABC);
-    for (id, name) in (301..).zip(ABC) {
-        expected.extend(write(cluster.session(name).at("all"), id..=id, name));
-    }
-    cluster.session("b").run("SELECT ring.repair()");
-    assert_placed(&cluster, &ABC, 3, &expected);
-}
-
-#[test]
 fn a_force_that_a_crash_cut_short_is_resumed_on_the_survivor_that_missed_it() {
     const FORCE: &str = "SELECT ring.force_new_cluster('{a,b}')";
     let (cluster, mut expected) = start(servers(4, 4));
@@ -145,4 +118,35 @@ fn a_backup_from_before_the_force_brings_no_purged_document_back() {
     });
     await_fenced(&cluster, "b");
     assert_eq!(a.local(), expected);
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn nodes_that_were_all_restored_form_a_new_cluster_with_all_that_any_backup_has() {
+        let (cluster, mut expected) = start(servers(3, 3));
+        back_up(&cluster, "a", &["b", "c"]);
+        back_up(&cluster, "b", &["a", "c"]);
+        expected.extend(write(cluster.session("a").at("all"), 1..=50, "only in the last backup"));
+        back_up(&cluster, "c", &["a", "b"]);
+        ABC.into_iter().for_each(|name| cluster.server(name).restore());
+        ABC.into_iter().for_each(|name| cluster.start_node(name));
+        for name in ["a", "b"] {
+            let mut node = cluster.session(name);
+            eventually(&format!("{name} is fenced"), || sqlstate(&node.get(200)) == Some("55000"));
+        }
+
+        let mut a = cluster.session("a");
+        a.refuses(&cluster.join_call("a", "c", Some("a")), "53000", r#""b""#);
+        assert_eq!(a.local().len(), 180, "a refused join leaves the copies where they are");
+
+        a.run("SELECT ring.force_new_cluster('{a,b,c}')");
+        cluster.await_contact(&ABC);
+        for (id, name) in (301..).zip(ABC) {
+            expected.extend(write(cluster.session(name).at("all"), id..=id, name));
+        }
+        cluster.session("b").run("SELECT ring.repair()");
+        assert_placed(&cluster, &ABC, 3, &expected);
+    }
 }

@@ -91,18 +91,8 @@ fn resize_with_crashes(step: Step) {
 }
 
 #[test]
-fn changes_outlast_crashes_before_copying() {
-    resize_with_crashes(Step::BeforeCopying);
-}
-
-#[test]
 fn changes_outlast_crashes_during_copying() {
     resize_with_crashes(Step::Copying);
-}
-
-#[test]
-fn changes_outlast_crashes_while_old_copies_are_dropped() {
-    resize_with_crashes(Step::DroppingOldCopies);
 }
 
 #[test]
@@ -118,4 +108,18 @@ fn changes_outlast_a_frozen_joiner_and_a_frozen_source() {
     let load = Load::start(&cluster, &["b", "c"], expected);
     change_with_a_fault(&cluster, &load, Step::Copying, "d", LEAVE, (Fault::Frozen, "a"));
     assert_placed(&cluster, &ABC, 3, &load.finish());
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn changes_outlast_crashes_before_copying() {
+        resize_with_crashes(Step::BeforeCopying);
+    }
+
+    #[test]
+    fn changes_outlast_crashes_while_old_copies_are_dropped() {
+        resize_with_crashes(Step::DroppingOldCopies);
+    }
 }

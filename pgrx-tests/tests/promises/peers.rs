@@ -95,42 +95,47 @@ fn start_endless_wait(cluster: &Cluster, statement: &str) -> (i32, Running) {
     (backend, waiting)
 }
 
-#[test]
-fn many_clients_need_no_more_peer_connections_than_one() {
-    const CLIENTS_PER_NODE: usize = 200;
-    /// Gossip, control, reads, writes and bulk work, from each of the two peers.
-    const CONNECTIONS: i64 = 2 * 5;
-    let cluster = with_docs(nodes(3).setting("max_connections", "250"));
-    cluster.create_collection("empty", 3);
-    let work = |session: &mut Session| {
-        let id = session.at("all").put_new(json!({})).unwrap();
-        session.patch(id, json!({"patched": true})).unwrap();
-        // Scans of what they all write would take time by the square of their number.
-        session.run("TABLE empty");
-    };
-    let connections = |session: &mut Session| -> i64 {
-        session.value("SELECT count(*) FROM pg_stat_activity WHERE usename = 'ring_peer'")
-    };
+mod long {
+    use super::*;
 
-    let mut observers = sessions(&cluster, ["a", "b", "c"]);
-    for session in &mut observers {
-        work(session);
-        assert!(is_in_sync(session, "1 minute"));
-    }
-    for session in &mut observers {
-        eventually_eq("each kind of traffic has a connection", CONNECTIONS, || {
-            connections(session)
-        });
-    }
+    #[test]
+    fn many_clients_need_no_more_peer_connections_than_one() {
+        const CLIENTS_PER_NODE: usize = 200;
+        /// Gossip, control, reads, writes and bulk work, from each of the two peers.
+        const CONNECTIONS: i64 = 2 * 5;
+        let cluster = with_docs(nodes(3).setting("max_connections", "250"));
+        cluster.create_collection("empty", 3);
+        let work = |session: &mut Session| {
+            let id = session.at("all").put_new(json!({})).unwrap();
+            session.patch(id, json!({"patched": true})).unwrap();
+            // Scans of what they all write would take time by the square of their number.
+            session.run("TABLE empty");
+        };
+        let connections = |session: &mut Session| -> i64 {
+            session.value("SELECT count(*) FROM pg_stat_activity WHERE usename = 'ring_peer'")
+        };
 
-    let names = cluster.names().repeat(CLIENTS_PER_NODE);
-    let mut clients: Vec<Session> = names.into_iter().map(|name| cluster.session(name)).collect();
-    thread::scope(|scope| {
-        for client in &mut clients {
-            scope.spawn(|| work(client));
+        let mut observers = sessions(&cluster, ["a", "b", "c"]);
+        for session in &mut observers {
+            work(session);
+            assert!(is_in_sync(session, "1 minute"));
         }
-    });
-    for session in &mut observers {
-        assert!(connections(session) <= CONNECTIONS);
+        for session in &mut observers {
+            eventually_eq("each kind of traffic has a connection", CONNECTIONS, || {
+                connections(session)
+            });
+        }
+
+        let names = cluster.names().repeat(CLIENTS_PER_NODE);
+        let mut clients: Vec<Session> =
+            names.into_iter().map(|name| cluster.session(name)).collect();
+        thread::scope(|scope| {
+            for client in &mut clients {
+                scope.spawn(|| work(client));
+            }
+        });
+        for session in &mut observers {
+            assert!(connections(session) <= CONNECTIONS);
+        }
     }
 }

@@ -276,32 +276,39 @@ fn the_first_few_by_an_index_are_not_costed_as_a_full_scan() {
     }
 }
 
-#[test]
-fn work_on_large_documents_is_split_into_requests_that_end_in_time() {
-    let cluster = Cluster::start(2);
-    let mut a = cluster.client("a");
-    a.run("SELECT ring.create_collection('docs', replicas => 1, partition_by => '{p}')");
-    // One slot of the other node holds half, so that aggregating even that alone is too much.
-    a.run("INSERT INTO docs (doc) SELECT jsonb_build_object('p', p) FROM generate_series(1, 40) p");
-    let far = a.show("SELECT doc->'p' FROM docs WHERE ring.replicas('docs', id) = '{b}' LIMIT 1");
-    a.run("DELETE FROM docs");
-    a.run(&format!(
-        "INSERT INTO docs (doc)
-         SELECT jsonb_build_object('p', CASE WHEN n % 2 = 0 THEN {far} ELSE 100 + n END,
-                                   'o', jsonb_build_object('n', n, 's', repeat('x', 1000000) || n % 10))
-         FROM generate_series(1, 40) n"
-    ));
-    let slow = "doc->'o'->>'s' LIKE '%y%' OR ".repeat(20) + "doc->'o'->>'s' LIKE '%4'";
-    let n = "(doc->'o'->>'n')::int";
-    let check = |a: &mut Client| {
-        a.run("SET ring.timeout = '2s'");
-        let top = format!("SELECT {n} FROM docs WHERE {slow} ORDER BY 1 DESC LIMIT 2");
-        assert_eq!(a.show(&top), "34, 24");
-        let sum = format!("SELECT count(*), sum({n}) FROM docs WHERE {n} > 0 AND ({slow})");
-        assert_eq!(a.show(&sum), "4|76");
-    };
-    check(&mut a);
-    a.run(&format!("RESET ring.timeout; SELECT ring.create_index('docs', 'by_n', $$(({n}))$$)"));
-    a.comes_to_show("SELECT state FROM ring.jobs WHERE kind <> 'join'", "done");
-    check(&mut a);
+mod long {
+    use super::*;
+
+    #[test]
+    fn work_on_large_documents_is_split_into_requests_that_end_in_time() {
+        let cluster = Cluster::start(2);
+        let mut a = cluster.client("a");
+        a.run("SELECT ring.create_collection('docs', replicas => 1, partition_by => '{p}')");
+        // One slot of the other node holds half, so that aggregating even that alone is too much.
+        a.run("INSERT INTO docs (doc) SELECT jsonb_build_object('p', p) FROM generate_series(1, 40) p");
+        let far =
+            a.show("SELECT doc->'p' FROM docs WHERE ring.replicas('docs', id) = '{b}' LIMIT 1");
+        a.run("DELETE FROM docs");
+        a.run(&format!(
+            "INSERT INTO docs (doc)
+             SELECT jsonb_build_object('p', CASE WHEN n % 2 = 0 THEN {far} ELSE 100 + n END,
+                                       'o', jsonb_build_object('n', n, 's', repeat('x', 1000000) || n % 10))
+             FROM generate_series(1, 40) n"
+        ));
+        let slow = "doc->'o'->>'s' LIKE '%y%' OR ".repeat(20) + "doc->'o'->>'s' LIKE '%4'";
+        let n = "(doc->'o'->>'n')::int";
+        let check = |a: &mut Client| {
+            a.run("SET ring.timeout = '2s'");
+            let top = format!("SELECT {n} FROM docs WHERE {slow} ORDER BY 1 DESC LIMIT 2");
+            assert_eq!(a.show(&top), "34, 24");
+            let sum = format!("SELECT count(*), sum({n}) FROM docs WHERE {n} > 0 AND ({slow})");
+            assert_eq!(a.show(&sum), "4|76");
+        };
+        check(&mut a);
+        a.run(&format!(
+            "RESET ring.timeout; SELECT ring.create_index('docs', 'by_n', $$(({n}))$$)"
+        ));
+        a.comes_to_show("SELECT state FROM ring.jobs WHERE kind <> 'join'", "done");
+        check(&mut a);
+    }
 }
