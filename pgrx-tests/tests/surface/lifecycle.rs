@@ -156,7 +156,9 @@ fn a_databases_own_defaults_and_publications_do_not_disturb_replication() {
     a.run("SET default_transaction_isolation = 'read committed'");
     a.run("SELECT ring.create_collection('public.docs')");
     a.run("SELECT ring.put('public.docs', '{}') FROM generate_series(1, 2000)");
-    assert_eq!(cluster.client("b").show("SELECT count(*) FROM ring.local('public.docs')"), "2000");
+    let mut b = cluster.client("b");
+    b.run("SET default_transaction_isolation = 'read committed'");
+    assert_eq!(b.show("SELECT count(*) FROM ring.local('public.docs')"), "2000");
 }
 
 #[test]
