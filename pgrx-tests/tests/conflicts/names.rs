@@ -22,6 +22,9 @@ fn unset_and_writetime_follow_a_dotted_path() {
     for name in ["'old.number'", "'old.0.number'", "'old[].number'", "'old[0]'"] {
         a.refuses(&unset(name), "22023", "leads into an array");
     }
+    for name in ["'$.card.cvc'", "'$.card'", "'card->cvc'", "'card ->> cvc'"] {
+        a.refuses(&unset(name), "22023", "is an expression");
+    }
     let patch = |arguments| format!("SELECT ring.patch('docs', u(1), {arguments})");
     a.refuses(&patch(r#"'{"card": {}}', '{card.cvc}'"#), "22023", "lies in a field that is set");
     a.refuses(&patch(r#"'{"card.cvc": 7}'"#), "22023", "looks like a path");

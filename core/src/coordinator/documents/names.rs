@@ -47,6 +47,9 @@ pub fn meaning(name: &str, fields: &Fields) -> Result<Meaning, Error> {
             Err(unclear(name, "names both a top-level field and a nested one"))
         }
         (true, _) => Ok(Meaning::TopLevel(name.into())),
+        _ if root_of_expression(name).is_some_and(|root| fields.contains_key(root)) => {
+            Err(unclear(name, "is an expression, where a dotted path is expected"))
+        }
         (false, End::Array) => Err(unclear(name, "leads into an array")),
         _ if path.len() == 1 => Ok(Meaning::TopLevel(path.remove(0))),
         _ => Ok(Meaning::Nested(path)),
@@ -99,7 +102,7 @@ pub fn resolve(edit: Edit, document: &Json) -> Result<Edit, Error> {
 
 /// None for a name that can only be that of a top-level field.
 fn path_in(name: &str) -> Option<Vec<String>> {
-    if !name.contains('.') && subscripted(name).is_none() {
+    if !name.contains('.') && subscripted(name).or(root_of_expression(name)).is_none() {
         return None;
     }
     let mut path: Vec<String> = Vec::new();
@@ -118,6 +121,14 @@ fn path_in(name: &str) -> Option<Vec<String>> {
 /// The `tags` of `tags[0]`.
 fn subscripted(name: &str) -> Option<&str> {
     Some(name.strip_suffix(']')?.split_once('[')?.0)
+}
+
+/// The `card` of `$.card.number` and of `card->number`.
+fn root_of_expression(name: &str) -> Option<&str> {
+    match name.strip_prefix("$.") {
+        Some(path) => path.split(['.', '[']).next(),
+        None => Some(name.split_once("->")?.0.trim()),
+    }
 }
 
 fn end_of(path: &[String], fields: &Fields) -> End {
