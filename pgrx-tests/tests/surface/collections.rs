@@ -259,6 +259,7 @@ fn a_drop_never_takes_other_objects_with_it() {
 fn a_change_that_is_cancelled_after_it_was_proposed_is_in_doubt() {
     let (cluster, mut a) = single_node();
     a.run("SELECT ring.put('docs', '{}')");
+    let id = a.show("SELECT id FROM ring_store.collections WHERE name = 'docs'");
     // Lets the vote through, and holds the install that follows it.
     let mut blocker = cluster.client("a");
     blocker.run("BEGIN; LOCK ring_store.collections IN SHARE MODE");
@@ -269,5 +270,7 @@ fn a_change_that_is_cancelled_after_it_was_proposed_is_in_doubt() {
         blocker.run(&format!("SELECT pg_cancel_backend({caller})"));
     });
     blocker.run("ROLLBACK");
-    a.comes_to_show("SELECT count(*) FROM docs", "0");
+    // A scan that the install overtakes would fail.
+    a.comes_to_show(&format!("SELECT count(*) FROM ring_store.collections WHERE id = {id}"), "0");
+    assert_eq!(a.show("SELECT count(*) FROM docs"), "0");
 }
