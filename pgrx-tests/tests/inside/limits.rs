@@ -9,28 +9,6 @@ fn assert_nothing_changed(session: &mut Session) {
 }
 
 #[test]
-fn every_way_in_refuses_every_shape_in_bounded_memory() {
-    let cluster = oversize::start();
-    for shape in SHAPES {
-        shape.prepare(&cluster);
-        for way in WAYS {
-            let parsing_bytes = way.parsing_alone.map_or(0, |statement| {
-                let mut plain = cluster.session("a");
-                plain.run(statement);
-                peak_bytes(&mut plain)
-            });
-            let mut a = cluster.session("a");
-            a.refuses(way.statement, "54000", shape.cause);
-            let more = peak_bytes(&mut a).saturating_sub(parsing_bytes);
-            assert!(more < MOST_BYTES, "{} of {}: {} MB", way.name, shape.name, more >> 20);
-        }
-        let mut a = cluster.session("a");
-        shape.assert_refused_as_migrated(&mut a);
-        assert_nothing_changed(&mut a);
-    }
-}
-
-#[test]
 fn a_step_or_a_field_name_too_long_for_a_document_is_refused_in_bounded_memory() {
     let cluster = oversize::start();
     let mut a = cluster.session("a");
@@ -81,4 +59,30 @@ fn the_document_that_takes_most_room_when_stored_is_within_the_limit() {
         "SELECT pg_column_size(doc) >> 20, (16 << 20) - octet_length(ring.limited_text(doc)) FROM (SELECT {digits} OFFSET 0) AS made (doc)"
     );
     assert_eq!(cluster.session("a").show(&sizes), "63|3");
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn every_way_in_refuses_every_shape_in_bounded_memory() {
+        let cluster = oversize::start();
+        for shape in SHAPES {
+            shape.prepare(&cluster);
+            for way in WAYS {
+                let parsing_bytes = way.parsing_alone.map_or(0, |statement| {
+                    let mut plain = cluster.session("a");
+                    plain.run(statement);
+                    peak_bytes(&mut plain)
+                });
+                let mut a = cluster.session("a");
+                a.refuses(way.statement, "54000", shape.cause);
+                let more = peak_bytes(&mut a).saturating_sub(parsing_bytes);
+                assert!(more < MOST_BYTES, "{} of {}: {} MB", way.name, shape.name, more >> 20);
+            }
+            let mut a = cluster.session("a");
+            shape.assert_refused_as_migrated(&mut a);
+            assert_nothing_changed(&mut a);
+        }
+    }
 }
