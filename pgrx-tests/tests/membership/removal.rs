@@ -159,7 +159,7 @@ fn a_removal_overtakes_a_join_that_waits_for_the_dead_node() {
     expected.extend(write(&mut b, 1..=50, "while the join waits"));
     b.run("SELECT ring.remove_node('a')");
     join.finish().1.unwrap();
-    assert_eq!(b.show(&format!("SELECT state FROM ring.jobs WHERE id = {job}")), "done");
+    b.comes_to_show(&format!("SELECT state FROM ring.jobs WHERE id = {job}"), "done");
     assert_placed(&cluster, &["b", "c", "d", "e"], 3, &expected);
 }
 

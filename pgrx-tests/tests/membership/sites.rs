@@ -83,6 +83,7 @@ fn data_centres_that_are_cut_apart_both_go_on_and_agree_after_healing() {
     }
     cluster.lose_held_traffic();
     cluster.heal();
+    cluster.await_contact(&cluster.names());
     assert_placed(&cluster, &cluster.names(), 4, &expected);
     cluster.session("a").at("each_quorum").put(1, json!({"everywhere": true})).unwrap();
     split(&cluster, &EAST, &WEST);

@@ -74,8 +74,9 @@ fn delay(cluster: &Cluster, send: impl FnOnce(), meanwhile: impl FnOnce()) {
     cluster.await_contact(&cluster.names());
     a.at("all").run("SELECT ring.put('other', u(1), '{}')");
     await_sync(&mut a);
-    let backends = c.show("SELECT pid FROM pg_stat_activity WHERE application_name = 'a'");
     cluster.cut("a", "c");
+    // After the cut, so that no connection can become usable without being listed.
+    let backends = c.show("SELECT pid FROM pg_stat_activity WHERE application_name = 'a'");
     send();
     // The close follows the held messages, so the end of c's backends shows that those are served.
     a.run(
@@ -211,6 +212,7 @@ fn a_node_restored_from_before_a_purge_brings_nothing_back() {
     assert!(!c.scan().unwrap_or_default().contains_key(&1));
     assert!(c.patch(1, json!({"later": true})).is_err());
     a.refuses("SELECT ring.repair()", "53000", "restored from a backup");
+    await_finding(&mut c, "this_node", "it is fenced", "ring.join");
     c.refuses("SELECT ring.repair()", "55000", "fenced");
     for mut session in [a, cluster.session("b")] {
         assert_eq!(session.show(&visible("docs")), "2");

@@ -138,7 +138,7 @@ fn a_joiner_makes_one_table_at_a_time_and_upkeep_takes_collections_in_turns() {
     join_under_load(&cluster, "b");
     let mut b = cluster.session("b");
     let made = format!("SELECT count(*), count(DISTINCT xmin::text) {HEAPS}");
-    assert_eq!(b.show(&made), format!("{0}|{0}", 2 * (COUNT + 1)));
+    b.comes_to_show(&made, &format!("{0}|{0}", 2 * (COUNT + 1)));
     assert_holds_all(&mut b, COUNT);
     assert_repair_locks_few(&cluster);
     assert_dump_restores(&cluster, COUNT);

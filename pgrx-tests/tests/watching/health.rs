@@ -158,12 +158,14 @@ fn an_index_that_cannot_be_built_is_named_until_it_is_built_or_no_longer_wanted(
 fn a_change_of_placement_that_waits_for_a_backlog_is_named() {
     let cluster = start(tended(3), &["docs, replicas => 2"]);
     let (mut a, mut b) = (cluster.session("a"), cluster.session("b"));
+    // Opened before the server has its short timeout, so it stays patient.
+    let changer = cluster.session("a");
     // The first member takes the horizon to be held after a few timeouts.
     configure_node(&mut a, "ring.timeout", "500ms");
     // Every node answers a, but b cannot deliver to c.
     cluster.refuse("b", "c");
     b.at("any").run("SELECT ring.put('docs', '{}') FROM generate_series(1, 50)");
-    let change = cluster.session("a").start("SELECT ring.alter_collection('docs', replicas => 3)");
+    let change = changer.start("SELECT ring.alter_collection('docs', replicas => 3)");
     await_finding(&mut a, "placement", r#""b""#, "the backlog");
     cluster.heal();
     change.finish().1.unwrap();

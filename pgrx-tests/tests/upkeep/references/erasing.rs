@@ -1,6 +1,6 @@
 //! A `DELETE` on the log leaves nothing of what was swept.
 
-use pgrx_tests::{Cluster, Sql};
+use pgrx_tests::{Cluster, Sql, eventually};
 
 use super::{DOCS, SWEEP, UNDO, delete_user, node, put_docs, refer};
 use crate::support::{everywhere, start, tally, untended};
@@ -32,10 +32,12 @@ fn what_is_deleted_from_the_log_is_gone_from_every_replica_when_the_commit_retur
     a.run("DELETE FROM users");
     tally(&mut a, SWEEP, 3);
     // Two entries and one swept document, on each node.
-    assert_eq!(copies_with(&cluster, "zoe"), 9);
+    eventually("every replica has what the sweep wrote", || copies_with(&cluster, "zoe") == 9);
 
     let erase = format!("{ERASE} WHERE 'zoe' = ANY (targets)");
     cluster.refuse("a", "c");
+    // A commit that finds out only as it sends would end in doubt.
+    a.comes_to_show("SELECT error IS NOT NULL FROM ring.nodes WHERE name = 'c'", "t");
     a.at("one").refuses(&erase, "53000", r#""c""#);
     cluster.heal();
     cluster.await_contact(&["a", "b", "c"]);
