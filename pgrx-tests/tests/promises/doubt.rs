@@ -66,9 +66,11 @@ fn ledger_rows(cluster: &Cluster) -> i64 {
 #[test]
 fn a_commit_that_times_out_after_sending_is_in_doubt() {
     let cluster = repairing_cluster();
-    let Doomed { session, written, .. } = Doomed::begin(&cluster);
+    let Doomed { mut session, written, .. } = Doomed::begin(&cluster);
 
-    assert_sqlstate(session.impatient().batch_execute("COMMIT"), "40003");
+    // A request that times out while it waits for a stalled link is never sent.
+    session.run("SET ring.timeout = '3s'");
+    assert_sqlstate(session.batch_execute("COMMIT"), "40003");
     let mut b = cluster.session("b");
     eventually_eq("b has the writes", written.clone(), || b.local());
     assert_rolled_back_yet_converges(&cluster, &written);
@@ -153,7 +155,8 @@ fn an_error_in_postgres_own_commit_is_in_doubt_only_if_the_writes_were_sent() {
 fn statement_timeout_ends_a_commits_wait() {
     let cluster = repairing_cluster();
     let Doomed { mut session, written, .. } = Doomed::begin(&cluster);
-    session.run("SET LOCAL statement_timeout = '1s'");
+    // It must not run out before the writes are sent, even on a busy machine.
+    session.run("SET LOCAL statement_timeout = '3s'");
     let (session, result) = session.start("COMMIT").finish();
     assert!(assert_sqlstate(result, "40003").message().contains("statement timeout"));
 

@@ -225,7 +225,9 @@ fn a_node_where_the_name_is_taken_keeps_its_table_and_still_holds_copies() {
     a.run("SELECT ring.create_collection('docs')");
     a.run("SELECT ring.put('docs', '{}')");
     assert_eq!(b.show("SELECT doc FROM docs"), "mine");
-    assert!(cluster.server("b").log().contains("could not create the table of collection"));
+    pgrx_tests::eventually("b's keeper has tried to make the table", || {
+        cluster.server("b").log().contains("could not create the table of collection")
+    });
 
     b.run("ALTER TABLE docs RENAME TO mine");
     b.comes_to_show("SELECT to_regclass('docs')", "docs");
@@ -245,6 +247,7 @@ fn a_drop_never_takes_other_objects_with_it() {
     let (mut a, mut b) = (cluster.client("a"), cluster.client("b"));
     a.run("SELECT ring.create_collection('docs')");
     a.run("CREATE VIEW listed AS SELECT id FROM docs");
+    b.comes_to_show("SELECT to_regclass('docs')", "docs");
     b.run("CREATE TABLE holder AS SELECT ROW(NULL, '{}', NULL)::docs AS kept");
     a.refuses("SELECT ring.drop_collection('docs')", "2BP01", "view public.listed");
     b.refuses("SELECT ring.drop_collection('docs')", "2BP01", "holder");
@@ -263,7 +266,7 @@ fn a_change_that_is_cancelled_after_it_was_proposed_is_in_doubt() {
     // Lets the vote through, and holds the install that follows it.
     let mut blocker = cluster.client("a");
     blocker.run("BEGIN; LOCK ring_store.collections IN SHARE MODE");
-    let caller = a.show("SELECT pg_backend_pid()");
+    let caller = a.show("SET ring.timeout = '1min'; SELECT pg_backend_pid()");
     thread::scope(|scope| {
         scope.spawn(|| a.refuses("TRUNCATE docs", "40003", "cancelled"));
         blocker.comes_to_show("SELECT count(*) FROM pg_locks WHERE NOT granted", "1");

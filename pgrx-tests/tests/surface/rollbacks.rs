@@ -42,7 +42,20 @@ fn cluster_with_one_of_each(nodes: usize) -> Cluster {
     ] {
         a.run(statement);
     }
+    for name in cluster.names() {
+        let mut node = cluster.client(name);
+        node.comes_to_show("SELECT count(*) FROM ring.jobs WHERE kind = 'index'", "1");
+        node.comes_to_show("SELECT to_regclass('spare')", "spare");
+        await_grant(&mut node, "docs");
+    }
     cluster
+}
+
+/// A commit waits only two seconds for another node to make its tables and apply its grants.
+fn await_grant(node: &mut Client, table: &str) {
+    let granted =
+        format!("SELECT has_table_privilege('app', to_regclass('{table}')::oid, 'SELECT')");
+    node.comes_to_show(&granted, "t");
 }
 
 /// Each way in which a transaction can run a statement and then undo it, and whether that fails.
@@ -166,6 +179,7 @@ fn one_transaction_can_create_fill_index_and_share_a_collection() {
     assert_eq!([other.show(listed), b.show(listed)], ["docs, spare"; 2]);
 
     a.run("COMMIT");
+    await_grant(&mut b, "shop.orders");
     for node in [&mut other, &mut b] {
         assert_eq!(node.show(listed), "docs, orders, spare");
         assert_eq!(node.show(contents), expected);
@@ -189,7 +203,10 @@ fn a_transaction_sees_its_own_truncation_and_keeps_what_it_writes_afterwards() {
     assert_eq!([a.show(all), b.show(all)], ["after"; 2]);
 
     a.run("DO $$ BEGIN PERFORM ring.drop_collection('spare'), ring.create_collection('spare', 1); END $$");
-    assert_eq!(b.show("SELECT count(*) FROM spare"), "0");
+    // Between the two tables, b has none.
+    pgrx_tests::eventually_eq("b has the new collection", Some("0".to_owned()), || {
+        b.try_show("SELECT count(*) FROM spare").ok()
+    });
     a.refuses("SELECT ring.drop_collection('spare'); TABLE spare", "42P01", "has dropped");
     assert_eq!(a.show("SELECT replicas FROM ring.collections WHERE name = 'spare'"), "1");
 }
@@ -287,5 +304,6 @@ fn a_node_joins_as_its_transaction_commits() {
         "SELECT ring.create_collection('docs', 1); SELECT ring.put('docs', '{}');
            SELECT ring.alter_collection('docs', replicas => 2)",
     );
+    b.comes_to_show("SELECT replicas, to_regclass('docs') FROM ring.collections", "2|docs");
     assert_eq!(b.show("SELECT replicas, (SELECT count(*) FROM docs) FROM ring.collections"), "2|1");
 }
