@@ -55,6 +55,8 @@ fn a_dump_that_is_restored_in_a_members_place_is_refused_though_no_peer_has_call
 
     // To go back to the dump, the other node must go too.
     cluster.heal();
+    let has_dialled = "SELECT count(*) > 0 FROM pg_stat_activity WHERE application_name = 'a'";
+    cluster.client("b").comes_to_show(has_dialled, "t");
     assert_init_is_refused(&cluster, "b");
     cluster.client("a").run("DROP EXTENSION pg_ring CASCADE; CREATE EXTENSION pg_ring");
     assert_refuses(&cluster, "a", &[CREATE]);

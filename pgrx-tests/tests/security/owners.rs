@@ -15,6 +15,9 @@ fn a_collection_belongs_to_its_creator_on_every_node_that_has_the_role() {
     a.run("SELECT ring.put('docs', '{}')");
 
     let owner = "SELECT relowner::regrole FROM pg_class WHERE relname = 'docs'";
+    for node in [&mut b, &mut c] {
+        node.comes_to_show("SELECT count(*) FROM pg_class WHERE relname = 'docs'", "1");
+    }
     assert_eq!([a.show(owner), b.show(owner), c.show(owner)], ["app", "app", "postgres"]);
     assert_eq!(a.show("SET ROLE reader; SELECT doc FROM docs"), "{}");
     b.run("SET ROLE app");
@@ -29,6 +32,7 @@ fn a_role_does_not_come_to_own_a_schema_that_it_could_not_have_created() {
     b.run("CREATE ROLE app; SET ROLE app");
     a.run("CREATE ROLE app; CREATE SCHEMA mine AUTHORIZATION app; SET ROLE app");
     a.run("SELECT ring.create_collection('mine.docs')");
+    b.comes_to_show("SELECT count(*) FROM pg_class WHERE relname = 'docs'", "1");
     b.run("INSERT INTO mine.docs (doc) VALUES ('{}')");
     b.refuses("CREATE TABLE mine.more ()", "42501", "mine");
 }

@@ -20,6 +20,9 @@ fn cluster_with_roles(nodes: usize, joined: usize) -> Cluster {
         );
     }
     cluster.session("a").run("SET ROLE maker; SELECT ring.create_collection('docs')");
+    for name in &cluster.names()[..joined] {
+        cluster.client(name).comes_to_show(ACCESS, "maker");
+    }
     cluster
 }
 
@@ -136,6 +139,7 @@ fn a_role_that_takes_a_former_name_gets_none_of_its_rights() {
     let cluster = cluster_with_roles(3, 2);
     let [mut a, mut b] = ["a", "b"].map(|name| cluster.session(name));
     a.run("SELECT ring.grant('docs', '{select}', 'app'), ring.grant('docs', '{insert}', 'reader')");
+    b.comes_to_show(ACCESS, "maker, app|SELECT, reader|INSERT");
     cluster.client("c").run("CREATE ROLE renamed; CREATE ROLE boss");
     for node in [&mut a, &mut b] {
         node.run("DROP OWNED BY reader; DROP ROLE reader; CREATE ROLE reader");
