@@ -27,8 +27,9 @@ use crate::store::catalog;
 use crate::{error, settings};
 
 const FOLDER: &str = "pg_ring";
-/// Each member gossips with a node that is in trouble about once a round.
-const ROUNDS_OF_LISTENING: u32 = 3;
+/// Each member gossips with a node that is in trouble about once a round, and may take another to dial
+/// it again. The rest is for a member that is busy.
+const ROUNDS_OF_LISTENING: u32 = 5;
 
 thread_local! {
     /// The cluster that was found to be in its own place, and `mistaken_at` as it was then.
