@@ -5,6 +5,7 @@
 #   packages    each documented way to install
 #   16 17 18    clippy, the tests on real servers and the demo, with conda-forge's build of that version
 #   assertions  the tests on real servers, with a PostgreSQL that checks its assertions
+#   old-minor   the tests of rechecked rows on PostgreSQL 15.14, whose executor treats them differently
 #   seeds       10,000 seeds of the simulator
 
 cd "$(dirname "$0")/.." || exit
@@ -46,12 +47,21 @@ assertions() {
     test_on_servers
 }
 
-(($# > 0)) || set -- slow packages 16 17 18 assertions seeds
+old_minor() {
+    set_up build test
+    ((PG_MAJOR == 15)) || { PG_CONFIG=conda:15 && set_up build test; }
+    build_extension dev
+    PG_CONFIG=$(conda_postgres 15.14)
+    prepare_servers
+    test_on_servers --test surface isolation::
+}
+
+(($# > 0)) || set -- slow packages 16 17 18 assertions old-minor seeds
 for stage; do
     began=$SECONDS
     (
         case $stage in
-        slow | assertions) "$stage" ;;
+        slow | assertions | old-minor) "${stage/-/_}" ;;
         packages) scripts/test-packages.sh ;;
         16 | 17 | 18) version "$stage" ;;
         seeds) PG_RING_SIM_SEEDS=10000 scripts/test.sh core --profile seeds ;;
