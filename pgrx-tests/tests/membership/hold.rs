@@ -44,8 +44,17 @@ impl Hold {
     pub fn at(cluster: &Cluster, step: Step) -> Self {
         let mut observer = cluster.session("b");
         if matches!(step, Step::DroppingOldCopies) {
-            // An empty table is passed over without a lock.
-            observer.run("SELECT ring.put('ballast', '{}') FROM generate_series(1, 60)");
+            // An empty table is passed over without a lock, and one that gains a copy would hold up
+            // the copying. So there is one document, which c has already.
+            observer.run("TRUNCATE ballast");
+            observer.run(
+                "SELECT ring.put('ballast', id, '{}')
+                 FROM (SELECT ring.new_id() FROM generate_series(1, 200)) AS ids (id)
+                 WHERE 'c' = ANY (ring.replicas('ballast', id)) LIMIT 1",
+            );
+            let tables = "SELECT count(*) FROM ring_store.collections WHERE name = 'ballast'";
+            settle(&mut observer);
+            cluster.session("c").comes_to_show(tables, "1");
         }
         settle(&mut observer);
         let mode = if matches!(step, Step::Copying) { "ACCESS EXCLUSIVE" } else { "SHARE" };
