@@ -18,7 +18,7 @@ cargo_extension() (
 build_extension() {
     local built package options=()
     # Tests spend half of their time in these, unless they are optimized. Only this build pays for that.
-    for package in pg_ring ring-core serde_json siphasher; do
+    for package in pg_ring ring-core; do
         options+=(--config "profile.dev.package.$package.opt-level=2" --config "profile.dev.package.$package.debug=false"
             --config "profile.dev.package.$package.debug-assertions=false")
     done
