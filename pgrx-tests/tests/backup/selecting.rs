@@ -89,12 +89,16 @@ fn options_that_choose_tables_lose_no_documents_and_bring_in_none_that_they_leav
     check(&node_with_three_tables(), &staged_programs(), CASES);
 }
 
-#[test]
-fn the_same_holds_for_the_pg_dump_of_a_later_major_version() {
-    let further: &[Case] = &[
-        ("--table-and-children=docs", Err(NO_DOCUMENTS)),
-        ("--exclude-table-and-children=vault.secrets", Err(LEAK)),
-        ("--exclude-table-data-and-children=vault.secrets", Err(LEAK)),
-    ];
-    check(&node_with_three_tables(), &newer_programs(), &[CASES, further].concat());
+mod long {
+    use super::*;
+
+    #[test]
+    fn the_same_holds_for_the_pg_dump_of_a_later_major_version() {
+        let further: &[Case] = &[
+            ("--table-and-children=docs", Err(NO_DOCUMENTS)),
+            ("--exclude-table-and-children=vault.secrets", Err(LEAK)),
+            ("--exclude-table-data-and-children=vault.secrets", Err(LEAK)),
+        ];
+        check(&node_with_three_tables(), &newer_programs(), &[CASES, further].concat());
+    }
 }

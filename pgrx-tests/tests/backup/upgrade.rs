@@ -19,11 +19,6 @@ fn an_upgraded_member_keeps_its_identity_its_copies_and_what_it_owes() {
     upgrade_one_member(&staged_programs());
 }
 
-#[test]
-fn so_does_one_that_is_upgraded_to_a_later_major_version() {
-    upgrade_one_member(&newer_programs());
-}
-
 fn upgrade_one_member(new_programs: &Path) {
     // In a database of its own, since `postgres` has the same id on every server.
     let cluster = untended(3).unjoined().start();
@@ -80,4 +75,13 @@ fn upgrade_one_member(new_programs: &Path) {
     c.refuses("DROP FOREIGN TABLE more", "0A000", "on this node only");
     c.run("SELECT ring.drop_collection('more')");
     c.comes_to_show("SELECT to_regclass('more')", "null");
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn so_does_one_that_is_upgraded_to_a_later_major_version() {
+        upgrade_one_member(&newer_programs());
+    }
 }

@@ -85,38 +85,44 @@ impl Drop for Project<'_> {
     }
 }
 
-#[test]
-fn three_nodes_come_up_joined_and_outlast_a_restart_and_the_loss_of_the_founders_disk() {
-    let image = &crate::image();
-    let mut project =
-        Project { name: format!("pg_ring{:x}", fastrand::u32(..)), image, replace: "" };
-    let members = "SELECT name, state FROM ring.nodes ORDER BY name";
-    project.up();
-    let mut a = project.client("a");
-    a.comes_to_show(members, "a|normal, b|normal, c|normal");
-    a.run("SELECT ring.create_collection('users')");
-    a.run(r#"INSERT INTO users (doc) VALUES ('{"name": "Ada"}')"#);
-    assert!(!project.run("logs").contains("ecret"));
+mod long {
+    use super::*;
 
-    project.run("down");
-    project.up();
-    assert_eq!(project.client("c").show("SELECT doc->>'name' FROM users"), "Ada");
+    #[test]
+    fn three_nodes_come_up_joined_and_outlast_a_restart_and_the_loss_of_the_founders_disk() {
+        let image = &crate::image();
+        let mut project =
+            Project { name: format!("pg_ring{:x}", fastrand::u32(..)), image, replace: "" };
+        let members = "SELECT name, state FROM ring.nodes ORDER BY name";
+        project.up();
+        let mut a = project.client("a");
+        a.comes_to_show(members, "a|normal, b|normal, c|normal");
+        a.run("SELECT ring.create_collection('users')");
+        a.run(r#"INSERT INTO users (doc) VALUES ('{"name": "Ada"}')"#);
+        assert!(!project.run("logs").contains("ecret"));
 
-    project.run("down");
-    let removed =
-        Command::new("docker").args(["volume", "rm", &format!("{}_a", project.name)]).output();
-    assert!(removed.unwrap().status.success());
-    project.run("up -d a");
-    eventually("a waits for the others", || project.run("logs a").contains("waiting for one of"));
-    project.run("up -d");
-    eventually("a says how to go on", || project.run("logs a").contains("replace"));
-    assert!(!project.is_healthy("a"));
-    assert_sqlstate(project.connect("a").map(drop), "28000");
+        project.run("down");
+        project.up();
+        assert_eq!(project.client("c").show("SELECT doc->>'name' FROM users"), "Ada");
 
-    project.replace = "a";
-    project.run("up -d a");
-    eventually("a is healthy", || project.is_healthy("a"));
-    let mut a = project.client("a");
-    assert_eq!(a.show(members), "a|normal, b|normal, c|normal");
-    assert_eq!(a.show("SELECT doc->>'name' FROM ring.local('users')"), "Ada");
+        project.run("down");
+        let removed =
+            Command::new("docker").args(["volume", "rm", &format!("{}_a", project.name)]).output();
+        assert!(removed.unwrap().status.success());
+        project.run("up -d a");
+        eventually("a waits for the others", || {
+            project.run("logs a").contains("waiting for one of")
+        });
+        project.run("up -d");
+        eventually("a says how to go on", || project.run("logs a").contains("replace"));
+        assert!(!project.is_healthy("a"));
+        assert_sqlstate(project.connect("a").map(drop), "28000");
+
+        project.replace = "a";
+        project.run("up -d a");
+        eventually("a is healthy", || project.is_healthy("a"));
+        let mut a = project.client("a");
+        assert_eq!(a.show(members), "a|normal, b|normal, c|normal");
+        assert_eq!(a.show("SELECT doc->>'name' FROM ring.local('users')"), "Ada");
+    }
 }

@@ -30,16 +30,20 @@ fn setting(name: &str, default: u64) -> u64 {
     env::var(name).map_or(default, parse)
 }
 
-#[test]
-fn the_promises_hold_under_every_kind_of_fault() {
-    let minutes = setting("PG_RING_CHAOS_MINUTES", 0);
-    let plan = Plan {
-        seed: setting("PG_RING_CHAOS_SEED", 1),
-        nodes: setting("PG_RING_CHAOS_NODES", 3) as usize,
-        length: Duration::from_secs(60 * minutes),
-        // A node is marked down after five to ten seconds.
-        longest_fault: Duration::from_secs(if minutes == 0 { 6 } else { 16 }),
-    };
-    assert!((3..=12).contains(&plan.nodes), "a run takes 3 to 12 nodes");
-    run::run(&image(), &plan);
+mod long {
+    use super::*;
+
+    #[test]
+    fn the_promises_hold_under_every_kind_of_fault() {
+        let minutes = setting("PG_RING_CHAOS_MINUTES", 0);
+        let plan = Plan {
+            seed: setting("PG_RING_CHAOS_SEED", 1),
+            nodes: setting("PG_RING_CHAOS_NODES", 3) as usize,
+            length: Duration::from_secs(60 * minutes),
+            // A node is marked down after five to ten seconds.
+            longest_fault: Duration::from_secs(if minutes == 0 { 6 } else { 16 }),
+        };
+        assert!((3..=12).contains(&plan.nodes), "a run takes 3 to 12 nodes");
+        run::run(&image(), &plan);
+    }
 }

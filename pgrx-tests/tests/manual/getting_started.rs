@@ -106,28 +106,32 @@ fn follow(block: &Block, machines: &[Machine]) {
     }
 }
 
-#[test]
-fn following_the_page_ends_in_a_healthy_cluster() {
-    let [image, package] = ["PG_RING_BASE_IMAGE", "PG_RING_DEB"]
-        .map(|name| env::var(name).expect("use `make test-long`, which builds a package"));
-    let page = Page::read(PATH);
-    assert!(page.prose.contains(PROMPT));
-    let package = Path::new(&package).canonicalize().expect("find the package");
-    let network = format!("pg_ring-manual-{:x}", fastrand::u32(..));
-    let machines = ["a", "b", "c"].map(|name| Machine::start(&image, &network, name, &package));
-    for machine in &machines {
-        assert_eq!(machine.shell("! id postgres", ""), Ok(String::new()));
-    }
+mod long {
+    use super::*;
 
-    page.blocks.iter().for_each(|block| follow(block, &machines));
+    #[test]
+    fn following_the_page_ends_in_a_healthy_cluster() {
+        let [image, package] = ["PG_RING_BASE_IMAGE", "PG_RING_DEB"]
+            .map(|name| env::var(name).expect("use `make test-long`, which builds a package"));
+        let page = Page::read(PATH);
+        assert!(page.prose.contains(PROMPT));
+        let package = Path::new(&package).canonicalize().expect("find the package");
+        let network = format!("pg_ring-manual-{:x}", fastrand::u32(..));
+        let machines = ["a", "b", "c"].map(|name| Machine::start(&image, &network, name, &package));
+        for machine in &machines {
+            assert_eq!(machine.shell("! id postgres", ""), Ok(String::new()));
+        }
 
-    for machine in &machines {
-        let state = "SELECT (SELECT bool_and(ok IS TRUE) FROM ring.health), ring.ready(),
-            (SELECT string_agg(name, '' ORDER BY name) FROM ring.nodes WHERE alive AND state = 'normal'),
-            (SELECT count(*) FROM ring.local('users'));";
-        let what = format!("{} is a healthy member, with both documents", machine.name);
-        eventually_eq(&what, Ok("t|t|abc|2".to_owned()), || machine.sql(state));
+        page.blocks.iter().for_each(|block| follow(block, &machines));
+
+        for machine in &machines {
+            let state = "SELECT (SELECT bool_and(ok IS TRUE) FROM ring.health), ring.ready(),
+                (SELECT string_agg(name, '' ORDER BY name) FROM ring.nodes WHERE alive AND state = 'normal'),
+                (SELECT count(*) FROM ring.local('users'));";
+            let what = format!("{} is a healthy member, with both documents", machine.name);
+            eventually_eq(&what, Ok("t|t|abc|2".to_owned()), || machine.sql(state));
+        }
+        let dumped = machines[0].shell("pg_restore --file=- ~postgres/app.dump", "").unwrap();
+        assert!(dumped.contains("Ada") && dumped.contains("Charles"), "{dumped}");
     }
-    let dumped = machines[0].shell("pg_restore --file=- ~postgres/app.dump", "").unwrap();
-    assert!(dumped.contains("Ada") && dumped.contains("Charles"), "{dumped}");
 }
