@@ -36,7 +36,7 @@ fn every_link_leads_to_a_file_and_a_heading_that_exist() {
 #[test]
 fn the_readme_lists_every_page() {
     let readme = Page::read("README.md");
-    let list: String = readme.rows("Manual").iter().map(|row| row[0]).collect();
+    let list: String = readme.rows("Manual").iter().map(|row| row[1]).collect();
     for Page { path, .. } in Page::all().iter().filter(|page| page.path != readme.path) {
         assert!(list.contains(&format!("]({path})")), "{path} is not listed");
     }

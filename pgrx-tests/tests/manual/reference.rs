@@ -1,4 +1,4 @@
-//! docs/sql.md has every function, view and setting, as the server has them, and no others.
+//! The reference has every function, view and setting, as the server has them, and no others.
 
 use std::collections::BTreeSet;
 
@@ -6,8 +6,6 @@ use pgrx_tests::{Cluster, Sql};
 use postgres::Client;
 
 use crate::page::{Page, rows, spans};
-
-const PATH: &str = "docs/sql.md";
 
 /// A name, and what is in the brackets after it.
 fn call(text: &str) -> Option<(&str, Vec<&str>)> {
@@ -47,7 +45,7 @@ fn assert_same(listed: &BTreeSet<String>, actual: &BTreeSet<String>) {
         [listed.difference(actual).collect(), actual.difference(listed).collect()];
     assert!(
         wrong.is_empty() && lacking.is_empty(),
-        "{PATH} has {wrong:#?}, and lacks {lacking:#?}"
+        "the reference has {wrong:#?}, and lacks {lacking:#?}"
     );
     assert!(!actual.is_empty());
 }
@@ -55,7 +53,7 @@ fn assert_same(listed: &BTreeSet<String>, actual: &BTreeSet<String>) {
 #[test]
 fn the_reference_has_the_functions_views_and_settings_that_the_server_has() {
     let cluster = Cluster::builder(1).unjoined().start();
-    let (mut a, page) = (cluster.client("a"), Page::read(PATH));
+    let (mut a, page) = (cluster.client("a"), Page::read("docs/sql.md"));
     let named: Vec<&str> = rows(&page.prose).iter().flat_map(|row| spans(row[0])).collect();
     let (views, calls): (Vec<&str>, Vec<&str>) = named.iter().partition(|span| span.contains(" ("));
 
@@ -85,6 +83,7 @@ fn the_reference_has_the_functions_views_and_settings_that_the_server_has() {
                              WHEN 'sighup' THEN 'Reload' WHEN 'postmaster' THEN 'Restart' END)
          FROM pg_settings WHERE starts_with(name, 'ring.')",
     );
+    let page = Page::read("docs/settings.md");
     let listed = page.rows("Settings").into_iter().skip(1).map(|row| {
         let [name, default] = [row[0], row[1]].map(|cell| spans(cell).next().unwrap_or_default());
         format!("{name} {default} {}", row[3])

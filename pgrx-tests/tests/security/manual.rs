@@ -1,13 +1,14 @@
-//! docs/security.md, whose steps and tables the tests follow.
+//! docs/security.md and docs/privileges.md, whose steps and tables the tests follow.
 
 use pgrx_tests::{Cluster, Server, Sql, eventually};
 
-const PAGE: &str = include_str!("../../../docs/security.md");
+const PAGES: &str =
+    concat!(include_str!("../../../docs/security.md"), include_str!("../../../docs/privileges.md"));
 /// A name, so that it has to be resolved, and to match a certificate or a line of the passfile.
 pub const HOST: &str = "localhost";
 
 fn section(heading: &str) -> &'static str {
-    let (_, rest) = PAGE.split_once(&format!("# {heading}\n")).expect(heading);
+    let (_, rest) = PAGES.split_once(&format!("# {heading}\n")).expect(heading);
     rest.split("\n#").next().unwrap()
 }
 

@@ -1,6 +1,6 @@
-//! docs/monitoring.md, whose names the tests hold the product to.
+//! docs/health.md, whose names the tests hold the product to.
 
-const PAGE: &str = include_str!("../../../docs/monitoring.md");
+const PAGE: &str = include_str!("../../../docs/health.md");
 
 /// All that is set as code in the first column of the tables under this heading, in order.
 pub fn names_under(heading: &str) -> Vec<&'static str> {
