@@ -1,7 +1,7 @@
 -- pg_dump leaves out the rows of foreign tables, and the tables of an extension. It makes one
 -- exception: for a registered table it runs SELECT with the text that was registered after it, and
 -- restores the result into that table. So ring.dump stays empty, while its rows come from a
--- function and go to a trigger. They are described in core/src/dump.
+-- function and go to a trigger. They are described in core/src/admin/dump.
 
 CREATE TABLE ring.dump (
     format integer,

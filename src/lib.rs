@@ -1,21 +1,21 @@
 //! pg_ring's PostgreSQL side. The protocols are in `ring_core`: this crate gives them tables,
-//! sockets and processes, and gives users SQL. Each module uses only those below it in this list:
-//! `api`, `fdw`, `workers`, `session`, `serve`, `store`, `error`, `settings`, `pg`.
+//! sockets and processes, and gives users SQL. Each folder is a layer, and uses only the
+//! layers below it: docs/architecture.md has the order.
 
 mod api;
-mod error;
 #[allow(unsafe_code)]
 mod fdw;
 #[allow(unsafe_code)]
 mod pg;
-mod serve;
-mod session;
-mod settings;
-mod store;
+mod runtime;
+mod storage;
+mod txn;
 mod workers;
 
 use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 use pgrx::pg_guard;
+
+use self::runtime::{error, settings};
 
 pgrx::pg_module_magic!();
 
@@ -32,9 +32,9 @@ pub extern "C-unwind" fn _PG_init() {
     pg::os::backtrace::turn_off();
     settings::define();
     pg::shmem::request();
-    pg::xact::listen(session::transaction::on_event);
+    pg::xact::listen(txn::transaction::on_event);
     fdw::guard::install();
-    session::login::install();
-    pg::analysis::listen(session::pg_dump::on_query);
+    runtime::login::install();
+    pg::analysis::listen(txn::pg_dump::on_query);
     workers::link::register();
 }

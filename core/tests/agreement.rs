@@ -8,8 +8,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ring_core::paxos::{Acceptor, Ballot, Progress, Proposal, Proposer, Vote};
-use ring_core::version::NodeId;
+use ring_core::document::version::NodeId;
+use ring_core::protocol::paxos::{Acceptor, Ballot, Progress, Proposal, Proposer, Vote};
 use stateright::{Checker, HasDiscoveries, Model, Property};
 
 const ACCEPTORS: usize = 3;

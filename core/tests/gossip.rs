@@ -6,9 +6,9 @@ mod seed;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use ring_core::codec;
-use ring_core::gossip::{Gossip, INTERVAL};
-use ring_core::version::NodeId;
+use ring_core::document::codec;
+use ring_core::document::version::NodeId;
+use ring_core::transport::gossip::{Gossip, INTERVAL};
 
 const PHI_THRESHOLD: f64 = 8.0;
 const WALL_CLOCK: u64 = 1_700_000_000_000_000;

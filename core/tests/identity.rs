@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use ring_core::identity::{Identity, Known, Path, Route};
-use ring_core::json::Json;
+use ring_core::document::identity::{Identity, Known, Path, Route};
+use ring_core::document::json::Json;
 use uuid::Uuid;
 
 fn identity(key: &[&str], partition_by: &[&str]) -> Identity {

@@ -8,11 +8,11 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use fastrand::Rng;
-use ring_core::json::Json;
-use ring_core::merge::Document;
-use ring_core::operations::Operation;
-use ring_core::operations::elements::ElementChange;
-use ring_core::version::{NodeId, Stamp};
+use ring_core::document::json::Json;
+use ring_core::document::merge::Document;
+use ring_core::document::operations::Operation;
+use ring_core::document::operations::elements::ElementChange;
+use ring_core::document::version::{NodeId, Stamp};
 
 const CASES: u64 = 150;
 const MOST_WRITES: usize = 300;

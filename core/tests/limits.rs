@@ -1,10 +1,10 @@
 //! A cluster takes no more collections than its limit.
 
-use ring_core::error::Error;
-use ring_core::state::{
+use ring_core::cluster::error::Error;
+use ring_core::cluster::state::{
     Collection, CollectionId, CollectionName, Definition, Ledger, MAX_COLLECTIONS, State,
 };
-use ring_core::version::NodeId;
+use ring_core::document::version::NodeId;
 use uuid::Uuid;
 
 #[test]

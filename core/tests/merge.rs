@@ -13,8 +13,8 @@ use documents::{
 use proptest::collection::btree_map;
 use proptest::prelude::*;
 use proptest::sample::select;
-use ring_core::merge::{Base, Document};
-use ring_core::version::{NEVER, Version};
+use ring_core::document::merge::{Base, Document};
+use ring_core::document::version::{NEVER, Version};
 
 const NAMES: &[&str] = &["a", "b", "", "q\"\\\n", "é"];
 const VALUES: &[&str] =

@@ -13,11 +13,11 @@ use documents::{
 use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
 use proptest::sample::select;
-use ring_core::merge::Document;
-use ring_core::operations::Operation;
-use ring_core::operations::elements::ElementChange::{self, Add, Append, Remove};
-use ring_core::version::{Stamp, Version};
-use ring_core::write_set::{Body, Edit};
+use ring_core::coordinator::write_set::{Body, Edit};
+use ring_core::document::merge::Document;
+use ring_core::document::operations::Operation;
+use ring_core::document::operations::elements::ElementChange::{self, Add, Append, Remove};
+use ring_core::document::version::{Stamp, Version};
 use serde_json::value::RawValue;
 
 const NAMES: &[&str] = &["a", "q\""];

@@ -7,9 +7,9 @@ use std::iter;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use ring_core::layout::{Copies, Layout, Site, USUAL_WEIGHT};
-use ring_core::ring::{Ring, SLOTS, Seat};
-use ring_core::version::NodeId;
+use ring_core::cluster::layout::{Copies, Layout, Site, USUAL_WEIGHT};
+use ring_core::cluster::ring::{Ring, SLOTS, Seat};
+use ring_core::document::version::NodeId;
 use serde_json::json;
 
 const SEED: u64 = 0x5107;

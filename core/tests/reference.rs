@@ -8,11 +8,11 @@ use std::sync::Arc;
 use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
 use proptest::sample::select;
-use ring_core::identity::{Identity, Path};
-use ring_core::json::Json;
-use ring_core::reference::trail::Trail;
-use ring_core::reference::{Action, Link, MAX_REFERENCES, Reference, ReferenceError};
-use ring_core::state::CollectionId;
+use ring_core::cluster::reference::{Action, Link, MAX_REFERENCES, Reference, ReferenceError};
+use ring_core::cluster::state::CollectionId;
+use ring_core::document::identity::{Identity, Path};
+use ring_core::document::json::Json;
+use ring_core::document::trail::Trail;
 use serde_json::Value;
 use uuid::Uuid;
 

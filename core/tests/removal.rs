@@ -2,10 +2,12 @@
 
 use std::iter;
 
-use ring_core::change::Kind;
-use ring_core::layout::{Copies, Site};
-use ring_core::state::{Collection, CollectionId, CollectionName, Definition, Member, State};
-use ring_core::version::NodeId;
+use ring_core::cluster::change::Kind;
+use ring_core::cluster::layout::{Copies, Site};
+use ring_core::cluster::state::{
+    Collection, CollectionId, CollectionName, Definition, Member, State,
+};
+use ring_core::document::version::NodeId;
 use uuid::Uuid;
 
 const NODES: u64 = 4;

@@ -4,26 +4,26 @@ use std::fmt::Debug;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use ring_core::change::{Change, Kind};
-use ring_core::codec::{DecodeError, STORED};
-use ring_core::identity::{Identity, Path};
-use ring_core::json::Json;
-use ring_core::layout::{Copies, Site};
-use ring_core::merge::{Document, Versions};
-use ring_core::message::Write;
-use ring_core::operations::Operation;
-use ring_core::operations::elements::ElementChange;
-use ring_core::placement::Key;
-use ring_core::reference::trail::Trail;
-use ring_core::reference::{Action, Link, Reference};
-use ring_core::ring::SLOTS;
-use ring_core::state::{
+use ring_core::cluster::change::{Change, Kind};
+use ring_core::cluster::layout::{Copies, Site};
+use ring_core::cluster::reference::{Action, Link, Reference};
+use ring_core::cluster::ring::SLOTS;
+use ring_core::cluster::state::{
     Address, Collection, CollectionId, CollectionName, Definition, Grant, Index, IndexDefinition,
     Ledger, Member, OnDuplicate, State,
 };
-use ring_core::upkeep::horizon::Horizon;
-use ring_core::upkeep::migrate::{Migration, Status};
-use ring_core::version::{NodeId, Stamp, Version};
+use ring_core::document::codec::{DecodeError, STORED};
+use ring_core::document::identity::{Identity, Path};
+use ring_core::document::json::Json;
+use ring_core::document::key::Key;
+use ring_core::document::merge::{Document, Versions};
+use ring_core::document::operations::Operation;
+use ring_core::document::operations::elements::ElementChange;
+use ring_core::document::trail::Trail;
+use ring_core::document::version::{NodeId, Stamp, Version};
+use ring_core::maintenance::horizon::Horizon;
+use ring_core::maintenance::migrate::{Migration, Status};
+use ring_core::protocol::message::Write;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use uuid::Uuid;

@@ -2,10 +2,10 @@
 
 use std::ffi::CString;
 
-use ring_core::state::Address;
+use ring_core::cluster::state::Address;
 
-use crate::error::{Report, bad_argument};
 use crate::pg::{self, conninfo};
+use crate::runtime::error::{Report, bad_argument};
 
 const DEFAULT_PORT: u16 = 5432;
 

@@ -1,21 +1,21 @@
 //! Forming a cluster, and changing its members.
 
 use pgrx::pg_extern;
-use ring_core::coordinator::membership::{self, Candidate};
-use ring_core::coordinator::{changes, forcing};
-use ring_core::layout::{Site, USUAL_WEIGHT, WEIGHTS};
-use ring_core::state::State;
-use ring_core::version::NodeId;
+use ring_core::cluster::layout::{Site, USUAL_WEIGHT, WEIGHTS};
+use ring_core::cluster::state::State;
+use ring_core::control::membership::{self, Candidate};
+use ring_core::control::{changes, forcing};
+use ring_core::document::version::NodeId;
 
 use super::address;
-use crate::error::{OrRaise, bad_argument, required};
 use crate::pg::lock::{self, Sole};
 use crate::pg::os;
-use crate::session::cluster;
-use crate::session::declarations::{Then, now_or_at_commit};
-use crate::session::transaction::CREATED_EXTENSION;
-use crate::store::lineage::displacement;
-use crate::store::{self, node};
+use crate::runtime::error::{OrRaise, bad_argument, required};
+use crate::storage::lineage::displacement;
+use crate::storage::{self, node};
+use crate::txn::cluster;
+use crate::txn::declarations::{Then, now_or_at_commit};
+use crate::txn::transaction::CREATED_EXTENSION;
 
 const LONGEST_NAME: usize = 255;
 
@@ -24,7 +24,7 @@ const LONGEST_NAME: usize = 255;
 fn found_cluster() {
     let me = NodeId(os::random());
     let state = State::of_one(uuid::Uuid::from_u64_pair(os::random(), os::random()), me);
-    store::open(|tables| node::found(tables, me, &state));
+    storage::open(|tables| node::found(tables, me, &state));
     CREATED_EXTENSION.set(true);
 }
 
@@ -38,7 +38,7 @@ fn init(
 ) {
     let candidate = candidate(address, name, site(dc, zone, weight)(Site::default()));
     now_or_at_commit("init", Then::Anything, move |_| {
-        displacement::take_over(&store::catalog::current().cluster, || {
+        displacement::take_over(&storage::catalog::current().cluster, || {
             cluster::change(c"ring.init", async |host| membership::init(host, &candidate).await)
                 .or_raise()
         });

@@ -7,24 +7,24 @@ use pgrx::datum::Interval;
 use pgrx::iter::TableIterator;
 use pgrx::pg_sys::Oid;
 use pgrx::{name, pg_extern};
-use ring_core::coordinator::changes;
-use ring_core::coordinator::declarations::{Alteration, Declaration};
-use ring_core::error::Error;
-use ring_core::identity::{Identity, Path, spelling};
-use ring_core::json::Json;
-use ring_core::layout::Copies;
-use ring_core::state::{
+use ring_core::cluster::error::Error;
+use ring_core::cluster::layout::Copies;
+use ring_core::cluster::state::{
     Collection, CollectionId, CollectionName, Definition, MAX_REPLICAS, OnDuplicate,
 };
+use ring_core::control::changes;
+use ring_core::control::declarations::{Alteration, Declaration};
+use ring_core::document::identity::{Identity, Path, spelling};
+use ring_core::document::json::Json;
 
 use super::{interval, micros, owned_collection, time_to_live};
-use crate::error::{self, OrRaise, Report, bad_argument, required};
 use crate::pg::catalog::WrittenName;
 use crate::pg::jsonb::{Jsonb, JsonbArgument};
 use crate::pg::{self, os, role};
-use crate::session::declarations::{self, Then};
-use crate::session::{cluster, document, rights};
-use crate::store::{self, catalog, drafts, tables};
+use crate::runtime::error::{self, OrRaise, Report, bad_argument, required};
+use crate::storage::{self, catalog, drafts, tables};
+use crate::txn::declarations::{self, Then};
+use crate::txn::{cluster, document, rights};
 
 #[pg_extern]
 fn create_collection(
@@ -189,7 +189,7 @@ fn drop_collection(name: Option<&str>, if_exists: Option<bool>) {
     if !table.map_or_else(|| role::has_privileges_of(&collection.owner), owns) {
         Report::from(Error::NotOwner(name)).raise();
     }
-    let dependent = table.and_then(|table| store::open(|open| tables::dependent_of(open, table)));
+    let dependent = table.and_then(|table| storage::open(|open| tables::dependent_of(open, table)));
     if let Some(dependent) = dependent {
         Report::from(Error::DependedOn { name, dependent }).raise();
     }

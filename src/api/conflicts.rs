@@ -7,23 +7,23 @@ use pgrx::datum::Interval;
 use pgrx::iter::TableIterator;
 use pgrx::pg_sys::Oid;
 use pgrx::{AnyNumeric, Uuid, name, pg_extern};
-use ring_core::error::Error;
-use ring_core::json::Json;
-use ring_core::operations::Operation;
-use ring_core::operations::elements::ElementChange;
-use ring_core::operations::number::{MAX_STEP_LENGTH, Number};
-use ring_core::write_set::{Body, Change, Condition, Edit};
+use ring_core::cluster::error::Error;
+use ring_core::coordinator::write_set::{Body, Change, Condition, Edit};
+use ring_core::document::json::Json;
+use ring_core::document::operations::Operation;
+use ring_core::document::operations::elements::ElementChange;
+use ring_core::document::operations::number::{MAX_STEP_LENGTH, Number};
 
 use super::documents::{new_document, writable};
 use super::readable;
-use crate::error::{self, OrRaise, Report, bad_argument, required, unsupported};
 use crate::pg::jsonb::{Jsonb, JsonbArgument};
 use crate::pg::role::Privilege::{Select, Update};
 use crate::pg::{jsonb_size, os, role};
-use crate::session::document::{self, target};
-use crate::session::host;
-use crate::session::transaction::WRITES;
-use crate::settings;
+use crate::runtime::error::{self, OrRaise, Report, bad_argument, required, unsupported};
+use crate::runtime::settings;
+use crate::txn::document::{self, target};
+use crate::txn::host;
+use crate::txn::transaction::WRITES;
 
 #[pg_extern]
 fn increment(table: Option<Oid>, id: Option<Uuid>, field: Option<&str>, by: Option<AnyNumeric>) {

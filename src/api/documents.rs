@@ -8,22 +8,23 @@ use pgrx::iter::TableIterator;
 use pgrx::pg_sys::Oid;
 use pgrx::{Uuid, name, pg_extern};
 use ring_core::coordinator::scan::Scan;
-use ring_core::identity::IdentityError;
-use ring_core::json::Json;
-use ring_core::placement::Span;
-use ring_core::write_set::{Change, Edit};
+use ring_core::coordinator::write_set::{Change, Edit};
+use ring_core::document::identity::IdentityError;
+use ring_core::document::json::Json;
+use ring_core::document::key::Span;
 
 use super::{collection_for, intervals, readable};
-use crate::error::{OrRaise, bad_argument, required};
 use crate::pg::jsonb::{AnyJsonb, Jsonb, JsonbArgument};
 use crate::pg::role::Privilege::{self, Delete, Insert, Update};
-use crate::pg::{role, sql_id, time, xact};
-use crate::session::document::{self, NewDocument, target};
-use crate::session::host::{self, PgHost};
-use crate::session::transaction;
-use crate::settings;
-use crate::store::catalog::Found;
-use crate::store::{self, copies};
+use crate::pg::role::{self};
+use crate::pg::{sql_id, time, xact};
+use crate::runtime::error::{OrRaise, bad_argument, required};
+use crate::runtime::settings;
+use crate::storage::catalog::Found;
+use crate::storage::{self, copies};
+use crate::txn::document::{self, NewDocument, target};
+use crate::txn::host::{self, PgHost};
+use crate::txn::transaction;
 
 #[pg_extern]
 fn new_id() -> Uuid {
@@ -123,7 +124,7 @@ fn get(table: Oid, id: Uuid) -> Option<AnyJsonb> {
     let (key, level) = (collection.key_of(id), settings::read_level());
     let read = async |host: &PgHost| {
         let target = target(host, &collection, key, level);
-        let own = || store::open(|tables| copies::visible_content(tables, collection.id, key));
+        let own = || storage::open(|tables| copies::visible_content(tables, collection.id, key));
         if xact::can_query()
             && let Some(content) = target.read_own_copy(own)
         {

@@ -4,15 +4,15 @@ use pgrx::PgSqlErrorCode::*;
 use pgrx::iter::TableIterator;
 use pgrx::pg_sys::Oid;
 use pgrx::{name, pg_extern};
-use ring_core::dump::take::{self, Dump};
-use ring_core::dump::{DumpError, FORMAT};
-use ring_core::error::Error;
+use ring_core::admin::dump::take::{self, Dump};
+use ring_core::admin::dump::{DumpError, FORMAT};
+use ring_core::cluster::error::Error;
 
-use crate::error::{self, OrRaise, Report};
 use crate::pg::os;
 use crate::pg::role::{self, Privilege};
-use crate::session::{host, pg_dump};
-use crate::store::{self, arrivals, catalog};
+use crate::runtime::error::{self, OrRaise, Report};
+use crate::storage::{self, arrivals, catalog};
+use crate::txn::{host, pg_dump};
 
 /// `foreign_tables` are those that the dump defines.
 #[pg_extern]
@@ -25,7 +25,7 @@ fn dump_rows(
     catalog.refuse_unless_serving();
     // Collections may have come since pg_dump chose its tables.
     pg_dump::check();
-    if store::open(arrivals::exist) {
+    if storage::open(arrivals::exist) {
         error::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "a restore is unfinished here")
             .hint("Wait for it, or run it again if it has failed.")
             .raise();

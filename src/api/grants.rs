@@ -3,13 +3,13 @@
 use pgrx::PgSqlErrorCode::ERRCODE_UNDEFINED_OBJECT;
 use pgrx::pg_extern;
 use pgrx::pg_sys::Oid;
-use ring_core::state::Grant;
+use ring_core::cluster::state::Grant;
 
 use super::{owned_collection, short_name};
-use crate::error::{self, bad_argument, required};
 use crate::pg::role;
-use crate::session::{declarations, rights};
-use crate::store;
+use crate::runtime::error::{self, bad_argument, required};
+use crate::storage;
+use crate::txn::{declarations, rights};
 
 #[pg_extern]
 fn grant(table: Option<Oid>, privileges: Option<Vec<Option<String>>>, role: Option<&str>) {
@@ -42,9 +42,9 @@ fn set(
     }
 
     let table = required(table, "the collection");
-    store::rights::lock(&collection.name);
+    storage::rights::lock(&collection.name);
     if is_here {
-        store::rights::set_here(table, role, &privileges, is_granted);
+        storage::rights::set_here(table, role, &privileges, is_granted);
     }
     let usage = is_granted.then_some(Grant::USAGE);
     let all = privileges.into_iter().chain(usage).map(|it| Grant::new(role, it, is_granted));

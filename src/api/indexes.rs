@@ -2,20 +2,20 @@
 
 use pgrx::pg_extern;
 use pgrx::pg_sys::Oid;
-use ring_core::coordinator::declarations::Alteration;
-use ring_core::coordinator::indexes::{self, Uncommitted};
-use ring_core::error::Error;
-use ring_core::identity::Path;
-use ring_core::state::{Collection, Index, IndexDefinition};
+use ring_core::cluster::error::Error;
+use ring_core::cluster::state::{Collection, Index, IndexDefinition};
+use ring_core::control::declarations::Alteration;
+use ring_core::control::indexes::{self, Uncommitted};
+use ring_core::document::identity::Path;
 
 use super::{owned_collection, short_name};
-use crate::error::{OrRaise, bad_argument, required};
 use crate::fdw::indexable;
 use crate::pg::errors::keeping_fields;
 use crate::pg::lock::Claim;
 use crate::pg::{self, spi};
-use crate::session::{cluster, declarations};
-use crate::store::catalog;
+use crate::runtime::error::{OrRaise, bad_argument, required};
+use crate::storage::catalog;
+use crate::txn::{cluster, declarations};
 
 const LONGEST_DEFINITION: usize = 8192;
 

@@ -4,22 +4,22 @@ use pgrx::PgSqlErrorCode::ERRCODE_WARNING;
 use pgrx::iter::TableIterator;
 use pgrx::pg_sys::Oid;
 use pgrx::{Uuid, name, pg_extern};
+use ring_core::cluster::quorum::Level;
 use ring_core::coordinator::documents::{Holding, Target};
 use ring_core::coordinator::scan::PAGE_ROWS;
-use ring_core::merge::Document;
-use ring_core::message::{Content, Copy, Read, Select};
-use ring_core::operations::archive::Depth;
-use ring_core::quorum::Level;
+use ring_core::document::merge::Document;
+use ring_core::protocol::message::{Content, Copy, Read, Select};
 use ring_core::replica;
+use ring_core::replica::archive::Depth;
 
 use super::{collection_for, readable};
-use crate::error::{self, OrRaise};
 use crate::pg::jsonb::Jsonb;
 use crate::pg::role::Privilege;
 use crate::pg::{os, sql_id};
-use crate::session::host;
-use crate::store::{self, drafts};
-use ring_core::placement::Span;
+use crate::runtime::error::{self, OrRaise};
+use crate::storage::{self, drafts};
+use crate::txn::host;
+use ring_core::document::key::Span;
 
 #[pg_extern]
 fn token(table: Oid, id: Uuid) -> i64 {
@@ -80,7 +80,7 @@ fn local(
     let pages = std::iter::from_fn(move || {
         let select = Select::Spans { spans: vec![unread.take()?], limit: PAGE_ROWS, sieve: None };
         let read = Read { collection, select, content: Content::All, depth: Depth::NONE };
-        let page = store::open(|tables| replica::read(tables, &read, &mut 0));
+        let page = storage::open(|tables| replica::read(tables, &read, &mut 0));
         unread = page.cut_at.and_then(|key| Span::ALL.after(key));
         Some(page.copies)
     });

@@ -4,10 +4,10 @@
 use std::time::Duration;
 
 use pgrx::datum::Interval;
-use ring_core::version::{Micros, NEVER};
+use ring_core::document::version::{Micros, NEVER};
 
-use crate::error::{bad_argument, required};
 use crate::pg::{os, time};
+use crate::runtime::error::{bad_argument, required};
 
 pub fn duration(timeout: Option<Interval>) -> Duration {
     let now = os::wall_clock();

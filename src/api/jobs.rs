@@ -4,22 +4,22 @@ use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 use pgrx::datum::Interval;
 use pgrx::iter::TableIterator;
 use pgrx::{name, pg_extern};
-use ring_core::change::{Change, Kind};
-use ring_core::coordinator::declarations::Alteration;
-use ring_core::coordinator::indexes::Uncommitted;
-use ring_core::coordinator::{changes, indexes, migrations};
-use ring_core::error::Error;
-use ring_core::state::{Collection, CollectionId, IndexDefinition};
-use ring_core::upkeep::migrate::{Progress, Status};
+use ring_core::cluster::change::{Change, Kind};
+use ring_core::cluster::error::Error;
+use ring_core::cluster::state::{Collection, CollectionId, IndexDefinition};
+use ring_core::control::declarations::Alteration;
+use ring_core::control::indexes::{self, Uncommitted};
+use ring_core::control::{changes, migrations};
+use ring_core::maintenance::migrate::{Progress, Status};
 
 use super::duration;
-use crate::error::{self, OrRaise, required};
 use crate::pg::lock::{self, Claim};
 use crate::pg::role::{self, Privilege};
 use crate::pg::statement;
-use crate::session::declarations::{self, Then};
-use crate::session::{cluster, host};
-use crate::store::catalog;
+use crate::runtime::error::{self, OrRaise, required};
+use crate::storage::catalog;
+use crate::txn::declarations::{self, Then};
+use crate::txn::{cluster, host};
 
 #[pg_extern]
 fn await_job(id: Option<i64>, timeout: Option<Interval>) -> bool {

@@ -3,13 +3,13 @@
 use pgrx::PgSqlErrorCode::ERRCODE_ACTIVE_SQL_TRANSACTION;
 use pgrx::pg_extern;
 use pgrx::pg_sys::Oid;
-use ring_core::coordinator::migrations;
-use ring_core::upkeep::migrate::Assignment;
+use ring_core::control::migrations;
+use ring_core::maintenance::migrate::Assignment;
 
 use super::owned_collection;
-use crate::error::{self, OrRaise, bad_argument, required};
 use crate::pg::{os, role, statement};
-use crate::session::{cluster, declarations, expression};
+use crate::runtime::error::{self, OrRaise, bad_argument, required};
+use crate::txn::{cluster, declarations, expression};
 
 const LONGEST_EXPRESSION: usize = 1 << 20;
 

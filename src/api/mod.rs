@@ -21,13 +21,13 @@ mod watch;
 
 use pgrx::PgSqlErrorCode::ERRCODE_INSUFFICIENT_PRIVILEGE;
 use pgrx::pg_sys::Oid;
-use ring_core::error::Error;
+use ring_core::cluster::error::Error;
 
-use crate::error::{self, Report, bad_argument, required};
 use crate::pg;
 use crate::pg::role::Privilege;
-use crate::session::{document, rights};
-use crate::store::catalog::{self, Found};
+use crate::runtime::error::{self, Report, bad_argument, required};
+use crate::storage::catalog::{self, Found};
+use crate::txn::{document, rights};
 use intervals::{duration, interval, micros, time_to_live};
 
 /// The collection behind a `regclass` argument, once the caller is known to have the privileges.

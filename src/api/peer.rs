@@ -1,25 +1,24 @@
 //! What other nodes call.
 
 use pgrx::pg_extern;
-use ring_core::stats::{Kind, Timer};
+use ring_core::ports::stats::{Kind, Timer};
 
 use crate::pg::lock::{self, Sole};
 use crate::pg::log;
-use crate::session::host;
-use crate::store::catalog;
-use crate::{serve, store};
+use crate::storage::{self, catalog};
+use crate::txn::{host, serve};
 
 #[pg_extern]
 fn serve(batch: &[u8]) -> Vec<u8> {
     log::omit_lock_timeouts();
-    store::refusals::refuse_in_recovery();
-    store::refusals::refuse_if_standalone();
+    storage::refusals::refuse_in_recovery();
+    storage::refusals::refuse_if_standalone();
     // Gossip needs no catalog. But one that cannot be loaded keeps the keeper from starting, and the
     // peer should hear why.
     if catalog::needs_loading() && !lock::is_running(Sole::Keeper) {
         catalog::current();
     }
-    let reply = store::open(|tables| {
+    let reply = storage::open(|tables| {
         host::run(async |host| {
             let timer = Timer::start(host, Kind::Peer);
             let reply = serve::peer(host, tables, batch).await;

@@ -6,25 +6,25 @@ use pgrx::datum::Interval;
 use pgrx::iter::TableIterator;
 use pgrx::pg_sys::Oid;
 use pgrx::{Uuid, name, pg_extern};
-use ring_core::coordinator::declarations::Alteration;
-use ring_core::identity::{Path, spelling};
-use ring_core::json::Json;
-use ring_core::reference::trail::Trail;
-use ring_core::reference::{Action, Link, MAX_COPIED_FIELDS, Reference, ReferenceError};
-use ring_core::state::Collection;
-use ring_core::upkeep::sweep::Rule;
-use ring_core::upkeep::sweep::parents::{Dangling, Inspection};
+use ring_core::cluster::reference::{Action, Link, MAX_COPIED_FIELDS, Reference, ReferenceError};
+use ring_core::cluster::state::Collection;
+use ring_core::control::declarations::Alteration;
+use ring_core::document::identity::{Path, spelling};
+use ring_core::document::json::Json;
+use ring_core::document::trail::Trail;
+use ring_core::maintenance::sweep::Rule;
+use ring_core::maintenance::sweep::parents::{Dangling, Inspection};
 
 use super::{
     administered_collection, collection_for, interval, micros, owned_collection, readable,
 };
-use crate::error::{OrRaise, bad_argument, required};
 use crate::pg::jsonb::{Jsonb, JsonbArgument};
 use crate::pg::role::{self, Privilege};
 use crate::pg::{os, sql_id};
-use crate::session::{declarations, document, host, rights};
-use crate::settings;
-use crate::store::catalog;
+use crate::runtime::error::{OrRaise, bad_argument, required};
+use crate::runtime::settings;
+use crate::storage::catalog;
+use crate::txn::{declarations, document, host, rights};
 
 /// All of a rule is in the cluster's state, which every node keeps in memory.
 const LONGEST_PREFIX: usize = 1000;

@@ -6,19 +6,19 @@ use std::panic::AssertUnwindSafe;
 
 use pgrx::PgSqlErrorCode::ERRCODE_WARNING;
 use pgrx::{PgXactCallbackEvent, pg_extern, register_xact_callback};
-use ring_core::dump::restore::check_is_new;
-use ring_core::dump::{DumpError, Entry, Manifest, Record};
-use ring_core::host::{Destination, Host};
-use ring_core::message::{Envelope, Request, Write};
+use ring_core::admin::dump::restore::check_is_new;
+use ring_core::admin::dump::{DumpError, Entry, Manifest, Record};
+use ring_core::cluster::state::{Cluster, Collection};
+use ring_core::ports::host::{Destination, Host};
+use ring_core::ports::store::Store;
+use ring_core::protocol::message::{Envelope, Request, Write};
 use ring_core::replica;
-use ring_core::state::{Cluster, Collection};
-use ring_core::store::Store;
 
-use crate::error::{self, OrRaise, required};
 use crate::pg;
-use crate::session::host;
-use crate::store::lineage::displacement;
-use crate::store::{self, Tables, arrivals, catalog, tables};
+use crate::runtime::error::{self, OrRaise, required};
+use crate::storage::lineage::displacement;
+use crate::storage::{self, Tables, arrivals, catalog, tables};
+use crate::txn::host;
 
 #[pg_extern]
 fn restore_row(format: Option<i32>, entry: Option<&str>, doc: Option<&str>) {
@@ -27,9 +27,9 @@ fn restore_row(format: Option<i32>, entry: Option<&str>, doc: Option<&str>) {
     match entry {
         Entry::Begin { collection, identity } => {
             tables::open_default_tablespace();
-            store::open(|tables| arrivals::begin(tables, collection, &identity))
+            storage::open(|tables| arrivals::begin(tables, collection, &identity))
         }
-        Entry::Document(record) => store::open(|tables| load(tables, &record, doc)).or_raise(),
+        Entry::Document(record) => storage::open(|tables| load(tables, &record, doc)).or_raise(),
         Entry::End(manifest) => pg::lock::one_change_at_a_time(|| finish(&manifest)),
     }
 }
@@ -54,7 +54,7 @@ fn load(tables: &Tables, record: &Record, content: Option<&str>) -> Result<(), D
 fn finish(manifest: &Manifest) {
     catalog::shut_out_keeper();
     require_new_cluster();
-    store::open(|tables| {
+    storage::open(|tables| {
         let own = tables.cluster();
         let mut state = manifest.state_after(&own, |id| arrivals::count(tables, id)).or_raise();
         arrivals::end(tables, &manifest.collections);
@@ -88,7 +88,7 @@ fn complete_table(collection: &Collection) {
         tables::create_foreign_table(collection);
     }
     match table() {
-        Some(table) => store::rights::apply(table, collection),
+        Some(table) => storage::rights::apply(table, collection),
         None => error::new(
             ERRCODE_WARNING,
             format!("collection \"{name}\" is restored, but has no table"),

@@ -6,24 +6,24 @@ use pgrx::iter::TableIterator;
 use pgrx::pg_sys::Oid;
 use pgrx::prelude::{AllocatedByPostgres, PgHeapTuple, PgTrigger, pg_trigger};
 use pgrx::{Uuid, name, pg_extern};
+use ring_core::cluster::quorum::Level;
+use ring_core::cluster::state::{Collection, Ledger};
 use ring_core::coordinator::read::Sources;
 use ring_core::coordinator::scan::Cursor;
-use ring_core::placement::Span;
-use ring_core::quorum::Level;
-use ring_core::state::{Collection, Ledger};
-use ring_core::upkeep::sweep::log::{Entry, Target, erase};
-use ring_core::upkeep::sweep::undo::Undo;
-use ring_core::write_set::Change;
+use ring_core::coordinator::write_set::Change;
+use ring_core::document::key::Span;
+use ring_core::maintenance::sweep::log::{Entry, Target, erase};
+use ring_core::maintenance::sweep::undo::Undo;
 
 use super::collection_for;
-use crate::error::{OrRaise, required};
 use crate::pg::jsonb::Jsonb;
 use crate::pg::role::{self, Privilege};
 use crate::pg::{sql_id, time, xact};
-use crate::session::transaction::{self, WRITES};
-use crate::session::{declarations, document, host};
-use crate::settings;
-use crate::store::{self, catalog};
+use crate::runtime::error::{OrRaise, required};
+use crate::runtime::settings;
+use crate::storage::{self, catalog};
+use crate::txn::transaction::{self, WRITES};
+use crate::txn::{declarations, document, host};
 
 /// Of the collections that the caller may read.
 #[pg_extern]
@@ -116,7 +116,7 @@ fn undo_sweep(table: Option<Oid>, since: Option<TimestampWithTimeZone>, id: Opti
     let collections: Vec<_> =
         tables.into_iter().map(|table| collection_for(table, &privileges)).collect();
 
-    if collections.iter().any(|collection| store::drafts::is_empty(collection.id)) {
+    if collections.iter().any(|collection| storage::drafts::is_empty(collection.id)) {
         declarations::commit_first(
             "ring.undo_sweep cannot follow a TRUNCATE or a creation of its collection".into(),
         );

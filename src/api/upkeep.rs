@@ -5,21 +5,21 @@ use std::ffi::CStr;
 use pgrx::datum::Interval;
 use pgrx::pg_extern;
 use pgrx::pg_sys::Oid;
-use ring_core::coordinator::sync;
-use ring_core::state::{CollectionId, Ledger};
-use ring_core::upkeep::{self, Pace};
+use ring_core::cluster::state::{CollectionId, Ledger};
+use ring_core::control::sync;
+use ring_core::maintenance::{self, Pace};
 
 use super::{administered_collection, duration, require_admin};
-use crate::error::{OrRaise, notice};
-use crate::session::transaction::CREATED_EXTENSION;
-use crate::session::{cluster, declarations, host};
-use crate::settings;
-use crate::store::catalog;
+use crate::runtime::error::{OrRaise, notice};
+use crate::runtime::settings;
+use crate::storage::catalog;
+use crate::txn::transaction::CREATED_EXTENSION;
+use crate::txn::{cluster, declarations, host};
 
 #[pg_extern]
 fn repair(table: Option<Oid>) -> i64 {
     let collections = with_ledgers(&chosen(c"ring.repair", table));
-    host::run(async |host| upkeep::repair::now(host, &collections, settings::policy()).await)
+    host::run(async |host| maintenance::repair::now(host, &collections, settings::policy()).await)
         .or_raise() as i64
 }
 
@@ -33,9 +33,9 @@ fn purge(table: Option<Oid>) -> i64 {
     let votes: Vec<_> =
         origins.iter().filter_map(|&it| cluster.ledger(Ledger::Votes, it)).collect();
     let purged = host::run(async |host| {
-        upkeep::fold::run(host, &ids, Pace::AT_ONCE).await?;
-        upkeep::purge::run(host, &votes, policy, Pace::AT_ONCE).await?;
-        upkeep::purge::run(host, &ids, policy, Pace::AT_ONCE).await
+        maintenance::fold::run(host, &ids, Pace::AT_ONCE).await?;
+        maintenance::purge::run(host, &votes, policy, Pace::AT_ONCE).await?;
+        maintenance::purge::run(host, &ids, policy, Pace::AT_ONCE).await
     });
     purged.or_raise() as i64
 }
@@ -49,7 +49,7 @@ fn sweep(table: Option<Oid>) -> i64 {
             notice(format!("sweeping collection \"{}\" is paused, skipping", collection.name));
         }
     }
-    host::run(async |host| upkeep::sweep::now(host, &origins, policy).await).or_raise() as i64
+    host::run(async |host| maintenance::sweep::now(host, &origins, policy).await).or_raise() as i64
 }
 
 /// The origin of one collection, for its owner or an administrator, or of all for the latter.

@@ -5,14 +5,14 @@ use std::ffi::c_int;
 use pgrx::pg_sys::{self, HeapTuple, Relation};
 use pgrx::{IntoDatum, pg_guard};
 use ring_core::coordinator::scan::Scan;
-use ring_core::json::Json;
-use ring_core::placement::Span;
+use ring_core::document::json::Json;
+use ring_core::document::key::Span;
 
 use super::row;
 use crate::pg::jsonb::Jsonb;
 use crate::pg::os;
-use crate::session::{document, transaction};
-use crate::settings;
+use crate::runtime::settings;
+use crate::txn::{document, transaction};
 
 /// Postgres keeps no value over 1 kB in its statistics, so larger ones need not fill the sample.
 const LARGEST_SAMPLED_BYTES: usize = 2048;

@@ -1,15 +1,16 @@
 //! Decides, once a scan's values are known, where it looks and which filter it sends.
 
 use pgrx::PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED;
-use ring_core::filter::{Filter, ValueContent};
-use ring_core::identity::{Known, Path, Route};
-use ring_core::message::Sieve;
-use ring_core::placement::Span;
+use ring_core::document::identity::{Known, Path, Route};
+use ring_core::document::key::Span;
+use ring_core::protocol::message::Sieve;
+use ring_core::query::filter::{Filter, ValueContent};
 
 use super::plan::Plan;
-use crate::store::catalog::Found;
-use crate::store::{self, spans};
-use crate::{error, pg};
+use crate::pg;
+use crate::runtime::error;
+use crate::storage::catalog::Found;
+use crate::storage::{self, spans};
 
 pub struct Choice {
     pub route: Route,
@@ -61,7 +62,7 @@ pub fn can_choose_index(collection: &Found) -> bool {
 pub fn best_sieve(collection: &Found, spans: &[Span], candidates: Vec<Filter>) -> Option<Sieve> {
     let indexed = match spans {
         [span] if can_choose_index(collection) && !candidates.is_empty() => {
-            store::open(|tables| spans::find_index(tables, collection, *span, &candidates))
+            storage::open(|tables| spans::find_index(tables, collection, *span, &candidates))
         }
         _ => None,
     };

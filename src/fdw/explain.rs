@@ -5,19 +5,19 @@ use std::ffi::{CStr, CString};
 
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, ExplainState, ForeignScanState, Node};
-use ring_core::filter::{Value, ValueContent};
-use ring_core::identity::Route;
-use ring_core::placement::Span;
+use ring_core::document::identity::Route;
+use ring_core::document::key::Span;
+use ring_core::query::filter::{Value, ValueContent};
 
 use super::choice::Choice;
 use super::nodes::{constant_value, items};
 use super::quals::forecast;
 use super::scan::Execution;
 use super::top::Bands;
-use crate::error::OrRaise;
 use crate::pg::types;
-use crate::store::catalog::Found;
-use crate::store::drafts;
+use crate::runtime::error::OrRaise;
+use crate::storage::catalog::Found;
+use crate::storage::drafts;
 
 #[pg_guard]
 pub unsafe extern "C-unwind" fn explain_scan(

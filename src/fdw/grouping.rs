@@ -5,8 +5,8 @@ use std::ptr::null_mut;
 
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, Aggref, List, Node, NodeTag, Oid, PlannerInfo, RelOptInfo, RelOptKind};
-use ring_core::filter::{Filter, ValueContent};
-use ring_core::identity::Route;
+use ring_core::document::identity::Route;
+use ring_core::query::filter::{Filter, ValueContent};
 use ring_core::query::{Aggregation, Function};
 use serde::{Deserialize, Serialize};
 
@@ -18,7 +18,7 @@ use super::row;
 use super::values::is_dependable;
 use crate::pg::errors::keeping_fields;
 use crate::pg::{compat, types};
-use crate::store::catalog;
+use crate::storage::catalog;
 
 /// Of reading the rows, which the plan that this one competes with must do.
 const RELATIVE_COST: f64 = 0.5;

@@ -14,9 +14,9 @@ use pgrx::pg_guard;
 use pgrx::pg_sys::{self, NodeTag};
 
 use super::nodes;
-use crate::error::{self, unsupported};
 use crate::pg;
-use crate::store::catalog;
+use crate::runtime::error::{self, unsupported};
+use crate::storage::catalog;
 
 static EARLIER_HOOK: OnceLock<pg_sys::post_parse_analyze_hook_type> = OnceLock::new();
 

@@ -5,14 +5,14 @@ use std::ffi::{CStr, CString, c_char};
 use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, IndexElem, IndexStmt, LOCKMODE, Node, Oid};
-use ring_core::filter::Filter;
-use ring_core::identity::Identity;
+use ring_core::document::identity::Identity;
+use ring_core::query::filter::Filter;
 
 use super::nodes::{constant_value, items};
 use super::pushdown::Translation;
 use super::quals::Finder;
-use crate::error::unsupported;
 use crate::pg::spi;
+use crate::runtime::error::unsupported;
 
 /// Postgres has accepted `definition` for a table with the collection's `id` and `doc`.
 pub fn check(table: Oid, identity: &Identity, definition: &str) {

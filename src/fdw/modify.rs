@@ -11,24 +11,24 @@ use std::rc::{Rc, Weak};
 
 use pgrx::pg_sys::{self, CmdType, EState, ModifyTableState, Oid, ResultRelInfo, TupleTableSlot};
 use pgrx::{PgMemoryContexts, pg_guard};
-use ring_core::error::Error;
-use ring_core::json::Json;
-use ring_core::placement::Key;
-use ring_core::quorum::Level;
-use ring_core::state::CollectionId;
-use ring_core::version::{Micros, NEVER};
-use ring_core::write_set::{Change, Edit};
+use ring_core::cluster::error::Error;
+use ring_core::cluster::quorum::Level;
+use ring_core::cluster::state::CollectionId;
+use ring_core::coordinator::write_set::{Change, Edit};
+use ring_core::document::json::Json;
+use ring_core::document::key::Key;
+use ring_core::document::version::{Micros, NEVER};
 
 use super::nodes::items;
 use super::row;
 use super::scan::LAST_TARGET;
-use crate::error::{NEW_ID_HINT, OrRaise, unsupported};
 use crate::pg::jsonb::{self, JsonbArgument};
-use crate::session::document::{self, NewDocument};
-use crate::session::insert::Insert;
-use crate::session::{declarations, transaction};
-use crate::settings;
-use crate::store::catalog::Found;
+use crate::runtime::error::{NEW_ID_HINT, OrRaise, unsupported};
+use crate::runtime::settings;
+use crate::storage::catalog::Found;
+use crate::txn::document::{self, NewDocument};
+use crate::txn::insert::Insert;
+use crate::txn::{declarations, transaction};
 use assigned::Assigned;
 
 /// The executor holds a batch in memory, and a row can have 16 MB.

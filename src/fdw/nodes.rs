@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use pgrx::FromDatum;
 use pgrx::pg_sys::{self, Datum, List, Node, NodeTag, Oid};
-use ring_core::filter::ValueContent;
+use ring_core::query::filter::ValueContent;
 
 use crate::pg::errors::keeping_fields;
 

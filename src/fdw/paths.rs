@@ -5,9 +5,9 @@ use std::ffi::c_void;
 
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, List, Node, Oid, PlannerInfo, RelOptInfo, Relids, RestrictInfo};
-use ring_core::filter::{Step, ValueContent};
-use ring_core::identity::Route;
-use ring_core::state::Index;
+use ring_core::cluster::state::Index;
+use ring_core::document::identity::Route;
+use ring_core::query::filter::{Step, ValueContent};
 
 use super::nodes::{constant_value, items};
 use super::probe::Subject;
@@ -16,8 +16,8 @@ use super::quals::{Finder, forecast};
 use super::top::{MOST_LEADERS, Top};
 use crate::pg::compat;
 use crate::pg::errors::keeping_fields;
-use crate::settings;
-use crate::store::catalog;
+use crate::runtime::settings;
+use crate::storage::catalog;
 
 /// Before `ANALYZE`, assume enough rows that the planner avoids scanning them all.
 const ASSUMED_ROWS: f64 = 100_000.0;

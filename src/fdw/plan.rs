@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, List, LockClauseStrength, Oid, PlannerInfo, RelOptInfo, RestrictInfo};
 use pgrx::{FromDatum, IntoDatum, pg_guard};
-use ring_core::codec;
+use ring_core::document::codec;
 use serde::{Deserialize, Serialize};
 
 use super::grouping::{self, Grouping};
@@ -16,8 +16,8 @@ use super::pushdown::{Template, Translation};
 use super::quals::Finder;
 use super::row;
 use super::top::Top;
-use crate::error::unsupported;
-use crate::store::catalog::{self, Found};
+use crate::runtime::error::unsupported;
+use crate::storage::catalog::{self, Found};
 
 /// What the executor needs. The values of its parts come from the plan's expressions, in this order.
 #[derive(Serialize, Deserialize)]

@@ -1,9 +1,9 @@
 //! A probe is a filter that can say where to look: something about a document equals a value that
 //! is known when the scan starts. Postgres still applies the filter to what comes back.
 
-use ring_core::filter::ValueContent;
-use ring_core::identity::{Identity, Known, Path};
-use ring_core::json::Scalar;
+use ring_core::document::identity::{Identity, Known, Path};
+use ring_core::document::json::Scalar;
+use ring_core::query::filter::ValueContent;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

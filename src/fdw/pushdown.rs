@@ -1,17 +1,17 @@
 //! Turns a query's conditions into the steps of a filter. Whether a filter may then be sent is
-//! decided in [`ring_core::filter`], once its values are known.
+//! decided in [`ring_core::query::filter`], once its values are known.
 
 use pgrx::pg_sys::{
     self, BoolExprType, BoolTestType, CoercionForm, Node, NodeTag, NullTestType, Oid,
 };
-use ring_core::filter::{Filter, OPERATORS, Step, Value, ValueContent};
+use ring_core::query::filter::{Filter, OPERATORS, Step, Value, ValueContent};
 use serde::{Deserialize, Serialize};
 
 use super::nodes::items;
 use super::quals::Finder;
 use super::row;
 use crate::pg::types;
-use crate::store::expression::collation_for;
+use crate::storage::expression::collation_for;
 
 /// Deeper conditions stay with the coordinator, so that this recursion is bounded.
 const DEEPEST: usize = 32;

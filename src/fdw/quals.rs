@@ -2,14 +2,14 @@
 
 use pgrx::PgBox;
 use pgrx::pg_sys::{self, Node, NodeTag, Oid, PlannerInfo, RelOptInfo};
-use ring_core::filter::ValueContent;
-use ring_core::identity::{Identity, Known, Path, Route};
+use ring_core::document::identity::{Identity, Known, Path, Route};
+use ring_core::query::filter::ValueContent;
 
 use super::nodes::{constant_value, items, list_of};
 use super::probe::{Probe, Subject};
 use super::row;
 
-/// Those whose equal values fold alike: see [`ring_core::identity`].
+/// Those whose equal values fold alike: see [`ring_core::document::identity`].
 const EQUALITIES: [u32; 12] = [
     pg_sys::F_UUID_EQ,
     pg_sys::F_TEXTEQ,

@@ -2,12 +2,12 @@
 
 use pgrx::pg_sys::{self, Datum, Relation, TupleTableSlot};
 use pgrx::{FromDatum, IntoDatum, PgTupleDesc};
-use ring_core::version::Micros;
+use ring_core::document::version::Micros;
 
-use crate::error::bad_argument;
 use crate::pg::tuplestore::clear_slot;
 use crate::pg::{sql_id, time};
-use crate::store::catalog::{self, Found};
+use crate::runtime::error::bad_argument;
+use crate::storage::catalog::{self, Found};
 
 pub const ID: i16 = 1;
 pub const DOC: i16 = 2;

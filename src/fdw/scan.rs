@@ -4,13 +4,13 @@ use std::cell::Cell;
 
 use pgrx::pg_sys::{self, Datum, ExprContext, ExprState, ForeignScanState, Oid, TupleTableSlot};
 use pgrx::{IntoDatum, PgMemoryContexts, pg_guard};
+use ring_core::cluster::quorum::Level;
+use ring_core::cluster::state::CollectionId;
 use ring_core::coordinator::scan::Scan;
-use ring_core::message::Sieve;
-use ring_core::placement::{Key, Span};
+use ring_core::coordinator::write_set::{Mark, Seen};
+use ring_core::document::key::{Key, Span};
+use ring_core::protocol::message::Sieve;
 use ring_core::query::Aggregation;
-use ring_core::quorum::Level;
-use ring_core::state::CollectionId;
-use ring_core::write_set::{Mark, Seen};
 
 use super::choice::{Choice, best_sieve, refuse_full_scan};
 use super::culprit::Culprit;
@@ -23,10 +23,10 @@ use super::values::{Known, Values};
 use crate::pg::jsonb::Jsonb;
 use crate::pg::tuplestore::{Results, TextRows, clear_slot};
 use crate::pg::{self, types};
-use crate::session::{aggregate, document, pg_dump, transaction};
-use crate::settings;
-use crate::store;
-use crate::store::catalog::{self, Found};
+use crate::runtime::settings;
+use crate::storage::catalog::{self, Found};
+use crate::storage::{self};
+use crate::txn::{aggregate, document, pg_dump, transaction};
 
 pub struct Execution {
     pub collection: Found,
@@ -266,7 +266,7 @@ impl Execution {
                     None => {}
                 }
                 let columns = (*(*node).ss.ss_ScanTupleSlot).tts_tupleDescriptor;
-                store::open(|_| partials.query(&grouping.finish, columns))
+                storage::open(|_| partials.query(&grouping.finish, columns))
             })
         }
     }

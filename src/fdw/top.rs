@@ -9,8 +9,8 @@ use std::collections::HashSet;
 
 use pgrx::pg_sys::{self, Node, Oid, PlannerInfo, RelOptInfo};
 use ring_core::coordinator::query;
-use ring_core::filter::{Filter, ValueContent};
-use ring_core::identity::Route;
+use ring_core::document::identity::Route;
+use ring_core::query::filter::{Filter, ValueContent};
 use ring_core::query::{Leaders, Order};
 use serde::{Deserialize, Serialize};
 
@@ -18,11 +18,11 @@ use super::choice::{Choice, can_choose_index};
 use super::nodes::items;
 use super::pushdown::{Template, Translation, has_default_collation};
 use super::quals::Finder;
-use crate::error::OrRaise;
 use crate::pg::types;
-use crate::session::host;
-use crate::store::catalog::Found;
-use crate::store::{self, leaders};
+use crate::runtime::error::OrRaise;
+use crate::storage::catalog::Found;
+use crate::storage::{self, leaders};
+use crate::txn::host;
 
 /// For more rows than this, reading everything costs little more.
 pub const MOST_LEADERS: u32 = 10_000;
@@ -136,7 +136,7 @@ impl Top {
         (helps && (1..=MOST_LEADERS).contains(&wanted)).then(|| Bands {
             index: can_choose_index(collection)
                 .then(|| {
-                    store::open(|tables| {
+                    storage::open(|tables| {
                         leaders::find_index(tables, collection, choice.spans[0], &order)
                     })
                 })
@@ -181,7 +181,7 @@ impl Bands {
                 query::leaders(host, collection.id, choice.spans[0], &question).await
             })
             .or_raise();
-            self.bound = store::open(|tables| {
+            self.bound = storage::open(|tables| {
                 leaders::nth(tables, values, &self.type_name, &self.order, count)
             });
         }

@@ -13,7 +13,7 @@ use std::ffi::c_void;
 use pgrx::PgSqlErrorCode::ERRCODE_QUERY_CANCELED;
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, ExprContext, ExprState, Node, NodeTag, PlannerInfo};
-use ring_core::filter::ValueContent;
+use ring_core::query::filter::ValueContent;
 
 use super::nodes::{evaluate, items, printed};
 use crate::pg::{types, xact};

@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, Oid};
 use pgrx::{IntoDatum, pg_guard};
-use ring_core::state::CollectionName;
+use ring_core::cluster::state::CollectionName;
 
 use super::{c_string, copy_c_string};
 

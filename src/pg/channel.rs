@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use bytes::Bytes;
 use pgrx::pg_sys::{self, Oid, shm_mq_result};
-use ring_core::host::Ticket;
+use ring_core::ports::host::Ticket;
 
 use super::{in_context, shmem};
 

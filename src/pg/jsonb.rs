@@ -10,7 +10,7 @@ use std::sync::Arc;
 use pgrx::callconv::{Arg, ArgAbi, BoxRet, FcInfo};
 use pgrx::pg_sys::{self, Datum, Oid};
 use pgrx::{IntoDatum, direct_function_call_as_datum};
-use ring_core::json::Json;
+use ring_core::document::json::Json;
 
 use super::{c_string, in_scratch, jsonb_size};
 

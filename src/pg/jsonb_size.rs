@@ -4,7 +4,7 @@
 //! printer need seconds for millions of small values. So this reads the stored form, which
 //! `utils/jsonb.h` and `numeric.c` describe. `pg_upgrade` keeps that the same in every version.
 
-use ring_core::json::{MAX_DOCUMENT_BYTES, MAX_DOCUMENT_DEPTH};
+use ring_core::document::json::{MAX_DOCUMENT_BYTES, MAX_DOCUMENT_DEPTH};
 
 use super::jsonb::BadDocument;
 

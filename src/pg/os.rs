@@ -10,8 +10,8 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, SystemTime};
 
 use pgrx::pg_sys;
-use ring_core::host::Instant;
-use ring_core::version::Micros;
+use ring_core::document::version::Micros;
+use ring_core::ports::host::Instant;
 
 /// The standard library's instants cannot be compared between processes.
 pub fn now() -> Instant {

@@ -12,11 +12,11 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize
 
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, Oid};
-use ring_core::clock::Clock;
-use ring_core::lineage::Trust;
-use ring_core::state::MAX_MEMBERS;
-use ring_core::stats::Stats;
-use ring_core::version::NodeId;
+use ring_core::cluster::state::MAX_MEMBERS;
+use ring_core::control::lineage::Trust;
+use ring_core::document::clock::Clock;
+use ring_core::document::version::NodeId;
+use ring_core::ports::stats::Stats;
 
 use self::peer_sessions::PeerSession;
 use self::tenancy::{Tenancies, Tenancy};

@@ -10,7 +10,7 @@ use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, Datum, Oid};
 use pgrx::{FromDatum, IntoDatum};
-use ring_core::json::Json;
+use ring_core::document::json::Json;
 
 use super::errors::keeping_fields;
 use super::{c_string, guc, in_scratch, jsonb, types, xact};

@@ -7,7 +7,7 @@ use std::io;
 
 use pgrx::PgSqlErrorCode::{ERRCODE_DISK_FULL, ERRCODE_IO_ERROR};
 use pgrx::pg_sys;
-use ring_core::write_set::Spill;
+use ring_core::coordinator::write_set::Spill;
 
 use super::compat;
 

@@ -4,7 +4,7 @@ pub mod timeout;
 
 use pgrx::datum::{Interval, TimestampWithTimeZone};
 use pgrx::{IntoDatum, pg_sys};
-use ring_core::version::{Micros, NEVER};
+use ring_core::document::version::{Micros, NEVER};
 
 const POSTGRES_EPOCH_MICROS: i64 = 946_684_800_000_000;
 /// About 285,000 years. Postgres's times end a little later.

@@ -1,7 +1,7 @@
 //! The types that a filter may use.
 
 use pgrx::pg_sys::{self, Datum, Oid};
-use ring_core::filter::TYPES;
+use ring_core::query::filter::TYPES;
 
 use super::xact;
 

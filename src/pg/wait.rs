@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use pgrx::pg_sys;
-use ring_core::host::Instant;
+use ring_core::ports::host::Instant;
 
 use super::{compat, os, worker};
 

@@ -7,12 +7,12 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::Rc;
 use std::time::Duration;
 
-use ring_core::state::{Cluster, Collection, CollectionId};
+use ring_core::cluster::state::{Cluster, Collection, CollectionId};
 
 use super::keeper::{complain, transaction};
 use crate::pg::lock::Sole;
 use crate::pg::{self, os};
-use crate::store::{self, catalog, heaps, tables};
+use crate::storage::{self, catalog, heaps, tables};
 
 /// Of the collections that failed, and of those with grants, this many are looked at again each tick.
 const REVISITS_PER_TICK: usize = 4;
@@ -115,7 +115,7 @@ impl Housekeeper {
         let heap = self.attempt(id, &purpose, || {
             if !heaps::exists(id) {
                 tables::open_default_tablespace();
-                store::open(|tables| heaps::make(tables, id));
+                storage::open(|tables| heaps::make(tables, id));
             }
         });
         if collection.ledger.is_none() && catalog::current().foreign_table(id).is_none() {
@@ -126,10 +126,10 @@ impl Housekeeper {
             && !collection.grants.is_empty()
         {
             let applied =
-                self.attempt(id, "change privileges", || store::rights::apply(table, collection));
+                self.attempt(id, "change privileges", || storage::rights::apply(table, collection));
             if applied.is_none() && collection.owner_epoch().is_some() {
                 // The obstacle is on record, and the whole is tried again.
-                let _ = transaction(|| store::rights::apply_short_of_owner(table, collection));
+                let _ = transaction(|| storage::rights::apply_short_of_owner(table, collection));
             }
             applied?;
         }
@@ -144,7 +144,7 @@ impl Housekeeper {
             return;
         }
         for &(id, _) in &catalog.tables {
-            let set_aside = || store::open(|tables| tables::set_aside_one(tables, id));
+            let set_aside = || storage::open(|tables| tables::set_aside_one(tables, id));
             while self.attempt(id, "set old copies aside", set_aside).is_none() {
                 pg::wait::for_latch(os::now() + RETRY_AFTER);
             }

@@ -12,17 +12,17 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use pgrx::pg_sys::Oid;
-use ring_core::host::Instant;
-use ring_core::placement::Span;
-use ring_core::state::{Cluster, CollectionId, Index};
-use ring_core::store::Store;
+use ring_core::cluster::state::{Cluster, CollectionId, Index};
+use ring_core::document::key::Span;
+use ring_core::ports::host::Instant;
+use ring_core::ports::store::Store;
 
 use crate::pg::worker::Child;
 use crate::pg::xact::{self, Aborted};
 use crate::pg::{self, ddl, os, spi};
-use crate::settings;
-use crate::store::report::INDEX_LACKS_SLOT;
-use crate::store::{self, Tables, heaps, indexes, own_indexes, tables};
+use crate::runtime::settings;
+use crate::storage::report::INDEX_LACKS_SLOT;
+use crate::storage::{self, Tables, heaps, indexes, own_indexes, tables};
 
 const NAME: &str = "pg_ring index";
 /// Of the workers that run jobs.
@@ -184,8 +184,8 @@ fn main(database: Oid) {
     let name = pg::worker::assignment();
     let assigned = xact::run(|| {
         settings::SERVING.iter().chain(&own).for_each(|(name, value)| pg::guc::force(name, value));
-        pg::guc::force("default_tablespace", &store::open(tables::tablespace));
-        store::open(outstanding).into_iter().find(|work| work.index_name() == name)
+        pg::guc::force("default_tablespace", &storage::open(tables::tablespace));
+        storage::open(outstanding).into_iter().find(|work| work.index_name() == name)
     });
     let result = assigned.and_then(|work| match work {
         Some(Work::Build(collection, index)) => build(collection, &index),
@@ -262,5 +262,5 @@ fn drop_index(name: &str) -> Result<(), Aborted> {
 }
 
 pub fn in_store<T>(work: impl FnOnce(&Tables) -> T) -> Result<T, Aborted> {
-    xact::run(|| store::open(work))
+    xact::run(|| storage::open(work))
 }

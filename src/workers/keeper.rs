@@ -1,5 +1,5 @@
 //! The keeper: serves this node's requests to itself, keeps the collections' tables in step with
-//! the installed state, and runs the tasks of [`ring_core::keeper`].
+//! the installed state, and runs the tasks of [`ring_core::maintenance::tasks`].
 //!
 //! Its transactions are short and give up on locks quickly, so no user's session can stall it.
 
@@ -11,18 +11,18 @@ use std::time::Duration;
 
 use pgrx::PgSqlErrorCode::{ERRCODE_LOCK_NOT_AVAILABLE, ERRCODE_T_R_DEADLOCK_DETECTED};
 use pgrx::pg_sys::Oid;
-use ring_core::coordinator::indexes;
-use ring_core::host::{Host, Instant};
-use ring_core::keeper::{self, Chores, Hint, HintPlace};
-use ring_core::lineage::{Mark, Trust};
-use ring_core::link::{Command, Roster};
-use ring_core::outbox::{Debt, Receipt};
-use ring_core::paxos::Ballot;
-use ring_core::state::{Cluster, CollectionId};
-use ring_core::store::Store;
-use ring_core::upkeep::Policy;
-use ring_core::upkeep::health::{Duty, MoveProgress, Trouble};
-use ring_core::version::NodeId;
+use ring_core::cluster::state::{Cluster, CollectionId};
+use ring_core::control::indexes;
+use ring_core::control::lineage::{Mark, Trust};
+use ring_core::document::version::NodeId;
+use ring_core::maintenance::Policy;
+use ring_core::maintenance::tasks::{self, Chores, Hint, HintPlace};
+use ring_core::ports::host::{Host, Instant};
+use ring_core::ports::store::Store;
+use ring_core::protocol::outbox::{Debt, Receipt};
+use ring_core::protocol::paxos::Ballot;
+use ring_core::protocol::report::{Duty, MoveProgress, Trouble};
+use ring_core::transport::link::{Command, Roster};
 
 use super::housekeeper::Housekeeper;
 use super::job::{self, Foreman};
@@ -30,10 +30,11 @@ use super::migration::Runner;
 use crate::pg::lock::{Claim, Mode, Sole};
 use crate::pg::xact::Aborted;
 use crate::pg::{self, spi};
-use crate::session::host::{self, PgHost};
-use crate::store::report::{LAST_REPAIR, MOVED, TROUBLES};
-use crate::store::{self, Tables, catalog, heaps, lineage, outbox};
-use crate::{serve, settings};
+use crate::runtime::settings;
+use crate::storage::report::{LAST_REPAIR, MOVED, TROUBLES};
+use crate::storage::{self, Tables, catalog, heaps, lineage, outbox};
+use crate::txn::host::{self, PgHost};
+use crate::txn::serve;
 
 pub const FUNCTION: &str = "pg_ring_keeper";
 /// Well inside the five seconds that `DROP DATABASE` waits for other sessions to go.
@@ -68,7 +69,7 @@ fn main(database: Oid) {
             keeper.raise_trust(Trust::Isolated);
             Vec::new()
         } else {
-            let mut tasks = keeper::tasks(host, &keeper);
+            let mut tasks = tasks::tasks(host, &keeper);
             tasks.push(Box::pin(drop_abandoned_indexes(host)));
             tasks
         };
@@ -214,7 +215,7 @@ impl Keeper<'_> {
 
     /// A chore that fails is left for its next turn.
     fn chore<T: Default>(&self, purpose: &str, work: impl FnOnce(&Tables) -> T) -> T {
-        transaction(|| store::open(work))
+        transaction(|| storage::open(work))
             .inspect_err(|aborted| complain(aborted, purpose))
             .unwrap_or_default()
     }
@@ -277,7 +278,9 @@ impl Chores for Keeper<'_> {
     }
 
     fn lacks(&self, mark: Mark) -> Option<bool> {
-        self.chore("read its marks", |tables| Some(ring_core::lineage::lacks(tables, mark)))
+        self.chore("read its marks", |tables| {
+            Some(ring_core::control::lineage::lacks(tables, mark))
+        })
     }
 
     fn raise_trust(&self, trust: Trust) {

@@ -7,24 +7,24 @@ use std::pin::pin;
 use std::time::Duration;
 
 use pgrx::pg_sys::Oid;
-use ring_core::coordinator::migrations;
+use ring_core::cluster::error::Error;
+use ring_core::cluster::state::{Collection, State};
+use ring_core::control::migrations;
 use ring_core::coordinator::scan::PAGE_ROWS;
-use ring_core::error::Error;
-use ring_core::host::{Host, Instant};
-use ring_core::json::Json;
-use ring_core::state::{Collection, State};
-use ring_core::upkeep::migrate::{self, Assignment, Migration, Progress, Status};
-use ring_core::version::NodeId;
+use ring_core::document::json::Json;
+use ring_core::document::version::NodeId;
+use ring_core::maintenance::migrate::{self, Assignment, Migration, Progress, Status};
+use ring_core::ports::host::{Host, Instant};
 
 use super::job::in_store;
 use crate::pg::worker::Child;
 use crate::pg::xact::{self, Aborted};
 use crate::pg::{self, os, role};
-use crate::session::expression;
-use crate::session::host::{self, PgHost};
-use crate::settings;
-use crate::store::report::MIGRATION_LACKS_SLOT;
-use crate::store::{self, catalog};
+use crate::runtime::settings;
+use crate::storage::report::MIGRATION_LACKS_SLOT;
+use crate::storage::{self, catalog};
+use crate::txn::expression;
+use crate::txn::host::{self, PgHost};
 
 pub const NAME: &str = "pg_ring migration";
 const FIRST_PAGE_ROWS: u32 = 1;
@@ -98,7 +98,7 @@ async fn run(host: &PgHost, ticket: u64) -> Result<(), String> {
         pg::worker::reload_settings_if_asked();
         let began = host.now();
         let loaded =
-            in_store(|tables| (catalog::current(), store::migrations::load(tables, ticket)));
+            in_store(|tables| (catalog::current(), storage::migrations::load(tables, ticket)));
         let (catalog, saved) = loaded.map_err(message)?;
         let cluster = &catalog.cluster;
         let Some((collection, migration)) =
@@ -125,8 +125,8 @@ async fn run(host: &PgHost, ticket: u64) -> Result<(), String> {
                 let (progress, left_out) =
                     seeing_latest_state(step).await?.map_err(|error| error.with_detail())?;
                 in_store(|tables| {
-                    store::outbox::add_debts(tables, &left_out);
-                    store::migrations::save(tables, ticket, &progress)
+                    storage::outbox::add_debts(tables, &left_out);
+                    storage::migrations::save(tables, ticket, &progress)
                 })
                 .map_err(message)?;
                 let took = host.now() - began;
@@ -163,8 +163,12 @@ fn message(aborted: Aborted) -> String {
 
 fn note_trouble(ticket: u64, cause: String) -> Result<(), Aborted> {
     in_store(|tables| {
-        if let Some((_, progress)) = store::migrations::load(tables, ticket) {
-            store::migrations::save(tables, ticket, &Progress { trouble: Some(cause), ..progress });
+        if let Some((_, progress)) = storage::migrations::load(tables, ticket) {
+            storage::migrations::save(
+                tables,
+                ticket,
+                &Progress { trouble: Some(cause), ..progress },
+            );
         }
     })
 }

@@ -19,17 +19,17 @@ use serde_json::value::RawValue;
 use super::gather::{Gather, Spread};
 use super::read::Reader;
 use super::under_latest_state;
-use crate::error::Error;
-use crate::host::Host;
-use crate::json::Json;
-use crate::merge::{Base, Document, Versions};
-use crate::message::{Content, Reply, Request, Write};
-use crate::quorum::Level;
-use crate::state::Ledger;
-use crate::upkeep::horizon::Horizon;
-use crate::upkeep::write_all;
-use crate::version::{Micros, Stamp, Version, micros};
-use crate::write_set::{Body, Condition};
+use super::write_set::{Body, Condition};
+use crate::cluster::error::Error;
+use crate::cluster::quorum::Level;
+use crate::cluster::state::Ledger;
+use crate::document::json::Json;
+use crate::document::merge::{Base, Document, Versions};
+use crate::document::version::{Micros, Stamp, Version, micros};
+use crate::maintenance::horizon::Horizon;
+use crate::maintenance::write_all;
+use crate::ports::host::Host;
+use crate::protocol::message::{Content, Reply, Request, Write};
 
 const PROMISE_FIELD: &str = "promise";
 /// Winners that may not know of their win are kept for longer than they go on asking, up to this many.

@@ -10,20 +10,20 @@ use super::gather::{Gather, SLOW_AFTER, Spread};
 use super::read::{Reader, Sources};
 use super::scan::Cursor;
 use super::under_latest_state;
-use crate::error::Error;
-use crate::host::Host;
-use crate::json::{Json, MAX_DOCUMENT_BYTES, value_at};
-use crate::lineage::Trust;
-use crate::merge::{Document, MAX_VERSIONS_BYTES, Versions};
-use crate::message::{Content, Read, Reply, Request, Select};
-use crate::operations::archive::Depth;
-use crate::operations::{Journal, MAX_INCREMENTS, Operation};
-use crate::placement::Key;
-use crate::quorum::Level;
-use crate::state::CollectionId;
-use crate::stats::{Kind, Timer};
-use crate::version::Micros;
-use crate::write_set::{Body, Change, Edit, Floor, Seen};
+use super::write_set::{Body, Change, Edit, Floor, Seen};
+use crate::cluster::error::Error;
+use crate::cluster::quorum::Level;
+use crate::cluster::state::CollectionId;
+use crate::control::lineage::Trust;
+use crate::document::json::{Json, MAX_DOCUMENT_BYTES, value_at};
+use crate::document::key::Key;
+use crate::document::merge::{Document, MAX_VERSIONS_BYTES, Versions};
+use crate::document::operations::{Journal, MAX_INCREMENTS, Operation};
+use crate::document::version::Micros;
+use crate::ports::host::Host;
+use crate::ports::stats::{Kind, Timer};
+use crate::protocol::message::{Content, Read, Reply, Request, Select};
+use crate::replica::archive::Depth;
 use names::Meaning;
 
 pub struct Target<'a, H> {
@@ -312,7 +312,7 @@ fn is_full_of_operations(versions: &Versions) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::version::{NodeId, Stamp};
+    use crate::document::version::{NodeId, Stamp};
 
     #[test]
     fn a_document_with_too_many_unfolded_increments_takes_other_writes_but_no_operation() {

@@ -6,14 +6,14 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::error::{Error, Shortfall};
-use crate::host::{Destination, Host, Instant, Ticket};
-use crate::lineage::Trust;
-use crate::message::{Envelope, Failure, Outcome, Reply, Request};
-use crate::outbox::{EntryId, Receipt};
-use crate::quorum::{Level, Need};
-use crate::state::Cluster;
-use crate::version::NodeId;
+use crate::cluster::error::{Error, Shortfall};
+use crate::cluster::quorum::{Level, Need};
+use crate::cluster::state::Cluster;
+use crate::control::lineage::Trust;
+use crate::document::version::NodeId;
+use crate::ports::host::{Destination, Host, Instant, Ticket};
+use crate::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
+use crate::protocol::outbox::{EntryId, Receipt};
 
 /// After this long a node is still awaited, but no longer relied on.
 pub const SLOW_AFTER: Duration = Duration::from_millis(50);

@@ -1,34 +1,24 @@
 //! The asking side: each operation as straight-line code over a [`Host`].
 
-pub mod agree;
-pub mod changes;
-pub mod collections;
 pub mod commit;
 mod conditional;
-pub mod declarations;
 pub mod documents;
-pub mod forcing;
 pub mod gather;
-pub mod indexes;
-pub mod membership;
-pub mod migrations;
-pub mod partitions;
 pub mod query;
 pub mod read;
-pub mod references;
 pub(crate) mod replicate;
 pub mod scan;
-pub mod sync;
+pub mod write_set;
 
 use std::rc::Rc;
 
-use crate::error::Error;
-use crate::host::Host;
-use crate::state::Cluster;
+use crate::cluster::error::Error;
+use crate::cluster::state::Cluster;
+use crate::ports::host::Host;
 
 /// Runs `operation` again each time a peer shows a later state, and leaves the latest in `cluster`.
 /// Each repeat needs a higher epoch, so it ends.
-async fn following<T>(
+pub(crate) async fn following<T>(
     cluster: &mut Rc<Cluster>,
     mut operation: impl AsyncFnMut(&Cluster) -> Result<T, Error>,
 ) -> Result<T, Error> {

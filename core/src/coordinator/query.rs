@@ -6,16 +6,16 @@ use std::time::Duration;
 use super::gather::{Gather, Spread};
 use super::read::{SLOW_PAGE_AFTER, claim};
 use super::under_latest_state;
-use crate::error::Error;
-use crate::host::Host;
-use crate::message::{Content, Reply, Request};
-use crate::placement::Span;
+use crate::cluster::error::Error;
+use crate::cluster::quorum::Level;
+use crate::cluster::ring::SLOTS;
+use crate::cluster::state::{Cluster, CollectionId};
+use crate::document::key::Span;
+use crate::document::version::NodeId;
+use crate::ports::host::Host;
+use crate::ports::stats::{Kind, Timer};
+use crate::protocol::message::{Content, Reply, Request};
 use crate::query::{Aggregation, Leaders, Partial, Query, Question, Summary};
-use crate::quorum::Level;
-use crate::ring::SLOTS;
-use crate::state::{Cluster, CollectionId};
-use crate::stats::{Kind, Timer};
-use crate::version::NodeId;
 
 /// After this long on one statement, a replica answers with what it has, or gives up.
 pub const WORK_TIME: Duration = Duration::from_millis(250);

@@ -10,17 +10,17 @@ use std::time::Duration;
 
 use super::gather::{Gather, SLOW_AFTER, Spread, Unmet};
 use super::replicate::replicate;
-use crate::error::Error;
-use crate::host::Host;
-use crate::merge::{Document, Versions};
-use crate::message::{Content, Copy, Read, Reply, Request, Select, Write};
-use crate::operations::archive::Depth;
-use crate::placement::{Key, SlotSet};
-use crate::quorum::{Level, Need};
-use crate::replicas::Placement;
-use crate::state::{Cluster, CollectionId};
-use crate::stats::{self, Kind};
-use crate::version::{Micros, NodeId};
+use crate::cluster::error::Error;
+use crate::cluster::placement::Placement;
+use crate::cluster::quorum::{Level, Need};
+use crate::cluster::state::{Cluster, CollectionId};
+use crate::document::key::{Key, SlotSet};
+use crate::document::merge::{Document, Versions};
+use crate::document::version::{Micros, NodeId};
+use crate::ports::host::Host;
+use crate::ports::stats::{self, Kind};
+use crate::protocol::message::{Content, Copy, Read, Reply, Request, Select, Write};
+use crate::replica::archive::Depth;
 
 /// A page is much more work than a point read, so it is given longer before a backup is asked.
 pub(crate) const SLOW_PAGE_AFTER: Duration = Duration::from_millis(500);

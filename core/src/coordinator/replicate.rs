@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::gather::{Gather, Spread, Unmet};
-use crate::host::Host;
-use crate::message::{Reply, Request, Write};
-use crate::outbox::EntryId;
-use crate::quorum::Need;
-use crate::state::Cluster;
-use crate::version::NodeId;
+use crate::cluster::quorum::Need;
+use crate::cluster::state::Cluster;
+use crate::document::version::NodeId;
+use crate::ports::host::Host;
+use crate::protocol::message::{Reply, Request, Write};
+use crate::protocol::outbox::EntryId;
 
 /// Writes move in parcels, so that memory and each wait are bounded however many there are.
 pub const PARCEL_BYTES: usize = 1 << 20;

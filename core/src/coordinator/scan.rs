@@ -8,18 +8,18 @@ use std::collections::BTreeMap;
 
 use super::read::{Reader, Sources};
 use super::under_latest_state;
-use crate::error::Error;
-use crate::host::Host;
-use crate::json::Json;
-use crate::merge::Document;
-use crate::message::{Select, Sieve};
-use crate::operations::archive::Depth;
-use crate::placement::{Key, Span, Spans};
-use crate::quorum::Level;
-use crate::state::CollectionId;
-use crate::stats::{self, Kind, Timer};
-use crate::version::{Micros, NodeId};
-use crate::write_set::{Body, Change, Mark, Seen, Spill, WriteSet};
+use super::write_set::{Body, Change, Mark, Seen, Spill, WriteSet};
+use crate::cluster::error::Error;
+use crate::cluster::quorum::Level;
+use crate::cluster::state::CollectionId;
+use crate::document::json::Json;
+use crate::document::key::{Key, Span, Spans};
+use crate::document::merge::Document;
+use crate::document::version::{Micros, NodeId};
+use crate::ports::host::Host;
+use crate::ports::stats::{self, Kind, Timer};
+use crate::protocol::message::{Select, Sieve};
+use crate::replica::archive::Depth;
 
 pub const PAGE_ROWS: u32 = 1000;
 /// An index has its matches in no useful order, so each page goes through them all. With more than

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::Index;
-use ring_core::json::Json;
-use ring_core::merge::{Document, Versions};
-use ring_core::version::{NodeId, Stamp};
+use ring_core::document::json::Json;
+use ring_core::document::merge::{Document, Versions};
+use ring_core::document::version::{NodeId, Stamp};
 use serde_json::value::RawValue;
 
 /// Each field's value as text, so that a lost digit shows.

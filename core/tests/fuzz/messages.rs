@@ -3,15 +3,15 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use ring_core::codec::{self, PROTOCOL, STORED};
-use ring_core::gossip::Rumours;
-use ring_core::link::lane::{LaneKind, open_batch};
-use ring_core::merge::Document;
-use ring_core::message::{Envelope, Request, Select};
-use ring_core::paxos::Proposal;
+use ring_core::cluster::state::{CollectionId, State};
+use ring_core::document::codec::{self, PROTOCOL, STORED};
+use ring_core::document::merge::Document;
+use ring_core::document::version::NodeId;
+use ring_core::protocol::message::{Envelope, Request, Select};
+use ring_core::protocol::paxos::Proposal;
 use ring_core::query::Question;
-use ring_core::state::{CollectionId, State};
-use ring_core::version::NodeId;
+use ring_core::transport::gossip::Rumours;
+use ring_core::transport::lane::{LaneKind, open_batch};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

@@ -1,15 +1,15 @@
 //! Paths as users write them, and JSON as peers send it.
 
 use fastrand::Rng;
-use ring_core::codec;
-use ring_core::identity::{Identity, Path};
-use ring_core::json::Json;
-use ring_core::merge::Document;
-use ring_core::operations::Operation;
-use ring_core::operations::elements::ElementChange;
-use ring_core::operations::number::Number;
-use ring_core::reference::Link;
-use ring_core::reference::trail::Trail;
+use ring_core::cluster::reference::Link;
+use ring_core::document::codec;
+use ring_core::document::identity::{Identity, Path};
+use ring_core::document::json::Json;
+use ring_core::document::merge::Document;
+use ring_core::document::operations::Operation;
+use ring_core::document::operations::elements::ElementChange;
+use ring_core::document::operations::number::Number;
+use ring_core::document::trail::Trail;
 
 use crate::mutate::{each_case, edited};
 use crate::samples::{self, CONTENT, json, stamp};

@@ -8,25 +8,29 @@ use std::task::{Context, Waker};
 use std::time::Duration;
 
 use fastrand::Rng;
-use ring_core::codec::{self, PROTOCOL};
+use ring_core::admin::health;
+use ring_core::cluster::quorum::Level;
+use ring_core::cluster::state::{Cluster, Collection, CollectionId, Ledger, State};
+use ring_core::control::lineage::{Mark, Trust};
+use ring_core::control::{agree, indexes, membership, migrations, sync};
+use ring_core::coordinator::query;
 use ring_core::coordinator::read::Sources;
 use ring_core::coordinator::scan::Cursor;
-use ring_core::coordinator::{agree, indexes, membership, migrations, query, sync};
-use ring_core::host::{Destination, Host, Instant, Ticket};
-use ring_core::lineage::{Mark, Trust};
-use ring_core::link::lane::{Item, Lane, LaneKind};
-use ring_core::message::{Copy, Envelope, Failure, IndexProgress, Outcome, Page, Reply, Request};
-use ring_core::outbox::{Backlog, EntryId, Receipt};
-use ring_core::paxos::{Ballot, Proposal, Vote};
-use ring_core::placement::Span;
+use ring_core::document::codec::{self, PROTOCOL};
+use ring_core::document::key::Span;
+use ring_core::document::version::{Micros, NodeId, Stamp};
+use ring_core::maintenance::horizon::Standing;
+use ring_core::maintenance::migrate::Progress;
+use ring_core::maintenance::{self, Pace, Policy};
+use ring_core::ports::host::{Destination, Host, Instant, Ticket};
+use ring_core::protocol::message::{
+    Copy, Envelope, Failure, IndexProgress, Outcome, Page, Reply, Request,
+};
+use ring_core::protocol::outbox::{Backlog, EntryId, Receipt};
+use ring_core::protocol::paxos::{Ballot, Proposal, Vote};
+use ring_core::protocol::report::{BlockedJob, Duty, MoveProgress, Owed, Report, Table, Trouble};
 use ring_core::query::{Question, Summary};
-use ring_core::quorum::Level;
-use ring_core::state::{Cluster, Collection, CollectionId, Ledger, State};
-use ring_core::upkeep::health::{BlockedJob, Duty, MoveProgress, Owed, Report, Table, Trouble};
-use ring_core::upkeep::horizon::Standing;
-use ring_core::upkeep::migrate::Progress;
-use ring_core::upkeep::{self, Pace, Policy};
-use ring_core::version::{Micros, NodeId, Stamp};
+use ring_core::transport::lane::{Item, Lane, LaneKind};
 
 use crate::messages::assert_every_kind;
 use crate::mutate::{Tokens, each_case};
@@ -220,11 +224,11 @@ async fn some_work(host: &Liars<'_>) {
     let address = host.cluster.first_member().address.clone().unwrap();
     match host.random() % 12 {
         0 | 1 => drop(all().collect(host).await),
-        2 | 3 => drop(upkeep::repair::now(host, &[USERS], POLICY).await),
-        4 => drop(upkeep::fold::run(host, &[USERS], Pace::AT_ONCE).await),
-        5 => drop(upkeep::purge::run(host, &[USERS], POLICY, Pace::AT_ONCE).await),
-        6 => drop(upkeep::sweep::now(host, &[USERS], POLICY).await),
-        7 => drop(upkeep::health::Survey::take(host, || true).await.checks()),
+        2 | 3 => drop(maintenance::repair::now(host, &[USERS], POLICY).await),
+        4 => drop(maintenance::fold::run(host, &[USERS], Pace::AT_ONCE).await),
+        5 => drop(maintenance::purge::run(host, &[USERS], POLICY, Pace::AT_ONCE).await),
+        6 => drop(maintenance::sweep::now(host, &[USERS], POLICY).await),
+        7 => drop(health::Survey::take(host, || true).await.checks()),
         8 => drop(agree::change_state(host, |state| Ok(Some(state.next(|_| {})))).await),
         9 => {
             let mut summaries = query::Summaries::new(USERS, Level::All);

@@ -4,30 +4,30 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ring_core::codec;
-use ring_core::filter::{Filter, Step, Value, ValueContent};
-use ring_core::gossip::{Gossip, Rumours};
-use ring_core::identity::{Identity, Path};
-use ring_core::json::Json;
-use ring_core::layout::Copies;
-use ring_core::lineage::Mark;
-use ring_core::merge::Document;
-use ring_core::message::{Content, Read, Request, Select, Sieve, Write};
-use ring_core::operations::Operation;
-use ring_core::operations::archive::Depth;
-use ring_core::operations::elements::ElementChange;
-use ring_core::paxos::{Ballot, Proposal};
-use ring_core::placement::{Key, SlotSet, Span};
-use ring_core::query::{Aggregation, Function, Leaders, Order, Query, Question};
-use ring_core::reference::trail::Trail;
-use ring_core::reference::{Action, Link, Reference};
-use ring_core::state::{
+use ring_core::cluster::layout::Copies;
+use ring_core::cluster::reference::{Action, Link, Reference};
+use ring_core::cluster::state::{
     Collection, CollectionId, CollectionName, Definition, Grant, Index, IndexDefinition, Ledger,
     State,
 };
-use ring_core::upkeep::migrate::{Assignment, Migration, Status};
-use ring_core::upkeep::search::{self, Search};
-use ring_core::version::{NEVER, NodeId, Stamp, Version};
+use ring_core::control::lineage::Mark;
+use ring_core::document::codec;
+use ring_core::document::identity::{Identity, Path};
+use ring_core::document::json::Json;
+use ring_core::document::key::{Key, SlotSet, Span};
+use ring_core::document::merge::Document;
+use ring_core::document::operations::Operation;
+use ring_core::document::operations::elements::ElementChange;
+use ring_core::document::trail::Trail;
+use ring_core::document::version::{NEVER, NodeId, Stamp, Version};
+use ring_core::maintenance::migrate::{Assignment, Migration, Status};
+use ring_core::maintenance::search::{self, Search};
+use ring_core::protocol::message::{Content, Read, Request, Select, Sieve, Write};
+use ring_core::protocol::paxos::{Ballot, Proposal};
+use ring_core::query::filter::{Filter, Step, Value, ValueContent};
+use ring_core::query::{Aggregation, Function, Leaders, Order, Query, Question};
+use ring_core::replica::archive::Depth;
+use ring_core::transport::gossip::{Gossip, Rumours};
 use uuid::Uuid;
 
 pub const BALLOT: Ballot = Ballot { round: 1, attempt: 2 };

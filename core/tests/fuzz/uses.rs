@@ -2,18 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use ring_core::change::Kind;
-use ring_core::codec::STORED;
-use ring_core::filter::Filter;
-use ring_core::identity::{Identity, Known};
-use ring_core::json::Json;
-use ring_core::layout::{Copies, Layout, Site};
-use ring_core::link::Roster;
-use ring_core::merge::Document;
-use ring_core::quorum::Level;
-use ring_core::reference::{Action, Link};
-use ring_core::state::{Address, Cluster, CollectionId, Member, State};
-use ring_core::version::{NEVER, NodeId};
+use ring_core::cluster::change::Kind;
+use ring_core::cluster::layout::{Copies, Layout, Site};
+use ring_core::cluster::quorum::Level;
+use ring_core::cluster::reference::{Action, Link};
+use ring_core::cluster::state::{Address, Cluster, CollectionId, Member, State};
+use ring_core::document::codec::STORED;
+use ring_core::document::identity::{Identity, Known};
+use ring_core::document::json::Json;
+use ring_core::document::merge::Document;
+use ring_core::document::version::{NEVER, NodeId};
+use ring_core::query::filter::Filter;
+use ring_core::transport::link::Roster;
 use uuid::Uuid;
 
 use crate::samples::{self, CONTENT, json, stamp};

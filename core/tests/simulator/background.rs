@@ -1,7 +1,7 @@
 //! Picks the sweeper's and the migrations' own writes out of what a process sends.
 
-use ring_core::host::Host;
-use ring_core::message::Write;
+use ring_core::ports::host::Host;
+use ring_core::protocol::message::Write;
 
 use crate::fields::{MIGRATED_FIELD, PARENT_FIELD, version_of};
 use crate::history::{Deed, Feat, Work};

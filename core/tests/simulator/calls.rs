@@ -4,14 +4,14 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use ring_core::cluster::error::Error;
+use ring_core::cluster::quorum::Level;
 use ring_core::coordinator::commit::commit;
 use ring_core::coordinator::documents::Target;
-use ring_core::error::Error;
-use ring_core::host::Host;
-use ring_core::json::Json;
-use ring_core::operations::Operation;
-use ring_core::quorum::Level;
-use ring_core::write_set::{Body, Change, Condition, Floor, WriteSet};
+use ring_core::coordinator::write_set::{Body, Change, Condition, Floor, WriteSet};
+use ring_core::document::json::Json;
+use ring_core::document::operations::Operation;
+use ring_core::ports::host::Host;
 
 use crate::faults::crash_point;
 use crate::fields::key_numbered;

@@ -2,18 +2,18 @@
 
 use std::rc::Rc;
 
-use ring_core::coordinator::{migrations, references};
-use ring_core::error::Error;
-use ring_core::host::Host;
-use ring_core::identity::Identity;
-use ring_core::json::Json;
-use ring_core::keeper::Chores;
-use ring_core::reference::trail::Trail;
-use ring_core::reference::{Link, Reference};
-use ring_core::state::{Collection, CollectionId};
-use ring_core::upkeep::migrate::{self, Assignment, Progress, Status, Verdict};
-use ring_core::upkeep::{Pace, purge, repair, sweep};
-use ring_core::version::micros;
+use ring_core::cluster::error::Error;
+use ring_core::cluster::reference::{Link, Reference};
+use ring_core::cluster::state::{Collection, CollectionId};
+use ring_core::control::{migrations, references};
+use ring_core::document::identity::Identity;
+use ring_core::document::json::Json;
+use ring_core::document::trail::Trail;
+use ring_core::document::version::micros;
+use ring_core::maintenance::migrate::{self, Assignment, Progress, Status, Verdict};
+use ring_core::maintenance::tasks::Chores;
+use ring_core::maintenance::{Pace, purge, repair, sweep};
+use ring_core::ports::host::Host;
 
 use crate::fields::{MIGRATED_FIELD, MIGRATION_ADDS, PARENT_TRAIL, to_fields, to_json};
 use crate::history::Feat;

@@ -3,12 +3,12 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use ring_core::coordinator::{changes, collections};
-use ring_core::error::Error;
-use ring_core::host::Host;
-use ring_core::layout::Copies;
-use ring_core::quorum::Level;
-use ring_core::state::{CollectionId, CollectionName, Definition};
+use ring_core::cluster::error::Error;
+use ring_core::cluster::layout::Copies;
+use ring_core::cluster::quorum::Level;
+use ring_core::cluster::state::{CollectionId, CollectionName, Definition};
+use ring_core::control::{changes, collections};
+use ring_core::ports::host::Host;
 
 use crate::commit::commit;
 use crate::dice::Dice;

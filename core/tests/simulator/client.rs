@@ -3,11 +3,11 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use ring_core::error::Error;
-use ring_core::host::Host;
-use ring_core::state::CollectionId;
-use ring_core::version::micros;
-use ring_core::write_set::FRESH;
+use ring_core::cluster::error::Error;
+use ring_core::cluster::state::CollectionId;
+use ring_core::coordinator::write_set::FRESH;
+use ring_core::document::version::micros;
+use ring_core::ports::host::Host;
 
 use crate::commit::commit;
 use crate::fields::{BASE_FIELD, EXPIRY_FIELD, Fields, PARENT_FIELD, PATCHED_FIELDS, key_numbered};

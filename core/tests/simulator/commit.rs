@@ -3,11 +3,11 @@
 use std::cell::Cell;
 use std::iter;
 
-use ring_core::change::Kind;
+use ring_core::cluster::change::Kind;
+use ring_core::cluster::error::Error;
+use ring_core::cluster::quorum::Level;
 use ring_core::coordinator;
-use ring_core::error::Error;
-use ring_core::host::Host;
-use ring_core::quorum::Level;
+use ring_core::ports::host::Host;
 
 use crate::checks;
 use crate::faults::crash_point;

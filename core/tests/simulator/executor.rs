@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
-use ring_core::host::Instant;
+use ring_core::ports::host::Instant;
 
 /// Far more than any honest burst of work, so that a busy loop fails instead of hanging.
 const MOST_POLLS_AT_ONE_INSTANT: u32 = 100_000;

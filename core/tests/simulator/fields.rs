@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ring_core::json::Json;
-use ring_core::merge::{Document, Versions};
-use ring_core::placement::Key;
-use ring_core::version::{Micros, Version};
+use ring_core::document::json::Json;
+use ring_core::document::key::Key;
+use ring_core::document::merge::{Document, Versions};
+use ring_core::document::version::{Micros, Version};
 use serde_json::{Map, Value, json};
 use uuid::Uuid;
 

@@ -6,13 +6,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::rc::Rc;
 
-use ring_core::change::Kind;
-use ring_core::host::Instant;
-use ring_core::merge::{Base, Document, Removal};
-use ring_core::placement::Key;
-use ring_core::quorum::Level;
-use ring_core::state::{Cluster, CollectionId, State};
-use ring_core::version::{Micros, NodeId, Version};
+use ring_core::cluster::change::Kind;
+use ring_core::cluster::quorum::Level;
+use ring_core::cluster::state::{Cluster, CollectionId, State};
+use ring_core::document::key::Key;
+use ring_core::document::merge::{Base, Document, Removal};
+use ring_core::document::version::{Micros, NodeId, Version};
+use ring_core::ports::host::Instant;
 use serde_json::Value;
 
 pub use crate::feats::Feat;

@@ -6,10 +6,10 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use ring_core::coordinator::agree::change_state;
-use ring_core::host::Host;
-use ring_core::lineage::Mark;
-use ring_core::version::NodeId;
+use ring_core::control::agree::change_state;
+use ring_core::control::lineage::Mark;
+use ring_core::document::version::NodeId;
+use ring_core::ports::host::Host;
 
 use crate::disk::Disk;
 use crate::faults::{halt, swap_disk};

@@ -2,11 +2,11 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use ring_core::merge::Document;
-use ring_core::placement::{Key, Span};
+use ring_core::cluster::state::CollectionId;
+use ring_core::document::key::{Key, Span};
+use ring_core::document::merge::Document;
+use ring_core::maintenance::search::{Order, Place, Search};
 use ring_core::query::Digest;
-use ring_core::state::CollectionId;
-use ring_core::upkeep::search::{Order, Place, Search};
 
 use crate::disk::Disk;
 

@@ -9,15 +9,15 @@ use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use bytes::Bytes;
-use ring_core::codec;
-use ring_core::gossip::{self, Gossip, PeerStatus};
-use ring_core::host::{Destination, Host, Instant, Ticket};
-use ring_core::link::Roster;
-use ring_core::link::lane::{Finished, Item, Lane, LaneKind};
-use ring_core::message::{Envelope, Failure, Outcome, Reply, Request};
-use ring_core::outbox::Receipt;
-use ring_core::state::{Address, Cluster};
-use ring_core::version::NodeId;
+use ring_core::cluster::state::{Address, Cluster};
+use ring_core::document::codec;
+use ring_core::document::version::NodeId;
+use ring_core::ports::host::{Destination, Host, Instant, Ticket};
+use ring_core::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
+use ring_core::protocol::outbox::Receipt;
+use ring_core::transport::gossip::{self, Gossip, PeerStatus};
+use ring_core::transport::lane::{Finished, Item, Lane, LaneKind};
+use ring_core::transport::link::Roster;
 
 use crate::executor::Signal;
 use crate::network::{self, Connection};

@@ -6,10 +6,10 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use ring_core::change::Kind;
-use ring_core::coordinator::changes;
-use ring_core::state::{Cluster, State};
-use ring_core::version::NodeId;
+use ring_core::cluster::change::Kind;
+use ring_core::cluster::state::{Cluster, State};
+use ring_core::control::changes;
+use ring_core::document::version::NodeId;
 
 use crate::disk::Disk;
 use crate::faults::swap_disk;

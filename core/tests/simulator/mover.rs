@@ -2,8 +2,8 @@
 
 use std::rc::Rc;
 
-use ring_core::coordinator::changes;
-use ring_core::host::Host;
+use ring_core::control::changes;
+use ring_core::ports::host::Host;
 
 use crate::operator::{any_copies, join, report};
 use crate::server::Backend;

@@ -1,10 +1,10 @@
 //! Changes of placement that chance would seldom give, played step by step with no other faults.
 
-use ring_core::coordinator::{changes, forcing, membership};
-use ring_core::error::Error;
-use ring_core::layout::Copies;
-use ring_core::quorum::Level;
-use ring_core::state::Cluster;
+use ring_core::cluster::error::Error;
+use ring_core::cluster::layout::Copies;
+use ring_core::cluster::quorum::Level;
+use ring_core::cluster::state::Cluster;
+use ring_core::control::{changes, forcing, membership};
 
 use crate::cast::{A_WHILE, AT_ONCE, Cast, assert_caught, play};
 use crate::fields::key_numbered;

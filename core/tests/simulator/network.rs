@@ -3,9 +3,9 @@
 use std::rc::{Rc, Weak};
 
 use bytes::Bytes;
-use ring_core::link::lane::{batch_reply, open_batch};
-use ring_core::message::{Failure, Outcome, Request};
-use ring_core::state::Address;
+use ring_core::cluster::state::Address;
+use ring_core::protocol::message::{Failure, Outcome, Request};
+use ring_core::transport::lane::{batch_reply, open_batch};
 
 use crate::history::Feat;
 use crate::plan::TIMEOUT;

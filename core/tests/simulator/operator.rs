@@ -2,11 +2,11 @@
 
 use std::rc::Rc;
 
-use ring_core::coordinator::{collections, membership, sync};
-use ring_core::error::Error;
-use ring_core::host::Host;
-use ring_core::layout::Copies;
-use ring_core::state::{CollectionName, Definition};
+use ring_core::cluster::error::Error;
+use ring_core::cluster::layout::Copies;
+use ring_core::cluster::state::{CollectionName, Definition};
+use ring_core::control::{collections, membership, sync};
+use ring_core::ports::host::Host;
 
 use crate::checks;
 use crate::history::Feat;

@@ -3,9 +3,9 @@
 
 use std::time::Duration;
 
-use ring_core::layout::USUAL_WEIGHT;
-use ring_core::quorum::Level;
-use ring_core::reference::Action;
+use ring_core::cluster::layout::USUAL_WEIGHT;
+use ring_core::cluster::quorum::Level;
+use ring_core::cluster::reference::Action;
 
 use crate::dice::Dice;
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use ring_core::filter::{Filter, Step, Value, ValueContent};
+use ring_core::query::filter::{Filter, Step, Value, ValueContent};
 
 use crate::dice::Dice;
 use crate::fields::{BASE_FIELD, Fields, PATCHED_FIELDS, to_json};

@@ -6,13 +6,13 @@ use std::rc::Rc;
 use std::task::Poll;
 use std::time::Duration;
 
-use ring_core::coordinator::collections;
-use ring_core::error::Error;
-use ring_core::json::Json;
-use ring_core::merge::Document;
-use ring_core::quorum::Level;
-use ring_core::state::{CollectionId, CollectionName, Definition};
-use ring_core::store::Store;
+use ring_core::cluster::error::Error;
+use ring_core::cluster::quorum::Level;
+use ring_core::cluster::state::{CollectionId, CollectionName, Definition};
+use ring_core::control::collections;
+use ring_core::document::json::Json;
+use ring_core::document::merge::Document;
+use ring_core::ports::store::Store;
 
 use crate::calls::{self, Calls, Trace};
 use crate::dice::Dice;

@@ -1,9 +1,9 @@
 //! Backups and clones in places that chance would seldom give them.
 
-use ring_core::host::Host;
-use ring_core::layout::Copies;
-use ring_core::lineage::Trust;
-use ring_core::quorum::Level;
+use ring_core::cluster::layout::Copies;
+use ring_core::cluster::quorum::Level;
+use ring_core::control::lineage::Trust;
+use ring_core::ports::host::Host;
 
 use crate::cast::{A_WHILE, AT_ONCE, Cast, play};
 use crate::disk::Disk;

@@ -1,8 +1,8 @@
 //! Filtered scans over replicas that have each missed something.
 
-use ring_core::host::Host;
-use ring_core::layout::Copies;
-use ring_core::quorum::Level;
+use ring_core::cluster::layout::Copies;
+use ring_core::cluster::quorum::Level;
+use ring_core::ports::host::Host;
 
 use crate::cast::{Cast, play, violations_of};
 use crate::commit::commit;

@@ -3,8 +3,8 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use ring_core::host::Host;
-use ring_core::quorum::Level;
+use ring_core::cluster::quorum::Level;
+use ring_core::ports::host::Host;
 
 use crate::faults::LONGEST_OUTAGE_MILLIS;
 use crate::history::{Feat, Promise};

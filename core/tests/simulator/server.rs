@@ -8,17 +8,17 @@ use std::task::Poll;
 use std::time::Duration;
 
 use bytes::Bytes;
-use ring_core::clock::Clock;
-use ring_core::gossip::PeerStatus;
-use ring_core::host::{Destination, Host, Instant, Ticket};
-use ring_core::lineage::Trust;
-use ring_core::link::lane::{batch_reply, open_batch};
-use ring_core::message::{Envelope, Failure, Outcome, Reply, Request};
-use ring_core::outbox::Receipt;
-use ring_core::state::Cluster;
-use ring_core::upkeep::horizon;
-use ring_core::version::{Micros, NodeId, Stamp};
-use ring_core::{keeper, replica};
+use ring_core::cluster::state::Cluster;
+use ring_core::control::lineage::Trust;
+use ring_core::document::clock::Clock;
+use ring_core::document::version::{Micros, NodeId, Stamp};
+use ring_core::maintenance::{horizon, tasks};
+use ring_core::ports::host::{Destination, Host, Instant, Ticket};
+use ring_core::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
+use ring_core::protocol::outbox::Receipt;
+use ring_core::replica;
+use ring_core::transport::gossip::PeerStatus;
+use ring_core::transport::lane::{batch_reply, open_batch};
 
 use crate::executor::{Handle, Subtask};
 use crate::faults::{crash_point, partition_point};
@@ -140,7 +140,7 @@ impl Server {
 
 async fn keep(host: Backend) {
     let keeper = poll_fn(|context| Poll::Ready(context.waker().clone())).await;
-    let tasks = keeper::tasks(&host, &*host.server).into_iter();
+    let tasks = tasks::tasks(&host, &*host.server).into_iter();
     let mut tasks: Vec<_> = tasks.map(|task| Subtask::new(task, keeper.clone())).collect();
     let world = &host.server.world;
     // Peers may come before it has checked the disk. That matters most where the disk is a backup.

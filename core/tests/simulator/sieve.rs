@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use ring_core::filter::{Filter, Step, ValueContent};
-use ring_core::merge::Document;
-use ring_core::message::Sieve;
-use ring_core::placement::Key;
+use ring_core::document::key::Key;
+use ring_core::document::merge::Document;
+use ring_core::protocol::message::Sieve;
+use ring_core::query::filter::{Filter, Step, ValueContent};
 use serde_json::Value;
 
 use crate::history::Feat;

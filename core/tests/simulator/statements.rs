@@ -3,17 +3,17 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 
-use ring_core::change::Kind;
+use ring_core::cluster::change::Kind;
+use ring_core::cluster::error::Error;
+use ring_core::cluster::quorum::Level;
+use ring_core::cluster::state::{CollectionId, CollectionName};
 use ring_core::coordinator::documents::Target;
 use ring_core::coordinator::scan::{Row, Scan};
-use ring_core::error::Error;
-use ring_core::filter::Filter;
-use ring_core::host::Host;
-use ring_core::message::Sieve;
-use ring_core::placement::{Key, Span};
-use ring_core::quorum::Level;
-use ring_core::state::{CollectionId, CollectionName};
-use ring_core::write_set::{Body, Change, Edit, Floor, Mark, WriteSet};
+use ring_core::coordinator::write_set::{Body, Change, Edit, Floor, Mark, WriteSet};
+use ring_core::document::key::{Key, Span};
+use ring_core::ports::host::Host;
+use ring_core::protocol::message::Sieve;
+use ring_core::query::filter::Filter;
 use uuid::Uuid;
 
 use crate::fields::{BASE_FIELD, EXPIRY_FIELD, Fields, key_numbered, to_fields, to_json};

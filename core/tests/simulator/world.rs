@@ -6,11 +6,11 @@ use std::fmt::Display;
 use std::rc::Rc;
 use std::time::Duration;
 
-use ring_core::coordinator::membership::Candidate;
-use ring_core::layout::Site;
-use ring_core::merge::Document;
-use ring_core::state::{Address, Cluster};
-use ring_core::version::{Micros, NodeId};
+use ring_core::cluster::layout::Site;
+use ring_core::cluster::state::{Address, Cluster};
+use ring_core::control::membership::Candidate;
+use ring_core::document::merge::Document;
+use ring_core::document::version::{Micros, NodeId};
 
 use crate::dice::Dice;
 use crate::disk::Disk;

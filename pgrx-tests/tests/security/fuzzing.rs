@@ -6,9 +6,9 @@ use std::collections::BTreeMap;
 
 use pgrx_tests::tending::{await_sync, start, tended, untended};
 use pgrx_tests::{Sql, assert_sqlstate, eventually, sqlstate};
-use ring_core::codec;
-use ring_core::message::{Envelope, Request};
-use ring_core::state::Collection;
+use ring_core::cluster::state::Collection;
+use ring_core::document::codec;
+use ring_core::protocol::message::{Envelope, Request};
 use serde_json::json;
 
 use crate::manual::end_peer_sessions;

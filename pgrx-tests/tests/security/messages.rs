@@ -2,14 +2,14 @@
 
 use pgrx_tests::tending::{start, untended};
 use pgrx_tests::{Sql, assert_sqlstate, eventually};
-use ring_core::change::Kind;
-use ring_core::codec::{self, PROTOCOL};
-use ring_core::identity::Path;
-use ring_core::layout::Copies;
-use ring_core::message::{Envelope, Failure, Request};
-use ring_core::paxos::{Ballot, Proposal};
-use ring_core::state::{Index, IndexDefinition, Ledger, State};
-use ring_core::version::NodeId;
+use ring_core::cluster::change::Kind;
+use ring_core::cluster::layout::Copies;
+use ring_core::cluster::state::{Index, IndexDefinition, Ledger, State};
+use ring_core::document::codec::{self, PROTOCOL};
+use ring_core::document::identity::Path;
+use ring_core::document::version::NodeId;
+use ring_core::protocol::message::{Envelope, Failure, Request};
+use ring_core::protocol::paxos::{Ballot, Proposal};
 use uuid::Uuid;
 
 use crate::peer::{Peer, workers};

@@ -2,10 +2,10 @@
 
 use pgrx_tests::{Cluster, Sql, eventually};
 use postgres::{Client, Error, NoTls};
-use ring_core::codec::{self, PROTOCOL};
-use ring_core::message::{Envelope, Failure, Outcome, Reply, Request};
-use ring_core::state::State;
-use ring_core::version::NodeId;
+use ring_core::cluster::state::State;
+use ring_core::document::codec::{self, PROTOCOL};
+use ring_core::document::version::NodeId;
+use ring_core::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
 use uuid::Uuid;
 
 pub struct Peer(Client);

@@ -1,9 +1,10 @@
 //! Health and counters in Prometheus's text format, version 0.0.4.
 
 use pgrx::pg_extern;
-use ring_core::stats::Tally;
-use ring_core::upkeep::health::{Report, Survey};
-use ring_core::version::Micros;
+use ring_core::admin::health::Survey;
+use ring_core::document::version::Micros;
+use ring_core::ports::stats::Tally;
+use ring_core::protocol::report::Report;
 
 use super::stats::tallies;
 use super::{backlog, examine};

@@ -12,17 +12,17 @@ use pgrx::PgSqlErrorCode::{
 use pgrx::iter::TableIterator;
 use pgrx::pg_sys::Oid;
 use pgrx::{name, pg_extern};
-use ring_core::quorum::Level;
-use ring_core::state::Collection;
-use ring_core::upkeep::health::readiness::{self, Obstacle};
-use ring_core::upkeep::health::{self, Check, Survey};
-use ring_core::version::NodeId;
+use ring_core::admin::health::readiness::{self, Obstacle};
+use ring_core::admin::health::{self, Check, Survey};
+use ring_core::cluster::quorum::Level;
+use ring_core::cluster::state::Collection;
+use ring_core::document::version::NodeId;
 
-use crate::error::{bad_argument, required};
 use crate::pg::lock::{self, Sole};
 use crate::pg::xact::{self, Aborted};
-use crate::session::host;
-use crate::store::{self, catalog, outbox};
+use crate::runtime::error::{bad_argument, required};
+use crate::storage::{self, catalog, outbox};
+use crate::txn::host;
 
 #[pg_extern]
 fn ready(table: Option<Oid>, level: Option<&str>) -> bool {
@@ -87,14 +87,14 @@ fn check_catalog() -> Result<(), Obstacle> {
         )
     };
     let load = || {
-        store::refusals::refuse_if_standalone();
+        storage::refusals::refuse_if_standalone();
         catalog::current()
     };
     let catalog = xact::catching(is_refusal, load).map_err(Obstacle::Unusable)?;
     if catalog.is_rejoining() {
         return Err(Obstacle::Joining);
     }
-    if store::lineage::displacement::is_displaced(&catalog.cluster) {
+    if storage::lineage::displacement::is_displaced(&catalog.cluster) {
         return Err(Obstacle::Displaced);
     }
     Ok(())
@@ -106,5 +106,5 @@ fn has_keeper() -> bool {
 
 /// How many document writes this node owes it.
 fn backlog(node: NodeId) -> i64 {
-    lock::briefly(|| store::open(|tables| outbox::owed_documents(tables, node)))
+    lock::briefly(|| storage::open(|tables| outbox::owed_documents(tables, node)))
 }

@@ -2,16 +2,16 @@
 
 use pgrx::iter::TableIterator;
 use pgrx::{name, pg_extern};
-use ring_core::coordinator::sync;
-use ring_core::gossip::PeerStatus;
-use ring_core::layout::USUAL_WEIGHT;
-use ring_core::state::{Address, Member};
-use ring_core::upkeep::health::readiness::is_leaving;
+use ring_core::admin::health::readiness::is_leaving;
+use ring_core::cluster::layout::USUAL_WEIGHT;
+use ring_core::cluster::state::{Address, Member};
+use ring_core::control::sync;
+use ring_core::transport::gossip::PeerStatus;
 
 use super::backlog;
-use crate::error::OrRaise;
-use crate::session::host;
-use crate::store::catalog;
+use crate::runtime::error::OrRaise;
+use crate::storage::catalog;
+use crate::txn::host;
 
 #[pg_extern]
 #[allow(clippy::type_complexity, reason = "pgrx reads the columns from this signature")]

@@ -7,14 +7,14 @@ use pgrx::datum::Interval;
 use pgrx::iter::TableIterator;
 use pgrx::pg_sys::Oid;
 use pgrx::{name, pg_extern};
-use ring_core::coordinator::partitions::{self, Partition, Ranking};
+use ring_core::admin::partitions::{self, Partition, Ranking};
 
 use crate::api::{duration, readable};
-use crate::error::{self, OrRaise, bad_argument, required};
 use crate::pg::jsonb::Jsonb;
-use crate::session::host;
-use crate::settings;
-use crate::store::catalog;
+use crate::runtime::error::{self, OrRaise, bad_argument, required};
+use crate::runtime::settings;
+use crate::storage::catalog;
+use crate::txn::host;
 
 const MOST_PARTITIONS: i32 = 1000;
 

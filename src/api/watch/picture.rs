@@ -4,11 +4,11 @@ use std::f64::consts::TAU;
 
 use pgrx::iter::SetOfIterator;
 use pgrx::pg_extern;
-use ring_core::replicas::Placement;
-use ring_core::state::Member;
-use ring_core::upkeep::health::readiness::is_leaving;
-use ring_core::upkeep::health::{Check, Survey};
-use ring_core::version::NodeId;
+use ring_core::admin::health::readiness::is_leaving;
+use ring_core::admin::health::{Check, Survey};
+use ring_core::cluster::placement::Placement;
+use ring_core::cluster::state::Member;
+use ring_core::document::version::NodeId;
 
 use super::{backlog, examine};
 

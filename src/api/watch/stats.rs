@@ -2,7 +2,7 @@
 
 use pgrx::iter::TableIterator;
 use pgrx::{name, pg_extern};
-use ring_core::stats::{Kind, Tally};
+use ring_core::ports::stats::{Kind, Tally};
 
 use crate::pg::shmem::shared;
 

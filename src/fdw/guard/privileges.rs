@@ -7,12 +7,12 @@ use std::sync::OnceLock;
 
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, GrantTargetType, Node, NodeTag, ObjectType, Oid, RoleSpecType};
-use ring_core::state::Grant;
+use ring_core::cluster::state::Grant;
 
 use crate::fdw::nodes::items;
 use crate::pg;
-use crate::session::rights::{self, Statement};
-use crate::store::{self, catalog};
+use crate::storage::{self, catalog};
+use crate::txn::rights::{self, Statement};
 
 static EARLIER_HOOK: OnceLock<pg_sys::ProcessUtility_hook_type> = OnceLock::new();
 
@@ -91,7 +91,7 @@ unsafe extern "C-unwind" fn follow(node: *mut Node, run: &Run) -> bool {
         let can_write = pg::xact::can_query() && !pg_sys::XactReadOnly;
         let is_users = !is_installing
             && can_write
-            && !store::rights::is_own_work()
+            && !storage::rights::is_own_work()
             && catalog::node_table().is_some();
         let Some((statement, mut tables)) = is_users.then(|| read(node)).flatten() else {
             return false;
@@ -110,7 +110,7 @@ unsafe fn read(node: *mut Node) -> Option<(Statement, Vec<Oid>)> {
     // SAFETY: callers pass a live statement, which is cast only to the type that its tag names, and
     // whose lists hold what the grammar puts there.
     unsafe {
-        let of_roles = |roles: Vec<Oid>| (Statement::Roles, store::rights::tables_of(roles));
+        let of_roles = |roles: Vec<Oid>| (Statement::Roles, storage::rights::tables_of(roles));
         let ids =
             |roles| items(roles).into_iter().map(|it| pg_sys::get_rolespec_oid(it, true)).collect();
         match (*node).type_ {
@@ -143,7 +143,7 @@ unsafe fn read_grant(statement: &pg_sys::GrantStmt) -> Option<(Statement, Vec<Oi
     unsafe {
         let in_schemas = || {
             let names = items::<pg_sys::String>(statement.objects).into_iter();
-            store::rights::tables_in(names.map(|name| text((*name).sval)).collect())
+            storage::rights::tables_in(names.map(|name| text((*name).sval)).collect())
         };
         let tables = match statement.objtype {
             ObjectType::OBJECT_SCHEMA if !statement.is_grant => {

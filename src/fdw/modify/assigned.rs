@@ -11,7 +11,7 @@ use std::ptr::null_mut;
 
 use pgrx::FromDatum;
 use pgrx::pg_sys::{self, Datum, Expr, List, NodeTag, PlannerInfo, TargetEntry, TupleTableSlot};
-use ring_core::json::Json;
+use ring_core::document::json::Json;
 
 use crate::fdw::nodes::{items, list_of};
 use crate::fdw::row;

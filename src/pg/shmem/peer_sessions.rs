@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64};
 
 use pgrx::pg_sys::{self, Datum, Oid};
-use ring_core::version::Micros;
+use ring_core::document::version::Micros;
 
 use super::shared;
 use crate::pg::{c_string, catalog, copy_c_string};

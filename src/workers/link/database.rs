@@ -5,15 +5,15 @@ use std::ffi::c_int;
 
 use bytes::Bytes;
 use pgrx::pg_sys::Oid;
-use ring_core::codec;
-use ring_core::gossip::PeerStatus;
-use ring_core::host::{Destination, Instant, Ticket};
-use ring_core::lineage::Trust;
-use ring_core::link::lane::{Finished, Item, Lane, LaneKind};
-use ring_core::link::{Command, Dispatch, Notice};
-use ring_core::message::{Envelope, Failure, Outcome, Reply, Request};
-use ring_core::outbox::Receipt;
-use ring_core::state::Address;
+use ring_core::cluster::state::Address;
+use ring_core::control::lineage::Trust;
+use ring_core::document::codec;
+use ring_core::ports::host::{Destination, Instant, Ticket};
+use ring_core::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
+use ring_core::protocol::outbox::Receipt;
+use ring_core::transport::gossip::PeerStatus;
+use ring_core::transport::lane::{Finished, Item, Lane, LaneKind};
+use ring_core::transport::link::{Command, Dispatch, Notice};
 
 use super::ClientId;
 use super::gossiper::Gossiper;
@@ -23,8 +23,7 @@ use super::supervisor::{Change, Supervisor};
 use crate::pg::os;
 use crate::pg::shmem::shared;
 use crate::pg::wait::Interest;
-use crate::session::login;
-use crate::settings;
+use crate::runtime::{login, settings};
 
 /// If the keeper stops collecting them, the rest are dropped, and their writes delivered twice.
 const MOST_RECEIPTS: usize = 1 << 20;

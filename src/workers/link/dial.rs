@@ -9,16 +9,16 @@ use std::ffi::c_int;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use ring_core::host::Instant;
-use ring_core::link::lane::LaneKind;
-use ring_core::state::Address;
+use ring_core::cluster::state::Address;
+use ring_core::ports::host::Instant;
+use ring_core::transport::lane::LaneKind;
 
 use crate::pg::conninfo::{self, Options};
 use crate::pg::libpq::{Broken, Connection};
 use crate::pg::os::{self, Lookup};
 use crate::pg::shmem::peer_sessions::Label;
 use crate::pg::wait::Interest;
-use crate::settings;
+use crate::runtime::settings;
 
 /// The least time that a connection gets, to open or to answer, however impatient its askers are.
 pub const PATIENCE: Duration = Duration::from_secs(5);

@@ -1,16 +1,17 @@
 //! One database's gossip, fed with this server's clocks and settings.
 
 use bytes::Bytes;
-use ring_core::codec;
-use ring_core::gossip::{self, Gossip, Rumours};
-use ring_core::host::Instant;
-use ring_core::link::Roster;
-use ring_core::message::{Envelope, Failure, Outcome, Reply, Request};
-use ring_core::state::Address;
-use ring_core::version::NodeId;
+use ring_core::cluster::state::Address;
+use ring_core::document::codec;
+use ring_core::document::version::NodeId;
+use ring_core::ports::host::Instant;
+use ring_core::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
+use ring_core::transport::gossip::{self, Gossip, Rumours};
+use ring_core::transport::link::Roster;
 
+use crate::RELEASE;
 use crate::pg::os;
-use crate::{RELEASE, settings};
+use crate::runtime::settings;
 
 pub struct Gossiper {
     pub roster: Roster,

@@ -4,18 +4,18 @@ use std::ffi::c_int;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
-use ring_core::host::Instant;
-use ring_core::link::lane::{Finished, Lane, LaneKind};
-use ring_core::message::Failure;
-use ring_core::state::Address;
-use ring_core::version::{Micros, NodeId};
+use ring_core::cluster::state::Address;
+use ring_core::document::version::{Micros, NodeId};
+use ring_core::ports::host::Instant;
+use ring_core::protocol::message::Failure;
+use ring_core::transport::lane::{Finished, Lane, LaneKind};
 
 use super::dial::{Dial, PATIENCE, Way};
 use crate::pg::libpq::{Broken, Connection};
 use crate::pg::os;
 use crate::pg::shmem::peer_sessions::Label;
 use crate::pg::wait::Interest;
-use crate::serve;
+use crate::txn::serve;
 
 const REDIAL_AFTER: Duration = Duration::from_millis(100);
 /// For a line that was refused, and has nothing to send.

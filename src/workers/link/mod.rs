@@ -16,18 +16,19 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use pgrx::pg_sys::Oid;
-use ring_core::codec;
-use ring_core::gossip::PeerStatus;
-use ring_core::host::Instant;
-use ring_core::link::{Notice, lane, room};
-use ring_core::message::Failure;
+use ring_core::document::codec;
+use ring_core::ports::host::Instant;
+use ring_core::protocol::message::Failure;
+use ring_core::transport::gossip::PeerStatus;
+use ring_core::transport::link::Notice;
+use ring_core::transport::{lane, reserved_connections};
 
 use crate::pg::channel::{Channel, Closed, MOST_BYTES};
 use crate::pg::shmem::shared;
 use crate::pg::wait::Sockets;
 use crate::pg::{self, os};
-use crate::session::login::COUNTING_PATIENCE;
-use crate::settings;
+use crate::runtime::login::COUNTING_PATIENCE;
+use crate::runtime::settings;
 use database::Database;
 
 /// How often deadlines and suspicions are looked at. No request waits for it.
@@ -159,7 +160,7 @@ impl Link {
         self.publish_peer_connections(now);
     }
 
-    /// For [`crate::session::login`].
+    /// For [`crate::runtime::login`].
     fn publish_peer_connections(&self, now: Instant) {
         let (mut peers, mut is_complete) = (0, true);
         for (&oid, database) in &self.databases {
@@ -167,15 +168,15 @@ impl Link {
             let Some(count) = database.peer_count() else { continue };
             peers += count;
             if let Some(slot) = shared().database(oid.into()) {
-                slot.peer_connections.store(room::needed(count), SeqCst);
+                slot.peer_connections.store(reserved_connections::needed(count), SeqCst);
             }
         }
         if is_complete || now >= self.started_at + COUNTING_PATIENCE {
-            shared().peer_connections.store(room::needed(peers), SeqCst);
+            shared().peer_connections.store(reserved_connections::needed(peers), SeqCst);
             shared().peers_are_counted.store(true, SeqCst);
         } else {
             // What an earlier link has counted stands until then.
-            shared().peer_connections.fetch_max(room::needed(peers), SeqCst);
+            shared().peer_connections.fetch_max(reserved_connections::needed(peers), SeqCst);
         }
     }
 

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use ring_core::host::Instant;
-use ring_core::link::lane::{Finished, LaneKind};
-use ring_core::message::Failure;
-use ring_core::state::Address;
+use ring_core::cluster::state::Address;
+use ring_core::ports::host::Instant;
+use ring_core::protocol::message::Failure;
+use ring_core::transport::lane::{Finished, LaneKind};
 
 use super::line::{Line, Sign, Turn};
 

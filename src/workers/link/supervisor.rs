@@ -4,8 +4,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use pgrx::pg_sys::Oid;
-use ring_core::host::Instant;
-use ring_core::upkeep::health::NO_SLOT_FOR_KEEPER;
+use ring_core::admin::health::NO_SLOT_FOR_KEEPER;
+use ring_core::ports::host::Instant;
 
 use super::ClientId;
 use crate::pg::shmem::shared;

@@ -6,16 +6,16 @@
 use std::collections::BTreeMap;
 
 use super::patched_keys;
+use crate::cluster::error::Error;
+use crate::cluster::quorum::Level;
+use crate::cluster::state::CollectionId;
 use crate::coordinator::read::Sources;
 use crate::coordinator::scan::Cursor;
-use crate::error::Error;
-use crate::host::Host;
-use crate::merge::{Base, Versions};
-use crate::placement::Key;
-use crate::quorum::Level;
-use crate::state::CollectionId;
-use crate::version::{Micros, NEVER};
-use crate::write_set::{Change, Spill, WriteSet};
+use crate::coordinator::write_set::{Change, Spill, WriteSet};
+use crate::document::key::Key;
+use crate::document::merge::{Base, Versions};
+use crate::document::version::{Micros, NEVER};
+use crate::ports::host::Host;
 
 /// When a document expires whose life the transaction prolongs.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

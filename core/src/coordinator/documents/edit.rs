@@ -3,14 +3,14 @@
 use std::cell::RefCell;
 
 use super::{Target, is_full_of_operations, names, room_for_fields};
-use crate::error::Error;
-use crate::host::Host;
-use crate::json::MAX_DOCUMENT_BYTES;
-use crate::placement::Key;
-use crate::quorum::Level;
-use crate::state::CollectionId;
-use crate::write_set::outline::Outline;
-use crate::write_set::{Body, Change, Edit, Seen, Spill, WriteSet};
+use crate::cluster::error::Error;
+use crate::cluster::quorum::Level;
+use crate::cluster::state::CollectionId;
+use crate::coordinator::write_set::outline::Outline;
+use crate::coordinator::write_set::{Body, Change, Edit, Seen, Spill, WriteSet};
+use crate::document::json::MAX_DOCUMENT_BYTES;
+use crate::document::key::Key;
+use crate::ports::host::Host;
 
 pub struct Editor<'a, H, S> {
     pub host: &'a H,

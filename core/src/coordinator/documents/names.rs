@@ -6,9 +6,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::error::Error;
-use crate::json::{Json, fields_of};
-use crate::write_set::Edit;
+use crate::cluster::error::Error;
+use crate::coordinator::write_set::Edit;
+use crate::document::json::{Json, fields_of};
 
 type Fields<'j> = BTreeMap<String, &'j str>;
 

@@ -2,13 +2,13 @@
 
 use std::rc::Rc;
 
-use ring_core::change::Kind;
-use ring_core::layout::Site;
-use ring_core::merge::Document;
-use ring_core::state::{
+use ring_core::cluster::change::Kind;
+use ring_core::cluster::layout::Site;
+use ring_core::cluster::state::{
     Cluster, Collection, CollectionId, CollectionName, Definition, Member, State,
 };
-use ring_core::version::{NodeId, Stamp};
+use ring_core::document::merge::Document;
+use ring_core::document::version::{NodeId, Stamp};
 
 use super::{disks, purges, states};
 use crate::dice::Dice;

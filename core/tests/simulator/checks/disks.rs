@@ -1,10 +1,10 @@
 //! What must be on the disks at certain moments. These look without reading, so repair nothing.
 
-use ring_core::change::Kind;
-use ring_core::layout::Site;
-use ring_core::quorum::Level;
-use ring_core::state::Cluster;
-use ring_core::version::NodeId;
+use ring_core::cluster::change::Kind;
+use ring_core::cluster::layout::Site;
+use ring_core::cluster::quorum::Level;
+use ring_core::cluster::state::Cluster;
+use ring_core::document::version::NodeId;
 
 use crate::disk::Disk;
 use crate::fields::{all_fields, version_of};

@@ -5,9 +5,9 @@
 
 use std::collections::BTreeMap;
 
-use ring_core::merge::{Base, Document};
-use ring_core::quorum::Level;
-use ring_core::version::Version;
+use ring_core::cluster::quorum::Level;
+use ring_core::document::merge::{Base, Document};
+use ring_core::document::version::Version;
 
 use crate::fields::{
     BASE_FIELD, EXPIRY_FIELD, Fields, MIGRATED_FIELD, MIGRATION_ADDS, PARENT_FIELD, all_fields,

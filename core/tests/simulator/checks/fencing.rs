@@ -1,7 +1,7 @@
 //! A backup or a clone never comes to stand in for the node that it was made of.
 
-use ring_core::lineage::Trust;
-use ring_core::message::Outcome;
+use ring_core::control::lineage::Trust;
+use ring_core::protocol::message::Outcome;
 
 use crate::history::{Feat, Promise};
 use crate::impostors::Impostor;

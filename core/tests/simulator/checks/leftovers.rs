@@ -1,7 +1,7 @@
 //! What a healthy cluster with good clocks must get rid of by itself.
 
-use ring_core::merge::{Base, Document};
-use ring_core::state::Cluster;
+use ring_core::cluster::state::Cluster;
+use ring_core::document::merge::{Base, Document};
 
 use crate::fields::{PARENT_FIELD, expiry_of, key_numbered, to_fields};
 use crate::history::{DocumentId, Fate, Promise};

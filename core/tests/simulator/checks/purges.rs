@@ -1,7 +1,7 @@
 //! Only what is dead is purged, it stays dead, and it takes no later write with it.
 
-use ring_core::merge::{Base, Document, Versions};
-use ring_core::version::{Micros, micros};
+use ring_core::document::merge::{Base, Document, Versions};
+use ring_core::document::version::{Micros, micros};
 
 use crate::fields::{all_fields, expiry_of, version_of};
 use crate::history::{DocumentHistory, Fate, Promise, Stored, Tick};

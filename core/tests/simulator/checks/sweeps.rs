@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use ring_core::json::Json;
-use ring_core::merge::Base;
-use ring_core::replicas::Placement;
-use ring_core::state::{CollectionId, Ledger};
-use ring_core::version::{Micros, NodeId, Version, micros};
+use ring_core::cluster::placement::Placement;
+use ring_core::cluster::state::{CollectionId, Ledger};
+use ring_core::document::json::Json;
+use ring_core::document::merge::Base;
+use ring_core::document::version::{Micros, NodeId, Version, micros};
 use serde_json::Value;
 
 use super::purges::died_at;

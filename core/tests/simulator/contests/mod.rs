@@ -9,8 +9,8 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use ring_core::json::Json;
-use ring_core::quorum::Level;
+use ring_core::cluster::quorum::Level;
+use ring_core::document::json::Json;
 
 use crate::calls::{self, Calls, Ending};
 use crate::dice::Dice;

@@ -3,11 +3,11 @@
 use std::pin::pin;
 use std::time::Duration;
 
-use ring_core::error::Error;
-use ring_core::host::Host;
-use ring_core::keeper::Chores;
-use ring_core::quorum::Level;
-use ring_core::upkeep::{Pace, purge};
+use ring_core::cluster::error::Error;
+use ring_core::cluster::quorum::Level;
+use ring_core::maintenance::tasks::Chores;
+use ring_core::maintenance::{Pace, purge};
+use ring_core::ports::host::Host;
 
 use super::{content, value_of};
 use crate::calls::{self, Calls, Trace};

@@ -1,6 +1,6 @@
 //! Judges what was read and stored by the fate of each operation.
 
-use ring_core::json::Json;
+use ring_core::document::json::Json;
 
 use super::{Field, Reading, Record, Step};
 use crate::checks::documents::is_majority;

@@ -10,11 +10,11 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use ring_core::error::Error;
-use ring_core::json::Json;
-use ring_core::operations::Operation;
-use ring_core::operations::elements::ElementChange;
-use ring_core::quorum::Level;
+use ring_core::cluster::error::Error;
+use ring_core::cluster::quorum::Level;
+use ring_core::document::json::Json;
+use ring_core::document::operations::Operation;
+use ring_core::document::operations::elements::ElementChange;
 
 use crate::calls::{self, Calls};
 use crate::dice::Dice;

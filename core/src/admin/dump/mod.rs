@@ -1,0 +1,99 @@
+//! What `pg_dump` holds of a cluster: rows of a format number, an [`Entry`] as JSON, and a document.
+//!
+//! Each collection has a `begin` row and then its documents. The last row has all the definitions,
+//! and says how many documents came before. Nothing takes effect without it, so neither a reader nor
+//! the sweeper ever sees part of a restore.
+//!
+//! A document travels as readers see it, with its time but not its versions, which mean nothing in
+//! another cluster. The names of all fields below an [`Entry`] are part of the format.
+
+pub mod restore;
+pub mod take;
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::cluster::error::Error;
+use crate::cluster::state::{Collection, CollectionId, CollectionName};
+use crate::document::identity::Identity;
+use crate::document::version::Micros;
+
+pub const FORMAT: i32 = 1;
+
+#[derive(Debug, thiserror::Error)]
+pub enum DumpError {
+    #[error(transparent)]
+    Cluster(#[from] Error),
+    #[error("a migration of collection \"{0}\" began during the dump")]
+    MigrationBegan(CollectionName),
+    #[error("this node's clock is more than a minute from those of most other nodes")]
+    ClockSkewed,
+    #[error("dump format {0} is unknown to this release of pg_ring, which has format {FORMAT}")]
+    UnknownFormat(i32),
+    #[error("the dump is damaged: {0}")]
+    Damaged(String),
+    #[error("collections can be restored only into a cluster of one that has none")]
+    NotNew,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Entry {
+    Begin { collection: CollectionId, identity: Identity },
+    Document(Record),
+    End(Manifest),
+}
+
+/// All of a document but its content.
+#[derive(Serialize, Deserialize)]
+pub struct Record {
+    pub collection: CollectionId,
+    pub id: Uuid,
+    /// Of its last write, or else of its death.
+    time: Micros,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    death: Option<Death>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    expires_at: Option<Micros>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    migrated_by: Option<u64>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Death {
+    /// Or expired. It has no content.
+    Deleted,
+    Swept,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Manifest {
+    /// No job, reference or grant has a later one.
+    epoch: u64,
+    pub collections: Vec<Listing>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Listing {
+    pub collection: Collection,
+    /// Whether the dump's table of that name is this collection's. Anybody can make one like it.
+    pub has_table: bool,
+    documents: u64,
+    /// Whether a document that was read may have turned to another parent before its old one was read.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub may_seem_to_dangle: bool,
+}
+
+impl Entry {
+    pub fn print(&self) -> String {
+        serde_json::to_string(self).expect("an entry can be printed")
+    }
+
+    pub fn parse(format: i32, text: &str) -> Result<Entry, DumpError> {
+        if format != FORMAT {
+            return Err(DumpError::UnknownFormat(format));
+        }
+        serde_json::from_str(text).map_err(|error| DumpError::Damaged(error.to_string()))
+    }
+}

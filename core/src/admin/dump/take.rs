@@ -1,0 +1,189 @@
+//! Reads a whole cluster as the rows of a dump, a page at a time, and always at `quorum`.
+
+use super::{Death, DumpError, Entry, Listing, Manifest, Record};
+use crate::cluster::error::Error;
+use crate::cluster::quorum::Level;
+use crate::cluster::reference::{Action, Reference};
+use crate::cluster::state::{Cluster, Collection, CollectionId, Ledger, State};
+use crate::control::agree::install_here;
+use crate::coordinator::gather::{Gather, Spread};
+use crate::coordinator::read::Sources;
+use crate::coordinator::scan::Cursor;
+use crate::coordinator::under_latest_state;
+use crate::document::clock::MAX_SKEW_MICROS;
+use crate::document::json::Json;
+use crate::document::key::{Key, Span};
+use crate::document::merge::Document;
+use crate::document::version::Micros;
+use crate::ports::host::Host;
+use crate::protocol::message::{Reply, Request};
+
+pub type Row = (Entry, Option<Json>);
+
+/// Installs the latest state that a majority knows. A node that was away would otherwise leave out
+/// the collections that it has not heard of.
+pub async fn catch_up(host: &impl Host) -> Result<(), Error> {
+    let latest = under_latest_state(host, async |cluster| {
+        if !cluster.is_alone() {
+            let needs = &[Level::Quorum.of(&cluster.voters())];
+            let purpose = &|| "list the collections".into();
+            let gather = Gather { cluster, needs, purpose, spread: Spread::Everyone(None) };
+            // Only a node at the same epoch answers this.
+            let agrees = |reply| matches!(reply, Reply::Backlog(_)).then_some(());
+            gather.run(host, |_| Request::Backlog, agrees).await?;
+        }
+        Ok(Cluster::new(cluster.me, cluster.state.clone()))
+    })
+    .await?;
+    if host.cluster().epoch < latest.epoch { install_here(host, &latest).await } else { Ok(()) }
+}
+
+pub struct Dump {
+    /// None after the last row, and if there are no collections, which needs no row.
+    manifest: Option<Manifest>,
+    /// Which of its collections is being read.
+    at: usize,
+    cursor: Option<Cursor>,
+    began: Micros,
+    /// For each of those collections.
+    latest: Vec<Latest>,
+}
+
+/// The times of the last things that happened to the documents which were read.
+#[derive(Clone, Copy, Default)]
+struct Latest {
+    write: Micros,
+    death: Micros,
+}
+
+impl Dump {
+    pub fn new(state: &State, now: Micros, has_table: impl Fn(CollectionId) -> bool) -> Dump {
+        let listing = |collection: &Collection| Listing {
+            collection: collection.clone(),
+            has_table: has_table(collection.id),
+            documents: 0,
+            may_seem_to_dangle: false,
+        };
+        let collections: Vec<_> = in_reading_order(state).into_iter().map(listing).collect();
+        let manifest = Manifest { epoch: state.epoch, collections };
+        Dump {
+            latest: vec![Latest::default(); manifest.collections.len()],
+            began: now,
+            manifest: Some(manifest).filter(|it| !it.collections.is_empty()),
+            at: 0,
+            cursor: None,
+        }
+    }
+
+    pub async fn next(&mut self, host: &impl Host) -> Result<Option<Row>, DumpError> {
+        while let Some(manifest) =
+            self.manifest.as_mut().filter(|it| self.at < it.collections.len())
+        {
+            let Some(cursor) = &mut self.cursor else {
+                let collection = &manifest.collections[self.at].collection;
+                self.cursor = Some(cursor_on(collection, manifest));
+                let identity = collection.definition.identity.clone();
+                return Ok(Some((Entry::Begin { collection: collection.id, identity }, None)));
+            };
+            let (listing, next) = (&mut manifest.collections[self.at], cursor.next(host).await?);
+            // Its clock decides what has expired.
+            if host.clock_is_skewed() {
+                return Err(DumpError::ClockSkewed);
+            }
+            match next {
+                None => (self.at, self.cursor) = (self.at + 1, None),
+                // The restored cluster would not know which documents that has changed.
+                Some((_, document)) if document.versions.migrated_by > manifest.epoch => {
+                    return Err(DumpError::MigrationBegan(listing.collection.name.clone()));
+                }
+                // A patch whose put never came.
+                Some((_, document)) if document.versions.base.is_none() => {}
+                Some((key, document)) => {
+                    listing.documents += 1;
+                    let (record, content) = row(listing.collection.id, key, document, host);
+                    let latest = &mut self.latest[self.at];
+                    let of_its_kind = record.death.map_or(&mut latest.write, |_| &mut latest.death);
+                    *of_its_kind = record.time.max(*of_its_kind);
+                    return Ok(Some((Entry::Document(record), content)));
+                }
+            }
+        }
+        let Some(mut manifest) = self.manifest.take() else { return Ok(None) };
+        for child in 0..manifest.collections.len() {
+            let may_seem_to_dangle = self.may_seem_to_dangle(&manifest.collections, child);
+            manifest.collections[child].may_seem_to_dangle = may_seem_to_dangle;
+        }
+        Ok(Some((Entry::End(manifest), None)))
+    }
+
+    /// A sweeper would act on such a child, though it never dangled in the cluster that was dumped.
+    fn may_seem_to_dangle(&self, listings: &[Listing], child: usize) -> bool {
+        let is_in_doubt = |reference: &Reference| {
+            // What is older than the grace period, that cluster's sweeper was free to act on as well.
+            let since = self.began.saturating_sub(reference.grace.min(MAX_SKEW_MICROS));
+            let parent = listings.iter().position(|it| it.collection.origin == reference.parent);
+            parent.is_some_and(|parent| {
+                let may_miss_new_parent = parent <= child && self.latest[child].write >= since;
+                self.latest[parent].death >= since
+                    || (reference.missing_grace.is_some() && may_miss_new_parent)
+            })
+        };
+        let collection = &listings[child].collection;
+        let mut harmful = collection.references.iter().filter(|it| it.action != Action::Report);
+        !collection.is_sweep_paused && harmful.any(is_in_doubt)
+    }
+}
+
+/// A dump is no snapshot. With children before their parents, a parent that is written meanwhile is
+/// not missed while its child is taken. With ledgers last, neither is the log's entry for a swept child.
+fn in_reading_order(state: &State) -> Vec<&Collection> {
+    let (mut unread, mut order) = (Vec::from_iter(state.users_collections()), Vec::new());
+    while !unread.is_empty() {
+        let has_no_unread_child = |parent: &&Collection| {
+            let mut others = unread.iter().filter(|child| child.id != parent.id);
+            others.all(|child| child.references.iter().all(|it| it.parent != parent.origin))
+        };
+        // In a cycle, any will do.
+        order.push(unread.remove(unread.iter().position(has_no_unread_child).unwrap_or(0)));
+    }
+    order.extend(state.collections.iter().filter(|collection| collection.ledger.is_some()));
+    order
+}
+
+fn cursor_on(collection: &Collection, manifest: &Manifest) -> Cursor {
+    // Votes are of calls that are over, and without notes every grace period starts again.
+    let is_left_out = matches!(collection.ledger, Some((Ledger::Votes | Ledger::Notes, _)));
+    let spans = if is_left_out { Vec::new() } else { vec![Span::ALL] };
+    let mut cursor = Cursor::new(collection.id, Level::Quorum, Sources::Nearest, spans);
+    // Without its tombstone, a deleted parent would pass for one that was never seen, and a child
+    // that a user has deleted for one that the log may put back.
+    cursor.includes_dead =
+        manifest.collections.iter().any(|Listing { collection: other, .. }| {
+            other.ledger == Some((Ledger::Log, collection.origin))
+                || other.references.iter().any(|reference| reference.parent == collection.origin)
+        });
+    cursor
+}
+
+fn row(
+    collection: CollectionId,
+    key: Key,
+    document: Document,
+    host: &impl Host,
+) -> (Record, Option<Json>) {
+    let versions = &document.versions;
+    let death = match versions.removed_at() {
+        Some(_) => Some(Death::Swept),
+        None => (!versions.is_visible(host.wall_clock())).then_some(Death::Deleted),
+    };
+    let has_content = death != Some(Death::Deleted);
+    let record = Record {
+        collection,
+        id: key.id,
+        time: if death.is_some() { versions.dead_at() } else { versions.latest_time() },
+        death,
+        expires_at: versions.expires_at().filter(|_| has_content),
+        migrated_by: Some(versions.migrated_by).filter(|&job| job > 0),
+    };
+    (record, has_content.then_some(document.content))
+}

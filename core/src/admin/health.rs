@@ -1,0 +1,208 @@
+//! What is wrong with the cluster, and what to do about it.
+
+mod access;
+pub mod readiness;
+mod work;
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use self::readiness::Obstacle;
+use crate::cluster::quorum::Level;
+use crate::cluster::state::Cluster;
+use crate::coordinator::gather::ask_each;
+use crate::document::version::{Micros, NodeId};
+use crate::ports::host::{Destination, Host};
+use crate::protocol::message::{Envelope, Failure, Reply, Request};
+use crate::protocol::report::{Duty, Report};
+
+/// What a link says when it cannot start a keeper.
+pub const NO_SLOT_FOR_KEEPER: &str =
+    "it has no worker slot free for pg_ring: raise max_worker_processes";
+
+const PATIENCE: Duration = Duration::from_secs(2);
+const MOST_FINDINGS_SHOWN: usize = 10;
+
+pub struct Check {
+    pub name: &'static str,
+    /// None if this node cannot tell.
+    pub ok: Option<bool>,
+    pub detail: String,
+    pub hint: Option<String>,
+}
+
+/// What is wrong, and the next step.
+type Finding = (String, &'static str);
+
+/// A check's findings, and what to say if there are none.
+type Examination = fn(&Survey) -> (Vec<Finding>, String);
+
+/// Alerts go by these names, so none may change.
+const THIS_NODE: &str = "this_node";
+const OF_CLUSTER: [(&str, Examination); 15] = [
+    ("nodes", |all| {
+        ([all.nodes(), all.connections()].concat(), format!("all {} answer", all.reports.len()))
+    }),
+    ("clocks", |all| (all.clocks(), "all are within a minute of each other".into())),
+    ("backlog", |all| (all.backlog(), all.oldest_owed())),
+    ("outbox", |all| {
+        let fullest = all.reports.iter().map(|(_, report)| report.outbox_bytes).max().unwrap_or(0);
+        (all.outbox(), format!("the fullest has {} kB", fullest >> 10))
+    }),
+    ("repair", |all| {
+        let failed = all.failed(&[Duty::UrgentRepair, Duty::RoutineRepair]);
+        ([all.absent("is not repaired"), all.debts(), failed].concat(), all.last_repair())
+    }),
+    ("horizon", |all| {
+        let (mut findings, lag) = (all.horizon(), all.horizon_lag());
+        if let Some((detail, _)) = findings.first_mut() {
+            *detail = format!("{lag}: {detail}");
+        }
+        (findings, format!("{lag}, and nothing holds it back"))
+    }),
+    ("purge", |all| {
+        let failed = all.failed(&[Duty::Purge, Duty::Fold]);
+        ([all.horizon(), all.paused(), failed].concat(), "nothing holds it back".into())
+    }),
+    ("sweep", |all| {
+        if all.cluster.collections.iter().all(|collection| collection.references.is_empty()) {
+            return (Vec::new(), "there are no references".into());
+        }
+        let failed = all.failed(&[Duty::PromptSweep, Duty::RoutineSweep]);
+        ([all.horizon(), all.paused(), failed].concat(), "nothing holds it back".into())
+    }),
+    ("placement", |all| {
+        let change = all.cluster.change.as_ref().map(|change| change.description.as_str());
+        (all.placement(), change.unwrap_or("no change is under way").into())
+    }),
+    ("jobs", |all| (all.jobs(), "none is failing or stuck".into())),
+    ("workers", |all| (all.workers(), "none is waiting for a slot".into())),
+    ("indexes", |all| (all.indexes(), "no row is left out of them".into())),
+    ("tables", |all| (all.tables(), "no node lacks a collection's table".into())),
+    ("roles", |all| (all.roles(), "no node lacks one that a collection names".into())),
+    ("grants", |all| (all.grants(), "the nodes have the same".into())),
+];
+
+/// How this node is, and what each member says of itself.
+pub struct Survey {
+    pub cluster: Rc<Cluster>,
+    /// To serving every collection at `quorum`.
+    pub obstacle: Option<Obstacle>,
+    /// This and the next are empty if this node is in no state to ask.
+    pub reports: Vec<(NodeId, Report)>,
+    pub silent: Vec<(NodeId, Failure)>,
+    /// Why some kind of traffic cannot reach these members.
+    missing_connections: Vec<(NodeId, String)>,
+    now: Micros,
+}
+
+impl Survey {
+    /// It takes a few seconds at most, whoever fails to answer.
+    pub async fn take(host: &impl Host, has_keeper: impl Fn() -> bool) -> Survey {
+        let obstacle = readiness::check(host, has_keeper, None, Level::Quorum).await.err();
+        let cluster = host.cluster();
+        let may_ask = !matches!(obstacle, Some(Obstacle::Fenced | Obstacle::NoLink));
+        let members = if may_ask { cluster.member_ids() } else { Vec::new() };
+        let outcomes = ask_each(host, &cluster, &members, &Request::Report, PATIENCE).await;
+        let (mut reports, mut silent) = (Vec::new(), Vec::new());
+        for (&node, outcome) in members.iter().zip(outcomes) {
+            match outcome {
+                Ok(Reply::Report(report)) => reports.push((node, *report)),
+                Ok(_) => silent.push((node, Failure::unexpected_reply())),
+                Err(failure) => silent.push((node, failure)),
+            }
+        }
+        let now = host.wall_clock();
+        let mut missing_connections = Vec::new();
+        let question = Envelope::new(&cluster, cluster.me, Request::Peers);
+        if may_ask
+            && let Ok(Reply::Peers(peers)) = host.call(Destination::Local, question, PATIENCE).await
+        {
+            missing_connections
+                .extend(peers.into_iter().filter_map(|it| Some((it.node, it.missing_connection?))));
+        }
+        Survey { cluster, obstacle, reports, silent, missing_connections, now }
+    }
+
+    pub fn checks(&self) -> Vec<Check> {
+        let own = match &self.obstacle {
+            Some(obstacle) if self.reports.is_empty() && self.silent.is_empty() => {
+                return checks_in_the_dark(obstacle);
+            }
+            Some(obstacle) => Check::of_obstacle(obstacle),
+            None => Check::well(THIS_NODE, "it serves at quorum".into()),
+        };
+        let examine = |(name, examination): (_, Examination)| match examination(self) {
+            (findings, _) if !findings.is_empty() => Check::failed(name, findings),
+            _ if self.reports.is_empty() => Check::unknown(name),
+            (_, detail) => Check::well(name, detail),
+        };
+        [own].into_iter().chain(OF_CLUSTER.map(examine)).collect()
+    }
+
+    pub fn report_of(&self, node: NodeId) -> Option<&Report> {
+        self.reports.iter().find(|(each, _)| *each == node).map(|(_, report)| report)
+    }
+
+    /// The median. All were read at about one moment.
+    pub fn usual_clock(&self) -> Option<Micros> {
+        let mut clocks: Vec<Micros> = self.reports.iter().map(|(_, report)| report.clock).collect();
+        clocks.sort();
+        let upper = *clocks.get(clocks.len() / 2)?;
+        Some(upper.midpoint(clocks[(clocks.len() - 1) / 2]))
+    }
+
+    /// None until it has first moved.
+    pub fn horizon_age(&self) -> Option<Micros> {
+        let time = self.cluster.horizon.time;
+        (time > 0).then(|| self.now.saturating_sub(time))
+    }
+
+    /// A node that is silent altogether is named already.
+    fn connections(&self) -> Vec<Finding> {
+        let hint = "Its log says more. Its max_connections, and any CONNECTION LIMIT, must allow five for each other node.";
+        let finding = |(node, cause): &(NodeId, String)| {
+            self.report_of(*node)?;
+            Some((format!("{} answers, but {cause}", self.node(*node)), hint))
+        };
+        self.missing_connections.iter().filter_map(finding).collect()
+    }
+
+    fn node(&self, node: NodeId) -> String {
+        self.cluster.list(&[node])
+    }
+}
+
+/// For a node that knows only what is wrong with itself.
+pub fn checks_in_the_dark(obstacle: &Obstacle) -> Vec<Check> {
+    let others = OF_CLUSTER.map(|(name, _)| Check::unknown(name));
+    [Check::of_obstacle(obstacle)].into_iter().chain(others).collect()
+}
+
+impl Check {
+    fn well(name: &'static str, detail: String) -> Check {
+        Check { name, ok: Some(true), detail, hint: None }
+    }
+
+    fn unknown(name: &'static str) -> Check {
+        Check { name, ok: None, detail: "this node cannot tell".into(), hint: None }
+    }
+
+    fn of_obstacle(obstacle: &Obstacle) -> Check {
+        Check::failed(THIS_NODE, vec![(obstacle.to_string(), obstacle.hint())])
+    }
+
+    fn failed(name: &'static str, mut findings: Vec<Finding>) -> Check {
+        findings.dedup();
+        let left_out = findings.len().saturating_sub(MOST_FINDINGS_SHOWN);
+        let (mut details, mut hints) = (Vec::new(), Vec::new());
+        for (detail, hint) in findings.into_iter().take(MOST_FINDINGS_SHOWN) {
+            details.push(detail);
+            if !hints.contains(&hint) {
+                hints.push(hint);
+            }
+        }
+        details.extend((left_out > 0).then(|| format!("and {left_out} more")));
+        Check { name, ok: Some(false), detail: details.join("; "), hint: Some(hints.join(" ")) }
+    }
+}

@@ -1,0 +1,89 @@
+//! Findings about tables, roles and privileges. Those belong to one server, and so can drift apart.
+
+use std::collections::BTreeSet;
+
+use super::{Finding, Survey};
+use crate::cluster::state::Collection;
+use crate::document::version::NodeId;
+use crate::protocol::report::{Report, Table};
+
+impl Survey {
+    pub(super) fn tables(&self) -> Vec<Finding> {
+        let hint = "Its log says why. If another table has the name, rename that.";
+        let finding = |collection: &Collection| {
+            let lacking = self.nodes_where(|report| {
+                report.tables.get(&collection.origin).is_some_and(|it| it.privileges.is_none())
+            })?;
+            Some((format!("collection \"{}\" has no table on {lacking}", collection.name), hint))
+        };
+        self.cluster.users_collections().filter_map(finding).collect()
+    }
+
+    pub(super) fn roles(&self) -> Vec<Finding> {
+        let hint = "Create it there. If it is no longer wanted, use ring.revoke, or give its tables another owner.";
+        let mut wanted = BTreeSet::new();
+        for collection in self.cluster.users_collections() {
+            let granted = collection.grants.iter().filter(|grant| grant.is_granted);
+            wanted.extend(granted.map(|grant| &grant.role));
+            // The state still names the creator of a table that changed hands under 0.1.0.
+            let ownership = (collection.owner.clone(), Table::OWNERSHIP.to_owned());
+            if self.privileges_on(collection).iter().any(|(.., held)| held.contains(&ownership)) {
+                wanted.insert(&collection.owner);
+            }
+        }
+        let finding = |role: &String| {
+            let lacking = self.nodes_where(|report| report.missing_roles.contains(role))?;
+            Some((format!("role \"{role}\" is missing on {lacking}"), hint))
+        };
+        wanted.into_iter().filter_map(finding).collect()
+    }
+
+    pub(super) fn grants(&self) -> Vec<Finding> {
+        let hint = "Repeat the GRANT, REVOKE or OWNER TO that should hold, on any node. Revoking a whole privilege also ends its grant options and those on columns.";
+        let mut findings = Vec::new();
+        for collection in self.cluster.users_collections() {
+            let nodes = self.privileges_on(collection);
+            let anywhere: BTreeSet<_> = nodes.iter().flat_map(|(.., held)| *held).collect();
+            for entry @ (role, privilege) in anywhere {
+                // A missing role is the cause, and has a check of its own.
+                let lacking = nodes.iter().filter(|(_, report, held)| {
+                    !held.contains(entry)
+                        && !report.missing_roles.contains(role)
+                        && !report.superusers.contains(role)
+                });
+                if let Some(lacking) = self.list(lacking.map(|(node, ..)| *node)) {
+                    let name = &collection.name;
+                    let detail = format!(
+                        "role \"{role}\" has {privilege} on \"{name}\", but not on {lacking}"
+                    );
+                    findings.push((detail, hint));
+                }
+            }
+        }
+        findings
+    }
+
+    /// Leaves out the nodes that a `ring.grant` has yet to reach.
+    fn privileges_on(&self, collection: &Collection) -> Vec<Held<'_>> {
+        let tables = self.reports.iter().filter_map(|(node, report)| {
+            Some((*node, report, report.tables.get(&collection.origin)?))
+        });
+        let latest = tables.clone().map(|(.., table)| table.grant_epoch).max();
+        let current = tables.filter(|(.., table)| Some(table.grant_epoch) == latest);
+        current
+            .filter_map(|(node, report, table)| Some((node, report, table.privileges.as_ref()?)))
+            .collect()
+    }
+
+    fn nodes_where(&self, holds: impl Fn(&Report) -> bool) -> Option<String> {
+        self.list(self.reports.iter().filter(|(_, report)| holds(report)).map(|(node, _)| *node))
+    }
+
+    fn list(&self, nodes: impl Iterator<Item = NodeId>) -> Option<String> {
+        let nodes: Vec<NodeId> = nodes.collect();
+        (!nodes.is_empty()).then(|| self.cluster.list(&nodes))
+    }
+}
+
+/// A node, and the roles and privileges on one of its tables.
+type Held<'s> = (NodeId, &'s Report, &'s BTreeSet<(String, String)>);

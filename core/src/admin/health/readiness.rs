@@ -1,0 +1,151 @@
+//! Whether clients should be sent to this node. It goes by what gossip knows, and asks no peer.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use super::PATIENCE;
+use crate::cluster::change::Kind;
+use crate::cluster::layout::Copies;
+use crate::cluster::placement::Placement;
+use crate::cluster::quorum::Level;
+use crate::cluster::state::{Cluster, CollectionId};
+use crate::control::lineage::Trust;
+use crate::document::version::NodeId;
+use crate::ports::host::{Destination, Host};
+use crate::protocol::message::{Envelope, Failure, Reply, Request};
+use crate::transport::gossip::PeerStatus;
+
+/// What a node with no collection yet is judged by.
+const DEFAULT_COPIES: Copies = Copies::Anywhere(3);
+/// A database's first request is what starts its keeper.
+const KEEPER_START: Duration = Duration::from_secs(1);
+const POLL: Duration = Duration::from_millis(10);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Obstacle {
+    /// It has no cluster state that it may use, for this reason.
+    #[error("{0}")]
+    Unusable(String),
+    #[error("it is fenced, or has left its cluster")]
+    Fenced,
+    #[error("its pg_ring link worker is not running, or does not answer")]
+    NoLink,
+    #[error("its pg_ring keeper is not running")]
+    NoKeeper,
+    #[error("it is joining its cluster")]
+    Joining,
+    #[error("it is leaving its cluster")]
+    Leaving,
+    #[error("no peer has answered it since it started")]
+    Starting,
+    #[error("its address in the cluster does not lead to it")]
+    NotAtHome,
+    #[error("it is a cluster of one, at an address where another cluster looks for a member")]
+    Displaced,
+    #[error("its clock is more than a minute from those of most other nodes")]
+    ClockSkewed,
+    #[error("too few replicas of {0} answer it for level {1}")]
+    TooFewReplicas(String, Level),
+}
+
+impl Obstacle {
+    pub fn hint(&self) -> &'static str {
+        match self {
+            Obstacle::Unusable(_) => "Use a node that is a member. Other calls here say more.",
+            Obstacle::Fenced => {
+                "ring.join makes it a member again. If its name is still listed, add replace => that name."
+            }
+            Obstacle::NoLink | Obstacle::NoKeeper => {
+                "See the server's log, and that max_worker_processes leaves a slot for it."
+            }
+            Obstacle::Joining | Obstacle::Leaving => {
+                "Use another node. ring.jobs on one shows how far the change has got."
+            }
+            Obstacle::NotAtHome => "If it has moved, call ring.set_address on it.",
+            Obstacle::Displaced => {
+                "To make it that member again, DROP EXTENSION pg_ring CASCADE here, create it again, and \
+                 call ring.join with replace => that member's name. To keep it as a cluster of its \
+                 own, remove the member there, or drop the database on all other nodes, and call ring.init."
+            }
+            Obstacle::ClockSkewed => "Correct it.",
+            Obstacle::Starting | Obstacle::TooFewReplicas(..) => {
+                "Start the nodes that are down, or mend the way to them: ring.nodes shows the errors."
+            }
+        }
+    }
+}
+
+/// Whether this node can read and write any document of one collection, or of all, at `level`.
+pub async fn check(
+    host: &impl Host,
+    has_keeper: impl Fn() -> bool,
+    collection: Option<CollectionId>,
+    level: Level,
+) -> Result<(), Obstacle> {
+    host.cluster().check_member().map_err(|_| Obstacle::Fenced)?;
+    let peers = peers_once_keeper_runs(host, has_keeper).await?;
+    let cluster = &host.cluster();
+    check_own_state(host, cluster)?;
+
+    // A slow disk that all share would otherwise take every node out at once.
+    let answering = peers.iter().filter(|it| {
+        it.alive && it.missing_connection.is_none() && (it.trouble.is_none() || it.is_only_slow)
+    });
+    let answering: BTreeSet<NodeId> = answering.map(|peer| peer.node).chain([cluster.me]).collect();
+    let check = |placement: &Placement, name: &dyn Fn() -> String| {
+        let mut needs = (0..placement.lists().len()).flat_map(|list| placement.needs(list, level));
+        let is_met = needs.all(|need| need.is_met_by(|node| answering.contains(&node)));
+        is_met.then_some(()).ok_or_else(|| Obstacle::TooFewReplicas(name(), level))
+    };
+    if cluster.collections.is_empty() {
+        let placement = cluster.placement_for(&DEFAULT_COPIES, &DEFAULT_COPIES);
+        return check(&placement, &|| "a new collection".into());
+    }
+    // Collections with the same number of copies share a placement.
+    let mut checked = BTreeSet::new();
+    for each in cluster.users_collections().filter(|it| collection.is_none_or(|id| id == it.id)) {
+        if let Ok(placement) = cluster.placement(each.id)
+            && checked.insert(std::rc::Rc::as_ptr(&placement))
+        {
+            check(&placement, &|| cluster.describe(each.id))?;
+        }
+    }
+    Ok(())
+}
+
+/// Only the link is asked. It never blocks, where a keeper that is merely busy could make every node
+/// of a loaded cluster look dead at once.
+async fn peers_once_keeper_runs(
+    host: &impl Host,
+    has_keeper: impl Fn() -> bool,
+) -> Result<Vec<PeerStatus>, Obstacle> {
+    let (cluster, deadline) = (host.cluster(), host.now() + KEEPER_START);
+    loop {
+        let question = Envelope::new(&cluster, cluster.me, Request::Peers);
+        match host.call(Destination::Local, question, PATIENCE).await {
+            Ok(Reply::Peers(peers)) if has_keeper() => return Ok(peers),
+            Ok(_) | Err(Failure::Busy) if host.now() < deadline => host.sleep(POLL).await,
+            Ok(_) | Err(Failure::Busy) => return Err(Obstacle::NoKeeper),
+            Err(_) => return Err(Obstacle::NoLink),
+        }
+    }
+}
+
+fn check_own_state(host: &impl Host, cluster: &Cluster) -> Result<(), Obstacle> {
+    Err(match host.trust() {
+        _ if cluster.check_member().is_err() => Obstacle::Fenced,
+        _ if cluster.joiner() == Some(cluster.me) => Obstacle::Joining,
+        _ if is_leaving(cluster, cluster.me) => Obstacle::Leaving,
+        _ if cluster.is_alone() => return Ok(()),
+        Trust::Unchecked | Trust::Isolated => Obstacle::Starting,
+        Trust::Vouched => Obstacle::NotAtHome,
+        Trust::AtHome if host.clock_is_skewed() => Obstacle::ClockSkewed,
+        Trust::AtHome => return Ok(()),
+    })
+}
+
+/// From the start of its leave, so that its clients have gone by the time that it refuses them.
+pub fn is_leaving(cluster: &Cluster, node: NodeId) -> bool {
+    let change = cluster.change.as_ref();
+    change.is_some_and(|change| change.kind == Kind::Leave(node) && !change.is_cancelled)
+}

@@ -1,0 +1,201 @@
+//! A change of placement, as the steps that the cluster's state takes. One runs at a time.
+//!
+//! 1. It has a target. Reads and writes need both the old replicas and the new, while the documents
+//!    are brought to the new. Cancelling just drops the target.
+//! 2. The target has taken effect, or was dropped. Nodes drop the copies that are not theirs, so that
+//!    a slot is empty if it ever comes back, and a node that leaves delivers what it owes.
+//!
+//! Removing a dead node is apart from these. It stops being a member at once, whatever else is going
+//! on, since that may be waiting for it. Its share moves in the next change.
+
+use serde::{Deserialize, Serialize};
+
+use super::layout::{Copies, Layout};
+use super::state::{Cluster, CollectionId, Member, State};
+use crate::document::version::NodeId;
+
+/// The state keeps this many that have ended, for `ring.jobs`.
+const MOST_REMEMBERED: usize = 16;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Kind {
+    Join(NodeId),
+    Leave(NodeId),
+    /// Of the nodes in the layout that are no members.
+    Removal,
+    /// Of the collection with this origin, and of its ledgers.
+    Copies(CollectionId, Copies),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Change {
+    /// The epoch that began it.
+    pub job: u64,
+    pub kind: Kind,
+    /// For people, since a node's name goes with it.
+    pub description: String,
+    /// In the first step.
+    pub target: Option<Layout>,
+    pub is_cancelled: bool,
+}
+
+/// Each of these is for the closure of [`State::next`].
+impl State {
+    pub fn begin_change(&mut self, kind: Kind, description: String, target: Layout) {
+        let (job, target) = (self.epoch, Some(target));
+        self.change = Some(Change { job, kind, description, target, is_cancelled: false });
+    }
+
+    /// The new node takes the place of `replaced`, if there is one.
+    pub fn begin_join(&mut self, joiner: &Member, replaced: Option<NodeId>) {
+        let Member { id, name, site, .. } = joiner;
+        let (description, target) = match replaced {
+            Some(old) => (
+                format!("node \"{name}\" replaces {}", self.list(&[old])),
+                self.layout.replacing(old, *id, site),
+            ),
+            None => (format!("node \"{name}\" joins"), self.layout.with(*id, site)),
+        };
+        self.members.retain(|member| Some(member.id) != replaced);
+        self.members.push(joiner.clone());
+        self.begin_change(Kind::Join(*id), description, target);
+    }
+
+    pub fn switch_to_target(&mut self) {
+        let Some(change) = &mut self.change else { return };
+        let Some(target) = change.target.take() else { return };
+        self.layout = target;
+        if let Kind::Copies(origin, copies) = &change.kind {
+            let affected = self.collections.iter_mut().filter(|each| each.subject() == *origin);
+            affected.for_each(|collection| collection.definition.copies = copies.clone());
+        }
+    }
+
+    /// A joiner has coordinated nothing, so it can go at once.
+    pub fn cancel_change(&mut self) {
+        if let Some(joiner) = self.joiner() {
+            self.members.retain(|member| member.id != joiner);
+        }
+        if let Some(change) = self.change.as_mut().filter(|change| change.target.is_some()) {
+            (change.target, change.is_cancelled) = (None, true);
+        }
+    }
+
+    pub fn end_change(&mut self) {
+        let is_due = self.awaits_removal();
+        if let Some(leaver) = self.departing() {
+            self.members.retain(|member| member.id != leaver);
+        }
+        self.past_changes.extend(self.change.take());
+        self.past_changes.drain(..self.past_changes.len().saturating_sub(MOST_REMEMBERED));
+        if is_due {
+            self.begin_removal();
+        }
+    }
+
+    /// The state must be one that [`State::outlives`] them.
+    pub fn remove_members(&mut self, goes: impl Fn(NodeId) -> bool) {
+        let stays = |node: NodeId| self.member(node).is_some() && !goes(node);
+        let target = self.change.as_ref().and_then(|change| change.target.as_ref());
+        let is_pointless = self.joiner().is_some_and(&goes)
+            || target.is_some_and(|target| !target.nodes.iter().any(|(node, _)| stays(*node)));
+        if is_pointless {
+            self.cancel_change();
+        }
+        self.members.retain(|member| !goes(member.id));
+        if self.would_drop_last_copies() {
+            self.cancel_change();
+        }
+        if self.change.is_none() && self.awaits_removal() {
+            self.begin_removal();
+        }
+    }
+
+    /// Whether the change is moving documents from members to removed nodes alone.
+    fn would_drop_last_copies(&self) -> bool {
+        let view = Cluster::new(self.first_member().id, self.clone());
+        let mut placements = self.collections.iter().flat_map(|each| view.placement(each.id));
+        placements.any(|placement| placement.drops_last_copies())
+    }
+
+    fn begin_removal(&mut self) {
+        let is_gone = |node| self.member(node).is_none();
+        let description = match self.layout.nodes.iter().filter(|(node, _)| is_gone(*node)).count()
+        {
+            0 => "what a removed node owed is repaired".into(),
+            1 => "the share of 1 removed node moves".into(),
+            gone => format!("the share of {gone} removed nodes moves"),
+        };
+        self.begin_change(Kind::Removal, description, self.layout.without(is_gone));
+    }
+}
+
+impl State {
+    pub fn target(&self) -> Option<&Layout> {
+        self.change.as_ref()?.target.as_ref()
+    }
+
+    /// Until it has its documents it neither votes nor coordinates writes, so its join can be
+    /// cancelled without it.
+    pub fn joiner(&self) -> Option<NodeId> {
+        match self.change {
+            Some(Change { kind: Kind::Join(node), target: Some(_), .. }) => Some(node),
+            _ => None,
+        }
+    }
+
+    /// One that has handed its share over. It coordinates no more writes, so its outbox can empty.
+    pub fn departing(&self) -> Option<NodeId> {
+        match self.change {
+            Some(Change { kind: Kind::Leave(node), target: None, is_cancelled: false, .. }) => {
+                Some(node)
+            }
+            _ => None,
+        }
+    }
+
+    /// A departing node may be switched off the moment that it sees itself go. If it had a vote,
+    /// the other node of two could then be left unable to find out what was chosen.
+    pub fn voters(&self) -> Vec<NodeId> {
+        let in_transit = [self.joiner(), self.departing()];
+        self.member_ids().into_iter().filter(|&node| !in_transit.contains(&Some(node))).collect()
+    }
+
+    /// Whether a node was removed, and its share or the writes in its outbox are yet to be made up for.
+    pub fn awaits_removal(&self) -> bool {
+        let mut nodes = self.layout.nodes.iter().map(|(node, _)| *node).chain(self.departing());
+        nodes.any(|node| self.member(node).is_none())
+    }
+
+    /// Whether a member with a share would be left without those that go.
+    pub fn outlives(&self, goes: impl Fn(NodeId) -> bool) -> bool {
+        self.members.iter().any(|member| !goes(member.id) && self.layout.holds(member.id))
+    }
+
+    /// Whether replicas may lack writes that were in the outbox of a removed node.
+    pub fn is_mending(&self) -> bool {
+        self.awaits_removal()
+            || matches!(self.change, Some(Change { kind: Kind::Removal, target: Some(_), .. }))
+    }
+
+    /// Whether this has been through the last change that `earlier` knows of. A backup from before a
+    /// join may be a majority by itself, and then choose epochs that are no part of the cluster's history.
+    pub fn descends_from(&self, earlier: &State) -> bool {
+        let Some(last) = earlier.change.as_ref().or(earlier.past_changes.last()) else {
+            return true;
+        };
+        let is_forgotten =
+            self.past_changes.len() >= MOST_REMEMBERED && self.past_changes[0].job > last.job;
+        is_forgotten || self.change_of(last.job).is_some_and(|own| own.kind == last.kind)
+    }
+
+    /// The change that admitted this node, running or ended.
+    pub fn join_of(&self, node: NodeId) -> Option<&Change> {
+        self.past_changes.iter().chain(&self.change).find(|change| change.kind == Kind::Join(node))
+    }
+
+    /// The change with this job, running or ended.
+    pub fn change_of(&self, job: u64) -> Option<&Change> {
+        self.past_changes.iter().chain(&self.change).find(|change| change.job == job)
+    }
+}

@@ -1,0 +1,10 @@
+//! The cluster as plain data: its nodes, the ring, placement, quorums and the catalog of collections.
+
+pub mod change;
+pub mod error;
+pub mod layout;
+pub mod placement;
+pub mod quorum;
+pub mod reference;
+pub mod ring;
+pub mod state;

@@ -1,0 +1,185 @@
+//! The replicas of each slot of one collection, and whose answers a level needs of them.
+//!
+//! While documents move, a slot has two sets of replicas, the old and the new, and every read and
+//! write must meet its level in each. So it overlaps all that came before the move and all that
+//! comes after, and the move can end either way at any moment.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::layout::{Copies, Layout};
+use super::quorum::{Level, Need};
+use super::ring::{Run, SLOTS};
+use crate::document::key::{Key, Span};
+use crate::document::version::NodeId;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Holder {
+    node: NodeId,
+    dc: String,
+    /// False for one that was removed. It still counts towards the size of a quorum.
+    is_member: bool,
+}
+
+/// Many slots share their replicas, and whole-collection work reasons about those lists instead of
+/// about slots.
+#[derive(Debug)]
+pub struct Placement {
+    /// The members among all of a list's sets.
+    lists: Vec<Vec<NodeId>>,
+    /// For each list, one set, or the old and the new.
+    sets: Vec<Vec<Vec<Holder>>>,
+    list_of_slot: Vec<usize>,
+    own_dc: String,
+}
+
+impl Placement {
+    /// `stages` is where the copies are, and then where they are moving to, if anywhere.
+    pub fn new(stages: &[(&Layout, &Copies)], members: &[NodeId], own_dc: &str) -> Self {
+        let runs: Vec<_> = stages.iter().map(|(layout, copies)| layout.runs(copies)).collect();
+        let mut unplaced: Vec<&[Run]> = runs.iter().map(Vec::as_slice).collect();
+        let mut placement = Placement {
+            lists: Vec::new(),
+            sets: Vec::new(),
+            list_of_slot: Vec::with_capacity(SLOTS),
+            own_dc: own_dc.into(),
+        };
+        let (mut numbers, mut indexes) = (BTreeMap::new(), Vec::<&[u16]>::new());
+        while let Some(end) = unplaced.iter().filter_map(|it| Some(it.first()?.slots.end)).min() {
+            indexes.clear();
+            for stage in &mut unplaced {
+                indexes.push(&stage[0].nodes);
+                *stage = &stage[usize::from(stage[0].slots.end == end)..];
+            }
+            let number = numbers.get(&indexes).copied().unwrap_or_else(|| {
+                let set = |((layout, _), indexes): (&(&Layout, _), &&[u16])| {
+                    let nodes = indexes.iter().map(|&index| &layout.nodes[usize::from(index)]);
+                    nodes
+                        .map(|(node, site)| Holder {
+                            node: *node,
+                            dc: site.dc.clone(),
+                            is_member: members.contains(node),
+                        })
+                        .collect()
+                };
+                let number = placement.add(stages.iter().zip(&indexes).map(set).collect());
+                numbers.insert(indexes.clone(), number);
+                number
+            });
+            placement.list_of_slot.resize(end, number);
+        }
+        placement
+    }
+
+    fn add(&mut self, mut sets: Vec<Vec<Holder>>) -> usize {
+        sets.dedup_by(|new, old| BTreeSet::from_iter(&*new) == BTreeSet::from_iter(&*old));
+        if let [old, new] = sets.as_mut_slice() {
+            // Those in both come first, since one answer from them counts twice.
+            old.sort_by_key(|holder| !new.contains(holder));
+            new.sort_by_key(|holder| !old.contains(holder));
+        }
+        let mut seen = BTreeSet::new();
+        let members =
+            sets.iter().flatten().filter(|holder| holder.is_member && seen.insert(holder.node));
+        self.lists.push(members.map(|holder| holder.node).collect());
+        self.sets.push(sets);
+        self.lists.len() - 1
+    }
+
+    pub fn replicas(&self, key: &Key) -> &[NodeId] {
+        &self.lists[self.list_of(key)]
+    }
+
+    pub fn list_of(&self, key: &Key) -> usize {
+        self.list_of_slot[key.slot()]
+    }
+
+    /// The distinct lists of replicas.
+    pub fn lists(&self) -> &[Vec<NodeId>] {
+        &self.lists
+    }
+
+    /// The indexes into [`Self::lists`] of those that hold any of `spans`.
+    pub fn lists_holding(&self, spans: impl Iterator<Item = Span>) -> BTreeSet<usize> {
+        let mut lists = BTreeSet::new();
+        for span in spans {
+            if span == Span::ALL {
+                return (0..self.lists.len()).collect();
+            }
+            let runs = self.list_of_slot[span.first.slot()..=span.last.slot()].chunk_by(usize::eq);
+            lists.extend(runs.map(|run| run[0]));
+        }
+        lists
+    }
+
+    /// For each slot, its index into [`Self::lists`].
+    pub fn list_of_slot(&self) -> &[usize] {
+        &self.list_of_slot
+    }
+
+    pub fn is_moving(&self, slot: usize) -> bool {
+        self.sets[self.list_of_slot[slot]].len() > 1
+    }
+
+    /// Whether `node` is a replica however a move ends.
+    pub fn stays_on(&self, key: &Key, node: NodeId) -> bool {
+        self.sets[self.list_of(key)].iter().all(|set| set.iter().any(|holder| holder.node == node))
+    }
+
+    /// Whether every node that held it has been removed.
+    pub fn is_lost(&self, key: &Key) -> bool {
+        self.sets[self.list_of(key)][0].iter().all(|holder| !holder.is_member)
+    }
+
+    /// Whether a member holds it once a move has taken effect.
+    pub fn has_heir(&self, key: &Key) -> bool {
+        self.sets[self.list_of(key)].last().is_some_and(|set| set.iter().any(|it| it.is_member))
+    }
+
+    /// Whether some slot that a member holds now has no heir.
+    pub fn drops_last_copies(&self) -> bool {
+        let is_held = |set: &[Holder]| set.iter().any(|holder| holder.is_member);
+        self.sets
+            .iter()
+            .any(|sets| matches!(&sets[..], [old, new] if is_held(old) && !is_held(new)))
+    }
+
+    /// All of these must be met. Together they name every replica, so a write goes to all.
+    pub fn needs(&self, list: usize, level: Level) -> Vec<Need> {
+        let mut needs = Vec::new();
+        for set in &self.sets[list] {
+            let in_dc = |dc: &str| need(level, set.iter().filter(|holder| holder.dc == dc));
+            match level {
+                Level::LocalOne | Level::LocalQuorum => needs.push(match in_dc(&self.own_dc) {
+                    // All those here were removed, and asking nobody would find nothing.
+                    Need { count: 0, .. } => need(level, set.iter()),
+                    local => local,
+                }),
+                Level::EachQuorum => {
+                    let dcs: BTreeSet<&str> = set.iter().map(|holder| holder.dc.as_str()).collect();
+                    needs.extend(dcs.into_iter().map(in_dc));
+                }
+                _ => needs.push(need(level, set.iter())),
+            }
+        }
+        if matches!(level, Level::LocalOne | Level::LocalQuorum) {
+            needs.push(Level::Any.of(&self.lists[list]));
+        }
+        needs
+    }
+
+    /// The fraction of all keys of which `node` holds a copy.
+    pub fn share(&self, node: NodeId) -> f64 {
+        let held = self.list_of_slot.iter().filter(|&&list| self.lists[list].contains(&node));
+        held.count() as f64 / SLOTS as f64
+    }
+}
+
+/// What only removed nodes held is lost, so the members that are left are enough for any level.
+fn need<'h>(level: Level, holders: impl Iterator<Item = &'h Holder> + Clone) -> Need {
+    let nodes: Vec<NodeId> =
+        holders.clone().filter(|holder| holder.is_member).map(|holder| holder.node).collect();
+    let all = holders.count();
+    let needed = level.needed(all);
+    let count = if needed > all { needed } else { needed.min(nodes.len()) };
+    Need { level, nodes, count, credit: 0 }
+}

@@ -1,0 +1,129 @@
+//! What all other code takes for granted of a state, checked before a peer's is voted on or kept.
+//!
+//! A state that is kept stays across restarts. So one that made a keeper panic, or that no state
+//! could follow, would stop its node for good.
+
+use std::collections::BTreeSet;
+
+use super::{
+    Address, Collection, Definition, Grant, Index, MAX_MEMBERS, MAX_REPLICAS, Member, State,
+};
+use crate::cluster::change::Kind;
+use crate::cluster::layout::{Copies, Layout};
+use crate::cluster::reference::Reference;
+use crate::cluster::ring::SLOTS;
+use crate::document::identity::Path;
+use crate::document::version::{MAX_COUNT, NEVER};
+
+/// Postgres would cut a longer name short, and two could then become one.
+const LONGEST_NAME: usize = 63;
+
+impl State {
+    pub fn is_well_formed(&self) -> bool {
+        let collections = || self.collections.iter();
+        self.epoch.max(self.horizon.round) <= MAX_COUNT
+            && self.horizon.time <= NEVER
+            && self.texts().all(|text| !text.contains('\0'))
+            && self.has_sound_members()
+            && self.target().into_iter().chain([&self.layout]).all(|it| self.can_be_placed_by(it))
+            && self.can_end_change()
+            && collections().all(Collection::is_well_formed)
+            && are_distinct(collections().map(|collection| collection.id))
+            && are_distinct(collections().map(|collection| collection.origin))
+    }
+
+    /// Those that become SQL values. A NUL is no part of one, and would end a name early: what is
+    /// before it may be a reserved one.
+    fn texts(&self) -> impl Iterator<Item = String> {
+        let changes = self.past_changes.iter().chain(&self.change);
+        let sites = self.members.iter().flat_map(|it| [&it.site.dc, &it.site.zone]);
+        let own = sites.chain(changes.map(|change| &change.description)).cloned();
+        own.chain(self.collections.iter().flat_map(Collection::texts))
+    }
+
+    fn has_sound_members(&self) -> bool {
+        let is_sound = |Member { name, address, .. }: &Member| {
+            !name.contains(char::is_control)
+                && address.as_ref().map_or(self.is_alone(), Address::is_well_formed)
+        };
+        self.members.len() <= MAX_MEMBERS
+            && self.members.iter().all(is_sound)
+            && are_distinct(self.members.iter().map(|member| member.id))
+    }
+
+    fn can_be_placed_by(&self, layout: &Layout) -> bool {
+        let nodes = || layout.nodes.iter().map(|(node, _)| *node);
+        layout.is_well_formed()
+            && layout.nodes.len() < SLOTS
+            && are_distinct(nodes())
+            && nodes().any(|node| self.member(node).is_some())
+    }
+
+    /// A joiner or a departing node may stop being a member at any step, so neither has a share.
+    fn can_end_change(&self) -> bool {
+        let kind = self.change.as_ref().map(|change| &change.kind);
+        !matches!(kind, Some(Kind::Copies(_, new)) if !is_allowed(new))
+            && !self.joiner().into_iter().chain(self.departing()).any(|it| self.layout.holds(it))
+    }
+}
+
+impl Address {
+    /// libpq would take a comma for a list, and block the link to resolve the rest of it.
+    pub fn is_well_formed(&self) -> bool {
+        !self.host.is_empty() && !self.host.contains([',', '\0']) && !self.dbname.contains('\0')
+    }
+}
+
+impl Collection {
+    fn is_well_formed(&self) -> bool {
+        let Collection { name, definition, indexes, references, .. } = self;
+        let is_sound = |Grant { role, privilege, .. }: &Grant| {
+            is_name(role) && Grant::PRIVILEGES.contains(&privilege.as_str())
+        };
+        // Each names an index of this node.
+        let jobs = indexes.iter().map(|index| index.job).chain(references.iter().map(|it| it.id));
+        is_name(&name.schema)
+            && !name.is_reserved()
+            // A ledger's name is its collection's with more after it, and names no table.
+            && (is_name(&name.table) || self.ledger.is_some())
+            && is_name(&self.owner)
+            && is_allowed(&definition.copies)
+            && definition.identity.is_well_formed()
+            && self.grants.iter().all(is_sound)
+            && references.iter().all(|reference| reference.is_well_formed())
+            && are_distinct(jobs)
+    }
+
+    fn texts(&self) -> Vec<String> {
+        let Definition { copies, identity, .. } = &self.definition;
+        let mut texts = vec![self.name.to_string(), self.owner.clone()];
+        if let Copies::PerDc(counts) = copies {
+            texts.extend(counts.keys().cloned());
+        }
+        texts.extend(identity.fields().iter().map(Path::to_string));
+        texts.extend(self.grants.iter().map(|grant| grant.role.clone()));
+        for Index { name, definition, .. } in &self.indexes {
+            let parts = [name, &definition.columns].into_iter().chain(&definition.predicate);
+            texts.extend(parts.cloned());
+        }
+        for Reference { link, copy, .. } in &self.references {
+            texts.extend(link.prefix.clone().into_iter().chain([link.trail.to_string()]));
+            texts.extend(copy.iter().flat_map(|(name, path)| [name.clone(), path.to_string()]));
+        }
+        texts
+    }
+}
+
+fn is_name(text: &str) -> bool {
+    (1..=LONGEST_NAME).contains(&text.len())
+}
+
+fn is_allowed(copies: &Copies) -> bool {
+    (1..=MAX_REPLICAS).contains(&copies.total())
+        && !matches!(copies, Copies::PerDc(counts) if counts.values().any(|&count| count == 0))
+}
+
+fn are_distinct<T: Ord>(items: impl IntoIterator<Item = T>) -> bool {
+    let mut seen = BTreeSet::new();
+    items.into_iter().all(|item| seen.insert(item))
+}

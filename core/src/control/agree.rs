@@ -1,0 +1,225 @@
+//! Changes the cluster's state: epoch n + 1 is chosen by Paxos among the members of epoch n.
+//!
+//! An acceptor votes only on the epoch that follows the one it has installed. So a majority of
+//! empty promises also proves that the proposer's state is the latest, and a change is judged only
+//! after that.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::lineage;
+use super::sync::peer_statuses;
+use crate::cluster::error::Error;
+use crate::cluster::quorum::Level;
+use crate::cluster::state::{Cluster, State};
+use crate::coordinator::gather::{Gather, Spread, Unmet, ask_each, ask_one, done};
+use crate::document::version::NodeId;
+use crate::ports::host::Host;
+use crate::protocol::message::{Reply, Request};
+use crate::protocol::paxos::{Ballot, Progress, Proposal, Proposer};
+
+const LONGEST_BACKOFF_MILLIS: u64 = 200;
+/// Gossip reaches whoever takes longer to install a new state.
+const ANNOUNCE_PATIENCE: Duration = Duration::from_secs(2);
+
+/// Applies `change` to the latest state, and returns the result once it is chosen. `change` gives
+/// `None` if there is nothing to do, which it must also do when it meets its own earlier result.
+pub async fn agree(
+    host: &impl Host,
+    from: Rc<Cluster>,
+    mut change: impl FnMut(&State) -> Result<Option<State>, Error>,
+) -> Result<Rc<Cluster>, Error> {
+    agree_from(Whence::Home, host, from, &mut change).await
+}
+
+type Edit<'a> = dyn FnMut(&State) -> Result<Option<State>, Error> + 'a;
+
+/// Where the proposer must be.
+#[derive(Clone, Copy, PartialEq)]
+enum Whence {
+    /// It counts its own vote, and elsewhere it may be a clone whose original votes too.
+    Home,
+    Anywhere,
+}
+
+async fn agree_from(
+    whence: Whence,
+    host: &impl Host,
+    from: Rc<Cluster>,
+    change: &mut Edit<'_>,
+) -> Result<Rc<Cluster>, Error> {
+    let mut agreement = Agreement { host, whence, cluster: from, round: 1, proposed: false };
+    let mut deadline = host.now() + host.timeout();
+    let error = loop {
+        let epoch = agreement.cluster.epoch;
+        match agreement.attempt(change).await {
+            Ok(true) => return Ok(agreement.cluster),
+            Ok(false) => {}
+            Err(Error::Stale(later)) => {
+                agreement.cluster = Cluster::new(agreement.cluster.me, *later)
+            }
+            Err(error) => break error,
+        }
+        if agreement.cluster.epoch == epoch + 1 {
+            // Somebody's change went through, so this is a queue and not a livelock.
+            deadline = host.now() + host.timeout();
+        } else if host.now() >= deadline {
+            break Error::Contended;
+        }
+    };
+    let undecided = agreement.proposed && matches!(error, Error::Unavailable(_) | Error::Contended);
+    Err(if undecided { error.in_doubt() } else { error })
+}
+
+struct Agreement<'a, H> {
+    host: &'a H,
+    whence: Whence,
+    cluster: Rc<Cluster>,
+    round: u64,
+    /// Whether some acceptor may have our own proposal.
+    proposed: bool,
+}
+
+impl<H: Host> Agreement<'_, H> {
+    /// Returns whether the change is made, or was not needed.
+    async fn attempt(&mut self, change: &mut Edit<'_>) -> Result<bool, Error> {
+        let ballot = Ballot { round: self.round, attempt: self.host.random() };
+        let mut proposer = Proposer::new(ballot, self.cluster.voters().len());
+        self.poll(proposer.prepare(), &mut proposer).await?;
+        // Only now, since a node that was isolated may have met its peers during the poll.
+        if self.whence == Whence::Home {
+            lineage::await_right_to_write(self.host).await?;
+        }
+        let mut is_own = false;
+        loop {
+            let value = match proposer.progress() {
+                Progress::Bound(value) => value,
+                Progress::Free => {
+                    is_own = true;
+                    let Some(value) = change(&self.cluster)? else {
+                        // Whoever made the change first may still be announcing it.
+                        self.announce(self.cluster.state.clone()).await;
+                        return Ok(true);
+                    };
+                    value
+                }
+                Progress::Chosen(state) => {
+                    self.cluster = self.announce(state).await;
+                    return Ok(is_own);
+                }
+                Progress::Outbid(higher) => {
+                    self.round = self.round.max(higher.round);
+                    break;
+                }
+                Progress::Waiting => break,
+            };
+            let polled = self.poll(proposer.propose(value), &mut proposer).await;
+            if is_own && polled.as_ref().err().is_none_or(|unmet| unmet.reached_any) {
+                self.proposed = true;
+            }
+            polled?;
+        }
+        self.round = self.round.saturating_add(1);
+        self.host.sleep(Duration::from_millis(self.host.random() % LONGEST_BACKOFF_MILLIS)).await;
+        Ok(false)
+    }
+
+    async fn poll(
+        &self,
+        proposal: Proposal<State>,
+        proposer: &mut Proposer<State>,
+    ) -> Result<(), Unmet> {
+        let needs = &[Level::Quorum.of(&self.cluster.voters())];
+        let purpose = &|| "change the cluster's state".into();
+        let gather =
+            Gather { cluster: &self.cluster, needs, purpose, spread: Spread::Everyone(None) };
+        let vote = |reply| if let Reply::Vote(vote) = reply { Some(*vote) } else { None };
+        let votes =
+            gather.run(self.host, |_| Request::Agree(Box::new(proposal.clone())), vote).await?;
+        votes.into_iter().for_each(|(node, vote)| proposer.hear(node, vote));
+        Ok(())
+    }
+
+    /// Waits for the nodes that are up, so that a change is usable on any of them on return.
+    async fn announce(&self, chosen: State) -> Rc<Cluster> {
+        let cluster = Cluster::new(self.cluster.me, chosen);
+        let install = Request::Install(Box::new(cluster.state.clone()));
+        let patience = ANNOUNCE_PATIENCE.min(self.host.timeout());
+        let down = self.down().await;
+        let is_up = |node: &NodeId| !down.contains(node);
+        let members: Vec<_> = cluster.member_ids().into_iter().filter(is_up).collect();
+        ask_each(self.host, &cluster, &members, &install, patience).await;
+        // Only the earlier state has the address of a node that has just left.
+        let mut gone = self.cluster.member_ids();
+        gone.retain(|node| is_up(node) && cluster.member(*node).is_none());
+        ask_each(self.host, &self.cluster, &gone, &install, patience).await;
+        cluster
+    }
+
+    /// The suspects, but for one whose only fault is that it was a stranger while it joined.
+    async fn down(&self) -> Vec<NodeId> {
+        let mut down = self.cluster.member_ids();
+        down.retain(|&node| self.host.suspects(node));
+        if !down.is_empty() {
+            let peers = peer_statuses(self.host).await.unwrap_or_default();
+            let answering = peers.iter().filter(|peer| peer.alive && peer.takes_a_state());
+            down.retain(|&node| answering.clone().all(|peer| peer.node != node));
+        }
+        down
+    }
+}
+
+/// Returns once this node has installed `cluster`'s state, or a later one.
+pub async fn install_here(host: &impl Host, cluster: &Cluster) -> Result<(), Error> {
+    match ask_self(host, cluster, &Request::Install(Box::new(cluster.state.clone()))).await {
+        Err(Error::Stale(_)) => Ok(()),
+        result => result,
+    }
+}
+
+pub(crate) async fn ask_self(
+    host: &impl Host,
+    cluster: &Cluster,
+    request: &Request,
+) -> Result<(), Error> {
+    ask_one(host, cluster, cluster.me, "install the cluster's state", request, done).await
+}
+
+/// [`agree`] from the installed state, and [`install_here`].
+pub async fn change_state(
+    host: &impl Host,
+    mut change: impl FnMut(&State) -> Result<Option<State>, Error>,
+) -> Result<(), Error> {
+    change_state_from(Whence::Home, host, &mut change).await
+}
+
+/// [`change_state`] on a node that has moved, and whose operator says that it is no clone.
+pub(super) async fn change_state_from_elsewhere(
+    host: &impl Host,
+    mut change: impl FnMut(&State) -> Result<Option<State>, Error>,
+) -> Result<(), Error> {
+    change_state_from(Whence::Anywhere, host, &mut change).await
+}
+
+async fn change_state_from(
+    whence: Whence,
+    host: &impl Host,
+    change: &mut Edit<'_>,
+) -> Result<(), Error> {
+    let from = host.cluster();
+    from.check_member()?;
+    let me = from.me;
+    let agreed = agree_from(whence, host, from, &mut |state| {
+        let next = change(state)?;
+        // What was asked for may be done, perhaps by us, and then our removal does not matter.
+        if next.is_some() && state.member(me).is_none() {
+            return Err(Error::Removed);
+        }
+        Ok(next)
+    })
+    .await?;
+    if host.cluster().epoch < agreed.epoch {
+        install_here(host, &agreed).await.map_err(Error::in_doubt)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,238 @@
+//! Begins, follows and cancels changes of placement. The first member's keeper carries them out.
+
+use std::time::Duration;
+
+use super::agree::change_state;
+use crate::cluster::change::Kind;
+use crate::cluster::error::{Error, MembershipError};
+use crate::cluster::layout::{Copies, Layout};
+use crate::cluster::state::{Cluster, CollectionId, State};
+use crate::coordinator::gather::{ask_all, ask_each, done};
+use crate::coordinator::under_latest_state;
+use crate::document::version::NodeId;
+use crate::ports::host::Host;
+use crate::protocol::message::{Failure, Reply, Request};
+use crate::protocol::report::MoveProgress;
+
+const POLL: Duration = Duration::from_millis(20);
+const CHECK_EVERY: Duration = Duration::from_secs(5);
+/// A change goes on after a restart, so that is worth waiting for.
+const TIMEOUTS_OF_PATIENCE: u32 = 12;
+
+/// Runs `begin` again for as long as another change is ahead of it. That fails if a member is down.
+pub async fn in_turn<T>(
+    host: &impl Host,
+    mut begin: impl AsyncFnMut() -> Result<T, Error>,
+    tell: impl Fn(&Error),
+) -> Result<T, Error> {
+    let (mut tell_at, mut deadline) = (host.now() + CHECK_EVERY, None);
+    loop {
+        match begin().await {
+            Err(busy @ Error::ChangeUnderWay(..)) => {
+                deadline = None;
+                if host.now() >= tell_at {
+                    tell(&busy);
+                    tell_at += CHECK_EVERY;
+                }
+            }
+            // Each `begin` finds its own proposal if that was chosen after all.
+            Err(error)
+                if matches!(error.cause(), Error::Contended)
+                    && host.now() < *deadline.get_or_insert(host.now() + host.timeout()) => {}
+            result => return result,
+        }
+        host.sleep(5 * POLL).await;
+    }
+}
+
+/// Waits until this node's state `is_over`, for as long as no member stays away. Now and then it
+/// tells what the change has copied.
+pub async fn follow(
+    host: &impl Host,
+    is_over: impl Fn(&Cluster) -> bool,
+    tell: impl Fn(MoveProgress),
+) -> Result<(), Error> {
+    let (mut all_up_at, mut check_at) = (host.now(), host.now() + CHECK_EVERY);
+    loop {
+        // One state for both, or a leave that ended between them would fail as a removal.
+        let cluster = host.cluster();
+        if is_over(&cluster) {
+            return Ok(());
+        }
+        cluster.check_member()?;
+        if host.now() >= check_at {
+            match under_latest_state(host, async |cluster| check_all_up(host, cluster).await).await
+            {
+                Ok(()) => all_up_at = host.now(),
+                Err(error) if host.now() > all_up_at + host.timeout() * TIMEOUTS_OF_PATIENCE => {
+                    return Err(Error::ChangeStalled(error.with_detail()));
+                }
+                Err(_) => {}
+            }
+            progress(host).await.into_iter().for_each(&tell);
+            check_at = host.now() + CHECK_EVERY;
+        }
+        host.sleep(POLL).await;
+    }
+}
+
+/// Whether it is done, once it has ended or `timeout` is over.
+pub async fn await_job(host: &impl Host, job: u64, timeout: Duration) -> bool {
+    let deadline = host.now().saturating_add(timeout);
+    let is_running = || host.cluster().change.as_ref().is_some_and(|change| change.job == job);
+    while is_running() && host.now() < deadline {
+        host.sleep(POLL).await;
+    }
+    !is_running() && host.cluster().change_of(job).is_none_or(|change| !change.is_cancelled)
+}
+
+/// Of the change that is running, if the node that carries it out answers.
+pub async fn progress(host: &impl Host) -> Option<MoveProgress> {
+    let cluster = host.cluster();
+    let job = cluster.change.as_ref()?.job;
+    match ask_each(host, &cluster, &[cluster.first_member().id], &Request::Report, 50 * POLL)
+        .await
+        .pop()?
+    {
+        Ok(Reply::Report(report)) => report.moved.filter(|moved| moved.job == job),
+        _ => None,
+    }
+}
+
+/// Returns the job.
+pub async fn leave(host: &impl Host) -> Result<u64, Error> {
+    let me = host.cluster().me;
+    let kind = Kind::Leave(me);
+    let job = begin(host, &kind, |state| {
+        if state.is_alone() {
+            return Err(MembershipError::LastNode.into());
+        }
+        Ok(Some((format!("{} leaves", state.list(&[me])), state.layout.without(|node| node == me))))
+    });
+    Ok(job.await?.expect("a leave always has something to do"))
+}
+
+/// Returns the job, or none if the collection has these copies already.
+pub async fn set_copies(
+    host: &impl Host,
+    origin: CollectionId,
+    copies: &Copies,
+) -> Result<Option<u64>, Error> {
+    begin(host, &Kind::Copies(origin, copies.clone()), |state| {
+        let collection = state.with_origin(origin)?;
+        state.check_copies(copies)?;
+        let description =
+            format!("collection \"{}\" gets {} copies", collection.name, copies.total());
+        Ok((collection.definition.copies != *copies).then(|| (description, state.layout.clone())))
+    })
+    .await
+}
+
+/// `plan` gives the description and the target, or none if there is nothing to do.
+async fn begin(
+    host: &impl Host,
+    kind: &Kind,
+    plan: impl Fn(&State) -> Result<Option<(String, Layout)>, Error>,
+) -> Result<Option<u64>, Error> {
+    let running = |state: &State| {
+        let change =
+            state.change.as_ref().filter(|change| change.kind == *kind && !change.is_cancelled);
+        change.map(|change| change.job)
+    };
+    under_latest_state(host, async |cluster| {
+        // A plan holds only between changes, when the members are the nodes of the layout.
+        if running(cluster).is_none() && (cluster.change.is_some() || plan(cluster)?.is_some()) {
+            check_all_up(host, cluster).await?;
+        }
+        Ok(())
+    })
+    .await?;
+    let (mut job, mut proposed) = (None, None);
+    change_state(host, |state| {
+        // Our own proposal may have been chosen, and even ended, while we were not looking.
+        let is_ours = |&job: &u64| state.change_of(job).is_some_and(|change| change.kind == *kind);
+        job = running(state).or(proposed.filter(is_ours));
+        if job.is_some() {
+            return Ok(None);
+        }
+        state.check_no_change()?;
+        let Some((description, target)) = plan(state)? else { return Ok(None) };
+        (job, proposed) = (Some(state.epoch + 1), Some(state.epoch + 1));
+        Ok(Some(state.next(|next| next.begin_change(kind.clone(), description, target))))
+    })
+    .await?;
+    Ok(job)
+}
+
+/// A change needs every member, and until it ends requests need more replicas than before.
+pub(super) async fn check_all_up(host: &impl Host, cluster: &Cluster) -> Result<(), Error> {
+    ask_all(host, cluster, "change where documents are", &Request::Ping, done).await.map(drop)
+}
+
+/// False if it is too late for that.
+pub async fn cancel(host: &impl Host, job: u64) -> Result<bool, Error> {
+    let (mut is_cancelled, mut was_running) = (false, false);
+    change_state(host, |state| {
+        let change = state.change_of(job).ok_or(Error::NoJob(job))?;
+        if change.target.is_none() {
+            is_cancelled = was_running && change.is_cancelled;
+            return Ok(None);
+        }
+        if change.kind == Kind::Removal {
+            return Err(MembershipError::RemovalIsFinal.into());
+        }
+        (is_cancelled, was_running) = (true, true);
+        Ok(Some(state.next(State::cancel_change)))
+    })
+    .await?;
+    Ok(is_cancelled)
+}
+
+/// Shuts out a node that does not answer, and returns its id. Its share has moved once it is no
+/// longer in the layout.
+pub async fn remove(host: &impl Host, name: &str) -> Result<NodeId, Error> {
+    let node =
+        under_latest_state(host, async |cluster| dead_member(host, cluster, name).await).await?;
+    change_state(host, |state| {
+        if state.member(node).is_none() {
+            return Ok(None);
+        }
+        if !state.outlives(|each| each == node) {
+            return Err(MembershipError::NoShare.into());
+        }
+        Ok(Some(state.next(|next| next.remove_members(|each| each == node))))
+    })
+    .await?;
+    Ok(node)
+}
+
+/// Refuses a node that works, which would lose what it has not delivered.
+pub(super) async fn dead_member(
+    host: &impl Host,
+    cluster: &Cluster,
+    name: &str,
+) -> Result<NodeId, Error> {
+    let member = cluster.member_named(name)?;
+    let node = member.id;
+    let mut answers = ask_each(host, cluster, &[node], &Request::Ping, host.timeout() / 2).await;
+    let is_alive = match (answers.pop(), &member.address) {
+        (Some(Err(Failure::Ahead(later))), _) if cluster.is_followed_by(&later) => {
+            return Err(Error::Stale(later));
+        }
+        (Some(Ok(Reply::Done) | Err(Failure::Behind)), _) | (_, None) => true,
+        // It may be cut off from this node alone.
+        (_, Some(address)) => {
+            let others: Vec<_> =
+                cluster.peers().map(|peer| peer.id).filter(|&id| id != node).collect();
+            let probe = Request::Probe(address.clone());
+            let found = ask_each(host, cluster, &others, &probe, host.timeout()).await;
+            found.iter().any(|answer| {
+                matches!(answer, Ok(Reply::Hello { node: there, state }) if *there == node && state.id == cluster.id)
+            })
+        }
+    };
+    if is_alive || node == cluster.me {
+        return Err(MembershipError::IsAlive(name.into()).into());
+    }
+    Ok(node)
+}

@@ -1,0 +1,252 @@
+//! Changes to collections and their rules, as values.
+//!
+//! A transaction tries each on a [`Draft`] of the state when it is called, and has them agreed on
+//! together as it commits. The ids in a draft are never those that are agreed on.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::agree::change_state;
+use super::{collections, indexes, references};
+use crate::cluster::error::Error;
+use crate::cluster::reference::Reference;
+use crate::cluster::state::{
+    Collection, CollectionId, CollectionName, Definition, Grant, Index, State,
+};
+use crate::document::version::Micros;
+use crate::ports::host::Host;
+
+/// Every node makes a new collection's tables before it answers, and is given only so long.
+const CREATIONS_AT_A_TIME: usize = 8;
+
+/// A `seed` is random. Collections are named by origin, which a truncation does not change.
+#[derive(Clone, Debug)]
+pub enum Declaration {
+    /// Does nothing if the same collection is already declared. In a draft, its origin is the seed.
+    Create {
+        seed: u64,
+        name: CollectionName,
+        owner: String,
+        definition: Definition,
+        /// The caller has acted as its owner, so another role's collection will not do.
+        must_own: bool,
+    },
+    Truncate {
+        seed: u64,
+        origins: Vec<CollectionId>,
+    },
+    Alter {
+        origin: CollectionId,
+        /// The owner when the caller's rights were checked. It fails if there is another by now.
+        owner: Option<String>,
+        alteration: Alteration,
+    },
+}
+
+/// An index is named by its job and a reference by its id, so a retry never takes a successor.
+#[derive(Clone, Debug)]
+pub enum Alteration {
+    Drop,
+    /// Documents that are already stored keep their expiry.
+    Ttl(Option<Micros>),
+    AddIndex(Index),
+    DropIndex(u64),
+    AddReference {
+        seed: u64,
+        reference: Reference,
+    },
+    /// The log stays, so that what the rule removed can still be put back.
+    DropReference(u64),
+    PauseSweep(bool),
+    /// Saying the same again counts, since a node may have privileges that the state never had.
+    Rights(Vec<Grant>),
+    Owner(String),
+}
+
+/// For each collection that was created in a draft, the origin that it has turned out to have.
+#[derive(Clone, Debug, Default)]
+pub struct Origins(BTreeMap<CollectionId, CollectionId>);
+
+impl Origins {
+    pub fn of(&self, drafted: CollectionId) -> CollectionId {
+        self.0.get(&drafted).copied().unwrap_or(drafted)
+    }
+}
+
+/// What the first try of an agreement saw. A later one may meet its own result, and more on top.
+struct FirstSight {
+    epoch: u64,
+    ids: BTreeSet<CollectionId>,
+}
+
+/// The state that would follow another.
+pub struct Draft {
+    pub state: State,
+    pub origins: Origins,
+    /// Mixed into each new id. An earlier proposal may have been chosen, and dropped again since.
+    salt: u64,
+}
+
+impl Draft {
+    pub fn after(state: &State) -> Draft {
+        Draft { state: state.next(|_| {}), origins: Origins::default(), salt: 0 }
+    }
+
+    /// After an error the draft is of no further use.
+    pub fn apply(&mut self, declaration: &Declaration) -> Result<(), Error> {
+        self.apply_since(None, declaration)
+    }
+
+    fn apply_since(
+        &mut self,
+        first: Option<&FirstSight>,
+        declaration: &Declaration,
+    ) -> Result<(), Error> {
+        let Draft { state, origins, salt } = self;
+        match declaration {
+            Declaration::Create { seed, name, owner, definition, must_own } => {
+                let id = CollectionId(seed ^ *salt);
+                let new = Collection::new(id, name.clone(), owner, definition.clone());
+                let declared = collections::add(state, new)?;
+                if *must_own && declared.owner != *owner {
+                    return Err(Error::NotOwner(name.clone()));
+                }
+                origins.0.insert(CollectionId(*seed), declared.origin);
+                Ok(())
+            }
+            Declaration::Truncate { seed, origins: named } => {
+                let named: Vec<_> = named.iter().map(|&origin| origins.of(origin)).collect();
+                // A retry must not discard what was written after the first try.
+                let is_due = |id| first.is_none_or(|first| first.ids.contains(&id));
+                collections::empty(state, &named, seed ^ *salt, is_due)
+            }
+            Declaration::Alter { origin, owner, alteration } => {
+                let origin = origins.of(*origin);
+                let Some(at) = state.collections.iter().position(|it| it.origin == origin) else {
+                    let is_done = matches!(alteration, Alteration::Drop);
+                    return if is_done { Ok(()) } else { Err(Error::CollectionDropped) };
+                };
+                let collection = &state.collections[at];
+                let is_intended =
+                    matches!(alteration, Alteration::Owner(new) if *new == collection.owner);
+                if owner.as_ref().is_some_and(|owner| *owner != collection.owner) && !is_intended {
+                    return Err(Error::NotOwner(collection.name.clone()));
+                }
+                self.alter(first, at, alteration)
+            }
+        }
+    }
+
+    fn alter(
+        &mut self,
+        first: Option<&FirstSight>,
+        at: usize,
+        alteration: &Alteration,
+    ) -> Result<(), Error> {
+        let epoch = self.state.epoch;
+        let collection = &mut self.state.collections[at];
+        let origin = collection.origin;
+        match alteration {
+            Alteration::Drop => collections::remove(&mut self.state, origin)?,
+            Alteration::Ttl(ttl) => collection.definition.ttl = *ttl,
+            Alteration::AddIndex(index) => indexes::add(collection, index)?,
+            Alteration::DropIndex(job) => collection.indexes.retain(|index| index.job != *job),
+            Alteration::AddReference { seed, reference } => {
+                let parent = self.origins.of(reference.parent);
+                let reference = Reference { parent, ..reference.clone() };
+                references::add_to(&mut self.state, origin, &reference, seed ^ self.salt)?
+            }
+            Alteration::DropReference(id) => collection.references.retain(|each| each.id != *id),
+            Alteration::PauseSweep(is_paused) => collection.is_sweep_paused = *is_paused,
+            Alteration::Rights(rights) => {
+                // One from since the first try is our own, or may as well come after it.
+                let meanwhile = first.map_or(epoch, |first| first.epoch + 1)..epoch;
+                for right in rights {
+                    if collection.right_like(right).is_none_or(|it| !meanwhile.contains(&it.epoch))
+                    {
+                        collection.set_right(right, epoch);
+                    }
+                }
+            }
+            Alteration::Owner(owner) => collection.set_owner(owner, epoch),
+        }
+        Ok(())
+    }
+}
+
+/// Agrees on them in order, and in one step unless they create many collections.
+pub async fn commit(
+    host: &impl Host,
+    declarations: &[Declaration],
+    origins: &mut Origins,
+) -> Result<(), Error> {
+    let mut creations = 0;
+    let ends_step = |declaration: &Declaration| {
+        let creates = matches!(declaration, Declaration::Create { .. });
+        creations += usize::from(creates);
+        creates && creations % CREATIONS_AT_A_TIME == 0
+    };
+    let steps: Vec<_> = declarations.split_inclusive(ends_step).collect();
+    for (done, step) in steps.into_iter().enumerate() {
+        let agreed = agree_on(host, step, origins).await;
+        *origins = agreed.map_err(|error| if done > 0 { error.in_doubt() } else { error })?;
+    }
+    Ok(())
+}
+
+async fn agree_on(
+    host: &impl Host,
+    declarations: &[Declaration],
+    known: &Origins,
+) -> Result<Origins, Error> {
+    let (mut first, mut origins) = (None, known.clone());
+    let (mut proposed, mut first_proposed) = (None::<State>, None);
+    change_state(host, |state| {
+        if proposed.as_ref() == Some(state) {
+            return Ok(None);
+        }
+        let first = first.get_or_insert_with(|| FirstSight {
+            epoch: state.epoch,
+            ids: state.collections.iter().map(|collection| collection.id).collect(),
+        });
+        let mut draft =
+            Draft { origins: known.clone(), salt: host.random(), ..Draft::after(state) };
+        let applied = declarations.iter().try_for_each(|it| draft.apply_since(Some(first), it));
+        // Ours may have been chosen, and have been overtaken by what now stands in its way. A
+        // single creation must have been dropped for that, and another made in its place.
+        let needed = 1 + u64::from(matches!(declarations, [Declaration::Create { .. }]));
+        let may_be_done = first_proposed.is_some_and(|epoch| state.epoch >= epoch + needed);
+        applied.map_err(|error| if may_be_done { error.in_doubt() } else { error })?;
+        origins = draft.origins;
+        proposed = (draft.state.collections != state.collections).then_some(draft.state);
+        first_proposed = first_proposed.or(proposed.as_ref().map(|next| next.epoch));
+        Ok(proposed.clone())
+    })
+    .await?;
+    Ok(origins)
+}
+
+/// Installs the last state that was chosen, even if only a minority has heard of that so far.
+pub async fn learn_latest(host: &impl Host) -> Result<(), Error> {
+    change_state(host, |_| Ok(None)).await
+}
+
+/// An epoch that declares nothing, and so can be the id of a job or a reference that comes later.
+pub async fn reserve_id(host: &impl Host) -> Result<u64, Error> {
+    let mut id = 0;
+    change_state(host, |state| {
+        id = state.epoch + 1;
+        Ok(Some(state.next(|_| {})))
+    })
+    .await?;
+    Ok(id)
+}
+
+/// [`commit`] for one alteration, whoever owns the collection.
+pub(super) async fn alter_now(
+    host: &impl Host,
+    origin: CollectionId,
+    alteration: Alteration,
+) -> Result<(), Error> {
+    let declaration = Declaration::Alter { origin, owner: None, alteration };
+    commit(host, &[declaration], &mut Origins::default()).await
+}

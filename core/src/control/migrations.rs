@@ -1,0 +1,129 @@
+//! Starts, ends and follows migrations. [`crate::maintenance::migrate`] does their work.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use super::agree::ask_self;
+use super::collections::alter;
+use crate::cluster::error::Error;
+use crate::cluster::state::{Collection, CollectionId};
+use crate::coordinator::gather::ask_each;
+use crate::document::identity::derived_id;
+use crate::maintenance::migrate::{Assignment, Migration, Progress, Status};
+use crate::ports::host::Host;
+use crate::protocol::message::{Reply, Request};
+
+/// The cluster's state keeps this many of a collection's real migrations, and of its dry runs.
+const MOST_KEPT: [usize; 2] = [500, 10];
+const POLL: Duration = Duration::from_millis(100);
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// Returns the migration that is to do the work. Unless `again`, that is an earlier one with the
+/// same text if there is one, and it is resumed here if it failed, was cancelled, or its node is down.
+pub async fn start(
+    host: &impl Host,
+    assignment: &Assignment,
+    again: bool,
+) -> Result<Migration, Error> {
+    let &Assignment { ticket, origin, dry_run, .. } = assignment;
+    let cluster = host.cluster();
+    ask_self(host, &cluster, &Request::Assign(Box::new(assignment.clone()))).await?;
+    let text = derived_id("migration", &(&assignment.expression, &assignment.filter));
+    let (runner, status) = (cluster.me, Status::Running);
+    let mut started = Migration { job: 0, text, dry_run, runner, ticket, status };
+    alter(host, origin, |Collection { migrations, .. }, epoch| {
+        let is_same = |each: &&Migration| {
+            each.ticket == ticket || (each.text == text && !(again || dry_run || each.dry_run))
+        };
+        let earlier = migrations.iter().rfind(is_same).cloned();
+        let is_overtaken = |job| migrations.iter().any(|each| each.job > job && !each.dry_run);
+        let is_in_hand = |earlier: &Migration| match earlier.status {
+            Status::Running => {
+                cluster.member(earlier.runner).is_some() && !host.suspects(earlier.runner)
+            }
+            // A script that went on after it can still be run again.
+            Status::Failed if is_overtaken(earlier.job) => true,
+            status => status == Status::Done || earlier.ticket == ticket,
+        };
+        if let Some(earlier) = earlier.clone().filter(is_in_hand) {
+            started = earlier;
+            return Ok(());
+        }
+        let job = earlier.map_or(epoch, |earlier| earlier.job);
+        let is_overtaken = is_overtaken(job);
+        migrations.retain(|each| each.job != job);
+        if let Some(other) = migrations.iter().find(|each| each.status == Status::Running) {
+            return Err(Error::MigrationRunning(other.job));
+        }
+        // A document keeps only the last migration's mark, so this one no longer knows what it did.
+        if is_overtaken {
+            return Err(Error::MigrationOvertaken(job));
+        }
+        let alike: Vec<u64> =
+            migrations.iter().filter(|each| each.dry_run == dry_run).map(|each| each.job).collect();
+        if alike.len() >= MOST_KEPT[usize::from(dry_run)] {
+            migrations.retain(|each| each.job != alike[0]);
+        }
+        started = Migration { job, text, dry_run, runner, ticket, status };
+        migrations.push(started.clone());
+        Ok(())
+    })
+    .await?;
+    Ok(started)
+}
+
+/// Ends the run with this ticket, unless it has ended. Returns how it did end.
+pub async fn end(
+    host: &impl Host,
+    origin: CollectionId,
+    ticket: u64,
+    status: Status,
+) -> Result<Option<Status>, Error> {
+    let mut ended = None;
+    alter(host, origin, |collection, _| {
+        ended = collection.migrations.iter_mut().find(|each| each.ticket == ticket).map(|run| {
+            run.end(status);
+            run.status
+        });
+        Ok(())
+    })
+    .await?;
+    Ok(ended)
+}
+
+pub struct Job {
+    pub collection: CollectionId,
+    pub migration: Migration,
+    /// If its node reported.
+    pub progress: Option<Progress>,
+}
+
+pub async fn jobs(host: &impl Host) -> Vec<Job> {
+    let cluster = host.cluster();
+    let all =
+        || cluster.collections.iter().flat_map(|c| c.migrations.iter().map(|each| (c.id, each)));
+    let runners = Vec::from_iter(all().map(|(_, each)| each.runner).collect::<BTreeSet<_>>());
+    let mut reported = Vec::new();
+    for outcome in ask_each(host, &cluster, &runners, &Request::Migrations, PATIENCE).await {
+        if let Ok(Reply::Migrations(progress)) = outcome {
+            reported.extend(progress);
+        }
+    }
+    let job = |(collection, migration): (CollectionId, &Migration)| {
+        let progress = reported.iter().find(|(ticket, _)| *ticket == migration.ticket);
+        Job { collection, migration: migration.clone(), progress: progress.map(|(_, p)| p.clone()) }
+    };
+    all().map(job).collect()
+}
+
+/// Whether it is done, once it has ended or `timeout` is over. None if there is no such migration.
+pub async fn await_job(host: &impl Host, job: u64, timeout: Duration) -> Option<bool> {
+    let deadline = host.now().saturating_add(timeout);
+    loop {
+        let status = host.cluster().migration(job)?.1.status;
+        if status != Status::Running || host.now() >= deadline {
+            return Some(status == Status::Done);
+        }
+        host.sleep(POLL).await;
+    }
+}

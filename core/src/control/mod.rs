@@ -1,0 +1,13 @@
+//! Changes the cluster's state: agreement, membership, fencing and declarations.
+
+pub mod agree;
+pub mod changes;
+pub mod collections;
+pub mod declarations;
+pub mod forcing;
+pub mod indexes;
+pub mod lineage;
+pub mod membership;
+pub mod migrations;
+pub mod references;
+pub mod sync;

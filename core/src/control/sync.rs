@@ -1,0 +1,83 @@
+//! Watches the cluster: who is up, and whether outboxes are delivered.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use crate::cluster::error::Error;
+use crate::coordinator::gather::{ask_each, ask_one};
+use crate::document::version::NodeId;
+use crate::ports::host::Host;
+use crate::protocol::message::{Reply, Request};
+use crate::transport::gossip::PeerStatus;
+
+const POLL: Duration = Duration::from_millis(100);
+/// Even with no time to wait, the nodes get this long to say that they are in sync.
+const LEAST_PATIENCE: Duration = Duration::from_secs(1);
+
+pub async fn await_sync(host: &impl Host, timeout: Duration) -> bool {
+    let deadline = host.now().saturating_add(timeout);
+    loop {
+        let before = host.cluster();
+        if await_delivery(host, deadline.saturating_sub(host.now())).await.is_err() {
+            return false;
+        }
+        // New replicas get their documents in a move, and not from any outbox.
+        if before.target().is_none()
+            && !before.awaits_removal()
+            && host.cluster().placement_epoch == before.placement_epoch
+        {
+            return before.check_member().is_ok();
+        }
+        if host.now() >= deadline {
+            return false;
+        }
+        host.sleep(POLL).await;
+    }
+}
+
+/// Waits until every member has the same state and has delivered all that it owed when it first
+/// answered. Later writes do not prolong the wait. At the timeout, returns those that have not.
+pub async fn await_delivery(host: &impl Host, timeout: Duration) -> Result<(), Vec<NodeId>> {
+    let deadline = host.now().saturating_add(timeout);
+    let mut waiting = BTreeMap::<NodeId, Option<u64>>::new();
+    let mut listed = BTreeSet::new();
+    loop {
+        // This node may learn only now of a member that joined earlier.
+        let cluster = host.cluster();
+        let unlisted = cluster.member_ids().into_iter().filter(|&node| listed.insert(node));
+        waiting.extend(unlisted.map(|node| (node, None)));
+        waiting.retain(|&node, _| cluster.member(node).is_some());
+        let nodes: Vec<NodeId> = waiting.keys().copied().collect();
+        let patience = deadline.saturating_sub(host.now()).max(LEAST_PATIENCE).min(host.timeout());
+        for (node, outcome) in
+            nodes.iter().zip(ask_each(host, &cluster, &nodes, &Request::Backlog, patience).await)
+        {
+            let (Ok(Reply::Backlog(backlog)), Some(newest_then)) = (outcome, waiting.get_mut(node))
+            else {
+                continue;
+            };
+            if backlog
+                .is_none_or(|backlog| backlog.oldest > *newest_then.get_or_insert(backlog.newest))
+            {
+                waiting.remove(node);
+            }
+        }
+        if waiting.is_empty() {
+            return Ok(());
+        }
+        if host.now() >= deadline {
+            return Err(waiting.into_keys().collect());
+        }
+        host.sleep(POLL).await;
+    }
+}
+
+/// What this node's gossip knows of the others.
+pub async fn peer_statuses(host: &impl Host) -> Result<Vec<PeerStatus>, Error> {
+    let cluster = &host.cluster();
+    if cluster.is_alone() || cluster.check_member().is_err() {
+        return Ok(Vec::new());
+    }
+    let peers = |reply| if let Reply::Peers(peers) = reply { Some(peers) } else { None };
+    ask_one(host, cluster, cluster.me, "list the nodes", &Request::Peers, peers).await
+}

@@ -1,0 +1,508 @@
+//! A transaction's document writes, held back until it commits.
+//!
+//! The set is a log. Each record holds a document's whole pending change, earlier statements
+//! included, and points at the record that it replaces. So a savepoint is a length, and a scan
+//! can go on seeing the set as it was when the scan began. Contents go to a [`Spill`], and only
+//! the index stays in memory.
+//!
+//! A large change that is edited again and again would be copied each time. So it gets an
+//! [`Outline`], and the records that follow hold only their own edits, until those add up to its size.
+
+pub mod outline;
+
+use std::cell::LazyCell;
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::quorum::{Level, Levels};
+use crate::cluster::state::CollectionId;
+use crate::document::codec;
+use crate::document::json::Json;
+use crate::document::key::{Key, Span};
+use crate::document::merge::Document;
+use crate::document::operations::Operation;
+use crate::document::version::{Micros, NEVER};
+use outline::Outline;
+
+/// A smaller change is cheap enough to copy.
+const LEAST_OUTLINED_BYTES: u32 = 2 << 10;
+/// Of the changes that have outlines, together. Those take a few times as much memory.
+const MOST_OUTLINED_BYTES: usize = 16 << 20;
+
+/// Append-only room for bytes.
+pub trait Spill {
+    /// Returns where the bytes begin.
+    fn append(&mut self, bytes: &[u8]) -> u64;
+    fn read(&self, offset: u64, length: usize) -> Vec<u8>;
+}
+
+impl Spill for Vec<u8> {
+    fn append(&mut self, bytes: &[u8]) -> u64 {
+        self.extend_from_slice(bytes);
+        (self.len() - bytes.len()) as u64
+    }
+
+    fn read(&self, offset: u64, length: usize) -> Vec<u8> {
+        self[offset as usize..][..length].to_vec()
+    }
+}
+
+/// A whole document, as users see it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Body {
+    pub content: Json,
+    pub expires_at: Option<Micros>,
+}
+
+impl Body {
+    pub fn of(document: &Document) -> Body {
+        Body { content: document.content.clone(), expires_at: document.versions.expires_at() }
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Edit {
+    /// The fields written: those in `values` are set, and the others unset.
+    pub names: BTreeSet<String>,
+    pub values: Json,
+    /// If it is written.
+    pub expires_at: Option<Option<Micros>>,
+    /// On fields that are not among `names`.
+    pub operations: BTreeMap<String, Operation>,
+}
+
+impl Edit {
+    pub fn is_empty(&self) -> bool {
+        self.names.is_empty() && self.expires_at.is_none() && self.operations.is_empty()
+    }
+
+    pub fn writes(&self, field: &str) -> bool {
+        self.names.contains(field) || self.operations.contains_key(field)
+    }
+
+    pub fn written(&self) -> impl Iterator<Item = &String> {
+        self.names.iter().chain(self.operations.keys())
+    }
+
+    pub fn over(&self, body: &Body) -> Body {
+        Body {
+            content: operated(&body.content.graft(&self.values, &self.names), &self.operations),
+            expires_at: self.expires_at.unwrap_or(body.expires_at),
+        }
+    }
+
+    #[must_use]
+    pub fn then(mut self, later: Edit) -> Edit {
+        self.values = self.values.graft(&later.values, &later.names);
+        self.operations.retain(|name, _| !later.names.contains(name));
+        self.names.extend(later.names);
+        // What this transaction has assigned stays an assignment.
+        let (on_own, on_committed) =
+            later.operations.into_iter().partition(|(name, _)| self.names.contains(name));
+        self.values = operated(&self.values, &on_own);
+        add_operations(&mut self.operations, on_committed);
+        Edit { expires_at: later.expires_at.or(self.expires_at), ..self }
+    }
+
+    /// As [`Self::then`] for each in turn, but goes through what they have in all only once.
+    fn chain(edits: impl Iterator<Item = Edit>) -> Edit {
+        let (mut values, mut rest) = (BTreeMap::new(), Edit::default());
+        for edit in edits {
+            let set = edit.values.fields();
+            for name in edit.names {
+                rest.operations.remove(&name);
+                let value = set.get(&name).map(|value| value.to_string());
+                values.insert(name, value);
+            }
+            add_operations(&mut rest.operations, edit.operations);
+            rest.expires_at = edit.expires_at.or(rest.expires_at);
+        }
+        let set = Json::default().with(&values);
+        Edit { values: set, names: values.into_keys().collect(), ..Edit::default() }.then(rest)
+    }
+}
+
+fn add_operations(all: &mut BTreeMap<String, Operation>, later: BTreeMap<String, Operation>) {
+    for (name, operation) in later {
+        let both = all.remove(&name).into_iter().chain([operation]);
+        all.extend(both.reduce(Operation::then).map(|joint| (name, joint)));
+    }
+}
+
+fn operated(content: &Json, operations: &BTreeMap<String, Operation>) -> Json {
+    let fields = LazyCell::new(|| content.fields());
+    let value =
+        |(name, it): (&String, &Operation)| (name.clone(), it.over(fields.get(name).copied()));
+    content.with(&operations.iter().map(value).collect())
+}
+
+/// A committed document, and a round of the horizon that had begun before it was read.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Seen {
+    pub document: Document,
+    pub round: u64,
+}
+
+/// All that a transaction has done to one document. It gets one stamp.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "changes are kept encoded, and decoded one at a time"
+)]
+pub enum Change {
+    Put(Body),
+    Delete,
+    Patch {
+        edit: Edit,
+        /// What the patch was checked against, for replicas that lack it.
+        seen: Seen,
+    },
+}
+
+impl Change {
+    /// Whether the transaction sees no document, whatever is committed.
+    pub fn hides_document(&self, now: Micros) -> bool {
+        let expires_at = match self {
+            Change::Put(body) => body.expires_at,
+            Change::Delete => return true,
+            Change::Patch { edit, .. } => edit.expires_at.flatten(),
+        };
+        expires_at.is_some_and(|at| at <= now)
+    }
+
+    /// What the transaction sees, given what other transactions have committed.
+    pub fn over(self, committed: Option<&Body>, now: Micros) -> Option<Body> {
+        let body = match self {
+            Change::Put(body) => body,
+            Change::Delete => return None,
+            Change::Patch { edit, .. } => edit.over(committed?),
+        };
+        body.expires_at.is_none_or(|at| now < at).then_some(body)
+    }
+}
+
+/// The time that a write's stamp must exceed. It is unknown until replicas have been asked.
+pub type Floor = Option<Micros>;
+
+/// For a generated id, which nobody can have written before.
+pub const FRESH: Floor = Some(0);
+
+/// What `put_if` asks of the committed document. It binds whatever the transaction leaves there.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Condition {
+    pub collection: CollectionId,
+    pub key: Key,
+    /// As [`crate::document::merge::Versions`] prints. None for a document that is absent.
+    pub expected: Option<String>,
+}
+
+/// A length of the log.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Mark(u32);
+
+#[derive(Debug)]
+pub struct Record {
+    pub collection: CollectionId,
+    pub key: Key,
+    pub levels: Levels,
+    pub floor: Floor,
+    /// Of the whole change.
+    pub bytes: u32,
+    pub is_patch: bool,
+    /// From this time on, the commit must look at the document's expiry.
+    pub in_question_at: Micros,
+    /// It holds an edit of the change that it replaces, and not a change.
+    is_amendment: bool,
+    offset: u64,
+    length: u32,
+    replaces: Option<u32>,
+}
+
+#[derive(Debug, Default)]
+pub struct WriteSet<S> {
+    log: Vec<Record>,
+    latest: BTreeMap<(CollectionId, Key), u32>,
+    spill: S,
+    oldest_round: Option<u64>,
+    /// With the position of the record that brought it.
+    condition: Option<(Condition, u32)>,
+    /// What the condition also asks of the expiry, and the position of the record that keeps it.
+    kept_expiry: Option<(Option<Micros>, u32)>,
+    /// Each is of its document's last record.
+    outlines: BTreeMap<(CollectionId, Key), Outline>,
+    /// Since they were last all dropped.
+    outlined_bytes: usize,
+}
+
+impl<S: Spill> WriteSet<S> {
+    pub fn is_empty(&self) -> bool {
+        self.log.is_empty()
+    }
+
+    pub fn mark(&self) -> Mark {
+        Mark(u32::try_from(self.log.len()).expect("a transaction has fewer than 2^32 writes"))
+    }
+
+    /// `change` takes the place of the document's pending one.
+    pub fn record(
+        &mut self,
+        collection: CollectionId,
+        key: Key,
+        change: &Change,
+        level: Level,
+        floor: Floor,
+    ) {
+        let encoded = codec::encode(change);
+        // Spilling can fail, so it comes before the index changes.
+        let offset = self.spill.append(&encoded);
+        let Mark(position) = self.mark();
+        let replaces = self.latest.insert((collection, key), position);
+        let earlier = replaces.map(|at| self.log[at as usize].levels).unwrap_or_default();
+        let (levels, bytes) = (earlier.with(level), encoded.len() as u32);
+        let in_question_at = match change {
+            Change::Patch { edit, .. } if edit.expires_at.is_some() => 0,
+            Change::Patch { seen, .. } => seen.document.versions.expires_at().unwrap_or(NEVER),
+            _ => NEVER,
+        };
+        self.log.push(Record {
+            collection,
+            key,
+            levels,
+            floor,
+            bytes,
+            is_patch: matches!(change, Change::Patch { .. }),
+            in_question_at,
+            is_amendment: false,
+            offset,
+            length: bytes,
+            replaces,
+        });
+        self.outlines.remove(&(collection, key));
+        if let Change::Patch { seen, .. } = change {
+            self.oldest_round = Some(seen.round.min(self.oldest_round.unwrap_or(u64::MAX)));
+        }
+    }
+
+    /// For an edit that the document's outline admits.
+    pub fn amend(&mut self, collection: CollectionId, key: Key, edit: &Edit, level: Level) {
+        let encoded = codec::encode(edit);
+        let (offset, length) = (self.spill.append(&encoded), encoded.len() as u32);
+        let Mark(position) = self.mark();
+        let replaces = self.latest.insert((collection, key), position);
+        let earlier = &self.log[replaces.expect("it has an outline") as usize];
+        let (levels, bytes) = (earlier.levels.with(level), earlier.bytes + length);
+        // A patch has just read, at this level too, the versions that its floor is of.
+        let floor = earlier.floor.filter(|_| earlier.is_patch);
+        let is_amendment = true;
+        self.log.push(Record {
+            levels,
+            floor,
+            bytes,
+            is_amendment,
+            offset,
+            length,
+            replaces,
+            ..*earlier
+        });
+        self.outlines.get_mut(&(collection, key)).expect("it has an outline").amend(edit, position);
+    }
+
+    pub fn outline(&self, collection: CollectionId, key: Key) -> Option<&Outline> {
+        self.outlines.get(&(collection, key))
+    }
+
+    /// Most documents are written once or twice, and would only pay for it.
+    pub fn is_worth_outlining(&self, collection: CollectionId, key: Key) -> bool {
+        self.last_record(collection, key)
+            .is_some_and(|last| last.replaces.is_some() && last.bytes >= LEAST_OUTLINED_BYTES)
+    }
+
+    /// For the document of the record that was just made.
+    pub fn keep_outline(&mut self, collection: CollectionId, key: Key, mut outline: Outline) {
+        let bytes = self.last_record(collection, key).expect("it was just made").bytes as usize;
+        // Reading the amendments then takes no longer than reading the change.
+        outline.room = outline.room.min(bytes);
+        if self.outlined_bytes > MOST_OUTLINED_BYTES {
+            (self.outlines, self.outlined_bytes) = Default::default();
+        }
+        self.outlined_bytes += bytes;
+        self.outlines.insert((collection, key), outline);
+    }
+
+    pub fn last_record(&self, collection: CollectionId, key: Key) -> Option<&Record> {
+        self.latest.get(&(collection, key)).map(|&at| &self.log[at as usize])
+    }
+
+    /// Spares the commit a read of this document's versions, unless another level needs one.
+    pub fn learn_floor(&mut self, collection: CollectionId, key: Key, level: Level, floor: Micros) {
+        let record = self.latest.get(&(collection, key)).map(|&at| &mut self.log[at as usize]);
+        if let Some(record) = record.filter(|record| record.levels.each().eq([level])) {
+            record.floor.get_or_insert(floor);
+        }
+    }
+
+    /// For the document of the record that was just made.
+    pub fn require(&mut self, condition: Condition) {
+        let position = self.latest[&(condition.collection, condition.key)];
+        let levels = &mut self.log[position as usize].levels;
+        *levels = levels.with(Level::Quorum);
+        self.condition.get_or_insert((condition, position));
+    }
+
+    pub fn condition(&self) -> Option<&Condition> {
+        self.condition.as_ref().map(|(condition, _)| condition)
+    }
+
+    /// The record that was just made carries this expiry over, so the condition holds only with it.
+    pub fn keep_expiry(&mut self, at: Option<Micros>) {
+        let Mark(next) = self.mark();
+        self.kept_expiry.get_or_insert((at, next - 1));
+    }
+
+    pub fn kept_expiry(&self) -> Option<Option<Micros>> {
+        self.kept_expiry.map(|(at, _)| at)
+    }
+
+    /// Whether a patch may rest on what was read before this round of the horizon.
+    pub fn has_read_before(&self, round: u64) -> bool {
+        self.oldest_round.is_some_and(|oldest| oldest < round)
+    }
+
+    /// Cannot fail, as it runs while a transaction aborts.
+    pub fn roll_back_to(&mut self, mark: Mark) {
+        let kept = self.log.len().min(mark.0 as usize);
+        self.condition.take_if(|(_, position)| *position >= mark.0);
+        self.kept_expiry.take_if(|(_, position)| *position >= mark.0);
+        for (count, record) in self.log.drain(kept..).enumerate().rev() {
+            let Record { collection, key, replaces, is_amendment, .. } = record;
+            match self.outlines.get_mut(&(collection, key)) {
+                Some(outline) if is_amendment => outline.undo((kept + count) as u32),
+                _ => drop(self.outlines.remove(&(collection, key))),
+            }
+            match replaces {
+                Some(at) => self.latest.insert((collection, key), at),
+                None => self.latest.remove(&(collection, key)),
+            };
+        }
+    }
+
+    pub fn pending(&self, collection: CollectionId, key: Key, as_of: Mark) -> Option<Change> {
+        let record = self.as_of(*self.latest.get(&(collection, key))?, as_of)?;
+        Some(self.change(record))
+    }
+
+    /// The least key in `span` that had a pending change at `as_of`.
+    pub fn first_key(&self, collection: CollectionId, span: Span, as_of: Mark) -> Option<Key> {
+        let mut within = self.latest.range((collection, span.first)..=(collection, span.last));
+        within.find_map(|(_, &at)| self.as_of(at, as_of)).map(|record| record.key)
+    }
+
+    /// Each document's last record, in the order of collection and key.
+    pub fn records(&self) -> impl Iterator<Item = &Record> {
+        self.latest.values().map(|&at| &self.log[at as usize])
+    }
+
+    pub fn change(&self, record: &Record) -> Change {
+        let (mut whole, mut amendments) = (record, Vec::new());
+        while let Some(earlier) = whole.replaces.filter(|_| whole.is_amendment) {
+            amendments.push(whole);
+            whole = &self.log[earlier as usize];
+        }
+        let change = self.decode(whole);
+        if amendments.is_empty() {
+            return change;
+        }
+        let later = Edit::chain(amendments.into_iter().rev().map(|record| self.decode(record)));
+        match change {
+            Change::Put(body) => Change::Put(later.over(&body)),
+            Change::Patch { edit, seen } => Change::Patch { edit: edit.then(later), seen },
+            Change::Delete => unreachable!("a delete has no outline"),
+        }
+    }
+
+    fn decode<T: DeserializeOwned>(&self, record: &Record) -> T {
+        let bytes = self.spill.read(record.offset, record.length as usize);
+        codec::decode(&bytes).expect("the spill returns what was appended")
+    }
+
+    /// Gives each collection's writes to another, or drops them. Only a commit may follow.
+    pub fn readdress(&mut self, new_id: impl Fn(CollectionId) -> Option<CollectionId>) {
+        self.outlines.clear();
+        for ((old, key), at) in std::mem::take(&mut self.latest) {
+            let Some(new) = new_id(old) else { continue };
+            let record = &mut self.log[at as usize];
+            // What was read under the old id says nothing of the versions to beat.
+            record.floor = record.floor.filter(|_| new == old);
+            record.collection = new;
+            self.latest.insert((new, key), at);
+        }
+        self.condition = self.condition.take().and_then(|(condition, at)| {
+            Some((Condition { collection: new_id(condition.collection)?, ..condition }, at))
+        });
+    }
+
+    pub fn into_spill(self) -> S {
+        self.spill
+    }
+
+    fn as_of(&self, mut at: u32, mark: Mark) -> Option<&Record> {
+        while at >= mark.0 {
+            at = self.log[at as usize].replaces?;
+        }
+        Some(&self.log[at as usize])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use uuid::Uuid;
+
+    use super::*;
+
+    const DOCS: CollectionId = CollectionId(1);
+
+    fn key(token: i64) -> Key {
+        Key { token, id: Uuid::nil() }
+    }
+
+    #[test]
+    fn rolling_back_restores_the_earlier_change_and_its_level() {
+        let mut set = WriteSet::<Vec<u8>>::default();
+        set.record(DOCS, key(1), &Change::Put(Body::default()), Level::One, FRESH);
+        let savepoint = set.mark();
+        set.record(DOCS, key(1), &Change::Delete, Level::All, None);
+        set.record(DOCS, key(2), &Change::Delete, Level::All, None);
+        set.roll_back_to(savepoint);
+
+        let [record] = set.records().collect::<Vec<_>>()[..] else { panic!("one record is left") };
+        assert!(matches!(set.change(record), Change::Put(_)));
+        assert_eq!((record.levels.each().max(), record.floor), (Some(Level::One), FRESH));
+    }
+
+    #[test]
+    fn a_floor_that_was_read_at_one_level_does_not_serve_another() {
+        let mut set = WriteSet::<Vec<u8>>::default();
+        set.record(DOCS, key(2), &Change::Delete, Level::All, None);
+        for token in 1..=2 {
+            set.record(DOCS, key(token), &Change::Delete, Level::One, None);
+            set.learn_floor(DOCS, key(token), Level::One, 7);
+        }
+        assert_eq!(Vec::from_iter(set.records().map(|record| record.floor)), [Some(7), None]);
+    }
+
+    #[test]
+    fn a_mark_hides_later_writes() {
+        let mut set = WriteSet::<Vec<u8>>::default();
+        set.record(DOCS, key(2), &Change::Put(Body::default()), Level::One, None);
+        let began = set.mark();
+        for token in 1..=3 {
+            set.record(DOCS, key(token), &Change::Delete, Level::One, None);
+        }
+
+        assert_eq!(set.first_key(DOCS, Span::ALL, began), Some(key(2)));
+        assert_eq!(set.first_key(DOCS, Span::ALL.after(key(2)).unwrap(), began), None);
+        assert!(matches!(set.pending(DOCS, key(2), began), Some(Change::Put(_))));
+    }
+}

@@ -1,0 +1,11 @@
+//! One document: its JSON, its id and key, its versions, and how two copies of it merge.
+
+pub mod clock;
+pub mod codec;
+pub mod identity;
+pub mod json;
+pub mod key;
+pub mod merge;
+pub mod operations;
+pub mod trail;
+pub mod version;

@@ -1,0 +1,239 @@
+//! Rewrites a collection's documents, in key order and as background work.
+//!
+//! Each document that it changes gets the job's mark in the same write, so a page that is done
+//! twice changes nothing twice. The expression stays on the node where it was given: one that came
+//! with the cluster's state would let any peer run code as any role.
+//!
+//! It cannot write over a field's operations without losing those that it has not heard of. So before
+//! it changes such a field, it folds the ones from before its start. The later ones count as coming
+//! after it.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::{Pace, fold, write_all};
+use crate::cluster::error::Error;
+use crate::cluster::quorum::Level;
+use crate::cluster::state::{Collection, CollectionId};
+use crate::coordinator::read::Sources;
+use crate::coordinator::scan::Cursor;
+use crate::document::identity::Identity;
+use crate::document::json::Json;
+use crate::document::key::{Key, Span};
+use crate::document::merge::{Document, MAX_VERSIONS_BYTES};
+use crate::document::version::{Micros, NodeId};
+use crate::ports::host::Host;
+
+/// What the cluster's state knows of one.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Migration {
+    /// The epoch that declared it.
+    pub job: u64,
+    /// A hash of its expression and filter.
+    pub text: Uuid,
+    pub dry_run: bool,
+    pub runner: NodeId,
+    /// Names its [`Assignment`] on the runner.
+    pub ticket: u64,
+    pub status: Status,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Status {
+    Running,
+    Done,
+    Cancelled,
+    Failed,
+}
+
+impl Migration {
+    pub fn end(&mut self, status: Status) {
+        if self.status == Status::Running {
+            self.status = status;
+        }
+    }
+}
+
+/// What only its runner knows.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Assignment {
+    pub ticket: u64,
+    pub origin: CollectionId,
+    pub expression: String,
+    pub filter: Option<String>,
+    pub dry_run: bool,
+    /// Who started it, and those of their settings that an expression's meaning depends on.
+    pub role: u32,
+    pub settings: Vec<(String, String)>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Progress {
+    pub expression: String,
+    pub unread: Option<Span>,
+    /// Documents looked at.
+    pub done: u64,
+    pub changed: u64,
+    pub errors: u64,
+    pub first_error: Option<(Uuid, String)>,
+    /// Why the last step failed, if it did.
+    pub trouble: Option<String>,
+    /// The time up to which it folds operations, once it has had to.
+    pub folds_until: Option<Micros>,
+}
+
+/// What the expression makes of a document. None if the filter leaves it out.
+pub type Verdict = Result<Option<Json>, String>;
+
+impl Progress {
+    pub fn new(Assignment { expression, filter, .. }: &Assignment) -> Self {
+        let filter = filter.iter().map(|filter| format!(" WHERE {filter}")).collect::<String>();
+        Progress {
+            expression: format!("{expression}{filter}").chars().take(500).collect(),
+            unread: Some(Span::ALL),
+            done: 0,
+            changed: 0,
+            errors: 0,
+            first_error: None,
+            trouble: None,
+            folds_until: None,
+        }
+    }
+
+    /// Tokens are spread evenly, so the share of them that is read says how many documents there are.
+    pub fn total(&self) -> Option<u64> {
+        let Some(unread) = self.unread else { return Some(self.done) };
+        let share = unread.first.token.abs_diff(i64::MIN) as f64 / u64::MAX as f64;
+        (self.done > 0).then(|| ((self.done as f64 / share) as u64).max(self.done))
+    }
+}
+
+/// Does up to `rows` more documents. `evaluate` may give verdicts on only the first few, to bound
+/// their size. Returns the progress, and the nodes that may lack what was written.
+pub async fn step(
+    host: &impl Host,
+    collection: &Collection,
+    migration: &Migration,
+    mut progress: Progress,
+    rows: u32,
+    evaluate: impl FnOnce(&[(Uuid, &Json)]) -> Result<Vec<Verdict>, Error>,
+) -> Result<(Progress, Vec<NodeId>), Error> {
+    let spans = Vec::from_iter(progress.unread);
+    let mut cursor = Cursor::new(collection.id, Level::Quorum, Sources::Nearest, spans);
+    cursor.page_rows = rows;
+    let batch = cursor.next_batch(host).await?.unwrap_or_default();
+    (progress.unread, progress.trouble) = (progress.unread.filter(|_| !batch.is_empty()), None);
+
+    let is_marked = |document: &Document| document.versions.migrated_by >= migration.job;
+    let folds_until = progress.folds_until;
+    let is_folded =
+        |it: &Document| folds_until.is_some_and(|time| it.versions.operated_at() > time);
+    let input =
+        |it: &Document| if is_folded(it) { it.assigned_content() } else { it.content.clone() };
+    let unmarked = batch.iter().filter(|(_, document)| !is_marked(document));
+    let inputs: Vec<_> = unmarked.map(|(key, document)| (key.id, input(document))).collect();
+    let mut verdicts =
+        evaluate(&Vec::from_iter(inputs.iter().map(|(id, it)| (*id, it))))?.into_iter();
+    let operated = batch.iter().filter(|(_, document)| !document.versions.operations.is_empty());
+    let operated: Vec<Key> = operated.map(|(key, _)| *key).collect();
+
+    let (mut writes, mut must_fold) = (Vec::<(Key, Document)>::new(), false);
+    for (key, document) in batch {
+        if is_marked(&document) {
+            progress.changed += 1;
+        } else {
+            let Some(verdict) = verdicts.next() else { break };
+            let (identity, before) = (&collection.definition.identity, input(&document));
+            if let (Ok(Some(result)), false) = (&verdict, migration.dry_run || is_folded(&document))
+            {
+                let operations = &document.versions.operations;
+                must_fold = !operations.is_empty()
+                    && before.changed_in(result).iter().any(|name| operations.contains_key(name));
+                if must_fold {
+                    break;
+                }
+            }
+            let rewrite =
+                |result| rewritten(host, identity, migration.job, document, &before, &result);
+            match verdict.and_then(|result| result.map_or(Ok(None), rewrite)) {
+                Ok(document) => writes.extend(document.map(|document| (key, document))),
+                Err(cause) => {
+                    progress.errors += 1;
+                    progress.first_error.get_or_insert((key.id, cause));
+                }
+            }
+        }
+        (progress.done, progress.unread) = (progress.done + 1, Span::ALL.after(key));
+    }
+    progress.changed += writes.len() as u64;
+    let mut left_out = Vec::new();
+    if !migration.dry_run && !writes.is_empty() {
+        left_out = write(host, collection.id, cursor.round, writes).await?;
+    }
+    if must_fold {
+        let until = match folds_until {
+            Some(time) => time,
+            None => fold::settle_the_past(host).await?,
+        };
+        fold::these(host, collection.id, operated, until, Pace::AT_ONCE, || true).await?;
+        progress.folds_until = Some(until);
+    }
+    Ok((progress, left_out))
+}
+
+/// To all replicas if it can, and else to a quorum. Returns the nodes that may have been left out.
+async fn write(
+    host: &impl Host,
+    collection: CollectionId,
+    round: u64,
+    writes: Vec<(Key, Document)>,
+) -> Result<Vec<NodeId>, Error> {
+    let peers: Vec<NodeId> = host.cluster().peers().map(|peer| peer.id).collect();
+    let level =
+        if peers.iter().any(|&peer| host.suspects(peer)) { Level::Quorum } else { Level::All };
+    if write_all(host, collection, level, round, &writes).await.is_ok() {
+        return Ok(if level == Level::All { Vec::new() } else { peers });
+    }
+    // A slow expression can outlast its round. What has not been purged since is still safe to send.
+    let mut writes = BTreeMap::from_iter(writes);
+    let mut cursor =
+        Cursor::of_keys(collection, Level::Quorum, Sources::Nearest, writes.keys().copied());
+    let mut is_everywhere = level == Level::All;
+    while let Some(mut current) = cursor.next_batch(host).await? {
+        current.retain(|_, document| document.versions.base.is_some());
+        let merged =
+            |(key, document): (Key, Document)| Some((key, document.merge(writes.remove(&key)?)));
+        let again: Vec<_> = current.into_iter().filter_map(merged).collect();
+        is_everywhere = is_everywhere
+            && write_all(host, collection, Level::All, cursor.round, &again).await.is_ok();
+        if !is_everywhere {
+            write_all(host, collection, Level::Quorum, cursor.round, &again).await?;
+        }
+    }
+    Ok(if is_everywhere { Vec::new() } else { peers })
+}
+
+/// None if nothing differs.
+fn rewritten(
+    host: &impl Host,
+    identity: &Identity,
+    job: u64,
+    document: Document,
+    before: &Json,
+    result: &Json,
+) -> Result<Option<Document>, String> {
+    let names = before.changed_in(result);
+    if names.is_empty() {
+        return Ok(None);
+    }
+    identity.check_patch(before, &names, result).map_err(|error| error.to_string())?;
+    let stamp = host.stamp(host.cluster().me, document.versions.written_at());
+    let mut document = document.rewritten(stamp, &names, result);
+    if document.versions.assignment_bytes() > MAX_VERSIONS_BYTES {
+        return Err(Error::TooManyFields.to_string());
+    }
+    document.versions.migrated_by = job;
+    Ok(Some(document))
+}

@@ -1,0 +1,291 @@
+//! Anti-entropy: compares digests of parts of the ring, splits those that differ until few copies
+//! are left in each, and reads those from all replicas, which repairs them. A part of which a replica
+//! has little is streamed to it first. It begins with a glance at the first copies, which for a small
+//! collection rules out nearly every slot in one request.
+//!
+//! Digests are worked out from the rows each time. Ones that were kept up to date by writes would
+//! miss exactly the damage that this is for.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
+
+use serde::{Deserialize, Serialize};
+
+use super::stream::Stream;
+use super::{Pace, Policy};
+use crate::cluster::error::Error;
+use crate::cluster::quorum::Level;
+use crate::cluster::ring::SLOTS;
+use crate::cluster::state::{Cluster, CollectionId};
+use crate::coordinator::gather::{Gather, Spread};
+use crate::coordinator::read::{SLOW_PAGE_AFTER, Sources};
+use crate::coordinator::scan::Cursor;
+use crate::coordinator::under_latest_state;
+use crate::document::key::Span;
+use crate::document::version::NodeId;
+use crate::ports::host::Host;
+use crate::protocol::message::{Content, Read, Reply, Request, Select};
+use crate::query::Digest;
+use crate::replica::archive::Depth;
+
+/// A part with this many copies has no digest, and is split.
+pub const MOST_COPIES_DIGESTED: u32 = 100_000;
+/// Batches of parts are sized to make one replica look at about this many.
+const COPIES_PER_STEP: u64 = 10_000;
+const FIRST_BATCH: usize = 4;
+const LARGEST_BATCH: usize = 1024;
+/// Listing this many copies takes fewer bytes than splitting their part.
+const FEW_COPIES: u64 = 8;
+const COPIES_AT_A_GLANCE: u32 = 64;
+const SPLIT_BITS: u32 = 4;
+
+/// One of 2^n equal shares of the ring, as 2^n plus its number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Part(u32);
+
+impl Part {
+    fn of_slot(slot: usize) -> Part {
+        Part((SLOTS + slot) as u32)
+    }
+
+    pub fn span(self) -> Span {
+        let parts = 1 << self.0.max(1).ilog2();
+        Span::share(self.0 % parts, parts)
+    }
+
+    /// None once that no longer helps, because what is left is one partition.
+    fn split(self) -> Option<impl Iterator<Item = Part>> {
+        let first = self.0.checked_mul(1 << SPLIT_BITS)?;
+        Some((0..1 << SPLIT_BITS).map(move |number| Part(first + number)))
+    }
+}
+
+/// A pass over some of a collection's slots. A step that fails can be tried again.
+pub struct Comparison {
+    collection: CollectionId,
+    /// Taken from the end, so that it stays short.
+    unchecked: Vec<Part>,
+    has_glanced: bool,
+    batch: usize,
+    /// These come before the next digests.
+    streams: Vec<Stream>,
+    listing: Option<Cursor>,
+    /// The parts that were streamed, and are yet to be compared again.
+    streamed: BTreeSet<Part>,
+    bytes_per_second: u64,
+    /// How many documents it has repaired.
+    pub mended: u64,
+}
+
+impl Comparison {
+    pub fn new(
+        collection: CollectionId,
+        slots: impl Iterator<Item = usize>,
+        policy: Policy,
+    ) -> Self {
+        let unchecked = slots.map(Part::of_slot).collect();
+        Comparison {
+            collection,
+            unchecked,
+            has_glanced: false,
+            batch: FIRST_BATCH,
+            streams: Vec::new(),
+            listing: None,
+            streamed: BTreeSet::new(),
+            bytes_per_second: policy.stream_bytes_per_second,
+            mended: 0,
+        }
+    }
+
+    /// A pass can take hours, and the limit may be changed meanwhile.
+    pub fn follow(&mut self, policy: Policy) {
+        self.bytes_per_second = policy.stream_bytes_per_second;
+    }
+
+    pub fn slots_left(&self) -> usize {
+        self.unchecked.iter().filter(|&&part| part < Part::of_slot(SLOTS)).count()
+    }
+
+    /// Leaves out the replicas that are `absent`. False at the end.
+    pub async fn step(
+        &mut self,
+        host: &impl Host,
+        absent: &[NodeId],
+        pace: Pace,
+    ) -> Result<bool, Error> {
+        if let Some(stream) = self.streams.last_mut() {
+            let step =
+                pace.at_least_brisk().step(host, stream.step(host, self.bytes_per_second)).await;
+            if !matches!(step, Ok(true)) {
+                // Whatever it failed to bring shows in the next digests, and is then listed.
+                self.streams.pop();
+            }
+            return step.map(|_| true);
+        }
+        if let Some(cursor) = &mut self.listing {
+            cursor.absent = absent.into();
+            if !pace.at_least_brisk().step(host, cursor.advance(host)).await? {
+                self.mended += self.listing.take().map_or(0, |cursor| cursor.mended);
+            }
+            return Ok(true);
+        }
+        if self.unchecked.is_empty() {
+            return Ok(false);
+        }
+        if !self.has_glanced {
+            let (collection, parts) = (self.collection, &self.unchecked);
+            let ask =
+                async |it: &Cluster| occupied_slots(host, it, collection, parts, absent).await;
+            if let Some(occupied) = pace.step(host, under_latest_state(host, ask)).await? {
+                self.unchecked.retain(|part| occupied.contains(part));
+                self.batch = LARGEST_BATCH;
+            }
+            self.has_glanced = true;
+            return Ok(true);
+        }
+        let rest = self.unchecked.len().saturating_sub(self.batch);
+        let (collection, parts) = (self.collection, &self.unchecked[rest..]);
+        let ask = async |cluster: &Cluster| digests(host, cluster, collection, parts, absent).await;
+        let answers = pace.step(host, under_latest_state(host, ask)).await?;
+        self.unchecked.truncate(rest);
+
+        let copies =
+            answers.values().filter_map(|each| each.iter().map(|(_, (count, _))| count).max());
+        let fitting = self.batch as u64 * COPIES_PER_STEP / copies.sum::<u64>().max(1);
+        self.batch = (fitting as usize).clamp(1, LARGEST_BATCH.min(16 * self.batch));
+        self.plan(answers, host.cluster().me);
+        Ok(true)
+    }
+
+    /// Decides for each part that differs whether to stream it, split it or list it.
+    fn plan(&mut self, answers: Answers, me: NodeId) {
+        let (mut to_list, mut to_stream) = (Vec::new(), BTreeMap::<_, Vec<Span>>::new());
+        for (part, digests) in answers {
+            let was_streamed = self.streamed.remove(&part);
+            let fullest = digests.iter().max_by_key(|(node, (count, _))| (*count, *node == me));
+            let Some(&(source, digest @ (most, _))) = fullest else { continue };
+            if most < MOST_COPIES_DIGESTED.into() && digests.iter().all(|(_, its)| *its == digest) {
+                continue;
+            }
+            let lacking: Vec<_> =
+                digests.iter().filter(|(_, (count, _))| 2 * count <= most).collect();
+            match (lacking.iter().map(|(_, (count, _))| count).min(), part.split()) {
+                (Some(&least), _) if (most > FEW_COPIES || least == 0) && !was_streamed => {
+                    for (target, _) in lacking {
+                        to_stream.entry((source, *target)).or_default().push(part.span());
+                    }
+                    self.mended += most - least;
+                    self.streamed.insert(part);
+                    self.unchecked.push(part);
+                }
+                (None, Some(finer)) if most > FEW_COPIES => self.unchecked.extend(finer),
+                _ => to_list.push(part.span()),
+            }
+        }
+        for ((source, target), mut spans) in to_stream {
+            spans.sort();
+            self.streams.push(Stream::new(self.collection, source, target, spans));
+        }
+        to_list.sort();
+        self.listing = (!to_list.is_empty())
+            .then(|| Cursor::new(self.collection, Level::All, Sources::Nobody, to_list));
+    }
+}
+
+type Answers = BTreeMap<Part, Vec<(NodeId, Digest)>>;
+
+/// For each node, those of `parts` that it has in common with another that is present.
+fn shares(
+    cluster: &Cluster,
+    collection: CollectionId,
+    parts: &[Part],
+    absent: &[NodeId],
+) -> Result<BTreeMap<NodeId, Vec<Part>>, Error> {
+    let placement = cluster.placement(collection)?;
+    let mut shares = BTreeMap::<NodeId, Vec<Part>>::new();
+    for &part in parts {
+        let replicas = placement.replicas(&part.span().first);
+        let present = || replicas.iter().filter(|node| !absent.contains(node));
+        if present().count() > 1 {
+            present().for_each(|&node| shares.entry(node).or_default().push(part));
+        }
+    }
+    Ok(shares)
+}
+
+async fn ask_sharers<T>(
+    host: &impl Host,
+    cluster: &Cluster,
+    collection: CollectionId,
+    shares: &BTreeMap<NodeId, Vec<Part>>,
+    request: impl Fn(NodeId) -> Request,
+    accept: impl Fn(Reply) -> Option<T>,
+) -> Result<BTreeMap<NodeId, T>, Error> {
+    let needs = &[Level::All.of(&Vec::from_iter(shares.keys().copied()))];
+    let purpose = &|| format!("repair {}", cluster.describe(collection));
+    let gather = Gather { cluster, needs, purpose, spread: Spread::Fewest(SLOW_PAGE_AFTER) };
+    Ok(gather.run(host, request, accept).await?)
+}
+
+/// The slots in which some replica of `parts` has a copy. None if one has too many to list.
+async fn occupied_slots(
+    host: &impl Host,
+    cluster: &Cluster,
+    collection: CollectionId,
+    parts: &[Part],
+    absent: &[NodeId],
+) -> Result<Option<BTreeSet<Part>>, Error> {
+    // Only whom to ask matters here, and one part of each list of replicas tells that.
+    let placement = cluster.placement(collection)?;
+    let mut is_new = vec![true; placement.lists().len()];
+    let is_first = |part: &Part| mem::take(&mut is_new[placement.list_of(&part.span().first)]);
+    let samples: Vec<Part> = parts.iter().copied().filter(is_first).collect();
+    let shares = shares(cluster, collection, &samples, absent)?;
+    let request = |_| {
+        let select =
+            Select::Spans { spans: vec![Span::ALL], limit: COPIES_AT_A_GLANCE, sieve: None };
+        Request::Read(Read { collection, select, content: Content::None, depth: Depth::NONE })
+    };
+    let accept = |reply| if let Reply::Page(page) = reply { Some(page) } else { None };
+    let pages = ask_sharers(host, cluster, collection, &shares, request, accept).await?;
+    let copies = pages.values().flat_map(|page| &page.copies);
+    let is_whole = pages.values().all(|page| page.cut_at.is_none());
+    Ok(is_whole.then(|| copies.map(|copy| Part::of_slot(copy.key.slot())).collect()))
+}
+
+/// For each part that has several replicas present, the digest of each.
+async fn digests(
+    host: &impl Host,
+    cluster: &Cluster,
+    collection: CollectionId,
+    parts: &[Part],
+    absent: &[NodeId],
+) -> Result<Answers, Error> {
+    let shares = shares(cluster, collection, parts, absent)?;
+    let request = |node| Request::Digests(collection, shares[&node].clone());
+    let accept = |reply| if let Reply::Digests(digests) = reply { Some(digests) } else { None };
+    let mut by_part = Answers::new();
+    for (node, digests) in ask_sharers(host, cluster, collection, &shares, request, accept).await? {
+        for (&part, (count, hash)) in shares[&node].iter().zip(digests) {
+            // Counts are added and doubled, so none may be more than was asked for.
+            let digest = (count.min(MOST_COPIES_DIGESTED.into()), hash);
+            by_part.entry(part).or_default().push((node, digest));
+        }
+    }
+    Ok(by_part)
+}
+
+/// Repairs these collections on all their replicas, and returns how many documents that took.
+pub async fn now(
+    host: &impl Host,
+    collections: &[CollectionId],
+    policy: Policy,
+) -> Result<u64, Error> {
+    let mut mended = 0;
+    for &collection in collections {
+        let mut comparison = Comparison::new(collection, 0..SLOTS, policy);
+        while comparison.step(host, &[], Pace::AT_ONCE).await? {}
+        mended += comparison.mended;
+    }
+    Ok(mended)
+}

@@ -1,0 +1,109 @@
+//! Finds copies by the indexes that upkeep has on every node. What is found is only a lead: the
+//! documents are then read from all their replicas.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::cluster::error::Error;
+use crate::cluster::state::CollectionId;
+use crate::coordinator::gather::ask_all;
+use crate::coordinator::under_latest_state;
+use crate::document::key::Key;
+use crate::document::version::Micros;
+use crate::ports::host::Host;
+use crate::protocol::message::{Reply, Request};
+
+const PAGE_COPIES: u32 = 1000;
+/// An index has its matches in no order, so they come all at once, or not at all.
+const MOST_CHILDREN: u32 = 20_000;
+
+/// A copy's position in a search's order. One for children has no order, and the time is zero.
+pub type Place = (Micros, Key);
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Order {
+    /// By [`crate::document::merge::Versions::dead_at`].
+    Death,
+    /// By [`crate::document::merge::Versions::written_at`]. Only parents that are copied from have the index.
+    Writing,
+    /// By [`crate::document::merge::Versions::operated_at`].
+    Operation,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Search {
+    /// The first `limit` after a place, up to and including a time.
+    Timeline { order: Order, after: Place, until: Micros, limit: u32 },
+    /// Any `limit` of the copies, dead or alive, that mention one of these under this reference.
+    Children { reference: u64, parents: Vec<Uuid>, limit: u32 },
+}
+
+/// The documents that died, were written or were operated on in a span of time on any replica.
+pub struct Timeline {
+    collection: CollectionId,
+    order: Order,
+    after: Option<Place>,
+    until: Micros,
+}
+
+impl Timeline {
+    /// From just after `since`.
+    pub fn new(collection: CollectionId, order: Order, since: Micros, until: Micros) -> Self {
+        Timeline { collection, order, after: Some((since, Key::MAX)), until }
+    }
+
+    /// None at the end. A node whose index is not ready adds nothing.
+    pub async fn next(&mut self, host: &impl Host) -> Result<Option<BTreeSet<Key>>, Error> {
+        let Timeline { collection, order, after: Some(after), until } = *self else {
+            return Ok(None);
+        };
+        let search = Search::Timeline { order, after, until, limit: PAGE_COPIES };
+        let pages: Vec<_> = ask(host, collection, search).await?.into_iter().flatten().collect();
+        let full = pages.iter().filter(|page| page.len() >= PAGE_COPIES as usize);
+        self.after = full.filter_map(|page| page.last().copied()).min();
+        let is_covered = |place: &Place| self.after.is_none_or(|last| *place <= last);
+        let keys: BTreeSet<Key> =
+            pages.into_iter().flatten().filter(is_covered).map(|(_, key)| key).collect();
+        Ok((!keys.is_empty()).then_some(keys))
+    }
+}
+
+pub enum Children {
+    These(BTreeSet<Key>),
+    TooMany,
+    NotIndexed,
+}
+
+pub async fn children(
+    host: &impl Host,
+    collection: CollectionId,
+    reference: u64,
+    parents: &[Uuid],
+) -> Result<Children, Error> {
+    let search = Search::Children { reference, parents: parents.into(), limit: MOST_CHILDREN };
+    let pages: Option<Vec<_>> = ask(host, collection, search).await?.into_iter().collect();
+    Ok(match pages {
+        None => Children::NotIndexed,
+        Some(pages) if pages.iter().any(|page| page.len() >= MOST_CHILDREN as usize) => {
+            Children::TooMany
+        }
+        Some(pages) => Children::These(pages.into_iter().flatten().map(|(_, key)| key).collect()),
+    })
+}
+
+async fn ask(
+    host: &impl Host,
+    collection: CollectionId,
+    search: Search,
+) -> Result<Vec<Option<Vec<Place>>>, Error> {
+    let request = Request::Find(collection, search);
+    under_latest_state(host, async |cluster| {
+        cluster.collection(collection)?;
+        let found = |reply| if let Reply::Found(places) = reply { Some(places) } else { None };
+        let purpose = format!("search {}", cluster.describe(collection));
+        Ok(ask_all(host, cluster, &purpose, &request, found).await?.into_values().collect())
+    })
+    .await
+}

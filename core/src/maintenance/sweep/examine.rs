@@ -1,0 +1,135 @@
+//! Applies one rule to one page of children.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::log::{self, Entry};
+use super::notes::{self, Notes};
+use super::parents::{Fate, Gone, Parents};
+use super::{Rule, Sweeper, Tally};
+use crate::cluster::error::Error;
+use crate::cluster::quorum::Level;
+use crate::cluster::reference::{Action, Mention, Reference};
+use crate::document::key::Key;
+use crate::document::merge::Document;
+use crate::document::version::{Stamp, micros};
+use crate::maintenance::{parcels, write_all};
+use crate::ports::host::Host;
+
+/// A child's mention of a parent that is gone.
+pub(super) struct Suspect<'a> {
+    pub child: Key,
+    pub mention: &'a Mention<'a>,
+    pub gone: Gone,
+}
+
+impl<H: Host> Sweeper<'_, H> {
+    /// The children were read in `round`. It acts on the parents that have a note among those `due`.
+    pub(super) async fn examine(
+        &self,
+        rule: &Rule,
+        children: BTreeMap<Key, Document>,
+        round: u64,
+        due: &Notes,
+        tally: &mut Tally,
+    ) -> Result<(), Error> {
+        let (host, reference) = (self.host, &rule.reference);
+        let each = children.iter().flat_map(|(&key, child)| {
+            reference.link.mentions(&child.content).into_iter().map(move |mention| (key, mention))
+        });
+        let each: Vec<(Key, Mention)> = each.collect();
+        let mentions = each.iter().map(|(_, mention)| mention);
+        let parents =
+            Parents::read(host, rule, Level::All, self.clocks.earliest(), mentions).await?;
+
+        let (mut suspects, mut families) = (Vec::new(), BTreeMap::<Key, Vec<_>>::new());
+        for (child, mention) in &each {
+            match parents.fate_of(mention) {
+                Fate::Alive(parent) if !reference.copy.is_empty() => {
+                    families.entry(parent).or_default().push((*child, &children[child]))
+                }
+                Fate::Gone(gone)
+                    if rule.removes() && notes::grace(reference, gone.reason).is_some() =>
+                {
+                    suspects.push(Suspect { child: *child, mention, gone })
+                }
+                _ => {}
+            }
+        }
+        log::leave_out_spared(host, rule, &mut suspects).await?;
+        let applies = rule.applies_in(&host.cluster());
+        let is_due = |suspect @ Suspect { child, gone, .. }: &Suspect| {
+            applies
+                && due.get(&gone.parent).is_some_and(|note| note.is_of(gone))
+                && !awaits_fold(reference, &children[child], suspect)
+        };
+        let (doomed, waiting): (Vec<_>, Vec<_>) = suspects.into_iter().partition(is_due);
+        tally.unfinished.extend(waiting.iter().map(|suspect| suspect.gone.parent));
+        // An operation may bring the mention back, and a fold that is under way may undo the cut.
+        let in_question =
+            doomed.iter().filter(|it| is_cut_under_operations(reference, &children[&it.child]));
+        tally.unfinished.extend(in_question.map(|suspect| suspect.gone.parent));
+        if !applies {
+            return Ok(());
+        }
+        notes::add(host, rule, &self.clocks, waiting.iter().map(|suspect| &suspect.gone)).await?;
+
+        let (mut entries, mut writes) = (Vec::new(), Vec::new());
+        for suspects in doomed.chunk_by(|one, next| one.child == next.child) {
+            let (key, child) = (suspects[0].child, &children[&suspects[0].child]);
+            let stamp = self.stamp_above(child);
+            let swept_at = self.clocks.at_most(host.now());
+            let entry = Entry::new(rule, child, suspects, swept_at);
+            let kept_until = swept_at.saturating_add(micros(self.policy.log_retention));
+            entries.extend(entry.stored(host, child, kept_until));
+            writes.push((key, self.swept(rule, child, suspects, stamp)));
+        }
+        write_all(host, rule.log, Level::All, round, &entries).await?;
+        self.write(rule, round, &writes, tally).await?;
+        self.copy(rule, families, round, tally).await
+    }
+
+    /// Counts each parcel as it is written, since a later one may have to be read again.
+    pub(super) async fn write(
+        &self,
+        rule: &Rule,
+        round: u64,
+        children: &[(Key, Document)],
+        tally: &mut Tally,
+    ) -> Result<(), Error> {
+        for parcel in parcels(children, |(_, child)| child.bytes()) {
+            write_all(self.host, rule.child, Level::All, round, parcel).await?;
+            tally.changed += parcel.len() as u64;
+        }
+        Ok(())
+    }
+
+    fn swept(&self, rule: &Rule, child: &Document, suspects: &[Suspect], stamp: Stamp) -> Document {
+        let (action, trail) = (rule.reference.action, &rule.reference.link.trail);
+        if action == Action::Delete {
+            return child.clone().removed(stamp.time);
+        }
+        let doomed: BTreeSet<&str> = suspects.iter().map(|each| each.mention.value).collect();
+        let left = trail.cut(&child.assigned_content(), action, &|value| doomed.contains(value));
+        child.clone().rewritten(stamp, &[trail.field().into()].into(), &left)
+    }
+
+    /// Above the horizon too, so that a [`super::Watch`] has the write still ahead of it.
+    pub(super) fn stamp_above(&self, child: &Document) -> Stamp {
+        let cluster = self.host.cluster();
+        self.host.stamp(cluster.me, child.versions.written_at().max(cluster.horizon.time))
+    }
+}
+
+/// The sweeper writes under a field's operations. So a mention that one of them brought can be cut
+/// out only once that is folded.
+fn awaits_fold(reference: &Reference, child: &Document, suspect: &Suspect) -> bool {
+    let trail = &reference.link.trail;
+    let is_under =
+        || trail.values(&child.assigned_content()).iter().any(|it| it.0 == suspect.mention.value);
+    is_cut_under_operations(reference, child) && !is_under()
+}
+
+fn is_cut_under_operations(reference: &Reference, child: &Document) -> bool {
+    reference.action != Action::Delete
+        && child.versions.operations.contains_key(reference.link.trail.field())
+}

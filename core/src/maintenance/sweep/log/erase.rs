@@ -1,0 +1,55 @@
+//! Takes an entry out of the log for good, as the caller's own writes.
+
+use std::cell::RefCell;
+
+use uuid::Uuid;
+
+use super::Entry;
+use crate::cluster::error::Error;
+use crate::cluster::quorum::Level;
+use crate::cluster::reference::Action;
+use crate::cluster::state::{Collection, CollectionId, Ledger};
+use crate::coordinator::read::Sources;
+use crate::coordinator::scan::Cursor;
+use crate::coordinator::write_set::{Change, Spill, WriteSet};
+use crate::document::key::Key;
+use crate::ports::host::Host;
+
+/// No replica may keep what was erased once the commit has returned.
+pub const LEVEL: Level = Level::All;
+
+/// The documents to delete, so that nothing is left of this entry. None if the log does not have it.
+pub async fn traces(
+    host: &impl Host,
+    collection: &Collection,
+    entry: Uuid,
+    own: &RefCell<WriteSet<impl Spill>>,
+) -> Result<Vec<(CollectionId, Key)>, Error> {
+    let Some(log) = host.cluster().ledger(Ledger::Log, collection.origin) else {
+        return Ok(Vec::new());
+    };
+    let read = async |collection, key| {
+        let found = Cursor::of_keys(collection, LEVEL, Sources::Nearest, [key]).collect(host).await;
+        found.map(|mut found| found.remove(&key).unwrap_or_default())
+    };
+    let key = Key::of(entry);
+    let Some(entry) = Entry::read(key, &read(log, key).await?.content)? else {
+        return Ok(Vec::new());
+    };
+    let mut traces = vec![(log, key)];
+    // A swept child keeps its content until it is purged, and a patch would show that again.
+    let child = collection.definition.identity.key_of(entry.id);
+    if entry.action == Action::Delete
+        && entry.undone_at.is_none()
+        && own.borrow().pending(collection.id, child, own.borrow().mark()).is_none()
+        && read(collection.id, child).await?.versions.removed_at().is_some()
+    {
+        traces.push((collection.id, child));
+    }
+    Ok(traces)
+}
+
+/// Whether this transaction has erased the entry.
+pub fn is_erased(own: &WriteSet<impl Spill>, log: CollectionId, entry: Key) -> bool {
+    matches!(own.pending(log, entry, own.mark()), Some(Change::Delete))
+}

@@ -1,0 +1,368 @@
+//! The sweeper, which takes the place of `ON DELETE CASCADE`.
+//!
+//! A parent that is gone from all its replicas, and has children, gets a note. When the note's grace
+//! period is over and the horizon has passed it, parent and children are read from all their
+//! replicas again. If the parent is as it was, each child is saved in the log, and then changed as
+//! background work, which loses to any write by a user. Notes and log are replicated, so any node
+//! can go on where another stopped.
+//!
+//! A [`Watch`] follows parents as they die or change. A [`Pass`] reads every child, and finds
+//! the rest: those written after their parent died, and those whose parent never was.
+
+mod copy;
+mod examine;
+pub mod log;
+mod notes;
+pub mod parents;
+pub mod undo;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use uuid::Uuid;
+
+use super::horizon::{self, Clocks};
+use super::search::{self, Children, Order, Timeline};
+use super::{Pace, Policy, afresh};
+use crate::cluster::error::Error;
+use crate::cluster::quorum::Level;
+use crate::cluster::reference::{Action, Reference};
+use crate::cluster::state::{Cluster, CollectionId, Ledger};
+use crate::coordinator::read::Sources;
+use crate::coordinator::scan::Cursor;
+use crate::document::key::{Key, Span};
+use crate::document::version::Micros;
+use crate::ports::host::Host;
+use notes::{Note, Notes};
+
+const PARENTS_PER_SEARCH: usize = 1000;
+/// Notes that wait in memory for one round of the horizon.
+const NOTES_PER_ROUND: usize = 20_000;
+
+/// A reference, with the collections that it involves.
+#[derive(Clone)]
+pub struct Rule {
+    pub reference: Reference,
+    /// The child's.
+    pub origin: CollectionId,
+    child: CollectionId,
+    parent: CollectionId,
+    notes: CollectionId,
+    log: CollectionId,
+}
+
+impl Rule {
+    pub fn all(state: &Cluster) -> Vec<Rule> {
+        let each = state.collections.iter().flat_map(|c| c.references.iter().map(move |r| (c, r)));
+        each.filter_map(|(child, reference)| {
+            Some(Rule {
+                reference: reference.clone(),
+                origin: child.origin,
+                child: child.id,
+                parent: state.with_origin(reference.parent).ok()?.id,
+                notes: state.ledger(Ledger::Notes, child.origin)?,
+                log: state.ledger(Ledger::Log, child.origin)?,
+            })
+        })
+        .collect()
+    }
+
+    /// Those that may change a document now.
+    pub fn in_force(state: &Cluster) -> Vec<Rule> {
+        let can_act = |rule: &Rule| rule.removes() || !rule.reference.copy.is_empty();
+        Rule::all(state)
+            .into_iter()
+            .filter(|rule| can_act(rule) && rule.applies_in(state))
+            .collect()
+    }
+
+    fn removes(&self) -> bool {
+        self.reference.action != Action::Report
+    }
+
+    /// False once it is dropped or paused.
+    fn applies_in(&self, state: &Cluster) -> bool {
+        state.collection(self.child).is_ok_and(|child| {
+            !child.is_sweep_paused && child.references.iter().any(|r| r.id == self.reference.id)
+        })
+    }
+}
+
+/// What came of looking at some children.
+#[derive(Default)]
+struct Tally {
+    changed: u64,
+    /// The parents that are gone, and have a child that is yet to be dealt with.
+    unfinished: BTreeSet<Uuid>,
+}
+
+/// What is left after [`Sweeper::reap`].
+pub struct Harvest {
+    pub changed: u64,
+    /// Until the next note is due.
+    pub wait: Option<Duration>,
+    /// The origins of the collections that had such notes, or some that were due.
+    pub unfinished: BTreeSet<CollectionId>,
+}
+
+/// For each reference, the time up to which its parents' deaths and changes are dealt with. It is
+/// only in memory, since starting from nothing finds the same again.
+#[derive(Default)]
+pub struct Watch(BTreeMap<u64, Micros>);
+
+impl Watch {
+    pub fn keep_only(&mut self, rules: &[Rule]) {
+        let kept: BTreeSet<u64> = rules.iter().map(|rule| rule.reference.id).collect();
+        self.0.retain(|id, _| kept.contains(id));
+    }
+}
+
+/// Once round the ring. It begins anywhere, so that passes which restarts cut short still cover all.
+pub struct Pass(Vec<Cursor>);
+
+impl Pass {
+    pub fn new(host: &impl Host, rule: &Rule) -> Pass {
+        let start = Key { token: host.random().cast_signed(), ..Key::MAX };
+        let spans = Span::ALL.up_to(start).into_iter().chain(Span::ALL.after(start));
+        Pass(
+            spans
+                .map(|span| Cursor::new(rule.child, Level::All, Sources::Nearest, vec![span]))
+                .collect(),
+        )
+    }
+}
+
+pub struct Sweeper<'a, H> {
+    pub host: &'a H,
+    pub clocks: Clocks,
+    pub policy: Policy,
+    pub pace: Pace,
+}
+
+impl<'a, H: Host> Sweeper<'a, H> {
+    /// Fails unless every node is up.
+    pub async fn new(host: &'a H, policy: Policy, pace: Pace) -> Result<Self, Error> {
+        Ok(Sweeper { host, clocks: Clocks::read(host).await?, policy, pace })
+    }
+
+    /// Looks at the next page of a pass, and returns how many children it changed, by copying. None
+    /// at the end, or once the rule is paused or dropped. After a failure the pass can go on.
+    pub async fn pass_on(&self, rule: &Rule, pass: &mut Pass) -> Result<Option<u64>, Error> {
+        let mut tally = Tally::default();
+        while let Some(cursor) = pass.0.last_mut().filter(|_| rule.applies_in(&self.host.cluster()))
+        {
+            if self.visit_page(rule, cursor, &Notes::new(), &mut tally).await? {
+                return Ok(Some(tally.changed));
+            }
+            pass.0.pop();
+        }
+        Ok(None)
+    }
+
+    /// Looks at the children of the parents that have died or changed since the last time.
+    pub async fn catch_up(&mut self, rules: &[Rule], watch: &mut Watch) -> Result<u64, Error> {
+        let timelines = |rule: &Rule, since, until| {
+            let orders =
+                [(Order::Death, rule.removes()), (Order::Writing, !rule.reference.copy.is_empty())];
+            let parent = rule.parent;
+            let wanted = orders.into_iter().filter(|(_, is_wanted)| *is_wanted);
+            wanted.map(move |(order, _)| Timeline::new(parent, order, since, until))
+        };
+        let (mut has_news, reach) = (false, self.clocks.reach(self.host.cluster().horizon));
+        for rule in rules {
+            let since = *watch.0.entry(rule.reference.id).or_default();
+            for mut timeline in timelines(rule, since, reach) {
+                has_news = has_news || timeline.next(self.host).await?.is_some();
+            }
+        }
+        if !has_news {
+            return Ok(0);
+        }
+        // Without this, a write could still arrive in a span of time that has been dealt with.
+        let until = self.await_horizon().await?;
+        let mut tally = Tally::default();
+        for rule in rules {
+            for mut timeline in timelines(rule, watch.0[&rule.reference.id], until) {
+                while let Some(keys) = self.pace.step(self.host, timeline.next(self.host)).await? {
+                    let parents: Vec<Uuid> = keys.iter().map(|key| key.id).collect();
+                    self.visit_children(rule, &parents, &Notes::new(), &mut tally).await?;
+                    tally.unfinished.clear();
+                }
+            }
+            watch.0.insert(rule.reference.id, until);
+        }
+        Ok(tally.changed)
+    }
+
+    /// Acts on the notes that are due, in the collections with these origins.
+    pub async fn reap(&mut self, origins: &[CollectionId]) -> Result<Harvest, Error> {
+        let mut harvest = Harvest { changed: 0, wait: None, unfinished: BTreeSet::new() };
+        let (cluster, mut due) = (self.host.cluster(), Vec::new());
+        let rules = Rule::all(&cluster);
+        for ledger in origins.iter().filter_map(|&origin| cluster.ledger(Ledger::Notes, origin)) {
+            let mut cursor = Cursor::new(ledger, Level::All, Sources::Nearest, vec![Span::ALL]);
+            while let Some(batch) = self.pace.step(self.host, cursor.next_batch(self.host)).await? {
+                let mut void = Vec::new();
+                for note in batch.values().filter_map(|stored| stored.content.to_record::<Note>()) {
+                    let rule = rules.iter().find(|rule| rule.reference.id == note.reference);
+                    match (rule, note.wait(&self.clocks, self.host.now())) {
+                        // This node may not have heard of its reference yet.
+                        (None, _) if note.reference > cluster.epoch => {}
+                        (None, _) | (_, None) => void.push(note),
+                        (Some(rule), _) if !rule.applies_in(&cluster) => {}
+                        (Some(rule), Some(wait)) => {
+                            harvest.unfinished.insert(rule.origin);
+                            if wait.is_zero() {
+                                due.push((rule, note));
+                            } else {
+                                harvest.wait = Some(wait.min(harvest.wait.unwrap_or(wait)));
+                            }
+                        }
+                    }
+                }
+                afresh(async || notes::remove(self.host, ledger, void.iter()).await).await?;
+                if due.len() >= NOTES_PER_ROUND {
+                    harvest.changed += self.act(std::mem::take(&mut due)).await?;
+                }
+            }
+        }
+        harvest.changed += self.act(due).await?;
+        Ok(harvest)
+    }
+
+    async fn act(&mut self, due: Vec<(&Rule, Note)>) -> Result<u64, Error> {
+        if due.is_empty() {
+            return Ok(0);
+        }
+        self.await_horizon().await?;
+        let mut by_rule = BTreeMap::<u64, (&Rule, Notes)>::new();
+        for (rule, note) in due {
+            let (_, notes) = by_rule.entry(rule.reference.id).or_insert((rule, Notes::new()));
+            notes.insert(note.parent, note);
+        }
+        let mut changed = 0;
+        for (rule, notes) in by_rule.into_values() {
+            let mut tally = Tally::default();
+            let parents: Vec<Uuid> = notes.keys().copied().collect();
+            self.visit_children(rule, &parents, &notes, &mut tally).await?;
+            let finished = notes.values().filter(|note| !tally.unfinished.contains(&note.parent));
+            afresh(async || notes::remove(self.host, rule.notes, finished.clone()).await).await?;
+            changed += tally.changed;
+        }
+        Ok(changed)
+    }
+
+    /// Takes out of `dead` the documents whose children still need their tombstones. Without those,
+    /// the children's parents would pass for never seen.
+    pub(super) async fn keep_out_parents(
+        &self,
+        collection: CollectionId,
+        dead: &mut BTreeSet<Key>,
+    ) -> Result<(), Error> {
+        let rules = Rule::all(&self.host.cluster());
+        for rule in rules.iter().filter(|rule| rule.parent == collection && rule.removes()) {
+            let noted = notes::of(self.host, rule, dead.iter().map(|key| key.id)).await?;
+            dead.retain(|key| !noted.contains_key(&key.id));
+            let mut tally = Tally::default();
+            let parents: Vec<Uuid> = dead.iter().map(|key| key.id).collect();
+            self.visit_children(rule, &parents, &Notes::new(), &mut tally).await?;
+            dead.retain(|key| !tally.unfinished.contains(&key.id));
+        }
+        Ok(())
+    }
+
+    async fn await_horizon(&mut self) -> Result<Micros, Error> {
+        let horizon;
+        (horizon, self.clocks) = horizon::advance(self.host, 1).await?;
+        Ok(horizon.time)
+    }
+
+    async fn visit_children(
+        &self,
+        rule: &Rule,
+        parents: &[Uuid],
+        due: &Notes,
+        tally: &mut Tally,
+    ) -> Result<(), Error> {
+        let mut groups: Vec<&[Uuid]> = parents.chunks(PARENTS_PER_SEARCH).collect();
+        while let Some(group) = groups.pop() {
+            let search = search::children(self.host, rule.child, rule.reference.id, group);
+            match self.pace.step(self.host, search).await? {
+                Children::These(keys) => {
+                    self.visit(rule, keys.into_iter().map(Span::of).collect(), due, tally).await?
+                }
+                Children::TooMany if group.len() > 1 => {
+                    groups.extend(group.chunks(group.len().div_ceil(2)))
+                }
+                // That also does for the other groups.
+                _ => return self.visit(rule, vec![Span::ALL], due, tally).await,
+            }
+        }
+        Ok(())
+    }
+
+    async fn visit(
+        &self,
+        rule: &Rule,
+        spans: Vec<Span>,
+        due: &Notes,
+        tally: &mut Tally,
+    ) -> Result<(), Error> {
+        let mut cursor = Cursor::new(rule.child, Level::All, Sources::Nearest, spans);
+        while self.pace.step(self.host, self.visit_page(rule, &mut cursor, due, tally)).await? {}
+        Ok(())
+    }
+
+    /// False at the end.
+    async fn visit_page(
+        &self,
+        rule: &Rule,
+        cursor: &mut Cursor,
+        due: &Notes,
+        tally: &mut Tally,
+    ) -> Result<bool, Error> {
+        let Some(children) = cursor.next_batch(self.host).await? else { return Ok(false) };
+        let spans: Vec<Span> = children.keys().copied().map(Span::of).collect();
+        let mut first_reading = Some((children, cursor.round));
+        afresh(async || {
+            let (children, round) = match first_reading.take() {
+                Some(reading) => reading,
+                None => {
+                    let round = self.host.cluster().horizon.round;
+                    let again =
+                        Cursor::new(rule.child, Level::All, Sources::Nearest, spans.clone());
+                    (again.collect(self.host).await?, round)
+                }
+            };
+            self.examine(rule, children, round, due, tally).await
+        })
+        .await?;
+        Ok(true)
+    }
+}
+
+/// Applies the rules of the collections with these origins, for as long as that changes anything
+/// and without waiting for a grace period. Returns how many changes it made.
+pub async fn now(host: &impl Host, origins: &[CollectionId], policy: Policy) -> Result<u64, Error> {
+    let mut sweeper = Sweeper::new(host, policy, Pace::AT_ONCE).await?;
+    let mut rules = Rule::in_force(&host.cluster());
+    rules.retain(|rule| origins.contains(&rule.origin));
+    // The pass finds whatever had died before it.
+    let began = sweeper.clocks.earliest();
+    let mut watch = Watch(rules.iter().map(|rule| (rule.reference.id, began)).collect());
+    let mut changed = 0;
+    for rule in &rules {
+        let mut pass = Pass::new(host, rule);
+        while let Some(copied) = sweeper.pass_on(rule, &mut pass).await? {
+            changed += copied;
+        }
+    }
+    loop {
+        let reaped = sweeper.reap(origins).await?.changed;
+        if reaped == 0 {
+            return Ok(changed);
+        }
+        sweeper.clocks = Clocks::read(host).await?;
+        changed += reaped + sweeper.catch_up(&rules, &mut watch).await?;
+    }
+}

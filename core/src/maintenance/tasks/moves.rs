@@ -1,0 +1,163 @@
+//! Carries out the cluster's change of placement. It keeps nothing but in the cluster's state, so
+//! after a crash it starts its step again, and digests skip what was done.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::Chores;
+use super::schedule::noted;
+use crate::cluster::error::Error;
+use crate::cluster::ring::SLOTS;
+use crate::cluster::state::{Cluster, CollectionId, State};
+use crate::control::agree::change_state;
+use crate::coordinator::gather::ask_one;
+use crate::document::version::NodeId;
+use crate::maintenance::Pace;
+use crate::maintenance::horizon::{self, Clocks};
+use crate::maintenance::repair::Comparison;
+use crate::ports::host::Host;
+use crate::protocol::message::{Reply, Request};
+use crate::protocol::report::{Duty, MoveProgress};
+
+const POLL: Duration = Duration::from_millis(50);
+const RETRY_AFTER: Duration = Duration::from_millis(500);
+/// Streaming has a limit of its own.
+const TIDYING: Pace = Pace(1.0);
+
+/// A change needs every member anyway, so the first runs it.
+pub async fn run(host: &impl Host, chores: &impl Chores) {
+    loop {
+        let cluster = host.cluster();
+        if cluster.change.is_some() && cluster.first_member().id == cluster.me {
+            let step = Step { host, chores, cluster: &cluster };
+            if cluster.target().is_some() {
+                step.stream().await
+            } else {
+                step.tidy().await
+            };
+            chores.note(Duty::Move, None);
+        }
+        host.sleep(POLL).await;
+    }
+}
+
+/// Each method gives none as soon as the state has gone another way.
+struct Step<'a, H, C> {
+    host: &'a H,
+    chores: &'a C,
+    /// As it was when the step began.
+    cluster: &'a Cluster,
+}
+
+impl<H: Host, C: Chores> Step<'_, H, C> {
+    async fn stream(&self) -> Option<()> {
+        // After this, what was written under the old placement alone is on all the old replicas, or
+        // was never acknowledged. Whatever is written later goes to the new ones too.
+        self.await_earlier_commits().await?;
+        // What a removed node owed to others can be in any slot.
+        let is_mending = self.cluster.is_mending();
+        // Collections with the same number of copies share a placement.
+        let mut known = BTreeMap::<_, Rc<[usize]>>::new();
+        let mut moving = |id| {
+            let placement = self.cluster.placement(id).ok()?;
+            let find = || (0..SLOTS).filter(|&at| is_mending || placement.is_moving(at)).collect();
+            Some((id, known.entry(Rc::as_ptr(&placement)).or_insert_with(find).clone()))
+        };
+        let work: Vec<_> =
+            self.cluster.collections.iter().filter_map(|each| moving(each.id)).collect();
+        let total: usize = work.iter().map(|(_, slots)| slots.len()).sum();
+        let (job, mut later) = (self.cluster.change.as_ref()?.job, total);
+        for (collection, slots) in work {
+            later -= slots.len();
+            let mut comparison =
+                Comparison::new(collection, slots.iter().copied(), self.chores.policy());
+            while self.insist(async || comparison.step(self.host, &[], Pace::AT_ONCE).await).await?
+            {
+                comparison.follow(self.chores.policy());
+                let done = total - later - comparison.slots_left();
+                self.chores.note_move(MoveProgress { job, done: done as u64, total: total as u64 });
+            }
+        }
+        self.conclude(State::switch_to_target).await
+    }
+
+    async fn tidy(&self) -> Option<()> {
+        let mut asked = BTreeSet::new();
+        for collection in &self.cluster.collections {
+            let placement = self.cluster.placement(collection.id).ok()?;
+            for node in self.cluster.member_ids() {
+                // One that has nothing to drop must still show, once, that it has this placement.
+                let holds_all = placement.lists().iter().all(|list| list.contains(&node));
+                if !asked.insert(node) && holds_all {
+                    continue;
+                }
+                let mut from = Some(0);
+                while let Some(slot) = from {
+                    let step = async || {
+                        TIDYING.step(self.host, self.tidy_from(node, collection.id, slot)).await
+                    };
+                    from = self.insist(step).await?;
+                }
+            }
+        }
+        if self.cluster.departing().is_some() {
+            self.await_earlier_commits().await?;
+        }
+        self.conclude(State::end_change).await
+    }
+
+    async fn tidy_from(
+        &self,
+        node: NodeId,
+        collection: CollectionId,
+        slot: usize,
+    ) -> Result<Option<usize>, Error> {
+        let next = |reply| if let Reply::Tidied(next) = reply { Some(next) } else { None };
+        crate::coordinator::under_latest_state(self.host, async |cluster| {
+            cluster.collection(collection)?;
+            ask_one(
+                self.host,
+                cluster,
+                node,
+                "drop old copies",
+                &Request::Tidy(collection, slot),
+                next,
+            )
+            .await
+        })
+        .await
+    }
+
+    async fn await_earlier_commits(&self) -> Option<()> {
+        self.insist(async || match self.cluster.collections.is_empty() {
+            // There are none, but a joiner that is dead must not get a vote.
+            true => Clocks::read(self.host).await.map(drop),
+            false => horizon::advance(self.host, 1).await.map(drop),
+        })
+        .await
+    }
+
+    async fn conclude(&self, change: impl Fn(&mut State)) -> Option<()> {
+        let next = |state: &State| Ok(self.goes_on_in(state).then(|| state.next(&change)));
+        self.insist(async || change_state(self.host, next).await).await
+    }
+
+    async fn insist<T: Default>(
+        &self,
+        mut work: impl AsyncFnMut() -> Result<T, Error>,
+    ) -> Option<T> {
+        while self.goes_on_in(&self.host.cluster()) {
+            if let Some(result) = noted(self.chores, Duty::Move, work().await) {
+                return Some(result);
+            }
+            self.host.sleep(RETRY_AFTER).await;
+        }
+        None
+    }
+
+    /// Every step of a change, and every removal, is a new placement.
+    fn goes_on_in(&self, state: &State) -> bool {
+        (state.id, state.placement_epoch) == (self.cluster.id, self.cluster.placement_epoch)
+    }
+}

@@ -1,0 +1,82 @@
+//! The world as protocol code sees it: clocks, randomness and other nodes.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::stats::Stats;
+use crate::cluster::state::{Address, Cluster};
+use crate::control::lineage::Trust;
+use crate::document::version::{Micros, NodeId, Stamp};
+use crate::protocol::message::{Envelope, Failure, Outcome};
+use crate::protocol::outbox::Receipt;
+
+/// A point on a monotonic clock that all of a node's processes share.
+pub type Instant = Duration;
+
+/// Pairs a reply with its request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Ticket(pub u64);
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Destination {
+    /// This node, outside the caller's transaction.
+    Local,
+    Peer(Address),
+}
+
+impl Destination {
+    pub fn of(cluster: &Cluster, node: NodeId) -> Destination {
+        let peer = cluster.peers().find(|member| member.id == node);
+        peer.and_then(|member| member.address.clone()).map_or(Destination::Local, Destination::Peer)
+    }
+}
+
+pub trait Host {
+    /// The state that this node has installed.
+    fn cluster(&self) -> Rc<Cluster>;
+    /// How long one wait on other nodes may last.
+    fn timeout(&self) -> Duration;
+    fn now(&self) -> Instant;
+    fn wall_clock(&self) -> Micros;
+    fn random(&self) -> u64;
+    /// A stamp from this node's [`crate::document::clock::Clock`].
+    fn stamp(&self, me: NodeId, floor: Micros) -> Stamp;
+    /// Whether the node seems unable to answer. It decides only whom to ask first.
+    fn suspects(&self, node: NodeId) -> bool;
+    /// Whether it answers, but much more slowly than others do. This too decides only whom to ask.
+    fn lags(&self, node: NodeId) -> bool;
+    fn clock_is_skewed(&self) -> bool;
+    fn trust(&self) -> Trust;
+    /// Where this process's requests are counted, if they are.
+    fn stats(&self) -> Option<&Stats> {
+        None
+    }
+
+    /// Starts a request, which the link gives up after `patience`. If the reply is `Done`, the link keeps `receipt` for the keeper, whether
+    /// or not anybody still waits for it.
+    fn send(
+        &self,
+        to: Destination,
+        envelope: Envelope,
+        receipt: Option<Receipt>,
+        patience: Duration,
+    ) -> Ticket;
+    /// The first outcome of one of `tickets`, or none once it is `until`.
+    async fn receive(&self, tickets: &[Ticket], until: Instant) -> Option<(Ticket, Outcome)>;
+    /// Nobody will wait for this outcome. The request itself goes on.
+    fn forget(&self, ticket: Ticket);
+
+    async fn sleep(&self, duration: Duration) {
+        self.receive(&[], self.now() + duration).await;
+    }
+
+    /// One request, with no retry.
+    async fn call(&self, to: Destination, envelope: Envelope, patience: Duration) -> Outcome {
+        let ticket = self.send(to, envelope, None, patience);
+        let received = self.receive(&[ticket], self.now() + patience).await;
+        self.forget(ticket);
+        received.map_or_else(|| Err(Failure::timed_out()), |(_, outcome)| outcome)
+    }
+}

@@ -1,0 +1,5 @@
+//! The traits through which time, randomness, messages and storage reach the core.
+
+pub mod host;
+pub mod stats;
+pub mod store;

@@ -1,0 +1,104 @@
+//! A node's tables, as seen from inside one transaction.
+//!
+//! The caller begins and commits the transaction. A storage error unwinds and aborts it.
+
+use std::ops::{ControlFlow, Range};
+use std::rc::Rc;
+
+use crate::cluster::state::{Cluster, CollectionId, State};
+use crate::control::lineage::{Mark, Trust};
+use crate::document::json::Json;
+use crate::document::key::{Key, Span};
+use crate::document::merge::{Document, Versions};
+use crate::document::operations::Chunk;
+use crate::document::version::NodeId;
+use crate::maintenance::horizon::{Horizon, Standing};
+use crate::maintenance::migrate::{Assignment, Progress};
+use crate::maintenance::search::{Place, Search};
+use crate::protocol::message::{IndexProgress, Reply, Select};
+use crate::protocol::outbox::{Backlog, Entry};
+use crate::protocol::paxos::Acceptor;
+use crate::protocol::report::Report;
+use crate::query::{Digest, Query};
+use crate::replica::archive::Shelf;
+
+/// Called for each copy, with a way to load its content, which is dearer than its versions.
+pub type Visitor<'v> = dyn FnMut(Key, Versions, &dyn Fn() -> Json) -> ControlFlow<()> + 'v;
+
+pub trait Store {
+    /// Has the commit flushed, whatever the server's settings. Otherwise a crash may undo it.
+    fn commit_durably(&self);
+
+    /// The installed state.
+    fn cluster(&self) -> Rc<Cluster>;
+    /// The installed state, whose placement cannot change until the transaction ends.
+    fn hold_cluster(&self) -> Rc<Cluster>;
+    /// Undoes [`Self::hold_cluster`], when nothing was written under it.
+    fn release_cluster(&self);
+    /// The installed horizon. Until the transaction ends, this node's [`Standing`] in the next round
+    /// says that an earlier write is under way.
+    fn pin_horizon(&self) -> Horizon;
+    /// Only a keeper calls this, so it never overlaps [`Self::install`].
+    fn standing(&self) -> Standing;
+    /// Replaces the state, clears the acceptor, and makes room for the copies of new collections.
+    /// If the placement or `me` changes, it first waits until nobody holds the old one. Only a keeper
+    /// calls this and the acceptor's methods, so they never overlap.
+    fn install(&self, me: NodeId, state: &State);
+
+    /// The acceptor for the epoch after the installed one.
+    fn acceptor(&self) -> Acceptor<State>;
+    fn save_acceptor(&self, acceptor: &Acceptor<State>);
+
+    /// Visits the latest committed copies in key order. If it gave up looking for copies that pass a
+    /// filter, returns the last key that it looked at.
+    fn visit(
+        &self,
+        collection: CollectionId,
+        select: &Select,
+        visitor: &mut Visitor,
+    ) -> Option<Key>;
+    /// In the order given, inserts each document whose key is new and locks the copy of each other.
+    /// Returns the keys that it inserted.
+    fn insert_or_lock(&self, collection: CollectionId, documents: &[(Key, Document)]) -> Vec<Key>;
+    /// Replaces a locked copy.
+    fn replace(&self, collection: CollectionId, key: Key, document: &Document);
+    /// The chunks with these numbers, in order.
+    fn archived(&self, shelf: Shelf, numbers: Range<u64>) -> Vec<Chunk>;
+    /// Puts these in the place of all from this number on, for a copy that is locked. Whatever removes
+    /// a copy removes its chunks.
+    fn archive(&self, shelf: Shelf, first_number: u64, chunks: &[Chunk]);
+
+    fn query(&self, query: &Query) -> Reply;
+    fn index_progress(&self) -> Vec<IndexProgress>;
+
+    /// For each span, of at most `most_copies` of its copies.
+    fn digests(&self, collection: CollectionId, spans: &[Span], most_copies: u32) -> Vec<Digest>;
+    /// None if the index that it takes is not ready.
+    fn find(&self, collection: CollectionId, search: &Search) -> Option<Vec<Place>>;
+    /// Removes the copies that have exactly these versions. It may skip one that is locked.
+    fn purge(&self, collection: CollectionId, copies: &[(Key, Versions)]);
+    /// Removes up to `limit` of the copies in these spans, the first span's first. Returns a key
+    /// from whose slot to go on, unless none is left.
+    fn drop_copies(&self, collection: CollectionId, spans: &[Span], limit: u32) -> Option<Key>;
+    /// Puts every copy out of use without destroying it, and forgets the outbox.
+    fn set_aside(&self);
+    fn report(&self) -> Report;
+
+    /// Raised first, if anything was written since the last. None before the first run has begun.
+    fn own_mark(&self) -> Option<Mark>;
+    fn count_of_run(&self, run: u64) -> Option<u64>;
+    /// The one that this node remembers, from its present cluster.
+    fn mark_of(&self, node: NodeId) -> Option<Mark>;
+    /// This and the next are in memory, and no part of the transaction.
+    fn trust(&self) -> Trust;
+    fn raise_trust(&self, trust: Trust);
+
+    fn assign(&self, assignment: &Assignment);
+    fn migration_progress(&self) -> Vec<(u64, Progress)>;
+
+    /// If it has, the room is kept for this transaction's next entries.
+    fn outbox_has_room(&self, bytes: usize) -> bool;
+    fn append_to_outbox(&self, entry: &Entry);
+    /// The span of what is in the outbox, the hints and the debts, if anything is.
+    fn backlog(&self) -> Option<Backlog>;
+}

@@ -1,0 +1,285 @@
+//! What is asked of a node, and what it answers.
+//!
+//! Enums go on the wire by variant number: reordering or changing one is a new protocol version.
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::outbox::{Backlog, Receipt};
+use super::paxos::{Proposal, Vote};
+use super::report::Report;
+use crate::cluster::state::{Address, CollectionId, State};
+use crate::control::lineage::Mark;
+use crate::document::json::Json;
+use crate::document::key::{Key, SlotSet, Span};
+use crate::document::merge::{Document, Versions};
+use crate::document::version::{NodeId, Version};
+use crate::maintenance::horizon::Standing;
+use crate::maintenance::migrate::{Assignment, Progress};
+use crate::maintenance::repair::Part;
+use crate::maintenance::search::{Place, Search};
+use crate::query::filter::Filter;
+use crate::query::{Digest, Query, Summary};
+use crate::replica::archive::Depth;
+use crate::transport::gossip::{PeerStatus, Rumours};
+
+/// A request, with what its sender believed when sending it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Envelope {
+    pub cluster: Uuid,
+    pub to: NodeId,
+    pub epoch: u64,
+    pub placement_epoch: u64,
+    /// Of the horizon.
+    pub round: u64,
+    pub request: Request,
+}
+
+impl Envelope {
+    pub fn new(state: &State, to: NodeId, request: Request) -> Self {
+        let State { id, epoch, placement_epoch, horizon, .. } = *state;
+        Envelope { cluster: id, to, epoch, placement_epoch, round: horizon.round, request }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Request {
+    Read(Read),
+    /// Merge these and commit durably.
+    Merge(Vec<Write>),
+    Ping,
+    Gossip(Rumours),
+    /// Who are you? Open to nodes of other clusters.
+    Hello,
+    /// Say hello to this address, and tell me what it answered.
+    Probe(Address),
+    /// Install this state, or tell me your later one.
+    Install(Box<State>),
+    /// Vote on the state that follows the envelope's epoch.
+    Agree(Box<Proposal<State>>),
+    /// Drop some of the copies that are not yours, from this slot on.
+    Tidy(CollectionId, usize),
+    Backlog,
+    /// Only from the node itself: go on as this cluster of one, under its new identity. A node that
+    /// was removed first sets its copies aside.
+    Refound(Box<State>),
+    /// Only from the node itself, to its link: what gossip knows.
+    Peers,
+    /// Only from the node itself, to its link: the acknowledgements since this was last asked.
+    Receipts,
+    /// How far have you got with each declared index?
+    Indexes,
+    Query(Query),
+    /// What does your clock say, and are your commits of the last round over?
+    Standing,
+    /// What holds your upkeep back?
+    Report,
+    /// A digest of your copies in each of these parts of the ring.
+    Digests(CollectionId, Vec<Part>),
+    Find(CollectionId, Search),
+    /// Forget each of these copies, if it still has exactly these versions.
+    Purge(CollectionId, Vec<(Key, Versions)>),
+    /// Only from the node itself: keep this for the migration that is about to be declared.
+    Assign(Box<Assignment>),
+    /// How far have you got with the migrations that you run?
+    Migrations,
+    /// From this node, with the mark that it remembers of you: give me a new one, and yours of me.
+    Vouch(NodeId, Option<Mark>),
+    /// Only from the node itself.
+    Fence,
+    /// Merge this, commit durably, and show me the copy that you then have.
+    Exchange(Box<Write>, Content),
+}
+
+impl Request {
+    /// The collection whose copies this reads, if that is all it does.
+    pub fn reads(&self) -> Option<CollectionId> {
+        match self {
+            Request::Read(Read { collection, .. })
+            | Request::Query(Query { collection, .. })
+            | Request::Digests(collection, _)
+            | Request::Find(collection, _) => Some(*collection),
+            _ => None,
+        }
+    }
+
+    /// Whether the answer is wrong if it comes from a disk that was restored.
+    pub fn relies_on_disk(&self) -> bool {
+        use Request::{Agree, Backlog, Exchange, Merge, Ping, Purge, Standing, Tidy};
+        self.reads().is_some()
+            || matches!(self, Merge(_) | Exchange(..) | Purge(..) | Tidy(..))
+            || matches!(self, Ping | Agree(_) | Standing | Backlog)
+    }
+
+    /// What it asks to have merged.
+    pub fn writes(&self) -> &[Write] {
+        match self {
+            Request::Merge(writes) => writes,
+            Request::Exchange(write, _) => std::slice::from_ref(write),
+            _ => &[],
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    Page(Page),
+    /// The writes were merged, but a patch among them has no base here to apply to.
+    LacksBase,
+    Gossip(Rumours),
+    Hello {
+        node: NodeId,
+        state: Box<State>,
+    },
+    Vote(Box<Vote<State>>),
+    /// The slot to go on from, if any.
+    Tidied(Option<usize>),
+    Backlog(Option<Backlog>),
+    Peers(Vec<PeerStatus>),
+    Receipts(Vec<Receipt>),
+    /// The probed address did not answer, for this reason.
+    NoHello(String),
+    Indexes(Vec<IndexProgress>),
+    Leaders(Vec<(Key, String)>),
+    /// None if this replica cannot give one.
+    Summary(Option<Summary>),
+    Standing(Standing),
+    Report(Box<Report>),
+    Digests(Vec<Digest>),
+    /// None if the index for this search is not ready here.
+    Found(Option<Vec<Place>>),
+    /// By the ticket of each one's assignment.
+    Migrations(Vec<(u64, Progress)>),
+    Vouch {
+        own: Option<Mark>,
+        askers: Option<Mark>,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct IndexProgress {
+    pub job: u64,
+    pub is_ready: bool,
+    /// Of the index's collection, those on which any of its indexes throws.
+    pub unindexed_rows: u64,
+    pub failure: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
+pub enum Failure {
+    #[error("it has not installed the cluster's latest state")]
+    Behind,
+    #[error("it has a later cluster state")]
+    Ahead(Box<State>),
+    #[error("its address leads to a fenced node, another node or another cluster")]
+    Stranger,
+    /// Nothing was done, and trying again soon may work.
+    #[error("it is overloaded, or waiting for a lock")]
+    Busy,
+    /// Nothing was done: the request never left this node, or it was rolled back.
+    #[error("{0}")]
+    NotDone(String),
+    /// The request may or may not have been carried out.
+    #[error("{0}")]
+    Failed(String),
+    #[error("it was restored from a backup or cloned, and has fenced itself")]
+    Restored,
+    /// Nothing was done, and trying again soon may work.
+    #[error("it has just started, and has yet to compare its disk with what other nodes remember")]
+    Starting,
+}
+
+impl Failure {
+    pub fn timed_out() -> Failure {
+        Failure::Failed("it did not answer in time".into())
+    }
+
+    pub fn unexpected_reply() -> Failure {
+        Failure::Failed("its reply does not fit the request".into())
+    }
+}
+
+pub type Outcome = Result<Reply, Failure>;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Write {
+    pub collection: CollectionId,
+    pub key: Key,
+    pub document: Document,
+    /// For a patch: a replica whose base is older than this does not count as having the write.
+    pub needs_base: Option<Version>,
+    /// The round of the horizon in which this was read or stamped. It is refused two rounds later.
+    pub round: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Read {
+    pub collection: CollectionId,
+    pub select: Select,
+    pub content: Content,
+    pub depth: Depth,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Select {
+    /// In ascending order.
+    Keys(Vec<Key>),
+    /// The first `limit` copies in these, which are disjoint and ascend. Those that fail the sieve's filter
+    /// may be left out.
+    Spans { spans: Vec<Span>, limit: u32, sieve: Option<Sieve> },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Sieve {
+    pub filter: Filter,
+    /// The job of an index that can serve it.
+    pub index: Option<u64>,
+}
+
+impl Select {
+    pub fn spans(&self) -> impl Iterator<Item = Span> {
+        let (keys, spans): (&[Key], &[Span]) = match self {
+            Select::Keys(keys) => (keys, &[]),
+            Select::Spans { spans, .. } => (&[], spans),
+        };
+        keys.iter().copied().map(Span::of).chain(spans.iter().copied())
+    }
+
+    /// Whether it is a few documents, or a few keys' or partitions' worth, rather than bulk work.
+    pub fn is_narrow(&self) -> bool {
+        const MOST_SPANS: usize = 16;
+        self.spans().nth(MOST_SPANS).is_none()
+            && self.spans().all(|span| span.first.token == span.last.token)
+    }
+}
+
+/// For which copies content is wanted. Versions always come.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Content {
+    None,
+    All,
+    Slots(SlotSet),
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Page {
+    /// In key order.
+    pub copies: Vec<Copy>,
+    /// The page says nothing about keys above this one.
+    pub cut_at: Option<Key>,
+}
+
+/// One replica's copy of a document.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Copy {
+    pub key: Key,
+    pub versions: Versions,
+    pub content: Option<Json>,
+}
+
+impl Copy {
+    pub fn into_document(self) -> Option<Document> {
+        Some(Document { versions: self.versions, content: self.content? })
+    }
+}

@@ -1,0 +1,52 @@
+//! The outbox: hinted handoff as durable as the commit.
+//!
+//! A commit appends an entry for the writes that some replica has not acknowledged. Normally the
+//! link is about to get those acknowledgements, and notes each as a receipt. Deleting entries one by
+//! one would leave dead rows behind any old snapshot, so the outbox has two halves that take turns.
+//! The keeper turns whatever has no receipt in the idle half into hints, and truncates it. Only
+//! then do the halves swap, so a long commit delays one drain, and many cannot prevent all.
+//!
+//! Once the outbox is full, an entry whose writes a replica already holds leaves them out. If no
+//! receipt comes for it, it becomes a debt, which a repair pays.
+//!
+//! A lost receipt costs a second delivery, which merging absorbs.
+
+use serde::{Deserialize, Serialize};
+
+use super::message::Write;
+use crate::document::version::NodeId;
+
+/// Random.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct EntryId(pub u64);
+
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub id: EntryId,
+    /// Empty if there was no room for them.
+    pub writes: Vec<Write>,
+    /// The replicas that have not acknowledged, each with the number of writes that are for it.
+    pub owed: Vec<(NodeId, u32)>,
+}
+
+/// `node` has committed its share of `entry`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Receipt {
+    pub entry: EntryId,
+    pub node: NodeId,
+}
+
+/// The least and the greatest number of the transactions whose writes are not all delivered.
+/// A node numbers its transactions upwards.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Backlog {
+    pub oldest: u64,
+    pub newest: u64,
+}
+
+/// Writes for `node` were left out of the outbox. The number changes with each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Debt {
+    pub node: NodeId,
+    pub writes: u64,
+}

@@ -1,0 +1,95 @@
+//! What replicas can work out for a query, beyond filtering. Expressions travel as [`Filter`]s.
+
+pub mod filter;
+
+use serde::{Deserialize, Serialize};
+
+use self::filter::{Filter, Step, Value, ValueContent};
+use crate::cluster::state::CollectionId;
+use crate::document::key::Span;
+use crate::protocol::message::Content;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Query {
+    pub collection: CollectionId,
+    pub span: Span,
+    pub question: Question,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Question {
+    /// Which values come first in this order? The answer is a hint, and may come from a sample.
+    Leaders(Leaders),
+    /// A digest of each slot, and the aggregation's partial results for the slots that `Content` names.
+    Summary(Aggregation, Content),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Leaders {
+    pub order: Order,
+    /// Only documents that meet all of these count.
+    pub conditions: Vec<Filter>,
+    pub count: u32,
+    /// The job of an index that has this order.
+    pub index: Option<u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Order {
+    pub by: Filter,
+    pub descending: bool,
+    pub nulls_first: bool,
+}
+
+impl Order {
+    /// The filter for the documents that come no later than `bound`.
+    pub fn up_to(&self, type_name: &str, bound: String) -> Filter {
+        let bound = Value { type_name: type_name.into(), content: ValueContent::One(Some(bound)) };
+        let comparison = Step::Apply(if self.descending { ">=" } else { "<=" }.into());
+        let mut steps = [&self.by.steps[..], &[Step::Value(bound), comparison]].concat();
+        if self.nulls_first {
+            steps.extend(self.by.steps.iter().cloned().chain([Step::IsNull, Step::Or]));
+        }
+        Filter { steps, collation: self.by.collation.clone() }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Aggregation {
+    pub conditions: Vec<Filter>,
+    pub groups: Vec<Filter>,
+    /// With nothing to measure, `Count` counts rows.
+    pub measures: Vec<(Function, Option<Filter>)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Function {
+    Count,
+    Sum,
+    Min,
+    Max,
+}
+
+impl Function {
+    pub fn name(self) -> &'static str {
+        match self {
+            Function::Count => "count",
+            Function::Sum => "sum",
+            Function::Min => "min",
+            Function::Max => "max",
+        }
+    }
+}
+
+/// A group's values and then its measures, as text.
+pub type Partial = Vec<Option<String>>;
+
+/// How many copies a replica has in a slot, and a hash of their ids and versions.
+pub type Digest = (u64, u64);
+
+/// By slot. Slots with no copy are left out.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Summary {
+    pub digests: std::collections::BTreeMap<usize, Digest>,
+    pub partials: Vec<(usize, Partial)>,
+}

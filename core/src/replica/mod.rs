@@ -1,0 +1,417 @@
+//! The answering side: requests in, outcomes out, the same for a peer and for this node.
+
+pub mod archive;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::ControlFlow;
+
+use self::archive::Depth;
+use crate::cluster::ring::SLOTS;
+use crate::cluster::state::{Address, Cluster, CollectionId, State};
+use crate::control::lineage::{self, Trust};
+use crate::document::key::{Key, Span};
+use crate::document::merge::Document;
+use crate::document::version::{MAX_COUNT, Version};
+use crate::maintenance::repair::{MOST_COPIES_DIGESTED, Part};
+use crate::ports::host::{Destination, Host};
+use crate::ports::store::Store;
+use crate::protocol::message::{
+    Content, Copy, Envelope, Failure, Outcome, Page, Read, Reply, Request, Select, Write,
+};
+use crate::protocol::paxos::Proposal;
+
+/// A page ends with the copy that takes it past this size.
+const PAGE_BYTES: usize = 1 << 20;
+const COPIES_PER_TIDYING: u32 = 5000;
+/// Past this much in one batch's pages, further reads are told to try again.
+const BATCH_REPLY_BYTES: usize = 16 << 20;
+
+/// Answers a batch in one transaction. Its merges are pooled, so that rows are locked in one order
+/// and all share one flush.
+pub fn serve(store: &impl Store, envelopes: Vec<Envelope>) -> Vec<Outcome> {
+    serve_trusted(store, envelopes, Trust::FOR_OWN_CLIENTS)
+}
+
+/// What relies on the disk is answered only once this node has earned `needed`.
+fn serve_trusted(store: &impl Store, envelopes: Vec<Envelope>, needed: Trust) -> Vec<Outcome> {
+    let merges = |e: &Envelope| {
+        matches!(e.request, Request::Merge(_) | Request::Exchange(..) | Request::Tidy(..))
+    };
+    let cluster = if envelopes.iter().any(merges) {
+        store.pin_horizon();
+        store.hold_cluster()
+    } else {
+        store.cluster()
+    };
+    let is_trusted = store.trust().reaches(needed, &cluster);
+    let mut writes = Vec::new();
+    let mut bases_needed = Vec::new();
+    let mut to_show = Vec::new();
+    let mut reads = Vec::new();
+    let mut reply_bytes = 0;
+    let mut outcomes = Vec::with_capacity(envelopes.len());
+    for (index, envelope) in envelopes.into_iter().enumerate() {
+        reads.extend(envelope.request.reads().map(|_| index));
+        outcomes.push(admit(&cluster, &envelope).and_then(|()| match envelope.request {
+            request if !is_trusted && request.relies_on_disk() => Err(Failure::Starting),
+            Request::Merge(share) => {
+                let needed = |w: &Write| Some((index, (w.collection, w.key), w.needs_base?));
+                bases_needed.extend(share.iter().filter_map(needed));
+                writes.extend(share);
+                Ok(Reply::Done)
+            }
+            Request::Exchange(write, content) => {
+                let (collection, select) = (write.collection, Select::Keys(vec![write.key]));
+                to_show.push((index, Read { collection, select, content, depth: Depth::NONE }));
+                writes.push(*write);
+                Ok(Reply::Done)
+            }
+            Request::Read(_) if reply_bytes > BATCH_REPLY_BYTES => Err(Failure::Busy),
+            Request::Read(request) => Ok(Reply::Page(read(store, &request, &mut reply_bytes))),
+            request => answer(store, &cluster, request),
+        }));
+    }
+    // Reads hold no lock on the placement. If one stalled, its slots may have been emptied meanwhile.
+    if !reads.is_empty()
+        && let latest = store.cluster()
+        && !latest.is_placed_like(&cluster)
+    {
+        let overtaken = Failure::Ahead(Box::new(latest.state.clone()));
+        reads.into_iter().for_each(|index| outcomes[index] = Err(overtaken.clone()));
+    }
+    let bases = merge(store, writes);
+    for (index, document, needed) in bases_needed {
+        if bases[&document] < Some(needed) {
+            outcomes[index] = Ok(Reply::LacksBase);
+        }
+    }
+    for (index, request) in to_show {
+        outcomes[index] = if reply_bytes > BATCH_REPLY_BYTES {
+            Err(Failure::Failed("it is overloaded".into()))
+        } else {
+            Ok(Reply::Page(read(store, &request, &mut reply_bytes)))
+        };
+    }
+    outcomes
+}
+
+/// Answers a batch from another node. What a peer's session cannot do itself comes alone in its
+/// batch, and is passed on: gossip to the link, and the rest to the keeper, which takes them one at
+/// a time.
+pub async fn serve_peer(
+    host: &impl Host,
+    store: &impl Store,
+    envelopes: Vec<Envelope>,
+) -> Vec<Outcome> {
+    use Request::{Agree, Assign, Fence, Gossip, Install, Refound, Report, Standing, Vouch};
+    let is_passed_on = |e: &Envelope| {
+        matches!(e.request, Gossip(_) | Install(_) | Agree(_) | Standing | Report | Vouch(..))
+    };
+    let local_only =
+        |e: &Envelope| is_passed_on(e) || matches!(e.request, Refound(_) | Assign(_) | Fence);
+    let outcome = match envelopes.as_slice() {
+        [envelope] if is_passed_on(envelope) => {
+            if envelope.request.relies_on_disk() && host.trust() < Trust::Vouched {
+                admit(&store.cluster(), envelope).and(Err(Failure::Starting))
+            } else {
+                host.call(Destination::Local, envelope.clone(), host.timeout()).await
+            }
+        }
+        [envelope @ Envelope { request: Request::Probe(address), .. }] => {
+            probe(host, envelope, address).await
+        }
+        all if all.iter().any(local_only) => return vec![Err(not_served()); all.len()],
+        _ => return serve_trusted(store, envelopes, Trust::Vouched),
+    };
+    vec![outcome]
+}
+
+async fn probe(host: &impl Host, envelope: &Envelope, address: &Address) -> Outcome {
+    admit(&host.cluster(), envelope)?;
+    if !address.is_well_formed() {
+        return Err(not_served());
+    }
+    let hello = Envelope { request: Request::Hello, ..*envelope };
+    // Short enough for the cause to get back before the asker gives up.
+    let outcome = host.call(Destination::Peer(address.clone()), hello, host.timeout() / 2).await;
+    outcome.or_else(|failure| Ok(Reply::NoHello(failure.to_string())))
+}
+
+/// Checks that the sender and this node agree on as much of the state as the request relies on.
+fn admit(cluster: &Cluster, envelope: &Envelope) -> Result<(), Failure> {
+    // Members are never two rounds apart, unless one has lost what it had.
+    let placed_alike = envelope.placement_epoch == cluster.placement_epoch
+        && envelope.round.abs_diff(cluster.horizon.round) <= 1;
+    let reads = envelope.request.reads();
+    let known = |collection| cluster.collection(collection).is_ok();
+    let agreed = match &envelope.request {
+        Request::Hello | Request::Install(_) => return Ok(()),
+        _ if envelope.cluster == cluster.id
+            && envelope.to != cluster.me
+            && envelope.to == cluster.unfenced_me() =>
+        {
+            return Err(Failure::Restored);
+        }
+        _ if envelope.cluster != cluster.id || envelope.to != cluster.me => {
+            return Err(Failure::Stranger);
+        }
+        Request::Ping => placed_alike,
+        _ if reads.is_some() => placed_alike && reads.is_some_and(known),
+        request @ (Request::Merge(_) | Request::Exchange(..)) => {
+            let is_welcome = |w: &Write| known(w.collection) && cluster.horizon.admits(w.round);
+            placed_alike && request.writes().iter().all(is_welcome)
+        }
+        Request::Purge(collection, _) | Request::Tidy(collection, _) => {
+            placed_alike && known(*collection)
+        }
+        Request::Report
+        | Request::Probe(_)
+        | Request::Migrations
+        | Request::Assign(_)
+        | Request::Vouch(..)
+        | Request::Fence => true,
+        _ => envelope.epoch == cluster.epoch,
+    };
+    match envelope.epoch.cmp(&cluster.epoch) {
+        _ if agreed => Ok(()),
+        std::cmp::Ordering::Greater => Err(Failure::Behind),
+        std::cmp::Ordering::Less => Err(Failure::Ahead(Box::new(cluster.state.clone()))),
+        std::cmp::Ordering::Equal => Err(not_served()),
+    }
+}
+
+fn not_served() -> Failure {
+    Failure::Failed("it does not serve such a request".into())
+}
+
+/// Whatever else a request changes, its sender goes on in the belief that it is done.
+fn only_reads(request: &Request) -> bool {
+    use Request::{Backlog, Hello, Indexes, Migrations, Ping, Report, Standing};
+    request.reads().is_some()
+        || matches!(request, Ping | Hello | Indexes | Backlog | Standing | Report | Migrations)
+}
+
+fn answer(store: &impl Store, cluster: &Cluster, request: Request) -> Outcome {
+    if !only_reads(&request) {
+        store.commit_durably();
+    }
+    match request {
+        Request::Ping => Ok(Reply::Done),
+        Request::Hello => {
+            Ok(Reply::Hello { node: cluster.me, state: Box::new(cluster.state.clone()) })
+        }
+        Request::Install(state) if state.is_well_formed() => install(store, &state),
+        Request::Refound(state) if state.is_alone() => {
+            match cluster.check_member() {
+                Err(_) => store.set_aside(),
+                Ok(()) if cluster.is_alone() => {}
+                Ok(()) => return Err(not_served()),
+            }
+            store.install(state.first_member().id, &state);
+            Ok(Reply::Done)
+        }
+        Request::Agree(proposal) => {
+            let is_next =
+                |next: &State| cluster.is_followed_by(next) && next.epoch == cluster.epoch + 1;
+            let (Proposal::Prepare(ballot) | Proposal::Accept(ballot, _)) = *proposal;
+            if ballot.round > MAX_COUNT
+                || matches!(&*proposal, Proposal::Accept(_, next) if !is_next(next))
+            {
+                return Err(not_served());
+            }
+            let mut acceptor = store.acceptor();
+            let vote = acceptor.vote(*proposal);
+            store.save_acceptor(&acceptor);
+            Ok(Reply::Vote(Box::new(vote)))
+        }
+        Request::Tidy(collection, from) => {
+            Ok(Reply::Tidied(tidy(store, cluster, collection, from)))
+        }
+        Request::Query(query) => Ok(store.query(&query)),
+        Request::Indexes => Ok(Reply::Indexes(store.index_progress())),
+        Request::Backlog => Ok(Reply::Backlog(store.backlog())),
+        Request::Standing => Ok(Reply::Standing(store.standing())),
+        Request::Report => Ok(Reply::Report(Box::new(store.report()))),
+        Request::Digests(collection, parts) => {
+            let spans: Vec<Span> = parts.into_iter().map(Part::span).collect();
+            Ok(Reply::Digests(store.digests(collection, &spans, MOST_COPIES_DIGESTED)))
+        }
+        Request::Find(collection, search) => Ok(Reply::Found(store.find(collection, &search))),
+        Request::Purge(collection, copies) => {
+            store.purge(collection, &copies);
+            Ok(Reply::Done)
+        }
+        Request::Assign(assignment) => {
+            store.assign(&assignment);
+            Ok(Reply::Done)
+        }
+        Request::Vouch(asker, remembered) => lineage::vouch(store, cluster, asker, remembered),
+        Request::Fence => lineage::fence(store, cluster),
+        Request::Migrations => Ok(Reply::Migrations(store.migration_progress())),
+        _ => Err(not_served()),
+    }
+}
+
+fn install(store: &impl Store, state: &State) -> Outcome {
+    let cluster = store.cluster();
+    let same_cluster = state.id == cluster.id;
+    // Only this node's own join can have put its id into another cluster's state.
+    let is_joiner =
+        cluster.is_alone() && cluster.collections.is_empty() && cluster.former_id.is_none();
+    let is_forced = state.former_id == Some(cluster.id);
+    // To name a fenced node as a survivor is to trust its disk again.
+    let me = if is_forced { cluster.unfenced_me() } else { cluster.me };
+    let admitted = state.member(me).is_some() && (is_joiner || is_forced);
+    if !same_cluster && !admitted {
+        return Err(Failure::Stranger);
+    }
+    if same_cluster && state.epoch < cluster.epoch {
+        return Err(Failure::Ahead(Box::new(cluster.state.clone())));
+    }
+    if same_cluster && !state.descends_from(&cluster) {
+        return Err(Failure::Stranger);
+    }
+    // No round begins before every member has installed the one before.
+    if (same_cluster || is_forced)
+        && state.member(me).is_some()
+        && !state.horizon.admits(cluster.horizon.round)
+    {
+        return lineage::fence(store, &cluster);
+    }
+    // A lone node trusts its disk unchecked. But no node has joined it without its vote.
+    if same_cluster
+        && state.epoch > cluster.epoch
+        && cluster.member_ids() == [me]
+        && !state.is_alone()
+        && store.acceptor().accepted().is_none()
+    {
+        return lineage::fence(store, &cluster);
+    }
+    if !same_cluster || state.epoch > cluster.epoch {
+        store.install(me, state);
+    }
+    Ok(Reply::Done)
+}
+
+/// Goes by this node's own placement, so a request that comes late can do no harm.
+fn tidy(
+    store: &impl Store,
+    cluster: &Cluster,
+    collection: CollectionId,
+    from: usize,
+) -> Option<usize> {
+    let placement = cluster.placement(collection).ok()?;
+    let foreign = (from..SLOTS)
+        .map(Span::of_slot)
+        .filter(|span| !placement.replicas(&span.first).contains(&cluster.me));
+    store
+        .drop_copies(collection, &foreign.collect::<Vec<_>>(), COPIES_PER_TIDYING)
+        .map(|key| key.slot())
+}
+
+/// Reads one page, and adds its size to `total_bytes`.
+pub fn read(store: &impl Store, read: &Read, total_bytes: &mut usize) -> Page {
+    let mut page = Page::default();
+    let mut bytes = 0;
+    let limit = match read.select {
+        Select::Spans { limit, .. } => limit as usize,
+        Select::Keys(_) => usize::MAX,
+    };
+    let looked_up_to = store.visit(read.collection, &read.select, &mut |key, versions, content| {
+        let wanted = match &read.content {
+            Content::None => false,
+            Content::All => true,
+            Content::Slots(slots) => slots.contains(key.slot()),
+        };
+        let content = wanted.then(content);
+        bytes += versions.bytes() + content.as_ref().map_or(0, |content| content.bytes());
+        page.copies.push(Copy { key, versions, content });
+        page.cut_at = (bytes >= PAGE_BYTES || page.copies.len() >= limit).then_some(key);
+        if page.cut_at.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    });
+    page.cut_at = page.cut_at.or(looked_up_to);
+    if read.depth != Depth::NONE {
+        bytes += deepen(store, read, &mut page);
+    }
+    *total_bytes += bytes;
+    page
+}
+
+/// Lists archived increments, cuts the page where those have filled it, and returns their size.
+fn deepen(store: &impl Store, read: &Read, page: &mut Page) -> usize {
+    let mut bytes = 0;
+    let fills_page = |copy: &mut Copy| {
+        if copy.versions.unlisted_increments() > 0 {
+            archive::deepen(store, read.collection, copy, read.depth);
+            bytes += copy.versions.bytes();
+        }
+        bytes >= PAGE_BYTES
+    };
+    if let Some(last) = page.copies.iter_mut().position(fills_page) {
+        page.copies.truncate(last + 1);
+        page.cut_at = Some(page.copies[last].key);
+    }
+    bytes
+}
+
+/// Merges writes into this node's copies, and returns the base that each copy then has.
+///
+/// Every merging transaction locks rows in the order of collection and key, so none can deadlock.
+pub fn merge(
+    store: &impl Store,
+    writes: Vec<Write>,
+) -> BTreeMap<(CollectionId, Key), Option<Version>> {
+    if !writes.is_empty() {
+        store.commit_durably();
+    }
+    let mut pooled = BTreeMap::<CollectionId, BTreeMap<Key, Vec<Document>>>::new();
+    for Write { collection, key, document, .. } in writes {
+        pooled.entry(collection).or_default().entry(key).or_default().push(document.listed_only());
+    }
+    let mut bases = BTreeMap::new();
+    for (collection, pools) in pooled {
+        let merged = pools.into_iter().map(|(key, pool)| (key, Document::merge_all(pool)));
+        let mut documents: Vec<_> = merged.collect();
+        let unlisted: Vec<_> = documents.iter_mut().map(|(_, it)| it.versions.shorten()).collect();
+        let inserted = BTreeSet::from_iter(store.insert_or_lock(collection, &documents));
+        for ((key, mut document), chunks) in documents.into_iter().zip(unlisted) {
+            let base = if inserted.contains(&key) {
+                archive::save(store, collection, key, &document, chunks);
+                document.versions.base_version()
+            } else {
+                document.versions.lengthen(chunks);
+                merge_locked(store, collection, key, document)
+            };
+            bases.insert((collection, key), base);
+        }
+    }
+    bases
+}
+
+fn merge_locked(
+    store: &impl Store,
+    collection: CollectionId,
+    key: Key,
+    incoming: Document,
+) -> Option<Version> {
+    let mut base = incoming.versions.base_version();
+    let mut changed = None;
+    store.visit(collection, &Select::Keys(vec![key]), &mut |_, versions, content| {
+        base = base.max(versions.base_version());
+        if !versions.covers(&incoming.versions) {
+            let matters = !incoming.versions.covers(&versions) || !versions.operations.is_empty();
+            changed = Some(if matters {
+                Document { versions, content: content() }
+            } else {
+                Document::default()
+            });
+        }
+        ControlFlow::Break(())
+    });
+    if let Some(merged) =
+        changed.and_then(|it| archive::merge(store, collection, key, it, incoming))
+    {
+        store.replace(collection, key, &merged);
+    }
+    base
+}

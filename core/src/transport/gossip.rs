@@ -1,0 +1,221 @@
+//! Gossip: who is alive, at which epoch, and whether this node's clock can be trusted.
+//!
+//! Each round a node raises its heartbeat and swaps all that it knows with a few peers. News is
+//! ordered by heartbeat alone. A restarted node begins at zero and jumps above whatever it hears
+//! about itself, so no clock has a say in it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::phi::Detector;
+use crate::document::clock::MAX_SKEW_MICROS;
+use crate::document::version::{Micros, NodeId};
+use crate::ports::host::Instant;
+use crate::protocol::message::Failure;
+
+pub const INTERVAL: Duration = Duration::from_secs(1);
+/// A slower exchange says too little about when the peer read its clock.
+const LONGEST_TIMED_EXCHANGE: Duration = Duration::from_secs(5);
+/// Round trips differ by this much for no lasting reason.
+const JITTER: Duration = Duration::from_millis(10);
+/// News is kept and passed on, so a longer name of a release would swell every message.
+const LONGEST_RELEASE: usize = 64;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+struct News {
+    heartbeat: u64,
+    epoch: u64,
+    release: String,
+}
+
+impl News {
+    /// Heartbeats go round, so that a wrong one, however high, is not the last that anybody believes.
+    fn is_later_than(&self, other: &News) -> bool {
+        self.heartbeat.wrapping_sub(other.heartbeat).cast_signed() > 0
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Rumours {
+    from: NodeId,
+    wall_clock: Micros,
+    news: Vec<(NodeId, News)>,
+}
+
+/// A link tells these only to processes of its own server.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PeerStatus {
+    pub node: NodeId,
+    pub alive: bool,
+    pub phi: f64,
+    /// Zero until the peer has been heard of as a member.
+    pub epoch: u64,
+    pub release: Option<String>,
+    /// Why this node cannot get answers from the peer, if it cannot.
+    pub trouble: Option<Failure>,
+    /// Whether that is only a request which is taking long, and may yet succeed.
+    pub is_only_slow: bool,
+    /// Whether it answers much more slowly than the quickest peer.
+    pub lags: bool,
+    /// Why one kind of traffic cannot reach it, though others may.
+    pub missing_connection: Option<String>,
+}
+
+impl PeerStatus {
+    /// Whether it is worth sending it the cluster's state. A stranger may be a joiner that has yet to
+    /// learn of its admission, or had when it was last asked.
+    pub fn takes_a_state(&self) -> bool {
+        matches!(self.trouble, None | Some(Failure::Stranger))
+    }
+}
+
+#[derive(Debug)]
+struct Peer {
+    news: Option<News>,
+    /// Whether anything has shown it to be alive since this node started.
+    heard: bool,
+    detector: Detector,
+    /// Its wall clock at a moment of our monotonic one, so that a jump of ours shows at once.
+    clock: Option<(Micros, Instant)>,
+    /// Smoothed.
+    round_trip: Option<Duration>,
+}
+
+#[derive(Debug)]
+pub struct Gossip {
+    me: NodeId,
+    own: News,
+    peers: BTreeMap<NodeId, Peer>,
+    last_round: Instant,
+    pub phi_threshold: f64,
+}
+
+impl Gossip {
+    pub fn new(me: NodeId, release: &str, phi_threshold: f64, now: Instant) -> Self {
+        let own = News { release: release.into(), ..News::default() };
+        Gossip { me, own, peers: BTreeMap::new(), last_round: now, phi_threshold }
+    }
+
+    /// Follows the installed state.
+    pub fn set_members(&mut self, me: NodeId, epoch: u64, members: &[NodeId], now: Instant) {
+        // A node that appears while we run has just answered as part of a join.
+        let heard = self.own.epoch != 0;
+        (self.me, self.own.epoch) = (me, epoch);
+        self.own.heartbeat = self.own.heartbeat.wrapping_add(1);
+        self.peers.retain(|node, _| members.contains(node));
+        for &node in members.iter().filter(|&&node| node != me) {
+            let new = || Peer {
+                news: None,
+                heard,
+                detector: Detector::new(now),
+                clock: None,
+                round_trip: None,
+            };
+            self.peers.entry(node).or_insert_with(new);
+        }
+    }
+
+    /// Starts a round, and picks a live peer, one in trouble, and now and then the seed. The seed
+    /// is the least id, and keeps groups from gossiping only among themselves.
+    pub fn round(
+        &mut self,
+        now: Instant,
+        in_trouble: impl Fn(NodeId) -> bool,
+        mut random: impl FnMut() -> u64,
+    ) -> Vec<NodeId> {
+        let pause = now.saturating_sub(self.last_round + INTERVAL);
+        self.peers.values_mut().for_each(|peer| peer.detector.excuse(pause, now));
+        self.last_round = now;
+        self.own.heartbeat = self.own.heartbeat.wrapping_add(1);
+
+        let all: Vec<NodeId> = self.peers.keys().copied().collect();
+        let (well, unwell): (Vec<_>, Vec<_>) =
+            all.iter().partition(|&&node| self.is_alive(node, now) && !in_trouble(node));
+        let mut pick =
+            |nodes: &[NodeId]| nodes.get(random() as usize % nodes.len().max(1)).copied();
+        let seed = pick(&all).filter(|&node| node == all[0]);
+        let mut targets: Vec<_> =
+            [pick(&well), pick(&unwell), seed].into_iter().flatten().collect();
+        targets.sort();
+        targets.dedup();
+        targets
+    }
+
+    pub fn rumours(&self, wall_clock: Micros) -> Rumours {
+        let of_peers =
+            self.peers.iter().filter_map(|(&node, peer)| Some((node, peer.news.clone()?)));
+        let news = of_peers.chain([(self.me, self.own.clone())]).collect();
+        Rumours { from: self.me, wall_clock, news }
+    }
+
+    pub fn hear(&mut self, rumours: Rumours, now: Instant) {
+        for (node, mut news) in rumours.news {
+            news.release = news.release.chars().take(LONGEST_RELEASE).collect();
+            if node == self.me && news.is_later_than(&self.own) {
+                self.own.heartbeat = news.heartbeat.wrapping_add(1);
+            }
+            let was_alive = self.is_alive(node, now);
+            let Some(peer) = self.peers.get_mut(&node) else { continue };
+            // The first hearsay about a node may be as old as its death.
+            let advanced = peer.news.as_ref().map(|known| news.is_later_than(known));
+            if advanced == Some(true) || (node == rumours.from && !was_alive) {
+                peer.heard = true;
+                peer.detector.heartbeat(now);
+            }
+            if advanced != Some(false) {
+                peer.news = Some(news);
+            }
+        }
+    }
+
+    /// For the answer to rumours that were sent at `asked`.
+    pub fn hear_answer(&mut self, rumours: Rumours, asked: Instant, now: Instant) {
+        if let Some(peer) = self.peers.get_mut(&rumours.from)
+            && now.saturating_sub(asked) <= LONGEST_TIMED_EXCHANGE
+        {
+            peer.clock = Some((rumours.wall_clock, now));
+            let took = now.saturating_sub(asked);
+            peer.round_trip = Some((peer.round_trip.unwrap_or(took) + took) / 2);
+        }
+        self.hear(rumours, now);
+    }
+
+    /// Whether a majority of all members disagrees with this node's wall clock.
+    pub fn clock_is_skewed(&self, wall_clock: Micros, now: Instant) -> bool {
+        let disagrees = |&(theirs, then): &(Micros, Instant)| {
+            let elapsed = now.saturating_sub(then).as_micros() as Micros;
+            theirs.saturating_add(elapsed).abs_diff(wall_clock) > MAX_SKEW_MICROS
+        };
+        let against = self.peers.values().filter_map(|peer| peer.clock).filter(disagrees).count();
+        2 * against > self.peers.len() + 1
+    }
+
+    pub fn statuses(
+        &self,
+        now: Instant,
+        trouble: impl Fn(NodeId) -> Option<Failure>,
+    ) -> Vec<PeerStatus> {
+        let alive = self.peers.iter().filter(|(node, _)| self.is_alive(**node, now));
+        let quickest = alive.filter_map(|(_, peer)| peer.round_trip).min().unwrap_or_default();
+        let status = |(&node, peer): (&NodeId, &Peer)| PeerStatus {
+            node,
+            alive: self.is_alive(node, now),
+            phi: peer.detector.phi(now),
+            epoch: peer.news.as_ref().map_or(0, |news| news.epoch),
+            release: peer.news.as_ref().map(|news| news.release.clone()),
+            trouble: trouble(node),
+            is_only_slow: false,
+            missing_connection: None,
+            lags: peer.round_trip > Some(4 * quickest + JITTER),
+        };
+        self.peers.iter().map(status).collect()
+    }
+
+    fn is_alive(&self, node: NodeId, now: Instant) -> bool {
+        self.peers
+            .get(&node)
+            .is_some_and(|peer| peer.heard && peer.detector.phi(now) < self.phi_threshold)
+    }
+}

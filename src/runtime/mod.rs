@@ -1,0 +1,5 @@
+//! What every process has beside PostgreSQL itself: settings, errors and the check on logins.
+
+pub mod error;
+pub mod login;
+pub mod settings;

@@ -1,0 +1,258 @@
+//! The `ring.*` settings.
+
+use std::ffi::CString;
+use std::time::Duration;
+
+use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, PostgresGucEnum};
+use ring_core::cluster::quorum::Level;
+use ring_core::maintenance::Policy;
+
+use crate::pg;
+
+#[derive(Clone, Copy, PostgresGucEnum)]
+enum ReadLevel {
+    #[name = c"one"]
+    One,
+    #[name = c"two"]
+    Two,
+    #[name = c"three"]
+    Three,
+    #[name = c"quorum"]
+    Quorum,
+    #[name = c"local_one"]
+    LocalOne,
+    #[name = c"local_quorum"]
+    LocalQuorum,
+    #[name = c"each_quorum"]
+    EachQuorum,
+    #[name = c"all"]
+    All,
+}
+
+#[derive(Clone, Copy, PostgresGucEnum)]
+enum WriteLevel {
+    #[name = c"any"]
+    Any,
+    #[name = c"one"]
+    One,
+    #[name = c"two"]
+    Two,
+    #[name = c"three"]
+    Three,
+    #[name = c"quorum"]
+    Quorum,
+    #[name = c"local_one"]
+    LocalOne,
+    #[name = c"local_quorum"]
+    LocalQuorum,
+    #[name = c"each_quorum"]
+    EachQuorum,
+    #[name = c"all"]
+    All,
+}
+
+static READ_LEVEL: GucSetting<ReadLevel> = GucSetting::<ReadLevel>::new(ReadLevel::Quorum);
+static WRITE_LEVEL: GucSetting<WriteLevel> = GucSetting::<WriteLevel>::new(WriteLevel::Quorum);
+static TIMEOUT_MILLIS: GucSetting<i32> = GucSetting::<i32>::new(5_000);
+static MAINTENANCE_MILLIS: GucSetting<i32> = GucSetting::<i32>::new(10_000);
+static PHI_THRESHOLD: GucSetting<f64> = GucSetting::<f64>::new(8.0);
+static PEER_CONNINFO: GucSetting<Option<CString>> = GucSetting::<Option<CString>>::new(Some(c""));
+static ALLOW_FULL_SCAN: GucSetting<bool> = GucSetting::<bool>::new(true);
+static STANDALONE: GucSetting<bool> = GucSetting::<bool>::new(false);
+
+static OUTBOX_KILOBYTES: GucSetting<i32> = GucSetting::<i32>::new(1 << 20);
+static STREAM_KILOBYTES: GucSetting<i32> = GucSetting::<i32>::new(100 << 10);
+static TOMBSTONE_SECONDS: GucSetting<i32> = GucSetting::<i32>::new(3600);
+static LOG_RETENTION_SECONDS: GucSetting<i32> = GucSetting::<i32>::new(7 * 86_400);
+
+const HOUR_MILLIS: i32 = 3_600_000;
+
+pub fn define() {
+    GucRegistry::define_enum_guc(
+        c"ring.read_consistency",
+        c"How many replicas a read must hear from.",
+        c"",
+        &READ_LEVEL,
+        GucContext::Userset,
+        GucFlags::default(),
+    );
+    GucRegistry::define_enum_guc(
+        c"ring.write_consistency",
+        c"How many replicas must have a write on disk before it commits.",
+        c"A write keeps the level of its statement.",
+        &WRITE_LEVEL,
+        GucContext::Userset,
+        GucFlags::default(),
+    );
+    GucRegistry::define_int_guc(
+        c"ring.timeout",
+        c"The longest single wait on other nodes.",
+        c"",
+        &TIMEOUT_MILLIS,
+        10,
+        HOUR_MILLIS,
+        GucContext::Userset,
+        GucFlags::UNIT_MS,
+    );
+    GucRegistry::define_int_guc(
+        c"ring.maintenance_interval",
+        c"How long repair, purge and the sweeper rest between their turns.",
+        c"",
+        &MAINTENANCE_MILLIS,
+        100,
+        24 * HOUR_MILLIS,
+        GucContext::Sighup,
+        GucFlags::UNIT_MS,
+    );
+    GucRegistry::define_int_guc(
+        c"ring.outbox_limit",
+        c"How much disk the writes that are owed to other nodes may take.",
+        c"Past it, a repair brings them instead.",
+        &OUTBOX_KILOBYTES,
+        1 << 10,
+        i32::MAX,
+        GucContext::Sighup,
+        GucFlags::UNIT_KB,
+    );
+    GucRegistry::define_int_guc(
+        c"ring.stream_limit",
+        c"How much is copied each second to a node that joins, or that lacks most of a range.",
+        c"",
+        &STREAM_KILOBYTES,
+        64,
+        i32::MAX,
+        GucContext::Sighup,
+        GucFlags::UNIT_KB,
+    );
+    GucRegistry::define_int_guc(
+        c"ring.tombstone_min_age",
+        c"How long a tombstone stays at least.",
+        c"No value can bring a deleted document back.",
+        &TOMBSTONE_SECONDS,
+        0,
+        i32::MAX,
+        GucContext::Suset,
+        GucFlags::UNIT_S,
+    );
+    GucRegistry::define_int_guc(
+        c"ring.sweep_log_retention",
+        c"How long what the sweeper removed can be put back.",
+        c"",
+        &LOG_RETENTION_SECONDS,
+        1,
+        i32::MAX,
+        GucContext::Suset,
+        GucFlags::UNIT_S,
+    );
+    GucRegistry::define_float_guc(
+        c"ring.phi_threshold",
+        c"The suspicion at which a silent node is marked down.",
+        c"Higher values wait longer.",
+        &PHI_THRESHOLD,
+        1.0,
+        1000.0,
+        GucContext::Sighup,
+        GucFlags::default(),
+    );
+    GucRegistry::define_string_guc(
+        c"ring.peer_conninfo",
+        c"More libpq options for connections to other nodes, such as passfile and sslmode.",
+        c"",
+        &PEER_CONNINFO,
+        GucContext::Sighup,
+        GucFlags::SUPERUSER_ONLY,
+    );
+    GucRegistry::define_bool_guc(
+        c"ring.allow_full_scan",
+        c"Allows queries that no id, key or partition narrows.",
+        c"",
+        &ALLOW_FULL_SCAN,
+        GucContext::Userset,
+        GucFlags::default(),
+    );
+    GucRegistry::define_bool_guc(
+        c"ring.standalone",
+        c"Keeps the node from all other nodes, and from changing, for looking into a backup.",
+        c"",
+        &STANDALONE,
+        GucContext::Postmaster,
+        GucFlags::default(),
+    );
+    pg::guc::reserve_prefix(c"ring");
+}
+
+pub fn read_level() -> Level {
+    match READ_LEVEL.get() {
+        ReadLevel::One => Level::One,
+        ReadLevel::Two => Level::Two,
+        ReadLevel::Three => Level::Three,
+        ReadLevel::Quorum => Level::Quorum,
+        ReadLevel::LocalOne => Level::LocalOne,
+        ReadLevel::LocalQuorum => Level::LocalQuorum,
+        ReadLevel::EachQuorum => Level::EachQuorum,
+        ReadLevel::All => Level::All,
+    }
+}
+
+pub fn write_level() -> Level {
+    match WRITE_LEVEL.get() {
+        WriteLevel::Any => Level::Any,
+        WriteLevel::One => Level::One,
+        WriteLevel::Two => Level::Two,
+        WriteLevel::Three => Level::Three,
+        WriteLevel::Quorum => Level::Quorum,
+        WriteLevel::LocalOne => Level::LocalOne,
+        WriteLevel::LocalQuorum => Level::LocalQuorum,
+        WriteLevel::EachQuorum => Level::EachQuorum,
+        WriteLevel::All => Level::All,
+    }
+}
+
+pub fn allow_full_scan() -> bool {
+    ALLOW_FULL_SCAN.get()
+}
+
+pub fn is_standalone() -> bool {
+    STANDALONE.get()
+}
+
+pub fn timeout() -> Duration {
+    Duration::from_millis(TIMEOUT_MILLIS.get().unsigned_abs().into())
+}
+
+pub fn policy() -> Policy {
+    let seconds =
+        |setting: &GucSetting<i32>| Duration::from_secs(setting.get().unsigned_abs().into());
+    Policy {
+        interval: Duration::from_millis(MAINTENANCE_MILLIS.get().unsigned_abs().into()),
+        tombstone_min_age: seconds(&TOMBSTONE_SECONDS),
+        stream_bytes_per_second: u64::from(STREAM_KILOBYTES.get().unsigned_abs()) << 10,
+        log_retention: seconds(&LOG_RETENTION_SECONDS),
+    }
+}
+
+pub fn outbox_limit() -> u64 {
+    u64::from(OUTBOX_KILOBYTES.get().unsigned_abs()) << 10
+}
+
+pub fn phi_threshold() -> f64 {
+    PHI_THRESHOLD.get()
+}
+
+pub fn peer_conninfo() -> CString {
+    PEER_CONNINFO.get().unwrap_or_default()
+}
+
+/// For the sessions that serve requests, whatever their database or role would set. The short lock
+/// timeout keeps one locked row from holding up a connection that many requests share.
+pub const SERVING: [(&str, &str); 9] = [
+    ("standard_conforming_strings", "on"),
+    ("lock_timeout", "200ms"),
+    ("statement_timeout", "0"),
+    ("idle_session_timeout", "0"),
+    ("default_transaction_isolation", "read committed"),
+    ("default_transaction_read_only", "off"),
+    ("search_path", "pg_catalog"),
+    ("client_min_messages", "error"),
+    ("client_connection_check_interval", "1s"),
+];

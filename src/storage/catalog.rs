@@ -1,0 +1,226 @@
+//! Each process's cache of this node's identity, the installed state and the collections' tables.
+//!
+//! The table `node` doubles as the lock on the placement and as the signal that the cache is stale.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::ops::Deref;
+use std::rc::Rc;
+
+use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
+use pgrx::pg_sys::Oid;
+use ring_core::cluster::state::{Cluster, Collection, CollectionId, State};
+use ring_core::document::identity::Identity;
+use ring_core::document::key::Key;
+use ring_core::document::version::NodeId;
+
+use super::lineage::displacement;
+use crate::pg::lock::Mode;
+use crate::pg::{self, spi};
+use crate::runtime::error::{self, OrRaise};
+
+pub struct Catalog {
+    pub cluster: Rc<Cluster>,
+    /// Each collection, in the order of their ids, with its foreign table once that exists. Dropped
+    /// ones stay until their tables are gone.
+    pub tables: Vec<(CollectionId, Option<Oid>)>,
+    /// By foreign table. Those that this process has looked up.
+    owners: RefCell<BTreeMap<u32, Option<CollectionId>>>,
+    /// Equal on two nodes only if their databases order text alike.
+    pub collation: String,
+    pub(super) node_table: Oid,
+}
+
+impl Catalog {
+    pub fn collection_of(&self, foreign_table: Oid) -> Option<CollectionId> {
+        let find = || Some(self.tables.iter().find(|(_, it)| *it == Some(foreign_table))?.0);
+        *self.owners.borrow_mut().entry(foreign_table.to_u32()).or_insert_with(find)
+    }
+
+    pub fn foreign_table(&self, collection: CollectionId) -> Option<Oid> {
+        self.tables[self.position_of(collection)?].1
+    }
+
+    pub(super) fn position_of(&self, collection: CollectionId) -> Option<usize> {
+        self.tables.binary_search_by_key(&collection, |(id, _)| *id).ok()
+    }
+
+    /// Without its table, nobody's privileges on a collection can be checked.
+    pub fn require_table(&self, collection: &Collection) -> Oid {
+        self.foreign_table(collection.id).unwrap_or_else(|| {
+            let message =
+                format!("collection \"{}\" has no table on this node yet", collection.name);
+            error::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, message).raise()
+        })
+    }
+
+    /// Its old tables have stayed, and it cannot say yet whether their collections exist.
+    pub fn is_rejoining(&self) -> bool {
+        self.cluster.is_blank() && !self.tables.is_empty()
+    }
+
+    pub fn refuse_unless_serving(&self) {
+        if self.is_rejoining() {
+            error::new(
+                ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+                "this node is rejoining its cluster",
+            )
+            .hint("Use another node meanwhile. If ring.join has failed here, call it again.")
+            .raise();
+        }
+        displacement::refuse_if_displaced(&self.cluster);
+    }
+}
+
+thread_local! {
+    /// The transaction that last called [`shut_out_keeper`].
+    static SHUT_OUT_IN: Cell<Option<u64>> = const { Cell::new(None) };
+    static CACHE: RefCell<Option<Rc<Catalog>>> = const { RefCell::new(None) };
+    /// The last state that was loaded, as stored. A change of the tables alone need not decode it again.
+    static DECODED: RefCell<Option<(Vec<u8>, Rc<Cluster>)>> = const { RefCell::new(None) };
+}
+
+/// None if the extension is not installed in this database.
+pub fn node_table() -> Option<Oid> {
+    pg::catalog::relation("ring_store", "node")
+}
+
+/// The latest committed catalog. Where no SQL can run, the last one that this process saw.
+pub fn current() -> Rc<Catalog> {
+    let can_query = pg::xact::can_query();
+    if can_query {
+        pg::catalog::take_in_changes();
+    }
+    if let Some(cached) = CACHE.with_borrow(Clone::clone)
+        && !(can_query && pg::catalog::watched_table_changed())
+    {
+        return cached;
+    }
+    CACHE.set(None);
+    let catalog = Rc::new(pg::lock::briefly(load));
+    CACHE.set(Some(catalog.clone()));
+    catalog
+}
+
+/// A collection as it was when it was looked up.
+#[derive(Clone)]
+pub enum Found {
+    /// With its position.
+    Installed(Rc<Cluster>, usize),
+    Drafted(Rc<Collection>),
+}
+
+impl Deref for Found {
+    type Target = Collection;
+
+    fn deref(&self) -> &Collection {
+        match self {
+            Found::Installed(cluster, at) => &cluster.collections[*at],
+            Found::Drafted(collection) => collection,
+        }
+    }
+}
+
+impl Found {
+    pub fn identity(&self) -> &Identity {
+        &self.definition.identity
+    }
+
+    pub fn key_of(&self, id: pgrx::Uuid) -> Key {
+        self.identity().key_of(uuid::Uuid::from_bytes(*id.as_bytes()))
+    }
+}
+
+/// The collection that a foreign table stands for. Raises an error if there is none.
+pub fn collection_behind(table: Oid) -> Found {
+    if let Some(draft) = super::drafts::collection_behind(table) {
+        return Found::Drafted(draft);
+    }
+    let catalog = current();
+    let id = catalog.collection_of(table).unwrap_or_else(|| {
+        let name = pg::catalog::relation_name(table)
+            .map_or(table.to_u32().to_string(), |name| name.to_string());
+        let hint = if pg::catalog::is_on_our_server(table) {
+            "If it comes from a dump, the data of ring.dump is yet to be restored. Otherwise drop it: \
+             only ring.create_collection makes a collection."
+        } else {
+            "ring.collections lists them."
+        };
+        error::bad_argument(format!("\"{name}\" is not a collection")).hint(hint).raise()
+    });
+    catalog.refuse_unless_serving();
+    Found::Installed(catalog.cluster.clone(), catalog.cluster.position_of(id).or_raise())
+}
+
+/// Whether [`current`] has nothing to return, or only what is known to be stale.
+pub fn needs_loading() -> bool {
+    CACHE.with_borrow(Option::is_none) || pg::catalog::watched_table_changed()
+}
+
+fn load() -> Catalog {
+    super::refusals::refuse_in_recovery();
+    let node_table = node_table().unwrap_or_else(|| {
+        error::new(
+            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+            "pg_ring is not installed in this database",
+        )
+        .raise()
+    });
+    pg::catalog::watch(node_table);
+    super::open(|_| {
+        super::refusals::refuse_if_of_another_release();
+        let cluster = spi::query("SELECT id, state, database FROM ring_store.node", (), |rows| {
+            let cluster = decode(NodeId(rows[0].get::<i64>(1) as u64), rows[0].get(2));
+            if rows[0].get::<Oid>(3) != pg::catalog::database() && !cluster.is_alone() {
+                error::new(
+                    ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+                    "this database is a copy of a member of a pg_ring cluster",
+                )
+                .detail("It would act in that member's name, on the same documents.")
+                .hint("DROP EXTENSION pg_ring CASCADE here, and create it again.")
+                .raise();
+            }
+            cluster
+        });
+        // Ids are unsigned here.
+        let sql = "SELECT id, relation::oid FROM ring_store.collections ORDER BY id < 0, id";
+        let mut tables =
+            spi::rows(sql, (), |row| (CollectionId(row.get::<i64>(1) as u64), row.optional(2)));
+        tables.retain(|(id, _)| !super::drafts::is_empty(*id));
+        let collation = spi::query("SELECT ring_store.collation()", (), |rows| rows[0].get(1));
+        Catalog { cluster, tables, owners: RefCell::default(), collation, node_table }
+    })
+}
+
+fn decode(me: NodeId, stored: Vec<u8>) -> Rc<Cluster> {
+    let known = DECODED.take().filter(|(bytes, cluster)| cluster.me == me && *bytes == stored);
+    let decode = || Cluster::new(me, State::from_stored(&stored).or_raise());
+    let cluster = known.map_or_else(decode, |(_, cluster)| cluster);
+    DECODED.set(Some((stored, cluster.clone())));
+    cluster
+}
+
+pub fn announce_change() {
+    pg::catalog::announce_change(current().node_table);
+}
+
+/// For a session that is about to install a state, which is otherwise the keeper's work alone. Each
+/// of the keeper's transactions begins by locking the same table.
+pub fn shut_out_keeper() {
+    pg::lock::table(current().node_table, Mode::AccessExclusive);
+    SHUT_OUT_IN.set(Some(pg::xact::number()));
+}
+
+/// By this transaction, if it still has the state that it installed then.
+pub fn is_keeper_shut_out() -> bool {
+    SHUT_OUT_IN.get() == Some(pg::xact::number_if_any())
+        && !current().cluster.collections.is_empty()
+}
+
+pub(super) fn hold_placement() {
+    pg::lock::table(current().node_table, Mode::RowShare);
+}
+
+pub(super) fn release_placement() {
+    pg::lock::release_table(current().node_table, Mode::RowShare);
+}

@@ -1,0 +1,272 @@
+//! This node's copies of a collection's documents.
+
+use std::ops::ControlFlow;
+
+use ring_core::cluster::state::CollectionId;
+use ring_core::document::codec::STORED;
+use ring_core::document::key::Key;
+use ring_core::document::merge::{Document, Versions};
+use ring_core::document::version::{Micros, NEVER};
+use ring_core::ports::store::Visitor;
+use ring_core::protocol::message::Select;
+use uuid::Uuid;
+
+use super::indexes::{self, try_indexed};
+use super::tables::copies_name;
+use super::{Tables, archive, heaps, spans};
+use crate::pg::jsonb::{Jsonb, StoredJsonb};
+use crate::pg::keyed::{KeyedTable, RowKey};
+use crate::pg::lock::Mode;
+use crate::pg::spi::{self, Arguments, Row};
+use crate::pg::{self, sql_id, types};
+use crate::runtime::error::OrRaise;
+use ring_core::cluster::error::Error;
+
+pub(super) const COLUMNS: &str = "token, id, versions, doc";
+/// Where these stand in the table.
+const VERSIONS_COLUMN: i32 = 8;
+const DOC_COLUMN: i32 = 9;
+/// The times that follow from `versions`, in the table's order.
+const TIMES: [fn(&Versions) -> Micros; 4] =
+    [Versions::visible_until, Versions::dead_at, Versions::written_at, Versions::operated_at];
+/// Equal on two nodes if their copies are.
+pub(super) const COPY_HASH: &str = "ring_store.hash_bytes(versions, uuid_hash_extended(id, 0))";
+
+/// The condition for the copies that a reader sees, by this node's clock.
+pub(super) fn is_visible() -> String {
+    format!("visible_until > {}", pg::os::wall_clock())
+}
+
+pub(super) fn visit(
+    collection: CollectionId,
+    select: &Select,
+    visitor: &mut Visitor,
+) -> Option<Key> {
+    match select {
+        Select::Keys(keys) => {
+            visit_keys(collection, keys, visitor);
+            None
+        }
+        Select::Spans { .. } if heaps::is_unmade(collection) => None,
+        Select::Spans { spans, limit, sieve } => {
+            spans::visit(collection, spans, *limit, sieve.as_ref(), visitor)
+        }
+    }
+}
+
+pub(super) fn visit_keys(collection: CollectionId, keys: &[Key], visitor: &mut Visitor) {
+    read_table(collection, |table| {
+        table.read(keys.iter().map(row_key), |row| visit_row(row, VERSIONS_COLUMN, visitor));
+    });
+}
+
+/// None unless a reader sees this copy, by this node's clock.
+pub fn visible_content(_: &Tables, collection: CollectionId, key: Key) -> Option<StoredJsonb> {
+    let mut content = None;
+    read_table(collection, |table| {
+        table.read([row_key(&key)], |row| {
+            let is_visible = versions_in(row, VERSIONS_COLUMN).is_visible(pg::os::wall_clock());
+            content = is_visible.then(|| row.stored_document(DOC_COLUMN));
+            ControlFlow::Break(())
+        });
+    });
+    content
+}
+
+/// Each begins with [`COLUMNS`].
+pub(super) fn visit_rows(rows: &[Row], visitor: &mut Visitor) {
+    let _ = rows.iter().try_for_each(|row| visit_row(row, 3, visitor));
+}
+
+/// The document follows the versions.
+fn visit_row(row: &Row, versions_column: i32, visitor: &mut Visitor) -> ControlFlow<()> {
+    visitor(key_of(row), versions_in(row, versions_column), &|| row.document(versions_column + 1))
+}
+
+/// Raises an error for a copy of an unknown format, whose other columns may mean something else too.
+fn versions_in(row: &Row, column: i32) -> Versions {
+    STORED.decode(&row.get::<Vec<u8>>(column)).or_raise()
+}
+
+pub(super) fn insert_or_lock(
+    tables: &Tables,
+    collection: CollectionId,
+    documents: &[(Key, Document)],
+) -> Vec<Key> {
+    super::lineage::commit_durably();
+    heaps::note_write(collection);
+    let write = |table: &KeyedTable| {
+        if indexes::exist_on(table) {
+            return insert_around_errors(table, collection, documents);
+        }
+        // Only new documents that are not plain need a statement, and each run of them shares one,
+        // since rows are locked in the order given. A patch is not plain, but is seldom new.
+        let mut inserted = Vec::new();
+        let is_patch = |(_, it): &(Key, Document)| it.versions.base.is_none();
+        let needs_statement = |each: &(Key, Document)| !is_plain(&each.1) && !is_patch(each);
+        for run in documents.chunk_by(|one, next| needs_statement(one) && needs_statement(next)) {
+            match run {
+                [(key, _)] if table.lock(row_key(key)) => {}
+                [(key, it)] if is_plain(it) && table.insert_if_new(row(*key, it, true)) => {
+                    inserted.push(*key)
+                }
+                _ => inserted.extend(insert(collection, run, true)),
+            }
+        }
+        inserted
+    };
+    let name = copies_name(collection);
+    KeyedTable::with("ring_store", &name, Mode::RowExclusive, write).unwrap_or_else(|| {
+        heaps::make(tables, collection);
+        with_table(collection, Mode::RowExclusive, write)
+    })
+}
+
+/// Whether it belongs in none of our own indexes but the primary key.
+fn is_plain(Document { versions, .. }: &Document) -> bool {
+    versions.dead_at() == NEVER && versions.operations.is_empty()
+}
+
+/// Does nothing if the table is yet to be made.
+fn read_table(collection: CollectionId, read: impl FnOnce(&KeyedTable)) {
+    if KeyedTable::with("ring_store", &copies_name(collection), Mode::AccessShare, read).is_none() {
+        heaps::refuse_if_dropped(collection);
+    }
+}
+
+fn with_table<T>(collection: CollectionId, mode: Mode, work: impl FnOnce(&KeyedTable) -> T) -> T {
+    let result = KeyedTable::with("ring_store", &copies_name(collection), mode, work);
+    result.ok_or(Error::CollectionDropped).or_raise()
+}
+
+/// Halves the batch until the documents on which an index throws stand alone.
+fn insert_around_errors(
+    table: &KeyedTable,
+    collection: CollectionId,
+    documents: &[(Key, Document)],
+) -> Vec<Key> {
+    try_indexed(table, |indexed| insert(collection, documents, indexed)).unwrap_or_else(|| {
+        match documents {
+            [_] => insert(collection, documents, false),
+            _ => documents
+                .chunks(documents.len().div_ceil(2))
+                .flat_map(|half| insert_around_errors(table, collection, half))
+                .collect(),
+        }
+    })
+}
+
+fn insert(collection: CollectionId, documents: &[(Key, Document)], indexed: bool) -> Vec<Key> {
+    // An update that applies to no row still locks the one in its way.
+    let insert = |rows: &str| {
+        format!(
+            "INSERT INTO ring_store.{} {rows}
+             ON CONFLICT (token, id) DO UPDATE SET indexed = false WHERE false
+             RETURNING token, id",
+            copies_name(collection)
+        )
+    };
+    // Most commits write one document, which is quicker without arrays.
+    if let [(key, document)] = documents {
+        return spi::rows(
+            &insert("VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)"),
+            row(*key, document, indexed),
+            key_of,
+        );
+    }
+    let sql = insert(
+        "SELECT token, id, visible_until, dead_at, written_at, operated_at, operated::bigint[],
+                versions, doc::jsonb, $10
+         FROM unnest($1, $2, $3, $4, $5, $6, $7, $8, $9)
+             AS new (token, id, visible_until, dead_at, written_at, operated_at, operated, versions, doc)",
+    );
+    let (tokens, ids) = columns(documents.iter().map(|(key, _)| key));
+    let documents = || documents.iter().map(|(_, document)| document);
+    let [visible_until, dead_at, written_at, operated_at] = TIMES.map(|time| {
+        documents().map(|document| time(&document.versions) as i64).collect::<Vec<_>>()
+    });
+    let versions: Vec<Vec<u8>> =
+        documents().map(|document| STORED.encode(&document.versions).into()).collect();
+    let array_text = |versions| {
+        types::array_text(operated(versions).iter().map(|hash| Some(hash.to_string())).collect())
+    };
+    let operated: Vec<String> =
+        documents().map(|document| array_text(&document.versions)).collect();
+    let contents: Vec<&str> = documents().map(|document| document.content.as_str()).collect();
+    spi::rows(
+        &sql,
+        (
+            tokens,
+            ids,
+            visible_until,
+            dead_at,
+            written_at,
+            operated_at,
+            operated,
+            versions,
+            contents,
+            indexed,
+        ),
+        key_of,
+    )
+}
+
+pub(super) fn replace(collection: CollectionId, key: Key, document: &Document) {
+    with_table(collection, Mode::RowExclusive, |table| {
+        if is_plain(document) && !indexes::exist_on(table) {
+            return table.update(row_key(&key), row(key, document, true));
+        }
+        let sql = format!(
+            "UPDATE ring_store.{}
+             SET visible_until = $3, dead_at = $4, written_at = $5, operated_at = $6, operated = $7,
+                 versions = $8, doc = $9, indexed = $10
+             WHERE token = $1 AND id = $2",
+            copies_name(collection)
+        );
+        let update = |indexed| spi::execute(&sql, row(key, document, indexed));
+        try_indexed(table, update).unwrap_or_else(|| update(false));
+    });
+}
+
+fn row_key(key: &Key) -> RowKey {
+    (key.token, sql_id(key.id))
+}
+
+fn row(key: Key, Document { versions, content }: &Document, indexed: bool) -> impl Arguments {
+    let [visible_until, dead_at, written_at, operated_at] = TIMES.map(|time| time(versions) as i64);
+    (
+        key.token,
+        sql_id(key.id),
+        visible_until,
+        dead_at,
+        written_at,
+        operated_at,
+        operated(versions),
+        Vec::from(STORED.encode(versions)),
+        Jsonb(content.clone()),
+        indexed,
+    )
+}
+
+fn operated(versions: &Versions) -> Vec<i64> {
+    versions.operations.keys().map(|name| field_hash(name)).collect()
+}
+
+fn field_hash(name: &str) -> i64 {
+    archive::field_id(name).as_u64_pair().1 as i64
+}
+
+/// The condition for the copies with operations on this field, or on any. Merged with those of other
+/// replicas, they may give a value that none has.
+pub(super) fn has_operations(field: Option<&str>) -> String {
+    let on_field = field.map(|name| format!(" AND operated @> '{{{}}}'", field_hash(name)));
+    format!("operated_at < {NEVER}{}", on_field.unwrap_or_default())
+}
+
+pub(super) fn key_of(row: &Row) -> Key {
+    Key { token: row.get(1), id: Uuid::from_bytes(*row.get::<pgrx::Uuid>(2).as_bytes()) }
+}
+
+pub(super) fn columns<'k>(keys: impl Iterator<Item = &'k Key>) -> (Vec<i64>, Vec<pgrx::Uuid>) {
+    keys.map(row_key).unzip()
+}

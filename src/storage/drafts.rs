@@ -1,0 +1,186 @@
+//! The collections that this transaction has created, truncated, altered or dropped, as it sees them.
+//!
+//! One that it has created or truncated has an id that no node knows, and no document but those in
+//! the write set. A new one's table is made in the transaction, so Postgres rolls it back.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use pgrx::PgSqlErrorCode::ERRCODE_UNDEFINED_TABLE;
+use pgrx::pg_sys::Oid;
+use ring_core::cluster::state::{Cluster, Collection, CollectionId, CollectionName};
+use ring_core::document::version::Micros;
+use ring_core::protocol::message::{Page, Reply, Request};
+use ring_core::query::Question;
+
+use super::tables::copies_name;
+use super::{catalog, rights};
+use crate::pg::{self, os, role, spi, xact};
+use crate::runtime::error;
+
+/// What a foreign table stands for, from some point in the transaction on.
+#[derive(Clone)]
+pub struct Draft {
+    pub table: Oid,
+    pub collection: Rc<Collection>,
+    pub cause: Cause,
+    /// Whether its id is one that no node knows.
+    pub is_empty: bool,
+    subtransaction: u32,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Cause {
+    Created,
+    Truncated,
+    Altered,
+    Dropped,
+}
+
+thread_local! {
+    static DRAFTS: RefCell<Vec<Draft>> = const { RefCell::new(Vec::new()) };
+    /// An installed cluster, and the same with the drafts.
+    static CLUSTER: RefCell<Option<[Rc<Cluster>; 2]>> = const { RefCell::new(None) };
+}
+
+fn latest(is_wanted: impl Fn(&Draft) -> bool) -> Option<Draft> {
+    DRAFTS.with_borrow(|drafts| drafts.iter().rfind(|draft| is_wanted(draft)).cloned())
+}
+
+pub fn behind(table: Oid) -> Option<Draft> {
+    latest(|draft| draft.table == table)
+}
+
+pub fn with_origin(origin: CollectionId) -> Option<Draft> {
+    latest(|draft| draft.collection.origin == origin)
+}
+
+pub fn is_empty(id: CollectionId) -> bool {
+    latest(|draft| draft.is_empty && draft.collection.id == id).is_some()
+}
+
+/// Raises an error if this transaction has dropped it.
+pub(super) fn collection_behind(table: Oid) -> Option<Rc<Collection>> {
+    let Draft { collection, cause, .. } = behind(table)?;
+    if cause == Cause::Dropped {
+        let message = format!("this transaction has dropped collection \"{}\"", collection.name);
+        error::new(ERRCODE_UNDEFINED_TABLE, message)
+            .hint("If it has also created another of that name, commit before you use that.")
+            .raise();
+    }
+    Some(collection)
+}
+
+/// The installed cluster, which also knows where the drafts' documents are to go.
+pub fn cluster() -> Rc<Cluster> {
+    let installed = catalog::current().cluster.clone();
+    if DRAFTS.with_borrow(Vec::is_empty) {
+        return installed;
+    }
+    let kept = CLUSTER.take().filter(|[base, _]| Rc::ptr_eq(base, &installed));
+    let both = kept.unwrap_or_else(|| {
+        let empty = |draft: &Draft| draft.is_empty.then(|| draft.collection.clone());
+        let drafts = DRAFTS.with_borrow(|drafts| drafts.iter().filter_map(empty).collect());
+        [installed.clone(), Cluster::with_drafts(installed.me, installed.state.clone(), drafts)]
+    });
+    CLUSTER.set(Some(both.clone()));
+    let [_, with_drafts] = both;
+    with_drafts
+}
+
+/// What every replica would answer, if this reads a collection that none of them knows yet.
+pub fn answer(request: &Request) -> Option<Reply> {
+    request.reads().filter(|&collection| is_empty(collection))?;
+    match request {
+        Request::Read(_) => Some(Reply::Page(Page::default())),
+        Request::Query(query) => Some(match query.question {
+            Question::Leaders(_) => Reply::Leaders(Default::default()),
+            Question::Summary(..) => Reply::Summary(Some(Default::default())),
+        }),
+        _ => None,
+    }
+}
+
+fn push(table: Oid, collection: Collection, cause: Cause) {
+    let is_empty = matches!(cause, Cause::Created | Cause::Truncated) || is_empty(collection.id);
+    let (collection, subtransaction) = (Rc::new(collection), xact::subtransaction());
+    DRAFTS.with_borrow_mut(|all| {
+        all.push(Draft { table, collection, cause, is_empty, subtransaction })
+    });
+    CLUSTER.take();
+}
+
+/// Takes the lock on the name, and keeps it only if it `is_needed` after the wait.
+pub fn lock_if(name: &CollectionName, is_needed: impl Fn() -> bool) -> bool {
+    rights::lock(name);
+    pg::catalog::take_in_changes();
+    let is_needed = is_needed();
+    if !is_needed {
+        rights::unlock(name);
+    }
+    is_needed
+}
+
+/// Makes its table, as the caller. The row puts that under the guard of `sql/31-guard.sql`.
+pub fn create(collection: Collection) -> Oid {
+    let (id, CollectionName { schema, table }) = (collection.id, collection.name.clone());
+    let name = pgrx::spi::quote_qualified_identifier(&schema, &table);
+    let columns = "id uuid, doc jsonb, expires_at timestamptz";
+    spi::query_once(
+        &format!("CREATE FOREIGN TABLE {name} ({columns}) SERVER pg_ring"),
+        (),
+        &[],
+        |_| (),
+    );
+    let made = pg::catalog::relation(&schema, &table).expect("the table was just made");
+    push(made, collection, Cause::Created);
+    let sql = "INSERT INTO ring_store.collections (id, origin, schema, name, relation)
+               VALUES ($1, $1, $2, $3, $4)";
+    super::open(|_| spi::execute(sql, (id.0 as i64, schema, table, made)));
+    made
+}
+
+/// Indexes are on the tables of copies, which a draft has none of.
+pub fn truncate(table: Oid) {
+    let old = Collection::clone(&catalog::collection_behind(table));
+    let emptied = Collection { id: CollectionId(os::random()), indexes: Vec::new(), ..old };
+    push(table, emptied, Cause::Truncated);
+}
+
+pub fn set_ttl(table: Oid, collection: &Collection, ttl: Option<Micros>) {
+    let mut altered = collection.clone();
+    altered.definition.ttl = ttl;
+    push(table, altered, Cause::Altered);
+}
+
+pub fn drop(table: Oid) {
+    push(table, Collection::clone(&catalog::collection_behind(table)), Cause::Dropped);
+}
+
+/// Gives a table that [`create`] made to the collection that was agreed on.
+pub fn attach(draft: &Draft, agreed: CollectionId) {
+    super::open(|_| {
+        let drafted = draft.collection.id.0 as i64;
+        spi::execute("DELETE FROM ring_store.collections WHERE id = $1", (drafted,));
+        let sql = "UPDATE ring_store.collections SET relation = $2 WHERE id = $1";
+        spi::execute(sql, (agreed.0 as i64, draft.table));
+    });
+}
+
+/// Drops a table that [`create`] made, for a collection that is gone again.
+pub fn discard(draft: &Draft) {
+    let id = draft.collection.id;
+    role::acting_as(role::BOOTSTRAP_SUPERUSER, || {
+        spi::execute("SELECT ring_store.drop_tables($1, $2)", (id.0 as i64, copies_name(id)));
+    });
+}
+
+pub fn all() -> Vec<Draft> {
+    DRAFTS.with_borrow(Clone::clone)
+}
+
+/// Those of that subtransaction, and of later ones. It cannot fail.
+pub fn forget_from(subtransaction: u32) {
+    DRAFTS.with_borrow_mut(|all| all.retain(|draft| draft.subtransaction < subtransaction));
+    CLUSTER.take();
+}

@@ -1,0 +1,80 @@
+//! The tables that hold this node's copies, one for each collection.
+//!
+//! Each takes some milliseconds and a dozen locks to make, and a state can bring thousands. So
+//! installing one makes none. The keeper does that afterwards, one to a transaction, and a write that
+//! comes sooner makes its own. Until then the node has no copies of that collection, and says so.
+
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+use ring_core::cluster::state::CollectionId;
+use ring_core::ports::host::Instant;
+
+use super::tables::copies_name;
+use super::{Tables, drafts};
+use crate::pg::keyed::KeyedTable;
+use crate::pg::shmem::shared;
+use crate::pg::{self, os, spi};
+use crate::runtime::error::OrRaise;
+
+/// The indexes that every heap has, by the ends of the names that Postgres gives them.
+pub(super) const ALL_ROWS: &str = "pkey";
+pub(super) const UNINDEXED_ROWS: &str = "token_id_idx";
+pub(super) const DYING_ROWS: &str = "dead_at_token_id_idx";
+pub(super) const OPERATED_ROWS: &str = "operated_at_token_id_idx";
+
+pub fn exists(collection: CollectionId) -> bool {
+    pg::catalog::take_in_changes();
+    pg::catalog::relation("ring_store", &copies_name(collection)).is_some()
+}
+
+/// Raises an error if it has none because it was dropped.
+pub(super) fn is_unmade(collection: CollectionId) -> bool {
+    let is_missing = !exists(collection);
+    if is_missing {
+        refuse_if_dropped(collection);
+    }
+    is_missing
+}
+
+pub(super) fn refuse_if_dropped(collection: CollectionId) {
+    drafts::cluster().collection(collection).map(drop).or_raise();
+}
+
+/// Whether one of those indexes is known to have no row. It plans nothing, waits for nothing and keeps
+/// no lock, so one transaction can ask it of every collection.
+pub(super) fn has_none(rows: &str, collection: CollectionId) -> bool {
+    let table = copies_name(collection);
+    is_unmade(collection)
+        || KeyedTable::is_index_empty("ring_store", &table, &format!("{table}_{rows}"))
+}
+
+/// Does nothing if it exists.
+pub fn make(_: &Tables, collection: CollectionId) {
+    if exists(collection) {
+        return;
+    }
+    pg::lock::heap_of(collection.0);
+    if is_unmade(collection) {
+        spi::execute("SELECT ring_store.create_heap($1)", (copies_name(collection),));
+    }
+}
+
+pub(super) fn note_write(collection: CollectionId) {
+    let (slot, by) = (time_of_write(collection), os::now().as_secs() as u32 + 1);
+    // Reading first keeps the cache line shared among the cores.
+    if slot.load(Relaxed) < by {
+        slot.store(by, Relaxed);
+    }
+}
+
+/// A write to another collection may count too.
+pub fn written_at(collection: CollectionId) -> Option<Instant> {
+    let seconds = time_of_write(collection).load(Relaxed);
+    (seconds > 0).then(|| Instant::from_secs(seconds.into()))
+}
+
+fn time_of_write(collection: CollectionId) -> &'static AtomicU32 {
+    let times = &shared().written_at;
+    &times[collection.0 as usize % times.len()]
+}

@@ -1,0 +1,60 @@
+//! The migrations that were started on this node: what each is to do, and how far it has got.
+
+use ring_core::document::codec::STORED;
+use ring_core::maintenance::migrate::{Assignment, Progress, Status};
+use ring_core::ports::store::Store;
+
+use super::Tables;
+use crate::pg::{self, spi};
+use crate::runtime::error::OrRaise;
+
+/// Also forgets those that the cluster has forgotten, or that were never declared.
+pub(super) fn assign(tables: &Tables, assignment: &Assignment) {
+    let cluster = tables.cluster();
+    let declared = cluster.collections.iter().flat_map(|collection| &collection.migrations);
+    spi::execute(
+        "DELETE FROM ring_store.migrations WHERE ticket <> ALL ($1) AND assigned_at < now() - interval '1 day'",
+        (declared.map(|migration| migration.ticket as i64).collect::<Vec<_>>(),),
+    );
+    let (stored, progress) = (STORED.encode(assignment), STORED.encode(&Progress::new(assignment)));
+    spi::execute(
+        "INSERT INTO ring_store.migrations VALUES ($1, $2, $3, now()) ON CONFLICT DO NOTHING",
+        (assignment.ticket as i64, &stored[..], &progress[..]),
+    );
+}
+
+pub fn load(_: &Tables, ticket: u64) -> Option<(Assignment, Progress)> {
+    let sql = "SELECT assignment, progress FROM ring_store.migrations WHERE ticket = $1";
+    let read = |row: &spi::Row| {
+        let assignment = STORED.decode(&row.get::<Vec<u8>>(1)).or_raise();
+        (assignment, STORED.decode(&row.get::<Vec<u8>>(2)).or_raise())
+    };
+    spi::rows(sql, (ticket as i64,), read).pop()
+}
+
+pub fn save(_: &Tables, ticket: u64, progress: &Progress) {
+    pg::xact::commit_durably();
+    spi::execute(
+        "UPDATE ring_store.migrations SET progress = $2 WHERE ticket = $1",
+        (ticket as i64, &STORED.encode(progress)[..]),
+    );
+}
+
+pub(super) fn progress(_: &Tables) -> Vec<(u64, Progress)> {
+    spi::rows("SELECT ticket, progress FROM ring_store.migrations", (), |row| {
+        (row.get::<i64>(1) as u64, STORED.decode(&row.get::<Vec<u8>>(2)).or_raise())
+    })
+}
+
+/// Of those that are still running.
+pub(super) fn troubles(tables: &Tables) -> Vec<String> {
+    let cluster = tables.cluster();
+    let declared = cluster.collections.iter().flat_map(|collection| &collection.migrations);
+    let running = declared.filter(|migration| migration.status == Status::Running);
+    running
+        .filter_map(|migration| {
+            let cause = load(tables, migration.ticket)?.1.trouble?;
+            Some(format!("migration {} cannot go on: {cause}", migration.job))
+        })
+        .collect()
+}

@@ -1,0 +1,211 @@
+//! All SQL on our own tables, which are in the schema `ring_store`.
+//!
+//! Ids are unsigned in Rust and `bigint` in SQL, with the same bits.
+
+pub mod aggregate;
+mod allowance;
+mod archive;
+pub mod arrivals;
+pub mod catalog;
+pub mod copies;
+pub mod drafts;
+pub mod expression;
+pub mod heaps;
+mod horizon;
+pub mod indexes;
+pub mod leaders;
+pub mod lineage;
+mod look_ups;
+pub mod migrations;
+pub mod node;
+pub mod outbox;
+pub mod own_indexes;
+pub mod refusals;
+pub mod report;
+pub mod rights;
+pub mod spans;
+pub mod tables;
+mod upkeep;
+
+use std::cell::{Cell, OnceCell};
+use std::ops::Range;
+use std::rc::Rc;
+
+use ring_core::cluster::state::{Cluster, CollectionId, State};
+use ring_core::control::lineage::{Mark, Trust};
+use ring_core::document::key::{Key, Span};
+use ring_core::document::merge::{Document, Versions};
+use ring_core::document::operations::Chunk;
+use ring_core::document::version::NodeId;
+use ring_core::maintenance::horizon::{Horizon, Standing};
+use ring_core::maintenance::migrate::{Assignment, Progress};
+use ring_core::maintenance::search::{Place, Search};
+use ring_core::ports::store::{Store, Visitor};
+use ring_core::protocol::message::{IndexProgress, Reply, Select};
+use ring_core::protocol::outbox::{Backlog, Entry};
+use ring_core::protocol::paxos::Acceptor;
+use ring_core::protocol::report::Report;
+use ring_core::query::{Digest, Query, Question, Summary};
+use ring_core::replica::archive::Shelf;
+
+use crate::pg;
+
+/// Proof of being inside [`open`].
+pub struct Tables {
+    /// Chosen once, so that a long commit never holds up both halves.
+    outbox_half: OnceCell<usize>,
+    outbox_claim: Cell<outbox::Claim>,
+}
+
+/// The one way in: as the plain role that owns the tables.
+pub fn open<T>(work: impl FnOnce(&Tables) -> T) -> T {
+    pg::role::acting_as(pg::role::id_of(c"ring_owner"), || {
+        work(&Tables { outbox_half: OnceCell::new(), outbox_claim: Cell::default() })
+    })
+}
+
+impl Store for Tables {
+    fn commit_durably(&self) {
+        pg::xact::commit_durably();
+    }
+
+    fn cluster(&self) -> Rc<Cluster> {
+        catalog::current().cluster.clone()
+    }
+
+    fn hold_cluster(&self) -> Rc<Cluster> {
+        catalog::hold_placement();
+        self.cluster()
+    }
+
+    fn release_cluster(&self) {
+        catalog::release_placement();
+    }
+
+    fn pin_horizon(&self) -> Horizon {
+        horizon::pin()
+    }
+
+    fn standing(&self) -> Standing {
+        horizon::standing()
+    }
+
+    fn install(&self, me: NodeId, state: &State) {
+        node::install(self, me, state);
+    }
+
+    fn acceptor(&self) -> Acceptor<State> {
+        node::acceptor(self)
+    }
+
+    fn save_acceptor(&self, acceptor: &Acceptor<State>) {
+        node::save_acceptor(self, acceptor);
+    }
+
+    fn visit(
+        &self,
+        collection: CollectionId,
+        select: &Select,
+        visitor: &mut Visitor,
+    ) -> Option<Key> {
+        copies::visit(collection, select, visitor)
+    }
+
+    fn query(&self, Query { collection, span, question }: &Query) -> Reply {
+        let is_unmade = heaps::is_unmade(*collection);
+        match question {
+            Question::Leaders(_) if is_unmade => Reply::Leaders(Vec::new()),
+            Question::Summary(..) if is_unmade => Reply::Summary(Some(Summary::default())),
+            Question::Leaders(wanted) => {
+                Reply::Leaders(leaders::of(self, *collection, *span, wanted))
+            }
+            Question::Summary(aggregation, content) => {
+                Reply::Summary(aggregate::summarize(self, *collection, *span, aggregation, content))
+            }
+        }
+    }
+
+    fn index_progress(&self) -> Vec<IndexProgress> {
+        indexes::progress(&self.cluster())
+    }
+
+    fn insert_or_lock(&self, collection: CollectionId, documents: &[(Key, Document)]) -> Vec<Key> {
+        copies::insert_or_lock(self, collection, documents)
+    }
+
+    fn replace(&self, collection: CollectionId, key: Key, document: &Document) {
+        copies::replace(collection, key, document);
+    }
+
+    fn archived(&self, shelf: Shelf, numbers: Range<u64>) -> Vec<Chunk> {
+        archive::read(shelf, numbers)
+    }
+
+    fn archive(&self, shelf: Shelf, first_number: u64, chunks: &[Chunk]) {
+        archive::write(shelf, first_number, chunks);
+    }
+
+    fn digests(&self, collection: CollectionId, spans: &[Span], most_copies: u32) -> Vec<Digest> {
+        upkeep::digests(collection, spans, most_copies)
+    }
+
+    fn find(&self, collection: CollectionId, search: &Search) -> Option<Vec<Place>> {
+        upkeep::find(collection, search)
+    }
+
+    fn purge(&self, collection: CollectionId, copies: &[(Key, Versions)]) {
+        upkeep::purge(collection, copies);
+    }
+
+    fn drop_copies(&self, collection: CollectionId, spans: &[Span], limit: u32) -> Option<Key> {
+        upkeep::drop_copies(collection, spans, limit)
+    }
+
+    fn set_aside(&self) {
+        tables::set_aside(self);
+    }
+
+    fn report(&self) -> Report {
+        report::of_this_node(self)
+    }
+
+    fn own_mark(&self) -> Option<Mark> {
+        lineage::own_mark(self)
+    }
+
+    fn count_of_run(&self, run: u64) -> Option<u64> {
+        lineage::count_of_run(self, run)
+    }
+
+    fn mark_of(&self, node: NodeId) -> Option<Mark> {
+        lineage::mark_of(self, node)
+    }
+
+    fn trust(&self) -> Trust {
+        pg::shmem::shared().this_database().trust()
+    }
+
+    fn raise_trust(&self, trust: Trust) {
+        pg::shmem::shared().this_database().raise_trust(trust);
+    }
+
+    fn assign(&self, assignment: &Assignment) {
+        migrations::assign(self, assignment);
+    }
+
+    fn migration_progress(&self) -> Vec<(u64, Progress)> {
+        migrations::progress(self)
+    }
+
+    fn outbox_has_room(&self, bytes: usize) -> bool {
+        outbox::claim_room(self, bytes)
+    }
+
+    fn append_to_outbox(&self, entry: &Entry) {
+        outbox::append(self, entry);
+    }
+
+    fn backlog(&self) -> Option<Backlog> {
+        outbox::backlog(self, &self.cluster().all_node_ids())
+    }
+}

@@ -1,0 +1,57 @@
+//! Writes the one row that has this node's identity, the installed state and the acceptor.
+
+use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
+use ring_core::cluster::state::State;
+use ring_core::document::codec::STORED;
+use ring_core::document::version::NodeId;
+use ring_core::protocol::paxos::Acceptor;
+
+use super::{Tables, catalog};
+use crate::pg::lock::Mode;
+use crate::pg::{self, spi};
+use crate::runtime::error::{self, OrRaise};
+
+/// Writes the first state, as `CREATE EXTENSION`'s last step.
+pub fn found(_: &Tables, me: NodeId, state: &State) {
+    let (state, acceptor) = (STORED.encode(state), STORED.encode(&Acceptor::<State>::default()));
+    spi::execute(
+        "INSERT INTO ring_store.node VALUES ($1, $2, $3, $4)",
+        (me.0 as i64, &state[..], &acceptor[..], pg::catalog::database()),
+    );
+}
+
+pub(super) fn install(tables: &Tables, me: NodeId, state: &State) {
+    let before = catalog::current();
+    if (me, state.id, state.placement_epoch)
+        != (before.cluster.me, before.cluster.id, before.cluster.placement_epoch)
+    {
+        pg::lock::table(before.node_table, Mode::Exclusive);
+    }
+    if state.member(me.fenced()).is_some() && me != before.cluster.me {
+        error::new(
+            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+            "pg_ring fences this node, which was started from a backup or as a clone",
+        )
+        .hint("To make it a member again, call ring.join on it, with replace => its name.")
+        .warn();
+    }
+    spi::execute(
+        "UPDATE ring_store.node SET id = $1, state = $2, database = $3",
+        (me.0 as i64, &state.stored()[..], pg::catalog::database()),
+    );
+    save_acceptor(tables, &Acceptor::default());
+    let new = state.collections.iter().filter(|it| before.position_of(it.id).is_none());
+    super::tables::register(tables, &Vec::from_iter(new));
+    catalog::announce_change();
+}
+
+pub(super) fn acceptor(_: &Tables) -> Acceptor<State> {
+    spi::query("SELECT acceptor FROM ring_store.node", (), |rows| {
+        STORED.decode(&rows[0].get::<Vec<u8>>(1)).or_raise()
+    })
+}
+
+pub(super) fn save_acceptor(_: &Tables, acceptor: &Acceptor<State>) {
+    super::lineage::commit_durably();
+    spi::execute("UPDATE ring_store.node SET acceptor = $1", (&STORED.encode(acceptor)[..],));
+}

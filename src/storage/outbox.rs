@@ -1,0 +1,261 @@
+//! The outbox's two halves, and the hints that come out of them.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use ring_core::document::codec::STORED;
+use ring_core::document::version::NodeId;
+use ring_core::maintenance::tasks::{Hint, HintPlace};
+use ring_core::protocol::outbox::{Backlog, Debt, Entry, EntryId, Receipt};
+
+use super::Tables;
+use crate::pg::lock::Mode;
+use crate::pg::shmem::shared;
+use crate::pg::{self, spi};
+use crate::runtime::error::OrRaise;
+use crate::runtime::settings;
+
+const HINTS_PER_DELIVERY: i64 = 1000;
+/// What an entry takes on disk beside its writes.
+const ENTRY_BYTES: u64 = 150;
+/// A drain copies an entry into a hint for each node, while its half is still there.
+const COPIES_IN_DRAIN: u64 = 3;
+/// An empty table of hints may keep this much.
+const SPARE_HINT_BYTES: i64 = 128 << 10;
+
+const ADD_TO_DEBT: &str =
+    "ON CONFLICT (node, is_claimed) DO UPDATE SET documents = debt.documents + excluded.documents,
+    oldest_xact = least(debt.oldest_xact, excluded.oldest_xact),
+    newest_xact = greatest(debt.newest_xact, excluded.newest_xact)";
+
+pub(super) fn bytes() -> u64 {
+    shared().this_database().outbox_bytes.load(SeqCst)
+}
+
+/// Room that a commit has taken and not yet filled. The next measurement forgets it.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Claim {
+    bytes: u64,
+    measurement: u64,
+}
+
+impl Claim {
+    fn still_counted(self) -> Claim {
+        let measurement = shared().this_database().outbox_measurements.load(SeqCst);
+        if measurement == self.measurement { self } else { Claim { bytes: 0, measurement } }
+    }
+}
+
+/// Takes the room as it finds it, or each of many commits could count on the same.
+///
+/// A tenth is kept for the entries that leave their writes out, and for the drain that comes next.
+pub(super) fn claim_room(tables: &Tables, more: usize) -> bool {
+    let claim = tables.outbox_claim.get().still_counted();
+    let lacking = (COPIES_IN_DRAIN * more as u64).saturating_sub(claim.bytes);
+    let take =
+        |bytes| Some(bytes + lacking).filter(|&sum| sum <= settings::outbox_limit() / 10 * 9);
+    let has_room = shared().this_database().outbox_bytes.try_update(SeqCst, SeqCst, take).is_ok();
+    if has_room {
+        tables.outbox_claim.set(Claim { bytes: claim.bytes + lacking, ..claim });
+    }
+    has_room
+}
+
+/// By the size of the files, since dead rows take disk too.
+fn measure() {
+    let sql = "SELECT pg_total_relation_size('ring_store.hints') + $1 *
+               (pg_total_relation_size('ring_store.outbox_0') + pg_total_relation_size('ring_store.outbox_1'))";
+    let (slot, counted) = (shared().this_database(), bytes());
+    slot.outbox_measurements.fetch_add(1, SeqCst);
+    let found: i64 = spi::query(sql, (COPIES_IN_DRAIN as i64,), |rows| rows[0].get(1));
+    // The files may not have shown what was added meanwhile, so that stays counted.
+    slot.outbox_bytes.update(SeqCst, SeqCst, |now| found as u64 + now.saturating_sub(counted));
+}
+
+fn active_half() -> usize {
+    shared().this_database().second_half_is_active.load(SeqCst).into()
+}
+
+pub fn swap_halves() {
+    shared().this_database().second_half_is_active.fetch_not(SeqCst);
+}
+
+pub(super) fn append(tables: &Tables, entry: &Entry) {
+    super::lineage::commit_durably();
+    let name = format!("outbox_{}", tables.outbox_half.get_or_init(active_half));
+    let table = pg::catalog::relation("ring_store", &name).expect("the outbox exists");
+    let owed = entry.owed.iter().map(|&(node, documents)| (node.0 as i64, documents as i32));
+    let (nodes, documents): (Vec<i64>, Vec<i32>) = owed.unzip();
+    let writes =
+        if entry.writes.is_empty() { Default::default() } else { STORED.encode(&entry.writes) };
+    pg::heap::append(
+        table,
+        (pg::xact::number() as i64, entry.id.0 as i64, nodes, documents, &writes[..]),
+    );
+    let bytes = COPIES_IN_DRAIN * (ENTRY_BYTES + writes.len() as u64);
+    let claim = tables.outbox_claim.get().still_counted();
+    shared().this_database().outbox_bytes.fetch_add(bytes.saturating_sub(claim.bytes), SeqCst);
+    tables.outbox_claim.set(Claim { bytes: claim.bytes.saturating_sub(bytes), ..claim });
+}
+
+/// TRUNCATE ignores snapshots. So the halves are read first, which locks them against the next
+/// drain, and the rest with later snapshots, which see what the last drain moved.
+pub(super) fn backlog(_: &Tables, members: &[NodeId]) -> Option<Backlog> {
+    let span = |row: &spi::Row| Some((row.optional::<i64>(1)?, row.optional::<i64>(2)?));
+    let mut spans = Vec::new();
+    for half in 0..2 {
+        spans.extend(spi::rows(
+            &format!("SELECT min(xact), max(xact) FROM ring_store.outbox_{half}"),
+            (),
+            span,
+        ));
+    }
+    let of_hints = "SELECT span.* FROM unnest($1) AS member,
+                    LATERAL (SELECT min(xact), max(xact) FROM ring_store.hints WHERE node = member) AS span";
+    spans.extend(spi::rows(of_hints, (sql_ids(members),), span));
+    spans.extend(spi::rows(
+        "SELECT min(oldest_xact), max(newest_xact) FROM ring_store.debts",
+        (),
+        span,
+    ));
+    let (oldest, newest) =
+        spans.into_iter().flatten().reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))?;
+    Some(Backlog { oldest: oldest as u64, newest: newest as u64 })
+}
+
+pub fn drain(_: &Tables, delivered: &dyn Fn(Receipt) -> bool) -> bool {
+    let is_drained = drain_idle_half(delivered);
+    measure();
+    is_drained
+}
+
+fn drain_idle_half(delivered: &dyn Fn(Receipt) -> bool) -> bool {
+    let name = format!("outbox_{}", 1 - active_half());
+    let Some(table) = pg::catalog::relation("ring_store", &name) else { return false };
+    let is_empty =
+        spi::query("SELECT pg_relation_size($1::regclass) = 0", (table,), |rows| rows[0].get(1));
+    if is_empty || !pg::lock::try_table(table, Mode::AccessExclusive) {
+        return is_empty;
+    }
+    let sql = format!(
+        "SELECT ctid::text, entry, node, count FROM ring_store.{name}, unnest(nodes, documents) AS owed (node, count)"
+    );
+    let (mut places, mut nodes, mut documents) =
+        (Vec::<String>::new(), Vec::<i64>::new(), Vec::<i32>::new());
+    spi::rows(&sql, (), |row| {
+        let (entry, node) = (row.get::<i64>(2), row.get::<i64>(3));
+        if !delivered(Receipt { entry: EntryId(entry as u64), node: NodeId(node as u64) }) {
+            places.push(row.get(1));
+            nodes.push(node);
+            documents.push(row.get(4));
+        }
+    });
+    let keep = format!(
+        "WITH owed AS NOT MATERIALIZED (
+             SELECT owed.node, xact, entry, owed.documents, writes
+             FROM unnest($1, $2, $3) AS owed (place, node, documents),
+             LATERAL (SELECT * FROM ring_store.{name} WHERE ctid = place::tid OFFSET 0) AS entries
+         ), hinted AS (
+             INSERT INTO ring_store.hints SELECT * FROM owed WHERE octet_length(writes) > 0
+         )
+         INSERT INTO ring_store.debts AS debt
+         SELECT node, sum(documents), min(xact), max(xact) FROM owed WHERE octet_length(writes) = 0 GROUP BY node
+         {ADD_TO_DEBT}"
+    );
+    if !places.is_empty() {
+        spi::execute(&keep, (places, nodes, documents));
+    }
+    spi::execute(&format!("TRUNCATE ring_store.{name}"), ());
+    true
+}
+
+pub fn hinted_nodes(_: &Tables, members: &[NodeId]) -> Vec<NodeId> {
+    let sql = "SELECT member FROM unnest($1) AS member,
+               LATERAL (SELECT FROM ring_store.hints WHERE node = member LIMIT 1) AS any_hint";
+    let nodes = spi::rows(sql, (sql_ids(members),), |row| NodeId(row.get::<i64>(1) as u64));
+    if nodes.is_empty() {
+        free_hints();
+    }
+    nodes
+}
+
+/// Vacuum would not shrink the files, and an old snapshot can keep it from doing anything.
+fn free_hints() {
+    let sql = "SELECT 'ring_store.hints'::regclass::oid WHERE pg_total_relation_size('ring_store.hints') > $1";
+    if let Some(table) = spi::rows(sql, (SPARE_HINT_BYTES,), |row| row.get(1)).pop()
+        && pg::lock::try_table(table, Mode::AccessExclusive)
+    {
+        spi::execute("TRUNCATE ring_store.hints", ());
+    }
+}
+
+/// For background writes, which have no outbox entry.
+pub fn add_debts(_: &Tables, nodes: &[NodeId]) {
+    if !nodes.is_empty() {
+        let sql = format!(
+            "INSERT INTO ring_store.debts AS debt SELECT unnest($1), 1, $2, $2 {ADD_TO_DEBT}"
+        );
+        spi::execute(&sql, (sql_ids(nodes), pg::xact::number() as i64));
+    }
+}
+
+pub(super) fn creditors(_: &Tables) -> Vec<NodeId> {
+    spi::rows("SELECT DISTINCT node FROM ring_store.debts", (), |row| {
+        NodeId(row.get::<i64>(1) as u64)
+    })
+}
+
+/// Later ones are kept apart, so that a repair pays these off even if more keep coming.
+pub fn claim_debts(_: &Tables) -> Vec<Debt> {
+    let claim = format!(
+        "WITH unclaimed AS (DELETE FROM ring_store.debts WHERE NOT is_claimed RETURNING *)
+         INSERT INTO ring_store.debts AS debt
+         SELECT node, documents, oldest_xact, newest_xact, true FROM unclaimed {ADD_TO_DEBT}"
+    );
+    spi::execute(&claim, ());
+    spi::rows(
+        "SELECT node, documents FROM ring_store.debts WHERE is_claimed ORDER BY node",
+        (),
+        |row| Debt { node: NodeId(row.get::<i64>(1) as u64), writes: row.get::<i64>(2) as u64 },
+    )
+}
+
+pub fn clear_debts(_: &Tables, debts: &[Debt]) {
+    for debt in debts {
+        let sql = "DELETE FROM ring_store.debts WHERE node = $1 AND is_claimed AND documents = $2";
+        spi::execute(sql, (debt.node.0 as i64, debt.writes as i64));
+    }
+}
+
+pub fn hints(_: &Tables, node: NodeId, budget_bytes: usize) -> Vec<Hint> {
+    let sql = "SELECT xact, entry, writes FROM ring_store.hints WHERE node = $1 ORDER BY xact, entry LIMIT $2";
+    spi::query(sql, (node.0 as i64, HINTS_PER_DELIVERY), |rows| {
+        let mut bytes = 0;
+        let within_budget = |row: &spi::Row| {
+            let writes: Vec<u8> = (bytes < budget_bytes).then(|| row.get(3))?;
+            bytes += writes.len();
+            let place = (row.get::<i64>(1) as u64, EntryId(row.get::<i64>(2) as u64));
+            Some(Hint { place, writes: STORED.decode(&writes).or_raise() })
+        };
+        rows.iter().map_while(within_budget).collect()
+    })
+}
+
+pub fn remove_hints(_: &Tables, node: NodeId, places: &[HintPlace]) {
+    let sql = "DELETE FROM ring_store.hints WHERE ctid = ANY (ARRAY(
+                   SELECT (SELECT ctid FROM ring_store.hints WHERE (node, xact, entry) = ($1, done.xact, done.entry))
+                   FROM unnest($2, $3) AS done (xact, entry)))";
+    let (xacts, entries): (Vec<i64>, Vec<i64>) =
+        places.iter().map(|&(xact, entry)| (xact as i64, entry.0 as i64)).unzip();
+    spi::execute(sql, (node.0 as i64, xacts, entries));
+}
+
+/// How many document writes wait for this node, in hints or as a debt.
+pub fn owed_documents(_: &Tables, node: NodeId) -> i64 {
+    let sql = "SELECT coalesce(sum(documents), 0) + coalesce((SELECT sum(documents)::bigint FROM ring_store.debts WHERE node = $1), 0)
+               FROM ring_store.hints WHERE node = $1";
+    spi::query(sql, (node.0 as i64,), |rows| rows[0].get(1))
+}
+
+fn sql_ids(nodes: &[NodeId]) -> Vec<i64> {
+    nodes.iter().map(|node| node.0 as i64).collect()
+}

@@ -1,0 +1,163 @@
+//! The owner and the privileges of a collection's table on this node.
+
+use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+use pgrx::PgSqlErrorCode::ERRCODE_LOCK_NOT_AVAILABLE;
+use pgrx::pg_sys::Oid;
+use ring_core::cluster::state::{Collection, CollectionName, Grant};
+
+use crate::pg::lock::Claim;
+use crate::pg::{self, role, spi};
+use crate::runtime::error;
+
+thread_local! {
+    static IS_OWN_WORK: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether the running statement only carries out here what is declared in some other way.
+pub fn is_own_work() -> bool {
+    IS_OWN_WORK.get() || pg::worker::is_ours()
+}
+
+fn as_own_work(work: impl FnOnce()) {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            IS_OWN_WORK.set(self.0);
+        }
+    }
+    let _restore = Restore(IS_OWN_WORK.replace(true));
+    work();
+}
+
+fn claim(name: &CollectionName) -> Claim {
+    Claim::Table(BuildHasherDefault::<DefaultHasher>::default().hash_one(name) as u32)
+}
+
+/// For a transaction that makes the table or changes its privileges. Postgres itself would let it
+/// collide with the keeper, and fail one of the two.
+pub fn lock(name: &CollectionName) {
+    pg::lock::claim(claim(name));
+}
+
+pub(super) fn unlock(name: &CollectionName) {
+    pg::lock::release_claim(claim(name));
+}
+
+/// The keeper waits for no user's transaction, and tries again later.
+pub(super) fn lock_or_give_up(name: &CollectionName) {
+    if !pg::worker::is_ours() {
+        lock(name);
+    } else if !pg::lock::try_claim(claim(name)) {
+        let message = format!("a transaction is changing the table of collection \"{name}\"");
+        error::new(ERRCODE_LOCK_NOT_AVAILABLE, message).raise();
+    }
+}
+
+/// Makes each change of the cluster's state once, as soon as this server has its role.
+pub fn apply(table: Oid, collection: &Collection) {
+    apply_these(table, collection, collection.rights().collect());
+}
+
+/// As [`apply`], but a new owner gets only the privileges of the former. That waits for no reader.
+pub fn apply_short_of_owner(table: Oid, collection: &Collection) {
+    let mut rights: Vec<Grant> = collection.rights().collect();
+    for right in rights.iter_mut().filter(|right| right.privilege == Grant::OWNER) {
+        right.privilege = Grant::OWNERS_PRIVILEGES.into();
+    }
+    apply_these(table, collection, rights);
+}
+
+fn apply_these(table: Oid, collection: &Collection, rights: Vec<Grant>) {
+    lock_or_give_up(&collection.name);
+    let texts = |of: fn(&Grant) -> &str| rights.iter().map(of).collect::<Vec<_>>();
+    let arguments = (
+        table,
+        collection.owner.as_str(),
+        texts(|right| &right.role),
+        texts(|right| &right.privilege),
+        Vec::from_iter(rights.iter().map(|right| right.is_granted)),
+        Vec::from_iter(rights.iter().map(|right| right.epoch as i64)),
+    );
+    as_own_work(|| {
+        let sql = "SELECT * FROM ring_store.apply_grants($1, $2, $3, $4, $5, $6)";
+        let left = role::acting_as(role::BOOTSTRAP_SUPERUSER, || {
+            spi::rows(sql, arguments, |row| (row.get::<Oid>(1), row.get::<String>(2)))
+        });
+        for (grantor, statement) in left {
+            role::acting_as(grantor, || spi::query_once(&statement, (), &[], |_| ()));
+        }
+    });
+}
+
+/// So that a transaction sees its own `ring.grant` and `ring.revoke`.
+pub fn set_here(table: Oid, role: &str, privileges: &[&str], is_granted: bool) {
+    let sql = "SELECT format(CASE WHEN $4 THEN 'GRANT %s ON %s TO %I' ELSE 'REVOKE %s ON %s FROM %I CASCADE' END,
+                             privilege_type, $1::regclass, $2)
+               FROM aclexplode(acldefault('r', 10)) WHERE privilege_type = ANY ($3)";
+    let statements =
+        spi::rows(sql, (table, role, privileges.to_vec(), is_granted), |row| row.get(1));
+    let run = |statement: &String| spi::query_once(statement, (), &[], |_| ());
+    as_own_work(|| statements.iter().for_each(run));
+}
+
+pub fn has_applied_owner(table: Oid, epoch: u64) -> bool {
+    let sql = "SELECT EXISTS (SELECT FROM ring_store.applied_grants
+                              WHERE relation = $1 AND privilege = 'OWNER' AND epoch >= $2)";
+    super::open(|_| spi::query(sql, (table, epoch as i64), |rows| rows[0].get(1)))
+}
+
+/// What Postgres's catalogs say of a table. Each entry is a role and a privilege.
+#[derive(Clone)]
+pub struct Access {
+    pub owner: String,
+    /// On the whole table, and from its owner.
+    pub privileges: BTreeSet<(String, String)>,
+    /// What the cluster's state has no place for: grant options, columns and other grantors.
+    pub others: BTreeSet<(String, String)>,
+    /// Which of the roles with a privilege may use the table's schema.
+    pub schema_users: BTreeSet<String>,
+}
+
+/// None if there is no such table.
+pub fn of(table: Oid) -> Option<Access> {
+    let owner = "SELECT pg_get_userbyid(relowner)::text FROM pg_class WHERE oid = $1";
+    let owner = spi::rows(owner, (table,), |row| row.get(1)).pop()?;
+    let sql = "SELECT role, privilege_type, attname IS NULL AND grantor = relowner,
+                      CASE WHEN attname IS NOT NULL OR grantor <> relowner OR is_grantable
+                           THEN concat_ws(' ', privilege_type, attname, grantor, is_grantable) END,
+                      has_schema_privilege(role, relnamespace, 'USAGE')
+               FROM pg_class class,
+                    LATERAL (SELECT NULL, coalesce(relacl, acldefault('r', relowner)) UNION ALL
+                             SELECT attname, attacl FROM pg_attribute WHERE attrelid = class.oid
+                    ) AS acls (attname, acl),
+                    aclexplode(acl),
+                    LATERAL (SELECT CASE grantee WHEN 0 THEN 'public' ELSE pg_get_userbyid(grantee)::text END
+                    ) AS named (role)
+               WHERE class.oid = $1";
+    let (privileges, others, schema_users) = Default::default();
+    let mut access = Access { owner, privileges, others, schema_users };
+    spi::rows(sql, (table,), |row| {
+        let role: String = row.get(1);
+        access.privileges.extend(row.get::<bool>(3).then(|| (role.clone(), row.get(2))));
+        access.others.extend(row.optional(4).map(|other| (role.clone(), other)));
+        access.schema_users.extend(row.get::<bool>(5).then_some(role));
+    });
+    Some(access)
+}
+
+/// The foreign tables in these schemas.
+pub fn tables_in(schemas: Vec<String>) -> Vec<Oid> {
+    let sql = "SELECT ftrelid FROM pg_foreign_table JOIN pg_class class ON class.oid = ftrelid
+               JOIN pg_namespace namespace ON namespace.oid = relnamespace WHERE nspname = ANY ($1)";
+    spi::rows(sql, (schemas,), |row| row.get(1))
+}
+
+/// The foreign tables that these roles own or have privileges on.
+pub fn tables_of(roles: Vec<Oid>) -> Vec<Oid> {
+    let sql = "SELECT DISTINCT ftrelid FROM pg_shdepend JOIN pg_foreign_table ON ftrelid = objid
+               WHERE dbid = $1 AND classid = 'pg_class'::regclass AND refobjid = ANY ($2)";
+    spi::rows(sql, (pg::catalog::database(), roles), |row| row.get(1))
+}

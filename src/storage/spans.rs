@@ -1,0 +1,271 @@
+//! Reads the copies that lie in spans of keys, through a filter or an index where there is one.
+
+use ring_core::cluster::state::{Collection, CollectionId};
+use ring_core::document::key::{Key, Span};
+use ring_core::ports::store::Visitor;
+use ring_core::protocol::message::Sieve;
+use ring_core::query::filter::Filter;
+
+use super::allowance::{self, IN_TIME, IS_LATE};
+use super::copies::{COLUMNS, columns, has_operations, key_of, visit_keys, visit_rows};
+use super::expression::Parameters;
+use super::tables::copies_name;
+use super::{Tables, catalog, indexes, look_ups};
+use crate::pg::spi::{self, Arguments, Planning, Row, TextArgument};
+use crate::pg::{sql_id, xact};
+
+/// One request goes through this many rows or index entries at most.
+pub(super) const MOST_ROWS_TESTED: u32 = 20_000;
+/// Each statement on spans has this many parameters of its own, and an expression's follow them.
+pub(super) const OWN_PARAMETERS: usize = 5;
+
+/// Visits the first `limit` rows that may match. If it did not look past some key, returns that.
+pub fn visit(
+    collection: CollectionId,
+    spans: &[Span],
+    limit: u32,
+    sieve: Option<&Sieve>,
+    visitor: &mut Visitor,
+) -> Option<Key> {
+    if let Some(Sieve { filter, index }) = sieve
+        && let Some(search) = Search::new(collection, filter)
+    {
+        if let Some(keys) = search.indexed_keys(spans, *index) {
+            let (page, rest) = keys.split_at(keys.len().min(limit as usize));
+            visit_keys(collection, page, visitor);
+            return page.last().copied().filter(|_| !rest.is_empty());
+        }
+        // The filter may throw on a stale copy, or without the conditions that guard it in the query.
+        if let Some(stopped_at) =
+            xact::unless_data_error(|| search.in_key_order(spans, limit, visitor))
+        {
+            return stopped_at;
+        }
+    }
+    spi::query(
+        &format!("{} LIMIT $5", within(collection, spans, COLUMNS, "true")),
+        bounds(spans, limit),
+        |rows| visit_rows(rows, visitor),
+    );
+    None
+}
+
+/// Of the filters that one of the collection's indexes can serve, the one with the fewest matches,
+/// judging by this node's copies.
+pub fn find_index(
+    _: &Tables,
+    collection: &Collection,
+    span: Span,
+    filters: &[Filter],
+) -> Option<Sieve> {
+    let mut served = Vec::new();
+    for filter in filters {
+        let Some(search) = Search::new(collection.id, filter) else { continue };
+        served.extend(search.best_index(collection, span).map(|job| (filter, search, job)));
+    }
+    if served.len() > 1 {
+        served.sort_by_cached_key(|(_, search, job)| {
+            search.count_matches(span, *job).unwrap_or(usize::MAX)
+        });
+    }
+    served.first().map(|&(filter, _, job)| Sieve { filter: filter.clone(), index: Some(job) })
+}
+
+pub(super) fn plan_of(sql: &str, span: Span, values: &[TextArgument]) -> String {
+    spi::query_once(
+        &format!("EXPLAIN (FORMAT YAML, COSTS OFF) {sql}"),
+        ends(span, 1),
+        values,
+        |rows| rows[0].get(1),
+    )
+}
+
+struct Search {
+    collection: CollectionId,
+    condition: String,
+    values: Vec<TextArgument>,
+    /// The condition for the copies that must come whatever they hold.
+    is_unsettled: String,
+    /// The condition is the same text for every value that is looked up.
+    is_look_up: bool,
+}
+
+impl Search {
+    fn new(collection: CollectionId, filter: &Filter) -> Option<Search> {
+        let mut parameters = Parameters::after(OWN_PARAMETERS);
+        let condition = match filter.is_look_up() {
+            true => parameters.sql_for_any_value(filter)?,
+            false => parameters.sql(filter)?,
+        };
+        Some(Search {
+            collection,
+            is_look_up: filter.is_look_up() && condition.len() <= look_ups::LONGEST,
+            condition,
+            values: parameters.values,
+            is_unsettled: has_operations(filter.field().as_deref()),
+        })
+    }
+
+    /// Whether the best plan with this index is the same whatever is looked up. With a predicate or a
+    /// partition, that depends on the value.
+    fn has_one_plan(&self, collection: &Collection, span: Span, job: u64) -> bool {
+        self.is_look_up
+            && span == Span::ALL
+            && collection
+                .indexes
+                .iter()
+                .any(|it| it.job == job && it.definition.predicate.is_none())
+    }
+
+    fn best_index(&self, collection: &Collection, span: Span) -> Option<u64> {
+        let lasts = |&job: &u64| {
+            self.has_one_plan(collection, span, job) && indexes::is_ready(collection.id, job)
+        };
+        if let Some(job) = look_ups::index_of(collection.id, &self.condition).filter(lasts) {
+            return Some(job);
+        }
+        let job = self.planned_index(collection, span)?;
+        if lasts(&job) {
+            look_ups::remember_index(collection.id, &self.condition, job);
+        }
+        Some(job)
+    }
+
+    /// An index that is searched is better than one that only leaves most rows out.
+    fn planned_index(&self, collection: &Collection, span: Span) -> Option<u64> {
+        let mut sparse = None;
+        for index in &collection.indexes {
+            let plan = xact::unless_data_error(|| {
+                plan_of(&self.through(span, index.job), span, &self.values)
+            })
+            .unwrap_or_default();
+            let name = format!("Index Name: \"{}\"", indexes::name(collection.id, index.job));
+            let Some(node) = plan.split("Node Type: ").find(|node| node.contains(&name)) else {
+                continue;
+            };
+            // A search for the partition's token alone narrows nothing more.
+            if node.lines().any(|line| line.contains("Index Cond: ") && line.contains("doc")) {
+                return Some(index.job);
+            }
+            sparse = sparse.or(index.definition.predicate.as_ref().map(|_| index.job));
+        }
+        sparse
+    }
+
+    fn count_matches(&self, span: Span, job: u64) -> Option<usize> {
+        const MOST_COUNTED: u32 = 200;
+        let sql = format!("{} LIMIT $5", self.through(span, job));
+        xact::unless_data_error(|| {
+            spi::query_once(&sql, ends(span, MOST_COUNTED), &self.values, <[Row]>::len)
+        })
+    }
+
+    /// In order, and with the rows that are in no index. None if the index is of no use, because it
+    /// is not ready here, has too many matches, takes too long or the filter throws.
+    fn indexed_keys(&self, spans: &[Span], index: Option<u64>) -> Option<Vec<Key>> {
+        let (&[span], Some(job)) =
+            (spans, index.filter(|&job| indexes::is_ready(self.collection, job)))
+        else {
+            return None;
+        };
+        let [unindexed, unsettled] = ["NOT indexed", &self.is_unsettled].map(|rows| {
+            let (table, range) = (copies_name(self.collection), range_of(span));
+            format!("SELECT token, id FROM ring_store.{table} WHERE {rows} AND {range}")
+        });
+        let sql = format!(
+            "{} AND {IN_TIME} UNION ALL {unindexed} UNION ALL {unsettled} LIMIT $5",
+            self.through(span, job)
+        );
+        let read = |rows: &[Row]| {
+            (rows.len() < MOST_ROWS_TESTED as usize).then(|| rows.iter().map(key_of).collect())
+        };
+        let catalog = catalog::current();
+        let planning = match catalog.cluster.collection(self.collection) {
+            Ok(it) if self.has_one_plan(it, span, job) => {
+                look_ups::make_room_for(&sql);
+                Planning::Kept
+            }
+            _ => Planning::Once,
+        };
+        allowance::renew();
+        let mut keys: Vec<Key> = xact::unless_data_error(|| {
+            spi::query_with(planning, &sql, ends(span, MOST_ROWS_TESTED), &self.values, read)
+        })??;
+        keys.retain(|key| (span.first..=span.last).contains(key));
+        keys.sort();
+        keys.dedup();
+        Some(keys)
+    }
+
+    /// With a range of keys in it, the planner could take the primary key instead.
+    fn through(&self, span: Span, job: u64) -> String {
+        let (table, admission) = (copies_name(self.collection), indexes::admission(job));
+        format!(
+            "SELECT token, id FROM ring_store.{table} WHERE {} AND {admission} AND {}",
+            partition_of(span),
+            self.condition
+        )
+    }
+
+    fn in_key_order(&self, spans: &[Span], limit: u32, visitor: &mut Visitor) -> Option<Key> {
+        let last_tested = format!(
+            "{} OFFSET $5 - 1 LIMIT 1",
+            within(self.collection, spans, "token, id", "true")
+        );
+        let stop_at = spi::rows(&last_tested, bounds(spans, MOST_ROWS_TESTED), key_of).pop();
+        let tested: Vec<Span> =
+            spans.iter().filter_map(|span| span.up_to(stop_at.unwrap_or(Key::MAX))).collect();
+        // Late rows pass untested, which soon ends the statement. The first of them ends the page.
+        let columns = format!("{COLUMNS}, {IS_LATE}");
+        let test = format!(
+            "CASE WHEN {IS_LATE} OR {} THEN true ELSE {} END",
+            self.is_unsettled, self.condition
+        );
+        let sql = format!("{} LIMIT $5", within(self.collection, &tested, &columns, &test));
+        allowance::renew();
+        spi::query_once(&sql, bounds(&tested, limit), &self.values, |rows| {
+            let first_late = rows.iter().position(|row| row.get(5));
+            visit_rows(first_late.map_or(rows, |last| &rows[..=last]), visitor);
+            first_late.map(|last| key_of(&rows[last])).or(stop_at)
+        })
+    }
+}
+
+/// The condition for the span's token, if it has only one.
+pub(super) fn partition_of(span: Span) -> &'static str {
+    if span.first.token == span.last.token { "token = $1" } else { "true" }
+}
+
+/// The rows of each span in turn, at most $5 of each.
+fn within(collection: CollectionId, spans: &[Span], columns: &str, test: &str) -> String {
+    // A comparison of rows would not stop the index scan before the end of the last token.
+    let range = if spans.iter().all(|span| span.first.token == span.last.token) {
+        "token = first_token AND id BETWEEN first_id AND last_id"
+    } else {
+        "(token, id) >= (first_token, first_id) AND (token, id) <= (last_token, last_id)"
+    };
+    format!(
+        "SELECT copy.* FROM unnest($1, $2, $3, $4) AS span (first_token, first_id, last_token, last_id),
+         LATERAL (SELECT {columns} FROM ring_store.{} WHERE {range} AND {test} ORDER BY token, id LIMIT $5) AS copy",
+        copies_name(collection)
+    )
+}
+
+/// The condition for one span, whose parameters [`ends`] gives.
+pub(super) fn range_of(span: Span) -> &'static str {
+    match span {
+        Span::ALL => "true",
+        _ if span.first.token == span.last.token => "token = $1 AND id BETWEEN $2 AND $4",
+        _ => "(token, id) >= ($1, $2) AND (token, id) <= ($3, $4)",
+    }
+}
+
+pub(super) fn ends(Span { first, last }: Span, limit: u32) -> impl Arguments {
+    (first.token, sql_id(first.id), last.token, sql_id(last.id), i64::from(limit))
+}
+
+fn bounds(spans: &[Span], limit: u32) -> impl Arguments {
+    let (first_tokens, first_ids) = columns(spans.iter().map(|span| &span.first));
+    let (last_tokens, last_ids) = columns(spans.iter().map(|span| &span.last));
+    (first_tokens, first_ids, last_tokens, last_ids, i64::from(limit))
+}

@@ -1,0 +1,257 @@
+//! What the current transaction has declared. Each call is checked at once, against the latest state
+//! and the calls before it, and takes effect as the transaction commits.
+
+mod commit;
+
+use std::cell::RefCell;
+use std::ffi::{CStr, CString};
+use std::rc::Rc;
+
+use pgrx::PgSqlErrorCode::ERRCODE_ACTIVE_SQL_TRANSACTION;
+use pgrx::pg_sys::Oid;
+use ring_core::admin::dump::take::catch_up;
+use ring_core::cluster::state::{Cluster, Collection, CollectionId, State};
+use ring_core::control::declarations::{self, Alteration, Declaration, Draft, Origins};
+use ring_core::ports::store::Store;
+
+pub use self::commit::Commit;
+use super::{cluster, host, rights};
+use crate::pg::{os, role, statement, xact};
+use crate::runtime::error::{self, OrRaise, Report};
+use crate::storage::drafts::{self, Cause};
+use crate::storage::{self, catalog};
+
+enum Step {
+    Declare(Declaration),
+    /// One that is more than a change of the state, such as a join.
+    Call {
+        function: &'static str,
+        run: Box<dyn FnOnce(&Origins)>,
+    },
+    /// The keeper leaves this table alone until the transaction ends.
+    ApplyRights {
+        table: Oid,
+        origin: CollectionId,
+    },
+}
+
+/// What a transaction may still do after a call that waits for its commit.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Then {
+    Anything,
+    /// It would ask the wrong nodes.
+    OnlyCommit,
+}
+
+thread_local! {
+    /// Each with the subtransaction that made it.
+    static STEPS: RefCell<Vec<(u32, Step)>> = const { RefCell::new(Vec::new()) };
+    /// An installed cluster, and its state with all the declarations in `STEPS`.
+    static DRAFT: RefCell<Option<(Rc<Cluster>, Draft)>> = const { RefCell::new(None) };
+    /// The call that was followed by [`Then::OnlyCommit`], and its subtransaction.
+    static LAST_CALL: RefCell<Option<(u32, &'static str)>> = const { RefCell::new(None) };
+}
+
+pub fn exist() -> bool {
+    STEPS.with_borrow(|steps| !steps.is_empty())
+}
+
+/// Those of that subtransaction, and of later ones. It cannot fail.
+pub fn forget_from(subtransaction: u32) {
+    if STEPS.with_borrow(|steps| steps.last().is_some_and(|(own, _)| *own >= subtransaction)) {
+        STEPS.with_borrow_mut(|steps| steps.retain(|(own, _)| *own < subtransaction));
+        LAST_CALL.with_borrow_mut(|last| last.take_if(|(own, _)| *own >= subtransaction));
+        drafts::forget_from(subtransaction);
+        DRAFT.take();
+    }
+}
+
+fn push(step: Step) {
+    STEPS.with_borrow_mut(|steps| steps.push((xact::subtransaction(), step)));
+}
+
+/// Comes before the checks of a declaration, which a node that was away would otherwise get wrong.
+pub fn prepare(call: &CStr) {
+    if catalog::is_keeper_shut_out() {
+        commit_first(format!(
+            "{} cannot follow a restore in the same transaction",
+            call.to_string_lossy()
+        ));
+    }
+    cluster::check_can_change(call);
+    let caught_up = host::run(async |host| catch_up(host).await);
+    caught_up.map_err(|error| error.for_purpose(|| "change the cluster's state".into())).or_raise();
+}
+
+/// As [`prepare`]. A restore ends with such statements.
+pub fn prepare_for_rights() {
+    if !catalog::is_keeper_shut_out() {
+        prepare(c"a change of privileges on a collection");
+    }
+}
+
+/// Raises an error if others have made a declaration of this transaction impossible.
+fn take_draft() -> (Rc<Cluster>, Draft) {
+    let installed = catalog::current().cluster.clone();
+    DRAFT.take().filter(|(base, _)| Rc::ptr_eq(base, &installed)).unwrap_or_else(|| {
+        let mut draft = Draft::after(&installed);
+        let applied = STEPS.with_borrow(|steps| {
+            steps.iter().try_for_each(|(_, step)| match step {
+                Step::Declare(declaration) => draft.apply(declaration),
+                _ => Ok(()),
+            })
+        });
+        applied.or_raise();
+        (installed, draft)
+    })
+}
+
+fn with_draft<T>(read: impl FnOnce(&Draft) -> T) -> T {
+    let (base, draft) = take_draft();
+    let result = read(&draft);
+    DRAFT.set(exist().then_some((base, draft)));
+    result
+}
+
+/// The cluster's state, as this transaction sees it.
+pub fn with_state<T>(read: impl FnOnce(&State) -> T) -> T {
+    if exist() { with_draft(|draft| read(&draft.state)) } else { read(&catalog::current().cluster) }
+}
+
+pub fn state() -> State {
+    with_state(State::clone)
+}
+
+/// With the rules and rights that this transaction has given it. Its id is not one to use.
+pub fn as_declared(collection: &Collection) -> Collection {
+    with_draft(|draft| draft.state.with_origin(draft.origins.of(collection.origin)).cloned())
+        .or_raise()
+}
+
+pub fn table_of(origin: CollectionId) -> Option<Oid> {
+    let catalog = catalog::current();
+    match drafts::with_origin(origin) {
+        Some(draft) => (draft.cause != Cause::Dropped).then_some(draft.table),
+        None => catalog.foreign_table(catalog.cluster.with_origin(origin).ok()?.id),
+    }
+}
+
+pub fn add(declaration: Declaration) {
+    let (base, mut draft) = take_draft();
+    draft.apply(&declaration).or_raise();
+    // A restore in one transaction has its cluster to itself, and no other process can see that yet.
+    if catalog::is_keeper_shut_out() {
+        return storage::open(|tables| tables.install(base.me, &draft.state));
+    }
+    push(Step::Declare(declaration));
+    DRAFT.set(Some((base, draft)));
+}
+
+fn altering(collection: &Collection, alteration: Alteration) -> Declaration {
+    let owner = Some(as_declared(collection).owner);
+    Declaration::Alter { origin: collection.origin, owner, alteration }
+}
+
+pub fn alter(collection: &Collection, alteration: Alteration) {
+    add(altering(collection, alteration));
+}
+
+/// Raises the error that [`alter`] would. False if it would do nothing.
+pub fn would_change(collection: &Collection, alteration: Alteration) -> bool {
+    let declaration = altering(collection, alteration);
+    let changes_draft = || {
+        let (_, mut draft) = take_draft();
+        let before = draft.state.collections.clone();
+        draft.apply(&declaration).or_raise();
+        draft.state.collections != before
+    };
+    changes_draft() || {
+        learn_latest(c"a declaration");
+        changes_draft()
+    }
+}
+
+/// [`prepare`] can miss a change that is still being announced. A commit would meet that, so this
+/// is for a call that may conclude that it has nothing to commit.
+pub fn learn_latest(call: &CStr) {
+    cluster::change(call, async |host| declarations::learn_latest(host).await).or_raise();
+}
+
+pub fn truncate(tables: &[Oid]) {
+    prepare(c"TRUNCATE");
+    let origin = |&table: &Oid| {
+        let collection = catalog::collection_behind(table);
+        role::require(table, role::Privilege::Truncate);
+        if role::owns(table) && rights::was_only_former_owner(&collection, table) {
+            Report::from(ring_core::cluster::error::Error::NotOwner(collection.name.clone()))
+                .raise();
+        }
+        collection.origin
+    };
+    add(Declaration::Truncate { seed: os::random(), origins: tables.iter().map(origin).collect() });
+    tables.iter().copied().for_each(drafts::truncate);
+}
+
+pub fn reserve_id(call: &CStr) -> u64 {
+    cluster::change(call, async |host| declarations::reserve_id(host).await).or_raise()
+}
+
+pub fn apply_rights_at_commit(table: Oid, origin: CollectionId) {
+    if !catalog::is_keeper_shut_out() {
+        push(Step::ApplyRights { table, origin });
+    }
+}
+
+/// For a call of `ring.<function>` that cannot be tried out. If it is the whole transaction, then
+/// nothing can fail after it, and it runs now. Otherwise it runs as the transaction commits.
+pub fn now_or_at_commit(function: &'static str, then: Then, run: impl FnOnce(&Origins) + 'static) {
+    cluster::check_can_change(&CString::new(format!("ring.{function}")).expect("it has no NUL"));
+    if statement::is_only_a_call_of(function) {
+        return run(&Origins::default());
+    }
+    push(Step::Call { function, run: Box::new(run) });
+    if then == Then::OnlyCommit {
+        LAST_CALL
+            .with_borrow_mut(|last| _ = last.get_or_insert((xact::subtransaction(), function)));
+    }
+}
+
+/// Whether an index that this transaction has declared has this job.
+pub fn has_index(job: u64) -> bool {
+    any_alteration(|it| matches!(it, Alteration::AddIndex(index) if index.job == job))
+}
+
+pub fn has_call_of(wanted: &str) -> bool {
+    let is_wanted =
+        |step: &Step| matches!(step, Step::Call { function, .. } if *function == wanted);
+    STEPS.with_borrow(|steps| steps.iter().any(|(_, step)| is_wanted(step)))
+}
+
+fn any_alteration(is_wanted: impl Fn(&Alteration) -> bool) -> bool {
+    let has_it = |step: &Step| matches!(step, Step::Declare(Declaration::Alter { alteration, .. }) if is_wanted(alteration));
+    STEPS.with_borrow(|steps| steps.iter().any(|(_, step)| has_it(step)))
+}
+
+/// For what goes by the references that are committed.
+pub fn refuse_if_rules_changed(call: &str) {
+    use Alteration::{AddReference, DropReference, PauseSweep};
+    if any_alteration(|it| matches!(it, AddReference { .. } | DropReference(_) | PauseSweep(_))) {
+        commit_first(format!(
+            "{call} cannot follow a change of references in the same transaction"
+        ));
+    }
+}
+
+pub fn refuse_if_only_commit_may_follow() {
+    if let Some((_, function)) = LAST_CALL.with_borrow(|last| *last) {
+        commit_first(format!(
+            "the cluster cannot be used after ring.{function} in the same transaction"
+        ));
+    }
+}
+
+pub fn commit_first(message: String) -> ! {
+    error::new(ERRCODE_ACTIVE_SQL_TRANSACTION, message)
+        .hint("That takes effect at commit. Commit first, or send the statements one by one.")
+        .raise()
+}

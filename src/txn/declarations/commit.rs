@@ -1,0 +1,167 @@
+//! Carries out a transaction's declarations, before or after its writes.
+//!
+//! The two cannot be one atomic step, so a failure after the first is `40003`. The writes are the
+//! likelier to fail, and go first unless they need what is declared.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+
+use pgrx::PgSqlErrorCode::ERRCODE_WARNING;
+use ring_core::cluster::error::Error;
+use ring_core::cluster::state::{CollectionId, CollectionName};
+use ring_core::control::declarations::{self, Declaration, Origins};
+use ring_core::coordinator::write_set::{Condition, WriteSet};
+
+use super::{DRAFT, LAST_CALL, STEPS, Step, commit_first, prepare, take_draft};
+use crate::pg::spill::TempSpill;
+use crate::pg::xact;
+use crate::runtime::error::{self, OrRaise};
+use crate::storage::drafts::{self, Cause, Draft};
+use crate::storage::{catalog, rights};
+use crate::txn::cluster;
+
+pub struct Commit<'a> {
+    steps: Vec<Step>,
+    drafts: Vec<Draft>,
+    /// Whether a failure from now on leaves something behind.
+    exposed: &'a Cell<bool>,
+}
+
+impl<'a> Commit<'a> {
+    /// Afterwards `writes` has only what is to be written. Returns what is left for after that.
+    pub fn begin(writes: &mut WriteSet<TempSpill>, exposed: &'a Cell<bool>) -> Option<Commit<'a>> {
+        if !super::exist() {
+            return None;
+        }
+        LAST_CALL.take();
+        let has_calls =
+            STEPS.with_borrow(|steps| steps.iter().any(|(_, it)| matches!(it, Step::Call { .. })));
+        if !writes.is_empty() && !has_calls {
+            // So that what is bound to fail does so before anything is written.
+            prepare(c"COMMIT");
+            take_draft();
+        }
+        DRAFT.take();
+        let steps = STEPS.take().into_iter().map(|(_, step)| step).collect();
+        let commit = Commit { steps, drafts: drafts::all(), exposed };
+        drafts::forget_from(0);
+        if !commit.drafts.is_empty() {
+            catalog::announce_change();
+        }
+
+        let fates = commit.fates();
+        let awaits_id = |id| fates.get(&id).is_some_and(Option::is_some);
+        // A change of placement would wait for the locks that the writes take.
+        if !has_calls && !writes.records().any(|record| awaits_id(record.collection)) {
+            readdress(writes, &fates);
+            return Some(commit);
+        }
+        let may_fail = |it: &Condition| !awaits_id(it.collection) || it.expected.is_some();
+        if writes.condition().is_some_and(may_fail) {
+            commit_first(
+                "ring.put_if cannot share a transaction with writes to a new or truncated \
+                 collection, or with a change of placement"
+                    .into(),
+            );
+        }
+        let origins = commit.finish();
+        let cluster = catalog::current().cluster.clone();
+        let id_of = |origin| cluster.with_origin(origins.of(origin)).or_raise().id;
+        readdress(writes, &fates.into_iter().map(|(id, origin)| (id, origin.map(id_of))).collect());
+        None
+    }
+
+    /// For each id that is about to be no collection's, the origin of the one that gets its writes.
+    fn fates(&self) -> BTreeMap<CollectionId, Option<CollectionId>> {
+        let cluster = catalog::current().cluster.clone();
+        let mut fates = BTreeMap::new();
+        for Draft { collection, cause, .. } in &self.drafts {
+            let origin = collection.origin;
+            if matches!(cause, Cause::Truncated | Cause::Dropped) {
+                fates.values_mut().filter(|it| **it == Some(origin)).for_each(|it| *it = None);
+                let installed = cluster.collections.iter().filter(|it| it.subject() == origin);
+                fates.extend(installed.map(|it| (it.id, None)));
+            }
+            if matches!(cause, Cause::Created | Cause::Truncated) {
+                fates.insert(collection.id, Some(origin));
+            }
+        }
+        fates
+    }
+
+    pub fn finish(self) -> Origins {
+        let (mut origins, mut batch) = (Origins::default(), Vec::new());
+        let (mut tables, mut created) = (BTreeMap::new(), Vec::new());
+        for step in self.steps {
+            match step {
+                Step::Declare(declaration) => {
+                    if let Declaration::Create { name, .. } = &declaration {
+                        created.push(name.clone());
+                    }
+                    batch.push(declaration);
+                }
+                Step::Call { run, .. } => {
+                    agree(&std::mem::take(&mut batch), &mut origins, self.exposed);
+                    run(&origins);
+                    self.exposed.set(true);
+                }
+                Step::ApplyRights { table, origin } => drop(tables.insert(origin, table)),
+            }
+        }
+        agree(&batch, &mut origins, self.exposed);
+
+        let cluster = catalog::current().cluster.clone();
+        let agreed = |origin| cluster.with_origin(origins.of(origin)).ok();
+        let made = self.drafts.iter().filter(|draft| draft.cause == Cause::Created);
+        for draft in made.clone() {
+            match agreed(draft.collection.origin) {
+                Some(collection) => drafts::attach(draft, collection.id),
+                None => drafts::discard(draft),
+            }
+        }
+        for (origin, table) in tables {
+            xact::commit_durably();
+            agreed(origin)
+                .filter(|it| !it.grants.is_empty())
+                .inspect(|it| rights::apply(table, it));
+        }
+        if made.count() > 0 {
+            catalog::announce_change();
+        }
+        created.iter().for_each(warn_unless_it_has_table);
+        origins
+    }
+}
+
+fn agree(batch: &[Declaration], origins: &mut Origins, exposed: &Cell<bool>) {
+    if !batch.is_empty() {
+        let agreed = cluster::change(c"COMMIT", async |host| {
+            declarations::commit(host, batch, origins).await
+        });
+        agreed
+            .map_err(|error: Error| if exposed.get() { error.in_doubt() } else { error })
+            .or_raise();
+        exposed.set(true);
+    }
+}
+
+/// Sends the writes under each of these ids to another, or drops them.
+fn readdress(writes: &mut WriteSet<TempSpill>, ids: &BTreeMap<CollectionId, Option<CollectionId>>) {
+    if writes.records().any(|record| ids.contains_key(&record.collection)) {
+        writes.readdress(|id| ids.get(&id).copied().unwrap_or(Some(id)));
+    }
+}
+
+fn warn_unless_it_has_table(name: &CollectionName) {
+    let catalog = catalog::current();
+    if catalog
+        .cluster
+        .collection_named(name)
+        .is_some_and(|it| catalog.foreign_table(it.id).is_none())
+    {
+        let message = format!("collection \"{name}\" exists, but has no table on this node yet");
+        error::new(ERRCODE_WARNING, message)
+            .detail("It appears as soon as no transaction holds its name or its schema.")
+            .warn();
+    }
+}

@@ -1,0 +1,144 @@
+//! One document's way into the write set, and out of a scan.
+
+use pgrx::PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED;
+use ring_core::cluster::quorum::Level;
+use ring_core::coordinator::documents::Target;
+use ring_core::coordinator::documents::edit::Editor;
+use ring_core::coordinator::scan::{Row, Scan};
+use ring_core::coordinator::write_set::{Body, Change, FRESH};
+use ring_core::document::json::{Json, MAX_DOCUMENT_BYTES, MAX_DOCUMENT_DEPTH};
+use ring_core::document::key::Key;
+use ring_core::document::version::{Micros, NEVER};
+
+use super::host::{self, PgHost};
+use super::transaction::{self, WRITES};
+use crate::pg::jsonb::{BadDocument, JsonbArgument};
+use crate::pg::spill::TempSpill;
+use crate::pg::{os, sql_id, xact};
+use crate::runtime::error::{self, OrRaise, bad_argument, required, unsupported};
+use crate::storage::catalog::Found;
+
+/// A whole document, with the id that it was given or has been found.
+pub struct NewDocument {
+    pub key: Key,
+    /// The id was just made up, so no other document can have it.
+    pub is_fresh: bool,
+    pub body: Body,
+}
+
+impl NewDocument {
+    /// With no `expires_at`, the collection's time to live applies.
+    pub fn new(
+        collection: &Found,
+        id: Option<pgrx::Uuid>,
+        content: Json,
+        expires_at: Option<Micros>,
+    ) -> Self {
+        let expires_at =
+            expires_at.or(collection.definition.ttl.map(from_now)).filter(|&at| at < NEVER);
+        let identity = collection.identity();
+        let key = match id {
+            Some(id) => {
+                let key = collection.key_of(id);
+                identity.check(key.id, &content).map(|()| key)
+            }
+            None => identity.id_for(&content, uuid::Uuid::now_v7()).map(|id| identity.key_of(id)),
+        };
+        NewDocument {
+            key: key.or_raise(),
+            is_fresh: id.is_none() && identity.key.is_empty(),
+            body: Body { content, expires_at },
+        }
+    }
+
+    /// Returns its id.
+    pub fn record(self, collection: &Found, level: Level) -> pgrx::Uuid {
+        let floor = if self.is_fresh { FRESH } else { None };
+        transaction::record(collection.id, self.key, &Change::Put(self.body), level, floor);
+        sql_id(self.key.id)
+    }
+}
+
+fn from_now(ttl: Micros) -> Micros {
+    os::wall_clock().saturating_add(ttl)
+}
+
+pub fn target<'h>(
+    host: &'h PgHost,
+    collection: &Found,
+    key: Key,
+    level: Level,
+) -> Target<'h, PgHost> {
+    Target {
+        host,
+        collection: collection.id,
+        key,
+        level,
+        pending: transaction::pending(collection.id, key),
+    }
+}
+
+pub fn edit<T>(
+    collection: &Found,
+    key: Key,
+    level: Level,
+    edit: impl AsyncFnOnce(Editor<PgHost, TempSpill>) -> T,
+) -> T {
+    transaction::begin_write();
+    let collection = collection.id;
+    WRITES.with(|own| {
+        host::run(async |host| edit(Editor { host, own, collection, key, level }).await)
+    })
+}
+
+pub fn next_row(scan: &mut Scan) -> Option<Row> {
+    WRITES.with(|writes| host::run(async |host| scan.next(host, writes).await)).or_raise()
+}
+
+pub fn refuse_if_isolated() {
+    if xact::promises_isolation() {
+        unsupported("documents cannot be written under REPEATABLE READ or SERIALIZABLE")
+            .detail("The last write to a document wins, so no conflict would be detected.")
+            .hint("Use READ COMMITTED.")
+            .raise();
+    }
+}
+
+pub fn refuse_isolated_read() {
+    if xact::promises_isolation() {
+        unsupported("documents cannot be read under REPEATABLE READ or SERIALIZABLE")
+            .detail("Replicas keep only the latest version, so the read would see later commits.")
+            .hint("Use READ COMMITTED.")
+            .raise();
+    }
+}
+
+/// `name` is the argument's or the column's.
+pub fn parse(value: Option<JsonbArgument>, name: &str) -> Json {
+    required(value, name).to_document().unwrap_or_else(|flaw| refuse(&flaw, name))
+}
+
+pub fn refuse(flaw: &BadDocument, name: &str) -> ! {
+    let message = describe_flaw(flaw, name);
+    match flaw {
+        BadDocument::NotAnObject(_) => bad_argument(message),
+        BadDocument::TooDeep => error::new(ERRCODE_PROGRAM_LIMIT_EXCEEDED, message),
+        BadDocument::TooLarge => error::new(ERRCODE_PROGRAM_LIMIT_EXCEEDED, message)
+            .hint("Split it into several documents."),
+    }
+    .raise()
+}
+
+pub fn describe_flaw(flaw: &BadDocument, name: &str) -> String {
+    match flaw {
+        BadDocument::NotAnObject(kind) => {
+            format!("{name} must be a JSON object, and is of type {kind}")
+        }
+        BadDocument::TooLarge => {
+            format!("{name} is larger than {} MB as text", MAX_DOCUMENT_BYTES >> 20)
+        }
+        BadDocument::TooDeep => {
+            format!("{name} is nested more than {MAX_DOCUMENT_DEPTH} levels deep")
+        }
+    }
+}

@@ -1,0 +1,314 @@
+//! Runs protocol code in a Postgres process: a [`Host`] over the channel to the link, and the loop
+//! that polls it.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, BTreeSet};
+use std::future::poll_fn;
+use std::pin::pin;
+use std::rc::Rc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use bytes::Bytes;
+use ring_core::cluster::state::{Cluster, CollectionId};
+use ring_core::control::lineage::Trust;
+use ring_core::document::codec;
+use ring_core::document::version::{Micros, NodeId, Stamp};
+use ring_core::ports::host::{Destination, Host, Instant, Ticket};
+use ring_core::ports::stats::Stats;
+use ring_core::protocol::message::{Envelope, Failure, Outcome, Request};
+use ring_core::protocol::outbox::Receipt;
+use ring_core::protocol::paxos::Proposal;
+use ring_core::replica;
+use ring_core::transport::lane::LaneKind;
+use ring_core::transport::link::{Command, Dispatch, Notice};
+
+use crate::pg::channel::{Channel, Closed};
+use crate::pg::shmem::shared;
+use crate::pg::{self, os};
+use crate::runtime::settings;
+use crate::storage;
+
+/// How long a finished operation waits for the link to take requests that nobody awaits. They are
+/// all writes that the outbox also has.
+const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
+/// Each that a transaction reads itself keeps several locks, so the keeper reads any further ones.
+const MOST_COLLECTIONS_READ: usize = 64;
+const NO_LINK: &str = "this server's pg_ring link worker is not running";
+
+thread_local! {
+    /// Between operations. A host takes it out, so that no callback finds it half-used.
+    static CHANNEL: Cell<Option<Channel>> = const { Cell::new(None) };
+    /// Set when this process asks a node to accept a new cluster state.
+    pub static PROPOSED: Cell<bool> = const { Cell::new(false) };
+    static NEXT_TICKET: Cell<u64> = const { Cell::new(0) };
+    /// By the transaction that began at that time.
+    static COLLECTIONS_READ: RefCell<(i64, BTreeSet<CollectionId>)> = RefCell::default();
+}
+
+fn may_read_itself(collection: CollectionId) -> bool {
+    pg::xact::can_query()
+        && COLLECTIONS_READ.with_borrow_mut(|(began_at, read)| {
+            if std::mem::replace(began_at, pg::xact::began_at()) != *began_at {
+                read.clear();
+            }
+            read.contains(&collection)
+                || (read.len() < MOST_COLLECTIONS_READ && read.insert(collection))
+        })
+}
+
+#[derive(Default)]
+pub struct PgHost {
+    channel: RefCell<Option<Channel>>,
+    /// Every ticket still wanted, with its outcome once that has come.
+    awaited: RefCell<BTreeMap<Ticket, Option<Outcome>>>,
+    /// Reads of this node's own copies. They run once the remote ones are on their way.
+    own_reads: RefCell<Vec<(Ticket, Envelope)>>,
+    /// Only a keeper gets these.
+    to_serve: RefCell<Vec<(LaneKind, Bytes)>>,
+    wake_at: Cell<Option<Instant>>,
+    lost_link: Cell<bool>,
+}
+
+/// Runs `operation` to its end.
+pub fn run<T>(operation: impl AsyncFnOnce(&PgHost) -> T) -> T {
+    super::declarations::refuse_if_only_commit_may_follow();
+    let host = PgHost::default();
+    let result = host.block_on(operation(&host));
+    host.hand_over();
+    result
+}
+
+/// Opens the channel now, for a later [`run`] that must not fail.
+pub fn connect() {
+    let open = CHANNEL.take().and_then(unless_closed).or_else(Channel::to_link);
+    CHANNEL.set(open);
+}
+
+fn unless_closed(channel: Channel) -> Option<Channel> {
+    if channel.is_closed() {
+        channel.close();
+        return None;
+    }
+    Some(channel)
+}
+
+/// As [`run`], but never raises an error: it sends only if [`connect`] left a channel open.
+pub fn send_only(send: impl FnOnce(&PgHost)) {
+    if let Some(channel) = CHANNEL.take() {
+        let host = PgHost::default();
+        host.channel.replace(Some(channel));
+        send(&host);
+        host.hand_over();
+    }
+}
+
+impl PgHost {
+    pub fn command(&self, command: &Command) -> bool {
+        let mut channel = self.channel.borrow_mut();
+        if channel.is_none() && !self.lost_link.get() {
+            connect();
+            *channel = CHANNEL.take();
+        }
+        let Some(channel) = channel.as_mut() else { return false };
+        channel.send(codec::encode(command));
+        // A closed channel shows in the next exchange.
+        let _ = channel.flush();
+        true
+    }
+
+    pub fn take_batches_to_serve(&self) -> Vec<(LaneKind, Bytes)> {
+        self.to_serve.take()
+    }
+
+    pub fn has_lost_link(&self) -> bool {
+        self.lost_link.get()
+    }
+
+    fn block_on<T>(&self, future: impl Future<Output = T>) -> T {
+        let mut future = pin!(future);
+        loop {
+            if let Poll::Ready(result) =
+                future.as_mut().poll(&mut Context::from_waker(Waker::noop()))
+            {
+                return result;
+            }
+            let wake_at = self.wake_at.take().unwrap_or(Instant::MAX);
+            // Any wait inside Postgres may have swallowed the latch, so look before sleeping.
+            if self.exchange() {
+                pgrx::check_for_interrupts!();
+            } else {
+                pg::wait::for_latch(wake_at);
+                self.exchange();
+            }
+        }
+    }
+
+    /// Moves messages both ways, and returns whether anything came of it.
+    fn exchange(&self) -> bool {
+        let (tickets, reads): (Vec<_>, Vec<_>) = self.own_reads.take().into_iter().unzip();
+        let mut progressed = !tickets.is_empty();
+        if progressed {
+            let outcomes = storage::open(|tables| replica::serve(tables, reads));
+            tickets
+                .into_iter()
+                .zip(outcomes)
+                .for_each(|(ticket, outcome)| self.settle(ticket, || outcome));
+        }
+        let mut slot = self.channel.borrow_mut();
+        let Some(channel) = slot.as_mut() else { return progressed };
+        let mut exchange = || -> Result<(), Closed> {
+            while let Some(message) = channel.receive()? {
+                progressed = true;
+                match codec::decode(message).expect("the link sends notices") {
+                    Notice::Outcome(ticket, outcome) => self.settle(ticket, || {
+                        codec::decode(&outcome)
+                            .unwrap_or_else(|error| Err(Failure::Failed(error.to_string())))
+                    }),
+                    Notice::Serve(lane, batch) => self.to_serve.borrow_mut().push((lane, batch)),
+                }
+            }
+            channel.flush().map(drop)
+        };
+        if exchange().is_err() {
+            slot.take().into_iter().for_each(Channel::close);
+            self.lost_link.set(true);
+            for outcome in self.awaited.borrow_mut().values_mut() {
+                outcome.get_or_insert_with(|| Err(Failure::Failed(NO_LINK.into())));
+            }
+            return true;
+        }
+        progressed
+    }
+
+    fn settle(&self, ticket: Ticket, outcome: impl FnOnce() -> Outcome) {
+        if let Some(slot) = self.awaited.borrow_mut().get_mut(&ticket) {
+            *slot = Some(outcome());
+        }
+    }
+
+    /// Gives the link a moment to take whatever did not fit the channel.
+    fn hand_over(&self) {
+        let mut channel = self.channel.borrow_mut();
+        let Some(channel) = channel.as_mut() else { return };
+        let deadline = os::now() + FLUSH_PATIENCE;
+        while matches!(channel.flush(), Ok(false)) && os::now() < deadline {
+            pg::wait::for_latch(deadline);
+        }
+    }
+}
+
+impl Drop for PgHost {
+    /// A message that went in part cannot be taken back, and must not be finished by some later
+    /// operation. So a channel is kept only if it is clear. The link still reads all that is in a
+    /// closed one.
+    fn drop(&mut self) {
+        let Some(mut channel) = self.channel.take() else { return };
+        if matches!(channel.flush(), Ok(true)) && !channel.is_costly_to_keep() {
+            channel.want_only_from(Ticket(NEXT_TICKET.get()));
+            CHANNEL.replace(Some(channel)).into_iter().for_each(Channel::close);
+        } else {
+            channel.close();
+        }
+    }
+}
+
+impl Host for PgHost {
+    fn cluster(&self) -> Rc<Cluster> {
+        storage::drafts::cluster()
+    }
+
+    fn timeout(&self) -> Duration {
+        settings::timeout()
+    }
+
+    fn now(&self) -> Instant {
+        os::now()
+    }
+
+    fn wall_clock(&self) -> Micros {
+        os::wall_clock()
+    }
+
+    fn random(&self) -> u64 {
+        os::random()
+    }
+
+    fn stamp(&self, me: NodeId, floor: Micros) -> Stamp {
+        shared().clock.stamp(me, os::wall_clock(), floor)
+    }
+
+    fn suspects(&self, node: NodeId) -> bool {
+        shared().suspects.contains(node)
+    }
+
+    fn lags(&self, node: NodeId) -> bool {
+        shared().laggards.contains(node)
+    }
+
+    fn clock_is_skewed(&self) -> bool {
+        shared().this_database().clock_is_skewed.load(SeqCst)
+    }
+
+    fn trust(&self) -> Trust {
+        shared().this_database().trust()
+    }
+
+    /// Background work would drown what clients ask for.
+    fn stats(&self) -> Option<&Stats> {
+        (!pg::worker::is_ours()).then(|| &shared().this_database().stats)
+    }
+
+    fn send(
+        &self,
+        to: Destination,
+        envelope: Envelope,
+        receipt: Option<Receipt>,
+        timeout: Duration,
+    ) -> Ticket {
+        if matches!(&envelope.request, Request::Agree(proposal) if matches!(**proposal, Proposal::Accept(..)))
+        {
+            PROPOSED.set(true);
+        }
+        let ticket = Ticket(NEXT_TICKET.replace(NEXT_TICKET.get() + 1));
+        let mut outcome = None;
+        if let Some(nothing) = storage::drafts::answer(&envelope.request) {
+            outcome = Some(Ok(nothing));
+        } else if to == Destination::Local && envelope.request.reads().is_some_and(may_read_itself)
+        {
+            self.own_reads.borrow_mut().push((ticket, envelope));
+        } else {
+            let encoded = codec::encode(&envelope);
+            let lane = LaneKind::of(&envelope.request, encoded.len());
+            let dispatch = Dispatch { ticket, to, lane, timeout, receipt, envelope: encoded };
+            if !self.command(&Command::Send(dispatch)) {
+                outcome = Some(Err(Failure::NotDone(NO_LINK.into())));
+            }
+        }
+        self.awaited.borrow_mut().insert(ticket, outcome);
+        ticket
+    }
+
+    async fn receive(&self, tickets: &[Ticket], until: Instant) -> Option<(Ticket, Outcome)> {
+        poll_fn(|_| {
+            let mut awaited = self.awaited.borrow_mut();
+            let arrived = tickets
+                .iter()
+                .find_map(|&ticket| Some((ticket, awaited.get_mut(&ticket)?.take()?)));
+            if let Some((ticket, _)) = &arrived {
+                awaited.remove(ticket);
+            } else if os::now() < until {
+                self.wake_at
+                    .set(Some(self.wake_at.get().map_or(until, |earlier| earlier.min(until))));
+                return Poll::Pending;
+            }
+            Poll::Ready(arrived)
+        })
+        .await
+    }
+
+    fn forget(&self, ticket: Ticket) {
+        self.awaited.borrow_mut().remove(&ticket);
+    }
+}

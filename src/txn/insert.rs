@@ -1,0 +1,132 @@
+//! One `INSERT` or `COPY`, and its checks for ids that exist.
+//!
+//! Asking the replicas about each row would take a round trip a row, so ids are checked in
+//! batches. A duplicate then fails the statement a little later, which comes to the same.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ring_core::cluster::error::Error;
+use ring_core::cluster::quorum::Level;
+use ring_core::cluster::state::OnDuplicate;
+use ring_core::coordinator::documents::{self, Predecessor};
+use ring_core::coordinator::write_set::{Body, Change};
+use ring_core::document::key::Key;
+
+use super::document::NewDocument;
+use super::host;
+use super::transaction::{self, WRITES};
+use crate::pg::os;
+use crate::runtime::error::{OrRaise, Report};
+use crate::storage::catalog::Found;
+
+const BATCH_ROWS: usize = 500;
+
+pub struct Insert {
+    collection: Found,
+    level: Level,
+    /// Already in the write set, and still to be looked for among the committed documents.
+    unchecked: BTreeSet<Key>,
+}
+
+/// What the transaction's own writes say about an id.
+enum Own {
+    Exists,
+    Absent,
+    Unknown,
+}
+
+type Committed = BTreeMap<Key, Predecessor>;
+
+fn exists(committed: &Committed, key: Key) -> bool {
+    committed.get(&key).is_some_and(|it| os::wall_clock() < it.visible_until)
+}
+
+impl Insert {
+    pub fn new(collection: Found, level: Level) -> Self {
+        Insert { collection, level, unchecked: BTreeSet::new() }
+    }
+
+    /// Call [`Self::finish`] after the last.
+    pub fn add(&mut self, new: NewDocument) {
+        if self.collection.definition.on_duplicate == OnDuplicate::Error {
+            match self.own(&new) {
+                Own::Exists => self.refuse(new.key),
+                Own::Absent => {}
+                Own::Unknown => drop(self.unchecked.insert(new.key)),
+            }
+        }
+        new.record(&self.collection, self.level);
+        if self.unchecked.len() >= BATCH_ROWS {
+            self.finish();
+        }
+    }
+
+    pub fn finish(&mut self) {
+        let unchecked = std::mem::take(&mut self.unchecked);
+        let committed = self.committed(&unchecked);
+        for key in unchecked {
+            if exists(&committed, key) {
+                self.refuse(key);
+            }
+            self.keep_floor(&committed, key);
+        }
+    }
+
+    /// `ON CONFLICT DO NOTHING`. Says for each whether it was inserted.
+    pub fn add_unless_present(&self, rows: Vec<NewDocument>) -> Vec<bool> {
+        let unknown = rows.iter().filter(|new| matches!(self.own(new), Own::Unknown));
+        let unknown: BTreeSet<Key> = unknown.map(|new| new.key).collect();
+        let committed = self.committed(&unknown);
+        let add = |new: NewDocument| {
+            let key = new.key;
+            let is_present = matches!(self.own(&new), Own::Exists) || exists(&committed, key);
+            if !is_present {
+                new.record(&self.collection, self.level);
+                if unknown.contains(&key) {
+                    self.keep_floor(&committed, key);
+                }
+            }
+            !is_present
+        };
+        rows.into_iter().map(add).collect()
+    }
+
+    fn own(&self, new: &NewDocument) -> Own {
+        if new.is_fresh {
+            return Own::Absent;
+        }
+        match transaction::pending(self.collection.id, new.key) {
+            Some(change) if change.hides_document(os::wall_clock()) => Own::Absent,
+            Some(_) => Own::Exists,
+            None => Own::Unknown,
+        }
+    }
+
+    fn committed(&self, keys: &BTreeSet<Key>) -> Committed {
+        host::run(async |host| {
+            documents::predecessors(host, self.collection.id, self.level, keys).await
+        })
+        .or_raise()
+    }
+
+    /// The search for a duplicate has also found the version that this write must beat.
+    fn keep_floor(&self, committed: &Committed, key: Key) {
+        let floor = committed.get(&key).map_or(0, |it| it.latest_time);
+        WRITES.with_borrow_mut(|set| set.learn_floor(self.collection.id, key, self.level, floor));
+    }
+
+    fn refuse(&self, key: Key) -> ! {
+        let report =
+            Report::from(Error::Duplicate { collection: self.collection.name.clone(), id: key.id });
+        let paths = &self.collection.identity().key;
+        match transaction::pending(self.collection.id, key) {
+            Some(Change::Put(Body { content, .. })) if !paths.is_empty() => report
+                .detail(format!(
+                    "Its key is {}.",
+                    self.collection.identity().describe_key(&content)
+                ))
+                .raise(),
+            _ => report.raise(),
+        }
+    }
+}

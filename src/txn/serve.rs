@@ -1,0 +1,38 @@
+//! A batch of requests in, a batch of outcomes out, in the caller's transaction.
+
+use bytes::Bytes;
+use ring_core::ports::host::Host;
+use ring_core::protocol::message::{Envelope, Failure, Request};
+use ring_core::replica;
+use ring_core::transport::lane::{batch_reply, open_batch};
+
+use crate::pg::guc;
+use crate::runtime::error::OrRaise;
+use crate::storage::lineage::displacement;
+use crate::storage::{self, Tables};
+
+/// For this node's own requests.
+pub fn own(batch: &[u8]) -> Bytes {
+    let envelopes = open_batch(batch).or_raise();
+    batch_reply(batch, &storage::open(|tables| replica::serve(tables, envelopes)))
+}
+
+pub async fn peer(host: &impl Host, tables: &Tables, batch: &[u8]) -> Bytes {
+    guc::become_own_process();
+    let envelopes = open_batch(batch).or_raise();
+    let gossip = match envelopes[..] {
+        [Envelope { cluster, to, request: Request::Gossip(_), .. }] => Some((cluster, to)),
+        _ => None,
+    };
+    let outcomes = replica::serve_peer(host, tables, envelopes).await;
+    if let (Some((cluster, to)), [Err(Failure::Stranger | Failure::Busy)]) = (gossip, &outcomes[..])
+    {
+        displacement::hear_gossip(&host.cluster(), cluster, to);
+    }
+    batch_reply(batch, &outcomes)
+}
+
+/// What it means to the askers that a batch's transaction was rolled back.
+pub fn rolled_back(waited_for_lock: bool, message: String) -> Failure {
+    if waited_for_lock { Failure::Busy } else { Failure::NotDone(message) }
+}

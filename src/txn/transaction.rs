@@ -1,0 +1,168 @@
+//! The current transaction's write set, tied to Postgres's commits, aborts and savepoints.
+
+use std::cell::{Cell, RefCell};
+use std::sync::atomic::Ordering::SeqCst;
+
+use pgrx::PgSqlErrorCode::ERRCODE_FEATURE_NOT_SUPPORTED;
+use ring_core::cluster::quorum::Level;
+use ring_core::cluster::state::CollectionId;
+use ring_core::coordinator::commit::{AfterCommit, commit};
+use ring_core::coordinator::write_set::{Change, Floor, Mark, WriteSet};
+use ring_core::document::key::Key;
+use ring_core::ports::stats::{Kind, Timer};
+
+use super::{declarations, host};
+use crate::pg::doubt::DOUBT;
+use crate::pg::shmem::shared;
+use crate::pg::spill::TempSpill;
+use crate::pg::time::timeout::within_statement_timeout;
+use crate::pg::xact::{self, Event};
+use crate::runtime::error::{self, OrRaise};
+use crate::storage;
+
+thread_local! {
+    pub static WRITES: RefCell<WriteSet<TempSpill>> = RefCell::default();
+    /// Each command that has written, in order, with the mark before its first write.
+    static COMMANDS: RefCell<Vec<(u32, Mark)>> = const { RefCell::new(Vec::new()) };
+    static SAVEPOINTS: RefCell<Vec<Savepoint>> = const { RefCell::new(Vec::new()) };
+    static AFTER_COMMIT: Cell<Option<AfterCommit>> = const { Cell::new(None) };
+    /// Other processes cannot see an extension that this transaction created.
+    pub static CREATED_EXTENSION: Cell<bool> = const { Cell::new(false) };
+}
+
+struct Savepoint {
+    id: u32,
+    mark: Mark,
+    commands: usize,
+}
+
+pub fn mark() -> Mark {
+    WRITES.with_borrow(WriteSet::mark)
+}
+
+/// Hides the writes of `command` and of later ones, as a snapshot does in a plain table.
+pub fn mark_before(command: u32) -> Mark {
+    COMMANDS.with_borrow(|commands| {
+        let first_hidden = commands.partition_point(|&(earlier, _)| earlier < command);
+        commands.get(first_hidden).map_or_else(mark, |&(_, before)| before)
+    })
+}
+
+pub fn pending(collection: CollectionId, key: Key) -> Option<Change> {
+    WRITES.with_borrow(|writes| writes.pending(collection, key, writes.mark()))
+}
+
+pub fn record(collection: CollectionId, key: Key, change: &Change, level: Level, floor: Floor) {
+    begin_write();
+    WRITES.with_borrow_mut(|writes| writes.record(collection, key, change, level, floor));
+}
+
+/// Comes before anything is added to [`WRITES`].
+pub fn begin_write() {
+    storage::refusals::refuse_if_standalone();
+    let command = xact::writing_command();
+    COMMANDS.with_borrow_mut(|commands| {
+        if commands.last().is_none_or(|&(last, _)| last != command) {
+            commands.push((command, mark()));
+        }
+    });
+}
+
+pub fn on_event(event: Event) {
+    match event {
+        Event::PreCommit if has_writes() || declarations::exist() => {
+            within_statement_timeout(pre_commit)
+        }
+        Event::PrePrepare if has_writes() || declarations::exist() => error::new(
+            ERRCODE_FEATURE_NOT_SUPPORTED,
+            "cannot PREPARE a transaction that has written documents or changed a collection",
+        )
+        .raise(),
+        Event::PreCommit | Event::PrePrepare => WRITES.take().into_spill().close(),
+        Event::Committed | Event::Prepared => {
+            storage::lineage::end_transaction(true);
+            end();
+            if let Some(after) = AFTER_COMMIT.take() {
+                host::send_only(|host| after.send(host));
+            }
+        }
+        Event::Aborted => {
+            storage::lineage::end_transaction(false);
+            AFTER_COMMIT.take();
+            if end() {
+                shared().this_database().doubts.fetch_add(1, SeqCst);
+            }
+        }
+        Event::SavepointMade(id) => {
+            let savepoint =
+                Savepoint { id, mark: mark(), commands: COMMANDS.with_borrow(Vec::len) };
+            SAVEPOINTS.with_borrow_mut(|savepoints| savepoints.push(savepoint));
+        }
+        Event::SavepointReleased(id) => drop(pop_savepoint(id)),
+        Event::SavepointRolledBack(id) => {
+            declarations::forget_from(id);
+            if let Some(Savepoint { mark, commands, .. }) = pop_savepoint(id) {
+                COMMANDS.with_borrow_mut(|all| all.truncate(commands));
+                unless_exiting(|writes| writes.roll_back_to(mark));
+            }
+        }
+    }
+}
+
+fn has_writes() -> bool {
+    !WRITES.with_borrow(WriteSet::is_empty)
+}
+
+fn pre_commit() {
+    // These two calls are the way out.
+    if has_writes() || !["init", "join"].into_iter().any(declarations::has_call_of) {
+        storage::lineage::displacement::refuse_if_displaced(&storage::catalog::current().cluster);
+    }
+    let mut writes = WRITES.take();
+    xact::allow_writes_at_commit();
+    let after = DOUBT.with(|doubt| {
+        doubt.begin();
+        let rest = declarations::Commit::begin(&mut writes, &doubt.exposed);
+        if writes.records().next().is_none() {
+            rest.map(declarations::Commit::finish);
+            return AfterCommit::default();
+        }
+        let after = storage::open(|tables| {
+            host::run(async |host| {
+                let timer = Timer::start(host, Kind::Commit);
+                timer.stop(commit(host, tables, &mut writes, &doubt.exposed).await)
+            })
+        });
+        let after = after.or_raise();
+        rest.map(declarations::Commit::finish);
+        after
+    });
+    writes.into_spill().close();
+    if !after.is_empty() {
+        host::connect();
+        AFTER_COMMIT.set(Some(after));
+    }
+}
+
+/// Returns whether other nodes may have this transaction's writes.
+fn end() -> bool {
+    unless_exiting(|writes| *writes = WriteSet::default());
+    declarations::forget_from(0);
+    COMMANDS.take();
+    SAVEPOINTS.with_borrow_mut(Vec::clear);
+    CREATED_EXTENSION.set(false);
+    DOUBT.with(|doubt| doubt.end())
+}
+
+fn pop_savepoint(id: u32) -> Option<Savepoint> {
+    SAVEPOINTS.with_borrow_mut(|savepoints| savepoints.pop_if(|innermost| innermost.id == id))
+}
+
+/// A fatal error aborts without unwinding, so the set may still be borrowed by what it interrupted.
+fn unless_exiting(change: impl FnOnce(&mut WriteSet<TempSpill>)) {
+    WRITES.with(|writes| {
+        if let Ok(mut writes) = writes.try_borrow_mut() {
+            change(&mut writes);
+        }
+    });
+}
