@@ -1,12 +1,13 @@
 //! The benchmark. With no command it runs [`compare`]: pg_ring beside other stores.
 //!
-//! Commands run the other parts: [`scale`], [`upkeep`], [`membership`], [`conflicts`] and
+//! Commands run the other parts: [`scale`], [`maintenance`], [`membership`], [`conflicts`] and
 //! [`overload`].
 
 mod bulk;
 mod compare;
 mod conflicts;
 mod load;
+mod maintenance;
 mod membership;
 mod memory;
 mod overload;
@@ -16,7 +17,6 @@ mod ring;
 mod scale;
 mod system;
 mod timing;
-mod upkeep;
 
 use clap::{Parser, Subcommand};
 
@@ -35,7 +35,7 @@ enum Part {
     /// Instead, measures how loading, scanning and querying grow with a collection's size.
     Scale(scale::Options),
     /// Instead, measures repair, the sweeper and purge, and what they cost, at each size.
-    Upkeep(upkeep::Options),
+    Maintenance(maintenance::Options),
     /// Instead, measures what clients notice of a failed node, and how fast a new one is filled.
     Membership(membership::Options),
     /// Instead, measures a hot counter while a node is down, and put_if beside put.
@@ -48,7 +48,7 @@ fn main() {
     let options = Options::parse();
     match &options.part {
         Some(Part::Scale(options)) => scale::run(options),
-        Some(Part::Upkeep(options)) => upkeep::run(options),
+        Some(Part::Maintenance(options)) => maintenance::run(options),
         Some(Part::Membership(options)) => membership::run(options),
         Some(Part::Conflicts(options)) => conflicts::run(options),
         Some(Part::Overload(options)) => overload::run(options),

@@ -2,7 +2,7 @@
 
 use ring_core::cluster::error::Error;
 use ring_core::cluster::state::{
-    Collection, CollectionId, CollectionName, Definition, Ledger, MAX_COLLECTIONS, State,
+    Collection, CollectionId, CollectionName, Definition, HiddenKind, MAX_COLLECTIONS, State,
 };
 use ring_core::document::version::NodeId;
 use uuid::Uuid;
@@ -15,7 +15,8 @@ fn only_users_collections_count_towards_the_limit() {
         let name = CollectionName { schema: "public".into(), table: format!("c{number}") };
         let new = |id| Collection::new(CollectionId(id), name.clone(), "app", Definition::plain(3));
         let users = new(2 * number);
-        let votes = Collection { ledger: Some((Ledger::Votes, users.id)), ..new(2 * number + 1) };
+        let votes =
+            Collection { hidden: Some((HiddenKind::Votes, users.id)), ..new(2 * number + 1) };
         state.collections.extend([users, votes]);
     }
     let refusal = state.check_room_for_collection();

@@ -106,7 +106,7 @@ fn shown(document: &Document) -> Option<Fields> {
     document.visible(0).map(parse)
 }
 
-/// By somebody who has every write up to `time`, as the horizon ensures, and some of the others.
+/// By somebody who has every write up to `time`, as the GC watermark ensures, and some of the others.
 fn fold(writes: &[Write], time: u64, arrived: Arrivals) -> Document {
     let due = writes.iter().filter(|write| write.version.user.time <= time);
     merged(due.chain(among(writes, arrived))).fold(time)

@@ -12,7 +12,7 @@ use ring_core::cluster::reference::{Action, Link, MAX_REFERENCES, Reference, Ref
 use ring_core::cluster::state::CollectionId;
 use ring_core::document::identity::{Identity, Path};
 use ring_core::document::json::Json;
-use ring_core::document::trail::Trail;
+use ring_core::document::json_path::JsonPath;
 use serde_json::Value;
 use uuid::Uuid;
 
@@ -22,8 +22,8 @@ fn json(text: &str) -> Json {
     Json::try_from(Arc::from(text)).unwrap()
 }
 
-fn trail(text: &str) -> Trail {
-    Trail::parse(text).unwrap()
+fn json_path(text: &str) -> JsonPath {
+    JsonPath::parse(text).unwrap()
 }
 
 fn keyed(fields: &[&str]) -> Identity {
@@ -33,7 +33,8 @@ fn keyed(fields: &[&str]) -> Identity {
 
 /// The parents that `value` may mean.
 fn ids(key: &[&str], prefix: Option<&str>, value: &str) -> Vec<Uuid> {
-    let link = Link { trail: trail("r"), prefix: prefix.map(String::from), parent: keyed(key) };
+    let link =
+        Link { json_path: json_path("r"), prefix: prefix.map(String::from), parent: keyed(key) };
     let child = json(&format!(r#"{{"r": {value}}}"#));
     link.mentions(&child).into_iter().flat_map(|mention| mention.ids).collect()
 }
@@ -102,38 +103,38 @@ fn a_compound_key_is_named_by_an_object_with_all_its_fields() {
 
 #[test]
 fn a_value_of_the_wrong_shape_is_mentioned_and_names_no_parent() {
-    let link = Link { trail: trail("tags[]"), prefix: None, parent: keyed(&["k"]) };
+    let link = Link { json_path: json_path("tags[]"), prefix: None, parent: keyed(&["k"]) };
     let child = json(r#"{"tags": 7}"#);
     let found: Vec<_> = link.mentions(&child).into_iter().map(|m| (m.value, m.ids)).collect();
     assert_eq!(found, [("7", Vec::new())]);
 }
 
 #[test]
-fn a_trail_prints_as_it_was_written() {
+fn a_json_path_prints_as_it_was_written() {
     for text in ["author", "subject.reference", "tags[]", "items[].product", "a[][].b[]", "é f"] {
-        assert_eq!(trail(text).to_string(), text);
+        assert_eq!(json_path(text).to_string(), text);
     }
 }
 
 #[test]
-fn what_is_no_trail_is_refused() {
+fn what_is_no_json_path_is_refused() {
     let (deep, long) = (["a"; 33].join("."), "a".repeat(1001));
     for text in ["", ".", "a.", ".a", "a..b", "[]", "a.[]", "a[0]", "a[*].b", &deep, &long] {
-        assert!(matches!(Trail::parse(text), Err(ReferenceError::BadPath(_))), "{text}");
+        assert!(matches!(JsonPath::parse(text), Err(ReferenceError::BadPath(_))), "{text}");
     }
 }
 
 #[test]
-fn a_trail_leads_to_values_and_to_misfits_but_not_to_nulls() {
+fn a_json_path_leads_to_values_and_to_misfits_but_not_to_nulls() {
     let document = json(r#"{"i": [{"p": 1.10}, {"p": null}, {}, null, 5, {"p": [2]}]}"#);
-    assert_eq!(trail("i[].p").values(&document), [("1.10", true), ("[2]", true), ("5", false)]);
-    assert_eq!(trail("absent.p").values(&document), []);
+    assert_eq!(json_path("i[].p").values(&document), [("1.10", true), ("[2]", true), ("5", false)]);
+    assert_eq!(json_path("absent.p").values(&document), []);
 }
 
 #[test]
 fn unset_cuts_the_field_and_pull_the_innermost_element() {
     let before = json(r#"{"a": [{"b": [{"p": 1, "q": 1.10}, {"p": 2}]}], "p": 1}"#);
-    let cut = |action| trail("a[].b[].p").cut(&before, action, &|value| value == "1");
+    let cut = |action| json_path("a[].b[].p").cut(&before, action, &|value| value == "1");
     assert_eq!(cut(Action::Unset).as_str(), r#"{"a": [{"b": [{"q": 1.10}, {"p": 2}]}], "p": 1}"#);
     assert_eq!(cut(Action::Pull).as_str(), r#"{"a": [{"b": [{"p": 2}]}], "p": 1}"#);
 }
@@ -141,7 +142,8 @@ fn unset_cuts_the_field_and_pull_the_innermost_element() {
 #[test]
 fn putting_back_keeps_what_was_written_since() {
     let put_back = |path, action, before, current| {
-        let restored = trail(path).put_back(&json(current), &json(before), action, &|v| v == "1");
+        let restored =
+            json_path(path).put_back(&json(current), &json(before), action, &|v| v == "1");
         restored.as_str().to_string()
     };
     let pulled = |current| put_back("t[]", Action::Pull, r#"{"t": [2, 1, 3]}"#, current);
@@ -158,7 +160,7 @@ fn putting_back_keeps_what_was_written_since() {
     }
 }
 
-/// Of so few names and numbers that trails often lead somewhere.
+/// Of so few names and numbers that JSON paths often lead somewhere.
 fn documents() -> impl Strategy<Value = Value> {
     let object = |inner| {
         btree_map(select(&["a", "b"]).prop_map(String::from), inner, 1..3)
@@ -171,9 +173,9 @@ fn documents() -> impl Strategy<Value = Value> {
     object(leaves.prop_recursive(4, 40, 3, nested).boxed())
 }
 
-fn rules() -> impl Strategy<Value = (Trail, Action)> {
-    let unsets = ["a", "a.b", "a[].b", "a[][].b"].map(|path| (trail(path), Action::Unset));
-    let pulls = ["a[]", "a[].b", "a.b[]", "a[][]", "a[].b[]"].map(|p| (trail(p), Action::Pull));
+fn rules() -> impl Strategy<Value = (JsonPath, Action)> {
+    let unsets = ["a", "a.b", "a[].b", "a[][].b"].map(|path| (json_path(path), Action::Unset));
+    let pulls = ["a[]", "a[].b", "a.b[]", "a[][]", "a[].b[]"].map(|p| (json_path(p), Action::Pull));
     select([&unsets[..], &pulls].concat())
 }
 
@@ -181,20 +183,20 @@ proptest! {
     #![proptest_config(properties::config())]
 
     #[test]
-    fn cutting_takes_exactly_the_doomed_values(value in documents(), (trail, action) in rules()) {
+    fn cutting_takes_exactly_the_doomed_values(value in documents(), (json_path, action) in rules()) {
         let before = json(&value.to_string());
-        let left = trail.cut(&before, action, &|value| value == "1");
-        let mut spared = trail.values(&before);
+        let left = json_path.cut(&before, action, &|value| value == "1");
+        let mut spared = json_path.values(&before);
         spared.retain(|&found| found != ("1", true));
-        prop_assert_eq!(trail.values(&left), spared);
+        prop_assert_eq!(json_path.values(&left), spared);
     }
 
     #[test]
-    fn putting_back_undoes_a_cut_once(value in documents(), (trail, action) in rules()) {
+    fn putting_back_undoes_a_cut_once(value in documents(), (json_path, action) in rules()) {
         let (before, is_doomed) = (json(&value.to_string()), &|value: &str| value == "1");
-        let mut current = trail.cut(&before, action, is_doomed);
+        let mut current = json_path.cut(&before, action, is_doomed);
         for _ in 0..2 {
-            current = trail.put_back(&current, &before, action, is_doomed);
+            current = json_path.put_back(&current, &before, action, is_doomed);
             prop_assert_eq!(&serde_json::from_str::<Value>(current.as_str()).unwrap(), &value);
         }
     }
@@ -204,7 +206,7 @@ fn reference(path: &str, action: Action, copied: &[&str]) -> Reference {
     Reference {
         id: 1,
         parent: CollectionId(1),
-        link: Link { trail: trail(path), prefix: None, parent: Identity::default() },
+        link: Link { json_path: json_path(path), prefix: None, parent: Identity::default() },
         action,
         grace: 0,
         missing_grace: None,
@@ -213,7 +215,7 @@ fn reference(path: &str, action: Action, copied: &[&str]) -> Reference {
 }
 
 #[test]
-fn an_action_must_fit_its_trail() {
+fn an_action_must_fit_its_json_path() {
     let check = |path, action, copied| reference(path, action, copied).check(&keyed(&[]), &[]);
     assert!(check("a[].b", Action::Pull, &[]).is_ok());
     assert!(check("a[].b", Action::Unset, &[]).is_ok());

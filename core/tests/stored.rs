@@ -9,20 +9,20 @@ use ring_core::cluster::layout::{Copies, Site};
 use ring_core::cluster::reference::{Action, Link, Reference};
 use ring_core::cluster::ring::SLOTS;
 use ring_core::cluster::state::{
-    Address, Collection, CollectionId, CollectionName, Definition, Grant, Index, IndexDefinition,
-    Ledger, Member, OnDuplicate, State,
+    Address, Collection, CollectionId, CollectionName, Definition, Grant, HiddenKind, Index,
+    IndexDefinition, Member, OnDuplicate, State,
 };
 use ring_core::document::codec::{DecodeError, STORED};
 use ring_core::document::identity::{Identity, Path};
 use ring_core::document::json::Json;
+use ring_core::document::json_path::JsonPath;
 use ring_core::document::key::Key;
 use ring_core::document::merge::{Document, Versions};
 use ring_core::document::operations::Operation;
 use ring_core::document::operations::elements::ElementChange;
-use ring_core::document::trail::Trail;
 use ring_core::document::version::{NodeId, Stamp, Version};
-use ring_core::maintenance::horizon::Horizon;
 use ring_core::maintenance::migrate::{Migration, Status};
+use ring_core::maintenance::watermark::Watermark;
 use ring_core::protocol::message::Write;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -168,7 +168,7 @@ fn a_stored_state_is_frozen() {
             id: 4,
             parent: CollectionId(5),
             link: Link {
-                trail: Trail::parse("a[].b").unwrap(),
+                json_path: JsonPath::parse("a[].b").unwrap(),
                 prefix: Some("p".into()),
                 parent: Identity::new(Some(&["k".into()]), None).unwrap(),
             },
@@ -186,7 +186,7 @@ fn a_stored_state_is_frozen() {
             ticket: 9,
             status: Status::Cancelled,
         }],
-        ledger: Some((Ledger::Log, CollectionId(4))),
+        hidden: Some((HiddenKind::Log, CollectionId(4))),
     };
     let state = State::of_one(Uuid::from_u128(0xff), NodeId(8))
         .next(|next| {
@@ -208,7 +208,7 @@ fn a_stored_state_is_frozen() {
                 is_cancelled: true,
             });
             next.former_id = Some(Uuid::from_u128(0xdd));
-            next.horizon = Horizon { round: 1, time: 2 };
+            next.watermark = Watermark { round: 1, time: 2 };
         })
         .next(|next| next.collections.push(collection));
     let usual_site = "0764656661756c74 0764656661756c74 64";
@@ -234,14 +234,14 @@ fn a_stored_state_is_frozen() {
         "00 02 00 00 00 00",                         // the same, as declared
         "01 02 0169 0163 01 0170",                   // one index
         "01 0172 0153 01 03",                        // one grant
-        "01 04 05 03 000161 01 000162",              // one reference: id, parent, trail,
+        "01 04 05 03 000161 01 000162",              // one reference: id, parent, JSON path,
         "01 0170 01 01016b 00",                      // prefix, the parent's identity,
         "02 06 01 07 01 0163 010164",                // action, graces and copy
         "01",                                        // the sweep is paused
         "01 03 10 000000000000000000000000000000ee", // one migration: job, text,
         "01 08 09 02",                               // dry run, runner, ticket and status
         "01 01 04",                                  // it is a log
-        "01 02",                                     // horizon
+        "01 02",                                     // GC watermark
     ];
     assert_frozen(&state, &hex);
 }
@@ -255,7 +255,7 @@ fn stored_kinds_of_change_are_frozen() {
 
 #[test]
 fn stored_ledgers_actions_and_statuses_are_frozen() {
-    assert_frozen(&[Ledger::Notes, Ledger::Log, Ledger::Votes], &["01", "00 01 02"]);
+    assert_frozen(&[HiddenKind::Notes, HiddenKind::Log, HiddenKind::Votes], &["01", "00 01 02"]);
     let actions = [Action::Delete, Action::Unset, Action::Pull, Action::Report];
     assert_frozen(&actions, &["01", "00 01 02 03"]);
     let statuses = [Status::Running, Status::Done, Status::Cancelled, Status::Failed];

@@ -26,17 +26,17 @@ impl Formed {
     pub fn take(plan: &ClusterBuilder) -> Self {
         let mut shape = DefaultHasher::new();
         (plan.nodes, plan.joined, &plan.sites).hash(&mut shape);
-        let shelf = INSTALLATION.shared_folder(&format!("formed-{:x}", shape.finish()));
-        let originals = fs::read_dir(&shelf).expect("list the formed clusters");
+        let stack = INSTALLATION.shared_folder(&format!("formed-{:x}", shape.finish()));
+        let originals = fs::read_dir(&stack).expect("list the formed clusters");
         let free = originals.flatten().find_map(|entry| {
             let name = entry.file_name().into_string().ok()?;
             let ports = name.split('-').map(|number| Port::try_reserve(number.parse().ok()?));
             Some(Self { ports: ports.collect::<Option<_>>()?, folder: entry.path() })
         });
-        free.unwrap_or_else(|| Self::form(plan, shelf))
+        free.unwrap_or_else(|| Self::form(plan, stack))
     }
 
-    fn form(plan: &ClusterBuilder, shelf: PathBuf) -> Self {
+    fn form(plan: &ClusterBuilder, stack: PathBuf) -> Self {
         let mut plain = ClusterBuilder::new(plan.nodes).joined(plan.joined).without_proxies();
         plain.sites.clone_from(&plan.sites);
         let cluster = Cluster::form(&plain);
@@ -51,7 +51,7 @@ impl Formed {
         let ports: Vec<Port> =
             cluster.into_servers().map(|server| server.put_away(&draft)).collect();
         let numbers: Vec<String> = ports.iter().map(|port| port.number.to_string()).collect();
-        let folder = shelf.join(numbers.join("-"));
+        let folder = stack.join(numbers.join("-"));
         fs::rename(draft, &folder).expect("keep a formed cluster");
         Self { folder, ports }
     }

@@ -62,7 +62,7 @@ pub fn start(plan: ClusterBuilder, collections: &[&str]) -> Cluster {
         a.run(&format!("SELECT ring.create_collection('{name}'{options})"));
     }
     await_sync(&mut a);
-    // Each keeper makes its tables after it has installed the state.
+    // Each maintenance worker makes its tables after it has installed the state.
     let unmade = "SELECT name FROM ring_store.collections
         WHERE to_regclass('ring_store.copies_' || lpad(to_hex(id), 16, '0')) IS NULL
            OR relation IS NULL AND name NOT LIKE '%(put_if votes)'";

@@ -11,7 +11,7 @@ use super::address;
 use crate::pg::lock::{self, Sole};
 use crate::pg::os;
 use crate::runtime::error::{OrRaise, bad_argument, required};
-use crate::storage::lineage::displacement;
+use crate::storage::incarnation::displacement;
 use crate::storage::{self, node};
 use crate::txn::cluster;
 use crate::txn::declarations::{Then, now_or_at_commit};
@@ -64,7 +64,7 @@ fn join(
             None => membership::join(host, &seeds, &candidate, None).await,
         });
         job.into_iter().for_each(cluster::await_switch);
-        // The keeper makes the collections' tables a few at a time.
+        // The maintenance worker makes the collections' tables a few at a time.
         cluster::follow(|_| !lock::is_running(Sole::MakingTables));
     });
 }

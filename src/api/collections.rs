@@ -74,7 +74,7 @@ fn create_collection(
     }
 }
 
-/// The keeper may make a collection's table at any moment, and that shows before our catalog hears of
+/// The maintenance worker may make a collection's table at any moment, and that shows before our catalog hears of
 /// it. The collection itself was installed earlier, so the catalog is read last.
 fn is_taken_by_another_object(name: &CollectionName) -> bool {
     let has_type = pg::catalog::has_type(name);

@@ -11,7 +11,7 @@ use ring_core::cluster::error::Error;
 use crate::pg::os;
 use crate::pg::role::{self, Privilege};
 use crate::runtime::error::{self, OrRaise, Report};
-use crate::storage::{self, arrivals, catalog};
+use crate::storage::{self, catalog, pending_restores};
 use crate::txn::{host, pg_dump};
 
 /// `foreign_tables` are those that the dump defines.
@@ -25,7 +25,7 @@ fn dump_rows(
     catalog.refuse_unless_serving();
     // Collections may have come since pg_dump chose its tables.
     pg_dump::check();
-    if storage::open(arrivals::exist) {
+    if storage::open(pending_restores::exist) {
         error::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "a restore is unfinished here")
             .hint("Wait for it, or run it again if it has failed.")
             .raise();

@@ -78,7 +78,8 @@ fn local(
     let collection = readable(table).id;
     let mut unread = Some(Span::ALL);
     let pages = std::iter::from_fn(move || {
-        let select = Select::Spans { spans: vec![unread.take()?], limit: PAGE_ROWS, sieve: None };
+        let select =
+            Select::Spans { spans: vec![unread.take()?], limit: PAGE_ROWS, scan_filter: None };
         let read = Read { collection, select, content: Content::All, depth: Depth::NONE };
         let page = storage::open(|tables| replica::read(tables, &read, &mut 0));
         unread = page.cut_at.and_then(|key| Span::ALL.after(key));

@@ -11,12 +11,12 @@ mod indexes;
 mod inspect;
 mod intervals;
 mod jobs;
+mod maintenance;
 mod migrations;
 mod peer;
 mod references;
 mod restore;
 mod sweep_log;
-mod upkeep;
 mod watch;
 
 use pgrx::PgSqlErrorCode::ERRCODE_INSUFFICIENT_PRIVILEGE;

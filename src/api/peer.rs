@@ -13,9 +13,9 @@ fn serve(batch: &[u8]) -> Vec<u8> {
     log::omit_lock_timeouts();
     storage::refusals::refuse_in_recovery();
     storage::refusals::refuse_if_standalone();
-    // Gossip needs no catalog. But one that cannot be loaded keeps the keeper from starting, and the
+    // Gossip needs no catalog. But one that cannot be loaded keeps the maintenance worker from starting, and the
     // peer should hear why.
-    if catalog::needs_loading() && !lock::is_running(Sole::Keeper) {
+    if catalog::needs_loading() && !lock::is_running(Sole::MaintenanceWorker) {
         catalog::current();
     }
     let reply = storage::open(|tables| {

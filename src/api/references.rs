@@ -11,7 +11,7 @@ use ring_core::cluster::state::Collection;
 use ring_core::control::declarations::Alteration;
 use ring_core::document::identity::{Path, spelling};
 use ring_core::document::json::Json;
-use ring_core::document::trail::Trail;
+use ring_core::document::json_path::JsonPath;
 use ring_core::maintenance::sweep::Rule;
 use ring_core::maintenance::sweep::parents::{Dangling, Inspection};
 
@@ -58,7 +58,7 @@ fn add_reference(
         id: 0,
         parent: parent.origin,
         link: Link {
-            trail: trail(path.map(spelling::unescaped).transpose().or_raise().as_deref()),
+            json_path: json_path(path.map(spelling::unescaped).transpose().or_raise().as_deref()),
             prefix: prefix.filter(|prefix| !prefix.is_empty()),
             parent: parent.identity().clone(),
         },
@@ -101,21 +101,22 @@ fn copied_fields(copy: JsonbArgument) -> BTreeMap<String, Path> {
     paths.into_iter().map(field).collect()
 }
 
-fn trail(path: Option<&str>) -> Trail {
-    Trail::parse(required(path, "path")).or_raise()
+fn json_path(path: Option<&str>) -> JsonPath {
+    JsonPath::parse(required(path, "path")).or_raise()
 }
 
 #[pg_extern]
 fn drop_reference(table: Option<Oid>, path: Option<&str>) {
     declarations::prepare(c"ring.drop_reference");
-    let (child, trail) = (collection_for(required(table, "the collection"), &[]), trail(path));
+    let (child, json_path) =
+        (collection_for(required(table, "the collection"), &[]), json_path(path));
     let rules = declarations::as_declared(&child).references;
-    let rule = rules.iter().find(|reference| reference.link.trail == trail);
+    let rule = rules.iter().find(|reference| reference.link.json_path == json_path);
     let parent_table = rule.and_then(|rule| declarations::table_of(rule.parent));
     if !parent_table.is_some_and(|it| rights::owns(&catalog::collection_behind(it), it)) {
         administered_collection(table);
     }
-    let rule = rule.ok_or(ReferenceError::NoReference(trail)).or_raise();
+    let rule = rule.ok_or(ReferenceError::NoReference(json_path)).or_raise();
     declarations::alter(&child, Alteration::DropReference(rule.id));
 }
 
@@ -156,7 +157,7 @@ fn reference_list() -> TableIterator<
             reference.copy.iter().map(|(name, path)| (name, path.to_string())).collect();
         (
             child.name.to_string(),
-            reference.link.trail.to_string(),
+            reference.link.json_path.to_string(),
             cluster.with_origin(reference.parent).ok().map(|parent| parent.name.to_string()),
             reference.action.name(),
             interval(reference.grace),

@@ -1,6 +1,6 @@
 //! Takes in the rows of a dump, in the restoring session's own transactions: see `sql/65-dump.sql`.
 //!
-//! The keeper has no part in it, since it cannot see an extension that is not committed yet.
+//! The maintenance worker has no part in it, since it cannot see an extension that is not committed yet.
 
 use std::panic::AssertUnwindSafe;
 
@@ -16,8 +16,8 @@ use ring_core::replica;
 
 use crate::pg;
 use crate::runtime::error::{self, OrRaise, required};
-use crate::storage::lineage::displacement;
-use crate::storage::{self, Tables, arrivals, catalog, tables};
+use crate::storage::incarnation::displacement;
+use crate::storage::{self, Tables, catalog, pending_restores, tables};
 use crate::txn::host;
 
 #[pg_extern]
@@ -27,7 +27,7 @@ fn restore_row(format: Option<i32>, entry: Option<&str>, doc: Option<&str>) {
     match entry {
         Entry::Begin { collection, identity } => {
             tables::open_default_tablespace();
-            storage::open(|tables| arrivals::begin(tables, collection, &identity))
+            storage::open(|tables| pending_restores::begin(tables, collection, &identity))
         }
         Entry::Document(record) => storage::open(|tables| load(tables, &record, doc)).or_raise(),
         Entry::End(manifest) => pg::lock::one_change_at_a_time(|| finish(&manifest)),
@@ -44,23 +44,24 @@ fn require_new_cluster() {
 fn load(tables: &Tables, record: &Record, content: Option<&str>) -> Result<(), DumpError> {
     let (cluster, collection) = (tables.cluster(), record.collection);
     let astray = || DumpError::Damaged("a document comes before its collection's first row".into());
-    let key = arrivals::identity(tables, collection).ok_or_else(astray)?.key_of(record.id);
-    let (document, round) = (record.document(cluster.me, content)?, cluster.horizon.round);
+    let key = pending_restores::identity(tables, collection).ok_or_else(astray)?.key_of(record.id);
+    let (document, round) = (record.document(cluster.me, content)?, cluster.watermark.round);
     let write = Write { collection, key, document, needs_base: None, round };
-    arrivals::sparing_locks(collection, || replica::merge(tables, vec![write]));
+    pending_restores::sparing_locks(collection, || replica::merge(tables, vec![write]));
     Ok(())
 }
 
 fn finish(manifest: &Manifest) {
-    catalog::shut_out_keeper();
+    catalog::shut_out_maintenance_worker();
     require_new_cluster();
     storage::open(|tables| {
         let own = tables.cluster();
-        let mut state = manifest.state_after(&own, |id| arrivals::count(tables, id)).or_raise();
-        arrivals::end(tables, &manifest.collections);
+        let mut state =
+            manifest.state_after(&own, |id| pending_restores::count(tables, id)).or_raise();
+        pending_restores::end(tables, &manifest.collections);
         // Nodes that join later give the table to this role, which --no-owner has changed.
         for collection in &mut state.collections {
-            if let Some(owner) = arrivals::table_owner(tables, collection.id) {
+            if let Some(owner) = pending_restores::table_owner(tables, collection.id) {
                 collection.owner = owner;
             }
         }
@@ -76,10 +77,10 @@ fn finish(manifest: &Manifest) {
             .warn();
     }
     displacement::warn_if_claimed(&cluster);
-    wake_keeper_at_commit(&cluster);
+    wake_maintenance_worker_at_commit(&cluster);
 }
 
-/// The keeper would do the same later, but its grants would collide with those that follow in the dump.
+/// The maintenance worker would do the same later, but its grants would collide with those that follow in the dump.
 fn complete_table(collection: &Collection) {
     let (name, table) = (&collection.name, || catalog::current().foreign_table(collection.id));
     let is_name_free =
@@ -100,7 +101,7 @@ fn complete_table(collection: &Collection) {
 
 /// It builds the indexes. Any request makes the link start one, which it has given up on if this
 /// transaction has also created the extension.
-fn wake_keeper_at_commit(cluster: &Cluster) {
+fn wake_maintenance_worker_at_commit(cluster: &Cluster) {
     let request = Envelope::new(cluster, cluster.me, Request::Peers);
     // Any answer shows that the link has the channel, and so reads it even if this session has ended.
     let _ = host::run(async |host| {

@@ -7,7 +7,7 @@ use pgrx::pg_sys::Oid;
 use pgrx::prelude::{AllocatedByPostgres, PgHeapTuple, PgTrigger, pg_trigger};
 use pgrx::{Uuid, name, pg_extern};
 use ring_core::cluster::quorum::Level;
-use ring_core::cluster::state::{Collection, Ledger};
+use ring_core::cluster::state::{Collection, HiddenKind};
 use ring_core::coordinator::read::Sources;
 use ring_core::coordinator::scan::Cursor;
 use ring_core::coordinator::write_set::Change;
@@ -49,7 +49,10 @@ fn sweep_log_list() -> TableIterator<
         catalog
             .foreign_table(collection.id)
             .filter(|&table| role::has(table, Privilege::Select))?;
-        Some((collection.name.to_string(), catalog.cluster.ledger(Ledger::Log, collection.origin)?))
+        Some((
+            collection.name.to_string(),
+            catalog.cluster.hidden(HiddenKind::Log, collection.origin)?,
+        ))
     };
     let logs: Vec<_> = catalog.cluster.users_collections().filter_map(readable_log).collect();
     TableIterator::new(logs.into_iter().flat_map(|(name, log)| {
@@ -108,7 +111,7 @@ fn undo_sweep(table: Option<Oid>, since: Option<TimestampWithTimeZone>, id: Opti
     xact::refuse_if_read_only(c"ring.undo_sweep");
     document::refuse_if_isolated();
     let (catalog, since) = (catalog::current(), time::from_sql(required(since, "since")));
-    let has_log = |c: &&Collection| catalog.cluster.ledger(Ledger::Log, c.origin).is_some();
+    let has_log = |c: &&Collection| catalog.cluster.hidden(HiddenKind::Log, c.origin).is_some();
     let all =
         || catalog.cluster.users_collections().filter(has_log).map(|c| catalog.require_table(c));
     let tables: Vec<Oid> = table.map_or_else(|| all().collect(), |table| vec![table]);

@@ -3,7 +3,7 @@
 use pgrx::PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED;
 use ring_core::document::identity::{Known, Path, Route};
 use ring_core::document::key::Span;
-use ring_core::protocol::message::Sieve;
+use ring_core::protocol::message::ScanFilter;
 use ring_core::query::filter::{Filter, ValueContent};
 
 use super::plan::Plan;
@@ -17,7 +17,7 @@ pub struct Choice {
     pub spans: Vec<Span>,
     /// All that a replica could evaluate.
     pub conditions: Vec<Filter>,
-    pub sieve: Option<Sieve>,
+    pub scan_filter: Option<ScanFilter>,
 }
 
 impl Choice {
@@ -40,12 +40,12 @@ impl Choice {
         // Planning a filter on each replica costs more than sending a few documents.
         let candidates =
             if route <= Route::Key { Vec::new() } else { Filter::candidates(conditions.clone()) };
-        let sieve = best_sieve(collection, &spans, candidates);
-        Choice { route, spans, conditions, sieve }
+        let scan_filter = best_scan_filter(collection, &spans, candidates);
+        Choice { route, spans, conditions, scan_filter }
     }
 
     pub fn has_index(&self) -> bool {
-        self.sieve.as_ref().is_some_and(|sieve| sieve.index.is_some())
+        self.scan_filter.as_ref().is_some_and(|scan_filter| scan_filter.index.is_some())
     }
 
     pub fn is_full_scan(&self) -> bool {
@@ -59,14 +59,18 @@ pub fn can_choose_index(collection: &Found) -> bool {
 }
 
 /// One that an index serves, or else the first.
-pub fn best_sieve(collection: &Found, spans: &[Span], candidates: Vec<Filter>) -> Option<Sieve> {
+pub fn best_scan_filter(
+    collection: &Found,
+    spans: &[Span],
+    candidates: Vec<Filter>,
+) -> Option<ScanFilter> {
     let indexed = match spans {
         [span] if can_choose_index(collection) && !candidates.is_empty() => {
             storage::open(|tables| spans::find_index(tables, collection, *span, &candidates))
         }
         _ => None,
     };
-    indexed.or_else(|| Some(Sieve { filter: candidates.into_iter().next()?, index: None }))
+    indexed.or_else(|| Some(ScanFilter { filter: candidates.into_iter().next()?, index: None }))
 }
 
 pub fn refuse_full_scan(collection: &Found) -> ! {

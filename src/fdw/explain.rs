@@ -56,7 +56,7 @@ pub unsafe extern "C-unwind" fn explain_scan(
     };
     say(c"Route", route);
     if let Some(filter) =
-        choice.as_ref().and_then(|choice| choice.sieve.as_ref()?.filter.to_sql(literal))
+        choice.as_ref().and_then(|choice| choice.scan_filter.as_ref()?.filter.to_sql(literal))
     {
         say(c"Replica Filter", &filter);
     }

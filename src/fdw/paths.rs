@@ -13,7 +13,7 @@ use super::nodes::{constant_value, items};
 use super::probe::Subject;
 use super::pushdown::Translation;
 use super::quals::{Finder, forecast};
-use super::top::{MOST_LEADERS, Top};
+use super::top::{MOST_TOP_N, Top};
 use crate::pg::compat;
 use crate::pg::errors::keeping_fields;
 use crate::runtime::settings;
@@ -153,7 +153,7 @@ impl Planner<'_> {
         // SAFETY: the planner's live structures, and an expression from them.
         unsafe {
             let wanted = Some((*self.root).limit_tuples)
-                .filter(|wanted| (1.0..=MOST_LEADERS.into()).contains(wanted))?;
+                .filter(|wanted| (1.0..=MOST_TOP_N.into()).contains(wanted))?;
             let filters = pg_sys::extract_actual_clauses((*self.rel).baserestrictinfo, false);
             let sort_key = Top::find(self.root, self.rel, &self.finder, filters)?.1.pop()?;
             let startup = if self.seems_indexed(sort_key) {

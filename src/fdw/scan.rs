@@ -9,10 +9,10 @@ use ring_core::cluster::state::CollectionId;
 use ring_core::coordinator::scan::Scan;
 use ring_core::coordinator::write_set::{Mark, Seen};
 use ring_core::document::key::{Key, Span};
-use ring_core::protocol::message::Sieve;
+use ring_core::protocol::message::ScanFilter;
 use ring_core::query::Aggregation;
 
-use super::choice::{Choice, best_sieve, refuse_full_scan};
+use super::choice::{Choice, best_scan_filter, refuse_full_scan};
 use super::culprit::Culprit;
 use super::grouping::Grouping;
 use super::nodes::{evaluate, items};
@@ -232,15 +232,16 @@ impl Execution {
     ) -> Results {
         // A value that throws fails the query only if a row gets to it. Otherwise there are no rows.
         if approach.aggregation.is_none() {
-            let Choice { spans, sieve, conditions, .. } = &approach.choice;
-            let scan = self.scan(spans.clone(), sieve.clone());
+            let Choice { spans, scan_filter, conditions, .. } = &approach.choice;
+            let scan = self.scan(spans.clone(), scan_filter.clone());
             if aggregate::finds_any(scan, conditions, &self.culprit.id) {
                 approach = self.approach(self.values.insist());
                 assert!(approach.aggregation.is_some(), "a grouping's values are dependable");
             }
         }
         let Approach { choice, aggregation, .. } = approach;
-        let (scan_of, culprit) = (|spans| self.scan(spans, choice.sieve.clone()), &self.culprit.id);
+        let (scan_of, culprit) =
+            (|spans| self.scan(spans, choice.scan_filter.clone()), &self.culprit.id);
         // SAFETY: the query's context and the slot's description outlive the node.
         unsafe {
             pg::in_context((*(*node).ss.ps.state).es_query_cxt, || {
@@ -278,25 +279,25 @@ impl Execution {
         }
         rows.waiting = self.values.waiting();
         self.culprit.id.set(None);
-        let Choice { conditions, sieve, .. } =
+        let Choice { conditions, scan_filter, .. } =
             Choice::new(&self.collection, &self.plan, &mut self.values.attempt().into_iter());
         // The scan tells by its filter which of our own patches to look under, so that must not change.
-        if rows.scan.committed.sieve.is_none() {
-            rows.scan.committed.sieve.clone_from(&sieve);
+        if rows.scan.committed.scan_filter.is_none() {
+            rows.scan.committed.scan_filter.clone_from(&scan_filter);
         }
-        (rows.choice.conditions, rows.choice.sieve) = (conditions, sieve);
+        (rows.choice.conditions, rows.choice.scan_filter) = (conditions, scan_filter);
     }
 
     fn next_scan(&self, choice: &Choice, bands: Option<&mut Bands>) -> Scan {
         let band = bands.and_then(|bands| bands.widen(&self.collection, choice));
         let filters = Vec::from_iter(band.map(|band| band.with_same_field(&choice.conditions)));
-        let sieve = best_sieve(&self.collection, &choice.spans, filters);
-        self.scan(choice.spans.clone(), sieve.or(choice.sieve.clone()))
+        let scan_filter = best_scan_filter(&self.collection, &choice.spans, filters);
+        self.scan(choice.spans.clone(), scan_filter.or(choice.scan_filter.clone()))
     }
 
-    fn scan(&self, spans: Vec<Span>, sieve: Option<Sieve>) -> Scan {
+    fn scan(&self, spans: Vec<Span>, scan_filter: Option<ScanFilter>) -> Scan {
         let mut scan = Scan::new(self.collection.id, self.level, spans, self.began);
-        scan.committed.sieve = sieve;
+        scan.committed.scan_filter = scan_filter;
         scan
     }
 

@@ -11,7 +11,7 @@ use pgrx::pg_sys::{self, Node, Oid, PlannerInfo, RelOptInfo};
 use ring_core::coordinator::query;
 use ring_core::document::identity::Route;
 use ring_core::query::filter::{Filter, ValueContent};
-use ring_core::query::{Leaders, Order};
+use ring_core::query::{Order, TopN};
 use serde::{Deserialize, Serialize};
 
 use super::choice::{Choice, can_choose_index};
@@ -21,11 +21,11 @@ use super::quals::Finder;
 use crate::pg::types;
 use crate::runtime::error::OrRaise;
 use crate::storage::catalog::Found;
-use crate::storage::{self, leaders};
+use crate::storage::{self, top_n};
 use crate::txn::host;
 
 /// For more rows than this, reading everything costs little more.
-pub const MOST_LEADERS: u32 = 10_000;
+pub const MOST_TOP_N: u32 = 10_000;
 const WIDENING: u32 = 8;
 
 #[derive(Serialize, Deserialize)]
@@ -126,25 +126,25 @@ impl Top {
         let wanted = number(None)?.checked_add(number(Some(0))?)?;
         let has_better_filter = choice.has_index()
             && !choice
-                .sieve
+                .scan_filter
                 .as_ref()
-                .is_some_and(|sieve| sieve.filter.shares_field_with(&order.by));
+                .is_some_and(|scan_filter| scan_filter.filter.shares_field_with(&order.by));
         let helps = choice.route >= Route::Partition
             && choice.spans.len() == 1
             && order.by.is_of_one_field()
             && !has_better_filter;
-        (helps && (1..=MOST_LEADERS).contains(&wanted)).then(|| Bands {
+        (helps && (1..=MOST_TOP_N).contains(&wanted)).then(|| Bands {
             index: can_choose_index(collection)
                 .then(|| {
                     storage::open(|tables| {
-                        leaders::find_index(tables, collection, choice.spans[0], &order)
+                        top_n::find_index(tables, collection, choice.spans[0], &order)
                     })
                 })
                 .flatten(),
             order,
             type_name: self.type_name.clone(),
             wanted,
-            leaders_to_ask: wanted,
+            top_n_to_ask: wanted,
             bound: None,
             given: HashSet::new(),
         })
@@ -156,7 +156,7 @@ pub struct Bands {
     pub index: Option<u64>,
     pub type_name: String,
     pub wanted: u32,
-    leaders_to_ask: u32,
+    top_n_to_ask: u32,
     /// The current band's last value. With none, it is everything.
     pub bound: Option<String>,
     /// Each band holds the one before, so that a document that moves meanwhile is not missed. These
@@ -167,22 +167,22 @@ pub struct Bands {
 impl Bands {
     /// Moves on to the next band, and returns its filter if it has a bound.
     pub fn widen(&mut self, collection: &Found, choice: &Choice) -> Option<Filter> {
-        let count = self.leaders_to_ask;
-        self.leaders_to_ask = count.saturating_mul(WIDENING);
+        let count = self.top_n_to_ask;
+        self.top_n_to_ask = count.saturating_mul(WIDENING);
         self.bound = None;
-        if count <= MOST_LEADERS {
-            let question = Leaders {
+        if count <= MOST_TOP_N {
+            let question = TopN {
                 order: self.order.clone(),
                 conditions: choice.conditions.clone(),
                 count,
                 index: self.index,
             };
             let values = host::run(async |host| {
-                query::leaders(host, collection.id, choice.spans[0], &question).await
+                query::top_n(host, collection.id, choice.spans[0], &question).await
             })
             .or_raise();
             self.bound = storage::open(|tables| {
-                leaders::nth(tables, values, &self.type_name, &self.order, count)
+                top_n::nth(tables, values, &self.type_name, &self.order, count)
             });
         }
         Some(self.order.up_to(&self.type_name, self.bound.clone()?))

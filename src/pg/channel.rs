@@ -1,4 +1,4 @@
-//! A two-way channel between a session or a keeper, and the link: a pair of `shm_mq`s.
+//! A two-way channel between a session or a maintenance worker, and the link: a pair of `shm_mq`s.
 //!
 //! Nothing here waits. What does not fit a queue stays in the sender's memory until the next flush.
 //!

@@ -30,10 +30,10 @@ pub fn release_table(table: Oid, mode: Mode) {
 }
 
 pub enum Sole {
-    Keeper = 1,
+    MaintenanceWorker = 1,
     Job = 3,
     Migration = 4,
-    /// The keeper, for as long as it has collections' tables left to make or drop.
+    /// The maintenance worker, for as long as it has collections' tables left to make or drop.
     MakingTables = 5,
 }
 
@@ -147,7 +147,7 @@ pub fn one_change_at_a_time<T>(change: impl FnOnce() -> T) -> T {
     }
 }
 
-/// Marks this transaction as one that writes in this round of the horizon.
+/// Marks this transaction as one that writes in this round of the GC watermark.
 pub fn share_round(round: u64) {
     // SAFETY: the tag is valid, and callers are in a transaction.
     unsafe { pg_sys::LockAcquire(&of_round(round), Mode::RowShare as LOCKMODE, false, false) };
@@ -223,7 +223,7 @@ fn advisory(number: u32) -> pg_sys::LOCKTAG {
 }
 
 /// Runs `read`, and gives up the locks that it took. A user's transaction may stay open for hours, and
-/// the keeper cannot truncate a table that it has locked. `read` must write nothing.
+/// the maintenance worker cannot truncate a table that it has locked. `read` must write nothing.
 pub fn briefly<T>(read: impl FnOnce() -> T) -> T {
     use pg_sys::ResourceReleasePhase::*;
     // SAFETY: callers are in a transaction, and these are the steps by which a portal that has failed

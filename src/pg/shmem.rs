@@ -1,7 +1,7 @@
 //! The little that all of a server's processes share. It is all atomics, so nobody waits to use it.
 
 pub mod peer_sessions;
-mod tenancy;
+mod slot_assignment;
 
 use std::cell::OnceCell;
 use std::ffi::CStr;
@@ -13,13 +13,13 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, Oid};
 use ring_core::cluster::state::MAX_MEMBERS;
-use ring_core::control::lineage::Trust;
+use ring_core::control::incarnation::Trust;
 use ring_core::document::clock::Clock;
 use ring_core::document::version::NodeId;
 use ring_core::ports::stats::Stats;
 
 use self::peer_sessions::PeerSession;
-use self::tenancy::{Tenancies, Tenancy};
+use self::slot_assignment::{SlotAssignment, SlotAssignments};
 use super::{catalog, os, wait};
 
 const CALLER_SLOTS: usize = 256;
@@ -42,7 +42,7 @@ pub struct Shared {
     pub peers_are_counted: AtomicBool,
     /// This and the next two have an entry for each process that the server can have.
     peer_sessions: &'static [PeerSession],
-    tenancies: Tenancies,
+    slot_assignments: SlotAssignments,
     databases: &'static [DatabaseSlot],
 }
 
@@ -80,8 +80,8 @@ pub struct DatabaseSlot {
     pub outbox_bytes: AtomicU64,
     /// How often that has been corrected by the size of the files.
     pub outbox_measurements: AtomicU64,
-    /// Its keeper is ending of its own accord, between two transactions.
-    pub keeper_steps_aside: AtomicBool,
+    /// Its maintenance worker is ending of its own accord, between two transactions.
+    pub maintenance_worker_steps_aside: AtomicBool,
     /// Since its mark was last raised.
     pub has_written: AtomicBool,
     /// When a peer last took it for another node, in microseconds of [`os::now`], or zero.
@@ -115,7 +115,8 @@ pub fn request() {
                 .get()
                 .and_then(|hooks| hooks.0)
                 .inspect(|hook| pg_sys::ffi::pg_guard_ffi_boundary(|| hook()));
-            let each = size_of::<PeerSession>() + size_of::<Tenancy>() + size_of::<DatabaseSlot>();
+            let each =
+                size_of::<PeerSession>() + size_of::<SlotAssignment>() + size_of::<DatabaseSlot>();
             let padding = 4 * pg_sys::PG_CACHE_LINE_SIZE as usize;
             pg_sys::RequestAddinShmemSpace(size_of::<Shared>() + processes() * each + padding);
             pg_sys::RequestNamedLWLockTranche(LOCK.as_ptr(), 1);
@@ -132,9 +133,10 @@ pub fn request() {
                 .inspect(|hook| pg_sys::ffi::pg_guard_ffi_boundary(|| hook()));
             let block = allocate::<Shared>(c"pg_ring", 1);
             let lock = &raw mut (*pg_sys::GetNamedLWLockTranche(LOCK.as_ptr())).lock;
-            let tenancies = Tenancies::new(for_each_process(c"pg_ring tenancies"), lock);
+            let slot_assignments =
+                SlotAssignments::new(for_each_process(c"pg_ring tenancies"), lock);
             (&raw mut (*block).clock).write(Clock::new(os::seed() as u32));
-            (&raw mut (*block).tenancies).write(tenancies);
+            (&raw mut (*block).slot_assignments).write(slot_assignments);
             (&raw mut (*block).databases).write(for_each_process(c"pg_ring databases"));
             (&raw mut (*block).peer_sessions).write(for_each_process(c"pg_ring peer sessions"));
             SHARED.store(block, SeqCst);
@@ -218,12 +220,12 @@ impl Shared {
         let clear = |slot: usize| unsafe {
             std::ptr::from_ref(&self.databases[slot]).cast_mut().write_bytes(0, 1)
         };
-        let enter = || self.tenancies.enter(catalog::database(), clear);
+        let enter = || self.slot_assignments.enter(catalog::database(), clear);
         &self.databases[SLOT.with(|slot| *slot.get_or_init(enter))]
     }
 
-    /// It has one at least while its keeper runs.
+    /// It has one at least while its maintenance worker runs.
     pub fn database(&self, database: Oid) -> Option<&DatabaseSlot> {
-        self.tenancies.find(database).map(|slot| &self.databases[slot])
+        self.slot_assignments.find(database).map(|slot| &self.databases[slot])
     }
 }

@@ -31,7 +31,7 @@ const SETTINGS: &[(&CStr, &CStr)] = &[
     (c"quote_all_identifiers", c"off"),
     // GIN would return a random part of its matches.
     (c"gin_fuzzy_search_limit", c"0"),
-    // A statement works on about one parcel, and a merge must not fail.
+    // A statement works on about one write batch, and a merge must not fail.
     (c"temp_file_limit", c"-1"),
     // A kept plan must stay right as its table grows, whatever the statistics said when it was made.
     PLANNING_AS_ASKED,

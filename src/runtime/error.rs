@@ -245,7 +245,7 @@ fn classify(error: &Error) -> (PgSqlErrorCode, Option<&'static str>) {
             "Nothing was written. Write at level one or above, or bring back the nodes that have a \
              backlog in ring.nodes.",
         ),
-        Error::HorizonHeld(_) => (
+        Error::WatermarkHeld(_) => (
             ERRCODE_INSUFFICIENT_RESOURCES,
             "Try again later. ring.health says what holds it back.",
         ),

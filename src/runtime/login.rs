@@ -8,18 +8,18 @@ use pgrx::PgSqlErrorCode::ERRCODE_TOO_MANY_CONNECTIONS;
 use ring_core::transport::reserved_connections;
 
 use super::error;
-use crate::pg::role::login::{self, Doorkeeper, Reserved};
+use crate::pg::role::login::{self, LoginGate, Reserved};
 use crate::pg::shmem::{peer_sessions, shared};
 use crate::pg::{self, os};
 
-/// For the link to hear from each database's keeper, after the server has started.
+/// For the link to hear from each database's maintenance worker, after the server has started.
 pub const COUNTING_PATIENCE: Duration = Duration::from_secs(5);
 const POLL: Duration = Duration::from_millis(10);
-/// Of one line, that were told to end and have not, as when the disk hangs.
+/// Of one connection, that were told to end and have not, as when the disk hangs.
 const MOST_STUCK_SESSIONS: usize = 2;
 
 pub fn install() {
-    login::install(Doorkeeper { has_peers, on_logged_in: admit });
+    login::install(LoginGate { has_peers, on_logged_in: admit });
 }
 
 /// Whether all the connections that this server's peers need are kept for them.

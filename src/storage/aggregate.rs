@@ -8,11 +8,11 @@ use ring_core::protocol::message::Content;
 use ring_core::query::{Aggregation, Partial, Summary};
 
 use super::Tables;
-use super::allowance::{self, IN_TIME};
 use super::copies::{COPY_HASH, is_visible};
 use super::expression::Parameters;
 use super::spans::{OWN_PARAMETERS, ends, range_of};
 use super::tables::copies_name;
+use super::time_budget::{self, IN_TIME};
 use crate::pg::spi::{self, Planning, Row, TextArgument};
 use crate::pg::{types, xact};
 
@@ -111,7 +111,7 @@ pub fn summarize(
         range = range_of(span),
         groups = pieces.groups.iter().map(|group| format!(", {group}")).collect::<String>(),
     );
-    allowance::renew();
+    time_budget::renew();
     let run = || spi::query_once(&sql, ends(span, MOST_PARTIALS), &parameters.values, summary_of);
     xact::unless_data_error(run)?
 }

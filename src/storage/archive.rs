@@ -5,12 +5,12 @@ use std::ops::Range;
 use ring_core::document::codec::STORED;
 use ring_core::document::identity::derived_id;
 use ring_core::document::operations::Chunk;
-use ring_core::replica::archive::Shelf;
+use ring_core::replica::archive::ChunkStack;
 
 use crate::pg::{spi, sql_id};
 use crate::runtime::error::OrRaise;
 
-const ON_SHELF: &str = "collection = $1 AND token = $2 AND id = $3 AND field = $4";
+const OF_STACK: &str = "collection = $1 AND token = $2 AND id = $3 AND field = $4";
 
 /// A name may be too long for an index, and this is not.
 pub(super) fn field_id(name: &str) -> uuid::Uuid {
@@ -23,10 +23,13 @@ pub(super) const FORGET_GONE: &str = "DELETE FROM ring_store.increments AS chunk
      WHERE (chunk.collection, chunk.token, chunk.id) = ($4, gone.token, gone.id)
        AND gone.operated_at < 9223372036854775807";
 
-pub(super) fn read(Shelf { collection, key, field }: Shelf, numbers: Range<u64>) -> Vec<Chunk> {
+pub(super) fn read(
+    ChunkStack { collection, key, field }: ChunkStack,
+    numbers: Range<u64>,
+) -> Vec<Chunk> {
     let sql = format!(
         "SELECT chunk FROM ring_store.increments
-         WHERE {ON_SHELF} AND number >= $5 AND number < $6 ORDER BY number"
+         WHERE {OF_STACK} AND number >= $5 AND number < $6 ORDER BY number"
     );
     let (id, field) = (sql_id(key.id), sql_id(field_id(field)));
     let arguments =
@@ -34,11 +37,15 @@ pub(super) fn read(Shelf { collection, key, field }: Shelf, numbers: Range<u64>)
     spi::rows(&sql, arguments, |row| STORED.decode(&row.get::<Vec<u8>>(1)).or_raise())
 }
 
-pub(super) fn write(Shelf { collection, key, field }: Shelf, first_number: u64, chunks: &[Chunk]) {
+pub(super) fn write(
+    ChunkStack { collection, key, field }: ChunkStack,
+    first_number: u64,
+    chunks: &[Chunk],
+) {
     let (collection, id, field) = (collection.0 as i64, sql_id(key.id), sql_id(field_id(field)));
     let first_number = first_number as i64;
     spi::execute(
-        &format!("DELETE FROM ring_store.increments WHERE {ON_SHELF} AND number >= $5"),
+        &format!("DELETE FROM ring_store.increments WHERE {OF_STACK} AND number >= $5"),
         (collection, key.token, id, field, first_number),
     );
     let chunks: Vec<Vec<u8>> = chunks.iter().map(|chunk| STORED.encode(chunk).into()).collect();

@@ -14,7 +14,7 @@ use ring_core::document::identity::Identity;
 use ring_core::document::key::Key;
 use ring_core::document::version::NodeId;
 
-use super::lineage::displacement;
+use super::incarnation::displacement;
 use crate::pg::lock::Mode;
 use crate::pg::{self, spi};
 use crate::runtime::error::{self, OrRaise};
@@ -73,7 +73,7 @@ impl Catalog {
 }
 
 thread_local! {
-    /// The transaction that last called [`shut_out_keeper`].
+    /// The transaction that last called [`shut_out_maintenance_worker`].
     static SHUT_OUT_IN: Cell<Option<u64>> = const { Cell::new(None) };
     static CACHE: RefCell<Option<Rc<Catalog>>> = const { RefCell::new(None) };
     /// The last state that was loaded, as stored. A change of the tables alone need not decode it again.
@@ -204,15 +204,15 @@ pub fn announce_change() {
     pg::catalog::announce_change(current().node_table);
 }
 
-/// For a session that is about to install a state, which is otherwise the keeper's work alone. Each
-/// of the keeper's transactions begins by locking the same table.
-pub fn shut_out_keeper() {
+/// For a session that is about to install a state, which is otherwise the maintenance worker's work alone. Each
+/// of the maintenance worker's transactions begins by locking the same table.
+pub fn shut_out_maintenance_worker() {
     pg::lock::table(current().node_table, Mode::AccessExclusive);
     SHUT_OUT_IN.set(Some(pg::xact::number()));
 }
 
 /// By this transaction, if it still has the state that it installed then.
-pub fn is_keeper_shut_out() -> bool {
+pub fn is_maintenance_worker_shut_out() -> bool {
     SHUT_OUT_IN.get() == Some(pg::xact::number_if_any())
         && !current().cluster.collections.is_empty()
 }

@@ -48,8 +48,8 @@ pub(super) fn visit(
             None
         }
         Select::Spans { .. } if heaps::is_unmade(collection) => None,
-        Select::Spans { spans, limit, sieve } => {
-            spans::visit(collection, spans, *limit, sieve.as_ref(), visitor)
+        Select::Spans { spans, limit, scan_filter } => {
+            spans::visit(collection, spans, *limit, scan_filter.as_ref(), visitor)
         }
     }
 }
@@ -93,7 +93,7 @@ pub(super) fn insert_or_lock(
     collection: CollectionId,
     documents: &[(Key, Document)],
 ) -> Vec<Key> {
-    super::lineage::commit_durably();
+    super::incarnation::commit_durably();
     heaps::note_write(collection);
     let write = |table: &KeyedTable| {
         if indexes::exist_on(table) {

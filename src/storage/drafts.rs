@@ -94,7 +94,7 @@ pub fn answer(request: &Request) -> Option<Reply> {
     match request {
         Request::Read(_) => Some(Reply::Page(Page::default())),
         Request::Query(query) => Some(match query.question {
-            Question::Leaders(_) => Reply::Leaders(Default::default()),
+            Question::TopN(_) => Reply::TopN(Default::default()),
             Question::Summary(..) => Reply::Summary(Some(Default::default())),
         }),
         _ => None,

@@ -1,7 +1,7 @@
 //! The tables that hold this node's copies, one for each collection.
 //!
 //! Each takes some milliseconds and a dozen locks to make, and a state can bring thousands. So
-//! installing one makes none. The keeper does that afterwards, one to a transaction, and a write that
+//! installing one makes none. The maintenance worker does that afterwards, one to a transaction, and a write that
 //! comes sooner makes its own. Until then the node has no copies of that collection, and says so.
 
 use std::sync::atomic::AtomicU32;

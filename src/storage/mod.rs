@@ -3,50 +3,50 @@
 //! Ids are unsigned in Rust and `bigint` in SQL, with the same bits.
 
 pub mod aggregate;
-mod allowance;
 mod archive;
-pub mod arrivals;
 pub mod catalog;
 pub mod copies;
 pub mod drafts;
 pub mod expression;
 pub mod heaps;
-mod horizon;
+pub mod incarnation;
 pub mod indexes;
-pub mod leaders;
-pub mod lineage;
 mod look_ups;
+mod maintenance;
 pub mod migrations;
 pub mod node;
 pub mod outbox;
 pub mod own_indexes;
+pub mod pending_restores;
 pub mod refusals;
 pub mod report;
 pub mod rights;
 pub mod spans;
 pub mod tables;
-mod upkeep;
+mod time_budget;
+pub mod top_n;
+mod watermark;
 
 use std::cell::{Cell, OnceCell};
 use std::ops::Range;
 use std::rc::Rc;
 
 use ring_core::cluster::state::{Cluster, CollectionId, State};
-use ring_core::control::lineage::{Mark, Trust};
+use ring_core::control::incarnation::{IncarnationCounter, Trust};
 use ring_core::document::key::{Key, Span};
 use ring_core::document::merge::{Document, Versions};
 use ring_core::document::operations::Chunk;
 use ring_core::document::version::NodeId;
-use ring_core::maintenance::horizon::{Horizon, Standing};
 use ring_core::maintenance::migrate::{Assignment, Progress};
 use ring_core::maintenance::search::{Place, Search};
+use ring_core::maintenance::watermark::{Watermark, WatermarkStatus};
 use ring_core::ports::store::{Store, Visitor};
 use ring_core::protocol::message::{IndexProgress, Reply, Select};
 use ring_core::protocol::outbox::{Backlog, Entry};
 use ring_core::protocol::paxos::Acceptor;
 use ring_core::protocol::report::Report;
 use ring_core::query::{Digest, Query, Question, Summary};
-use ring_core::replica::archive::Shelf;
+use ring_core::replica::archive::ChunkStack;
 
 use crate::pg;
 
@@ -82,12 +82,12 @@ impl Store for Tables {
         catalog::release_placement();
     }
 
-    fn pin_horizon(&self) -> Horizon {
-        horizon::pin()
+    fn pin_watermark(&self) -> Watermark {
+        watermark::pin()
     }
 
-    fn standing(&self) -> Standing {
-        horizon::standing()
+    fn watermark_status(&self) -> WatermarkStatus {
+        watermark::watermark_status()
     }
 
     fn install(&self, me: NodeId, state: &State) {
@@ -114,11 +114,9 @@ impl Store for Tables {
     fn query(&self, Query { collection, span, question }: &Query) -> Reply {
         let is_unmade = heaps::is_unmade(*collection);
         match question {
-            Question::Leaders(_) if is_unmade => Reply::Leaders(Vec::new()),
+            Question::TopN(_) if is_unmade => Reply::TopN(Vec::new()),
             Question::Summary(..) if is_unmade => Reply::Summary(Some(Summary::default())),
-            Question::Leaders(wanted) => {
-                Reply::Leaders(leaders::of(self, *collection, *span, wanted))
-            }
+            Question::TopN(wanted) => Reply::TopN(top_n::of(self, *collection, *span, wanted)),
             Question::Summary(aggregation, content) => {
                 Reply::Summary(aggregate::summarize(self, *collection, *span, aggregation, content))
             }
@@ -137,28 +135,28 @@ impl Store for Tables {
         copies::replace(collection, key, document);
     }
 
-    fn archived(&self, shelf: Shelf, numbers: Range<u64>) -> Vec<Chunk> {
-        archive::read(shelf, numbers)
+    fn archived(&self, stack: ChunkStack, numbers: Range<u64>) -> Vec<Chunk> {
+        archive::read(stack, numbers)
     }
 
-    fn archive(&self, shelf: Shelf, first_number: u64, chunks: &[Chunk]) {
-        archive::write(shelf, first_number, chunks);
+    fn archive(&self, stack: ChunkStack, first_number: u64, chunks: &[Chunk]) {
+        archive::write(stack, first_number, chunks);
     }
 
     fn digests(&self, collection: CollectionId, spans: &[Span], most_copies: u32) -> Vec<Digest> {
-        upkeep::digests(collection, spans, most_copies)
+        maintenance::digests(collection, spans, most_copies)
     }
 
     fn find(&self, collection: CollectionId, search: &Search) -> Option<Vec<Place>> {
-        upkeep::find(collection, search)
+        maintenance::find(collection, search)
     }
 
     fn purge(&self, collection: CollectionId, copies: &[(Key, Versions)]) {
-        upkeep::purge(collection, copies);
+        maintenance::purge(collection, copies);
     }
 
     fn drop_copies(&self, collection: CollectionId, spans: &[Span], limit: u32) -> Option<Key> {
-        upkeep::drop_copies(collection, spans, limit)
+        maintenance::drop_copies(collection, spans, limit)
     }
 
     fn set_aside(&self) {
@@ -169,16 +167,16 @@ impl Store for Tables {
         report::of_this_node(self)
     }
 
-    fn own_mark(&self) -> Option<Mark> {
-        lineage::own_mark(self)
+    fn own_incarnation_counter(&self) -> Option<IncarnationCounter> {
+        incarnation::own_incarnation_counter(self)
     }
 
-    fn count_of_run(&self, run: u64) -> Option<u64> {
-        lineage::count_of_run(self, run)
+    fn count_of_incarnation(&self, incarnation: u64) -> Option<u64> {
+        incarnation::count_of_incarnation(self, incarnation)
     }
 
-    fn mark_of(&self, node: NodeId) -> Option<Mark> {
-        lineage::mark_of(self, node)
+    fn incarnation_counter_of(&self, node: NodeId) -> Option<IncarnationCounter> {
+        incarnation::incarnation_counter_of(self, node)
     }
 
     fn trust(&self) -> Trust {

@@ -52,6 +52,6 @@ pub(super) fn acceptor(_: &Tables) -> Acceptor<State> {
 }
 
 pub(super) fn save_acceptor(_: &Tables, acceptor: &Acceptor<State>) {
-    super::lineage::commit_durably();
+    super::incarnation::commit_durably();
     spi::execute("UPDATE ring_store.node SET acceptor = $1", (&STORED.encode(acceptor)[..],));
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use ring_core::document::codec::STORED;
 use ring_core::document::version::NodeId;
 use ring_core::maintenance::tasks::{Hint, HintPlace};
-use ring_core::protocol::outbox::{Backlog, Debt, Entry, EntryId, Receipt};
+use ring_core::protocol::outbox::{Backlog, DroppedHints, Entry, EntryId, Receipt};
 
 use super::Tables;
 use crate::pg::lock::Mode;
@@ -22,7 +22,7 @@ const COPIES_IN_DRAIN: u64 = 3;
 /// An empty table of hints may keep this much.
 const SPARE_HINT_BYTES: i64 = 128 << 10;
 
-const ADD_TO_DEBT: &str =
+const ADD_TO_DROPPED: &str =
     "ON CONFLICT (node, is_claimed) DO UPDATE SET documents = debt.documents + excluded.documents,
     oldest_xact = least(debt.oldest_xact, excluded.oldest_xact),
     newest_xact = greatest(debt.newest_xact, excluded.newest_xact)";
@@ -80,7 +80,7 @@ pub fn swap_halves() {
 }
 
 pub(super) fn append(tables: &Tables, entry: &Entry) {
-    super::lineage::commit_durably();
+    super::incarnation::commit_durably();
     let name = format!("outbox_{}", tables.outbox_half.get_or_init(active_half));
     let table = pg::catalog::relation("ring_store", &name).expect("the outbox exists");
     let owed = entry.owed.iter().map(|&(node, documents)| (node.0 as i64, documents as i32));
@@ -159,7 +159,7 @@ fn drain_idle_half(delivered: &dyn Fn(Receipt) -> bool) -> bool {
          )
          INSERT INTO ring_store.debts AS debt
          SELECT node, sum(documents), min(xact), max(xact) FROM owed WHERE octet_length(writes) = 0 GROUP BY node
-         {ADD_TO_DEBT}"
+         {ADD_TO_DROPPED}"
     );
     if !places.is_empty() {
         spi::execute(&keep, (places, nodes, documents));
@@ -189,40 +189,43 @@ fn free_hints() {
 }
 
 /// For background writes, which have no outbox entry.
-pub fn add_debts(_: &Tables, nodes: &[NodeId]) {
+pub fn add_dropped_hints(_: &Tables, nodes: &[NodeId]) {
     if !nodes.is_empty() {
         let sql = format!(
-            "INSERT INTO ring_store.debts AS debt SELECT unnest($1), 1, $2, $2 {ADD_TO_DEBT}"
+            "INSERT INTO ring_store.debts AS debt SELECT unnest($1), 1, $2, $2 {ADD_TO_DROPPED}"
         );
         spi::execute(&sql, (sql_ids(nodes), pg::xact::number() as i64));
     }
 }
 
-pub(super) fn creditors(_: &Tables) -> Vec<NodeId> {
+pub(super) fn receivers(_: &Tables) -> Vec<NodeId> {
     spi::rows("SELECT DISTINCT node FROM ring_store.debts", (), |row| {
         NodeId(row.get::<i64>(1) as u64)
     })
 }
 
 /// Later ones are kept apart, so that a repair pays these off even if more keep coming.
-pub fn claim_debts(_: &Tables) -> Vec<Debt> {
+pub fn claim_dropped_hints(_: &Tables) -> Vec<DroppedHints> {
     let claim = format!(
         "WITH unclaimed AS (DELETE FROM ring_store.debts WHERE NOT is_claimed RETURNING *)
          INSERT INTO ring_store.debts AS debt
-         SELECT node, documents, oldest_xact, newest_xact, true FROM unclaimed {ADD_TO_DEBT}"
+         SELECT node, documents, oldest_xact, newest_xact, true FROM unclaimed {ADD_TO_DROPPED}"
     );
     spi::execute(&claim, ());
     spi::rows(
         "SELECT node, documents FROM ring_store.debts WHERE is_claimed ORDER BY node",
         (),
-        |row| Debt { node: NodeId(row.get::<i64>(1) as u64), writes: row.get::<i64>(2) as u64 },
+        |row| DroppedHints {
+            node: NodeId(row.get::<i64>(1) as u64),
+            writes: row.get::<i64>(2) as u64,
+        },
     )
 }
 
-pub fn clear_debts(_: &Tables, debts: &[Debt]) {
-    for debt in debts {
+pub fn clear_dropped_hints(_: &Tables, dropped_hints: &[DroppedHints]) {
+    for dropped in dropped_hints {
         let sql = "DELETE FROM ring_store.debts WHERE node = $1 AND is_claimed AND documents = $2";
-        spi::execute(sql, (debt.node.0 as i64, debt.writes as i64));
+        spi::execute(sql, (dropped.node.0 as i64, dropped.writes as i64));
     }
 }
 
@@ -249,7 +252,7 @@ pub fn remove_hints(_: &Tables, node: NodeId, places: &[HintPlace]) {
     spi::execute(sql, (node.0 as i64, xacts, entries));
 }
 
-/// How many document writes wait for this node, in hints or as a debt.
+/// How many document writes wait for this node, in hints or as a record of dropped hints.
 pub fn owed_documents(_: &Tables, node: NodeId) -> i64 {
     let sql = "SELECT coalesce(sum(documents), 0) + coalesce((SELECT sum(documents)::bigint FROM ring_store.debts WHERE node = $1), 0)
                FROM ring_store.hints WHERE node = $1";

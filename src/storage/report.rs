@@ -1,4 +1,4 @@
-//! This node's part of `ring.health`. The keeper makes it, so each look is short and waits for no lock.
+//! This node's part of `ring.health`. The maintenance worker makes it, so each look is short and waits for no lock.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
@@ -7,7 +7,7 @@ use pgrx::pg_sys::Oid;
 use ring_core::cluster::state::{Cluster, Collection, CollectionId};
 use ring_core::document::version::{Micros, NodeId};
 use ring_core::protocol::report::{
-    BlockedJob, Duty, MOST_COUNTED, MoveProgress, Owed, Report, Table, Trouble,
+    BlockedJob, MOST_COUNTED, MoveProgress, Owed, Report, Table, TaskKind, Trouble,
 };
 
 use super::catalog::{self, Catalog};
@@ -18,8 +18,8 @@ use crate::pg::{self, os, spi};
 use crate::runtime::settings;
 
 thread_local! {
-    /// Only the keeper has these, which is why it makes the report.
-    pub static TROUBLES: RefCell<BTreeMap<Duty, Trouble>> = RefCell::default();
+    /// Only the maintenance worker has these, which is why it makes the report.
+    pub static TROUBLES: RefCell<BTreeMap<TaskKind, Trouble>> = RefCell::default();
     pub static LAST_REPAIR: Cell<Option<Micros>> = const { Cell::new(None) };
     pub static MOVED: Cell<Option<MoveProgress>> = const { Cell::new(None) };
     pub static INDEX_LACKS_SLOT: Cell<bool> = const { Cell::new(false) };
@@ -37,7 +37,7 @@ pub(super) fn of_this_node(tables: &Tables) -> Report {
         clock,
         outbox_bytes: outbox::bytes(),
         outbox_limit: settings::outbox_limit(),
-        debts: outbox::creditors(tables),
+        dropped_hints: outbox::receivers(tables),
         troubles: TROUBLES.with_borrow(|troubles| troubles.clone().into_iter().collect()),
         last_repair: LAST_REPAIR.get(),
         job_failures,

@@ -37,7 +37,7 @@ fn claim(name: &CollectionName) -> Claim {
 }
 
 /// For a transaction that makes the table or changes its privileges. Postgres itself would let it
-/// collide with the keeper, and fail one of the two.
+/// collide with the maintenance worker, and fail one of the two.
 pub fn lock(name: &CollectionName) {
     pg::lock::claim(claim(name));
 }
@@ -46,7 +46,7 @@ pub(super) fn unlock(name: &CollectionName) {
     pg::lock::release_claim(claim(name));
 }
 
-/// The keeper waits for no user's transaction, and tries again later.
+/// The maintenance worker waits for no user's transaction, and tries again later.
 pub(super) fn lock_or_give_up(name: &CollectionName) {
     if !pg::worker::is_ours() {
         lock(name);

@@ -3,13 +3,13 @@
 use ring_core::cluster::state::{Collection, CollectionId};
 use ring_core::document::key::{Key, Span};
 use ring_core::ports::store::Visitor;
-use ring_core::protocol::message::Sieve;
+use ring_core::protocol::message::ScanFilter;
 use ring_core::query::filter::Filter;
 
-use super::allowance::{self, IN_TIME, IS_LATE};
 use super::copies::{COLUMNS, columns, has_operations, key_of, visit_keys, visit_rows};
 use super::expression::Parameters;
 use super::tables::copies_name;
+use super::time_budget::{self, IN_TIME, IS_LATE};
 use super::{Tables, catalog, indexes, look_ups};
 use crate::pg::spi::{self, Arguments, Planning, Row, TextArgument};
 use crate::pg::{sql_id, xact};
@@ -24,10 +24,10 @@ pub fn visit(
     collection: CollectionId,
     spans: &[Span],
     limit: u32,
-    sieve: Option<&Sieve>,
+    scan_filter: Option<&ScanFilter>,
     visitor: &mut Visitor,
 ) -> Option<Key> {
-    if let Some(Sieve { filter, index }) = sieve
+    if let Some(ScanFilter { filter, index }) = scan_filter
         && let Some(search) = Search::new(collection, filter)
     {
         if let Some(keys) = search.indexed_keys(spans, *index) {
@@ -57,7 +57,7 @@ pub fn find_index(
     collection: &Collection,
     span: Span,
     filters: &[Filter],
-) -> Option<Sieve> {
+) -> Option<ScanFilter> {
     let mut served = Vec::new();
     for filter in filters {
         let Some(search) = Search::new(collection.id, filter) else { continue };
@@ -68,7 +68,7 @@ pub fn find_index(
             search.count_matches(span, *job).unwrap_or(usize::MAX)
         });
     }
-    served.first().map(|&(filter, _, job)| Sieve { filter: filter.clone(), index: Some(job) })
+    served.first().map(|&(filter, _, job)| ScanFilter { filter: filter.clone(), index: Some(job) })
 }
 
 pub(super) fn plan_of(sql: &str, span: Span, values: &[TextArgument]) -> String {
@@ -187,7 +187,7 @@ impl Search {
             }
             _ => Planning::Once,
         };
-        allowance::renew();
+        time_budget::renew();
         let mut keys: Vec<Key> = xact::unless_data_error(|| {
             spi::query_with(planning, &sql, ends(span, MOST_ROWS_TESTED), &self.values, read)
         })??;
@@ -222,7 +222,7 @@ impl Search {
             self.is_unsettled, self.condition
         );
         let sql = format!("{} LIMIT $5", within(self.collection, &tested, &columns, &test));
-        allowance::renew();
+        time_budget::renew();
         spi::query_once(&sql, bounds(&tested, limit), &self.values, |rows| {
             let first_late = rows.iter().position(|row| row.get(5));
             visit_rows(first_late.map_or(rows, |last| &rows[..=last]), visitor);

@@ -25,7 +25,7 @@ pub(super) fn register(_: &Tables, new: &[&Collection]) {
     spi::execute("SELECT ring_store.register($1, $2, $3, $4)", arguments);
 }
 
-/// For the keeper or a restore, as a superuser.
+/// For the maintenance worker or a restore, as a superuser.
 pub fn open_default_tablespace() {
     spi::execute("SELECT ring_store.open_default_tablespace()", ());
 }
@@ -43,7 +43,7 @@ pub fn set_aside_one(_: &Tables, collection: CollectionId) {
     }
 }
 
-/// The keeper goes on with the other collections before it serves another request. The grants are made
+/// The maintenance worker goes on with the other collections before it serves another request. The grants are made
 /// again from the next state, whose epochs may be of another cluster.
 pub(super) fn set_aside(tables: &Tables) {
     for &(collection, _) in catalog::current().tables.iter().take(SET_ASIDE_AT_ONCE) {
@@ -56,7 +56,7 @@ pub(super) fn set_aside(tables: &Tables) {
     );
 }
 
-/// For the keeper, as a superuser: users' schemas are not the storage role's to write in.
+/// For the maintenance worker, as a superuser: users' schemas are not the storage role's to write in.
 pub fn create_foreign_table(collection: &Collection) {
     super::rights::lock_or_give_up(&collection.name);
     let arguments = (collection.id.0 as i64, collection.owner.as_str());
@@ -70,7 +70,7 @@ pub fn create_foreign_table(collection: &Collection) {
     }
 }
 
-/// For the keeper, as a superuser. A node that is rejoining keeps them for now.
+/// For the maintenance worker, as a superuser. A node that is rejoining keeps them for now.
 pub fn drop_both(collection: CollectionId) {
     if catalog::current().cluster.is_blank() {
         return;

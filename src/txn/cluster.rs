@@ -1,4 +1,4 @@
-//! Changes to the cluster's state, which the keeper makes outside the caller's transaction.
+//! Changes to the cluster's state, which the maintenance worker makes outside the caller's transaction.
 
 use std::ffi::CStr;
 use std::panic::AssertUnwindSafe;

@@ -28,7 +28,7 @@ enum Step {
         function: &'static str,
         run: Box<dyn FnOnce(&Origins)>,
     },
-    /// The keeper leaves this table alone until the transaction ends.
+    /// The maintenance worker leaves this table alone until the transaction ends.
     ApplyRights {
         table: Oid,
         origin: CollectionId,
@@ -72,7 +72,7 @@ fn push(step: Step) {
 
 /// Comes before the checks of a declaration, which a node that was away would otherwise get wrong.
 pub fn prepare(call: &CStr) {
-    if catalog::is_keeper_shut_out() {
+    if catalog::is_maintenance_worker_shut_out() {
         commit_first(format!(
             "{} cannot follow a restore in the same transaction",
             call.to_string_lossy()
@@ -85,7 +85,7 @@ pub fn prepare(call: &CStr) {
 
 /// As [`prepare`]. A restore ends with such statements.
 pub fn prepare_for_rights() {
-    if !catalog::is_keeper_shut_out() {
+    if !catalog::is_maintenance_worker_shut_out() {
         prepare(c"a change of privileges on a collection");
     }
 }
@@ -140,7 +140,7 @@ pub fn add(declaration: Declaration) {
     let (base, mut draft) = take_draft();
     draft.apply(&declaration).or_raise();
     // A restore in one transaction has its cluster to itself, and no other process can see that yet.
-    if catalog::is_keeper_shut_out() {
+    if catalog::is_maintenance_worker_shut_out() {
         return storage::open(|tables| tables.install(base.me, &draft.state));
     }
     push(Step::Declare(declaration));
@@ -197,7 +197,7 @@ pub fn reserve_id(call: &CStr) -> u64 {
 }
 
 pub fn apply_rights_at_commit(table: Oid, origin: CollectionId) {
-    if !catalog::is_keeper_shut_out() {
+    if !catalog::is_maintenance_worker_shut_out() {
         push(Step::ApplyRights { table, origin });
     }
 }

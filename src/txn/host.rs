@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use ring_core::cluster::state::{Cluster, CollectionId};
-use ring_core::control::lineage::Trust;
+use ring_core::control::incarnation::Trust;
 use ring_core::document::codec;
 use ring_core::document::version::{Micros, NodeId, Stamp};
 use ring_core::ports::host::{Destination, Host, Instant, Ticket};
@@ -21,8 +21,8 @@ use ring_core::protocol::message::{Envelope, Failure, Outcome, Request};
 use ring_core::protocol::outbox::Receipt;
 use ring_core::protocol::paxos::Proposal;
 use ring_core::replica;
-use ring_core::transport::lane::LaneKind;
 use ring_core::transport::link::{Command, Dispatch, Notice};
+use ring_core::transport::queue::TrafficClass;
 
 use crate::pg::channel::{Channel, Closed};
 use crate::pg::shmem::shared;
@@ -33,7 +33,7 @@ use crate::storage;
 /// How long a finished operation waits for the link to take requests that nobody awaits. They are
 /// all writes that the outbox also has.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
-/// Each that a transaction reads itself keeps several locks, so the keeper reads any further ones.
+/// Each that a transaction reads itself keeps several locks, so the maintenance worker reads any further ones.
 const MOST_COLLECTIONS_READ: usize = 64;
 const NO_LINK: &str = "this server's pg_ring link worker is not running";
 
@@ -65,8 +65,8 @@ pub struct PgHost {
     awaited: RefCell<BTreeMap<Ticket, Option<Outcome>>>,
     /// Reads of this node's own copies. They run once the remote ones are on their way.
     own_reads: RefCell<Vec<(Ticket, Envelope)>>,
-    /// Only a keeper gets these.
-    to_serve: RefCell<Vec<(LaneKind, Bytes)>>,
+    /// Only a maintenance worker gets these.
+    to_serve: RefCell<Vec<(TrafficClass, Bytes)>>,
     wake_at: Cell<Option<Instant>>,
     lost_link: Cell<bool>,
 }
@@ -118,7 +118,7 @@ impl PgHost {
         true
     }
 
-    pub fn take_batches_to_serve(&self) -> Vec<(LaneKind, Bytes)> {
+    pub fn take_batches_to_serve(&self) -> Vec<(TrafficClass, Bytes)> {
         self.to_serve.take()
     }
 
@@ -166,7 +166,7 @@ impl PgHost {
                         codec::decode(&outcome)
                             .unwrap_or_else(|error| Err(Failure::Failed(error.to_string())))
                     }),
-                    Notice::Serve(lane, batch) => self.to_serve.borrow_mut().push((lane, batch)),
+                    Notice::Serve(class, batch) => self.to_serve.borrow_mut().push((class, batch)),
                 }
             }
             channel.flush().map(drop)
@@ -280,8 +280,8 @@ impl Host for PgHost {
             self.own_reads.borrow_mut().push((ticket, envelope));
         } else {
             let encoded = codec::encode(&envelope);
-            let lane = LaneKind::of(&envelope.request, encoded.len());
-            let dispatch = Dispatch { ticket, to, lane, timeout, receipt, envelope: encoded };
+            let class = TrafficClass::of(&envelope.request, encoded.len());
+            let dispatch = Dispatch { ticket, to, class, timeout, receipt, envelope: encoded };
             if !self.command(&Command::Send(dispatch)) {
                 outcome = Some(Err(Failure::NotDone(NO_LINK.into())));
             }

@@ -15,7 +15,7 @@ use crate::runtime::error::{self, Report, unsupported};
 use crate::runtime::settings;
 use crate::storage::catalog;
 use crate::storage::drafts::{self, Cause};
-use crate::storage::lineage::displacement;
+use crate::storage::incarnation::displacement;
 use crate::storage::rights::{self, Access};
 
 /// A statement counts for what it names even if that changes nothing here, since it may on other nodes.
@@ -33,7 +33,7 @@ pub enum Statement {
     SchemaRevoke,
 }
 
-/// The keeper may have yet to hand the table over, if this node was away or a reader holds it.
+/// The maintenance worker may have yet to hand the table over, if this node was away or a reader holds it.
 pub fn owns(collection: &Collection, table: Oid) -> bool {
     role::owns(table) && !was_only_former_owner(collection, table)
 }

@@ -4,11 +4,11 @@ use bytes::Bytes;
 use ring_core::ports::host::Host;
 use ring_core::protocol::message::{Envelope, Failure, Request};
 use ring_core::replica;
-use ring_core::transport::lane::{batch_reply, open_batch};
+use ring_core::transport::queue::{batch_reply, open_batch};
 
 use crate::pg::guc;
 use crate::runtime::error::OrRaise;
-use crate::storage::lineage::displacement;
+use crate::storage::incarnation::displacement;
 use crate::storage::{self, Tables};
 
 /// For this node's own requests.

@@ -80,14 +80,14 @@ pub fn on_event(event: Event) {
         .raise(),
         Event::PreCommit | Event::PrePrepare => WRITES.take().into_spill().close(),
         Event::Committed | Event::Prepared => {
-            storage::lineage::end_transaction(true);
+            storage::incarnation::end_transaction(true);
             end();
             if let Some(after) = AFTER_COMMIT.take() {
                 host::send_only(|host| after.send(host));
             }
         }
         Event::Aborted => {
-            storage::lineage::end_transaction(false);
+            storage::incarnation::end_transaction(false);
             AFTER_COMMIT.take();
             if end() {
                 shared().this_database().doubts.fetch_add(1, SeqCst);
@@ -116,7 +116,9 @@ fn has_writes() -> bool {
 fn pre_commit() {
     // These two calls are the way out.
     if has_writes() || !["init", "join"].into_iter().any(declarations::has_call_of) {
-        storage::lineage::displacement::refuse_if_displaced(&storage::catalog::current().cluster);
+        storage::incarnation::displacement::refuse_if_displaced(
+            &storage::catalog::current().cluster,
+        );
     }
     let mut writes = WRITES.take();
     xact::allow_writes_at_commit();

@@ -1,11 +1,11 @@
-//! The job: a worker that the keeper starts when this node's indexes differ from those declared.
+//! The job: a worker that the maintenance worker starts when this node's indexes differ from those declared.
 //!
 //! It builds and drops them concurrently, which blocks no write but waits for old transactions,
-//! and so cannot be the keeper's work. It does one and exits, and the keeper starts the next.
+//! and so cannot be the maintenance worker's work. It does one and exits, and the maintenance worker starts the next.
 //!
 //! A build's last step waits for every older snapshot in the database, that of a session in
 //! `await_job` too. Copies are read only with snapshots taken after their index was seen to be
-//! valid, so that wait protects nobody. The keeper interrupts it, and the job finishes by itself.
+//! valid, so that wait protects nobody. The maintenance worker interrupts it, and the job finishes by itself.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
@@ -29,7 +29,7 @@ const NAME: &str = "pg_ring index";
 const NAMES: [&str; 2] = [NAME, super::migration::NAME];
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
-/// While nothing changes, the keeper rests this many times as long as a survey took.
+/// While nothing changes, the maintenance worker rests this many times as long as a survey took.
 const SURVEY_REST: u32 = 500;
 
 #[derive(Clone, PartialEq)]
@@ -39,7 +39,7 @@ pub enum Work {
     Build(CollectionId, Index),
 }
 
-/// As [`outstanding`], for the keeper. No job would clear the failures of work that is called off.
+/// As [`outstanding`], for the maintenance worker. No job would clear the failures of work that is called off.
 pub fn survey(tables: &Tables) -> Vec<Work> {
     let outstanding = outstanding(tables);
     indexes::keep_failures_of(tables, &Vec::from_iter(outstanding.iter().map(Work::index_name)));
@@ -70,9 +70,9 @@ impl Work {
     }
 }
 
-/// The keeper's side.
+/// The maintenance worker's side.
 #[derive(Default)]
-pub struct Foreman {
+pub struct JobLauncher {
     running: Option<(Child, Work)>,
     /// By index: when it may be tried again, and the pause after that. One that keeps failing must
     /// not hold up the others.
@@ -81,7 +81,7 @@ pub struct Foreman {
     resting: Option<(Rc<Cluster>, Instant)>,
 }
 
-impl Foreman {
+impl JobLauncher {
     pub fn is_busy(&self) -> bool {
         self.running.is_some()
     }
@@ -141,14 +141,14 @@ impl Foreman {
     }
 }
 
-/// For the keeper, as a superuser.
+/// For the maintenance worker, as a superuser.
 pub fn end_wait_for_snapshots() {
     let sql = "SELECT pg_cancel_backend(pid) FROM pg_stat_progress_create_index JOIN pg_stat_activity USING (pid, datname)
                WHERE backend_type = $1 AND datname = current_database() AND phase = 'waiting for old snapshots'";
     spi::execute(sql, (NAME,));
 }
 
-/// For the keeper, as a superuser. Like autovacuum, a job gives way to a command that needs one of
+/// For the maintenance worker, as a superuser. Like autovacuum, a job gives way to a command that needs one of
 /// its tables to itself, as `DROP EXTENSION` does. All other users of the table queue behind that.
 pub fn end_those_in_the_way() {
     let sql = "WITH locks AS MATERIALIZED (SELECT * FROM pg_locks WHERE locktype = 'relation')
@@ -160,7 +160,7 @@ pub fn end_those_in_the_way() {
     spi::execute(sql, (NAMES.to_vec(),));
 }
 
-/// For the keeper, as a superuser.
+/// For the maintenance worker, as a superuser.
 pub fn end_all() {
     let sql = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
                WHERE backend_type = ANY ($1) AND datname = current_database()";
@@ -196,7 +196,7 @@ fn main(database: Oid) {
         }
         None => Ok(()),
     });
-    let waited_for_lock = result.as_ref().is_err_and(super::keeper::waited_for_lock);
+    let waited_for_lock = result.as_ref().is_err_and(super::maintenance_worker::waited_for_lock);
     let failure = result.err().map(|aborted| aborted.message);
     if let Some(failure) = failure.as_ref().filter(|_| !waited_for_lock) {
         pgrx::warning!("pg_ring could not build or drop {name}, and will try again: {failure:?}");

@@ -1,5 +1,5 @@
 //! The worker that runs a migration which was started on this node. It has a process of its own
-//! because a user's expression may take any time. After a failure it exits, and the keeper starts
+//! because a user's expression may take any time. After a failure it exits, and the maintenance worker starts
 //! another, which goes on from the last page that was saved.
 
 use std::future::poll_fn;
@@ -32,7 +32,7 @@ const FIRST_TURN: Duration = Duration::from_secs(5);
 /// Pages are sized to take about this long, so that their writes go out well within their round.
 const STEP_TIME: Duration = Duration::from_millis(250);
 
-/// The keeper's side. This node's migrations take turns.
+/// The maintenance worker's side. This node's migrations take turns.
 #[derive(Default)]
 pub struct Runner {
     /// With its ticket, and when it has to give way to others.
@@ -86,7 +86,7 @@ fn main(database: Oid) {
     pg::worker::begin(Some(database));
     pg::lock::become_sole(pg::lock::Sole::Migration);
     settings::SERVING.iter().for_each(|(name, value)| pg::guc::force(name, value));
-    let ticket = pg::worker::assignment().parse().expect("the keeper passes a ticket");
+    let ticket = pg::worker::assignment().parse().expect("the maintenance worker passes a ticket");
     if let Err(cause) = host::run(async |host| run(host, ticket).await) {
         let _ = note_trouble(ticket, cause);
     }
@@ -125,7 +125,7 @@ async fn run(host: &PgHost, ticket: u64) -> Result<(), String> {
                 let (progress, left_out) =
                     seeing_latest_state(step).await?.map_err(|error| error.with_detail())?;
                 in_store(|tables| {
-                    storage::outbox::add_debts(tables, &left_out);
+                    storage::outbox::add_dropped_hints(tables, &left_out);
                     storage::migrations::save(tables, ticket, &progress)
                 })
                 .map_err(message)?;
@@ -147,7 +147,7 @@ async fn run(host: &PgHost, ticket: u64) -> Result<(), String> {
 }
 
 /// Between transactions the host sees only the state that this process last loaded. A step that folds
-/// moves the horizon, and would wait in vain for an epoch that is over.
+/// moves the GC watermark, and would wait in vain for an epoch that is over.
 async fn seeing_latest_state<T>(work: impl Future<Output = T>) -> Result<T, String> {
     let mut work = pin!(work);
     poll_fn(|context| {

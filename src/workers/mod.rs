@@ -1,7 +1,7 @@
-//! The background processes: one link for the server, a keeper for each database, and its jobs.
+//! The background processes: one link for the server, a maintenance worker for each database, and its jobs.
 
-mod housekeeper;
 mod job;
-mod keeper;
 pub mod link;
+mod maintenance_worker;
 mod migration;
+mod table_reconciler;

@@ -20,7 +20,7 @@ pub struct Options {
     /// Increments of one counter before the second measurement.
     #[arg(long, default_value_t = 100_000, value_parser = value_parser!(u32).range(2000..=900_000))]
     increments: u32,
-    /// Read the counter through the returning node before it has caught up, which mends it.
+    /// Read the counter through the returning node before it has caught up, which repairs it.
     #[arg(long)]
     read_on_return: bool,
 }

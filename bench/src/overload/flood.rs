@@ -120,12 +120,17 @@ fn print_header(clients: usize, duration: Duration) {
 }
 
 fn print_row(number: u32, state: NodeC, Period { peaks, tally }: &Period, length: Duration) {
-    let [link, keeper, backend, all, outbox] =
-        [peaks.link, peaks.keeper, peaks.largest_backend, peaks.all_processes, peaks.outbox_bytes]
-            .map(|bytes| bytes >> 20);
+    let [link, maintenance_worker, backend, all, outbox] = [
+        peaks.link,
+        peaks.maintenance_worker,
+        peaks.largest_backend,
+        peaks.all_processes,
+        peaks.outbox_bytes,
+    ]
+    .map(|bytes| bytes >> 20);
     let [median, p99, longest] = [0.5, 0.99, 1.0].map(|at| tally.ordinary_ms.value_at_quantile(at));
     println!(
-        "{number:>6}  {:<6}{:>10.0}{link:>8}{keeper:>8}{backend:>8}{all:>8}{:>7}{outbox:>8}{:>8}{:>9}{median:>8}{p99:>6}{longest:>6}{:>6}{:>9}  {:?}",
+        "{number:>6}  {:<6}{:>10.0}{link:>8}{maintenance_worker:>8}{backend:>8}{all:>8}{:>7}{outbox:>8}{:>8}{:>9}{median:>8}{p99:>6}{longest:>6}{:>6}{:>9}  {:?}",
         format!("{state:?}").to_lowercase(),
         tally.served as f64 / length.as_secs_f64(),
         peaks.peer_connections,

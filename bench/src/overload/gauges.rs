@@ -25,7 +25,7 @@ const OWED: &str = "WITH tables AS (
 pub struct Gauges {
     pub samples: u64,
     pub link: u64,
-    pub keeper: u64,
+    pub maintenance_worker: u64,
     pub largest_backend: u64,
     pub all_processes: u64,
     pub peer_connections: u64,
@@ -65,7 +65,7 @@ impl<'a> Sampler<'a> {
                 if title.contains("pg_ring link") {
                     raise(&mut peaks.link, bytes);
                 } else if title.contains("pg_ring keeper") {
-                    raise(&mut peaks.keeper, bytes);
+                    raise(&mut peaks.maintenance_worker, bytes);
                 } else {
                     raise(&mut peaks.largest_backend, bytes);
                 }

@@ -17,7 +17,7 @@ type Gauge = fn(&Gauges) -> u64;
 
 const MEMORY: [(&str, Gauge); 4] = [
     ("the link", |gauges| gauges.link),
-    ("the keeper", |gauges| gauges.keeper),
+    ("the maintenance worker", |gauges| gauges.maintenance_worker),
     ("the largest backend", |gauges| gauges.largest_backend),
     ("all processes", |gauges| gauges.all_processes),
 ];

@@ -14,10 +14,10 @@ use crate::coordinator::gather::ask_each;
 use crate::document::version::{Micros, NodeId};
 use crate::ports::host::{Destination, Host};
 use crate::protocol::message::{Envelope, Failure, Reply, Request};
-use crate::protocol::report::{Duty, Report};
+use crate::protocol::report::{Report, TaskKind};
 
-/// What a link says when it cannot start a keeper.
-pub const NO_SLOT_FOR_KEEPER: &str =
+/// What a link says when it cannot start a maintenance worker.
+pub const NO_SLOT_FOR_MAINTENANCE_WORKER: &str =
     "it has no worker slot free for pg_ring: raise max_worker_processes";
 
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -50,26 +50,26 @@ const OF_CLUSTER: [(&str, Examination); 15] = [
         (all.outbox(), format!("the fullest has {} kB", fullest >> 10))
     }),
     ("repair", |all| {
-        let failed = all.failed(&[Duty::UrgentRepair, Duty::RoutineRepair]);
-        ([all.absent("is not repaired"), all.debts(), failed].concat(), all.last_repair())
+        let failed = all.failed(&[TaskKind::UrgentRepair, TaskKind::RoutineRepair]);
+        ([all.absent("is not repaired"), all.dropped_hints(), failed].concat(), all.last_repair())
     }),
     ("horizon", |all| {
-        let (mut findings, lag) = (all.horizon(), all.horizon_lag());
+        let (mut findings, lag) = (all.watermark(), all.watermark_lag());
         if let Some((detail, _)) = findings.first_mut() {
             *detail = format!("{lag}: {detail}");
         }
         (findings, format!("{lag}, and nothing holds it back"))
     }),
     ("purge", |all| {
-        let failed = all.failed(&[Duty::Purge, Duty::Fold]);
-        ([all.horizon(), all.paused(), failed].concat(), "nothing holds it back".into())
+        let failed = all.failed(&[TaskKind::Purge, TaskKind::Fold]);
+        ([all.watermark(), all.paused(), failed].concat(), "nothing holds it back".into())
     }),
     ("sweep", |all| {
         if all.cluster.collections.iter().all(|collection| collection.references.is_empty()) {
             return (Vec::new(), "there are no references".into());
         }
-        let failed = all.failed(&[Duty::PromptSweep, Duty::RoutineSweep]);
-        ([all.horizon(), all.paused(), failed].concat(), "nothing holds it back".into())
+        let failed = all.failed(&[TaskKind::PromptSweep, TaskKind::RoutineSweep]);
+        ([all.watermark(), all.paused(), failed].concat(), "nothing holds it back".into())
     }),
     ("placement", |all| {
         let change = all.cluster.change.as_ref().map(|change| change.description.as_str());
@@ -98,8 +98,9 @@ pub struct Survey {
 
 impl Survey {
     /// It takes a few seconds at most, whoever fails to answer.
-    pub async fn take(host: &impl Host, has_keeper: impl Fn() -> bool) -> Survey {
-        let obstacle = readiness::check(host, has_keeper, None, Level::Quorum).await.err();
+    pub async fn take(host: &impl Host, has_maintenance_worker: impl Fn() -> bool) -> Survey {
+        let obstacle =
+            readiness::check(host, has_maintenance_worker, None, Level::Quorum).await.err();
         let cluster = host.cluster();
         let may_ask = !matches!(obstacle, Some(Obstacle::Fenced | Obstacle::NoLink));
         let members = if may_ask { cluster.member_ids() } else { Vec::new() };
@@ -153,8 +154,8 @@ impl Survey {
     }
 
     /// None until it has first moved.
-    pub fn horizon_age(&self) -> Option<Micros> {
-        let time = self.cluster.horizon.time;
+    pub fn watermark_age(&self) -> Option<Micros> {
+        let time = self.cluster.watermark.time;
         (time > 0).then(|| self.now.saturating_sub(time))
     }
 

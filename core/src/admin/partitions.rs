@@ -1,6 +1,6 @@
 //! Finds a collection's largest partitions.
 //!
-//! A partition's documents share a token, so a scan meets them together, and only the leaders need
+//! A partition's documents share a token, so a scan meets them together, and only the largest need
 //! to be kept.
 
 use std::cmp::Reverse;
@@ -55,7 +55,7 @@ pub async fn largest(
     let mut cursor = Cursor::new(collection.id, level, Sources::Nearest, vec![Span::ALL]);
     // Or a long run of tombstones would be passed over in one step, whatever the time.
     cursor.includes_dead = true;
-    let mut leaders = Leaders { count, best: BinaryHeap::new(), of_token: BTreeMap::new() };
+    let mut largest = Largest { count, best: BinaryHeap::new(), of_token: BTreeMap::new() };
     let mut last: Option<Key> = None;
     while let Some(batch) = cursor.next_batch(host).await? {
         if let Some(last) = last.filter(|_| host.now() >= deadline) {
@@ -64,25 +64,25 @@ pub async fn largest(
         let now = host.wall_clock();
         for (key, document) in batch {
             if last.replace(key).is_some_and(|last| last.token != key.token) {
-                leaders.end_token();
+                largest.end_token();
             }
             if let Some(content) = document.visible(now) {
-                leaders.add(key, values(content, paths), content.bytes() as u64);
+                largest.add(key, values(content, paths), content.bytes() as u64);
             }
         }
     }
-    leaders.end_token();
-    Ok(Ranking::Complete(leaders.best.into_sorted_vec().into_iter().map(|it| it.0).collect()))
+    largest.end_token();
+    Ok(Ranking::Complete(largest.best.into_sorted_vec().into_iter().map(|it| it.0).collect()))
 }
 
-struct Leaders {
+struct Largest {
     count: usize,
     best: BinaryHeap<Reverse<Partition>>,
     /// By their values, those with the token that the scan has got to.
     of_token: BTreeMap<String, Partition>,
 }
 
-impl Leaders {
+impl Largest {
     fn add(&mut self, key: Key, values: String, bytes: u64) {
         let has_room = self.of_token.len() < MOST_PER_TOKEN || self.of_token.contains_key(&values);
         let values = self.of_token.keys().next().filter(|_| !has_room).cloned().unwrap_or(values);

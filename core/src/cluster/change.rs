@@ -23,7 +23,7 @@ pub enum Kind {
     Leave(NodeId),
     /// Of the nodes in the layout that are no members.
     Removal,
-    /// Of the collection with this origin, and of its ledgers.
+    /// Of the collection with this origin, and of its hidden collections.
     Copies(CollectionId, Copies),
 }
 
@@ -173,7 +173,7 @@ impl State {
     }
 
     /// Whether replicas may lack writes that were in the outbox of a removed node.
-    pub fn is_mending(&self) -> bool {
+    pub fn is_rereplicating(&self) -> bool {
         self.awaits_removal()
             || matches!(self.change, Some(Change { kind: Kind::Removal, target: Some(_), .. }))
     }

@@ -20,7 +20,7 @@ pub enum Error {
     #[error("the cluster's state has changed")]
     Stale(Box<State>),
     /// Background work took so long that replicas no longer take what it read.
-    #[error("the horizon kept moving past what this call had read")]
+    #[error("the GC watermark kept moving past what this call had read")]
     Outdated,
     #[error("this node's clock is more than a minute from those of most other nodes")]
     ClockSkewed,
@@ -96,8 +96,8 @@ pub enum Error {
     #[error("this node's outbox is full, and it is no replica of a document written at level any")]
     OutboxFull,
     /// With what holds it back.
-    #[error("the horizon cannot advance: {0}")]
-    HorizonHeld(String),
+    #[error("the GC watermark cannot advance: {0}")]
+    WatermarkHeld(String),
     #[error("collection \"{parent}\" is referenced by \"{path}\" of collection \"{child}\"")]
     Referenced { parent: CollectionName, child: CollectionName, path: String },
     #[error(transparent)]

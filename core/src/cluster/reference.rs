@@ -8,7 +8,7 @@ use uuid::Uuid;
 use super::state::CollectionId;
 use crate::document::identity::{Identity, Path};
 use crate::document::json::{Json, Scalar, value_at};
-use crate::document::trail::Trail;
+use crate::document::json_path::JsonPath;
 use crate::document::version::Micros;
 
 pub const MAX_REFERENCES: usize = 32;
@@ -21,15 +21,15 @@ pub enum ReferenceError {
     #[error("on_dangling must be 'delete', 'unset', 'pull' or 'report', and is '{0}'")]
     BadAction(String),
     #[error("'pull' takes an element out of an array, and \"{0}\" has no []")]
-    NothingToPull(Trail),
+    NothingToPull(JsonPath),
     #[error("'unset' removes a field, and \"{0}\" ends in an array's elements: use 'pull'")]
-    NothingToUnset(Trail),
+    NothingToUnset(JsonPath),
     #[error("the rule would change field \"{0}\", on which the document's id depends")]
     ChangesKey(Path),
     #[error("a prefix cannot be used with a parent whose key has several fields")]
     PrefixOfCompoundKey,
     #[error("copy needs one parent for each document, and \"{0}\" can name several")]
-    CopyFromMany(Trail),
+    CopyFromMany(JsonPath),
     #[error("copy would overwrite field \"{0}\", which holds a reference or another rule's copy")]
     CopyOverlaps(String),
     #[error("copy would make field \"{0}\" a copy of itself, which could change for ever")]
@@ -37,9 +37,9 @@ pub enum ReferenceError {
     #[error("a collection can have at most {MAX_REFERENCES} references")]
     TooMany,
     #[error("the collection already has a reference at \"{0}\", with another definition")]
-    DefinedDifferently(Trail),
+    DefinedDifferently(JsonPath),
     #[error("the collection has no reference at \"{0}\"")]
-    NoReference(Trail),
+    NoReference(JsonPath),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -85,7 +85,7 @@ pub struct Reference {
 
 impl Reference {
     pub fn is_well_formed(&self) -> bool {
-        self.link.trail.is_well_formed()
+        self.link.json_path.is_well_formed()
             && self.link.parent.is_well_formed()
             && self.copy.values().all(Path::is_well_formed)
             && self.check(&Identity::default(), &[]).is_ok()
@@ -93,30 +93,32 @@ impl Reference {
 
     /// Whether it can apply to a collection with this identity and these other references.
     pub fn check(&self, child: &Identity, others: &[Reference]) -> Result<(), ReferenceError> {
-        let trail = &self.link.trail;
+        let json_path = &self.link.json_path;
         match self.action {
-            Action::Pull if !trail.has_array() => Err(ReferenceError::NothingToPull(trail.clone())),
-            Action::Unset if trail.ends_in_array() => {
-                Err(ReferenceError::NothingToUnset(trail.clone()))
+            Action::Pull if !json_path.has_array() => {
+                Err(ReferenceError::NothingToPull(json_path.clone()))
+            }
+            Action::Unset if json_path.ends_in_array() => {
+                Err(ReferenceError::NothingToUnset(json_path.clone()))
             }
             _ if self.link.prefix.is_some() && self.link.parent.key.len() > 1 => {
                 Err(ReferenceError::PrefixOfCompoundKey)
             }
-            _ if !self.copy.is_empty() && trail.has_array() => {
-                Err(ReferenceError::CopyFromMany(trail.clone()))
+            _ if !self.copy.is_empty() && json_path.has_array() => {
+                Err(ReferenceError::CopyFromMany(json_path.clone()))
             }
             _ if others.len() >= MAX_REFERENCES => Err(ReferenceError::TooMany),
             _ => Ok(()),
         }?;
         let is_changed = |path: &&Path| {
             self.copy.contains_key(&path.0[0])
-                || (self.action == Action::Unset && trail.holds(path))
+                || (self.action == Action::Unset && json_path.holds(path))
         };
         if let Some(path) = child.fields().iter().find(is_changed) {
             return Err(ReferenceError::ChangesKey(path.clone()));
         }
         let all = || others.iter().chain([self]);
-        let mut taken: BTreeSet<&str> = all().map(|each| each.link.trail.field()).collect();
+        let mut taken: BTreeSet<&str> = all().map(|each| each.link.json_path.field()).collect();
         let clash = all().flat_map(|each| each.copy.keys()).find(|name| !taken.insert(name));
         clash.map_or(Ok(()), |name| Err(ReferenceError::CopyOverlaps(name.clone())))
     }
@@ -133,7 +135,8 @@ impl Reference {
 /// How a document names its parents. Indexes are built on this, so what it gives is frozen.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Link {
-    pub trail: Trail,
+    #[serde(rename = "trail")]
+    pub json_path: JsonPath,
     pub prefix: Option<String>,
     pub parent: Identity,
 }
@@ -152,7 +155,7 @@ impl Link {
             value,
             ids: if fits { self.ids(value).unwrap_or_default() } else { Vec::new() },
         };
-        self.trail.values(child).into_iter().map(mention).collect()
+        self.json_path.values(child).into_iter().map(mention).collect()
     }
 
     fn ids(&self, value: &str) -> Option<Vec<Uuid>> {

@@ -20,8 +20,8 @@ use super::reference::Reference;
 use crate::document::codec::{DecodeError, STORED};
 use crate::document::identity::Identity;
 use crate::document::version::{Micros, NEVER, NodeId};
-use crate::maintenance::horizon::Horizon;
 use crate::maintenance::migrate::Migration;
+use crate::maintenance::watermark::Watermark;
 
 pub const MAX_MEMBERS: usize = 1000;
 pub const MAX_REPLICAS: usize = 32;
@@ -101,12 +101,13 @@ pub struct Collection {
     /// In the order in which they were started.
     pub migrations: Vec<Migration>,
     /// Set if this is no user's collection, but our own records about the one with that origin.
-    pub ledger: Option<(Ledger, CollectionId)>,
+    #[serde(rename = "ledger")]
+    pub hidden: Option<(HiddenKind, CollectionId)>,
 }
 
-/// A ledger is stored, repaired and purged like any collection, and has no foreign table.
+/// A hidden collection is stored, repaired and purged like any collection, and has no foreign table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub enum Ledger {
+pub enum HiddenKind {
     Notes,
     Log,
     /// Those of `put_if`.
@@ -132,13 +133,13 @@ impl Collection {
             references: Vec::new(),
             is_sweep_paused: false,
             migrations: Vec::new(),
-            ledger: None,
+            hidden: None,
         }
     }
 
     /// The origin of the user's collection that this is, or is about.
     pub fn subject(&self) -> CollectionId {
-        self.ledger.map_or(self.origin, |(_, origin)| origin)
+        self.hidden.map_or(self.origin, |(_, origin)| origin)
     }
 }
 
@@ -226,7 +227,7 @@ pub struct State {
     pub change: Option<Change>,
     pub past_changes: Vec<Change>,
     pub collections: Vec<Collection>,
-    pub horizon: Horizon,
+    pub watermark: Watermark,
 }
 
 impl State {
@@ -247,7 +248,7 @@ impl State {
             change: None,
             past_changes: Vec::new(),
             collections: Vec::new(),
-            horizon: Horizon::default(),
+            watermark: Watermark::default(),
         }
     }
 
@@ -369,16 +370,16 @@ impl State {
     }
 
     pub fn users_collections(&self) -> impl Iterator<Item = &Collection> {
-        self.collections.iter().filter(|collection| collection.ledger.is_none())
+        self.collections.iter().filter(|collection| collection.hidden.is_none())
     }
 
     pub fn with_origin(&self, origin: CollectionId) -> Result<&Collection, Error> {
         self.collections.iter().find(|c| c.origin == origin).ok_or(Error::CollectionDropped)
     }
 
-    /// A collection has the sweeper's ledgers from its first reference on, and its votes from the start.
-    pub fn ledger(&self, kind: Ledger, origin: CollectionId) -> Option<CollectionId> {
-        self.collections.iter().find(|c| c.ledger == Some((kind, origin))).map(|c| c.id)
+    /// A collection has the sweeper's hidden collections from its first reference on, and its votes from the start.
+    pub fn hidden(&self, kind: HiddenKind, origin: CollectionId) -> Option<CollectionId> {
+        self.collections.iter().find(|c| c.hidden == Some((kind, origin))).map(|c| c.id)
     }
 }
 
@@ -387,7 +388,7 @@ impl State {
 struct Positions {
     by_id: BTreeMap<CollectionId, usize>,
     by_origin: BTreeMap<CollectionId, usize>,
-    of_ledgers: BTreeMap<(Ledger, CollectionId), usize>,
+    of_hidden: BTreeMap<(HiddenKind, CollectionId), usize>,
 }
 
 /// A state as one node sees it, with the placements worked out so far.
@@ -417,7 +418,7 @@ impl Cluster {
             Positions {
                 by_id: each().map(|(c, at)| (c.id, at)).collect(),
                 by_origin: each().map(|(c, at)| (c.origin, at)).collect(),
-                of_ledgers: each().filter_map(|(c, at)| Some((c.ledger?, at))).collect(),
+                of_hidden: each().filter_map(|(c, at)| Some((c.hidden?, at))).collect(),
             }
         })
     }
@@ -438,14 +439,14 @@ impl Cluster {
         Ok(&self.collections[*at])
     }
 
-    pub fn ledger(&self, kind: Ledger, origin: CollectionId) -> Option<CollectionId> {
-        Some(self.collections[*self.positions().of_ledgers.get(&(kind, origin))?].id)
+    pub fn hidden(&self, kind: HiddenKind, origin: CollectionId) -> Option<CollectionId> {
+        Some(self.collections[*self.positions().of_hidden.get(&(kind, origin))?].id)
     }
 
-    /// The user's collection, if `ledger` is that of its votes.
-    pub fn voted_on(&self, ledger: CollectionId) -> Option<CollectionId> {
-        let (kind, origin) = self.collection(ledger).ok()?.ledger?;
-        Some(self.with_origin(origin).ok().filter(|_| kind == Ledger::Votes)?.id)
+    /// The user's collection, if `hidden` is that of its votes.
+    pub fn voted_on(&self, hidden: CollectionId) -> Option<CollectionId> {
+        let (kind, origin) = self.collection(hidden).ok()?.hidden?;
+        Some(self.with_origin(origin).ok().filter(|_| kind == HiddenKind::Votes)?.id)
     }
 
     pub fn placement(&self, collection: CollectionId) -> Result<Rc<Placement>, Error> {

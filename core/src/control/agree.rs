@@ -7,7 +7,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::lineage;
+use super::incarnation;
 use super::sync::peer_statuses;
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
@@ -29,21 +29,21 @@ pub async fn agree(
     from: Rc<Cluster>,
     mut change: impl FnMut(&State) -> Result<Option<State>, Error>,
 ) -> Result<Rc<Cluster>, Error> {
-    agree_from(Whence::Home, host, from, &mut change).await
+    agree_from(ProposerPlace::Home, host, from, &mut change).await
 }
 
 type Edit<'a> = dyn FnMut(&State) -> Result<Option<State>, Error> + 'a;
 
 /// Where the proposer must be.
 #[derive(Clone, Copy, PartialEq)]
-enum Whence {
+enum ProposerPlace {
     /// It counts its own vote, and elsewhere it may be a clone whose original votes too.
     Home,
     Anywhere,
 }
 
 async fn agree_from(
-    whence: Whence,
+    whence: ProposerPlace,
     host: &impl Host,
     from: Rc<Cluster>,
     change: &mut Edit<'_>,
@@ -73,7 +73,7 @@ async fn agree_from(
 
 struct Agreement<'a, H> {
     host: &'a H,
-    whence: Whence,
+    whence: ProposerPlace,
     cluster: Rc<Cluster>,
     round: u64,
     /// Whether some acceptor may have our own proposal.
@@ -87,8 +87,8 @@ impl<H: Host> Agreement<'_, H> {
         let mut proposer = Proposer::new(ballot, self.cluster.voters().len());
         self.poll(proposer.prepare(), &mut proposer).await?;
         // Only now, since a node that was isolated may have met its peers during the poll.
-        if self.whence == Whence::Home {
-            lineage::await_right_to_write(self.host).await?;
+        if self.whence == ProposerPlace::Home {
+            incarnation::await_right_to_write(self.host).await?;
         }
         let mut is_own = false;
         loop {
@@ -190,7 +190,7 @@ pub async fn change_state(
     host: &impl Host,
     mut change: impl FnMut(&State) -> Result<Option<State>, Error>,
 ) -> Result<(), Error> {
-    change_state_from(Whence::Home, host, &mut change).await
+    change_state_from(ProposerPlace::Home, host, &mut change).await
 }
 
 /// [`change_state`] on a node that has moved, and whose operator says that it is no clone.
@@ -198,11 +198,11 @@ pub(super) async fn change_state_from_elsewhere(
     host: &impl Host,
     mut change: impl FnMut(&State) -> Result<Option<State>, Error>,
 ) -> Result<(), Error> {
-    change_state_from(Whence::Anywhere, host, &mut change).await
+    change_state_from(ProposerPlace::Anywhere, host, &mut change).await
 }
 
 async fn change_state_from(
-    whence: Whence,
+    whence: ProposerPlace,
     host: &impl Host,
     change: &mut Edit<'_>,
 ) -> Result<(), Error> {

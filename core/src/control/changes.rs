@@ -1,4 +1,4 @@
-//! Begins, follows and cancels changes of placement. The first member's keeper carries them out.
+//! Begins, follows and cancels changes of placement. The first member's maintenance worker carries them out.
 
 use std::time::Duration;
 

@@ -3,7 +3,9 @@
 use super::agree::change_state;
 use super::declarations::{self, Alteration, Declaration, Origins};
 use crate::cluster::error::Error;
-use crate::cluster::state::{Collection, CollectionId, CollectionName, Definition, Ledger, State};
+use crate::cluster::state::{
+    Collection, CollectionId, CollectionName, Definition, HiddenKind, State,
+};
 use crate::maintenance::migrate::Status;
 use crate::ports::host::Host;
 
@@ -27,7 +29,7 @@ pub(super) fn add(state: &mut State, new: Collection) -> Result<&Collection, Err
         None => {
             state.check_copies(&new.definition.copies)?;
             state.check_room_for_collection()?;
-            let votes = ledger(new.id.0, Ledger::Votes, &new);
+            let votes = hidden(new.id.0, HiddenKind::Votes, &new);
             state.collections.extend([new, votes]);
         }
         Some(existing) if [&existing.declared, &existing.definition].contains(&&new.definition) => {
@@ -38,18 +40,18 @@ pub(super) fn add(state: &mut State, new: Collection) -> Result<&Collection, Err
 }
 
 /// `seed` is random.
-pub(super) fn ledger(seed: u64, kind: Ledger, of: &Collection) -> Collection {
+pub(super) fn hidden(seed: u64, kind: HiddenKind, of: &Collection) -> Collection {
     let what = match kind {
-        Ledger::Notes => "sweep notes",
-        Ledger::Log => "sweep log",
-        Ledger::Votes => "put_if votes",
+        HiddenKind::Notes => "sweep notes",
+        HiddenKind::Log => "sweep log",
+        HiddenKind::Votes => "put_if votes",
     };
     let table = format!("{} ({what})", of.name.table);
     let name = CollectionName { schema: of.name.schema.clone(), table };
     let definition = Definition { copies: of.definition.copies.clone(), ..Definition::plain(1) };
     let id = CollectionId(seed.wrapping_add(1 + kind as u64));
     Collection {
-        ledger: Some((kind, of.origin)),
+        hidden: Some((kind, of.origin)),
         ..Collection::new(id, name, &of.owner, definition)
     }
 }
@@ -74,7 +76,7 @@ pub(super) fn remove(state: &mut State, origin: CollectionId) -> Result<(), Erro
     Ok(())
 }
 
-/// Gives the collections and their ledgers new ids, under which they have no documents, if their
+/// Gives the collections and their hidden collections new ids, under which they have no documents, if their
 /// present id `is_due`. `seed` is random.
 pub(super) fn empty(
     state: &mut State,
@@ -101,7 +103,7 @@ fn check_unreferenced(state: &State, origins: &[CollectionId]) -> Result<(), Err
             return Err(Error::Referenced {
                 parent: state.with_origin(reference.parent)?.name.clone(),
                 child: child.name.clone(),
-                path: reference.link.trail.to_string(),
+                path: reference.link.json_path.to_string(),
             });
         }
     }

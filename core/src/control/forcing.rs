@@ -62,7 +62,7 @@ fn forced(
             uuid::Uuid::from_u64_pair(host.random(), host.random()),
         ));
         // Nodes that were restored may be rounds apart, and each must still get its outbox delivered.
-        next.horizon.round = states.iter().map(|state| state.horizon.round).min().unwrap_or(0);
+        next.watermark.round = states.iter().map(|state| state.watermark.round).min().unwrap_or(0);
         next.remove_members(|node| !survivors.contains(&node));
     }))
 }

@@ -18,7 +18,7 @@ use crate::document::version::NodeId;
 use crate::ports::host::{Destination, Host};
 use crate::protocol::message::{Envelope, Failure, Reply, Request};
 
-/// For a keeper that is setting thousands of collections aside.
+/// For a maintenance worker that is setting thousands of collections aside.
 const SETTING_ASIDE: Duration = Duration::from_secs(600);
 
 /// What a node says of itself.
@@ -177,7 +177,7 @@ async fn join_through(
         } else {
             take_new_identity(host, &own, &candidate.address).await?.me
         };
-        // Once it is admitted, writes wait for this node. A keeper that fails shows in the next steps.
+        // Once it is admitted, writes wait for this node. A maintenance worker that fails shows in the next steps.
         let ping = Envelope::new(&host.cluster(), me, Request::Ping);
         let _ = host.call(Destination::Local, ping, SETTING_ASIDE).await;
         target = seek_admission(host, Cluster::new(me, target.state.clone()), candidate, replace)
@@ -266,8 +266,8 @@ async fn take_new_identity(
     let id = Uuid::from_u64_pair(host.random(), host.random());
     let refounded = cluster.next(|next| {
         let fresh = State { epoch: next.epoch, ..State::of_one(id, identity(id, address)) };
-        let (collections, horizon) = (std::mem::take(&mut next.collections), next.horizon);
-        *next = if is_removed { fresh } else { State { collections, horizon, ..fresh } };
+        let (collections, watermark) = (std::mem::take(&mut next.collections), next.watermark);
+        *next = if is_removed { fresh } else { State { collections, watermark, ..fresh } };
     });
     ask_self(host, cluster, &Request::Refound(Box::new(refounded))).await?;
     Ok(host.cluster())

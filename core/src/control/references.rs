@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use super::collections::ledger;
+use super::collections::hidden;
 use super::declarations::{Alteration, alter_now, reserve_id};
 use crate::cluster::error::Error;
 use crate::cluster::reference::{Reference, ReferenceError};
-use crate::cluster::state::{CollectionId, Ledger, State};
+use crate::cluster::state::{CollectionId, HiddenKind, State};
 use crate::ports::host::Host;
 
 /// As a transaction that does nothing else. The id of `reference` is ignored.
@@ -28,20 +28,20 @@ pub(super) fn add_to(
 ) -> Result<(), Error> {
     let child = state.with_origin(origin)?;
     state.with_origin(reference.parent)?;
-    let trail = &reference.link.trail;
-    if let Some(existing) = child.references.iter().find(|each| each.link.trail == *trail) {
+    let json_path = &reference.link.json_path;
+    if let Some(existing) = child.references.iter().find(|each| each.link.json_path == *json_path) {
         let is_same = *existing == Reference { id: existing.id, ..reference.clone() };
-        let differs = || ReferenceError::DefinedDifferently(trail.clone()).into();
+        let differs = || ReferenceError::DefinedDifferently(json_path.clone()).into();
         return if is_same { Ok(()) } else { Err(differs()) };
     }
     reference.check(&child.definition.identity, &child.references)?;
     check_no_copy_cycle(state, origin, reference)?;
-    let lacking = [Ledger::Notes, Ledger::Log].into_iter();
-    let lacking = lacking.filter(|&kind| state.ledger(kind, origin).is_none());
-    let ledgers: Vec<_> = lacking.map(|kind| ledger(seed, kind, child)).collect();
+    let lacking = [HiddenKind::Notes, HiddenKind::Log].into_iter();
+    let lacking = lacking.filter(|&kind| state.hidden(kind, origin).is_none());
+    let hidden_collections: Vec<_> = lacking.map(|kind| hidden(seed, kind, child)).collect();
     let child = state.collections.iter_mut().filter(|each| each.origin == origin);
     child.for_each(|child| child.references.push(reference.clone()));
-    state.collections.extend(ledgers);
+    state.collections.extend(hidden_collections);
     Ok(())
 }
 

@@ -10,7 +10,7 @@
 //!
 //! If no level needs another node, step 2 moves to after the commit, so that the writes are exactly
 //! as atomic as the rest of the transaction. Otherwise they are not atomic anyway, and a large commit
-//! has the keeper merge this node's copies a parcel at a time, so that no row stays locked for long.
+//! has the maintenance worker merge this node's copies a write batch at a time, so that no row stays locked for long.
 
 pub(super) mod expiry;
 
@@ -20,11 +20,11 @@ use std::rc::Rc;
 
 use futures_lite::future;
 
-use super::conditional::Contest;
+use super::conditional::CompareAndSet;
 use super::following;
 use super::gather::{Gather, SLOW_AFTER, Spread, done};
 use super::read::{Reader, Sources};
-use super::replicate::{PARCEL_BYTES, replicate, share};
+use super::replicate::{WRITE_BATCH_BYTES, replicate, share};
 use super::scan::Cursor;
 use super::write_set::{Body, Change, Record, Seen, Spill, WriteSet};
 use crate::cluster::change::Kind;
@@ -32,11 +32,11 @@ use crate::cluster::error::Error;
 use crate::cluster::placement::Placement;
 use crate::cluster::quorum::{Level, Need};
 use crate::cluster::state::{Cluster, CollectionId};
-use crate::control::{agree, lineage};
+use crate::control::{agree, incarnation};
 use crate::document::key::Key;
 use crate::document::merge::Document;
 use crate::document::version::{Micros, NodeId, Stamp};
-use crate::maintenance::horizon::Horizon;
+use crate::maintenance::watermark::Watermark;
 use crate::ports::host::{Destination, Host};
 use crate::ports::store::Store;
 use crate::protocol::message::{Envelope, Request, Write};
@@ -44,7 +44,7 @@ use crate::protocol::outbox::{Entry, EntryId, Receipt};
 use crate::replica;
 use expiry::Deadline;
 
-const PARCEL_WRITES: usize = 500;
+const WRITE_BATCH_WRITES: usize = 500;
 /// What is sent after the commit waits in memory. Beyond this much, the outbox delivers it.
 const AFTER_COMMIT_BYTES: usize = 16 << 20;
 
@@ -75,14 +75,15 @@ pub async fn commit(
     set: &mut WriteSet<impl Spill>,
     exposed: &Cell<bool>,
 ) -> Result<AfterCommit, Error> {
-    lineage::await_right_to_write(host).await?;
-    let horizon = store.pin_horizon();
+    incarnation::await_right_to_write(host).await?;
+    let watermark = store.pin_watermark();
     // First, since reading again would take a document's successor for the one that was seen.
     let deadline = expiry::deadline(host, set).await?;
-    if set.has_read_before(horizon.round) {
-        read_again(host, set, horizon.round).await?;
+    if set.has_read_before(watermark.round) {
+        read_again(host, set, watermark.round).await?;
     }
-    let commit = Commit { host, set, horizon, deadline, exposed, keeper_merges: false.into() };
+    let commit =
+        Commit { host, set, watermark, deadline, exposed, maintenance_worker_merges: false.into() };
     commit.run(store).await.map_err(|error| if exposed.get() { error.in_doubt() } else { error })
 }
 
@@ -131,19 +132,19 @@ fn patched_keys(
 struct Commit<'a, H, S> {
     host: &'a H,
     set: &'a WriteSet<S>,
-    horizon: Horizon,
+    watermark: Watermark,
     deadline: Option<Deadline>,
     exposed: &'a Cell<bool>,
-    /// Whether a parcel that was sent goes to this node's keeper too.
-    keeper_merges: Cell<bool>,
+    /// Whether a write batch that was sent goes to this node's maintenance worker too.
+    maintenance_worker_merges: Cell<bool>,
 }
 
-struct Parcel<'a> {
+struct WriteBatch<'a> {
     records: Vec<&'a Record>,
     /// One for each record, given once and kept through every retry.
     stamps: Vec<Stamp>,
     entry: EntryId,
-    /// This node is among them if its keeper has merged the parcel.
+    /// This node is among them if its maintenance worker has merged the write batch.
     acknowledged: BTreeSet<NodeId>,
 }
 
@@ -159,8 +160,8 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
         if self.host.clock_is_skewed() {
             return Err(Error::ClockSkewed);
         }
-        let mut parcels = self.parcels();
-        self.keeper_merges.set(parcels.len() > 1);
+        let mut write_batches = self.write_batches();
+        self.maintenance_worker_merges.set(write_batches.len() > 1);
         let mut cluster = self.host.cluster();
         let homeless = self.set.records().filter(|record| is_only_in_outbox(&cluster, record));
         let homeless_bytes: usize = homeless.map(|record| record.bytes as usize).sum();
@@ -169,16 +170,16 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
         }
         loop {
             let attempt =
-                async |cluster: &Cluster| self.stamp_and_send(cluster, &mut parcels).await;
+                async |cluster: &Cluster| self.stamp_and_send(cluster, &mut write_batches).await;
             let sent = following(&mut cluster, attempt).await?;
             if cluster.epoch > store.cluster().epoch {
                 agree::install_here(self.host, &cluster).await?;
             }
             // A node that was isolated as the commit began may have met its peers since.
-            lineage::await_right_to_write(self.host).await?;
+            incarnation::await_right_to_write(self.host).await?;
             let held = store.hold_cluster();
             if held.is_placed_like(&cluster) {
-                let after = self.write_here(store, &held, &parcels, sent)?;
+                let after = self.write_here(store, &held, &write_batches, sent)?;
                 return self.check_deadline().map(|()| after);
             }
             store.release_cluster();
@@ -192,19 +193,21 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
         deadline.map_or(Ok(()), |deadline| deadline.check(self.host))
     }
 
-    fn parcels(&self) -> Vec<Parcel<'a>> {
-        let mut parcels: Vec<Parcel> = Vec::new();
+    fn write_batches(&self) -> Vec<WriteBatch<'a>> {
+        let mut write_batches: Vec<WriteBatch> = Vec::new();
         let mut bytes = 0;
         for record in self.set.records() {
             bytes += record.bytes as usize;
-            match parcels.last_mut() {
-                Some(last) if bytes <= PARCEL_BYTES && last.records.len() < PARCEL_WRITES => {
+            match write_batches.last_mut() {
+                Some(last)
+                    if bytes <= WRITE_BATCH_BYTES && last.records.len() < WRITE_BATCH_WRITES =>
+                {
                     last.records.push(record)
                 }
                 _ => {
                     bytes = record.bytes as usize;
                     let entry = EntryId(self.host.random());
-                    parcels.push(Parcel {
+                    write_batches.push(WriteBatch {
                         records: vec![record],
                         stamps: Vec::new(),
                         entry,
@@ -213,14 +216,14 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
                 }
             }
         }
-        parcels
+        write_batches
     }
 
     /// Steps 1 and 2. Returns whether the writes were sent.
     async fn stamp_and_send(
         &self,
         cluster: &Cluster,
-        parcels: &mut [Parcel<'_>],
+        write_batches: &mut [WriteBatch<'_>],
     ) -> Result<bool, Error> {
         check_may_write(cluster)?;
         let mut needs = BTreeSet::new();
@@ -229,10 +232,10 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
         }
         let needs: Vec<Need> = needs.into_iter().filter(|need| need.count > 0).collect();
         self.check_reachable(cluster, &needs).await?;
-        for parcel in parcels.iter_mut() {
-            parcel.acknowledged.clear();
-            if parcel.stamps.is_empty() {
-                parcel.stamps = self.stamps(cluster, &parcel.records).await?;
+        for write_batch in write_batches.iter_mut() {
+            write_batch.acknowledged.clear();
+            if write_batch.stamps.is_empty() {
+                write_batch.stamps = self.stamps(cluster, &write_batch.records).await?;
             }
         }
         self.check_deadline()?;
@@ -240,35 +243,35 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
             return Ok(false);
         }
         // The first goes alone, since only then can a failure show that nothing was written.
-        let Some((first, rest)) = parcels.split_first_mut() else { return Ok(true) };
+        let Some((first, rest)) = write_batches.split_first_mut() else { return Ok(true) };
         let began = self.host.now();
         self.send(cluster, first).await?;
-        // A parcel that waits behind another has that much less of its timeout.
-        let is_large = |record: &Record| record.bytes as usize > PARCEL_BYTES;
+        // A write batch that waits behind another has that much less of its timeout.
+        let is_large = |record: &Record| record.bytes as usize > WRITE_BATCH_BYTES;
         if rest.len() > 1
             && self.host.now().saturating_sub(began) < self.host.timeout() / 8
             && !self.set.records().any(is_large)
         {
             Box::pin(self.send_two_at_a_time(cluster, rest)).await?;
         } else {
-            for parcel in rest {
-                self.send(cluster, parcel).await?;
+            for write_batch in rest {
+                self.send(cluster, write_batch).await?;
             }
         }
         Ok(true)
     }
 
-    /// So the next parcel is on its way while replicas merge the last.
+    /// So the next write batch is on its way while replicas merge the last.
     async fn send_two_at_a_time(
         &self,
         cluster: &Cluster,
-        parcels: &mut [Parcel<'_>],
+        write_batches: &mut [WriteBatch<'_>],
     ) -> Result<(), Error> {
-        let unsent = RefCell::new(parcels.iter_mut());
+        let unsent = RefCell::new(write_batches.iter_mut());
         let next = || unsent.borrow_mut().next();
         let send_each = async || {
-            while let Some(parcel) = next() {
-                self.send(cluster, parcel).await.inspect_err(|_| drop(unsent.take()))?;
+            while let Some(write_batch) = next() {
+                self.send(cluster, write_batch).await.inspect_err(|_| drop(unsent.take()))?;
             }
             Ok(())
         };
@@ -318,17 +321,19 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
         }
         let floor = |r: &Record| {
             let known = r.floor.or_else(|| floors.get(&(r.collection, r.key)).copied());
-            // A tombstone behind the horizon may be gone from the replicas that were asked.
-            known.unwrap_or(0).max(self.horizon.time)
+            // A tombstone behind the GC watermark may be gone from the replicas that were asked.
+            known.unwrap_or(0).max(self.watermark.time)
         };
         let mut stamps = Vec::with_capacity(records.len());
         for record in records {
             stamps.push(match condition(record) {
                 Some(condition) => {
-                    let Commit { host, horizon, exposed, .. } = *self;
+                    let Commit { host, watermark, exposed, .. } = *self;
                     let body = self.set.change(record).over(None, 0);
                     let kept_expiry = self.set.kept_expiry();
-                    Contest { host, condition, kept_expiry, horizon, exposed }.decide(body).await?
+                    CompareAndSet { host, condition, kept_expiry, watermark, exposed }
+                        .decide(body)
+                        .await?
                 }
                 None => self.host.stamp(cluster.me, floor(record)),
             });
@@ -336,48 +341,48 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
         Ok(stamps)
     }
 
-    async fn send(&self, cluster: &Cluster, parcel: &mut Parcel<'_>) -> Result<(), Error> {
+    async fn send(&self, cluster: &Cluster, write_batch: &mut WriteBatch<'_>) -> Result<(), Error> {
         for form in [Form::FieldsOnly, Form::WholeDocument] {
-            let writes = self.writes(cluster, parcel, form, |_| true)?;
+            let writes = self.writes(cluster, write_batch, form, |_| true)?;
             let was_exposed = self.exposed.replace(true);
-            let merged = replicate(self.host, cluster, &writes, Some(parcel.entry), &|| {
+            let merged = replicate(self.host, cluster, &writes, Some(write_batch.entry), &|| {
                 self.purpose(cluster)
             })
             .await;
             let merged =
                 merged.inspect_err(|unmet| self.exposed.set(was_exposed || unmet.reached_any))?;
-            parcel
+            write_batch
                 .acknowledged
                 .extend(merged.iter().filter(|(_, had_bases)| **had_bases).map(|(node, _)| node));
             if merged.values().all(|&had_bases| had_bases) {
                 break;
             }
         }
-        if self.keeper_merges.get() {
-            self.hand_to_keeper(cluster, parcel).await?;
+        if self.maintenance_worker_merges.get() {
+            self.hand_to_maintenance_worker(cluster, write_batch).await?;
         }
         Ok(())
     }
 
-    /// What the keeper fails to merge is left to step 3, which can wait for a lock however long.
-    async fn hand_to_keeper(
+    /// What the maintenance worker fails to merge is left to step 3, which can wait for a lock however long.
+    async fn hand_to_maintenance_worker(
         &self,
         cluster: &Cluster,
-        parcel: &mut Parcel<'_>,
+        write_batch: &mut WriteBatch<'_>,
     ) -> Result<(), Error> {
         let needs = vec![Level::One.of(&[cluster.me])];
-        let own = self.own_writes(cluster, parcel)?.into_iter();
+        let own = self.own_writes(cluster, write_batch)?.into_iter();
         let own: Vec<_> = own.map(|write| (write, needs.clone())).collect();
         match replicate(self.host, cluster, &own, None, &String::new).await {
-            Ok(_) => drop(parcel.acknowledged.insert(cluster.me)),
-            Err(_) => self.keeper_merges.set(false),
+            Ok(_) => drop(write_batch.acknowledged.insert(cluster.me)),
+            Err(_) => self.maintenance_worker_merges.set(false),
         }
         Ok(())
     }
 
-    fn own_writes(&self, cluster: &Cluster, parcel: &Parcel) -> Result<Vec<Write>, Error> {
+    fn own_writes(&self, cluster: &Cluster, write_batch: &WriteBatch) -> Result<Vec<Write>, Error> {
         let mut own = Vec::new();
-        for (record, &stamp) in parcel.records.iter().zip(&parcel.stamps) {
+        for (record, &stamp) in write_batch.records.iter().zip(&write_batch.stamps) {
             if cluster.placement(record.collection)?.replicas(&record.key).contains(&cluster.me) {
                 own.push(self.write(record, stamp, Form::WholeDocument));
             }
@@ -390,18 +395,18 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
         &self,
         store: &impl Store,
         cluster: &Cluster,
-        parcels: &[Parcel],
+        write_batches: &[WriteBatch],
         sent: bool,
     ) -> Result<AfterCommit, Error> {
         store.commit_durably();
         let mut after = AfterCommit::default();
-        for parcel in parcels {
-            if !parcel.acknowledged.contains(&cluster.me) {
-                replica::merge(store, self.own_writes(cluster, parcel)?);
+        for write_batch in write_batches {
+            if !write_batch.acknowledged.contains(&cluster.me) {
+                replica::merge(store, self.own_writes(cluster, write_batch)?);
             }
 
             let is_owed = |needs: &[Need]| needs.iter().any(|need| !need.nodes.is_empty());
-            let undelivered = self.writes(cluster, parcel, Form::FieldsOnly, is_owed)?;
+            let undelivered = self.writes(cluster, write_batch, Form::FieldsOnly, is_owed)?;
             let mut owed = BTreeMap::<NodeId, u32>::new();
             for (_, needs) in &undelivered {
                 let nodes: BTreeSet<NodeId> =
@@ -416,7 +421,7 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
                     after.requests.push((
                         Destination::of(cluster, node),
                         envelope,
-                        Receipt { entry: parcel.entry, node },
+                        Receipt { entry: write_batch.entry, node },
                     ));
                 }
             }
@@ -424,12 +429,12 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
                 let mut writes: Vec<_> = undelivered.into_iter().map(|(write, _)| write).collect();
                 let bytes: usize = writes.iter().map(|write| write.document.bytes()).sum();
                 if !store.outbox_has_room(bytes)
-                    && !parcel.records.iter().any(|record| is_only_in_outbox(cluster, record))
+                    && !write_batch.records.iter().any(|record| is_only_in_outbox(cluster, record))
                 {
                     writes.clear();
                 }
                 store.append_to_outbox(&Entry {
-                    id: parcel.entry,
+                    id: write_batch.entry,
                     writes,
                     owed: owed.into_iter().collect(),
                 });
@@ -438,19 +443,20 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
         Ok(after)
     }
 
-    /// Those of the parcel's writes that are wanted, each with what it still needs of other nodes.
+    /// Those of the write batch's writes that are wanted, each with what it still needs of other nodes.
     fn writes(
         &self,
         cluster: &Cluster,
-        parcel: &Parcel,
+        write_batch: &WriteBatch,
         form: Form,
         is_wanted: impl Fn(&[Need]) -> bool,
     ) -> Result<Vec<(Write, Vec<Need>)>, Error> {
         let mut writes = Vec::new();
-        for (record, &stamp) in parcel.records.iter().zip(&parcel.stamps) {
+        for (record, &stamp) in write_batch.records.iter().zip(&write_batch.stamps) {
             let needs = needs_of_others(cluster, record)?.into_iter();
-            let needs: Vec<Need> =
-                needs.map(|need| need.crediting(|it| parcel.acknowledged.contains(&it))).collect();
+            let needs: Vec<Need> = needs
+                .map(|need| need.crediting(|it| write_batch.acknowledged.contains(&it)))
+                .collect();
             if is_wanted(&needs) {
                 writes.push((self.write(record, stamp, form), needs));
             }
@@ -474,14 +480,14 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
                 let patch = with_expiry(patch, edit.expires_at)
                     .merge(Document::operation(stamp, edit.operations));
                 // The patch may revive a document that a replica purges before the fields get there.
-                let may_be_purged = seen.versions.purgeable_at() <= self.horizon.time;
+                let may_be_purged = seen.versions.purgeable_at() <= self.watermark.time;
                 match form {
                     Form::FieldsOnly if !may_be_purged => (patch, seen.versions.base_version()),
                     _ => (seen.merge(patch), None),
                 }
             }
         };
-        let round = self.horizon.round;
+        let round = self.watermark.round;
         Write { collection: record.collection, key: record.key, document, needs_base, round }
     }
 

@@ -1,6 +1,6 @@
 //! Decides a `put_if`: Paxos on one [`Register`] for each document, among that document's replicas.
 //!
-//! An acceptor's state is itself a document, in the collection's ledger of votes. A ballot is a
+//! An acceptor's state is itself a document, in the collection's hidden collection of votes. A ballot is a
 //! stamp. What was accepted is the base, and a promise is a write to one field, so merging keeps the
 //! highest of each. A vote counts only if the acceptor holds no higher ballot after the merge. That
 //! acceptors also hold proposals they did not vote for does no harm: each was a safe one to make
@@ -22,11 +22,11 @@ use super::under_latest_state;
 use super::write_set::{Body, Condition};
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
-use crate::cluster::state::Ledger;
+use crate::cluster::state::HiddenKind;
 use crate::document::json::Json;
 use crate::document::merge::{Base, Document, Versions};
 use crate::document::version::{Micros, Stamp, Version, micros};
-use crate::maintenance::horizon::Horizon;
+use crate::maintenance::watermark::Watermark;
 use crate::maintenance::write_all;
 use crate::ports::host::Host;
 use crate::protocol::message::{Content, Reply, Request, Write};
@@ -107,23 +107,23 @@ enum Answer {
     Outbid(Micros),
 }
 
-pub struct Contest<'a, H> {
+pub struct CompareAndSet<'a, H> {
     pub host: &'a H,
     pub condition: &'a Condition,
     /// The expiry that the document must have, if the caller's write carries it over.
     pub kept_expiry: Option<Option<Micros>>,
     /// Pinned by the caller's transaction, so no votes are purged under it.
-    pub horizon: Horizon,
+    pub watermark: Watermark,
     /// True for as long as the caller's write may win.
     pub exposed: &'a Cell<bool>,
 }
 
-impl<H: Host> Contest<'_, H> {
+impl<H: Host> CompareAndSet<'_, H> {
     /// Returns the stamp under which the caller is to write `body`, or to delete if there is none.
     pub async fn decide(&self, body: Option<Body>) -> Result<Stamp, Error> {
         let host = self.host;
         let deadline = host.now() + host.timeout();
-        let (mut floor, mut proposed) = (self.horizon.time, Vec::new());
+        let (mut floor, mut proposed) = (self.watermark.time, Vec::new());
         for defeats in 0.. {
             let current = self.current().await?;
             let is_written = |stamp: &&Stamp| current.base_version() == Some((**stamp).into());
@@ -205,7 +205,7 @@ impl<H: Host> Contest<'_, H> {
         let Some(write) = register.last_write().filter(|_| is_unwritten) else {
             return refusal.map_or(Ok(Step::Helped), Err);
         };
-        let (Condition { collection, key, .. }, round) = (self.condition, self.horizon.round);
+        let (Condition { collection, key, .. }, round) = (self.condition, self.watermark.round);
         write_all(self.host, *collection, Level::Quorum, round, &[(*key, write)]).await?;
         Ok(Step::Helped)
     }
@@ -246,12 +246,12 @@ impl<H: Host> Contest<'_, H> {
     async fn poll(&self, ballot: Stamp, vote: Document, content: Content) -> Result<Answer, Error> {
         let Condition { collection, key, .. } = *self.condition;
         let copies = under_latest_state(self.host, async |cluster| {
-            let votes = cluster.ledger(Ledger::Votes, cluster.collection(collection)?.origin);
+            let votes = cluster.hidden(HiddenKind::Votes, cluster.collection(collection)?.origin);
             let votes = votes.ok_or(Error::CollectionDropped)?;
             let placement = cluster.placement(votes)?;
             let needs = &placement.needs(placement.list_of(&key), Level::Quorum);
             let purpose = &|| format!("decide a put_if on {}", cluster.describe(collection));
-            let (document, round) = (vote.clone(), self.horizon.round);
+            let (document, round) = (vote.clone(), self.watermark.round);
             let write =
                 Box::new(Write { collection: votes, key, document, needs_base: None, round });
             let request = |_| Request::Exchange(write.clone(), content.clone());

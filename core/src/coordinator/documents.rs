@@ -14,7 +14,7 @@ use super::write_set::{Body, Change, Edit, Floor, Seen};
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::cluster::state::CollectionId;
-use crate::control::lineage::Trust;
+use crate::control::incarnation::Trust;
 use crate::document::json::{Json, MAX_DOCUMENT_BYTES, value_at};
 use crate::document::key::Key;
 use crate::document::merge::{Document, MAX_VERSIONS_BYTES, Versions};
@@ -251,7 +251,7 @@ impl<H: Host> Target<'_, H> {
         let seen = under_latest_state(host, async |cluster| {
             let found = Reader::new(host, cluster, collection, level).one(self.key).await?;
             let found = found.filter(|found| found.versions.is_visible(host.wall_clock()));
-            Ok(found.map(|document| Seen { document, round: cluster.horizon.round }))
+            Ok(found.map(|document| Seen { document, round: cluster.watermark.round }))
         });
         timer.stop(seen.await)
     }
@@ -295,7 +295,7 @@ fn room_for_fields(edit: &Edit, versions: &Versions) -> Option<usize> {
     MAX_VERSIONS_BYTES.saturating_sub(versions.assignment_bytes()).checked_sub(added_bytes)
 }
 
-/// Operations wait for the horizon, which stands still while a node is down.
+/// Operations wait for the GC watermark, which stands still while a node is down.
 fn check_room_for(new: &BTreeMap<String, Operation>, versions: &Versions) -> Result<(), Error> {
     if !new.is_empty() && is_full_of_operations(versions) {
         return Err(Error::TooManyOperations);

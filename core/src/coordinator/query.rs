@@ -1,4 +1,4 @@
-//! Asks replicas for the leaders of an order, and for aggregates.
+//! Asks replicas for the top N of an order, and for aggregates.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -15,7 +15,7 @@ use crate::document::version::NodeId;
 use crate::ports::host::Host;
 use crate::ports::stats::{Kind, Timer};
 use crate::protocol::message::{Content, Reply, Request};
-use crate::query::{Aggregation, Leaders, Partial, Query, Question, Summary};
+use crate::query::{Aggregation, Partial, Query, Question, Summary, TopN};
 
 /// After this long on one statement, a replica answers with what it has, or gives up.
 pub const WORK_TIME: Duration = Duration::from_millis(250);
@@ -25,16 +25,16 @@ const FIRST_RUN_SLOTS: usize = 16;
 const COPIES_PER_RUN: u64 = 50_000;
 
 /// The values of documents that come early in the order, one for each document, in no order.
-pub async fn leaders(
+pub async fn top_n(
     host: &impl Host,
     collection: CollectionId,
     span: Span,
-    leaders: &Leaders,
+    top_n: &TopN,
 ) -> Result<Vec<String>, Error> {
     under_latest_state(host, async |cluster| {
-        let values = |reply| if let Reply::Leaders(values) = reply { Some(values) } else { None };
+        let values = |reply| if let Reply::TopN(values) = reply { Some(values) } else { None };
         let asking = Asking { cluster, collection, span, level: Level::One };
-        let (answers, _) = asking.run(host, |_| Question::Leaders(leaders.clone()), values).await?;
+        let (answers, _) = asking.run(host, |_| Question::TopN(top_n.clone()), values).await?;
         Ok(answers.into_values().flatten().collect::<BTreeMap<_, _>>().into_values().collect())
     })
     .await

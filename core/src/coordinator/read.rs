@@ -82,9 +82,9 @@ impl<'a, H: Host> Reader<'a, H> {
     pub async fn one(&self, key: Key) -> Result<Option<Document>, Error> {
         let mut run = self.run(Select::Keys(vec![key]), Sources::Nearest).await?;
         if !run.disputed.is_empty() {
-            let mended;
-            (run.agreed, mended) = self.settle(&mut run.disputed).await?;
-            stats::count_repairs(self.host, Kind::Read, mended);
+            let repaired;
+            (run.agreed, repaired) = self.settle(&mut run.disputed).await?;
+            stats::count_repairs(self.host, Kind::Read, repaired);
         }
         Ok(run.agreed.remove(&key))
     }
@@ -168,7 +168,7 @@ impl<'a, H: Host> Reader<'a, H> {
     }
 
     /// A replica that lacks many increments, if the others can meet the level. Its hints bring those
-    /// a parcel at a time, where every reader of a hot counter would move them all at once.
+    /// a write batch at a time, where every reader of a hot counter would move them all at once.
     fn dispensable_laggard(&self, survey: &Survey) -> Result<Option<NodeId>, Error> {
         let placement = self.cluster.placement(self.collection)?;
         let laggard_of = |(key, copies): (&Key, &BTreeMap<NodeId, Copy>)| {
@@ -205,18 +205,18 @@ impl<'a, H: Host> Reader<'a, H> {
             let needs = self.needs(&placement, placement.list_of(&key));
             let mut needs: Vec<Need> = needs.map(|need| need.crediting(has_it)).collect();
             if document.versions.unlisted_increments() > 0 {
-                // What is listed mends only a replica that is known to have the rest.
+                // What is listed repairs only a replica that is known to have the rest.
                 let listed = document.clone().listed_only();
-                let is_mended = |copy: &Document| {
+                let is_repaired = |copy: &Document| {
                     copy.clone().merge(listed.clone()).versions.shortened() == whole
                 };
-                if !held.values().all(is_mended) {
+                if !held.values().all(is_repaired) {
                     return Ok(None);
                 }
                 needs.iter_mut().for_each(|need| need.nodes.retain(|it| held.contains_key(it)));
             }
             if needs.iter().flat_map(|need| &need.nodes).any(|node| held.contains_key(node)) {
-                let (collection, round) = (self.collection, self.cluster.horizon.round);
+                let (collection, round) = (self.collection, self.cluster.watermark.round);
                 let document = document.clone();
                 repairs.push((Write { collection, key, document, needs_base: None, round }, needs));
             }

@@ -10,8 +10,8 @@ use crate::ports::host::Host;
 use crate::protocol::message::{Reply, Request, Write};
 use crate::protocol::outbox::EntryId;
 
-/// Writes move in parcels, so that memory and each wait are bounded however many there are.
-pub const PARCEL_BYTES: usize = 1 << 20;
+/// Writes move in write batches, so that memory and each wait are bounded however many there are.
+pub const WRITE_BATCH_BYTES: usize = 1 << 20;
 
 /// Sends each node its share of `writes`, and waits until every need is met. Returns the nodes
 /// that merged their share, and for each whether it had the bases that the share's patches need.

@@ -18,7 +18,7 @@ use crate::document::merge::Document;
 use crate::document::version::{Micros, NodeId};
 use crate::ports::host::Host;
 use crate::ports::stats::{self, Kind, Timer};
-use crate::protocol::message::{Select, Sieve};
+use crate::protocol::message::{ScanFilter, Select};
 use crate::replica::archive::Depth;
 
 pub const PAGE_ROWS: u32 = 1000;
@@ -36,14 +36,14 @@ pub struct Cursor {
     kind: Kind,
     pub page_rows: u32,
     /// Documents that fail it may be passed over.
-    pub sieve: Option<Sieve>,
+    pub scan_filter: Option<ScanFilter>,
     /// Whether deleted and expired documents come too.
     pub includes_dead: bool,
     pub absent: Vec<NodeId>,
     pub depth: Depth,
     /// How many documents it has repaired.
-    pub mended: u64,
-    /// Of the horizon, when the current page was read.
+    pub repaired: u64,
+    /// Of the GC watermark, when the current page was read.
     pub round: u64,
     pages_read: u32,
     ready: BTreeMap<Key, Document>,
@@ -60,11 +60,11 @@ impl Cursor {
             sources,
             kind: if is_by_key { Kind::Read } else { Kind::Scan },
             page_rows: PAGE_ROWS,
-            sieve: None,
+            scan_filter: None,
             includes_dead: false,
             absent: Vec::new(),
             depth: Depth::NONE,
-            mended: 0,
+            repaired: 0,
             round: 0,
             pages_read: 0,
             ready: BTreeMap::new(),
@@ -99,26 +99,30 @@ impl Cursor {
                 let select = if spans.iter().all(|span| span.first == span.last) {
                     Select::Keys(spans.iter().map(|span| span.first).collect())
                 } else {
-                    Select::Spans { spans, limit: self.page_rows, sieve: self.sieve.clone() }
+                    Select::Spans {
+                        spans,
+                        limit: self.page_rows,
+                        scan_filter: self.scan_filter.clone(),
+                    }
                 };
                 let run = reader.run(select, self.sources).await?;
                 (self.ready, self.disputed) = (run.agreed, run.disputed);
                 self.unread.pass(run.cut_at.unwrap_or(end));
                 self.pages_read += 1;
-                self.round = cluster.horizon.round;
-                if let Some(sieve) =
-                    self.sieve.as_mut().filter(|_| self.pages_read >= MOST_PAGES_BY_INDEX)
+                self.round = cluster.watermark.round;
+                if let Some(scan_filter) =
+                    self.scan_filter.as_mut().filter(|_| self.pages_read >= MOST_PAGES_BY_INDEX)
                 {
-                    sieve.index = None;
+                    scan_filter.index = None;
                 }
             } else {
-                let (mut settled, mended) = reader.settle(&mut self.disputed).await?;
+                let (mut settled, repaired) = reader.settle(&mut self.disputed).await?;
                 if self.sources == Sources::Nobody {
                     settled.values_mut().for_each(|document| document.content = Json::default());
                 }
                 self.ready.extend(settled);
-                self.mended += mended;
-                stats::count_repairs(host, self.kind, mended);
+                self.repaired += repaired;
+                stats::count_repairs(host, self.kind, repaired);
             }
             let now = host.wall_clock();
             self.ready.retain(|_, found| self.includes_dead || found.versions.is_visible(now));
@@ -173,7 +177,7 @@ pub struct Scan {
     /// Where pending changes have yet to be looked for.
     unsearched: Spans,
     next_pending: Option<Key>,
-    /// What is committed under the next few of our patches that the sieve may have left out.
+    /// What is committed under the next few of our patches that the scan filter may have left out.
     fetched_ahead: BTreeMap<Key, Option<Seen>>,
 }
 
@@ -234,10 +238,11 @@ impl Scan {
 
     /// Whether our own change may make a document match that the replicas filtered out.
     fn may_change_match(&self, change: &Change) -> bool {
-        let (Some(sieve), Change::Patch { edit, .. }) = (&self.committed.sieve, change) else {
+        let (Some(scan_filter), Change::Patch { edit, .. }) = (&self.committed.scan_filter, change)
+        else {
             return false;
         };
-        sieve.filter.field().is_none_or(|field| edit.writes(&field))
+        scan_filter.filter.field().is_none_or(|field| edit.writes(&field))
     }
 
     /// Reads ahead, since an `UPDATE` may have left thousands of such patches.

@@ -6,9 +6,9 @@
 //! the index stays in memory.
 //!
 //! A large change that is edited again and again would be copied each time. So it gets an
-//! [`Outline`], and the records that follow hold only their own edits, until those add up to its size.
+//! [`Skeleton`], and the records that follow hold only their own edits, until those add up to its size.
 
-pub mod outline;
+pub mod skeleton;
 
 use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -24,12 +24,12 @@ use crate::document::key::{Key, Span};
 use crate::document::merge::Document;
 use crate::document::operations::Operation;
 use crate::document::version::{Micros, NEVER};
-use outline::Outline;
+use skeleton::Skeleton;
 
 /// A smaller change is cheap enough to copy.
-const LEAST_OUTLINED_BYTES: u32 = 2 << 10;
-/// Of the changes that have outlines, together. Those take a few times as much memory.
-const MOST_OUTLINED_BYTES: usize = 16 << 20;
+const LEAST_BYTES_FOR_SKELETON: u32 = 2 << 10;
+/// Of the changes that have skeletons, together. Those take a few times as much memory.
+const MOST_BYTES_WITH_SKELETONS: usize = 16 << 20;
 
 /// Append-only room for bytes.
 pub trait Spill {
@@ -138,7 +138,7 @@ fn operated(content: &Json, operations: &BTreeMap<String, Operation>) -> Json {
     content.with(&operations.iter().map(value).collect())
 }
 
-/// A committed document, and a round of the horizon that had begun before it was read.
+/// A committed document, and a round of the GC watermark that had begun before it was read.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Seen {
     pub document: Document,
@@ -231,9 +231,9 @@ pub struct WriteSet<S> {
     /// What the condition also asks of the expiry, and the position of the record that keeps it.
     kept_expiry: Option<(Option<Micros>, u32)>,
     /// Each is of its document's last record.
-    outlines: BTreeMap<(CollectionId, Key), Outline>,
+    skeletons: BTreeMap<(CollectionId, Key), Skeleton>,
     /// Since they were last all dropped.
-    outlined_bytes: usize,
+    bytes_with_skeletons: usize,
 }
 
 impl<S: Spill> WriteSet<S> {
@@ -279,19 +279,19 @@ impl<S: Spill> WriteSet<S> {
             length: bytes,
             replaces,
         });
-        self.outlines.remove(&(collection, key));
+        self.skeletons.remove(&(collection, key));
         if let Change::Patch { seen, .. } = change {
             self.oldest_round = Some(seen.round.min(self.oldest_round.unwrap_or(u64::MAX)));
         }
     }
 
-    /// For an edit that the document's outline admits.
+    /// For an edit that the document's skeleton admits.
     pub fn amend(&mut self, collection: CollectionId, key: Key, edit: &Edit, level: Level) {
         let encoded = codec::encode(edit);
         let (offset, length) = (self.spill.append(&encoded), encoded.len() as u32);
         let Mark(position) = self.mark();
         let replaces = self.latest.insert((collection, key), position);
-        let earlier = &self.log[replaces.expect("it has an outline") as usize];
+        let earlier = &self.log[replaces.expect("it has a skeleton") as usize];
         let (levels, bytes) = (earlier.levels.with(level), earlier.bytes + length);
         // A patch has just read, at this level too, the versions that its floor is of.
         let floor = earlier.floor.filter(|_| earlier.is_patch);
@@ -306,29 +306,32 @@ impl<S: Spill> WriteSet<S> {
             replaces,
             ..*earlier
         });
-        self.outlines.get_mut(&(collection, key)).expect("it has an outline").amend(edit, position);
+        self.skeletons
+            .get_mut(&(collection, key))
+            .expect("it has a skeleton")
+            .amend(edit, position);
     }
 
-    pub fn outline(&self, collection: CollectionId, key: Key) -> Option<&Outline> {
-        self.outlines.get(&(collection, key))
+    pub fn skeleton(&self, collection: CollectionId, key: Key) -> Option<&Skeleton> {
+        self.skeletons.get(&(collection, key))
     }
 
     /// Most documents are written once or twice, and would only pay for it.
     pub fn is_worth_outlining(&self, collection: CollectionId, key: Key) -> bool {
         self.last_record(collection, key)
-            .is_some_and(|last| last.replaces.is_some() && last.bytes >= LEAST_OUTLINED_BYTES)
+            .is_some_and(|last| last.replaces.is_some() && last.bytes >= LEAST_BYTES_FOR_SKELETON)
     }
 
     /// For the document of the record that was just made.
-    pub fn keep_outline(&mut self, collection: CollectionId, key: Key, mut outline: Outline) {
+    pub fn keep_skeleton(&mut self, collection: CollectionId, key: Key, mut skeleton: Skeleton) {
         let bytes = self.last_record(collection, key).expect("it was just made").bytes as usize;
         // Reading the amendments then takes no longer than reading the change.
-        outline.room = outline.room.min(bytes);
-        if self.outlined_bytes > MOST_OUTLINED_BYTES {
-            (self.outlines, self.outlined_bytes) = Default::default();
+        skeleton.room = skeleton.room.min(bytes);
+        if self.bytes_with_skeletons > MOST_BYTES_WITH_SKELETONS {
+            (self.skeletons, self.bytes_with_skeletons) = Default::default();
         }
-        self.outlined_bytes += bytes;
-        self.outlines.insert((collection, key), outline);
+        self.bytes_with_skeletons += bytes;
+        self.skeletons.insert((collection, key), skeleton);
     }
 
     pub fn last_record(&self, collection: CollectionId, key: Key) -> Option<&Record> {
@@ -365,7 +368,7 @@ impl<S: Spill> WriteSet<S> {
         self.kept_expiry.map(|(at, _)| at)
     }
 
-    /// Whether a patch may rest on what was read before this round of the horizon.
+    /// Whether a patch may rest on what was read before this round of the GC watermark.
     pub fn has_read_before(&self, round: u64) -> bool {
         self.oldest_round.is_some_and(|oldest| oldest < round)
     }
@@ -377,9 +380,9 @@ impl<S: Spill> WriteSet<S> {
         self.kept_expiry.take_if(|(_, position)| *position >= mark.0);
         for (count, record) in self.log.drain(kept..).enumerate().rev() {
             let Record { collection, key, replaces, is_amendment, .. } = record;
-            match self.outlines.get_mut(&(collection, key)) {
-                Some(outline) if is_amendment => outline.undo((kept + count) as u32),
-                _ => drop(self.outlines.remove(&(collection, key))),
+            match self.skeletons.get_mut(&(collection, key)) {
+                Some(skeleton) if is_amendment => skeleton.undo((kept + count) as u32),
+                _ => drop(self.skeletons.remove(&(collection, key))),
             }
             match replaces {
                 Some(at) => self.latest.insert((collection, key), at),
@@ -418,7 +421,7 @@ impl<S: Spill> WriteSet<S> {
         match change {
             Change::Put(body) => Change::Put(later.over(&body)),
             Change::Patch { edit, seen } => Change::Patch { edit: edit.then(later), seen },
-            Change::Delete => unreachable!("a delete has no outline"),
+            Change::Delete => unreachable!("a delete has no skeleton"),
         }
     }
 
@@ -429,7 +432,7 @@ impl<S: Spill> WriteSet<S> {
 
     /// Gives each collection's writes to another, or drops them. Only a commit may follow.
     pub fn readdress(&mut self, new_id: impl Fn(CollectionId) -> Option<CollectionId>) {
-        self.outlines.clear();
+        self.skeletons.clear();
         for ((old, key), at) in std::mem::take(&mut self.latest) {
             let Some(new) = new_id(old) else { continue };
             let record = &mut self.log[at as usize];

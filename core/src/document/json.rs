@@ -18,7 +18,7 @@ pub const MAX_DOCUMENT_DEPTH: usize = 500;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Json(Arc<str>);
 
-/// A keeper merges what peers send before Postgres has seen it, and outside any transaction that an
+/// A maintenance worker merges what peers send before Postgres has seen it, and outside any transaction that an
 /// error could end. So all of the syntax is checked here.
 impl<'de> Deserialize<'de> for Json {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {

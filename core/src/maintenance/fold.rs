@@ -1,14 +1,14 @@
-//! Folds the operations that the horizon has passed into plain field writes.
+//! Folds the operations that the GC watermark has passed into plain field writes.
 //!
-//! Two rounds after the [`horizon`] has a time, every write up to that time has arrived or never
+//! Two rounds after the [`watermark`] has a time, every write up to that time has arrived or never
 //! will. So what all replicas then hold between them is the field's whole history up to there.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::horizon::{self, Clocks};
 use super::migrate::Status;
 use super::search::{Order, Timeline};
+use super::watermark::{self, Clocks};
 use super::{Pace, afresh, write_all};
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
@@ -31,14 +31,14 @@ pub async fn run(
     if collections.is_empty() || !has_work(host, collections, pace).await? {
         return Ok(busy);
     }
-    let (horizon, _) = horizon::advance(host, 2).await?;
+    let (watermark, _) = watermark::advance(host, 2).await?;
     let cluster = host.cluster();
     for &collection in collections.iter().filter(|&&it| may_fold(&cluster, it)) {
-        let mut operated = Timeline::new(collection, Order::Operation, 0, horizon.time);
+        let mut operated = Timeline::new(collection, Order::Operation, 0, watermark.time);
         while let Some(keys) = pace.step(host, operated.next(host)).await? {
             let (keys, is_allowed) =
                 (Vec::from_iter(keys), || may_fold(&host.cluster(), collection));
-            these(host, collection, keys, horizon.time, pace, is_allowed).await?;
+            these(host, collection, keys, watermark.time, pace, is_allowed).await?;
             busy.insert(collection);
         }
     }
@@ -59,7 +59,7 @@ pub(super) fn precedes_purge(versions: &Versions) -> bool {
     matches!(versions.base, Some(Base::Put(_))) && versions.unlisted_increments() > 0
 }
 
-/// Other dead documents are left to the purge. A horizon that is ahead has `passed` some that live.
+/// Other dead documents are left to the purge. A GC watermark that is ahead has `passed` some that live.
 fn is_worth_folding(
     host: &impl Host,
     Document { versions, .. }: &Document,
@@ -70,14 +70,14 @@ fn is_worth_folding(
         || precedes_purge(&versions.shortened())
 }
 
-/// An idle cluster must not move its horizon.
+/// An idle cluster must not move its GC watermark.
 async fn has_work(
     host: &impl Host,
     collections: &[CollectionId],
     pace: Pace,
 ) -> Result<bool, Error> {
     let (clocks, cluster) = (Clocks::read(host).await?, host.cluster());
-    let now = clocks.reach(cluster.horizon);
+    let now = clocks.reach(cluster.watermark);
     for &collection in collections.iter().filter(|&&it| may_fold(&cluster, it)) {
         let mut operated = Timeline::new(collection, Order::Operation, 0, now);
         while let Some(keys) = pace.step(host, operated.next(host)).await? {
@@ -98,15 +98,15 @@ pub(super) async fn settle_the_past(host: &impl Host) -> Result<Micros, Error> {
     let began = clocks.at_most(host.now());
     let skew = Duration::from_micros(began.saturating_sub(clocks.earliest()));
     host.sleep(skew.min(host.timeout())).await;
-    let (horizon, _) = horizon::advance(host, 2).await?;
-    if horizon.time >= began {
-        return Ok(horizon.time);
+    let (watermark, _) = watermark::advance(host, 2).await?;
+    if watermark.time >= began {
+        return Ok(watermark.time);
     }
     // Somebody else may have begun that round, with clocks that were read before the call.
-    Ok(horizon::advance(host, 2).await?.0.time)
+    Ok(watermark::advance(host, 2).await?.0.time)
 }
 
-/// Folds these documents' operations up to `until`, which the horizon had two rounds ago, for as
+/// Folds these documents' operations up to `until`, which the GC watermark had two rounds ago, for as
 /// long as that `is_allowed`. `keys` ascend.
 pub(super) async fn these(
     host: &impl Host,
@@ -122,7 +122,7 @@ pub(super) async fn these(
         while let Some(batch) = pace.step(host, cursor.next_batch(host)).await?
             && is_allowed()
         {
-            let passed = host.cluster().horizon.time;
+            let passed = host.cluster().watermark.time;
             let wanted =
                 batch.iter().filter(|(_, document)| is_worth_folding(host, document, passed));
             let folds = wanted.map(|(key, document)| (*key, document.fold(until)));

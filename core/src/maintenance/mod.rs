@@ -1,10 +1,9 @@
 //! The work that keeps a cluster in order: repair, purge, folding, sweeps and migrations.
 //!
-//! All of it goes through requests, in small steps that hold nothing open. So a keeper runs it
+//! All of it goes through requests, in small steps that hold nothing open. So a maintenance worker runs it
 //! slowly and by itself, and a session runs the same code at once for a user who asks.
 
 pub mod fold;
-pub mod horizon;
 pub mod migrate;
 pub mod purge;
 pub mod repair;
@@ -12,13 +11,14 @@ pub mod search;
 mod stream;
 pub mod sweep;
 pub mod tasks;
+pub mod watermark;
 
 use std::time::Duration;
 
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::cluster::state::CollectionId;
-use crate::coordinator::replicate::{PARCEL_BYTES, replicate};
+use crate::coordinator::replicate::{WRITE_BATCH_BYTES, replicate};
 use crate::coordinator::under_latest_state;
 use crate::document::key::Key;
 use crate::document::merge::Document;
@@ -74,16 +74,16 @@ pub(crate) async fn write_all(
     round: u64,
     documents: &[(Key, Document)],
 ) -> Result<(), Error> {
-    for parcel in parcels(documents, |(_, document)| document.bytes()) {
+    for write_batch in write_batches(documents, |(_, document)| document.bytes()) {
         under_latest_state(host, async |cluster| {
-            cluster.horizon.check_admits(round)?;
+            cluster.watermark.check_admits(round)?;
             let placement = cluster.placement(collection)?;
             let write = |(key, document): &(Key, Document)| {
                 let (key, document) = (*key, document.clone());
                 let write = Write { collection, key, document, needs_base: None, round };
                 (write, placement.needs(placement.list_of(&key), level))
             };
-            let writes: Vec<_> = parcel.iter().map(write).collect();
+            let writes: Vec<_> = write_batch.iter().map(write).collect();
             let purpose = &|| format!("write to {}", cluster.describe(collection));
             Ok(replicate(host, cluster, &writes, None, purpose).await?)
         })
@@ -92,8 +92,8 @@ pub(crate) async fn write_all(
     Ok(())
 }
 
-/// Runs `step`, which reads and then writes, again if the horizon passed it in between. Other work
-/// moves the horizon at any time, and on an idle cluster two rounds take milliseconds.
+/// Runs `step`, which reads and then writes, again if the GC watermark passed it in between. Other work
+/// moves the GC watermark at any time, and on an idle cluster two rounds take milliseconds.
 async fn afresh<T>(mut step: impl AsyncFnMut() -> Result<T, Error>) -> Result<T, Error> {
     for _ in 1..MOST_TRIES {
         match step().await {
@@ -105,11 +105,11 @@ async fn afresh<T>(mut step: impl AsyncFnMut() -> Result<T, Error>) -> Result<T,
 }
 
 /// Runs of `items` of about a megabyte.
-fn parcels<T>(items: &[T], bytes_of: impl Fn(&T) -> usize) -> Vec<&[T]> {
+fn write_batches<T>(items: &[T], bytes_of: impl Fn(&T) -> usize) -> Vec<&[T]> {
     let mut bytes = 0;
     let is_last = |item: &T| {
         bytes += bytes_of(item);
-        let is_full = bytes >= PARCEL_BYTES;
+        let is_full = bytes >= WRITE_BATCH_BYTES;
         bytes *= usize::from(!is_full);
         is_full
     };

@@ -1,7 +1,7 @@
 //! Forgets tombstones, expired and swept documents, and patches whose put never came.
 //!
 //! A batch is read from all its replicas, which brings it to those that lack it. Two rounds of the
-//! [`horizon`] later nothing older can arrive, and each replica drops the copies that have not
+//! [`watermark`] later nothing older can arrive, and each replica drops the copies that have not
 //! changed. A purge that stops half-way leaves tombstones on some replicas, for the next one.
 //!
 //! The votes of `put_if` go the same way, whatever their age. They go before their document's
@@ -9,13 +9,13 @@
 
 use std::collections::BTreeMap;
 
-use super::horizon::{self, Clocks};
 use super::search::{Order, Timeline};
 use super::sweep::{Sweeper, log};
-use super::{Pace, Policy, afresh, fold, parcels};
+use super::watermark::{self, Clocks};
+use super::{Pace, Policy, afresh, fold, write_batches};
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
-use crate::cluster::state::{CollectionId, Ledger};
+use crate::cluster::state::{CollectionId, HiddenKind};
 use crate::coordinator::gather::{Gather, Spread, done};
 use crate::coordinator::read::Sources;
 use crate::coordinator::scan::Cursor;
@@ -26,20 +26,20 @@ use crate::document::version::{Micros, micros};
 use crate::ports::host::Host;
 use crate::protocol::message::Request;
 
-/// Of versions that wait in memory for the horizon: about 100,000 tombstones.
+/// Of versions that wait in memory for the GC watermark: about 100,000 tombstones.
 const BATCH_BYTES: usize = 8 << 20;
 /// Makes a request a few thousand tombstones.
-const WEIGHT_IN_PARCEL: usize = 8;
+const WEIGHT_IN_WRITE_BATCH: usize = 8;
 
 type Batch = BTreeMap<CollectionId, Vec<(Key, Versions)>>;
 
-/// While the horizon is ahead of the clocks, a stamp does not say how old its write is. But it is older
-/// than the round that passed it, so a keeper keeps track of when that was.
+/// While the GC watermark is ahead of the clocks, a stamp does not say how old its write is. But it is older
+/// than the round that passed it, so a maintenance worker keeps track of when that was.
 #[derive(Default)]
 pub struct Ageing {
     /// What is stamped up to here has the minimum age.
     old_enough: Micros,
-    /// A time of the horizon, and one of the clocks by which it was reached.
+    /// A time of the GC watermark, and one of the clocks by which it was reached.
     reached: Option<(Micros, Micros)>,
 }
 
@@ -57,11 +57,11 @@ impl Ageing {
         if let Some((time, _)) = self.reached.take_if(is_over) {
             self.old_enough = time;
         }
-        if !clocks.are_behind(host.cluster().horizon) {
+        if !clocks.are_behind(host.cluster().watermark) {
             *self = Ageing::default();
         } else if age > 0 && self.reached.is_none() {
-            let (horizon, clocks) = horizon::advance(host, 1).await?;
-            self.reached = Some((horizon.time, clocks.at_most(host.now())));
+            let (watermark, clocks) = watermark::advance(host, 1).await?;
+            self.reached = Some((watermark.time, clocks.at_most(host.now())));
         }
         purge(&Sweeper { host, clocks, policy, pace }, collections, self.old_enough).await
     }
@@ -83,7 +83,7 @@ async fn purge(
     old_enough: Micros,
 ) -> Result<u64, Error> {
     let Sweeper { host, ref clocks, policy, pace } = *sweeper;
-    let reach = clocks.reach(host.cluster().horizon);
+    let reach = clocks.reach(host.cluster().watermark);
     let (mut batch, mut bytes, mut removed) = (Batch::new(), 0, 0);
     for &collection in collections {
         let is_of_votes = host.cluster().voted_on(collection).is_some();
@@ -121,14 +121,14 @@ async fn remove(sweeper: &Sweeper<'_, impl Host>, batch: Batch) -> Result<u64, E
     if batch.is_empty() {
         return Ok(0);
     }
-    let (horizon, _) = horizon::advance(host, 2).await?;
+    let (watermark, _) = watermark::advance(host, 2).await?;
     let mut removed = 0;
     for (collection, mut copies) in batch {
         // Children that were still in an outbox have come by now.
         let mut childless = copies.iter().map(|(key, _)| *key).collect();
         sweeper.keep_out_parents(collection, &mut childless).await?;
         // A clock may have been set back since they were chosen.
-        copies.retain(|(key, its)| childless.contains(key) && its.purgeable_at() <= horizon.time);
+        copies.retain(|(key, its)| childless.contains(key) && its.purgeable_at() <= watermark.time);
         copies.sort_by_key(|(key, _)| *key);
         copies.dedup_by_key(|(key, _)| *key);
         let cluster = host.cluster();
@@ -140,19 +140,21 @@ async fn remove(sweeper: &Sweeper<'_, impl Host>, batch: Batch) -> Result<u64, E
             let mut cursor = read(documents);
             while pace.step(host, cursor.next_batch(host)).await?.is_some() {}
             // A contender that read before this may have missed the winner, and must still find the votes.
-            horizon::advance(host, 1).await?;
-        } else if let Some(votes) = cluster.ledger(Ledger::Votes, origin) {
+            watermark::advance(host, 1).await?;
+        } else if let Some(votes) = cluster.hidden(HiddenKind::Votes, origin) {
             let voted_on = pace.step(host, read(votes).collect(host)).await?;
             copies.retain(|(key, _)| !voted_on.contains_key(key));
         }
-        if let Some(log) = cluster.ledger(Ledger::Log, origin) {
+        if let Some(log) = cluster.hidden(HiddenKind::Log, origin) {
             let unswept = copies.iter().filter(|(_, versions)| versions.removed_at().is_none());
             let ids = unswept.map(|(key, _)| key.id);
             let forbid = async || log::forbid_restoring(host, log, ids.clone()).await;
             pace.step(host, afresh(forbid)).await?;
         }
-        for parcel in parcels(&copies, |(_, versions)| WEIGHT_IN_PARCEL * versions.bytes()) {
-            pace.step(host, send(host, collection, parcel)).await?;
+        for write_batch in
+            write_batches(&copies, |(_, versions)| WEIGHT_IN_WRITE_BATCH * versions.bytes())
+        {
+            pace.step(host, send(host, collection, write_batch)).await?;
         }
         removed += copies.len() as u64;
     }

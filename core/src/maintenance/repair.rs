@@ -74,7 +74,7 @@ pub struct Comparison {
     streamed: BTreeSet<Part>,
     bytes_per_second: u64,
     /// How many documents it has repaired.
-    pub mended: u64,
+    pub repaired: u64,
 }
 
 impl Comparison {
@@ -93,7 +93,7 @@ impl Comparison {
             listing: None,
             streamed: BTreeSet::new(),
             bytes_per_second: policy.stream_bytes_per_second,
-            mended: 0,
+            repaired: 0,
         }
     }
 
@@ -125,7 +125,7 @@ impl Comparison {
         if let Some(cursor) = &mut self.listing {
             cursor.absent = absent.into();
             if !pace.at_least_brisk().step(host, cursor.advance(host)).await? {
-                self.mended += self.listing.take().map_or(0, |cursor| cursor.mended);
+                self.repaired += self.listing.take().map_or(0, |cursor| cursor.repaired);
             }
             return Ok(true);
         }
@@ -174,7 +174,7 @@ impl Comparison {
                     for (target, _) in lacking {
                         to_stream.entry((source, *target)).or_default().push(part.span());
                     }
-                    self.mended += most - least;
+                    self.repaired += most - least;
                     self.streamed.insert(part);
                     self.unchecked.push(part);
                 }
@@ -243,7 +243,7 @@ async fn occupied_slots(
     let shares = shares(cluster, collection, &samples, absent)?;
     let request = |_| {
         let select =
-            Select::Spans { spans: vec![Span::ALL], limit: COPIES_AT_A_GLANCE, sieve: None };
+            Select::Spans { spans: vec![Span::ALL], limit: COPIES_AT_A_GLANCE, scan_filter: None };
         Request::Read(Read { collection, select, content: Content::None, depth: Depth::NONE })
     };
     let accept = |reply| if let Reply::Page(page) = reply { Some(page) } else { None };
@@ -281,11 +281,11 @@ pub async fn now(
     collections: &[CollectionId],
     policy: Policy,
 ) -> Result<u64, Error> {
-    let mut mended = 0;
+    let mut repaired = 0;
     for &collection in collections {
         let mut comparison = Comparison::new(collection, 0..SLOTS, policy);
         while comparison.step(host, &[], Pace::AT_ONCE).await? {}
-        mended += comparison.mended;
+        repaired += comparison.repaired;
     }
-    Ok(mended)
+    Ok(repaired)
 }

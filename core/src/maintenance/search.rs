@@ -1,4 +1,4 @@
-//! Finds copies by the indexes that upkeep has on every node. What is found is only a lead: the
+//! Finds copies by the indexes that maintenance has on every node. What is found is only a lead: the
 //! documents are then read from all their replicas.
 
 use std::collections::BTreeSet;

@@ -53,13 +53,13 @@ impl Stream {
             if spans.is_empty() {
                 return Ok((Vec::new(), Key::MAX));
             }
-            let select = Select::Spans { spans, limit: PAGE_ROWS, sieve: None };
+            let select = Select::Spans { spans, limit: PAGE_ROWS, scan_filter: None };
             let (content, depth) = (Content::All, Depth::ALL);
             let request = Request::Read(Read { collection, select, content, depth });
             let page = |reply| if let Reply::Page(page) = reply { Some(page) } else { None };
             let page =
                 ask_one(host, cluster, self.source, "copy documents", &request, page).await?;
-            let round = cluster.horizon.round;
+            let round = cluster.watermark.round;
             let writes = page.copies.into_iter().filter_map(|copy| {
                 let key = copy.key;
                 Some(Write {
@@ -82,7 +82,7 @@ impl Stream {
                 |write: &&Write| placement.replicas(&write.key).contains(&self.target);
             let writes: Vec<Write> = self.page.iter().filter(is_for_target).cloned().collect();
             // The next comparison finds what is left out here.
-            if writes.first().is_none_or(|write| !cluster.horizon.admits(write.round)) {
+            if writes.first().is_none_or(|write| !cluster.watermark.admits(write.round)) {
                 return Ok(());
             }
             ask_one(host, cluster, self.target, "copy documents", &Request::Merge(writes), done)

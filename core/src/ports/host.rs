@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::stats::Stats;
 use crate::cluster::state::{Address, Cluster};
-use crate::control::lineage::Trust;
+use crate::control::incarnation::Trust;
 use crate::document::version::{Micros, NodeId, Stamp};
 use crate::protocol::message::{Envelope, Failure, Outcome};
 use crate::protocol::outbox::Receipt;
@@ -54,7 +54,7 @@ pub trait Host {
         None
     }
 
-    /// Starts a request, which the link gives up after `patience`. If the reply is `Done`, the link keeps `receipt` for the keeper, whether
+    /// Starts a request, which the link gives up after `patience`. If the reply is `Done`, the link keeps `receipt` for the maintenance worker, whether
     /// or not anybody still waits for it.
     fn send(
         &self,

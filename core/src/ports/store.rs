@@ -6,21 +6,21 @@ use std::ops::{ControlFlow, Range};
 use std::rc::Rc;
 
 use crate::cluster::state::{Cluster, CollectionId, State};
-use crate::control::lineage::{Mark, Trust};
+use crate::control::incarnation::{IncarnationCounter, Trust};
 use crate::document::json::Json;
 use crate::document::key::{Key, Span};
 use crate::document::merge::{Document, Versions};
 use crate::document::operations::Chunk;
 use crate::document::version::NodeId;
-use crate::maintenance::horizon::{Horizon, Standing};
 use crate::maintenance::migrate::{Assignment, Progress};
 use crate::maintenance::search::{Place, Search};
+use crate::maintenance::watermark::{Watermark, WatermarkStatus};
 use crate::protocol::message::{IndexProgress, Reply, Select};
 use crate::protocol::outbox::{Backlog, Entry};
 use crate::protocol::paxos::Acceptor;
 use crate::protocol::report::Report;
 use crate::query::{Digest, Query};
-use crate::replica::archive::Shelf;
+use crate::replica::archive::ChunkStack;
 
 /// Called for each copy, with a way to load its content, which is dearer than its versions.
 pub type Visitor<'v> = dyn FnMut(Key, Versions, &dyn Fn() -> Json) -> ControlFlow<()> + 'v;
@@ -35,13 +35,13 @@ pub trait Store {
     fn hold_cluster(&self) -> Rc<Cluster>;
     /// Undoes [`Self::hold_cluster`], when nothing was written under it.
     fn release_cluster(&self);
-    /// The installed horizon. Until the transaction ends, this node's [`Standing`] in the next round
+    /// The installed GC watermark. Until the transaction ends, this node's [`WatermarkStatus`] in the next round
     /// says that an earlier write is under way.
-    fn pin_horizon(&self) -> Horizon;
-    /// Only a keeper calls this, so it never overlaps [`Self::install`].
-    fn standing(&self) -> Standing;
+    fn pin_watermark(&self) -> Watermark;
+    /// Only a maintenance worker calls this, so it never overlaps [`Self::install`].
+    fn watermark_status(&self) -> WatermarkStatus;
     /// Replaces the state, clears the acceptor, and makes room for the copies of new collections.
-    /// If the placement or `me` changes, it first waits until nobody holds the old one. Only a keeper
+    /// If the placement or `me` changes, it first waits until nobody holds the old one. Only a maintenance worker
     /// calls this and the acceptor's methods, so they never overlap.
     fn install(&self, me: NodeId, state: &State);
 
@@ -63,10 +63,10 @@ pub trait Store {
     /// Replaces a locked copy.
     fn replace(&self, collection: CollectionId, key: Key, document: &Document);
     /// The chunks with these numbers, in order.
-    fn archived(&self, shelf: Shelf, numbers: Range<u64>) -> Vec<Chunk>;
+    fn archived(&self, stack: ChunkStack, numbers: Range<u64>) -> Vec<Chunk>;
     /// Puts these in the place of all from this number on, for a copy that is locked. Whatever removes
     /// a copy removes its chunks.
-    fn archive(&self, shelf: Shelf, first_number: u64, chunks: &[Chunk]);
+    fn archive(&self, stack: ChunkStack, first_number: u64, chunks: &[Chunk]);
 
     fn query(&self, query: &Query) -> Reply;
     fn index_progress(&self) -> Vec<IndexProgress>;
@@ -84,11 +84,11 @@ pub trait Store {
     fn set_aside(&self);
     fn report(&self) -> Report;
 
-    /// Raised first, if anything was written since the last. None before the first run has begun.
-    fn own_mark(&self) -> Option<Mark>;
-    fn count_of_run(&self, run: u64) -> Option<u64>;
+    /// Raised first, if anything was written since the last. None before the first incarnation has begun.
+    fn own_incarnation_counter(&self) -> Option<IncarnationCounter>;
+    fn count_of_incarnation(&self, incarnation: u64) -> Option<u64>;
     /// The one that this node remembers, from its present cluster.
-    fn mark_of(&self, node: NodeId) -> Option<Mark>;
+    fn incarnation_counter_of(&self, node: NodeId) -> Option<IncarnationCounter>;
     /// This and the next are in memory, and no part of the transaction.
     fn trust(&self) -> Trust;
     fn raise_trust(&self, trust: Trust);
@@ -99,6 +99,6 @@ pub trait Store {
     /// If it has, the room is kept for this transaction's next entries.
     fn outbox_has_room(&self, bytes: usize) -> bool;
     fn append_to_outbox(&self, entry: &Entry);
-    /// The span of what is in the outbox, the hints and the debts, if anything is.
+    /// The span of what is in the outbox, the hints and the dropped hints, if anything is.
     fn backlog(&self) -> Option<Backlog>;
 }

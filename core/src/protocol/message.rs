@@ -9,15 +9,15 @@ use super::outbox::{Backlog, Receipt};
 use super::paxos::{Proposal, Vote};
 use super::report::Report;
 use crate::cluster::state::{Address, CollectionId, State};
-use crate::control::lineage::Mark;
+use crate::control::incarnation::IncarnationCounter;
 use crate::document::json::Json;
 use crate::document::key::{Key, SlotSet, Span};
 use crate::document::merge::{Document, Versions};
 use crate::document::version::{NodeId, Version};
-use crate::maintenance::horizon::Standing;
 use crate::maintenance::migrate::{Assignment, Progress};
 use crate::maintenance::repair::Part;
 use crate::maintenance::search::{Place, Search};
+use crate::maintenance::watermark::WatermarkStatus;
 use crate::query::filter::Filter;
 use crate::query::{Digest, Query, Summary};
 use crate::replica::archive::Depth;
@@ -30,15 +30,15 @@ pub struct Envelope {
     pub to: NodeId,
     pub epoch: u64,
     pub placement_epoch: u64,
-    /// Of the horizon.
+    /// Of the GC watermark.
     pub round: u64,
     pub request: Request,
 }
 
 impl Envelope {
     pub fn new(state: &State, to: NodeId, request: Request) -> Self {
-        let State { id, epoch, placement_epoch, horizon, .. } = *state;
-        Envelope { cluster: id, to, epoch, placement_epoch, round: horizon.round, request }
+        let State { id, epoch, placement_epoch, watermark, .. } = *state;
+        Envelope { cluster: id, to, epoch, placement_epoch, round: watermark.round, request }
     }
 }
 
@@ -71,8 +71,8 @@ pub enum Request {
     Indexes,
     Query(Query),
     /// What does your clock say, and are your commits of the last round over?
-    Standing,
-    /// What holds your upkeep back?
+    WatermarkStatus,
+    /// What holds your maintenance back?
     Report,
     /// A digest of your copies in each of these parts of the ring.
     Digests(CollectionId, Vec<Part>),
@@ -83,8 +83,8 @@ pub enum Request {
     Assign(Box<Assignment>),
     /// How far have you got with the migrations that you run?
     Migrations,
-    /// From this node, with the mark that it remembers of you: give me a new one, and yours of me.
-    Vouch(NodeId, Option<Mark>),
+    /// From this node, with the incarnation counter that it remembers of you: give me a new one, and yours of me.
+    Vouch(NodeId, Option<IncarnationCounter>),
     /// Only from the node itself.
     Fence,
     /// Merge this, commit durably, and show me the copy that you then have.
@@ -105,10 +105,10 @@ impl Request {
 
     /// Whether the answer is wrong if it comes from a disk that was restored.
     pub fn relies_on_disk(&self) -> bool {
-        use Request::{Agree, Backlog, Exchange, Merge, Ping, Purge, Standing, Tidy};
+        use Request::{Agree, Backlog, Exchange, Merge, Ping, Purge, Tidy, WatermarkStatus};
         self.reads().is_some()
             || matches!(self, Merge(_) | Exchange(..) | Purge(..) | Tidy(..))
-            || matches!(self, Ping | Agree(_) | Standing | Backlog)
+            || matches!(self, Ping | Agree(_) | WatermarkStatus | Backlog)
     }
 
     /// What it asks to have merged.
@@ -141,10 +141,10 @@ pub enum Reply {
     /// The probed address did not answer, for this reason.
     NoHello(String),
     Indexes(Vec<IndexProgress>),
-    Leaders(Vec<(Key, String)>),
+    TopN(Vec<(Key, String)>),
     /// None if this replica cannot give one.
     Summary(Option<Summary>),
-    Standing(Standing),
+    WatermarkStatus(WatermarkStatus),
     Report(Box<Report>),
     Digests(Vec<Digest>),
     /// None if the index for this search is not ready here.
@@ -152,8 +152,8 @@ pub enum Reply {
     /// By the ticket of each one's assignment.
     Migrations(Vec<(u64, Progress)>),
     Vouch {
-        own: Option<Mark>,
-        askers: Option<Mark>,
+        own: Option<IncarnationCounter>,
+        askers: Option<IncarnationCounter>,
     },
 }
 
@@ -209,7 +209,7 @@ pub struct Write {
     pub document: Document,
     /// For a patch: a replica whose base is older than this does not count as having the write.
     pub needs_base: Option<Version>,
-    /// The round of the horizon in which this was read or stamped. It is refused two rounds later.
+    /// The round of the GC watermark in which this was read or stamped. It is refused two rounds later.
     pub round: u64,
 }
 
@@ -225,13 +225,13 @@ pub struct Read {
 pub enum Select {
     /// In ascending order.
     Keys(Vec<Key>),
-    /// The first `limit` copies in these, which are disjoint and ascend. Those that fail the sieve's filter
+    /// The first `limit` copies in these, which are disjoint and ascend. Those that fail the scan filter
     /// may be left out.
-    Spans { spans: Vec<Span>, limit: u32, sieve: Option<Sieve> },
+    Spans { spans: Vec<Span>, limit: u32, scan_filter: Option<ScanFilter> },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Sieve {
+pub struct ScanFilter {
     pub filter: Filter,
     /// The job of an index that can serve it.
     pub index: Option<u64>,

@@ -3,11 +3,11 @@
 //! A commit appends an entry for the writes that some replica has not acknowledged. Normally the
 //! link is about to get those acknowledgements, and notes each as a receipt. Deleting entries one by
 //! one would leave dead rows behind any old snapshot, so the outbox has two halves that take turns.
-//! The keeper turns whatever has no receipt in the idle half into hints, and truncates it. Only
+//! The maintenance worker turns whatever has no receipt in the idle half into hints, and truncates it. Only
 //! then do the halves swap, so a long commit delays one drain, and many cannot prevent all.
 //!
 //! Once the outbox is full, an entry whose writes a replica already holds leaves them out. If no
-//! receipt comes for it, it becomes a debt, which a repair pays.
+//! receipt comes for it, it becomes a record of dropped hints, which a repair pays.
 //!
 //! A lost receipt costs a second delivery, which merging absorbs.
 
@@ -46,7 +46,7 @@ pub struct Backlog {
 
 /// Writes for `node` were left out of the outbox. The number changes with each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Debt {
+pub struct DroppedHints {
     pub node: NodeId,
     pub writes: u64,
 }

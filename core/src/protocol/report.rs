@@ -7,12 +7,12 @@ use serde::{Deserialize, Serialize};
 use crate::cluster::state::CollectionId;
 use crate::document::version::{Micros, NodeId};
 
-/// A keeper makes the report between its other work, so it counts rows only this far.
+/// A maintenance worker makes the report between its other work, so it counts rows only this far.
 pub const MOST_COUNTED: u64 = 1000;
 
-/// One of a keeper's tasks.
+/// One of a maintenance worker's tasks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Duty {
+pub enum TaskKind {
     UrgentRepair,
     RoutineRepair,
     Purge,
@@ -30,11 +30,11 @@ pub struct MoveProgress {
     pub total: u64,
 }
 
-/// Why a duty's last try failed.
+/// Why a task's last try failed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Trouble {
     pub cause: String,
-    pub is_horizon: bool,
+    pub is_watermark: bool,
 }
 
 /// One node's part.
@@ -44,8 +44,8 @@ pub struct Report {
     pub outbox_bytes: u64,
     pub outbox_limit: u64,
     /// The nodes for which writes were left out of the outbox.
-    pub debts: Vec<NodeId>,
-    pub troubles: Vec<(Duty, Trouble)>,
+    pub dropped_hints: Vec<NodeId>,
+    pub troubles: Vec<(TaskKind, Trouble)>,
     /// When it last finished comparing its share of the ring, since it started.
     pub last_repair: Option<Micros>,
     /// Why an index could not be built, or a migration go on.

@@ -19,13 +19,13 @@ pub struct Query {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Question {
     /// Which values come first in this order? The answer is a hint, and may come from a sample.
-    Leaders(Leaders),
+    TopN(TopN),
     /// A digest of each slot, and the aggregation's partial results for the slots that `Content` names.
     Summary(Aggregation, Content),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Leaders {
+pub struct TopN {
     pub order: Order,
     /// Only documents that meet all of these count.
     pub conditions: Vec<Filter>,

@@ -19,7 +19,7 @@ const MOST_READINGS: usize = 8;
 
 /// One field's stack.
 #[derive(Clone, Copy, Debug)]
-pub struct Shelf<'a> {
+pub struct ChunkStack<'a> {
     pub collection: CollectionId,
     pub key: Key,
     pub field: &'a str,
@@ -44,11 +44,11 @@ impl Depth {
 }
 
 /// Lists this many more chunks. False if the archive no longer fits the journal.
-fn lengthen(store: &impl Store, shelf: Shelf, journal: &mut Journal, chunks: u64) -> bool {
+fn lengthen(store: &impl Store, stack: ChunkStack, journal: &mut Journal, chunks: u64) -> bool {
     let top = journal.archived_chunks();
     let wanted = top.saturating_sub(chunks)..top;
     wanted.is_empty()
-        || (store.archived(shelf, wanted.clone()).into_iter().rev().all(|it| journal.lengthen(it))
+        || (store.archived(stack, wanted.clone()).into_iter().rev().all(|it| journal.lengthen(it))
             && journal.archived_chunks() == wanted.start)
 }
 
@@ -56,10 +56,10 @@ fn lengthen(store: &impl Store, shelf: Shelf, journal: &mut Journal, chunks: u64
 pub fn deepen(store: &impl Store, collection: CollectionId, copy: &mut Copy, depth: Depth) {
     let key = copy.key;
     let deepen_field = |(field, journal): (&String, &mut Journal)| {
-        let (shelf, mut chunks) = (Shelf { collection, key, field }, 1);
-        let mut fits = lengthen(store, shelf, journal, depth.chunks);
+        let (stack, mut chunks) = (ChunkStack { collection, key, field }, 1);
+        let mut fits = lengthen(store, stack, journal, depth.chunks);
         while fits && journal.older.as_ref().is_some_and(|older| older.last.time > depth.since) {
-            fits = lengthen(store, shelf, journal, chunks);
+            fits = lengthen(store, stack, journal, chunks);
             chunks *= 2;
         }
         fits
@@ -88,7 +88,8 @@ pub fn merge(
     let mut chunks = 1;
     while let Some(field) = stored.versions.inexact_field(&incoming.versions) {
         let journal = stored.versions.operations.get_mut(&field).expect("only it has a tally");
-        let is_whole = lengthen(store, Shelf { collection, key, field: &field }, journal, chunks);
+        let is_whole =
+            lengthen(store, ChunkStack { collection, key, field: &field }, journal, chunks);
         assert!(is_whole, "the archive of document {} lacks increments", key.id);
         chunks = chunks.saturating_mul(2);
     }
@@ -119,6 +120,10 @@ pub fn save(
 ) {
     for (field, chunks) in added {
         let top = document.versions.operations.get(&field).map_or(0, Journal::archived_chunks);
-        store.archive(Shelf { collection, key, field: &field }, top - chunks.len() as u64, &chunks);
+        store.archive(
+            ChunkStack { collection, key, field: &field },
+            top - chunks.len() as u64,
+            &chunks,
+        );
     }
 }

@@ -8,7 +8,7 @@ use std::ops::ControlFlow;
 use self::archive::Depth;
 use crate::cluster::ring::SLOTS;
 use crate::cluster::state::{Address, Cluster, CollectionId, State};
-use crate::control::lineage::{self, Trust};
+use crate::control::incarnation::{self, Trust};
 use crate::document::key::{Key, Span};
 use crate::document::merge::Document;
 use crate::document::version::{MAX_COUNT, Version};
@@ -38,7 +38,7 @@ fn serve_trusted(store: &impl Store, envelopes: Vec<Envelope>, needed: Trust) ->
         matches!(e.request, Request::Merge(_) | Request::Exchange(..) | Request::Tidy(..))
     };
     let cluster = if envelopes.iter().any(merges) {
-        store.pin_horizon();
+        store.pin_watermark();
         store.hold_cluster()
     } else {
         store.cluster()
@@ -96,16 +96,19 @@ fn serve_trusted(store: &impl Store, envelopes: Vec<Envelope>, needed: Trust) ->
 }
 
 /// Answers a batch from another node. What a peer's session cannot do itself comes alone in its
-/// batch, and is passed on: gossip to the link, and the rest to the keeper, which takes them one at
+/// batch, and is passed on: gossip to the link, and the rest to the maintenance worker, which takes them one at
 /// a time.
 pub async fn serve_peer(
     host: &impl Host,
     store: &impl Store,
     envelopes: Vec<Envelope>,
 ) -> Vec<Outcome> {
-    use Request::{Agree, Assign, Fence, Gossip, Install, Refound, Report, Standing, Vouch};
+    use Request::{Agree, Assign, Fence, Gossip, Install, Refound, Report, Vouch, WatermarkStatus};
     let is_passed_on = |e: &Envelope| {
-        matches!(e.request, Gossip(_) | Install(_) | Agree(_) | Standing | Report | Vouch(..))
+        matches!(
+            e.request,
+            Gossip(_) | Install(_) | Agree(_) | WatermarkStatus | Report | Vouch(..)
+        )
     };
     let local_only =
         |e: &Envelope| is_passed_on(e) || matches!(e.request, Refound(_) | Assign(_) | Fence);
@@ -141,7 +144,7 @@ async fn probe(host: &impl Host, envelope: &Envelope, address: &Address) -> Outc
 fn admit(cluster: &Cluster, envelope: &Envelope) -> Result<(), Failure> {
     // Members are never two rounds apart, unless one has lost what it had.
     let placed_alike = envelope.placement_epoch == cluster.placement_epoch
-        && envelope.round.abs_diff(cluster.horizon.round) <= 1;
+        && envelope.round.abs_diff(cluster.watermark.round) <= 1;
     let reads = envelope.request.reads();
     let known = |collection| cluster.collection(collection).is_ok();
     let agreed = match &envelope.request {
@@ -158,7 +161,7 @@ fn admit(cluster: &Cluster, envelope: &Envelope) -> Result<(), Failure> {
         Request::Ping => placed_alike,
         _ if reads.is_some() => placed_alike && reads.is_some_and(known),
         request @ (Request::Merge(_) | Request::Exchange(..)) => {
-            let is_welcome = |w: &Write| known(w.collection) && cluster.horizon.admits(w.round);
+            let is_welcome = |w: &Write| known(w.collection) && cluster.watermark.admits(w.round);
             placed_alike && request.writes().iter().all(is_welcome)
         }
         Request::Purge(collection, _) | Request::Tidy(collection, _) => {
@@ -186,9 +189,12 @@ fn not_served() -> Failure {
 
 /// Whatever else a request changes, its sender goes on in the belief that it is done.
 fn only_reads(request: &Request) -> bool {
-    use Request::{Backlog, Hello, Indexes, Migrations, Ping, Report, Standing};
+    use Request::{Backlog, Hello, Indexes, Migrations, Ping, Report, WatermarkStatus};
     request.reads().is_some()
-        || matches!(request, Ping | Hello | Indexes | Backlog | Standing | Report | Migrations)
+        || matches!(
+            request,
+            Ping | Hello | Indexes | Backlog | WatermarkStatus | Report | Migrations
+        )
 }
 
 fn answer(store: &impl Store, cluster: &Cluster, request: Request) -> Outcome {
@@ -230,7 +236,7 @@ fn answer(store: &impl Store, cluster: &Cluster, request: Request) -> Outcome {
         Request::Query(query) => Ok(store.query(&query)),
         Request::Indexes => Ok(Reply::Indexes(store.index_progress())),
         Request::Backlog => Ok(Reply::Backlog(store.backlog())),
-        Request::Standing => Ok(Reply::Standing(store.standing())),
+        Request::WatermarkStatus => Ok(Reply::WatermarkStatus(store.watermark_status())),
         Request::Report => Ok(Reply::Report(Box::new(store.report()))),
         Request::Digests(collection, parts) => {
             let spans: Vec<Span> = parts.into_iter().map(Part::span).collect();
@@ -245,8 +251,8 @@ fn answer(store: &impl Store, cluster: &Cluster, request: Request) -> Outcome {
             store.assign(&assignment);
             Ok(Reply::Done)
         }
-        Request::Vouch(asker, remembered) => lineage::vouch(store, cluster, asker, remembered),
-        Request::Fence => lineage::fence(store, cluster),
+        Request::Vouch(asker, remembered) => incarnation::vouch(store, cluster, asker, remembered),
+        Request::Fence => incarnation::fence(store, cluster),
         Request::Migrations => Ok(Reply::Migrations(store.migration_progress())),
         _ => Err(not_served()),
     }
@@ -274,9 +280,9 @@ fn install(store: &impl Store, state: &State) -> Outcome {
     // No round begins before every member has installed the one before.
     if (same_cluster || is_forced)
         && state.member(me).is_some()
-        && !state.horizon.admits(cluster.horizon.round)
+        && !state.watermark.admits(cluster.watermark.round)
     {
-        return lineage::fence(store, &cluster);
+        return incarnation::fence(store, &cluster);
     }
     // A lone node trusts its disk unchecked. But no node has joined it without its vote.
     if same_cluster
@@ -285,7 +291,7 @@ fn install(store: &impl Store, state: &State) -> Outcome {
         && !state.is_alone()
         && store.acceptor().accepted().is_none()
     {
-        return lineage::fence(store, &cluster);
+        return incarnation::fence(store, &cluster);
     }
     if !same_cluster || state.epoch > cluster.epoch {
         store.install(me, state);

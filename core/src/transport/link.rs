@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::lane::LaneKind;
+use super::queue::TrafficClass;
 use crate::cluster::state::Address;
 use crate::document::version::NodeId;
 use crate::ports::host::{Destination, Ticket};
@@ -16,17 +16,17 @@ use crate::protocol::outbox::Receipt;
 #[derive(Serialize, Deserialize)]
 pub enum Command {
     Send(Dispatch),
-    /// From a keeper: it is ready to serve, and has installed this.
-    Installed(Roster),
-    /// From a keeper: the result of the oldest [`Notice::Serve`] in this lane.
-    Served(LaneKind, Result<Bytes, Failure>),
+    /// From a maintenance worker: it is ready to serve, and has installed this.
+    Installed(MemberList),
+    /// From a maintenance worker: the result of the oldest [`Notice::Serve`] in this traffic class.
+    Served(TrafficClass, Result<Bytes, Failure>),
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Dispatch {
     pub ticket: Ticket,
     pub to: Destination,
-    pub lane: LaneKind,
+    pub class: TrafficClass,
     pub timeout: Duration,
     pub receipt: Option<Receipt>,
     pub envelope: Bytes,
@@ -34,19 +34,19 @@ pub struct Dispatch {
 
 /// As much of the state as gossip needs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Roster {
+pub struct MemberList {
     pub cluster: uuid::Uuid,
     pub me: NodeId,
     pub epoch: u64,
     pub peers: Vec<(NodeId, Address)>,
 }
 
-impl Roster {
-    pub fn of(cluster: &crate::cluster::state::Cluster) -> Roster {
+impl MemberList {
+    pub fn of(cluster: &crate::cluster::state::Cluster) -> MemberList {
         // A node that was removed contacts nobody.
         let peers = cluster.peers().filter(|_| cluster.check_member().is_ok());
         let peers = peers.filter_map(|peer| Some((peer.id, peer.address.clone()?))).collect();
-        Roster { cluster: cluster.id, me: cluster.me, epoch: cluster.epoch, peers }
+        MemberList { cluster: cluster.id, me: cluster.me, epoch: cluster.epoch, peers }
     }
 }
 
@@ -54,6 +54,6 @@ impl Roster {
 #[derive(Serialize, Deserialize)]
 pub enum Notice {
     Outcome(Ticket, Bytes),
-    /// To a keeper: a batch of this node's requests to itself.
-    Serve(LaneKind, Bytes),
+    /// To a maintenance worker: a batch of this node's requests to itself.
+    Serve(TrafficClass, Bytes),
 }

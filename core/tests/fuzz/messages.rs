@@ -11,7 +11,7 @@ use ring_core::protocol::message::{Envelope, Request, Select};
 use ring_core::protocol::paxos::Proposal;
 use ring_core::query::Question;
 use ring_core::transport::gossip::Rumours;
-use ring_core::transport::lane::{LaneKind, open_batch};
+use ring_core::transport::queue::{TrafficClass, open_batch};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -48,7 +48,7 @@ fn a_damaged_request_is_refused_or_can_be_acted_on() {
         };
         // A peer's session encodes it again for the link, which must be able to read that.
         let again = codec::encode(&request);
-        LaneKind::of(&codec::decode(&again).unwrap(), again.len());
+        TrafficClass::of(&codec::decode(&again).unwrap(), again.len());
         for write in request.writes() {
             uses::document(&write.document, rng.choice(&documents).unwrap());
         }
@@ -58,12 +58,12 @@ fn a_damaged_request_is_refused_or_can_be_acted_on() {
                 assert!(parts.iter().map(|part| part.span()).all(|it| it.first <= it.last));
             }
             Request::Read(read) => {
-                if let Select::Spans { sieve: Some(sieve), .. } = read.select {
-                    uses::filter(&sieve.filter);
+                if let Select::Spans { scan_filter: Some(scan_filter), .. } = read.select {
+                    uses::filter(&scan_filter.filter);
                 }
             }
             Request::Query(query) => match query.question {
-                Question::Leaders(it) => it.conditions.iter().for_each(uses::filter),
+                Question::TopN(it) => it.conditions.iter().for_each(uses::filter),
                 Question::Summary(it, _) => it.groups.iter().for_each(uses::filter),
             },
             Request::Agree(proposal) => {
@@ -112,7 +112,7 @@ fn no_request_can_be_cut_short_and_still_pass() {
 }
 
 #[test]
-fn a_batch_cannot_ask_for_the_state_more_often_than_a_lane_would() {
+fn a_batch_cannot_ask_for_the_state_more_often_than_a_queue_would() {
     let hello = codec::encode(&Envelope::new(&uses::states()[0], ME, Request::Hello));
     let opens = |count| open_batch(&PROTOCOL.encode(&(0u64, vec![&hello; count]))).is_ok();
     assert_eq!([opens(128), opens(129)], [true, false]);

@@ -5,11 +5,11 @@ use ring_core::cluster::reference::Link;
 use ring_core::document::codec;
 use ring_core::document::identity::{Identity, Path};
 use ring_core::document::json::Json;
+use ring_core::document::json_path::JsonPath;
 use ring_core::document::merge::Document;
 use ring_core::document::operations::Operation;
 use ring_core::document::operations::elements::ElementChange;
 use ring_core::document::operations::number::Number;
-use ring_core::document::trail::Trail;
 
 use crate::mutate::{each_case, edited};
 use crate::samples::{self, CONTENT, json, stamp};
@@ -35,9 +35,9 @@ fn a_damaged_path_is_refused_or_prints_as_it_was_written() {
             assert!(identity.is_well_formed());
             uses::identity(&identity, &json(CONTENT));
         }
-        if let Some(trail) = tally.count(Trail::parse(&text).ok()) {
-            assert_eq!(trail.to_string(), text);
-            uses::link(&Link { trail, ..samples::link() }, &json(CONTENT));
+        if let Some(json_path) = tally.count(JsonPath::parse(&text).ok()) {
+            assert_eq!(json_path.to_string(), text);
+            uses::link(&Link { json_path, ..samples::link() }, &json(CONTENT));
         }
     });
     tally.assert_mixed();

@@ -1,4 +1,4 @@
-//! Work that a keeper or a session does, while its peers answer with damaged replies.
+//! Work that a maintenance worker or a session does, while its peers answer with damaged replies.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -10,8 +10,8 @@ use std::time::Duration;
 use fastrand::Rng;
 use ring_core::admin::health;
 use ring_core::cluster::quorum::Level;
-use ring_core::cluster::state::{Cluster, Collection, CollectionId, Ledger, State};
-use ring_core::control::lineage::{Mark, Trust};
+use ring_core::cluster::state::{Cluster, Collection, CollectionId, HiddenKind, State};
+use ring_core::control::incarnation::{IncarnationCounter, Trust};
 use ring_core::control::{agree, indexes, membership, migrations, sync};
 use ring_core::coordinator::query;
 use ring_core::coordinator::read::Sources;
@@ -19,8 +19,8 @@ use ring_core::coordinator::scan::Cursor;
 use ring_core::document::codec::{self, PROTOCOL};
 use ring_core::document::key::Span;
 use ring_core::document::version::{Micros, NodeId, Stamp};
-use ring_core::maintenance::horizon::Standing;
 use ring_core::maintenance::migrate::Progress;
+use ring_core::maintenance::watermark::WatermarkStatus;
 use ring_core::maintenance::{self, Pace, Policy};
 use ring_core::ports::host::{Destination, Host, Instant, Ticket};
 use ring_core::protocol::message::{
@@ -28,9 +28,11 @@ use ring_core::protocol::message::{
 };
 use ring_core::protocol::outbox::{Backlog, EntryId, Receipt};
 use ring_core::protocol::paxos::{Ballot, Proposal, Vote};
-use ring_core::protocol::report::{BlockedJob, Duty, MoveProgress, Owed, Report, Table, Trouble};
+use ring_core::protocol::report::{
+    BlockedJob, MoveProgress, Owed, Report, Table, TaskKind, Trouble,
+};
 use ring_core::query::{Question, Summary};
-use ring_core::transport::lane::{Item, Lane, LaneKind};
+use ring_core::transport::queue::{BatchQueue, Item, TrafficClass};
 
 use crate::messages::assert_every_kind;
 use crate::mutate::{Tokens, each_case};
@@ -50,7 +52,7 @@ const POLICY: Policy = Policy {
 
 /// What a sound peer might say. `turn` makes replicas differ.
 fn reply_to(request: &Request, state: &State, turn: usize) -> Reply {
-    let mark = Some(Mark { run: 1, count: 2 });
+    let counter = Some(IncarnationCounter { incarnation: 1, count: 2 });
     match request {
         Request::Read(_) | Request::Exchange(..) => {
             let it = samples::documents().into_iter().cycle().nth(turn % 16).unwrap();
@@ -83,20 +85,20 @@ fn reply_to(request: &Request, state: &State, turn: usize) -> Reply {
                 failure,
             }])
         }
-        Request::Query(query) if matches!(query.question, Question::Leaders(_)) => {
-            Reply::Leaders(vec![(key(1), "1".into())])
+        Request::Query(query) if matches!(query.question, Question::TopN(_)) => {
+            Reply::TopN(vec![(key(1), "1".into())])
         }
         Request::Query(_) => Reply::Summary(Some(Summary {
             digests: [(0, (1, 2)), (1, (3, 4))].into(),
             partials: vec![(0, vec![Some("1".into()), None])],
         })),
-        Request::Standing => {
-            Reply::Standing(Standing { clock: WALL_CLOCK, has_earlier_writes: false })
+        Request::WatermarkStatus => {
+            Reply::WatermarkStatus(WatermarkStatus { clock: WALL_CLOCK, has_earlier_writes: false })
         }
         Request::Report => Reply::Report(Box::new(Report {
             clock: WALL_CLOCK,
-            debts: vec![ME],
-            troubles: vec![(Duty::Purge, Trouble { cause: "no".into(), is_horizon: true })],
+            dropped_hints: vec![ME],
+            troubles: vec![(TaskKind::Purge, Trouble { cause: "no".into(), is_watermark: true })],
             last_repair: Some(1),
             job_failures: vec!["no".into()],
             moved: Some(MoveProgress { job: 1, done: 2, total: 3 }),
@@ -111,7 +113,7 @@ fn reply_to(request: &Request, state: &State, turn: usize) -> Reply {
         }
         Request::Find(..) => Reply::Found(Some(vec![(1, key(1))])),
         Request::Migrations => Reply::Migrations(vec![(6, Progress::new(&samples::assignment()))]),
-        Request::Vouch(..) => Reply::Vouch { own: mark, askers: mark },
+        Request::Vouch(..) => Reply::Vouch { own: counter, askers: counter },
         _ => Reply::Done,
     }
 }
@@ -249,10 +251,10 @@ async fn some_work(host: &Liars<'_>) {
 fn no_work_panics_on_damaged_replies() {
     let mut state = uses::states().remove(0);
     // Without these, the sweeper would pass the collection over.
-    for (id, kind) in [(3, Ledger::Notes), (4, Ledger::Log)] {
-        let (id, ledger) = (CollectionId(id), Some((kind, USERS)));
+    for (id, kind) in [(3, HiddenKind::Notes), (4, HiddenKind::Log)] {
+        let (id, hidden) = (CollectionId(id), Some((kind, USERS)));
         let votes = state.collections[1].clone();
-        state.collections.push(Collection { id, origin: id, ledger, ..votes });
+        state.collections.push(Collection { id, origin: id, hidden, ..votes });
     }
     let requests = samples::requests(&state, USERS);
     assert_every_kind(requests.iter().flat_map(|it| [0, 1].map(|turn| reply_to(it, &state, turn))));
@@ -273,14 +275,14 @@ fn a_damaged_batch_of_replies_still_gives_each_asker_one_outcome() {
     let done = codec::encode(&Outcome::Ok(Reply::Done));
     let (sample, mut tally) = (Tokens::of(&(1u8, 0u64, vec![&done; 2])), Tally::default());
     each_case(5000, |rng| {
-        let mut lane = Lane::new(LaneKind::Write);
+        let mut queue = BatchQueue::new(TrafficClass::Write);
         for owner in [1, 2] {
-            lane.push(Item { owner, envelope: done.clone(), deadline: Instant::MAX }).unwrap();
+            queue.push(Item { owner, envelope: done.clone(), deadline: Instant::MAX }).unwrap();
         }
-        lane.next_batch(Instant::ZERO);
+        queue.next_batch(Instant::ZERO);
         let reply = sample.damaged(rng);
         tally.count(PROTOCOL.decode::<(u64, Vec<&[u8]>)>(&reply).ok());
-        let finished = lane.complete(Ok(reply.into()), Instant::ZERO);
+        let finished = queue.complete(Ok(reply.into()), Instant::ZERO);
         assert_eq!(Vec::from_iter(finished.iter().map(|(owner, _)| *owner)), [1, 2]);
     });
     tally.assert_mixed();

@@ -7,25 +7,25 @@ use std::time::Duration;
 use ring_core::cluster::layout::Copies;
 use ring_core::cluster::reference::{Action, Link, Reference};
 use ring_core::cluster::state::{
-    Collection, CollectionId, CollectionName, Definition, Grant, Index, IndexDefinition, Ledger,
-    State,
+    Collection, CollectionId, CollectionName, Definition, Grant, HiddenKind, Index,
+    IndexDefinition, State,
 };
-use ring_core::control::lineage::Mark;
+use ring_core::control::incarnation::IncarnationCounter;
 use ring_core::document::codec;
 use ring_core::document::identity::{Identity, Path};
 use ring_core::document::json::Json;
+use ring_core::document::json_path::JsonPath;
 use ring_core::document::key::{Key, SlotSet, Span};
 use ring_core::document::merge::Document;
 use ring_core::document::operations::Operation;
 use ring_core::document::operations::elements::ElementChange;
-use ring_core::document::trail::Trail;
 use ring_core::document::version::{NEVER, NodeId, Stamp, Version};
 use ring_core::maintenance::migrate::{Assignment, Migration, Status};
 use ring_core::maintenance::search::{self, Search};
-use ring_core::protocol::message::{Content, Read, Request, Select, Sieve, Write};
+use ring_core::protocol::message::{Content, Read, Request, ScanFilter, Select, Write};
 use ring_core::protocol::paxos::{Ballot, Proposal};
 use ring_core::query::filter::{Filter, Step, Value, ValueContent};
-use ring_core::query::{Aggregation, Function, Leaders, Order, Query, Question};
+use ring_core::query::{Aggregation, Function, Order, Query, Question, TopN};
 use ring_core::replica::archive::Depth;
 use ring_core::transport::gossip::{Gossip, Rumours};
 use uuid::Uuid;
@@ -66,17 +66,17 @@ pub fn documents() -> Vec<Document> {
 
 pub fn link() -> Link {
     let parent = Identity::new(Some(&["a.b".into()]), None).unwrap();
-    Link { trail: Trail::parse("items[].p").unwrap(), prefix: Some("u/".into()), parent }
+    Link { json_path: JsonPath::parse("items[].p").unwrap(), prefix: Some("u/".into()), parent }
 }
 
-/// A collection with one of everything, and a ledger.
+/// A collection with one of everything, and a hidden collection.
 pub fn collections() -> Vec<Collection> {
     let new = |id, table: &str| {
         let name = CollectionName { schema: "fuzzed".into(), table: table.into() };
         Collection::new(CollectionId(id), name, "app", Definition::plain(3))
     };
     let (mut users, mut votes) = (new(1, "users"), new(2, "users (votes)"));
-    votes.ledger = Some((Ledger::Votes, users.origin));
+    votes.hidden = Some((HiddenKind::Votes, users.origin));
     users.definition.copies = Copies::PerDc([("default".into(), 2), ("west".into(), 1)].into());
     users.definition.identity =
         Identity::new(Some(&["a.b".into(), "n".into()]), Some(&["n".into()])).unwrap();
@@ -99,7 +99,7 @@ pub fn collections() -> Vec<Collection> {
     };
     let copying = Reference {
         id: 4,
-        link: Link { trail: Trail::parse("a.b").unwrap(), ..link() },
+        link: Link { json_path: JsonPath::parse("a.b").unwrap(), ..link() },
         action: Action::Report,
         copy: [("copied".into(), Path::parse("n").unwrap())].into(),
         ..pull.clone()
@@ -169,22 +169,26 @@ fn condition() -> Filter {
 
 /// Those that are about documents are about `collection`.
 pub fn requests(state: &State, collection: CollectionId) -> Vec<Request> {
-    let (member, round) = (state.members.last().unwrap(), state.horizon.round);
+    let (member, round) = (state.members.last().unwrap(), state.watermark.round);
     let write = |document: Document| {
         let needs_base = document.versions.base.is_none().then(|| stamp(10).into());
         Write { collection, key: key(1), document, needs_base, round }
     };
     let read = |select, content, depth| Request::Read(Read { collection, select, content, depth });
     let query = |question| Request::Query(Query { collection, span: Span::ALL, question });
-    let sieve = Some(Sieve { filter: condition(), index: Some(2) });
+    let scan_filter = Some(ScanFilter { filter: condition(), index: Some(2) });
     let slots = Content::Slots(SlotSet::of(|slot| slot.is_multiple_of(2)));
     let order = Order { by: number(), descending: true, nulls_first: false };
-    let leaders = Leaders { order, conditions: vec![condition()], count: 5, index: Some(2) };
+    let top_n = TopN { order, conditions: vec![condition()], count: 5, index: Some(2) };
     let (order, after) = (search::Order::Death, (0, Key::MIN));
     let next = state.next(|_| {});
     let mut requests = vec![
         read(Select::Keys(vec![key(1)]), Content::All, Depth::ALL),
-        read(Select::Spans { spans: vec![Span::ALL], limit: 9, sieve }, slots.clone(), Depth::NONE),
+        read(
+            Select::Spans { spans: vec![Span::ALL], limit: 9, scan_filter },
+            slots.clone(),
+            Depth::NONE,
+        ),
         Request::Ping,
         Request::Gossip(rumours(state)),
         Request::Hello,
@@ -198,9 +202,9 @@ pub fn requests(state: &State, collection: CollectionId) -> Vec<Request> {
         Request::Peers,
         Request::Receipts,
         Request::Indexes,
-        query(Question::Leaders(leaders)),
+        query(Question::TopN(top_n)),
         query(Question::Summary(aggregation(), slots)),
-        Request::Standing,
+        Request::WatermarkStatus,
         Request::Report,
         Request::Digests(collection, vec![codec::decode(&[5]).unwrap()]),
         Request::Find(collection, Search::Timeline { order, after, until: NEVER, limit: 9 }),
@@ -212,7 +216,7 @@ pub fn requests(state: &State, collection: CollectionId) -> Vec<Request> {
         Request::Assign(Box::new(assignment())),
         Request::Migrations,
         Request::Vouch(member.id, None),
-        Request::Vouch(member.id, Some(Mark { run: 1, count: 2 })),
+        Request::Vouch(member.id, Some(IncarnationCounter { incarnation: 1, count: 2 })),
         Request::Fence,
         Request::Exchange(Box::new(write(documents().remove(1))), Content::All),
     ];

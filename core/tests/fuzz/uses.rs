@@ -13,7 +13,7 @@ use ring_core::document::json::Json;
 use ring_core::document::merge::Document;
 use ring_core::document::version::{NEVER, NodeId};
 use ring_core::query::filter::Filter;
-use ring_core::transport::link::Roster;
+use ring_core::transport::link::MemberList;
 use uuid::Uuid;
 
 use crate::samples::{self, CONTENT, json, stamp};
@@ -53,7 +53,7 @@ pub fn states() -> Vec<State> {
 
 pub fn state(state: &State) {
     let cluster = Cluster::new(ME, state.clone());
-    Roster::of(&cluster);
+    MemberList::of(&cluster);
     assert!(!state.voters().is_empty());
     for collection in &state.collections {
         let placement = cluster.placement(collection.id).unwrap();
@@ -68,7 +68,7 @@ pub fn state(state: &State) {
             link(&reference.link, &json(CONTENT));
         }
     }
-    // A keeper takes these steps unasked, for as long as their results are voted for.
+    // A maintenance worker takes these steps unasked, for as long as their results are voted for.
     let step = if state.target().is_some() { State::switch_to_target } else { State::end_change };
     for next in [state.next(step), state.next(State::cancel_change)] {
         assert!(next.epoch > state.epoch && !next.members.is_empty());
@@ -88,10 +88,10 @@ pub fn identity(identity: &Identity, document: &Json) {
 pub fn link(link: &Link, document: &Json) {
     let mentions = link.mentions(document);
     let is_doomed = |value: &str| mentions.iter().any(|mention| mention.value == value);
-    let action = if link.trail.has_array() { Action::Pull } else { Action::Unset };
-    let left = link.trail.cut(document, action, &is_doomed);
-    assert!(link.trail.values(&left).iter().all(|(_, is_reached)| !is_reached));
-    link.trail.put_back(&left, document, action, &is_doomed).fields();
+    let action = if link.json_path.has_array() { Action::Pull } else { Action::Unset };
+    let left = link.json_path.cut(document, action, &is_doomed);
+    assert!(link.json_path.values(&left).iter().all(|(_, is_reached)| !is_reached));
+    link.json_path.put_back(&left, document, action, &is_doomed).fields();
 }
 
 /// Whatever comes of merging it must be fit to be stored and read again.

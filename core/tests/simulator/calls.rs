@@ -15,7 +15,7 @@ use ring_core::ports::host::Host;
 
 use crate::faults::crash_point;
 use crate::fields::key_numbered;
-use crate::history::{DocumentId, Fate, Feat};
+use crate::history::{CoveragePoint, DocumentId, Fate};
 use crate::plan::{Sabotage, TIMEOUT};
 use crate::server::Backend;
 use crate::transaction::Transaction;
@@ -60,8 +60,7 @@ pub fn json(text: &str) -> Json {
 /// An id that nobody has used. None until there is a collection.
 pub fn new_id(world: &World) -> Option<DocumentId> {
     let collections: Vec<_> = world.latest()?.users_collections().map(|it| it.id).collect();
-    (!collections.is_empty())
-        .then(|| (world.dice.pick(&collections), key_numbered(world.dice.any())))
+    (!collections.is_empty()).then(|| (world.rng.pick(&collections), key_numbered(world.rng.any())))
 }
 
 /// Commits what `statements` wrote, unless they fail.
@@ -81,15 +80,15 @@ pub async fn transact(
     let error = world.session(node, session).await.and_then(Result::err);
     let is_in_doubt =
         trace.exposed.get() && !world.is_sabotaged(Sabotage::DoubtIsReportedAsRefusal);
-    let (fate, feat) = match trace.acknowledged.get() {
-        Some(fate) => (fate, Feat::AcknowledgedCommit),
-        None if is_in_doubt => (Fate::InDoubt, Feat::CommitInDoubt),
-        None => (Fate::Refused, Feat::RefusedCommit),
+    let (fate, coverage_point) = match trace.acknowledged.get() {
+        Some(fate) => (fate, CoveragePoint::AcknowledgedCommit),
+        None if is_in_doubt => (Fate::InDoubt, CoveragePoint::CommitInDoubt),
+        None => (Fate::Refused, CoveragePoint::RefusedCommit),
     };
     if let (Fate::InDoubt, Some(server)) = (fate, &*world.nodes[node].server.borrow()) {
         server.doubts.update(|doubts| doubts + 1);
     }
-    world.history().count(feat);
+    world.history().count(coverage_point);
     Ending { fate, error }
 }
 
@@ -153,7 +152,7 @@ impl Calls {
         let transaction = Transaction::begin(&host.server);
         let is_cancelled = world.fault(world.plan.commit_faults);
         let deadline =
-            host.now() + if is_cancelled { world.dice.millis(0..30) } else { TIMEOUT * 60 };
+            host.now() + if is_cancelled { world.rng.millis(0..30) } else { TIMEOUT * 60 };
         let sending = commit(host, &transaction, &mut self.set, &trace.exposed);
         let Some(sent) = world.executor.before(deadline, sending).await else {
             assert!(is_cancelled, "a commit hangs");

@@ -11,7 +11,7 @@ use ring_core::ports::host::Host;
 
 use crate::commit::commit;
 use crate::fields::{BASE_FIELD, EXPIRY_FIELD, Fields, PARENT_FIELD, PATCHED_FIELDS, key_numbered};
-use crate::history::{DocumentId, Feat};
+use crate::history::{CoveragePoint, DocumentId};
 use crate::predicate::Predicate;
 use crate::server::Backend;
 use crate::statements::Session;
@@ -28,46 +28,46 @@ pub async fn run(world: Rc<World>) {
             world.session(node, transact).await;
         }
         let pauses = if world.plan.is_leisurely { [100, 1500] } else { [5, 100] };
-        world.executor.sleep(world.dice.millis(0..world.dice.pick(&pauses))).await;
+        world.executor.sleep(world.rng.millis(0..world.rng.pick(&pauses))).await;
     }
 }
 
 async fn transact(host: Backend) {
     let world = &host.server.world;
-    let dice = &world.dice;
+    let rng = &world.rng;
     let collections: Vec<_> = host.cluster().users_collections().map(|c| c.id).collect();
     if collections.is_empty() {
         return;
     }
-    let mut session = Session::begin(&host, dice.pick(world.plan.levels));
+    let mut session = Session::begin(&host, rng.pick(world.plan.levels));
     let mut savepoints = Vec::new();
-    let mut collection = dice.pick(&collections);
-    for _ in 0..dice.pick(&[1, 1, 1, 2, 4, 8]) {
-        if dice.chance(0.3) {
+    let mut collection = rng.pick(&collections);
+    for _ in 0..rng.pick(&[1, 1, 1, 2, 4, 8]) {
+        if rng.chance(0.3) {
             savepoints.push(session.savepoint());
         }
         let failed = statement(&mut session, collection).await.is_err();
         if host.repairs.take() > 0 {
-            world.history().count(Feat::ReadRepair);
+            world.history().count(CoveragePoint::ReadRepair);
         }
-        if failed || dice.chance(0.1) {
+        if failed || rng.chance(0.1) {
             if savepoints.is_empty() {
-                return world.history().count(Feat::Rollback);
+                return world.history().count(CoveragePoint::Rollback);
             }
-            savepoints.truncate(1 + dice.below(savepoints.len()));
+            savepoints.truncate(1 + rng.below(savepoints.len()));
             session.roll_back_to(savepoints[savepoints.len() - 1].clone());
         }
-        if dice.chance(0.5) {
-            (session.level, collection) = (dice.pick(world.plan.levels), dice.pick(&collections));
+        if rng.chance(0.5) {
+            (session.level, collection) = (rng.pick(world.plan.levels), rng.pick(&collections));
         }
-        if dice.chance(0.05) {
-            host.sleep(dice.millis(0..300)).await;
+        if rng.chance(0.05) {
+            host.sleep(rng.millis(0..300)).await;
         }
     }
     if world.plan.is_leisurely && session.set.borrow().records().any(|record| record.is_patch) {
-        match dice.below(10) {
-            0 => host.sleep(dice.millis(0..LONGEST_IDLE_MILLIS)).await,
-            1..3 => await_round(&host, dice.pick(&[1, 2, 3, 4])).await,
+        match rng.below(10) {
+            0 => host.sleep(rng.millis(0..LONGEST_IDLE_MILLIS)).await,
+            1..3 => await_round(&host, rng.pick(&[1, 2, 3, 4])).await,
             3 => world.await_purge(Duration::from_millis(LONGEST_IDLE_MILLIS)).await,
             _ => {}
         }
@@ -78,39 +78,39 @@ async fn transact(host: Backend) {
 /// Purges and sweeps act as a round ends, which on an idle cluster is just after it begins.
 async fn await_round(host: &Backend, rounds: u64) {
     let deadline = host.now() + Duration::from_millis(LONGEST_IDLE_MILLIS);
-    let awaited = host.cluster().horizon.round + rounds;
-    while host.cluster().horizon.round < awaited && host.now() < deadline {
+    let awaited = host.cluster().watermark.round + rounds;
+    while host.cluster().watermark.round < awaited && host.now() < deadline {
         host.sleep(Duration::from_millis(20)).await;
     }
 }
 
 async fn statement(session: &mut Session<'_>, collection: CollectionId) -> Result<(), Error> {
     let world = session.world();
-    let dice = &world.dice;
+    let rng = &world.rng;
     let own: Vec<_> = session.intents.keys().copied().collect();
-    let id = if !own.is_empty() && dice.chance(0.6) {
-        dice.pick(&own)
+    let id = if !own.is_empty() && rng.chance(0.6) {
+        rng.pick(&own)
     } else {
-        (collection, key_numbered(dice.pick(&world.ids.borrow())))
+        (collection, key_numbered(rng.pick(&world.ids.borrow())))
     };
     let value = session.tick();
     let (chosen, mut others): (Vec<_>, Vec<_>) =
-        PATCHED_FIELDS.map(String::from).into_iter().partition(|_| dice.chance(0.4));
+        PATCHED_FIELDS.map(String::from).into_iter().partition(|_| rng.chance(0.4));
     let mut fields: Fields = chosen.into_iter().map(|name| (name, value)).collect();
-    if world.plan.rule.is_some() && dice.chance(0.5) {
-        let never_written = dice.chance(0.1).then_some(value);
-        let parent = never_written.unwrap_or_else(|| dice.pick(&world.ids.borrow()));
+    if world.plan.rule.is_some() && rng.chance(0.5) {
+        let never_written = rng.chance(0.1).then_some(value);
+        let parent = never_written.unwrap_or_else(|| rng.pick(&world.ids.borrow()));
         fields.insert(PARENT_FIELD.into(), parent);
     }
-    if dice.chance(world.plan.expiries) {
-        let lifetime = dice.millis(0..dice.pick(&[50, 3000]));
+    if rng.chance(world.plan.expiries) {
+        let lifetime = rng.millis(0..rng.pick(&[50, 3000]));
         fields.insert(EXPIRY_FIELD.into(), session.host.wall_clock() + micros(lifetime));
     } else if world.plan.expiries > 0.0 {
         others.push(EXPIRY_FIELD.into());
     }
-    match dice.below(20) {
+    match rng.below(20) {
         0 if world.ids.borrow().len() < MOST_IDS => {
-            let generated = dice.any();
+            let generated = rng.any();
             world.ids.borrow_mut().push(generated);
             fields.insert(BASE_FIELD.into(), value);
             session.put((collection, key_numbered(generated)), fields, FRESH);
@@ -120,15 +120,15 @@ async fn statement(session: &mut Session<'_>, collection: CollectionId) -> Resul
             session.put(id, fields, None);
         }
         5..11 => {
-            let unset = others.into_iter().filter(|_| dice.chance(0.3)).collect();
+            let unset = others.into_iter().filter(|_| rng.chance(0.3)).collect();
             session.patch(id, fields, unset).await?;
         }
         11 => session.delete(id),
         12 | 13 if world.plan.is_leisurely => session.delete(id),
         12..17 => session.get(id).await?,
         _ => {
-            let predicate = dice.chance(0.5).then(|| predicate_about(session, id));
-            session.scan(id.0, dice.pick(&[1, 2, 3, 1000]), predicate.as_ref()).await?;
+            let predicate = rng.chance(0.5).then(|| predicate_about(session, id));
+            session.scan(id.0, rng.pick(&[1, 2, 3, 1000]), predicate.as_ref()).await?;
         }
     }
     Ok(())
@@ -142,7 +142,7 @@ fn predicate_about(session: &Session, id: DocumentId) -> Predicate {
     let sample = |field: &str| {
         let intents = writes.iter().map(|write| &write.intent).chain(session.intents.get(&id));
         let mut values = intents.rev().filter_map(|intent| intent.effect.decides(field)?);
-        values.nth(world.dice.pick(&[0, 0, 1])).unwrap_or(0)
+        values.nth(world.rng.pick(&[0, 0, 1])).unwrap_or(0)
     };
-    Predicate::any(&world.dice, 2, &sample)
+    Predicate::any(&world.rng, 2, &sample)
 }

@@ -11,7 +11,7 @@ use ring_core::ports::host::Host;
 
 use crate::checks;
 use crate::faults::crash_point;
-use crate::history::{Fate, Feat, Promise, Tick, Write};
+use crate::history::{CoveragePoint, Fate, Promise, Tick, Write};
 use crate::plan::{Sabotage, TIMEOUT};
 use crate::statements::Session;
 use crate::transaction::Transaction;
@@ -34,24 +34,24 @@ pub async fn commit(session: Session<'_>) {
     let failure = "the node crashed".into();
     let mut commit = Commit { session, began, exposed: false.into(), is_committed: false, failure };
     let transaction = Transaction::begin(&host.server);
-    let round = host.cluster().horizon.round;
+    let round = host.cluster().watermark.round;
     let is_unaware_of_join =
         host.cluster().joiner().is_none() && world.latest().is_some_and(|it| it.joiner().is_some());
     if set.has_read_before(round) {
-        world.history().count(Feat::TransactionAcrossRounds);
+        world.history().count(CoveragePoint::TransactionAcrossRounds);
     }
 
     let is_cancelled = world.fault(world.plan.commit_faults);
-    let patience = if is_cancelled { world.dice.millis(0..10) } else { TIMEOUT * 60 };
+    let patience = if is_cancelled { world.rng.millis(0..10) } else { TIMEOUT * 60 };
     let sending = coordinator::commit::commit(host, &transaction, &mut set, &commit.exposed);
     let after_commit = match world.executor.before(host.now() + patience, sending).await {
         Some(Ok(after_commit)) => after_commit,
         Some(Err(error)) => {
             assert_eq!(matches!(error, Error::InDoubt(_)), commit.exposed.get(), "{error}");
             match &error {
-                Error::OutboxFull => world.history().count(Feat::OutboxFull),
+                Error::OutboxFull => world.history().count(CoveragePoint::OutboxFull),
                 Error::NoDocument { collection, id } => {
-                    world.history().count(Feat::PatchOfPurgedRefused);
+                    world.history().count(CoveragePoint::PatchOfPurgedRefused);
                     commit.session.observe_refusal(collection, *id, began);
                 }
                 _ => {}
@@ -70,8 +70,8 @@ pub async fn commit(session: Session<'_>) {
         return;
     }
     commit.is_committed = true;
-    if host.cluster().horizon.round > round {
-        world.history().count(Feat::CommitAcrossRounds);
+    if host.cluster().watermark.round > round {
+        world.history().count(CoveragePoint::CommitAcrossRounds);
     }
     let cluster = host.cluster();
     let is_leaving = cluster
@@ -80,12 +80,15 @@ pub async fn commit(session: Session<'_>) {
         .is_some_and(|it| it.kind == Kind::Leave(cluster.me) && it.target.is_some());
     let is_local = set.records().flat_map(|it| it.levels.each()).any(|it| it == Level::LocalQuorum)
         && world.plan.dcs > 1;
-    let feats = [
-        (is_unaware_of_join, Feat::WriteUnawareOfJoin),
-        (is_leaving, Feat::CommitWhileLeaving),
-        (is_local, Feat::CommitAtLocalLevel),
+    let coverage_points = [
+        (is_unaware_of_join, CoveragePoint::WriteUnawareOfJoin),
+        (is_leaving, CoveragePoint::CommitWhileLeaving),
+        (is_local, CoveragePoint::CommitAtLocalLevel),
     ];
-    feats.into_iter().filter(|(is_so, _)| *is_so).for_each(|(_, feat)| world.history().count(feat));
+    coverage_points
+        .into_iter()
+        .filter(|(is_so, _)| *is_so)
+        .for_each(|(_, coverage_point)| world.history().count(coverage_point));
     drop(commit);
     crash_point(&host.server).await;
     after_commit.send(host);
@@ -95,16 +98,16 @@ impl Drop for Commit<'_> {
     fn drop(&mut self) {
         let (server, world) = (&self.session.host.server, self.session.world());
         let is_exposed = self.exposed.get();
-        let (fate, feat) = if self.is_committed {
+        let (fate, coverage_point) = if self.is_committed {
             self.failure.clear();
-            (Fate::Acknowledged(self.session.tick()), Feat::AcknowledgedCommit)
+            (Fate::Acknowledged(self.session.tick()), CoveragePoint::AcknowledgedCommit)
         } else if is_exposed && !world.is_sabotaged(Sabotage::DoubtIsReportedAsRefusal) {
             server.doubts.update(|doubts| doubts + 1);
-            (Fate::InDoubt, Feat::CommitInDoubt)
+            (Fate::InDoubt, CoveragePoint::CommitInDoubt)
         } else {
-            (Fate::Refused, Feat::RefusedCommit)
+            (Fate::Refused, CoveragePoint::RefusedCommit)
         };
-        world.history().count(feat);
+        world.history().count(coverage_point);
 
         // A commit stamps each document once, in the order of collection and key. If it did
         // otherwise, versions would be put down to the wrong writes and the checks would fail.
@@ -124,7 +127,7 @@ impl Drop for Commit<'_> {
                 checks::disks::acknowledged(world, &server.node().cluster(), id, &write);
             }
             if !world.history().of(id).purged.is_empty() {
-                world.history().count(Feat::WriteAfterPurge);
+                world.history().count(CoveragePoint::WriteAfterPurge);
             }
             world.history().of(id).writes.push(write);
         }

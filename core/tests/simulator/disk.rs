@@ -1,25 +1,25 @@
-//! What a node has committed, and the keeper's short transactions on it, which are all flushed.
+//! What a node has committed, and the maintenance worker's short transactions on it, which are all flushed.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
 use ring_core::cluster::state::{Cluster, CollectionId, State};
-use ring_core::control::lineage::{self, Mark, Trust};
+use ring_core::control::incarnation::{self, IncarnationCounter, Trust};
 use ring_core::document::key::{Key, Span};
 use ring_core::document::merge::Document;
 use ring_core::document::operations::Chunk;
 use ring_core::document::version::NodeId;
 use ring_core::maintenance::Policy;
 use ring_core::maintenance::migrate::Progress;
-use ring_core::maintenance::tasks::{Chores, Hint, HintPlace};
+use ring_core::maintenance::tasks::{Hint, HintPlace, TaskStore};
 use ring_core::protocol::message::Write;
-use ring_core::protocol::outbox::{Backlog, Debt, Entry, Receipt};
+use ring_core::protocol::outbox::{Backlog, DroppedHints, Entry, Receipt};
 use ring_core::protocol::paxos::{Acceptor, Ballot};
-use ring_core::protocol::report::{Duty, MoveProgress, Trouble};
+use ring_core::protocol::report::{MoveProgress, TaskKind, Trouble};
 use uuid::Uuid;
 
-use crate::history::{DocumentId, Feat};
+use crate::history::{CoveragePoint, DocumentId};
 use crate::plan::{MAINTENANCE_INTERVAL, Sabotage};
 use crate::server::Server;
 use crate::transaction::{Lock, Transaction};
@@ -42,22 +42,42 @@ pub struct Disk {
     pub outbox: [Vec<(u64, Entry)>; 2],
     /// By ticket.
     pub migrations: BTreeMap<u64, Progress>,
-    /// How far each run got, the current one last.
-    pub runs: Vec<Mark>,
+    /// How far each incarnation got, the current one last.
+    pub incarnations: Vec<IncarnationCounter>,
     /// The last that each peer gave, with the cluster in which it did.
-    marks: BTreeMap<NodeId, (Uuid, Mark)>,
+    counters: BTreeMap<NodeId, (Uuid, IncarnationCounter)>,
     hints: BTreeMap<(NodeId, HintPlace), Vec<Write>>,
     /// Each with the span of the transactions that ran it up.
-    debts: BTreeMap<NodeId, (Debt, Backlog)>,
+    dropped_hints: BTreeMap<NodeId, (DroppedHints, Backlog)>,
 }
 
 impl Disk {
     /// All start with one identity, as servers made from one image do.
     pub fn blank() -> Disk {
         let cluster = Cluster::new(NodeId(1), State::of_one(Uuid::nil(), NodeId(1)));
-        let (acceptor, copies, archive, outbox, migrations, runs, marks, hints, debts) =
-            Default::default();
-        Disk { cluster, acceptor, copies, archive, outbox, migrations, runs, marks, hints, debts }
+        let (
+            acceptor,
+            copies,
+            archive,
+            outbox,
+            migrations,
+            incarnations,
+            counters,
+            hints,
+            dropped_hints,
+        ) = Default::default();
+        Disk {
+            cluster,
+            acceptor,
+            copies,
+            archive,
+            outbox,
+            migrations,
+            incarnations,
+            counters,
+            hints,
+            dropped_hints,
+        }
     }
 
     pub fn install(&mut self, cluster: Rc<Cluster>) {
@@ -68,20 +88,25 @@ impl Disk {
     }
 
     pub fn set_aside(&mut self) {
-        (self.copies, self.archive, self.outbox, self.hints, self.debts) = Default::default();
+        (self.copies, self.archive, self.outbox, self.hints, self.dropped_hints) =
+            Default::default();
     }
 
-    pub fn mark_of(&self, node: NodeId) -> Option<Mark> {
-        self.marks.get(&node).filter(|(of, _)| *of == self.cluster.id).map(|&(_, mark)| mark)
+    pub fn incarnation_counter_of(&self, node: NodeId) -> Option<IncarnationCounter> {
+        self.counters
+            .get(&node)
+            .filter(|(of, _)| *of == self.cluster.id)
+            .map(|&(_, counter)| counter)
     }
 
     pub fn backlog(&self) -> Option<Backlog> {
         let nodes = self.cluster.all_node_ids();
         let hints = self.hints.keys().filter(|(node, _)| nodes.contains(node));
-        let debts = self.debts.values().filter(|(debt, _)| nodes.contains(&debt.node));
+        let dropped_hints =
+            self.dropped_hints.values().filter(|(dropped, _)| nodes.contains(&dropped.node));
         let entries = self.outbox.iter().flatten().map(|&(number, _)| number);
         let numbers = entries.chain(hints.map(|&(_, (number, _))| number));
-        let numbers = numbers.chain(debts.flat_map(|(_, of)| [of.oldest, of.newest]));
+        let numbers = numbers.chain(dropped_hints.flat_map(|(_, of)| [of.oldest, of.newest]));
         Some(Backlog { oldest: numbers.clone().min()?, newest: numbers.max()? })
     }
 
@@ -100,15 +125,15 @@ impl Disk {
         entries.chain(self.hints.values()).flatten().map(|write| write.document.bytes()).sum()
     }
 
-    fn run_up_debt(&mut self, node: NodeId, writes: u32, number: u64) {
-        let fresh = (Debt { node, writes: 0 }, Backlog { oldest: number, newest: number });
-        let (debt, span) = self.debts.entry(node).or_insert(fresh);
-        debt.writes += u64::from(writes);
+    fn drop_hint(&mut self, node: NodeId, writes: u32, number: u64) {
+        let fresh = (DroppedHints { node, writes: 0 }, Backlog { oldest: number, newest: number });
+        let (dropped, span) = self.dropped_hints.entry(node).or_insert(fresh);
+        dropped.writes += u64::from(writes);
         *span = Backlog { oldest: span.oldest.min(number), newest: span.newest.max(number) };
     }
 }
 
-impl Chores for Server {
+impl TaskStore for Server {
     fn drain_outbox(&self, delivered: &dyn Fn(Receipt) -> bool) -> bool {
         let half = 1 - self.active_half.get();
         if self.locks.is_held(Lock::Outbox(half)) {
@@ -126,11 +151,11 @@ impl Chores for Server {
                     continue;
                 }
                 if entry.writes.is_empty() {
-                    disk.run_up_debt(node, writes, number);
-                    self.world.history().count(Feat::Debt);
+                    disk.drop_hint(node, writes, number);
+                    self.world.history().count(CoveragePoint::DroppedHints);
                 } else {
                     disk.hints.insert((node, (number, entry.id)), entry.writes.clone());
-                    self.world.history().count(Feat::Hint);
+                    self.world.history().count(CoveragePoint::Hint);
                 }
             }
         }
@@ -171,33 +196,36 @@ impl Chores for Server {
         self.doubts.get()
     }
 
-    fn debts(&self) -> Vec<Debt> {
-        self.node().disk.borrow().debts.values().map(|&(debt, _)| debt).collect()
+    fn dropped_hints(&self) -> Vec<DroppedHints> {
+        self.node().disk.borrow().dropped_hints.values().map(|&(dropped, _)| dropped).collect()
     }
 
-    fn clear_debts(&self, paid: &[Debt]) {
+    fn clear_dropped_hints(&self, paid: &[DroppedHints]) {
         if !paid.is_empty() {
-            self.node().disk_to_flush().debts.retain(|_, (debt, _)| !paid.contains(debt));
+            self.node()
+                .disk_to_flush()
+                .dropped_hints
+                .retain(|_, (dropped, _)| !paid.contains(dropped));
         }
     }
 
-    fn begin_run(&self, run: u64) -> bool {
-        self.node().disk_to_flush().runs.push(Mark { run, count: 0 });
+    fn begin_incarnation(&self, incarnation: u64) -> bool {
+        self.node().disk_to_flush().incarnations.push(IncarnationCounter { incarnation, count: 0 });
         true
     }
 
-    fn mark_of(&self, node: NodeId) -> Option<Mark> {
-        self.node().disk.borrow().mark_of(node)
+    fn incarnation_counter_of(&self, node: NodeId) -> Option<IncarnationCounter> {
+        self.node().disk.borrow().incarnation_counter_of(node)
     }
 
-    fn remember(&self, cluster: Uuid, node: NodeId, mark: Mark) {
-        if self.mark_of(node) != Some(mark) {
-            self.node().disk_to_flush().marks.insert(node, (cluster, mark));
+    fn remember(&self, cluster: Uuid, node: NodeId, counter: IncarnationCounter) {
+        if self.incarnation_counter_of(node) != Some(counter) {
+            self.node().disk_to_flush().counters.insert(node, (cluster, counter));
         }
     }
 
-    fn lacks(&self, mark: Mark) -> Option<bool> {
-        Some(lineage::lacks(&Transaction::begin(self), mark))
+    fn lacks(&self, counter: IncarnationCounter) -> Option<bool> {
+        Some(incarnation::lacks(&Transaction::begin(self), counter))
     }
 
     fn raise_trust(&self, trust: Trust) {
@@ -216,9 +244,9 @@ impl Chores for Server {
         }
     }
 
-    fn note(&self, duty: Duty, trouble: Option<Trouble>) {
+    fn note(&self, task_kind: TaskKind, trouble: Option<Trouble>) {
         if let Some(Trouble { cause, .. }) = trouble {
-            self.world.note(self.index, None, format!("fails at {duty:?}: {cause}"));
+            self.world.note(self.index, None, format!("fails at {task_kind:?}: {cause}"));
         }
     }
 
@@ -230,7 +258,7 @@ impl Chores for Server {
         // A pass over nothing ends too.
         let disk = self.node().disk.borrow();
         if !disk.cluster.is_alone() && !disk.copies.is_empty() {
-            self.world.history().count(Feat::RoutineRepair);
+            self.world.history().count(CoveragePoint::RoutineRepair);
         }
     }
 }

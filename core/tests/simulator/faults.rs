@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use crate::checks;
 use crate::disk::Disk;
-use crate::history::Feat;
+use crate::history::CoveragePoint;
 use crate::plan::Sabotage;
 use crate::server::Server;
 use crate::world::{Node, WallClock, World};
@@ -30,19 +30,19 @@ pub fn stop(world: &World) {
 
 async fn strike(world: Rc<World>) {
     while world.faults_are_on.get() {
-        let node = world.dice.below(world.nodes.len());
-        match world.dice.below(4) {
+        let node = world.rng.below(world.nodes.len());
+        match world.rng.below(4) {
             0 if world.plan.partitions => partition(&world, node),
             1 if !world.cuts.take().is_empty() => world.note(node, None, "and all others heal"),
             2 if world.plan.crashes => crash(&world, node),
             3 if world.plan.bad_clocks => upset_clock(&world, node),
             _ => {}
         }
-        world.executor.sleep(world.dice.millis(0..1000)).await;
-        if world.plan.is_leisurely && world.dice.chance(0.3) {
+        world.executor.sleep(world.rng.millis(0..1000)).await;
+        if world.plan.is_leisurely && world.rng.chance(0.3) {
             world.cuts.take();
             world.note(node, None, "and all others are left alone");
-            world.executor.sleep(world.dice.millis(0..6000)).await;
+            world.executor.sleep(world.rng.millis(0..6000)).await;
         }
     }
 }
@@ -50,15 +50,15 @@ async fn strike(world: Rc<World>) {
 /// Leaves some node behind just as a new state spreads.
 pub fn partition_point(world: &World) {
     if world.fault(world.plan.install_partitions) {
-        partition(world, world.dice.below(world.nodes.len()));
+        partition(world, world.rng.below(world.nodes.len()));
     }
 }
 
 fn partition(world: &World, node: usize) {
-    let (deaf, mute) = world.dice.pick(&[(true, true), (true, false), (false, true)]);
-    let from_all = world.dice.chance(0.5);
+    let (deaf, mute) = world.rng.pick(&[(true, true), (true, false), (false, true)]);
+    let from_all = world.rng.chance(0.5);
     for other in world.nodes.iter().filter(|other| other.index != node) {
-        if from_all || world.dice.chance(0.5) {
+        if from_all || world.rng.chance(0.5) {
             let cuts = [deaf.then_some((other.index, node)), mute.then_some((node, other.index))];
             world.cuts.borrow_mut().extend(cuts.into_iter().flatten());
         }
@@ -67,11 +67,11 @@ fn partition(world: &World, node: usize) {
 }
 
 fn upset_clock(world: &World, node: usize) {
-    let clock = if world.dice.chance(0.3) {
+    let clock = if world.rng.chance(0.3) {
         // Sharing a frozen time is what makes the stamps of two nodes tie.
-        WallClock::Frozen(world.wall_time(world.dice.below(world.nodes.len())))
+        WallClock::Frozen(world.wall_time(world.rng.below(world.nodes.len())))
     } else {
-        let secs = world.dice.pick(&[0, 0, 1, -1, 5, -5, 25, -25, 50, YEAR_SECS, -YEAR_SECS]);
+        let secs = world.rng.pick(&[0, 0, 1, -1, 5, -5, 25, -25, 50, YEAR_SECS, -YEAR_SECS]);
         WallClock::Running { ahead_micros: secs * SECOND_MICROS }
     };
     world.nodes[node].wall_clock.set(clock);
@@ -91,7 +91,7 @@ pub fn crash_before_next_flush(world: &Rc<World>, index: usize) {
     if world.plan.crashes && world.fault(0.2) {
         let crashing = world.clone();
         world.executor.spawn(Some(index), async move {
-            crashing.executor.sleep(crashing.dice.millis(0..20)).await;
+            crashing.executor.sleep(crashing.rng.millis(0..20)).await;
             crash(&crashing, index);
         });
     }
@@ -104,7 +104,7 @@ pub fn halt(world: &World, index: usize) -> bool {
     world.executor.kill(|owner| owner == Some(index));
     let mut unflushed = node.unflushed.take();
     if !unflushed.is_empty() {
-        let lost = node.disk.replace(unflushed.swap_remove(world.dice.below(unflushed.len())));
+        let lost = node.disk.replace(unflushed.swap_remove(world.rng.below(unflushed.len())));
         world.note(index, None, "loses what it had not flushed");
         checks::disks::recovered(world, node, &lost);
     }
@@ -115,7 +115,7 @@ pub fn halt(world: &World, index: usize) -> bool {
 pub fn swap_disk(world: &Rc<World>, node: &Node, disk: Disk) {
     halt(world, node.index);
     let old = node.disk.replace(disk);
-    if node.impostor.take().is_none() {
+    if node.disk_clone.take().is_none() {
         world.note_gone(&old, old.copies.keys().copied());
     }
     Server::start(world, node.index);
@@ -127,11 +127,11 @@ fn crash(world: &Rc<World>, index: usize) {
         return;
     }
     world.note(index, None, "crashes");
-    world.history().count(Feat::Crash);
+    world.history().count(CoveragePoint::Crash);
     if world.is_sabotaged(Sabotage::CrashLosesCopies) {
         node.disk.borrow_mut().copies.clear();
     }
-    let outage = world.dice.millis(0..world.dice.pick(&[20, 300, 1000, LONGEST_OUTAGE_MILLIS]));
+    let outage = world.rng.millis(0..world.rng.pick(&[20, 300, 1000, LONGEST_OUTAGE_MILLIS]));
     let restarting = world.clone();
     world.executor.spawn(None, async move {
         restarting.executor.sleep(outage).await;

@@ -15,7 +15,7 @@ use ring_core::document::version::{Micros, NodeId, Version};
 use ring_core::ports::host::Instant;
 use serde_json::Value;
 
-pub use crate::feats::Feat;
+pub use crate::coverage_points::CoveragePoint;
 use crate::fields::{BASE_FIELD, Fields, all_fields, version_of};
 use crate::predicate::Predicate;
 
@@ -97,7 +97,7 @@ pub struct Stored {
 }
 
 #[derive(PartialEq)]
-pub enum Deed {
+pub enum Action {
     Removal(Box<Removal>),
     /// Of the reference, which then has this version.
     Cut(Version),
@@ -106,7 +106,7 @@ pub enum Deed {
 
 /// A write by background work, as it was first sent.
 pub struct Work {
-    pub deed: Deed,
+    pub action: Action,
     pub tick: Tick,
     pub time: Micros,
     pub round: u64,
@@ -130,7 +130,8 @@ pub struct DocumentHistory {
 impl DocumentHistory {
     /// Whether sweepers had by then removed this put, having seen each of these users' writes.
     pub fn was_swept(&self, tick: Tick, written: impl Fn(&str) -> Option<Version>) -> bool {
-        let is_removal = |work: &&Work| matches!(work.deed, Deed::Removal(_)) && work.tick < tick;
+        let is_removal =
+            |work: &&Work| matches!(work.action, Action::Removal(_)) && work.tick < tick;
         let seen = || self.background.iter().filter(is_removal).map(|work| &work.copy.versions);
         let was_seen = |base, field| {
             let user = |version: Option<Version>| version.map(|version| version.user);
@@ -211,8 +212,8 @@ pub struct Event {
 pub struct History {
     pub documents: BTreeMap<DocumentId, DocumentHistory>,
     /// Every copy that any node committed to each of the sweeper's collections, with its content.
-    pub ledgers: BTreeMap<CollectionId, Vec<(Stored, Value)>>,
-    /// The true time at which each round of the horizon was first installed.
+    pub hidden_collections: BTreeMap<CollectionId, Vec<(Stored, Value)>>,
+    /// The true time at which each round of the GC watermark was first installed.
     pub rounds: BTreeMap<u64, Micros>,
     /// Of the cluster that the nodes form.
     pub latest: Option<Rc<Cluster>>,
@@ -220,7 +221,7 @@ pub struct History {
     /// Each `create` has an owner of its own. These were told that theirs was not made.
     pub refused_owners: BTreeSet<String>,
     pub timeline: Vec<Event>,
-    pub feats: BTreeMap<Feat, u64>,
+    pub coverage_points: BTreeMap<CoveragePoint, u64>,
     pub violations: Vec<Violation>,
 }
 
@@ -235,13 +236,13 @@ impl History {
             && self.latest.as_ref().is_none_or(|it| it.epoch < cluster.epoch)
             && let Some(before) = self.latest.replace(cluster.clone())
             && self.documents.values().any(|document| !document.stored.is_empty())
-            && let Some(feat) = feat_of_switch(&before, cluster)
+            && let Some(coverage_point) = coverage_point_of_switch(&before, cluster)
         {
-            self.count(feat);
+            self.count(coverage_point);
         }
-        self.rounds.entry(cluster.horizon.round).or_insert(time);
-        for ledger in cluster.collections.iter().filter(|collection| collection.ledger.is_some()) {
-            self.ledgers.entry(ledger.id).or_default();
+        self.rounds.entry(cluster.watermark.round).or_insert(time);
+        for hidden in cluster.collections.iter().filter(|collection| collection.hidden.is_some()) {
+            self.hidden_collections.entry(hidden.id).or_default();
         }
     }
 
@@ -255,60 +256,60 @@ impl History {
     }
 
     pub fn store(&mut self, id: DocumentId, stored: Stored, replaced: Option<&Document>) {
-        if let Some(ledger) = self.ledgers.get_mut(&id.0) {
+        if let Some(hidden) = self.hidden_collections.get_mut(&id.0) {
             let record = serde_json::from_str(stored.copy.content.as_str()).unwrap();
-            return ledger.push((stored, record));
+            return hidden.push((stored, record));
         }
         let versions = &stored.copy.versions;
         if replaced.is_some_and(|old| old.versions.removed_at().is_some())
             && versions.removal.is_some()
             && versions.removed_at().is_none()
         {
-            self.count(Feat::SweepUndoneByPatch);
+            self.count(CoveragePoint::SweepUndoneByPatch);
         }
         self.of(id).stored.push(stored);
     }
 
     pub fn purge(&mut self, id: DocumentId, purged: Stored) {
-        if self.ledgers.contains_key(&id.0) {
-            return self.count(Feat::RecordPurged);
+        if self.hidden_collections.contains_key(&id.0) {
+            return self.count(CoveragePoint::RecordPurged);
         }
         let versions = &purged.copy.versions;
         self.count(match versions.base {
-            Some(Base::Put(_)) if versions.removed_at().is_some() => Feat::SweptPurged,
-            Some(Base::Put(_)) => Feat::ExpiredPurged,
-            _ => Feat::TombstonePurged,
+            Some(Base::Put(_)) if versions.removed_at().is_some() => CoveragePoint::SweptPurged,
+            Some(Base::Put(_)) => CoveragePoint::ExpiredPurged,
+            _ => CoveragePoint::TombstonePurged,
         });
         self.of(id).purged.push(purged);
     }
 
     pub fn forget(&mut self, id: DocumentId, dropped: Stored) {
-        if !self.ledgers.contains_key(&id.0) {
+        if !self.hidden_collections.contains_key(&id.0) {
             self.of(id).dropped.push(dropped);
         }
     }
 
-    pub fn count(&mut self, feat: Feat) {
-        *self.feats.entry(feat).or_default() += 1;
+    pub fn count(&mut self, coverage_point: CoveragePoint) {
+        *self.coverage_points.entry(coverage_point).or_default() += 1;
     }
 }
 
 /// What it amounts to if a change's target took effect, or was dropped, between these two.
-fn feat_of_switch(before: &State, after: &State) -> Option<Feat> {
+fn coverage_point_of_switch(before: &State, after: &State) -> Option<CoveragePoint> {
     let begun = before.change.as_ref().filter(|change| change.target.is_some())?;
     let ended = after.change_of(begun.job).filter(|change| change.target.is_none())?;
     match &ended.kind {
-        _ if ended.is_cancelled => Some(Feat::ChangeCancelled),
+        _ if ended.is_cancelled => Some(CoveragePoint::ChangeCancelled),
         Kind::Join(_) if after.layout.nodes.len() == before.layout.nodes.len() => {
-            Some(Feat::Replacement)
+            Some(CoveragePoint::Replacement)
         }
-        Kind::Join(_) => Some(Feat::JoinWithData),
-        Kind::Leave(_) => Some(Feat::Leave),
+        Kind::Join(_) => Some(CoveragePoint::JoinWithData),
+        Kind::Leave(_) => Some(CoveragePoint::Leave),
         Kind::Removal => None,
         Kind::Copies(origin, copies) => {
             match (before.with_origin(*origin).ok()?.definition.copies.total(), copies.total()) {
-                (1, 3..) => Some(Feat::CopiesFromOne),
-                (5, ..=3) => Some(Feat::CopiesFromFive),
+                (1, 3..) => Some(CoveragePoint::CopiesFromOne),
+                (5, ..=3) => Some(CoveragePoint::CopiesFromFive),
                 _ => None,
             }
         }
@@ -332,5 +333,10 @@ pub fn describe(state: &State) -> String {
         .iter()
         .map(|c| format!(", {} {:x} x{}", c.name, c.id.0, c.definition.copies.total()));
     let rest: String = change.chain(collections).collect();
-    format!("epoch {}, round {}, of {}{rest}", state.epoch, state.horizon.round, members.join("+"))
+    format!(
+        "epoch {}, round {}, of {}{rest}",
+        state.epoch,
+        state.watermark.round,
+        members.join("+")
+    )
 }

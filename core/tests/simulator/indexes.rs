@@ -1,4 +1,4 @@
-//! What the extension asks of SQL for upkeep, done by looking at every copy.
+//! What the extension asks of SQL for maintenance, done by looking at every copy.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 

@@ -1,4 +1,4 @@
-//! A server's link: the real lanes and the real gossip, over simulated connections.
+//! A server's link: the real queues and the real gossip, over simulated connections.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -16,8 +16,8 @@ use ring_core::ports::host::{Destination, Host, Instant, Ticket};
 use ring_core::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
 use ring_core::protocol::outbox::Receipt;
 use ring_core::transport::gossip::{self, Gossip, PeerStatus};
-use ring_core::transport::lane::{Finished, Item, Lane, LaneKind};
-use ring_core::transport::link::Roster;
+use ring_core::transport::link::MemberList;
+use ring_core::transport::queue::{BatchQueue, Finished, Item, TrafficClass};
 
 use crate::executor::Signal;
 use crate::network::{self, Connection};
@@ -29,13 +29,13 @@ const PHI_THRESHOLD: f64 = 8.0;
 type Owner = (Ticket, Option<Receipt>);
 
 struct Queue {
-    lane: RefCell<Lane<Owner>>,
+    queue: RefCell<BatchQueue<Owner>>,
     pushed: Signal,
 }
 
 pub struct Link {
     pub gossip: RefCell<Gossip>,
-    queues: RefCell<BTreeMap<(Destination, LaneKind), Rc<Queue>>>,
+    queues: RefCell<BTreeMap<(Destination, TrafficClass), Rc<Queue>>>,
     /// Why the last attempt to get an answer from an address failed, if it did.
     troubles: RefCell<BTreeMap<Address, Failure>>,
     published: RefCell<(Option<Instant>, Vec<PeerStatus>)>,
@@ -59,7 +59,7 @@ impl Link {
     }
 
     pub fn follow(&self, cluster: &Cluster, now: Instant) {
-        let Roster { me, epoch, peers, .. } = Roster::of(cluster);
+        let MemberList { me, epoch, peers, .. } = MemberList::of(cluster);
         let peers: Vec<NodeId> = peers.into_iter().map(|(node, _)| node).collect();
         self.gossip.borrow_mut().set_members(me, epoch, &peers, now);
     }
@@ -130,8 +130,8 @@ pub fn send(
     let Server { world, link, .. } = &**server;
     let ticket = Ticket(world.executor.serial());
     let encoded = codec::encode(&envelope);
-    let kind = LaneKind::of(&envelope.request, encoded.len());
-    if to == Destination::Local && kind == LaneKind::Gossip {
+    let kind = TrafficClass::of(&envelope.request, encoded.len());
+    if to == Destination::Local && kind == TrafficClass::Gossip {
         let outcome = Some(answer(server, envelope));
         link.awaited.borrow_mut().insert(ticket, Awaited { outcome, waiter: None });
         return ticket;
@@ -139,14 +139,15 @@ pub fn send(
     link.awaited.borrow_mut().insert(ticket, Awaited::default());
     let mut queues = link.queues.borrow_mut();
     let queue = queues.entry((to.clone(), kind)).or_insert_with(|| {
-        let queue = Rc::new(Queue { lane: Lane::new(kind).into(), pushed: Signal::default() });
+        let queue =
+            Rc::new(Queue { queue: BatchQueue::new(kind).into(), pushed: Signal::default() });
         let driven = queue.clone();
         server.spawn(async move |host| drive(&host.server, &driven, &to).await);
         queue
     });
     let deadline = world.executor.now() + patience;
     let item = Item { owner: (ticket, receipt), envelope: encoded, deadline };
-    link.finish(queue.lane.borrow_mut().push(item).err());
+    link.finish(queue.queue.borrow_mut().push(item).err());
     queue.pushed.notify();
     ticket
 }
@@ -167,38 +168,39 @@ fn answer(server: &Server, envelope: Envelope) -> Outcome {
     }
 }
 
-/// Moves one lane's batches, for as long as the server runs.
+/// Moves one queue's batches, for as long as the server runs.
 async fn drive(server: &Rc<Server>, queue: &Queue, to: &Destination) {
     let Server { world, link, .. } = &**server;
     let now = || world.executor.now();
     let mut connection = None;
     loop {
-        queue.pushed.until(|| queue.lane.borrow().has_waiting().then_some(())).await;
+        queue.pushed.until(|| queue.queue.borrow().has_waiting().then_some(())).await;
         if let Destination::Peer(address) = to
             && connection.is_none()
         {
             connection = network::connect(server, address).await;
             if connection.is_none() {
                 link.troubles.borrow_mut().insert(address.clone(), Failure::timed_out());
-                link.finish(queue.lane.borrow_mut().fail_waiting("could not connect"));
+                link.finish(queue.queue.borrow_mut().fail_waiting("could not connect"));
             }
         }
-        link.finish(queue.lane.borrow_mut().expire(now()));
-        let batches: Vec<_> = iter::from_fn(|| queue.lane.borrow_mut().next_batch(now())).collect();
+        link.finish(queue.queue.borrow_mut().expire(now()));
+        let batches: Vec<_> =
+            iter::from_fn(|| queue.queue.borrow_mut().next_batch(now())).collect();
         for batch in batches {
-            let until = queue.lane.borrow().awaited_until().expect("a batch is in flight");
+            let until = queue.queue.borrow().awaited_until().expect("a batch is in flight");
             let Some(result) = exchange(server, connection.as_ref(), batch, until).await else {
                 let lost = Failure::Failed("the connection was lost".into());
-                link.finish(queue.lane.borrow_mut().fail_in_flight(lost));
+                link.finish(queue.queue.borrow_mut().fail_in_flight(lost));
                 connection = None;
                 break;
             };
-            link.finish(queue.lane.borrow_mut().complete(result, now()));
+            link.finish(queue.queue.borrow_mut().complete(result, now()));
         }
     }
 }
 
-/// The result of a batch, or none if its connection is lost. The keeper needs no connection.
+/// The result of a batch, or none if its connection is lost. The maintenance worker needs no connection.
 async fn exchange(
     server: &Server,
     connection: Option<&Connection>,
@@ -207,7 +209,7 @@ async fn exchange(
 ) -> Option<Result<Bytes, Failure>> {
     let Server { world, link, .. } = server;
     let Some(connection) = connection else {
-        world.executor.sleep(world.dice.millis(0..1)).await;
+        world.executor.sleep(world.rng.millis(0..1)).await;
         return Some(server.serve_self(&batch).await);
     };
     let result = world.executor.before(until, connection.exchange(batch)).await.flatten();

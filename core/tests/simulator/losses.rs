@@ -12,9 +12,9 @@ use ring_core::control::changes;
 use ring_core::document::version::NodeId;
 
 use crate::disk::Disk;
+use crate::disk_clones;
 use crate::faults::swap_disk;
-use crate::history::{Feat, Promise};
-use crate::impostors;
+use crate::history::{CoveragePoint, Promise};
 use crate::operator::{join, report};
 use crate::world::{Node, World};
 
@@ -24,28 +24,28 @@ const LONGEST_UNFENCED: Duration = Duration::from_secs(60);
 
 pub async fn run(world: Rc<World>) {
     loop {
-        world.executor.sleep(world.dice.millis(0..3000)).await;
+        world.executor.sleep(world.rng.millis(0..3000)).await;
         if world.users_have_left.get() {
             return;
         }
         let Some(latest) = world.latest() else { continue };
-        let joiner = latest.joiner().filter(|_| world.dice.chance(0.5));
-        let id = joiner.unwrap_or_else(|| world.dice.pick(&latest.member_ids()));
+        let joiner = latest.joiner().filter(|_| world.rng.chance(0.5));
+        let id = joiner.unwrap_or_else(|| world.rng.pick(&latest.member_ids()));
         let Some(victim) = world.node_of(id).filter(|_| can_lose(&world, id)) else { continue };
         victim.is_reserved.set(true);
-        match world.dice.below(4) {
+        match world.rng.below(4) {
             0 => {
                 world.note(victim.index, None, "loses its disk");
                 swap_disk(&world, victim, Disk::blank());
-                dismiss(&world, victim, id, Feat::RemovalOfDead).await;
+                dismiss(&world, victim, id, CoveragePoint::RemovalOfDead).await;
             }
             1 => exile(&world, victim, id).await,
             2 => {
-                if impostors::restore(&world, victim, id).await {
-                    dismiss(&world, victim, id, Feat::RemovalOfDead).await;
+                if disk_clones::restore(&world, victim, id).await {
+                    dismiss(&world, victim, id, CoveragePoint::RemovalOfDead).await;
                 }
             }
-            _ => impostors::clone(&world, victim, id).await,
+            _ => disk_clones::clone(&world, victim, id).await,
         }
         victim.is_reserved.set(false);
     }
@@ -62,7 +62,7 @@ pub fn can_lose(world: &World, id: NodeId) -> bool {
     staying >= 3
         && best_known.is_some_and(|known| !is_one_of_two_voters(&known, id))
         && latest.member(id).is_some()
-        && !latest.is_mending()
+        && !latest.is_rereplicating()
 }
 
 /// Survivors who have yet to hear of a third voter cannot find out without the second. That is the
@@ -79,20 +79,20 @@ pub fn latest(world: &World) -> Rc<Cluster> {
 async fn exile(world: &Rc<World>, victim: &Node, id: NodeId) {
     world.exiles.borrow_mut().insert(victim.index);
     if latest(world).voters().len() >= 5 && latest(world).change.is_none() {
-        let (world, friend) = (world.clone(), world.dice.below(world.nodes.len()));
+        let (world, friend) = (world.clone(), world.rng.below(world.nodes.len()));
         if world.exiles.borrow_mut().insert(friend) {
             world.clone().executor.spawn(None, async move {
-                world.executor.sleep(world.dice.millis(0..5000)).await;
+                world.executor.sleep(world.rng.millis(0..5000)).await;
                 world.exiles.borrow_mut().remove(&friend);
             });
         }
     }
     world.note(victim.index, None, format!("is in exile: {:?}", world.exiles.borrow()));
-    dismiss(world, victim, id, Feat::RemovalOfCutOff).await;
-    world.executor.sleep(world.dice.millis(0..2000)).await;
+    dismiss(world, victim, id, CoveragePoint::RemovalOfCutOff).await;
+    world.executor.sleep(world.rng.millis(0..2000)).await;
     world.exiles.take();
     if await_fence(world, victim, || false).await {
-        world.history().count(Feat::RemovedFenced);
+        world.history().count(CoveragePoint::RemovedFenced);
     }
 }
 
@@ -114,27 +114,27 @@ pub async fn await_fence(world: &World, node: &Node, is_excused: impl Fn() -> bo
 }
 
 /// Removes the member, or replaces it by its own machine or by one that is outside.
-async fn dismiss(world: &World, victim: &Node, id: NodeId, feat: Feat) {
+async fn dismiss(world: &World, victim: &Node, id: NodeId, coverage_point: CoveragePoint) {
     if latest(world).joiner() == Some(id) {
-        world.history().count(Feat::JoinerLost);
+        world.history().count(CoveragePoint::JoinerLost);
     }
     while latest(world).member(id).is_some() {
-        let (node, name) = (&world.nodes[world.dice.below(world.nodes.len())], victim.name.clone());
+        let (node, name) = (&world.nodes[world.rng.below(world.nodes.len())], victim.name.clone());
         if node.is_member() {
             let remove = async move |host| {
                 let removed = changes::remove(&host, &name).await.map(drop);
                 report(&host, &format!("removes {name}"), &removed);
                 removed.is_ok()
             };
-            if world.dice.chance(0.5) && world.session(node.index, remove).await == Some(true) {
-                world.history().count(feat);
+            if world.rng.chance(0.5) && world.session(node.index, remove).await == Some(true) {
+                world.history().count(coverage_point);
                 if !world.cuts.borrow().is_empty() {
-                    world.history().count(Feat::RemovalDuringCut);
+                    world.history().count(CoveragePoint::RemovalDuringCut);
                 }
             }
         } else {
             world.session(node.index, async move |host| join(&host, Some(&name)).await).await;
         }
-        world.executor.sleep(world.dice.millis(0..300)).await;
+        world.executor.sleep(world.rng.millis(0..300)).await;
     }
 }

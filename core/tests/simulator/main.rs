@@ -7,59 +7,59 @@
 //!     cargo test --profile simulator -p ring-core --test simulator the_promises_hold
 //! ```
 //!
-//! - `server`, `link`, `transaction`, `disk`, `indexes`, `sieve` and `commit` stand in for the extension.
-//! - `network`, `faults`, `losses` and `impostors` are what goes wrong, as often as the seed's `plan` says.
-//! - `client`, `statements`, `operator`, `mover` and `caretaker` are the users. They and `background` fill
+//! - `server`, `link`, `transaction`, `disk`, `indexes`, `scan_filter` and `commit` stand in for the extension.
+//! - `network`, `faults`, `losses` and `disk_clones` are what goes wrong, as often as the seed's `plan` says.
+//! - `client`, `statements`, `operator`, `mover` and `maintenance_user` are the users. They and `background` fill
 //!   the `history`, in which documents are `fields` and a query's condition is a `predicate`.
 //! - `scenario` is the course of a run, and `checks` judges it. `scripts` are runs with a set course, as
-//!   are `moves`, `scans` and `restores`, which share a `cast`.
-//! - `counters` and `contests` are runs for operations and for `put_if`, under the same faults. They
-//!   make their own `calls`, judge their own histories, and play scripts as a `rehearsal`.
+//!   are `moves`, `scans` and `restores`, which share a `scripted`.
+//! - `counters` and `put_if` are runs for operations and for `put_if`, under the same faults. They
+//!   make their own `calls`, judge their own histories, and play scripts as a `three_nodes`.
 //! - A `suite` plays one kind of run with many seeds.
 
 mod background;
 mod calls;
-mod caretaker;
-mod cast;
 mod checks;
 mod client;
 mod commit;
-mod contests;
 mod counters;
-mod dice;
+mod coverage_points;
 mod disk;
+mod disk_clones;
 mod executor;
 mod faults;
-mod feats;
 mod fields;
 mod history;
-mod impostors;
 mod indexes;
 mod link;
 mod losses;
+mod maintenance_user;
 mod mover;
 mod moves;
 mod network;
 mod operator;
 mod plan;
 mod predicate;
-mod rehearsal;
+mod put_if;
 mod restores;
+mod rng;
+mod scan_filter;
 mod scans;
 mod scenario;
+mod scripted;
 mod scripts;
 mod server;
-mod sieve;
 mod statements;
 mod suite;
+mod three_nodes;
 mod transaction;
 mod world;
 
-use cast::Cast;
-use history::{Feat, Promise};
+use history::{CoveragePoint, Promise};
 use plan::Sabotage;
 use ring_core::cluster::layout::Copies;
 use ring_core::cluster::quorum::Level;
+use scripted::ScriptedCluster;
 use statements::Session;
 use suite::Suite;
 use world::WallClock;
@@ -68,7 +68,7 @@ const SUITE: Suite = Suite { scenario: scenario::run, default_seeds: 300 };
 
 #[test]
 fn the_promises_hold_under_faults() {
-    SUITE.assert_keeps_promises_through(Feat::OF_DOCUMENTS);
+    SUITE.assert_keeps_promises_through(CoveragePoint::OF_DOCUMENTS);
 }
 
 #[test]
@@ -112,7 +112,7 @@ fn a_disk_that_loses_votes_is_caught() {
 }
 
 #[test]
-fn a_keeper_that_mends_nothing_is_caught() {
+fn a_maintenance_worker_that_repairs_nothing_is_caught() {
     assert_caught(
         Sabotage::NoHintsAndNoRepair,
         &[Promise::Convergence, Promise::SyncMeansDelivered],
@@ -153,20 +153,20 @@ fn a_purge_without_its_fence_is_caught() {
 
 #[test]
 fn a_write_stamped_below_a_purged_tombstone_is_caught() {
-    let script = async |cast: &Cast| {
-        let (world, id) = (&cast.world, cast.held_by(&[0]));
+    let script = async |scripted: &ScriptedCluster| {
+        let (world, id) = (&scripted.world, scripted.held_by(&[0]));
         let delete = async move |host| {
             let mut session = Session::begin(&host, Level::All);
             session.delete(id);
             commit::commit(session).await;
         };
         world.session(0, delete).await;
-        world.await_purge(cast::A_WHILE).await;
+        world.await_purge(scripted::A_WHILE).await;
         world.nodes[1].wall_clock.set(WallClock::Running { ahead_micros: -25_000_000 });
-        assert!(cast.put(1, Level::All, id).await);
+        assert!(scripted.put(1, Level::All, id).await);
     };
-    let (sabotage, one) = (Sabotage::StampsIgnoreTheHorizon, Copies::Anywhere(1));
-    cast::assert_caught(sabotage, &[Promise::DeletesStay], 2, one, script);
+    let (sabotage, one) = (Sabotage::StampsIgnoreTheWatermark, Copies::Anywhere(1));
+    scripted::assert_caught(sabotage, &[Promise::DeletesStay], 2, one, script);
 }
 
 #[test]
@@ -186,7 +186,7 @@ fn a_sweep_that_is_not_in_the_log_is_caught() {
 
 #[test]
 fn a_backup_that_is_not_fenced_is_caught() {
-    assert_caught(Sabotage::AnyMarkIsAccepted, &[Promise::Fencing]);
+    assert_caught(Sabotage::AnyIncarnationIsAccepted, &[Promise::Fencing]);
 }
 
 #[test]

@@ -14,7 +14,7 @@ pub async fn run(world: Rc<World>) {
         if let Some(node) = world.any_member() {
             world.session(node, act).await;
         }
-        world.executor.sleep(world.dice.millis(0..world.dice.pick(&[300, 4000]))).await;
+        world.executor.sleep(world.rng.millis(0..world.rng.pick(&[300, 4000]))).await;
     }
 }
 
@@ -25,14 +25,14 @@ pub async fn readmit(world: Rc<World>, index: usize) {
         if !node.is_member() && !node.is_reserved.get() {
             world.session(index, async |host| join(&host, None).await).await;
         }
-        world.executor.sleep(world.dice.millis(0..6000)).await;
+        world.executor.sleep(world.rng.millis(0..6000)).await;
     }
 }
 
 async fn act(host: Backend) {
     let (world, cluster) = (&host.server.world, host.cluster());
     let collections: Vec<_> = cluster.users_collections().map(|it| it.origin).collect();
-    match (&cluster.change, world.dice.below(10)) {
+    match (&cluster.change, world.rng.below(10)) {
         (Some(change), 0) => {
             let cancelled = changes::cancel(&host, change.job).await;
             report(&host, &format!("cancels job {}", change.job), &cancelled.map(drop));
@@ -40,7 +40,7 @@ async fn act(host: Backend) {
         (_, 1..4) => report(&host, "leaves", &changes::leave(&host).await.map(drop)),
         (_, 4..8) if !collections.is_empty() => {
             let copies = any_copies(world);
-            let begun = changes::set_copies(&host, world.dice.pick(&collections), &copies).await;
+            let begun = changes::set_copies(&host, world.rng.pick(&collections), &copies).await;
             report(&host, &format!("asks for {copies:?}"), &begun.map(drop));
         }
         _ => {}

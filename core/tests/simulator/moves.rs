@@ -6,141 +6,141 @@ use ring_core::cluster::quorum::Level;
 use ring_core::cluster::state::Cluster;
 use ring_core::control::{changes, forcing, membership};
 
-use crate::cast::{A_WHILE, AT_ONCE, Cast, assert_caught, play};
 use crate::fields::key_numbered;
 use crate::history::Promise;
 use crate::losses::{can_lose, is_one_of_two_voters};
 use crate::operator;
 use crate::plan::Sabotage;
 use crate::scenario::{await_condition, await_no_change};
+use crate::scripted::{A_WHILE, AT_ONCE, ScriptedCluster, assert_caught, play};
 use crate::server::Backend;
 
 #[test]
 fn a_full_slot_is_streamed_to_each_new_replica() {
-    play(3, 1, Copies::Anywhere(1), async |cast| {
-        let (collection, first) = cast.held_by(&[1]);
+    play(3, 1, Copies::Anywhere(1), async |scripted| {
+        let (collection, first) = scripted.held_by(&[1]);
         let keys = (0..).map(key_numbered).filter(|key| key.slot() == first.slot());
         for key in keys.take(20) {
-            assert!(cast.put(0, Level::One, (collection, key)).await);
+            assert!(scripted.put(0, Level::One, (collection, key)).await);
         }
         let more =
             async move |host| changes::set_copies(&host, collection, &Copies::Anywhere(3)).await;
-        cast.world.session(2, more).await.unwrap().unwrap();
-        await_no_change(&cast.world).await;
-        assert!(cast.world.members().all(|node| node.disk.borrow().copies.len() == 20));
+        scripted.world.session(2, more).await.unwrap().unwrap();
+        await_no_change(&scripted.world).await;
+        assert!(scripted.world.members().all(|node| node.disk.borrow().copies.len() == 20));
     });
 }
 
 #[test]
 fn a_founder_waits_for_a_join_before_it_leaves_and_comes_back_under_a_new_identity() {
-    play(1, 1, Copies::Anywhere(1), async |cast| {
-        let id = cast.held_by(&[0]);
-        assert!(cast.put(0, Level::Quorum, id).await);
-        cast.join().await;
-        assert!(matches!(cast.leave(0).await, Err(Error::ChangeUnderWay(..))));
-        await_no_change(&cast.world).await;
-        cast.leave(0).await.unwrap();
-        await_no_change(&cast.world).await;
-        assert_eq!(cast.get(1, Level::Quorum, id).await, Some(true));
+    play(1, 1, Copies::Anywhere(1), async |scripted| {
+        let id = scripted.held_by(&[0]);
+        assert!(scripted.put(0, Level::Quorum, id).await);
+        scripted.join().await;
+        assert!(matches!(scripted.leave(0).await, Err(Error::ChangeUnderWay(..))));
+        await_no_change(&scripted.world).await;
+        scripted.leave(0).await.unwrap();
+        await_no_change(&scripted.world).await;
+        assert_eq!(scripted.get(1, Level::Quorum, id).await, Some(true));
 
-        let founder = cast.world.nodes[0].cluster().me;
+        let founder = scripted.world.nodes[0].cluster().me;
         let rejoin = async |host| operator::join(&host, None).await;
-        assert_eq!(cast.world.session(0, rejoin).await, Some(true));
-        assert_ne!(cast.world.nodes[0].cluster().me, founder);
+        assert_eq!(scripted.world.session(0, rejoin).await, Some(true));
+        assert_ne!(scripted.world.nodes[0].cluster().me, founder);
     });
 }
 
 #[test]
 fn one_node_of_two_can_be_switched_off_as_soon_as_it_has_left() {
-    play(2, 1, Copies::Anywhere(2), async |cast| {
-        assert!(cast.put(0, Level::Quorum, cast.held_by(&[0, 1])).await);
-        cast.leave(0).await.unwrap();
-        let [leaver, other] = [0, 1].map(|node| &cast.world.nodes[node]);
+    play(2, 1, Copies::Anywhere(2), async |scripted| {
+        assert!(scripted.put(0, Level::Quorum, scripted.held_by(&[0, 1])).await);
+        scripted.leave(0).await.unwrap();
+        let [leaver, other] = [0, 1].map(|node| &scripted.world.nodes[node]);
         let is_going =
             || other.disk.borrow().acceptor.accepted().is_some_and(|(_, it)| it.is_alone());
-        await_condition(&cast.world, AT_ONCE, A_WHILE, is_going).await;
-        cast.world.cuts.borrow_mut().insert((0, 1));
-        await_condition(&cast.world, AT_ONCE, A_WHILE, || !leaver.is_member()).await;
-        cast.wipe(0);
-        await_no_change(&cast.world).await;
+        await_condition(&scripted.world, AT_ONCE, A_WHILE, is_going).await;
+        scripted.world.cuts.borrow_mut().insert((0, 1));
+        await_condition(&scripted.world, AT_ONCE, A_WHILE, || !leaver.is_member()).await;
+        scripted.wipe(0);
+        await_no_change(&scripted.world).await;
     });
 }
 
 #[test]
 fn a_write_whose_every_replica_was_removed_is_refused_until_it_has_a_new_one() {
-    play(3, 1, Copies::Anywhere(1), async |cast| {
-        cast.join().await;
-        let id = cast.held_by(&[2]);
-        cast.remove(2).await;
+    play(3, 1, Copies::Anywhere(1), async |scripted| {
+        scripted.join().await;
+        let id = scripted.held_by(&[2]);
+        scripted.remove(2).await;
         for level in [Level::Any, Level::Quorum] {
-            assert!(!cast.put(0, level, id).await);
+            assert!(!scripted.put(0, level, id).await);
         }
-        await_no_change(&cast.world).await;
-        assert!(cast.put(0, Level::Quorum, id).await);
+        await_no_change(&scripted.world).await;
+        assert!(scripted.put(0, Level::Quorum, id).await);
     });
 }
 
 #[test]
 fn a_removal_waits_for_the_only_replica_that_is_up_to_date() {
-    play(5, 1, Copies::Anywhere(3), async |cast| {
-        let id = cast.held_by(&[0, 1, 2]);
-        cast.world.exiles.replace([1, 2].into());
-        assert!(cast.put(1, Level::Quorum, id).await);
-        cast.remove(1).await;
-        cast.world.executor.sleep(A_WHILE).await;
-        assert!(cast.world.latest().unwrap().is_mending());
-        assert_eq!(cast.get(0, Level::Quorum, id).await, None);
-        cast.world.exiles.take();
-        await_no_change(&cast.world).await;
-        assert_eq!(cast.get(0, Level::Quorum, id).await, Some(true));
+    play(5, 1, Copies::Anywhere(3), async |scripted| {
+        let id = scripted.held_by(&[0, 1, 2]);
+        scripted.world.exiles.replace([1, 2].into());
+        assert!(scripted.put(1, Level::Quorum, id).await);
+        scripted.remove(1).await;
+        scripted.world.executor.sleep(A_WHILE).await;
+        assert!(scripted.world.latest().unwrap().is_rereplicating());
+        assert_eq!(scripted.get(0, Level::Quorum, id).await, None);
+        scripted.world.exiles.take();
+        await_no_change(&scripted.world).await;
+        assert_eq!(scripted.get(0, Level::Quorum, id).await, Some(true));
     });
 }
 
 #[test]
 fn what_a_removed_node_owed_for_slots_that_do_not_move_is_repaired_with_its_removal() {
-    play(4, 1, Copies::Anywhere(3), async |cast| {
-        let id = cast.held_by(&[0, 1, 2]);
-        cast.world.cuts.borrow_mut().insert((3, 2));
-        assert!(cast.put(3, Level::Quorum, id).await);
-        cast.remove(3).await;
-        await_no_change(&cast.world).await;
-        assert!(cast.world.nodes[2].disk.borrow().copies.contains_key(&id));
+    play(4, 1, Copies::Anywhere(3), async |scripted| {
+        let id = scripted.held_by(&[0, 1, 2]);
+        scripted.world.cuts.borrow_mut().insert((3, 2));
+        assert!(scripted.put(3, Level::Quorum, id).await);
+        scripted.remove(3).await;
+        await_no_change(&scripted.world).await;
+        assert!(scripted.world.nodes[2].disk.borrow().copies.contains_key(&id));
     });
 }
 
 #[test]
 fn a_local_read_goes_further_if_the_local_replica_was_removed() {
     let copies = Copies::PerDc([("dc0".into(), 1), ("dc1".into(), 1)].into());
-    play(4, 2, copies, async |cast| {
-        let id = cast.held_by(&[1, 2]);
-        assert!(cast.put(0, Level::EachQuorum, id).await);
-        cast.remove(2).await;
-        assert_eq!(cast.get(0, Level::LocalQuorum, id).await, Some(true));
+    play(4, 2, copies, async |scripted| {
+        let id = scripted.held_by(&[1, 2]);
+        assert!(scripted.put(0, Level::EachQuorum, id).await);
+        scripted.remove(2).await;
+        assert_eq!(scripted.get(0, Level::LocalQuorum, id).await, Some(true));
     });
 }
 
 #[test]
 fn a_minority_can_be_forced_into_a_new_cluster_that_others_then_join() {
     for (nodes, survivors) in [(2, &["A"][..]), (4, &["A", "B"])] {
-        play(nodes, 1, Copies::Anywhere(3), async move |cast| {
-            let id = cast.held_by(&Vec::from_iter(nodes.saturating_sub(3)..nodes));
-            assert!(cast.put(0, Level::All, id).await);
-            (survivors.len()..nodes).for_each(|node| cast.wipe(node));
+        play(nodes, 1, Copies::Anywhere(3), async move |scripted| {
+            let id = scripted.held_by(&Vec::from_iter(nodes.saturating_sub(3)..nodes));
+            assert!(scripted.put(0, Level::All, id).await);
+            (survivors.len()..nodes).for_each(|node| scripted.wipe(node));
             let names: Vec<String> = survivors.iter().map(|&name| name.into()).collect();
             let force = async move |host| forcing::force_new_cluster(&host, &names).await;
-            cast.world.session(0, force).await.unwrap().unwrap();
-            await_no_change(&cast.world).await;
-            cast.join().await;
-            await_no_change(&cast.world).await;
-            assert_eq!(cast.get(nodes, Level::All, id).await, Some(true));
+            scripted.world.session(0, force).await.unwrap().unwrap();
+            await_no_change(&scripted.world).await;
+            scripted.join().await;
+            await_no_change(&scripted.world).await;
+            assert_eq!(scripted.get(nodes, Level::All, id).await, Some(true));
         });
     }
 }
 
 #[test]
 fn a_node_that_never_heard_of_its_cancelled_join_comes_back_under_a_new_identity() {
-    play(1, 1, Copies::Anywhere(1), async |cast| {
-        let (world, joiner) = (&cast.world, cast.world.clone());
+    play(1, 1, Copies::Anywhere(1), async |scripted| {
+        let (world, joiner) = (&scripted.world, scripted.world.clone());
         let join =
             async move { joiner.session(1, async |host| operator::join(&host, None).await).await };
         let joining = world.executor.spawn(None, join);
@@ -171,9 +171,9 @@ fn a_node_that_never_heard_of_its_cancelled_join_comes_back_under_a_new_identity
 
 #[test]
 fn a_node_that_has_left_is_not_taken_for_a_member_on_the_word_of_a_seed_that_is_behind() {
-    play(4, 1, Copies::Anywhere(3), async |cast| {
-        let world = &cast.world;
-        cast.leave(3).await.unwrap();
+    play(4, 1, Copies::Anywhere(3), async |scripted| {
+        let world = &scripted.world;
+        scripted.leave(3).await.unwrap();
         let is_going = || {
             world.nodes[0]
                 .disk
@@ -199,10 +199,10 @@ fn a_node_that_has_left_is_not_taken_for_a_member_on_the_word_of_a_seed_that_is_
 
 #[test]
 fn a_joiner_that_alone_has_heard_of_its_vote_can_be_lost() {
-    play(2, 1, Copies::Anywhere(2), async |cast| {
-        let world = &cast.world;
-        assert!(cast.put(0, Level::Quorum, cast.held_by(&[0, 1])).await);
-        cast.join().await;
+    play(2, 1, Copies::Anywhere(2), async |scripted| {
+        let world = &scripted.world;
+        assert!(scripted.put(0, Level::Quorum, scripted.held_by(&[0, 1])).await);
+        scripted.join().await;
         let [first, _, joiner] = [0, 1, 2].map(|node| &world.nodes[node]);
         let switch = || {
             let disk = first.disk.borrow();
@@ -218,21 +218,21 @@ fn a_joiner_that_alone_has_heard_of_its_vote_can_be_lost() {
         let announced = Cluster::new(joiner.cluster().me, switch().unwrap());
         world.history().latest = Some(announced.clone());
         assert!(can_lose(world, announced.me) && !can_lose(world, known.me));
-        cast.remove(2).await;
+        scripted.remove(2).await;
         await_no_change(world).await;
     });
 }
 
 /// Of a few documents on the only node, some are the joiner's in the end.
-async fn join_with_documents(cast: &Cast) {
-    let ids = (0..8).map(|number| (cast.collection, key_numbered(number)));
+async fn join_with_documents(scripted: &ScriptedCluster) {
+    let ids = (0..8).map(|number| (scripted.collection, key_numbered(number)));
     for id in ids.clone() {
-        assert!(cast.put(0, Level::Quorum, id).await);
+        assert!(scripted.put(0, Level::Quorum, id).await);
     }
-    cast.join().await;
-    await_no_change(&cast.world).await;
+    scripted.join().await;
+    await_no_change(&scripted.world).await;
     for id in ids {
-        assert!(cast.get(0, Level::Quorum, id).await.is_some());
+        assert!(scripted.get(0, Level::Quorum, id).await.is_some());
     }
 }
 

@@ -5,9 +5,9 @@ use std::rc::{Rc, Weak};
 use bytes::Bytes;
 use ring_core::cluster::state::Address;
 use ring_core::protocol::message::{Failure, Outcome, Request};
-use ring_core::transport::lane::{batch_reply, open_batch};
+use ring_core::transport::queue::{batch_reply, open_batch};
 
-use crate::history::Feat;
+use crate::history::CoveragePoint;
 use crate::plan::TIMEOUT;
 use crate::server::Server;
 use crate::world::World;
@@ -68,8 +68,8 @@ impl Connection {
 
     async fn repeat(self, batch: Bytes) {
         let world = &self.world;
-        world.executor.sleep(world.dice.millis(0..world.plan.latest_message_millis)).await;
-        world.history().count(Feat::RepeatedMessage);
+        world.executor.sleep(world.rng.millis(0..world.plan.latest_message_millis)).await;
+        world.history().count(CoveragePoint::RepeatedMessage);
         // A write may come again by another way, as a hint. A mark has only its own connection.
         if has(&batch, |it| matches!(it, Request::Vouch(..))) {
             self.serve(batch).await;
@@ -100,25 +100,25 @@ impl Connection {
 }
 
 fn has(batch: &[u8], is_meant: impl Fn(&Request) -> bool) -> bool {
-    open_batch(batch).expect("a lane's batch decodes").iter().any(|it| is_meant(&it.request))
+    open_batch(batch).expect("a queue's batch decodes").iter().any(|it| is_meant(&it.request))
 }
 
 /// Ends when a message arrives, or with none when its sender can tell that it will not.
 async fn travel(world: &World, from: usize, to: usize) -> Option<()> {
     let is_late = world.fault(world.plan.message_faults);
     let longest_millis = if is_late { world.plan.latest_message_millis } else { 4 };
-    let delay = world.dice.millis(0..longest_millis);
+    let delay = world.rng.millis(0..longest_millis);
     world.executor.sleep(delay).await;
     if world.is_cut(from, to) || world.fault(world.plan.message_faults) {
-        world.history().count(Feat::LostMessage);
+        world.history().count(CoveragePoint::LostMessage);
         // Some losses reset the connection, and others leave it silent.
-        if world.dice.chance(0.5) {
+        if world.rng.chance(0.5) {
             world.executor.sleep(TIMEOUT).await;
         }
         return None;
     }
     if delay > TIMEOUT {
-        world.history().count(Feat::LateMessage);
+        world.history().count(CoveragePoint::LateMessage);
     }
     Some(())
 }

@@ -9,7 +9,7 @@ use ring_core::control::{collections, membership, sync};
 use ring_core::ports::host::Host;
 
 use crate::checks;
-use crate::history::Feat;
+use crate::history::CoveragePoint;
 use crate::plan::TIMEOUT;
 use crate::server::Backend;
 use crate::world::World;
@@ -22,7 +22,7 @@ pub async fn enrol(world: Rc<World>, node: usize) {
         if world.session(node, init_or_join).await == Some(true) {
             return;
         }
-        world.executor.sleep(world.dice.millis(0..world.dice.pick(&[20, 1000]))).await;
+        world.executor.sleep(world.rng.millis(0..world.rng.pick(&[20, 1000]))).await;
     }
 }
 
@@ -40,26 +40,26 @@ async fn init_or_join(host: Backend) -> bool {
 pub async fn join(host: &Backend, replace: Option<&str>) -> bool {
     let (world, node) = (&host.server.world, host.server.node());
     let mut seeds: Vec<_> = world.nodes.iter().map(|node| node.address.clone()).collect();
-    seeds.rotate_left(world.dice.below(world.nodes.len()));
+    seeds.rotate_left(world.rng.below(world.nodes.len()));
     let removed = Some(host.cluster()).filter(|it| it.check_member().is_err()).map(|it| it.me);
     let result = membership::join(host, &seeds, &node.candidate(), replace).await.map(drop);
     report(host, &format!("joins in the place of {replace:?}"), &result);
     if result.is_ok() {
         assert!(node.has_enrolled(), "{} was told that it is a member", node.name);
         assert_ne!(Some(host.cluster().me), removed, "{} has kept its old identity", node.name);
-        world.history().count(Feat::Join);
+        world.history().count(CoveragePoint::Join);
     }
     result.is_ok()
 }
 
 /// Where nodes are lost, no document has a single copy.
 pub fn any_copies(world: &World) -> Copies {
-    let (plan, dice) = (&world.plan, &world.dice);
-    if plan.dcs > 1 && !plan.loses_nodes && dice.chance(0.5) {
-        let dcs = world.nodes.iter().take(1 + dice.below(plan.dcs));
-        return Copies::PerDc(dcs.map(|node| (node.site.dc.clone(), 1 + dice.below(3))).collect());
+    let (plan, rng) = (&world.plan, &world.rng);
+    if plan.dcs > 1 && !plan.loses_nodes && rng.chance(0.5) {
+        let dcs = world.nodes.iter().take(1 + rng.below(plan.dcs));
+        return Copies::PerDc(dcs.map(|node| (node.site.dc.clone(), 1 + rng.below(3))).collect());
     }
-    Copies::Anywhere(dice.pick(&[1, 2, 3, 3, 3, 4, 5]).max(1 + usize::from(plan.loses_nodes)))
+    Copies::Anywhere(rng.pick(&[1, 2, 3, 3, 3, 4, 5]).max(1 + usize::from(plan.loses_nodes)))
 }
 
 pub async fn manage(world: Rc<World>) {
@@ -67,22 +67,22 @@ pub async fn manage(world: Rc<World>) {
         if let Some(node) = world.any_member() {
             world.session(node, act).await;
         }
-        world.executor.sleep(world.dice.millis(0..world.dice.pick(&[20, 1000]))).await;
+        world.executor.sleep(world.rng.millis(0..world.rng.pick(&[20, 1000]))).await;
     }
 }
 
 async fn act(host: Backend) {
     let world = &host.server.world;
-    let name = CollectionName { schema: "public".into(), table: world.dice.pick(&TABLES).into() };
+    let name = CollectionName { schema: "public".into(), table: world.rng.pick(&TABLES).into() };
     if host.cluster().collection_named(&name).is_none() {
         create(&host, &name).await;
-    } else if world.plan.drops_collections && world.dice.chance(0.5) {
+    } else if world.plan.drops_collections && world.rng.chance(0.5) {
         let dropped = collections::drop(&host, &name, |_| Ok(())).await;
         report(&host, &format!("drops {name}"), &dropped);
         if dropped.is_ok() {
-            world.history().count(Feat::Drop);
+            world.history().count(CoveragePoint::Drop);
         }
-    } else if world.dice.chance(0.3) {
+    } else if world.rng.chance(0.3) {
         await_sync(&host).await;
     }
 }
@@ -94,10 +94,10 @@ async fn create(host: &Backend, name: &CollectionName) {
     let created = collections::create(host, name, &owner, &definition).await;
     report(host, &format!("creates {name} for {owner}"), &created);
     if matches!(created, Err(Error::DefinedDifferently(_))) {
-        world.history().count(Feat::CreateLostRace);
+        world.history().count(CoveragePoint::CreateLostRace);
     }
     match created {
-        Ok(()) => world.history().count(Feat::Create),
+        Ok(()) => world.history().count(CoveragePoint::Create),
         Err(Error::InDoubt(_)) => {}
         Err(_) => drop(world.history().refused_owners.insert(owner)),
     }
@@ -109,7 +109,7 @@ pub async fn await_sync(host: &Backend) -> bool {
     let is_in_sync = sync::await_sync(host, TIMEOUT * 2).await;
     if is_in_sync {
         world.note(host.server.index, None, format!("is in sync as of #{began}"));
-        world.history().count(Feat::Sync);
+        world.history().count(CoveragePoint::Sync);
         checks::disks::synced(world, &host.cluster(), began);
     }
     is_in_sync
@@ -120,7 +120,7 @@ pub fn report(host: &Backend, action: &str, result: &Result<(), Error>) {
         Ok(()) => "done".into(),
         Err(Error::InDoubt(error)) => format!("in doubt, {error}"),
         Err(error @ Error::ChangeUnderWay(..)) => {
-            host.server.world.history().count(Feat::ChangeWaited);
+            host.server.world.history().count(CoveragePoint::ChangeWaited);
             error.to_string()
         }
         Err(error) => error.to_string(),

@@ -7,7 +7,7 @@ use ring_core::cluster::layout::USUAL_WEIGHT;
 use ring_core::cluster::quorum::Level;
 use ring_core::cluster::reference::Action;
 
-use crate::dice::Dice;
+use crate::rng::Rng;
 
 /// How long one wait on other nodes lasts.
 pub const TIMEOUT: Duration = Duration::from_secs(1);
@@ -29,13 +29,13 @@ pub enum Sabotage {
     RangesEndEarly,
     SerialsRestartAtZero,
     NoPurgeFence,
-    StampsIgnoreTheHorizon,
+    StampsIgnoreTheWatermark,
     RemovalsAreFinal,
     GraceIsSkipped,
     LogIsNotSaved,
     MovesCopyNothing,
     OldCopiesAreKept,
-    AnyMarkIsAccepted,
+    AnyIncarnationIsAccepted,
     DoubtIsRetried,
     NothingIsFolded,
     ChunksAreKept,
@@ -78,7 +78,7 @@ pub struct Plan {
     pub faults_while_forming: bool,
     pub drops_collections: bool,
     pub levels: &'static [Level],
-    /// Users and faults leave gaps, in which the horizon can move and documents can stay dead.
+    /// Users and faults leave gaps, in which the GC watermark can move and documents can stay dead.
     pub is_leisurely: bool,
     pub outbox_bytes: usize,
     pub tombstone_min_age: Duration,
@@ -102,27 +102,27 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(dice: &Dice, sabotage: Option<Sabotage>) -> Plan {
+    pub fn new(rng: &Rng, sabotage: Option<Sabotage>) -> Plan {
         let (changes, loses_nodes) = match sabotage {
-            None => dice.pick(&[(false, false), (true, false), (true, true)]),
-            Some(Sabotage::AnyMarkIsAccepted | Sabotage::TrustIsNotEarned) => (true, true),
+            None => rng.pick(&[(false, false), (true, false), (true, true)]),
+            Some(Sabotage::AnyIncarnationIsAccepted | Sabotage::TrustIsNotEarned) => (true, true),
             Some(_) => (false, false),
         };
-        let nodes = dice.pick(&[1, 2, 3, 3, 3, 4, 5, 5]).max(if loses_nodes { 3 } else { 1 });
+        let nodes = rng.pick(&[1, 2, 3, 3, 3, 4, 5, 5]).max(if loses_nodes { 3 } else { 1 });
         let levels: &[&[Level]] = if loses_nodes {
             &[&[Level::Quorum], &[Level::Quorum, Level::EachQuorum, Level::All]]
         } else {
             &[&[Level::Quorum], &[Level::Quorum, Level::One], &Level::EACH]
         };
         let (zones, dcs) =
-            if dice.chance(0.2) { dice.pick(&[(3, 1), (1, 2), (2, 2)]) } else { (1, 1) };
-        let (partitions, crashes) = (dice.chance(0.7), dice.chance(0.7));
-        let is_leisurely = dice.chance(0.5);
-        let grace = Duration::from_millis(dice.pick(&[0, 500, 3000]));
+            if rng.chance(0.2) { rng.pick(&[(3, 1), (1, 2), (2, 2)]) } else { (1, 1) };
+        let (partitions, crashes) = (rng.chance(0.7), rng.chance(0.7));
+        let is_leisurely = rng.chance(0.5);
+        let grace = Duration::from_millis(rng.pick(&[0, 500, 3000]));
         let rule = Rule {
-            action: dice.pick(&[Action::Delete, Action::Delete, Action::Unset, Action::Pull]),
+            action: rng.pick(&[Action::Delete, Action::Delete, Action::Unset, Action::Pull]),
             grace,
-            missing_grace: dice.chance(0.4).then_some(2 * grace),
+            missing_grace: rng.chance(0.4).then_some(2 * grace),
         };
         let plan = Plan {
             nodes,
@@ -131,32 +131,32 @@ impl Plan {
             loses_nodes,
             zones,
             dcs,
-            weights: if dice.chance(0.2) { &[50, USUAL_WEIGHT, 300] } else { &[USUAL_WEIGHT] },
-            clients: 2 + dice.below(4),
-            members_before_clients: if dice.chance(0.7) { nodes } else { 1 + dice.below(nodes) },
-            faults_while_forming: dice.chance(0.5),
-            drops_collections: dice.chance(0.3),
-            levels: dice.pick(levels),
+            weights: if rng.chance(0.2) { &[50, USUAL_WEIGHT, 300] } else { &[USUAL_WEIGHT] },
+            clients: 2 + rng.below(4),
+            members_before_clients: if rng.chance(0.7) { nodes } else { 1 + rng.below(nodes) },
+            faults_while_forming: rng.chance(0.5),
+            drops_collections: rng.chance(0.3),
+            levels: rng.pick(levels),
             is_leisurely,
-            outbox_bytes: dice.pick(&[usize::MAX, usize::MAX, 2000, 100]),
-            tombstone_min_age: Duration::from_millis(dice.pick(&[0, 0, 1000])),
-            expiries: dice.pick(&[0.0, 0.3]),
-            rule: dice.chance(if is_leisurely { 0.8 } else { 0.3 }).then_some(rule),
-            migrates: dice.chance(0.4),
+            outbox_bytes: rng.pick(&[usize::MAX, usize::MAX, 2000, 100]),
+            tombstone_min_age: Duration::from_millis(rng.pick(&[0, 0, 1000])),
+            expiries: rng.pick(&[0.0, 0.3]),
+            rule: rng.chance(if is_leisurely { 0.8 } else { 0.3 }).then_some(rule),
+            migrates: rng.chance(0.4),
             partitions,
             crashes,
-            bad_clocks: dice.chance(if is_leisurely { 0.35 } else { 0.6 }),
-            message_faults: dice.pick(&[0.0, 0.002, 0.01, 0.04]),
-            latest_message_millis: if dice.chance(0.2) { VERY_LATE_MILLIS } else { LATE_MILLIS },
-            commit_faults: dice.pick(&[0.0, 0.01, 0.05]),
-            commit_crashes: if crashes { dice.pick(&[0.0, 0.002, 0.02]) } else { 0.0 },
-            install_partitions: if partitions { dice.pick(&[0.0, 0.1]) } else { 0.0 },
+            bad_clocks: rng.chance(if is_leisurely { 0.35 } else { 0.6 }),
+            message_faults: rng.pick(&[0.0, 0.002, 0.01, 0.04]),
+            latest_message_millis: if rng.chance(0.2) { VERY_LATE_MILLIS } else { LATE_MILLIS },
+            commit_faults: rng.pick(&[0.0, 0.01, 0.05]),
+            commit_crashes: if crashes { rng.pick(&[0.0, 0.002, 0.02]) } else { 0.0 },
+            install_partitions: if partitions { rng.pick(&[0.0, 0.1]) } else { 0.0 },
             sabotage,
         };
         plan.suited_to_sabotage()
     }
 
-    /// Some sabotage shows only where upkeep gets done, which most plans' faults prevent.
+    /// Some sabotage shows only where maintenance gets done, which most plans' faults prevent.
     fn suited_to_sabotage(self) -> Plan {
         let quiet = Plan {
             nodes: self.nodes.max(3),
@@ -177,7 +177,7 @@ impl Plan {
         };
         match self.sabotage {
             Some(Sabotage::NoPurgeFence) => quiet,
-            Some(Sabotage::AnyMarkIsAccepted | Sabotage::TrustIsNotEarned) => quiet,
+            Some(Sabotage::AnyIncarnationIsAccepted | Sabotage::TrustIsNotEarned) => quiet,
             Some(Sabotage::PurgesAreNotFlushed) => Plan { crashes: true, ..quiet },
             Some(Sabotage::SerialsRestartAtZero) => Plan {
                 is_leisurely: false,
@@ -195,12 +195,12 @@ impl Plan {
     }
 
     /// For clients with a history of their own, which knows nothing of sweeps, migrations or drops.
-    pub fn without_rewrites(dice: &Dice, sabotage: Option<Sabotage>) -> Plan {
-        Plan { rule: None, migrates: false, drops_collections: false, ..Plan::new(dice, sabotage) }
+    pub fn without_rewrites(rng: &Rng, sabotage: Option<Sabotage>) -> Plan {
+        Plan { rule: None, migrates: false, drops_collections: false, ..Plan::new(rng, sabotage) }
     }
 
     /// For a script: no faults but its own.
-    pub fn calm(dice: &Dice, nodes: usize) -> Plan {
+    pub fn calm(rng: &Rng, nodes: usize) -> Plan {
         Plan {
             nodes,
             spares: 0,
@@ -209,7 +209,7 @@ impl Plan {
             weights: &[USUAL_WEIGHT],
             bad_clocks: false,
             outbox_bytes: usize::MAX,
-            ..Plan::new(dice, None)
+            ..Plan::new(rng, None)
         }
     }
 

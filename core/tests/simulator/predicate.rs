@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use ring_core::query::filter::{Filter, Step, Value, ValueContent};
 
-use crate::dice::Dice;
 use crate::fields::{BASE_FIELD, Fields, PATCHED_FIELDS, to_json};
+use crate::rng::Rng;
 
 #[derive(Clone, Debug)]
 pub enum Predicate {
@@ -21,13 +21,13 @@ pub enum Predicate {
 
 impl Predicate {
     /// `sample` gives a number that a field has had, so that some documents match.
-    pub fn any(dice: &Dice, depth: u32, sample: &impl Fn(&str) -> u64) -> Predicate {
-        let part = || Predicate::any(dice, depth - 1, sample);
+    pub fn any(rng: &Rng, depth: u32, sample: &impl Fn(&str) -> u64) -> Predicate {
+        let part = || Predicate::any(rng, depth - 1, sample);
         let field =
-            || String::from(if dice.chance(0.2) { BASE_FIELD } else { dice.pick(&PATCHED_FIELDS) });
+            || String::from(if rng.chance(0.2) { BASE_FIELD } else { rng.pick(&PATCHED_FIELDS) });
         let sampled = |name: String| (name.clone(), sample(&name));
-        match dice.below(if depth == 0 { 4 } else { 9 }) {
-            0 | 1 => Predicate::Contains((0..=dice.below(2)).map(|_| sampled(field())).collect()),
+        match rng.below(if depth == 0 { 4 } else { 9 }) {
+            0 | 1 => Predicate::Contains((0..=rng.below(2)).map(|_| sampled(field())).collect()),
             2 => {
                 let (name, least) = sampled(field());
                 Predicate::AtLeast(name, least)

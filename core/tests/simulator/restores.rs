@@ -2,62 +2,62 @@
 
 use ring_core::cluster::layout::Copies;
 use ring_core::cluster::quorum::Level;
-use ring_core::control::lineage::Trust;
+use ring_core::control::incarnation::Trust;
 use ring_core::ports::host::Host;
 
-use crate::cast::{A_WHILE, AT_ONCE, Cast, play};
 use crate::disk::Disk;
+use crate::disk_clones::{DiskClone, declare, impersonate, knows_better};
 use crate::faults::swap_disk;
-use crate::impostors::{Impostor, declare, impersonate, knows_better};
 use crate::losses::{POLL, await_fence};
 use crate::scenario::{await_condition, await_no_change};
+use crate::scripted::{A_WHILE, AT_ONCE, ScriptedCluster, play};
 use crate::server::Backend;
 
-async fn assert_is_fenced(cast: &Cast, index: usize) {
-    let node = &cast.world.nodes[index];
-    assert!(await_fence(&cast.world, node, || false).await);
-    swap_disk(&cast.world, node, Disk::blank());
+async fn assert_is_fenced(scripted: &ScriptedCluster, index: usize) {
+    let node = &scripted.world.nodes[index];
+    assert!(await_fence(&scripted.world, node, || false).await);
+    swap_disk(&scripted.world, node, Disk::blank());
 }
 
 #[test]
 fn one_peer_that_knows_better_fences_a_backup_if_all_are_up() {
-    play(3, 1, Copies::Anywhere(3), async |cast| {
-        let (world, id) = (&cast.world, cast.held_by(&[0, 1, 2]));
+    play(3, 1, Copies::Anywhere(3), async |scripted| {
+        let (world, id) = (&scripted.world, scripted.held_by(&[0, 1, 2]));
         let [_, witness, victim] = [0, 1, 2].map(|node| &world.nodes[node]);
         world.exiles.replace([0].into());
         let backup = victim.disk.borrow().clone();
-        assert!(cast.put(1, Level::Quorum, id).await);
+        assert!(scripted.put(1, Level::Quorum, id).await);
         await_condition(world, POLL, A_WHILE, || knows_better(witness, &backup)).await;
         assert!(knows_better(witness, &backup) && !knows_better(&world.nodes[0], &backup));
 
-        impersonate(world, victim, Impostor::Backup, backup);
+        impersonate(world, victim, DiskClone::Backup, backup);
         // Until it has checked itself, it makes no quorum with the node that missed the write.
-        world.keepers_stand_still.set(true);
+        world.maintenance_workers_stand_still.set(true);
         world.exiles.replace([1].into());
         for node in [0, 2, 0, 2] {
-            assert_eq!(cast.get(node, Level::Quorum, id).await, None);
+            assert_eq!(scripted.get(node, Level::Quorum, id).await, None);
         }
         world.exiles.take();
-        world.keepers_stand_still.set(false);
-        assert_is_fenced(cast, 2).await;
-        cast.remove(2).await;
+        world.maintenance_workers_stand_still.set(false);
+        assert_is_fenced(scripted, 2).await;
+        scripted.remove(2).await;
         await_no_change(world).await;
     });
 }
 
 #[test]
 fn a_backup_from_when_a_node_was_alone_is_fenced_before_it_answers_a_peer() {
-    play(1, 1, Copies::Anywhere(2), async |cast| {
-        let (world, id) = (&cast.world, cast.held_by(&[0]));
+    play(1, 1, Copies::Anywhere(2), async |scripted| {
+        let (world, id) = (&scripted.world, scripted.held_by(&[0]));
         let backup = world.nodes[0].disk.borrow().clone();
-        cast.join().await;
+        scripted.join().await;
         await_no_change(world).await;
-        assert!(cast.put(1, Level::Quorum, id).await);
+        assert!(scripted.put(1, Level::Quorum, id).await);
 
         let real = world.nodes[0].disk.borrow().clone();
-        impersonate(world, &world.nodes[0], Impostor::Backup, backup);
+        impersonate(world, &world.nodes[0], DiskClone::Backup, backup);
         while world.nodes[0].takes_itself_for_member() {
-            assert_eq!(cast.get(1, Level::Quorum, id).await, None);
+            assert_eq!(scripted.get(1, Level::Quorum, id).await, None);
         }
         swap_disk(world, &world.nodes[0], real);
     });
@@ -65,14 +65,14 @@ fn a_backup_from_when_a_node_was_alone_is_fenced_before_it_answers_a_peer() {
 
 #[test]
 fn a_clone_that_cannot_reach_its_original_neither_writes_nor_votes() {
-    play(3, 1, Copies::Anywhere(3), async |cast| {
-        let (world, id) = (&cast.world, cast.held_by(&[0, 1, 2]));
-        assert!(cast.put(0, Level::All, id).await);
-        // Its original has then given its last mark, and nothing changes the state.
+    play(3, 1, Copies::Anywhere(3), async |scripted| {
+        let (world, id) = (&scripted.world, scripted.held_by(&[0, 1, 2]));
+        assert!(scripted.put(0, Level::All, id).await);
+        // Its original has then given its last incarnation counter, and nothing changes the state.
         world.executor.sleep(A_WHILE).await;
         let (disk, epoch) = (world.nodes[0].disk.borrow().clone(), world.nodes[0].cluster().epoch);
         world.cuts.replace([(3, 0)].into());
-        impersonate(world, &world.nodes[3], Impostor::Clone, disk);
+        impersonate(world, &world.nodes[3], DiskClone::Clone, disk);
         let is_vouched_for = async |host: Backend| {
             let is_vouched = || host.trust() == Trust::Vouched;
             await_condition(&host.server.world, AT_ONCE, A_WHILE, is_vouched).await;
@@ -80,10 +80,10 @@ fn a_clone_that_cannot_reach_its_original_neither_writes_nor_votes() {
         };
         assert_eq!(world.session(3, is_vouched_for).await, Some(true));
 
-        assert!(!cast.put(3, Level::One, id).await);
+        assert!(!scripted.put(3, Level::One, id).await);
         world.session(3, declare).await;
         assert_eq!(world.latest().unwrap().epoch, epoch);
         world.cuts.take();
-        assert_is_fenced(cast, 3).await;
+        assert_is_fenced(scripted, 3).await;
     });
 }

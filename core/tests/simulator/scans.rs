@@ -4,12 +4,12 @@ use ring_core::cluster::layout::Copies;
 use ring_core::cluster::quorum::Level;
 use ring_core::ports::host::Host;
 
-use crate::cast::{Cast, play, violations_of};
 use crate::commit::commit;
 use crate::fields::{Fields, key_numbered};
 use crate::history::{DocumentId, Promise};
 use crate::plan::{Sabotage, TIMEOUT};
 use crate::predicate::Predicate;
+use crate::scripted::{ScriptedCluster, play, violations_of};
 use crate::statements::Session;
 
 const THREE: Copies = Copies::Anywhere(3);
@@ -18,18 +18,22 @@ fn fields(values: &[(&str, u64)]) -> Fields {
     values.iter().map(|&(name, value)| (name.into(), value)).collect()
 }
 
-/// On all three nodes, whose keepers then stand still.
-async fn new_document(cast: &Cast) -> DocumentId {
-    let id = (cast.collection, key_numbered(cast.world.ids.borrow()[0]));
-    assert!(cast.put(0, Level::All, id).await);
-    cast.world.keepers_stand_still.set(true);
+/// On all three nodes, whose maintenance workers then stand still.
+async fn new_document(scripted: &ScriptedCluster) -> DocumentId {
+    let id = (scripted.collection, key_numbered(scripted.world.ids.borrow()[0]));
+    assert!(scripted.put(0, Level::All, id).await);
+    scripted.world.maintenance_workers_stand_still.set(true);
     id
 }
 
 /// Each patch is a node that coordinates it, the one that misses it, and what it sets. All read the
 /// document before any commits, so none repairs another.
-async fn patch_at_once(cast: &Cast, id: DocumentId, patches: &[(usize, usize, (&str, u64))]) {
-    let world = &cast.world;
+async fn patch_at_once(
+    scripted: &ScriptedCluster,
+    id: DocumentId,
+    patches: &[(usize, usize, (&str, u64))],
+) {
+    let world = &scripted.world;
     world.cuts.replace(patches.iter().map(|&(node, missed, _)| (node, missed)).collect());
     let begin = |&(node, _, value): &(usize, usize, (&str, u64))| {
         let (server, set) = (world.nodes[node].server.borrow().clone().unwrap(), fields(&[value]));
@@ -46,9 +50,12 @@ async fn patch_at_once(cast: &Cast, id: DocumentId, patches: &[(usize, usize, (&
     world.cuts.take();
 }
 
-/// Through the first node and the last. Then the keepers go on.
-async fn count_without_the_middle_node(cast: &Cast, values: &[(&str, u64)]) -> usize {
-    let (world, collection) = (&cast.world, cast.collection);
+/// Through the first node and the last. Then the maintenance workers go on.
+async fn count_without_the_middle_node(
+    scripted: &ScriptedCluster,
+    values: &[(&str, u64)],
+) -> usize {
+    let (world, collection) = (&scripted.world, scripted.collection);
     world.exiles.replace([1].into());
     let predicate = Predicate::Contains(fields(values));
     let scan = async move |host| {
@@ -56,37 +63,38 @@ async fn count_without_the_middle_node(cast: &Cast, values: &[(&str, u64)]) -> u
     };
     let rows = world.session(0, scan).await.unwrap().unwrap();
     world.exiles.take();
-    world.keepers_stand_still.set(false);
+    world.maintenance_workers_stand_still.set(false);
     rows.len()
 }
 
-async fn count_split_match(cast: &Cast) -> usize {
-    let id = new_document(cast).await;
-    patch_at_once(cast, id, &[(0, 2, ("a", 1)), (2, 0, ("b", 1))]).await;
+async fn count_split_match(scripted: &ScriptedCluster) -> usize {
+    let id = new_document(scripted).await;
+    patch_at_once(scripted, id, &[(0, 2, ("a", 1)), (2, 0, ("b", 1))]).await;
     let patched =
-        |node: usize| cast.world.nodes[node].disk.borrow().copies[&id].versions.fields.len();
+        |node: usize| scripted.world.nodes[node].disk.borrow().copies[&id].versions.fields.len();
     assert_eq!([0, 1, 2].map(patched), [1, 2, 1]);
-    count_without_the_middle_node(cast, &[("a", 1), ("b", 1)]).await
+    count_without_the_middle_node(scripted, &[("a", 1), ("b", 1)]).await
 }
 
 #[test]
 fn a_match_that_no_asked_replica_holds_is_found() {
-    play(3, 1, THREE, async |cast| assert_eq!(count_split_match(cast).await, 1));
+    play(3, 1, THREE, async |scripted| assert_eq!(count_split_match(scripted).await, 1));
 }
 
 #[test]
 fn a_filter_that_spans_fields_is_caught() {
-    let script = async |cast: &Cast| assert_eq!(count_split_match(cast).await, 0);
+    let script =
+        async |scripted: &ScriptedCluster| assert_eq!(count_split_match(scripted).await, 0);
     let violations = violations_of(Some(Sabotage::FiltersSpanFields), 3, 1, THREE, script);
     assert!(violations.iter().any(|it| it.promise == Promise::Completeness), "{violations:?}");
 }
 
 #[test]
 fn a_match_that_only_a_stale_replica_holds_is_not_found() {
-    play(3, 1, THREE, async |cast| {
-        let id = new_document(cast).await;
-        patch_at_once(cast, id, &[(0, 1, ("a", 1))]).await;
-        patch_at_once(cast, id, &[(2, 0, ("a", 2))]).await;
-        assert_eq!(count_without_the_middle_node(cast, &[("a", 1)]).await, 0);
+    play(3, 1, THREE, async |scripted| {
+        let id = new_document(scripted).await;
+        patch_at_once(scripted, id, &[(0, 1, ("a", 1))]).await;
+        patch_at_once(scripted, id, &[(2, 0, ("a", 2))]).await;
+        assert_eq!(count_without_the_middle_node(scripted, &[("a", 1)]).await, 0);
     });
 }

@@ -7,20 +7,20 @@ use ring_core::cluster::quorum::Level;
 use ring_core::ports::host::Host;
 
 use crate::faults::LONGEST_OUTAGE_MILLIS;
-use crate::history::{Feat, Promise};
+use crate::history::{CoveragePoint, Promise};
 use crate::plan::Sabotage;
 use crate::server::{Backend, Server};
 use crate::statements::Session;
 use crate::world::World;
-use crate::{caretaker, checks, client, faults, losses, mover, operator};
+use crate::{checks, client, faults, losses, maintenance_user, mover, operator};
 
 const LONGEST_FORMING: Duration = Duration::from_secs(30);
 /// Longer than any operation's own deadlines add up to.
 const LONGEST_OPERATION: Duration = Duration::from_secs(120);
 const MANAGERS: usize = 3;
 const MOVERS: usize = 2;
-const CARETAKERS: usize = 2;
-/// Each link of a chain of references may wait for a slow pass, a grace period and the horizon.
+const MAINTENANCE_USERS: usize = 2;
+/// Each link of a chain of references may wait for a slow pass, a grace period and the GC watermark.
 const LONGEST_TIDYING: Duration = Duration::from_secs(300);
 
 pub fn run(seed: u64, sabotage: Option<Sabotage>) -> Rc<World> {
@@ -67,7 +67,9 @@ pub async fn endure<F: Future<Output = ()> + 'static>(
     await_condition(&world, Duration::from_millis(10), LONGEST_FORMING, is_formed).await;
 
     users.extend((0..plan.clients).map(|_| executor.spawn(None, client())));
-    users.extend((0..CARETAKERS).map(|_| executor.spawn(None, caretaker::run(world.clone()))));
+    users.extend(
+        (0..MAINTENANCE_USERS).map(|_| executor.spawn(None, maintenance_user::run(world.clone()))),
+    );
     if plan.changes {
         users.extend((0..MOVERS).map(|_| executor.spawn(None, mover::run(world.clone()))));
     }
@@ -137,7 +139,7 @@ pub async fn tidy_up(world: &World) {
         return world.broke(Promise::Convergence, document, what);
     }
     checks::disks::survived(world);
-    world.history().count(Feat::LeftTidy);
+    world.history().count(CoveragePoint::LeftTidy);
 }
 
 pub async fn await_condition(

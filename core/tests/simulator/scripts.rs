@@ -12,31 +12,31 @@ use ring_core::coordinator;
 use ring_core::coordinator::documents::Target;
 use ring_core::coordinator::write_set::WriteSet;
 use ring_core::document::identity::{Identity, Path};
+use ring_core::document::json_path::JsonPath;
 use ring_core::document::merge::Document;
-use ring_core::document::trail::Trail;
 use ring_core::maintenance::sweep::undo::Undo;
-use ring_core::maintenance::tasks::Chores;
+use ring_core::maintenance::tasks::TaskStore;
 use ring_core::maintenance::{Pace, Policy, purge, sweep};
 use ring_core::ports::host::Host;
 use ring_core::ports::store::Store;
 use uuid::Uuid;
 
 use crate::commit::commit;
-use crate::dice::Dice;
 use crate::fields::{BASE_FIELD, Fields, PARENT_FIELD, key_numbered, to_fields, to_json};
-use crate::history::{DocumentId, Feat, Promise};
+use crate::history::{CoveragePoint, DocumentId, Promise};
 use crate::plan::{Plan, Rule};
+use crate::rng::Rng;
 use crate::scenario::{form, tidy_up};
 use crate::server::Backend;
 use crate::statements::Session;
 use crate::transaction::Transaction;
 use crate::world::World;
-use crate::{caretaker, checks};
+use crate::{checks, maintenance_user};
 
 const GRACE: Duration = Duration::from_secs(5);
-/// Keepers leave the first purges to the script.
+/// Maintenance workers leave the first purges to the script.
 const TOMBSTONE_MIN_AGE: Duration = Duration::from_secs(100);
-/// For the keepers to sweep.
+/// For the maintenance workers to sweep.
 const A_WHILE: Duration = Duration::from_secs(30);
 const PARENT: u64 = 1;
 
@@ -56,17 +56,17 @@ fn play(action: Action, script: impl AsyncFnOnce(Stage) + 'static) -> Rc<World> 
 }
 
 fn play_by(rule: Rule, script: impl AsyncFnOnce(Stage) + 'static) -> Rc<World> {
-    let dice = Dice::new(0);
+    let rng = Rng::new(0);
     let plan =
-        Plan { tombstone_min_age: TOMBSTONE_MIN_AGE, rule: Some(rule), ..Plan::calm(&dice, 3) };
-    let world = World::with_plan(plan, dice);
+        Plan { tombstone_min_age: TOMBSTONE_MIN_AGE, rule: Some(rule), ..Plan::calm(&rng, 3) };
+    let world = World::with_plan(plan, rng);
     let staged = world.clone();
     world.run(async move { script(Stage::set(staged).await).await });
     assert!(world.history().violations.is_empty(), "{:#?}", world.history.borrow().violations);
     world
 }
 
-/// Plays to the end of all upkeep, and applies the checks of a random run.
+/// Plays to the end of all maintenance, and applies the checks of a random run.
 fn assert_keeps_promises(script: impl AsyncFnOnce(&Stage) + 'static) {
     let world = play(Action::Delete, async |stage| {
         script(&stage).await;
@@ -160,7 +160,7 @@ async fn declare(host: Backend) -> [CollectionId; 2] {
     }
     let mut ids = [0, 1].map(|at| host.cluster().users_collections().nth(at).unwrap().id);
     ids.sort();
-    let reference = caretaker::reference(&host.server.world, ids[0]).unwrap();
+    let reference = maintenance_user::reference(&host.server.world, ids[0]).unwrap();
     references::add(&host, ids[1], &reference).await.unwrap();
     ids
 }
@@ -196,7 +196,7 @@ fn a_patch_outlives_the_purge_of_the_swept_document_that_it_revives() {
             user.sleep(A_WHILE).await;
             assert_eq!(user.child().await, None);
 
-            // It rests between the parent and the child, with the horizon behind it.
+            // It rests between the parent and the child, with the GC watermark behind it.
             let purge = user.world.executor.spawn(None, user.clone().purge(Pace(1000.0)));
             user.world.await_purge(TOMBSTONE_MIN_AGE).await;
             commit(session).await;
@@ -204,7 +204,7 @@ fn a_patch_outlives_the_purge_of_the_swept_document_that_it_revives() {
             purge.join().await;
         };
         stage.on(stage.outsider, transaction).await;
-        assert!(stage.world.history().feats.contains_key(&Feat::SweptPurged));
+        assert!(stage.world.history().coverage_points.contains_key(&CoveragePoint::SweptPurged));
         stage.world.cuts.take();
         stage.sleep(A_WHILE).await;
         assert_eq!(stage.child().await, expected);
@@ -241,7 +241,7 @@ fn what_was_swept_can_be_put_back_even_after_a_purge_and_then_stays() {
 }
 
 #[test]
-fn sweeping_purging_and_undoing_go_on_when_the_horizon_passes_any_of_their_reads() {
+fn sweeping_purging_and_undoing_go_on_when_the_watermark_passes_any_of_their_reads() {
     let rule = Rule { action: Action::Delete, grace: Duration::ZERO, missing_grace: None };
     let has_stalled = Rc::new(Cell::new(true));
     let mut plays = 0;
@@ -277,7 +277,7 @@ async fn undo(host: &Backend, collection: CollectionId) -> u64 {
         record: &|of, key, change, floor| own.borrow_mut().record(of, key, change, level, floor),
     };
     let restored = undo.since(0, None).await.unwrap();
-    // A commit holds the horizon back.
+    // A commit holds the GC watermark back.
     let stall = host.reads_until_stall.take();
     let transaction = Transaction::begin(&host.server);
     let (mut set, exposed) = (own.take(), Cell::new(false));
@@ -299,9 +299,9 @@ fn a_copied_field_follows_its_parent_unless_the_sweep_is_paused() {
         stage.put(0, Level::All, stage.child, &[("c", 1)]).await;
         let copying = async move |host: Backend| {
             let reference = Reference {
-                link: Link { trail: Trail::parse("c")?, prefix: None, parent: by_key },
+                link: Link { json_path: JsonPath::parse("c")?, prefix: None, parent: by_key },
                 copy: [("b".into(), Path::parse("a")?)].into(),
-                ..caretaker::reference(&host.server.world, parents).unwrap()
+                ..maintenance_user::reference(&host.server.world, parents).unwrap()
             };
             references::add(&host, children, &reference).await?;
             sweep::now(&host, &[children], host.server.policy()).await

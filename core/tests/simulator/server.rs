@@ -9,21 +9,21 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use ring_core::cluster::state::Cluster;
-use ring_core::control::lineage::Trust;
+use ring_core::control::incarnation::Trust;
 use ring_core::document::clock::Clock;
 use ring_core::document::version::{Micros, NodeId, Stamp};
-use ring_core::maintenance::{horizon, tasks};
+use ring_core::maintenance::{tasks, watermark};
 use ring_core::ports::host::{Destination, Host, Instant, Ticket};
 use ring_core::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
 use ring_core::protocol::outbox::Receipt;
 use ring_core::replica;
 use ring_core::transport::gossip::PeerStatus;
-use ring_core::transport::lane::{batch_reply, open_batch};
+use ring_core::transport::queue::{batch_reply, open_batch};
 
+use crate::disk_clones::DiskClone;
 use crate::executor::{Handle, Subtask};
 use crate::faults::{crash_point, partition_point};
-use crate::history::Feat;
-use crate::impostors::Impostor;
+use crate::history::CoveragePoint;
 use crate::link::{self, Link};
 use crate::plan::{Sabotage, TIMEOUT};
 use crate::transaction::{Locks, Transaction};
@@ -40,7 +40,7 @@ pub struct Server {
     pub locks: Locks,
     pub doubts: Cell<u64>,
     pub active_half: Cell<usize>,
-    /// Since this node last gave a mark.
+    /// Since this node last gave a incarnation counter.
     pub has_written: Cell<bool>,
     trust: Cell<Trust>,
     clock: Clock,
@@ -63,7 +63,7 @@ impl Server {
             active_half: Cell::new(0),
             has_written: Cell::new(false),
             trust: Cell::default(),
-            clock: Clock::new(if is_random { world.dice.any() as u32 } else { 0 }),
+            clock: Clock::new(if is_random { world.rng.any() as u32 } else { 0 }),
         });
         server.spawn(link::gossip);
         server.spawn(keep);
@@ -98,24 +98,24 @@ impl Server {
     }
 
     fn open(&self, batch: &[u8]) -> Vec<Envelope> {
-        let mut envelopes = open_batch(batch).expect("a lane's batch decodes");
+        let mut envelopes = open_batch(batch).expect("a queue's batch decodes");
         if envelopes.len() > 1 {
-            self.world.history().count(Feat::SharedBatch);
+            self.world.history().count(CoveragePoint::SharedBatch);
         }
-        let horizon = self.node().cluster().horizon;
+        let watermark = self.node().cluster().watermark;
         for envelope in &mut envelopes {
             let Request::Merge(writes) = &mut envelope.request else { continue };
             if self.world.is_sabotaged(Sabotage::NoPurgeFence) {
-                envelope.round = horizon.round;
-                writes.iter_mut().for_each(|write| write.round = horizon.round);
-            } else if writes.iter().any(|write| write.round + 2 <= horizon.round) {
-                self.world.history().count(Feat::StaleData);
+                envelope.round = watermark.round;
+                writes.iter_mut().for_each(|write| write.round = watermark.round);
+            } else if writes.iter().any(|write| write.round + 2 <= watermark.round) {
+                self.world.history().count(CoveragePoint::StaleData);
             }
         }
         envelopes
     }
 
-    /// The keeper's answer to a batch from this node.
+    /// The maintenance worker's answer to a batch from this node.
     pub async fn serve_self(&self, batch: &[u8]) -> Result<Bytes, Failure> {
         let (transaction, outcomes) = loop {
             let transaction = Transaction::begin(self);
@@ -139,22 +139,23 @@ impl Server {
 }
 
 async fn keep(host: Backend) {
-    let keeper = poll_fn(|context| Poll::Ready(context.waker().clone())).await;
+    let maintenance_worker = poll_fn(|context| Poll::Ready(context.waker().clone())).await;
     let tasks = tasks::tasks(&host, &*host.server).into_iter();
-    let mut tasks: Vec<_> = tasks.map(|task| Subtask::new(task, keeper.clone())).collect();
+    let mut tasks: Vec<_> =
+        tasks.map(|task| Subtask::new(task, maintenance_worker.clone())).collect();
     let world = &host.server.world;
     // Peers may come before it has checked the disk. That matters most where the disk is a backup.
-    let is_backup = host.server.node().impostor.get() == Some(Impostor::Backup);
+    let is_backup = host.server.node().disk_clone.get() == Some(DiskClone::Backup);
     if world.fault(if is_backup { 0.8 } else { 0.05 }) {
-        host.sleep(world.dice.millis(0..SLOWEST_START_MILLIS)).await;
+        host.sleep(world.rng.millis(0..SLOWEST_START_MILLIS)).await;
     }
     loop {
         poll_fn(|_| {
-            if world.keepers_stand_still.get() {
+            if world.maintenance_workers_stand_still.get() {
                 return Poll::Ready(());
             }
             for task in &mut tasks {
-                assert!(task.poll_if_woken().is_pending(), "a keeper's task ended");
+                assert!(task.poll_if_woken().is_pending(), "a maintenance worker's task ended");
             }
             Poll::Pending
         })
@@ -172,7 +173,7 @@ pub struct Backend {
     pub repairs: Cell<u64>,
     /// The least and the greatest wall time that it was told.
     pub clock_readings: Cell<Option<(Micros, Micros)>>,
-    /// After this many more reads, it stands still while the horizon moves two rounds.
+    /// After this many more reads, it stands still while the GC watermark moves two rounds.
     pub reads_until_stall: Cell<Option<u32>>,
 }
 
@@ -220,7 +221,7 @@ impl Host for Backend {
     }
 
     fn random(&self) -> u64 {
-        self.server.world.dice.any()
+        self.server.world.rng.any()
     }
 
     fn stamp(&self, me: NodeId, floor: Micros) -> Stamp {
@@ -271,7 +272,7 @@ impl Host for Backend {
             self.reads_until_stall.set(left.checked_sub(1));
             if left == 0 {
                 world
-                    .session(*index, async |other| horizon::advance(&other, 2).await.unwrap())
+                    .session(*index, async |other| watermark::advance(&other, 2).await.unwrap())
                     .await;
             }
         }

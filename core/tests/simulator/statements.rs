@@ -12,12 +12,12 @@ use ring_core::coordinator::scan::{Row, Scan};
 use ring_core::coordinator::write_set::{Body, Change, Edit, Floor, Mark, WriteSet};
 use ring_core::document::key::{Key, Span};
 use ring_core::ports::host::Host;
-use ring_core::protocol::message::Sieve;
+use ring_core::protocol::message::ScanFilter;
 use ring_core::query::filter::Filter;
 use uuid::Uuid;
 
 use crate::fields::{BASE_FIELD, EXPIRY_FIELD, Fields, key_numbered, to_fields, to_json};
-use crate::history::{DocumentId, Effect, Feat, Intent, Promise, Read, Tick};
+use crate::history::{CoveragePoint, DocumentId, Effect, Intent, Promise, Read, Tick};
 use crate::plan::Sabotage;
 use crate::predicate::Predicate;
 use crate::server::Backend;
@@ -56,7 +56,7 @@ impl<'a> Session<'a> {
             self.set.borrow_mut().roll_back_to(mark);
         }
         self.intents = intents;
-        self.world().history().count(Feat::RollbackToSavepoint);
+        self.world().history().count(CoveragePoint::RollbackToSavepoint);
     }
 
     pub fn put(&mut self, id: DocumentId, fields: Fields, floor: Floor) {
@@ -127,10 +127,10 @@ impl<'a> Session<'a> {
         let began = self.begin_statement();
         let found = self.target(id).get().await?;
         self.observe(id, began, found.as_ref().map(to_fields));
-        self.world().history().count(Feat::Get);
+        self.world().history().count(CoveragePoint::Get);
         if matches!(&self.host.cluster().change, Some(change) if matches!(change.kind, Kind::Copies(..)))
         {
-            self.world().history().count(Feat::ReadWhileCopiesChange);
+            self.world().history().count(CoveragePoint::ReadWhileCopiesChange);
         }
         Ok(())
     }
@@ -144,11 +144,11 @@ impl<'a> Session<'a> {
     ) -> Result<BTreeMap<Key, Fields>, Error> {
         let (world, began, mark) = (self.world(), self.begin_statement(), self.set.borrow().mark());
         let level = self.level_in_use().max(Level::One);
-        let parts = world.dice.pick(&[1, 1, 2, 5]);
+        let parts = world.rng.pick(&[1, 1, 2, 5]);
         let spans = (0..parts).map(|part| Span::share(part, parts)).collect();
         let mut scan = Scan::new(collection, level, spans, mark);
         scan.committed.page_rows = page_rows;
-        scan.committed.sieve = predicate.and_then(|it| self.sieve_for(it));
+        scan.committed.scan_filter = predicate.and_then(|it| self.scan_filter_for(it));
         let mut rows = BTreeMap::new();
         while let Some(Row { key, content, .. }) = scan.next(self.host, &self.set).await? {
             if rows.keys().next_back() >= Some(&key) {
@@ -163,20 +163,24 @@ impl<'a> Session<'a> {
             let unless = predicate.filter(|_| found.is_none());
             self.observe_filtered((collection, key), began, found, unless);
         }
-        let is_filtered = scan.committed.sieve.is_some();
-        world.history().count(if is_filtered { Feat::FilteredScan } else { Feat::Scan });
+        let is_filtered = scan.committed.scan_filter.is_some();
+        world.history().count(if is_filtered {
+            CoveragePoint::FilteredScan
+        } else {
+            CoveragePoint::Scan
+        });
         rows.retain(|_, fields| predicate.is_none_or(|it| it.holds(fields)));
         Ok(rows)
     }
 
     /// Any of those that the core allows, as an index may favour any.
-    fn sieve_for(&self, predicate: &Predicate) -> Option<Sieve> {
+    fn scan_filter_for(&self, predicate: &Predicate) -> Option<ScanFilter> {
         let filters = match self.world().is_sabotaged(Sabotage::FiltersSpanFields) {
             true => vec![predicate.to_filter()],
             false => Filter::candidates(predicate.conditions()),
         };
         (!filters.is_empty())
-            .then(|| Sieve { filter: self.world().dice.pick(&filters), index: None })
+            .then(|| ScanFilter { filter: self.world().rng.pick(&filters), index: None })
     }
 
     pub fn tick(&self) -> Tick {

@@ -6,12 +6,12 @@ use std::rc::Rc;
 use std::sync::Mutex;
 use std::{env, iter, panic, thread};
 
-use crate::history::{Event, Feat, Promise, Violation};
+use crate::history::{CoveragePoint, Event, Promise, Violation};
 use crate::plan::Sabotage;
 use crate::world::World;
 
 const SEEDS_TO_CATCH_SABOTAGE: usize = 500;
-const MOST_SEEDS_FOR_A_FEAT: u64 = 1000;
+const MOST_SEEDS_FOR_A_COVERAGE_POINT: u64 = 1000;
 const FURTHER_SEEDS: u64 = 10;
 const TIMELINE_EVENTS: usize = 40;
 
@@ -21,7 +21,7 @@ pub struct Suite {
 }
 
 /// What a run did, and its first broken promise with a report.
-type Summary = (BTreeMap<Feat, u64>, Option<(u64, Promise, String)>);
+type Summary = (BTreeMap<CoveragePoint, u64>, Option<(u64, Promise, String)>);
 
 impl Suite {
     pub fn run(&self, seed: u64, sabotage: Option<Sabotage>) -> Rc<World> {
@@ -31,23 +31,24 @@ impl Suite {
 
     /// Each of `expected` must happen in some run, unless fewer than usual were asked for. Any change to
     /// the core gives each seed another history, so it goes on with further seeds until all have.
-    pub fn assert_keeps_promises_through(&self, expected: &[Feat]) {
-        let (mut seeds, mut feats) = (self.seeds(), BTreeMap::new());
+    pub fn assert_keeps_promises_through(&self, expected: &[CoveragePoint]) {
+        let (mut seeds, mut coverage_points) = (self.seeds(), BTreeMap::new());
         let first = seeds.start;
         assert!(!seeds.is_empty(), "no seed was asked for");
         loop {
-            self.play(seeds.clone(), &mut feats);
-            let missing: Vec<_> = expected.iter().filter(|it| !feats.contains_key(it)).collect();
+            self.play(seeds.clone(), &mut coverage_points);
+            let missing: Vec<_> =
+                expected.iter().filter(|it| !coverage_points.contains_key(it)).collect();
             let played = seeds.end - first;
             if missing.is_empty() || played < self.default_seeds {
-                return println!("seeds {:?}: {feats:?}", first..seeds.end);
+                return println!("seeds {:?}: {coverage_points:?}", first..seeds.end);
             }
-            assert!(played < MOST_SEEDS_FOR_A_FEAT, "{missing:?} never happened");
+            assert!(played < MOST_SEEDS_FOR_A_COVERAGE_POINT, "{missing:?} never happened");
             seeds = seeds.end..seeds.end + FURTHER_SEEDS;
         }
     }
 
-    fn play(&self, seeds: Range<u64>, feats: &mut BTreeMap<Feat, u64>) {
+    fn play(&self, seeds: Range<u64>, coverage_points: &mut BTreeMap<CoveragePoint, u64>) {
         let unplayed = Mutex::new(seeds);
         let next_seed = || unplayed.lock().unwrap().next();
         let summaries: Vec<Summary> = thread::scope(|scope| {
@@ -58,7 +59,9 @@ impl Suite {
         });
         let mut failures = Vec::new();
         for (done, failure) in summaries {
-            done.into_iter().for_each(|(feat, count)| *feats.entry(feat).or_default() += count);
+            done.into_iter().for_each(|(coverage_point, count)| {
+                *coverage_points.entry(coverage_point).or_default() += count
+            });
             failures.extend(failure);
         }
         failures.sort_by_key(|&(seed, ..)| seed);
@@ -95,7 +98,7 @@ impl Suite {
         let world = self.run(seed, None);
         let history = world.history.borrow();
         let failure = |broken: &Violation| (seed, broken.promise, report(seed, &world, broken));
-        (history.feats.clone(), history.violations.first().map(failure))
+        (history.coverage_points.clone(), history.violations.first().map(failure))
     }
 }
 

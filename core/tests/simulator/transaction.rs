@@ -8,31 +8,31 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::rc::Rc;
 
-use ring_core::cluster::state::{Cluster, CollectionId, Ledger, State};
-use ring_core::control::lineage::{Mark, Trust};
+use ring_core::cluster::state::{Cluster, CollectionId, HiddenKind, State};
+use ring_core::control::incarnation::{IncarnationCounter, Trust};
 use ring_core::document::key::{Key, Span};
 use ring_core::document::merge::{Document, Versions};
 use ring_core::document::operations::Chunk;
 use ring_core::document::version::NodeId;
-use ring_core::maintenance::horizon::{Horizon, Standing};
 use ring_core::maintenance::migrate::{Assignment, Progress};
 use ring_core::maintenance::search::{Order, Place, Search};
+use ring_core::maintenance::watermark::{Watermark, WatermarkStatus};
 use ring_core::ports::store::{Store, Visitor};
 use ring_core::protocol::message::{Failure, IndexProgress, Reply, Select};
 use ring_core::protocol::outbox::{Backlog, Entry};
 use ring_core::protocol::paxos::Acceptor;
 use ring_core::protocol::report::Report;
 use ring_core::query::{Digest, Query};
-use ring_core::replica::archive::Shelf;
+use ring_core::replica::archive::ChunkStack;
 
 use crate::disk::Disk;
 use crate::faults::{crash_before_next_flush, crash_point};
-use crate::history::{DocumentId, Feat, Promise, describe};
+use crate::history::{CoveragePoint, DocumentId, Promise, describe};
 use crate::plan::Sabotage;
 use crate::server::Server;
-use crate::{indexes, sieve};
+use crate::{indexes, scan_filter};
 
-/// Long enough for rounds of the horizon to pass, if nothing held them back.
+/// Long enough for rounds of the GC watermark to pass, if nothing held them back.
 const LONGEST_STALL_MILLIS: u64 = 3000;
 const MOST_DROPPED_AT_ONCE: usize = 3;
 
@@ -63,7 +63,7 @@ enum Change {
     Purge(DocumentId),
     Drop(DocumentId),
     SetAside,
-    Mark(Mark),
+    IncarnationCounter(IncarnationCounter),
     Outbox(usize, Entry),
     Assignment(Box<Assignment>),
 }
@@ -98,13 +98,13 @@ impl<'a> Transaction<'a> {
     pub async fn commit(self) -> Result<(), Failure> {
         let world = &self.server.world;
         if self.timed_out_on_lock.get() {
-            world.history().count(Feat::LockTimeout);
+            world.history().count(CoveragePoint::LockTimeout);
             return Err(Failure::Busy);
         }
         if !self.changes.borrow().is_empty() {
-            let stall = world.dice.pick(&[100, 100, 100, LONGEST_STALL_MILLIS]);
+            let stall = world.rng.pick(&[100, 100, 100, LONGEST_STALL_MILLIS]);
             let longest_millis = if world.fault(world.plan.commit_faults) { stall } else { 1 };
-            world.executor.sleep(world.dice.millis(0..longest_millis)).await;
+            world.executor.sleep(world.rng.millis(0..longest_millis)).await;
             crash_point(self.server).await;
             if world.fault(world.plan.commit_faults) {
                 return Err(Failure::NotDone("its disk is full".into()));
@@ -142,7 +142,7 @@ impl<'a> Transaction<'a> {
                 Change::Cluster(cluster) => {
                     world.note(node.index, None, format!("installs {}", describe(&cluster)));
                     if cluster.member(cluster.me.fenced()).is_some()
-                        && node.impostor.get().is_none()
+                        && node.disk_clone.get().is_none()
                         && cluster.me != disk.cluster.me
                     {
                         world.broke(
@@ -177,14 +177,18 @@ impl<'a> Transaction<'a> {
                 Change::Chunks(.., chunks)
                     if chunks.is_empty() && world.is_sabotaged(Sabotage::ChunksAreKept) => {}
                 Change::Chunks(id, field, first_number, chunks) => {
-                    let shelf = disk.archive.entry(id).or_default().entry(field).or_default();
+                    let stack = disk.archive.entry(id).or_default().entry(field).or_default();
                     if !chunks.is_empty() {
-                        let is_reopened = shelf.len() > first_number as usize;
-                        let feat = if is_reopened { Feat::ArchiveReopened } else { Feat::Archived };
-                        world.history().count(feat);
+                        let is_reopened = stack.len() > first_number as usize;
+                        let coverage_point = if is_reopened {
+                            CoveragePoint::ArchiveReopened
+                        } else {
+                            CoveragePoint::Archived
+                        };
+                        world.history().count(coverage_point);
                     }
-                    shelf.truncate(first_number as usize);
-                    shelf.extend(chunks);
+                    stack.truncate(first_number as usize);
+                    stack.extend(chunks);
                 }
                 Change::Purge((collection, _))
                     if world.is_sabotaged(Sabotage::BallotsAreKept)
@@ -196,7 +200,7 @@ impl<'a> Transaction<'a> {
                     let purged = world.stored(&disk, copy);
                     world.history().purge(id, purged);
                     if world.faults_are_on.get() {
-                        world.history().count(Feat::PurgeUnderFaults);
+                        world.history().count(CoveragePoint::PurgeUnderFaults);
                     }
                     if world.is_sabotaged(Sabotage::PurgesUncoverPuts) {
                         let first = world.history().of(id).stored.first().map(|it| it.copy.clone());
@@ -215,10 +219,12 @@ impl<'a> Transaction<'a> {
                 }
                 Change::SetAside => {
                     world.note_gone(&disk, disk.copies.keys().copied());
-                    world.history().count(Feat::CopiesSetAside);
+                    world.history().count(CoveragePoint::CopiesSetAside);
                     disk.set_aside();
                 }
-                Change::Mark(mark) => *disk.runs.last_mut().expect("a run has begun") = mark,
+                Change::IncarnationCounter(counter) => {
+                    *disk.incarnations.last_mut().expect("a run has begun") = counter
+                }
                 Change::Assignment(assignment) => {
                     disk.migrations.insert(assignment.ticket, Progress::new(&assignment));
                 }
@@ -252,7 +258,9 @@ impl<'a> Transaction<'a> {
 }
 
 fn is_log(disk: &Disk, collection: CollectionId) -> bool {
-    disk.cluster.collection(collection).is_ok_and(|it| matches!(it.ledger, Some((Ledger::Log, _))))
+    disk.cluster
+        .collection(collection)
+        .is_ok_and(|it| matches!(it.hidden, Some((HiddenKind::Log, _))))
 }
 
 fn is_votes(disk: &Disk, collection: CollectionId) -> bool {
@@ -284,18 +292,18 @@ impl Store for Transaction<'_> {
         self.server.locks.0.borrow_mut().remove(&(Lock::Cluster, self.number));
     }
 
-    fn pin_horizon(&self) -> Horizon {
-        let horizon = self.cluster().horizon;
-        self.share(Lock::Round(horizon.round));
-        let is_ignored = self.server.world.is_sabotaged(Sabotage::StampsIgnoreTheHorizon);
-        if is_ignored { Horizon { time: 0, ..horizon } } else { horizon }
+    fn pin_watermark(&self) -> Watermark {
+        let watermark = self.cluster().watermark;
+        self.share(Lock::Round(watermark.round));
+        let is_ignored = self.server.world.is_sabotaged(Sabotage::StampsIgnoreTheWatermark);
+        if is_ignored { Watermark { time: 0, ..watermark } } else { watermark }
     }
 
-    fn standing(&self) -> Standing {
+    fn watermark_status(&self) -> WatermarkStatus {
         let Server { world, index, locks, .. } = self.server;
-        let earlier = self.cluster().horizon.round.checked_sub(1);
+        let earlier = self.cluster().watermark.round.checked_sub(1);
         let has_earlier_writes = earlier.is_some_and(|round| locks.is_held(Lock::Round(round)));
-        Standing { clock: world.wall_time(*index), has_earlier_writes }
+        WatermarkStatus { clock: world.wall_time(*index), has_earlier_writes }
     }
 
     fn install(&self, me: NodeId, state: &State) {
@@ -336,8 +344,8 @@ impl Store for Transaction<'_> {
             }
         }
         let gave_up_at = match select {
-            Select::Spans { sieve: Some(it), .. } => {
-                sieve::sift(&self.server.world, it, &mut copies)
+            Select::Spans { scan_filter: Some(it), .. } => {
+                scan_filter::sift(&self.server.world, it, &mut copies)
             }
             _ => None,
         };
@@ -384,16 +392,20 @@ impl Store for Transaction<'_> {
         self.change(Change::Copy((collection, key), document));
     }
 
-    fn archived(&self, Shelf { collection, key, field }: Shelf, numbers: Range<u64>) -> Vec<Chunk> {
+    fn archived(
+        &self,
+        ChunkStack { collection, key, field }: ChunkStack,
+        numbers: Range<u64>,
+    ) -> Vec<Chunk> {
         let disk = self.disk();
-        let shelf = disk.archive.get(&(collection, key)).and_then(|shelves| shelves.get(field));
-        let wanted = shelf.into_iter().flatten().take(numbers.end as usize);
+        let stack = disk.archive.get(&(collection, key)).and_then(|shelves| shelves.get(field));
+        let wanted = stack.into_iter().flatten().take(numbers.end as usize);
         wanted.skip(numbers.start as usize).cloned().collect()
     }
 
     fn archive(
         &self,
-        Shelf { collection, key, field }: Shelf,
+        ChunkStack { collection, key, field }: ChunkStack,
         first_number: u64,
         chunks: &[Chunk],
     ) {
@@ -447,24 +459,28 @@ impl Store for Transaction<'_> {
         self.change(Change::SetAside);
     }
 
-    fn own_mark(&self) -> Option<Mark> {
-        let mut mark = *self.disk().runs.last()?;
+    fn own_incarnation_counter(&self) -> Option<IncarnationCounter> {
+        let mut counter = *self.disk().incarnations.last()?;
         if self.server.has_written.take() {
-            mark.count += 1;
-            self.change(Change::Mark(mark));
+            counter.count += 1;
+            self.change(Change::IncarnationCounter(counter));
         }
-        Some(mark)
+        Some(counter)
     }
 
-    fn count_of_run(&self, run: u64) -> Option<u64> {
-        if self.server.world.is_sabotaged(Sabotage::AnyMarkIsAccepted) {
+    fn count_of_incarnation(&self, incarnation: u64) -> Option<u64> {
+        if self.server.world.is_sabotaged(Sabotage::AnyIncarnationIsAccepted) {
             return Some(u64::MAX);
         }
-        self.disk().runs.iter().find(|mark| mark.run == run).map(|mark| mark.count)
+        self.disk()
+            .incarnations
+            .iter()
+            .find(|counter| counter.incarnation == incarnation)
+            .map(|counter| counter.count)
     }
 
-    fn mark_of(&self, node: NodeId) -> Option<Mark> {
-        self.disk().mark_of(node)
+    fn incarnation_counter_of(&self, node: NodeId) -> Option<IncarnationCounter> {
+        self.disk().incarnation_counter_of(node)
     }
 
     fn trust(&self) -> Trust {

@@ -12,12 +12,12 @@ use ring_core::control::membership::Candidate;
 use ring_core::document::merge::Document;
 use ring_core::document::version::{Micros, NodeId};
 
-use crate::dice::Dice;
 use crate::disk::Disk;
+use crate::disk_clones::DiskClone;
 use crate::executor::{Executor, Signal};
 use crate::history::{DocumentId, Event, History, Promise, Stored, Violation};
-use crate::impostors::Impostor;
 use crate::plan::{Plan, Sabotage};
+use crate::rng::Rng;
 use crate::server::{Backend, Server};
 
 const START_OF_TIME: Micros = 1_700_000_000_000_000;
@@ -37,7 +37,7 @@ pub struct Node {
     /// The disk as it was before each commit that is not flushed yet. A crash goes back to one of these.
     pub unflushed: RefCell<Vec<Disk>>,
     /// Only the checks and the operator know this. To the cluster it is a node like any other.
-    pub impostor: Cell<Option<Impostor>>,
+    pub disk_clone: Cell<Option<DiskClone>>,
     /// One operator has plans for it, so the others do not make it join.
     pub is_reserved: Cell<bool>,
     pub wall_clock: Cell<WallClock>,
@@ -46,7 +46,7 @@ pub struct Node {
 }
 
 impl Node {
-    fn new(index: usize, plan: &Plan, dice: &Dice) -> Node {
+    fn new(index: usize, plan: &Plan, rng: &Rng) -> Node {
         let name = char::from(b'A' + index as u8).to_string();
         let (dc, zone) = (index % plan.dcs, index / plan.dcs % plan.zones);
         Node {
@@ -56,11 +56,11 @@ impl Node {
             site: Site {
                 dc: format!("dc{dc}"),
                 zone: format!("zone{zone}"),
-                weight: dice.pick(plan.weights),
+                weight: rng.pick(plan.weights),
             },
             disk: RefCell::new(Disk::blank()),
             unflushed: RefCell::default(),
-            impostor: Cell::new(None),
+            disk_clone: Cell::new(None),
             is_reserved: Cell::new(false),
             wall_clock: Cell::new(WallClock::Running { ahead_micros: 0 }),
             server: RefCell::new(None),
@@ -90,7 +90,7 @@ impl Node {
 
     /// As far as it knows, and on its own disk.
     pub fn is_member(&self) -> bool {
-        self.takes_itself_for_member() && self.impostor.get().is_none()
+        self.takes_itself_for_member() && self.disk_clone.get().is_none()
     }
 
     /// What no crash can take from it.
@@ -107,15 +107,15 @@ impl Node {
 
 pub struct World {
     pub plan: Plan,
-    pub dice: Dice,
+    pub rng: Rng,
     pub executor: Executor,
     pub nodes: Vec<Node>,
     /// Messages from the first node of a pair do not reach the second.
     pub cuts: RefCell<BTreeSet<(usize, usize)>>,
     /// These nodes reach only each other, whatever else heals.
     pub exiles: RefCell<BTreeSet<usize>>,
-    /// So that neither hints nor upkeep can do what a script expects of a read.
-    pub keepers_stand_still: Cell<bool>,
+    /// So that neither hints nor maintenance can do what a script expects of a read.
+    pub maintenance_workers_stand_still: Cell<bool>,
     pub faults_are_on: Cell<bool>,
     pub users_have_left: Cell<bool>,
     /// The numbers of the ids that clients know of.
@@ -129,22 +129,22 @@ pub struct World {
 
 impl World {
     pub fn new(seed: u64, sabotage: Option<Sabotage>) -> Rc<World> {
-        let dice = Dice::new(seed);
-        World::with_plan(Plan::new(&dice, sabotage), dice)
+        let rng = Rng::new(seed);
+        World::with_plan(Plan::new(&rng, sabotage), rng)
     }
 
-    pub fn with_plan(plan: Plan, dice: Dice) -> Rc<World> {
-        let ids = (0..=dice.below(6)).map(|_| dice.any()).collect();
+    pub fn with_plan(plan: Plan, rng: Rng) -> Rc<World> {
+        let ids = (0..=rng.below(6)).map(|_| rng.any()).collect();
         Rc::new(World {
             nodes: (0..plan.nodes + plan.spares)
-                .map(|index| Node::new(index, &plan, &dice))
+                .map(|index| Node::new(index, &plan, &rng))
                 .collect(),
             plan,
-            dice,
+            rng,
             executor: Executor::default(),
             cuts: RefCell::default(),
             exiles: RefCell::default(),
-            keepers_stand_still: Cell::default(),
+            maintenance_workers_stand_still: Cell::default(),
             faults_are_on: Cell::new(false),
             users_have_left: Cell::new(false),
             ids: RefCell::new(ids),
@@ -168,16 +168,16 @@ impl World {
 
     pub fn any_member(&self) -> Option<usize> {
         let members: Vec<_> = self.members().map(|node| node.index).collect();
-        (!members.is_empty()).then(|| self.dice.pick(&members))
+        (!members.is_empty()).then(|| self.rng.pick(&members))
     }
 
     /// Clients cannot tell a backup from the node that it was taken of.
     pub fn any_server(&self) -> Option<usize> {
         let is_dialled = |node: &&Node| {
-            node.takes_itself_for_member() && node.impostor.get() != Some(Impostor::Clone)
+            node.takes_itself_for_member() && node.disk_clone.get() != Some(DiskClone::Clone)
         };
         let servers: Vec<_> = self.nodes.iter().filter(is_dialled).map(|it| it.index).collect();
-        (!servers.is_empty()).then(|| self.dice.pick(&servers))
+        (!servers.is_empty()).then(|| self.rng.pick(&servers))
     }
 
     /// As far as it is flushed.
@@ -186,7 +186,7 @@ impl World {
     }
 
     pub fn node_of(&self, id: NodeId) -> Option<&Node> {
-        self.nodes.iter().find(|node| node.impostor.get().is_none() && node.cluster().me == id)
+        self.nodes.iter().find(|node| node.disk_clone.get().is_none() && node.cluster().me == id)
     }
 
     /// The latest state that any node has installed.
@@ -242,11 +242,11 @@ impl World {
         let purge = self.purged.until(|| (self.purges.get() > before).then_some(()));
         self.executor.before(self.executor.now() + longest, purge).await;
         // The other replicas' purges are on their way.
-        self.executor.sleep(self.dice.millis(0..10)).await;
+        self.executor.sleep(self.rng.millis(0..10)).await;
     }
 
     pub fn fault(&self, probability: f64) -> bool {
-        self.faults_are_on.get() && self.dice.chance(probability)
+        self.faults_are_on.get() && self.rng.chance(probability)
     }
 
     pub fn is_sabotaged(&self, sabotage: Sabotage) -> bool {

@@ -122,7 +122,7 @@ impl Nemesis<'_> {
             Ok(match process {
                 Process::Postmaster => node.kill_process("^postgres -c"),
                 Process::Link => node.kill_process("^postgres: pg_ring link"),
-                Process::Keeper => node.kill_process("^postgres: pg_ring keeper"),
+                Process::MaintenanceWorker => node.kill_process("^postgres: pg_ring keeper"),
                 Process::Peer => node.kill_process("^postgres: ring_peer"),
                 Process::IndexJob => {
                     self.fleet.ask(node.name, DROP_INDEX)?;

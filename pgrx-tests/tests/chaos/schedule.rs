@@ -14,7 +14,7 @@ const YEAR_SECONDS: i64 = 365 * 24 * 3600;
 pub enum Process {
     Postmaster,
     Link,
-    Keeper,
+    MaintenanceWorker,
     IndexJob,
     Migration,
     /// A session that serves a peer.
@@ -51,7 +51,7 @@ const DECK: [Kind; 16] = [
     Kind::KillServer,
     Kind::Kill(Process::Postmaster),
     Kind::Kill(Process::Link),
-    Kind::Kill(Process::Keeper),
+    Kind::Kill(Process::MaintenanceWorker),
     Kind::Kill(Process::IndexJob),
     Kind::Kill(Process::Migration),
     Kind::Kill(Process::Peer),
@@ -96,7 +96,7 @@ pub struct Episode {
 }
 
 pub struct Schedule {
-    dice: Rng,
+    rng: Rng,
     members: Vec<char>,
     /// The node that is no member at present.
     spare: Option<char>,
@@ -109,7 +109,7 @@ impl Schedule {
     pub fn new(seed: u64, names: &[char], longest_fault: Duration) -> Self {
         let (&spare, members) = names.split_last().expect("some nodes");
         Self {
-            dice: Rng::with_seed(seed),
+            rng: Rng::with_seed(seed),
             members: members.to_vec(),
             spare: Some(spare),
             longest_fault,
@@ -121,12 +121,12 @@ impl Schedule {
     /// take longer than all the rest.
     pub fn deal(&mut self) -> Vec<Episode> {
         let mut deck = DECK.to_vec();
-        self.dice.shuffle(&mut deck);
+        self.rng.shuffle(&mut deck);
         let mut hands = Vec::new();
         while !deck.is_empty() {
             // Each fault gets a node of its own, and one node may be coming or going.
             let most = MOST_FAULTS_AT_ONCE.min(self.members.len() - 1).min(deck.len());
-            let mut hand = deck.split_off(deck.len() - self.dice.usize(1..=most));
+            let mut hand = deck.split_off(deck.len() - self.rng.usize(1..=most));
             if hand.contains(&Kind::ClockSkew) && hand.contains(&Kind::ClockJump) {
                 hand.retain(|&kind| kind != Kind::ClockJump);
                 hands.push(vec![Kind::ClockJump]);
@@ -134,13 +134,13 @@ impl Schedule {
             hands.push(hand);
         }
         let mut turns: Vec<usize> = (0..hands.len()).collect();
-        self.dice.shuffle(&mut turns);
+        self.rng.shuffle(&mut turns);
         self.decks_dealt += 1;
         let with_change = |(hand, turn): (Vec<Kind>, usize)| {
             let change = match turn {
                 _ if self.decks_dealt.is_multiple_of(2) => None,
                 0 | 1 => Some(self.resize()),
-                2 if self.dice.bool() => Some(Change::LoseAndReplace(self.any_member())),
+                2 if self.rng.bool() => Some(Change::LoseAndReplace(self.any_member())),
                 2 => Some(Change::LoseAndRemove(self.any_member())),
                 _ => None,
             };
@@ -150,7 +150,7 @@ impl Schedule {
     }
 
     fn any_member(&mut self) -> char {
-        *self.dice.choice(&self.members).expect("some members")
+        *self.rng.choice(&self.members).expect("some members")
     }
 
     fn resize(&mut self) -> Change {
@@ -163,7 +163,7 @@ impl Schedule {
             self.spare = None;
         }
         let mut victims = self.members.clone();
-        self.dice.shuffle(&mut victims);
+        self.rng.shuffle(&mut victims);
         if let Some(Change::LoseAndReplace(node) | Change::LoseAndRemove(node)) = change {
             victims.retain(|&other| other != node);
         }
@@ -183,32 +183,32 @@ impl Schedule {
             self.members.retain(|&other| other != node);
             self.spare = Some(node);
         }
-        let calm = if self.dice.u8(..3) == 0 { self.longest_fault } else { Duration::ZERO };
+        let calm = if self.rng.u8(..3) == 0 { self.longest_fault } else { Duration::ZERO };
         Episode { change, faults, members: self.members.clone(), calm }
     }
 
     fn fault(&mut self, kind: Kind, node: char) -> Fault {
         let longest = self.longest_fault.as_millis() as u64;
         let seconds = match kind {
-            Kind::ClockSkew => self.dice.i64(1..50),
-            Kind::ClockJump => *self.dice.choice(&[120, 3600, YEAR_SECONDS]).unwrap(),
+            Kind::ClockSkew => self.rng.i64(1..50),
+            Kind::ClockJump => *self.rng.choice(&[120, 3600, YEAR_SECONDS]).unwrap(),
             _ => 0,
         };
         Fault {
             kind,
-            after: Duration::from_millis(self.dice.u64(..longest / 4)),
-            lasts: Duration::from_millis(self.dice.u64(longest / 8..longest)),
+            after: Duration::from_millis(self.rng.u64(..longest / 4)),
+            lasts: Duration::from_millis(self.rng.u64(longest / 8..longest)),
             node,
             cuts: self.cuts(kind),
-            clock_offset_seconds: if self.dice.bool() { seconds } else { -seconds },
+            clock_offset_seconds: if self.rng.bool() { seconds } else { -seconds },
         }
     }
 
     fn cuts(&mut self, kind: Kind) -> Vec<(char, char)> {
         let mut order = self.members.clone();
-        self.dice.shuffle(&mut order);
+        self.rng.shuffle(&mut order);
         let count = order.len();
-        let split = self.dice.usize(1..count - usize::from(kind == Kind::Bridge));
+        let split = self.rng.usize(1..count - usize::from(kind == Kind::Bridge));
         let is_cut = |&(from, to): &(usize, usize)| match kind {
             Kind::Partition => (from < split) != (to < split),
             Kind::OneWayPackets | Kind::OneWayDialling => from < split && to >= split,

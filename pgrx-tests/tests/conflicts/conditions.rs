@@ -42,7 +42,7 @@ fn a_failed_condition_leaves_nothing_of_its_transaction() {
     a.run(&format!("CREATE TABLE ledger (); {}", put(2, r#"{"n": 2}"#)));
     for level in ["any", "quorum"] {
         a.at(level).run("BEGIN; INSERT INTO ledger DEFAULT VALUES");
-        // More than one parcel holds, on both sides of the document in the order of keys.
+        // More than one write batch holds, on both sides of the document in the order of keys.
         a.run("SELECT ring.put('docs', u(n), '{}') FROM generate_series(10, 2000) AS n");
         a.run(&increment(2, "n", "1"));
         a.run(&put_if(1, r#"{"n": 0}"#, "NULL"));

@@ -181,7 +181,7 @@ fn a_node_that_missed_thousands_of_increments_reads_and_holds_their_sum() {
     a.comes_to_show(&own_copy(1), r#"{"n": 3100}"#);
     assert_ne!(a.show(ARCHIVED), "0");
 
-    // No hint reaches c before its own read has to mend it.
+    // No hint reaches c before its own read has to repair it.
     cluster.refuse("a", "c");
     cluster.refuse("b", "c");
     cluster.start_node("c");

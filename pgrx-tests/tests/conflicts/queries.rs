@@ -16,7 +16,7 @@ fn split(cluster: &Cluster, halves: [String; 2]) {
 }
 
 /// Documents 1 to 200 each have ten times their number as `n`. Each query gets a document that was
-/// never read, since a read would mend it.
+/// never read, since a read would repair it.
 fn assert_queries_merge(cluster: &Cluster, c: &mut Session) {
     let add = |id, step: i32| {
         split(cluster, [(); 2].map(|()| increment(id, "n", &(step / 2).to_string())));

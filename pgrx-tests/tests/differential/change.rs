@@ -54,19 +54,19 @@ impl Generator {
 
     /// A change after which casts throw, and one that puts it right. A replica that misses only
     /// the second holds values that no query may trip over.
-    pub fn spoil_and_mend(&mut self, collection: &Collection) -> [Statement; 2] {
+    pub fn spoil_and_repair(&mut self, collection: &Collection) -> [Statement; 2] {
         let (name, slice) = (collection.name, self.slice(collection));
         let set =
             |fields| format!("UPDATE {name} t SET doc = doc || {} WHERE {slice}", quote(fields));
         let sound = document::object(&mut self.rng, &["n", "price", "flag", "o"]);
-        let mend = match self.rng.u8(..5) {
+        let repair = match self.rng.u8(..5) {
             0 => format!("DELETE FROM {name} t WHERE {slice}"),
             1 => format!(
                 "UPDATE {name} t SET doc = doc - '{{n,price,flag,o}}'::text[] WHERE {slice}"
             ),
             _ => set(&sound),
         };
-        [set(SPOILED).into(), mend.into()]
+        [set(SPOILED).into(), repair.into()]
     }
 
     /// A condition that about a dozen documents meet.

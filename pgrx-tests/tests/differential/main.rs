@@ -1,7 +1,7 @@
 //! Generated statements have the same outcome on collections as on plain tables.
 //!
 //! The same text goes to a node of the cluster and to a server without pg_ring. All the while
-//! replicas miss writes, and the hints that would mend them are kept away.
+//! replicas miss writes, and the hints that would repair them are kept away.
 //! `PG_RING_DIFF_SEED` picks other statements.
 
 mod change;

@@ -99,7 +99,7 @@ impl<'a> Trial<'a> {
         let generator = &mut self.generator;
         let steps = match generator.rng.u8(..20) {
             0..=3 => return self.transact(collection),
-            4..=7 => generator.spoil_and_mend(collection).into(),
+            4..=7 => generator.spoil_and_repair(collection).into(),
             8..=10 => vec![generator.churn(collection), generator.churn(collection)],
             // With statistics the planner chooses other joins.
             11 => vec![format!("ANALYZE {}", collection.name).into(), generator.change(collection)],
@@ -118,9 +118,9 @@ impl<'a> Trial<'a> {
     /// Leaves every collection with values, some spoiled, that only this node's writes replace.
     pub fn unsettle_all_through(&mut self, name: &str) {
         for collection in collection::all() {
-            let [spoil, mend] = self.generator.spoil_and_mend(collection);
+            let [spoil, repair] = self.generator.spoil_and_repair(collection);
             self.check_anywhere(&[spoil]);
-            self.check(name, &mend);
+            self.check(name, &repair);
             let churn = self.generator.churn(collection);
             self.check(name, &churn);
         }

@@ -144,7 +144,7 @@ fn a_peers_new_session_replaces_the_one_that_waits_for_a_standby() {
 fn logins_that_a_peer_has_given_up_do_not_wait_for_the_database() {
     let cluster = start(untended(2), &["docs"]);
     let mut b = cluster.server("b").config().dbname("template1").connect(NoTls).unwrap();
-    // The keeper ends the peer's sessions for this, and the lock then holds up its new ones.
+    // The maintenance worker ends the peer's sessions for this, and the lock then holds up its new ones.
     eventually("b has the database to itself", || {
         b.batch_execute("ROLLBACK; BEGIN; ALTER DATABASE postgres RENAME TO other").is_ok()
     });

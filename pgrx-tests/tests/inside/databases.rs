@@ -24,8 +24,8 @@ fn more_databases_than_there_are_slots_share_none() {
         a.run("CREATE DATABASE brief STRATEGY file_copy");
         let mut brief = cluster.server("a").config().dbname("brief").connect(NoTls).unwrap();
         brief.run("CREATE EXTENSION pg_ring");
-        // The keepers of those that were dropped may hold the worker slots for a moment.
-        eventually("it has a keeper", || {
+        // The maintenance workers of those that were dropped may hold the worker slots for a moment.
+        eventually("it has a maintenance worker", || {
             brief.try_show("SELECT ring.create_collection('docs')").is_ok()
         });
         brief.run(PUT);

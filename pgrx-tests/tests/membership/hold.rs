@@ -26,7 +26,7 @@ pub fn lock_copies(cluster: &Cluster, name: &str, collection: &str, mode: &str) 
     let id = format!("SELECT to_hex(id) FROM ring_store.collections WHERE name = '{collection}'");
     let id = node.show(&id);
     let copies = format!("ring_store.copies_{id:0>16}");
-    // The keeper makes it after it has installed the state.
+    // The maintenance worker makes it after it has installed the state.
     node.comes_to_show(&format!("SELECT to_regclass('{copies}') IS NOT NULL"), "t");
     node.run(&format!("BEGIN; LOCK {copies} IN {mode} MODE"));
     node

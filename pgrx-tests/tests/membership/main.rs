@@ -1,4 +1,4 @@
-//! Clusters that grow, shrink and are mended while they hold documents, on real servers.
+//! Clusters that grow, shrink and are repaired while they hold documents, on real servers.
 //!
 //! Unless a test says otherwise `docs` has three copies, the level is `quorum`, and no routine repair
 //! runs that could make up for what a change of placement has missed.

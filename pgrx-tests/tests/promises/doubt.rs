@@ -54,12 +54,12 @@ impl Doomed {
 
 #[track_caller]
 fn assert_rolled_back_yet_converges(cluster: &Cluster, written: &Documents) {
-    assert_eq!(ledger_rows(cluster), 0);
+    assert_eq!(hidden_rows(cluster), 0);
     reconnect(cluster);
     await_everywhere(cluster, written);
 }
 
-fn ledger_rows(cluster: &Cluster) -> i64 {
+fn hidden_rows(cluster: &Cluster) -> i64 {
     cluster.session("a").value("SELECT count(*) FROM ledger")
 }
 
@@ -146,7 +146,7 @@ fn an_error_in_postgres_own_commit_is_in_doubt_only_if_the_writes_were_sent() {
     a.at("quorum").run("BEGIN");
     let sent = fill(&mut a, 2..=2);
     assert_sqlstate(a.batch_execute(FAILS_LAST), "40003");
-    assert_eq!(ledger_rows(&cluster), 0);
+    assert_eq!(hidden_rows(&cluster), 0);
     await_everywhere(&cluster, &sent);
     assert_settles_on(&cluster, &sent);
 }

@@ -135,7 +135,7 @@ fn what_sessions_have_seen_of_a_collections_table_survives_a_crash() {
         let mut b = cluster.session("b");
         eventually(effect, || b.value(effect));
         cluster.kill("b");
-        // Its keeper then leaves the tables as they are.
+        // Its maintenance worker then leaves the tables as they are.
         cluster.server("b").add_setting("ring.standalone", "on");
         cluster.start_node("b");
         assert!(cluster.session("b").value::<bool>(effect), "{change}");

@@ -48,7 +48,7 @@ fn a_hint_crosses_a_link_that_is_too_slow_for_the_timeout() {
     let cluster = with_docs(nodes(2));
     configure(&cluster, "ring.timeout", "2s");
     let [mut a, mut b] = ["a", "b"].map(|name| cluster.session(name));
-    // The short timeout is for the keeper's delivery, not for the write.
+    // The short timeout is for the maintenance worker's delivery, not for the write.
     a.run("SET ring.timeout = '30s'");
     cluster.refuse("a", "b");
     a.at("one").run(&put_large(3_000_000));

@@ -86,7 +86,7 @@ fn undelivered_writes_survive_the_end_of_the_link() {
 }
 
 #[test]
-fn undelivered_writes_survive_the_end_of_the_keeper() {
+fn undelivered_writes_survive_the_end_of_the_maintenance_worker() {
     undelivered_writes_survive(|cluster| terminate(cluster, "pg_ring keeper"));
 }
 

@@ -16,7 +16,7 @@ fn await_sync_covers_the_writes_of_every_node() {
     let cluster = three_nodes();
     let [mut a, mut b, mut c] = sessions(&cluster, ["a", "b", "c"]);
 
-    // b reaches everybody and owes nothing, so only a's debt to c can hold it up.
+    // b reaches everybody and owes nothing, so only a's dropped hints to c can hold it up.
     cluster.cut("a", "c");
     assert!(is_in_sync(&mut b, "1 minute"));
     let written = fill(&mut a, 1..=10);

@@ -1,4 +1,4 @@
-//! A read mends the replicas that it finds behind, so that no later read goes back in time.
+//! A read repairs the replicas that it finds behind, so that no later read goes back in time.
 //!
 //! The coordinator of the missed writes stays cut off from the stale replica, so no hint helps.
 

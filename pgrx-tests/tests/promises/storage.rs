@@ -13,18 +13,18 @@ fn racing_writes_of_every_kind_and_size_leave_each_row_in_its_indexes() {
     let cluster = three_nodes();
     thread::scope(|scope| {
         for (seed, name) in (0..).zip(["a", "a", "b", "b", "c", "c"]) {
-            let (mut client, mut dice) = (cluster.client(name), fastrand::Rng::with_seed(seed));
+            let (mut client, mut rng) = (cluster.client(name), fastrand::Rng::with_seed(seed));
             client.run("SET ring.timeout = '1min'");
             scope.spawn(move || {
                 for _ in 0..WRITES_PER_CLIENT {
-                    let id = sql_id(&dice.u8(..8).to_string());
+                    let id = sql_id(&rng.u8(..8).to_string());
                     // From a row that stays on its page to one that is stored out of line.
                     let text = format!(
                         "(SELECT string_agg(md5(n::text), '') FROM generate_series(0, {}) n)",
-                        dice.choice([0, 40, 400]).unwrap()
+                        rng.choice([0, 40, 400]).unwrap()
                     );
-                    let doc = format!("jsonb_build_object('f{}', {text})", dice.u8(..3));
-                    let result = client.batch_execute(&match dice.u8(..10) {
+                    let doc = format!("jsonb_build_object('f{}', {text})", rng.u8(..3));
+                    let result = client.batch_execute(&match rng.u8(..10) {
                         0..3 => format!("SELECT ring.put('docs', {id}, {doc})"),
                         3..7 => format!("SELECT ring.patch('docs', {id}, {doc})"),
                         7 => format!("SELECT ring.put('docs', {id}, {doc}, '1 day')"),

@@ -241,12 +241,12 @@ fn one_commit_takes_tens_of_thousands_of_documents() {
 }
 
 #[test]
-fn a_commit_of_many_parcels_that_loses_its_peers_halfway_is_in_doubt_and_can_be_repeated() {
+fn a_commit_of_many_write_batches_that_loses_its_peers_halfway_is_in_doubt_and_can_be_repeated() {
     let cluster = three_nodes();
     let [mut a, mut b] = sessions(&cluster, ["a", "b"]);
     fill(a.at("all"), 1..=1);
     let ids = format!("(SELECT {} FROM generate_series(1, 3000) n) AS ids (id)", sql_id("n"));
-    // The last parcel waits on b for this row.
+    // The last write batch waits on b for this row.
     let last =
         a.show(&format!("SELECT id FROM {ids} ORDER BY ring.token('docs', id) DESC LIMIT 1"));
     a.run(&format!("SELECT ring.put('docs', '{last}', '{{}}')"));

@@ -27,7 +27,7 @@ fn has_lasting_right(request: &Request) -> bool {
 }
 
 #[test]
-fn damaged_requests_end_no_process_and_spoil_no_upkeep() {
+fn damaged_requests_end_no_process_and_spoil_no_maintenance() {
     let cluster = start(tended(2), &["docs", "junk"]);
     let (mut peer, mut a) = (Peer::of(&cluster, "a"), cluster.session("a"));
     a.put(1, json!({"kept": true})).unwrap();
@@ -39,7 +39,7 @@ fn damaged_requests_end_no_process_and_spoil_no_upkeep() {
     let (mut samples, mut outcomes) = (Vec::new(), BTreeMap::<String, u32>::new());
     let mut sent = 0;
     each_case(3000, |rng| {
-        // Upkeep moves the epoch on, and requests from an old one get no further than that.
+        // Maintenance moves the epoch on, and requests from an old one get no further than that.
         if sent % 200 == 0 {
             let (_, state) = peer.hello();
             let requests = samples::requests(&state, junk).into_iter();

@@ -4,7 +4,7 @@ use pgrx_tests::tending::{start, untended};
 use pgrx_tests::{Sql, assert_sqlstate, eventually};
 use ring_core::cluster::change::Kind;
 use ring_core::cluster::layout::Copies;
-use ring_core::cluster::state::{Index, IndexDefinition, Ledger, State};
+use ring_core::cluster::state::{HiddenKind, Index, IndexDefinition, State};
 use ring_core::document::codec::{self, PROTOCOL};
 use ring_core::document::identity::Path;
 use ring_core::document::version::NodeId;
@@ -58,7 +58,7 @@ fn a_state_or_a_ballot_that_would_stop_a_node_for_good_is_refused() {
     let (mut peer, before) = (Peer::of(&cluster, "a"), workers(&cluster));
     let flaws: [fn(&mut State); 12] = [
         |it| it.epoch = u64::MAX,
-        |it| it.horizon.round = u64::MAX,
+        |it| it.watermark.round = u64::MAX,
         |it| it.members.clear(),
         |it| it.layout.nodes.clear(),
         |it| it.members[0].name = "two\nlines".into(),
@@ -70,9 +70,9 @@ fn a_state_or_a_ballot_that_would_stop_a_node_for_good_is_refused() {
             it.collections[0].definition.copies = Copies::PerDc(counts.into());
         },
         |it| {
-            let ledger = it.collections.iter_mut().find(|each| each.ledger.is_some()).unwrap();
-            assert!(matches!(ledger.ledger, Some((Ledger::Votes, _))));
-            ledger.name.schema = "ring_store".into();
+            let hidden = it.collections.iter_mut().find(|each| each.hidden.is_some()).unwrap();
+            assert!(matches!(hidden.hidden, Some((HiddenKind::Votes, _))));
+            hidden.name.schema = "ring_store".into();
         },
         |it| it.begin_change(Kind::Join(it.members[0].id), "".into(), it.layout.clone()),
         |it| {

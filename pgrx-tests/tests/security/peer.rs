@@ -53,7 +53,7 @@ impl Peer {
     }
 }
 
-/// The processes of each node's link and keeper, which are others once either has failed.
+/// The processes of each node's link and maintenance worker, which are others once either has failed.
 pub fn workers(cluster: &Cluster) -> Vec<String> {
     let running = "FROM pg_stat_activity WHERE backend_type = 'pg_ring link'
                    OR (backend_type, datname) = ('pg_ring keeper', current_database())";

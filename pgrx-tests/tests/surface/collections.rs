@@ -106,7 +106,7 @@ fn one_name_created_on_all_nodes_at_once_gets_one_definition_and_loses_no_write(
 fn declaring_what_another_node_is_still_creating_returns_with_the_table_in_place() {
     let cluster = Cluster::start(3);
     let mut b = cluster.client("b");
-    // So b's keeper has installed the collection for a while before it has made the table.
+    // So b's maintenance worker has installed the collection for a while before it has made the table.
     b.run(
         "CREATE FUNCTION dawdle() RETURNS event_trigger LANGUAGE plpgsql
              AS $$ BEGIN PERFORM pg_sleep(0.3); END $$;
@@ -225,7 +225,7 @@ fn a_node_where_the_name_is_taken_keeps_its_table_and_still_holds_copies() {
     a.run("SELECT ring.create_collection('docs')");
     a.run("SELECT ring.put('docs', '{}')");
     assert_eq!(b.show("SELECT doc FROM docs"), "mine");
-    pgrx_tests::eventually("b's keeper has tried to make the table", || {
+    pgrx_tests::eventually("b's maintenance worker has tried to make the table", || {
         cluster.server("b").log().contains("could not create the table of collection")
     });
 

@@ -3,7 +3,7 @@ use postgres::{Client, NoTls};
 
 use crate::sql::{Sql, single_node};
 
-const KEEPERS: &str =
+const MAINTENANCE_WORKERS: &str =
     "SELECT datname FROM pg_stat_activity WHERE backend_type = 'pg_ring keeper' ORDER BY 1";
 
 fn connect(cluster: &Cluster, node: &str, database: &str) -> Client {
@@ -35,14 +35,14 @@ fn databases_cloned_from_a_template_form_clusters_of_their_own() {
     assert_eq!(a.show("SELECT count(*) FROM docs"), "0");
     assert_eq!(a.show("SELECT name FROM ring.nodes ORDER BY name"), "a, b");
 
-    // Its keeper and its peer's sessions are all that is still connected.
+    // Its maintenance worker and its peer's sessions are all that is still connected.
     drop(two);
     a.run("DROP DATABASE two");
-    a.comes_to_show(KEEPERS, "one, postgres");
+    a.comes_to_show(MAINTENANCE_WORKERS, "one, postgres");
 }
 
 #[test]
-fn the_keeper_steps_aside_for_a_copy_or_a_rename_and_comes_back() {
+fn the_maintenance_worker_steps_aside_for_a_copy_or_a_rename_and_comes_back() {
     let (cluster, mut a) = single_node();
     a.run("CREATE DATABASE original");
     let mut original = connect(&cluster, "a", "original");
@@ -51,9 +51,9 @@ fn the_keeper_steps_aside_for_a_copy_or_a_rename_and_comes_back() {
     drop(original);
 
     a.run("CREATE DATABASE copied TEMPLATE original");
-    a.comes_to_show(KEEPERS, "original, postgres");
+    a.comes_to_show(MAINTENANCE_WORKERS, "original, postgres");
     a.run("ALTER DATABASE original RENAME TO renamed");
-    a.comes_to_show(KEEPERS, "postgres, renamed");
+    a.comes_to_show(MAINTENANCE_WORKERS, "postgres, renamed");
 }
 
 #[test]
@@ -62,7 +62,7 @@ fn dropping_the_extension_leaves_nothing_and_it_can_be_created_again() {
     a.run("SELECT ring.put('docs', '{}')");
     a.refuses("DROP EXTENSION pg_ring", "2BP01", "docs");
     a.run("DROP EXTENSION pg_ring CASCADE");
-    a.comes_to_show(KEEPERS, "");
+    a.comes_to_show(MAINTENANCE_WORKERS, "");
     assert_eq!(a.show("SELECT to_regclass('docs'), to_regnamespace('ring_store')"), "null|null");
 
     a.refuses(
@@ -79,11 +79,11 @@ fn dropping_the_extension_leaves_nothing_and_it_can_be_created_again() {
 }
 
 #[test]
-fn a_call_that_meets_a_keeper_stepping_aside_is_served_by_the_next() {
+fn a_call_that_meets_a_maintenance_worker_stepping_aside_is_served_by_the_next() {
     let (cluster, mut a) = single_node();
     let mut caller = cluster.session("a");
     caller.run("SET ring.timeout = '1min'; SELECT count(*) FROM docs");
-    // The keeper looks for a reason to step aside once it has this lock.
+    // The maintenance worker looks for a reason to step aside once it has this lock.
     let mut holder = cluster.client("a");
     holder.run("BEGIN; LOCK ring_store.node");
     let call = caller.start("SELECT ring.create_collection('more')");
@@ -104,7 +104,7 @@ fn a_call_that_meets_a_keeper_stepping_aside_is_served_by_the_next() {
 }
 
 #[test]
-fn a_restart_finds_the_databases_that_need_a_keeper() {
+fn a_restart_finds_the_databases_that_need_a_maintenance_worker() {
     let (cluster, mut a) = single_node();
     (0..10).for_each(|number| a.run(&format!("CREATE DATABASE plain{number}")));
     connect(&cluster, "a", "plain9").run("CREATE EXTENSION pg_ring");
@@ -113,7 +113,7 @@ fn a_restart_finds_the_databases_that_need_a_keeper() {
     cluster.start_node("a");
 
     let mut a = cluster.client("a");
-    a.comes_to_show(KEEPERS, "plain9, postgres");
+    a.comes_to_show(MAINTENANCE_WORKERS, "plain9, postgres");
     assert_eq!(a.show("SELECT doc FROM docs"), "{}");
 }
 

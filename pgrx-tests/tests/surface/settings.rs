@@ -161,7 +161,7 @@ fn no_setting_of_a_server_breaks_a_worker_or_a_peers_session() {
     }
     a.run(&format!("SELECT ring.init('{}')", cluster.address("a")));
     b.run(&format!("SELECT ring.join('{}', '{}')", cluster.address("a"), cluster.address("b")));
-    let keepers = [a.show(workers), b.show(workers)];
+    let maintenance_workers = [a.show(workers), b.show(workers)];
 
     declare_and_fill(&mut a);
     assert_answers_as_a_table(&mut a, "all");
@@ -171,7 +171,7 @@ fn no_setting_of_a_server_breaks_a_worker_or_a_peers_session() {
     assert_eq!(b.show("SELECT count(*) FROM docs WHERE doc ? 'm'"), "10");
     a.run("DELETE FROM events; SELECT ring.repair()");
 
-    assert_eq!([a.show(workers), b.show(workers)], keepers);
+    assert_eq!([a.show(workers), b.show(workers)], maintenance_workers);
     for node in cluster.names() {
         let log = cluster.server(node).log();
         let is_trouble = |line: &&str| {

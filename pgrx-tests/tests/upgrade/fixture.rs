@@ -58,7 +58,7 @@ fn open(alias: &str, folder: &Path) -> Cluster {
     cluster
 }
 
-/// In each node's own copies, since a read at a quorum would mend them.
+/// In each node's own copies, since a read at a quorum would repair them.
 fn check_documents(cluster: &Cluster) {
     let id = |number| uuid::Uuid::from_u128(number).to_string();
     let docs = Documents::from([

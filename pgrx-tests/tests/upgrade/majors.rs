@@ -94,7 +94,7 @@ mod long {
             r#"1.10|[1, "t1", 2.0, 3.0, 4.0]|100|{"turn": 4}|596"#,
         );
 
-        // A repair would find nothing to mend even if the digests differed, so they are compared here.
+        // A repair would find nothing to repair even if the digests differed, so they are compared here.
         let copies = copies_table(&mut a, "docs");
         let stored = format!(
             "SELECT count(*), bit_xor(ring_store.hash_bytes(versions, uuid_hash_extended(id, 0))),
@@ -104,9 +104,9 @@ mod long {
         assert_on_each_node(&cluster, &stored, &expected);
         assert_on_each_node(&cluster, "SELECT ring.repair()", "0");
 
-        for (damaged, mender) in [("a", "b"), ("b", "a")] {
+        for (damaged, repairer) in [("a", "b"), ("b", "a")] {
             cluster.session(damaged).run(&format!("DELETE FROM {copies} WHERE number(id) > 590"));
-            assert_eq!(cluster.session(mender).show("SELECT ring.repair('docs')"), "10");
+            assert_eq!(cluster.session(repairer).show("SELECT ring.repair('docs')"), "10");
             assert_on_each_node(&cluster, &stored, &expected);
         }
         assert_eq!(cluster.session("b").show("SELECT ring.purge('docs')"), "4");

@@ -1,6 +1,6 @@
 //! Each check of `ring.health` reports its trouble, and clears once that is over.
 //!
-//! `readiness` has `this_node` and `placement`. The suite `upkeep` has `nodes`, `outbox`, `repair`,
+//! `readiness` has `this_node` and `placement`. The suite `maintenance` has `nodes`, `outbox`, `repair`,
 //! `horizon`, `purge` and `sweep`.
 
 use pgrx_tests::tending::{
@@ -72,7 +72,7 @@ fn a_backlog_is_named_once_it_is_old_and_keeps_its_age_through_a_restart() {
 }
 
 #[test]
-fn the_lag_of_the_horizon_and_the_age_of_the_last_repair_are_shown() {
+fn the_lag_of_the_watermark_and_the_age_of_the_last_repair_are_shown() {
     let cluster = start(tended(2).fake_clocks(), &["docs"]);
     let mut a = cluster.session("a");
     let detail = |check| format!("SELECT detail FROM ring.health WHERE name = '{check}'");
@@ -160,7 +160,7 @@ fn a_change_of_placement_that_waits_for_a_backlog_is_named() {
     let (mut a, mut b) = (cluster.session("a"), cluster.session("b"));
     // Opened before the server has its short timeout, so it stays patient.
     let changer = cluster.session("a");
-    // The first member takes the horizon to be held after a few timeouts.
+    // The first member takes the GC watermark to be held after a few timeouts.
     configure_node(&mut a, "ring.timeout", "500ms");
     // Every node answers a, but b cannot deliver to c.
     cluster.refuse("b", "c");
@@ -191,7 +191,7 @@ fn a_first_member_that_rejoins_reports_no_failure_of_work_that_is_no_longer_its_
 
 #[test]
 fn a_job_that_finds_no_worker_slot_is_named() {
-    // The link, the keeper and PostgreSQL's launcher of logical replication leave one.
+    // The link, the maintenance worker and PostgreSQL's launcher of logical replication leave one.
     let cluster = start(untended(1).setting("max_worker_processes", "4"), &["docs"]);
     let mut a = cluster.session("a");
     let endless = "SELECT ring.migrate('docs', 'doc', filter => 'pg_sleep(3600) IS NULL')";

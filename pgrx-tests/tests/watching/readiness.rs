@@ -39,7 +39,11 @@ fn a_node_is_ready_while_enough_replicas_answer_it() {
 
     // Gossip from b still says that it is alive.
     cluster.refuse("a", "b");
-    await_unready(&mut a, r#"too few replicas of collection "public.docs""#, "mend the way");
+    await_unready(
+        &mut a,
+        r#"too few replicas of collection "public.docs""#,
+        "restore the connections",
+    );
     assert_eq!(a.show("SELECT ring.ready(level => 'one')"), "t");
 
     cluster.stop("b");
@@ -146,11 +150,16 @@ fn a_node_without_a_link_says_so() {
 }
 
 #[test]
-fn a_node_without_a_keeper_says_so_and_names_the_lack_of_a_slot() {
+fn a_node_without_a_maintenance_worker_says_so_and_names_the_lack_of_a_slot() {
     let cluster = node_with_worker_slots("2");
     let mut a = cluster.session("a");
     await_unready(&mut a, "keeper is not running", "max_worker_processes");
-    await_finding(&mut a, "workers", "no worker slot free for its keeper", "max_worker_processes");
+    await_finding(
+        &mut a,
+        "workers",
+        "no worker slot free for its pg_ring keeper",
+        "max_worker_processes",
+    );
     add_worker_slots(&cluster);
 }
 

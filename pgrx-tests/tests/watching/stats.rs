@@ -7,7 +7,7 @@ use postgres::NoTls;
 const REQUESTS: &str = "SELECT kind, requests FROM ring.stats WHERE kind <> 'peer'";
 
 #[test]
-fn requests_are_counted_by_kind_and_by_database_and_upkeep_is_not() {
+fn requests_are_counted_by_kind_and_by_database_and_maintenance_is_not() {
     let cluster = start(tended(2), &["docs"]);
     let mut a = cluster.session("a");
     assert_eq!(a.show(REQUESTS), "read|0, scan|0, commit|0");

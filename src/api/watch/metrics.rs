@@ -41,8 +41,8 @@ fn describe_cluster(page: &mut Page, survey: &Survey) {
     for peer in cluster.peers() {
         page.add(&[("node", &peer.name)], backlog(peer.id) as f64);
     }
-    page.gauge("horizon_age_seconds", "How far the horizon is behind, once it has moved.");
-    survey.horizon_age().inspect(|&age| page.add(&[], seconds(age)));
+    page.gauge("horizon_age_seconds", "How far the GC watermark is behind, once it has moved.");
+    survey.watermark_age().inspect(|&age| page.add(&[], seconds(age)));
 }
 
 fn describe_node(page: &mut Page, survey: &Survey, report: &Report) {

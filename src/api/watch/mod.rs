@@ -40,7 +40,8 @@ fn ready(table: Option<Oid>, level: Option<&str>) -> bool {
     {
         return false;
     }
-    host::run(async |host| readiness::check(host, has_keeper, collection, level).await).is_ok()
+    host::run(async |host| readiness::check(host, has_maintenance_worker, collection, level).await)
+        .is_ok()
 }
 
 fn level_named(name: &str) -> Level {
@@ -74,7 +75,7 @@ fn examine() -> (Vec<Check>, Option<Survey>) {
     if let Err(obstacle) = check_catalog() {
         return (health::checks_in_the_dark(&obstacle), None);
     }
-    let survey = host::run(async |host| Survey::take(host, has_keeper).await);
+    let survey = host::run(async |host| Survey::take(host, has_maintenance_worker).await);
     (survey.checks(), Some(survey))
 }
 
@@ -94,14 +95,14 @@ fn check_catalog() -> Result<(), Obstacle> {
     if catalog.is_rejoining() {
         return Err(Obstacle::Joining);
     }
-    if storage::lineage::displacement::is_displaced(&catalog.cluster) {
+    if storage::incarnation::displacement::is_displaced(&catalog.cluster) {
         return Err(Obstacle::Displaced);
     }
     Ok(())
 }
 
-fn has_keeper() -> bool {
-    lock::is_running(Sole::Keeper)
+fn has_maintenance_worker() -> bool {
+    lock::is_running(Sole::MaintenanceWorker)
 }
 
 /// How many document writes this node owes it.

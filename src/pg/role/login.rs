@@ -47,24 +47,24 @@ impl Reserved {
     }
 }
 
-pub struct Doorkeeper {
+pub struct LoginGate {
     /// If it says no, the login is left to Postgres.
     pub has_peers: fn(Reserved) -> bool,
     /// It must leave the reserved slots free. An error ends the session.
     pub on_logged_in: fn(Reserved),
 }
 
-static INSTALLED: OnceLock<(Doorkeeper, Hook)> = OnceLock::new();
+static INSTALLED: OnceLock<(LoginGate, Hook)> = OnceLock::new();
 
 thread_local! {
     static WAIVED: Cell<Option<(Reserved, Watch)>> = const { Cell::new(None) };
 }
 
 /// For the logins that count towards `max_connections`, on a server that runs our workers.
-pub fn install(doorkeeper: Doorkeeper) {
+pub fn install(login_gate: LoginGate) {
     #[pg_guard]
     extern "C-unwind" fn on_authentication(port: *mut c_void, status: c_int) {
-        let Some((doorkeeper, earlier)) = INSTALLED.get() else { return };
+        let Some((login_gate, earlier)) = INSTALLED.get() else { return };
         // SAFETY: the earlier hook expects these arguments, and the flags are this process's own. The
         // callback lives as long as the process, and takes no argument.
         unsafe {
@@ -76,7 +76,7 @@ pub fn install(doorkeeper: Doorkeeper) {
             pg_sys::RegisterXactCallback(Some(on_transaction), null_mut());
         }
         let reserved = compat::replace_reserved_connections(Reserved::default());
-        if (doorkeeper.has_peers)(reserved) {
+        if (login_gate.has_peers)(reserved) {
             WAIVED.set(Some((reserved, Watch::start())));
         } else {
             compat::replace_reserved_connections(reserved);
@@ -89,12 +89,12 @@ pub fn install(doorkeeper: Doorkeeper) {
         {
             watch.stop();
             compat::replace_reserved_connections(reserved);
-            INSTALLED.get().inspect(|(doorkeeper, _)| (doorkeeper.on_logged_in)(reserved));
+            INSTALLED.get().inspect(|(login_gate, _)| (login_gate.on_logged_in)(reserved));
         }
     }
     // SAFETY: preloading is single-threaded, and is when hooks are to be set.
     unsafe {
-        INSTALLED.get_or_init(|| (doorkeeper, ClientAuthentication_hook));
+        INSTALLED.get_or_init(|| (login_gate, ClientAuthentication_hook));
         ClientAuthentication_hook = Some(on_authentication);
     }
 }

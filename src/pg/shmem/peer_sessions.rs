@@ -1,4 +1,4 @@
-//! The sessions that peers have on this server, and the lines that they serve.
+//! The sessions that peers have on this server, and the connections that they serve.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64};
@@ -9,11 +9,11 @@ use ring_core::document::version::Micros;
 use super::shared;
 use crate::pg::{c_string, catalog, copy_c_string};
 
-/// Says which of a peer's lines a connection is for. It travels as a setting, outside the prefix
+/// Says which of a peer's connections a connection is for. It travels as a setting, outside the prefix
 /// `ring`, since a server of 0.1.0 would refuse one there that it does not know.
 #[derive(Clone, Copy)]
 pub struct Label {
-    pub line: u64,
+    pub connection_id: u64,
     /// By the peer's clock. A login that was held up on its way must not replace a later one.
     pub dialled_at: Micros,
 }
@@ -22,15 +22,18 @@ impl Label {
     const SETTING: &str = "pg_ring.line";
 
     pub fn as_option(self) -> String {
-        format!("-c {}={}.{}", Self::SETTING, self.line, self.dialled_at)
+        format!("-c {}={}.{}", Self::SETTING, self.connection_id, self.dialled_at)
     }
 
     fn of_this_session() -> Option<Label> {
         let name = c_string(Self::SETTING);
         // SAFETY: the look-up returns null or a valid string.
         let text = unsafe { copy_c_string(pg_sys::GetConfigOption(name.as_ptr(), true, false)) }?;
-        let (line, dialled_at) = text.split_once('.')?;
-        Some(Label { line: line.parse().ok()?, dialled_at: dialled_at.parse().ok()? })
+        let (connection_id, dialled_at) = text.split_once('.')?;
+        Some(Label {
+            connection_id: connection_id.parse().ok()?,
+            dialled_at: dialled_at.parse().ok()?,
+        })
     }
 }
 
@@ -38,7 +41,7 @@ impl Label {
 pub(super) struct PeerSession {
     process: AtomicI32,
     database: AtomicU32,
-    line: AtomicU64,
+    connection_id: AtomicU64,
     dialled_at: AtomicU64,
 }
 
@@ -48,14 +51,14 @@ pub fn count(database: Option<Oid>) -> usize {
     shared().peer_sessions.iter().filter(|session| counts(session.database.load(SeqCst))).count()
 }
 
-/// Lists this session until it exits, and tells the earlier ones of its line to end. The peer has
+/// Lists this session until it exits, and tells the earlier ones of its connection to end. The peer has
 /// given up on those, which they cannot notice while they wait for a standby or for a host that
 /// has lost power. Returns how many there were.
 pub fn enter() -> usize {
     unsafe extern "C-unwind" fn leave(_code: i32, session: Datum) {
         // SAFETY: shared memory is mapped for as long as the process lives.
         let session = unsafe { &*session.cast_mut_ptr::<PeerSession>() };
-        session.line.store(0, SeqCst);
+        session.connection_id.store(0, SeqCst);
         session.database.store(0, SeqCst);
         session.process.store(0, SeqCst);
     }
@@ -67,14 +70,16 @@ pub fn enter() -> usize {
     // SAFETY: the callback runs before another process can take this one's place.
     unsafe { pg_sys::on_shmem_exit(Some(leave), std::ptr::from_ref(own).into()) };
     own.database.store(database, SeqCst);
-    let Some(label) = Label::of_this_session().filter(|label| label.line != 0) else { return 0 };
+    let Some(label) = Label::of_this_session().filter(|label| label.connection_id != 0) else {
+        return 0;
+    };
     own.dialled_at.store(label.dialled_at, SeqCst);
-    own.line.store(label.line, SeqCst);
+    own.connection_id.store(label.connection_id, SeqCst);
 
     let mut earlier = 0;
     for session in sessions {
         let process = session.process.load(SeqCst);
-        if session.line.load(SeqCst) == label.line
+        if session.connection_id.load(SeqCst) == label.connection_id
             && session.database.load(SeqCst) == database
             && session.dialled_at.load(SeqCst) < label.dialled_at
             && process > 0

@@ -1,4 +1,4 @@
-//! All that the link does for one database: routing to peers and to the keeper, gossip, receipts.
+//! All that the link does for one database: routing to peers and to the maintenance worker, gossip, receipts.
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
@@ -6,18 +6,18 @@ use std::ffi::c_int;
 use bytes::Bytes;
 use pgrx::pg_sys::Oid;
 use ring_core::cluster::state::Address;
-use ring_core::control::lineage::Trust;
+use ring_core::control::incarnation::Trust;
 use ring_core::document::codec;
 use ring_core::ports::host::{Destination, Instant, Ticket};
 use ring_core::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
 use ring_core::protocol::outbox::Receipt;
 use ring_core::transport::gossip::PeerStatus;
-use ring_core::transport::lane::{Finished, Item, Lane, LaneKind};
 use ring_core::transport::link::{Command, Dispatch, Notice};
+use ring_core::transport::queue::{BatchQueue, Finished, Item, TrafficClass};
 
 use super::ClientId;
+use super::connection::{PeerConnection, Turn};
 use super::gossiper::Gossiper;
-use super::line::{Line, Turn};
 use super::peer::Peer;
 use super::supervisor::{Change, Supervisor};
 use crate::pg::os;
@@ -25,7 +25,7 @@ use crate::pg::shmem::shared;
 use crate::pg::wait::Interest;
 use crate::runtime::{login, settings};
 
-/// If the keeper stops collecting them, the rest are dropped, and their writes delivered twice.
+/// If the maintenance worker stops collecting them, the rest are dropped, and their writes delivered twice.
 const MOST_RECEIPTS: usize = 1 << 20;
 
 /// Whom an outcome is for.
@@ -36,11 +36,11 @@ enum Owner {
 
 pub struct Database {
     oid: Oid,
-    pub keeper: Supervisor,
+    pub maintenance_worker: Supervisor,
     pub notices: Vec<(ClientId, Notice)>,
     /// Whether something has come that may clear a peer of suspicion.
     pub has_news_of_peers: bool,
-    to_keeper: BTreeMap<LaneKind, Lane<Owner>>,
+    to_maintenance_worker: BTreeMap<TrafficClass, BatchQueue<Owner>>,
     peers: BTreeMap<Address, Peer<Owner>>,
     gossiper: Option<Gossiper>,
     receipts: Vec<Receipt>,
@@ -49,13 +49,14 @@ pub struct Database {
 
 impl Database {
     pub fn new(oid: Oid) -> Self {
-        let (notices, to_keeper, peers, gossiper, receipts, finished) = Default::default();
+        let (notices, to_maintenance_worker, peers, gossiper, receipts, finished) =
+            Default::default();
         Database {
             oid,
-            keeper: Supervisor::new(oid),
+            maintenance_worker: Supervisor::new(oid),
             notices,
             has_news_of_peers: false,
-            to_keeper,
+            to_maintenance_worker,
             peers,
             gossiper,
             receipts,
@@ -65,46 +66,48 @@ impl Database {
 
     pub fn obey(&mut self, id: ClientId, command: Command, now: Instant) {
         match command {
-            Command::Send(Dispatch { ticket, to, lane, timeout, receipt, envelope }) => {
-                self.keeper.want();
+            Command::Send(Dispatch { ticket, to, class, timeout, receipt, envelope }) => {
+                self.maintenance_worker.want();
                 let item = Item {
                     owner: Owner::Client { id, ticket, receipt },
                     envelope,
                     deadline: now.saturating_add(timeout),
                 };
-                self.route(to, lane, item, now);
+                self.route(to, class, item, now);
             }
-            Command::Installed(roster) => {
-                self.keeper.client = Some(id);
+            Command::Installed(member_list) => {
+                self.maintenance_worker.client = Some(id);
                 match &mut self.gossiper {
-                    Some(gossiper) => gossiper.follow(roster, now),
-                    None => self.gossiper = Some(Gossiper::new(roster, now)),
+                    Some(gossiper) => gossiper.follow(member_list, now),
+                    None => self.gossiper = Some(Gossiper::new(member_list, now)),
                 }
             }
-            Command::Served(lane, result) if self.keeper.client == Some(id) => {
+            Command::Served(class, result) if self.maintenance_worker.client == Some(id) => {
                 self.finished.extend(
-                    self.to_keeper
-                        .get_mut(&lane)
+                    self.to_maintenance_worker
+                        .get_mut(&class)
                         .into_iter()
-                        .flat_map(|lane| lane.complete(result.clone(), now)),
+                        .flat_map(|queue| queue.complete(result.clone(), now)),
                 );
             }
             Command::Served(..) => {}
         }
     }
 
-    fn route(&mut self, to: Destination, kind: LaneKind, item: Item<Owner>, now: Instant) {
-        let lane = match to {
-            Destination::Local if kind == LaneKind::Gossip => {
+    fn route(&mut self, to: Destination, kind: TrafficClass, item: Item<Owner>, now: Instant) {
+        let queue = match to {
+            Destination::Local if kind == TrafficClass::Gossip => {
                 let outcome = codec::encode(&self.answer(&item.envelope, now));
                 return self.finished.push((item.owner, outcome));
             }
-            Destination::Local => self.to_keeper.entry(kind).or_insert_with(|| Lane::new(kind)),
+            Destination::Local => {
+                self.to_maintenance_worker.entry(kind).or_insert_with(|| BatchQueue::new(kind))
+            }
             Destination::Peer(address) => {
-                &mut self.peers.entry(address).or_default().line(kind).lane
+                &mut self.peers.entry(address).or_default().connection(kind).queue
             }
         };
-        self.finished.extend(lane.push(item).err());
+        self.finished.extend(queue.push(item).err());
     }
 
     /// The requests that are for the link itself.
@@ -122,54 +125,61 @@ impl Database {
         }
     }
 
-    /// All that the client sent has been heard. Askers try again, and so reach the next keeper.
+    /// All that the client sent has been heard. Askers try again, and so reach the next maintenance worker.
     pub fn lose_client(&mut self, id: ClientId) {
-        if self.keeper.has_stepped_aside(id) {
-            let lanes = self.to_keeper.values_mut();
-            self.finished.extend(lanes.flat_map(|lane| lane.fail_in_flight(Failure::Busy)));
+        if self.maintenance_worker.has_stepped_aside(id) {
+            let queues = self.to_maintenance_worker.values_mut();
+            self.finished.extend(queues.flat_map(|queue| queue.fail_in_flight(Failure::Busy)));
         }
     }
 
     /// Returns whether it started one.
-    pub fn tend_keeper(&mut self, now: Instant, may_start: bool) -> bool {
-        let stopped = if self.keeper.is_starting() { self.keeper.check(now) } else { None };
-        let change = stopped.or_else(|| may_start.then(|| self.keeper.start_if_due(now))?);
+    pub fn tend_maintenance_worker(&mut self, now: Instant, may_start: bool) -> bool {
+        let stopped = if self.maintenance_worker.is_starting() {
+            self.maintenance_worker.check(now)
+        } else {
+            None
+        };
+        let change =
+            stopped.or_else(|| may_start.then(|| self.maintenance_worker.start_if_due(now))?);
         let started = matches!(change, Some(Change::Started));
-        self.follow_keeper(change);
+        self.follow_maintenance_worker(change);
         started
     }
 
-    fn follow_keeper(&mut self, change: Option<Change>) {
+    fn follow_maintenance_worker(&mut self, change: Option<Change>) {
         let (Some(Change::Stopped) | Some(Change::Unavailable(_))) = change else { return };
-        for lane in self.to_keeper.values_mut() {
+        for queue in self.to_maintenance_worker.values_mut() {
             let stopped = Failure::Failed("its pg_ring keeper stopped".into());
-            self.finished.extend(lane.fail_in_flight(stopped));
+            self.finished.extend(queue.fail_in_flight(stopped));
             if let Some(Change::Unavailable(cause)) = change {
-                self.finished.extend(lane.fail_waiting(cause));
+                self.finished.extend(queue.fail_waiting(cause));
             }
         }
         // The database or the extension is gone, and a frozen peer must not keep the others connected.
-        if self.keeper.has_given_up() {
+        if self.maintenance_worker.has_given_up() {
             const CAUSE: &str = "this node's pg_ring keeper does not start";
             let peers = std::mem::take(&mut self.peers).into_values();
-            for Line { mut lane, .. } in peers.flat_map(|peer| peer.lines.into_values()) {
-                self.finished.extend(lane.fail_in_flight(Failure::Failed(CAUSE.into())));
-                self.finished.extend(lane.fail_waiting(CAUSE));
+            for PeerConnection { mut queue, .. } in
+                peers.flat_map(|peer| peer.connections.into_values())
+            {
+                self.finished.extend(queue.fail_in_flight(Failure::Failed(CAUSE.into())));
+                self.finished.extend(queue.fail_waiting(CAUSE));
             }
         }
     }
 
     pub fn exchange(&mut self, ready: &[c_int], ticking: bool, now: Instant) {
-        let me = self.gossiper.as_ref().map(|gossiper| gossiper.roster.me);
+        let me = self.gossiper.as_ref().map(|gossiper| gossiper.member_list.me);
         for (address, peer) in &mut self.peers {
             let was_in_trouble = peer.trouble(now).is_some();
             peer.exchange(address, Turn { ready, ticking, now, me }, &mut self.finished);
             self.has_news_of_peers |= was_in_trouble && peer.trouble(now).is_none();
         }
-        if let Some(keeper) = self.keeper.client {
-            for (&kind, lane) in &mut self.to_keeper {
-                while let Some(batch) = lane.next_batch(now) {
-                    self.notices.push((keeper, Notice::Serve(kind, batch)));
+        if let Some(maintenance_worker) = self.maintenance_worker.client {
+            for (&kind, queue) in &mut self.to_maintenance_worker {
+                while let Some(batch) = queue.next_batch(now) {
+                    self.notices.push((maintenance_worker, Notice::Serve(kind, batch)));
                 }
             }
         }
@@ -200,7 +210,7 @@ impl Database {
                         gossiper.gossip.hear_answer(rumours, asked, now);
                         None
                     }
-                    // Its keeper is still starting.
+                    // Its maintenance worker is still starting.
                     Ok(Err(Failure::Busy)) => None,
                     Ok(Err(failure)) => Some(failure),
                     _ => Some(Failure::unexpected_reply()),
@@ -210,26 +220,29 @@ impl Database {
     }
 
     pub fn add_interests(&self, interests: &mut Vec<Interest>) {
-        let lines = self.peers.values().flat_map(|peer| peer.lines.values());
-        lines.for_each(|line| line.add_interests(interests));
+        let connections = self.peers.values().flat_map(|peer| peer.connections.values());
+        connections.for_each(|connection| connection.add_interests(interests));
     }
 
-    /// None until its keeper has said.
+    /// None until its maintenance worker has said.
     pub fn peer_count(&self) -> Option<usize> {
-        Some(self.gossiper.as_ref()?.roster.peers.len())
+        Some(self.gossiper.as_ref()?.member_list.peers.len())
     }
 
     pub fn tick(&mut self, now: Instant) {
-        let change = self.keeper.check(now);
-        self.follow_keeper(change);
+        let change = self.maintenance_worker.check(now);
+        self.follow_maintenance_worker(change);
 
         let to_peers = self
             .peers
             .values_mut()
-            .flat_map(|peer| peer.lines.values_mut())
-            .map(|line| &mut line.lane);
-        self.finished
-            .extend(to_peers.chain(self.to_keeper.values_mut()).flat_map(|lane| lane.expire(now)));
+            .flat_map(|peer| peer.connections.values_mut())
+            .map(|connection| &mut connection.queue);
+        self.finished.extend(
+            to_peers
+                .chain(self.to_maintenance_worker.values_mut())
+                .flat_map(|queue| queue.expire(now)),
+        );
 
         let Some(gossiper) = &mut self.gossiper else { return };
         let in_trouble = |address: &Address| {
@@ -238,34 +251,37 @@ impl Database {
         let round = gossiper.round(now, in_trouble);
         // Seeds and probed addresses are dialled once, and need not stay connected.
         self.peers.retain(|address, peer| {
-            gossiper.roster.peers.iter().any(|(_, member)| member == address)
-                || peer.lines.values().any(|line| !line.lane.is_idle())
+            gossiper.member_list.peers.iter().any(|(_, member)| member == address)
+                || peer.connections.values().any(|connection| !connection.queue.is_idle())
         });
         // Until then this node may be a clone, which should take no more of its peers than it must.
         let is_at_home =
             shared().database(self.oid).is_some_and(|slot| slot.trust() == Trust::AtHome);
         // Where connections are short, idle ones would leave none for clients.
         if is_at_home && login::has_room_for_peers() {
-            for (_, address) in &gossiper.roster.peers {
-                self.peers.entry(address.clone()).or_default().keep_lines_open();
+            for (_, address) in &gossiper.member_list.peers {
+                self.peers.entry(address.clone()).or_default().keep_connections_open();
             }
         }
         for (address, envelope) in round {
-            let line = self.peers.get(&address).and_then(|peer| peer.lines.get(&LaneKind::Gossip));
-            if line.is_none_or(|line| line.lane.is_idle()) {
+            let connection = self
+                .peers
+                .get(&address)
+                .and_then(|peer| peer.connections.get(&TrafficClass::Gossip));
+            if connection.is_none_or(|connection| connection.queue.is_idle()) {
                 let owner = Owner::Gossip { address: address.clone(), asked: now };
                 let item = Item { owner, envelope, deadline: now + settings::timeout() };
-                self.route(Destination::Peer(address), LaneKind::Gossip, item, now);
+                self.route(Destination::Peer(address), TrafficClass::Gossip, item, now);
             }
         }
     }
 
-    /// Its keeper will not come back, and nothing is left to tell anybody.
+    /// Its maintenance worker will not come back, and nothing is left to tell anybody.
     pub fn is_abandoned(&self) -> bool {
-        self.keeper.has_given_up() && self.finished.is_empty()
+        self.maintenance_worker.has_given_up() && self.finished.is_empty()
     }
 
-    /// None if the database has never had a keeper.
+    /// None if the database has never had a maintenance worker.
     pub fn clock_is_skewed(&self, now: Instant) -> Option<bool> {
         Some(self.gossiper.as_ref()?.gossip.clock_is_skewed(os::wall_clock(), now))
     }

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use ring_core::cluster::state::Address;
 use ring_core::ports::host::Instant;
-use ring_core::transport::lane::LaneKind;
+use ring_core::transport::queue::TrafficClass;
 
 use crate::pg::conninfo::{self, Options};
 use crate::pg::libpq::{Broken, Connection};
@@ -37,7 +37,7 @@ const KEEPALIVES: [(&str, &str, &str); 4] = [
 pub type Way = Option<IpAddr>;
 
 pub struct Dial {
-    kind: LaneKind,
+    kind: TrafficClass,
     label: Label,
     /// It is tried first, if the host still has it.
     last_way: Way,
@@ -52,7 +52,7 @@ pub struct Dial {
 impl Dial {
     pub fn begin(
         address: &Address,
-        kind: LaneKind,
+        kind: TrafficClass,
         label: Label,
         last_way: Way,
         now: Instant,

@@ -7,34 +7,34 @@ use ring_core::document::version::NodeId;
 use ring_core::ports::host::Instant;
 use ring_core::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
 use ring_core::transport::gossip::{self, Gossip, Rumours};
-use ring_core::transport::link::Roster;
+use ring_core::transport::link::MemberList;
 
 use crate::RELEASE;
 use crate::pg::os;
 use crate::runtime::settings;
 
 pub struct Gossiper {
-    pub roster: Roster,
+    pub member_list: MemberList,
     pub gossip: Gossip,
     next_round: Instant,
 }
 
 impl Gossiper {
-    pub fn new(roster: Roster, now: Instant) -> Self {
-        let gossip = Gossip::new(roster.me, RELEASE, settings::phi_threshold(), now);
-        let mut gossiper = Gossiper { roster: roster.clone(), gossip, next_round: now };
-        gossiper.follow(roster, now);
+    pub fn new(member_list: MemberList, now: Instant) -> Self {
+        let gossip = Gossip::new(member_list.me, RELEASE, settings::phi_threshold(), now);
+        let mut gossiper = Gossiper { member_list: member_list.clone(), gossip, next_round: now };
+        gossiper.follow(member_list, now);
         gossiper
     }
 
-    pub fn follow(&mut self, roster: Roster, now: Instant) {
-        let peers: Vec<NodeId> = roster.peers.iter().map(|(node, _)| *node).collect();
-        self.gossip.set_members(roster.me, roster.epoch, &peers, now);
-        (self.roster, self.next_round) = (roster, now);
+    pub fn follow(&mut self, member_list: MemberList, now: Instant) {
+        let peers: Vec<NodeId> = member_list.peers.iter().map(|(node, _)| *node).collect();
+        self.gossip.set_members(member_list.me, member_list.epoch, &peers, now);
+        (self.member_list, self.next_round) = (member_list, now);
     }
 
     pub fn address_of(&self, node: NodeId) -> Option<&Address> {
-        self.roster.peers.iter().find(|(peer, _)| *peer == node).map(|(_, address)| address)
+        self.member_list.peers.iter().find(|(peer, _)| *peer == node).map(|(_, address)| address)
     }
 
     /// The envelopes to send, if a round is due.
@@ -48,7 +48,7 @@ impl Gossiper {
         }
         self.next_round = now + gossip::INTERVAL;
         self.gossip.phi_threshold = settings::phi_threshold();
-        let Roster { cluster, epoch, peers, .. } = &self.roster;
+        let MemberList { cluster, epoch, peers, .. } = &self.member_list;
         let troubled =
             |node| peers.iter().any(|(peer, address)| *peer == node && in_trouble(address));
         let targets = self.gossip.round(now, troubled, os::random);
@@ -74,7 +74,7 @@ impl Gossiper {
         rumours: Rumours,
         now: Instant,
     ) -> Outcome {
-        if (cluster, to) != (self.roster.cluster, self.roster.me) {
+        if (cluster, to) != (self.member_list.cluster, self.member_list.me) {
             return Err(Failure::Stranger);
         }
         self.gossip.hear(rumours, now);

@@ -4,10 +4,10 @@
 //! connections grow with nodes and not with clients. After it has started it opens no table, and
 //! waits on nothing but its latch and its sockets.
 
+mod connection;
 mod database;
 mod dial;
 mod gossiper;
-mod line;
 mod peer;
 mod supervisor;
 
@@ -21,7 +21,7 @@ use ring_core::ports::host::Instant;
 use ring_core::protocol::message::Failure;
 use ring_core::transport::gossip::PeerStatus;
 use ring_core::transport::link::Notice;
-use ring_core::transport::{lane, reserved_connections};
+use ring_core::transport::{queue, reserved_connections};
 
 use crate::pg::channel::{Channel, Closed, MOST_BYTES};
 use crate::pg::shmem::shared;
@@ -33,8 +33,8 @@ use database::Database;
 
 /// How often deadlines and suspicions are looked at. No request waits for it.
 const TICK: Duration = Duration::from_millis(100);
-/// Keepers take worker slots, also those that only find out that their database has no pg_ring.
-const MOST_KEEPERS_STARTING: usize = 2;
+/// Maintenance workers take worker slots, also those that only find out that their database has no pg_ring.
+const MOST_MAINTENANCE_WORKERS_STARTING: usize = 2;
 
 pub fn register() {
     pg::worker::register("pg_ring link", "pg_ring_link");
@@ -82,13 +82,18 @@ impl Link {
                 next_tick = now + TICK;
                 self.tick(now);
             }
-            let mut starting =
-                self.databases.values().filter(|database| database.keeper.is_starting()).count();
+            let mut starting = self
+                .databases
+                .values()
+                .filter(|database| database.maintenance_worker.is_starting())
+                .count();
             interests.clear();
             let mut has_news = ticking;
             for database in self.databases.values_mut() {
-                starting +=
-                    usize::from(database.tend_keeper(now, starting < MOST_KEEPERS_STARTING));
+                starting += usize::from(
+                    database
+                        .tend_maintenance_worker(now, starting < MOST_MAINTENANCE_WORKERS_STARTING),
+                );
                 database.exchange(&ready, ticking, now);
                 database.add_interests(&mut interests);
                 has_news |= std::mem::take(&mut database.has_news_of_peers);
@@ -141,7 +146,7 @@ impl Link {
             let notice = match notice {
                 Notice::Outcome(ticket, _) if !channel.wants(ticket) => continue,
                 Notice::Outcome(ticket, outcome) if outcome.len() > MOST_BYTES => {
-                    Notice::Outcome(ticket, lane::failed(Failure::unexpected_reply()))
+                    Notice::Outcome(ticket, queue::failed(Failure::unexpected_reply()))
                 }
                 notice => notice,
             };

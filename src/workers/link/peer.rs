@@ -1,4 +1,4 @@
-//! The lines to one address, and what they show of whoever is there.
+//! The connections to one address, and what they show of whoever is there.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -6,78 +6,81 @@ use std::time::Duration;
 use ring_core::cluster::state::Address;
 use ring_core::ports::host::Instant;
 use ring_core::protocol::message::Failure;
-use ring_core::transport::lane::{Finished, LaneKind};
+use ring_core::transport::queue::{Finished, TrafficClass};
 
-use super::line::{Line, Sign, Turn};
+use super::connection::{PeerConnection, Sign, Turn};
 
 /// A peer that takes this long over a point request is asked last, before phi has a verdict.
 const STALLED_AFTER: Duration = Duration::from_secs(1);
 
 pub struct Peer<T> {
-    pub lines: BTreeMap<LaneKind, Line<T>>,
+    pub connections: BTreeMap<TrafficClass, PeerConnection<T>>,
     /// From when a connection or gossip fails, until the peer answers again.
     pub trouble: Option<Failure>,
-    keeps_lines_open: bool,
+    keeps_connections_open: bool,
 }
 
 impl<T> Default for Peer<T> {
     fn default() -> Self {
-        Peer { lines: BTreeMap::new(), trouble: None, keeps_lines_open: false }
+        Peer { connections: BTreeMap::new(), trouble: None, keeps_connections_open: false }
     }
 }
 
 impl<T> Peer<T> {
-    pub fn line(&mut self, kind: LaneKind) -> &mut Line<T> {
-        self.lines.entry(kind).or_insert_with(|| Line::new(kind))
+    pub fn connection(&mut self, kind: TrafficClass) -> &mut PeerConnection<T> {
+        self.connections.entry(kind).or_insert_with(|| PeerConnection::new(kind))
     }
 
-    /// A line that was opened only for its first request could find the peer full by then, and nobody
+    /// A connection that was opened only for its first request could find the peer full by then, and nobody
     /// would have been warned.
-    pub fn keep_lines_open(&mut self) {
-        self.keeps_lines_open = true;
-        for kind in LaneKind::EACH {
-            self.line(kind);
+    pub fn keep_connections_open(&mut self) {
+        self.keeps_connections_open = true;
+        for kind in TrafficClass::EACH {
+            self.connection(kind);
         }
     }
 
     pub fn trouble(&self, now: Instant) -> Option<Failure> {
-        let point_lines =
-            self.lines.range(..LaneKind::Bulk).filter(|(kind, _)| **kind != LaneKind::Control);
-        let mut waits = point_lines.filter_map(|(_, line)| line.lane.working_since());
+        let point_connections = self
+            .connections
+            .range(..TrafficClass::Bulk)
+            .filter(|(kind, _)| **kind != TrafficClass::Control);
+        let mut waits =
+            point_connections.filter_map(|(_, connection)| connection.queue.working_since());
         self.trouble
             .clone()
             .or_else(|| waits.any(|since| now > since + STALLED_AFTER).then(Failure::timed_out))
     }
 
-    /// Answers on its other lines do not clear this.
+    /// Answers on its other connections do not clear this.
     pub fn missing_connection(&self) -> Option<String> {
-        self.lines.iter().find_map(|(kind, line)| {
+        self.connections.iter().find_map(|(kind, connection)| {
             Some(format!(
                 "there is no connection to it for {}: {}",
                 kind.name(),
-                line.refusal.as_ref()?
+                connection.refusal.as_ref()?
             ))
         })
     }
 
     pub fn exchange(&mut self, address: &Address, turn: Turn, finished: &mut Vec<Finished<T>>) {
         // While it is in trouble, only gossip and requests dial it.
-        let stays_open = turn.ticking && self.keeps_lines_open && self.trouble.is_none();
+        let stays_open = turn.ticking && self.keeps_connections_open && self.trouble.is_none();
         let mut is_back = false;
-        for (&kind, line) in &mut self.lines {
-            match line.exchange(address, stays_open, turn, finished) {
+        for (&kind, connection) in &mut self.connections {
+            match connection.exchange(address, stays_open, turn, finished) {
                 Some(Sign::Broken(cause)) => self.trouble = Some(Failure::Failed(cause)),
                 // A stranger answers too, and only gossip can tell when it stops being one.
                 Some(Sign::Answered) => {
                     drop(self.trouble.take_if(|trouble| !matches!(trouble, Failure::Stranger)))
                 }
-                Some(Sign::Opened) => is_back |= kind == LaneKind::Gossip,
+                Some(Sign::Opened) => is_back |= kind == TrafficClass::Gossip,
                 None => {}
             }
         }
         // What it refused while it was away says nothing about it now.
         if is_back {
-            self.lines.values_mut().for_each(|line| line.refusal = None);
+            self.connections.values_mut().for_each(|connection| connection.refusal = None);
         }
     }
 }

@@ -1,18 +1,18 @@
-//! Starts a database's keeper, and starts it again when it stops.
+//! Starts a database's maintenance worker, and starts it again when it stops.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use pgrx::pg_sys::Oid;
-use ring_core::admin::health::NO_SLOT_FOR_KEEPER;
+use ring_core::admin::health::NO_SLOT_FOR_MAINTENANCE_WORKER;
 use ring_core::ports::host::Instant;
 
 use super::ClientId;
 use crate::pg::shmem::shared;
 use crate::pg::worker::Child;
-use crate::workers::keeper;
+use crate::workers::maintenance_worker;
 
-/// A keeper stops before it is ready if its database is gone or has no pg_ring. After this many in
+/// A maintenance worker stops before it is ready if its database is gone or has no pg_ring. After this many in
 /// a row, the next one is started only by a request.
 const TRIES: u32 = 3;
 const RETRY_AFTER: Duration = Duration::from_millis(500);
@@ -29,7 +29,7 @@ pub struct Supervisor {
 pub enum Change {
     Started,
     Stopped,
-    /// Whatever waits for a keeper will not get one, for this reason.
+    /// Whatever waits for a maintenance worker will not get one, for this reason.
     Unavailable(&'static str),
 }
 
@@ -42,10 +42,12 @@ impl Supervisor {
         self.tries_left = TRIES;
     }
 
-    /// For a client whose channel has closed. Returns whether it was the keeper, which stepped aside.
+    /// For a client whose channel has closed. Returns whether it was the maintenance worker, which stepped aside.
     pub fn has_stepped_aside(&mut self, client: ClientId) -> bool {
         let steps_aside = || {
-            shared().database(self.database).is_some_and(|it| it.keeper_steps_aside.load(SeqCst))
+            shared()
+                .database(self.database)
+                .is_some_and(|it| it.maintenance_worker_steps_aside.load(SeqCst))
         };
         let has_left = self.client == Some(client) && steps_aside();
         if has_left {
@@ -81,10 +83,11 @@ impl Supervisor {
         if self.child.is_some() || self.tries_left == 0 || now < self.start_at {
             return None;
         }
-        self.child = Child::start("pg_ring keeper", keeper::FUNCTION, self.database, "");
+        self.child =
+            Child::start("pg_ring keeper", maintenance_worker::FUNCTION, self.database, "");
         if self.child.is_none() {
             self.start_at = now + RETRY_AFTER;
-            return Some(Change::Unavailable(NO_SLOT_FOR_KEEPER));
+            return Some(Change::Unavailable(NO_SLOT_FOR_MAINTENANCE_WORKER));
         }
         self.tries_left -= 1;
         Some(Change::Started)

@@ -4,7 +4,7 @@ use super::{Death, DumpError, Entry, Listing, Manifest, Record};
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::cluster::reference::{Action, Reference};
-use crate::cluster::state::{Cluster, Collection, CollectionId, Ledger, State};
+use crate::cluster::state::{Cluster, Collection, CollectionId, HiddenKind, State};
 use crate::control::agree::install_here;
 use crate::coordinator::gather::{Gather, Spread};
 use crate::coordinator::read::Sources;
@@ -135,7 +135,7 @@ impl Dump {
 }
 
 /// A dump is no snapshot. With children before their parents, a parent that is written meanwhile is
-/// not missed while its child is taken. With ledgers last, neither is the log's entry for a swept child.
+/// not missed while its child is taken. With hidden collections last, neither is the log's entry for a swept child.
 fn in_reading_order(state: &State) -> Vec<&Collection> {
     let (mut unread, mut order) = (Vec::from_iter(state.users_collections()), Vec::new());
     while !unread.is_empty() {
@@ -146,20 +146,20 @@ fn in_reading_order(state: &State) -> Vec<&Collection> {
         // In a cycle, any will do.
         order.push(unread.remove(unread.iter().position(has_no_unread_child).unwrap_or(0)));
     }
-    order.extend(state.collections.iter().filter(|collection| collection.ledger.is_some()));
+    order.extend(state.collections.iter().filter(|collection| collection.hidden.is_some()));
     order
 }
 
 fn cursor_on(collection: &Collection, manifest: &Manifest) -> Cursor {
     // Votes are of calls that are over, and without notes every grace period starts again.
-    let is_left_out = matches!(collection.ledger, Some((Ledger::Votes | Ledger::Notes, _)));
+    let is_left_out = matches!(collection.hidden, Some((HiddenKind::Votes | HiddenKind::Notes, _)));
     let spans = if is_left_out { Vec::new() } else { vec![Span::ALL] };
     let mut cursor = Cursor::new(collection.id, Level::Quorum, Sources::Nearest, spans);
     // Without its tombstone, a deleted parent would pass for one that was never seen, and a child
     // that a user has deleted for one that the log may put back.
     cursor.includes_dead =
         manifest.collections.iter().any(|Listing { collection: other, .. }| {
-            other.ledger == Some((Ledger::Log, collection.origin))
+            other.hidden == Some((HiddenKind::Log, collection.origin))
                 || other.references.iter().any(|reference| reference.parent == collection.origin)
         });
     cursor

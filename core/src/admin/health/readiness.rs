@@ -9,7 +9,7 @@ use crate::cluster::layout::Copies;
 use crate::cluster::placement::Placement;
 use crate::cluster::quorum::Level;
 use crate::cluster::state::{Cluster, CollectionId};
-use crate::control::lineage::Trust;
+use crate::control::incarnation::Trust;
 use crate::document::version::NodeId;
 use crate::ports::host::{Destination, Host};
 use crate::protocol::message::{Envelope, Failure, Reply, Request};
@@ -17,8 +17,8 @@ use crate::transport::gossip::PeerStatus;
 
 /// What a node with no collection yet is judged by.
 const DEFAULT_COPIES: Copies = Copies::Anywhere(3);
-/// A database's first request is what starts its keeper.
-const KEEPER_START: Duration = Duration::from_secs(1);
+/// A database's first request is what starts its maintenance worker.
+const MAINTENANCE_WORKER_START: Duration = Duration::from_secs(1);
 const POLL: Duration = Duration::from_millis(10);
 
 #[derive(Debug, thiserror::Error)]
@@ -31,7 +31,7 @@ pub enum Obstacle {
     #[error("its pg_ring link worker is not running, or does not answer")]
     NoLink,
     #[error("its pg_ring keeper is not running")]
-    NoKeeper,
+    NoMaintenanceWorker,
     #[error("it is joining its cluster")]
     Joining,
     #[error("it is leaving its cluster")]
@@ -55,7 +55,7 @@ impl Obstacle {
             Obstacle::Fenced => {
                 "ring.join makes it a member again. If its name is still listed, add replace => that name."
             }
-            Obstacle::NoLink | Obstacle::NoKeeper => {
+            Obstacle::NoLink | Obstacle::NoMaintenanceWorker => {
                 "See the server's log, and that max_worker_processes leaves a slot for it."
             }
             Obstacle::Joining | Obstacle::Leaving => {
@@ -69,7 +69,7 @@ impl Obstacle {
             }
             Obstacle::ClockSkewed => "Correct it.",
             Obstacle::Starting | Obstacle::TooFewReplicas(..) => {
-                "Start the nodes that are down, or mend the way to them: ring.nodes shows the errors."
+                "Start the nodes that are down, or restore the connections to them: ring.nodes shows the errors."
             }
         }
     }
@@ -78,12 +78,12 @@ impl Obstacle {
 /// Whether this node can read and write any document of one collection, or of all, at `level`.
 pub async fn check(
     host: &impl Host,
-    has_keeper: impl Fn() -> bool,
+    has_maintenance_worker: impl Fn() -> bool,
     collection: Option<CollectionId>,
     level: Level,
 ) -> Result<(), Obstacle> {
     host.cluster().check_member().map_err(|_| Obstacle::Fenced)?;
-    let peers = peers_once_keeper_runs(host, has_keeper).await?;
+    let peers = peers_once_maintenance_worker_runs(host, has_maintenance_worker).await?;
     let cluster = &host.cluster();
     check_own_state(host, cluster)?;
 
@@ -113,19 +113,19 @@ pub async fn check(
     Ok(())
 }
 
-/// Only the link is asked. It never blocks, where a keeper that is merely busy could make every node
+/// Only the link is asked. It never blocks, where a maintenance worker that is merely busy could make every node
 /// of a loaded cluster look dead at once.
-async fn peers_once_keeper_runs(
+async fn peers_once_maintenance_worker_runs(
     host: &impl Host,
-    has_keeper: impl Fn() -> bool,
+    has_maintenance_worker: impl Fn() -> bool,
 ) -> Result<Vec<PeerStatus>, Obstacle> {
-    let (cluster, deadline) = (host.cluster(), host.now() + KEEPER_START);
+    let (cluster, deadline) = (host.cluster(), host.now() + MAINTENANCE_WORKER_START);
     loop {
         let question = Envelope::new(&cluster, cluster.me, Request::Peers);
         match host.call(Destination::Local, question, PATIENCE).await {
-            Ok(Reply::Peers(peers)) if has_keeper() => return Ok(peers),
+            Ok(Reply::Peers(peers)) if has_maintenance_worker() => return Ok(peers),
             Ok(_) | Err(Failure::Busy) if host.now() < deadline => host.sleep(POLL).await,
-            Ok(_) | Err(Failure::Busy) => return Err(Obstacle::NoKeeper),
+            Ok(_) | Err(Failure::Busy) => return Err(Obstacle::NoMaintenanceWorker),
             Err(_) => return Err(Obstacle::NoLink),
         }
     }

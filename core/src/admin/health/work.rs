@@ -1,18 +1,18 @@
 //! Findings about nodes and their background work.
 
-use super::{Finding, NO_SLOT_FOR_KEEPER, Survey};
+use super::{Finding, NO_SLOT_FOR_MAINTENANCE_WORKER, Survey};
 use crate::document::clock::MAX_SKEW_MICROS;
 use crate::document::version::{Micros, NodeId};
 use crate::maintenance::migrate::Status;
 use crate::protocol::message::Failure;
-use crate::protocol::report::{BlockedJob, Duty, MOST_COUNTED, Owed, Report, Trouble};
+use crate::protocol::report::{BlockedJob, MOST_COUNTED, Owed, Report, TaskKind, Trouble};
 
 /// Deliveries and waits for locks take seconds when all is well.
 const OVERDUE: Micros = 60_000_000;
 
-const START_IT: &str = "Start it, or mend the way to it: ring.nodes shows the error.";
+const START_IT: &str = "Start it, or restore the connection to it: ring.nodes shows the error.";
 const TRIES_AGAIN: &str = "It is tried again every ring.maintenance_interval.";
-const HORIZON_GOES_ON: &str =
+const WATERMARK_GOES_ON: &str =
     "It goes on once the commit has ended, or the backlog in that node's ring.nodes is delivered.";
 const MORE_WORKERS: &str = "Raise max_worker_processes there, and restart it.";
 
@@ -52,17 +52,16 @@ impl Survey {
     pub(super) fn outbox(&self) -> Vec<Finding> {
         let hint = "Bring back the nodes that have a backlog in its ring.nodes, or raise ring.outbox_limit.";
         let full = |(node, report): &(NodeId, Report)| {
-            (report.outbox_bytes >= report.outbox_limit / 4 * 3 || !report.debts.is_empty()).then(
-                || {
+            (report.outbox_bytes >= report.outbox_limit / 4 * 3 || !report.dropped_hints.is_empty())
+                .then(|| {
                     let (used, limit) = (report.outbox_bytes >> 10, report.outbox_limit >> 10);
-                    let overflow = if report.debts.is_empty() {
+                    let overflow = if report.dropped_hints.is_empty() {
                         ""
                     } else {
                         ", and has overflowed or left a migration to repair"
                     };
                     (format!("{} uses {used} of {limit} kB{overflow}", self.node(*node)), hint)
-                },
-            )
+                })
         };
         self.reports.iter().filter_map(full).collect()
     }
@@ -70,10 +69,10 @@ impl Survey {
     pub(super) fn backlog(&self) -> Vec<Finding> {
         let hint = "It is delivered once that node answers. ring.nodes on the one that owes it has the count, and any error.";
         let late = self.owed().filter(|(_, owed)| owed.age > OVERDUE);
-        let finding = |(debtor, Owed { node, writes, age })| {
-            let (debtor, creditor) = (self.node(debtor), self.node(node));
+        let finding = |(sender, Owed { node, writes, age })| {
+            let (sender, receiver) = (self.node(sender), self.node(node));
             let (writes, age) = (counted(writes), seconds(age));
-            (format!("{debtor} owes {creditor} {writes} writes, the oldest for {age} s"), hint)
+            (format!("{sender} owes {receiver} {writes} writes, the oldest for {age} s"), hint)
         };
         late.map(finding).collect()
     }
@@ -91,51 +90,56 @@ impl Survey {
         all.filter(|(_, owed)| self.cluster.member(owed.node).is_some())
     }
 
-    pub(super) fn debts(&self) -> Vec<Finding> {
+    pub(super) fn dropped_hints(&self) -> Vec<Finding> {
         let hint = "A repair makes up for that by itself, once all nodes are up.";
-        let owing = self.reports.iter().filter(|(_, report)| !report.debts.is_empty());
-        let debt = |(node, report): &(NodeId, Report)| {
-            let (debtor, creditors) = (self.node(*node), self.cluster.list(&report.debts));
-            (format!("{debtor} owes {creditors} writes that are in no outbox"), hint)
+        let owing = self.reports.iter().filter(|(_, report)| !report.dropped_hints.is_empty());
+        let dropped = |(node, report): &(NodeId, Report)| {
+            let (sender, receivers) = (self.node(*node), self.cluster.list(&report.dropped_hints));
+            (format!("{sender} owes {receivers} writes that are in no outbox"), hint)
         };
-        owing.map(debt).collect()
+        owing.map(dropped).collect()
     }
 
-    pub(super) fn horizon(&self) -> Vec<Finding> {
-        let held = self.troubles().filter(|(.., trouble)| trouble.is_horizon);
-        let held = held.map(|(_, _, trouble)| (trouble.cause.clone(), HORIZON_GOES_ON)).take(1);
-        [self.absent("holds the horizon back"), self.debts(), held.collect(), self.horizon_ahead()]
-            .concat()
+    pub(super) fn watermark(&self) -> Vec<Finding> {
+        let held = self.troubles().filter(|(.., trouble)| trouble.is_watermark);
+        let held = held.map(|(_, _, trouble)| (trouble.cause.clone(), WATERMARK_GOES_ON)).take(1);
+        [
+            self.absent("holds the GC watermark back"),
+            self.dropped_hints(),
+            held.collect(),
+            self.watermark_ahead(),
+        ]
+        .concat()
     }
 
-    pub(super) fn horizon_lag(&self) -> String {
-        match self.horizon_age() {
+    pub(super) fn watermark_lag(&self) -> String {
+        match self.watermark_age() {
             Some(age) => format!("it is {} s behind", seconds(age)),
             None => "it has never moved".into(),
         }
     }
 
-    fn horizon_ahead(&self) -> Vec<Finding> {
+    fn watermark_ahead(&self) -> Vec<Finding> {
         let latest = self.reports.iter().map(|(_, report)| report.clock).max().unwrap_or(self.now);
-        let ahead = self.cluster.horizon.time.saturating_sub(latest);
+        let ahead = self.cluster.watermark.time.saturating_sub(latest);
         let hint = "The clocks were set back. Until they are there again, writetime is ahead too, and children of expired parents are swept slowly.";
         Vec::from_iter((ahead > MAX_SKEW_MICROS).then(|| {
-            (format!("the horizon is {} s ahead of every clock", ahead / 1_000_000), hint)
+            (format!("the GC watermark is {} s ahead of every clock", ahead / 1_000_000), hint)
         }))
     }
 
-    fn troubles(&self) -> impl Iterator<Item = (NodeId, Duty, &Trouble)> {
+    fn troubles(&self) -> impl Iterator<Item = (NodeId, TaskKind, &Trouble)> {
         self.reports.iter().flat_map(|(node, report)| {
-            report.troubles.iter().map(|(duty, trouble)| (*node, *duty, trouble))
+            report.troubles.iter().map(|(task_kind, trouble)| (*node, *task_kind, trouble))
         })
     }
 
     /// While a node is silent, that is the cause, and is named already.
-    pub(super) fn failed(&self, duties: &[Duty]) -> Vec<Finding> {
-        let is_news = |(_, duty, trouble): &(NodeId, Duty, &Trouble)| {
-            duties.contains(duty) && !trouble.is_horizon && self.silent.is_empty()
+    pub(super) fn failed(&self, task_kinds: &[TaskKind]) -> Vec<Finding> {
+        let is_news = |(_, task_kind, trouble): &(NodeId, TaskKind, &Trouble)| {
+            task_kinds.contains(task_kind) && !trouble.is_watermark && self.silent.is_empty()
         };
-        let failure = |(node, _, trouble): (NodeId, Duty, &Trouble)| {
+        let failure = |(node, _, trouble): (NodeId, TaskKind, &Trouble)| {
             (format!("it last failed on {}: {}", self.node(node), trouble.cause), TRIES_AGAIN)
         };
         self.troubles().filter(is_news).map(failure).collect()
@@ -159,9 +163,11 @@ impl Survey {
         let waits = |&(node, _): &(NodeId, Failure)| {
             (format!("job {} waits for {}", change.job, self.node(node)), hint)
         };
-        let held = self.troubles().filter(|(_, duty, it)| *duty == Duty::Move && it.is_horizon);
-        let held = held.map(|(.., trouble)| (trouble.cause.clone(), HORIZON_GOES_ON));
-        self.silent.iter().map(waits).chain(held).chain(self.failed(&[Duty::Move])).collect()
+        let held = self
+            .troubles()
+            .filter(|(_, task_kind, it)| *task_kind == TaskKind::Move && it.is_watermark);
+        let held = held.map(|(.., trouble)| (trouble.cause.clone(), WATERMARK_GOES_ON));
+        self.silent.iter().map(waits).chain(held).chain(self.failed(&[TaskKind::Move])).collect()
     }
 
     pub(super) fn jobs(&self) -> Vec<Finding> {
@@ -198,9 +204,9 @@ impl Survey {
     }
 
     pub(super) fn workers(&self) -> Vec<Finding> {
-        let for_keeper = self.silent.iter().filter(|(_, cause)| lacks_slot(cause));
+        let for_maintenance_worker = self.silent.iter().filter(|(_, cause)| lacks_slot(cause));
         let for_job = self.reports.iter().filter(|(_, report)| report.lacks_worker_slot);
-        let lacking = (for_keeper.map(|(node, _)| (*node, "its keeper")))
+        let lacking = (for_maintenance_worker.map(|(node, _)| (*node, "its pg_ring keeper")))
             .chain(for_job.map(|(node, _)| (*node, "a job")));
         let finding = |(node, worker)| {
             (format!("{} has no worker slot free for {worker}", self.node(node)), MORE_WORKERS)
@@ -241,7 +247,7 @@ fn remedy(cause: &Failure) -> &'static str {
 }
 
 fn lacks_slot(cause: &Failure) -> bool {
-    cause.to_string() == NO_SLOT_FOR_KEEPER
+    cause.to_string() == NO_SLOT_FOR_MAINTENANCE_WORKER
 }
 
 fn counted(count: u64) -> String {

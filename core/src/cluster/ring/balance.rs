@@ -30,7 +30,7 @@ const MOST_PASSES_OVER_SLOTS: usize = 30;
 const SETTLED: i128 = 256;
 
 /// Odd, so that steps of this many slots reach them all, and far from any simple fraction of the
-/// ring, so that what a pass mends early is not all in one place.
+/// ring, so that what a pass repairs early is not all in one place.
 const STRIDE: usize = 1567;
 
 pub(super) fn add_node(old: &Ring, seats: &[Seat]) -> Ring {

@@ -1,6 +1,6 @@
 //! What all other code takes for granted of a state, checked before a peer's is voted on or kept.
 //!
-//! A state that is kept stays across restarts. So one that made a keeper panic, or that no state
+//! A state that is kept stays across restarts. So one that made a maintenance worker panic, or that no state
 //! could follow, would stop its node for good.
 
 use std::collections::BTreeSet;
@@ -21,8 +21,8 @@ const LONGEST_NAME: usize = 63;
 impl State {
     pub fn is_well_formed(&self) -> bool {
         let collections = || self.collections.iter();
-        self.epoch.max(self.horizon.round) <= MAX_COUNT
-            && self.horizon.time <= NEVER
+        self.epoch.max(self.watermark.round) <= MAX_COUNT
+            && self.watermark.time <= NEVER
             && self.texts().all(|text| !text.contains('\0'))
             && self.has_sound_members()
             && self.target().into_iter().chain([&self.layout]).all(|it| self.can_be_placed_by(it))
@@ -84,8 +84,8 @@ impl Collection {
         let jobs = indexes.iter().map(|index| index.job).chain(references.iter().map(|it| it.id));
         is_name(&name.schema)
             && !name.is_reserved()
-            // A ledger's name is its collection's with more after it, and names no table.
-            && (is_name(&name.table) || self.ledger.is_some())
+            // A hidden collection's name is its collection's with more after it, and names no table.
+            && (is_name(&name.table) || self.hidden.is_some())
             && is_name(&self.owner)
             && is_allowed(&definition.copies)
             && definition.identity.is_well_formed()
@@ -107,7 +107,7 @@ impl Collection {
             texts.extend(parts.cloned());
         }
         for Reference { link, copy, .. } in &self.references {
-            texts.extend(link.prefix.clone().into_iter().chain([link.trail.to_string()]));
+            texts.extend(link.prefix.clone().into_iter().chain([link.json_path.to_string()]));
             texts.extend(copy.iter().flat_map(|(name, path)| [name.clone(), path.to_string()]));
         }
         texts

@@ -6,7 +6,7 @@ use super::{Target, is_full_of_operations, names, room_for_fields};
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::cluster::state::CollectionId;
-use crate::coordinator::write_set::outline::Outline;
+use crate::coordinator::write_set::skeleton::Skeleton;
 use crate::coordinator::write_set::{Body, Change, Edit, Seen, Spill, WriteSet};
 use crate::document::json::MAX_DOCUMENT_BYTES;
 use crate::document::key::Key;
@@ -24,7 +24,7 @@ impl<'a, H: Host, S: Spill> Editor<'a, H, S> {
     /// For an edit whose names are the arguments of a call, and so may be paths.
     pub async fn call(&self, edit: Edit) -> Result<(), Error> {
         let committed = self.committed().await?;
-        let is_plain = |outline: &Outline| names::are_plain(&edit, |name| outline.has(name));
+        let is_plain = |skeleton: &Skeleton| names::are_plain(&edit, |name| skeleton.has(name));
         if self.amend(committed.as_ref(), &edit, is_plain) {
             return Ok(());
         }
@@ -65,17 +65,17 @@ impl<'a, H: Host, S: Spill> Editor<'a, H, S> {
         Target { host, collection: *collection, key: *key, level: *level, pending }
     }
 
-    /// False, with nothing done, unless the document has an outline that vouches for the edit.
+    /// False, with nothing done, unless the document has a skeleton that vouches for the edit.
     fn amend(
         &self,
         committed: Option<&Seen>,
         edit: &Edit,
-        also: impl Fn(&Outline) -> bool,
+        also: impl Fn(&Skeleton) -> bool,
     ) -> bool {
         let (mut own, versions) =
             (self.own.borrow_mut(), committed.map(|it| &it.document.versions));
-        let is_allowed = own.outline(self.collection, self.key).is_some_and(|outline| {
-            outline.admits(edit, versions, self.host.wall_clock()) && also(outline)
+        let is_allowed = own.skeleton(self.collection, self.key).is_some_and(|skeleton| {
+            skeleton.admits(edit, versions, self.host.wall_clock()) && also(skeleton)
         });
         if is_allowed && !edit.is_empty() {
             own.amend(self.collection, self.key, edit, self.level);
@@ -91,15 +91,15 @@ impl<'a, H: Host, S: Spill> Editor<'a, H, S> {
         edit: Edit,
     ) -> Result<(), Error> {
         let Editor { collection, key, level, .. } = *self;
-        let (is_empty, wants_outline) =
+        let (is_empty, wants_skeleton) =
             (edit.is_empty(), self.own.borrow().is_worth_outlining(collection, key));
-        let under = committed.as_ref().filter(|_| wants_outline).map(|it| it.document.clone());
+        let under = committed.as_ref().filter(|_| wants_skeleton).map(|it| it.document.clone());
         let (change, floor) = target.edit_over(committed, edit)?;
         if is_empty {
             return Ok(());
         }
         self.own.borrow_mut().record(collection, key, &change, level, floor);
-        if !wants_outline {
+        if !wants_skeleton {
             return Ok(());
         }
         let room = match &change {
@@ -116,8 +116,8 @@ impl<'a, H: Host, S: Spill> Editor<'a, H, S> {
             let cluster = self.host.cluster();
             let identity = &cluster.collection(collection)?.definition.identity;
             let room = room.min(MAX_DOCUMENT_BYTES.saturating_sub(body.content.bytes()));
-            let outline = Outline::new(&body, identity, under.map(|it| it.versions), room);
-            self.own.borrow_mut().keep_outline(collection, key, outline);
+            let skeleton = Skeleton::new(&body, identity, under.map(|it| it.versions), room);
+            self.own.borrow_mut().keep_skeleton(collection, key, skeleton);
         }
         Ok(())
     }

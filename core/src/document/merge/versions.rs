@@ -141,7 +141,7 @@ impl Versions {
         time.min(NEVER)
     }
 
-    /// No replica purges this copy before the horizon has reached this time.
+    /// No replica purges this copy before the GC watermark has reached this time.
     pub fn purgeable_at(&self) -> Micros {
         self.dead_at().max(self.latest_time())
     }

@@ -1,7 +1,7 @@
 //! Operations on one field: increments, and changes to a set or a list.
 //!
 //! A field's value is what its operations, in the order of their stamps, make of the value under
-//! them. One that meets a value of another type does nothing. Each is kept until the horizon has
+//! them. One that meets a value of another type does nothing. Each is kept until the GC watermark has
 //! passed it, because a put from a node that is away may belong between any two.
 //!
 //! So a hot counter gathers increments without end while a node is down. Its [`Journal`] lists only

@@ -7,7 +7,7 @@ use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::coordinator::documents::check_size;
 use crate::coordinator::read::Sources;
-use crate::coordinator::replicate::PARCEL_BYTES;
+use crate::coordinator::replicate::WRITE_BATCH_BYTES;
 use crate::coordinator::scan::Cursor;
 use crate::document::json::Json;
 use crate::document::key::Key;
@@ -16,7 +16,7 @@ use crate::ports::host::Host;
 
 impl<H: Host> Sweeper<'_, H> {
     /// `families` has the children, which were read in `round`, by their parent's key. A copied value
-    /// may be large and its children many, so both pass through a parcel at a time.
+    /// may be large and its children many, so both pass through a write batch at a time.
     pub(super) async fn copy(
         &self,
         rule: &Rule,
@@ -34,7 +34,7 @@ impl<H: Host> Sweeper<'_, H> {
                 let Some(refreshed) = self.refreshed(child, &copied) else { continue };
                 bytes += refreshed.bytes();
                 writes.push((*key, refreshed));
-                if bytes >= PARCEL_BYTES {
+                if bytes >= WRITE_BATCH_BYTES {
                     self.write(rule, round, &std::mem::take(&mut writes), tally).await?;
                     bytes = 0;
                 }

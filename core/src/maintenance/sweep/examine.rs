@@ -12,7 +12,7 @@ use crate::cluster::reference::{Action, Mention, Reference};
 use crate::document::key::Key;
 use crate::document::merge::Document;
 use crate::document::version::{Stamp, micros};
-use crate::maintenance::{parcels, write_all};
+use crate::maintenance::{write_all, write_batches};
 use crate::ports::host::Host;
 
 /// A child's mention of a parent that is gone.
@@ -88,7 +88,7 @@ impl<H: Host> Sweeper<'_, H> {
         self.copy(rule, families, round, tally).await
     }
 
-    /// Counts each parcel as it is written, since a later one may have to be read again.
+    /// Counts each write batch as it is written, since a later one may have to be read again.
     pub(super) async fn write(
         &self,
         rule: &Rule,
@@ -96,40 +96,42 @@ impl<H: Host> Sweeper<'_, H> {
         children: &[(Key, Document)],
         tally: &mut Tally,
     ) -> Result<(), Error> {
-        for parcel in parcels(children, |(_, child)| child.bytes()) {
-            write_all(self.host, rule.child, Level::All, round, parcel).await?;
-            tally.changed += parcel.len() as u64;
+        for write_batch in write_batches(children, |(_, child)| child.bytes()) {
+            write_all(self.host, rule.child, Level::All, round, write_batch).await?;
+            tally.changed += write_batch.len() as u64;
         }
         Ok(())
     }
 
     fn swept(&self, rule: &Rule, child: &Document, suspects: &[Suspect], stamp: Stamp) -> Document {
-        let (action, trail) = (rule.reference.action, &rule.reference.link.trail);
+        let (action, json_path) = (rule.reference.action, &rule.reference.link.json_path);
         if action == Action::Delete {
             return child.clone().removed(stamp.time);
         }
         let doomed: BTreeSet<&str> = suspects.iter().map(|each| each.mention.value).collect();
-        let left = trail.cut(&child.assigned_content(), action, &|value| doomed.contains(value));
-        child.clone().rewritten(stamp, &[trail.field().into()].into(), &left)
+        let left =
+            json_path.cut(&child.assigned_content(), action, &|value| doomed.contains(value));
+        child.clone().rewritten(stamp, &[json_path.field().into()].into(), &left)
     }
 
-    /// Above the horizon too, so that a [`super::Watch`] has the write still ahead of it.
+    /// Above the GC watermark too, so that a [`super::Watch`] has the write still ahead of it.
     pub(super) fn stamp_above(&self, child: &Document) -> Stamp {
         let cluster = self.host.cluster();
-        self.host.stamp(cluster.me, child.versions.written_at().max(cluster.horizon.time))
+        self.host.stamp(cluster.me, child.versions.written_at().max(cluster.watermark.time))
     }
 }
 
 /// The sweeper writes under a field's operations. So a mention that one of them brought can be cut
 /// out only once that is folded.
 fn awaits_fold(reference: &Reference, child: &Document, suspect: &Suspect) -> bool {
-    let trail = &reference.link.trail;
-    let is_under =
-        || trail.values(&child.assigned_content()).iter().any(|it| it.0 == suspect.mention.value);
+    let json_path = &reference.link.json_path;
+    let is_under = || {
+        json_path.values(&child.assigned_content()).iter().any(|it| it.0 == suspect.mention.value)
+    };
     is_cut_under_operations(reference, child) && !is_under()
 }
 
 fn is_cut_under_operations(reference: &Reference, child: &Document) -> bool {
     reference.action != Action::Delete
-        && child.versions.operations.contains_key(reference.link.trail.field())
+        && child.versions.operations.contains_key(reference.link.json_path.field())
 }

@@ -16,9 +16,9 @@ use crate::cluster::reference::Action;
 use crate::cluster::state::CollectionId;
 use crate::document::identity::derived_id;
 use crate::document::json::Json;
+use crate::document::json_path::JsonPath;
 use crate::document::key::Key;
 use crate::document::merge::Document;
-use crate::document::trail::Trail;
 use crate::document::version::{Micros, NEVER, Version};
 use crate::maintenance::{afresh, write_all};
 use crate::ports::host::Host;
@@ -71,7 +71,7 @@ impl Entry {
         targets.dedup_by(|one, other| one.value == other.value);
         Entry {
             id: suspects[0].child.id,
-            path: rule.reference.link.trail.to_string(),
+            path: rule.reference.link.json_path.to_string(),
             action: rule.reference.action,
             targets,
             swept_at,
@@ -83,7 +83,7 @@ impl Entry {
 
     /// None for a mark or a tombstone, which have no content.
     pub fn read(key: Key, content: &Json) -> Result<Option<Entry>, Error> {
-        let is_whole = |it: &Entry| it.doc().is_some() && Trail::parse(&it.path).is_ok();
+        let is_whole = |it: &Entry| it.doc().is_some() && JsonPath::parse(&it.path).is_ok();
         match content.to_record().filter(is_whole) {
             None if content.field_names().next().is_some() => {
                 Err(Error::Damaged(format!("entry {} of the sweep log", key.id)))
@@ -114,7 +114,7 @@ impl Entry {
 
 fn record(host: &impl Host, content: Json, until: Micros) -> Document {
     let cluster = host.cluster();
-    let version = host.stamp(cluster.me, cluster.horizon.time).into();
+    let version = host.stamp(cluster.me, cluster.watermark.time).into();
     Document::put(version, content).expiring(version, Some(until.min(NEVER)))
 }
 
@@ -139,7 +139,7 @@ pub async fn forbid_restoring(
         ))
     };
     let writes: Vec<_> = marks.into_iter().filter_map(tombstone).collect();
-    write_all(host, log, Level::All, cluster.horizon.round, &writes).await
+    write_all(host, log, Level::All, cluster.watermark.round, &writes).await
 }
 
 /// The keys of the marks that keep a child from being swept for this parent: for good, and for now.
@@ -156,7 +156,8 @@ pub(super) async fn spare_for_now(
     keys: &[Key],
 ) -> Result<(), Error> {
     afresh(async || {
-        let (round, until) = (host.cluster().horizon.round, host.wall_clock() + BRIEF_MARK_MICROS);
+        let (round, until) =
+            (host.cluster().watermark.round, host.wall_clock() + BRIEF_MARK_MICROS);
         let marks: Vec<_> =
             keys.iter().map(|&key| (key, record(host, Json::default(), until))).collect();
         write_all(host, log, level, round, &marks).await
@@ -169,7 +170,7 @@ pub(super) async fn leave_out_spared(
     rule: &Rule,
     suspects: &mut Vec<Suspect<'_>>,
 ) -> Result<(), Error> {
-    let path = rule.reference.link.trail.to_string();
+    let path = rule.reference.link.json_path.to_string();
     let keys = |suspect: &Suspect| spared_keys(&path, suspect.child.id, suspect.mention.ids[0]);
     let marks = notes::read(host, rule.log, suspects.iter().flat_map(keys).collect()).await?;
     let holds =

@@ -1,7 +1,7 @@
 //! The sweeper, which takes the place of `ON DELETE CASCADE`.
 //!
 //! A parent that is gone from all its replicas, and has children, gets a note. When the note's grace
-//! period is over and the horizon has passed it, parent and children are read from all their
+//! period is over and the GC watermark has passed it, parent and children are read from all their
 //! replicas again. If the parent is as it was, each child is saved in the log, and then changed as
 //! background work, which loses to any write by a user. Notes and log are replicated, so any node
 //! can go on where another stopped.
@@ -21,13 +21,13 @@ use std::time::Duration;
 
 use uuid::Uuid;
 
-use super::horizon::{self, Clocks};
 use super::search::{self, Children, Order, Timeline};
+use super::watermark::{self, Clocks};
 use super::{Pace, Policy, afresh};
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::cluster::reference::{Action, Reference};
-use crate::cluster::state::{Cluster, CollectionId, Ledger};
+use crate::cluster::state::{Cluster, CollectionId, HiddenKind};
 use crate::coordinator::read::Sources;
 use crate::coordinator::scan::Cursor;
 use crate::document::key::{Key, Span};
@@ -36,7 +36,7 @@ use crate::ports::host::Host;
 use notes::{Note, Notes};
 
 const PARENTS_PER_SEARCH: usize = 1000;
-/// Notes that wait in memory for one round of the horizon.
+/// Notes that wait in memory for one round of the GC watermark.
 const NOTES_PER_ROUND: usize = 20_000;
 
 /// A reference, with the collections that it involves.
@@ -60,8 +60,8 @@ impl Rule {
                 origin: child.origin,
                 child: child.id,
                 parent: state.with_origin(reference.parent).ok()?.id,
-                notes: state.ledger(Ledger::Notes, child.origin)?,
-                log: state.ledger(Ledger::Log, child.origin)?,
+                notes: state.hidden(HiddenKind::Notes, child.origin)?,
+                log: state.hidden(HiddenKind::Log, child.origin)?,
             })
         })
         .collect()
@@ -97,7 +97,7 @@ struct Tally {
 }
 
 /// What is left after [`Sweeper::reap`].
-pub struct Harvest {
+pub struct SweepResult {
     pub changed: u64,
     /// Until the next note is due.
     pub wait: Option<Duration>,
@@ -168,7 +168,7 @@ impl<'a, H: Host> Sweeper<'a, H> {
             let wanted = orders.into_iter().filter(|(_, is_wanted)| *is_wanted);
             wanted.map(move |(order, _)| Timeline::new(parent, order, since, until))
         };
-        let (mut has_news, reach) = (false, self.clocks.reach(self.host.cluster().horizon));
+        let (mut has_news, reach) = (false, self.clocks.reach(self.host.cluster().watermark));
         for rule in rules {
             let since = *watch.0.entry(rule.reference.id).or_default();
             for mut timeline in timelines(rule, since, reach) {
@@ -179,7 +179,7 @@ impl<'a, H: Host> Sweeper<'a, H> {
             return Ok(0);
         }
         // Without this, a write could still arrive in a span of time that has been dealt with.
-        let until = self.await_horizon().await?;
+        let until = self.await_watermark().await?;
         let mut tally = Tally::default();
         for rule in rules {
             for mut timeline in timelines(rule, watch.0[&rule.reference.id], until) {
@@ -195,12 +195,13 @@ impl<'a, H: Host> Sweeper<'a, H> {
     }
 
     /// Acts on the notes that are due, in the collections with these origins.
-    pub async fn reap(&mut self, origins: &[CollectionId]) -> Result<Harvest, Error> {
-        let mut harvest = Harvest { changed: 0, wait: None, unfinished: BTreeSet::new() };
+    pub async fn reap(&mut self, origins: &[CollectionId]) -> Result<SweepResult, Error> {
+        let mut sweep_result = SweepResult { changed: 0, wait: None, unfinished: BTreeSet::new() };
         let (cluster, mut due) = (self.host.cluster(), Vec::new());
         let rules = Rule::all(&cluster);
-        for ledger in origins.iter().filter_map(|&origin| cluster.ledger(Ledger::Notes, origin)) {
-            let mut cursor = Cursor::new(ledger, Level::All, Sources::Nearest, vec![Span::ALL]);
+        for hidden in origins.iter().filter_map(|&origin| cluster.hidden(HiddenKind::Notes, origin))
+        {
+            let mut cursor = Cursor::new(hidden, Level::All, Sources::Nearest, vec![Span::ALL]);
             while let Some(batch) = self.pace.step(self.host, cursor.next_batch(self.host)).await? {
                 let mut void = Vec::new();
                 for note in batch.values().filter_map(|stored| stored.content.to_record::<Note>()) {
@@ -211,30 +212,31 @@ impl<'a, H: Host> Sweeper<'a, H> {
                         (None, _) | (_, None) => void.push(note),
                         (Some(rule), _) if !rule.applies_in(&cluster) => {}
                         (Some(rule), Some(wait)) => {
-                            harvest.unfinished.insert(rule.origin);
+                            sweep_result.unfinished.insert(rule.origin);
                             if wait.is_zero() {
                                 due.push((rule, note));
                             } else {
-                                harvest.wait = Some(wait.min(harvest.wait.unwrap_or(wait)));
+                                sweep_result.wait =
+                                    Some(wait.min(sweep_result.wait.unwrap_or(wait)));
                             }
                         }
                     }
                 }
-                afresh(async || notes::remove(self.host, ledger, void.iter()).await).await?;
+                afresh(async || notes::remove(self.host, hidden, void.iter()).await).await?;
                 if due.len() >= NOTES_PER_ROUND {
-                    harvest.changed += self.act(std::mem::take(&mut due)).await?;
+                    sweep_result.changed += self.act(std::mem::take(&mut due)).await?;
                 }
             }
         }
-        harvest.changed += self.act(due).await?;
-        Ok(harvest)
+        sweep_result.changed += self.act(due).await?;
+        Ok(sweep_result)
     }
 
     async fn act(&mut self, due: Vec<(&Rule, Note)>) -> Result<u64, Error> {
         if due.is_empty() {
             return Ok(0);
         }
-        self.await_horizon().await?;
+        self.await_watermark().await?;
         let mut by_rule = BTreeMap::<u64, (&Rule, Notes)>::new();
         for (rule, note) in due {
             let (_, notes) = by_rule.entry(rule.reference.id).or_insert((rule, Notes::new()));
@@ -271,10 +273,10 @@ impl<'a, H: Host> Sweeper<'a, H> {
         Ok(())
     }
 
-    async fn await_horizon(&mut self) -> Result<Micros, Error> {
-        let horizon;
-        (horizon, self.clocks) = horizon::advance(self.host, 1).await?;
-        Ok(horizon.time)
+    async fn await_watermark(&mut self) -> Result<Micros, Error> {
+        let watermark;
+        (watermark, self.clocks) = watermark::advance(self.host, 1).await?;
+        Ok(watermark.time)
     }
 
     async fn visit_children(
@@ -328,7 +330,7 @@ impl<'a, H: Host> Sweeper<'a, H> {
             let (children, round) = match first_reading.take() {
                 Some(reading) => reading,
                 None => {
-                    let round = self.host.cluster().horizon.round;
+                    let round = self.host.cluster().watermark.round;
                     let again =
                         Cursor::new(rule.child, Level::All, Sources::Nearest, spans.clone());
                     (again.collect(self.host).await?, round)

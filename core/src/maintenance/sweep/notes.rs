@@ -20,7 +20,7 @@ use crate::document::json::Json;
 use crate::document::key::Key;
 use crate::document::merge::Document;
 use crate::document::version::{Micros, Version};
-use crate::maintenance::horizon::Clocks;
+use crate::maintenance::watermark::Clocks;
 use crate::maintenance::write_all;
 use crate::ports::host::{Host, Instant};
 
@@ -97,39 +97,39 @@ pub async fn add(
             let (version, due_at) = (gone.version.clone(), noted_at.saturating_add(grace));
             let note =
                 Note { reference: reference.id, parent: gone.parent, version, noted_at, due_at };
-            let floor = stored.versions.latest_time().max(cluster.horizon.time);
+            let floor = stored.versions.latest_time().max(cluster.watermark.time);
             writes.push((
                 key,
                 Document::put(host.stamp(cluster.me, floor).into(), Json::of_record(&note)),
             ));
         }
     }
-    write_all(host, rule.notes, Level::All, cluster.horizon.round, &writes).await
+    write_all(host, rule.notes, Level::All, cluster.watermark.round, &writes).await
 }
 
 /// Removes these very notes, and none that has taken the place of one.
 pub async fn remove<'n>(
     host: &impl Host,
-    ledger: CollectionId,
+    hidden: CollectionId,
     notes: impl Iterator<Item = &'n Note>,
 ) -> Result<(), Error> {
     let cluster = host.cluster();
     let notes: BTreeMap<Key, Micros> = notes.map(|note| (note.key(), note.noted_at)).collect();
-    let stored = read(host, ledger, notes.keys().copied().collect()).await?;
+    let stored = read(host, hidden, notes.keys().copied().collect()).await?;
     let tombstone = |(key, stored): (Key, Document)| {
         stored.content.to_record::<Note>().filter(|note| note.noted_at == notes[&key])?;
         let background = Some(host.stamp(cluster.me, 0));
         Some((key, Document::tombstone(Version { background, ..stored.versions.base_version()? })))
     };
     let writes: Vec<_> = stored.into_iter().filter_map(tombstone).collect();
-    write_all(host, ledger, Level::All, cluster.horizon.round, &writes).await
+    write_all(host, hidden, Level::All, cluster.watermark.round, &writes).await
 }
 
 /// Tombstones come too, and have no content.
 pub(super) async fn read(
     host: &impl Host,
-    ledger: CollectionId,
+    hidden: CollectionId,
     keys: std::collections::BTreeSet<Key>,
 ) -> Result<BTreeMap<Key, Document>, Error> {
-    Cursor::of_keys(ledger, Level::All, Sources::Nearest, keys).collect(host).await
+    Cursor::of_keys(hidden, Level::All, Sources::Nearest, keys).collect(host).await
 }

@@ -134,7 +134,7 @@ impl Inspection {
             for (id, mention) in each {
                 if let Fate::Gone(Gone { reason, .. }) = parents.fate_of(&mention) {
                     let target = as_text(mention.value);
-                    found.push(Dangling { id, path: link.trail.to_string(), target, reason });
+                    found.push(Dangling { id, path: link.json_path.to_string(), target, reason });
                 }
             }
         }

@@ -11,16 +11,16 @@ use super::log::{self, Entry};
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::cluster::reference::Action;
-use crate::cluster::state::{Collection, CollectionId, Ledger};
+use crate::cluster::state::{Collection, CollectionId, HiddenKind};
 use crate::coordinator::documents::Target;
 use crate::coordinator::read::Sources;
 use crate::coordinator::scan::Cursor;
 use crate::coordinator::write_set::{Body, Change, Edit, Floor, Seen, Spill, WriteSet};
 use crate::document::json::{Json, Scalar};
+use crate::document::json_path::JsonPath;
 use crate::document::key::{Key, Span};
-use crate::document::trail::Trail;
 use crate::document::version::Micros;
-use crate::maintenance::parcels;
+use crate::maintenance::write_batches;
 use crate::ports::host::Host;
 
 pub struct Undo<'a, H, S> {
@@ -35,7 +35,7 @@ pub struct Undo<'a, H, S> {
 impl<H: Host, S: Spill> Undo<'_, H, S> {
     /// Returns how many documents it changed.
     pub async fn since(&self, since: Micros, only: Option<Uuid>) -> Result<u64, Error> {
-        let Some(log) = self.host.cluster().ledger(Ledger::Log, self.collection.origin) else {
+        let Some(log) = self.host.cluster().hidden(HiddenKind::Log, self.collection.origin) else {
             return Ok(0);
         };
         let mut wanted = Vec::new();
@@ -56,9 +56,9 @@ impl<H: Host, S: Spill> Undo<'_, H, S> {
         // A document's changes are undone from the last to the first.
         wanted.sort();
         let mut restored = BTreeSet::new();
-        for parcel in parcels(&wanted, |&(.., bytes)| bytes) {
+        for write_batch in write_batches(&wanted, |&(.., bytes)| bytes) {
             let places: Vec<_> =
-                parcel.iter().map(|&(id, _, key, _)| (self.key_of(id), key)).collect();
+                write_batch.iter().map(|&(id, _, key, _)| (self.key_of(id), key)).collect();
             self.undo_each(log, &places, &mut restored).await?;
         }
         Ok(restored.len() as u64)
@@ -92,7 +92,7 @@ impl<H: Host, S: Spill> Undo<'_, H, S> {
             {
                 continue;
             }
-            let seen = Seen { document, round: cluster.horizon.round };
+            let seen = Seen { document, round: cluster.watermark.round };
             let Some((change, floor)) = self.reversal(*key, &entry, seen)? else { continue };
             (self.record)(self.collection.id, *key, &change, floor);
             restored.insert(key.id);
@@ -118,7 +118,7 @@ impl<H: Host, S: Spill> Undo<'_, H, S> {
     ) -> Result<Option<(Change, Floor)>, Error> {
         let (host, collection, now) = (self.host, self.collection.id, self.host.wall_clock());
         let pending = self.own.borrow().pending(collection, key, self.own.borrow().mark());
-        let (Some(before), Ok(trail)) = (entry.doc(), Trail::parse(&entry.path)) else {
+        let (Some(before), Ok(json_path)) = (entry.doc(), JsonPath::parse(&entry.path)) else {
             return Ok(None);
         };
         let versions = &seen.document.versions;
@@ -137,11 +137,11 @@ impl<H: Host, S: Spill> Undo<'_, H, S> {
         let Some(current) = target.body(committed.as_ref()) else { return Ok(None) };
         let doomed: BTreeSet<&str> = entry.targets.iter().map(|each| each.value.as_str()).collect();
         let was_cut = |value: &str| doomed.contains(value);
-        let values = trail.put_back(&current.content, &before, entry.action, &was_cut);
-        if trail.values(&values).len() == trail.values(&current.content).len() {
+        let values = json_path.put_back(&current.content, &before, entry.action, &was_cut);
+        if json_path.values(&values).len() == json_path.values(&current.content).len() {
             return Ok(None);
         }
-        let names = BTreeSet::from([trail.field().into()]);
+        let names = BTreeSet::from([json_path.field().into()]);
         let values = Json::default().graft(&values, &names);
         target.patch_over(committed, Edit { names, values, ..Edit::default() }).map(Some)
     }

@@ -6,7 +6,7 @@ use std::pin::pin;
 use std::task::Poll;
 use std::time::Duration;
 
-use super::{Chores, Hint, Task};
+use super::{Hint, Task, TaskStore};
 use crate::cluster::quorum::Level;
 use crate::coordinator::gather::{Gather, Spread, done};
 use crate::coordinator::replicate::share;
@@ -27,7 +27,7 @@ const COLLECTIONS_PER_DELIVERY: usize = 32;
 const LOOK_FOR_HINTS_EVERY: Duration = Duration::from_millis(500);
 const LONGEST_DELIVERY: Duration = Duration::from_secs(600);
 
-pub async fn drain_outbox(host: &impl Host, chores: &impl Chores) {
+pub async fn drain_outbox(host: &impl Host, task_store: &impl TaskStore) {
     let mut recent = VecDeque::from([HashSet::<Receipt>::new()]);
     loop {
         host.sleep(HALF_TURN).await;
@@ -39,22 +39,23 @@ pub async fn drain_outbox(host: &impl Host, chores: &impl Chores) {
         {
             recent[0].extend(receipts);
         }
-        if chores.drain_outbox(&|receipt| recent.iter().any(|receipts| receipts.contains(&receipt)))
+        if task_store
+            .drain_outbox(&|receipt| recent.iter().any(|receipts| receipts.contains(&receipt)))
         {
             recent.truncate(RECEIPTS_KEPT_FOR_DRAINS - 1);
             recent.push_front(HashSet::new());
             host.sleep(HALF_TURN).await;
-            chores.swap_halves();
+            task_store.swap_halves();
         }
     }
 }
 
 /// Each node has a delivery of its own, so that a slow one holds up no other.
-pub async fn deliver_hints(host: &impl Host, chores: &impl Chores) {
+pub async fn deliver_hints(host: &impl Host, task_store: &impl TaskStore) {
     let mut deliveries = BTreeMap::<NodeId, Task>::new();
     loop {
-        for node in chores.hinted_nodes() {
-            deliveries.entry(node).or_insert_with(|| Box::pin(deliver_all(host, chores, node)));
+        for node in task_store.hinted_nodes() {
+            deliveries.entry(node).or_insert_with(|| Box::pin(deliver_all(host, task_store, node)));
         }
         let mut pause = pin!(host.sleep(LOOK_FOR_HINTS_EVERY));
         poll_fn(|context| -> Poll<()> {
@@ -65,13 +66,13 @@ pub async fn deliver_hints(host: &impl Host, chores: &impl Chores) {
     }
 }
 
-async fn deliver_all(host: &impl Host, chores: &impl Chores, node: NodeId) {
+async fn deliver_all(host: &impl Host, task_store: &impl TaskStore, node: NodeId) {
     let mut patience = host.timeout();
     loop {
         while host.suspects(node) {
             host.sleep(LOOK_FOR_HINTS_EVERY).await;
         }
-        let (mut hints, began) = (chores.hints(node, DELIVERY_BYTES), host.now());
+        let (mut hints, began) = (task_store.hints(node, DELIVERY_BYTES), host.now());
         let mut collections = BTreeSet::new();
         hints.retain(|hint| {
             let has_room = collections.len() < COLLECTIONS_PER_DELIVERY;
@@ -83,8 +84,8 @@ async fn deliver_all(host: &impl Host, chores: &impl Chores, node: NodeId) {
             return;
         }
         if deliver(host, hints, node, patience).await {
-            chores.remove_hints(node, &places);
-            // Lets the keeper's other work in, also when there was nothing to send.
+            task_store.remove_hints(node, &places);
+            // Lets the maintenance worker's other work in, also when there was nothing to send.
             host.sleep(Duration::from_millis(1)).await;
         } else if host.now() >= began + patience {
             // Each try starts from the first byte, so over a slow link only a longer one can succeed.

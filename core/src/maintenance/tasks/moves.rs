@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::Chores;
+use super::TaskStore;
 use super::schedule::noted;
 use crate::cluster::error::Error;
 use crate::cluster::ring::SLOTS;
@@ -14,11 +14,11 @@ use crate::control::agree::change_state;
 use crate::coordinator::gather::ask_one;
 use crate::document::version::NodeId;
 use crate::maintenance::Pace;
-use crate::maintenance::horizon::{self, Clocks};
 use crate::maintenance::repair::Comparison;
+use crate::maintenance::watermark::{self, Clocks};
 use crate::ports::host::Host;
 use crate::protocol::message::{Reply, Request};
-use crate::protocol::report::{Duty, MoveProgress};
+use crate::protocol::report::{MoveProgress, TaskKind};
 
 const POLL: Duration = Duration::from_millis(50);
 const RETRY_AFTER: Duration = Duration::from_millis(500);
@@ -26,17 +26,17 @@ const RETRY_AFTER: Duration = Duration::from_millis(500);
 const TIDYING: Pace = Pace(1.0);
 
 /// A change needs every member anyway, so the first runs it.
-pub async fn run(host: &impl Host, chores: &impl Chores) {
+pub async fn run(host: &impl Host, task_store: &impl TaskStore) {
     loop {
         let cluster = host.cluster();
         if cluster.change.is_some() && cluster.first_member().id == cluster.me {
-            let step = Step { host, chores, cluster: &cluster };
+            let step = Step { host, task_store, cluster: &cluster };
             if cluster.target().is_some() {
                 step.stream().await
             } else {
                 step.tidy().await
             };
-            chores.note(Duty::Move, None);
+            task_store.note(TaskKind::Move, None);
         }
         host.sleep(POLL).await;
     }
@@ -45,23 +45,24 @@ pub async fn run(host: &impl Host, chores: &impl Chores) {
 /// Each method gives none as soon as the state has gone another way.
 struct Step<'a, H, C> {
     host: &'a H,
-    chores: &'a C,
+    task_store: &'a C,
     /// As it was when the step began.
     cluster: &'a Cluster,
 }
 
-impl<H: Host, C: Chores> Step<'_, H, C> {
+impl<H: Host, C: TaskStore> Step<'_, H, C> {
     async fn stream(&self) -> Option<()> {
         // After this, what was written under the old placement alone is on all the old replicas, or
         // was never acknowledged. Whatever is written later goes to the new ones too.
         self.await_earlier_commits().await?;
         // What a removed node owed to others can be in any slot.
-        let is_mending = self.cluster.is_mending();
+        let is_rereplicating = self.cluster.is_rereplicating();
         // Collections with the same number of copies share a placement.
         let mut known = BTreeMap::<_, Rc<[usize]>>::new();
         let mut moving = |id| {
             let placement = self.cluster.placement(id).ok()?;
-            let find = || (0..SLOTS).filter(|&at| is_mending || placement.is_moving(at)).collect();
+            let find =
+                || (0..SLOTS).filter(|&at| is_rereplicating || placement.is_moving(at)).collect();
             Some((id, known.entry(Rc::as_ptr(&placement)).or_insert_with(find).clone()))
         };
         let work: Vec<_> =
@@ -71,12 +72,16 @@ impl<H: Host, C: Chores> Step<'_, H, C> {
         for (collection, slots) in work {
             later -= slots.len();
             let mut comparison =
-                Comparison::new(collection, slots.iter().copied(), self.chores.policy());
+                Comparison::new(collection, slots.iter().copied(), self.task_store.policy());
             while self.insist(async || comparison.step(self.host, &[], Pace::AT_ONCE).await).await?
             {
-                comparison.follow(self.chores.policy());
+                comparison.follow(self.task_store.policy());
                 let done = total - later - comparison.slots_left();
-                self.chores.note_move(MoveProgress { job, done: done as u64, total: total as u64 });
+                self.task_store.note_move(MoveProgress {
+                    job,
+                    done: done as u64,
+                    total: total as u64,
+                });
             }
         }
         self.conclude(State::switch_to_target).await
@@ -133,7 +138,7 @@ impl<H: Host, C: Chores> Step<'_, H, C> {
         self.insist(async || match self.cluster.collections.is_empty() {
             // There are none, but a joiner that is dead must not get a vote.
             true => Clocks::read(self.host).await.map(drop),
-            false => horizon::advance(self.host, 1).await.map(drop),
+            false => watermark::advance(self.host, 1).await.map(drop),
         })
         .await
     }
@@ -148,7 +153,7 @@ impl<H: Host, C: Chores> Step<'_, H, C> {
         mut work: impl AsyncFnMut() -> Result<T, Error>,
     ) -> Option<T> {
         while self.goes_on_in(&self.host.cluster()) {
-            if let Some(result) = noted(self.chores, Duty::Move, work().await) {
+            if let Some(result) = noted(self.task_store, TaskKind::Move, work().await) {
                 return Some(result);
             }
             self.host.sleep(RETRY_AFTER).await;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Chores;
+use super::TaskStore;
 use crate::cluster::state::Cluster;
 use crate::control::agree::{change_state, install_here};
 use crate::ports::host::{Destination, Host};
@@ -43,12 +43,12 @@ pub async fn spread(host: &impl Host) {
 
 /// An accepted state that nobody saw chosen would otherwise take effect with the next change,
 /// however much later that is.
-pub async fn finish_abandoned_changes(host: &impl Host, chores: &impl Chores) {
+pub async fn finish_abandoned_changes(host: &impl Host, task_store: &impl TaskStore) {
     let mut vote_before = None;
     loop {
         host.sleep(ABANDONED_AFTER).await;
         // Failures are left to the next round.
-        let vote = chores.open_vote();
+        let vote = task_store.open_vote();
         if vote.is_some() && vote == vote_before {
             // An empty change outvotes a value that only a minority has, and so ends the matter.
             let epoch = host.cluster().epoch;

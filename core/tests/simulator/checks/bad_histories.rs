@@ -11,11 +11,11 @@ use ring_core::document::merge::Document;
 use ring_core::document::version::{NodeId, Stamp};
 
 use super::{disks, purges, states};
-use crate::dice::Dice;
 use crate::disk::Disk;
 use crate::fields::to_json;
 use crate::history::{DocumentHistory, History, Promise, Stored, Tick};
 use crate::plan::Plan;
+use crate::rng::Rng;
 use crate::world::World;
 
 const FOUNDER: NodeId = NodeId(1);
@@ -77,7 +77,7 @@ fn a_purged_copy_may_come_back_only_on_a_joiner_that_was_dropped_before_and_has_
     assert!(matches!(&removed.change, Some(change) if change.kind == Kind::Removal));
 
     let version = |time| Stamp { time, node: FOUNDER, serial: 0 }.into();
-    let plan = Plan { bad_clocks: true, ..Plan::calm(&Dice::new(0), 1) };
+    let plan = Plan { bad_clocks: true, ..Plan::calm(&Rng::new(0), 1) };
     let is_caught = |installed: &[&State], known: &State, purged_at: Tick| {
         let own: Rc<Cluster> = Cluster::new(JOINER, known.clone());
         let join_cancelled_at = history_of(installed).cancellation_unknown_to(&own);

@@ -14,7 +14,7 @@ use crate::fields::{
     version_of, with_expiry,
 };
 use crate::history::{
-    Deed, DocumentHistory, Effect, Fate, History, Intent, Promise, Read, Stored, Tick, Violation,
+    Action, DocumentHistory, Effect, Fate, History, Intent, Promise, Read, Stored, Tick, Violation,
     Work, Write,
 };
 
@@ -51,10 +51,10 @@ pub fn check(history: &History) -> Vec<Violation> {
 
 /// Background work as the patch that it should be: on one field, and once on a user's value.
 fn rewrite(document: &DocumentHistory, work: &Work) -> Option<Write> {
-    let (version, field, value) = match work.deed {
-        Deed::Removal(_) => return None,
-        Deed::Cut(version) => (version, PARENT_FIELD, None),
-        Deed::Migration(version) => {
+    let (version, field, value) = match work.action {
+        Action::Removal(_) => return None,
+        Action::Cut(version) => (version, PARENT_FIELD, None),
+        Action::Migration(version) => {
             let before = document.users_value(MIGRATED_FIELD, version)?;
             (version, MIGRATED_FIELD, Some(before + MIGRATION_ADDS))
         }

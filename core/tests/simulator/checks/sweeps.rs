@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use ring_core::cluster::placement::Placement;
-use ring_core::cluster::state::{CollectionId, Ledger};
+use ring_core::cluster::state::{CollectionId, HiddenKind};
 use ring_core::document::json::Json;
 use ring_core::document::merge::Base;
 use ring_core::document::version::{Micros, NodeId, Version, micros};
@@ -13,7 +13,7 @@ use serde_json::Value;
 use super::purges::died_at;
 use crate::fields::{PARENT_FIELD, key_numbered, to_fields, version_of};
 use crate::history::{
-    Deed, DocumentHistory, DocumentId, Effect, Fate, History, Promise, Stored, Tick, Work,
+    Action, DocumentHistory, DocumentId, Effect, Fate, History, Promise, Stored, Tick, Work,
 };
 use crate::plan::Plan;
 
@@ -31,10 +31,10 @@ pub fn check(
         }
     }
     for work in &child.background {
-        let parent = match work.deed {
-            Deed::Removal(_) => to_fields(&work.copy.content).get(PARENT_FIELD).copied(),
-            Deed::Cut(version) => child.users_value(PARENT_FIELD, version),
-            Deed::Migration(_) => continue,
+        let parent = match work.action {
+            Action::Removal(_) => to_fields(&work.copy.content).get(PARENT_FIELD).copied(),
+            Action::Cut(version) => child.users_value(PARENT_FIELD, version),
+            Action::Migration(_) => continue,
         };
         // Its node had installed the collection's drop, so there is no rule left to judge it by.
         if work.cluster.collection(id.0).is_ok()
@@ -70,18 +70,20 @@ impl Sweep<'_> {
         let parent = self.history.documents.get(&(parents, key)).unwrap_or(&never_written);
 
         let records = |kind| {
-            let all = self.history.ledgers.get(&cluster.ledger(kind, child.origin).unwrap());
+            let all =
+                self.history.hidden_collections.get(&cluster.hidden(kind, child.origin).unwrap());
             all.into_iter().flatten().filter(|(stored, _)| stored.tick < self.work.tick)
         };
-        let logged = records(Ledger::Log).filter(|(_, entry)| self.is_logged_by(entry, number));
+        let logged = records(HiddenKind::Log).filter(|(_, entry)| self.is_logged_by(entry, number));
         let holders: BTreeSet<NodeId> = logged.map(|(stored, _)| stored.node).collect();
-        let log = cluster.ledger(Ledger::Log, child.origin).unwrap();
+        let log = cluster.hidden(HiddenKind::Log, child.origin).unwrap();
         let replicas = self.placements(log).filter_map(|it| it.lists().iter().map(Vec::len).min());
         if Some(holders.len()) < replicas.min() {
             return Err(format!("only {} replicas of the log have it", holders.len()));
         }
 
-        let mut notes = records(Ledger::Notes).filter(|(_, n)| n["parent"] == key.id.to_string());
+        let mut notes =
+            records(HiddenKind::Notes).filter(|(_, n)| n["parent"] == key.id.to_string());
         let (first_note, _) = notes.next().ok_or("its parent was never noted")?;
         let puts = parent.writes.iter().filter(|write| {
             matches!(write.intent.effect, Effect::Put(_))
@@ -107,7 +109,7 @@ impl Sweep<'_> {
         let installed = self.history.installed.iter().filter(|(tick, _)| *tick < self.work.tick);
         let clusters = [&self.work.cluster].into_iter().chain(installed.map(|(_, it)| it));
         clusters
-            .filter(|it| it.id == self.work.cluster.id && it.horizon.round >= self.work.round)
+            .filter(|it| it.id == self.work.cluster.id && it.watermark.round >= self.work.round)
             .filter(move |it| it.collection(collection).is_ok() && seen.insert(it.placement_epoch))
             .filter_map(move |it| it.placement(collection).ok())
     }

@@ -17,9 +17,9 @@ use ring_core::document::operations::Operation;
 use ring_core::document::operations::elements::ElementChange;
 
 use crate::calls::{self, Calls};
-use crate::dice::Dice;
-use crate::history::{DocumentId, Fate, Feat, Promise, Tick};
+use crate::history::{CoveragePoint, DocumentId, Fate, Promise, Tick};
 use crate::plan::{Plan, Sabotage};
+use crate::rng::Rng;
 use crate::scenario::{endure, tidy_up};
 use crate::suite::Suite;
 use crate::world::World;
@@ -100,8 +100,8 @@ struct Statement {
 }
 
 fn run(seed: u64, sabotage: Option<Sabotage>) -> Rc<World> {
-    let dice = Dice::new(seed);
-    let world = World::with_plan(Plan::without_rewrites(&dice, sabotage), dice);
+    let rng = Rng::new(seed);
+    let world = World::with_plan(Plan::without_rewrites(&rng, sabotage), rng);
     let (staged, records) = (world.clone(), Records::default());
     world.run(async move {
         let world = &staged;
@@ -122,28 +122,28 @@ fn run(seed: u64, sabotage: Option<Sabotage>) -> Rc<World> {
 
 /// Works in bursts, so that increments pile up between two folds.
 async fn client(world: Rc<World>, records: Records) {
-    let dice = &world.dice;
+    let rng = &world.rng;
     while !world.users_have_left.get() {
-        for _ in 0..dice.below(LONGEST_BURST) {
+        for _ in 0..rng.below(LONGEST_BURST) {
             let Some(node) = world.any_server().filter(|_| !world.users_have_left.get()) else {
                 break;
             };
-            let level = dice.pick(world.plan.levels);
+            let level = rng.pick(world.plan.levels);
             let has_room = |(_, record): &(_, Record)| {
                 record.steps.get(&Field::Counter).is_none_or(|steps| steps.len() < MOST_INCREMENTS)
             };
             if !records.borrow().last().is_some_and(has_room) {
                 create(&world, node, &records).await;
-            } else if dice.chance(0.2) {
+            } else if rng.chance(0.2) {
                 read(&world, node, level, &records).await;
             } else {
                 write(&world, node, level, &records).await;
             }
-            world.executor.sleep(dice.millis(0..5)).await;
+            world.executor.sleep(rng.millis(0..5)).await;
         }
         world
             .executor
-            .sleep(dice.millis(0..if world.plan.is_leisurely { 6000 } else { 2000 }))
+            .sleep(rng.millis(0..if world.plan.is_leisurely { 6000 } else { 2000 }))
             .await;
     }
 }
@@ -151,7 +151,7 @@ async fn client(world: Rc<World>, records: Records) {
 /// One that is in doubt is never used or tried again, since it might come late and reset the counter.
 async fn create(world: &World, node: usize, records: &Records) {
     let Some(id) = calls::new_id(world) else { return };
-    let content = world.dice.pick(&["{}", r#"{"Counter": 0, "Set": [], "List": []}"#]);
+    let content = world.rng.pick(&["{}", r#"{"Counter": 0, "Set": [], "List": []}"#]);
     let put = async move |calls: &mut Calls| {
         calls.put(id, content);
         Ok(())
@@ -175,15 +175,15 @@ async fn read(world: &World, node: usize, level: Level, records: &Records) {
 }
 
 async fn write(world: &World, node: usize, level: Level, records: &Records) {
-    let ((place, id), dice) = (current(records), &world.dice);
+    let ((place, id), rng) = (current(records), &world.rng);
     let plan_statement = |_| {
-        let field = if dice.chance(0.8) { Field::Counter } else { dice.pick(&Field::EACH) };
+        let field = if rng.chance(0.8) { Field::Counter } else { rng.pick(&Field::EACH) };
         let mut records = records.borrow_mut();
         let steps = records[place].1.steps.entry(field).or_default();
         steps.push(Step { level, fate: Fate::Refused });
-        Statement { field, number: steps.len() - 1, is_undone: dice.chance(0.05) }
+        Statement { field, number: steps.len() - 1, is_undone: rng.chance(0.05) }
     };
-    let statements: Vec<_> = (0..dice.pick(&[1, 1, 1, 1, 1, 3])).map(plan_statement).collect();
+    let statements: Vec<_> = (0..rng.pick(&[1, 1, 1, 1, 1, 3])).map(plan_statement).collect();
     let submit = || {
         let statements = statements.clone();
         calls::transact(world, node, level, async move |calls| play(calls, id, statements).await)
@@ -205,12 +205,12 @@ async fn play(calls: &mut Calls, id: DocumentId, statements: Vec<Statement>) -> 
         calls.operate(id, &field.name(), field.operation(number)).await?;
         if is_undone && !world.is_sabotaged(Sabotage::RollbackToSavepointDoesNothing) {
             calls.set.roll_back_to(savepoint);
-            world.history().count(Feat::RollbackToSavepoint);
+            world.history().count(CoveragePoint::RollbackToSavepoint);
         }
     }
     // What it has read may be folded before it commits.
-    if world.dice.chance(0.003) {
-        world.executor.sleep(world.dice.millis(0..6000)).await;
+    if world.rng.chance(0.003) {
+        world.executor.sleep(world.rng.millis(0..6000)).await;
     }
     Ok(())
 }
@@ -219,7 +219,7 @@ const SUITE: Suite = Suite { scenario: run, default_seeds: 30 };
 
 #[test]
 fn every_operation_counts_once_under_faults() {
-    use Feat::*;
+    use CoveragePoint::*;
     SUITE.assert_keeps_promises_through(&[
         AcknowledgedCommit,
         CommitInDoubt,
@@ -229,7 +229,7 @@ fn every_operation_counts_once_under_faults() {
         ArchiveReopened,
         LeftTidy,
         Hint,
-        Debt,
+        DroppedHints,
         Crash,
         RepeatedMessage,
         JoinWithData,

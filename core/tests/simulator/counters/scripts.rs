@@ -11,29 +11,29 @@ use ring_core::control::{migrations, references};
 use ring_core::coordinator::write_set::{Body, Change, Edit};
 use ring_core::document::identity::Identity;
 use ring_core::document::json::Json;
+use ring_core::document::json_path::JsonPath;
 use ring_core::document::operations::Operation;
 use ring_core::document::operations::elements::ElementChange;
-use ring_core::document::trail::Trail;
 use ring_core::document::version::micros;
 use ring_core::maintenance::migrate::{self, Migration, Progress, Status, Verdict};
-use ring_core::maintenance::tasks::Chores;
+use ring_core::maintenance::tasks::TaskStore;
 use ring_core::maintenance::{Pace, purge};
 use ring_core::ports::host::Host;
 
 use super::increment;
 use crate::calls::{self, Calls, Trace, json};
-use crate::caretaker::assignment;
 use crate::history::{DocumentId, Fate};
+use crate::maintenance_user::assignment;
 use crate::plan::MAINTENANCE_INTERVAL;
-use crate::rehearsal::{Rehearsal, begin, rehearse};
 use crate::scenario::tidy_up;
 use crate::server::Backend;
+use crate::three_nodes::{ThreeNodes, begin, on_three_nodes};
 use crate::world::WallClock;
 
 /// What a migration multiplies by. No script makes this many increments.
 const SCALE: u64 = 1_000_000;
 
-impl Rehearsal {
+impl ThreeNodes {
     async fn operate(&self, node: usize, level: Level, id: DocumentId, operation: Operation) {
         self.commit(node, level, async move |calls| calls.operate(id, "n", operation).await).await;
     }
@@ -60,7 +60,7 @@ fn count_in(content: &Json) -> u64 {
 #[test]
 fn a_late_put_takes_its_place_among_archived_increments() {
     for (before, after) in [(1, 200), (31, 40), (32, 72), (100, 100), (200, 9), (700, 700)] {
-        rehearse(before, async move |stage| {
+        on_three_nodes(before, async move |stage| {
             let id = stage.id(1);
             stage.put(0, Level::All, id, r#"{"n": 0}"#).await;
             stage.world.exiles.borrow_mut().insert(2);
@@ -89,11 +89,11 @@ fn a_late_put_takes_its_place_among_archived_increments() {
 #[test]
 fn a_read_leaves_a_replica_that_is_far_behind_to_its_hints() {
     const MISSED: u64 = 2000;
-    rehearse(0, async |stage| {
+    on_three_nodes(0, async |stage| {
         let id = stage.id(1);
         stage.put(0, Level::All, id, r#"{"n": 0}"#).await;
         stage.world.exiles.borrow_mut().insert(2);
-        stage.world.keepers_stand_still.set(true);
+        stage.world.maintenance_workers_stand_still.set(true);
         stage.count_up(0, id, MISSED).await;
         stage.world.exiles.take();
         let await_peers = async |host: Backend| {
@@ -108,7 +108,7 @@ fn a_read_leaves_a_replica_that_is_far_behind_to_its_hints() {
         assert_eq!(own_count(), 0, "the read moved increments");
         assert_eq!(stage.count(2, Level::All, id).await, MISSED);
         assert_eq!(own_count(), MISSED);
-        stage.world.keepers_stand_still.set(false);
+        stage.world.maintenance_workers_stand_still.set(false);
     });
 }
 
@@ -135,7 +135,7 @@ async fn finish_migration(host: &Backend, (migration, mut progress): (Migration,
 #[test]
 fn a_counter_is_migrated_once_and_loses_none_of_the_increments_that_go_on() {
     for seed in 0..12 {
-        rehearse(seed, async move |stage| {
+        on_three_nodes(seed, async move |stage| {
             let (id, world) = (stage.id(1), &stage.world);
             stage.put(0, Level::All, id, r#"{"n": 0}"#).await;
             let (acknowledged, is_over) = (Rc::new(Cell::new(0)), Rc::new(Cell::new(false)));
@@ -145,9 +145,7 @@ fn a_counter_is_migrated_once_and_loses_none_of_the_increments_that_go_on() {
                 while !must_stop.get() {
                     let step =
                         async move |calls: &mut Calls| calls.operate(id, "n", increment("1")).await;
-                    match calls::transact(world, world.dice.below(3), Level::Quorum, step)
-                        .await
-                        .fate
+                    match calls::transact(world, world.rng.below(3), Level::Quorum, step).await.fate
                     {
                         Fate::Acknowledged(_) => counted.update(|count| count + 1),
                         // Its own node's copy was locked, after another replica had it.
@@ -158,7 +156,7 @@ fn a_counter_is_migrated_once_and_loses_none_of_the_increments_that_go_on() {
                 in_doubt
             };
             let user = world.executor.spawn(None, count);
-            // Some begin while the keeper folds.
+            // Some begin while the maintenance worker folds.
             world.executor.sleep(Duration::from_millis(2000 + 100 * seed)).await;
             let at_start = acknowledged.get();
             stage
@@ -191,11 +189,11 @@ fn the_sweeper_pulls_from_a_set_that_has_pending_operations() {
         (true, Some(ElementChange::Append)),
     ];
     for (seed, (is_assigned, again)) in (0..).zip(cases.repeat(2)) {
-        rehearse(seed, async move |stage| {
+        on_three_nodes(seed, async move |stage| {
             let (parent, child, world) = (stage.id(1), stage.id(2), &stage.world);
             let declare = async move |host: Backend| {
-                let trail = Trail::parse("n[]").unwrap();
-                let link = Link { trail, prefix: None, parent: Identity::default() };
+                let json_path = JsonPath::parse("n[]").unwrap();
+                let link = Link { json_path, prefix: None, parent: Identity::default() };
                 let (action, copy) = (Action::Pull, Default::default());
                 let reference = Reference {
                     id: 0,
@@ -248,7 +246,7 @@ fn the_sweeper_pulls_from_a_set_that_has_pending_operations() {
 fn a_patch_that_revives_an_expired_counter_keeps_all_its_increments() {
     const LIFETIME: Duration = Duration::from_secs(2);
     for seed in 0..4 {
-        rehearse(seed, async move |stage| {
+        on_three_nodes(seed, async move |stage| {
             let id = stage.id(1);
             let put = async move |calls: &mut Calls| {
                 let expires_at = Some(calls.host.wall_clock() + micros(LIFETIME));

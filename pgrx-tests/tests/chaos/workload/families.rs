@@ -49,11 +49,11 @@ fn add_child(family: u64, child: u64) -> Step {
 
 impl Client<'_> {
     pub(super) fn use_family(&mut self) {
-        if self.dice.bool() {
+        if self.rng.bool() {
             self.raise_family(self.workload.families.fetch_add(1, SeqCst));
             return;
         }
-        let family = self.workload.families.load(SeqCst).saturating_sub(self.dice.u64(..200));
+        let family = self.workload.families.load(SeqCst).saturating_sub(self.rng.u64(..200));
         let sql = format!("SELECT doc->'child' FROM children WHERE doc->>'family' = '{family}'");
         self.read("scan", &sql, |rows| {
             let children = rows.iter().map(|row| number_in(row, 0)).collect();
@@ -63,7 +63,7 @@ impl Client<'_> {
 
     /// Stops at the first call that fails.
     fn raise_family(&mut self, family: u64) -> Option<()> {
-        let fate = self.dice.u8(..6);
+        let fate = self.rng.u8(..6);
         let mut take = |(sql, acts): Step| self.write("family", &sql, acts).then_some(());
         if fate > 1 {
             take(put_parent(family, 1))?;

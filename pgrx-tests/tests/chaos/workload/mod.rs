@@ -56,7 +56,7 @@ impl<'a> Workload<'a> {
         let mut session = self.fleet.node(node).connect().ok()?;
         let tables = COLLECTIONS.map(|name| format!("'{name}'::regclass")).join(", ");
         session.batch_execute(&format!("SET ring.timeout = '{timeout}'; SELECT {tables}")).ok()?;
-        Some(Client { workload: self, node, session, dice: Rng::with_seed(seed), is_spent: false })
+        Some(Client { workload: self, node, session, rng: Rng::with_seed(seed), is_spent: false })
     }
 
     /// Finds out when writes below a quorum have arrived, after which they too must be seen.
@@ -70,19 +70,19 @@ impl<'a> Workload<'a> {
     }
 
     pub fn run_client(&self, seed: u64, stop: &AtomicBool) {
-        let mut dice = Rng::with_seed(seed);
+        let mut rng = Rng::with_seed(seed);
         let await_beat = || {
             let past = self.recorder.now().as_nanos() % BEAT.as_nanos();
             thread::sleep(BEAT - Duration::from_nanos(past as u64));
         };
         while !stop.load(SeqCst) {
             await_beat();
-            let node = dice.choice(self.fleet.nodes()).unwrap().name;
+            let node = rng.choice(self.fleet.nodes()).unwrap().name;
             // The shorter ones end many writes in doubt.
-            let timeout = dice.choice(["100ms", "300ms", "1s", "5s"]).unwrap();
-            let Some(mut client) = self.connect(node, timeout, dice.u64(..)) else { continue };
+            let timeout = rng.choice(["100ms", "300ms", "1s", "5s"]).unwrap();
+            let Some(mut client) = self.connect(node, timeout, rng.u64(..)) else { continue };
             for call in 1..=CALLS_PER_SESSION {
-                match dice.u8(..100) {
+                match rng.u8(..100) {
                     0..65 => client.use_register(),
                     65..96 => client.use_tally(),
                     _ => client.use_family(),
@@ -102,7 +102,7 @@ pub struct Client<'a> {
     workload: &'a Workload<'a>,
     node: char,
     session: postgres::Client,
-    dice: Rng,
+    rng: Rng,
     /// Its session has ended, or its node has said that it does not serve.
     is_spent: bool,
 }
@@ -140,7 +140,7 @@ impl Client<'_> {
 
     /// Mostly `latest`, and sometimes anything up to it.
     fn mostly(&mut self, latest: u64) -> u64 {
-        if self.dice.u8(..8) == 0 { self.dice.u64(..=latest) } else { latest }
+        if self.rng.u8(..8) == 0 { self.rng.u64(..=latest) } else { latest }
     }
 
     /// Makes and records one call, and returns whether it succeeded. `describe` gets its outcome and rows.

@@ -52,9 +52,9 @@ impl Client<'_> {
     pub(super) fn use_register(&mut self) {
         let block = self.mostly(self.current(BLOCK_PERIOD));
         let mut keys: Vec<u64> = (block * KEYS_PER_BLOCK..).take(KEYS_PER_BLOCK as usize).collect();
-        self.dice.shuffle(&mut keys);
+        self.rng.shuffle(&mut keys);
         let key = keys[0];
-        match self.dice.u8(..100) {
+        match self.rng.u8(..100) {
             0..35 => self.get(key),
             35..45 => self.scan(block),
             45..65 => {
@@ -75,7 +75,7 @@ impl Client<'_> {
     fn put(&mut self, key: u64) -> (String, u64) {
         let (value, block) = (self.number(), key / KEYS_PER_BLOCK);
         // Some take many packets, so that a fault can strike within one.
-        let padding = if self.dice.u8(..50) == 0 { 200_000 } else { self.dice.u32(..200) };
+        let padding = if self.rng.u8(..50) == 0 { 200_000 } else { self.rng.u32(..200) };
         let sql = format!(
             "SELECT ring.put('registers', {}, jsonb_build_object('key', {key}, 'block', {block},
                  'x', {value}, 'y', {value}, 'exact', {EXACT}, 'padding', repeat('.', {padding})))",
@@ -87,7 +87,7 @@ impl Client<'_> {
     fn patch(&mut self, key: u64) -> bool {
         let value = self.number();
         let field =
-            if key.is_multiple_of(2) { *self.dice.choice(fields(key)).unwrap() } else { 'z' };
+            if key.is_multiple_of(2) { *self.rng.choice(fields(key)).unwrap() } else { 'z' };
         let sql =
             format!(r#"SELECT ring.patch('registers', {}, '{{"{field}": {value}}}')"#, id(key));
         self.call("patch", &sql, false, |outcome, _| match outcome {
@@ -101,7 +101,7 @@ impl Client<'_> {
     fn transact(&mut self, keys: [u64; 3]) -> bool {
         let [(first, x), (second, y), (third, z)] = keys.map(|key| self.put(key));
         let (end, act): (_, fn(u64) -> Act) =
-            if self.dice.bool() { ("COMMIT", Act::Write) } else { ("ROLLBACK", Act::Discard) };
+            if self.rng.bool() { ("COMMIT", Act::Write) } else { ("ROLLBACK", Act::Discard) };
         let sql = format!("BEGIN; {first}; SAVEPOINT s; {second}; ROLLBACK TO s; {third}; {end}");
         let acts = keys.into_iter().zip([act(x), Act::Discard(y), act(z)]);
         self.write(end, &sql, acts.flat_map(|(key, act)| on_each_field(key, act)).collect())

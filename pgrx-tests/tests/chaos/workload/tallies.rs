@@ -67,11 +67,11 @@ fn items_in(kind: Tally, rows: &[SimpleQueryRow]) -> Act {
 impl Client<'_> {
     pub(super) fn use_tally(&mut self) {
         let kind = *self
-            .dice
+            .rng
             .choice(&[Tally::Counter; 2].iter().chain(&KINDS).collect::<Vec<_>>())
             .unwrap();
         let period = self.mostly(self.current(PERIOD).min(self.workload.tallies.periods - 1));
-        let item = (self.dice.u8(..4) > 0).then(|| self.workload.tallies.next_item(*kind, period));
+        let item = (self.rng.u8(..4) > 0).then(|| self.workload.tallies.next_item(*kind, period));
         match item.flatten() {
             Some(item) => self.add(*kind, period, item),
             None => self.count(*kind, period).is_some(),
@@ -98,7 +98,7 @@ impl Client<'_> {
                 )
             }
         };
-        let level = self.dice.choice(["any", "one", "quorum", "quorum", "quorum", "all"]).unwrap();
+        let level = self.rng.choice(["any", "one", "quorum", "quorum", "quorum", "all"]).unwrap();
         let is_weak = matches!(level, "any" | "one") && kind != Tally::Swap;
         // Statements that are sent together are one transaction.
         let sql = format!("SET LOCAL ring.write_consistency = '{level}'; {sql}");

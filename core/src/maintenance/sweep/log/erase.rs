@@ -8,7 +8,7 @@ use super::Entry;
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::cluster::reference::Action;
-use crate::cluster::state::{Collection, CollectionId, Ledger};
+use crate::cluster::state::{Collection, CollectionId, HiddenKind};
 use crate::coordinator::read::Sources;
 use crate::coordinator::scan::Cursor;
 use crate::coordinator::write_set::{Change, Spill, WriteSet};
@@ -25,7 +25,7 @@ pub async fn traces(
     entry: Uuid,
     own: &RefCell<WriteSet<impl Spill>>,
 ) -> Result<Vec<(CollectionId, Key)>, Error> {
-    let Some(log) = host.cluster().ledger(Ledger::Log, collection.origin) else {
+    let Some(log) = host.cluster().hidden(HiddenKind::Log, collection.origin) else {
         return Ok(Vec::new());
     };
     let read = async |collection, key| {

@@ -1,0 +1,204 @@
+//! Finds out that a node was started from a backup or as a clone, and so lacks writes that it has
+//! acknowledged.
+//!
+//! A node keeps a count for each of its incarnations, and raises it durably when asked after it has written.
+//! Each peer remembers the last such incarnation counter that it got by dialling the node's address. A node that is
+//! shown a incarnation counter of its own which its disk does not have is not the node that gave it. Neither is one
+//! that finds another incarnation of itself at its own address.
+//!
+//! It then fences itself by taking an id that no member has. To all others it is a stranger from then
+//! on, and to itself a node that was removed.
+//!
+//! Nothing on its own disk tells a node any of this. So after every start it has to earn [`Trust`].
+
+use std::future::poll_fn;
+use std::task::Poll;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::agree::ask_self;
+use crate::cluster::error::Error;
+use crate::cluster::state::Cluster;
+use crate::coordinator::gather::ask_each_with;
+use crate::document::version::NodeId;
+use crate::maintenance::tasks::{Task, TaskStore};
+use crate::ports::host::{Destination, Host};
+use crate::ports::store::Store;
+use crate::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
+
+const INTERVAL: Duration = Duration::from_secs(1);
+const INTERVAL_UNTIL_VOUCHED: Duration = Duration::from_millis(250);
+const POLL: Duration = Duration::from_millis(10);
+const PEERS_ASKED_UNTIL_VOUCHED: usize = 8;
+const PEERS_ASKED: usize = 2;
+
+/// How far a node has checked its disk since it started. Until a peer has vouched for it, no other
+/// node's answer is put together with its own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Trust {
+    /// It serves nobody. This lasts until its peers have answered, or have failed to.
+    #[default]
+    Unchecked,
+    /// No peer has answered. It serves its own clients, at levels that need no other node.
+    Isolated,
+    /// A peer has answered, but its own address does not lead to it. It has moved, or is the clone of a
+    /// member that is down, and takes no writes, since no other node would find them here.
+    Vouched,
+    /// Vouched for, and found at its own address.
+    AtHome,
+}
+
+impl Trust {
+    /// What a node needs before it answers its own clients from its disk.
+    pub const FOR_OWN_CLIENTS: Trust = Trust::Isolated;
+
+    /// A node that is alone has nobody to check its disk against.
+    pub fn reaches(self, needed: Trust, cluster: &Cluster) -> bool {
+        cluster.is_alone() || self >= needed
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct IncarnationCounter {
+    /// Random.
+    pub incarnation: u64,
+    pub count: u64,
+}
+
+/// The maintenance worker's answer to [`Request::Vouch`].
+pub fn vouch(
+    store: &impl Store,
+    cluster: &Cluster,
+    asker: NodeId,
+    remembered: Option<IncarnationCounter>,
+) -> Outcome {
+    if remembered.is_some_and(|counter| lacks(store, counter)) {
+        return fence(store, cluster);
+    }
+    // It may be that this node can be dialled, and cannot dial.
+    if asker != cluster.me && store.trust() >= Trust::Isolated {
+        store.raise_trust(Trust::AtHome);
+    }
+    Ok(Reply::Vouch {
+        own: store.own_incarnation_counter(),
+        askers: store.incarnation_counter_of(asker),
+    })
+}
+
+pub fn lacks(store: &impl Store, counter: IncarnationCounter) -> bool {
+    store.count_of_incarnation(counter.incarnation) < Some(counter.count)
+}
+
+pub fn fence(store: &impl Store, cluster: &Cluster) -> Outcome {
+    if cluster.check_member().is_ok() {
+        store.install(cluster.me.fenced(), cluster);
+    }
+    Err(Failure::Restored)
+}
+
+/// A commit counts this node's own disk without asking it.
+pub async fn await_right_to_write(host: &impl Host) -> Result<(), Error> {
+    let deadline = host.now() + host.timeout();
+    while let trust @ (Trust::Unchecked | Trust::Vouched) = host.trust()
+        && !host.cluster().is_alone()
+    {
+        host.cluster().check_member()?;
+        if host.now() >= deadline {
+            return Err(if trust == Trust::Vouched { Error::NotAtHome } else { Error::Starting });
+        }
+        host.sleep(POLL).await;
+    }
+    Ok(())
+}
+
+/// Keeps a task still while this node is not found at its own address. If it is a clone, the task would
+/// judge by a disk that no write reaches.
+pub async fn unless_away(host: &impl Host, mut task: Task<'_>) {
+    let is_away = || host.trust() == Trust::Vouched && !host.cluster().is_alone();
+    loop {
+        let has_ended = poll_fn(|context| match is_away() {
+            true => Poll::Ready(false),
+            false => task.as_mut().poll(context).map(|()| true),
+        });
+        if has_ended.await {
+            return;
+        }
+        host.sleep(INTERVAL_UNTIL_VOUCHED).await;
+    }
+}
+
+pub async fn run(host: &impl Host, task_store: &impl TaskStore) {
+    let incarnation = host.random();
+    while !task_store.begin_incarnation(incarnation) {
+        host.sleep(INTERVAL).await;
+    }
+    let mut is_at_home = host.cluster().is_alone();
+    for turn in 0u64.. {
+        let (cluster, is_vouched) = (host.cluster(), host.trust() >= Trust::Vouched);
+        if cluster.is_alone() {
+            task_store.raise_trust(Trust::AtHome);
+        } else if cluster.check_member().is_ok() {
+            let mut peers: Vec<NodeId> = cluster.peers().map(|peer| peer.id).collect();
+            // As it starts, a node has no opinion of its peers yet.
+            peers.retain(|&peer| !is_vouched || !host.suspects(peer));
+            peers.sort_by_cached_key(|_| host.random());
+            peers.truncate(if is_vouched { PEERS_ASKED } else { PEERS_ASKED_UNTIL_VOUCHED });
+            let mut earned = exchange_counters(host, task_store, &cluster, &peers).await;
+            // Once is enough: an original that starts later gives incarnation counters which its clone lacks.
+            if !is_at_home && (host.trust() < Trust::AtHome || turn.is_power_of_two()) {
+                match incarnation_at_home(host, &cluster).await {
+                    Some(other) if other != incarnation => earned = None,
+                    found => is_at_home = found.is_some(),
+                }
+            }
+            match earned {
+                Some(Trust::Vouched) if is_at_home => task_store.raise_trust(Trust::AtHome),
+                Some(trust) => task_store.raise_trust(trust),
+                // If this fails, a later turn finds the same.
+                None => drop(ask_self(host, &cluster, &Request::Fence).await),
+            }
+        }
+        let is_vouched = host.trust() >= Trust::Vouched;
+        host.sleep(if is_vouched { INTERVAL } else { INTERVAL_UNTIL_VOUCHED }).await;
+    }
+}
+
+/// None if a peer remembers a incarnation counter that this disk lacks.
+async fn exchange_counters(
+    host: &impl Host,
+    task_store: &impl TaskStore,
+    cluster: &Cluster,
+    peers: &[NodeId],
+) -> Option<Trust> {
+    let request = |peer| Request::Vouch(cluster.me, task_store.incarnation_counter_of(peer));
+    let mut earned = Trust::Isolated;
+    for (&peer, outcome) in
+        peers.iter().zip(ask_each_with(host, cluster, peers, request, patience(host)).await)
+    {
+        if let Ok(Reply::Vouch { own, askers }) = outcome {
+            own.into_iter().for_each(|counter| task_store.remember(cluster.id, peer, counter));
+            match askers.map_or(Some(false), |counter| task_store.lacks(counter)) {
+                Some(true) => return None,
+                Some(false) => earned = Trust::Vouched,
+                None => {}
+            }
+        }
+    }
+    Some(earned)
+}
+
+async fn incarnation_at_home(host: &impl Host, cluster: &Cluster) -> Option<u64> {
+    let address = cluster.member(cluster.me)?.address.clone()?;
+    let question = Envelope::new(cluster, cluster.me, Request::Vouch(cluster.me, None));
+    match host.call(Destination::Peer(address), question, patience(host)).await {
+        Ok(Reply::Vouch { own, .. }) => Some(own?.incarnation),
+        _ => None,
+    }
+}
+
+/// A peer that is only slow must not pass for one that is away, and a request that waits for both
+/// the peers and the node's own address must still have a little time left.
+fn patience(host: &impl Host) -> Duration {
+    if host.trust() == Trust::Unchecked { host.timeout().mul_f64(0.4) } else { INTERVAL }
+}

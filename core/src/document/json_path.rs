@@ -1,0 +1,202 @@
+//! A path through objects and arrays, such as `items[].product`, and edits along it.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::identity::Path;
+use super::json::{Json, elements_of, fields_of};
+use crate::cluster::reference::{Action, ReferenceError};
+
+/// Bounds the recursion here.
+const MOST_STEPS: usize = 32;
+const LONGEST_TEXT: usize = 1000;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+enum Step {
+    Field(String),
+    Each,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct JsonPath(Vec<Step>);
+
+impl fmt::Display for JsonPath {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().enumerate().try_for_each(|(at, step)| match step {
+            Step::Field(name) => write!(f, "{}{name}", if at == 0 { "" } else { "." }),
+            Step::Each => f.write_str("[]"),
+        })
+    }
+}
+
+impl JsonPath {
+    pub fn parse(text: &str) -> Result<JsonPath, ReferenceError> {
+        let mut steps = Vec::new();
+        for part in text.split('.') {
+            let name = part.trim_end_matches("[]");
+            steps.push(Step::Field(name.into()));
+            steps.extend(std::iter::repeat_n(Step::Each, (part.len() - name.len()) / 2));
+        }
+        // `tags[0]` and `tags[*]` would otherwise name fields that no document has.
+        let is_name = |step: &Step| !matches!(step, Step::Field(name) if name.is_empty() || name.ends_with(']'));
+        let json_path = JsonPath(steps);
+        if text.len() <= LONGEST_TEXT
+            && json_path.is_well_formed()
+            && json_path.0.iter().all(is_name)
+        {
+            return Ok(json_path);
+        }
+        Err(ReferenceError::BadPath(text.chars().take(LONGEST_TEXT).collect()))
+    }
+
+    pub fn is_well_formed(&self) -> bool {
+        self.0.len() <= MOST_STEPS && matches!(self.0.first(), Some(Step::Field(_)))
+    }
+
+    /// The top-level field in which it lies.
+    pub fn field(&self) -> &str {
+        if let Some(Step::Field(name)) = self.0.first() { name } else { "" }
+    }
+
+    pub fn has_array(&self) -> bool {
+        self.0.contains(&Step::Each)
+    }
+
+    pub fn ends_in_array(&self) -> bool {
+        self.0.last() == Some(&Step::Each)
+    }
+
+    /// Whether `path` is this, or lies inside it.
+    pub fn holds(&self, path: &Path) -> bool {
+        path.0.iter().cloned().map(Step::Field).collect::<Vec<_>>().starts_with(&self.0)
+    }
+
+    /// The text of each value that it leads to, with true, and with false each that stands where it
+    /// wants an object or an array. A null is no value.
+    pub fn values<'d>(&self, document: &'d Json) -> Vec<(&'d str, bool)> {
+        let (mut reached, mut misfits) = (vec![document.as_str()], Vec::new());
+        for step in &self.0 {
+            let inside = |json: &'d str| {
+                let inner = match step {
+                    Step::Field(name) => {
+                        fields_of(json).map(|mut all| Vec::from_iter(all.remove(name)))
+                    }
+                    Step::Each => elements_of(json),
+                };
+                misfits.extend(inner.is_none().then_some((json, false)));
+                inner.unwrap_or_default()
+            };
+            reached = reached.into_iter().flat_map(inside).filter(|&json| json != "null").collect();
+        }
+        reached.into_iter().map(|json| (json, true)).chain(misfits).collect()
+    }
+
+    /// The document without the values that `is_doomed`: less their fields for `Unset`, and for `Pull`
+    /// less the innermost array elements that hold them.
+    pub fn cut(&self, document: &Json, action: Action, is_doomed: &dyn Fn(&str) -> bool) -> Json {
+        let cutter = Cutter { pulls: action == Action::Pull, is_doomed };
+        as_document(cutter.cut(document.as_str(), &self.0))
+    }
+
+    /// `current` with what [`Self::cut`] took out of `before`, wherever there still is a place for it.
+    pub fn put_back(
+        &self,
+        current: &Json,
+        before: &Json,
+        action: Action,
+        is_doomed: &dyn Fn(&str) -> bool,
+    ) -> Json {
+        let cutter = Cutter { pulls: action == Action::Pull, is_doomed };
+        as_document(
+            cutter
+                .put_back(current.as_str(), before.as_str(), &self.0)
+                .or(Some(current.as_str().into())),
+        )
+    }
+}
+
+fn as_document(text: Option<String>) -> Json {
+    text.and_then(|text| Json::try_from(std::sync::Arc::from(text)).ok())
+        .expect("only what is inside a document is cut")
+}
+
+struct Cutter<'a> {
+    pulls: bool,
+    is_doomed: &'a dyn Fn(&str) -> bool,
+}
+
+impl Cutter<'_> {
+    /// What is left of `json`, if anything.
+    fn cut(&self, json: &str, steps: &[Step]) -> Option<String> {
+        match steps {
+            [] if (self.is_doomed)(json) => return None,
+            [] => {}
+            [Step::Field(name), rest @ ..] => {
+                if let Some(inner) = fields_of(json).and_then(|mut fields| fields.remove(name)) {
+                    let left = self.cut(inner, rest);
+                    return (left.is_some() || !self.pulls)
+                        .then(|| with_field(json, name, left))?;
+                }
+            }
+            [Step::Each, rest @ ..] => {
+                if let Some(elements) = elements_of(json) {
+                    return Some(array(
+                        elements.into_iter().filter_map(|each| self.cut(each, rest)),
+                    ));
+                }
+            }
+        }
+        Some(json.into())
+    }
+
+    /// None if `current` no longer has the shape for it.
+    fn put_back(&self, current: &str, before: &str, steps: &[Step]) -> Option<String> {
+        match steps.split_first()? {
+            (Step::Field(name), rest) => {
+                let was = fields_of(before)?.remove(name)?;
+                let restored = match fields_of(current)?.remove(name) {
+                    Some(inner) => self.put_back(inner, was, rest)?,
+                    None if !self.pulls && rest.is_empty() && (self.is_doomed)(was) => was.into(),
+                    None => return None,
+                };
+                with_field(current, name, Some(restored))
+            }
+            (Step::Each, rest) => {
+                let (now, was) = (elements_of(current)?, elements_of(before)?);
+                if self.pulls && !rest.contains(&Step::Each) {
+                    return Some(self.with_pulled(&now, &was, rest));
+                }
+                // Elements have no names, so they can be paired only while none has come or gone.
+                let restored = |(now, was): (&&str, &&str)| {
+                    self.put_back(now, was, rest).unwrap_or(now.to_string())
+                };
+                (now.len() == was.len()).then(|| array(now.iter().zip(&was).map(restored)))
+            }
+        }
+    }
+
+    /// Each element that was pulled goes back to its old position, or as near as there is.
+    fn with_pulled(&self, now: &[&str], was: &[&str], rest: &[Step]) -> String {
+        let present: std::collections::BTreeSet<_> = now.iter().collect();
+        let (mut merged, mut now) = (Vec::new(), now.iter());
+        for element in was {
+            let is_owed = !present.contains(element) && self.cut(element, rest).is_none();
+            merged.extend(if is_owed { Some(element) } else { now.next() });
+        }
+        array(merged.into_iter().chain(now).map(|element| element.to_string()))
+    }
+}
+
+fn with_field(object: &str, name: &str, value: Option<String>) -> Option<String> {
+    let mut fields = fields_of(object)?;
+    match &value {
+        Some(value) => fields.insert(name.into(), value),
+        None => fields.remove(name),
+    };
+    Some(Json::of_fields(fields).as_str().into())
+}
+
+fn array(elements: impl Iterator<Item = String>) -> String {
+    format!("[{}]", elements.collect::<Vec<_>>().join(", "))
+}

@@ -1,0 +1,177 @@
+//! The GC watermark: a point that every write has either passed or never will.
+//!
+//! It is part of the cluster's state, and moves in rounds. A round is over once every member has
+//! installed it, has ended the commits that it began earlier, and has delivered those. Only then
+//! can the next begin, so a node that is away stops it for as long as it is away.
+//!
+//! Each write carries the round in which its data was read, and replicas refuse it two rounds
+//! later. So two rounds after a tombstone was seen on all replicas, nothing that it covers can
+//! arrive any more: not a hint, a repair or a stalled commit. No clock has a part in that.
+//!
+//! No member stamps at or below the GC watermark's time. So a write cannot lose to a tombstone that some
+//! replicas have purged and others still hold, and that time can never go back. It follows the slowest
+//! clock. If all clocks are set back behind it, it goes on in small steps until they catch up.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::error::Error;
+use crate::cluster::state::Cluster;
+use crate::control::agree::change_state;
+use crate::control::sync::await_delivery;
+use crate::coordinator::gather::ask_all;
+use crate::coordinator::under_latest_state;
+use crate::document::clock::MAX_SKEW_MICROS;
+use crate::document::version::{Micros, NEVER, NodeId, micros};
+use crate::ports::host::{Host, Instant};
+use crate::protocol::message::{Reply, Request};
+
+const POLL: Duration = Duration::from_millis(100);
+/// An outbox takes turns to drain even when all is well.
+const TIMEOUTS_OF_PATIENCE: u32 = 4;
+/// Ahead of the clocks, each write to a document takes it a microsecond past the GC watermark. This passes
+/// those, and still leaves the GC watermark slower than time.
+const STEP_WHILE_AHEAD: Micros = 100_000;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Watermark {
+    pub round: u64,
+    pub time: Micros,
+}
+
+impl Watermark {
+    /// Whether data from that round may still be stored.
+    pub fn admits(&self, round: u64) -> bool {
+        round.saturating_add(1) >= self.round
+    }
+
+    pub fn check_admits(&self, round: u64) -> Result<(), Error> {
+        self.admits(round).then_some(()).ok_or(Error::Outdated)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct WatermarkStatus {
+    pub clock: Micros,
+    /// Whether a transaction that pinned the round before the installed one is still open.
+    pub has_earlier_writes: bool,
+}
+
+/// All members' wall clocks, read between two instants.
+#[derive(Clone, Debug)]
+pub struct Clocks {
+    ascending: Vec<Micros>,
+    asked: Instant,
+    answered: Instant,
+}
+
+impl Clocks {
+    /// Fails unless every member answers.
+    pub async fn read(host: &impl Host) -> Result<Clocks, Error> {
+        Ok(survey(host).await?.clocks)
+    }
+
+    /// A time that every member has passed.
+    pub fn earliest(&self) -> Micros {
+        self.ascending[0]
+    }
+
+    /// Whether they were all set back after the GC watermark had followed them.
+    pub fn are_behind(&self, watermark: Watermark) -> bool {
+        watermark.time.saturating_sub(self.ascending[self.ascending.len() - 1]) > MAX_SKEW_MICROS
+    }
+
+    /// A time that the round after `watermark` will have passed.
+    pub fn reach(&self, watermark: Watermark) -> Micros {
+        if self.are_behind(watermark) {
+            watermark.time.saturating_add(STEP_WHILE_AHEAD).min(NEVER)
+        } else {
+            self.earliest()
+        }
+    }
+
+    /// This and the next bound the time of most members, so a few wrong clocks shorten no wait.
+    pub fn at_least(&self, now: Instant) -> Micros {
+        self.ascending[(self.ascending.len() - 1) / 2].saturating_add(micros(now - self.answered))
+    }
+
+    pub fn at_most(&self, now: Instant) -> Micros {
+        self.ascending[self.ascending.len() / 2].saturating_add(micros(now - self.asked))
+    }
+}
+
+/// Begins and ends this many rounds, and returns the first. On return, every commit that began
+/// before the call is over and delivered, and so is every write at or below that round's time.
+pub async fn advance(host: &impl Host, rounds: u32) -> Result<(Watermark, Clocks), Error> {
+    let mut ended = await_end_of_round(host).await?;
+    let mut first = None;
+    for _ in 0..rounds {
+        let Survey { cluster, clocks, .. } = &ended;
+        let Watermark { round, time } = cluster.watermark;
+        let next = Watermark { round: round + 1, time: time.max(clocks.reach(cluster.watermark)) };
+        change_state(host, |state| {
+            if state.watermark.round > round {
+                // Somebody else began it after our survey, which is as good.
+                return Ok(None);
+            }
+            if state.placement_epoch != cluster.placement_epoch {
+                return Err(Error::WatermarkHeld("the cluster's members are changing".into()));
+            }
+            Ok(Some(state.next(|state| state.watermark = next)))
+        })
+        .await?;
+        ended = await_end_of_round(host).await?;
+        first.get_or_insert(ended.cluster.watermark);
+    }
+    Ok((first.unwrap_or(ended.cluster.watermark), ended.clocks))
+}
+
+struct Survey {
+    /// What every member had installed.
+    cluster: Rc<Cluster>,
+    clocks: Clocks,
+    still_writing: Vec<NodeId>,
+}
+
+async fn survey(host: &impl Host) -> Result<Survey, Error> {
+    under_latest_state(host, async |cluster| {
+        let watermark_status =
+            |reply| if let Reply::WatermarkStatus(its) = reply { Some(its) } else { None };
+        let (purpose, asked) = ("purge or sweep, which takes every node", host.now());
+        let statuses =
+            ask_all(host, cluster, purpose, &Request::WatermarkStatus, watermark_status).await?;
+        let mut ascending: Vec<Micros> = statuses.values().map(|its| its.clock).collect();
+        ascending.sort();
+        let writing = statuses.iter().filter(|(_, its)| its.has_earlier_writes);
+        let installed = Some(host.cluster()).filter(|it| std::ptr::eq(&**it, cluster));
+        Ok(Survey {
+            cluster: installed.unwrap_or_else(|| Cluster::new(cluster.me, cluster.state.clone())),
+            clocks: Clocks { ascending, asked, answered: host.now() },
+            still_writing: writing.map(|(&node, _)| node).collect(),
+        })
+    })
+    .await
+}
+
+async fn await_end_of_round(host: &impl Host) -> Result<Survey, Error> {
+    let patience = host.timeout() * TIMEOUTS_OF_PATIENCE;
+    let deadline = host.now() + patience;
+    let held = |cluster: &Cluster, what: &str, nodes: &[NodeId]| {
+        Error::WatermarkHeld(format!("{what} {}", cluster.list(nodes)))
+    };
+    loop {
+        let survey = survey(host).await?;
+        if survey.still_writing.is_empty() {
+            return match await_delivery(host, patience).await {
+                Ok(()) => Ok(survey),
+                Err(nodes) => Err(held(&survey.cluster, "writes are undelivered on", &nodes)),
+            };
+        }
+        if host.now() >= deadline {
+            return Err(held(&survey.cluster, "a commit is under way on", &survey.still_writing));
+        }
+        host.sleep(POLL).await;
+    }
+}

@@ -1,0 +1,185 @@
+//! Finds out that this database is a new cluster of one, where another cluster has a member: after
+//! a restore in that member's place, a `DROP EXTENSION`, or a lost disk. Clients that list all nodes
+//! would still come, and neither see that cluster's documents nor reach it with their writes.
+//!
+//! A cluster's claim on a database is a file in the data directory, under the database's name, so
+//! that it outlasts the database. A member writes its own. A server that has lost it learns of it
+//! from the peers' gossip, so a cluster of one that peers can log in to listens before it first serves.
+
+use std::cell::Cell;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use pgrx::PgSqlErrorCode::{ERRCODE_IO_ERROR, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE};
+use ring_core::admin::health::readiness::Obstacle;
+use ring_core::cluster::state::Cluster;
+use ring_core::document::version::{NodeId, micros};
+use ring_core::ports::host::Instant;
+use ring_core::transport::gossip;
+use uuid::Uuid;
+
+use crate::pg::shmem::shared;
+use crate::pg::{self, os, spi};
+use crate::runtime::{error, settings};
+use crate::storage::catalog;
+
+const FOLDER: &str = "pg_ring";
+/// Each member gossips with a node that is in trouble about once a round, and may take another to dial
+/// it again. The rest is for a member that is busy.
+const ROUNDS_OF_LISTENING: u32 = 5;
+
+thread_local! {
+    /// The cluster that was found to be in its own place, and `mistaken_at` as it was then.
+    static CLEARED: Cell<Option<(Uuid, u64)>> = const { Cell::new(None) };
+}
+
+pub fn refuse_if_displaced(cluster: &Cluster) {
+    if is_displaced(cluster) {
+        refusal().raise();
+    }
+}
+
+/// It may have to listen first.
+pub fn is_displaced(cluster: &Cluster) -> bool {
+    if !can_be_displaced(cluster) {
+        return false;
+    }
+    let circumstances = Some((cluster.id, shared().this_database().mistaken_at.load(SeqCst)));
+    if CLEARED.get() == circumstances || settings::is_standalone() {
+        return false;
+    }
+    if is_claimed_by_another(cluster) {
+        return true;
+    }
+    let has_listened = file().with_extension("listened");
+    if !has_listened.exists() && begin_listening().is_some_and(|since| !listen(since)) {
+        // If this fails, it listens again after the next start.
+        let _ = fs::create_dir_all(FOLDER).and_then(|()| File::create(has_listened));
+    }
+    let is_displaced = is_claimed_by_another(cluster);
+    CLEARED.set(circumstances.filter(|_| !is_displaced));
+    is_displaced
+}
+
+/// For a restore, which has nothing to serve yet and so does not listen.
+pub fn warn_if_claimed(cluster: &Cluster) {
+    if is_claimed_by_another(cluster) {
+        refusal().warn();
+    }
+}
+
+/// Runs `init`, by which an operator says that the other cluster is gone, unless a node of it still calls.
+pub fn take_over(cluster: &Cluster, init: impl FnOnce()) {
+    if !is_claimed_by_another(cluster) {
+        return init();
+    }
+    let since = os::now();
+    begin_listening();
+    if listen(since) {
+        refusal().detail("A node of that cluster has just called it.").raise();
+    }
+    init();
+    set_claim(None);
+}
+
+/// For the maintenance worker, as it starts and with each state that it installs.
+pub fn follow(cluster: &Cluster) {
+    if cluster.is_alone() {
+        begin_listening();
+    }
+    if !cluster.is_alone() && cluster.member(cluster.unfenced_me()).is_some() {
+        set_claim(Some(cluster.id));
+    } else if claim().is_some() && !is_claimed_by_another(cluster) {
+        set_claim(None);
+    }
+}
+
+/// A node that is being admitted is called by its own id before it has the cluster's state.
+pub fn hear_gossip(cluster: &Cluster, from: Uuid, to: NodeId) {
+    if can_be_displaced(cluster) && from != cluster.id && to != cluster.me {
+        set_claim(Some(from));
+        shared().this_database().mistaken_at.store(micros(os::now()), SeqCst);
+    }
+}
+
+/// A cluster that was forced is dialled by those that it left out.
+fn can_be_displaced(cluster: &Cluster) -> bool {
+    cluster.is_alone() && cluster.former_id.is_none()
+}
+
+/// As [`is_displaced`], by what is known so far.
+pub fn is_claimed_by_another(cluster: &Cluster) -> bool {
+    can_be_displaced(cluster) && claim().is_some_and(|claimant| claimant != cluster.id)
+}
+
+fn refusal() -> error::Report {
+    let message = format!("this node refuses to serve: {}", Obstacle::Displaced);
+    error::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, message).hint(Obstacle::Displaced.hint())
+}
+
+/// Since when a peer could have been heard. None while none can log in, or while this transaction
+/// shuts them out, as one does that has created the extension or restored a dump.
+fn begin_listening() -> Option<Instant> {
+    let since = &shared().this_database().listening_since;
+    let sql = "SELECT EXISTS (SELECT FROM pg_roles WHERE rolname = 'ring_peer' AND rolcanlogin)
+               AND NOT EXISTS (SELECT FROM pg_locks WHERE pid = pg_backend_pid()
+                               AND relation = $1::oid AND mode = 'AccessExclusiveLock')";
+    let can_hear =
+        || spi::query(sql, (catalog::current().node_table,), |rows| rows[0].get::<bool>(1));
+    if since.load(SeqCst) == 0 && pg::xact::can_query() && can_hear() {
+        let _ = since.compare_exchange(0, micros(os::now()), SeqCst, SeqCst);
+    }
+    Some(Duration::from_micros(since.load(SeqCst))).filter(|since| !since.is_zero())
+}
+
+/// Returns whether another cluster has called since then.
+fn listen(since: Instant) -> bool {
+    let until = since + ROUNDS_OF_LISTENING * gossip::INTERVAL;
+    let was_called = || shared().this_database().mistaken_at.load(SeqCst) >= micros(since);
+    while !was_called() && os::now() < until {
+        pg::wait::for_latch(until.min(os::now() + gossip::INTERVAL / 10));
+    }
+    was_called()
+}
+
+/// Relative to the data directory, in which every process works. A name may hold any character.
+fn file() -> PathBuf {
+    let name = pg::catalog::database_name();
+    PathBuf::from(FOLDER).join(name.bytes().map(|byte| format!("{byte:02x}")).collect::<String>())
+}
+
+/// One that does not parse is still a claim.
+fn claim() -> Option<Uuid> {
+    match fs::read(file()) {
+        Ok(text) => Some(Uuid::try_parse_ascii(&text).unwrap_or_default()),
+        Err(error) if error.kind() == ErrorKind::NotFound => None,
+        Err(error) => fail(error),
+    }
+}
+
+fn set_claim(claimant: Option<Uuid>) {
+    let write = || {
+        match claimant {
+            Some(claimant) => {
+                fs::create_dir_all(FOLDER)?;
+                let mut file = File::create(file())?;
+                file.write_all(claimant.to_string().as_bytes())?;
+                file.sync_all()?;
+            }
+            None => fs::remove_file(file())?,
+        }
+        [FOLDER, "."].into_iter().try_for_each(|folder| File::open(folder)?.sync_all())
+    };
+    if claim() != claimant {
+        write().unwrap_or_else(|error| fail(error));
+    }
+}
+
+fn fail(error: io::Error) -> ! {
+    error::new(ERRCODE_IO_ERROR, format!("could not access file \"{}\": {error}", file().display()))
+        .hint("It is in the data directory, and says which cluster has a member in this database.")
+        .raise()
+}

@@ -1,0 +1,76 @@
+//! The collections that a restore is loading, and that are not yet in the cluster's state.
+
+use std::cell::Cell;
+
+use ring_core::admin::dump::Listing;
+use ring_core::cluster::state::{Collection, CollectionId};
+use ring_core::document::codec::STORED;
+use ring_core::document::identity::Identity;
+
+use super::tables::copies_name;
+use super::{Tables, catalog};
+use crate::pg::{self, spi};
+use crate::runtime::error::OrRaise;
+
+/// For work on one collection's heap. A restore is one transaction, and the locks of thousands of new
+/// heaps would not fit the lock table. A standby takes them all the same, and would stop if they did
+/// not fit its own, so while one is connected they are kept.
+pub fn sparing_locks<T>(collection: CollectionId, work: impl FnOnce() -> T) -> T {
+    let heap = || pg::catalog::relation("ring_store", &copies_name(collection));
+    pg::lock::released_if_new(|| heap().filter(|_| !HAS_STANDBY.get()), work)
+}
+
+thread_local! {
+    static HAS_STANDBY: Cell<bool> = const { Cell::new(false) };
+}
+
+pub fn begin(tables: &Tables, collection: CollectionId, identity: &Identity) {
+    let arguments = (collection.0 as i64, copies_name(collection), &STORED.encode(identity)[..]);
+    let standbys = "SELECT EXISTS (SELECT FROM pg_stat_replication)";
+    HAS_STANDBY.set(spi::query(standbys, (), |rows| rows[0].get(1)));
+    let begin = || spi::execute("SELECT ring_store.begin_arrival($1, $2, $3)", arguments);
+    // A heap that an earlier restore has left is dropped, and must stay locked.
+    if self::identity(tables, collection).is_some() {
+        begin()
+    } else {
+        sparing_locks(collection, begin)
+    }
+}
+
+pub fn exist(_: &Tables) -> bool {
+    spi::query("SELECT EXISTS (SELECT FROM ring_store.arrivals)", (), |rows| rows[0].get(1))
+}
+
+/// None unless it has begun.
+pub fn identity(_: &Tables, collection: CollectionId) -> Option<Identity> {
+    let sql = "SELECT identity FROM ring_store.arrivals WHERE collection = $1";
+    let decode = |row: &spi::Row| STORED.decode(&row.get::<Vec<u8>>(1)).or_raise();
+    spi::rows(sql, (collection.0 as i64,), decode).pop()
+}
+
+/// Of its documents. None unless it has begun.
+pub fn count(tables: &Tables, collection: CollectionId) -> Option<u64> {
+    identity(tables, collection)?;
+    let sql = format!("SELECT count(*) FROM ring_store.{}", copies_name(collection));
+    let count = || spi::query_once(&sql, (), &[], |rows| rows[0].get::<i64>(1) as u64);
+    Some(sparing_locks(collection, count))
+}
+
+/// Makes their heaps this node's copies, and drops those of any other restore. The same transaction
+/// must install a state that has them, or the maintenance worker would drop them.
+pub fn end(_: &Tables, listings: &[Listing]) {
+    for Listing { collection: Collection { id, origin, name, .. }, has_table, .. } in listings {
+        let arguments =
+            (id.0 as i64, origin.0 as i64, name.schema.as_str(), name.table.as_str(), *has_table);
+        spi::execute("SELECT ring_store.end_arrival($1, $2, $3, $4, $5)", arguments);
+    }
+    spi::execute("SELECT ring_store.abandon_arrivals()", ());
+    catalog::announce_change();
+}
+
+/// After [`end`]. None if the collection took over no table.
+pub fn table_owner(_: &Tables, collection: CollectionId) -> Option<String> {
+    let sql = "SELECT pg_get_userbyid(relowner)::text FROM ring_store.collections
+               JOIN pg_class ON pg_class.oid = relation WHERE id = $1";
+    spi::rows(sql, (collection.0 as i64,), |row| row.get(1)).pop()
+}

@@ -1,0 +1,25 @@
+//! Which round of the GC watermark this node's commits are in. Each holds a shared lock on its round.
+
+use ring_core::maintenance::watermark::{Watermark, WatermarkStatus};
+
+use super::catalog;
+use crate::pg::{self, os};
+
+pub(super) fn pin() -> Watermark {
+    loop {
+        let watermark = catalog::current().cluster.watermark;
+        pg::lock::share_round(watermark.round);
+        // The next round may have begun, and found the lock free, just before it was taken.
+        if catalog::current().cluster.watermark.round == watermark.round {
+            return watermark;
+        }
+    }
+}
+
+pub(super) fn watermark_status() -> WatermarkStatus {
+    let earlier = catalog::current().cluster.watermark.round.checked_sub(1);
+    WatermarkStatus {
+        clock: os::wall_clock(),
+        has_earlier_writes: earlier.is_some_and(pg::lock::round_is_shared),
+    }
+}

@@ -1,0 +1,363 @@
+//! The maintenance worker: serves this node's requests to itself, keeps the collections' tables in step with
+//! the installed state, and runs the tasks of [`ring_core::maintenance::tasks`].
+//!
+//! Its transactions are short and give up on locks quickly, so no user's session can stall it.
+
+use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
+use std::sync::atomic::Ordering::SeqCst;
+use std::task::Poll;
+use std::time::Duration;
+
+use pgrx::PgSqlErrorCode::{ERRCODE_LOCK_NOT_AVAILABLE, ERRCODE_T_R_DEADLOCK_DETECTED};
+use pgrx::pg_sys::Oid;
+use ring_core::cluster::state::{Cluster, CollectionId};
+use ring_core::control::incarnation::{IncarnationCounter, Trust};
+use ring_core::control::indexes;
+use ring_core::document::version::NodeId;
+use ring_core::maintenance::Policy;
+use ring_core::maintenance::tasks::{self, Hint, HintPlace, TaskStore};
+use ring_core::ports::host::{Host, Instant};
+use ring_core::ports::store::Store;
+use ring_core::protocol::outbox::{DroppedHints, Receipt};
+use ring_core::protocol::paxos::Ballot;
+use ring_core::protocol::report::{MoveProgress, TaskKind, Trouble};
+use ring_core::transport::link::{Command, MemberList};
+
+use super::job::{self, JobLauncher};
+use super::migration::Runner;
+use super::table_reconciler::TableReconciler;
+use crate::pg::lock::{Claim, Mode, Sole};
+use crate::pg::xact::Aborted;
+use crate::pg::{self, spi};
+use crate::runtime::settings;
+use crate::storage::report::{LAST_REPAIR, MOVED, TROUBLES};
+use crate::storage::{self, Tables, catalog, heaps, incarnation, outbox};
+use crate::txn::host::{self, PgHost};
+use crate::txn::serve;
+
+pub const FUNCTION: &str = "pg_ring_keeper";
+/// Well inside the five seconds that `DROP DATABASE` waits for other sessions to go.
+const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(1);
+/// Well inside the default `deadlock_timeout`, since a build may come to wait for whoever waits for it.
+const GIVE_WAY_INTERVAL: Duration = Duration::from_millis(250);
+/// A declaration's tables are in place when it is answered, well inside the time that its author waits.
+const TABLES_AT_ONCE: usize = 16;
+const LONGEST_AT_ONCE: Duration = Duration::from_secs(1);
+const BETWEEN_REQUESTS: Duration = Duration::from_millis(20);
+
+pg::worker::entry_point!(pg_ring_keeper, main);
+
+fn main(database: Oid) {
+    pg::worker::begin(Some(database));
+    pg::lock::become_sole(Sole::MaintenanceWorker);
+    pg::shmem::shared().this_database().maintenance_worker_steps_aside.store(false, SeqCst);
+    settings::SERVING.iter().for_each(|(name, value)| pg::guc::force(name, value));
+    pg::guc::force("role", "none");
+    host::run(async |host| {
+        let maintenance_worker = MaintenanceWorker {
+            host,
+            published: Cell::default(),
+            table_reconciler: RefCell::default(),
+            job_launcher: RefCell::default(),
+            runner: RefCell::default(),
+        };
+        maintenance_worker.keep_house();
+        maintenance_worker.finish_setting_aside();
+        let mut tasks = if settings::is_standalone() {
+            // It has no peer to wait for.
+            maintenance_worker.raise_trust(Trust::Isolated);
+            Vec::new()
+        } else {
+            let mut tasks = tasks::tasks(host, &maintenance_worker);
+            tasks.push(Box::pin(drop_abandoned_indexes(host)));
+            tasks
+        };
+        tasks.push(Box::pin(async {
+            loop {
+                host.sleep(HOUSEKEEPING_INTERVAL).await;
+                maintenance_worker.table_reconciler.borrow_mut().tick();
+                maintenance_worker.keep_house();
+            }
+        }));
+        tasks.push(Box::pin(maintenance_worker.work_off_tables()));
+        tasks.push(Box::pin(async {
+            loop {
+                host.sleep(GIVE_WAY_INTERVAL).await;
+                maintenance_worker.make_jobs_give_way();
+            }
+        }));
+        poll_fn(|context| {
+            // The next link starts maintenance workers of its own.
+            if host.has_lost_link() {
+                return Poll::Ready(());
+            }
+            pg::worker::reload_settings_if_asked();
+            maintenance_worker.serve();
+            if maintenance_worker.job_launcher.borrow().has_finished() {
+                maintenance_worker.tend_indexes();
+            }
+            for task in &mut tasks {
+                let _ = task.as_mut().poll(context);
+            }
+            Poll::Pending
+        })
+        .await;
+    });
+}
+
+async fn drop_abandoned_indexes(host: &PgHost) {
+    let is_open =
+        |ticket| transaction(|| pg::lock::is_claimed(Claim::Index(ticket))).unwrap_or(true);
+    let mut without_any = None;
+    loop {
+        host.sleep(HOUSEKEEPING_INTERVAL).await;
+        let cluster = host.cluster();
+        if without_any != identity(&cluster) && indexes::has_uncommitted(&cluster) {
+            // The next turn tries again.
+            let _ = indexes::drop_abandoned(host, is_open).await;
+        } else {
+            without_any = identity(&cluster);
+        }
+    }
+}
+
+thread_local! {
+    /// For a batch that has committed. To step aside then would tell its callers that nothing was done.
+    static OWES_ANSWER: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Of an installed state: its cluster, its epoch, and this node's id in it.
+type Identity = (uuid::Uuid, u64, NodeId);
+
+fn identity(cluster: &Cluster) -> Option<Identity> {
+    Some((cluster.id, cluster.epoch, cluster.me))
+}
+
+struct MaintenanceWorker<'a> {
+    host: &'a PgHost,
+    /// What the link was last told of.
+    published: Cell<Option<Identity>>,
+    table_reconciler: RefCell<TableReconciler>,
+    job_launcher: RefCell<JobLauncher>,
+    runner: RefCell<Runner>,
+}
+
+impl MaintenanceWorker<'_> {
+    fn serve(&self) {
+        for (class, batch) in self.host.take_batches_to_serve() {
+            let result = transaction(|| serve::own(&batch));
+            // Before the answer, so that whoever changed the state finds its tables in place.
+            if self.published.get() != identity(&self.host.cluster()) {
+                OWES_ANSWER.set(true);
+                self.keep_house();
+                OWES_ANSWER.set(false);
+            }
+            let result = result
+                .map_err(|aborted| serve::rolled_back(waited_for_lock(&aborted), aborted.message));
+            self.host.command(&Command::Served(class, result));
+            self.finish_setting_aside();
+        }
+    }
+
+    /// What is left of a large change goes on in the background.
+    fn keep_house(&self) {
+        let Ok(catalog) = transaction(catalog::current) else { return };
+        let cluster = &catalog.cluster;
+        if self.published.replace(identity(cluster)) != identity(cluster) {
+            self.host.command(&Command::Installed(MemberList::of(cluster)));
+            self.in_transaction("note which cluster has a member here", |_| {
+                incarnation::displacement::follow(cluster)
+            });
+        }
+        if settings::is_standalone() {
+            return;
+        }
+        self.table_reconciler.borrow_mut().work(TABLES_AT_ONCE, LONGEST_AT_ONCE);
+        self.tend_indexes();
+        self.runner.borrow_mut().tend(cluster, cluster.me);
+    }
+
+    fn tend_indexes(&self) {
+        let mut job_launcher = self.job_launcher.borrow_mut();
+        job_launcher.tend(&self.host.cluster(), || {
+            self.in_transaction("list indexes", |it| Some(job::survey(it)))
+        });
+        if job_launcher.is_building()
+            && let Err(aborted) = transaction(job::end_wait_for_snapshots)
+        {
+            complain(&aborted, "finish an index");
+        }
+    }
+
+    async fn work_off_tables(&self) {
+        loop {
+            let has_work = || self.table_reconciler.borrow().has_work();
+            poll_fn(|_| if has_work() { Poll::Ready(()) } else { Poll::Pending }).await;
+            self.table_reconciler.borrow_mut().work(usize::MAX, BETWEEN_REQUESTS);
+            self.host.sleep(Duration::from_millis(1)).await;
+        }
+    }
+
+    fn finish_setting_aside(&self) {
+        if !settings::is_standalone() {
+            self.table_reconciler.borrow_mut().finish_setting_aside();
+        }
+    }
+
+    /// This locks none of our tables, since the command that waits for a job may hold them.
+    fn make_jobs_give_way(&self) {
+        if (self.job_launcher.borrow().is_busy() || self.runner.borrow().is_busy())
+            && let Err(aborted) = pg::xact::run(job::end_those_in_the_way)
+        {
+            complain(&aborted, "look for commands that wait for a job");
+        }
+    }
+
+    /// A task that fails is left for its next turn.
+    fn in_transaction<T: Default>(&self, purpose: &str, work: impl FnOnce(&Tables) -> T) -> T {
+        transaction(|| storage::open(work))
+            .inspect_err(|aborted| complain(aborted, purpose))
+            .unwrap_or_default()
+    }
+}
+
+impl TaskStore for MaintenanceWorker<'_> {
+    fn drain_outbox(&self, delivered: &dyn Fn(Receipt) -> bool) -> bool {
+        self.in_transaction("drain the outbox", |tables| outbox::drain(tables, delivered))
+    }
+
+    fn swap_halves(&self) {
+        outbox::swap_halves();
+    }
+
+    fn hinted_nodes(&self) -> Vec<NodeId> {
+        self.in_transaction("read hints", |tables| {
+            outbox::hinted_nodes(tables, &tables.cluster().all_node_ids())
+        })
+    }
+
+    fn hints(&self, node: NodeId, bytes: usize) -> Vec<Hint> {
+        self.in_transaction("read hints", |tables| outbox::hints(tables, node, bytes))
+    }
+
+    fn remove_hints(&self, node: NodeId, places: &[HintPlace]) {
+        self.in_transaction("remove hints", |tables| outbox::remove_hints(tables, node, places));
+    }
+
+    fn open_vote(&self) -> Option<Ballot> {
+        self.in_transaction("read its vote", |tables| {
+            tables.acceptor().accepted().map(|(ballot, _)| *ballot)
+        })
+    }
+
+    fn doubts(&self) -> u64 {
+        pg::shmem::shared().this_database().doubts.load(SeqCst)
+    }
+
+    fn dropped_hints(&self) -> Vec<DroppedHints> {
+        self.in_transaction("read its dropped hints", outbox::claim_dropped_hints)
+    }
+
+    fn clear_dropped_hints(&self, dropped_hints: &[DroppedHints]) {
+        self.in_transaction("clear its dropped hints", |tables| {
+            outbox::clear_dropped_hints(tables, dropped_hints)
+        });
+    }
+
+    fn begin_incarnation(&self, incarnation: u64) -> bool {
+        self.in_transaction("note its start", |tables| {
+            incarnation::begin_incarnation(tables, incarnation);
+            true
+        })
+    }
+
+    fn incarnation_counter_of(&self, node: NodeId) -> Option<IncarnationCounter> {
+        self.in_transaction("read a peer's incarnation counter", |tables| {
+            tables.incarnation_counter_of(node)
+        })
+    }
+
+    fn remember(&self, cluster: uuid::Uuid, node: NodeId, counter: IncarnationCounter) {
+        self.in_transaction("keep a peer's incarnation counter", |tables| {
+            incarnation::remember(tables, cluster, node, counter)
+        });
+    }
+
+    fn lacks(&self, counter: IncarnationCounter) -> Option<bool> {
+        self.in_transaction("read its incarnation counters", |tables| {
+            Some(ring_core::control::incarnation::lacks(tables, counter))
+        })
+    }
+
+    fn raise_trust(&self, trust: Trust) {
+        pg::shmem::shared().this_database().raise_trust(trust);
+    }
+
+    fn policy(&self) -> Policy {
+        settings::policy()
+    }
+
+    fn written_at(&self, collection: CollectionId) -> Option<Instant> {
+        heaps::written_at(collection)
+    }
+
+    fn note(&self, task_kind: TaskKind, trouble: Option<Trouble>) {
+        TROUBLES.with_borrow_mut(|troubles| match trouble {
+            Some(trouble) => troubles.insert(task_kind, trouble),
+            None => troubles.remove(&task_kind),
+        });
+    }
+
+    fn note_move(&self, progress: MoveProgress) {
+        MOVED.set(Some(progress));
+    }
+
+    fn note_repair(&self) {
+        LAST_REPAIR.set(Some(pg::os::wall_clock()));
+    }
+}
+
+/// Exits the process if the extension is gone, or if somebody needs the database to themselves.
+/// The link starts a new maintenance worker, whose login waits until that command is over.
+pub(super) fn transaction<T>(work: impl FnOnce() -> T) -> Result<T, Aborted> {
+    let result = pg::xact::run(|| {
+        let is_installed = catalog::node_table().is_some_and(|node_table| {
+            pg::lock::table(node_table, Mode::AccessShare);
+            catalog::node_table().is_some()
+        });
+        let is_wanted = pg::lock::database_is_wanted();
+        if is_wanted {
+            let peers = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+                         WHERE usename = 'ring_peer' AND datname = current_database()";
+            spi::execute(peers, ());
+        }
+        if is_wanted || !is_installed {
+            job::end_all();
+            pg::shmem::shared()
+                .this_database()
+                .maintenance_worker_steps_aside
+                .store(!OWES_ANSWER.get(), SeqCst);
+            pg::worker::exit();
+        }
+        work()
+    });
+    // Tasks read the catalog between transactions, when it cannot be loaded.
+    if catalog::needs_loading()
+        && let Err(aborted) = pg::xact::run(catalog::current)
+    {
+        complain(&aborted, "load the cluster's state");
+        pg::worker::exit();
+    }
+    result
+}
+
+pub(super) fn waited_for_lock(aborted: &Aborted) -> bool {
+    matches!(aborted.code, ERRCODE_LOCK_NOT_AVAILABLE | ERRCODE_T_R_DEADLOCK_DETECTED)
+}
+
+pub(super) fn complain(aborted: &Aborted, purpose: &str) {
+    if !waited_for_lock(aborted) {
+        pgrx::warning!("pg_ring could not {purpose}, and will try again: {:?}", aborted.message);
+    }
+}
