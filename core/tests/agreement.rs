@@ -9,7 +9,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use ring_core::document::version::NodeId;
-use ring_core::protocol::paxos::{Acceptor, Ballot, Progress, Proposal, Proposer, Vote};
+use ring_core::protocol::paxos::{Acceptor, AttemptStatus, Ballot, Proposal, Proposer, Vote};
 use stateright::{Checker, HasDiscoveries, Model, Property};
 
 const ACCEPTORS: usize = 3;
@@ -71,7 +71,7 @@ impl World {
     }
 
     /// Where an attempt can stand after a few of its promises, and all that is meant for others.
-    fn first_phases(&self, ballot: Ballot) -> Vec<Progress<Value>> {
+    fn first_phases(&self, ballot: Ballot) -> Vec<AttemptStatus<Value>> {
         let (own, stray): (Vec<_>, Vec<_>) =
             self.votes.iter().partition(|(_, vote)| is_promise_to(vote, ballot));
         let mut proposers = vec![hearing(Proposer::new(ballot, ACCEPTORS), stray)];
@@ -94,7 +94,7 @@ impl World {
         }
         proposer.propose(*self.proposed.get(&ballot)?);
         match hearing(proposer, self.votes.iter().chain(&self.votes)).progress() {
-            Progress::Chosen(value) => Some(value),
+            AttemptStatus::Chosen(value) => Some(value),
             _ => None,
         }
     }
@@ -118,8 +118,10 @@ impl Model for Agreement {
         }
         for ballot in BALLOTS.into_iter().filter(|ballot| !world.proposed.contains_key(ballot)) {
             let value = |progress| match progress {
-                Progress::Bound(value) if *self != Agreement::ProposerIgnoresBound => Some(value),
-                Progress::Bound(_) | Progress::Free => Some(ballot),
+                AttemptStatus::Bound(value) if *self != Agreement::ProposerIgnoresBound => {
+                    Some(value)
+                }
+                AttemptStatus::Bound(_) | AttemptStatus::Free => Some(ballot),
                 _ => None,
             };
             let values: BTreeSet<_> =

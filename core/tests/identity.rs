@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ring_core::document::identity::{Identity, Known, Path, Route};
+use ring_core::document::identity::{Identity, KnownValues, Path, Route};
 use ring_core::document::json::Json;
 use uuid::Uuid;
 
@@ -81,8 +81,10 @@ fn every_text_that_casts_to_a_value_is_in_its_span() {
         for (identity, route) in
             [(identity(&["a"], &[]), Route::Key), (identity(&["b", "a"], &["a"]), Route::Partition)]
         {
-            let known =
-                Known { ids: None, fields: [(Path(vec!["a".into()]), vec![asked.into()])].into() };
+            let known = KnownValues {
+                ids: None,
+                fields: [(Path(vec!["a".into()]), vec![asked.into()])].into(),
+            };
             let (found_route, spans) = identity.spans(&known);
             assert_eq!((found_route, spans.len()), (route, 1));
             for value in stored {

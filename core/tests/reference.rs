@@ -8,7 +8,9 @@ use std::sync::Arc;
 use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
 use proptest::sample::select;
-use ring_core::cluster::reference::{Action, Link, MAX_REFERENCES, Reference, ReferenceError};
+use ring_core::cluster::reference::{
+    Action, MAX_REFERENCES, ParentLink, Reference, ReferenceError,
+};
 use ring_core::cluster::state::CollectionId;
 use ring_core::document::identity::{Identity, Path};
 use ring_core::document::json::Json;
@@ -33,8 +35,11 @@ fn keyed(fields: &[&str]) -> Identity {
 
 /// The parents that `value` may mean.
 fn ids(key: &[&str], prefix: Option<&str>, value: &str) -> Vec<Uuid> {
-    let link =
-        Link { json_path: json_path("r"), prefix: prefix.map(String::from), parent: keyed(key) };
+    let link = ParentLink {
+        json_path: json_path("r"),
+        prefix: prefix.map(String::from),
+        parent: keyed(key),
+    };
     let child = json(&format!(r#"{{"r": {value}}}"#));
     link.mentions(&child).into_iter().flat_map(|mention| mention.ids).collect()
 }
@@ -103,7 +108,7 @@ fn a_compound_key_is_named_by_an_object_with_all_its_fields() {
 
 #[test]
 fn a_value_of_the_wrong_shape_is_mentioned_and_names_no_parent() {
-    let link = Link { json_path: json_path("tags[]"), prefix: None, parent: keyed(&["k"]) };
+    let link = ParentLink { json_path: json_path("tags[]"), prefix: None, parent: keyed(&["k"]) };
     let child = json(r#"{"tags": 7}"#);
     let found: Vec<_> = link.mentions(&child).into_iter().map(|m| (m.value, m.ids)).collect();
     assert_eq!(found, [("7", Vec::new())]);
@@ -206,7 +211,7 @@ fn reference(path: &str, action: Action, copied: &[&str]) -> Reference {
     Reference {
         id: 1,
         parent: CollectionId(1),
-        link: Link { json_path: json_path(path), prefix: None, parent: Identity::default() },
+        link: ParentLink { json_path: json_path(path), prefix: None, parent: Identity::default() },
         action,
         grace: 0,
         missing_grace: None,

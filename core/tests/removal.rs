@@ -2,7 +2,7 @@
 
 use std::iter;
 
-use ring_core::cluster::change::Kind;
+use ring_core::cluster::change::ChangeKind;
 use ring_core::cluster::layout::{Copies, Site};
 use ring_core::cluster::state::{
     Collection, CollectionId, CollectionName, Definition, Member, State,
@@ -34,13 +34,13 @@ fn holding(state: &State, copies: &[usize]) -> State {
 }
 
 fn with_copies_changing(state: &State, to: usize) -> State {
-    let kind = Kind::Copies(DOCS, Copies::Anywhere(to));
+    let kind = ChangeKind::Copies(DOCS, Copies::Anywhere(to));
     state.next(|next| next.begin_change(kind, String::new(), state.layout.clone()))
 }
 
 fn with_node_0_leaving(state: &State) -> State {
     let target = state.layout.without(|node| node == NodeId(0));
-    state.next(|next| next.begin_change(Kind::Leave(NodeId(0)), String::new(), target))
+    state.next(|next| next.begin_change(ChangeKind::Leave(NodeId(0)), String::new(), target))
 }
 
 fn is_cancelled_by_removing(state: &State, dead: &[u64]) -> bool {

@@ -4,9 +4,9 @@ use std::fmt::Debug;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use ring_core::cluster::change::{Change, Kind};
+use ring_core::cluster::change::{ChangeKind, PlacementChange};
 use ring_core::cluster::layout::{Copies, Site};
-use ring_core::cluster::reference::{Action, Link, Reference};
+use ring_core::cluster::reference::{Action, ParentLink, Reference};
 use ring_core::cluster::ring::SLOTS;
 use ring_core::cluster::state::{
     Address, Collection, CollectionId, CollectionName, Definition, Grant, HiddenKind, Index,
@@ -167,7 +167,7 @@ fn a_stored_state_is_frozen() {
         references: vec![Reference {
             id: 4,
             parent: CollectionId(5),
-            link: Link {
+            link: ParentLink {
                 json_path: JsonPath::parse("a[].b").unwrap(),
                 prefix: Some("p".into()),
                 parent: Identity::new(Some(&["k".into()]), None).unwrap(),
@@ -198,9 +198,9 @@ fn a_stored_state_is_frozen() {
                 address: Some(address),
                 site,
             });
-            next.begin_change(Kind::Join(NodeId(9)), "j".into(), target);
-            let (kind, description) = (Kind::Removal, "r".into());
-            next.past_changes.push(Change {
+            next.begin_change(ChangeKind::Join(NodeId(9)), "j".into(), target);
+            let (kind, description) = (ChangeKind::Removal, "r".into());
+            next.past_changes.push(PlacementChange {
                 job: 1,
                 kind,
                 description,
@@ -248,8 +248,9 @@ fn a_stored_state_is_frozen() {
 
 #[test]
 fn stored_kinds_of_change_are_frozen() {
-    let per_dc = Kind::Copies(CollectionId(7), Copies::PerDc([("e".into(), 2)].into()));
-    let kinds = [Kind::Join(NodeId(5)), Kind::Leave(NodeId(6)), Kind::Removal, per_dc];
+    let per_dc = ChangeKind::Copies(CollectionId(7), Copies::PerDc([("e".into(), 2)].into()));
+    let kinds =
+        [ChangeKind::Join(NodeId(5)), ChangeKind::Leave(NodeId(6)), ChangeKind::Removal, per_dc];
     assert_frozen(&kinds, &["01", "00 05", "01 06", "02", "03 07 01 01 0165 02"]);
 }
 

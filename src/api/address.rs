@@ -5,12 +5,12 @@ use std::ffi::CString;
 use ring_core::cluster::state::Address;
 
 use crate::pg::{self, conninfo};
-use crate::runtime::error::{Report, bad_argument};
+use crate::runtime::error::{UserError, bad_argument};
 
 const DEFAULT_PORT: u16 = 5432;
 
 /// Hosts and ports may be lists, as in libpq. `what` names the argument.
-pub fn parse_list(text: &str, what: &str) -> Result<Vec<Address>, Report> {
+pub fn parse_list(text: &str, what: &str) -> Result<Vec<Address>, UserError> {
     let invalid = |cause: String| {
         bad_argument(format!("invalid {what}: {cause}"))
             .hint("An address looks like 'host=db1 port=5432', with an optional dbname.")
@@ -47,7 +47,7 @@ pub fn parse_list(text: &str, what: &str) -> Result<Vec<Address>, Report> {
     Ok(hosts.into_iter().zip(ports.iter().cycle()).map(address).collect())
 }
 
-pub fn parse(text: &str) -> Result<Address, Report> {
+pub fn parse(text: &str) -> Result<Address, UserError> {
     let one = <[Address; 1]>::try_from(parse_list(text, "address")?);
     one.map(|[address]| address)
         .map_err(|_| bad_argument("invalid address: it has more than one host"))

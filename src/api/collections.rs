@@ -21,7 +21,7 @@ use super::{interval, micros, owned_collection, time_to_live};
 use crate::pg::catalog::WrittenName;
 use crate::pg::jsonb::{Jsonb, JsonbArgument};
 use crate::pg::{self, os, role};
-use crate::runtime::error::{self, OrRaise, Report, bad_argument, required};
+use crate::runtime::error::{self, OrRaise, UserError, bad_argument, required};
 use crate::storage::{self, catalog, drafts, tables};
 use crate::txn::declarations::{self, Then};
 use crate::txn::{cluster, document, rights};
@@ -180,18 +180,18 @@ fn drop_collection(name: Option<&str>, if_exists: Option<bool>) {
     else {
         let missing = Error::NoCollection(name);
         if !if_exists {
-            Report::from(missing).raise();
+            UserError::from(missing).raise();
         }
         return error::notice(format!("{missing}, skipping"));
     };
     let table = declarations::table_of(collection.origin);
     let owns = |table| rights::owns(&catalog::collection_behind(table), table);
     if !table.map_or_else(|| role::has_privileges_of(&collection.owner), owns) {
-        Report::from(Error::NotOwner(name)).raise();
+        UserError::from(Error::NotOwner(name)).raise();
     }
     let dependent = table.and_then(|table| storage::open(|open| tables::dependent_of(open, table)));
     if let Some(dependent) = dependent {
-        Report::from(Error::DependedOn { name, dependent }).raise();
+        UserError::from(Error::DependedOn { name, dependent }).raise();
     }
     declarations::alter(&collection, Alteration::Drop);
     table.into_iter().for_each(drafts::drop);

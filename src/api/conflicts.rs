@@ -8,7 +8,7 @@ use pgrx::iter::TableIterator;
 use pgrx::pg_sys::Oid;
 use pgrx::{AnyNumeric, Uuid, name, pg_extern};
 use ring_core::cluster::error::Error;
-use ring_core::coordinator::write_set::{Body, Change, Condition, Edit};
+use ring_core::coordinator::write_set::{Body, Condition, Edit, PendingChange};
 use ring_core::document::json::Json;
 use ring_core::document::operations::Operation;
 use ring_core::document::operations::elements::ElementChange;
@@ -19,7 +19,7 @@ use super::readable;
 use crate::pg::jsonb::{Jsonb, JsonbArgument};
 use crate::pg::role::Privilege::{Select, Update};
 use crate::pg::{jsonb_size, os, role};
-use crate::runtime::error::{self, OrRaise, Report, bad_argument, required, unsupported};
+use crate::runtime::error::{self, OrRaise, UserError, bad_argument, required, unsupported};
 use crate::runtime::settings;
 use crate::txn::document::{self, target};
 use crate::txn::host;
@@ -130,7 +130,7 @@ fn put_if(
                 .hint("Commit the first before the second.")
                 .raise()
         }
-        Some(earlier) if earlier != condition => Report::from(Error::ConditionFailed {
+        Some(earlier) if earlier != condition => UserError::from(Error::ConditionFailed {
             collection: collection.name.clone(),
             id: new.key.id,
             complaint: "cannot have both versions that this transaction expects",
@@ -144,9 +144,12 @@ fn put_if(
             let target = target(host, &collection, new.key, level);
             match (&target.pending, &condition.expected) {
                 (Some(own), _) if own.hides_document(os::wall_clock()) => {}
-                (Some(Change::Put(Body { expires_at, .. })), _)
+                (Some(PendingChange::Put(Body { expires_at, .. })), _)
                 | (
-                    Some(Change::Patch { edit: Edit { expires_at: Some(expires_at), .. }, .. }),
+                    Some(PendingChange::Patch {
+                        edit: Edit { expires_at: Some(expires_at), .. },
+                        ..
+                    }),
                     _,
                 ) => new.body.expires_at = *expires_at,
                 (_, Some(expected)) => {

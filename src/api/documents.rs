@@ -8,7 +8,7 @@ use pgrx::iter::TableIterator;
 use pgrx::pg_sys::Oid;
 use pgrx::{Uuid, name, pg_extern};
 use ring_core::coordinator::scan::Scan;
-use ring_core::coordinator::write_set::{Change, Edit};
+use ring_core::coordinator::write_set::{Edit, PendingChange};
 use ring_core::document::identity::IdentityError;
 use ring_core::document::json::Json;
 use ring_core::document::key::Span;
@@ -91,7 +91,7 @@ pub(super) fn new_document(
 fn delete(table: Option<Oid>, id: Option<Uuid>) {
     let collection = writable(c"ring.delete", table, Delete);
     let key = collection.key_of(required(id, "id"));
-    transaction::record(collection.id, key, &Change::Delete, settings::write_level(), None);
+    transaction::record(collection.id, key, &PendingChange::Delete, settings::write_level(), None);
 }
 
 #[pg_extern]

@@ -10,7 +10,7 @@ use ring_core::cluster::error::Error;
 
 use crate::pg::os;
 use crate::pg::role::{self, Privilege};
-use crate::runtime::error::{self, OrRaise, Report};
+use crate::runtime::error::{self, OrRaise, UserError};
 use crate::storage::{self, catalog, pending_restores};
 use crate::txn::{host, pg_dump};
 
@@ -43,11 +43,11 @@ fn dump_rows(
     )
 }
 
-impl From<DumpError> for Report {
-    fn from(error: DumpError) -> Report {
+impl From<DumpError> for UserError {
+    fn from(error: DumpError) -> UserError {
         let (code, hint) = match error {
             DumpError::Cluster(cause @ Error::Unavailable(_)) => {
-                return Report::from(cause).hint(
+                return UserError::from(cause).hint(
                     "A dump needs a majority of the nodes, and of every document's replicas. \
                      ring.nodes shows which are down.",
                 );

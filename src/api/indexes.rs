@@ -11,7 +11,7 @@ use ring_core::document::identity::Path;
 use super::{owned_collection, short_name};
 use crate::fdw::indexable;
 use crate::pg::errors::keeping_fields;
-use crate::pg::lock::Claim;
+use crate::pg::lock::WorkClaim;
 use crate::pg::{self, spi};
 use crate::runtime::error::{OrRaise, bad_argument, required};
 use crate::storage::catalog;
@@ -44,7 +44,7 @@ fn begin_build(collection: &Collection, name: &str, definition: &IndexDefinition
         return declarations::reserve_id(c"ring.create_index");
     }
     let own = Uncommitted { name, node: installed.me, ticket: pg::os::random() as u32 };
-    pg::lock::claim(Claim::Index(own.ticket));
+    pg::lock::claim(WorkClaim::Index(own.ticket));
     let begin = async |host: &_| indexes::begin(host, collection.origin, &own, definition).await;
     cluster::change(c"ring.create_index", begin).or_raise()
 }

@@ -5,7 +5,7 @@ use pgrx::iter::TableIterator;
 use pgrx::pg_sys::Oid;
 use pgrx::{Uuid, name, pg_extern};
 use ring_core::cluster::quorum::Level;
-use ring_core::coordinator::documents::{Holding, Target};
+use ring_core::coordinator::documents::{DocumentTarget, Holding};
 use ring_core::coordinator::scan::PAGE_ROWS;
 use ring_core::document::merge::Document;
 use ring_core::protocol::message::{Content, Copy, Read, Select};
@@ -56,7 +56,7 @@ fn copies(
     let found = readable(table);
     let (collection, key) = (found.id, found.key_of(id));
     let holdings = host::run(async |host| {
-        Target { host, collection, key, level: Level::One, pending: None }.holdings().await
+        DocumentTarget { host, collection, key, level: Level::One, pending: None }.holdings().await
     });
     TableIterator::new(holdings.or_raise().into_iter().map(|Holding { node, copy }| match copy {
         Ok(Some(copy)) => {

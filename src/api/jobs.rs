@@ -4,16 +4,16 @@ use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 use pgrx::datum::Interval;
 use pgrx::iter::TableIterator;
 use pgrx::{name, pg_extern};
-use ring_core::cluster::change::{Change, Kind};
+use ring_core::cluster::change::{ChangeKind, PlacementChange};
 use ring_core::cluster::error::Error;
 use ring_core::cluster::state::{Collection, CollectionId, IndexDefinition};
 use ring_core::control::declarations::Alteration;
 use ring_core::control::indexes::{self, Uncommitted};
 use ring_core::control::{changes, migrations};
-use ring_core::maintenance::migrate::{Progress, Status};
+use ring_core::maintenance::migrate::{MigrationProgress, Status};
 
 use super::duration;
-use crate::pg::lock::{self, Claim};
+use crate::pg::lock::{self, WorkClaim};
 use crate::pg::role::{self, Privilege};
 use crate::pg::statement;
 use crate::runtime::error::{self, OrRaise, required};
@@ -50,7 +50,7 @@ fn cancel_job(id: Option<i64>) -> bool {
     let (id, catalog) = (required(id, "id") as u64, catalog::current());
     if let Some(change) = catalog.cluster.change_of(id) {
         match &change.kind {
-            Kind::Copies(origin, _) => {
+            ChangeKind::Copies(origin, _) => {
                 let collection = catalog.cluster.with_origin(*origin).ok();
                 if let Some(collection) = collection {
                     super::administered_collection(Some(catalog.require_table(collection)));
@@ -101,7 +101,7 @@ fn cancel(id: u64, is_running: bool, end: impl FnOnce() -> bool + 'static) -> bo
     is_running
 }
 
-type Row = (
+type JobRow = (
     i64,
     &'static str,
     Option<String>,
@@ -129,20 +129,20 @@ fn job_list() -> TableIterator<
 > {
     let migrations = host::run(async |host| migrations::jobs(host).await);
     let migrations = migrations.into_iter().filter(|job| is_shown(job.collection));
-    let mut rows: Vec<Row> =
+    let mut rows: Vec<JobRow> =
         index_jobs().iter().map(index_row).chain(migrations.filter_map(migration_row)).collect();
     rows.extend(change_rows());
     rows.sort_by_key(|row| row.0);
     TableIterator::new(rows)
 }
 
-fn index_jobs() -> Vec<indexes::Job> {
+fn index_jobs() -> Vec<indexes::IndexJob> {
     let mut jobs = host::run(async |host| indexes::jobs(host).await);
     let me = catalog::current().cluster.me;
     // Only its own node knows whether the transaction of an uncommitted index is still open.
     jobs.retain_mut(|job| {
         if let Some(Uncommitted { name, node, ticket }) = Uncommitted::of(&job.index) {
-            let is_open = node == me && lock::is_claimed(Claim::Index(ticket));
+            let is_open = node == me && lock::is_claimed(WorkClaim::Index(ticket));
             if !is_open && !declarations::has_index(job.index.job) {
                 return false;
             }
@@ -158,7 +158,7 @@ fn is_shown(collection: CollectionId) -> bool {
     watches_cluster() || catalog::current().foreign_table(collection).is_some_and(role::owns)
 }
 
-fn index_row(job: &indexes::Job) -> Row {
+fn index_row(job: &indexes::IndexJob) -> JobRow {
     let reported = job.nodes.iter().filter_map(|(_, progress)| progress.as_ref());
     let errors: u64 = reported.map(|progress| progress.unindexed_rows).sum();
     let IndexDefinition { columns, predicate } = &job.index.definition;
@@ -181,12 +181,12 @@ fn index_row(job: &indexes::Job) -> Row {
 }
 
 fn migration_row(
-    migrations::Job { collection, migration, progress }: migrations::Job,
-) -> Option<Row> {
+    migrations::MigrationJob { collection, migration, progress }: migrations::MigrationJob,
+) -> Option<JobRow> {
     let catalog = catalog::current();
     let may_read =
         catalog.foreign_table(collection).is_some_and(|table| role::has(table, Privilege::Select));
-    let describe = |progress: &Progress| {
+    let describe = |progress: &MigrationProgress| {
         let verb = if migration.dry_run { "would change" } else { "changed" };
         let mut parts = vec![format!("{verb} {} documents", progress.changed)];
         // An error may quote a document's values, and an expression may hold some.
@@ -218,7 +218,7 @@ fn migration_row(
             Status::Failed => "failed",
         },
         progress.map(|progress| progress.done as i64),
-        progress.and_then(Progress::total).map(|total| total as i64),
+        progress.and_then(MigrationProgress::total).map(|total| total as i64),
         progress.map(|progress| progress.errors as i64),
         progress.map_or_else(silent, describe),
     ))
@@ -228,15 +228,15 @@ fn watches_cluster() -> bool {
     ["ring_admin", "ring_monitor"].into_iter().any(role::has_privileges_of)
 }
 
-fn change_rows() -> Vec<Row> {
+fn change_rows() -> Vec<JobRow> {
     let cluster = &catalog::current().cluster;
     let moved = host::run(async |host| changes::progress(host).await);
-    let row = |change: &Change| {
+    let row = |change: &PlacementChange| {
         let (kind, collection) = match &change.kind {
-            Kind::Join(_) => ("join", None),
-            Kind::Leave(_) => ("leave", None),
-            Kind::Removal => ("removal", None),
-            Kind::Copies(origin, _) => ("copies", cluster.with_origin(*origin).ok()),
+            ChangeKind::Join(_) => ("join", None),
+            ChangeKind::Leave(_) => ("leave", None),
+            ChangeKind::Removal => ("removal", None),
+            ChangeKind::Copies(origin, _) => ("copies", cluster.with_origin(*origin).ok()),
         };
         let is_running = cluster.change.as_ref() == Some(change);
         let state = match (is_running, change.is_cancelled) {

@@ -25,7 +25,7 @@ use ring_core::cluster::error::Error;
 
 use crate::pg;
 use crate::pg::role::Privilege;
-use crate::runtime::error::{self, Report, bad_argument, required};
+use crate::runtime::error::{self, UserError, bad_argument, required};
 use crate::storage::catalog::{self, Found};
 use crate::txn::{document, rights};
 use intervals::{duration, interval, micros, time_to_live};
@@ -48,7 +48,7 @@ fn owned_collection(table: Option<Oid>) -> Found {
     let table = required(table, "the collection");
     let collection = catalog::collection_behind(table);
     if !rights::owns(&collection, table) {
-        Report::from(Error::NotOwner(collection.name.clone())).raise();
+        UserError::from(Error::NotOwner(collection.name.clone())).raise();
     }
     collection
 }

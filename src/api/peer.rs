@@ -1,7 +1,7 @@
 //! What other nodes call.
 
 use pgrx::pg_extern;
-use ring_core::ports::stats::{Kind, Timer};
+use ring_core::ports::stats::{StatsKind, Timer};
 
 use crate::pg::lock::{self, Sole};
 use crate::pg::log;
@@ -20,7 +20,7 @@ fn serve(batch: &[u8]) -> Vec<u8> {
     }
     let reply = storage::open(|tables| {
         host::run(async |host| {
-            let timer = Timer::start(host, Kind::Peer);
+            let timer = Timer::start(host, StatsKind::Peer);
             let reply = serve::peer(host, tables, batch).await;
             timer.succeed();
             reply

@@ -6,7 +6,9 @@ use pgrx::datum::Interval;
 use pgrx::iter::TableIterator;
 use pgrx::pg_sys::Oid;
 use pgrx::{Uuid, name, pg_extern};
-use ring_core::cluster::reference::{Action, Link, MAX_COPIED_FIELDS, Reference, ReferenceError};
+use ring_core::cluster::reference::{
+    Action, MAX_COPIED_FIELDS, ParentLink, Reference, ReferenceError,
+};
 use ring_core::cluster::state::Collection;
 use ring_core::control::declarations::Alteration;
 use ring_core::document::identity::{Path, spelling};
@@ -57,7 +59,7 @@ fn add_reference(
     let mut reference = Reference {
         id: 0,
         parent: parent.origin,
-        link: Link {
+        link: ParentLink {
             json_path: json_path(path.map(spelling::unescaped).transpose().or_raise().as_deref()),
             prefix: prefix.filter(|prefix| !prefix.is_empty()),
             parent: parent.identity().clone(),

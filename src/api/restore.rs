@@ -7,7 +7,7 @@ use std::panic::AssertUnwindSafe;
 use pgrx::PgSqlErrorCode::ERRCODE_WARNING;
 use pgrx::{PgXactCallbackEvent, pg_extern, register_xact_callback};
 use ring_core::admin::dump::restore::check_is_new;
-use ring_core::admin::dump::{DumpError, Entry, Manifest, Record};
+use ring_core::admin::dump::{DocumentRecord, DumpEntry, DumpError, Manifest};
 use ring_core::cluster::state::{Cluster, Collection};
 use ring_core::ports::host::{Destination, Host};
 use ring_core::ports::store::Store;
@@ -22,15 +22,17 @@ use crate::txn::host;
 
 #[pg_extern]
 fn restore_row(format: Option<i32>, entry: Option<&str>, doc: Option<&str>) {
-    let entry = Entry::parse(required(format, "format"), required(entry, "entry")).or_raise();
+    let entry = DumpEntry::parse(required(format, "format"), required(entry, "entry")).or_raise();
     require_new_cluster();
     match entry {
-        Entry::Begin { collection, identity } => {
+        DumpEntry::Begin { collection, identity } => {
             tables::open_default_tablespace();
             storage::open(|tables| pending_restores::begin(tables, collection, &identity))
         }
-        Entry::Document(record) => storage::open(|tables| load(tables, &record, doc)).or_raise(),
-        Entry::End(manifest) => pg::lock::one_change_at_a_time(|| finish(&manifest)),
+        DumpEntry::Document(record) => {
+            storage::open(|tables| load(tables, &record, doc)).or_raise()
+        }
+        DumpEntry::End(manifest) => pg::lock::one_change_at_a_time(|| finish(&manifest)),
     }
 }
 
@@ -41,7 +43,7 @@ fn require_new_cluster() {
     has_no_tables.and(check_is_new(&catalog.cluster)).or_raise();
 }
 
-fn load(tables: &Tables, record: &Record, content: Option<&str>) -> Result<(), DumpError> {
+fn load(tables: &Tables, record: &DocumentRecord, content: Option<&str>) -> Result<(), DumpError> {
     let (cluster, collection) = (tables.cluster(), record.collection);
     let astray = || DumpError::Damaged("a document comes before its collection's first row".into());
     let key = pending_restores::identity(tables, collection).ok_or_else(astray)?.key_of(record.id);

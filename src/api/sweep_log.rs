@@ -10,9 +10,9 @@ use ring_core::cluster::quorum::Level;
 use ring_core::cluster::state::{Collection, HiddenKind};
 use ring_core::coordinator::read::Sources;
 use ring_core::coordinator::scan::Cursor;
-use ring_core::coordinator::write_set::Change;
+use ring_core::coordinator::write_set::PendingChange;
 use ring_core::document::key::Span;
-use ring_core::maintenance::sweep::log::{Entry, Target, erase};
+use ring_core::maintenance::sweep::log::{LogEntry, LogTarget, erase};
 use ring_core::maintenance::sweep::undo::Undo;
 
 use super::collection_for;
@@ -62,14 +62,16 @@ fn sweep_log_list() -> TableIterator<
             std::iter::from_fn(move || host::run(async |host| cursor.next(host).await).or_raise());
         let entries = stored
             .filter(move |&(key, _)| !WRITES.with_borrow(|own| erase::is_erased(own, log, key)))
-            .filter_map(|(key, stored)| Some((key, Entry::read(key, &stored.content).or_raise()?)));
+            .filter_map(|(key, stored)| {
+                Some((key, LogEntry::read(key, &stored.content).or_raise()?))
+            });
         entries.map(move |(key, entry)| {
             (
                 name.clone(),
                 sql_id(entry.id),
                 entry.path.clone(),
                 entry.action.name(),
-                entry.targets.iter().map(Target::text).collect(),
+                entry.targets.iter().map(LogTarget::text).collect(),
                 entry.targets.first().map(|target| target.reason.name()),
                 entry.doc().map(Jsonb),
                 time::to_sql(entry.swept_at),
@@ -98,7 +100,7 @@ fn erase_from_sweep_log<'a>(
         let traces = WRITES
             .with(|own| host::run(async |host| erase::traces(host, &collection, entry, own).await));
         for (collection, key) in traces.or_raise() {
-            transaction::record(collection, key, &Change::Delete, erase::LEVEL, None);
+            transaction::record(collection, key, &PendingChange::Delete, erase::LEVEL, None);
             is_erased = true;
         }
     }

@@ -1,7 +1,7 @@
 //! Decides, once a scan's values are known, where it looks and which filter it sends.
 
 use pgrx::PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED;
-use ring_core::document::identity::{Known, Path, Route};
+use ring_core::document::identity::{KnownValues, Path, Route};
 use ring_core::document::key::Span;
 use ring_core::protocol::message::ScanFilter;
 use ring_core::query::filter::{Filter, ValueContent};
@@ -28,7 +28,7 @@ impl Choice {
         plan: &Plan,
         values: &mut impl Iterator<Item = Option<ValueContent>>,
     ) -> Choice {
-        let mut known = Known::default();
+        let mut known = KnownValues::default();
         for (probe, value) in plan.probes.iter().zip(&mut *values) {
             if let Some(value) = value {
                 probe.narrow(collection.identity(), value, &mut known);

@@ -14,7 +14,7 @@ use pgrx::{PgMemoryContexts, pg_guard};
 use ring_core::cluster::error::Error;
 use ring_core::cluster::quorum::Level;
 use ring_core::cluster::state::CollectionId;
-use ring_core::coordinator::write_set::{Change, Edit};
+use ring_core::coordinator::write_set::{Edit, PendingChange};
 use ring_core::document::json::Json;
 use ring_core::document::key::Key;
 use ring_core::document::version::{Micros, NEVER};
@@ -264,7 +264,7 @@ pub unsafe extern "C-unwind" fn delete(
     unsafe {
         let modify = state_of(table);
         let Some(key) = modify.first_change(planned) else { return null_mut() };
-        transaction::record(modify.collection.id, key, &Change::Delete, modify.level, None);
+        transaction::record(modify.collection.id, key, &PendingChange::Delete, modify.level, None);
         let (doc, expires_at) = match modify.old_doc {
             0 => (None, None),
             _ => (row::column(planned, modify.old_doc), row::time_in(planned, modify.old_expiry)),

@@ -1,7 +1,7 @@
 //! A probe is a filter that can say where to look: something about a document equals a value that
 //! is known when the scan starts. Postgres still applies the filter to what comes back.
 
-use ring_core::document::identity::{Identity, Known, Path};
+use ring_core::document::identity::{Identity, KnownValues, Path};
 use ring_core::document::json::Scalar;
 use ring_core::query::filter::ValueContent;
 use serde::{Deserialize, Serialize};
@@ -25,7 +25,7 @@ pub struct Probe {
 
 impl Probe {
     /// Adds what this probe says, given its value. A null equals nothing.
-    pub fn narrow(&self, identity: &Identity, value: ValueContent, known: &mut Known) {
+    pub fn narrow(&self, identity: &Identity, value: ValueContent, known: &mut KnownValues) {
         let values: Vec<String> = match value {
             ValueContent::One(text) => text.into_iter().collect(),
             ValueContent::Array(texts) => texts.into_iter().flatten().flatten().collect(),
@@ -67,7 +67,7 @@ impl Probe {
 }
 
 /// Two filters may spell one value differently, so the shorter list is kept, not the overlap.
-fn allow(known: &mut Known, path: &Path, values: Vec<String>) {
+fn allow(known: &mut KnownValues, path: &Path, values: Vec<String>) {
     if known.fields.get(path).is_none_or(|earlier| values.len() < earlier.len()) {
         known.fields.insert(path.clone(), values);
     }

@@ -2,7 +2,7 @@
 
 use pgrx::PgBox;
 use pgrx::pg_sys::{self, Node, NodeTag, Oid, PlannerInfo, RelOptInfo};
-use ring_core::document::identity::{Identity, Known, Path, Route};
+use ring_core::document::identity::{Identity, KnownValues, Path, Route};
 use ring_core::query::filter::ValueContent;
 
 use super::nodes::{constant_value, items, list_of};
@@ -259,13 +259,13 @@ unsafe fn constant_names(node: *mut Node) -> Option<Vec<String>> {
 pub struct Forecast {
     pub route: Route,
     /// If all values are constants.
-    pub known: Option<Known>,
+    pub known: Option<KnownValues>,
 }
 
 /// # Safety
 /// The expressions are live.
 pub unsafe fn forecast(identity: &Identity, sightings: &[Sighting]) -> Forecast {
-    let mut known = Known::default();
+    let mut known = KnownValues::default();
     let mut later = Vec::new();
     for (probe, value) in sightings {
         // SAFETY: the caller's promise.

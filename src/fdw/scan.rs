@@ -7,7 +7,7 @@ use pgrx::{IntoDatum, PgMemoryContexts, pg_guard};
 use ring_core::cluster::quorum::Level;
 use ring_core::cluster::state::CollectionId;
 use ring_core::coordinator::scan::Scan;
-use ring_core::coordinator::write_set::{Mark, Seen};
+use ring_core::coordinator::write_set::{LogPosition, Seen};
 use ring_core::document::key::{Key, Span};
 use ring_core::protocol::message::ScanFilter;
 use ring_core::query::Aggregation;
@@ -37,7 +37,7 @@ pub struct Execution {
     sort_key: Option<*mut ExprState>,
     /// Whether the statement changes the rows that this finds.
     is_target: bool,
-    began: Mark,
+    began: LogPosition,
     source: Option<Source>,
 }
 

@@ -19,7 +19,7 @@ unsafe extern "C-unwind" {
     fn errcontext_msg(format: *const c_char, ...) -> c_int;
 }
 
-struct Fields {
+struct ErrorFields {
     /// These two tell that it is the same error.
     message: Option<CString>,
     line: c_int,
@@ -33,7 +33,7 @@ struct Fields {
 
 thread_local! {
     /// Of the error that is unwinding.
-    static LOST: Cell<Option<Fields>> = const { Cell::new(None) };
+    static LOST: Cell<Option<ErrorFields>> = const { Cell::new(None) };
     /// It has to outlast our stack frames. Whoever catches the error takes it off Postgres's stack.
     static RESTORER: Cell<ErrorContextCallback> = const {
         Cell::new(ErrorContextCallback { previous: null_mut(), callback: Some(restore), arg: null_mut() })
@@ -50,18 +50,18 @@ pub fn keeping_fields<T>(work: impl FnOnce() -> T) -> T {
         callback: Some(note),
         arg: (&raw const last).cast_mut().cast(),
     };
-    let _watch = Watch { previous, last: &last };
+    let _watch = ErrorWatch { previous, last: &last };
     // SAFETY: the watch takes the frame off the stack before the frame and its argument go.
     unsafe { pg_sys::error_context_stack = &raw mut frame };
     work()
 }
 
-struct Watch<'a> {
+struct ErrorWatch<'a> {
     previous: *mut ErrorContextCallback,
-    last: &'a Cell<Option<Fields>>,
+    last: &'a Cell<Option<ErrorFields>>,
 }
 
-impl Drop for Watch<'_> {
+impl Drop for ErrorWatch<'_> {
     fn drop(&mut self) {
         let restorer = RESTORER.with(Cell::as_ptr);
         // SAFETY: the earlier frames belong to callers, and the restorer lives as long as the process.
@@ -109,7 +109,7 @@ unsafe extern "C-unwind" fn note(last: *mut c_void) {
     // SAFETY: Postgres calls this while it builds a report, with the argument of a live frame.
     unsafe {
         if let Some(fields) = of_current_error() {
-            (*last.cast::<Cell<Option<Fields>>>()).set(Some(fields));
+            (*last.cast::<Cell<Option<ErrorFields>>>()).set(Some(fields));
         }
     }
 }
@@ -120,7 +120,7 @@ unsafe extern "C-unwind" fn restore(_argument: *mut c_void) {
     unsafe {
         let Some(current) = of_current_error() else { return };
         // The one that was noted may have been handled, and another raised since.
-        let is_same = |it: &Fields| (&it.message, it.line) == (&current.message, current.line);
+        let is_same = |it: &ErrorFields| (&it.message, it.line) == (&current.message, current.line);
         let Some(lost) = LOST.take().filter(is_same) else { return };
         errcode(lost.code);
         lost.context.iter().for_each(|context| add_context(context));
@@ -139,7 +139,7 @@ unsafe extern "C-unwind" fn restore(_argument: *mut c_void) {
 ///
 /// # Safety
 /// The caller is an error context callback.
-unsafe fn of_current_error() -> Option<Fields> {
+unsafe fn of_current_error() -> Option<ErrorFields> {
     // SAFETY: the caller's promise. Each string is null or valid, and is copied before its context goes.
     unsafe {
         if pg_sys::geterrcode() == PgSqlErrorCode::ERRCODE_SUCCESSFUL_COMPLETION as c_int {
@@ -148,7 +148,7 @@ unsafe fn of_current_error() -> Option<Fields> {
         in_scratch(|| {
             let data = &*pg_sys::CopyErrorData();
             let copy = |text: *mut c_char| (!text.is_null()).then(|| CStr::from_ptr(text).into());
-            (data.elevel >= pg_sys::PGERROR as c_int).then(|| Fields {
+            (data.elevel >= pg_sys::PGERROR as c_int).then(|| ErrorFields {
                 message: copy(data.message),
                 line: data.lineno,
                 code: data.sqlerrcode,

@@ -96,42 +96,42 @@ pub fn released_if_new<T>(table: impl FnOnce() -> Option<Oid>, work: impl FnOnce
 
 /// What one transaction at a time may be working on.
 #[derive(Clone, Copy)]
-pub enum Claim {
+pub enum WorkClaim {
     /// A collection's foreign table, by a hash of its name.
     Table(u32),
     /// An index that is not committed yet, by its ticket.
     Index(u32),
 }
 
-impl Claim {
+impl WorkClaim {
     fn tag(self) -> pg_sys::LOCKTAG {
         let (kind, number) = match self {
-            Claim::Table(number) => (b"rt", number),
-            Claim::Index(number) => (b"ri", number),
+            WorkClaim::Table(number) => (b"rt", number),
+            WorkClaim::Index(number) => (b"ri", number),
         };
         pg_sys::LOCKTAG { locktag_field4: u16::from_be_bytes(*kind), ..advisory(number) }
     }
 }
 
-pub fn claim(claim: Claim) {
+pub fn claim(claim: WorkClaim) {
     // SAFETY: the tag is valid, and callers are in a transaction.
     unsafe { pg_sys::LockAcquire(&claim.tag(), Mode::Exclusive as LOCKMODE, false, false) };
 }
 
-pub fn try_claim(claim: Claim) -> bool {
+pub fn try_claim(claim: WorkClaim) -> bool {
     // SAFETY: the tag is valid, and callers are in a transaction.
     let result =
         unsafe { pg_sys::LockAcquire(&claim.tag(), Mode::Exclusive as LOCKMODE, false, true) };
     result != pg_sys::LockAcquireResult::LOCKACQUIRE_NOT_AVAIL
 }
 
-pub fn release_claim(claim: Claim) {
+pub fn release_claim(claim: WorkClaim) {
     // SAFETY: the tag is valid, and releasing a lock that is not held only warns.
     unsafe { pg_sys::LockRelease(&claim.tag(), Mode::Exclusive as LOCKMODE, false) };
 }
 
 /// By another process.
-pub fn is_claimed(claim: Claim) -> bool {
+pub fn is_claimed(claim: WorkClaim) -> bool {
     would_wait(&claim.tag(), Mode::RowShare)
 }
 

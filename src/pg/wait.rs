@@ -12,7 +12,7 @@ use super::{compat, os, worker};
 
 /// What `pg_stat_activity` shows while a process waits here.
 #[derive(Clone, Copy)]
-enum Event {
+enum WaitReason {
     Session,
     Worker,
     Link,
@@ -24,15 +24,15 @@ static EVENT_IDS: [AtomicU32; 3] = [const { AtomicU32::new(pg_sys::PG_WAIT_EXTEN
 /// some waits come after a commit, where an error would restart the server.
 pub(super) fn name_events() {
     for (event, name) in [
-        (Event::Session, c"PgRingNodes"),
-        (Event::Worker, c"PgRingWorkerMain"),
-        (Event::Link, c"PgRingLinkMain"),
+        (WaitReason::Session, c"PgRingNodes"),
+        (WaitReason::Worker, c"PgRingWorkerMain"),
+        (WaitReason::Link, c"PgRingLinkMain"),
     ] {
         EVENT_IDS[event as usize].store(compat::new_wait_event(name), Relaxed);
     }
 }
 
-impl Event {
+impl WaitReason {
     fn id(self) -> u32 {
         EVENT_IDS[self as usize].load(Relaxed)
     }
@@ -42,7 +42,7 @@ impl Event {
 /// unless Postgres is holding interrupts.
 pub fn for_latch(until: Instant) {
     let events = (pg_sys::WL_LATCH_SET | pg_sys::WL_TIMEOUT | pg_sys::WL_EXIT_ON_PM_DEATH) as c_int;
-    let event = if worker::is_ours() { Event::Worker } else { Event::Session };
+    let event = if worker::is_ours() { WaitReason::Worker } else { WaitReason::Session };
     // SAFETY: the process's own latch.
     unsafe {
         pg_sys::WaitLatch(pg_sys::MyLatch, events, millis_until(until), event.id());
@@ -83,8 +83,13 @@ impl Sockets {
         // SAFETY: the set is live, and `events` has room for all that it holds.
         let count = unsafe {
             let (events, room) = (self.events.as_mut_ptr(), self.events.len() as c_int);
-            let count =
-                pg_sys::WaitEventSetWait(set, millis_until(until), events, room, Event::Link.id());
+            let count = pg_sys::WaitEventSetWait(
+                set,
+                millis_until(until),
+                events,
+                room,
+                WaitReason::Link.id(),
+            );
             pg_sys::ResetLatch(pg_sys::MyLatch);
             count
         };

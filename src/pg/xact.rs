@@ -10,7 +10,7 @@ use pgrx::pg_sys::{self, SubXactEvent, XactEvent};
 use pgrx::{PgSqlErrorCode, PgTryBuilder, pg_guard};
 
 #[derive(Clone, Copy)]
-pub enum Event {
+pub enum TransactionEvent {
     /// An error still rolls the transaction back.
     PreCommit,
     PrePrepare,
@@ -26,19 +26,19 @@ pub enum Event {
 /// The bits of an error code that hold its first two characters.
 pub(super) const SQLSTATE_CLASS: c_int = (1 << 12) - 1;
 
-static LISTENER: OnceLock<fn(Event)> = OnceLock::new();
+static LISTENER: OnceLock<fn(TransactionEvent)> = OnceLock::new();
 
 /// Callbacks run last registered first, so one that is preloaded hears of a commit after those of
 /// foreign data wrappers have had their chance to fail it.
-pub fn listen(listener: fn(Event)) {
+pub fn listen(listener: fn(TransactionEvent)) {
     #[pg_guard]
     extern "C-unwind" fn on_transaction(event: XactEvent::Type, _argument: *mut c_void) {
         tell(match event {
-            XactEvent::XACT_EVENT_PRE_COMMIT => Event::PreCommit,
-            XactEvent::XACT_EVENT_PRE_PREPARE => Event::PrePrepare,
-            XactEvent::XACT_EVENT_COMMIT => Event::Committed,
-            XactEvent::XACT_EVENT_ABORT => Event::Aborted,
-            XactEvent::XACT_EVENT_PREPARE => Event::Prepared,
+            XactEvent::XACT_EVENT_PRE_COMMIT => TransactionEvent::PreCommit,
+            XactEvent::XACT_EVENT_PRE_PREPARE => TransactionEvent::PrePrepare,
+            XactEvent::XACT_EVENT_COMMIT => TransactionEvent::Committed,
+            XactEvent::XACT_EVENT_ABORT => TransactionEvent::Aborted,
+            XactEvent::XACT_EVENT_PREPARE => TransactionEvent::Prepared,
             _ => return,
         });
     }
@@ -50,13 +50,13 @@ pub fn listen(listener: fn(Event)) {
         _argument: *mut c_void,
     ) {
         tell(match event {
-            SubXactEvent::SUBXACT_EVENT_START_SUB => Event::SavepointMade(id),
-            SubXactEvent::SUBXACT_EVENT_COMMIT_SUB => Event::SavepointReleased(id),
-            SubXactEvent::SUBXACT_EVENT_ABORT_SUB => Event::SavepointRolledBack(id),
+            SubXactEvent::SUBXACT_EVENT_START_SUB => TransactionEvent::SavepointMade(id),
+            SubXactEvent::SUBXACT_EVENT_COMMIT_SUB => TransactionEvent::SavepointReleased(id),
+            SubXactEvent::SUBXACT_EVENT_ABORT_SUB => TransactionEvent::SavepointRolledBack(id),
             _ => return,
         });
     }
-    fn tell(event: Event) {
+    fn tell(event: TransactionEvent) {
         LISTENER.get().inspect(|listener| listener(event));
     }
     LISTENER.get_or_init(|| listener);

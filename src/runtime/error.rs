@@ -15,11 +15,11 @@ pub const NEW_ID_HINT: &str = "Insert a copy, which gets a new id. Then point ev
     refers to the old one at the copy, and delete the old one last: a rule in ring.references \
     sweeps those that still refer to it.";
 
-pub struct Report(Box<ErrorReport>);
+pub struct UserError(Box<ErrorReport>);
 
 #[track_caller]
-pub fn new(code: PgSqlErrorCode, message: impl Display) -> Report {
-    Report(Box::new(ErrorReport::new(code, one_line(&message.to_string()), "pg_ring")))
+pub fn new(code: PgSqlErrorCode, message: impl Display) -> UserError {
+    UserError(Box::new(ErrorReport::new(code, one_line(&message.to_string()), "pg_ring")))
 }
 
 /// Messages quote names and the words of peers, which must not be able to add a line to the log.
@@ -36,22 +36,22 @@ fn one_line(text: &str) -> String {
 }
 
 #[track_caller]
-pub fn bad_argument(message: impl Display) -> Report {
+pub fn bad_argument(message: impl Display) -> UserError {
     new(ERRCODE_INVALID_PARAMETER_VALUE, message)
 }
 
 #[track_caller]
-pub fn unsupported(message: impl Display) -> Report {
+pub fn unsupported(message: impl Display) -> UserError {
     new(ERRCODE_FEATURE_NOT_SUPPORTED, message)
 }
 
-impl Report {
-    pub fn detail(self, detail: impl Into<String>) -> Report {
-        Report(Box::new(self.0.set_detail(one_line(&detail.into()))))
+impl UserError {
+    pub fn detail(self, detail: impl Into<String>) -> UserError {
+        UserError(Box::new(self.0.set_detail(one_line(&detail.into()))))
     }
 
-    pub fn hint(self, hint: impl Into<String>) -> Report {
-        Report(Box::new(self.0.set_hint(hint)))
+    pub fn hint(self, hint: impl Into<String>) -> UserError {
+        UserError(Box::new(self.0.set_hint(hint)))
     }
 
     pub fn raise(self) -> ! {
@@ -73,14 +73,14 @@ pub trait OrRaise<T> {
     fn or_raise(self) -> T;
 }
 
-impl<T, E: Into<Report>> OrRaise<T> for Result<T, E> {
+impl<T, E: Into<UserError>> OrRaise<T> for Result<T, E> {
     fn or_raise(self) -> T {
         self.unwrap_or_else(|error| error.into().raise())
     }
 }
 
-impl From<DecodeError> for Report {
-    fn from(error: DecodeError) -> Report {
+impl From<DecodeError> for UserError {
+    fn from(error: DecodeError) -> UserError {
         match error {
             DecodeError::UnknownVersion { .. } => {
                 new(ERRCODE_FEATURE_NOT_SUPPORTED, error).hint("Upgrade pg_ring on this node.")
@@ -90,20 +90,20 @@ impl From<DecodeError> for Report {
     }
 }
 
-impl From<IdentityError> for Report {
-    fn from(error: IdentityError) -> Report {
+impl From<IdentityError> for UserError {
+    fn from(error: IdentityError) -> UserError {
         Error::from(error).into()
     }
 }
 
-impl From<ReferenceError> for Report {
-    fn from(error: ReferenceError) -> Report {
+impl From<ReferenceError> for UserError {
+    fn from(error: ReferenceError) -> UserError {
         Error::from(error).into()
     }
 }
 
-impl From<Error> for Report {
-    fn from(error: Error) -> Report {
+impl From<Error> for UserError {
+    fn from(error: Error) -> UserError {
         let (code, hint) = classify(&error);
         let (cause, message) = match &error {
             Error::InDoubt(cause) => (&**cause, format!("the outcome is unknown: {cause}")),

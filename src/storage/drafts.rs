@@ -20,7 +20,7 @@ use crate::runtime::error;
 
 /// What a foreign table stands for, from some point in the transaction on.
 #[derive(Clone)]
-pub struct Draft {
+pub struct CollectionDraft {
     pub table: Oid,
     pub collection: Rc<Collection>,
     pub cause: Cause,
@@ -38,20 +38,20 @@ pub enum Cause {
 }
 
 thread_local! {
-    static DRAFTS: RefCell<Vec<Draft>> = const { RefCell::new(Vec::new()) };
+    static DRAFTS: RefCell<Vec<CollectionDraft>> = const { RefCell::new(Vec::new()) };
     /// An installed cluster, and the same with the drafts.
     static CLUSTER: RefCell<Option<[Rc<Cluster>; 2]>> = const { RefCell::new(None) };
 }
 
-fn latest(is_wanted: impl Fn(&Draft) -> bool) -> Option<Draft> {
+fn latest(is_wanted: impl Fn(&CollectionDraft) -> bool) -> Option<CollectionDraft> {
     DRAFTS.with_borrow(|drafts| drafts.iter().rfind(|draft| is_wanted(draft)).cloned())
 }
 
-pub fn behind(table: Oid) -> Option<Draft> {
+pub fn behind(table: Oid) -> Option<CollectionDraft> {
     latest(|draft| draft.table == table)
 }
 
-pub fn with_origin(origin: CollectionId) -> Option<Draft> {
+pub fn with_origin(origin: CollectionId) -> Option<CollectionDraft> {
     latest(|draft| draft.collection.origin == origin)
 }
 
@@ -61,7 +61,7 @@ pub fn is_empty(id: CollectionId) -> bool {
 
 /// Raises an error if this transaction has dropped it.
 pub(super) fn collection_behind(table: Oid) -> Option<Rc<Collection>> {
-    let Draft { collection, cause, .. } = behind(table)?;
+    let CollectionDraft { collection, cause, .. } = behind(table)?;
     if cause == Cause::Dropped {
         let message = format!("this transaction has dropped collection \"{}\"", collection.name);
         error::new(ERRCODE_UNDEFINED_TABLE, message)
@@ -79,7 +79,7 @@ pub fn cluster() -> Rc<Cluster> {
     }
     let kept = CLUSTER.take().filter(|[base, _]| Rc::ptr_eq(base, &installed));
     let both = kept.unwrap_or_else(|| {
-        let empty = |draft: &Draft| draft.is_empty.then(|| draft.collection.clone());
+        let empty = |draft: &CollectionDraft| draft.is_empty.then(|| draft.collection.clone());
         let drafts = DRAFTS.with_borrow(|drafts| drafts.iter().filter_map(empty).collect());
         [installed.clone(), Cluster::with_drafts(installed.me, installed.state.clone(), drafts)]
     });
@@ -105,7 +105,7 @@ fn push(table: Oid, collection: Collection, cause: Cause) {
     let is_empty = matches!(cause, Cause::Created | Cause::Truncated) || is_empty(collection.id);
     let (collection, subtransaction) = (Rc::new(collection), xact::subtransaction());
     DRAFTS.with_borrow_mut(|all| {
-        all.push(Draft { table, collection, cause, is_empty, subtransaction })
+        all.push(CollectionDraft { table, collection, cause, is_empty, subtransaction })
     });
     CLUSTER.take();
 }
@@ -158,7 +158,7 @@ pub fn drop(table: Oid) {
 }
 
 /// Gives a table that [`create`] made to the collection that was agreed on.
-pub fn attach(draft: &Draft, agreed: CollectionId) {
+pub fn attach(draft: &CollectionDraft, agreed: CollectionId) {
     super::open(|_| {
         let drafted = draft.collection.id.0 as i64;
         spi::execute("DELETE FROM ring_store.collections WHERE id = $1", (drafted,));
@@ -168,14 +168,14 @@ pub fn attach(draft: &Draft, agreed: CollectionId) {
 }
 
 /// Drops a table that [`create`] made, for a collection that is gone again.
-pub fn discard(draft: &Draft) {
+pub fn discard(draft: &CollectionDraft) {
     let id = draft.collection.id;
     role::acting_as(role::BOOTSTRAP_SUPERUSER, || {
         spi::execute("SELECT ring_store.drop_tables($1, $2)", (id.0 as i64, copies_name(id)));
     });
 }
 
-pub fn all() -> Vec<Draft> {
+pub fn all() -> Vec<CollectionDraft> {
     DRAFTS.with_borrow(Clone::clone)
 }
 

@@ -5,7 +5,7 @@ use ring_core::document::codec::STORED;
 use ring_core::document::key::{Key, Span};
 use ring_core::document::merge::Versions;
 use ring_core::document::version::{Micros, NEVER};
-use ring_core::maintenance::search::{Order, Place, Search};
+use ring_core::maintenance::search::{Place, Search, SearchOrder};
 use ring_core::query::Digest;
 
 use super::archive::FORGET_GONE;
@@ -39,15 +39,15 @@ pub(super) fn find(collection: CollectionId, search: &Search) -> Option<Vec<Plac
     match search {
         &Search::Timeline { order, after: (time, key), until, limit } => {
             let (column, rows) = match order {
-                Order::Death if heaps::has_none(heaps::DYING_ROWS, collection) => {
+                SearchOrder::Death if heaps::has_none(heaps::DYING_ROWS, collection) => {
                     return Some(Vec::new());
                 }
-                Order::Operation if heaps::has_none(heaps::OPERATED_ROWS, collection) => {
+                SearchOrder::Operation if heaps::has_none(heaps::OPERATED_ROWS, collection) => {
                     return Some(Vec::new());
                 }
-                Order::Death => ("dead_at", format!("dead_at < {NEVER}")),
-                Order::Operation => ("operated_at", has_operations(None)),
-                Order::Writing => ("written_at", admission(WRITING_INDEX)?),
+                SearchOrder::Death => ("dead_at", format!("dead_at < {NEVER}")),
+                SearchOrder::Operation => ("operated_at", has_operations(None)),
+                SearchOrder::Writing => ("written_at", admission(WRITING_INDEX)?),
             };
             let sql = format!(
                 "SELECT token, id, {column} FROM ring_store.{table}

@@ -1,7 +1,7 @@
 //! The migrations that were started on this node: what each is to do, and how far it has got.
 
 use ring_core::document::codec::STORED;
-use ring_core::maintenance::migrate::{Assignment, Progress, Status};
+use ring_core::maintenance::migrate::{Assignment, MigrationProgress, Status};
 use ring_core::ports::store::Store;
 
 use super::Tables;
@@ -16,14 +16,15 @@ pub(super) fn assign(tables: &Tables, assignment: &Assignment) {
         "DELETE FROM ring_store.migrations WHERE ticket <> ALL ($1) AND assigned_at < now() - interval '1 day'",
         (declared.map(|migration| migration.ticket as i64).collect::<Vec<_>>(),),
     );
-    let (stored, progress) = (STORED.encode(assignment), STORED.encode(&Progress::new(assignment)));
+    let (stored, progress) =
+        (STORED.encode(assignment), STORED.encode(&MigrationProgress::new(assignment)));
     spi::execute(
         "INSERT INTO ring_store.migrations VALUES ($1, $2, $3, now()) ON CONFLICT DO NOTHING",
         (assignment.ticket as i64, &stored[..], &progress[..]),
     );
 }
 
-pub fn load(_: &Tables, ticket: u64) -> Option<(Assignment, Progress)> {
+pub fn load(_: &Tables, ticket: u64) -> Option<(Assignment, MigrationProgress)> {
     let sql = "SELECT assignment, progress FROM ring_store.migrations WHERE ticket = $1";
     let read = |row: &spi::Row| {
         let assignment = STORED.decode(&row.get::<Vec<u8>>(1)).or_raise();
@@ -32,7 +33,7 @@ pub fn load(_: &Tables, ticket: u64) -> Option<(Assignment, Progress)> {
     spi::rows(sql, (ticket as i64,), read).pop()
 }
 
-pub fn save(_: &Tables, ticket: u64, progress: &Progress) {
+pub fn save(_: &Tables, ticket: u64, progress: &MigrationProgress) {
     pg::xact::commit_durably();
     spi::execute(
         "UPDATE ring_store.migrations SET progress = $2 WHERE ticket = $1",
@@ -40,7 +41,7 @@ pub fn save(_: &Tables, ticket: u64, progress: &Progress) {
     );
 }
 
-pub(super) fn progress(_: &Tables) -> Vec<(u64, Progress)> {
+pub(super) fn progress(_: &Tables) -> Vec<(u64, MigrationProgress)> {
     spi::rows("SELECT ticket, progress FROM ring_store.migrations", (), |row| {
         (row.get::<i64>(1) as u64, STORED.decode(&row.get::<Vec<u8>>(2)).or_raise())
     })

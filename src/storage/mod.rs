@@ -37,14 +37,14 @@ use ring_core::document::key::{Key, Span};
 use ring_core::document::merge::{Document, Versions};
 use ring_core::document::operations::Chunk;
 use ring_core::document::version::NodeId;
-use ring_core::maintenance::migrate::{Assignment, Progress};
+use ring_core::maintenance::migrate::{Assignment, MigrationProgress};
 use ring_core::maintenance::search::{Place, Search};
 use ring_core::maintenance::watermark::{Watermark, WatermarkStatus};
 use ring_core::ports::store::{Store, Visitor};
 use ring_core::protocol::message::{IndexProgress, Reply, Select};
-use ring_core::protocol::outbox::{Backlog, Entry};
+use ring_core::protocol::outbox::{Backlog, OutboxEntry};
 use ring_core::protocol::paxos::Acceptor;
-use ring_core::protocol::report::Report;
+use ring_core::protocol::report::NodeReport;
 use ring_core::query::{Digest, Query, Question, Summary};
 use ring_core::replica::archive::ChunkStack;
 
@@ -54,7 +54,7 @@ use crate::pg;
 pub struct Tables {
     /// Chosen once, so that a long commit never holds up both halves.
     outbox_half: OnceCell<usize>,
-    outbox_claim: Cell<outbox::Claim>,
+    outbox_claim: Cell<outbox::OutboxReservation>,
 }
 
 /// The one way in: as the plain role that owns the tables.
@@ -163,7 +163,7 @@ impl Store for Tables {
         tables::set_aside(self);
     }
 
-    fn report(&self) -> Report {
+    fn report(&self) -> NodeReport {
         report::of_this_node(self)
     }
 
@@ -191,7 +191,7 @@ impl Store for Tables {
         migrations::assign(self, assignment);
     }
 
-    fn migration_progress(&self) -> Vec<(u64, Progress)> {
+    fn migration_progress(&self) -> Vec<(u64, MigrationProgress)> {
         migrations::progress(self)
     }
 
@@ -199,7 +199,7 @@ impl Store for Tables {
         outbox::claim_room(self, bytes)
     }
 
-    fn append_to_outbox(&self, entry: &Entry) {
+    fn append_to_outbox(&self, entry: &OutboxEntry) {
         outbox::append(self, entry);
     }
 

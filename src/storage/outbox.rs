@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use ring_core::document::codec::STORED;
 use ring_core::document::version::NodeId;
 use ring_core::maintenance::tasks::{Hint, HintPlace};
-use ring_core::protocol::outbox::{Backlog, DroppedHints, Entry, EntryId, Receipt};
+use ring_core::protocol::outbox::{Backlog, DroppedHints, EntryId, OutboxEntry, Receipt};
 
 use super::Tables;
 use crate::pg::lock::Mode;
@@ -33,15 +33,19 @@ pub(super) fn bytes() -> u64 {
 
 /// Room that a commit has taken and not yet filled. The next measurement forgets it.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Claim {
+pub(super) struct OutboxReservation {
     bytes: u64,
     measurement: u64,
 }
 
-impl Claim {
-    fn still_counted(self) -> Claim {
+impl OutboxReservation {
+    fn still_counted(self) -> OutboxReservation {
         let measurement = shared().this_database().outbox_measurements.load(SeqCst);
-        if measurement == self.measurement { self } else { Claim { bytes: 0, measurement } }
+        if measurement == self.measurement {
+            self
+        } else {
+            OutboxReservation { bytes: 0, measurement }
+        }
     }
 }
 
@@ -55,7 +59,7 @@ pub(super) fn claim_room(tables: &Tables, more: usize) -> bool {
         |bytes| Some(bytes + lacking).filter(|&sum| sum <= settings::outbox_limit() / 10 * 9);
     let has_room = shared().this_database().outbox_bytes.try_update(SeqCst, SeqCst, take).is_ok();
     if has_room {
-        tables.outbox_claim.set(Claim { bytes: claim.bytes + lacking, ..claim });
+        tables.outbox_claim.set(OutboxReservation { bytes: claim.bytes + lacking, ..claim });
     }
     has_room
 }
@@ -79,7 +83,7 @@ pub fn swap_halves() {
     shared().this_database().second_half_is_active.fetch_not(SeqCst);
 }
 
-pub(super) fn append(tables: &Tables, entry: &Entry) {
+pub(super) fn append(tables: &Tables, entry: &OutboxEntry) {
     super::incarnation::commit_durably();
     let name = format!("outbox_{}", tables.outbox_half.get_or_init(active_half));
     let table = pg::catalog::relation("ring_store", &name).expect("the outbox exists");
@@ -94,7 +98,9 @@ pub(super) fn append(tables: &Tables, entry: &Entry) {
     let bytes = COPIES_IN_DRAIN * (ENTRY_BYTES + writes.len() as u64);
     let claim = tables.outbox_claim.get().still_counted();
     shared().this_database().outbox_bytes.fetch_add(bytes.saturating_sub(claim.bytes), SeqCst);
-    tables.outbox_claim.set(Claim { bytes: claim.bytes.saturating_sub(bytes), ..claim });
+    tables
+        .outbox_claim
+        .set(OutboxReservation { bytes: claim.bytes.saturating_sub(bytes), ..claim });
 }
 
 /// TRUNCATE ignores snapshots. So the halves are read first, which locks them against the next

@@ -7,7 +7,7 @@ use pgrx::pg_sys::Oid;
 use ring_core::cluster::state::{Cluster, Collection, CollectionId};
 use ring_core::document::version::{Micros, NodeId};
 use ring_core::protocol::report::{
-    BlockedJob, MOST_COUNTED, MoveProgress, Owed, Report, Table, TaskKind, Trouble,
+    BlockedJob, MOST_COUNTED, MoveProgress, NodeReport, Owed, Table, TaskKind, Trouble,
 };
 
 use super::catalog::{self, Catalog};
@@ -26,14 +26,14 @@ thread_local! {
     pub static MIGRATION_LACKS_SLOT: Cell<bool> = const { Cell::new(false) };
 }
 
-pub(super) fn of_this_node(tables: &Tables) -> Report {
+pub(super) fn of_this_node(tables: &Tables) -> NodeReport {
     let (catalog, clock) = (catalog::current(), os::wall_clock());
     let cluster = &catalog.cluster;
     let of_indexes =
         "SELECT 'an index could not be built or dropped: ' || message FROM ring_store.job_failures";
     let mut job_failures = spi::rows(of_indexes, (), |row| row.get(1));
     job_failures.extend(migrations::troubles(tables));
-    Report {
+    NodeReport {
         clock,
         outbox_bytes: outbox::bytes(),
         outbox_limit: settings::outbox_limit(),

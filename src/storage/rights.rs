@@ -8,7 +8,7 @@ use pgrx::PgSqlErrorCode::ERRCODE_LOCK_NOT_AVAILABLE;
 use pgrx::pg_sys::Oid;
 use ring_core::cluster::state::{Collection, CollectionName, Grant};
 
-use crate::pg::lock::Claim;
+use crate::pg::lock::WorkClaim;
 use crate::pg::{self, role, spi};
 use crate::runtime::error;
 
@@ -32,8 +32,8 @@ fn as_own_work(work: impl FnOnce()) {
     work();
 }
 
-fn claim(name: &CollectionName) -> Claim {
-    Claim::Table(BuildHasherDefault::<DefaultHasher>::default().hash_one(name) as u32)
+fn claim(name: &CollectionName) -> WorkClaim {
+    WorkClaim::Table(BuildHasherDefault::<DefaultHasher>::default().hash_one(name) as u32)
 }
 
 /// For a transaction that makes the table or changes its privileges. Postgres itself would let it

@@ -28,7 +28,7 @@ pub fn visit(
     visitor: &mut Visitor,
 ) -> Option<Key> {
     if let Some(ScanFilter { filter, index }) = scan_filter
-        && let Some(search) = Search::new(collection, filter)
+        && let Some(search) = SpanSearch::new(collection, filter)
     {
         if let Some(keys) = search.indexed_keys(spans, *index) {
             let (page, rest) = keys.split_at(keys.len().min(limit as usize));
@@ -60,7 +60,7 @@ pub fn find_index(
 ) -> Option<ScanFilter> {
     let mut served = Vec::new();
     for filter in filters {
-        let Some(search) = Search::new(collection.id, filter) else { continue };
+        let Some(search) = SpanSearch::new(collection.id, filter) else { continue };
         served.extend(search.best_index(collection, span).map(|job| (filter, search, job)));
     }
     if served.len() > 1 {
@@ -80,7 +80,7 @@ pub(super) fn plan_of(sql: &str, span: Span, values: &[TextArgument]) -> String 
     )
 }
 
-struct Search {
+struct SpanSearch {
     collection: CollectionId,
     condition: String,
     values: Vec<TextArgument>,
@@ -90,14 +90,14 @@ struct Search {
     is_look_up: bool,
 }
 
-impl Search {
-    fn new(collection: CollectionId, filter: &Filter) -> Option<Search> {
+impl SpanSearch {
+    fn new(collection: CollectionId, filter: &Filter) -> Option<SpanSearch> {
         let mut parameters = Parameters::after(OWN_PARAMETERS);
         let condition = match filter.is_look_up() {
             true => parameters.sql_for_any_value(filter)?,
             false => parameters.sql(filter)?,
         };
-        Some(Search {
+        Some(SpanSearch {
             collection,
             is_look_up: filter.is_look_up() && condition.len() <= look_ups::LONGEST,
             condition,

@@ -6,7 +6,7 @@ use ring_core::cluster::quorum::Level;
 use ring_core::cluster::state::CollectionId;
 use ring_core::coordinator::query::Summaries;
 use ring_core::coordinator::scan::{PAGE_ROWS, Scan};
-use ring_core::coordinator::write_set::Mark;
+use ring_core::coordinator::write_set::LogPosition;
 use ring_core::document::json::Json;
 use ring_core::document::key::Span;
 use ring_core::query::filter::Filter;
@@ -25,7 +25,7 @@ const BATCH_BYTES: usize = 1 << 20;
 pub fn from_replicas(
     collection: CollectionId,
     level: Level,
-    began: Mark,
+    began: LogPosition,
     aggregation: &Aggregation,
     scan_of: impl Fn(Vec<Span>) -> Scan,
     culprit: &Cell<Option<Uuid>>,

@@ -16,7 +16,7 @@ use ring_core::protocol::report::MoveProgress;
 use super::host::{self, PROPOSED, PgHost};
 use super::transaction::CREATED_EXTENSION;
 use crate::pg;
-use crate::runtime::error::{self, OrRaise, Report};
+use crate::runtime::error::{self, OrRaise, UserError};
 use crate::storage::{catalog, refusals};
 
 pub fn check_can_change(call: &CStr) {
@@ -70,6 +70,6 @@ pub fn follow(is_over: impl Fn(&Cluster) -> bool) {
 pub fn await_switch(job: u64) {
     follow(|cluster| cluster.change_of(job).is_none_or(|change| change.target.is_none()));
     if catalog::current().cluster.change_of(job).is_some_and(|change| change.is_cancelled) {
-        Report::from(Error::from(MembershipError::Cancelled(job))).raise();
+        UserError::from(Error::from(MembershipError::Cancelled(job))).raise();
     }
 }

@@ -11,17 +11,17 @@ use pgrx::PgSqlErrorCode::ERRCODE_ACTIVE_SQL_TRANSACTION;
 use pgrx::pg_sys::Oid;
 use ring_core::admin::dump::take::catch_up;
 use ring_core::cluster::state::{Cluster, Collection, CollectionId, State};
-use ring_core::control::declarations::{self, Alteration, Declaration, Draft, Origins};
+use ring_core::control::declarations::{self, Alteration, Declaration, Origins, StateDraft};
 use ring_core::ports::store::Store;
 
-pub use self::commit::Commit;
+pub use self::commit::DeclarationCommit;
 use super::{cluster, host, rights};
 use crate::pg::{os, role, statement, xact};
-use crate::runtime::error::{self, OrRaise, Report};
+use crate::runtime::error::{self, OrRaise, UserError};
 use crate::storage::drafts::{self, Cause};
 use crate::storage::{self, catalog};
 
-enum Step {
+enum DeclarationStep {
     Declare(Declaration),
     /// One that is more than a change of the state, such as a join.
     Call {
@@ -45,9 +45,9 @@ pub enum Then {
 
 thread_local! {
     /// Each with the subtransaction that made it.
-    static STEPS: RefCell<Vec<(u32, Step)>> = const { RefCell::new(Vec::new()) };
+    static STEPS: RefCell<Vec<(u32, DeclarationStep)>> = const { RefCell::new(Vec::new()) };
     /// An installed cluster, and its state with all the declarations in `STEPS`.
-    static DRAFT: RefCell<Option<(Rc<Cluster>, Draft)>> = const { RefCell::new(None) };
+    static DRAFT: RefCell<Option<(Rc<Cluster>, StateDraft)>> = const { RefCell::new(None) };
     /// The call that was followed by [`Then::OnlyCommit`], and its subtransaction.
     static LAST_CALL: RefCell<Option<(u32, &'static str)>> = const { RefCell::new(None) };
 }
@@ -66,7 +66,7 @@ pub fn forget_from(subtransaction: u32) {
     }
 }
 
-fn push(step: Step) {
+fn push(step: DeclarationStep) {
     STEPS.with_borrow_mut(|steps| steps.push((xact::subtransaction(), step)));
 }
 
@@ -91,13 +91,13 @@ pub fn prepare_for_rights() {
 }
 
 /// Raises an error if others have made a declaration of this transaction impossible.
-fn take_draft() -> (Rc<Cluster>, Draft) {
+fn take_draft() -> (Rc<Cluster>, StateDraft) {
     let installed = catalog::current().cluster.clone();
     DRAFT.take().filter(|(base, _)| Rc::ptr_eq(base, &installed)).unwrap_or_else(|| {
-        let mut draft = Draft::after(&installed);
+        let mut draft = StateDraft::after(&installed);
         let applied = STEPS.with_borrow(|steps| {
             steps.iter().try_for_each(|(_, step)| match step {
-                Step::Declare(declaration) => draft.apply(declaration),
+                DeclarationStep::Declare(declaration) => draft.apply(declaration),
                 _ => Ok(()),
             })
         });
@@ -106,7 +106,7 @@ fn take_draft() -> (Rc<Cluster>, Draft) {
     })
 }
 
-fn with_draft<T>(read: impl FnOnce(&Draft) -> T) -> T {
+fn with_draft<T>(read: impl FnOnce(&StateDraft) -> T) -> T {
     let (base, draft) = take_draft();
     let result = read(&draft);
     DRAFT.set(exist().then_some((base, draft)));
@@ -143,7 +143,7 @@ pub fn add(declaration: Declaration) {
     if catalog::is_maintenance_worker_shut_out() {
         return storage::open(|tables| tables.install(base.me, &draft.state));
     }
-    push(Step::Declare(declaration));
+    push(DeclarationStep::Declare(declaration));
     DRAFT.set(Some((base, draft)));
 }
 
@@ -183,7 +183,7 @@ pub fn truncate(tables: &[Oid]) {
         let collection = catalog::collection_behind(table);
         role::require(table, role::Privilege::Truncate);
         if role::owns(table) && rights::was_only_former_owner(&collection, table) {
-            Report::from(ring_core::cluster::error::Error::NotOwner(collection.name.clone()))
+            UserError::from(ring_core::cluster::error::Error::NotOwner(collection.name.clone()))
                 .raise();
         }
         collection.origin
@@ -198,7 +198,7 @@ pub fn reserve_id(call: &CStr) -> u64 {
 
 pub fn apply_rights_at_commit(table: Oid, origin: CollectionId) {
     if !catalog::is_maintenance_worker_shut_out() {
-        push(Step::ApplyRights { table, origin });
+        push(DeclarationStep::ApplyRights { table, origin });
     }
 }
 
@@ -209,7 +209,7 @@ pub fn now_or_at_commit(function: &'static str, then: Then, run: impl FnOnce(&Or
     if statement::is_only_a_call_of(function) {
         return run(&Origins::default());
     }
-    push(Step::Call { function, run: Box::new(run) });
+    push(DeclarationStep::Call { function, run: Box::new(run) });
     if then == Then::OnlyCommit {
         LAST_CALL
             .with_borrow_mut(|last| _ = last.get_or_insert((xact::subtransaction(), function)));
@@ -222,13 +222,12 @@ pub fn has_index(job: u64) -> bool {
 }
 
 pub fn has_call_of(wanted: &str) -> bool {
-    let is_wanted =
-        |step: &Step| matches!(step, Step::Call { function, .. } if *function == wanted);
+    let is_wanted = |step: &DeclarationStep| matches!(step, DeclarationStep::Call { function, .. } if *function == wanted);
     STEPS.with_borrow(|steps| steps.iter().any(|(_, step)| is_wanted(step)))
 }
 
 fn any_alteration(is_wanted: impl Fn(&Alteration) -> bool) -> bool {
-    let has_it = |step: &Step| matches!(step, Step::Declare(Declaration::Alter { alteration, .. }) if is_wanted(alteration));
+    let has_it = |step: &DeclarationStep| matches!(step, DeclarationStep::Declare(Declaration::Alter { alteration, .. }) if is_wanted(alteration));
     STEPS.with_borrow(|steps| steps.iter().any(|(_, step)| has_it(step)))
 }
 

@@ -2,10 +2,10 @@
 
 use pgrx::PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED;
 use ring_core::cluster::quorum::Level;
-use ring_core::coordinator::documents::Target;
+use ring_core::coordinator::documents::DocumentTarget;
 use ring_core::coordinator::documents::edit::Editor;
-use ring_core::coordinator::scan::{Row, Scan};
-use ring_core::coordinator::write_set::{Body, Change, FRESH};
+use ring_core::coordinator::scan::{Scan, ScanRow};
+use ring_core::coordinator::write_set::{Body, FRESH, PendingChange};
 use ring_core::document::json::{Json, MAX_DOCUMENT_BYTES, MAX_DOCUMENT_DEPTH};
 use ring_core::document::key::Key;
 use ring_core::document::version::{Micros, NEVER};
@@ -54,7 +54,7 @@ impl NewDocument {
     /// Returns its id.
     pub fn record(self, collection: &Found, level: Level) -> pgrx::Uuid {
         let floor = if self.is_fresh { FRESH } else { None };
-        transaction::record(collection.id, self.key, &Change::Put(self.body), level, floor);
+        transaction::record(collection.id, self.key, &PendingChange::Put(self.body), level, floor);
         sql_id(self.key.id)
     }
 }
@@ -68,8 +68,8 @@ pub fn target<'h>(
     collection: &Found,
     key: Key,
     level: Level,
-) -> Target<'h, PgHost> {
-    Target {
+) -> DocumentTarget<'h, PgHost> {
+    DocumentTarget {
         host,
         collection: collection.id,
         key,
@@ -91,7 +91,7 @@ pub fn edit<T>(
     })
 }
 
-pub fn next_row(scan: &mut Scan) -> Option<Row> {
+pub fn next_row(scan: &mut Scan) -> Option<ScanRow> {
     WRITES.with(|writes| host::run(async |host| scan.next(host, writes).await)).or_raise()
 }
 

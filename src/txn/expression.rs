@@ -37,7 +37,7 @@ const SETTINGS: &[&str] = &[
 /// Past this much, the rest of a page is left for the next step.
 const RESULT_BYTES: usize = 4 << 20;
 
-type Arguments = (pgrx::Uuid, Jsonb);
+type ExpressionArguments = (pgrx::Uuid, Jsonb);
 
 pub fn current_settings() -> Vec<(String, String)> {
     SETTINGS.iter().map(|&name| (name.into(), guc::show(name))).collect()
@@ -45,7 +45,7 @@ pub fn current_settings() -> Vec<(String, String)> {
 
 /// Raises Postgres's own error unless the assignment's text is a valid expression and filter.
 pub fn check(assignment: &Assignment) {
-    spi::check_users_query::<Arguments>(&sql(assignment));
+    spi::check_users_query::<ExpressionArguments>(&sql(assignment));
 }
 
 /// In a transaction that this leaves read-only.
@@ -60,7 +60,7 @@ pub fn evaluate(assignment: &Assignment, documents: &[(Uuid, &Json)]) -> Vec<Ver
         _ => Err("the expression gave several results".into()),
     };
     let one = |&(id, content): &(Uuid, &Json)| {
-        let arguments: Arguments = (sql_id(id), Jsonb(content.clone()));
+        let arguments: ExpressionArguments = (sql_id(id), Jsonb(content.clone()));
         xact::catching_data_errors(|| spi::users_query(&sql, arguments, read))?
     };
     xact::become_read_only();

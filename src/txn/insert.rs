@@ -9,14 +9,14 @@ use ring_core::cluster::error::Error;
 use ring_core::cluster::quorum::Level;
 use ring_core::cluster::state::OnDuplicate;
 use ring_core::coordinator::documents::{self, Predecessor};
-use ring_core::coordinator::write_set::{Body, Change};
+use ring_core::coordinator::write_set::{Body, PendingChange};
 use ring_core::document::key::Key;
 
 use super::document::NewDocument;
 use super::host;
 use super::transaction::{self, WRITES};
 use crate::pg::os;
-use crate::runtime::error::{OrRaise, Report};
+use crate::runtime::error::{OrRaise, UserError};
 use crate::storage::catalog::Found;
 
 const BATCH_ROWS: usize = 500;
@@ -116,11 +116,13 @@ impl Insert {
     }
 
     fn refuse(&self, key: Key) -> ! {
-        let report =
-            Report::from(Error::Duplicate { collection: self.collection.name.clone(), id: key.id });
+        let report = UserError::from(Error::Duplicate {
+            collection: self.collection.name.clone(),
+            id: key.id,
+        });
         let paths = &self.collection.identity().key;
         match transaction::pending(self.collection.id, key) {
-            Some(Change::Put(Body { content, .. })) if !paths.is_empty() => report
+            Some(PendingChange::Put(Body { content, .. })) if !paths.is_empty() => report
                 .detail(format!(
                     "Its key is {}.",
                     self.collection.identity().describe_key(&content)

@@ -11,7 +11,7 @@ use ring_core::control::declarations::Alteration;
 
 use super::declarations;
 use crate::pg::role;
-use crate::runtime::error::{self, Report, unsupported};
+use crate::runtime::error::{self, UserError, unsupported};
 use crate::runtime::settings;
 use crate::storage::catalog;
 use crate::storage::drafts::{self, Cause};
@@ -118,7 +118,7 @@ impl Watched {
         };
         if has_authority {
             if role::owns(table) && was_only_former_owner(&collection, table) {
-                Report::from(Error::NotOwner(collection.name.clone())).raise();
+                UserError::from(Error::NotOwner(collection.name.clone())).raise();
             }
             rights::lock(&collection.name);
         }

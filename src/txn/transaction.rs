@@ -7,23 +7,23 @@ use pgrx::PgSqlErrorCode::ERRCODE_FEATURE_NOT_SUPPORTED;
 use ring_core::cluster::quorum::Level;
 use ring_core::cluster::state::CollectionId;
 use ring_core::coordinator::commit::{AfterCommit, commit};
-use ring_core::coordinator::write_set::{Change, Floor, Mark, WriteSet};
+use ring_core::coordinator::write_set::{Floor, LogPosition, PendingChange, WriteSet};
 use ring_core::document::key::Key;
-use ring_core::ports::stats::{Kind, Timer};
+use ring_core::ports::stats::{StatsKind, Timer};
 
 use super::{declarations, host};
 use crate::pg::doubt::DOUBT;
 use crate::pg::shmem::shared;
 use crate::pg::spill::TempSpill;
 use crate::pg::time::timeout::within_statement_timeout;
-use crate::pg::xact::{self, Event};
+use crate::pg::xact::{self, TransactionEvent};
 use crate::runtime::error::{self, OrRaise};
 use crate::storage;
 
 thread_local! {
     pub static WRITES: RefCell<WriteSet<TempSpill>> = RefCell::default();
     /// Each command that has written, in order, with the mark before its first write.
-    static COMMANDS: RefCell<Vec<(u32, Mark)>> = const { RefCell::new(Vec::new()) };
+    static COMMANDS: RefCell<Vec<(u32, LogPosition)>> = const { RefCell::new(Vec::new()) };
     static SAVEPOINTS: RefCell<Vec<Savepoint>> = const { RefCell::new(Vec::new()) };
     static AFTER_COMMIT: Cell<Option<AfterCommit>> = const { Cell::new(None) };
     /// Other processes cannot see an extension that this transaction created.
@@ -32,27 +32,33 @@ thread_local! {
 
 struct Savepoint {
     id: u32,
-    mark: Mark,
+    mark: LogPosition,
     commands: usize,
 }
 
-pub fn mark() -> Mark {
+pub fn mark() -> LogPosition {
     WRITES.with_borrow(WriteSet::mark)
 }
 
 /// Hides the writes of `command` and of later ones, as a snapshot does in a plain table.
-pub fn mark_before(command: u32) -> Mark {
+pub fn mark_before(command: u32) -> LogPosition {
     COMMANDS.with_borrow(|commands| {
         let first_hidden = commands.partition_point(|&(earlier, _)| earlier < command);
         commands.get(first_hidden).map_or_else(mark, |&(_, before)| before)
     })
 }
 
-pub fn pending(collection: CollectionId, key: Key) -> Option<Change> {
+pub fn pending(collection: CollectionId, key: Key) -> Option<PendingChange> {
     WRITES.with_borrow(|writes| writes.pending(collection, key, writes.mark()))
 }
 
-pub fn record(collection: CollectionId, key: Key, change: &Change, level: Level, floor: Floor) {
+pub fn record(
+    collection: CollectionId,
+    key: Key,
+    change: &PendingChange,
+    level: Level,
+    floor: Floor,
+) {
     begin_write();
     WRITES.with_borrow_mut(|writes| writes.record(collection, key, change, level, floor));
 }
@@ -68,38 +74,40 @@ pub fn begin_write() {
     });
 }
 
-pub fn on_event(event: Event) {
+pub fn on_event(event: TransactionEvent) {
     match event {
-        Event::PreCommit if has_writes() || declarations::exist() => {
+        TransactionEvent::PreCommit if has_writes() || declarations::exist() => {
             within_statement_timeout(pre_commit)
         }
-        Event::PrePrepare if has_writes() || declarations::exist() => error::new(
+        TransactionEvent::PrePrepare if has_writes() || declarations::exist() => error::new(
             ERRCODE_FEATURE_NOT_SUPPORTED,
             "cannot PREPARE a transaction that has written documents or changed a collection",
         )
         .raise(),
-        Event::PreCommit | Event::PrePrepare => WRITES.take().into_spill().close(),
-        Event::Committed | Event::Prepared => {
+        TransactionEvent::PreCommit | TransactionEvent::PrePrepare => {
+            WRITES.take().into_spill().close()
+        }
+        TransactionEvent::Committed | TransactionEvent::Prepared => {
             storage::incarnation::end_transaction(true);
             end();
             if let Some(after) = AFTER_COMMIT.take() {
                 host::send_only(|host| after.send(host));
             }
         }
-        Event::Aborted => {
+        TransactionEvent::Aborted => {
             storage::incarnation::end_transaction(false);
             AFTER_COMMIT.take();
             if end() {
                 shared().this_database().doubts.fetch_add(1, SeqCst);
             }
         }
-        Event::SavepointMade(id) => {
+        TransactionEvent::SavepointMade(id) => {
             let savepoint =
                 Savepoint { id, mark: mark(), commands: COMMANDS.with_borrow(Vec::len) };
             SAVEPOINTS.with_borrow_mut(|savepoints| savepoints.push(savepoint));
         }
-        Event::SavepointReleased(id) => drop(pop_savepoint(id)),
-        Event::SavepointRolledBack(id) => {
+        TransactionEvent::SavepointReleased(id) => drop(pop_savepoint(id)),
+        TransactionEvent::SavepointRolledBack(id) => {
             declarations::forget_from(id);
             if let Some(Savepoint { mark, commands, .. }) = pop_savepoint(id) {
                 COMMANDS.with_borrow_mut(|all| all.truncate(commands));
@@ -124,19 +132,19 @@ fn pre_commit() {
     xact::allow_writes_at_commit();
     let after = DOUBT.with(|doubt| {
         doubt.begin();
-        let rest = declarations::Commit::begin(&mut writes, &doubt.exposed);
+        let rest = declarations::DeclarationCommit::begin(&mut writes, &doubt.exposed);
         if writes.records().next().is_none() {
-            rest.map(declarations::Commit::finish);
+            rest.map(declarations::DeclarationCommit::finish);
             return AfterCommit::default();
         }
         let after = storage::open(|tables| {
             host::run(async |host| {
-                let timer = Timer::start(host, Kind::Commit);
+                let timer = Timer::start(host, StatsKind::Commit);
                 timer.stop(commit(host, tables, &mut writes, &doubt.exposed).await)
             })
         });
         let after = after.or_raise();
-        rest.map(declarations::Commit::finish);
+        rest.map(declarations::DeclarationCommit::finish);
         after
     });
     writes.into_spill().close();

@@ -27,7 +27,7 @@ use ring_core::transport::link::{Command, MemberList};
 use super::job::{self, JobLauncher};
 use super::migration::Runner;
 use super::table_reconciler::TableReconciler;
-use crate::pg::lock::{Claim, Mode, Sole};
+use crate::pg::lock::{Mode, Sole, WorkClaim};
 use crate::pg::xact::Aborted;
 use crate::pg::{self, spi};
 use crate::runtime::settings;
@@ -108,7 +108,7 @@ fn main(database: Oid) {
 
 async fn drop_abandoned_indexes(host: &PgHost) {
     let is_open =
-        |ticket| transaction(|| pg::lock::is_claimed(Claim::Index(ticket))).unwrap_or(true);
+        |ticket| transaction(|| pg::lock::is_claimed(WorkClaim::Index(ticket))).unwrap_or(true);
     let mut without_any = None;
     loop {
         host.sleep(HOUSEKEEPING_INTERVAL).await;
@@ -128,16 +128,16 @@ thread_local! {
 }
 
 /// Of an installed state: its cluster, its epoch, and this node's id in it.
-type Identity = (uuid::Uuid, u64, NodeId);
+type InstalledState = (uuid::Uuid, u64, NodeId);
 
-fn identity(cluster: &Cluster) -> Option<Identity> {
+fn identity(cluster: &Cluster) -> Option<InstalledState> {
     Some((cluster.id, cluster.epoch, cluster.me))
 }
 
 struct MaintenanceWorker<'a> {
     host: &'a PgHost,
     /// What the link was last told of.
-    published: Cell<Option<Identity>>,
+    published: Cell<Option<InstalledState>>,
     table_reconciler: RefCell<TableReconciler>,
     job_launcher: RefCell<JobLauncher>,
     runner: RefCell<Runner>,

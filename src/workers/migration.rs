@@ -13,7 +13,7 @@ use ring_core::control::migrations;
 use ring_core::coordinator::scan::PAGE_ROWS;
 use ring_core::document::json::Json;
 use ring_core::document::version::NodeId;
-use ring_core::maintenance::migrate::{self, Assignment, Migration, Progress, Status};
+use ring_core::maintenance::migrate::{self, Assignment, Migration, MigrationProgress, Status};
 use ring_core::ports::host::{Host, Instant};
 
 use super::job::in_store;
@@ -106,15 +106,15 @@ async fn run(host: &PgHost, ticket: u64) -> Result<(), String> {
         else {
             return Ok(());
         };
-        let may_run = |(assignment, _): &(Assignment, Progress)| {
+        let may_run = |(assignment, _): &(Assignment, MigrationProgress)| {
             let owns = |table| role::acting_as(assignment.role.into(), || role::owns(table));
             // A peer could have put the ticket elsewhere in the cluster's state.
             (assignment.origin, assignment.dry_run) == (collection.origin, migration.dry_run)
                 && catalog.foreign_table(collection.id).is_some_and(owns)
         };
         let status = match xact::run(|| saved.filter(may_run)).map_err(message)? {
-            Some((_, Progress { unread: None, errors: 0, .. })) => Status::Done,
-            Some((_, Progress { unread: None, .. })) => Status::Failed,
+            Some((_, MigrationProgress { unread: None, errors: 0, .. })) => Status::Done,
+            Some((_, MigrationProgress { unread: None, .. })) => Status::Failed,
             Some((assignment, progress)) => {
                 role::become_session_user(assignment.role.into());
                 let evaluate = |documents: &[(uuid::Uuid, &Json)]| {
@@ -167,7 +167,7 @@ fn note_trouble(ticket: u64, cause: String) -> Result<(), Aborted> {
             storage::migrations::save(
                 tables,
                 ticket,
-                &Progress { trouble: Some(cause), ..progress },
+                &MigrationProgress { trouble: Some(cause), ..progress },
             );
         }
     })

@@ -14,7 +14,7 @@ use crate::coordinator::gather::ask_each;
 use crate::document::version::{Micros, NodeId};
 use crate::ports::host::{Destination, Host};
 use crate::protocol::message::{Envelope, Failure, Reply, Request};
-use crate::protocol::report::{Report, TaskKind};
+use crate::protocol::report::{NodeReport, TaskKind};
 
 /// What a link says when it cannot start a maintenance worker.
 pub const NO_SLOT_FOR_MAINTENANCE_WORKER: &str =
@@ -35,7 +35,7 @@ pub struct Check {
 type Finding = (String, &'static str);
 
 /// A check's findings, and what to say if there are none.
-type Examination = fn(&Survey) -> (Vec<Finding>, String);
+type Examination = fn(&HealthSurvey) -> (Vec<Finding>, String);
 
 /// Alerts go by these names, so none may change.
 const THIS_NODE: &str = "this_node";
@@ -84,21 +84,21 @@ const OF_CLUSTER: [(&str, Examination); 15] = [
 ];
 
 /// How this node is, and what each member says of itself.
-pub struct Survey {
+pub struct HealthSurvey {
     pub cluster: Rc<Cluster>,
     /// To serving every collection at `quorum`.
     pub obstacle: Option<Obstacle>,
     /// This and the next are empty if this node is in no state to ask.
-    pub reports: Vec<(NodeId, Report)>,
+    pub reports: Vec<(NodeId, NodeReport)>,
     pub silent: Vec<(NodeId, Failure)>,
     /// Why some kind of traffic cannot reach these members.
     missing_connections: Vec<(NodeId, String)>,
     now: Micros,
 }
 
-impl Survey {
+impl HealthSurvey {
     /// It takes a few seconds at most, whoever fails to answer.
-    pub async fn take(host: &impl Host, has_maintenance_worker: impl Fn() -> bool) -> Survey {
+    pub async fn take(host: &impl Host, has_maintenance_worker: impl Fn() -> bool) -> HealthSurvey {
         let obstacle =
             readiness::check(host, has_maintenance_worker, None, Level::Quorum).await.err();
         let cluster = host.cluster();
@@ -122,7 +122,7 @@ impl Survey {
             missing_connections
                 .extend(peers.into_iter().filter_map(|it| Some((it.node, it.missing_connection?))));
         }
-        Survey { cluster, obstacle, reports, silent, missing_connections, now }
+        HealthSurvey { cluster, obstacle, reports, silent, missing_connections, now }
     }
 
     pub fn checks(&self) -> Vec<Check> {
@@ -141,7 +141,7 @@ impl Survey {
         [own].into_iter().chain(OF_CLUSTER.map(examine)).collect()
     }
 
-    pub fn report_of(&self, node: NodeId) -> Option<&Report> {
+    pub fn report_of(&self, node: NodeId) -> Option<&NodeReport> {
         self.reports.iter().find(|(each, _)| *each == node).map(|(_, report)| report)
     }
 

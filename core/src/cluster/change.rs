@@ -18,7 +18,7 @@ use crate::document::version::NodeId;
 const MOST_REMEMBERED: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Kind {
+pub enum ChangeKind {
     Join(NodeId),
     Leave(NodeId),
     /// Of the nodes in the layout that are no members.
@@ -28,10 +28,10 @@ pub enum Kind {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Change {
+pub struct PlacementChange {
     /// The epoch that began it.
     pub job: u64,
-    pub kind: Kind,
+    pub kind: ChangeKind,
     /// For people, since a node's name goes with it.
     pub description: String,
     /// In the first step.
@@ -41,9 +41,9 @@ pub struct Change {
 
 /// Each of these is for the closure of [`State::next`].
 impl State {
-    pub fn begin_change(&mut self, kind: Kind, description: String, target: Layout) {
+    pub fn begin_change(&mut self, kind: ChangeKind, description: String, target: Layout) {
         let (job, target) = (self.epoch, Some(target));
-        self.change = Some(Change { job, kind, description, target, is_cancelled: false });
+        self.change = Some(PlacementChange { job, kind, description, target, is_cancelled: false });
     }
 
     /// The new node takes the place of `replaced`, if there is one.
@@ -58,14 +58,14 @@ impl State {
         };
         self.members.retain(|member| Some(member.id) != replaced);
         self.members.push(joiner.clone());
-        self.begin_change(Kind::Join(*id), description, target);
+        self.begin_change(ChangeKind::Join(*id), description, target);
     }
 
     pub fn switch_to_target(&mut self) {
         let Some(change) = &mut self.change else { return };
         let Some(target) = change.target.take() else { return };
         self.layout = target;
-        if let Kind::Copies(origin, copies) = &change.kind {
+        if let ChangeKind::Copies(origin, copies) = &change.kind {
             let affected = self.collections.iter_mut().filter(|each| each.subject() == *origin);
             affected.for_each(|collection| collection.definition.copies = copies.clone());
         }
@@ -126,7 +126,7 @@ impl State {
             1 => "the share of 1 removed node moves".into(),
             gone => format!("the share of {gone} removed nodes moves"),
         };
-        self.begin_change(Kind::Removal, description, self.layout.without(is_gone));
+        self.begin_change(ChangeKind::Removal, description, self.layout.without(is_gone));
     }
 }
 
@@ -139,7 +139,9 @@ impl State {
     /// cancelled without it.
     pub fn joiner(&self) -> Option<NodeId> {
         match self.change {
-            Some(Change { kind: Kind::Join(node), target: Some(_), .. }) => Some(node),
+            Some(PlacementChange { kind: ChangeKind::Join(node), target: Some(_), .. }) => {
+                Some(node)
+            }
             _ => None,
         }
     }
@@ -147,9 +149,12 @@ impl State {
     /// One that has handed its share over. It coordinates no more writes, so its outbox can empty.
     pub fn departing(&self) -> Option<NodeId> {
         match self.change {
-            Some(Change { kind: Kind::Leave(node), target: None, is_cancelled: false, .. }) => {
-                Some(node)
-            }
+            Some(PlacementChange {
+                kind: ChangeKind::Leave(node),
+                target: None,
+                is_cancelled: false,
+                ..
+            }) => Some(node),
             _ => None,
         }
     }
@@ -175,7 +180,10 @@ impl State {
     /// Whether replicas may lack writes that were in the outbox of a removed node.
     pub fn is_rereplicating(&self) -> bool {
         self.awaits_removal()
-            || matches!(self.change, Some(Change { kind: Kind::Removal, target: Some(_), .. }))
+            || matches!(
+                self.change,
+                Some(PlacementChange { kind: ChangeKind::Removal, target: Some(_), .. })
+            )
     }
 
     /// Whether this has been through the last change that `earlier` knows of. A backup from before a
@@ -190,12 +198,15 @@ impl State {
     }
 
     /// The change that admitted this node, running or ended.
-    pub fn join_of(&self, node: NodeId) -> Option<&Change> {
-        self.past_changes.iter().chain(&self.change).find(|change| change.kind == Kind::Join(node))
+    pub fn join_of(&self, node: NodeId) -> Option<&PlacementChange> {
+        self.past_changes
+            .iter()
+            .chain(&self.change)
+            .find(|change| change.kind == ChangeKind::Join(node))
     }
 
     /// The change with this job, running or ended.
-    pub fn change_of(&self, job: u64) -> Option<&Change> {
+    pub fn change_of(&self, job: u64) -> Option<&PlacementChange> {
         self.past_changes.iter().chain(&self.change).find(|change| change.job == job)
     }
 }

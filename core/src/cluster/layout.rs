@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::ring::{Ring, Run, Seat, Spread};
+use super::ring::{Ring, Seat, SlotRun, Spread};
 use crate::document::version::NodeId;
 
 /// In hundredths.
@@ -97,11 +97,11 @@ impl Layout {
 
     /// For every slot, its replicas as indexes into `nodes`.
     pub fn replicas(&self, copies: &Copies) -> Vec<Vec<u16>> {
-        Run::by_slot(self.runs(copies))
+        SlotRun::by_slot(self.runs(copies))
     }
 
     /// [`Self::replicas`], once for each run of slots.
-    pub fn runs(&self, copies: &Copies) -> Vec<Run> {
+    pub fn runs(&self, copies: &Copies) -> Vec<SlotRun> {
         let seats = seats(&self.nodes);
         let mut spread = Spread::new(&seats);
         if spread.has_one_zone() {

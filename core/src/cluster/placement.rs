@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::layout::{Copies, Layout};
 use super::quorum::{Level, Need};
-use super::ring::{Run, SLOTS};
+use super::ring::{SLOTS, SlotRun};
 use crate::document::key::{Key, Span};
 use crate::document::version::NodeId;
 
@@ -36,7 +36,7 @@ impl Placement {
     /// `stages` is where the copies are, and then where they are moving to, if anywhere.
     pub fn new(stages: &[(&Layout, &Copies)], members: &[NodeId], own_dc: &str) -> Self {
         let runs: Vec<_> = stages.iter().map(|(layout, copies)| layout.runs(copies)).collect();
-        let mut unplaced: Vec<&[Run]> = runs.iter().map(Vec::as_slice).collect();
+        let mut unplaced: Vec<&[SlotRun]> = runs.iter().map(Vec::as_slice).collect();
         let mut placement = Placement {
             lists: Vec::new(),
             sets: Vec::new(),

@@ -74,7 +74,7 @@ pub struct Reference {
     pub id: u64,
     /// Its origin.
     pub parent: CollectionId,
-    pub link: Link,
+    pub link: ParentLink,
     pub action: Action,
     pub grace: Micros,
     /// For a parent that was never seen. With none, that is only reported.
@@ -134,7 +134,7 @@ impl Reference {
 
 /// How a document names its parents. Indexes are built on this, so what it gives is frozen.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Link {
+pub struct ParentLink {
     #[serde(rename = "trail")]
     pub json_path: JsonPath,
     pub prefix: Option<String>,
@@ -149,7 +149,7 @@ pub struct Mention<'d> {
     pub ids: Vec<Uuid>,
 }
 
-impl Link {
+impl ParentLink {
     pub fn mentions<'d>(&self, child: &'d Json) -> Vec<Mention<'d>> {
         let mention = |(value, fits)| Mention {
             value,

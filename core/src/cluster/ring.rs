@@ -89,14 +89,14 @@ impl Ring {
 
     /// Each run of slots that has one owner, in order, with what `choose` makes of the first `count`
     /// distinct owners clockwise from there.
-    pub fn runs(&self, count: usize, mut choose: impl FnMut(&[u16]) -> Vec<u16>) -> Vec<Run> {
+    pub fn runs(&self, count: usize, mut choose: impl FnMut(&[u16]) -> Vec<u16>) -> Vec<SlotRun> {
         // A walk from each run would be quadratic. So walk once, from slot 0, and derive each order
         // from the one after it.
         let (mut order, mut end) = (self.distinct_owners(0, count.min(self.nodes())), SLOTS);
         let mut runs = Vec::new();
         for owners in self.owners.chunk_by(u16::eq).rev() {
             put_first(&mut order, owners[0]);
-            runs.push(Run { slots: end - owners.len()..end, nodes: choose(&order) });
+            runs.push(SlotRun { slots: end - owners.len()..end, nodes: choose(&order) });
             end -= owners.len();
         }
         runs.reverse();
@@ -106,7 +106,7 @@ impl Ring {
     /// For every slot, the nodes that hold it: its owner, then the next distinct nodes clockwise,
     /// `copies` in all, or every node if there are fewer.
     pub fn replicas(&self, copies: usize) -> Vec<Vec<u16>> {
-        Run::by_slot(self.runs(copies, <[u16]>::to_vec))
+        SlotRun::by_slot(self.runs(copies, <[u16]>::to_vec))
     }
 
     /// The first `count` distinct owners, clockwise from a slot.
@@ -121,13 +121,13 @@ impl Ring {
 }
 
 /// Neighbouring slots with the same replicas.
-pub struct Run {
+pub struct SlotRun {
     pub slots: Range<usize>,
     pub nodes: Vec<u16>,
 }
 
-impl Run {
-    pub fn by_slot(runs: Vec<Run>) -> Vec<Vec<u16>> {
+impl SlotRun {
+    pub fn by_slot(runs: Vec<SlotRun>) -> Vec<Vec<u16>> {
         runs.into_iter().flat_map(|run| iter::repeat_n(run.nodes, run.slots.len())).collect()
     }
 }

@@ -12,7 +12,7 @@ use std::rc::Rc;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::change::{Change, Kind};
+use super::change::{ChangeKind, PlacementChange};
 use super::error::{Error, MembershipError};
 use super::layout::{Copies, Layout, Site};
 use super::placement::Placement;
@@ -224,8 +224,8 @@ pub struct State {
     /// Ids are random and never used again, so a node that is not here is shut out for good.
     pub members: Vec<Member>,
     pub layout: Layout,
-    pub change: Option<Change>,
-    pub past_changes: Vec<Change>,
+    pub change: Option<PlacementChange>,
+    pub past_changes: Vec<PlacementChange>,
     pub collections: Vec<Collection>,
     pub watermark: Watermark,
 }
@@ -307,7 +307,9 @@ impl State {
     }
 
     pub fn check_no_change(&self) -> Result<(), Error> {
-        let busy = |change: &Change| Error::ChangeUnderWay(change.job, change.description.clone());
+        let busy = |change: &PlacementChange| {
+            Error::ChangeUnderWay(change.job, change.description.clone())
+        };
         self.change.as_ref().map(busy).map_or(Ok(()), Err)
     }
 
@@ -453,7 +455,7 @@ impl Cluster {
         let collection = self.collection(collection)?;
         let copies = &collection.definition.copies;
         Ok(match self.change.as_ref().map(|change| &change.kind) {
-            Some(Kind::Copies(origin, new)) if *origin == collection.subject() => {
+            Some(ChangeKind::Copies(origin, new)) if *origin == collection.subject() => {
                 self.placement_for(copies, new)
             }
             _ => self.placement_for(copies, copies),

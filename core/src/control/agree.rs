@@ -12,11 +12,11 @@ use super::sync::peer_statuses;
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::cluster::state::{Cluster, State};
-use crate::coordinator::gather::{Gather, Spread, Unmet, ask_each, ask_one, done};
+use crate::coordinator::gather::{Fanout, Gather, Unmet, ask_each, ask_one, done};
 use crate::document::version::NodeId;
 use crate::ports::host::Host;
 use crate::protocol::message::{Reply, Request};
-use crate::protocol::paxos::{Ballot, Progress, Proposal, Proposer};
+use crate::protocol::paxos::{AttemptStatus, Ballot, Proposal, Proposer};
 
 const LONGEST_BACKOFF_MILLIS: u64 = 200;
 /// Gossip reaches whoever takes longer to install a new state.
@@ -32,7 +32,7 @@ pub async fn agree(
     agree_from(ProposerPlace::Home, host, from, &mut change).await
 }
 
-type Edit<'a> = dyn FnMut(&State) -> Result<Option<State>, Error> + 'a;
+type StateEdit<'a> = dyn FnMut(&State) -> Result<Option<State>, Error> + 'a;
 
 /// Where the proposer must be.
 #[derive(Clone, Copy, PartialEq)]
@@ -46,7 +46,7 @@ async fn agree_from(
     whence: ProposerPlace,
     host: &impl Host,
     from: Rc<Cluster>,
-    change: &mut Edit<'_>,
+    change: &mut StateEdit<'_>,
 ) -> Result<Rc<Cluster>, Error> {
     let mut agreement = Agreement { host, whence, cluster: from, round: 1, proposed: false };
     let mut deadline = host.now() + host.timeout();
@@ -82,7 +82,7 @@ struct Agreement<'a, H> {
 
 impl<H: Host> Agreement<'_, H> {
     /// Returns whether the change is made, or was not needed.
-    async fn attempt(&mut self, change: &mut Edit<'_>) -> Result<bool, Error> {
+    async fn attempt(&mut self, change: &mut StateEdit<'_>) -> Result<bool, Error> {
         let ballot = Ballot { round: self.round, attempt: self.host.random() };
         let mut proposer = Proposer::new(ballot, self.cluster.voters().len());
         self.poll(proposer.prepare(), &mut proposer).await?;
@@ -93,8 +93,8 @@ impl<H: Host> Agreement<'_, H> {
         let mut is_own = false;
         loop {
             let value = match proposer.progress() {
-                Progress::Bound(value) => value,
-                Progress::Free => {
+                AttemptStatus::Bound(value) => value,
+                AttemptStatus::Free => {
                     is_own = true;
                     let Some(value) = change(&self.cluster)? else {
                         // Whoever made the change first may still be announcing it.
@@ -103,15 +103,15 @@ impl<H: Host> Agreement<'_, H> {
                     };
                     value
                 }
-                Progress::Chosen(state) => {
+                AttemptStatus::Chosen(state) => {
                     self.cluster = self.announce(state).await;
                     return Ok(is_own);
                 }
-                Progress::Outbid(higher) => {
+                AttemptStatus::Outbid(higher) => {
                     self.round = self.round.max(higher.round);
                     break;
                 }
-                Progress::Waiting => break,
+                AttemptStatus::Waiting => break,
             };
             let polled = self.poll(proposer.propose(value), &mut proposer).await;
             if is_own && polled.as_ref().err().is_none_or(|unmet| unmet.reached_any) {
@@ -132,7 +132,7 @@ impl<H: Host> Agreement<'_, H> {
         let needs = &[Level::Quorum.of(&self.cluster.voters())];
         let purpose = &|| "change the cluster's state".into();
         let gather =
-            Gather { cluster: &self.cluster, needs, purpose, spread: Spread::Everyone(None) };
+            Gather { cluster: &self.cluster, needs, purpose, spread: Fanout::Everyone(None) };
         let vote = |reply| if let Reply::Vote(vote) = reply { Some(*vote) } else { None };
         let votes =
             gather.run(self.host, |_| Request::Agree(Box::new(proposal.clone())), vote).await?;
@@ -204,7 +204,7 @@ pub(super) async fn change_state_from_elsewhere(
 async fn change_state_from(
     whence: ProposerPlace,
     host: &impl Host,
-    change: &mut Edit<'_>,
+    change: &mut StateEdit<'_>,
 ) -> Result<(), Error> {
     let from = host.cluster();
     from.check_member()?;

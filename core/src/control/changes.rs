@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::agree::change_state;
-use crate::cluster::change::Kind;
+use crate::cluster::change::ChangeKind;
 use crate::cluster::error::{Error, MembershipError};
 use crate::cluster::layout::{Copies, Layout};
 use crate::cluster::state::{Cluster, CollectionId, State};
@@ -102,7 +102,7 @@ pub async fn progress(host: &impl Host) -> Option<MoveProgress> {
 /// Returns the job.
 pub async fn leave(host: &impl Host) -> Result<u64, Error> {
     let me = host.cluster().me;
-    let kind = Kind::Leave(me);
+    let kind = ChangeKind::Leave(me);
     let job = begin(host, &kind, |state| {
         if state.is_alone() {
             return Err(MembershipError::LastNode.into());
@@ -118,7 +118,7 @@ pub async fn set_copies(
     origin: CollectionId,
     copies: &Copies,
 ) -> Result<Option<u64>, Error> {
-    begin(host, &Kind::Copies(origin, copies.clone()), |state| {
+    begin(host, &ChangeKind::Copies(origin, copies.clone()), |state| {
         let collection = state.with_origin(origin)?;
         state.check_copies(copies)?;
         let description =
@@ -131,7 +131,7 @@ pub async fn set_copies(
 /// `plan` gives the description and the target, or none if there is nothing to do.
 async fn begin(
     host: &impl Host,
-    kind: &Kind,
+    kind: &ChangeKind,
     plan: impl Fn(&State) -> Result<Option<(String, Layout)>, Error>,
 ) -> Result<Option<u64>, Error> {
     let running = |state: &State| {
@@ -178,7 +178,7 @@ pub async fn cancel(host: &impl Host, job: u64) -> Result<bool, Error> {
             is_cancelled = was_running && change.is_cancelled;
             return Ok(None);
         }
-        if change.kind == Kind::Removal {
+        if change.kind == ChangeKind::Removal {
             return Err(MembershipError::RemovalIsFinal.into());
         }
         (is_cancelled, was_running) = (true, true);

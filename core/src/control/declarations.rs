@@ -1,6 +1,6 @@
 //! Changes to collections and their rules, as values.
 //!
-//! A transaction tries each on a [`Draft`] of the state when it is called, and has them agreed on
+//! A transaction tries each on a [`StateDraft`] of the state when it is called, and has them agreed on
 //! together as it commits. The ids in a draft are never those that are agreed on.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -79,16 +79,16 @@ struct FirstSight {
 }
 
 /// The state that would follow another.
-pub struct Draft {
+pub struct StateDraft {
     pub state: State,
     pub origins: Origins,
     /// Mixed into each new id. An earlier proposal may have been chosen, and dropped again since.
     salt: u64,
 }
 
-impl Draft {
-    pub fn after(state: &State) -> Draft {
-        Draft { state: state.next(|_| {}), origins: Origins::default(), salt: 0 }
+impl StateDraft {
+    pub fn after(state: &State) -> StateDraft {
+        StateDraft { state: state.next(|_| {}), origins: Origins::default(), salt: 0 }
     }
 
     /// After an error the draft is of no further use.
@@ -101,7 +101,7 @@ impl Draft {
         first: Option<&FirstSight>,
         declaration: &Declaration,
     ) -> Result<(), Error> {
-        let Draft { state, origins, salt } = self;
+        let StateDraft { state, origins, salt } = self;
         match declaration {
             Declaration::Create { seed, name, owner, definition, must_own } => {
                 let id = CollectionId(seed ^ *salt);
@@ -209,7 +209,7 @@ async fn agree_on(
             ids: state.collections.iter().map(|collection| collection.id).collect(),
         });
         let mut draft =
-            Draft { origins: known.clone(), salt: host.random(), ..Draft::after(state) };
+            StateDraft { origins: known.clone(), salt: host.random(), ..StateDraft::after(state) };
         let applied = declarations.iter().try_for_each(|it| draft.apply_since(Some(first), it));
         // Ours may have been chosen, and have been overtaken by what now stands in its way. A
         // single creation must have been dropped for that, and another made in its place.

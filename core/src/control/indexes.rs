@@ -111,14 +111,14 @@ pub async fn drop_abandoned(host: &impl Host, is_open: impl Fn(u32) -> bool) -> 
     .await
 }
 
-pub struct Job {
+pub struct IndexJob {
     pub collection: Collection,
     pub index: Index,
     /// Each member by name, with its progress if it reported any.
     pub nodes: Vec<(String, Option<IndexProgress>)>,
 }
 
-impl Job {
+impl IndexJob {
     pub fn nodes_ready(&self) -> usize {
         self.nodes
             .iter()
@@ -131,7 +131,7 @@ impl Job {
     }
 }
 
-pub async fn jobs(host: &impl Host) -> Vec<Job> {
+pub async fn jobs(host: &impl Host) -> Vec<IndexJob> {
     let cluster = host.cluster();
     let declared: Vec<_> = cluster
         .collections
@@ -148,7 +148,7 @@ pub async fn jobs(host: &impl Host) -> Vec<Job> {
                 reported.iter().find(|progress| progress.job == index.job).cloned(),
             )
         });
-        Job { collection: collection.clone(), index: index.clone(), nodes: nodes.collect() }
+        IndexJob { collection: collection.clone(), index: index.clone(), nodes: nodes.collect() }
     };
     declared.into_iter().map(job).collect()
 }

@@ -13,7 +13,7 @@ use crate::cluster::layout::{Layout, Site};
 use crate::cluster::quorum::Level;
 use crate::cluster::state::{Address, Cluster, MAX_MEMBERS, Member, State};
 use crate::coordinator::following;
-use crate::coordinator::gather::{Gather, Spread, done};
+use crate::coordinator::gather::{Fanout, Gather, done};
 use crate::document::version::NodeId;
 use crate::ports::host::{Destination, Host};
 use crate::protocol::message::{Envelope, Failure, Reply, Request};
@@ -345,7 +345,7 @@ async fn check_dialable(
         cluster,
         needs,
         purpose: &|| "join the cluster".into(),
-        spread: Spread::Everyone(None),
+        spread: Fanout::Everyone(None),
     };
     // A fenced node would answer the probe, but cannot vote.
     gather.run(host, |_| Request::Ping, done).await?;

@@ -9,7 +9,7 @@ use crate::cluster::error::Error;
 use crate::cluster::state::{Collection, CollectionId};
 use crate::coordinator::gather::ask_each;
 use crate::document::identity::derived_id;
-use crate::maintenance::migrate::{Assignment, Migration, Progress, Status};
+use crate::maintenance::migrate::{Assignment, Migration, MigrationProgress, Status};
 use crate::ports::host::Host;
 use crate::protocol::message::{Reply, Request};
 
@@ -91,14 +91,14 @@ pub async fn end(
     Ok(ended)
 }
 
-pub struct Job {
+pub struct MigrationJob {
     pub collection: CollectionId,
     pub migration: Migration,
     /// If its node reported.
-    pub progress: Option<Progress>,
+    pub progress: Option<MigrationProgress>,
 }
 
-pub async fn jobs(host: &impl Host) -> Vec<Job> {
+pub async fn jobs(host: &impl Host) -> Vec<MigrationJob> {
     let cluster = host.cluster();
     let all =
         || cluster.collections.iter().flat_map(|c| c.migrations.iter().map(|each| (c.id, each)));
@@ -111,7 +111,11 @@ pub async fn jobs(host: &impl Host) -> Vec<Job> {
     }
     let job = |(collection, migration): (CollectionId, &Migration)| {
         let progress = reported.iter().find(|(ticket, _)| *ticket == migration.ticket);
-        Job { collection, migration: migration.clone(), progress: progress.map(|(_, p)| p.clone()) }
+        MigrationJob {
+            collection,
+            migration: migration.clone(),
+            progress: progress.map(|(_, p)| p.clone()),
+        }
     };
     all().map(job).collect()
 }

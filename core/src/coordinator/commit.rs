@@ -22,12 +22,12 @@ use futures_lite::future;
 
 use super::conditional::CompareAndSet;
 use super::following;
-use super::gather::{Gather, SLOW_AFTER, Spread, done};
+use super::gather::{Fanout, Gather, SLOW_AFTER, done};
 use super::read::{Reader, Sources};
 use super::replicate::{WRITE_BATCH_BYTES, replicate, share};
 use super::scan::Cursor;
-use super::write_set::{Body, Change, Record, Seen, Spill, WriteSet};
-use crate::cluster::change::Kind;
+use super::write_set::{Body, PendingChange, Seen, Spill, WriteRecord, WriteSet};
+use crate::cluster::change::ChangeKind;
 use crate::cluster::error::Error;
 use crate::cluster::placement::Placement;
 use crate::cluster::quorum::{Level, Need};
@@ -40,7 +40,7 @@ use crate::maintenance::watermark::Watermark;
 use crate::ports::host::{Destination, Host};
 use crate::ports::store::Store;
 use crate::protocol::message::{Envelope, Request, Write};
-use crate::protocol::outbox::{Entry, EntryId, Receipt};
+use crate::protocol::outbox::{EntryId, OutboxEntry, Receipt};
 use crate::replica;
 use expiry::Deadline;
 
@@ -100,11 +100,12 @@ async fn read_again(
         let mut cursor = Cursor::of_keys(collection, level, Sources::Nearest, keys.clone());
         while let Some((key, current)) = cursor.next(host).await? {
             if current.versions.base.is_some()
-                && let Some(Change::Patch { edit, seen }) = set.pending(collection, key, set.mark())
+                && let Some(PendingChange::Patch { edit, seen }) =
+                    set.pending(collection, key, set.mark())
             {
                 let seen = Seen { document: current.merge(seen.document), round };
                 let floor = Some(seen.document.versions.latest_time());
-                set.record(collection, key, &Change::Patch { edit, seen }, used, floor);
+                set.record(collection, key, &PendingChange::Patch { edit, seen }, used, floor);
                 keys.remove(&key);
             }
         }
@@ -119,7 +120,7 @@ async fn read_again(
 /// By collection, and by the highest level that was used.
 fn patched_keys(
     set: &WriteSet<impl Spill>,
-    is_wanted: impl Fn(&Record) -> bool,
+    is_wanted: impl Fn(&WriteRecord) -> bool,
 ) -> BTreeMap<(CollectionId, Level), BTreeSet<Key>> {
     let mut patched = BTreeMap::<_, BTreeSet<Key>>::new();
     for record in set.records().filter(|record| record.is_patch && is_wanted(record)) {
@@ -140,7 +141,7 @@ struct Commit<'a, H, S> {
 }
 
 struct WriteBatch<'a> {
-    records: Vec<&'a Record>,
+    records: Vec<&'a WriteRecord>,
     /// One for each record, given once and kept through every retry.
     stamps: Vec<Stamp>,
     entry: EntryId,
@@ -247,7 +248,7 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
         let began = self.host.now();
         self.send(cluster, first).await?;
         // A write batch that waits behind another has that much less of its timeout.
-        let is_large = |record: &Record| record.bytes as usize > WRITE_BATCH_BYTES;
+        let is_large = |record: &WriteRecord| record.bytes as usize > WRITE_BATCH_BYTES;
         if rest.len() > 1
             && self.host.now().saturating_sub(began) < self.host.timeout() / 8
             && !self.set.records().any(is_large)
@@ -284,14 +285,18 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
         let in_question = |need: &&Need| !need.is_met_by(|node| !self.host.suspects(node));
         let needs: Vec<Need> = needs.iter().filter(in_question).cloned().collect();
         let purpose = &|| self.purpose(cluster);
-        let gather = Gather { cluster, needs: &needs, purpose, spread: Spread::Fewest(SLOW_AFTER) };
+        let gather = Gather { cluster, needs: &needs, purpose, spread: Fanout::Fewest(SLOW_AFTER) };
         gather.run(self.host, |_| Request::Ping, done).await?;
         Ok(())
     }
 
     /// Stamping above what a write's own level can read makes later writes win without trusting clocks.
-    async fn stamps(&self, cluster: &Cluster, records: &[&Record]) -> Result<Vec<Stamp>, Error> {
-        let condition = |record: &Record| {
+    async fn stamps(
+        &self,
+        cluster: &Cluster,
+        records: &[&WriteRecord],
+    ) -> Result<Vec<Stamp>, Error> {
+        let condition = |record: &WriteRecord| {
             self.set
                 .condition()
                 .filter(|it| (it.collection, it.key) == (record.collection, record.key))
@@ -319,7 +324,7 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
                 *floor = time.max(*floor);
             }
         }
-        let floor = |r: &Record| {
+        let floor = |r: &WriteRecord| {
             let known = r.floor.or_else(|| floors.get(&(r.collection, r.key)).copied());
             // A tombstone behind the GC watermark may be gone from the replicas that were asked.
             known.unwrap_or(0).max(self.watermark.time)
@@ -433,7 +438,7 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
                 {
                     writes.clear();
                 }
-                store.append_to_outbox(&Entry {
+                store.append_to_outbox(&OutboxEntry {
                     id: write_batch.entry,
                     writes,
                     owed: owed.into_iter().collect(),
@@ -464,18 +469,18 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
         Ok(writes)
     }
 
-    fn write(&self, record: &Record, stamp: Stamp, form: Form) -> Write {
+    fn write(&self, record: &WriteRecord, stamp: Stamp, form: Form) -> Write {
         let version = stamp.into();
         let with_expiry = |document: Document, written: Option<Option<Micros>>| match written {
             Some(at) => document.expiring(version, at),
             None => document,
         };
         let (document, needs_base) = match self.set.change(record) {
-            Change::Put(Body { content, expires_at }) => {
+            PendingChange::Put(Body { content, expires_at }) => {
                 (with_expiry(Document::put(version, content), expires_at.map(Some)), None)
             }
-            Change::Delete => (Document::tombstone(version), None),
-            Change::Patch { edit, seen: Seen { document: seen, .. } } => {
+            PendingChange::Delete => (Document::tombstone(version), None),
+            PendingChange::Patch { edit, seen: Seen { document: seen, .. } } => {
                 let patch = Document::patch(version, edit.names, edit.values);
                 let patch = with_expiry(patch, edit.expires_at)
                     .merge(Document::operation(stamp, edit.operations));
@@ -499,10 +504,10 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
 }
 
 /// This node counts as a replica in advance: the write is acknowledged only if its commit succeeds.
-fn needs_of_others(cluster: &Cluster, record: &Record) -> Result<Vec<Need>, Error> {
+fn needs_of_others(cluster: &Cluster, record: &WriteRecord) -> Result<Vec<Need>, Error> {
     let placement = cluster.placement(record.collection)?;
     // No level needs anything of removed nodes, so the write could end up on no node at all.
-    let may_be_cancelled = cluster.change.as_ref().is_some_and(|it| it.kind != Kind::Removal);
+    let may_be_cancelled = cluster.change.as_ref().is_some_and(|it| it.kind != ChangeKind::Removal);
     if !placement.has_heir(&record.key) || (may_be_cancelled && placement.is_lost(&record.key)) {
         return Ok(vec![Level::One.of(&[])]);
     }
@@ -514,7 +519,7 @@ fn needs_of_others(cluster: &Cluster, record: &Record) -> Result<Vec<Need>, Erro
 }
 
 /// Whether the commit may end with the write on no node that is sure to stay its replica.
-fn is_only_in_outbox(cluster: &Cluster, record: &Record) -> bool {
+fn is_only_in_outbox(cluster: &Cluster, record: &WriteRecord) -> bool {
     let stays_here = |placement: Rc<Placement>| placement.stays_on(&record.key, cluster.me);
     record.levels.each().all(|level| level == Level::Any)
         && !cluster.placement(record.collection).is_ok_and(stays_here)

@@ -16,7 +16,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::gather::{Gather, Spread};
+use super::gather::{Fanout, Gather};
 use super::read::Reader;
 use super::under_latest_state;
 use super::write_set::{Body, Condition};
@@ -257,7 +257,7 @@ impl<H: Host> CompareAndSet<'_, H> {
             let request = |_| Request::Exchange(write.clone(), content.clone());
             let copy =
                 |reply| if let Reply::Page(mut page) = reply { page.copies.pop() } else { None };
-            let gather = Gather { cluster, needs, purpose, spread: Spread::Everyone(None) };
+            let gather = Gather { cluster, needs, purpose, spread: Fanout::Everyone(None) };
             Ok(gather.run(self.host, request, copy).await?)
         })
         .await?;

@@ -6,11 +6,11 @@ mod names;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::commit::expiry::succeeds_expired;
-use super::gather::{Gather, SLOW_AFTER, Spread};
+use super::gather::{Fanout, Gather, SLOW_AFTER};
 use super::read::{Reader, Sources};
 use super::scan::Cursor;
 use super::under_latest_state;
-use super::write_set::{Body, Change, Edit, Floor, Seen};
+use super::write_set::{Body, Edit, Floor, PendingChange, Seen};
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::cluster::state::CollectionId;
@@ -21,17 +21,17 @@ use crate::document::merge::{Document, MAX_VERSIONS_BYTES, Versions};
 use crate::document::operations::{Journal, MAX_INCREMENTS, Operation};
 use crate::document::version::Micros;
 use crate::ports::host::Host;
-use crate::ports::stats::{Kind, Timer};
+use crate::ports::stats::{StatsKind, Timer};
 use crate::protocol::message::{Content, Read, Reply, Request, Select};
 use crate::replica::archive::Depth;
 use names::Meaning;
 
-pub struct Target<'a, H> {
+pub struct DocumentTarget<'a, H> {
     pub host: &'a H,
     pub collection: CollectionId,
     pub key: Key,
     pub level: Level,
-    pub pending: Option<Change>,
+    pub pending: Option<PendingChange>,
 }
 
 /// What one replica holds, or why it could not say.
@@ -40,7 +40,7 @@ pub struct Holding {
     pub copy: Result<Option<Document>, String>,
 }
 
-impl<H: Host> Target<'_, H> {
+impl<H: Host> DocumentTarget<'_, H> {
     pub async fn get(self) -> Result<Option<Json>, Error> {
         let committed = self.committed().await?;
         Ok(self.body(committed.as_ref()).map(|body| body.content))
@@ -60,7 +60,7 @@ impl<H: Host> Target<'_, H> {
         if !is_enough {
             return None;
         }
-        let timer = Timer::start(self.host, Kind::Read);
+        let timer = Timer::start(self.host, StatsKind::Read);
         let copy = read();
         timer.succeed();
         // If the read stalled, its slot may have been emptied meanwhile.
@@ -99,7 +99,7 @@ impl<H: Host> Target<'_, H> {
         });
         let time = match (&self.pending, path.first()) {
             (None, _) => stamped,
-            (Some(Change::Patch { edit, .. }), Some(name)) if !edit.writes(name) => stamped,
+            (Some(PendingChange::Patch { edit, .. }), Some(name)) if !edit.writes(name) => stamped,
             _ => Some(self.host.wall_clock()),
         };
         Ok(time.filter(|_| value_at(content.as_str(), &path).is_some()))
@@ -122,7 +122,7 @@ impl<H: Host> Target<'_, H> {
     }
 
     /// The transaction's whole change once `edit` is made.
-    pub async fn patch(self, edit: Edit) -> Result<(Change, Floor), Error> {
+    pub async fn patch(self, edit: Edit) -> Result<(PendingChange, Floor), Error> {
         let committed = self.committed().await?;
         self.patch_over(committed, edit)
     }
@@ -132,14 +132,18 @@ impl<H: Host> Target<'_, H> {
         self,
         field: &str,
         operation: Operation,
-    ) -> Result<(Change, Floor), Error> {
+    ) -> Result<(PendingChange, Floor), Error> {
         let committed = self.committed().await?;
         let operations = [(field.to_string(), operation)].into();
         self.edit_over(committed, Edit { operations, ..Edit::default() })
     }
 
     /// [`Self::patch_over`], for an edit that may have operations.
-    fn edit_over(self, committed: Option<Seen>, edit: Edit) -> Result<(Change, Floor), Error> {
+    fn edit_over(
+        self,
+        committed: Option<Seen>,
+        edit: Edit,
+    ) -> Result<(PendingChange, Floor), Error> {
         if !edit.operations.is_empty()
             && let Some(before) = self.body(committed.as_ref())
         {
@@ -160,20 +164,26 @@ impl<H: Host> Target<'_, H> {
     }
 
     /// [`Self::patch`], for a statement that has just read the committed document at its own level.
-    pub fn patch_over(self, committed: Option<Seen>, edit: Edit) -> Result<(Change, Floor), Error> {
+    pub fn patch_over(
+        self,
+        committed: Option<Seen>,
+        edit: Edit,
+    ) -> Result<(PendingChange, Floor), Error> {
         let cluster = self.host.cluster();
         let collection = cluster.collection(self.collection)?;
         let identity = &collection.definition.identity;
         let absent = || Error::NoDocument { collection: collection.name.clone(), id: self.key.id };
         let has_expired = |at: Option<Micros>| at.is_some_and(|at| at <= self.host.wall_clock());
         let (earlier, seen) = match self.pending {
-            Some(Change::Put(body)) if !has_expired(body.expires_at) => {
+            Some(PendingChange::Put(body)) if !has_expired(body.expires_at) => {
                 identity.check_patch(&body.content, &edit.names, &edit.values)?;
                 let patched = edit.over(&body);
                 check_size(&patched.content, &body.content)?;
-                return Ok((Change::Put(patched), None));
+                return Ok((PendingChange::Put(patched), None));
             }
-            Some(Change::Patch { edit, seen }) if !has_expired(edit.expires_at.flatten()) => {
+            Some(PendingChange::Patch { edit, seen })
+                if !has_expired(edit.expires_at.flatten()) =>
+            {
                 let committed = committed.ok_or_else(absent)?.document;
                 if succeeds_expired(committed.versions.base, &seen.document.versions) {
                     return Err(Error::Expired {
@@ -197,7 +207,7 @@ impl<H: Host> Target<'_, H> {
             check_size(&content.graft(&edit.values, &edit.names), content)?;
         }
         let floor = Some(versions.latest_time());
-        Ok((Change::Patch { edit, seen }, floor))
+        Ok((PendingChange::Patch { edit, seen }, floor))
     }
 
     /// Each replica's own copy, merging and repairing nothing.
@@ -214,7 +224,7 @@ impl<H: Host> Target<'_, H> {
                     cluster,
                     needs,
                     purpose: &String::new,
-                    spread: Spread::Fewest(SLOW_AFTER),
+                    spread: Fanout::Fewest(SLOW_AFTER),
                 };
                 let copy = match gather
                     .run(self.host, |_| read.clone(), page)
@@ -239,7 +249,7 @@ impl<H: Host> Target<'_, H> {
 
     /// The visible committed document. It is not read if the pending change hides it.
     async fn committed(&self) -> Result<Option<Seen>, Error> {
-        if matches!(self.pending, Some(Change::Put(_) | Change::Delete)) {
+        if matches!(self.pending, Some(PendingChange::Put(_) | PendingChange::Delete)) {
             return Ok(None);
         }
         self.read().await
@@ -247,7 +257,7 @@ impl<H: Host> Target<'_, H> {
 
     async fn read(&self) -> Result<Option<Seen>, Error> {
         let (host, collection, level) = (self.host, self.collection, self.level.max(Level::One));
-        let timer = Timer::start(host, Kind::Read);
+        let timer = Timer::start(host, StatsKind::Read);
         let seen = under_latest_state(host, async |cluster| {
             let found = Reader::new(host, cluster, collection, level).one(self.key).await?;
             let found = found.filter(|found| found.versions.is_visible(host.wall_clock()));

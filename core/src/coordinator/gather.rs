@@ -24,11 +24,11 @@ pub struct Gather<'a> {
     pub needs: &'a [Need],
     /// Completes "too few nodes answered to".
     pub purpose: &'a dyn Fn() -> String,
-    pub spread: Spread,
+    pub spread: Fanout,
 }
 
 #[derive(Clone, Copy)]
-pub enum Spread {
+pub enum Fanout {
     /// Ask as few nodes as the needs allow, and one more for each that takes longer than this.
     Fewest(Duration),
     /// Ask all that are not suspected. Their acknowledgements are receipts for the entry, if any.
@@ -49,7 +49,7 @@ impl From<Unmet> for Error {
     }
 }
 
-enum Step<T> {
+enum GatherStep<T> {
     Asked(Ticket),
     Installing(Ticket),
     Resting { until: Instant, cause: Failure },
@@ -58,7 +58,7 @@ enum Step<T> {
 }
 
 struct Exchange<T> {
-    step: Step<T>,
+    step: GatherStep<T>,
     slow_at: Instant,
     was_sent_state: bool,
     /// Its answer was not used, because this node had yet to be vouched for.
@@ -68,17 +68,17 @@ struct Exchange<T> {
 impl<T> Exchange<T> {
     fn ticket(&self) -> Option<Ticket> {
         match self.step {
-            Step::Asked(ticket) | Step::Installing(ticket) => Some(ticket),
+            GatherStep::Asked(ticket) | GatherStep::Installing(ticket) => Some(ticket),
             _ => None,
         }
     }
 
     fn is_answered(&self) -> bool {
-        matches!(self.step, Step::Answered(_))
+        matches!(self.step, GatherStep::Answered(_))
     }
 
     fn is_failed(&self) -> bool {
-        matches!(self.step, Step::Failed(_))
+        matches!(self.step, GatherStep::Failed(_))
     }
 
     fn is_relied_on(&self, now: Instant) -> bool {
@@ -89,14 +89,16 @@ impl<T> Exchange<T> {
         self.was_set_aside
             || matches!(
                 self.step,
-                Step::Asked(_) | Step::Answered(_) | Step::Failed(Failure::Failed(_))
+                GatherStep::Asked(_)
+                    | GatherStep::Answered(_)
+                    | GatherStep::Failed(Failure::Failed(_))
             )
     }
 
     /// When this needs attention even if no message comes.
     fn next_event(&self, now: Instant) -> Option<Instant> {
         match self.step {
-            Step::Resting { until, .. } => Some(until),
+            GatherStep::Resting { until, .. } => Some(until),
             _ => self.ticket().map(|_| self.slow_at).filter(|&slow_at| slow_at > now),
         }
     }
@@ -114,11 +116,11 @@ impl Gather<'_> {
         let result = self.converse(host, &mut exchanges, &mut request_for, &accept).await;
         for exchange in exchanges.values_mut() {
             // An answer that has come already is worth having: for a write, it spares an outbox entry.
-            if let (Ok(()), Step::Asked(ticket)) = (&result, &exchange.step)
+            if let (Ok(()), GatherStep::Asked(ticket)) = (&result, &exchange.step)
                 && let Some((_, Ok(reply))) = host.receive(&[*ticket], Instant::ZERO).await
                 && let Some(answer) = accept(reply)
             {
-                exchange.step = Step::Answered(answer);
+                exchange.step = GatherStep::Answered(answer);
             }
             exchange.ticket().inspect(|&ticket| host.forget(ticket));
         }
@@ -129,7 +131,7 @@ impl Gather<'_> {
             });
         }
         let answer = |(node, exchange): (NodeId, Exchange<T>)| match exchange.step {
-            Step::Answered(answer) => Some((node, answer)),
+            GatherStep::Answered(answer) => Some((node, answer)),
             _ => None,
         };
         Ok(exchanges.into_iter().filter_map(answer).collect())
@@ -143,13 +145,13 @@ impl Gather<'_> {
         accept: &impl Fn(Reply) -> Option<T>,
     ) -> Result<(), Error> {
         let (slow_after, entry, patience) = match self.spread {
-            Spread::Fewest(slow_after) => (slow_after, None, host.timeout()),
-            Spread::Everyone(entry) => (SLOW_AFTER, entry, host.timeout()),
-            Spread::Patiently(patience) => (patience, None, patience),
+            Fanout::Fewest(slow_after) => (slow_after, None, host.timeout()),
+            Fanout::Everyone(entry) => (SLOW_AFTER, entry, host.timeout()),
+            Fanout::Patiently(patience) => (patience, None, patience),
         };
         let mut ask = |node| {
             let receipt = entry.map(|entry| Receipt { entry, node });
-            Step::Asked(send(host, self.cluster, node, request_for(node), receipt, patience))
+            GatherStep::Asked(send(host, self.cluster, node, request_for(node), receipt, patience))
         };
         let deadline = host.now() + patience;
         loop {
@@ -168,7 +170,7 @@ impl Gather<'_> {
             }
 
             for (&node, exchange) in exchanges.iter_mut() {
-                if matches!(exchange.step, Step::Resting { until, .. } if until <= now) {
+                if matches!(exchange.step, GatherStep::Resting { until, .. } if until <= now) {
                     exchange.step = ask(node);
                 }
             }
@@ -224,7 +226,7 @@ impl Gather<'_> {
         })?;
         let short =
             !need.is_met_by(|node| exchanges.get(&node).is_some_and(|e| e.is_relied_on(now)));
-        let unconditional = matches!(self.spread, Spread::Everyone(_)) && !host.suspects(best);
+        let unconditional = matches!(self.spread, Fanout::Everyone(_)) && !host.suspects(best);
         (short || unconditional).then_some(best)
     }
 
@@ -236,37 +238,46 @@ impl Gather<'_> {
         outcome: Outcome,
         accept: &impl Fn(Reply) -> Option<T>,
     ) -> Result<(), Error> {
-        let installing = matches!(exchange.step, Step::Installing(_));
+        let installing = matches!(exchange.step, GatherStep::Installing(_));
         // A node that is no member asks only in order to join.
         let awaits_vouching = host.trust() < Trust::Vouched && self.cluster.check_member().is_ok();
         exchange.step = match outcome {
             Ok(_) if installing => {
                 exchange.was_sent_state = true;
-                Step::Resting { until: host.now(), cause: Failure::Behind }
+                GatherStep::Resting { until: host.now(), cause: Failure::Behind }
             }
             Ok(_) if node != self.cluster.me && awaits_vouching => {
                 exchange.was_set_aside = true;
                 let cause = "this node has just started, and has yet to compare its disk with it";
-                Step::Resting {
+                GatherStep::Resting {
                     until: host.now() + BUSY_PAUSE,
                     cause: Failure::NotDone(cause.into()),
                 }
             }
-            Ok(reply) => accept(reply)
-                .map_or_else(|| Step::Failed(Failure::unexpected_reply()), Step::Answered),
+            Ok(reply) => accept(reply).map_or_else(
+                || GatherStep::Failed(Failure::unexpected_reply()),
+                GatherStep::Answered,
+            ),
             Err(Failure::Ahead(later)) if self.cluster.is_followed_by(&later) => {
-                exchange.step = Step::Failed(Failure::Busy);
+                exchange.step = GatherStep::Failed(Failure::Busy);
                 return Err(Error::Stale(later));
             }
             // A node that was just admitted is a stranger until it has the state.
             Err(Failure::Behind | Failure::Stranger) if !installing && !exchange.was_sent_state => {
                 let install = Request::Install(Box::new(self.cluster.state.clone()));
-                Step::Installing(send(host, self.cluster, node, install, None, host.timeout()))
+                GatherStep::Installing(send(
+                    host,
+                    self.cluster,
+                    node,
+                    install,
+                    None,
+                    host.timeout(),
+                ))
             }
             Err(cause @ (Failure::Busy | Failure::Starting)) => {
-                Step::Resting { until: host.now() + BUSY_PAUSE, cause }
+                GatherStep::Resting { until: host.now() + BUSY_PAUSE, cause }
             }
-            Err(failure) => Step::Failed(failure),
+            Err(failure) => GatherStep::Failed(failure),
         };
         Ok(())
     }
@@ -279,9 +290,9 @@ impl Gather<'_> {
     ) -> Error {
         let failure_of = |node: &NodeId| {
             let cause = match &exchanges.get(node)?.step {
-                Step::Failed(failure) => failure.to_string(),
-                Step::Resting { cause, .. } if timed_out => cause.to_string(),
-                Step::Asked(_) | Step::Installing(_) if timed_out => {
+                GatherStep::Failed(failure) => failure.to_string(),
+                GatherStep::Resting { cause, .. } if timed_out => cause.to_string(),
+                GatherStep::Asked(_) | GatherStep::Installing(_) if timed_out => {
                     Failure::timed_out().to_string()
                 }
                 _ => return None,
@@ -331,7 +342,7 @@ pub async fn ask_all<T>(
 ) -> Result<BTreeMap<NodeId, T>, Error> {
     let needs = &[Level::All.of(&cluster.member_ids())];
     let gather =
-        Gather { cluster, needs, purpose: &|| purpose.into(), spread: Spread::Everyone(None) };
+        Gather { cluster, needs, purpose: &|| purpose.into(), spread: Fanout::Everyone(None) };
     Ok(gather.run(host, |_| request.clone(), accept).await?)
 }
 
@@ -346,7 +357,7 @@ pub async fn ask_one<T>(
 ) -> Result<T, Error> {
     let needs = &[Level::One.of(&[node])];
     let gather =
-        Gather { cluster, needs, purpose: &|| purpose.into(), spread: Spread::Fewest(SLOW_AFTER) };
+        Gather { cluster, needs, purpose: &|| purpose.into(), spread: Fanout::Fewest(SLOW_AFTER) };
     let mut answers = gather.run(host, |_| request.clone(), accept).await?;
     Ok(answers.remove(&node).expect("the need was met"))
 }

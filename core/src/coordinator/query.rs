@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::gather::{Gather, Spread};
+use super::gather::{Fanout, Gather};
 use super::read::{SLOW_PAGE_AFTER, claim};
 use super::under_latest_state;
 use crate::cluster::error::Error;
@@ -13,7 +13,7 @@ use crate::cluster::state::{Cluster, CollectionId};
 use crate::document::key::Span;
 use crate::document::version::NodeId;
 use crate::ports::host::Host;
-use crate::ports::stats::{Kind, Timer};
+use crate::ports::stats::{StatsKind, Timer};
 use crate::protocol::message::{Content, Reply, Request};
 use crate::query::{Aggregation, Partial, Query, Question, Summary, TopN};
 
@@ -53,7 +53,7 @@ pub struct Summaries {
     slots_to_give_up: usize,
 }
 
-pub struct Run {
+pub struct SummaryRun {
     pub partials: Vec<Partial>,
     /// What the partials leave out, and must be read as rows: in ascending order.
     pub disputed: Vec<Span>,
@@ -77,7 +77,7 @@ impl Summaries {
         host: &impl Host,
         aggregation: &Aggregation,
         has_own_writes: impl Fn(Span) -> bool,
-    ) -> Result<Option<Run>, Error> {
+    ) -> Result<Option<SummaryRun>, Error> {
         let slots = self.next_slot..SLOTS.min(self.next_slot + self.run_slots);
         if slots.is_empty() {
             return Ok(None);
@@ -126,7 +126,7 @@ impl Summaries {
                         .map(|(_, partial)| partial),
                 );
             }
-            Ok((Run { partials, disputed }, most_copies.unwrap_or(0), was_declined))
+            Ok((SummaryRun { partials, disputed }, most_copies.unwrap_or(0), was_declined))
         })
         .await?;
         if was_declined && host.now() >= began + WORK_TIME {
@@ -140,7 +140,7 @@ impl Summaries {
     }
 
     /// After a run of `tried` slots took too long. Fewer are asked for next, if there can be fewer.
-    fn back_off(&mut self, tried: usize) -> Run {
+    fn back_off(&mut self, tried: usize) -> SummaryRun {
         self.run_slots = tried.div_ceil(4);
         self.most_run_slots = self.run_slots;
         let first = self.next_slot;
@@ -148,7 +148,10 @@ impl Summaries {
             self.next_slot = SLOTS.min(first + self.slots_to_give_up);
             self.slots_to_give_up *= 2;
         }
-        Run { partials: Vec::new(), disputed: (first..self.next_slot).map(Span::of_slot).collect() }
+        SummaryRun {
+            partials: Vec::new(),
+            disputed: (first..self.next_slot).map(Span::of_slot).collect(),
+        }
     }
 }
 
@@ -160,7 +163,7 @@ struct Asking<'a> {
 }
 
 /// For each list of replicas, the one that was asked for more than a digest.
-type Sources = BTreeMap<usize, Option<NodeId>>;
+type SummarySources = BTreeMap<usize, Option<NodeId>>;
 
 impl Asking<'_> {
     async fn run<T>(
@@ -168,10 +171,10 @@ impl Asking<'_> {
         host: &impl Host,
         question: impl Fn(Content) -> Question,
         accept: impl Fn(Reply) -> Option<T>,
-    ) -> Result<(BTreeMap<NodeId, T>, Sources), Error> {
+    ) -> Result<(BTreeMap<NodeId, T>, SummarySources), Error> {
         let Asking { cluster, collection, span, level } = *self;
         let placement = cluster.placement(collection)?;
-        let mut sources: Sources = placement
+        let mut sources: SummarySources = placement
             .lists_holding([span].into_iter())
             .into_iter()
             .map(|list| (list, None))
@@ -179,7 +182,7 @@ impl Asking<'_> {
         let needs: Vec<_> = sources.keys().flat_map(|&list| placement.needs(list, level)).collect();
         let purpose = &|| format!("read {}", cluster.describe(collection));
         let gather =
-            Gather { cluster, needs: &needs, purpose, spread: Spread::Fewest(SLOW_PAGE_AFTER) };
+            Gather { cluster, needs: &needs, purpose, spread: Fanout::Fewest(SLOW_PAGE_AFTER) };
         let request = |node| {
             Request::Query(Query {
                 collection,
@@ -187,7 +190,7 @@ impl Asking<'_> {
                 question: question(claim(node, &mut sources, &placement)),
             })
         };
-        let timer = Timer::start(host, Kind::Scan);
+        let timer = Timer::start(host, StatsKind::Scan);
         let answers = timer.stop(gather.run(host, request, accept).await.map_err(Error::from))?;
         Ok((answers, sources))
     }

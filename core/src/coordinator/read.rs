@@ -8,7 +8,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::gather::{Gather, SLOW_AFTER, Spread, Unmet};
+use super::gather::{Fanout, Gather, SLOW_AFTER, Unmet};
 use super::replicate::replicate;
 use crate::cluster::error::Error;
 use crate::cluster::placement::Placement;
@@ -18,7 +18,7 @@ use crate::document::key::{Key, SlotSet};
 use crate::document::merge::{Document, Versions};
 use crate::document::version::{Micros, NodeId};
 use crate::ports::host::Host;
-use crate::ports::stats::{self, Kind};
+use crate::ports::stats::{self, StatsKind};
 use crate::protocol::message::{Content, Copy, Read, Reply, Request, Select, Write};
 use crate::replica::archive::Depth;
 
@@ -42,7 +42,7 @@ pub enum Sources {
 }
 
 /// What enough replicas said about a run of keys.
-struct Survey {
+struct ReplicaAnswers {
     answered: Vec<NodeId>,
     copies: BTreeMap<Key, BTreeMap<NodeId, Copy>>,
     /// Where a full page cut the run short, the last key that it covers.
@@ -53,7 +53,7 @@ type Repair = (Write, Vec<Need>);
 type Reconciled = (BTreeMap<Key, Document>, Vec<Repair>);
 
 /// The result of reading a run of keys.
-pub struct Run {
+pub struct KeyRun {
     /// Those on which the replicas agreed, visible or not. With no sources, their content is empty.
     pub agreed: BTreeMap<Key, Document>,
     /// In ascending order.
@@ -84,7 +84,7 @@ impl<'a, H: Host> Reader<'a, H> {
         if !run.disputed.is_empty() {
             let repaired;
             (run.agreed, repaired) = self.settle(&mut run.disputed).await?;
-            stats::count_repairs(self.host, Kind::Read, repaired);
+            stats::count_repairs(self.host, StatsKind::Read, repaired);
         }
         Ok(run.agreed.remove(&key))
     }
@@ -102,10 +102,10 @@ impl<'a, H: Host> Reader<'a, H> {
     }
 
     /// The first round.
-    pub async fn run(&self, select: Select, sources: Sources) -> Result<Run, Error> {
+    pub async fn run(&self, select: Select, sources: Sources) -> Result<KeyRun, Error> {
         let placement = self.cluster.placement(self.collection)?;
-        let Survey { answered, copies, cut_at } = self.survey(&select, sources).await?;
-        let mut run = Run { agreed: BTreeMap::new(), disputed: Vec::new(), cut_at };
+        let ReplicaAnswers { answered, copies, cut_at } = self.survey(&select, sources).await?;
+        let mut run = KeyRun { agreed: BTreeMap::new(), disputed: Vec::new(), cut_at };
         for (key, copies) in copies {
             let Some(versions) = copies.values().next().map(|copy| &copy.versions) else {
                 continue;
@@ -169,7 +169,7 @@ impl<'a, H: Host> Reader<'a, H> {
 
     /// A replica that lacks many increments, if the others can meet the level. Its hints bring those
     /// a write batch at a time, where every reader of a hot counter would move them all at once.
-    fn dispensable_laggard(&self, survey: &Survey) -> Result<Option<NodeId>, Error> {
+    fn dispensable_laggard(&self, survey: &ReplicaAnswers) -> Result<Option<NodeId>, Error> {
         let placement = self.cluster.placement(self.collection)?;
         let laggard_of = |(key, copies): (&Key, &BTreeMap<NodeId, Copy>)| {
             let count = |node: &NodeId| {
@@ -188,7 +188,7 @@ impl<'a, H: Host> Reader<'a, H> {
 
     /// Each document, and what must be written for enough replicas to have it. None if that takes
     /// increments which the copies do not list.
-    fn reconcile(&self, survey: Survey) -> Result<Option<Reconciled>, Error> {
+    fn reconcile(&self, survey: ReplicaAnswers) -> Result<Option<Reconciled>, Error> {
         let placement = self.cluster.placement(self.collection)?;
         let (mut settled, mut repairs) = (BTreeMap::new(), Vec::new());
         for (key, copies) in survey.copies {
@@ -226,13 +226,17 @@ impl<'a, H: Host> Reader<'a, H> {
     }
 
     /// Surveys as many of the first `keys` as fit a page, and takes those out of `keys`.
-    async fn survey_first(&self, keys: &mut Vec<Key>, sources: Sources) -> Result<Survey, Error> {
+    async fn survey_first(
+        &self,
+        keys: &mut Vec<Key>,
+        sources: Sources,
+    ) -> Result<ReplicaAnswers, Error> {
         let survey = self.survey(&Select::Keys(keys.clone()), sources).await?;
         keys.retain(|&key| survey.cut_at.is_some_and(|last| key > last));
         Ok(survey)
     }
 
-    async fn survey(&self, select: &Select, sources: Sources) -> Result<Survey, Error> {
+    async fn survey(&self, select: &Select, sources: Sources) -> Result<ReplicaAnswers, Error> {
         let placement = self.cluster.placement(self.collection)?;
         let lists = placement.lists_holding(select.spans());
         let needs: Vec<Need> =
@@ -255,13 +259,16 @@ impl<'a, H: Host> Reader<'a, H> {
             cluster: self.cluster,
             needs: &needs,
             purpose,
-            spread: Spread::Fewest(slow_after),
+            spread: Fanout::Fewest(slow_after),
         };
         let pages = gather.run(self.host, request_for, page).await?;
 
         let cut_at = pages.values().filter_map(|page| page.cut_at).min();
-        let mut survey =
-            Survey { answered: pages.keys().copied().collect(), copies: BTreeMap::new(), cut_at };
+        let mut survey = ReplicaAnswers {
+            answered: pages.keys().copied().collect(),
+            copies: BTreeMap::new(),
+            cut_at,
+        };
         for (node, page) in pages {
             for copy in page
                 .copies

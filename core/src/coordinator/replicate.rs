@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::gather::{Gather, Spread, Unmet};
+use super::gather::{Fanout, Gather, Unmet};
 use crate::cluster::quorum::Need;
 use crate::cluster::state::Cluster;
 use crate::document::version::NodeId;
@@ -24,7 +24,7 @@ pub async fn replicate(
 ) -> Result<BTreeMap<NodeId, bool>, Unmet> {
     let distinct: BTreeSet<&Need> = writes.iter().flat_map(|(_, needs)| needs).collect();
     let needs: Vec<Need> = distinct.into_iter().cloned().collect();
-    let gather = Gather { cluster, needs: &needs, purpose, spread: Spread::Everyone(entry) };
+    let gather = Gather { cluster, needs: &needs, purpose, spread: Fanout::Everyone(entry) };
     let had_bases = |reply| match reply {
         Reply::Done => Some(true),
         Reply::LacksBase => Some(false),

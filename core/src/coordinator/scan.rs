@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use super::read::{Reader, Sources};
 use super::under_latest_state;
-use super::write_set::{Body, Change, Mark, Seen, Spill, WriteSet};
+use super::write_set::{Body, LogPosition, PendingChange, Seen, Spill, WriteSet};
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::cluster::state::CollectionId;
@@ -17,7 +17,7 @@ use crate::document::key::{Key, Span, Spans};
 use crate::document::merge::Document;
 use crate::document::version::{Micros, NodeId};
 use crate::ports::host::Host;
-use crate::ports::stats::{self, Kind, Timer};
+use crate::ports::stats::{self, StatsKind, Timer};
 use crate::protocol::message::{ScanFilter, Select};
 use crate::replica::archive::Depth;
 
@@ -33,7 +33,7 @@ pub struct Cursor {
     collection: CollectionId,
     level: Level,
     sources: Sources,
-    kind: Kind,
+    kind: StatsKind,
     pub page_rows: u32,
     /// Documents that fail it may be passed over.
     pub scan_filter: Option<ScanFilter>,
@@ -58,7 +58,7 @@ impl Cursor {
             collection,
             level,
             sources,
-            kind: if is_by_key { Kind::Read } else { Kind::Scan },
+            kind: if is_by_key { StatsKind::Read } else { StatsKind::Scan },
             page_rows: PAGE_ROWS,
             scan_filter: None,
             includes_dead: false,
@@ -173,7 +173,7 @@ impl Cursor {
 /// Leaving out later ones keeps a statement from reading its own output.
 pub struct Scan {
     pub committed: Cursor,
-    began: Mark,
+    began: LogPosition,
     /// Where pending changes have yet to be looked for.
     unsearched: Spans,
     next_pending: Option<Key>,
@@ -181,7 +181,7 @@ pub struct Scan {
     fetched_ahead: BTreeMap<Key, Option<Seen>>,
 }
 
-pub struct Row {
+pub struct ScanRow {
     pub key: Key,
     /// As the scanning transaction sees it.
     pub content: Json,
@@ -190,7 +190,12 @@ pub struct Row {
 }
 
 impl Scan {
-    pub fn new(collection: CollectionId, level: Level, spans: Vec<Span>, began: Mark) -> Self {
+    pub fn new(
+        collection: CollectionId,
+        level: Level,
+        spans: Vec<Span>,
+        began: LogPosition,
+    ) -> Self {
         let committed = Cursor::new(collection, level, Sources::Nearest, spans.clone());
         Scan {
             committed,
@@ -205,7 +210,7 @@ impl Scan {
         &mut self,
         host: &impl Host,
         own: &RefCell<WriteSet<impl Spill>>,
-    ) -> Result<Option<Row>, Error> {
+    ) -> Result<Option<ScanRow>, Error> {
         let collection = self.committed.collection;
         loop {
             if self.next_pending.is_none() {
@@ -231,14 +236,15 @@ impl Scan {
                 None => stored,
             };
             if let Some(Body { content, expires_at }) = body {
-                return Ok(Some(Row { key, content, expires_at, committed }));
+                return Ok(Some(ScanRow { key, content, expires_at, committed }));
             }
         }
     }
 
     /// Whether our own change may make a document match that the replicas filtered out.
-    fn may_change_match(&self, change: &Change) -> bool {
-        let (Some(scan_filter), Change::Patch { edit, .. }) = (&self.committed.scan_filter, change)
+    fn may_change_match(&self, change: &PendingChange) -> bool {
+        let (Some(scan_filter), PendingChange::Patch { edit, .. }) =
+            (&self.committed.scan_filter, change)
         else {
             return false;
         };
@@ -259,7 +265,7 @@ impl Scan {
                 && let Some(next) = next_pending(own, collection, self.began, &mut ahead)
                 && let Some(change) = own.borrow().pending(collection, next, self.began)
             {
-                if let (true, Change::Patch { seen, .. }) =
+                if let (true, PendingChange::Patch { seen, .. }) =
                     (self.may_change_match(&change), &change)
                 {
                     bytes += seen.document.bytes();
@@ -281,7 +287,7 @@ impl Scan {
 fn next_pending(
     own: &RefCell<WriteSet<impl Spill>>,
     collection: CollectionId,
-    as_of: Mark,
+    as_of: LogPosition,
     spans: &mut Spans,
 ) -> Option<Key> {
     let next = spans.iter().find_map(|span| own.borrow().first_key(collection, span, as_of));

@@ -151,7 +151,7 @@ pub struct Seen {
     clippy::large_enum_variant,
     reason = "changes are kept encoded, and decoded one at a time"
 )]
-pub enum Change {
+pub enum PendingChange {
     Put(Body),
     Delete,
     Patch {
@@ -161,13 +161,13 @@ pub enum Change {
     },
 }
 
-impl Change {
+impl PendingChange {
     /// Whether the transaction sees no document, whatever is committed.
     pub fn hides_document(&self, now: Micros) -> bool {
         let expires_at = match self {
-            Change::Put(body) => body.expires_at,
-            Change::Delete => return true,
-            Change::Patch { edit, .. } => edit.expires_at.flatten(),
+            PendingChange::Put(body) => body.expires_at,
+            PendingChange::Delete => return true,
+            PendingChange::Patch { edit, .. } => edit.expires_at.flatten(),
         };
         expires_at.is_some_and(|at| at <= now)
     }
@@ -175,9 +175,9 @@ impl Change {
     /// What the transaction sees, given what other transactions have committed.
     pub fn over(self, committed: Option<&Body>, now: Micros) -> Option<Body> {
         let body = match self {
-            Change::Put(body) => body,
-            Change::Delete => return None,
-            Change::Patch { edit, .. } => edit.over(committed?),
+            PendingChange::Put(body) => body,
+            PendingChange::Delete => return None,
+            PendingChange::Patch { edit, .. } => edit.over(committed?),
         };
         body.expires_at.is_none_or(|at| now < at).then_some(body)
     }
@@ -200,10 +200,10 @@ pub struct Condition {
 
 /// A length of the log.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Mark(u32);
+pub struct LogPosition(u32);
 
 #[derive(Debug)]
-pub struct Record {
+pub struct WriteRecord {
     pub collection: CollectionId,
     pub key: Key,
     pub levels: Levels,
@@ -222,7 +222,7 @@ pub struct Record {
 
 #[derive(Debug, Default)]
 pub struct WriteSet<S> {
-    log: Vec<Record>,
+    log: Vec<WriteRecord>,
     latest: BTreeMap<(CollectionId, Key), u32>,
     spill: S,
     oldest_round: Option<u64>,
@@ -241,8 +241,10 @@ impl<S: Spill> WriteSet<S> {
         self.log.is_empty()
     }
 
-    pub fn mark(&self) -> Mark {
-        Mark(u32::try_from(self.log.len()).expect("a transaction has fewer than 2^32 writes"))
+    pub fn mark(&self) -> LogPosition {
+        LogPosition(
+            u32::try_from(self.log.len()).expect("a transaction has fewer than 2^32 writes"),
+        )
     }
 
     /// `change` takes the place of the document's pending one.
@@ -250,29 +252,31 @@ impl<S: Spill> WriteSet<S> {
         &mut self,
         collection: CollectionId,
         key: Key,
-        change: &Change,
+        change: &PendingChange,
         level: Level,
         floor: Floor,
     ) {
         let encoded = codec::encode(change);
         // Spilling can fail, so it comes before the index changes.
         let offset = self.spill.append(&encoded);
-        let Mark(position) = self.mark();
+        let LogPosition(position) = self.mark();
         let replaces = self.latest.insert((collection, key), position);
         let earlier = replaces.map(|at| self.log[at as usize].levels).unwrap_or_default();
         let (levels, bytes) = (earlier.with(level), encoded.len() as u32);
         let in_question_at = match change {
-            Change::Patch { edit, .. } if edit.expires_at.is_some() => 0,
-            Change::Patch { seen, .. } => seen.document.versions.expires_at().unwrap_or(NEVER),
+            PendingChange::Patch { edit, .. } if edit.expires_at.is_some() => 0,
+            PendingChange::Patch { seen, .. } => {
+                seen.document.versions.expires_at().unwrap_or(NEVER)
+            }
             _ => NEVER,
         };
-        self.log.push(Record {
+        self.log.push(WriteRecord {
             collection,
             key,
             levels,
             floor,
             bytes,
-            is_patch: matches!(change, Change::Patch { .. }),
+            is_patch: matches!(change, PendingChange::Patch { .. }),
             in_question_at,
             is_amendment: false,
             offset,
@@ -280,7 +284,7 @@ impl<S: Spill> WriteSet<S> {
             replaces,
         });
         self.skeletons.remove(&(collection, key));
-        if let Change::Patch { seen, .. } = change {
+        if let PendingChange::Patch { seen, .. } = change {
             self.oldest_round = Some(seen.round.min(self.oldest_round.unwrap_or(u64::MAX)));
         }
     }
@@ -289,14 +293,14 @@ impl<S: Spill> WriteSet<S> {
     pub fn amend(&mut self, collection: CollectionId, key: Key, edit: &Edit, level: Level) {
         let encoded = codec::encode(edit);
         let (offset, length) = (self.spill.append(&encoded), encoded.len() as u32);
-        let Mark(position) = self.mark();
+        let LogPosition(position) = self.mark();
         let replaces = self.latest.insert((collection, key), position);
         let earlier = &self.log[replaces.expect("it has a skeleton") as usize];
         let (levels, bytes) = (earlier.levels.with(level), earlier.bytes + length);
         // A patch has just read, at this level too, the versions that its floor is of.
         let floor = earlier.floor.filter(|_| earlier.is_patch);
         let is_amendment = true;
-        self.log.push(Record {
+        self.log.push(WriteRecord {
             levels,
             floor,
             bytes,
@@ -334,7 +338,7 @@ impl<S: Spill> WriteSet<S> {
         self.skeletons.insert((collection, key), skeleton);
     }
 
-    pub fn last_record(&self, collection: CollectionId, key: Key) -> Option<&Record> {
+    pub fn last_record(&self, collection: CollectionId, key: Key) -> Option<&WriteRecord> {
         self.latest.get(&(collection, key)).map(|&at| &self.log[at as usize])
     }
 
@@ -360,7 +364,7 @@ impl<S: Spill> WriteSet<S> {
 
     /// The record that was just made carries this expiry over, so the condition holds only with it.
     pub fn keep_expiry(&mut self, at: Option<Micros>) {
-        let Mark(next) = self.mark();
+        let LogPosition(next) = self.mark();
         self.kept_expiry.get_or_insert((at, next - 1));
     }
 
@@ -374,12 +378,12 @@ impl<S: Spill> WriteSet<S> {
     }
 
     /// Cannot fail, as it runs while a transaction aborts.
-    pub fn roll_back_to(&mut self, mark: Mark) {
+    pub fn roll_back_to(&mut self, mark: LogPosition) {
         let kept = self.log.len().min(mark.0 as usize);
         self.condition.take_if(|(_, position)| *position >= mark.0);
         self.kept_expiry.take_if(|(_, position)| *position >= mark.0);
         for (count, record) in self.log.drain(kept..).enumerate().rev() {
-            let Record { collection, key, replaces, is_amendment, .. } = record;
+            let WriteRecord { collection, key, replaces, is_amendment, .. } = record;
             match self.skeletons.get_mut(&(collection, key)) {
                 Some(skeleton) if is_amendment => skeleton.undo((kept + count) as u32),
                 _ => drop(self.skeletons.remove(&(collection, key))),
@@ -391,23 +395,33 @@ impl<S: Spill> WriteSet<S> {
         }
     }
 
-    pub fn pending(&self, collection: CollectionId, key: Key, as_of: Mark) -> Option<Change> {
+    pub fn pending(
+        &self,
+        collection: CollectionId,
+        key: Key,
+        as_of: LogPosition,
+    ) -> Option<PendingChange> {
         let record = self.as_of(*self.latest.get(&(collection, key))?, as_of)?;
         Some(self.change(record))
     }
 
     /// The least key in `span` that had a pending change at `as_of`.
-    pub fn first_key(&self, collection: CollectionId, span: Span, as_of: Mark) -> Option<Key> {
+    pub fn first_key(
+        &self,
+        collection: CollectionId,
+        span: Span,
+        as_of: LogPosition,
+    ) -> Option<Key> {
         let mut within = self.latest.range((collection, span.first)..=(collection, span.last));
         within.find_map(|(_, &at)| self.as_of(at, as_of)).map(|record| record.key)
     }
 
     /// Each document's last record, in the order of collection and key.
-    pub fn records(&self) -> impl Iterator<Item = &Record> {
+    pub fn records(&self) -> impl Iterator<Item = &WriteRecord> {
         self.latest.values().map(|&at| &self.log[at as usize])
     }
 
-    pub fn change(&self, record: &Record) -> Change {
+    pub fn change(&self, record: &WriteRecord) -> PendingChange {
         let (mut whole, mut amendments) = (record, Vec::new());
         while let Some(earlier) = whole.replaces.filter(|_| whole.is_amendment) {
             amendments.push(whole);
@@ -419,13 +433,15 @@ impl<S: Spill> WriteSet<S> {
         }
         let later = Edit::chain(amendments.into_iter().rev().map(|record| self.decode(record)));
         match change {
-            Change::Put(body) => Change::Put(later.over(&body)),
-            Change::Patch { edit, seen } => Change::Patch { edit: edit.then(later), seen },
-            Change::Delete => unreachable!("a delete has no skeleton"),
+            PendingChange::Put(body) => PendingChange::Put(later.over(&body)),
+            PendingChange::Patch { edit, seen } => {
+                PendingChange::Patch { edit: edit.then(later), seen }
+            }
+            PendingChange::Delete => unreachable!("a delete has no skeleton"),
         }
     }
 
-    fn decode<T: DeserializeOwned>(&self, record: &Record) -> T {
+    fn decode<T: DeserializeOwned>(&self, record: &WriteRecord) -> T {
         let bytes = self.spill.read(record.offset, record.length as usize);
         codec::decode(&bytes).expect("the spill returns what was appended")
     }
@@ -450,7 +466,7 @@ impl<S: Spill> WriteSet<S> {
         self.spill
     }
 
-    fn as_of(&self, mut at: u32, mark: Mark) -> Option<&Record> {
+    fn as_of(&self, mut at: u32, mark: LogPosition) -> Option<&WriteRecord> {
         while at >= mark.0 {
             at = self.log[at as usize].replaces?;
         }
@@ -473,23 +489,23 @@ mod tests {
     #[test]
     fn rolling_back_restores_the_earlier_change_and_its_level() {
         let mut set = WriteSet::<Vec<u8>>::default();
-        set.record(DOCS, key(1), &Change::Put(Body::default()), Level::One, FRESH);
+        set.record(DOCS, key(1), &PendingChange::Put(Body::default()), Level::One, FRESH);
         let savepoint = set.mark();
-        set.record(DOCS, key(1), &Change::Delete, Level::All, None);
-        set.record(DOCS, key(2), &Change::Delete, Level::All, None);
+        set.record(DOCS, key(1), &PendingChange::Delete, Level::All, None);
+        set.record(DOCS, key(2), &PendingChange::Delete, Level::All, None);
         set.roll_back_to(savepoint);
 
         let [record] = set.records().collect::<Vec<_>>()[..] else { panic!("one record is left") };
-        assert!(matches!(set.change(record), Change::Put(_)));
+        assert!(matches!(set.change(record), PendingChange::Put(_)));
         assert_eq!((record.levels.each().max(), record.floor), (Some(Level::One), FRESH));
     }
 
     #[test]
     fn a_floor_that_was_read_at_one_level_does_not_serve_another() {
         let mut set = WriteSet::<Vec<u8>>::default();
-        set.record(DOCS, key(2), &Change::Delete, Level::All, None);
+        set.record(DOCS, key(2), &PendingChange::Delete, Level::All, None);
         for token in 1..=2 {
-            set.record(DOCS, key(token), &Change::Delete, Level::One, None);
+            set.record(DOCS, key(token), &PendingChange::Delete, Level::One, None);
             set.learn_floor(DOCS, key(token), Level::One, 7);
         }
         assert_eq!(Vec::from_iter(set.records().map(|record| record.floor)), [Some(7), None]);
@@ -498,14 +514,14 @@ mod tests {
     #[test]
     fn a_mark_hides_later_writes() {
         let mut set = WriteSet::<Vec<u8>>::default();
-        set.record(DOCS, key(2), &Change::Put(Body::default()), Level::One, None);
+        set.record(DOCS, key(2), &PendingChange::Put(Body::default()), Level::One, None);
         let began = set.mark();
         for token in 1..=3 {
-            set.record(DOCS, key(token), &Change::Delete, Level::One, None);
+            set.record(DOCS, key(token), &PendingChange::Delete, Level::One, None);
         }
 
         assert_eq!(set.first_key(DOCS, Span::ALL, began), Some(key(2)));
         assert_eq!(set.first_key(DOCS, Span::ALL.after(key(2)).unwrap(), began), None);
-        assert!(matches!(set.pending(DOCS, key(2), began), Some(Change::Put(_))));
+        assert!(matches!(set.pending(DOCS, key(2), began), Some(PendingChange::Put(_))));
     }
 }

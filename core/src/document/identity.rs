@@ -88,7 +88,7 @@ pub struct Identity {
 
 /// What a query's filters say, each as the values that are allowed.
 #[derive(Debug, Default)]
-pub struct Known {
+pub struct KnownValues {
     pub ids: Option<BTreeSet<Uuid>>,
     /// As `->>` would print them, or as anything that casts from that.
     pub fields: BTreeMap<Path, Vec<String>>,
@@ -216,7 +216,7 @@ impl Identity {
     }
 
     /// Disjoint, ascending spans that hold every document that fits `known`, and perhaps others.
-    pub fn spans(&self, known: &Known) -> (Route, Vec<Span>) {
+    pub fn spans(&self, known: &KnownValues) -> (Route, Vec<Span>) {
         if let Some(ids) = &known.ids {
             let keys: BTreeSet<Key> = ids.iter().map(|&id| self.key_of(id)).collect();
             return (Route::Id, keys.into_iter().map(Span::of).collect());
@@ -270,7 +270,7 @@ fn values(document: &Json, paths: &[Path]) -> Result<Vec<Scalar>, IdentityError>
 /// Every way to give each path one of its allowed values, if all have some and the ways are few.
 fn combinations<'a>(
     paths: &'a [Path],
-    known: &'a Known,
+    known: &'a KnownValues,
 ) -> Option<Vec<BTreeMap<&'a Path, &'a str>>> {
     let allowed: Vec<&Vec<String>> =
         paths.iter().map(|path| known.fields.get(path)).collect::<Option<_>>()?;

@@ -13,19 +13,19 @@ const MOST_STEPS: usize = 32;
 const LONGEST_TEXT: usize = 1000;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-enum Step {
+enum PathSegment {
     Field(String),
     Each,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct JsonPath(Vec<Step>);
+pub struct JsonPath(Vec<PathSegment>);
 
 impl fmt::Display for JsonPath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.iter().enumerate().try_for_each(|(at, step)| match step {
-            Step::Field(name) => write!(f, "{}{name}", if at == 0 { "" } else { "." }),
-            Step::Each => f.write_str("[]"),
+            PathSegment::Field(name) => write!(f, "{}{name}", if at == 0 { "" } else { "." }),
+            PathSegment::Each => f.write_str("[]"),
         })
     }
 }
@@ -35,11 +35,11 @@ impl JsonPath {
         let mut steps = Vec::new();
         for part in text.split('.') {
             let name = part.trim_end_matches("[]");
-            steps.push(Step::Field(name.into()));
-            steps.extend(std::iter::repeat_n(Step::Each, (part.len() - name.len()) / 2));
+            steps.push(PathSegment::Field(name.into()));
+            steps.extend(std::iter::repeat_n(PathSegment::Each, (part.len() - name.len()) / 2));
         }
         // `tags[0]` and `tags[*]` would otherwise name fields that no document has.
-        let is_name = |step: &Step| !matches!(step, Step::Field(name) if name.is_empty() || name.ends_with(']'));
+        let is_name = |step: &PathSegment| !matches!(step, PathSegment::Field(name) if name.is_empty() || name.ends_with(']'));
         let json_path = JsonPath(steps);
         if text.len() <= LONGEST_TEXT
             && json_path.is_well_formed()
@@ -51,25 +51,25 @@ impl JsonPath {
     }
 
     pub fn is_well_formed(&self) -> bool {
-        self.0.len() <= MOST_STEPS && matches!(self.0.first(), Some(Step::Field(_)))
+        self.0.len() <= MOST_STEPS && matches!(self.0.first(), Some(PathSegment::Field(_)))
     }
 
     /// The top-level field in which it lies.
     pub fn field(&self) -> &str {
-        if let Some(Step::Field(name)) = self.0.first() { name } else { "" }
+        if let Some(PathSegment::Field(name)) = self.0.first() { name } else { "" }
     }
 
     pub fn has_array(&self) -> bool {
-        self.0.contains(&Step::Each)
+        self.0.contains(&PathSegment::Each)
     }
 
     pub fn ends_in_array(&self) -> bool {
-        self.0.last() == Some(&Step::Each)
+        self.0.last() == Some(&PathSegment::Each)
     }
 
     /// Whether `path` is this, or lies inside it.
     pub fn holds(&self, path: &Path) -> bool {
-        path.0.iter().cloned().map(Step::Field).collect::<Vec<_>>().starts_with(&self.0)
+        path.0.iter().cloned().map(PathSegment::Field).collect::<Vec<_>>().starts_with(&self.0)
     }
 
     /// The text of each value that it leads to, with true, and with false each that stands where it
@@ -79,10 +79,10 @@ impl JsonPath {
         for step in &self.0 {
             let inside = |json: &'d str| {
                 let inner = match step {
-                    Step::Field(name) => {
+                    PathSegment::Field(name) => {
                         fields_of(json).map(|mut all| Vec::from_iter(all.remove(name)))
                     }
-                    Step::Each => elements_of(json),
+                    PathSegment::Each => elements_of(json),
                 };
                 misfits.extend(inner.is_none().then_some((json, false)));
                 inner.unwrap_or_default()
@@ -128,18 +128,18 @@ struct Cutter<'a> {
 
 impl Cutter<'_> {
     /// What is left of `json`, if anything.
-    fn cut(&self, json: &str, steps: &[Step]) -> Option<String> {
+    fn cut(&self, json: &str, steps: &[PathSegment]) -> Option<String> {
         match steps {
             [] if (self.is_doomed)(json) => return None,
             [] => {}
-            [Step::Field(name), rest @ ..] => {
+            [PathSegment::Field(name), rest @ ..] => {
                 if let Some(inner) = fields_of(json).and_then(|mut fields| fields.remove(name)) {
                     let left = self.cut(inner, rest);
                     return (left.is_some() || !self.pulls)
                         .then(|| with_field(json, name, left))?;
                 }
             }
-            [Step::Each, rest @ ..] => {
+            [PathSegment::Each, rest @ ..] => {
                 if let Some(elements) = elements_of(json) {
                     return Some(array(
                         elements.into_iter().filter_map(|each| self.cut(each, rest)),
@@ -151,9 +151,9 @@ impl Cutter<'_> {
     }
 
     /// None if `current` no longer has the shape for it.
-    fn put_back(&self, current: &str, before: &str, steps: &[Step]) -> Option<String> {
+    fn put_back(&self, current: &str, before: &str, steps: &[PathSegment]) -> Option<String> {
         match steps.split_first()? {
-            (Step::Field(name), rest) => {
+            (PathSegment::Field(name), rest) => {
                 let was = fields_of(before)?.remove(name)?;
                 let restored = match fields_of(current)?.remove(name) {
                     Some(inner) => self.put_back(inner, was, rest)?,
@@ -162,9 +162,9 @@ impl Cutter<'_> {
                 };
                 with_field(current, name, Some(restored))
             }
-            (Step::Each, rest) => {
+            (PathSegment::Each, rest) => {
                 let (now, was) = (elements_of(current)?, elements_of(before)?);
-                if self.pulls && !rest.contains(&Step::Each) {
+                if self.pulls && !rest.contains(&PathSegment::Each) {
                     return Some(self.with_pulled(&now, &was, rest));
                 }
                 // Elements have no names, so they can be paired only while none has come or gone.
@@ -177,7 +177,7 @@ impl Cutter<'_> {
     }
 
     /// Each element that was pulled goes back to its old position, or as near as there is.
-    fn with_pulled(&self, now: &[&str], was: &[&str], rest: &[Step]) -> String {
+    fn with_pulled(&self, now: &[&str], was: &[&str], rest: &[PathSegment]) -> String {
         let present: std::collections::BTreeSet<_> = now.iter().collect();
         let (mut merged, mut now) = (Vec::new(), now.iter());
         for element in was {

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::migrate::Status;
-use super::search::{Order, Timeline};
+use super::search::{SearchOrder, Timeline};
 use super::watermark::{self, Clocks};
 use super::{Pace, afresh, write_all};
 use crate::cluster::error::Error;
@@ -34,7 +34,7 @@ pub async fn run(
     let (watermark, _) = watermark::advance(host, 2).await?;
     let cluster = host.cluster();
     for &collection in collections.iter().filter(|&&it| may_fold(&cluster, it)) {
-        let mut operated = Timeline::new(collection, Order::Operation, 0, watermark.time);
+        let mut operated = Timeline::new(collection, SearchOrder::Operation, 0, watermark.time);
         while let Some(keys) = pace.step(host, operated.next(host)).await? {
             let (keys, is_allowed) =
                 (Vec::from_iter(keys), || may_fold(&host.cluster(), collection));
@@ -79,7 +79,7 @@ async fn has_work(
     let (clocks, cluster) = (Clocks::read(host).await?, host.cluster());
     let now = clocks.reach(cluster.watermark);
     for &collection in collections.iter().filter(|&&it| may_fold(&cluster, it)) {
-        let mut operated = Timeline::new(collection, Order::Operation, 0, now);
+        let mut operated = Timeline::new(collection, SearchOrder::Operation, 0, now);
         while let Some(keys) = pace.step(host, operated.next(host)).await? {
             let mut cursor = Cursor::of_keys(collection, Level::All, Sources::Nobody, keys);
             while let Some(batch) = pace.step(host, cursor.next_batch(host)).await? {

@@ -70,7 +70,7 @@ pub struct Assignment {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Progress {
+pub struct MigrationProgress {
     pub expression: String,
     pub unread: Option<Span>,
     /// Documents looked at.
@@ -87,10 +87,10 @@ pub struct Progress {
 /// What the expression makes of a document. None if the filter leaves it out.
 pub type Verdict = Result<Option<Json>, String>;
 
-impl Progress {
+impl MigrationProgress {
     pub fn new(Assignment { expression, filter, .. }: &Assignment) -> Self {
         let filter = filter.iter().map(|filter| format!(" WHERE {filter}")).collect::<String>();
-        Progress {
+        MigrationProgress {
             expression: format!("{expression}{filter}").chars().take(500).collect(),
             unread: Some(Span::ALL),
             done: 0,
@@ -116,10 +116,10 @@ pub async fn step(
     host: &impl Host,
     collection: &Collection,
     migration: &Migration,
-    mut progress: Progress,
+    mut progress: MigrationProgress,
     rows: u32,
     evaluate: impl FnOnce(&[(Uuid, &Json)]) -> Result<Vec<Verdict>, Error>,
-) -> Result<(Progress, Vec<NodeId>), Error> {
+) -> Result<(MigrationProgress, Vec<NodeId>), Error> {
     let spans = Vec::from_iter(progress.unread);
     let mut cursor = Cursor::new(collection.id, Level::Quorum, Sources::Nearest, spans);
     cursor.page_rows = rows;

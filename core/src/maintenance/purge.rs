@@ -9,14 +9,14 @@
 
 use std::collections::BTreeMap;
 
-use super::search::{Order, Timeline};
+use super::search::{SearchOrder, Timeline};
 use super::sweep::{Sweeper, log};
 use super::watermark::{self, Clocks};
 use super::{Pace, Policy, afresh, fold, write_batches};
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::cluster::state::{CollectionId, HiddenKind};
-use crate::coordinator::gather::{Gather, Spread, done};
+use crate::coordinator::gather::{Fanout, Gather, done};
 use crate::coordinator::read::Sources;
 use crate::coordinator::scan::Cursor;
 use crate::coordinator::under_latest_state;
@@ -91,7 +91,7 @@ async fn purge(
         // Expiry goes by the clocks, also where stamps are ahead of them.
         let expired_by = clocks.earliest().saturating_sub(age);
         let until = if age == 0 { reach } else { expired_by.max(old_enough) };
-        let mut dead = Timeline::new(collection, Order::Death, 0, until);
+        let mut dead = Timeline::new(collection, SearchOrder::Death, 0, until);
         while let Some(mut keys) = pace.step(host, dead.next(host)).await? {
             sweeper.keep_out_parents(collection, &mut keys).await?;
             let mut cursor = Cursor::of_keys(collection, Level::All, Sources::Nobody, keys);
@@ -170,7 +170,7 @@ async fn send(
         let placement = cluster.placement(collection)?;
         let needs = &[Level::All.of(&cluster.member_ids())];
         let purpose = &|| format!("purge {}", cluster.describe(collection));
-        let gather = Gather { cluster, needs, purpose, spread: Spread::Everyone(None) };
+        let gather = Gather { cluster, needs, purpose, spread: Fanout::Everyone(None) };
         let request = |node| {
             let share = copies.iter().filter(|(key, _)| placement.replicas(key).contains(&node));
             Request::Purge(collection, share.cloned().collect())

@@ -17,7 +17,7 @@ use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::cluster::ring::SLOTS;
 use crate::cluster::state::{Cluster, CollectionId};
-use crate::coordinator::gather::{Gather, Spread};
+use crate::coordinator::gather::{Fanout, Gather};
 use crate::coordinator::read::{SLOW_PAGE_AFTER, Sources};
 use crate::coordinator::scan::Cursor;
 use crate::coordinator::under_latest_state;
@@ -223,7 +223,7 @@ async fn ask_sharers<T>(
 ) -> Result<BTreeMap<NodeId, T>, Error> {
     let needs = &[Level::All.of(&Vec::from_iter(shares.keys().copied()))];
     let purpose = &|| format!("repair {}", cluster.describe(collection));
-    let gather = Gather { cluster, needs, purpose, spread: Spread::Fewest(SLOW_PAGE_AFTER) };
+    let gather = Gather { cluster, needs, purpose, spread: Fanout::Fewest(SLOW_PAGE_AFTER) };
     Ok(gather.run(host, request, accept).await?)
 }
 

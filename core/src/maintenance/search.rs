@@ -23,7 +23,7 @@ const MOST_CHILDREN: u32 = 20_000;
 pub type Place = (Micros, Key);
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Order {
+pub enum SearchOrder {
     /// By [`crate::document::merge::Versions::dead_at`].
     Death,
     /// By [`crate::document::merge::Versions::written_at`]. Only parents that are copied from have the index.
@@ -35,7 +35,7 @@ pub enum Order {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Search {
     /// The first `limit` after a place, up to and including a time.
-    Timeline { order: Order, after: Place, until: Micros, limit: u32 },
+    Timeline { order: SearchOrder, after: Place, until: Micros, limit: u32 },
     /// Any `limit` of the copies, dead or alive, that mention one of these under this reference.
     Children { reference: u64, parents: Vec<Uuid>, limit: u32 },
 }
@@ -43,14 +43,14 @@ pub enum Search {
 /// The documents that died, were written or were operated on in a span of time on any replica.
 pub struct Timeline {
     collection: CollectionId,
-    order: Order,
+    order: SearchOrder,
     after: Option<Place>,
     until: Micros,
 }
 
 impl Timeline {
     /// From just after `since`.
-    pub fn new(collection: CollectionId, order: Order, since: Micros, until: Micros) -> Self {
+    pub fn new(collection: CollectionId, order: SearchOrder, since: Micros, until: Micros) -> Self {
         Timeline { collection, order, after: Some((since, Key::MAX)), until }
     }
 

@@ -108,7 +108,7 @@ pub async fn advance(host: &impl Host, rounds: u32) -> Result<(Watermark, Clocks
     let mut ended = await_end_of_round(host).await?;
     let mut first = None;
     for _ in 0..rounds {
-        let Survey { cluster, clocks, .. } = &ended;
+        let RoundSurvey { cluster, clocks, .. } = &ended;
         let Watermark { round, time } = cluster.watermark;
         let next = Watermark { round: round + 1, time: time.max(clocks.reach(cluster.watermark)) };
         change_state(host, |state| {
@@ -128,14 +128,14 @@ pub async fn advance(host: &impl Host, rounds: u32) -> Result<(Watermark, Clocks
     Ok((first.unwrap_or(ended.cluster.watermark), ended.clocks))
 }
 
-struct Survey {
+struct RoundSurvey {
     /// What every member had installed.
     cluster: Rc<Cluster>,
     clocks: Clocks,
     still_writing: Vec<NodeId>,
 }
 
-async fn survey(host: &impl Host) -> Result<Survey, Error> {
+async fn survey(host: &impl Host) -> Result<RoundSurvey, Error> {
     under_latest_state(host, async |cluster| {
         let watermark_status =
             |reply| if let Reply::WatermarkStatus(its) = reply { Some(its) } else { None };
@@ -146,7 +146,7 @@ async fn survey(host: &impl Host) -> Result<Survey, Error> {
         ascending.sort();
         let writing = statuses.iter().filter(|(_, its)| its.has_earlier_writes);
         let installed = Some(host.cluster()).filter(|it| std::ptr::eq(&**it, cluster));
-        Ok(Survey {
+        Ok(RoundSurvey {
             cluster: installed.unwrap_or_else(|| Cluster::new(cluster.me, cluster.state.clone())),
             clocks: Clocks { ascending, asked, answered: host.now() },
             still_writing: writing.map(|(&node, _)| node).collect(),
@@ -155,7 +155,7 @@ async fn survey(host: &impl Host) -> Result<Survey, Error> {
     .await
 }
 
-async fn await_end_of_round(host: &impl Host) -> Result<Survey, Error> {
+async fn await_end_of_round(host: &impl Host) -> Result<RoundSurvey, Error> {
     let patience = host.timeout() * TIMEOUTS_OF_PATIENCE;
     let deadline = host.now() + patience;
     let held = |cluster: &Cluster, what: &str, nodes: &[NodeId]| {

@@ -15,7 +15,7 @@ pub const BUCKETS: usize = 21;
 const FIRST_BOUND_BITS: u32 = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum StatsKind {
     /// Of documents by id or key.
     Read,
     /// A page of rows, or one step of a query that replicas work out.
@@ -25,22 +25,23 @@ pub enum Kind {
     Peer,
 }
 
-impl Kind {
-    pub const EACH: [Kind; 4] = [Kind::Read, Kind::Scan, Kind::Commit, Kind::Peer];
+impl StatsKind {
+    pub const EACH: [StatsKind; 4] =
+        [StatsKind::Read, StatsKind::Scan, StatsKind::Commit, StatsKind::Peer];
 
     pub fn name(self) -> &'static str {
         match self {
-            Kind::Read => "read",
-            Kind::Scan => "scan",
-            Kind::Commit => "commit",
-            Kind::Peer => "peer",
+            StatsKind::Read => "read",
+            StatsKind::Scan => "scan",
+            StatsKind::Commit => "commit",
+            StatsKind::Peer => "peer",
         }
     }
 }
 
 /// Lock-free, so that all of a server's processes can share one. It starts as zeroes.
 #[derive(Default)]
-pub struct Stats([Counters; Kind::EACH.len()]);
+pub struct Stats([Counters; StatsKind::EACH.len()]);
 
 /// Cache lines of their own keep these writes from slowing the readers of what lies next to them.
 #[derive(Default)]
@@ -54,7 +55,7 @@ struct Counters {
 }
 
 /// The counters of one kind. They are read one by one, so they may be a few requests apart.
-pub struct Tally {
+pub struct StatsSnapshot {
     pub time: Duration,
     pub buckets: [u64; BUCKETS],
     pub errors: u64,
@@ -64,9 +65,9 @@ pub struct Tally {
 }
 
 impl Stats {
-    pub fn tally(&self, kind: Kind) -> Tally {
+    pub fn tally(&self, kind: StatsKind) -> StatsSnapshot {
         let counters = &self.0[kind as usize];
-        Tally {
+        StatsSnapshot {
             time: Duration::from_micros(counters.micros.load(Relaxed)),
             buckets: counters.buckets.each_ref().map(|bucket| bucket.load(Relaxed)),
             errors: counters.errors.load(Relaxed),
@@ -76,7 +77,7 @@ impl Stats {
     }
 }
 
-impl Tally {
+impl StatsSnapshot {
     pub fn requests(&self) -> u64 {
         self.buckets.iter().sum()
     }
@@ -114,7 +115,7 @@ pub struct Timer<'h, H: Host> {
 }
 
 impl<'h, H: Host> Timer<'h, H> {
-    pub fn start(host: &'h H, kind: Kind) -> Self {
+    pub fn start(host: &'h H, kind: StatsKind) -> Self {
         Timer { host, running: host.stats().map(|stats| (&stats.0[kind as usize], host.now())) }
     }
 
@@ -151,7 +152,7 @@ impl<H: Host> Drop for Timer<'_, H> {
     }
 }
 
-pub fn count_repairs(host: &impl Host, kind: Kind, documents: u64) {
+pub fn count_repairs(host: &impl Host, kind: StatsKind, documents: u64) {
     if let Some(stats) = host.stats() {
         stats.0[kind as usize].read_repairs.fetch_add(documents, Relaxed);
     }
@@ -161,10 +162,10 @@ pub fn count_repairs(host: &impl Host, kind: Kind, documents: u64) {
 mod tests {
     use super::*;
 
-    fn tally_of(micros: &[u64]) -> Tally {
+    fn tally_of(micros: &[u64]) -> StatsSnapshot {
         let stats = Stats::default();
         micros.iter().for_each(|&each| stats.0[0].count(Duration::from_micros(each)));
-        stats.tally(Kind::Read)
+        stats.tally(StatsKind::Read)
     }
 
     #[test]

@@ -12,13 +12,13 @@ use crate::document::key::{Key, Span};
 use crate::document::merge::{Document, Versions};
 use crate::document::operations::Chunk;
 use crate::document::version::NodeId;
-use crate::maintenance::migrate::{Assignment, Progress};
+use crate::maintenance::migrate::{Assignment, MigrationProgress};
 use crate::maintenance::search::{Place, Search};
 use crate::maintenance::watermark::{Watermark, WatermarkStatus};
 use crate::protocol::message::{IndexProgress, Reply, Select};
-use crate::protocol::outbox::{Backlog, Entry};
+use crate::protocol::outbox::{Backlog, OutboxEntry};
 use crate::protocol::paxos::Acceptor;
-use crate::protocol::report::Report;
+use crate::protocol::report::NodeReport;
 use crate::query::{Digest, Query};
 use crate::replica::archive::ChunkStack;
 
@@ -82,7 +82,7 @@ pub trait Store {
     fn drop_copies(&self, collection: CollectionId, spans: &[Span], limit: u32) -> Option<Key>;
     /// Puts every copy out of use without destroying it, and forgets the outbox.
     fn set_aside(&self);
-    fn report(&self) -> Report;
+    fn report(&self) -> NodeReport;
 
     /// Raised first, if anything was written since the last. None before the first incarnation has begun.
     fn own_incarnation_counter(&self) -> Option<IncarnationCounter>;
@@ -94,11 +94,11 @@ pub trait Store {
     fn raise_trust(&self, trust: Trust);
 
     fn assign(&self, assignment: &Assignment);
-    fn migration_progress(&self) -> Vec<(u64, Progress)>;
+    fn migration_progress(&self) -> Vec<(u64, MigrationProgress)>;
 
     /// If it has, the room is kept for this transaction's next entries.
     fn outbox_has_room(&self, bytes: usize) -> bool;
-    fn append_to_outbox(&self, entry: &Entry);
+    fn append_to_outbox(&self, entry: &OutboxEntry);
     /// The span of what is in the outbox, the hints and the dropped hints, if anything is.
     fn backlog(&self) -> Option<Backlog>;
 }

@@ -7,14 +7,14 @@ use uuid::Uuid;
 
 use super::outbox::{Backlog, Receipt};
 use super::paxos::{Proposal, Vote};
-use super::report::Report;
+use super::report::NodeReport;
 use crate::cluster::state::{Address, CollectionId, State};
 use crate::control::incarnation::IncarnationCounter;
 use crate::document::json::Json;
 use crate::document::key::{Key, SlotSet, Span};
 use crate::document::merge::{Document, Versions};
 use crate::document::version::{NodeId, Version};
-use crate::maintenance::migrate::{Assignment, Progress};
+use crate::maintenance::migrate::{Assignment, MigrationProgress};
 use crate::maintenance::repair::Part;
 use crate::maintenance::search::{Place, Search};
 use crate::maintenance::watermark::WatermarkStatus;
@@ -145,12 +145,12 @@ pub enum Reply {
     /// None if this replica cannot give one.
     Summary(Option<Summary>),
     WatermarkStatus(WatermarkStatus),
-    Report(Box<Report>),
+    Report(Box<NodeReport>),
     Digests(Vec<Digest>),
     /// None if the index for this search is not ready here.
     Found(Option<Vec<Place>>),
     /// By the ticket of each one's assignment.
-    Migrations(Vec<(u64, Progress)>),
+    Migrations(Vec<(u64, MigrationProgress)>),
     Vouch {
         own: Option<IncarnationCounter>,
         askers: Option<IncarnationCounter>,

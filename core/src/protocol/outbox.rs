@@ -21,7 +21,7 @@ use crate::document::version::NodeId;
 pub struct EntryId(pub u64);
 
 #[derive(Clone, Debug)]
-pub struct Entry {
+pub struct OutboxEntry {
     pub id: EntryId,
     /// Empty if there was no room for them.
     pub writes: Vec<Write>,

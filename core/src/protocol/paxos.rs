@@ -64,7 +64,7 @@ impl<V: Clone> Acceptor<V> {
 
 /// Where one attempt stands.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Progress<V> {
+pub enum AttemptStatus<V> {
     Waiting,
     /// A majority promised, and none of it has accepted anything: nothing was chosen before.
     Free,
@@ -124,20 +124,20 @@ impl<V: Clone> Proposer<V> {
         }
     }
 
-    pub fn progress(&self) -> Progress<V> {
+    pub fn progress(&self) -> AttemptStatus<V> {
         match (&self.proposed, &self.inherited) {
             (Some(value), _) if self.accepted.len() >= self.majority => {
-                Progress::Chosen(value.clone())
+                AttemptStatus::Chosen(value.clone())
             }
-            (None, None) if self.promised.len() >= self.majority => Progress::Free,
+            (None, None) if self.promised.len() >= self.majority => AttemptStatus::Free,
             (None, Some((_, value))) if self.promised.len() >= self.majority => {
-                Progress::Bound(value.clone())
+                AttemptStatus::Bound(value.clone())
             }
-            _ => self.outbid_by.map_or(Progress::Waiting, Progress::Outbid),
+            _ => self.outbid_by.map_or(AttemptStatus::Waiting, AttemptStatus::Outbid),
         }
     }
 
-    /// Starts the second phase. `value` is what [`Progress::Bound`] gave, or any after `Free`.
+    /// Starts the second phase. `value` is what [`AttemptStatus::Bound`] gave, or any after `Free`.
     pub fn propose(&mut self, value: V) -> Proposal<V> {
         assert!(self.promised.len() >= self.majority && self.proposed.is_none());
         self.proposed = Some(value.clone());

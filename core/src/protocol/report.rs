@@ -39,7 +39,7 @@ pub struct Trouble {
 
 /// One node's part.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Report {
+pub struct NodeReport {
     pub clock: Micros,
     pub outbox_bytes: u64,
     pub outbox_limit: u64,

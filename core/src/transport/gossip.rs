@@ -72,7 +72,7 @@ impl PeerStatus {
 }
 
 #[derive(Debug)]
-struct Peer {
+struct PeerState {
     news: Option<News>,
     /// Whether anything has shown it to be alive since this node started.
     heard: bool,
@@ -87,7 +87,7 @@ struct Peer {
 pub struct Gossip {
     me: NodeId,
     own: News,
-    peers: BTreeMap<NodeId, Peer>,
+    peers: BTreeMap<NodeId, PeerState>,
     last_round: Instant,
     pub phi_threshold: f64,
 }
@@ -106,7 +106,7 @@ impl Gossip {
         self.own.heartbeat = self.own.heartbeat.wrapping_add(1);
         self.peers.retain(|node, _| members.contains(node));
         for &node in members.iter().filter(|&&node| node != me) {
-            let new = || Peer {
+            let new = || PeerState {
                 news: None,
                 heard,
                 detector: Detector::new(now),
@@ -199,7 +199,7 @@ impl Gossip {
     ) -> Vec<PeerStatus> {
         let alive = self.peers.iter().filter(|(node, _)| self.is_alive(**node, now));
         let quickest = alive.filter_map(|(_, peer)| peer.round_trip).min().unwrap_or_default();
-        let status = |(&node, peer): (&NodeId, &Peer)| PeerStatus {
+        let status = |(&node, peer): (&NodeId, &PeerState)| PeerStatus {
             node,
             alive: self.is_alive(node, now),
             phi: peer.detector.phi(now),

@@ -1,7 +1,7 @@
 //! Paths as users write them, and JSON as peers send it.
 
 use fastrand::Rng;
-use ring_core::cluster::reference::Link;
+use ring_core::cluster::reference::ParentLink;
 use ring_core::document::codec;
 use ring_core::document::identity::{Identity, Path};
 use ring_core::document::json::Json;
@@ -37,7 +37,7 @@ fn a_damaged_path_is_refused_or_prints_as_it_was_written() {
         }
         if let Some(json_path) = tally.count(JsonPath::parse(&text).ok()) {
             assert_eq!(json_path.to_string(), text);
-            uses::link(&Link { json_path, ..samples::link() }, &json(CONTENT));
+            uses::link(&ParentLink { json_path, ..samples::link() }, &json(CONTENT));
         }
     });
     tally.assert_mixed();

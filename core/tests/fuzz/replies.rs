@@ -19,7 +19,7 @@ use ring_core::coordinator::scan::Cursor;
 use ring_core::document::codec::{self, PROTOCOL};
 use ring_core::document::key::Span;
 use ring_core::document::version::{Micros, NodeId, Stamp};
-use ring_core::maintenance::migrate::Progress;
+use ring_core::maintenance::migrate::MigrationProgress;
 use ring_core::maintenance::watermark::WatermarkStatus;
 use ring_core::maintenance::{self, Pace, Policy};
 use ring_core::ports::host::{Destination, Host, Instant, Ticket};
@@ -29,7 +29,7 @@ use ring_core::protocol::message::{
 use ring_core::protocol::outbox::{Backlog, EntryId, Receipt};
 use ring_core::protocol::paxos::{Ballot, Proposal, Vote};
 use ring_core::protocol::report::{
-    BlockedJob, MoveProgress, Owed, Report, Table, TaskKind, Trouble,
+    BlockedJob, MoveProgress, NodeReport, Owed, Table, TaskKind, Trouble,
 };
 use ring_core::query::{Question, Summary};
 use ring_core::transport::queue::{BatchQueue, Item, TrafficClass};
@@ -95,7 +95,7 @@ fn reply_to(request: &Request, state: &State, turn: usize) -> Reply {
         Request::WatermarkStatus => {
             Reply::WatermarkStatus(WatermarkStatus { clock: WALL_CLOCK, has_earlier_writes: false })
         }
-        Request::Report => Reply::Report(Box::new(Report {
+        Request::Report => Reply::Report(Box::new(NodeReport {
             clock: WALL_CLOCK,
             dropped_hints: vec![ME],
             troubles: vec![(TaskKind::Purge, Trouble { cause: "no".into(), is_watermark: true })],
@@ -106,13 +106,15 @@ fn reply_to(request: &Request, state: &State, turn: usize) -> Reply {
             unindexed_rows: vec![(USERS, 1)],
             blocked_jobs: vec![BlockedJob { waited: WALL_CLOCK, blockers: vec![1] }],
             tables: [(USERS, Table { grant_epoch: 1, privileges: None })].into(),
-            ..Report::default()
+            ..NodeReport::default()
         })),
         Request::Digests(_, parts) => {
             Reply::Digests(vec![(turn as u64 % 3 * 8, turn as u64); parts.len().min(4)])
         }
         Request::Find(..) => Reply::Found(Some(vec![(1, key(1))])),
-        Request::Migrations => Reply::Migrations(vec![(6, Progress::new(&samples::assignment()))]),
+        Request::Migrations => {
+            Reply::Migrations(vec![(6, MigrationProgress::new(&samples::assignment()))])
+        }
         Request::Vouch(..) => Reply::Vouch { own: counter, askers: counter },
         _ => Reply::Done,
     }
@@ -230,7 +232,7 @@ async fn some_work(host: &Liars<'_>) {
         4 => drop(maintenance::fold::run(host, &[USERS], Pace::AT_ONCE).await),
         5 => drop(maintenance::purge::run(host, &[USERS], POLICY, Pace::AT_ONCE).await),
         6 => drop(maintenance::sweep::now(host, &[USERS], POLICY).await),
-        7 => drop(health::Survey::take(host, || true).await.checks()),
+        7 => drop(health::HealthSurvey::take(host, || true).await.checks()),
         8 => drop(agree::change_state(host, |state| Ok(Some(state.next(|_| {})))).await),
         9 => {
             let mut summaries = query::Summaries::new(USERS, Level::All);

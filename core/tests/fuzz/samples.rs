@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ring_core::cluster::layout::Copies;
-use ring_core::cluster::reference::{Action, Link, Reference};
+use ring_core::cluster::reference::{Action, ParentLink, Reference};
 use ring_core::cluster::state::{
     Collection, CollectionId, CollectionName, Definition, Grant, HiddenKind, Index,
     IndexDefinition, State,
@@ -64,9 +64,13 @@ pub fn documents() -> Vec<Document> {
     vec![put, patch, Document::tombstone(version(15)), step(32), operated, hot, rewritten, swept]
 }
 
-pub fn link() -> Link {
+pub fn link() -> ParentLink {
     let parent = Identity::new(Some(&["a.b".into()]), None).unwrap();
-    Link { json_path: JsonPath::parse("items[].p").unwrap(), prefix: Some("u/".into()), parent }
+    ParentLink {
+        json_path: JsonPath::parse("items[].p").unwrap(),
+        prefix: Some("u/".into()),
+        parent,
+    }
 }
 
 /// A collection with one of everything, and a hidden collection.
@@ -99,7 +103,7 @@ pub fn collections() -> Vec<Collection> {
     };
     let copying = Reference {
         id: 4,
-        link: Link { json_path: JsonPath::parse("a.b").unwrap(), ..link() },
+        link: ParentLink { json_path: JsonPath::parse("a.b").unwrap(), ..link() },
         action: Action::Report,
         copy: [("copied".into(), Path::parse("n").unwrap())].into(),
         ..pull.clone()
@@ -180,7 +184,7 @@ pub fn requests(state: &State, collection: CollectionId) -> Vec<Request> {
     let slots = Content::Slots(SlotSet::of(|slot| slot.is_multiple_of(2)));
     let order = Order { by: number(), descending: true, nulls_first: false };
     let top_n = TopN { order, conditions: vec![condition()], count: 5, index: Some(2) };
-    let (order, after) = (search::Order::Death, (0, Key::MIN));
+    let (order, after) = (search::SearchOrder::Death, (0, Key::MIN));
     let next = state.next(|_| {});
     let mut requests = vec![
         read(Select::Keys(vec![key(1)]), Content::All, Depth::ALL),

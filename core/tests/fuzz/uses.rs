@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use ring_core::cluster::change::Kind;
+use ring_core::cluster::change::ChangeKind;
 use ring_core::cluster::layout::{Copies, Layout, Site};
 use ring_core::cluster::quorum::Level;
-use ring_core::cluster::reference::{Action, Link};
+use ring_core::cluster::reference::{Action, ParentLink};
 use ring_core::cluster::state::{Address, Cluster, CollectionId, Member, State};
 use ring_core::document::codec::STORED;
-use ring_core::document::identity::{Identity, Known};
+use ring_core::document::identity::{Identity, KnownValues};
 use ring_core::document::json::Json;
 use ring_core::document::merge::Document;
 use ring_core::document::version::{NEVER, NodeId};
@@ -39,11 +39,12 @@ pub fn states() -> Vec<State> {
         states.push(joining);
     }
     let begin = |kind, target| calm.next(|next| next.begin_change(kind, "why".into(), target));
-    let leaving = begin(Kind::Leave(NodeId(3)), calm.layout.without(|node| node == NodeId(3)));
+    let leaving =
+        begin(ChangeKind::Leave(NodeId(3)), calm.layout.without(|node| node == NodeId(3)));
     states.extend([
         leaving.next(State::switch_to_target),
         leaving,
-        begin(Kind::Copies(CollectionId(1), Copies::Anywhere(2)), calm.layout.clone()),
+        begin(ChangeKind::Copies(CollectionId(1), Copies::Anywhere(2)), calm.layout.clone()),
         calm.next(|next| next.remove_members(|node| node == NodeId(2))),
     ]);
     states.insert(0, calm);
@@ -82,10 +83,10 @@ pub fn identity(identity: &Identity, document: &Json) {
     let names = document.field_names().collect();
     identity.check_patch(document, &names, document).unwrap();
     let fields = identity.fields().iter().map(|path| (path.clone(), vec!["1".into()])).collect();
-    assert_eq!(identity.spans(&Known { ids: None, fields }).1.len(), 1);
+    assert_eq!(identity.spans(&KnownValues { ids: None, fields }).1.len(), 1);
 }
 
-pub fn link(link: &Link, document: &Json) {
+pub fn link(link: &ParentLink, document: &Json) {
     let mentions = link.mentions(document);
     let is_doomed = |value: &str| mentions.iter().any(|mention| mention.value == value);
     let action = if link.json_path.has_array() { Action::Pull } else { Action::Unset };

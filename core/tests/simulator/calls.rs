@@ -7,8 +7,8 @@ use std::sync::Arc;
 use ring_core::cluster::error::Error;
 use ring_core::cluster::quorum::Level;
 use ring_core::coordinator::commit::commit;
-use ring_core::coordinator::documents::Target;
-use ring_core::coordinator::write_set::{Body, Change, Condition, Floor, WriteSet};
+use ring_core::coordinator::documents::DocumentTarget;
+use ring_core::coordinator::write_set::{Body, Condition, Floor, PendingChange, WriteSet};
 use ring_core::document::json::Json;
 use ring_core::document::operations::Operation;
 use ring_core::ports::host::Host;
@@ -114,7 +114,11 @@ impl Calls {
     }
 
     pub fn put(&mut self, id: DocumentId, content: &str) {
-        self.write(id, &Change::Put(Body { content: json(content), expires_at: None }), None);
+        self.write(
+            id,
+            &PendingChange::Put(Body { content: json(content), expires_at: None }),
+            None,
+        );
     }
 
     pub fn put_if(&mut self, id: DocumentId, content: &str, expected: Option<String>) {
@@ -123,7 +127,7 @@ impl Calls {
     }
 
     pub fn delete(&mut self, id: DocumentId) {
-        self.write(id, &Change::Delete, None);
+        self.write(id, &PendingChange::Delete, None);
     }
 
     pub async fn operate(
@@ -137,13 +141,13 @@ impl Calls {
         Ok(())
     }
 
-    pub fn write(&mut self, (collection, key): DocumentId, change: &Change, floor: Floor) {
+    pub fn write(&mut self, (collection, key): DocumentId, change: &PendingChange, floor: Floor) {
         self.set.record(collection, key, change, self.level, floor);
     }
 
-    pub fn target(&self, (collection, key): DocumentId) -> Target<'_, Backend> {
+    pub fn target(&self, (collection, key): DocumentId) -> DocumentTarget<'_, Backend> {
         let pending = self.set.pending(collection, key, self.set.mark());
-        Target { host: &self.host, collection, key, level: self.level, pending }
+        DocumentTarget { host: &self.host, collection, key, level: self.level, pending }
     }
 
     /// It may end with no error and no acknowledgement, as when it is cancelled.

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::iter;
 
-use ring_core::cluster::change::Kind;
+use ring_core::cluster::change::ChangeKind;
 use ring_core::cluster::error::Error;
 use ring_core::cluster::quorum::Level;
 use ring_core::coordinator;
@@ -77,7 +77,7 @@ pub async fn commit(session: Session<'_>) {
     let is_leaving = cluster
         .change
         .as_ref()
-        .is_some_and(|it| it.kind == Kind::Leave(cluster.me) && it.target.is_some());
+        .is_some_and(|it| it.kind == ChangeKind::Leave(cluster.me) && it.target.is_some());
     let is_local = set.records().flat_map(|it| it.levels.each()).any(|it| it == Level::LocalQuorum)
         && world.plan.dcs > 1;
     let coverage_points = [

@@ -11,10 +11,10 @@ use ring_core::document::merge::Document;
 use ring_core::document::operations::Chunk;
 use ring_core::document::version::NodeId;
 use ring_core::maintenance::Policy;
-use ring_core::maintenance::migrate::Progress;
+use ring_core::maintenance::migrate::MigrationProgress;
 use ring_core::maintenance::tasks::{Hint, HintPlace, TaskStore};
 use ring_core::protocol::message::Write;
-use ring_core::protocol::outbox::{Backlog, DroppedHints, Entry, Receipt};
+use ring_core::protocol::outbox::{Backlog, DroppedHints, OutboxEntry, Receipt};
 use ring_core::protocol::paxos::{Acceptor, Ballot};
 use ring_core::protocol::report::{MoveProgress, TaskKind, Trouble};
 use uuid::Uuid;
@@ -39,9 +39,9 @@ pub struct Disk {
     /// By field.
     pub archive: BTreeMap<DocumentId, BTreeMap<String, Vec<Chunk>>>,
     /// Each entry with the number of its transaction.
-    pub outbox: [Vec<(u64, Entry)>; 2],
+    pub outbox: [Vec<(u64, OutboxEntry)>; 2],
     /// By ticket.
-    pub migrations: BTreeMap<u64, Progress>,
+    pub migrations: BTreeMap<u64, MigrationProgress>,
     /// How far each incarnation got, the current one last.
     pub incarnations: Vec<IncarnationCounter>,
     /// The last that each peer gave, with the cluster in which it did.

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::rc::Rc;
 
-use ring_core::cluster::change::Kind;
+use ring_core::cluster::change::ChangeKind;
 use ring_core::cluster::quorum::Level;
 use ring_core::cluster::state::{Cluster, CollectionId, State};
 use ring_core::document::key::Key;
@@ -300,13 +300,13 @@ fn coverage_point_of_switch(before: &State, after: &State) -> Option<CoveragePoi
     let ended = after.change_of(begun.job).filter(|change| change.target.is_none())?;
     match &ended.kind {
         _ if ended.is_cancelled => Some(CoveragePoint::ChangeCancelled),
-        Kind::Join(_) if after.layout.nodes.len() == before.layout.nodes.len() => {
+        ChangeKind::Join(_) if after.layout.nodes.len() == before.layout.nodes.len() => {
             Some(CoveragePoint::Replacement)
         }
-        Kind::Join(_) => Some(CoveragePoint::JoinWithData),
-        Kind::Leave(_) => Some(CoveragePoint::Leave),
-        Kind::Removal => None,
-        Kind::Copies(origin, copies) => {
+        ChangeKind::Join(_) => Some(CoveragePoint::JoinWithData),
+        ChangeKind::Leave(_) => Some(CoveragePoint::Leave),
+        ChangeKind::Removal => None,
+        ChangeKind::Copies(origin, copies) => {
             match (before.with_origin(*origin).ok()?.definition.copies.total(), copies.total()) {
                 (1, 3..) => Some(CoveragePoint::CopiesFromOne),
                 (5, ..=3) => Some(CoveragePoint::CopiesFromFive),

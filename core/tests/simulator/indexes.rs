@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use ring_core::cluster::state::CollectionId;
 use ring_core::document::key::{Key, Span};
 use ring_core::document::merge::Document;
-use ring_core::maintenance::search::{Order, Place, Search};
+use ring_core::maintenance::search::{Place, Search, SearchOrder};
 use ring_core::query::Digest;
 
 use crate::disk::Disk;
@@ -26,9 +26,9 @@ pub fn find(disk: &Disk, collection: CollectionId, search: &Search) -> Option<Ve
     match search {
         Search::Timeline { order, after, until, limit } => {
             let place = |(key, copy): (Key, &Document)| match order {
-                Order::Death => (copy.versions.dead_at(), key),
-                Order::Operation => (copy.versions.operated_at(), key),
-                Order::Writing => (copy.versions.written_at(), key),
+                SearchOrder::Death => (copy.versions.dead_at(), key),
+                SearchOrder::Operation => (copy.versions.operated_at(), key),
+                SearchOrder::Writing => (copy.versions.written_at(), key),
             };
             let mut places: Vec<Place> =
                 copies.map(place).filter(|place| place > after && place.0 <= *until).collect();

@@ -6,7 +6,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use ring_core::cluster::change::Kind;
+use ring_core::cluster::change::ChangeKind;
 use ring_core::cluster::state::{Cluster, State};
 use ring_core::control::changes;
 use ring_core::document::version::NodeId;
@@ -57,7 +57,8 @@ pub fn can_lose(world: &World, id: NodeId) -> bool {
     let survivors = latest.member_ids().into_iter().filter(|&node| node != id);
     let states = survivors.filter_map(|node| Some(world.node_of(node)?.cluster()));
     let best_known = states.filter(|state| state.id == latest.id).max_by_key(|state| state.epoch);
-    let is_leaving = |node| latest.change.as_ref().is_some_and(|it| it.kind == Kind::Leave(node));
+    let is_leaving =
+        |node| latest.change.as_ref().is_some_and(|it| it.kind == ChangeKind::Leave(node));
     let staying = latest.voters().into_iter().filter(|&node| !is_leaving(node)).count();
     staying >= 3
         && best_known.is_some_and(|known| !is_one_of_two_voters(&known, id))

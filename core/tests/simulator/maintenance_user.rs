@@ -3,14 +3,14 @@
 use std::rc::Rc;
 
 use ring_core::cluster::error::Error;
-use ring_core::cluster::reference::{Link, Reference};
+use ring_core::cluster::reference::{ParentLink, Reference};
 use ring_core::cluster::state::{Collection, CollectionId};
 use ring_core::control::{migrations, references};
 use ring_core::document::identity::Identity;
 use ring_core::document::json::Json;
 use ring_core::document::json_path::JsonPath;
 use ring_core::document::version::micros;
-use ring_core::maintenance::migrate::{self, Assignment, Progress, Status, Verdict};
+use ring_core::maintenance::migrate::{self, Assignment, MigrationProgress, Status, Verdict};
 use ring_core::maintenance::tasks::TaskStore;
 use ring_core::maintenance::{Pace, purge, repair, sweep};
 use ring_core::ports::host::Host;
@@ -66,7 +66,7 @@ pub fn reference(world: &World, parent: CollectionId) -> Option<Reference> {
     Some(Reference {
         id: 0,
         parent,
-        link: Link { json_path, prefix: None, parent: Identity::default() },
+        link: ParentLink { json_path, prefix: None, parent: Identity::default() },
         action,
         grace: if world.is_sabotaged(Sabotage::GraceIsSkipped) { 0 } else { micros(grace) },
         missing_grace: missing_grace.map(micros),
@@ -91,7 +91,7 @@ pub fn assignment(host: &Backend, origin: CollectionId) -> Assignment {
 async fn migrate(host: &Backend, collection: &Collection) -> Result<u64, Error> {
     let assignment = assignment(host, collection.origin);
     let migration = migrations::start(host, &assignment, false).await?;
-    let mut progress = Progress::new(&assignment);
+    let mut progress = MigrationProgress::new(&assignment);
     while migration.status == Status::Running && progress.unread.is_some() {
         let evaluate = |page: &[(_, &Json)]| Ok(page.iter().map(|row| added_to(row.1)).collect());
         (progress, _) = migrate::step(host, collection, &migration, progress, 2, evaluate).await?;

@@ -5,11 +5,11 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use ring_core::cluster::quorum::Level;
-use ring_core::cluster::reference::{Action, Link, Reference};
+use ring_core::cluster::reference::{Action, ParentLink, Reference};
 use ring_core::cluster::state::{CollectionId, CollectionName, Definition};
 use ring_core::control::{collections, references};
 use ring_core::coordinator;
-use ring_core::coordinator::documents::Target;
+use ring_core::coordinator::documents::DocumentTarget;
 use ring_core::coordinator::write_set::WriteSet;
 use ring_core::document::identity::{Identity, Path};
 use ring_core::document::json_path::JsonPath;
@@ -125,7 +125,9 @@ impl Stage {
     async fn child(&self) -> Option<Fields> {
         let (collection, key) = self.child;
         let get = async move |host: Backend| {
-            Target { host: &host, collection, key, level: Level::All, pending: None }.get().await
+            DocumentTarget { host: &host, collection, key, level: Level::All, pending: None }
+                .get()
+                .await
         };
         let mut found = to_fields(&self.on(0, get).await.unwrap()?);
         found.remove(BASE_FIELD);
@@ -299,7 +301,7 @@ fn a_copied_field_follows_its_parent_unless_the_sweep_is_paused() {
         stage.put(0, Level::All, stage.child, &[("c", 1)]).await;
         let copying = async move |host: Backend| {
             let reference = Reference {
-                link: Link { json_path: JsonPath::parse("c")?, prefix: None, parent: by_key },
+                link: ParentLink { json_path: JsonPath::parse("c")?, prefix: None, parent: by_key },
                 copy: [("b".into(), Path::parse("a")?)].into(),
                 ..maintenance_user::reference(&host.server.world, parents).unwrap()
             };

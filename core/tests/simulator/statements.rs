@@ -3,13 +3,13 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 
-use ring_core::cluster::change::Kind;
+use ring_core::cluster::change::ChangeKind;
 use ring_core::cluster::error::Error;
 use ring_core::cluster::quorum::Level;
 use ring_core::cluster::state::{CollectionId, CollectionName};
-use ring_core::coordinator::documents::Target;
-use ring_core::coordinator::scan::{Row, Scan};
-use ring_core::coordinator::write_set::{Body, Change, Edit, Floor, Mark, WriteSet};
+use ring_core::coordinator::documents::DocumentTarget;
+use ring_core::coordinator::scan::{Scan, ScanRow};
+use ring_core::coordinator::write_set::{Body, Edit, Floor, LogPosition, PendingChange, WriteSet};
 use ring_core::document::key::{Key, Span};
 use ring_core::ports::host::Host;
 use ring_core::protocol::message::ScanFilter;
@@ -26,7 +26,7 @@ use crate::world::World;
 pub type Intents = BTreeMap<DocumentId, Intent>;
 
 #[derive(Clone)]
-pub struct Savepoint(Mark, Intents);
+pub struct Savepoint(LogPosition, Intents);
 
 /// An open transaction.
 pub struct Session<'a> {
@@ -62,11 +62,11 @@ impl<'a> Session<'a> {
     pub fn put(&mut self, id: DocumentId, fields: Fields, floor: Floor) {
         let body =
             Body { content: to_json(&fields), expires_at: fields.get(EXPIRY_FIELD).copied() };
-        self.write(id, &Change::Put(body), floor, Effect::Put(fields), self.tick());
+        self.write(id, &PendingChange::Put(body), floor, Effect::Put(fields), self.tick());
     }
 
     pub fn delete(&mut self, id: DocumentId) {
-        self.write(id, &Change::Delete, None, Effect::Delete, self.tick());
+        self.write(id, &PendingChange::Delete, None, Effect::Delete, self.tick());
     }
 
     pub async fn patch(
@@ -113,7 +113,7 @@ impl<'a> Session<'a> {
                 Effect::Delete
             }
             None => {
-                if let Change::Patch { seen, .. } = &change {
+                if let PendingChange::Patch { seen, .. } = &change {
                     self.observe(id, began, Some(to_fields(&seen.document.content)));
                 }
                 Effect::Patch(written.collect())
@@ -128,7 +128,7 @@ impl<'a> Session<'a> {
         let found = self.target(id).get().await?;
         self.observe(id, began, found.as_ref().map(to_fields));
         self.world().history().count(CoveragePoint::Get);
-        if matches!(&self.host.cluster().change, Some(change) if matches!(change.kind, Kind::Copies(..)))
+        if matches!(&self.host.cluster().change, Some(change) if matches!(change.kind, ChangeKind::Copies(..)))
         {
             self.world().history().count(CoveragePoint::ReadWhileCopiesChange);
         }
@@ -150,7 +150,7 @@ impl<'a> Session<'a> {
         scan.committed.page_rows = page_rows;
         scan.committed.scan_filter = predicate.and_then(|it| self.scan_filter_for(it));
         let mut rows = BTreeMap::new();
-        while let Some(Row { key, content, .. }) = scan.next(self.host, &self.set).await? {
+        while let Some(ScanRow { key, content, .. }) = scan.next(self.host, &self.set).await? {
             if rows.keys().next_back() >= Some(&key) {
                 let what = "a scan returned it twice, or out of order".into();
                 world.broke(Promise::Completeness, Some((collection, key)), what);
@@ -208,16 +208,16 @@ impl<'a> Session<'a> {
         if is_weakened && self.level == Level::Quorum { Level::One } else { self.level }
     }
 
-    fn target(&self, (collection, key): DocumentId) -> Target<'a, Backend> {
+    fn target(&self, (collection, key): DocumentId) -> DocumentTarget<'a, Backend> {
         let set = self.set.borrow();
         let pending = set.pending(collection, key, set.mark());
-        Target { host: self.host, collection, key, level: self.level_in_use(), pending }
+        DocumentTarget { host: self.host, collection, key, level: self.level_in_use(), pending }
     }
 
     fn write(
         &mut self,
         id: DocumentId,
-        change: &Change,
+        change: &PendingChange,
         floor: Floor,
         effect: Effect,
         began: Tick,
@@ -226,7 +226,7 @@ impl<'a> Session<'a> {
         let mut statements = self.intents.remove(&id).map_or(Vec::new(), |old| old.statements);
         statements.push((self.level, began));
         let base = match change {
-            Change::Patch { seen, .. } => seen.document.versions.base_version(),
+            PendingChange::Patch { seen, .. } => seen.document.versions.base_version(),
             _ => None,
         };
         self.intents.insert(id, Intent { effect, statements, base });

@@ -14,14 +14,14 @@ use ring_core::document::key::{Key, Span};
 use ring_core::document::merge::{Document, Versions};
 use ring_core::document::operations::Chunk;
 use ring_core::document::version::NodeId;
-use ring_core::maintenance::migrate::{Assignment, Progress};
-use ring_core::maintenance::search::{Order, Place, Search};
+use ring_core::maintenance::migrate::{Assignment, MigrationProgress};
+use ring_core::maintenance::search::{Place, Search, SearchOrder};
 use ring_core::maintenance::watermark::{Watermark, WatermarkStatus};
 use ring_core::ports::store::{Store, Visitor};
 use ring_core::protocol::message::{Failure, IndexProgress, Reply, Select};
-use ring_core::protocol::outbox::{Backlog, Entry};
+use ring_core::protocol::outbox::{Backlog, OutboxEntry};
 use ring_core::protocol::paxos::Acceptor;
-use ring_core::protocol::report::Report;
+use ring_core::protocol::report::NodeReport;
 use ring_core::query::{Digest, Query};
 use ring_core::replica::archive::ChunkStack;
 
@@ -64,7 +64,7 @@ enum Change {
     Drop(DocumentId),
     SetAside,
     IncarnationCounter(IncarnationCounter),
-    Outbox(usize, Entry),
+    Outbox(usize, OutboxEntry),
     Assignment(Box<Assignment>),
 }
 
@@ -226,7 +226,7 @@ impl<'a> Transaction<'a> {
                     *disk.incarnations.last_mut().expect("a run has begun") = counter
                 }
                 Change::Assignment(assignment) => {
-                    disk.migrations.insert(assignment.ticket, Progress::new(&assignment));
+                    disk.migrations.insert(assignment.ticket, MigrationProgress::new(&assignment));
                 }
                 Change::Outbox(half, entry) => disk.outbox[half].push((self.number, entry)),
             }
@@ -425,7 +425,7 @@ impl Store for Transaction<'_> {
     }
 
     fn find(&self, collection: CollectionId, search: &Search) -> Option<Vec<Place>> {
-        let is_for_fold = matches!(search, Search::Timeline { order: Order::Operation, .. });
+        let is_for_fold = matches!(search, Search::Timeline { order: SearchOrder::Operation, .. });
         let is_hidden = is_for_fold && self.server.world.is_sabotaged(Sabotage::NothingIsFolded);
         indexes::find(&self.disk(), collection, search).filter(|_| !is_hidden)
     }
@@ -491,15 +491,18 @@ impl Store for Transaction<'_> {
         self.server.earn(trust);
     }
 
-    fn report(&self) -> Report {
-        Report { clock: self.server.world.wall_time(self.server.index), ..Report::default() }
+    fn report(&self) -> NodeReport {
+        NodeReport {
+            clock: self.server.world.wall_time(self.server.index),
+            ..NodeReport::default()
+        }
     }
 
     fn assign(&self, assignment: &Assignment) {
         self.change(Change::Assignment(Box::new(assignment.clone())));
     }
 
-    fn migration_progress(&self) -> Vec<(u64, Progress)> {
+    fn migration_progress(&self) -> Vec<(u64, MigrationProgress)> {
         self.disk().migrations.clone().into_iter().collect()
     }
 
@@ -507,7 +510,7 @@ impl Store for Transaction<'_> {
         self.disk().outbox_bytes() + bytes <= self.server.world.plan.outbox_bytes
     }
 
-    fn append_to_outbox(&self, entry: &Entry) {
+    fn append_to_outbox(&self, entry: &OutboxEntry) {
         let half = self.server.active_half.get();
         self.share(Lock::Outbox(half));
         self.change(Change::Outbox(half, entry.clone()));

@@ -2,7 +2,7 @@
 
 use pgrx_tests::tending::{start, untended};
 use pgrx_tests::{Sql, assert_sqlstate, eventually};
-use ring_core::cluster::change::Kind;
+use ring_core::cluster::change::ChangeKind;
 use ring_core::cluster::layout::Copies;
 use ring_core::cluster::state::{HiddenKind, Index, IndexDefinition, State};
 use ring_core::document::codec::{self, PROTOCOL};
@@ -74,9 +74,9 @@ fn a_state_or_a_ballot_that_would_stop_a_node_for_good_is_refused() {
             assert!(matches!(hidden.hidden, Some((HiddenKind::Votes, _))));
             hidden.name.schema = "ring_store".into();
         },
-        |it| it.begin_change(Kind::Join(it.members[0].id), "".into(), it.layout.clone()),
+        |it| it.begin_change(ChangeKind::Join(it.members[0].id), "".into(), it.layout.clone()),
         |it| {
-            it.begin_change(Kind::Leave(it.members[0].id), "".into(), it.layout.clone());
+            it.begin_change(ChangeKind::Leave(it.members[0].id), "".into(), it.layout.clone());
             it.switch_to_target();
         },
     ];

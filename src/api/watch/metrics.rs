@@ -1,10 +1,10 @@
 //! Health and counters in Prometheus's text format, version 0.0.4.
 
 use pgrx::pg_extern;
-use ring_core::admin::health::Survey;
+use ring_core::admin::health::HealthSurvey;
 use ring_core::document::version::Micros;
-use ring_core::ports::stats::Tally;
-use ring_core::protocol::report::Report;
+use ring_core::ports::stats::StatsSnapshot;
+use ring_core::protocol::report::NodeReport;
 
 use super::stats::tallies;
 use super::{backlog, examine};
@@ -12,7 +12,7 @@ use super::{backlog, examine};
 #[pg_extern]
 fn metrics() -> String {
     let (checks, survey) = examine();
-    let mut page = Page::default();
+    let mut page = MetricsText::default();
     page.gauge("info", "The release of pg_ring.").add(&[("version", crate::RELEASE)], 1.0);
     let is_ready = survey.as_ref().is_some_and(|survey| survey.obstacle.is_none());
     page.gauge("ready", "Whether this node serves at quorum.").add(&[], is_ready.into());
@@ -30,7 +30,7 @@ fn metrics() -> String {
     page.text
 }
 
-fn describe_cluster(page: &mut Page, survey: &Survey) {
+fn describe_cluster(page: &mut MetricsText, survey: &HealthSurvey) {
     let cluster = &survey.cluster;
     page.gauge("node_up", "Whether a member answers this node.");
     let answered = survey.reports.iter().map(|(node, _)| (*node, 1.0));
@@ -45,7 +45,7 @@ fn describe_cluster(page: &mut Page, survey: &Survey) {
     survey.watermark_age().inspect(|&age| page.add(&[], seconds(age)));
 }
 
-fn describe_node(page: &mut Page, survey: &Survey, report: &Report) {
+fn describe_node(page: &mut MetricsText, survey: &HealthSurvey, report: &NodeReport) {
     page.gauge("backlog_age_seconds", "The age of the oldest hint for a member.");
     for peer in survey.cluster.peers() {
         let owed = report.owed.iter().find(|owed| owed.node == peer.id);
@@ -60,7 +60,7 @@ fn describe_node(page: &mut Page, survey: &Survey, report: &Report) {
     survey.usual_clock().inspect(|&usual| page.add(&[], ahead(usual)));
 }
 
-fn describe_requests(page: &mut Page) {
+fn describe_requests(page: &mut MetricsText) {
     let tallies = tallies();
     page.begin("request_duration_seconds", "histogram", "How long requests took.");
     for (kind, tally) in &tallies {
@@ -71,7 +71,7 @@ fn describe_requests(page: &mut Page) {
         page.add_part("_sum", &[("kind", kind)], tally.time.as_micros() as f64 / 1e6);
         page.add_part("_count", &[("kind", kind)], tally.requests() as f64);
     }
-    let mut counter = |name, help, count: fn(&Tally) -> u64| {
+    let mut counter = |name, help, count: fn(&StatsSnapshot) -> u64| {
         page.begin(name, "counter", help);
         tallies.iter().for_each(|(kind, tally)| page.add(&[("kind", kind)], count(tally) as f64));
     };
@@ -85,13 +85,13 @@ fn seconds(time: Micros) -> f64 {
 }
 
 #[derive(Default)]
-struct Page {
+struct MetricsText {
     text: String,
     /// The metric that samples are added to.
     name: &'static str,
 }
 
-impl Page {
+impl MetricsText {
     fn begin(&mut self, name: &'static str, kind: &str, help: &'static str) {
         self.name = name;
         self.text += &format!("# HELP pg_ring_{name} {help}\n# TYPE pg_ring_{name} {kind}\n");

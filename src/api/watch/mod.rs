@@ -13,7 +13,7 @@ use pgrx::iter::TableIterator;
 use pgrx::pg_sys::Oid;
 use pgrx::{name, pg_extern};
 use ring_core::admin::health::readiness::{self, Obstacle};
-use ring_core::admin::health::{self, Check, Survey};
+use ring_core::admin::health::{self, Check, HealthSurvey};
 use ring_core::cluster::quorum::Level;
 use ring_core::cluster::state::Collection;
 use ring_core::document::version::NodeId;
@@ -71,11 +71,11 @@ fn health_list() -> TableIterator<
 }
 
 /// There is no survey if this node has no cluster state to go by.
-fn examine() -> (Vec<Check>, Option<Survey>) {
+fn examine() -> (Vec<Check>, Option<HealthSurvey>) {
     if let Err(obstacle) = check_catalog() {
         return (health::checks_in_the_dark(&obstacle), None);
     }
-    let survey = host::run(async |host| Survey::take(host, has_maintenance_worker).await);
+    let survey = host::run(async |host| HealthSurvey::take(host, has_maintenance_worker).await);
     (survey.checks(), Some(survey))
 }
 

@@ -5,7 +5,7 @@ use std::f64::consts::TAU;
 use pgrx::iter::SetOfIterator;
 use pgrx::pg_extern;
 use ring_core::admin::health::readiness::is_leaving;
-use ring_core::admin::health::{Check, Survey};
+use ring_core::admin::health::{Check, HealthSurvey};
 use ring_core::cluster::placement::Placement;
 use ring_core::cluster::state::Member;
 use ring_core::document::version::NodeId;
@@ -30,12 +30,12 @@ fn picture() -> SetOfIterator<'static, String> {
 }
 
 struct Drawing {
-    survey: Survey,
+    survey: HealthSurvey,
     owners: Placement,
 }
 
 impl Drawing {
-    fn new(survey: Survey) -> Drawing {
+    fn new(survey: HealthSurvey) -> Drawing {
         Drawing { owners: survey.cluster.owners(), survey }
     }
 
@@ -102,7 +102,7 @@ impl Drawing {
     }
 
     fn state(&self, node: NodeId) -> &'static str {
-        let Survey { cluster, silent, .. } = &self.survey;
+        let HealthSurvey { cluster, silent, .. } = &self.survey;
         match self.survey.report_of(node) {
             Some(_) if cluster.joiner() == Some(node) => "joining",
             Some(_) if is_leaving(cluster, node) => "leaving",

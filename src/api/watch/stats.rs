@@ -2,12 +2,12 @@
 
 use pgrx::iter::TableIterator;
 use pgrx::{name, pg_extern};
-use ring_core::ports::stats::{Kind, Tally};
+use ring_core::ports::stats::{StatsKind, StatsSnapshot};
 
 use crate::pg::shmem::shared;
 
-pub(super) fn tallies() -> [(&'static str, Tally); Kind::EACH.len()] {
-    Kind::EACH.map(|kind| (kind.name(), shared().this_database().stats.tally(kind)))
+pub(super) fn tallies() -> [(&'static str, StatsSnapshot); StatsKind::EACH.len()] {
+    StatsKind::EACH.map(|kind| (kind.name(), shared().this_database().stats.tally(kind)))
 }
 
 #[pg_extern]

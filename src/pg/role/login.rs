@@ -15,7 +15,7 @@ use std::sync::OnceLock;
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, XactEvent};
 
-use self::hang_up::Watch;
+use self::hang_up::HangUpWatch;
 use crate::pg::{catalog, compat, xact};
 
 type Hook = Option<unsafe extern "C-unwind" fn(port: *mut c_void, status: c_int)>;
@@ -57,7 +57,7 @@ pub struct LoginGate {
 static INSTALLED: OnceLock<(LoginGate, Hook)> = OnceLock::new();
 
 thread_local! {
-    static WAIVED: Cell<Option<(Reserved, Watch)>> = const { Cell::new(None) };
+    static WAIVED: Cell<Option<(Reserved, HangUpWatch)>> = const { Cell::new(None) };
 }
 
 /// For the logins that count towards `max_connections`, on a server that runs our workers.
@@ -77,7 +77,7 @@ pub fn install(login_gate: LoginGate) {
         }
         let reserved = compat::replace_reserved_connections(Reserved::default());
         if (login_gate.has_peers)(reserved) {
-            WAIVED.set(Some((reserved, Watch::start())));
+            WAIVED.set(Some((reserved, HangUpWatch::start())));
         } else {
             compat::replace_reserved_connections(reserved);
         }

@@ -115,7 +115,7 @@ pub fn is_claimed_by_another(cluster: &Cluster) -> bool {
     can_be_displaced(cluster) && claim().is_some_and(|claimant| claimant != cluster.id)
 }
 
-fn refusal() -> error::Report {
+fn refusal() -> error::UserError {
     let message = format!("this node refuses to serve: {}", Obstacle::Displaced);
     error::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, message).hint(Obstacle::Displaced.hint())
 }

@@ -12,30 +12,34 @@ use ring_core::cluster::state::{CollectionId, CollectionName};
 use ring_core::control::declarations::{self, Declaration, Origins};
 use ring_core::coordinator::write_set::{Condition, WriteSet};
 
-use super::{DRAFT, LAST_CALL, STEPS, Step, commit_first, prepare, take_draft};
+use super::{DRAFT, DeclarationStep, LAST_CALL, STEPS, commit_first, prepare, take_draft};
 use crate::pg::spill::TempSpill;
 use crate::pg::xact;
 use crate::runtime::error::{self, OrRaise};
-use crate::storage::drafts::{self, Cause, Draft};
+use crate::storage::drafts::{self, Cause, CollectionDraft};
 use crate::storage::{catalog, rights};
 use crate::txn::cluster;
 
-pub struct Commit<'a> {
-    steps: Vec<Step>,
-    drafts: Vec<Draft>,
+pub struct DeclarationCommit<'a> {
+    steps: Vec<DeclarationStep>,
+    drafts: Vec<CollectionDraft>,
     /// Whether a failure from now on leaves something behind.
     exposed: &'a Cell<bool>,
 }
 
-impl<'a> Commit<'a> {
+impl<'a> DeclarationCommit<'a> {
     /// Afterwards `writes` has only what is to be written. Returns what is left for after that.
-    pub fn begin(writes: &mut WriteSet<TempSpill>, exposed: &'a Cell<bool>) -> Option<Commit<'a>> {
+    pub fn begin(
+        writes: &mut WriteSet<TempSpill>,
+        exposed: &'a Cell<bool>,
+    ) -> Option<DeclarationCommit<'a>> {
         if !super::exist() {
             return None;
         }
         LAST_CALL.take();
-        let has_calls =
-            STEPS.with_borrow(|steps| steps.iter().any(|(_, it)| matches!(it, Step::Call { .. })));
+        let has_calls = STEPS.with_borrow(|steps| {
+            steps.iter().any(|(_, it)| matches!(it, DeclarationStep::Call { .. }))
+        });
         if !writes.is_empty() && !has_calls {
             // So that what is bound to fail does so before anything is written.
             prepare(c"COMMIT");
@@ -43,7 +47,7 @@ impl<'a> Commit<'a> {
         }
         DRAFT.take();
         let steps = STEPS.take().into_iter().map(|(_, step)| step).collect();
-        let commit = Commit { steps, drafts: drafts::all(), exposed };
+        let commit = DeclarationCommit { steps, drafts: drafts::all(), exposed };
         drafts::forget_from(0);
         if !commit.drafts.is_empty() {
             catalog::announce_change();
@@ -75,7 +79,7 @@ impl<'a> Commit<'a> {
     fn fates(&self) -> BTreeMap<CollectionId, Option<CollectionId>> {
         let cluster = catalog::current().cluster.clone();
         let mut fates = BTreeMap::new();
-        for Draft { collection, cause, .. } in &self.drafts {
+        for CollectionDraft { collection, cause, .. } in &self.drafts {
             let origin = collection.origin;
             if matches!(cause, Cause::Truncated | Cause::Dropped) {
                 fates.values_mut().filter(|it| **it == Some(origin)).for_each(|it| *it = None);
@@ -94,18 +98,20 @@ impl<'a> Commit<'a> {
         let (mut tables, mut created) = (BTreeMap::new(), Vec::new());
         for step in self.steps {
             match step {
-                Step::Declare(declaration) => {
+                DeclarationStep::Declare(declaration) => {
                     if let Declaration::Create { name, .. } = &declaration {
                         created.push(name.clone());
                     }
                     batch.push(declaration);
                 }
-                Step::Call { run, .. } => {
+                DeclarationStep::Call { run, .. } => {
                     agree(&std::mem::take(&mut batch), &mut origins, self.exposed);
                     run(&origins);
                     self.exposed.set(true);
                 }
-                Step::ApplyRights { table, origin } => drop(tables.insert(origin, table)),
+                DeclarationStep::ApplyRights { table, origin } => {
+                    drop(tables.insert(origin, table))
+                }
             }
         }
         agree(&batch, &mut origins, self.exposed);

@@ -22,7 +22,7 @@ const REDIAL_AFTER: Duration = Duration::from_millis(100);
 const REDIAL_IDLE_AFTER: Duration = Duration::from_secs(1);
 const LOCK_TROUBLES: [&str; 2] = ["55P03", "40P01"];
 
-enum State {
+enum ConnectionState {
     Closed,
     Dialling(Box<Dial>),
     Open(Connection),
@@ -51,7 +51,7 @@ pub struct PeerConnection<T> {
     /// Why its last dial failed, until one succeeds.
     pub refusal: Option<String>,
     kind: TrafficClass,
-    state: State,
+    state: ConnectionState,
     dialled_at: Option<Instant>,
     labelled_at: Micros,
     last_way: Way,
@@ -60,15 +60,15 @@ pub struct PeerConnection<T> {
 impl<T> PeerConnection<T> {
     pub fn new(kind: TrafficClass) -> Self {
         let (refusal, dialled_at, labelled_at, last_way) = Default::default();
-        let (queue, state) = (BatchQueue::new(kind), State::Closed);
+        let (queue, state) = (BatchQueue::new(kind), ConnectionState::Closed);
         PeerConnection { queue, refusal, kind, state, dialled_at, labelled_at, last_way }
     }
 
     pub fn add_interests(&self, interests: &mut Vec<Interest>) {
         match &self.state {
-            State::Open(connection) => interests.extend(connection.interest()),
-            State::Dialling(dial) => interests.extend(dial.interests()),
-            State::Closed => {}
+            ConnectionState::Open(connection) => interests.extend(connection.interest()),
+            ConnectionState::Dialling(dial) => interests.extend(dial.interests()),
+            ConnectionState::Closed => {}
         }
     }
 
@@ -91,8 +91,8 @@ impl<T> PeerConnection<T> {
             let opened = (!was_open && self.is_open()).then_some(Sign::Opened);
             return opened.or((finished.len() > finished_before).then_some(Sign::Answered));
         };
-        if !matches!(&self.state, State::Dialling(dial) if dial.is_resolving()) {
-            self.state = State::Closed;
+        if !matches!(&self.state, ConnectionState::Dialling(dial) if dial.is_resolving()) {
+            self.state = ConnectionState::Closed;
         }
         finished.extend(self.queue.fail_in_flight(Failure::Failed(cause.clone())));
         // What waited behind a connection that had worked gets the next one.
@@ -105,26 +105,27 @@ impl<T> PeerConnection<T> {
     }
 
     fn is_open(&self) -> bool {
-        matches!(self.state, State::Open(_))
+        matches!(self.state, ConnectionState::Open(_))
     }
 
     fn dial(&mut self, address: &Address, stays_open: bool, turn: Turn) -> Result<(), Broken> {
         let has_work = self.queue.has_waiting();
         let pause =
             if has_work || self.refusal.is_none() { REDIAL_AFTER } else { REDIAL_IDLE_AFTER };
-        if matches!(self.state, State::Closed)
+        if matches!(self.state, ConnectionState::Closed)
             && (has_work || stays_open)
             && self.dialled_at.is_none_or(|then| turn.now >= then + pause)
         {
             self.dialled_at = Some(turn.now);
             let label = self.next_label(address, turn.me);
             let dial = Dial::begin(address, self.kind, label, self.last_way, turn.now)?;
-            self.state = State::Dialling(Box::new(dial));
+            self.state = ConnectionState::Dialling(Box::new(dial));
         }
-        if let State::Dialling(dial) = &mut self.state
+        if let ConnectionState::Dialling(dial) = &mut self.state
             && let Some((way, connection)) = dial.advance(address, turn.ready, turn.now)?
         {
-            (self.state, self.last_way, self.refusal) = (State::Open(connection), way, None);
+            (self.state, self.last_way, self.refusal) =
+                (ConnectionState::Open(connection), way, None);
         }
         Ok(())
     }
@@ -140,7 +141,7 @@ impl<T> PeerConnection<T> {
     }
 
     fn receive(&mut self, turn: Turn, finished: &mut Vec<Finished<T>>) -> Result<(), Broken> {
-        let State::Open(connection) = &mut self.state else { return Ok(()) };
+        let ConnectionState::Open(connection) = &mut self.state else { return Ok(()) };
         // TLS can hold data that the socket no longer shows, so ticks read too.
         if connection.is_among(turn.ready) || (turn.ticking && self.queue.working_since().is_some())
         {
@@ -165,7 +166,7 @@ impl<T> PeerConnection<T> {
     }
 
     fn send(&mut self, now: Instant) -> Result<(), Broken> {
-        let State::Open(connection) = &mut self.state else { return Ok(()) };
+        let ConnectionState::Open(connection) = &mut self.state else { return Ok(()) };
         while let Some(batch) = self.queue.next_batch(now) {
             connection.call(&batch)?;
         }

@@ -19,7 +19,7 @@ use super::ClientId;
 use super::connection::{PeerConnection, Turn};
 use super::gossiper::Gossiper;
 use super::peer::Peer;
-use super::supervisor::{Change, Supervisor};
+use super::supervisor::{Supervisor, WorkerEvent};
 use crate::pg::os;
 use crate::pg::shmem::shared;
 use crate::pg::wait::Interest;
@@ -142,17 +142,19 @@ impl Database {
         };
         let change =
             stopped.or_else(|| may_start.then(|| self.maintenance_worker.start_if_due(now))?);
-        let started = matches!(change, Some(Change::Started));
+        let started = matches!(change, Some(WorkerEvent::Started));
         self.follow_maintenance_worker(change);
         started
     }
 
-    fn follow_maintenance_worker(&mut self, change: Option<Change>) {
-        let (Some(Change::Stopped) | Some(Change::Unavailable(_))) = change else { return };
+    fn follow_maintenance_worker(&mut self, change: Option<WorkerEvent>) {
+        let (Some(WorkerEvent::Stopped) | Some(WorkerEvent::Unavailable(_))) = change else {
+            return;
+        };
         for queue in self.to_maintenance_worker.values_mut() {
             let stopped = Failure::Failed("its pg_ring keeper stopped".into());
             self.finished.extend(queue.fail_in_flight(stopped));
-            if let Some(Change::Unavailable(cause)) = change {
+            if let Some(WorkerEvent::Unavailable(cause)) = change {
                 self.finished.extend(queue.fail_waiting(cause));
             }
         }

@@ -26,7 +26,7 @@ pub struct Supervisor {
     start_at: Instant,
 }
 
-pub enum Change {
+pub enum WorkerEvent {
     Started,
     Stopped,
     /// Whatever waits for a maintenance worker will not get one, for this reason.
@@ -66,20 +66,20 @@ impl Supervisor {
     }
 
     /// Asking Postgres about a worker takes a lock, so a ready one is looked at only on ticks.
-    pub fn check(&mut self, now: Instant) -> Option<Change> {
+    pub fn check(&mut self, now: Instant) -> Option<WorkerEvent> {
         self.child.take_if(|child| child.has_stopped())?;
         self.start_at = now + RETRY_AFTER;
         if self.client.take().is_some() {
             self.want();
         }
         Some(if self.has_given_up() {
-            Change::Unavailable("its pg_ring keeper does not start: see the server's log")
+            WorkerEvent::Unavailable("its pg_ring keeper does not start: see the server's log")
         } else {
-            Change::Stopped
+            WorkerEvent::Stopped
         })
     }
 
-    pub fn start_if_due(&mut self, now: Instant) -> Option<Change> {
+    pub fn start_if_due(&mut self, now: Instant) -> Option<WorkerEvent> {
         if self.child.is_some() || self.tries_left == 0 || now < self.start_at {
             return None;
         }
@@ -87,9 +87,9 @@ impl Supervisor {
             Child::start("pg_ring keeper", maintenance_worker::FUNCTION, self.database, "");
         if self.child.is_none() {
             self.start_at = now + RETRY_AFTER;
-            return Some(Change::Unavailable(NO_SLOT_FOR_MAINTENANCE_WORKER));
+            return Some(WorkerEvent::Unavailable(NO_SLOT_FOR_MAINTENANCE_WORKER));
         }
         self.tries_left -= 1;
-        Some(Change::Started)
+        Some(WorkerEvent::Started)
     }
 }

@@ -1,11 +1,11 @@
-//! What `pg_dump` holds of a cluster: rows of a format number, an [`Entry`] as JSON, and a document.
+//! What `pg_dump` holds of a cluster: rows of a format number, an [`DumpEntry`] as JSON, and a document.
 //!
 //! Each collection has a `begin` row and then its documents. The last row has all the definitions,
 //! and says how many documents came before. Nothing takes effect without it, so neither a reader nor
 //! the sweeper ever sees part of a restore.
 //!
 //! A document travels as readers see it, with its time but not its versions, which mean nothing in
-//! another cluster. The names of all fields below an [`Entry`] are part of the format.
+//! another cluster. The names of all fields below an [`DumpEntry`] are part of the format.
 
 pub mod restore;
 pub mod take;
@@ -38,15 +38,15 @@ pub enum DumpError {
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Entry {
+pub enum DumpEntry {
     Begin { collection: CollectionId, identity: Identity },
-    Document(Record),
+    Document(DocumentRecord),
     End(Manifest),
 }
 
 /// All of a document but its content.
 #[derive(Serialize, Deserialize)]
-pub struct Record {
+pub struct DocumentRecord {
     pub collection: CollectionId,
     pub id: Uuid,
     /// Of its last write, or else of its death.
@@ -85,12 +85,12 @@ pub struct Listing {
     pub may_seem_to_dangle: bool,
 }
 
-impl Entry {
+impl DumpEntry {
     pub fn print(&self) -> String {
         serde_json::to_string(self).expect("an entry can be printed")
     }
 
-    pub fn parse(format: i32, text: &str) -> Result<Entry, DumpError> {
+    pub fn parse(format: i32, text: &str) -> Result<DumpEntry, DumpError> {
         if format != FORMAT {
             return Err(DumpError::UnknownFormat(format));
         }

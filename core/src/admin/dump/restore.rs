@@ -1,6 +1,6 @@
 //! Makes a dump's rows the documents and the state of a cluster of one.
 
-use super::{Death, DumpError, Listing, Manifest, Record};
+use super::{Death, DocumentRecord, DumpError, Listing, Manifest};
 use crate::cluster::state::{Cluster, Collection, CollectionId, State};
 use crate::document::json::Json;
 use crate::document::merge::Document;
@@ -14,7 +14,7 @@ pub fn check_is_new(cluster: &Cluster) -> Result<(), DumpError> {
     is_new.then_some(()).ok_or(DumpError::NotNew)
 }
 
-impl Record {
+impl DocumentRecord {
     /// As if `me` had written it, at its time.
     pub fn document(&self, me: NodeId, content: Option<&str>) -> Result<Document, DumpError> {
         let time = self.time.min(NEVER - 1);

@@ -1,12 +1,12 @@
 //! Reads a whole cluster as the rows of a dump, a page at a time, and always at `quorum`.
 
-use super::{Death, DumpError, Entry, Listing, Manifest, Record};
+use super::{Death, DocumentRecord, DumpEntry, DumpError, Listing, Manifest};
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::cluster::reference::{Action, Reference};
 use crate::cluster::state::{Cluster, Collection, CollectionId, HiddenKind, State};
 use crate::control::agree::install_here;
-use crate::coordinator::gather::{Gather, Spread};
+use crate::coordinator::gather::{Fanout, Gather};
 use crate::coordinator::read::Sources;
 use crate::coordinator::scan::Cursor;
 use crate::coordinator::under_latest_state;
@@ -18,7 +18,7 @@ use crate::document::version::Micros;
 use crate::ports::host::Host;
 use crate::protocol::message::{Reply, Request};
 
-pub type Row = (Entry, Option<Json>);
+pub type DumpRow = (DumpEntry, Option<Json>);
 
 /// Installs the latest state that a majority knows. A node that was away would otherwise leave out
 /// the collections that it has not heard of.
@@ -27,7 +27,7 @@ pub async fn catch_up(host: &impl Host) -> Result<(), Error> {
         if !cluster.is_alone() {
             let needs = &[Level::Quorum.of(&cluster.voters())];
             let purpose = &|| "list the collections".into();
-            let gather = Gather { cluster, needs, purpose, spread: Spread::Everyone(None) };
+            let gather = Gather { cluster, needs, purpose, spread: Fanout::Everyone(None) };
             // Only a node at the same epoch answers this.
             let agrees = |reply| matches!(reply, Reply::Backlog(_)).then_some(());
             gather.run(host, |_| Request::Backlog, agrees).await?;
@@ -75,7 +75,7 @@ impl Dump {
         }
     }
 
-    pub async fn next(&mut self, host: &impl Host) -> Result<Option<Row>, DumpError> {
+    pub async fn next(&mut self, host: &impl Host) -> Result<Option<DumpRow>, DumpError> {
         while let Some(manifest) =
             self.manifest.as_mut().filter(|it| self.at < it.collections.len())
         {
@@ -83,7 +83,7 @@ impl Dump {
                 let collection = &manifest.collections[self.at].collection;
                 self.cursor = Some(cursor_on(collection, manifest));
                 let identity = collection.definition.identity.clone();
-                return Ok(Some((Entry::Begin { collection: collection.id, identity }, None)));
+                return Ok(Some((DumpEntry::Begin { collection: collection.id, identity }, None)));
             };
             let (listing, next) = (&mut manifest.collections[self.at], cursor.next(host).await?);
             // Its clock decides what has expired.
@@ -104,7 +104,7 @@ impl Dump {
                     let latest = &mut self.latest[self.at];
                     let of_its_kind = record.death.map_or(&mut latest.write, |_| &mut latest.death);
                     *of_its_kind = record.time.max(*of_its_kind);
-                    return Ok(Some((Entry::Document(record), content)));
+                    return Ok(Some((DumpEntry::Document(record), content)));
                 }
             }
         }
@@ -113,7 +113,7 @@ impl Dump {
             let may_seem_to_dangle = self.may_seem_to_dangle(&manifest.collections, child);
             manifest.collections[child].may_seem_to_dangle = may_seem_to_dangle;
         }
-        Ok(Some((Entry::End(manifest), None)))
+        Ok(Some((DumpEntry::End(manifest), None)))
     }
 
     /// A sweeper would act on such a child, though it never dangled in the cluster that was dumped.
@@ -170,14 +170,14 @@ fn row(
     key: Key,
     document: Document,
     host: &impl Host,
-) -> (Record, Option<Json>) {
+) -> (DocumentRecord, Option<Json>) {
     let versions = &document.versions;
     let death = match versions.removed_at() {
         Some(_) => Some(Death::Swept),
         None => (!versions.is_visible(host.wall_clock())).then_some(Death::Deleted),
     };
     let has_content = death != Some(Death::Deleted);
-    let record = Record {
+    let record = DocumentRecord {
         collection,
         id: key.id,
         time: if death.is_some() { versions.dead_at() } else { versions.latest_time() },

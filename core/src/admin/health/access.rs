@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use super::{Finding, Survey};
+use super::{Finding, HealthSurvey};
 use crate::cluster::state::Collection;
 use crate::document::version::NodeId;
-use crate::protocol::report::{Report, Table};
+use crate::protocol::report::{NodeReport, Table};
 
-impl Survey {
+impl HealthSurvey {
     pub(super) fn tables(&self) -> Vec<Finding> {
         let hint = "Its log says why. If another table has the name, rename that.";
         let finding = |collection: &Collection| {
@@ -75,7 +75,7 @@ impl Survey {
             .collect()
     }
 
-    fn nodes_where(&self, holds: impl Fn(&Report) -> bool) -> Option<String> {
+    fn nodes_where(&self, holds: impl Fn(&NodeReport) -> bool) -> Option<String> {
         self.list(self.reports.iter().filter(|(_, report)| holds(report)).map(|(node, _)| *node))
     }
 
@@ -86,4 +86,4 @@ impl Survey {
 }
 
 /// A node, and the roles and privileges on one of its tables.
-type Held<'s> = (NodeId, &'s Report, &'s BTreeSet<(String, String)>);
+type Held<'s> = (NodeId, &'s NodeReport, &'s BTreeSet<(String, String)>);

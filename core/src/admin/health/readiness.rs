@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::PATIENCE;
-use crate::cluster::change::Kind;
+use crate::cluster::change::ChangeKind;
 use crate::cluster::layout::Copies;
 use crate::cluster::placement::Placement;
 use crate::cluster::quorum::Level;
@@ -147,5 +147,5 @@ fn check_own_state(host: &impl Host, cluster: &Cluster) -> Result<(), Obstacle> 
 /// From the start of its leave, so that its clients have gone by the time that it refuses them.
 pub fn is_leaving(cluster: &Cluster, node: NodeId) -> bool {
     let change = cluster.change.as_ref();
-    change.is_some_and(|change| change.kind == Kind::Leave(node) && !change.is_cancelled)
+    change.is_some_and(|change| change.kind == ChangeKind::Leave(node) && !change.is_cancelled)
 }

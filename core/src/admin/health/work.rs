@@ -1,11 +1,11 @@
 //! Findings about nodes and their background work.
 
-use super::{Finding, NO_SLOT_FOR_MAINTENANCE_WORKER, Survey};
+use super::{Finding, HealthSurvey, NO_SLOT_FOR_MAINTENANCE_WORKER};
 use crate::document::clock::MAX_SKEW_MICROS;
 use crate::document::version::{Micros, NodeId};
 use crate::maintenance::migrate::Status;
 use crate::protocol::message::Failure;
-use crate::protocol::report::{BlockedJob, MOST_COUNTED, Owed, Report, TaskKind, Trouble};
+use crate::protocol::report::{BlockedJob, MOST_COUNTED, NodeReport, Owed, TaskKind, Trouble};
 
 /// Deliveries and waits for locks take seconds when all is well.
 const OVERDUE: Micros = 60_000_000;
@@ -16,7 +16,7 @@ const WATERMARK_GOES_ON: &str =
     "It goes on once the commit has ended, or the backlog in that node's ring.nodes is delivered.";
 const MORE_WORKERS: &str = "Raise max_worker_processes there, and restart it.";
 
-impl Survey {
+impl HealthSurvey {
     pub(super) fn nodes(&self) -> Vec<Finding> {
         let silent = |(node, cause): &(NodeId, Failure)| {
             (format!("{} does not answer: {cause}", self.node(*node)), remedy(cause))
@@ -38,7 +38,7 @@ impl Survey {
     /// Without a majority that agrees, as of two nodes, any may be the wrong one.
     pub(super) fn clocks(&self) -> Vec<Finding> {
         let hint = "Correct it. Expiry goes by each node's clock, and purges by the slowest.";
-        let wrong = |(node, own): &(NodeId, Report)| {
+        let wrong = |(node, own): &(NodeId, NodeReport)| {
             let mut gaps =
                 Vec::from_iter(self.reports.iter().map(|it| it.1.clock.abs_diff(own.clock)));
             gaps.sort();
@@ -51,7 +51,7 @@ impl Survey {
 
     pub(super) fn outbox(&self) -> Vec<Finding> {
         let hint = "Bring back the nodes that have a backlog in its ring.nodes, or raise ring.outbox_limit.";
-        let full = |(node, report): &(NodeId, Report)| {
+        let full = |(node, report): &(NodeId, NodeReport)| {
             (report.outbox_bytes >= report.outbox_limit / 4 * 3 || !report.dropped_hints.is_empty())
                 .then(|| {
                     let (used, limit) = (report.outbox_bytes >> 10, report.outbox_limit >> 10);
@@ -93,7 +93,7 @@ impl Survey {
     pub(super) fn dropped_hints(&self) -> Vec<Finding> {
         let hint = "A repair makes up for that by itself, once all nodes are up.";
         let owing = self.reports.iter().filter(|(_, report)| !report.dropped_hints.is_empty());
-        let dropped = |(node, report): &(NodeId, Report)| {
+        let dropped = |(node, report): &(NodeId, NodeReport)| {
             let (sender, receivers) = (self.node(*node), self.cluster.list(&report.dropped_hints));
             (format!("{sender} owes {receivers} writes that are in no outbox"), hint)
         };

@@ -1,7 +1,7 @@
 //! Chooses the slots that a joining node takes, and who gets those of a node that goes.
 //!
 //! The ring is cut into equal arcs, and the new node takes one run of slots in each. Arc by arc, the
-//! run moves to where it leaves the least [`Draft::cost`]. Then single slots at the ends of runs
+//! run moves to where it leaves the least [`RingDraft::cost`]. Then single slots at the ends of runs
 //! change hands wherever that lowers it further.
 //!
 //! Runs matter where there are zones. A node that loses a lone slot to another zone hands its own
@@ -13,7 +13,7 @@
 
 use std::mem;
 
-use super::draft::{Draft, NEGLIGIBLE_COST};
+use super::draft::{NEGLIGIBLE_COST, RingDraft};
 use super::{Ring, SLOTS, Seat};
 
 /// Fewer leave too little choice for an even load, and more leave too few slots within runs.
@@ -49,7 +49,7 @@ pub(super) fn add_node(old: &Ring, seats: &[Seat]) -> Ring {
         runs.push((arc, run));
     }
 
-    let mut draft = Draft::of_join(old, ring, seats);
+    let mut draft = RingDraft::of_join(old, ring, seats);
     settle(&mut draft, MOST_PASSES_OVER_RUNS, |draft| {
         for (arc, run) in &mut runs {
             let mut best = (draft.cost(), *run);
@@ -101,7 +101,7 @@ pub(super) fn remove_node(old: &Ring, node: u16, old_seats: &[Seat]) -> Ring {
         run.iter().for_each(|&slot| ring.owners[slot] = heir as u16);
     }
 
-    let mut draft = Draft::of_removal(old, old_seats, node, ring, &seats);
+    let mut draft = RingDraft::of_removal(old, old_seats, node, ring, &seats);
     settle(&mut draft, MOST_PASSES_OVER_RUNS, |draft| {
         for run in runs.clone() {
             heirs.clone().for_each(|heir| draft.give_if_better(run, heir));
@@ -117,7 +117,7 @@ pub(super) fn remove_node(old: &Ring, node: u16, old_seats: &[Seat]) -> Ring {
     draft.into_ring()
 }
 
-fn settle(draft: &mut Draft, most_passes: usize, mut pass: impl FnMut(&mut Draft)) {
+fn settle(draft: &mut RingDraft, most_passes: usize, mut pass: impl FnMut(&mut RingDraft)) {
     for _ in 0..most_passes {
         let before = draft.cost();
         if before < NEGLIGIBLE_COST {

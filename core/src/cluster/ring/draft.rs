@@ -31,7 +31,7 @@ const NOBODY: u16 = u16::MAX;
 
 type List = [u16; MAX_COPIES];
 
-pub(super) struct Draft<'a> {
+pub(super) struct RingDraft<'a> {
     ring: Ring,
     spread: Spread<'a>,
     holders: Vec<Holders>,
@@ -39,7 +39,7 @@ pub(super) struct Draft<'a> {
     before: Vec<List>,
     newcomer: Option<u16>,
     /// For collections of 1, 2, … copies.
-    tallies: [Tally; MAX_COPIES],
+    tallies: [CopyCounts; MAX_COPIES],
     trial: Trial,
 }
 
@@ -58,11 +58,12 @@ struct Trial {
     needless_moves: [i64; MAX_COPIES + 1],
 }
 
-impl<'a> Draft<'a> {
+impl<'a> RingDraft<'a> {
     /// The new node has the last of `seats`.
     pub fn of_join(old: &Ring, ring: Ring, seats: &'a [Seat]) -> Self {
         let newcomer = seats.len() - 1;
-        let mut draft = Draft::new(ring, seats, ranked_holders(old, seats), Some(newcomer as u16));
+        let mut draft =
+            RingDraft::new(ring, seats, ranked_holders(old, seats), Some(newcomer as u16));
         draft.tallies.iter_mut().for_each(|tally| tally.must_move = tally.loads[newcomer].due);
         draft
     }
@@ -83,7 +84,7 @@ impl<'a> Draft<'a> {
                 *node -= 1;
             }
         }
-        let mut draft = Draft::new(ring, seats, before, None);
+        let mut draft = RingDraft::new(ring, seats, before, None);
         for (rank, tally) in draft.tallies.iter_mut().enumerate() {
             tally.must_move = at_rank[..=rank].iter().sum();
             tally.needless_moves -= tally.must_move;
@@ -94,9 +95,9 @@ impl<'a> Draft<'a> {
     fn new(ring: Ring, seats: &'a [Seat], before: Vec<List>, newcomer: Option<u16>) -> Self {
         let mut spread = Spread::new(seats);
         let holders = Holders::of_each_slot(&ring, &mut spread);
-        let tallies = array::from_fn(|rank| Tally::new(spread.dues(rank + 1)));
+        let tallies = array::from_fn(|rank| CopyCounts::new(spread.dues(rank + 1)));
         let trial = Trial { gains: vec![[0; MAX_COPIES]; seats.len()], ..Trial::default() };
-        let mut draft = Draft { ring, spread, holders, before, newcomer, tallies, trial };
+        let mut draft = RingDraft { ring, spread, holders, before, newcomer, tallies, trial };
         (0..SLOTS).for_each(|slot| draft.recount(slot, &[NOBODY; MAX_COPIES]));
         draft.keep_trial();
         draft
@@ -137,7 +138,7 @@ impl<'a> Draft<'a> {
 
     pub fn cost_if_given(&mut self, slots: &[usize], node: u16) -> i128 {
         self.begin_trial(slots, |_| node);
-        let Draft { ring, holders, tallies, trial, .. } = self;
+        let RingDraft { ring, holders, tallies, trial, .. } = self;
         trial.owners.drain(..).for_each(|(slot, old)| ring.owners[slot] = old);
         trial.holders.drain(..).rev().for_each(|(slot, old)| holders[slot] = old);
         let mut imbalances = [0; MAX_COPIES];
@@ -149,7 +150,7 @@ impl<'a> Draft<'a> {
     }
 
     fn keep_trial(&mut self) {
-        let Draft { tallies, trial, .. } = self;
+        let RingDraft { tallies, trial, .. } = self;
         trial.owners.clear();
         trial.holders.clear();
         let needless_moves = trial.drain(|rank, node, gain| tallies[rank].add(node, gain));
@@ -271,7 +272,7 @@ fn ranked_holders(ring: &Ring, seats: &[Seat]) -> Vec<List> {
 }
 
 /// How a collection with some number of copies fares, in slots.
-struct Tally {
+struct CopyCounts {
     loads: Vec<Load>,
     /// The sum of the loads' costs.
     imbalance: i128,
@@ -280,12 +281,12 @@ struct Tally {
     needless_moves: i64,
 }
 
-impl Tally {
-    fn new(dues: Vec<i64>) -> Tally {
+impl CopyCounts {
+    fn new(dues: Vec<i64>) -> CopyCounts {
         let load = |due: i64| Load { held: 0, due, one_slot: WHOLE / due.max(1) };
         let loads: Vec<_> = dues.into_iter().map(load).collect();
         let imbalance = loads.iter().map(Load::cost).sum();
-        Tally { loads, imbalance, must_move: 0, needless_moves: 0 }
+        CopyCounts { loads, imbalance, must_move: 0, needless_moves: 0 }
     }
 
     fn add(&mut self, node: usize, gain: i64) {

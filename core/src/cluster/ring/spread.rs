@@ -64,7 +64,7 @@ impl<'a> Spread<'a> {
         let total = (SLOTS * copies.min(all.len())) as i64;
         for (due, dc) in self.divide(total, &all, |seat| seat.dc, copies) {
             for (due, zone) in self.divide(due, &dc, |seat| seat.zone, copies) {
-                let claim = |&node: &u16| Claim {
+                let claim = |&node: &u16| CopyClaim {
                     weight: seats[usize::from(node)].weight.into(),
                     least: 0,
                     most: SLOTS as i64,
@@ -95,7 +95,7 @@ impl<'a> Spread<'a> {
     }
 
     /// A group gets the fewest of a slot's copies when it comes last clockwise, and the most when first.
-    fn claim(&mut self, group: &[u16], copies: usize) -> Claim {
+    fn claim(&mut self, group: &[u16], copies: usize) -> CopyClaim {
         let weight =
             group.iter().map(|&node| i64::from(self.seats[usize::from(node)].weight)).sum();
         let is_in_group = |node: &u16| group.binary_search(node).is_ok();
@@ -106,18 +106,18 @@ impl<'a> Spread<'a> {
             let chosen = self.rank(&order).take(copies);
             (chosen.filter(is_in_group).count() * SLOTS) as i64
         });
-        Claim { weight, least, most }
+        CopyClaim { weight, least, most }
     }
 }
 
-struct Claim {
+struct CopyClaim {
     weight: i64,
     least: i64,
     most: i64,
 }
 
 /// Divides `total` by weight, within each claim's limits.
-fn shares(total: i64, claims: &[Claim]) -> Vec<i64> {
+fn shares(total: i64, claims: &[CopyClaim]) -> Vec<i64> {
     // Fine enough that a step adds at most a slot to the heaviest claim that there can be.
     const STEPS: i64 = 1 << 20;
     let at = |level: i64| {

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use super::{
     Address, Collection, Definition, Grant, Index, MAX_MEMBERS, MAX_REPLICAS, Member, State,
 };
-use crate::cluster::change::Kind;
+use crate::cluster::change::ChangeKind;
 use crate::cluster::layout::{Copies, Layout};
 use crate::cluster::reference::Reference;
 use crate::cluster::ring::SLOTS;
@@ -62,7 +62,7 @@ impl State {
     /// A joiner or a departing node may stop being a member at any step, so neither has a share.
     fn can_end_change(&self) -> bool {
         let kind = self.change.as_ref().map(|change| &change.kind);
-        !matches!(kind, Some(Kind::Copies(_, new)) if !is_allowed(new))
+        !matches!(kind, Some(ChangeKind::Copies(_, new)) if !is_allowed(new))
             && !self.joiner().into_iter().chain(self.departing()).any(|it| self.layout.holds(it))
     }
 }

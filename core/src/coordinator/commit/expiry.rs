@@ -11,7 +11,7 @@ use crate::cluster::quorum::Level;
 use crate::cluster::state::CollectionId;
 use crate::coordinator::read::Sources;
 use crate::coordinator::scan::Cursor;
-use crate::coordinator::write_set::{Change, Spill, WriteSet};
+use crate::coordinator::write_set::{PendingChange, Spill, WriteSet};
 use crate::document::key::Key;
 use crate::document::merge::{Base, Versions};
 use crate::document::version::{Micros, NEVER};
@@ -56,7 +56,8 @@ pub async fn deadline(
             found.insert(key, (current.versions.base, current.versions.expiry));
         }
         for key in keys {
-            let Some(Change::Patch { edit, seen }) = set.pending(collection, key, set.mark())
+            let Some(PendingChange::Patch { edit, seen }) =
+                set.pending(collection, key, set.mark())
             else {
                 continue;
             };

@@ -2,12 +2,12 @@
 
 use std::cell::RefCell;
 
-use super::{Target, is_full_of_operations, names, room_for_fields};
+use super::{DocumentTarget, is_full_of_operations, names, room_for_fields};
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::cluster::state::CollectionId;
 use crate::coordinator::write_set::skeleton::Skeleton;
-use crate::coordinator::write_set::{Body, Change, Edit, Seen, Spill, WriteSet};
+use crate::coordinator::write_set::{Body, Edit, PendingChange, Seen, Spill, WriteSet};
 use crate::document::json::MAX_DOCUMENT_BYTES;
 use crate::document::key::Key;
 use crate::ports::host::Host;
@@ -52,17 +52,17 @@ impl<'a, H: Host, S: Spill> Editor<'a, H, S> {
             return Ok(None);
         }
         let Editor { host, collection, key, level, .. } = *self;
-        Target { host, collection, key, level, pending: None }.read().await
+        DocumentTarget { host, collection, key, level, pending: None }.read().await
     }
 
     fn shows_committed(&self) -> bool {
         self.own.borrow().last_record(self.collection, self.key).is_none_or(|it| it.is_patch)
     }
 
-    fn target(&self) -> Target<'a, H> {
+    fn target(&self) -> DocumentTarget<'a, H> {
         let (Editor { host, collection, key, level, .. }, own) = (self, self.own.borrow());
         let pending = own.pending(*collection, *key, own.mark());
-        Target { host, collection: *collection, key: *key, level: *level, pending }
+        DocumentTarget { host, collection: *collection, key: *key, level: *level, pending }
     }
 
     /// False, with nothing done, unless the document has a skeleton that vouches for the edit.
@@ -86,7 +86,7 @@ impl<'a, H: Host, S: Spill> Editor<'a, H, S> {
     /// Records the document's whole change anew.
     fn replace(
         &self,
-        target: Target<'_, H>,
+        target: DocumentTarget<'_, H>,
         committed: Option<Seen>,
         edit: Edit,
     ) -> Result<(), Error> {
@@ -103,7 +103,7 @@ impl<'a, H: Host, S: Spill> Editor<'a, H, S> {
             return Ok(());
         }
         let room = match &change {
-            Change::Patch { edit, seen } => {
+            PendingChange::Patch { edit, seen } => {
                 let versions = &seen.document.versions;
                 let bytes = seen.document.content.bytes() + edit.values.bytes();
                 let room =

@@ -10,7 +10,7 @@ use crate::cluster::error::Error;
 use crate::coordinator::write_set::Edit;
 use crate::document::json::{Json, fields_of};
 
-type Fields<'j> = BTreeMap<String, &'j str>;
+type FieldMap<'j> = BTreeMap<String, &'j str>;
 
 pub enum Meaning {
     TopLevel(String),
@@ -40,7 +40,7 @@ pub fn are_plain(edit: &Edit, has: impl Fn(&str) -> bool) -> bool {
     })
 }
 
-pub fn meaning(name: &str, fields: &Fields) -> Result<Meaning, Error> {
+pub fn meaning(name: &str, fields: &FieldMap) -> Result<Meaning, Error> {
     let Some(mut path) = path_in(name) else { return Ok(Meaning::TopLevel(name.into())) };
     match (fields.contains_key(name), end_of(&path, fields)) {
         (true, End::Value) if path.len() > 1 => {
@@ -131,7 +131,7 @@ fn root_of_expression(name: &str) -> Option<&str> {
     }
 }
 
-fn end_of(path: &[String], fields: &Fields) -> End {
+fn end_of(path: &[String], fields: &FieldMap) -> End {
     let Some((name, rest)) = path.split_first() else { return End::Value };
     let is_array = |value: &&str| value.starts_with('[');
     match fields.get(name) {

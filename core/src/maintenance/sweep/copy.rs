@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Rule, Sweeper, Tally};
+use super::{Rule, SweepCounts, Sweeper};
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::coordinator::documents::check_size;
@@ -22,7 +22,7 @@ impl<H: Host> Sweeper<'_, H> {
         rule: &Rule,
         families: BTreeMap<Key, Vec<(Key, &Document)>>,
         round: u64,
-        tally: &mut Tally,
+        tally: &mut SweepCounts,
     ) -> Result<(), Error> {
         let keys = families.keys().copied();
         let mut parents = Cursor::of_keys(rule.parent, Level::All, Sources::Nearest, keys);

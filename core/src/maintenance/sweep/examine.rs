@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::log::{self, Entry};
+use super::log::{self, LogEntry};
 use super::notes::{self, Notes};
 use super::parents::{Fate, Gone, Parents};
-use super::{Rule, Sweeper, Tally};
+use super::{Rule, SweepCounts, Sweeper};
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::cluster::reference::{Action, Mention, Reference};
@@ -30,7 +30,7 @@ impl<H: Host> Sweeper<'_, H> {
         children: BTreeMap<Key, Document>,
         round: u64,
         due: &Notes,
-        tally: &mut Tally,
+        tally: &mut SweepCounts,
     ) -> Result<(), Error> {
         let (host, reference) = (self.host, &rule.reference);
         let each = children.iter().flat_map(|(&key, child)| {
@@ -78,7 +78,7 @@ impl<H: Host> Sweeper<'_, H> {
             let (key, child) = (suspects[0].child, &children[&suspects[0].child]);
             let stamp = self.stamp_above(child);
             let swept_at = self.clocks.at_most(host.now());
-            let entry = Entry::new(rule, child, suspects, swept_at);
+            let entry = LogEntry::new(rule, child, suspects, swept_at);
             let kept_until = swept_at.saturating_add(micros(self.policy.log_retention));
             entries.extend(entry.stored(host, child, kept_until));
             writes.push((key, self.swept(rule, child, suspects, stamp)));
@@ -94,7 +94,7 @@ impl<H: Host> Sweeper<'_, H> {
         rule: &Rule,
         round: u64,
         children: &[(Key, Document)],
-        tally: &mut Tally,
+        tally: &mut SweepCounts,
     ) -> Result<(), Error> {
         for write_batch in write_batches(children, |(_, child)| child.bytes()) {
             write_all(self.host, rule.child, Level::All, round, write_batch).await?;

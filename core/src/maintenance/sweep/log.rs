@@ -26,12 +26,12 @@ use crate::ports::host::Host;
 const BRIEF_MARK_MICROS: Micros = 10_000_000;
 
 #[derive(Serialize, Deserialize)]
-pub struct Entry {
+pub struct LogEntry {
     /// The child's.
     pub id: Uuid,
     pub path: String,
     pub action: Action,
-    pub targets: Vec<Target>,
+    pub targets: Vec<LogTarget>,
     pub swept_at: Micros,
     pub undone_at: Option<Micros>,
     pub expires_at: Option<Micros>,
@@ -39,7 +39,7 @@ pub struct Entry {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Target {
+pub struct LogTarget {
     /// JSON, kept as text so that it is found again exactly.
     pub(super) value: String,
     pub reason: Reason,
@@ -47,29 +47,29 @@ pub struct Target {
     pub(super) parent: Uuid,
 }
 
-impl Target {
+impl LogTarget {
     pub fn text(&self) -> String {
         as_text(&self.value)
     }
 }
 
-impl Entry {
+impl LogEntry {
     /// The suspects are this child's.
     pub(super) fn new(
         rule: &Rule,
         child: &Document,
         suspects: &[Suspect],
         swept_at: Micros,
-    ) -> Entry {
-        let target = |Suspect { mention, gone, .. }: &Suspect| Target {
+    ) -> LogEntry {
+        let target = |Suspect { mention, gone, .. }: &Suspect| LogTarget {
             value: mention.value.into(),
             reason: gone.reason,
             parent: mention.ids[0],
         };
-        let mut targets: Vec<Target> = suspects.iter().map(target).collect();
+        let mut targets: Vec<LogTarget> = suspects.iter().map(target).collect();
         targets.sort_by(|one, other| one.value.cmp(&other.value));
         targets.dedup_by(|one, other| one.value == other.value);
-        Entry {
+        LogEntry {
             id: suspects[0].child.id,
             path: rule.reference.link.json_path.to_string(),
             action: rule.reference.action,
@@ -82,8 +82,8 @@ impl Entry {
     }
 
     /// None for a mark or a tombstone, which have no content.
-    pub fn read(key: Key, content: &Json) -> Result<Option<Entry>, Error> {
-        let is_whole = |it: &Entry| it.doc().is_some() && JsonPath::parse(&it.path).is_ok();
+    pub fn read(key: Key, content: &Json) -> Result<Option<LogEntry>, Error> {
+        let is_whole = |it: &LogEntry| it.doc().is_some() && JsonPath::parse(&it.path).is_ok();
         match content.to_record().filter(is_whole) {
             None if content.field_names().next().is_some() => {
                 Err(Error::Damaged(format!("entry {} of the sweep log", key.id)))

@@ -6,7 +6,7 @@
 //! background work, which loses to any write by a user. Notes and log are replicated, so any node
 //! can go on where another stopped.
 //!
-//! A [`Watch`] follows parents as they die or change. A [`Pass`] reads every child, and finds
+//! A [`SweepProgress`] follows parents as they die or change. A [`Pass`] reads every child, and finds
 //! the rest: those written after their parent died, and those whose parent never was.
 
 mod copy;
@@ -21,7 +21,7 @@ use std::time::Duration;
 
 use uuid::Uuid;
 
-use super::search::{self, Children, Order, Timeline};
+use super::search::{self, Children, SearchOrder, Timeline};
 use super::watermark::{self, Clocks};
 use super::{Pace, Policy, afresh};
 use crate::cluster::error::Error;
@@ -90,7 +90,7 @@ impl Rule {
 
 /// What came of looking at some children.
 #[derive(Default)]
-struct Tally {
+struct SweepCounts {
     changed: u64,
     /// The parents that are gone, and have a child that is yet to be dealt with.
     unfinished: BTreeSet<Uuid>,
@@ -108,9 +108,9 @@ pub struct SweepResult {
 /// For each reference, the time up to which its parents' deaths and changes are dealt with. It is
 /// only in memory, since starting from nothing finds the same again.
 #[derive(Default)]
-pub struct Watch(BTreeMap<u64, Micros>);
+pub struct SweepProgress(BTreeMap<u64, Micros>);
 
-impl Watch {
+impl SweepProgress {
     pub fn keep_only(&mut self, rules: &[Rule]) {
         let kept: BTreeSet<u64> = rules.iter().map(|rule| rule.reference.id).collect();
         self.0.retain(|id, _| kept.contains(id));
@@ -148,7 +148,7 @@ impl<'a, H: Host> Sweeper<'a, H> {
     /// Looks at the next page of a pass, and returns how many children it changed, by copying. None
     /// at the end, or once the rule is paused or dropped. After a failure the pass can go on.
     pub async fn pass_on(&self, rule: &Rule, pass: &mut Pass) -> Result<Option<u64>, Error> {
-        let mut tally = Tally::default();
+        let mut tally = SweepCounts::default();
         while let Some(cursor) = pass.0.last_mut().filter(|_| rule.applies_in(&self.host.cluster()))
         {
             if self.visit_page(rule, cursor, &Notes::new(), &mut tally).await? {
@@ -160,10 +160,16 @@ impl<'a, H: Host> Sweeper<'a, H> {
     }
 
     /// Looks at the children of the parents that have died or changed since the last time.
-    pub async fn catch_up(&mut self, rules: &[Rule], watch: &mut Watch) -> Result<u64, Error> {
+    pub async fn catch_up(
+        &mut self,
+        rules: &[Rule],
+        watch: &mut SweepProgress,
+    ) -> Result<u64, Error> {
         let timelines = |rule: &Rule, since, until| {
-            let orders =
-                [(Order::Death, rule.removes()), (Order::Writing, !rule.reference.copy.is_empty())];
+            let orders = [
+                (SearchOrder::Death, rule.removes()),
+                (SearchOrder::Writing, !rule.reference.copy.is_empty()),
+            ];
             let parent = rule.parent;
             let wanted = orders.into_iter().filter(|(_, is_wanted)| *is_wanted);
             wanted.map(move |(order, _)| Timeline::new(parent, order, since, until))
@@ -180,7 +186,7 @@ impl<'a, H: Host> Sweeper<'a, H> {
         }
         // Without this, a write could still arrive in a span of time that has been dealt with.
         let until = self.await_watermark().await?;
-        let mut tally = Tally::default();
+        let mut tally = SweepCounts::default();
         for rule in rules {
             for mut timeline in timelines(rule, watch.0[&rule.reference.id], until) {
                 while let Some(keys) = self.pace.step(self.host, timeline.next(self.host)).await? {
@@ -244,7 +250,7 @@ impl<'a, H: Host> Sweeper<'a, H> {
         }
         let mut changed = 0;
         for (rule, notes) in by_rule.into_values() {
-            let mut tally = Tally::default();
+            let mut tally = SweepCounts::default();
             let parents: Vec<Uuid> = notes.keys().copied().collect();
             self.visit_children(rule, &parents, &notes, &mut tally).await?;
             let finished = notes.values().filter(|note| !tally.unfinished.contains(&note.parent));
@@ -265,7 +271,7 @@ impl<'a, H: Host> Sweeper<'a, H> {
         for rule in rules.iter().filter(|rule| rule.parent == collection && rule.removes()) {
             let noted = notes::of(self.host, rule, dead.iter().map(|key| key.id)).await?;
             dead.retain(|key| !noted.contains_key(&key.id));
-            let mut tally = Tally::default();
+            let mut tally = SweepCounts::default();
             let parents: Vec<Uuid> = dead.iter().map(|key| key.id).collect();
             self.visit_children(rule, &parents, &Notes::new(), &mut tally).await?;
             dead.retain(|key| !tally.unfinished.contains(&key.id));
@@ -284,7 +290,7 @@ impl<'a, H: Host> Sweeper<'a, H> {
         rule: &Rule,
         parents: &[Uuid],
         due: &Notes,
-        tally: &mut Tally,
+        tally: &mut SweepCounts,
     ) -> Result<(), Error> {
         let mut groups: Vec<&[Uuid]> = parents.chunks(PARENTS_PER_SEARCH).collect();
         while let Some(group) = groups.pop() {
@@ -308,7 +314,7 @@ impl<'a, H: Host> Sweeper<'a, H> {
         rule: &Rule,
         spans: Vec<Span>,
         due: &Notes,
-        tally: &mut Tally,
+        tally: &mut SweepCounts,
     ) -> Result<(), Error> {
         let mut cursor = Cursor::new(rule.child, Level::All, Sources::Nearest, spans);
         while self.pace.step(self.host, self.visit_page(rule, &mut cursor, due, tally)).await? {}
@@ -321,7 +327,7 @@ impl<'a, H: Host> Sweeper<'a, H> {
         rule: &Rule,
         cursor: &mut Cursor,
         due: &Notes,
-        tally: &mut Tally,
+        tally: &mut SweepCounts,
     ) -> Result<bool, Error> {
         let Some(children) = cursor.next_batch(self.host).await? else { return Ok(false) };
         let spans: Vec<Span> = children.keys().copied().map(Span::of).collect();
@@ -351,7 +357,7 @@ pub async fn now(host: &impl Host, origins: &[CollectionId], policy: Policy) -> 
     rules.retain(|rule| origins.contains(&rule.origin));
     // The pass finds whatever had died before it.
     let began = sweeper.clocks.earliest();
-    let mut watch = Watch(rules.iter().map(|rule| (rule.reference.id, began)).collect());
+    let mut watch = SweepProgress(rules.iter().map(|rule| (rule.reference.id, began)).collect());
     let mut changed = 0;
     for rule in &rules {
         let mut pass = Pass::new(host, rule);

@@ -7,15 +7,15 @@ use std::collections::BTreeSet;
 use uuid::Uuid;
 
 use super::log::erase::is_erased;
-use super::log::{self, Entry};
+use super::log::{self, LogEntry};
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::cluster::reference::Action;
 use crate::cluster::state::{Collection, CollectionId, HiddenKind};
-use crate::coordinator::documents::Target;
+use crate::coordinator::documents::DocumentTarget;
 use crate::coordinator::read::Sources;
 use crate::coordinator::scan::Cursor;
-use crate::coordinator::write_set::{Body, Change, Edit, Floor, Seen, Spill, WriteSet};
+use crate::coordinator::write_set::{Body, Edit, Floor, PendingChange, Seen, Spill, WriteSet};
 use crate::document::json::{Json, Scalar};
 use crate::document::json_path::JsonPath;
 use crate::document::key::{Key, Span};
@@ -29,7 +29,7 @@ pub struct Undo<'a, H, S> {
     pub level: Level,
     /// The transaction's writes so far, and the way to add one.
     pub own: &'a RefCell<WriteSet<S>>,
-    pub record: &'a dyn Fn(CollectionId, Key, &Change, Floor),
+    pub record: &'a dyn Fn(CollectionId, Key, &PendingChange, Floor),
 }
 
 impl<H: Host, S: Spill> Undo<'_, H, S> {
@@ -45,7 +45,7 @@ impl<H: Host, S: Spill> Undo<'_, H, S> {
             let child =
                 |_| Scalar::at(stored.content.as_str(), &["id".into()])?.text().parse().ok();
             if only.and_then(child).is_none_or(|child| Some(child) == only)
-                && let Some(entry) = Entry::read(key, &stored.content)?
+                && let Some(entry) = LogEntry::read(key, &stored.content)?
                 && entry.swept_at >= since
                 && entry.undone_at.is_none()
                 && !is_erased(&self.own.borrow(), log, key)
@@ -84,7 +84,7 @@ impl<H: Host, S: Spill> Undo<'_, H, S> {
         let mut marks = Vec::new();
         for (key, entry_key) in places {
             let Some(stored) = entries.get(entry_key) else { continue };
-            let Some(entry) = Entry::read(*entry_key, &stored.content)? else { continue };
+            let Some(entry) = LogEntry::read(*entry_key, &stored.content)? else { continue };
             let document = documents.get(key).cloned().unwrap_or_default();
             let mark = entries.get(&log::restorable_key(key.id));
             if document.versions.base.is_none()
@@ -99,11 +99,12 @@ impl<H: Host, S: Spill> Undo<'_, H, S> {
 
             for target in &entry.targets {
                 let [lasting, brief] = log::spared_keys(&entry.path, entry.id, target.parent);
-                (self.record)(log, lasting, &Change::Put(Body::default()), None);
+                (self.record)(log, lasting, &PendingChange::Put(Body::default()), None);
                 marks.push(brief);
             }
-            let content = Json::of_record(&Entry { undone_at: Some(host.wall_clock()), ..entry });
-            let undone = Change::Put(Body { content, ..Body::of(stored) });
+            let content =
+                Json::of_record(&LogEntry { undone_at: Some(host.wall_clock()), ..entry });
+            let undone = PendingChange::Put(Body { content, ..Body::of(stored) });
             (self.record)(log, *entry_key, &undone, None);
         }
         log::spare_for_now(host, log, self.replica_level(), &marks).await
@@ -113,9 +114,9 @@ impl<H: Host, S: Spill> Undo<'_, H, S> {
     fn reversal(
         &self,
         key: Key,
-        entry: &Entry,
+        entry: &LogEntry,
         seen: Seen,
-    ) -> Result<Option<(Change, Floor)>, Error> {
+    ) -> Result<Option<(PendingChange, Floor)>, Error> {
         let (host, collection, now) = (self.host, self.collection.id, self.host.wall_clock());
         let pending = self.own.borrow().pending(collection, key, self.own.borrow().mark());
         let (Some(before), Ok(json_path)) = (entry.doc(), JsonPath::parse(&entry.path)) else {
@@ -129,11 +130,11 @@ impl<H: Host, S: Spill> Undo<'_, H, S> {
                 Some(_) => return Ok(None),
             };
             let is_wanted = pending.is_none() && body.expires_at.is_none_or(|at| now < at);
-            return Ok(is_wanted.then_some((Change::Put(body), None)));
+            return Ok(is_wanted.then_some((PendingChange::Put(body), None)));
         }
 
         let committed = versions.is_visible(now).then_some(seen);
-        let target = Target { host, collection, key, level: self.level, pending };
+        let target = DocumentTarget { host, collection, key, level: self.level, pending };
         let Some(current) = target.body(committed.as_ref()) else { return Ok(None) };
         let doomed: BTreeSet<&str> = entry.targets.iter().map(|each| each.value.as_str()).collect();
         let was_cut = |value: &str| doomed.contains(value);

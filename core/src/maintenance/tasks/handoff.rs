@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::{Hint, Task, TaskStore};
 use crate::cluster::quorum::Level;
-use crate::coordinator::gather::{Gather, Spread, done};
+use crate::coordinator::gather::{Fanout, Gather, done};
 use crate::coordinator::replicate::share;
 use crate::document::version::NodeId;
 use crate::ports::host::{Destination, Host};
@@ -116,7 +116,7 @@ async fn deliver(host: &impl Host, hints: Vec<Hint>, node: NodeId, patience: Dur
         cluster: &cluster,
         needs: &Vec::from_iter(needs),
         purpose: &String::new,
-        spread: Spread::Patiently(patience),
+        spread: Fanout::Patiently(patience),
     };
     cluster.check_member().is_ok()
         && gather.run(host, |to| Request::Merge(share(&writes, to)), done).await.is_ok()

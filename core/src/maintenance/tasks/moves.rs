@@ -30,7 +30,7 @@ pub async fn run(host: &impl Host, task_store: &impl TaskStore) {
     loop {
         let cluster = host.cluster();
         if cluster.change.is_some() && cluster.first_member().id == cluster.me {
-            let step = Step { host, task_store, cluster: &cluster };
+            let step = MoveStep { host, task_store, cluster: &cluster };
             if cluster.target().is_some() {
                 step.stream().await
             } else {
@@ -43,14 +43,14 @@ pub async fn run(host: &impl Host, task_store: &impl TaskStore) {
 }
 
 /// Each method gives none as soon as the state has gone another way.
-struct Step<'a, H, C> {
+struct MoveStep<'a, H, C> {
     host: &'a H,
     task_store: &'a C,
     /// As it was when the step began.
     cluster: &'a Cluster,
 }
 
-impl<H: Host, C: TaskStore> Step<'_, H, C> {
+impl<H: Host, C: TaskStore> MoveStep<'_, H, C> {
     async fn stream(&self) -> Option<()> {
         // After this, what was written under the old placement alone is on all the old replicas, or
         // was never acknowledged. Whatever is written later goes to the new ones too.

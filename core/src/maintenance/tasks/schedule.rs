@@ -14,7 +14,7 @@ use crate::cluster::ring::SLOTS;
 use crate::cluster::state::{Cluster, CollectionId, HiddenKind};
 use crate::document::version::NodeId;
 use crate::maintenance::repair::Comparison;
-use crate::maintenance::sweep::{Pass, Rule, Sweeper, Watch};
+use crate::maintenance::sweep::{Pass, Rule, SweepProgress, Sweeper};
 use crate::maintenance::{Pace, fold, purge};
 use crate::ports::host::Host;
 use crate::protocol::report::{TaskKind, Trouble};
@@ -142,7 +142,8 @@ pub async fn fold(host: &impl Host, task_store: &impl TaskStore) {
 
 /// Follows parents as they die or change, and acts on the notes as they fall due.
 pub async fn sweep_promptly(host: &impl Host, task_store: &impl TaskStore) {
-    let (mut round_robin, mut watch, mut wait) = (RoundRobin::default(), Watch::default(), None);
+    let (mut round_robin, mut watch, mut wait) =
+        (RoundRobin::default(), SweepProgress::default(), None);
     loop {
         let cluster = await_turn(host, task_store, TaskKind::PromptSweep, wait).await;
         let mut all: Vec<CollectionId> = cluster.users_collections().map(|c| c.origin).collect();

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use ring_core::cluster::change::Kind;
+use ring_core::cluster::change::ChangeKind;
 use ring_core::cluster::layout::Site;
 use ring_core::cluster::state::{
     Cluster, Collection, CollectionId, CollectionName, Definition, Member, State,
@@ -74,7 +74,7 @@ fn a_purged_copy_may_come_back_only_on_a_joiner_that_was_dropped_before_and_has_
     let cancelled = admitted.next(State::cancel_change);
     let joined = admitted.next(State::switch_to_target).next(State::end_change);
     let removed = joined.next(|next| next.remove_members(|node| node == JOINER));
-    assert!(matches!(&removed.change, Some(change) if change.kind == Kind::Removal));
+    assert!(matches!(&removed.change, Some(change) if change.kind == ChangeKind::Removal));
 
     let version = |time| Stamp { time, node: FOUNDER, serial: 0 }.into();
     let plan = Plan { bad_clocks: true, ..Plan::calm(&Rng::new(0), 1) };

@@ -1,6 +1,6 @@
 //! What must be on the disks at certain moments. These look without reading, so repair nothing.
 
-use ring_core::cluster::change::Kind;
+use ring_core::cluster::change::ChangeKind;
 use ring_core::cluster::layout::Site;
 use ring_core::cluster::quorum::Level;
 use ring_core::cluster::state::Cluster;
@@ -53,7 +53,7 @@ fn replica_sets(cluster: &Cluster, (collection, key): DocumentId) -> Vec<Vec<&(N
     let Ok(collection) = cluster.collection(collection) else { return Vec::new() };
     let old = &collection.definition.copies;
     let new = match cluster.change.as_ref().map(|change| &change.kind) {
-        Some(Kind::Copies(origin, new)) if *origin == collection.origin => new,
+        Some(ChangeKind::Copies(origin, new)) if *origin == collection.origin => new,
         _ => old,
     };
     let stages = [(&cluster.layout, old)].into_iter().chain(cluster.target().map(|it| (it, new)));

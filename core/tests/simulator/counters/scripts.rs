@@ -6,16 +6,16 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use ring_core::cluster::quorum::Level;
-use ring_core::cluster::reference::{Action, Link, Reference};
+use ring_core::cluster::reference::{Action, ParentLink, Reference};
 use ring_core::control::{migrations, references};
-use ring_core::coordinator::write_set::{Body, Change, Edit};
+use ring_core::coordinator::write_set::{Body, Edit, PendingChange};
 use ring_core::document::identity::Identity;
 use ring_core::document::json::Json;
 use ring_core::document::json_path::JsonPath;
 use ring_core::document::operations::Operation;
 use ring_core::document::operations::elements::ElementChange;
 use ring_core::document::version::micros;
-use ring_core::maintenance::migrate::{self, Migration, Progress, Status, Verdict};
+use ring_core::maintenance::migrate::{self, Migration, MigrationProgress, Status, Verdict};
 use ring_core::maintenance::tasks::TaskStore;
 use ring_core::maintenance::{Pace, purge};
 use ring_core::ports::host::Host;
@@ -112,13 +112,19 @@ fn a_read_leaves_a_replica_that_is_far_behind_to_its_hints() {
     });
 }
 
-async fn start_migration(host: &Backend) -> (Migration, Progress) {
+async fn start_migration(host: &Backend) -> (Migration, MigrationProgress) {
     let assignment = assignment(host, host.cluster().collections[0].origin);
-    (migrations::start(host, &assignment, false).await.unwrap(), Progress::new(&assignment))
+    (
+        migrations::start(host, &assignment, false).await.unwrap(),
+        MigrationProgress::new(&assignment),
+    )
 }
 
 /// Multiplies every counter.
-async fn finish_migration(host: &Backend, (migration, mut progress): (Migration, Progress)) {
+async fn finish_migration(
+    host: &Backend,
+    (migration, mut progress): (Migration, MigrationProgress),
+) {
     let collection = &host.cluster().collections[0].clone();
     let scaled = |content: &Json| -> Verdict {
         Ok(Some(json(&format!(r#"{{"n": {}}}"#, count_in(content) * SCALE))))
@@ -193,7 +199,7 @@ fn the_sweeper_pulls_from_a_set_that_has_pending_operations() {
             let (parent, child, world) = (stage.id(1), stage.id(2), &stage.world);
             let declare = async move |host: Backend| {
                 let json_path = JsonPath::parse("n[]").unwrap();
-                let link = Link { json_path, prefix: None, parent: Identity::default() };
+                let link = ParentLink { json_path, prefix: None, parent: Identity::default() };
                 let (action, copy) = (Action::Pull, Default::default());
                 let reference = Reference {
                     id: 0,
@@ -250,7 +256,11 @@ fn a_patch_that_revives_an_expired_counter_keeps_all_its_increments() {
             let id = stage.id(1);
             let put = async move |calls: &mut Calls| {
                 let expires_at = Some(calls.host.wall_clock() + micros(LIFETIME));
-                calls.write(id, &Change::Put(Body { content: json("{}"), expires_at }), None);
+                calls.write(
+                    id,
+                    &PendingChange::Put(Body { content: json("{}"), expires_at }),
+                    None,
+                );
                 Ok(())
             };
             stage.commit(0, Level::All, put).await;

@@ -23,17 +23,17 @@ unsafe extern "C-unwind" {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Watch(c_int);
+pub(super) struct HangUpWatch(c_int);
 
-impl Watch {
+impl HangUpWatch {
     /// Once, in a process that has a client.
-    pub(super) fn start() -> Watch {
+    pub(super) fn start() -> HangUpWatch {
         // SAFETY: timers are set up before authentication. If none is free, the process exits.
         unsafe {
             let timer = RegisterTimeout(ANY_FREE_TIMER, check);
             let first = pg_sys::GetCurrentTimestamp() + i64::from(EVERY_MILLIS) * 1000;
             enable_timeout_every(timer, first, EVERY_MILLIS);
-            Watch(timer)
+            HangUpWatch(timer)
         }
     }
 

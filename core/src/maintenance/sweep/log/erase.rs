@@ -4,14 +4,14 @@ use std::cell::RefCell;
 
 use uuid::Uuid;
 
-use super::Entry;
+use super::LogEntry;
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::cluster::reference::Action;
 use crate::cluster::state::{Collection, CollectionId, HiddenKind};
 use crate::coordinator::read::Sources;
 use crate::coordinator::scan::Cursor;
-use crate::coordinator::write_set::{Change, Spill, WriteSet};
+use crate::coordinator::write_set::{PendingChange, Spill, WriteSet};
 use crate::document::key::Key;
 use crate::ports::host::Host;
 
@@ -33,7 +33,7 @@ pub async fn traces(
         found.map(|mut found| found.remove(&key).unwrap_or_default())
     };
     let key = Key::of(entry);
-    let Some(entry) = Entry::read(key, &read(log, key).await?.content)? else {
+    let Some(entry) = LogEntry::read(key, &read(log, key).await?.content)? else {
         return Ok(Vec::new());
     };
     let mut traces = vec![(log, key)];
@@ -51,5 +51,5 @@ pub async fn traces(
 
 /// Whether this transaction has erased the entry.
 pub fn is_erased(own: &WriteSet<impl Spill>, log: CollectionId, entry: Key) -> bool {
-    matches!(own.pending(log, entry, own.mark()), Some(Change::Delete))
+    matches!(own.pending(log, entry, own.mark()), Some(PendingChange::Delete))
 }
