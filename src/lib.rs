@@ -19,8 +19,6 @@ use self::runtime::{error, settings};
 
 pgrx::pg_module_magic!();
 
-const RELEASE: &str = env!("CARGO_PKG_VERSION");
-
 /// Failing here fails every later use, since Postgres then does not count the library as loaded.
 #[pg_guard]
 pub extern "C-unwind" fn _PG_init() {

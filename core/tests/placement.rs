@@ -8,7 +8,8 @@ use std::iter;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use ring_core::cluster::layout::{Copies, Layout, Site, USUAL_WEIGHT};
-use ring_core::cluster::ring::{Ring, SLOTS, Seat};
+use ring_core::cluster::ring::{Ring, Seat};
+use ring_core::document::token::SLOTS;
 use ring_core::document::version::NodeId;
 use serde_json::json;
 

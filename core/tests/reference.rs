@@ -8,13 +8,13 @@ use std::sync::Arc;
 use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
 use proptest::sample::select;
+use ring_core::cluster::reference::json_path::JsonPath;
 use ring_core::cluster::reference::{
     Action, MAX_REFERENCES, ParentLink, Reference, ReferenceError,
 };
 use ring_core::cluster::state::CollectionId;
 use ring_core::document::identity::{Identity, Path};
 use ring_core::document::json::Json;
-use ring_core::document::json_path::JsonPath;
 use serde_json::Value;
 use uuid::Uuid;
 

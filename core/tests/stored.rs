@@ -6,24 +6,24 @@ use std::sync::Arc;
 
 use ring_core::cluster::change::{ChangeKind, PlacementChange};
 use ring_core::cluster::layout::{Copies, Site};
+use ring_core::cluster::migration::{Migration, Status};
+use ring_core::cluster::reference::json_path::JsonPath;
 use ring_core::cluster::reference::{Action, ParentLink, Reference};
-use ring_core::cluster::ring::SLOTS;
 use ring_core::cluster::state::{
     Address, Collection, CollectionId, CollectionName, Definition, Grant, HiddenKind, Index,
     IndexDefinition, Member, OnDuplicate, State,
 };
+use ring_core::cluster::watermark::Watermark;
 use ring_core::document::codec::{DecodeError, STORED};
 use ring_core::document::identity::{Identity, Path};
 use ring_core::document::json::Json;
-use ring_core::document::json_path::JsonPath;
 use ring_core::document::key::Key;
 use ring_core::document::merge::{Document, Versions};
 use ring_core::document::operations::Operation;
 use ring_core::document::operations::elements::ElementChange;
+use ring_core::document::token::SLOTS;
 use ring_core::document::version::{NodeId, Stamp, Version};
-use ring_core::maintenance::migrate::{Migration, Status};
-use ring_core::maintenance::watermark::Watermark;
-use ring_core::protocol::message::Write;
+use ring_core::protocol::copies::Write;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use uuid::Uuid;

@@ -2,7 +2,7 @@
 
 mod seed;
 
-use ring_core::cluster::ring::{SLOTS, Token, slot_of, token};
+use ring_core::document::token::{SLOTS, Token, slot_of, token};
 use uuid::Uuid;
 
 const SEED: u64 = 0x5107;

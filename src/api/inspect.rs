@@ -8,9 +8,9 @@ use ring_core::cluster::quorum::Level;
 use ring_core::coordinator::documents::{DocumentTarget, Holding};
 use ring_core::coordinator::scan::PAGE_ROWS;
 use ring_core::document::merge::Document;
-use ring_core::protocol::message::{Content, Copy, Read, Select};
+use ring_core::protocol::copies::{Copy, Depth, Read, Select};
+use ring_core::query::Content;
 use ring_core::replica;
-use ring_core::replica::archive::Depth;
 
 use super::{collection_for, readable};
 use crate::pg::jsonb::Jsonb;

@@ -6,11 +6,12 @@ use pgrx::iter::TableIterator;
 use pgrx::{name, pg_extern};
 use ring_core::cluster::change::{ChangeKind, PlacementChange};
 use ring_core::cluster::error::Error;
+use ring_core::cluster::migration::Status;
 use ring_core::cluster::state::{Collection, CollectionId, IndexDefinition};
 use ring_core::control::declarations::Alteration;
 use ring_core::control::indexes::{self, Uncommitted};
 use ring_core::control::{changes, migrations};
-use ring_core::maintenance::migrate::{MigrationProgress, Status};
+use ring_core::protocol::jobs::MigrationProgress;
 
 use super::duration;
 use crate::pg::lock::{self, WorkClaim};

@@ -4,7 +4,7 @@ use pgrx::PgSqlErrorCode::ERRCODE_ACTIVE_SQL_TRANSACTION;
 use pgrx::pg_extern;
 use pgrx::pg_sys::Oid;
 use ring_core::control::migrations;
-use ring_core::maintenance::migrate::Assignment;
+use ring_core::protocol::jobs::Assignment;
 
 use super::owned_collection;
 use crate::pg::{os, role, statement};

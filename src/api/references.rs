@@ -6,6 +6,7 @@ use pgrx::datum::Interval;
 use pgrx::iter::TableIterator;
 use pgrx::pg_sys::Oid;
 use pgrx::{Uuid, name, pg_extern};
+use ring_core::cluster::reference::json_path::JsonPath;
 use ring_core::cluster::reference::{
     Action, MAX_COPIED_FIELDS, ParentLink, Reference, ReferenceError,
 };
@@ -13,7 +14,6 @@ use ring_core::cluster::state::Collection;
 use ring_core::control::declarations::Alteration;
 use ring_core::document::identity::{Path, spelling};
 use ring_core::document::json::Json;
-use ring_core::document::json_path::JsonPath;
 use ring_core::maintenance::sweep::Rule;
 use ring_core::maintenance::sweep::parents::{Dangling, Inspection};
 

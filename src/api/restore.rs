@@ -11,7 +11,8 @@ use ring_core::admin::dump::{DocumentRecord, DumpEntry, DumpError, Manifest};
 use ring_core::cluster::state::{Cluster, Collection};
 use ring_core::ports::host::{Destination, Host};
 use ring_core::ports::store::Store;
-use ring_core::protocol::message::{Envelope, Request, Write};
+use ring_core::protocol::copies::Write;
+use ring_core::protocol::message::{Envelope, Request};
 use ring_core::replica;
 
 use crate::pg;

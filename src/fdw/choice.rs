@@ -3,7 +3,7 @@
 use pgrx::PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED;
 use ring_core::document::identity::{KnownValues, Path, Route};
 use ring_core::document::key::Span;
-use ring_core::protocol::message::ScanFilter;
+use ring_core::protocol::copies::ScanFilter;
 use ring_core::query::filter::{Filter, ValueContent};
 
 use super::plan::Plan;

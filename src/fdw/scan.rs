@@ -9,7 +9,7 @@ use ring_core::cluster::state::CollectionId;
 use ring_core::coordinator::scan::Scan;
 use ring_core::coordinator::write_set::{LogPosition, Seen};
 use ring_core::document::key::{Key, Span};
-use ring_core::protocol::message::ScanFilter;
+use ring_core::protocol::copies::ScanFilter;
 use ring_core::query::Aggregation;
 
 use super::choice::{Choice, best_scan_filter, refuse_full_scan};

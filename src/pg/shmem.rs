@@ -13,10 +13,10 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, Oid};
 use ring_core::cluster::state::MAX_MEMBERS;
-use ring_core::control::incarnation::Trust;
 use ring_core::document::clock::Clock;
 use ring_core::document::version::NodeId;
 use ring_core::ports::stats::Stats;
+use ring_core::ports::trust::Trust;
 
 use self::peer_sessions::PeerSession;
 use self::slot_assignment::{SlotAssignment, SlotAssignments};

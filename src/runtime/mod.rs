@@ -3,3 +3,6 @@
 pub mod error;
 pub mod login;
 pub mod settings;
+
+/// The version of this library.
+pub const RELEASE: &str = env!("CARGO_PKG_VERSION");

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, PostgresGucEnum};
 use ring_core::cluster::quorum::Level;
-use ring_core::maintenance::Policy;
+use ring_core::ports::task_store::Policy;
 
 use crate::pg;
 

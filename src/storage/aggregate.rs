@@ -1,11 +1,10 @@
 //! Partial aggregates: over this node's copies, or over documents that a scan has brought.
 
-use ring_core::cluster::ring::SLOTS;
 use ring_core::cluster::state::CollectionId;
 use ring_core::document::json::Json;
 use ring_core::document::key::Span;
-use ring_core::protocol::message::Content;
-use ring_core::query::{Aggregation, Partial, Summary};
+use ring_core::document::token::SLOTS;
+use ring_core::query::{Aggregation, Content, Partial, Summary};
 
 use super::Tables;
 use super::copies::{COPY_HASH, is_visible};

@@ -5,7 +5,7 @@ use std::ops::Range;
 use ring_core::document::codec::STORED;
 use ring_core::document::identity::derived_id;
 use ring_core::document::operations::Chunk;
-use ring_core::replica::archive::ChunkStack;
+use ring_core::ports::store::ChunkStack;
 
 use crate::pg::{spi, sql_id};
 use crate::runtime::error::OrRaise;

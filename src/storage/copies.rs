@@ -8,7 +8,7 @@ use ring_core::document::key::Key;
 use ring_core::document::merge::{Document, Versions};
 use ring_core::document::version::{Micros, NEVER};
 use ring_core::ports::store::Visitor;
-use ring_core::protocol::message::Select;
+use ring_core::protocol::copies::Select;
 use uuid::Uuid;
 
 use super::indexes::{self, try_indexed};

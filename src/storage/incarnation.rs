@@ -5,9 +5,9 @@ pub mod displacement;
 use std::cell::Cell;
 use std::sync::atomic::Ordering::SeqCst;
 
-use ring_core::control::incarnation::IncarnationCounter;
 use ring_core::document::version::NodeId;
 use ring_core::ports::store::Store;
+use ring_core::protocol::incarnation::IncarnationCounter;
 
 use super::Tables;
 use crate::pg::shmem::shared;

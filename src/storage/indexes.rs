@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use ring_core::cluster::state::{Cluster, CollectionId, Index, IndexDefinition};
 use ring_core::document::key::{Key, Span};
 use ring_core::ports::store::Store;
-use ring_core::protocol::message::IndexProgress;
+use ring_core::protocol::jobs::IndexProgress;
 
 use super::copies::key_of;
 use super::tables::copies_name;

@@ -5,7 +5,7 @@ use ring_core::document::codec::STORED;
 use ring_core::document::key::{Key, Span};
 use ring_core::document::merge::Versions;
 use ring_core::document::version::{Micros, NEVER};
-use ring_core::maintenance::search::{Place, Search, SearchOrder};
+use ring_core::protocol::maintenance::{Place, Search, SearchOrder};
 use ring_core::query::Digest;
 
 use super::archive::FORGET_GONE;

@@ -1,8 +1,9 @@
 //! The migrations that were started on this node: what each is to do, and how far it has got.
 
+use ring_core::cluster::migration::Status;
 use ring_core::document::codec::STORED;
-use ring_core::maintenance::migrate::{Assignment, MigrationProgress, Status};
 use ring_core::ports::store::Store;
+use ring_core::protocol::jobs::{Assignment, MigrationProgress};
 
 use super::Tables;
 use crate::pg::{self, spi};

@@ -32,21 +32,22 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use ring_core::cluster::state::{Cluster, CollectionId, State};
-use ring_core::control::incarnation::{IncarnationCounter, Trust};
+use ring_core::cluster::watermark::Watermark;
 use ring_core::document::key::{Key, Span};
 use ring_core::document::merge::{Document, Versions};
 use ring_core::document::operations::Chunk;
 use ring_core::document::version::NodeId;
-use ring_core::maintenance::migrate::{Assignment, MigrationProgress};
-use ring_core::maintenance::search::{Place, Search};
-use ring_core::maintenance::watermark::{Watermark, WatermarkStatus};
-use ring_core::ports::store::{Store, Visitor};
-use ring_core::protocol::message::{IndexProgress, Reply, Select};
+use ring_core::ports::store::{ChunkStack, Store, Visitor};
+use ring_core::ports::trust::Trust;
+use ring_core::protocol::copies::Select;
+use ring_core::protocol::incarnation::IncarnationCounter;
+use ring_core::protocol::jobs::{Assignment, IndexProgress, MigrationProgress};
+use ring_core::protocol::maintenance::{Place, Search, WatermarkStatus};
+use ring_core::protocol::message::Reply;
 use ring_core::protocol::outbox::{Backlog, OutboxEntry};
 use ring_core::protocol::paxos::Acceptor;
 use ring_core::protocol::report::NodeReport;
 use ring_core::query::{Digest, Query, Question, Summary};
-use ring_core::replica::archive::ChunkStack;
 
 use crate::pg;
 

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use ring_core::document::codec::STORED;
 use ring_core::document::version::NodeId;
-use ring_core::maintenance::tasks::{Hint, HintPlace};
+use ring_core::ports::task_store::{Hint, HintPlace};
 use ring_core::protocol::outbox::{Backlog, DroppedHints, EntryId, OutboxEntry, Receipt};
 
 use super::Tables;

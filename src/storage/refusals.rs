@@ -2,9 +2,8 @@
 
 use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 
-use crate::RELEASE;
 use crate::pg::{self, spi};
-use crate::runtime::{error, settings};
+use crate::runtime::{RELEASE, error, settings};
 
 /// A standby may lack writes that its node has acknowledged, and has no workers to ask other nodes.
 pub fn refuse_in_recovery() {

@@ -3,7 +3,7 @@
 use ring_core::cluster::state::{Collection, CollectionId};
 use ring_core::document::key::{Key, Span};
 use ring_core::ports::store::Visitor;
-use ring_core::protocol::message::ScanFilter;
+use ring_core::protocol::copies::ScanFilter;
 use ring_core::query::filter::Filter;
 
 use super::copies::{COLUMNS, columns, has_operations, key_of, visit_keys, visit_rows};

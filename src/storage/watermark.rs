@@ -1,6 +1,7 @@
 //! Which round of the GC watermark this node's commits are in. Each holds a shared lock on its round.
 
-use ring_core::maintenance::watermark::{Watermark, WatermarkStatus};
+use ring_core::cluster::watermark::Watermark;
+use ring_core::protocol::maintenance::WatermarkStatus;
 
 use super::catalog;
 use crate::pg::{self, os};

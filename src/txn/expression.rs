@@ -1,7 +1,8 @@
 //! A migration's expression, which is the user's own SQL and runs with that user's rights.
 
 use ring_core::document::json::Json;
-use ring_core::maintenance::migrate::{Assignment, Verdict};
+use ring_core::maintenance::migrate::Verdict;
+use ring_core::protocol::jobs::Assignment;
 use uuid::Uuid;
 
 use super::document::describe_flaw;

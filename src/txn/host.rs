@@ -12,11 +12,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use ring_core::cluster::state::{Cluster, CollectionId};
-use ring_core::control::incarnation::Trust;
 use ring_core::document::codec;
 use ring_core::document::version::{Micros, NodeId, Stamp};
 use ring_core::ports::host::{Destination, Host, Instant, Ticket};
 use ring_core::ports::stats::Stats;
+use ring_core::ports::trust::Trust;
 use ring_core::protocol::message::{Envelope, Failure, Outcome, Request};
 use ring_core::protocol::outbox::Receipt;
 use ring_core::protocol::paxos::Proposal;

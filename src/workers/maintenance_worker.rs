@@ -12,13 +12,14 @@ use std::time::Duration;
 use pgrx::PgSqlErrorCode::{ERRCODE_LOCK_NOT_AVAILABLE, ERRCODE_T_R_DEADLOCK_DETECTED};
 use pgrx::pg_sys::Oid;
 use ring_core::cluster::state::{Cluster, CollectionId};
-use ring_core::control::incarnation::{IncarnationCounter, Trust};
 use ring_core::control::indexes;
 use ring_core::document::version::NodeId;
-use ring_core::maintenance::Policy;
-use ring_core::maintenance::tasks::{self, Hint, HintPlace, TaskStore};
+use ring_core::maintenance::tasks;
 use ring_core::ports::host::{Host, Instant};
 use ring_core::ports::store::Store;
+use ring_core::ports::task_store::{Hint, HintPlace, Policy, TaskStore};
+use ring_core::ports::trust::Trust;
+use ring_core::protocol::incarnation::IncarnationCounter;
 use ring_core::protocol::outbox::{DroppedHints, Receipt};
 use ring_core::protocol::paxos::Ballot;
 use ring_core::protocol::report::{MoveProgress, TaskKind, Trouble};
@@ -286,7 +287,7 @@ impl TaskStore for MaintenanceWorker<'_> {
 
     fn lacks(&self, counter: IncarnationCounter) -> Option<bool> {
         self.in_transaction("read its incarnation counters", |tables| {
-            Some(ring_core::control::incarnation::lacks(tables, counter))
+            Some(ring_core::replica::fencing::lacks(tables, counter))
         })
     }
 

@@ -8,13 +8,15 @@ use std::time::Duration;
 
 use pgrx::pg_sys::Oid;
 use ring_core::cluster::error::Error;
+use ring_core::cluster::migration::{Migration, Status};
 use ring_core::cluster::state::{Collection, State};
 use ring_core::control::migrations;
 use ring_core::coordinator::scan::PAGE_ROWS;
 use ring_core::document::json::Json;
 use ring_core::document::version::NodeId;
-use ring_core::maintenance::migrate::{self, Assignment, Migration, MigrationProgress, Status};
+use ring_core::maintenance::migrate;
 use ring_core::ports::host::{Host, Instant};
+use ring_core::protocol::jobs::{Assignment, MigrationProgress};
 
 use super::job::in_store;
 use crate::pg::worker::Child;

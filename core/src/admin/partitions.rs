@@ -9,7 +9,6 @@ use std::time::Duration;
 
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
-use crate::cluster::ring::SLOTS;
 use crate::cluster::state::Collection;
 use crate::coordinator::read::Sources;
 use crate::coordinator::scan::Cursor;
@@ -17,6 +16,7 @@ use crate::document::identity::Path;
 use crate::document::json::{Json, Scalar};
 use crate::document::key::{Key, Span};
 use crate::document::operations::number::without_trailing_zeros;
+use crate::document::token::SLOTS;
 use crate::ports::host::Host;
 
 /// In characters. A field's value may be as large as a document.

@@ -3,8 +3,10 @@
 pub mod change;
 pub mod error;
 pub mod layout;
+pub mod migration;
 pub mod placement;
 pub mod quorum;
 pub mod reference;
 pub mod ring;
 pub mod state;
+pub mod watermark;

@@ -8,8 +8,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::layout::{Copies, Layout};
 use super::quorum::{Level, Need};
-use super::ring::{SLOTS, SlotRun};
+use super::ring::SlotRun;
 use crate::document::key::{Key, Span};
+use crate::document::token::SLOTS;
 use crate::document::version::NodeId;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -1,14 +1,16 @@
 //! References from documents to their parents, and what is to happen when a parent is gone.
 
+pub mod json_path;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use self::json_path::JsonPath;
 use super::state::CollectionId;
 use crate::document::identity::{Identity, Path};
 use crate::document::json::{Json, Scalar, value_at};
-use crate::document::json_path::JsonPath;
 use crate::document::version::Micros;
 
 pub const MAX_REFERENCES: usize = 32;

@@ -15,13 +15,13 @@ use uuid::Uuid;
 use super::change::{ChangeKind, PlacementChange};
 use super::error::{Error, MembershipError};
 use super::layout::{Copies, Layout, Site};
+use super::migration::Migration;
 use super::placement::Placement;
 use super::reference::Reference;
+use super::watermark::Watermark;
 use crate::document::codec::{DecodeError, STORED};
 use crate::document::identity::Identity;
 use crate::document::version::{Micros, NEVER, NodeId};
-use crate::maintenance::migrate::Migration;
-use crate::maintenance::watermark::Watermark;
 
 pub const MAX_MEMBERS: usize = 1000;
 pub const MAX_REPLICAS: usize = 32;

@@ -7,12 +7,12 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::incarnation;
 use super::sync::peer_statuses;
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::cluster::state::{Cluster, State};
-use crate::coordinator::gather::{Fanout, Gather, Unmet, ask_each, ask_one, done};
+use crate::coordinator::gather::{Fanout, Gather, Unmet, ask_each};
+use crate::coordinator::own_node::{await_right_to_write, install_here};
 use crate::document::version::NodeId;
 use crate::ports::host::Host;
 use crate::protocol::message::{Reply, Request};
@@ -88,7 +88,7 @@ impl<H: Host> Agreement<'_, H> {
         self.poll(proposer.prepare(), &mut proposer).await?;
         // Only now, since a node that was isolated may have met its peers during the poll.
         if self.whence == ProposerPlace::Home {
-            incarnation::await_right_to_write(self.host).await?;
+            await_right_to_write(self.host).await?;
         }
         let mut is_own = false;
         loop {
@@ -167,22 +167,6 @@ impl<H: Host> Agreement<'_, H> {
         }
         down
     }
-}
-
-/// Returns once this node has installed `cluster`'s state, or a later one.
-pub async fn install_here(host: &impl Host, cluster: &Cluster) -> Result<(), Error> {
-    match ask_self(host, cluster, &Request::Install(Box::new(cluster.state.clone()))).await {
-        Err(Error::Stale(_)) => Ok(()),
-        result => result,
-    }
-}
-
-pub(crate) async fn ask_self(
-    host: &impl Host,
-    cluster: &Cluster,
-    request: &Request,
-) -> Result<(), Error> {
-    ask_one(host, cluster, cluster.me, "install the cluster's state", request, done).await
 }
 
 /// [`agree`] from the installed state, and [`install_here`].

@@ -3,10 +3,10 @@
 use super::agree::change_state;
 use super::declarations::{self, Alteration, Declaration, Origins};
 use crate::cluster::error::Error;
+use crate::cluster::migration::Status;
 use crate::cluster::state::{
     Collection, CollectionId, CollectionName, Definition, HiddenKind, State,
 };
-use crate::maintenance::migrate::Status;
 use crate::ports::host::Host;
 
 /// As a transaction that does nothing else.

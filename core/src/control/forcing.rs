@@ -2,11 +2,11 @@
 
 use std::rc::Rc;
 
-use super::agree::install_here;
 use super::membership::hello;
 use crate::cluster::error::{Error, MembershipError};
 use crate::cluster::state::{Cluster, State};
 use crate::coordinator::gather::{ask_all, done};
+use crate::coordinator::own_node::install_here;
 use crate::document::version::NodeId;
 use crate::ports::host::Host;
 use crate::protocol::message::Request;

@@ -15,102 +15,19 @@ use std::future::poll_fn;
 use std::task::Poll;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
-use super::agree::ask_self;
-use crate::cluster::error::Error;
 use crate::cluster::state::Cluster;
 use crate::coordinator::gather::ask_each_with;
+use crate::coordinator::own_node::ask_self;
 use crate::document::version::NodeId;
-use crate::maintenance::tasks::{Task, TaskStore};
 use crate::ports::host::{Destination, Host};
-use crate::ports::store::Store;
-use crate::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
+use crate::ports::task_store::{Task, TaskStore};
+use crate::ports::trust::Trust;
+use crate::protocol::message::{Envelope, Reply, Request};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const INTERVAL_UNTIL_VOUCHED: Duration = Duration::from_millis(250);
-const POLL: Duration = Duration::from_millis(10);
 const PEERS_ASKED_UNTIL_VOUCHED: usize = 8;
 const PEERS_ASKED: usize = 2;
-
-/// How far a node has checked its disk since it started. Until a peer has vouched for it, no other
-/// node's answer is put together with its own.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Trust {
-    /// It serves nobody. This lasts until its peers have answered, or have failed to.
-    #[default]
-    Unchecked,
-    /// No peer has answered. It serves its own clients, at levels that need no other node.
-    Isolated,
-    /// A peer has answered, but its own address does not lead to it. It has moved, or is the clone of a
-    /// member that is down, and takes no writes, since no other node would find them here.
-    Vouched,
-    /// Vouched for, and found at its own address.
-    AtHome,
-}
-
-impl Trust {
-    /// What a node needs before it answers its own clients from its disk.
-    pub const FOR_OWN_CLIENTS: Trust = Trust::Isolated;
-
-    /// A node that is alone has nobody to check its disk against.
-    pub fn reaches(self, needed: Trust, cluster: &Cluster) -> bool {
-        cluster.is_alone() || self >= needed
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct IncarnationCounter {
-    /// Random.
-    pub incarnation: u64,
-    pub count: u64,
-}
-
-/// The maintenance worker's answer to [`Request::Vouch`].
-pub fn vouch(
-    store: &impl Store,
-    cluster: &Cluster,
-    asker: NodeId,
-    remembered: Option<IncarnationCounter>,
-) -> Outcome {
-    if remembered.is_some_and(|counter| lacks(store, counter)) {
-        return fence(store, cluster);
-    }
-    // It may be that this node can be dialled, and cannot dial.
-    if asker != cluster.me && store.trust() >= Trust::Isolated {
-        store.raise_trust(Trust::AtHome);
-    }
-    Ok(Reply::Vouch {
-        own: store.own_incarnation_counter(),
-        askers: store.incarnation_counter_of(asker),
-    })
-}
-
-pub fn lacks(store: &impl Store, counter: IncarnationCounter) -> bool {
-    store.count_of_incarnation(counter.incarnation) < Some(counter.count)
-}
-
-pub fn fence(store: &impl Store, cluster: &Cluster) -> Outcome {
-    if cluster.check_member().is_ok() {
-        store.install(cluster.me.fenced(), cluster);
-    }
-    Err(Failure::Restored)
-}
-
-/// A commit counts this node's own disk without asking it.
-pub async fn await_right_to_write(host: &impl Host) -> Result<(), Error> {
-    let deadline = host.now() + host.timeout();
-    while let trust @ (Trust::Unchecked | Trust::Vouched) = host.trust()
-        && !host.cluster().is_alone()
-    {
-        host.cluster().check_member()?;
-        if host.now() >= deadline {
-            return Err(if trust == Trust::Vouched { Error::NotAtHome } else { Error::Starting });
-        }
-        host.sleep(POLL).await;
-    }
-    Ok(())
-}
 
 /// Keeps a task still while this node is not found at its own address. If it is a clone, the task would
 /// judge by a disk that no write reaches.

@@ -13,7 +13,8 @@ use crate::cluster::state::{Collection, CollectionId, Index, IndexDefinition, St
 use crate::coordinator::gather::ask_each;
 use crate::document::version::NodeId;
 use crate::ports::host::Host;
-use crate::protocol::message::{IndexProgress, Reply, Request};
+use crate::protocol::jobs::IndexProgress;
+use crate::protocol::message::{Reply, Request};
 
 const MAX_INDEXES: usize = 64;
 const POLL: Duration = Duration::from_millis(100);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use siphasher::sip::SipHasher24;
 use uuid::Uuid;
 
-use super::agree::{agree, ask_self, change_state, change_state_from_elsewhere, install_here};
+use super::agree::{agree, change_state, change_state_from_elsewhere};
 use super::changes::{check_all_up, dead_member};
 use crate::cluster::error::{Error, MembershipError};
 use crate::cluster::layout::{Layout, Site};
@@ -14,6 +14,7 @@ use crate::cluster::quorum::Level;
 use crate::cluster::state::{Address, Cluster, MAX_MEMBERS, Member, State};
 use crate::coordinator::following;
 use crate::coordinator::gather::{Fanout, Gather, done};
+use crate::coordinator::own_node::{ask_self, install_here};
 use crate::document::version::NodeId;
 use crate::ports::host::{Destination, Host};
 use crate::protocol::message::{Envelope, Failure, Reply, Request};

@@ -3,14 +3,15 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::agree::ask_self;
 use super::collections::alter;
 use crate::cluster::error::Error;
+use crate::cluster::migration::{Migration, Status};
 use crate::cluster::state::{Collection, CollectionId};
 use crate::coordinator::gather::ask_each;
+use crate::coordinator::own_node::ask_self;
 use crate::document::identity::derived_id;
-use crate::maintenance::migrate::{Assignment, Migration, MigrationProgress, Status};
 use crate::ports::host::Host;
+use crate::protocol::jobs::{Assignment, MigrationProgress};
 use crate::protocol::message::{Reply, Request};
 
 /// The cluster's state keeps this many of a collection's real migrations, and of its dry runs.

@@ -7,8 +7,8 @@ use crate::cluster::error::Error;
 use crate::coordinator::gather::{ask_each, ask_one};
 use crate::document::version::NodeId;
 use crate::ports::host::Host;
+use crate::protocol::gossip::PeerStatus;
 use crate::protocol::message::{Reply, Request};
-use crate::transport::gossip::PeerStatus;
 
 const POLL: Duration = Duration::from_millis(100);
 /// Even with no time to wait, the nodes get this long to say that they are in sync.

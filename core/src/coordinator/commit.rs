@@ -32,14 +32,15 @@ use crate::cluster::error::Error;
 use crate::cluster::placement::Placement;
 use crate::cluster::quorum::{Level, Need};
 use crate::cluster::state::{Cluster, CollectionId};
-use crate::control::{agree, incarnation};
+use crate::cluster::watermark::Watermark;
+use crate::coordinator::own_node::{await_right_to_write, install_here};
 use crate::document::key::Key;
 use crate::document::merge::Document;
 use crate::document::version::{Micros, NodeId, Stamp};
-use crate::maintenance::watermark::Watermark;
 use crate::ports::host::{Destination, Host};
 use crate::ports::store::Store;
-use crate::protocol::message::{Envelope, Request, Write};
+use crate::protocol::copies::Write;
+use crate::protocol::message::{Envelope, Request};
 use crate::protocol::outbox::{EntryId, OutboxEntry, Receipt};
 use crate::replica;
 use expiry::Deadline;
@@ -75,7 +76,7 @@ pub async fn commit(
     set: &mut WriteSet<impl Spill>,
     exposed: &Cell<bool>,
 ) -> Result<AfterCommit, Error> {
-    incarnation::await_right_to_write(host).await?;
+    await_right_to_write(host).await?;
     let watermark = store.pin_watermark();
     // First, since reading again would take a document's successor for the one that was seen.
     let deadline = expiry::deadline(host, set).await?;
@@ -174,10 +175,10 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
                 async |cluster: &Cluster| self.stamp_and_send(cluster, &mut write_batches).await;
             let sent = following(&mut cluster, attempt).await?;
             if cluster.epoch > store.cluster().epoch {
-                agree::install_here(self.host, &cluster).await?;
+                install_here(self.host, &cluster).await?;
             }
             // A node that was isolated as the commit began may have met its peers since.
-            incarnation::await_right_to_write(self.host).await?;
+            await_right_to_write(self.host).await?;
             let held = store.hold_cluster();
             if held.is_placed_like(&cluster) {
                 let after = self.write_here(store, &held, &write_batches, sent)?;

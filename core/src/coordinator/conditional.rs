@@ -18,18 +18,20 @@ use serde_json::value::RawValue;
 
 use super::gather::{Fanout, Gather};
 use super::read::Reader;
+use super::replicate::write_all;
 use super::under_latest_state;
 use super::write_set::{Body, Condition};
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::cluster::state::HiddenKind;
+use crate::cluster::watermark::Watermark;
 use crate::document::json::Json;
 use crate::document::merge::{Base, Document, Versions};
 use crate::document::version::{Micros, Stamp, Version, micros};
-use crate::maintenance::watermark::Watermark;
-use crate::maintenance::write_all;
 use crate::ports::host::Host;
-use crate::protocol::message::{Content, Reply, Request, Write};
+use crate::protocol::copies::Write;
+use crate::protocol::message::{Reply, Request};
+use crate::query::Content;
 
 const PROMISE_FIELD: &str = "promise";
 /// Winners that may not know of their win are kept for longer than they go on asking, up to this many.

@@ -14,7 +14,6 @@ use super::write_set::{Body, Edit, Floor, PendingChange, Seen};
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::cluster::state::CollectionId;
-use crate::control::incarnation::Trust;
 use crate::document::json::{Json, MAX_DOCUMENT_BYTES, value_at};
 use crate::document::key::Key;
 use crate::document::merge::{Document, MAX_VERSIONS_BYTES, Versions};
@@ -22,8 +21,10 @@ use crate::document::operations::{Journal, MAX_INCREMENTS, Operation};
 use crate::document::version::Micros;
 use crate::ports::host::Host;
 use crate::ports::stats::{StatsKind, Timer};
-use crate::protocol::message::{Content, Read, Reply, Request, Select};
-use crate::replica::archive::Depth;
+use crate::ports::trust::Trust;
+use crate::protocol::copies::{Depth, Read, Select};
+use crate::protocol::message::{Reply, Request};
+use crate::query::Content;
 use names::Meaning;
 
 pub struct DocumentTarget<'a, H> {

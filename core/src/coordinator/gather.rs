@@ -9,9 +9,9 @@ use std::time::Duration;
 use crate::cluster::error::{Error, Shortfall};
 use crate::cluster::quorum::{Level, Need};
 use crate::cluster::state::Cluster;
-use crate::control::incarnation::Trust;
 use crate::document::version::NodeId;
 use crate::ports::host::{Destination, Host, Instant, Ticket};
+use crate::ports::trust::Trust;
 use crate::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
 use crate::protocol::outbox::{EntryId, Receipt};
 

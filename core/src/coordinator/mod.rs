@@ -4,6 +4,7 @@ pub mod commit;
 mod conditional;
 pub mod documents;
 pub mod gather;
+pub mod own_node;
 pub mod query;
 pub mod read;
 pub(crate) mod replicate;

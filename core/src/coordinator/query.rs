@@ -8,14 +8,14 @@ use super::read::{SLOW_PAGE_AFTER, claim};
 use super::under_latest_state;
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
-use crate::cluster::ring::SLOTS;
 use crate::cluster::state::{Cluster, CollectionId};
 use crate::document::key::Span;
+use crate::document::token::SLOTS;
 use crate::document::version::NodeId;
 use crate::ports::host::Host;
 use crate::ports::stats::{StatsKind, Timer};
-use crate::protocol::message::{Content, Reply, Request};
-use crate::query::{Aggregation, Partial, Query, Question, Summary, TopN};
+use crate::protocol::message::{Reply, Request};
+use crate::query::{Aggregation, Content, Partial, Query, Question, Summary, TopN};
 
 /// After this long on one statement, a replica answers with what it has, or gives up.
 pub const WORK_TIME: Duration = Duration::from_millis(250);

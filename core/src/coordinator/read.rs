@@ -19,8 +19,9 @@ use crate::document::merge::{Document, Versions};
 use crate::document::version::{Micros, NodeId};
 use crate::ports::host::Host;
 use crate::ports::stats::{self, StatsKind};
-use crate::protocol::message::{Content, Copy, Read, Reply, Request, Select, Write};
-use crate::replica::archive::Depth;
+use crate::protocol::copies::{Copy, Depth, Read, Select, Write};
+use crate::protocol::message::{Reply, Request};
+use crate::query::Content;
 
 /// A page is much more work than a point read, so it is given longer before a backup is asked.
 pub(crate) const SLOW_PAGE_AFTER: Duration = Duration::from_millis(500);

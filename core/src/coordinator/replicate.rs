@@ -3,11 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::gather::{Fanout, Gather, Unmet};
-use crate::cluster::quorum::Need;
-use crate::cluster::state::Cluster;
+use super::under_latest_state;
+use crate::cluster::error::Error;
+use crate::cluster::quorum::{Level, Need};
+use crate::cluster::state::{Cluster, CollectionId};
+use crate::document::key::Key;
+use crate::document::merge::Document;
 use crate::document::version::NodeId;
 use crate::ports::host::Host;
-use crate::protocol::message::{Reply, Request, Write};
+use crate::protocol::copies::Write;
+use crate::protocol::message::{Reply, Request};
 use crate::protocol::outbox::EntryId;
 
 /// Writes move in write batches, so that memory and each wait are bounded however many there are.
@@ -37,4 +42,43 @@ pub fn share(writes: &[(Write, Vec<Need>)], node: NodeId) -> Vec<Write> {
     let for_node =
         writes.iter().filter(|(_, needs)| needs.iter().any(|need| need.nodes.contains(&node)));
     for_node.map(|(write, _)| write.clone()).collect()
+}
+
+/// Sends whole documents that were read, or made, in `round`. They are in no outbox: the caller
+/// tries again after a failure, and a repair brings them to the replicas that `level` leaves out.
+pub(crate) async fn write_all(
+    host: &impl Host,
+    collection: CollectionId,
+    level: Level,
+    round: u64,
+    documents: &[(Key, Document)],
+) -> Result<(), Error> {
+    for write_batch in write_batches(documents, |(_, document)| document.bytes()) {
+        under_latest_state(host, async |cluster| {
+            cluster.watermark.check_admits(round)?;
+            let placement = cluster.placement(collection)?;
+            let write = |(key, document): &(Key, Document)| {
+                let (key, document) = (*key, document.clone());
+                let write = Write { collection, key, document, needs_base: None, round };
+                (write, placement.needs(placement.list_of(&key), level))
+            };
+            let writes: Vec<_> = write_batch.iter().map(write).collect();
+            let purpose = &|| format!("write to {}", cluster.describe(collection));
+            Ok(replicate(host, cluster, &writes, None, purpose).await?)
+        })
+        .await?;
+    }
+    Ok(())
+}
+
+/// Runs of `items` of about a megabyte.
+pub(crate) fn write_batches<T>(items: &[T], bytes_of: impl Fn(&T) -> usize) -> Vec<&[T]> {
+    let mut bytes = 0;
+    let is_last = |item: &T| {
+        bytes += bytes_of(item);
+        let is_full = bytes >= WRITE_BATCH_BYTES;
+        bytes *= usize::from(!is_full);
+        is_full
+    };
+    items.split_inclusive(is_last).collect()
 }

@@ -18,8 +18,7 @@ use crate::document::merge::Document;
 use crate::document::version::{Micros, NodeId};
 use crate::ports::host::Host;
 use crate::ports::stats::{self, StatsKind, Timer};
-use crate::protocol::message::{ScanFilter, Select};
-use crate::replica::archive::Depth;
+use crate::protocol::copies::{Depth, ScanFilter, Select};
 
 pub const PAGE_ROWS: u32 = 1000;
 /// An index has its matches in no useful order, so each page goes through them all. With more than

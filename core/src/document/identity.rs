@@ -25,7 +25,7 @@ use super::codec;
 use super::json::{Json, Scalar};
 use super::key::{Key, Span};
 use super::operations::number::without_trailing_zeros;
-use crate::cluster::ring;
+use crate::document::token::token;
 
 const MAX_FIELDS: usize = 16;
 /// A query that allows more combinations of values than this is routed by fewer fields.
@@ -148,7 +148,7 @@ impl Identity {
         if self.is_free() {
             return Key::of(id);
         }
-        Key { token: ring::token(&padded(&id.as_bytes()[..PARTITION_BYTES], 0)), id }
+        Key { token: token(&padded(&id.as_bytes()[..PARTITION_BYTES], 0)), id }
     }
 
     /// The id of a new document. `fresh` is an unused one, for what the fields leave open.

@@ -5,7 +5,8 @@ use std::collections::VecDeque;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::cluster::ring::{self, Token};
+use super::token::Token;
+use crate::document::token::{SLOTS, slot_of, token};
 
 /// Orders as the primary key of stored copies does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -20,11 +21,11 @@ impl Key {
 
     /// In a collection with no key or partition.
     pub fn of(id: Uuid) -> Key {
-        Key { token: ring::token(&id), id }
+        Key { token: token(&id), id }
     }
 
     pub fn slot(&self) -> usize {
-        ring::slot_of(self.token)
+        slot_of(self.token)
     }
 
     fn successor(self) -> Option<Key> {
@@ -50,7 +51,7 @@ impl Span {
     }
 
     pub fn of_slot(slot: usize) -> Span {
-        Span::share(slot as u32, ring::SLOTS as u32)
+        Span::share(slot as u32, SLOTS as u32)
     }
 
     /// One of `parts` equal shares of all tokens. `part` is below `parts`.
@@ -114,7 +115,7 @@ pub struct SlotSet(Vec<u8>);
 impl SlotSet {
     pub fn of(mut included: impl FnMut(usize) -> bool) -> Self {
         let byte = |at: usize| (0..8).map(|bit| u8::from(included(at * 8 + bit)) << bit).sum();
-        SlotSet((0..ring::SLOTS / 8).map(byte).collect())
+        SlotSet((0..SLOTS / 8).map(byte).collect())
     }
 
     pub fn contains(&self, slot: usize) -> bool {

@@ -6,20 +6,22 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::migrate::Status;
-use super::search::{SearchOrder, Timeline};
+use super::search::Timeline;
 use super::watermark::{self, Clocks};
-use super::{Pace, afresh, write_all};
+use super::{Pace, afresh};
 use crate::cluster::error::Error;
+use crate::cluster::migration::Status;
 use crate::cluster::quorum::Level;
 use crate::cluster::state::{Cluster, CollectionId};
 use crate::coordinator::read::Sources;
+use crate::coordinator::replicate::write_all;
 use crate::coordinator::scan::Cursor;
 use crate::document::key::Key;
 use crate::document::merge::{Base, Document, Versions};
 use crate::document::version::Micros;
 use crate::ports::host::Host;
-use crate::replica::archive::Depth;
+use crate::protocol::copies::Depth;
+use crate::protocol::maintenance::SearchOrder;
 
 /// Returns the collections that had operations to fold.
 pub async fn run(

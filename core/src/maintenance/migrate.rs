@@ -10,105 +10,26 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{Pace, fold, write_all};
+use super::{Pace, fold};
 use crate::cluster::error::Error;
+use crate::cluster::migration::Migration;
 use crate::cluster::quorum::Level;
 use crate::cluster::state::{Collection, CollectionId};
 use crate::coordinator::read::Sources;
+use crate::coordinator::replicate::write_all;
 use crate::coordinator::scan::Cursor;
 use crate::document::identity::Identity;
 use crate::document::json::Json;
 use crate::document::key::{Key, Span};
 use crate::document::merge::{Document, MAX_VERSIONS_BYTES};
-use crate::document::version::{Micros, NodeId};
+use crate::document::version::NodeId;
 use crate::ports::host::Host;
-
-/// What the cluster's state knows of one.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Migration {
-    /// The epoch that declared it.
-    pub job: u64,
-    /// A hash of its expression and filter.
-    pub text: Uuid,
-    pub dry_run: bool,
-    pub runner: NodeId,
-    /// Names its [`Assignment`] on the runner.
-    pub ticket: u64,
-    pub status: Status,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Status {
-    Running,
-    Done,
-    Cancelled,
-    Failed,
-}
-
-impl Migration {
-    pub fn end(&mut self, status: Status) {
-        if self.status == Status::Running {
-            self.status = status;
-        }
-    }
-}
-
-/// What only its runner knows.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Assignment {
-    pub ticket: u64,
-    pub origin: CollectionId,
-    pub expression: String,
-    pub filter: Option<String>,
-    pub dry_run: bool,
-    /// Who started it, and those of their settings that an expression's meaning depends on.
-    pub role: u32,
-    pub settings: Vec<(String, String)>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct MigrationProgress {
-    pub expression: String,
-    pub unread: Option<Span>,
-    /// Documents looked at.
-    pub done: u64,
-    pub changed: u64,
-    pub errors: u64,
-    pub first_error: Option<(Uuid, String)>,
-    /// Why the last step failed, if it did.
-    pub trouble: Option<String>,
-    /// The time up to which it folds operations, once it has had to.
-    pub folds_until: Option<Micros>,
-}
+use crate::protocol::jobs::MigrationProgress;
 
 /// What the expression makes of a document. None if the filter leaves it out.
 pub type Verdict = Result<Option<Json>, String>;
-
-impl MigrationProgress {
-    pub fn new(Assignment { expression, filter, .. }: &Assignment) -> Self {
-        let filter = filter.iter().map(|filter| format!(" WHERE {filter}")).collect::<String>();
-        MigrationProgress {
-            expression: format!("{expression}{filter}").chars().take(500).collect(),
-            unread: Some(Span::ALL),
-            done: 0,
-            changed: 0,
-            errors: 0,
-            first_error: None,
-            trouble: None,
-            folds_until: None,
-        }
-    }
-
-    /// Tokens are spread evenly, so the share of them that is read says how many documents there are.
-    pub fn total(&self) -> Option<u64> {
-        let Some(unread) = self.unread else { return Some(self.done) };
-        let share = unread.first.token.abs_diff(i64::MIN) as f64 / u64::MAX as f64;
-        (self.done > 0).then(|| ((self.done as f64 / share) as u64).max(self.done))
-    }
-}
 
 /// Does up to `rows` more documents. `evaluate` may give verdicts on only the first few, to bound
 /// their size. Returns the progress, and the nodes that may lack what was written.

@@ -9,21 +9,24 @@
 
 use std::collections::BTreeMap;
 
-use super::search::{SearchOrder, Timeline};
+use super::search::Timeline;
 use super::sweep::{Sweeper, log};
 use super::watermark::{self, Clocks};
-use super::{Pace, Policy, afresh, fold, write_batches};
+use super::{Pace, afresh, fold};
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::cluster::state::{CollectionId, HiddenKind};
 use crate::coordinator::gather::{Fanout, Gather, done};
 use crate::coordinator::read::Sources;
+use crate::coordinator::replicate::write_batches;
 use crate::coordinator::scan::Cursor;
 use crate::coordinator::under_latest_state;
 use crate::document::key::Key;
 use crate::document::merge::Versions;
 use crate::document::version::{Micros, micros};
 use crate::ports::host::Host;
+use crate::ports::task_store::Policy;
+use crate::protocol::maintenance::SearchOrder;
 use crate::protocol::message::Request;
 
 /// Of versions that wait in memory for the GC watermark: about 100,000 tombstones.

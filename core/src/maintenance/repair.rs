@@ -9,27 +9,25 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
-use serde::{Deserialize, Serialize};
-
+use super::Pace;
 use super::stream::Stream;
-use super::{Pace, Policy};
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
-use crate::cluster::ring::SLOTS;
 use crate::cluster::state::{Cluster, CollectionId};
 use crate::coordinator::gather::{Fanout, Gather};
 use crate::coordinator::read::{SLOW_PAGE_AFTER, Sources};
 use crate::coordinator::scan::Cursor;
 use crate::coordinator::under_latest_state;
 use crate::document::key::Span;
+use crate::document::token::SLOTS;
 use crate::document::version::NodeId;
 use crate::ports::host::Host;
-use crate::protocol::message::{Content, Read, Reply, Request, Select};
-use crate::query::Digest;
-use crate::replica::archive::Depth;
+use crate::ports::task_store::Policy;
+use crate::protocol::copies::{Depth, Read, Select};
+use crate::protocol::maintenance::{MOST_COPIES_DIGESTED, Part};
+use crate::protocol::message::{Reply, Request};
+use crate::query::{Content, Digest};
 
-/// A part with this many copies has no digest, and is split.
-pub const MOST_COPIES_DIGESTED: u32 = 100_000;
 /// Batches of parts are sized to make one replica look at about this many.
 const COPIES_PER_STEP: u64 = 10_000;
 const FIRST_BATCH: usize = 4;
@@ -37,28 +35,6 @@ const LARGEST_BATCH: usize = 1024;
 /// Listing this many copies takes fewer bytes than splitting their part.
 const FEW_COPIES: u64 = 8;
 const COPIES_AT_A_GLANCE: u32 = 64;
-const SPLIT_BITS: u32 = 4;
-
-/// One of 2^n equal shares of the ring, as 2^n plus its number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Part(u32);
-
-impl Part {
-    fn of_slot(slot: usize) -> Part {
-        Part((SLOTS + slot) as u32)
-    }
-
-    pub fn span(self) -> Span {
-        let parts = 1 << self.0.max(1).ilog2();
-        Span::share(self.0 % parts, parts)
-    }
-
-    /// None once that no longer helps, because what is left is one partition.
-    fn split(self) -> Option<impl Iterator<Item = Part>> {
-        let first = self.0.checked_mul(1 << SPLIT_BITS)?;
-        Some((0..1 << SPLIT_BITS).map(move |number| Part(first + number)))
-    }
-}
 
 /// A pass over some of a collection's slots. A step that fails can be tried again.
 pub struct Comparison {

@@ -3,7 +3,6 @@
 
 use std::collections::BTreeSet;
 
-use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::cluster::error::Error;
@@ -13,32 +12,12 @@ use crate::coordinator::under_latest_state;
 use crate::document::key::Key;
 use crate::document::version::Micros;
 use crate::ports::host::Host;
+use crate::protocol::maintenance::{Place, Search, SearchOrder};
 use crate::protocol::message::{Reply, Request};
 
 const PAGE_COPIES: u32 = 1000;
 /// An index has its matches in no order, so they come all at once, or not at all.
 const MOST_CHILDREN: u32 = 20_000;
-
-/// A copy's position in a search's order. One for children has no order, and the time is zero.
-pub type Place = (Micros, Key);
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum SearchOrder {
-    /// By [`crate::document::merge::Versions::dead_at`].
-    Death,
-    /// By [`crate::document::merge::Versions::written_at`]. Only parents that are copied from have the index.
-    Writing,
-    /// By [`crate::document::merge::Versions::operated_at`].
-    Operation,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Search {
-    /// The first `limit` after a place, up to and including a time.
-    Timeline { order: SearchOrder, after: Place, until: Micros, limit: u32 },
-    /// Any `limit` of the copies, dead or alive, that mention one of these under this reference.
-    Children { reference: u64, parents: Vec<Uuid>, limit: u32 },
-}
 
 /// The documents that died, were written or were operated on in a span of time on any replica.
 pub struct Timeline {

@@ -13,8 +13,9 @@ use crate::coordinator::under_latest_state;
 use crate::document::key::{Key, Span, Spans};
 use crate::document::version::NodeId;
 use crate::ports::host::Host;
-use crate::protocol::message::{Content, Read, Reply, Request, Select, Write};
-use crate::replica::archive::Depth;
+use crate::protocol::copies::{Depth, Read, Select, Write};
+use crate::protocol::message::{Reply, Request};
+use crate::query::Content;
 
 pub struct Stream {
     collection: CollectionId,

@@ -15,10 +15,9 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use crate::cluster::error::Error;
 use crate::cluster::state::Cluster;
+use crate::cluster::watermark::Watermark;
 use crate::control::agree::change_state;
 use crate::control::sync::await_delivery;
 use crate::coordinator::gather::ask_all;
@@ -34,30 +33,6 @@ const TIMEOUTS_OF_PATIENCE: u32 = 4;
 /// Ahead of the clocks, each write to a document takes it a microsecond past the GC watermark. This passes
 /// those, and still leaves the GC watermark slower than time.
 const STEP_WHILE_AHEAD: Micros = 100_000;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Watermark {
-    pub round: u64,
-    pub time: Micros,
-}
-
-impl Watermark {
-    /// Whether data from that round may still be stored.
-    pub fn admits(&self, round: u64) -> bool {
-        round.saturating_add(1) >= self.round
-    }
-
-    pub fn check_admits(&self, round: u64) -> Result<(), Error> {
-        self.admits(round).then_some(()).ok_or(Error::Outdated)
-    }
-}
-
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct WatermarkStatus {
-    pub clock: Micros,
-    /// Whether a transaction that pinned the round before the installed one is still open.
-    pub has_earlier_writes: bool,
-}
 
 /// All members' wall clocks, read between two instants.
 #[derive(Clone, Debug)]

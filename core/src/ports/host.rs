@@ -6,8 +6,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::stats::Stats;
+use super::trust::Trust;
 use crate::cluster::state::{Address, Cluster};
-use crate::control::incarnation::Trust;
 use crate::document::version::{Micros, NodeId, Stamp};
 use crate::protocol::message::{Envelope, Failure, Outcome};
 use crate::protocol::outbox::Receipt;

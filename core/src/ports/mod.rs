@@ -3,3 +3,5 @@
 pub mod host;
 pub mod stats;
 pub mod store;
+pub mod task_store;
+pub mod trust;

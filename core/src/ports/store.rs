@@ -5,22 +5,23 @@
 use std::ops::{ControlFlow, Range};
 use std::rc::Rc;
 
+use super::trust::Trust;
 use crate::cluster::state::{Cluster, CollectionId, State};
-use crate::control::incarnation::{IncarnationCounter, Trust};
+use crate::cluster::watermark::Watermark;
 use crate::document::json::Json;
 use crate::document::key::{Key, Span};
 use crate::document::merge::{Document, Versions};
 use crate::document::operations::Chunk;
 use crate::document::version::NodeId;
-use crate::maintenance::migrate::{Assignment, MigrationProgress};
-use crate::maintenance::search::{Place, Search};
-use crate::maintenance::watermark::{Watermark, WatermarkStatus};
-use crate::protocol::message::{IndexProgress, Reply, Select};
+use crate::protocol::copies::Select;
+use crate::protocol::incarnation::IncarnationCounter;
+use crate::protocol::jobs::{Assignment, IndexProgress, MigrationProgress};
+use crate::protocol::maintenance::{Place, Search, WatermarkStatus};
+use crate::protocol::message::Reply;
 use crate::protocol::outbox::{Backlog, OutboxEntry};
 use crate::protocol::paxos::Acceptor;
 use crate::protocol::report::NodeReport;
 use crate::query::{Digest, Query};
-use crate::replica::archive::ChunkStack;
 
 /// Called for each copy, with a way to load its content, which is dearer than its versions.
 pub type Visitor<'v> = dyn FnMut(Key, Versions, &dyn Fn() -> Json) -> ControlFlow<()> + 'v;
@@ -101,4 +102,12 @@ pub trait Store {
     fn append_to_outbox(&self, entry: &OutboxEntry);
     /// The span of what is in the outbox, the hints and the dropped hints, if anything is.
     fn backlog(&self) -> Option<Backlog>;
+}
+
+/// One field's stack.
+#[derive(Clone, Copy, Debug)]
+pub struct ChunkStack<'a> {
+    pub collection: CollectionId,
+    pub key: Key,
+    pub field: &'a str,
 }

@@ -5,23 +5,19 @@
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use super::copies::{Page, Read, Write};
+use super::gossip::{PeerStatus, Rumours};
+use super::incarnation::IncarnationCounter;
+use super::jobs::{Assignment, IndexProgress, MigrationProgress};
+use super::maintenance::{Part, Place, Search, WatermarkStatus};
 use super::outbox::{Backlog, Receipt};
 use super::paxos::{Proposal, Vote};
 use super::report::NodeReport;
 use crate::cluster::state::{Address, CollectionId, State};
-use crate::control::incarnation::IncarnationCounter;
-use crate::document::json::Json;
-use crate::document::key::{Key, SlotSet, Span};
-use crate::document::merge::{Document, Versions};
-use crate::document::version::{NodeId, Version};
-use crate::maintenance::migrate::{Assignment, MigrationProgress};
-use crate::maintenance::repair::Part;
-use crate::maintenance::search::{Place, Search};
-use crate::maintenance::watermark::WatermarkStatus;
-use crate::query::filter::Filter;
-use crate::query::{Digest, Query, Summary};
-use crate::replica::archive::Depth;
-use crate::transport::gossip::{PeerStatus, Rumours};
+use crate::document::key::Key;
+use crate::document::merge::Versions;
+use crate::document::version::NodeId;
+use crate::query::{Content, Digest, Query, Summary};
 
 /// A request, with what its sender believed when sending it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -157,15 +153,6 @@ pub enum Reply {
     },
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct IndexProgress {
-    pub job: u64,
-    pub is_ready: bool,
-    /// Of the index's collection, those on which any of its indexes throws.
-    pub unindexed_rows: u64,
-    pub failure: Option<String>,
-}
-
 #[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
 pub enum Failure {
     #[error("it has not installed the cluster's latest state")]
@@ -201,85 +188,3 @@ impl Failure {
 }
 
 pub type Outcome = Result<Reply, Failure>;
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Write {
-    pub collection: CollectionId,
-    pub key: Key,
-    pub document: Document,
-    /// For a patch: a replica whose base is older than this does not count as having the write.
-    pub needs_base: Option<Version>,
-    /// The round of the GC watermark in which this was read or stamped. It is refused two rounds later.
-    pub round: u64,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Read {
-    pub collection: CollectionId,
-    pub select: Select,
-    pub content: Content,
-    pub depth: Depth,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Select {
-    /// In ascending order.
-    Keys(Vec<Key>),
-    /// The first `limit` copies in these, which are disjoint and ascend. Those that fail the scan filter
-    /// may be left out.
-    Spans { spans: Vec<Span>, limit: u32, scan_filter: Option<ScanFilter> },
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ScanFilter {
-    pub filter: Filter,
-    /// The job of an index that can serve it.
-    pub index: Option<u64>,
-}
-
-impl Select {
-    pub fn spans(&self) -> impl Iterator<Item = Span> {
-        let (keys, spans): (&[Key], &[Span]) = match self {
-            Select::Keys(keys) => (keys, &[]),
-            Select::Spans { spans, .. } => (&[], spans),
-        };
-        keys.iter().copied().map(Span::of).chain(spans.iter().copied())
-    }
-
-    /// Whether it is a few documents, or a few keys' or partitions' worth, rather than bulk work.
-    pub fn is_narrow(&self) -> bool {
-        const MOST_SPANS: usize = 16;
-        self.spans().nth(MOST_SPANS).is_none()
-            && self.spans().all(|span| span.first.token == span.last.token)
-    }
-}
-
-/// For which copies content is wanted. Versions always come.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Content {
-    None,
-    All,
-    Slots(SlotSet),
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Page {
-    /// In key order.
-    pub copies: Vec<Copy>,
-    /// The page says nothing about keys above this one.
-    pub cut_at: Option<Key>,
-}
-
-/// One replica's copy of a document.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Copy {
-    pub key: Key,
-    pub versions: Versions,
-    pub content: Option<Json>,
-}
-
-impl Copy {
-    pub fn into_document(self) -> Option<Document> {
-        Some(Document { versions: self.versions, content: self.content? })
-    }
-}

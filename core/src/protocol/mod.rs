@@ -1,5 +1,10 @@
 //! The messages between nodes, grouped by the service that answers them.
 
+pub mod copies;
+pub mod gossip;
+pub mod incarnation;
+pub mod jobs;
+pub mod maintenance;
 pub mod message;
 pub mod outbox;
 pub mod paxos;

@@ -13,7 +13,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::message::Write;
+use super::copies::Write;
 use crate::document::version::NodeId;
 
 /// Random.

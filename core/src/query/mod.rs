@@ -6,8 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use self::filter::{Filter, Step, Value, ValueContent};
 use crate::cluster::state::CollectionId;
-use crate::document::key::Span;
-use crate::protocol::message::Content;
+use crate::document::key::{SlotSet, Span};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Query {
@@ -92,4 +91,12 @@ pub type Digest = (u64, u64);
 pub struct Summary {
     pub digests: std::collections::BTreeMap<usize, Digest>,
     pub partials: Vec<(usize, Partial)>,
+}
+
+/// For which copies content is wanted. Versions always come.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Content {
+    None,
+    All,
+    Slots(SlotSet),
 }

@@ -4,44 +4,15 @@
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 
-use serde::{Deserialize, Serialize};
-
 use crate::cluster::state::CollectionId;
 use crate::document::key::Key;
 use crate::document::merge::Document;
 use crate::document::operations::{Chunk, Journal};
-use crate::document::version::{Micros, NEVER};
-use crate::ports::store::Store;
-use crate::protocol::message::{Copy, Select};
+use crate::ports::store::{ChunkStack, Store};
+use crate::protocol::copies::{Copy, Depth, Select};
 
 /// A copy and its chunks are read one after the other, and a merge may come in between.
 const MOST_READINGS: usize = 8;
-
-/// One field's stack.
-#[derive(Clone, Copy, Debug)]
-pub struct ChunkStack<'a> {
-    pub collection: CollectionId,
-    pub key: Key,
-    pub field: &'a str,
-}
-
-/// Which archived increments a reader wants listed: this many chunks of each field, and all that
-/// follow this time.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Depth {
-    pub chunks: u64,
-    pub since: Micros,
-}
-
-impl Depth {
-    pub const NONE: Depth = Depth { chunks: 0, since: NEVER };
-    pub const ALL: Depth = Depth { chunks: u64::MAX, since: 0 };
-
-    /// Whether it adds little to a copy.
-    pub fn is_shallow(self) -> bool {
-        self.chunks <= 16 && self.since == NEVER
-    }
-}
 
 /// Lists this many more chunks. False if the archive no longer fits the journal.
 fn lengthen(store: &impl Store, stack: ChunkStack, journal: &mut Journal, chunks: u64) -> bool {

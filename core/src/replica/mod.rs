@@ -1,24 +1,25 @@
 //! The answering side: requests in, outcomes out, the same for a peer and for this node.
 
 pub mod archive;
+pub mod fencing;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
 
-use self::archive::Depth;
-use crate::cluster::ring::SLOTS;
+use self::fencing::{fence, vouch};
 use crate::cluster::state::{Address, Cluster, CollectionId, State};
-use crate::control::incarnation::{self, Trust};
 use crate::document::key::{Key, Span};
 use crate::document::merge::Document;
+use crate::document::token::SLOTS;
 use crate::document::version::{MAX_COUNT, Version};
-use crate::maintenance::repair::{MOST_COPIES_DIGESTED, Part};
 use crate::ports::host::{Destination, Host};
 use crate::ports::store::Store;
-use crate::protocol::message::{
-    Content, Copy, Envelope, Failure, Outcome, Page, Read, Reply, Request, Select, Write,
-};
+use crate::ports::trust::Trust;
+use crate::protocol::copies::{Copy, Depth, Page, Read, Select, Write};
+use crate::protocol::maintenance::{MOST_COPIES_DIGESTED, Part};
+use crate::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
 use crate::protocol::paxos::Proposal;
+use crate::query::Content;
 
 /// A page ends with the copy that takes it past this size.
 const PAGE_BYTES: usize = 1 << 20;
@@ -251,8 +252,8 @@ fn answer(store: &impl Store, cluster: &Cluster, request: Request) -> Outcome {
             store.assign(&assignment);
             Ok(Reply::Done)
         }
-        Request::Vouch(asker, remembered) => incarnation::vouch(store, cluster, asker, remembered),
-        Request::Fence => incarnation::fence(store, cluster),
+        Request::Vouch(asker, remembered) => vouch(store, cluster, asker, remembered),
+        Request::Fence => fence(store, cluster),
         Request::Migrations => Ok(Reply::Migrations(store.migration_progress())),
         _ => Err(not_served()),
     }
@@ -282,7 +283,7 @@ fn install(store: &impl Store, state: &State) -> Outcome {
         && state.member(me).is_some()
         && !state.watermark.admits(cluster.watermark.round)
     {
-        return incarnation::fence(store, &cluster);
+        return fence(store, &cluster);
     }
     // A lone node trusts its disk unchecked. But no node has joined it without its vote.
     if same_cluster
@@ -291,7 +292,7 @@ fn install(store: &impl Store, state: &State) -> Outcome {
         && !state.is_alone()
         && store.acceptor().accepted().is_none()
     {
-        return incarnation::fence(store, &cluster);
+        return fence(store, &cluster);
     }
     if !same_cluster || state.epoch > cluster.epoch {
         store.install(me, state);

@@ -7,12 +7,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::phi::Detector;
 use crate::document::clock::MAX_SKEW_MICROS;
 use crate::document::version::{Micros, NodeId};
 use crate::ports::host::Instant;
+use crate::protocol::gossip::{News, PeerStatus, Rumours};
 use crate::protocol::message::Failure;
 
 pub const INTERVAL: Duration = Duration::from_secs(1);
@@ -22,54 +21,6 @@ const LONGEST_TIMED_EXCHANGE: Duration = Duration::from_secs(5);
 const JITTER: Duration = Duration::from_millis(10);
 /// News is kept and passed on, so a longer name of a release would swell every message.
 const LONGEST_RELEASE: usize = 64;
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-struct News {
-    heartbeat: u64,
-    epoch: u64,
-    release: String,
-}
-
-impl News {
-    /// Heartbeats go round, so that a wrong one, however high, is not the last that anybody believes.
-    fn is_later_than(&self, other: &News) -> bool {
-        self.heartbeat.wrapping_sub(other.heartbeat).cast_signed() > 0
-    }
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Rumours {
-    from: NodeId,
-    wall_clock: Micros,
-    news: Vec<(NodeId, News)>,
-}
-
-/// A link tells these only to processes of its own server.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct PeerStatus {
-    pub node: NodeId,
-    pub alive: bool,
-    pub phi: f64,
-    /// Zero until the peer has been heard of as a member.
-    pub epoch: u64,
-    pub release: Option<String>,
-    /// Why this node cannot get answers from the peer, if it cannot.
-    pub trouble: Option<Failure>,
-    /// Whether that is only a request which is taking long, and may yet succeed.
-    pub is_only_slow: bool,
-    /// Whether it answers much more slowly than the quickest peer.
-    pub lags: bool,
-    /// Why one kind of traffic cannot reach it, though others may.
-    pub missing_connection: Option<String>,
-}
-
-impl PeerStatus {
-    /// Whether it is worth sending it the cluster's state. A stranger may be a joiner that has yet to
-    /// learn of its admission, or had when it was last asked.
-    pub fn takes_a_state(&self) -> bool {
-        matches!(self.trouble, None | Some(Failure::Stranger))
-    }
-}
 
 #[derive(Debug)]
 struct PeerState {

@@ -4,8 +4,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use fastrand::Rng;
 use postcard::ser_flavors::Flavor;
-use ring_core::cluster::ring::SLOTS;
 use ring_core::document::codec;
+use ring_core::document::token::SLOTS;
 use serde::Serialize;
 
 const TEXTS: [&str; 22] = [

@@ -2,10 +2,10 @@
 
 use fastrand::Rng;
 use ring_core::cluster::reference::ParentLink;
+use ring_core::cluster::reference::json_path::JsonPath;
 use ring_core::document::codec;
 use ring_core::document::identity::{Identity, Path};
 use ring_core::document::json::Json;
-use ring_core::document::json_path::JsonPath;
 use ring_core::document::merge::Document;
 use ring_core::document::operations::Operation;
 use ring_core::document::operations::elements::ElementChange;

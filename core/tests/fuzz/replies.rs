@@ -11,7 +11,6 @@ use fastrand::Rng;
 use ring_core::admin::health;
 use ring_core::cluster::quorum::Level;
 use ring_core::cluster::state::{Cluster, Collection, CollectionId, HiddenKind, State};
-use ring_core::control::incarnation::{IncarnationCounter, Trust};
 use ring_core::control::{agree, indexes, membership, migrations, sync};
 use ring_core::coordinator::query;
 use ring_core::coordinator::read::Sources;
@@ -19,13 +18,15 @@ use ring_core::coordinator::scan::Cursor;
 use ring_core::document::codec::{self, PROTOCOL};
 use ring_core::document::key::Span;
 use ring_core::document::version::{Micros, NodeId, Stamp};
-use ring_core::maintenance::migrate::MigrationProgress;
-use ring_core::maintenance::watermark::WatermarkStatus;
-use ring_core::maintenance::{self, Pace, Policy};
+use ring_core::maintenance::{self, Pace};
 use ring_core::ports::host::{Destination, Host, Instant, Ticket};
-use ring_core::protocol::message::{
-    Copy, Envelope, Failure, IndexProgress, Outcome, Page, Reply, Request,
-};
+use ring_core::ports::task_store::Policy;
+use ring_core::ports::trust::Trust;
+use ring_core::protocol::copies::{Copy, Page};
+use ring_core::protocol::incarnation::IncarnationCounter;
+use ring_core::protocol::jobs::{IndexProgress, MigrationProgress};
+use ring_core::protocol::maintenance::WatermarkStatus;
+use ring_core::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
 use ring_core::protocol::outbox::{Backlog, EntryId, Receipt};
 use ring_core::protocol::paxos::{Ballot, Proposal, Vote};
 use ring_core::protocol::report::{

@@ -5,29 +5,31 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ring_core::cluster::layout::Copies;
+use ring_core::cluster::migration::{Migration, Status};
+use ring_core::cluster::reference::json_path::JsonPath;
 use ring_core::cluster::reference::{Action, ParentLink, Reference};
 use ring_core::cluster::state::{
     Collection, CollectionId, CollectionName, Definition, Grant, HiddenKind, Index,
     IndexDefinition, State,
 };
-use ring_core::control::incarnation::IncarnationCounter;
 use ring_core::document::codec;
 use ring_core::document::identity::{Identity, Path};
 use ring_core::document::json::Json;
-use ring_core::document::json_path::JsonPath;
 use ring_core::document::key::{Key, SlotSet, Span};
 use ring_core::document::merge::Document;
 use ring_core::document::operations::Operation;
 use ring_core::document::operations::elements::ElementChange;
 use ring_core::document::version::{NEVER, NodeId, Stamp, Version};
-use ring_core::maintenance::migrate::{Assignment, Migration, Status};
-use ring_core::maintenance::search::{self, Search};
-use ring_core::protocol::message::{Content, Read, Request, ScanFilter, Select, Write};
+use ring_core::protocol::copies::{Depth, Read, ScanFilter, Select, Write};
+use ring_core::protocol::gossip::Rumours;
+use ring_core::protocol::incarnation::IncarnationCounter;
+use ring_core::protocol::jobs::Assignment;
+use ring_core::protocol::maintenance::{Search, SearchOrder};
+use ring_core::protocol::message::Request;
 use ring_core::protocol::paxos::{Ballot, Proposal};
 use ring_core::query::filter::{Filter, Step, Value, ValueContent};
-use ring_core::query::{Aggregation, Function, Order, Query, Question, TopN};
-use ring_core::replica::archive::Depth;
-use ring_core::transport::gossip::{Gossip, Rumours};
+use ring_core::query::{Aggregation, Content, Function, Order, Query, Question, TopN};
+use ring_core::transport::gossip::Gossip;
 use uuid::Uuid;
 
 pub const BALLOT: Ballot = Ballot { round: 1, attempt: 2 };
@@ -184,7 +186,7 @@ pub fn requests(state: &State, collection: CollectionId) -> Vec<Request> {
     let slots = Content::Slots(SlotSet::of(|slot| slot.is_multiple_of(2)));
     let order = Order { by: number(), descending: true, nulls_first: false };
     let top_n = TopN { order, conditions: vec![condition()], count: 5, index: Some(2) };
-    let (order, after) = (search::SearchOrder::Death, (0, Key::MIN));
+    let (order, after) = (SearchOrder::Death, (0, Key::MIN));
     let next = state.next(|_| {});
     let mut requests = vec![
         read(Select::Keys(vec![key(1)]), Content::All, Depth::ALL),

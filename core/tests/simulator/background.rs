@@ -1,7 +1,7 @@
 //! Picks the sweeper's and the migrations' own writes out of what a process sends.
 
 use ring_core::ports::host::Host;
-use ring_core::protocol::message::Write;
+use ring_core::protocol::copies::Write;
 
 use crate::fields::{MIGRATED_FIELD, PARENT_FIELD, version_of};
 use crate::history::{Action, CoveragePoint, Work};

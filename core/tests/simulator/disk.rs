@@ -5,18 +5,19 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use ring_core::cluster::state::{Cluster, CollectionId, State};
-use ring_core::control::incarnation::{self, IncarnationCounter, Trust};
 use ring_core::document::key::{Key, Span};
 use ring_core::document::merge::Document;
 use ring_core::document::operations::Chunk;
 use ring_core::document::version::NodeId;
-use ring_core::maintenance::Policy;
-use ring_core::maintenance::migrate::MigrationProgress;
-use ring_core::maintenance::tasks::{Hint, HintPlace, TaskStore};
-use ring_core::protocol::message::Write;
+use ring_core::ports::task_store::{Hint, HintPlace, Policy, TaskStore};
+use ring_core::ports::trust::Trust;
+use ring_core::protocol::copies::Write;
+use ring_core::protocol::incarnation::IncarnationCounter;
+use ring_core::protocol::jobs::MigrationProgress;
 use ring_core::protocol::outbox::{Backlog, DroppedHints, OutboxEntry, Receipt};
 use ring_core::protocol::paxos::{Acceptor, Ballot};
 use ring_core::protocol::report::{MoveProgress, TaskKind, Trouble};
+use ring_core::replica::fencing::lacks;
 use uuid::Uuid;
 
 use crate::history::{CoveragePoint, DocumentId};
@@ -225,7 +226,7 @@ impl TaskStore for Server {
     }
 
     fn lacks(&self, counter: IncarnationCounter) -> Option<bool> {
-        Some(incarnation::lacks(&Transaction::begin(self), counter))
+        Some(lacks(&Transaction::begin(self), counter))
     }
 
     fn raise_trust(&self, trust: Trust) {

@@ -7,9 +7,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use ring_core::control::agree::change_state;
-use ring_core::control::incarnation::IncarnationCounter;
 use ring_core::document::version::NodeId;
 use ring_core::ports::host::Host;
+use ring_core::protocol::incarnation::IncarnationCounter;
 
 use crate::disk::Disk;
 use crate::faults::{halt, swap_disk};

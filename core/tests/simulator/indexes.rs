@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use ring_core::cluster::state::CollectionId;
 use ring_core::document::key::{Key, Span};
 use ring_core::document::merge::Document;
-use ring_core::maintenance::search::{Place, Search, SearchOrder};
+use ring_core::protocol::maintenance::{Place, Search, SearchOrder};
 use ring_core::query::Digest;
 
 use crate::disk::Disk;

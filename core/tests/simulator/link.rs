@@ -13,9 +13,10 @@ use ring_core::cluster::state::{Address, Cluster};
 use ring_core::document::codec;
 use ring_core::document::version::NodeId;
 use ring_core::ports::host::{Destination, Host, Instant, Ticket};
+use ring_core::protocol::gossip::PeerStatus;
 use ring_core::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
 use ring_core::protocol::outbox::Receipt;
-use ring_core::transport::gossip::{self, Gossip, PeerStatus};
+use ring_core::transport::gossip::{self, Gossip};
 use ring_core::transport::link::MemberList;
 use ring_core::transport::queue::{BatchQueue, Finished, Item, TrafficClass};
 

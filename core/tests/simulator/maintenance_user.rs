@@ -3,17 +3,19 @@
 use std::rc::Rc;
 
 use ring_core::cluster::error::Error;
+use ring_core::cluster::migration::Status;
+use ring_core::cluster::reference::json_path::JsonPath;
 use ring_core::cluster::reference::{ParentLink, Reference};
 use ring_core::cluster::state::{Collection, CollectionId};
 use ring_core::control::{migrations, references};
 use ring_core::document::identity::Identity;
 use ring_core::document::json::Json;
-use ring_core::document::json_path::JsonPath;
 use ring_core::document::version::micros;
-use ring_core::maintenance::migrate::{self, Assignment, MigrationProgress, Status, Verdict};
-use ring_core::maintenance::tasks::TaskStore;
+use ring_core::maintenance::migrate::{self, Verdict};
 use ring_core::maintenance::{Pace, purge, repair, sweep};
 use ring_core::ports::host::Host;
+use ring_core::ports::task_store::TaskStore;
+use ring_core::protocol::jobs::{Assignment, MigrationProgress};
 
 use crate::fields::{MIGRATED_FIELD, MIGRATION_ADDS, PARENT_JSON_PATH, to_fields, to_json};
 use crate::history::CoveragePoint;

@@ -2,8 +2,8 @@
 
 use ring_core::cluster::layout::Copies;
 use ring_core::cluster::quorum::Level;
-use ring_core::control::incarnation::Trust;
 use ring_core::ports::host::Host;
+use ring_core::ports::trust::Trust;
 
 use crate::disk::Disk;
 use crate::disk_clones::{DiskClone, declare, impersonate, knows_better};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use ring_core::document::key::Key;
 use ring_core::document::merge::Document;
-use ring_core::protocol::message::ScanFilter;
+use ring_core::protocol::copies::ScanFilter;
 use ring_core::query::filter::{Filter, Step, ValueContent};
 use serde_json::Value;
 

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use ring_core::cluster::quorum::Level;
+use ring_core::cluster::reference::json_path::JsonPath;
 use ring_core::cluster::reference::{Action, ParentLink, Reference};
 use ring_core::cluster::state::{CollectionId, CollectionName, Definition};
 use ring_core::control::{collections, references};
@@ -12,13 +13,12 @@ use ring_core::coordinator;
 use ring_core::coordinator::documents::DocumentTarget;
 use ring_core::coordinator::write_set::WriteSet;
 use ring_core::document::identity::{Identity, Path};
-use ring_core::document::json_path::JsonPath;
 use ring_core::document::merge::Document;
 use ring_core::maintenance::sweep::undo::Undo;
-use ring_core::maintenance::tasks::TaskStore;
-use ring_core::maintenance::{Pace, Policy, purge, sweep};
+use ring_core::maintenance::{Pace, purge, sweep};
 use ring_core::ports::host::Host;
 use ring_core::ports::store::Store;
+use ring_core::ports::task_store::{Policy, TaskStore};
 use uuid::Uuid;
 
 use crate::commit::commit;

@@ -9,15 +9,15 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use ring_core::cluster::state::Cluster;
-use ring_core::control::incarnation::Trust;
 use ring_core::document::clock::Clock;
 use ring_core::document::version::{Micros, NodeId, Stamp};
 use ring_core::maintenance::{tasks, watermark};
 use ring_core::ports::host::{Destination, Host, Instant, Ticket};
+use ring_core::ports::trust::Trust;
+use ring_core::protocol::gossip::PeerStatus;
 use ring_core::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
 use ring_core::protocol::outbox::Receipt;
 use ring_core::replica;
-use ring_core::transport::gossip::PeerStatus;
 use ring_core::transport::queue::{batch_reply, open_batch};
 
 use crate::disk_clones::DiskClone;

@@ -12,7 +12,7 @@ use ring_core::coordinator::scan::{Scan, ScanRow};
 use ring_core::coordinator::write_set::{Body, Edit, Floor, LogPosition, PendingChange, WriteSet};
 use ring_core::document::key::{Key, Span};
 use ring_core::ports::host::Host;
-use ring_core::protocol::message::ScanFilter;
+use ring_core::protocol::copies::ScanFilter;
 use ring_core::query::filter::Filter;
 use uuid::Uuid;
 

@@ -13,7 +13,7 @@ use super::{backlog, examine};
 fn metrics() -> String {
     let (checks, survey) = examine();
     let mut page = MetricsText::default();
-    page.gauge("info", "The release of pg_ring.").add(&[("version", crate::RELEASE)], 1.0);
+    page.gauge("info", "The release of pg_ring.").add(&[("version", crate::runtime::RELEASE)], 1.0);
     let is_ready = survey.as_ref().is_some_and(|survey| survey.obstacle.is_none());
     page.gauge("ready", "Whether this node serves at quorum.").add(&[], is_ready.into());
     page.gauge("health_ok", "A row of ring.health, unless this node cannot tell.");

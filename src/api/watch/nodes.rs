@@ -6,7 +6,7 @@ use ring_core::admin::health::readiness::is_leaving;
 use ring_core::cluster::layout::USUAL_WEIGHT;
 use ring_core::cluster::state::{Address, Member};
 use ring_core::control::sync;
-use ring_core::transport::gossip::PeerStatus;
+use ring_core::protocol::gossip::PeerStatus;
 
 use super::backlog;
 use crate::runtime::error::OrRaise;
@@ -41,7 +41,7 @@ fn node_list() -> TableIterator<
         alive: true,
         phi: 0.0,
         epoch: cluster.epoch,
-        release: Some(crate::RELEASE.into()),
+        release: Some(crate::runtime::RELEASE.into()),
         trouble: None,
         is_only_slow: false,
         lags: false,

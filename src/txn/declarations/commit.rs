@@ -110,7 +110,7 @@ impl<'a> DeclarationCommit<'a> {
                     self.exposed.set(true);
                 }
                 DeclarationStep::ApplyRights { table, origin } => {
-                    drop(tables.insert(origin, table))
+                    tables.insert(origin, table);
                 }
             }
         }

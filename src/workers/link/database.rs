@@ -6,12 +6,12 @@ use std::ffi::c_int;
 use bytes::Bytes;
 use pgrx::pg_sys::Oid;
 use ring_core::cluster::state::Address;
-use ring_core::control::incarnation::Trust;
 use ring_core::document::codec;
 use ring_core::ports::host::{Destination, Instant, Ticket};
+use ring_core::ports::trust::Trust;
+use ring_core::protocol::gossip::PeerStatus;
 use ring_core::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
 use ring_core::protocol::outbox::Receipt;
-use ring_core::transport::gossip::PeerStatus;
 use ring_core::transport::link::{Command, Dispatch, Notice};
 use ring_core::transport::queue::{BatchQueue, Finished, Item, TrafficClass};
 

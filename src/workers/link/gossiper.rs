@@ -5,13 +5,13 @@ use ring_core::cluster::state::Address;
 use ring_core::document::codec;
 use ring_core::document::version::NodeId;
 use ring_core::ports::host::Instant;
+use ring_core::protocol::gossip::Rumours;
 use ring_core::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
-use ring_core::transport::gossip::{self, Gossip, Rumours};
+use ring_core::transport::gossip::{self, Gossip};
 use ring_core::transport::link::MemberList;
 
-use crate::RELEASE;
 use crate::pg::os;
-use crate::runtime::settings;
+use crate::runtime::{RELEASE, settings};
 
 pub struct Gossiper {
     pub member_list: MemberList,

@@ -18,8 +18,8 @@ use std::time::Duration;
 use pgrx::pg_sys::Oid;
 use ring_core::document::codec;
 use ring_core::ports::host::Instant;
+use ring_core::protocol::gossip::PeerStatus;
 use ring_core::protocol::message::Failure;
-use ring_core::transport::gossip::PeerStatus;
 use ring_core::transport::link::Notice;
 use ring_core::transport::{queue, reserved_connections};
 

@@ -1,11 +1,11 @@
 //! Makes a dump's rows the documents and the state of a cluster of one.
 
 use super::{Death, DocumentRecord, DumpError, Listing, Manifest};
+use crate::cluster::migration::Status;
 use crate::cluster::state::{Cluster, Collection, CollectionId, State};
 use crate::document::json::Json;
 use crate::document::merge::Document;
 use crate::document::version::{NEVER, NodeId, Stamp, Version};
-use crate::maintenance::migrate::Status;
 
 /// Such a node needs nobody's agreement to change its state, and has nothing to lose.
 pub fn check_is_new(cluster: &Cluster) -> Result<(), DumpError> {

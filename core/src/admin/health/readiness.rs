@@ -9,11 +9,11 @@ use crate::cluster::layout::Copies;
 use crate::cluster::placement::Placement;
 use crate::cluster::quorum::Level;
 use crate::cluster::state::{Cluster, CollectionId};
-use crate::control::incarnation::Trust;
 use crate::document::version::NodeId;
 use crate::ports::host::{Destination, Host};
+use crate::ports::trust::Trust;
+use crate::protocol::gossip::PeerStatus;
 use crate::protocol::message::{Envelope, Failure, Reply, Request};
-use crate::transport::gossip::PeerStatus;
 
 /// What a node with no collection yet is judged by.
 const DEFAULT_COPIES: Copies = Copies::Anywhere(3);

@@ -1,9 +1,9 @@
 //! Findings about nodes and their background work.
 
 use super::{Finding, HealthSurvey, NO_SLOT_FOR_MAINTENANCE_WORKER};
+use crate::cluster::migration::Status;
 use crate::document::clock::MAX_SKEW_MICROS;
 use crate::document::version::{Micros, NodeId};
-use crate::maintenance::migrate::Status;
 use crate::protocol::message::Failure;
 use crate::protocol::report::{BlockedJob, MOST_COUNTED, NodeReport, Owed, TaskKind, Trouble};
 

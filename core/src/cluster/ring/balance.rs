@@ -14,7 +14,8 @@
 use std::mem;
 
 use super::draft::{NEGLIGIBLE_COST, RingDraft};
-use super::{Ring, SLOTS, Seat};
+use super::{Ring, Seat};
+use crate::document::token::SLOTS;
 
 /// Fewer leave too little choice for an even load, and more leave too few slots within runs.
 const MOST_RUNS: usize = 96;

@@ -7,7 +7,8 @@
 
 use std::{array, iter, mem};
 
-use super::{Ring, SLOTS, Seat, Spread};
+use super::{Ring, Seat, Spread};
+use crate::document::token::SLOTS;
 
 /// Enough for three copies in each of two data centres.
 const MAX_COPIES: usize = 6;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::iter;
 
-use super::SLOTS;
+use crate::document::token::SLOTS;
 
 /// Where a node stands. Data centres and zones have small numbers, and no zone's recurs in another
 /// data centre.

@@ -11,8 +11,8 @@ use super::{
 use crate::cluster::change::ChangeKind;
 use crate::cluster::layout::{Copies, Layout};
 use crate::cluster::reference::Reference;
-use crate::cluster::ring::SLOTS;
 use crate::document::identity::Path;
+use crate::document::token::SLOTS;
 use crate::document::version::{MAX_COUNT, NEVER};
 
 /// Postgres would cut a longer name short, and two could then become one.

@@ -9,10 +9,10 @@ use super::{Rule, SweepCounts, Sweeper};
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::cluster::reference::{Action, Mention, Reference};
+use crate::coordinator::replicate::{write_all, write_batches};
 use crate::document::key::Key;
 use crate::document::merge::Document;
 use crate::document::version::{Stamp, micros};
-use crate::maintenance::{write_all, write_batches};
 use crate::ports::host::Host;
 
 /// A child's mention of a parent that is gone.

@@ -13,14 +13,15 @@ use super::{Rule, notes};
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::cluster::reference::Action;
+use crate::cluster::reference::json_path::JsonPath;
 use crate::cluster::state::CollectionId;
+use crate::coordinator::replicate::write_all;
 use crate::document::identity::derived_id;
 use crate::document::json::Json;
-use crate::document::json_path::JsonPath;
 use crate::document::key::Key;
 use crate::document::merge::Document;
 use crate::document::version::{Micros, NEVER, Version};
-use crate::maintenance::{afresh, write_all};
+use crate::maintenance::afresh;
 use crate::ports::host::Host;
 
 const BRIEF_MARK_MICROS: Micros = 10_000_000;

@@ -21,9 +21,9 @@ use std::time::Duration;
 
 use uuid::Uuid;
 
-use super::search::{self, Children, SearchOrder, Timeline};
+use super::search::{self, Children, Timeline};
 use super::watermark::{self, Clocks};
-use super::{Pace, Policy, afresh};
+use super::{Pace, afresh};
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::cluster::reference::{Action, Reference};
@@ -33,6 +33,8 @@ use crate::coordinator::scan::Cursor;
 use crate::document::key::{Key, Span};
 use crate::document::version::Micros;
 use crate::ports::host::Host;
+use crate::ports::task_store::Policy;
+use crate::protocol::maintenance::SearchOrder;
 use notes::{Note, Notes};
 
 const PARENTS_PER_SEARCH: usize = 1000;

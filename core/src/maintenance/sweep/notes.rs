@@ -13,6 +13,7 @@ use crate::cluster::quorum::Level;
 use crate::cluster::reference::Reference;
 use crate::cluster::state::CollectionId;
 use crate::coordinator::read::Sources;
+use crate::coordinator::replicate::write_all;
 use crate::coordinator::scan::Cursor;
 use crate::document::clock::MAX_SKEW_MICROS;
 use crate::document::identity::derived_id;
@@ -21,7 +22,6 @@ use crate::document::key::Key;
 use crate::document::merge::Document;
 use crate::document::version::{Micros, Version};
 use crate::maintenance::watermark::Clocks;
-use crate::maintenance::write_all;
 use crate::ports::host::{Host, Instant};
 
 /// By parent.

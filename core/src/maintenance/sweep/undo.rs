@@ -11,16 +11,16 @@ use super::log::{self, LogEntry};
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::cluster::reference::Action;
+use crate::cluster::reference::json_path::JsonPath;
 use crate::cluster::state::{Collection, CollectionId, HiddenKind};
 use crate::coordinator::documents::DocumentTarget;
 use crate::coordinator::read::Sources;
+use crate::coordinator::replicate::write_batches;
 use crate::coordinator::scan::Cursor;
 use crate::coordinator::write_set::{Body, Edit, Floor, PendingChange, Seen, Spill, WriteSet};
 use crate::document::json::{Json, Scalar};
-use crate::document::json_path::JsonPath;
 use crate::document::key::{Key, Span};
 use crate::document::version::Micros;
-use crate::maintenance::write_batches;
 use crate::ports::host::Host;
 
 pub struct Undo<'a, H, S> {

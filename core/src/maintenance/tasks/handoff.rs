@@ -6,13 +6,14 @@ use std::pin::pin;
 use std::task::Poll;
 use std::time::Duration;
 
-use super::{Hint, Task, TaskStore};
 use crate::cluster::quorum::Level;
 use crate::coordinator::gather::{Fanout, Gather, done};
 use crate::coordinator::replicate::share;
 use crate::document::version::NodeId;
 use crate::ports::host::{Destination, Host};
-use crate::protocol::message::{Envelope, Reply, Request, Write};
+use crate::ports::task_store::{Hint, Task, TaskStore};
+use crate::protocol::copies::Write;
+use crate::protocol::message::{Envelope, Reply, Request};
 use crate::protocol::outbox::Receipt;
 
 /// From a swap to the drain, for the last acknowledgements to come, and from there to the next swap.

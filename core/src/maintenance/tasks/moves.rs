@@ -5,18 +5,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::TaskStore;
 use super::schedule::noted;
 use crate::cluster::error::Error;
-use crate::cluster::ring::SLOTS;
 use crate::cluster::state::{Cluster, CollectionId, State};
 use crate::control::agree::change_state;
 use crate::coordinator::gather::ask_one;
+use crate::document::token::SLOTS;
 use crate::document::version::NodeId;
 use crate::maintenance::Pace;
 use crate::maintenance::repair::Comparison;
 use crate::maintenance::watermark::{self, Clocks};
 use crate::ports::host::Host;
+use crate::ports::task_store::TaskStore;
 use crate::protocol::message::{Reply, Request};
 use crate::protocol::report::{MoveProgress, TaskKind};
 

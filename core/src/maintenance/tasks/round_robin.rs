@@ -6,9 +6,9 @@
 
 use std::collections::BTreeSet;
 
-use super::TaskStore;
 use crate::cluster::state::CollectionId;
 use crate::ports::host::{Host, Instant};
+use crate::ports::task_store::TaskStore;
 
 const QUIET_PER_TURN: usize = 32;
 /// A write may not have committed by the first turn, and its votes are purged a turn before it.

@@ -7,16 +7,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::TaskStore;
 use super::round_robin::RoundRobin;
 use crate::cluster::error::Error;
-use crate::cluster::ring::SLOTS;
 use crate::cluster::state::{Cluster, CollectionId, HiddenKind};
+use crate::document::token::SLOTS;
 use crate::document::version::NodeId;
 use crate::maintenance::repair::Comparison;
 use crate::maintenance::sweep::{Pass, Rule, SweepProgress, Sweeper};
 use crate::maintenance::{Pace, fold, purge};
 use crate::ports::host::Host;
+use crate::ports::task_store::TaskStore;
 use crate::protocol::report::{TaskKind, Trouble};
 
 const URGENT: Pace = Pace(19.0);

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use super::TaskStore;
 use crate::cluster::state::Cluster;
-use crate::control::agree::{change_state, install_here};
+use crate::control::agree::change_state;
+use crate::coordinator::own_node::install_here;
 use crate::ports::host::{Destination, Host};
+use crate::ports::task_store::TaskStore;
 use crate::protocol::message::{Envelope, Failure, Reply, Request};
 
 const SPREAD_INTERVAL: Duration = Duration::from_millis(250);

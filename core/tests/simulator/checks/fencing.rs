@@ -1,6 +1,6 @@
 //! A backup or a clone never comes to stand in for the node that it was made of.
 
-use ring_core::control::incarnation::Trust;
+use ring_core::ports::trust::Trust;
 use ring_core::protocol::message::Outcome;
 
 use crate::disk_clones::DiskClone;

@@ -5,20 +5,22 @@ use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
+use ring_core::cluster::migration::{Migration, Status};
 use ring_core::cluster::quorum::Level;
+use ring_core::cluster::reference::json_path::JsonPath;
 use ring_core::cluster::reference::{Action, ParentLink, Reference};
 use ring_core::control::{migrations, references};
 use ring_core::coordinator::write_set::{Body, Edit, PendingChange};
 use ring_core::document::identity::Identity;
 use ring_core::document::json::Json;
-use ring_core::document::json_path::JsonPath;
 use ring_core::document::operations::Operation;
 use ring_core::document::operations::elements::ElementChange;
 use ring_core::document::version::micros;
-use ring_core::maintenance::migrate::{self, Migration, MigrationProgress, Status, Verdict};
-use ring_core::maintenance::tasks::TaskStore;
+use ring_core::maintenance::migrate::{self, Verdict};
 use ring_core::maintenance::{Pace, purge};
 use ring_core::ports::host::Host;
+use ring_core::ports::task_store::TaskStore;
+use ring_core::protocol::jobs::MigrationProgress;
 
 use super::increment;
 use crate::calls::{self, Calls, Trace, json};

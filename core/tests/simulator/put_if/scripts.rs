@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use ring_core::cluster::error::Error;
 use ring_core::cluster::quorum::Level;
-use ring_core::maintenance::tasks::TaskStore;
 use ring_core::maintenance::{Pace, purge};
 use ring_core::ports::host::Host;
+use ring_core::ports::task_store::TaskStore;
 
 use super::{content, value_of};
 use crate::calls::{self, Calls, Trace};

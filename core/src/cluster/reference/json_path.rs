@@ -4,9 +4,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::identity::Path;
-use super::json::{Json, elements_of, fields_of};
-use crate::cluster::reference::{Action, ReferenceError};
+use super::{Action, ReferenceError};
+use crate::document::identity::Path;
+use crate::document::json::{Json, elements_of, fields_of};
 
 /// Bounds the recursion here.
 const MOST_STEPS: usize = 32;

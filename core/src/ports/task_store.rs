@@ -1,0 +1,77 @@
+//! A node's tables as its maintenance tasks see them: each call is a transaction of its own.
+
+use std::pin::Pin;
+use std::time::Duration;
+
+use super::host::Instant;
+use super::trust::Trust;
+use crate::cluster::state::CollectionId;
+use crate::document::version::NodeId;
+use crate::protocol::copies::Write;
+use crate::protocol::incarnation::IncarnationCounter;
+use crate::protocol::outbox::{DroppedHints, Receipt};
+use crate::protocol::paxos::Ballot;
+use crate::protocol::report::{MoveProgress, TaskKind, Trouble};
+
+/// One outbox entry that is still owed to one node.
+pub struct Hint {
+    /// What [`TaskStore::remove_hints`] finds it by.
+    pub place: HintPlace,
+    pub writes: Vec<Write>,
+}
+
+/// The transaction's number, and the entry's id.
+pub type HintPlace = (u64, crate::protocol::outbox::EntryId);
+
+/// The maintenance worker's own storage. Each call is a short transaction of its own, and is flushed: a delivered
+/// hint that a crash brought back could be too old for its node ever to take.
+pub trait TaskStore {
+    /// Empties the idle half of the outbox, leaving a hint for each node that an entry is owed to
+    /// and that is not `delivered`, or a record of dropped hints if it has no writes. False while a transaction is still appending there.
+    fn drain_outbox(&self, delivered: &dyn Fn(Receipt) -> bool) -> bool;
+    /// Makes the idle half the one that commits append to.
+    fn swap_halves(&self);
+    /// Those of [`crate::cluster::state::State::all_node_ids`] for which there are hints.
+    fn hinted_nodes(&self) -> Vec<NodeId>;
+    /// The oldest hints for a node: at least one if there is any, and up to about `bytes`.
+    fn hints(&self, node: NodeId, bytes: usize) -> Vec<Hint>;
+    fn remove_hints(&self, node: NodeId, places: &[HintPlace]);
+    /// The ballot under which this node has accepted a state that it has not seen chosen.
+    fn open_vote(&self) -> Option<Ballot>;
+    /// A number that changes whenever a commit on this node ends in doubt.
+    fn doubts(&self) -> u64;
+    /// Dropped hints that arise after this call are kept apart from those that it returns.
+    fn dropped_hints(&self) -> Vec<DroppedHints>;
+    /// Forgets each of these, unless it has grown since.
+    fn clear_dropped_hints(&self, dropped_hints: &[DroppedHints]);
+    /// False if that failed.
+    fn begin_incarnation(&self, incarnation: u64) -> bool;
+    fn incarnation_counter_of(&self, node: NodeId) -> Option<IncarnationCounter>;
+    fn remember(&self, cluster: uuid::Uuid, node: NodeId, counter: IncarnationCounter);
+    /// [`lacks`], unless it could not tell.
+    fn lacks(&self, counter: IncarnationCounter) -> Option<bool>;
+    /// Never lowers it.
+    fn raise_trust(&self, trust: Trust);
+    fn policy(&self) -> Policy;
+    /// No earlier than the last write to this node's copies, if that is kept. It is only a hint.
+    fn written_at(&self, _: CollectionId) -> Option<Instant> {
+        None
+    }
+    /// Keeps how a task last went, for [`crate::ports::store::Store::report`].
+    fn note(&self, task_kind: TaskKind, trouble: Option<Trouble>);
+    /// Keeps that this node has just finished comparing its share of the ring.
+    fn note_repair(&self);
+    fn note_move(&self, progress: MoveProgress);
+}
+
+pub type Task<'a> = Pin<Box<dyn Future<Output = ()> + 'a>>;
+
+/// The settings of the node that does the work.
+#[derive(Clone, Copy, Debug)]
+pub struct Policy {
+    pub interval: Duration,
+    pub tombstone_min_age: Duration,
+    pub log_retention: Duration,
+    /// How fast documents are copied to a replica that has few of them.
+    pub stream_bytes_per_second: u64,
+}

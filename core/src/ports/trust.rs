@@ -1,0 +1,31 @@
+//! How far a node has checked its disk since it started.
+//!
+//! `control::incarnation` raises it, and replicas and coordinators refuse what it does not allow.
+
+use crate::cluster::state::Cluster;
+
+/// How far a node has checked its disk since it started. Until a peer has vouched for it, no other
+/// node's answer is put together with its own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Trust {
+    /// It serves nobody. This lasts until its peers have answered, or have failed to.
+    #[default]
+    Unchecked,
+    /// No peer has answered. It serves its own clients, at levels that need no other node.
+    Isolated,
+    /// A peer has answered, but its own address does not lead to it. It has moved, or is the clone of a
+    /// member that is down, and takes no writes, since no other node would find them here.
+    Vouched,
+    /// Vouched for, and found at its own address.
+    AtHome,
+}
+
+impl Trust {
+    /// What a node needs before it answers its own clients from its disk.
+    pub const FOR_OWN_CLIENTS: Trust = Trust::Isolated;
+
+    /// A node that is alone has nobody to check its disk against.
+    pub fn reaches(self, needed: Trust, cluster: &Cluster) -> bool {
+        cluster.is_alone() || self >= needed
+    }
+}

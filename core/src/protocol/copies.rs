@@ -1,0 +1,103 @@
+//! What the requests that read and write a replica's copies carry, and their replies.
+
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::state::CollectionId;
+use crate::document::json::Json;
+use crate::document::key::{Key, Span};
+use crate::document::merge::{Document, Versions};
+use crate::document::version::{Micros, NEVER, Version};
+use crate::query::Content;
+use crate::query::filter::Filter;
+
+/// Which archived increments a reader wants listed: this many chunks of each field, and all that
+/// follow this time.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Depth {
+    pub chunks: u64,
+    pub since: Micros,
+}
+
+impl Depth {
+    pub const NONE: Depth = Depth { chunks: 0, since: NEVER };
+    pub const ALL: Depth = Depth { chunks: u64::MAX, since: 0 };
+
+    /// Whether it adds little to a copy.
+    pub fn is_shallow(self) -> bool {
+        self.chunks <= 16 && self.since == NEVER
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Write {
+    pub collection: CollectionId,
+    pub key: Key,
+    pub document: Document,
+    /// For a patch: a replica whose base is older than this does not count as having the write.
+    pub needs_base: Option<Version>,
+    /// The round of the GC watermark in which this was read or stamped. It is refused two rounds later.
+    pub round: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Read {
+    pub collection: CollectionId,
+    pub select: Select,
+    pub content: Content,
+    pub depth: Depth,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Select {
+    /// In ascending order.
+    Keys(Vec<Key>),
+    /// The first `limit` copies in these, which are disjoint and ascend. Those that fail the scan filter
+    /// may be left out.
+    Spans { spans: Vec<Span>, limit: u32, scan_filter: Option<ScanFilter> },
+}
+
+impl Select {
+    pub fn spans(&self) -> impl Iterator<Item = Span> {
+        let (keys, spans): (&[Key], &[Span]) = match self {
+            Select::Keys(keys) => (keys, &[]),
+            Select::Spans { spans, .. } => (&[], spans),
+        };
+        keys.iter().copied().map(Span::of).chain(spans.iter().copied())
+    }
+
+    /// Whether it is a few documents, or a few keys' or partitions' worth, rather than bulk work.
+    pub fn is_narrow(&self) -> bool {
+        const MOST_SPANS: usize = 16;
+        self.spans().nth(MOST_SPANS).is_none()
+            && self.spans().all(|span| span.first.token == span.last.token)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ScanFilter {
+    pub filter: Filter,
+    /// The job of an index that can serve it.
+    pub index: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Page {
+    /// In key order.
+    pub copies: Vec<Copy>,
+    /// The page says nothing about keys above this one.
+    pub cut_at: Option<Key>,
+}
+
+/// One replica's copy of a document.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Copy {
+    pub key: Key,
+    pub versions: Versions,
+    pub content: Option<Json>,
+}
+
+impl Copy {
+    pub fn into_document(self) -> Option<Document> {
+        Some(Document { versions: self.versions, content: self.content? })
+    }
+}
