@@ -1,6 +1,6 @@
 //! A reader can get to every page, and no link leads nowhere.
 
-use crate::page::{Page, root};
+use crate::page::{Page, root, spans};
 
 /// Those within the repository.
 fn targets(page: &Page) -> impl Iterator<Item = &str> {
@@ -31,6 +31,17 @@ fn every_link_leads_to_a_file_and_a_heading_that_exist() {
     let broken: Vec<_> = broken.iter().map(|(page, it)| format!("{}: {it}", page.path)).collect();
     assert!(broken.is_empty(), "{broken:#?}");
     assert!(sound.len() > pages.len());
+}
+
+#[test]
+fn every_path_into_the_source_exists() {
+    let pages = Page::all();
+    let is_source =
+        |span: &&str| ["core/", "src/", "sql/"].iter().any(|folder| span.starts_with(folder));
+    let paths: Vec<_> = pages.iter().flat_map(|it| spans(&it.prose).filter(is_source)).collect();
+    let gone: Vec<_> = paths.iter().filter(|path| !root().join(path).exists()).collect();
+    assert!(gone.is_empty(), "the manual names {gone:?}, which do not exist");
+    assert!(paths.contains(&"src/runtime/settings.rs"));
 }
 
 #[test]
