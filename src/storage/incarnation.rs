@@ -70,7 +70,7 @@ pub fn remember(tables: &Tables, cluster: uuid::Uuid, node: NodeId, counter: Inc
     if incarnation_counter_of(tables, node) != Some(counter) {
         spi::execute(
             "INSERT INTO ring_store.marks VALUES ($1, $2, $3, $4)
-             ON CONFLICT (node) DO UPDATE SET cluster = $2, incarnation = $3, count = $4",
+             ON CONFLICT (node) DO UPDATE SET cluster = $2, run = $3, count = $4",
             (node.0 as i64, sql_id(cluster), counter.incarnation as i64, counter.count as i64),
         );
     }
