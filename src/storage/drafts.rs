@@ -6,12 +6,13 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use pgrx::PgSqlErrorCode::ERRCODE_UNDEFINED_TABLE;
 use pgrx::pg_sys::Oid;
 use ring_core::cluster::state::{Cluster, Collection, CollectionId, CollectionName};
 use ring_core::document::version::Micros;
 use ring_core::protocol::copies::Page;
 use ring_core::protocol::message::{Reply, Request};
+use ring_core::protocol::properties::{Access, Reading};
+use ring_core::protocol::properties::{Access, Reading};
 use ring_core::query::Question;
 
 use super::tables::copies_name;
@@ -91,14 +92,17 @@ pub fn cluster() -> Rc<Cluster> {
 
 /// What every replica would answer, if this reads a collection that none of them knows yet.
 pub fn answer(request: &Request) -> Option<Reply> {
-    request.reads().filter(|&collection| is_empty(collection))?;
-    match request {
-        Request::Read(_) => Some(Reply::Page(Page::default())),
-        Request::Query(query) => Some(match query.question {
+    let Access::ReadsCopies(collection, reading) = request.properties().access else { return None };
+    if !is_empty(collection) {
+        return None;
+    }
+    match reading {
+        Reading::Page => Some(Reply::Page(Page::default())),
+        Reading::Query(query) => Some(match query.question {
             Question::TopN(_) => Reply::TopN(Default::default()),
             Question::Summary(..) => Reply::Summary(Some(Default::default())),
         }),
-        _ => None,
+        Reading::Maintenance => None,
     }
 }
 

@@ -1,6 +1,8 @@
 //! What is asked of a node, and what it answers.
 //!
 //! Enums go on the wire by variant number: reordering or changing one is a new protocol version.
+//! A new request goes last. The compiler then asks for its row in [`super::properties`], and for its
+//! answer in `replica`. What it carries goes in the file of its service, beside this one.
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -85,36 +87,6 @@ pub enum Request {
     Fence,
     /// Merge this, commit durably, and show me the copy that you then have.
     Exchange(Box<Write>, Content),
-}
-
-impl Request {
-    /// The collection whose copies this reads, if that is all it does.
-    pub fn reads(&self) -> Option<CollectionId> {
-        match self {
-            Request::Read(Read { collection, .. })
-            | Request::Query(Query { collection, .. })
-            | Request::Digests(collection, _)
-            | Request::Find(collection, _) => Some(*collection),
-            _ => None,
-        }
-    }
-
-    /// Whether the answer is wrong if it comes from a disk that was restored.
-    pub fn relies_on_disk(&self) -> bool {
-        use Request::{Agree, Backlog, Exchange, Merge, Ping, Purge, Tidy, WatermarkStatus};
-        self.reads().is_some()
-            || matches!(self, Merge(_) | Exchange(..) | Purge(..) | Tidy(..))
-            || matches!(self, Ping | Agree(_) | WatermarkStatus | Backlog)
-    }
-
-    /// What it asks to have merged.
-    pub fn writes(&self) -> &[Write] {
-        match self {
-            Request::Merge(writes) => writes,
-            Request::Exchange(write, _) => std::slice::from_ref(write),
-            _ => &[],
-        }
-    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

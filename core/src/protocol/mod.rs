@@ -8,4 +8,5 @@ pub mod maintenance;
 pub mod message;
 pub mod outbox;
 pub mod paxos;
+pub mod properties;
 pub mod report;

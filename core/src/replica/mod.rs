@@ -19,6 +19,7 @@ use crate::protocol::copies::{Copy, Depth, Page, Read, Select, Write};
 use crate::protocol::maintenance::{MOST_COPIES_DIGESTED, Part};
 use crate::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
 use crate::protocol::paxos::Proposal;
+use crate::protocol::properties::{Access, Admission, Properties, ServedBy};
 use crate::query::Content;
 
 /// A page ends with the copy that takes it past this size.
@@ -33,43 +34,40 @@ pub fn serve(store: &impl Store, envelopes: Vec<Envelope>) -> Vec<Outcome> {
     serve_trusted(store, envelopes, Trust::FOR_OWN_CLIENTS)
 }
 
+/// What the requests of one batch leave to be done together. Each number is a request's position.
+#[derive(Default)]
+struct Pooled {
+    writes: Vec<Write>,
+    bases_needed: Vec<(usize, (CollectionId, Key), Version)>,
+    /// Reads that must see the merged writes.
+    to_show: Vec<(usize, Read)>,
+    reply_bytes: usize,
+}
+
 /// What relies on the disk is answered only once this node has earned `needed`.
 fn serve_trusted(store: &impl Store, envelopes: Vec<Envelope>, needed: Trust) -> Vec<Outcome> {
-    let merges = |e: &Envelope| {
-        matches!(e.request, Request::Merge(_) | Request::Exchange(..) | Request::Tidy(..))
+    let holds_placement = |envelope: &Envelope| match envelope.request.properties().access {
+        Access::MergesCopies(_) | Access::DropsCopies(_) => true,
+        Access::ReadsOther | Access::ReadsCopies(..) => false,
+        Access::PurgesCopies(_) | Access::ChangesOther => false,
     };
-    let cluster = if envelopes.iter().any(merges) {
+    let cluster = if envelopes.iter().any(holds_placement) {
         store.pin_watermark();
         store.hold_cluster()
     } else {
         store.cluster()
     };
     let is_trusted = store.trust().reaches(needed, &cluster);
-    let mut writes = Vec::new();
-    let mut bases_needed = Vec::new();
-    let mut to_show = Vec::new();
+    let mut pooled = Pooled::default();
     let mut reads = Vec::new();
-    let mut reply_bytes = 0;
     let mut outcomes = Vec::with_capacity(envelopes.len());
     for (index, envelope) in envelopes.into_iter().enumerate() {
         reads.extend(envelope.request.reads().map(|_| index));
-        outcomes.push(admit(&cluster, &envelope).and_then(|()| match envelope.request {
-            request if !is_trusted && request.relies_on_disk() => Err(Failure::Starting),
-            Request::Merge(share) => {
-                let needed = |w: &Write| Some((index, (w.collection, w.key), w.needs_base?));
-                bases_needed.extend(share.iter().filter_map(needed));
-                writes.extend(share);
-                Ok(Reply::Done)
+        outcomes.push(admit(&cluster, &envelope).and_then(|()| {
+            if !is_trusted && envelope.request.relies_on_disk() {
+                return Err(Failure::Starting);
             }
-            Request::Exchange(write, content) => {
-                let (collection, select) = (write.collection, Select::Keys(vec![write.key]));
-                to_show.push((index, Read { collection, select, content, depth: Depth::NONE }));
-                writes.push(*write);
-                Ok(Reply::Done)
-            }
-            Request::Read(_) if reply_bytes > BATCH_REPLY_BYTES => Err(Failure::Busy),
-            Request::Read(request) => Ok(Reply::Page(read(store, &request, &mut reply_bytes))),
-            request => answer(store, &cluster, request),
+            answer(store, &cluster, envelope.request, index, &mut pooled)
         }));
     }
     // Reads hold no lock on the placement. If one stalled, its slots may have been emptied meanwhile.
@@ -80,6 +78,7 @@ fn serve_trusted(store: &impl Store, envelopes: Vec<Envelope>, needed: Trust) ->
         let overtaken = Failure::Ahead(Box::new(latest.state.clone()));
         reads.into_iter().for_each(|index| outcomes[index] = Err(overtaken.clone()));
     }
+    let Pooled { writes, bases_needed, to_show, mut reply_bytes } = pooled;
     let bases = merge(store, writes);
     for (index, document, needed) in bases_needed {
         if bases[&document] < Some(needed) {
@@ -104,28 +103,24 @@ pub async fn serve_peer(
     store: &impl Store,
     envelopes: Vec<Envelope>,
 ) -> Vec<Outcome> {
-    use Request::{Agree, Assign, Fence, Gossip, Install, Refound, Report, Vouch, WatermarkStatus};
-    let is_passed_on = |e: &Envelope| {
-        matches!(
-            e.request,
-            Gossip(_) | Install(_) | Agree(_) | WatermarkStatus | Report | Vouch(..)
-        )
+    let [envelope] = envelopes.as_slice() else {
+        let shares = |it: &Envelope| matches!(it.request.properties().served_by, ServedBy::Session);
+        if !envelopes.iter().all(shares) {
+            return vec![Err(not_served()); envelopes.len()];
+        }
+        return serve_trusted(store, envelopes, Trust::Vouched);
     };
-    let local_only =
-        |e: &Envelope| is_passed_on(e) || matches!(e.request, Refound(_) | Assign(_) | Fence);
-    let outcome = match envelopes.as_slice() {
-        [envelope] if is_passed_on(envelope) => {
+    let outcome = match envelope.request.properties().served_by {
+        ServedBy::Session => return serve_trusted(store, envelopes, Trust::Vouched),
+        ServedBy::Dialling(address) => probe(host, envelope, address).await,
+        ServedBy::Worker | ServedBy::Link(_) => {
             if envelope.request.relies_on_disk() && host.trust() < Trust::Vouched {
                 admit(&store.cluster(), envelope).and(Err(Failure::Starting))
             } else {
                 host.call(Destination::Local, envelope.clone(), host.timeout()).await
             }
         }
-        [envelope @ Envelope { request: Request::Probe(address), .. }] => {
-            probe(host, envelope, address).await
-        }
-        all if all.iter().any(local_only) => return vec![Err(not_served()); all.len()],
-        _ => return serve_trusted(store, envelopes, Trust::Vouched),
+        ServedBy::OwnWorker | ServedBy::OwnLink(_) => Err(not_served()),
     };
     vec![outcome]
 }
@@ -143,38 +138,21 @@ async fn probe(host: &impl Host, envelope: &Envelope, address: &Address) -> Outc
 
 /// Checks that the sender and this node agree on as much of the state as the request relies on.
 fn admit(cluster: &Cluster, envelope: &Envelope) -> Result<(), Failure> {
-    // Members are never two rounds apart, unless one has lost what it had.
-    let placed_alike = envelope.placement_epoch == cluster.placement_epoch
-        && envelope.round.abs_diff(cluster.watermark.round) <= 1;
-    let reads = envelope.request.reads();
-    let known = |collection| cluster.collection(collection).is_ok();
-    let agreed = match &envelope.request {
-        Request::Hello | Request::Install(_) => return Ok(()),
-        _ if envelope.cluster == cluster.id
-            && envelope.to != cluster.me
-            && envelope.to == cluster.unfenced_me() =>
-        {
-            return Err(Failure::Restored);
+    let Properties { admission, access, .. } = envelope.request.properties();
+    if admission != Admission::Anyone && (envelope.cluster, envelope.to) != (cluster.id, cluster.me)
+    {
+        let is_fenced = (envelope.cluster, envelope.to) == (cluster.id, cluster.unfenced_me());
+        return Err(if is_fenced { Failure::Restored } else { Failure::Stranger });
+    }
+    let agreed = match admission {
+        Admission::Anyone | Admission::Addressee => true,
+        Admission::SamePlacement => {
+            // Members are never two rounds apart, unless one has lost what it had.
+            envelope.placement_epoch == cluster.placement_epoch
+                && envelope.round.abs_diff(cluster.watermark.round) <= 1
+                && allows(cluster, access)
         }
-        _ if envelope.cluster != cluster.id || envelope.to != cluster.me => {
-            return Err(Failure::Stranger);
-        }
-        Request::Ping => placed_alike,
-        _ if reads.is_some() => placed_alike && reads.is_some_and(known),
-        request @ (Request::Merge(_) | Request::Exchange(..)) => {
-            let is_welcome = |w: &Write| known(w.collection) && cluster.watermark.admits(w.round);
-            placed_alike && request.writes().iter().all(is_welcome)
-        }
-        Request::Purge(collection, _) | Request::Tidy(collection, _) => {
-            placed_alike && known(*collection)
-        }
-        Request::Report
-        | Request::Probe(_)
-        | Request::Migrations
-        | Request::Assign(_)
-        | Request::Vouch(..)
-        | Request::Fence => true,
-        _ => envelope.epoch == cluster.epoch,
+        Admission::SameEpoch => envelope.epoch == cluster.epoch,
     };
     match envelope.epoch.cmp(&cluster.epoch) {
         _ if agreed => Ok(()),
@@ -188,21 +166,51 @@ fn not_served() -> Failure {
     Failure::Failed("it does not serve such a request".into())
 }
 
-/// Whatever else a request changes, its sender goes on in the belief that it is done.
-fn only_reads(request: &Request) -> bool {
-    use Request::{Backlog, Hello, Indexes, Migrations, Ping, Report, WatermarkStatus};
-    request.reads().is_some()
-        || matches!(
-            request,
-            Ping | Hello | Indexes | Backlog | WatermarkStatus | Report | Migrations
-        )
+/// Whether this node knows the collections, and the GC watermark has not passed the writes.
+fn allows(cluster: &Cluster, access: Access) -> bool {
+    let known = |collection| cluster.collection(collection).is_ok();
+    match access {
+        Access::ReadsOther | Access::ChangesOther => true,
+        Access::ReadsCopies(collection, _)
+        | Access::DropsCopies(collection)
+        | Access::PurgesCopies(collection) => known(collection),
+        Access::MergesCopies(writes) => writes
+            .iter()
+            .all(|write| known(write.collection) && cluster.watermark.admits(write.round)),
+    }
 }
 
-fn answer(store: &impl Store, cluster: &Cluster, request: Request) -> Outcome {
-    if !only_reads(&request) {
-        store.commit_durably();
+/// Answers the request at `index` of its batch. A merge is only added to `pooled`.
+#[deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
+fn answer(
+    store: &impl Store,
+    cluster: &Cluster,
+    request: Request,
+    index: usize,
+    pooled: &mut Pooled,
+) -> Outcome {
+    match request.properties().access {
+        // `merge` asks for the flush itself.
+        Access::ReadsOther | Access::ReadsCopies(..) | Access::MergesCopies(_) => {}
+        Access::DropsCopies(_) | Access::PurgesCopies(_) | Access::ChangesOther => {
+            store.commit_durably();
+        }
     }
     match request {
+        Request::Merge(share) => {
+            let needed = |w: &Write| Some((index, (w.collection, w.key), w.needs_base?));
+            pooled.bases_needed.extend(share.iter().filter_map(needed));
+            pooled.writes.extend(share);
+            Ok(Reply::Done)
+        }
+        Request::Exchange(write, content) => {
+            let (collection, select) = (write.collection, Select::Keys(vec![write.key]));
+            pooled.to_show.push((index, Read { collection, select, content, depth: Depth::NONE }));
+            pooled.writes.push(*write);
+            Ok(Reply::Done)
+        }
+        Request::Read(_) if pooled.reply_bytes > BATCH_REPLY_BYTES => Err(Failure::Busy),
+        Request::Read(request) => Ok(Reply::Page(read(store, &request, &mut pooled.reply_bytes))),
         Request::Ping => Ok(Reply::Done),
         Request::Hello => {
             Ok(Reply::Hello { node: cluster.me, state: Box::new(cluster.state.clone()) })
@@ -255,7 +263,12 @@ fn answer(store: &impl Store, cluster: &Cluster, request: Request) -> Outcome {
         Request::Vouch(asker, remembered) => vouch(store, cluster, asker, remembered),
         Request::Fence => fence(store, cluster),
         Request::Migrations => Ok(Reply::Migrations(store.migration_progress())),
-        _ => Err(not_served()),
+        // The state did not pass its check above.
+        Request::Install(_) | Request::Refound(_) => Err(not_served()),
+        // Another process answers these: see `ServedBy`.
+        Request::Probe(_) | Request::Gossip(_) | Request::Peers | Request::Receipts => {
+            Err(not_served())
+        }
     }
 }
 

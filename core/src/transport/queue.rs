@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::document::codec::{self, DecodeError, PROTOCOL};
 use crate::ports::host::Instant;
 use crate::protocol::message::{Envelope, Failure, Outcome, Request};
+use crate::protocol::properties::Traffic;
 
 const BATCH_ITEMS: usize = 128;
 const BATCH_BYTES: usize = 1 << 20;
@@ -52,23 +53,12 @@ impl TrafficClass {
     }
 
     pub fn of(request: &Request, encoded_bytes: usize) -> TrafficClass {
-        match request {
-            Request::Gossip(_) | Request::Peers | Request::Receipts => TrafficClass::Gossip,
-            Request::Merge(_) | Request::Exchange(..) if encoded_bytes <= POINT_BYTES => {
-                TrafficClass::Write
-            }
-            Request::Read(read) if read.select.is_narrow() && read.depth.is_shallow() => {
-                TrafficClass::Read
-            }
-            Request::Ping => TrafficClass::Read,
-            Request::Query(query) if query.span.first.token == query.span.last.token => {
-                TrafficClass::Read
-            }
-            Request::Merge(_) | Request::Exchange(..) | Request::Purge(..) | Request::Tidy(..) => {
-                TrafficClass::Bulk
-            }
-            _ if request.reads().is_some() => TrafficClass::Bulk,
-            _ => TrafficClass::Control,
+        match request.properties().traffic {
+            Traffic::Gossip => TrafficClass::Gossip,
+            Traffic::Control => TrafficClass::Control,
+            Traffic::PointRead => TrafficClass::Read,
+            Traffic::Write if encoded_bytes <= POINT_BYTES => TrafficClass::Write,
+            Traffic::Write | Traffic::Bulk => TrafficClass::Bulk,
         }
     }
 

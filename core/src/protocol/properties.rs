@@ -1,0 +1,204 @@
+//! What each request needs and does, stated once: [`Request::properties`].
+//!
+//! Routing, batching and admission read these, and never look at the kind of request. The table has no
+//! wildcard arm, so a new request does not compile until it has a row here and an answer in `replica`.
+
+use std::slice;
+
+use super::copies::{Read, Write};
+use super::gossip::Rumours;
+use super::message::Request;
+use crate::cluster::state::{Address, CollectionId};
+use crate::query::Query;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Properties<'r> {
+    pub traffic: Traffic,
+    pub served_by: ServedBy<'r>,
+    pub admission: Admission,
+    pub access: Access<'r>,
+    pub disk: Disk,
+}
+
+/// How long it takes to serve, which decides its connection and whether it shares a batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Traffic {
+    /// Answered by a link, without a table being opened.
+    Gossip,
+    /// Short, and alone in its batch.
+    Control,
+    /// Of a few documents. It shares a batch with others.
+    PointRead,
+    /// It shares a batch with others, unless its size makes it bulk work.
+    Write,
+    /// Slow, and alone in its batch.
+    Bulk,
+}
+
+/// Which process answers it. All but [`ServedBy::Session`] need it to come alone in its batch.
+#[derive(Clone, Copy, Debug)]
+pub enum ServedBy<'r> {
+    /// The session that receives it from a peer, or the maintenance worker if it is this node's own.
+    Session,
+    /// The session that receives it, by greeting this address.
+    Dialling(&'r Address),
+    /// The maintenance worker, which takes requests one at a time. A peer's session passes it on.
+    Worker,
+    /// The maintenance worker, and only for the node itself: a peer is refused.
+    OwnWorker,
+    /// The link. A peer's session passes it on.
+    Link(LinkRequest<'r>),
+    /// The link, and only for the node itself: a peer is refused.
+    OwnLink(LinkRequest<'r>),
+}
+
+/// The requests that a link answers from its memory.
+#[derive(Clone, Copy, Debug)]
+pub enum LinkRequest<'r> {
+    Gossip(&'r Rumours),
+    Peers,
+    Receipts,
+}
+
+/// How much of the cluster's state the sender and the receiver must agree on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Admission {
+    /// Nothing: it may come from another cluster.
+    Anyone,
+    /// That the receiver is the node that was meant, in the cluster that was meant.
+    Addressee,
+    /// That, and where documents are. The receiver must also know each collection that is accessed.
+    SamePlacement,
+    /// That, and the whole state.
+    SameEpoch,
+}
+
+/// What it does to the receiver's tables. Every change is flushed before the reply, since the sender
+/// goes on in the belief that it is done.
+#[derive(Clone, Copy, Debug)]
+pub enum Access<'r> {
+    /// It changes nothing, and reads no copies of documents.
+    ReadsOther,
+    /// It takes no lock on the placement, so its answer is withdrawn if that changed meanwhile.
+    ReadsCopies(CollectionId, Reading<'r>),
+    /// It holds the placement and the GC watermark still until it commits.
+    MergesCopies(&'r [Write]),
+    /// It drops copies that belong elsewhere, and holds the same as a merge.
+    DropsCopies(CollectionId),
+    /// It removes copies only if they have the versions that it names, which is safe under any placement.
+    PurgesCopies(CollectionId),
+    /// It changes something other than copies of documents.
+    ChangesOther,
+}
+
+/// What is made of the copies that are read.
+#[derive(Clone, Copy, Debug)]
+pub enum Reading<'r> {
+    Page,
+    Query(&'r Query),
+    /// Digests or leads, which only maintenance asks for.
+    Maintenance,
+}
+
+/// Whether the answer is wrong if it comes from a disk that was restored from a backup.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Disk {
+    /// It is, so a node that has just started refuses it until it has checked its disk.
+    Checked,
+    Any,
+}
+
+impl Request {
+    #[deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
+    pub fn properties(&self) -> Properties<'_> {
+        use Access::*;
+        use Admission::*;
+        use Disk::*;
+        use ServedBy::*;
+        use Traffic::{Bulk, Control, Gossip, PointRead};
+
+        let row = |traffic, served_by, admission, access, disk| Properties {
+            traffic,
+            served_by,
+            admission,
+            access,
+            disk,
+        };
+        let on_copies = |traffic, access| row(traffic, Session, SamePlacement, access, Checked);
+        let in_link = |served_by| row(Gossip, served_by, SameEpoch, ReadsOther, Any);
+        let point_if = |is_narrow| if is_narrow { PointRead } else { Bulk };
+
+        match self {
+            // Documents.
+            Request::Read(Read { collection, select, depth, .. }) => on_copies(
+                point_if(select.is_narrow() && depth.is_shallow()),
+                ReadsCopies(*collection, Reading::Page),
+            ),
+            Request::Query(query) => on_copies(
+                point_if(query.span.first.token == query.span.last.token),
+                ReadsCopies(query.collection, Reading::Query(query)),
+            ),
+            Request::Merge(writes) => on_copies(Traffic::Write, MergesCopies(writes)),
+            Request::Exchange(write, _) => {
+                on_copies(Traffic::Write, MergesCopies(slice::from_ref(write)))
+            }
+            Request::Ping => on_copies(PointRead, ReadsOther),
+
+            // Maintenance.
+            Request::Digests(collection, _) | Request::Find(collection, _) => {
+                on_copies(Bulk, ReadsCopies(*collection, Reading::Maintenance))
+            }
+            Request::Purge(collection, _) => on_copies(Bulk, PurgesCopies(*collection)),
+            Request::Tidy(collection, _) => on_copies(Bulk, DropsCopies(*collection)),
+            Request::WatermarkStatus => row(Control, Worker, SameEpoch, ReadsOther, Checked),
+            Request::Backlog => row(Control, Session, SameEpoch, ReadsOther, Checked),
+
+            // Membership and agreement.
+            Request::Hello => row(Control, Session, Anyone, ReadsOther, Any),
+            Request::Probe(address) => row(Control, Dialling(address), Addressee, ReadsOther, Any),
+            Request::Install(_) => row(Control, Worker, Anyone, ChangesOther, Any),
+            Request::Agree(_) => row(Control, Worker, SameEpoch, ChangesOther, Checked),
+            Request::Refound(_) => row(Control, OwnWorker, SameEpoch, ChangesOther, Any),
+
+            // Fencing.
+            Request::Vouch(..) => row(Control, Worker, Addressee, ChangesOther, Any),
+            Request::Fence => row(Control, OwnWorker, Addressee, ChangesOther, Any),
+
+            // Jobs and health.
+            Request::Indexes => row(Control, Session, SameEpoch, ReadsOther, Any),
+            Request::Assign(_) => row(Control, OwnWorker, Addressee, ChangesOther, Any),
+            Request::Migrations => row(Control, Session, Addressee, ReadsOther, Any),
+            Request::Report => row(Control, Worker, Addressee, ReadsOther, Any),
+
+            // The link.
+            Request::Gossip(rumours) => in_link(Link(LinkRequest::Gossip(rumours))),
+            Request::Peers => in_link(OwnLink(LinkRequest::Peers)),
+            Request::Receipts => in_link(OwnLink(LinkRequest::Receipts)),
+        }
+    }
+
+    /// The collection whose copies this reads, if that is all it does.
+    pub fn reads(&self) -> Option<CollectionId> {
+        let Access::ReadsCopies(collection, _) = self.properties().access else { return None };
+        Some(collection)
+    }
+
+    /// What it asks to have merged.
+    pub fn writes(&self) -> &[Write] {
+        if let Access::MergesCopies(writes) = self.properties().access { writes } else { &[] }
+    }
+
+    pub fn relies_on_disk(&self) -> bool {
+        self.properties().disk == Disk::Checked
+    }
+
+    /// What it asks of a link, if that is who answers it.
+    pub fn for_link(&self) -> Option<LinkRequest<'_>> {
+        match self.properties().served_by {
+            ServedBy::Link(request) | ServedBy::OwnLink(request) => Some(request),
+            ServedBy::Session | ServedBy::Dialling(_) | ServedBy::Worker | ServedBy::OwnWorker => {
+                None
+            }
+        }
+    }
+}
