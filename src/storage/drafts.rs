@@ -6,12 +6,12 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
+use pgrx::PgSqlErrorCode::ERRCODE_UNDEFINED_TABLE;
 use pgrx::pg_sys::Oid;
 use ring_core::cluster::state::{Cluster, Collection, CollectionId, CollectionName};
 use ring_core::document::version::Micros;
 use ring_core::protocol::copies::Page;
 use ring_core::protocol::message::{Reply, Request};
-use ring_core::protocol::properties::{Access, Reading};
 use ring_core::protocol::properties::{Access, Reading};
 use ring_core::query::Question;
 
