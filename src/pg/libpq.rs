@@ -12,6 +12,7 @@ use bytes::Bytes;
 use pq_sys::{
     ConnStatusType, ExecStatusType, PGconn, PGresult, PostgresPollingStatusType as Polling,
 };
+use ring_core::transport::socket::Broken;
 
 use super::conninfo::Options;
 use super::wait::Interest;
@@ -29,9 +30,6 @@ pub struct RolledBack {
     pub sqlstate: String,
     pub message: String,
 }
-
-/// The connection is of no more use, for this reason.
-pub struct Broken(pub String);
 
 enum Phase {
     LoggingIn { writing: bool },

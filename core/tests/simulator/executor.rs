@@ -1,6 +1,6 @@
 //! Runs tasks one at a time, in virtual time. Time moves only when every task waits.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
@@ -186,6 +186,29 @@ impl Signal {
             found.map_or(Poll::Pending, Poll::Ready)
         })
         .await
+    }
+}
+
+/// Wakes its one waiter once, however often it is set meanwhile.
+#[derive(Default)]
+pub struct Latch {
+    is_set: Cell<bool>,
+    waiter: OnceCell<Waker>,
+}
+
+impl Latch {
+    pub fn set(&self) {
+        if !self.is_set.replace(true) {
+            self.waiter.get().into_iter().for_each(Waker::wake_by_ref);
+        }
+    }
+
+    pub async fn wait(&self) {
+        poll_fn(|context| {
+            self.waiter.get_or_init(|| context.waker().clone());
+            if self.is_set.take() { Poll::Ready(()) } else { Poll::Pending }
+        })
+        .await;
     }
 }
 

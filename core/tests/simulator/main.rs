@@ -12,7 +12,7 @@
 //! - `client`, `statements`, `operator`, `mover` and `maintenance_user` are the users. They and `background` fill
 //!   the `history`, in which documents are `fields` and a query's condition is a `predicate`.
 //! - `scenario` is the course of a run, and `checks` judges it. `scripts` are runs with a set course, as
-//!   are `moves`, `scans` and `restores`, which share a `scripted`.
+//!   are `moves`, `scans`, `restores` and `suspicion`, which share a `scripted`.
 //! - `counters` and `put_if` are runs for operations and for `put_if`, under the same faults. They
 //!   make their own `calls`, judge their own histories, and play scripts as a `three_nodes`.
 //! - A `suite` plays one kind of run with many seeds.
@@ -51,6 +51,7 @@ mod scripts;
 mod server;
 mod statements;
 mod suite;
+mod suspicion;
 mod three_nodes;
 mod transaction;
 mod world;

@@ -1,12 +1,18 @@
 //! Connections that lose, delay and repeat what they carry.
 
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::VecDeque;
 use std::rc::{Rc, Weak};
 
 use bytes::Bytes;
 use ring_core::cluster::state::Address;
+use ring_core::document::version::NodeId;
+use ring_core::ports::host::Instant;
 use ring_core::protocol::message::{Failure, Outcome, Request};
-use ring_core::transport::queue::{batch_reply, open_batch};
+use ring_core::transport::queue::{TrafficClass, batch_reply, open_batch};
+use ring_core::transport::socket::{Broken, Socket, SocketState};
 
+use crate::executor::Latch;
 use crate::history::CoveragePoint;
 use crate::plan::TIMEOUT;
 use crate::server::Server;
@@ -15,8 +21,114 @@ use crate::world::World;
 /// The chance that writes come again just after the next purge.
 const STRAGGLERS: f64 = 0.2;
 
+/// The core's socket, over a [`Connection`].
+#[derive(Default)]
+pub struct SimulatedSocket(Option<Rc<Pipe>>);
+
+/// What a socket shares with the tasks that carry its traffic.
+#[derive(Default)]
+struct Pipe {
+    latch: Rc<Latch>,
+    /// What the dial gave, until the socket takes it up.
+    dialled: Cell<Option<Connection>>,
+    /// None while it is being dialled.
+    connection: OnceCell<Connection>,
+    /// The first is on its round trip.
+    batches: RefCell<VecDeque<Bytes>>,
+    results: RefCell<Vec<Result<Bytes, Failure>>>,
+    is_broken: Cell<bool>,
+}
+
+impl Pipe {
+    /// What was sent travels on when its sender gives up or crashes.
+    async fn carry(self: Rc<Self>) {
+        let connection = self.connection.get().expect("it is open");
+        let oldest = || self.batches.borrow().front().cloned();
+        while let Some(batch) = oldest() {
+            let result = connection.round_trip(batch).await;
+            self.latch.set();
+            let Some(result) = result else { return self.is_broken.set(true) };
+            self.results.borrow_mut().push(result);
+            self.batches.borrow_mut().pop_front();
+        }
+    }
+}
+
+impl SimulatedSocket {
+    fn pipe(&self) -> &Rc<Pipe> {
+        self.0.as_ref().expect("it has been dialled")
+    }
+
+    fn check(&self, cause: &str) -> Result<(), Broken> {
+        if self.pipe().is_broken.get() { Err(Broken(cause.into())) } else { Ok(()) }
+    }
+}
+
+impl Socket for SimulatedSocket {
+    type Context = Server;
+
+    fn state(&self) -> SocketState {
+        match &self.0 {
+            None => SocketState::Closed,
+            Some(pipe) if pipe.connection.get().is_none() => SocketState::Dialling,
+            Some(_) => SocketState::Open,
+        }
+    }
+
+    fn begin_dial(
+        &mut self,
+        server: &Server,
+        address: &Address,
+        _: TrafficClass,
+        _: Option<NodeId>,
+        _: Instant,
+    ) -> Result<(), Broken> {
+        let pipe = Rc::new(Pipe { latch: server.link.latch.clone(), ..Pipe::default() });
+        self.0 = Some(pipe.clone());
+        let (world, from, address) = (server.world.clone(), server.index, address.clone());
+        server.world.executor.spawn(Some(from), async move {
+            match connect(&world, from, &address).await {
+                Some(connection) => pipe.dialled.set(Some(connection)),
+                None => pipe.is_broken.set(true),
+            }
+            pipe.latch.set();
+        });
+        Ok(())
+    }
+
+    fn continue_dial(&mut self, _: &Server, _: &Address, _: Instant) -> Result<(), Broken> {
+        if let Some(connection) = self.pipe().dialled.take() {
+            self.pipe().connection.get_or_init(|| connection);
+        }
+        self.check("could not connect")
+    }
+
+    fn is_ready(&self, _: &Server) -> bool {
+        self.pipe().is_broken.get() || !self.pipe().results.borrow().is_empty()
+    }
+
+    fn receive(&mut self, take: impl FnMut(Result<Bytes, Failure>)) -> Result<(), Broken> {
+        self.pipe().results.take().into_iter().for_each(take);
+        self.check("the connection was lost")
+    }
+
+    fn send(&mut self, batch: Bytes) -> Result<(), Broken> {
+        let pipe = self.pipe();
+        pipe.batches.borrow_mut().push_back(batch);
+        if pipe.batches.borrow().len() == 1 {
+            let world = &pipe.connection.get().expect("it is open").world;
+            world.executor.spawn(None, pipe.clone().carry());
+        }
+        Ok(())
+    }
+
+    fn close(&mut self) {
+        self.0 = None;
+    }
+}
+
 #[derive(Clone)]
-pub struct Connection {
+struct Connection {
     world: Rc<World>,
     from: usize,
     to: usize,
@@ -24,29 +136,20 @@ pub struct Connection {
     server: Weak<Server>,
 }
 
-pub async fn connect(from: &Server, address: &Address) -> Option<Connection> {
-    let world = &from.world;
+async fn connect(world: &Rc<World>, from: usize, address: &Address) -> Option<Connection> {
     let node = world.nodes.iter().find(|node| node.address == *address)?;
     let handshake = async {
-        travel(world, from.index, node.index).await?;
+        travel(world, from, node.index).await?;
         let server = Rc::downgrade(node.server.borrow().as_ref()?);
-        travel(world, node.index, from.index).await?;
-        Some(Connection { world: world.clone(), from: from.index, to: node.index, server })
+        travel(world, node.index, from).await?;
+        Some(Connection { world: world.clone(), from, to: node.index, server })
     };
     world.executor.before(world.executor.now() + TIMEOUT / 2, handshake).await?
 }
 
 impl Connection {
-    pub fn address(&self) -> &Address {
-        &self.world.nodes[self.to].address
-    }
-
-    /// None if the connection breaks. The batch travels on when its sender gives up or crashes.
-    pub async fn exchange(&self, batch: Bytes) -> Option<Result<Bytes, Failure>> {
-        self.world.executor.spawn(None, self.clone().round_trip(batch)).join().await?
-    }
-
-    async fn round_trip(self, batch: Bytes) -> Option<Result<Bytes, Failure>> {
+    /// None if the connection breaks.
+    async fn round_trip(&self, batch: Bytes) -> Option<Result<Bytes, Failure>> {
         let world = &self.world;
         travel(world, self.from, self.to).await?;
         let result = self.serve(batch.clone()).await?;

@@ -98,6 +98,8 @@ pub struct Plan {
     pub commit_crashes: f64,
     /// The chance of a partition when a node installs a state.
     pub install_partitions: f64,
+    /// Links then keep idle connections open.
+    pub has_room_for_peers: bool,
     pub sabotage: Option<Sabotage>,
 }
 
@@ -151,6 +153,7 @@ impl Plan {
             commit_faults: rng.pick(&[0.0, 0.01, 0.05]),
             commit_crashes: if crashes { rng.pick(&[0.0, 0.002, 0.02]) } else { 0.0 },
             install_partitions: if partitions { rng.pick(&[0.0, 0.1]) } else { 0.0 },
+            has_room_for_peers: rng.chance(0.3),
             sabotage,
         };
         plan.suited_to_sabotage()

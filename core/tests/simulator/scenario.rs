@@ -11,12 +11,15 @@ use crate::history::{CoveragePoint, Promise};
 use crate::plan::Sabotage;
 use crate::server::{Backend, Server};
 use crate::statements::Session;
-use crate::world::World;
+use crate::suspicion::suspects_of;
+use crate::world::{Node, World};
 use crate::{checks, client, faults, losses, maintenance_user, mover, operator};
 
 const LONGEST_FORMING: Duration = Duration::from_secs(30);
 /// Longer than any operation's own deadlines add up to.
 const LONGEST_OPERATION: Duration = Duration::from_secs(120);
+/// Gossip tries one peer in trouble each round.
+const LONGEST_SUSPICION: Duration = Duration::from_secs(20);
 const MANAGERS: usize = 3;
 const MOVERS: usize = 2;
 const MAINTENANCE_USERS: usize = 2;
@@ -40,6 +43,7 @@ async fn direct(world: Rc<World>) {
     {
         world.broke(Promise::Convergence, None, "a healthy cluster fails requests".into());
     }
+    suspicions_end(&world).await;
     // A clock that stands or lags holds purges and grace periods back, as it should.
     if !world.plan.bad_clocks && world.plan.sabotage.is_none() {
         tidy_up(&world).await;
@@ -98,6 +102,16 @@ pub async fn endure<F: Future<Output = ()> + 'static>(
         return false;
     }
     true
+}
+
+/// A suspect gets its writes late, so no healthy member may stay one.
+async fn suspicions_end(world: &World) {
+    let suspects_nobody = |node: &Node| suspects_of(world, node.index) == Some(Vec::new());
+    let is_over = || world.members().all(suspects_nobody);
+    await_condition(world, Duration::from_millis(100), LONGEST_SUSPICION, is_over).await;
+    if !is_over() {
+        world.broke(Promise::Convergence, None, "a healthy member stays a suspect".into());
+    }
 }
 
 async fn settle(world: Rc<World>, node: usize) {

@@ -1,6 +1,7 @@
 //! A node between a start and a crash, and the core's [`Host`] for its processes.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
 use std::future::poll_fn;
 use std::iter;
 use std::rc::Rc;
@@ -14,7 +15,6 @@ use ring_core::document::version::{Micros, NodeId, Stamp};
 use ring_core::maintenance::{tasks, watermark};
 use ring_core::ports::host::{Destination, Host, Instant, Ticket};
 use ring_core::ports::trust::Trust;
-use ring_core::protocol::gossip::PeerStatus;
 use ring_core::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
 use ring_core::protocol::outbox::Receipt;
 use ring_core::replica;
@@ -31,6 +31,7 @@ use crate::world::{Node, World};
 use crate::{background, checks};
 
 const LOCK_POLL: Duration = Duration::from_millis(1);
+const LOCK_TIMEOUT: Duration = Duration::from_millis(200);
 const SLOWEST_START_MILLIS: u64 = 3000;
 
 pub struct Server {
@@ -57,7 +58,7 @@ impl Server {
         let server = Rc::new(Server {
             world: world.clone(),
             index,
-            link: Link::new(&node.cluster(), world.executor.now()),
+            link: Link::default(),
             locks: Locks::default(),
             doubts: Cell::new(0),
             active_half: Cell::new(0),
@@ -65,7 +66,7 @@ impl Server {
             trust: Cell::default(),
             clock: Clock::new(if is_random { world.rng.any() as u32 } else { 0 }),
         });
-        server.spawn(link::gossip);
+        link::start(&server);
         server.spawn(keep);
         node.server.replace(Some(server));
     }
@@ -91,9 +92,9 @@ impl Server {
         self: &Rc<Self>,
         work: impl AsyncFnOnce(Backend) -> T + 'static,
     ) -> Handle<T> {
-        let (stamps, repairs, clock_readings, reads_until_stall) = Default::default();
+        let (stamps, repairs, asked, clock_readings, reads_until_stall) = Default::default();
         let server = self.clone();
-        let backend = Backend { server, stamps, repairs, clock_readings, reads_until_stall };
+        let backend = Backend { server, stamps, repairs, asked, clock_readings, reads_until_stall };
         self.world.executor.spawn(Some(self.index), async move { work(backend).await })
     }
 
@@ -117,6 +118,7 @@ impl Server {
 
     /// The maintenance worker's answer to a batch from this node.
     pub async fn serve_self(&self, batch: &[u8]) -> Result<Bytes, Failure> {
+        let deadline = self.world.executor.now() + LOCK_TIMEOUT;
         let (transaction, outcomes) = loop {
             let transaction = Transaction::begin(self);
             let outcomes = replica::serve(&transaction, self.open(batch));
@@ -124,6 +126,9 @@ impl Server {
                 break (transaction, outcomes);
             }
             drop(transaction);
+            if self.world.executor.now() >= deadline {
+                return Err(Failure::Busy);
+            }
             self.world.executor.sleep(LOCK_POLL).await;
         };
         if transaction.installs() {
@@ -171,6 +176,8 @@ pub struct Backend {
     pub stamps: RefCell<Vec<Stamp>>,
     /// How many merges it sent that belong to no commit.
     pub repairs: Cell<u64>,
+    /// The nodes that it sent a request to.
+    pub asked: RefCell<BTreeSet<NodeId>>,
     /// The least and the greatest wall time that it was told.
     pub clock_readings: Cell<Option<(Micros, Micros)>>,
     /// After this many more reads, it stands still while the GC watermark moves two rounds.
@@ -232,17 +239,15 @@ impl Host for Backend {
     }
 
     fn suspects(&self, node: NodeId) -> bool {
-        let is_suspect = |peer: &PeerStatus| !peer.alive || peer.trouble.is_some();
-        self.server.link.says_of(&self.cluster(), self.now(), node, is_suspect)
+        link::with_opinions(&self.server, |opinions| opinions.suspects.contains(&node))
     }
 
     fn lags(&self, node: NodeId) -> bool {
-        self.server.link.says_of(&self.cluster(), self.now(), node, |peer| peer.lags)
+        link::with_opinions(&self.server, |opinions| opinions.laggards.contains(&node))
     }
 
     fn clock_is_skewed(&self) -> bool {
-        let Server { world, index, link, .. } = &*self.server;
-        link.gossip.borrow().clock_is_skewed(world.wall_time(*index), self.now())
+        link::clock_is_skewed(&self.server)
     }
 
     fn trust(&self) -> Trust {
@@ -260,6 +265,7 @@ impl Host for Backend {
             writes.iter().for_each(|write| background::observe(self, write));
             self.repairs.update(|repairs| repairs + 1);
         }
+        self.asked.borrow_mut().insert(envelope.to);
         link::send(&self.server, to, envelope, receipt, patience)
     }
 

@@ -31,7 +31,7 @@ use crate::faults::{crash_before_next_flush, crash_point};
 use crate::history::{CoveragePoint, DocumentId, Promise, describe};
 use crate::plan::Sabotage;
 use crate::server::Server;
-use crate::{indexes, scan_filter};
+use crate::{indexes, link, scan_filter};
 
 /// Long enough for rounds of the GC watermark to pass, if nothing held them back.
 const LONGEST_STALL_MILLIS: u64 = 3000;
@@ -153,7 +153,7 @@ impl<'a> Transaction<'a> {
                         );
                     }
                     world.history().install(world.executor.serial(), world.true_time(), &cluster);
-                    self.server.link.follow(&cluster, world.executor.now());
+                    link::follow(self.server, &cluster);
                     disk.install(cluster);
                     world.installed.notify();
                 }

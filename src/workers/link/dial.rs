@@ -11,17 +11,17 @@ use std::time::Duration;
 
 use ring_core::cluster::state::Address;
 use ring_core::ports::host::Instant;
+use ring_core::transport::connection::PATIENCE;
 use ring_core::transport::queue::TrafficClass;
+use ring_core::transport::socket::Broken;
 
 use crate::pg::conninfo::{self, Options};
-use crate::pg::libpq::{Broken, Connection};
+use crate::pg::libpq::Connection;
 use crate::pg::os::{self, Lookup};
 use crate::pg::shmem::peer_sessions::Label;
 use crate::pg::wait::Interest;
 use crate::runtime::settings;
 
-/// The least time that a connection gets, to open or to answer, however impatient its askers are.
-pub const PATIENCE: Duration = Duration::from_secs(5);
 const NEXT_ADDRESS_AFTER: Duration = Duration::from_millis(250);
 
 /// For libpq and for the peer's server. With these, each end gives up on a host that has gone without

@@ -2,25 +2,23 @@
 //!
 //! Sessions hand it requests, and it merges those of many sessions into one remote statement. So
 //! connections grow with nodes and not with clients. After it has started it opens no table, and
-//! waits on nothing but its latch and its sockets.
+//! waits on nothing but its latch and its sockets. Its decisions are those of
+//! [`ring_core::transport::router`].
 
-mod connection;
 mod database;
 mod dial;
-mod gossiper;
-mod peer;
+mod socket;
 mod supervisor;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
 
 use pgrx::pg_sys::Oid;
 use ring_core::document::codec;
 use ring_core::ports::host::Instant;
-use ring_core::protocol::gossip::PeerStatus;
 use ring_core::protocol::message::Failure;
 use ring_core::transport::link::Notice;
+use ring_core::transport::router::{Opinions, TICK};
 use ring_core::transport::{queue, reserved_connections};
 
 use crate::pg::channel::{Channel, Closed, MOST_BYTES};
@@ -28,11 +26,8 @@ use crate::pg::shmem::shared;
 use crate::pg::wait::Sockets;
 use crate::pg::{self, os};
 use crate::runtime::login::COUNTING_PATIENCE;
-use crate::runtime::settings;
 use database::Database;
 
-/// How often deadlines and suspicions are looked at. No request waits for it.
-const TICK: Duration = Duration::from_millis(100);
 /// Maintenance workers take worker slots, also those that only find out that their database has no pg_ring.
 const MOST_MAINTENANCE_WORKERS_STARTING: usize = 2;
 
@@ -95,8 +90,8 @@ impl Link {
                         .tend_maintenance_worker(now, starting < MOST_MAINTENANCE_WORKERS_STARTING),
                 );
                 database.exchange(&ready, ticking, now);
-                database.add_interests(&mut interests);
-                has_news |= std::mem::take(&mut database.has_news_of_peers);
+                database.router.sockets().for_each(|socket| socket.add_interests(&mut interests));
+                has_news |= std::mem::take(&mut database.router.has_news_of_peers);
             }
             // Between reading and telling, so that a session with a peer's answer does not suspect it.
             if has_news {
@@ -140,7 +135,7 @@ impl Link {
 
     fn tell_clients(&mut self) {
         for (id, notice) in
-            self.databases.values_mut().flat_map(|database| database.notices.drain(..))
+            self.databases.values_mut().flat_map(|database| database.router.notices.drain(..))
         {
             let Some(Client { channel, .. }) = self.clients.get_mut(&id) else { continue };
             let notice = match notice {
@@ -169,8 +164,8 @@ impl Link {
     fn publish_peer_connections(&self, now: Instant) {
         let (mut peers, mut is_complete) = (0, true);
         for (&oid, database) in &self.databases {
-            is_complete &= database.peer_count().is_some();
-            let Some(count) = database.peer_count() else { continue };
+            is_complete &= database.router.peer_count().is_some();
+            let Some(count) = database.router.peer_count() else { continue };
             peers += count;
             if let Some(slot) = shared().database(oid.into()) {
                 slot.peer_connections.store(reserved_connections::needed(count), SeqCst);
@@ -186,14 +181,14 @@ impl Link {
     }
 
     fn publish_opinions(&self, now: Instant) {
-        let peers: Vec<_> =
-            self.databases.values().flat_map(|database| database.statuses(now)).collect();
-        let is_suspect =
-            |peer: &&PeerStatus| peer.trouble.is_some() || peer.phi >= settings::phi_threshold();
-        shared().suspects.set(peers.iter().filter(is_suspect).map(|peer| peer.node));
-        shared().laggards.set(peers.iter().filter(|peer| peer.lags).map(|peer| peer.node));
+        let mut opinions = Opinions::default();
+        for Database { router, host, .. } in self.databases.values() {
+            router.add_opinions(host, now, &mut opinions);
+        }
+        shared().suspects.set(opinions.suspects.into_iter());
+        shared().laggards.set(opinions.laggards.into_iter());
         for (&oid, database) in &self.databases {
-            if let Some(is_skewed) = database.clock_is_skewed(now)
+            if let Some(is_skewed) = database.router.clock_is_skewed(os::wall_clock(), now)
                 && let Some(slot) = shared().database(oid.into())
             {
                 slot.clock_is_skewed.store(is_skewed, SeqCst);

@@ -1,17 +1,19 @@
-//! One database's gossip, fed with this server's clocks and settings.
+//! Turns one database's gossip into messages, at the pace of its rounds.
+//!
+//! It hears only from its own cluster, and only what is addressed to this node. The
+//! [`super::router::Router`] calls it.
 
 use bytes::Bytes;
-use ring_core::cluster::state::Address;
-use ring_core::document::codec;
-use ring_core::document::version::NodeId;
-use ring_core::ports::host::Instant;
-use ring_core::protocol::gossip::Rumours;
-use ring_core::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
-use ring_core::transport::gossip::{self, Gossip};
-use ring_core::transport::link::MemberList;
 
-use crate::pg::os;
-use crate::runtime::{RELEASE, settings};
+use super::gossip::{self, Gossip};
+use super::link::MemberList;
+use super::socket::LinkHost;
+use crate::cluster::state::Address;
+use crate::document::codec;
+use crate::document::version::NodeId;
+use crate::ports::host::Instant;
+use crate::protocol::gossip::Rumours;
+use crate::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
 
 pub struct Gossiper {
     pub member_list: MemberList,
@@ -20,8 +22,8 @@ pub struct Gossiper {
 }
 
 impl Gossiper {
-    pub fn new(member_list: MemberList, now: Instant) -> Self {
-        let gossip = Gossip::new(member_list.me, RELEASE, settings::phi_threshold(), now);
+    pub fn new(host: &impl LinkHost, member_list: MemberList, now: Instant) -> Self {
+        let gossip = Gossip::new(member_list.me, host.release(), host.phi_threshold(), now);
         let mut gossiper = Gossiper { member_list: member_list.clone(), gossip, next_round: now };
         gossiper.follow(member_list, now);
         gossiper
@@ -40,6 +42,7 @@ impl Gossiper {
     /// The envelopes to send, if a round is due.
     pub fn round(
         &mut self,
+        host: &impl LinkHost,
         now: Instant,
         in_trouble: impl Fn(&Address) -> bool,
     ) -> Vec<(Address, Bytes)> {
@@ -47,13 +50,13 @@ impl Gossiper {
             return Vec::new();
         }
         self.next_round = now + gossip::INTERVAL;
-        self.gossip.phi_threshold = settings::phi_threshold();
+        self.gossip.phi_threshold = host.phi_threshold();
         let MemberList { cluster, epoch, peers, .. } = &self.member_list;
         let troubled =
             |node| peers.iter().any(|(peer, address)| *peer == node && in_trouble(address));
-        let targets = self.gossip.round(now, troubled, os::random);
+        let targets = self.gossip.round(now, troubled, || host.random());
         let envelope = |to| {
-            let request = Request::Gossip(self.gossip.rumours(os::wall_clock()));
+            let request = Request::Gossip(self.gossip.rumours(host.wall_clock()));
             let envelope = Envelope {
                 cluster: *cluster,
                 to,
@@ -69,6 +72,7 @@ impl Gossiper {
 
     pub fn answer(
         &mut self,
+        host: &impl LinkHost,
         cluster: uuid::Uuid,
         to: NodeId,
         rumours: Rumours,
@@ -78,6 +82,6 @@ impl Gossiper {
             return Err(Failure::Stranger);
         }
         self.gossip.hear(rumours, now);
-        Ok(Reply::Gossip(self.gossip.rumours(os::wall_clock())))
+        Ok(Reply::Gossip(self.gossip.rumours(host.wall_clock())))
     }
 }

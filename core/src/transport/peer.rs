@@ -1,0 +1,91 @@
+//! The connections to one address, and whether they give cause to suspect whoever is there.
+//!
+//! Trouble lasts only until the peer answers again, and it never refuses a request: it decides whom
+//! to ask first. The [`super::router::Router`] keeps one of these for each address in use.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::connection::{LinkPass, PeerConnection, Sign};
+use super::queue::{Finished, TrafficClass};
+use super::socket::Socket;
+use crate::cluster::state::Address;
+use crate::ports::host::Instant;
+use crate::protocol::message::Failure;
+
+/// A peer that takes this long over a point request is asked last, before phi has a verdict.
+const STALLED_AFTER: Duration = Duration::from_secs(1);
+
+pub struct Peer<T, S> {
+    pub connections: BTreeMap<TrafficClass, PeerConnection<T, S>>,
+    /// From when a connection or gossip fails, until the peer answers again.
+    pub trouble: Option<Failure>,
+    stays_connected: bool,
+}
+
+impl<T, S> Default for Peer<T, S> {
+    fn default() -> Self {
+        Peer { connections: BTreeMap::new(), trouble: None, stays_connected: false }
+    }
+}
+
+impl<T, S: Socket> Peer<T, S> {
+    pub fn connection(&mut self, class: TrafficClass) -> &mut PeerConnection<T, S> {
+        self.connections.entry(class).or_insert_with(|| PeerConnection::new(class))
+    }
+
+    /// A connection that was opened only for its first request could find the peer full by then, and
+    /// nobody would have been warned.
+    pub fn stay_connected(&mut self) {
+        self.stays_connected = true;
+        for class in TrafficClass::EACH {
+            self.connection(class);
+        }
+    }
+
+    /// Control requests and bulk work may be slow on a healthy peer, so their waits do not count.
+    pub fn trouble(&self, now: Instant) -> Option<Failure> {
+        let quick = self
+            .connections
+            .range(..TrafficClass::Bulk)
+            .filter(|(class, _)| **class != TrafficClass::Control);
+        let mut waits = quick.filter_map(|(_, connection)| connection.queue.working_since());
+        self.trouble
+            .clone()
+            .or_else(|| waits.any(|since| now > since + STALLED_AFTER).then(Failure::timed_out))
+    }
+
+    /// Answers on its other connections do not clear this.
+    pub fn missing_connection(&self) -> Option<String> {
+        self.connections.iter().find_map(|(class, connection)| {
+            let refusal = connection.refusal.as_ref()?;
+            Some(format!("there is no connection to it for {}: {refusal}", class.name()))
+        })
+    }
+
+    pub fn exchange(
+        &mut self,
+        address: &Address,
+        pass: &LinkPass<S>,
+        finished: &mut Vec<Finished<T>>,
+    ) {
+        // While it is in trouble, only gossip and requests dial it.
+        let stays_open = pass.ticking && self.stays_connected && self.trouble.is_none();
+        let mut is_back = false;
+        for (&class, connection) in &mut self.connections {
+            match connection.exchange(address, stays_open, pass, finished) {
+                Some(Sign::Broken(cause)) => self.trouble = Some(Failure::Failed(cause)),
+                // A stranger answers too, and only gossip can tell when it stops being one.
+                Some(Sign::Answered) => {
+                    drop(self.trouble.take_if(|trouble| !matches!(trouble, Failure::Stranger)))
+                }
+                Some(Sign::Opened) => is_back |= class == TrafficClass::Gossip,
+                None => {}
+            }
+        }
+        // What it refused while it was away says nothing about it now.
+        if is_back {
+            self.connections.values_mut().for_each(|connection| connection.refusal = None);
+        }
+    }
+}

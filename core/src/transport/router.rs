@@ -1,0 +1,283 @@
+//! Every decision of the link for one database: where a request goes, which acknowledgements become
+//! receipts, when to gossip, and which peers are suspects.
+//!
+//! Each request gets one outcome, and a receipt is kept only for a write that its replica has
+//! committed. The link worker and the simulator call this, with their own sockets. It never waits.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::connection::{LinkPass, PeerConnection};
+use super::gossiper::Gossiper;
+use super::link::{Dispatch, MemberList, Notice};
+use super::peer::Peer;
+use super::queue::{BatchQueue, Finished, Item, TrafficClass};
+use super::socket::{LinkHost, Socket};
+use crate::cluster::state::Address;
+use crate::document::codec;
+use crate::document::version::{Micros, NodeId};
+use crate::ports::host::{Destination, Instant, Ticket};
+use crate::ports::trust::Trust;
+use crate::protocol::gossip::PeerStatus;
+use crate::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
+use crate::protocol::outbox::Receipt;
+
+/// How often [`Router::tick`] is due. No request waits for it.
+pub const TICK: Duration = Duration::from_millis(100);
+/// If nobody collects them, the rest are dropped, and their writes delivered twice.
+pub const MOST_RECEIPTS: usize = 1 << 20;
+
+/// Whom an outcome is for.
+enum Asker<C> {
+    Client { id: C, ticket: Ticket, receipt: Option<Receipt> },
+    Gossip { address: Address, asked: Instant },
+}
+
+/// `C` names one of the processes that use the link.
+pub struct Router<C, S> {
+    /// For the caller to pass on, after it has published the suspects.
+    pub notices: Vec<(C, Notice)>,
+    /// Whether something has come that may clear a peer of suspicion. The caller resets it.
+    pub has_news_of_peers: bool,
+    to_worker: BTreeMap<TrafficClass, BatchQueue<Asker<C>>>,
+    peers: BTreeMap<Address, Peer<Asker<C>, S>>,
+    gossiper: Option<Gossiper>,
+    receipts: Vec<Receipt>,
+    finished: Vec<Finished<Asker<C>>>,
+}
+
+impl<C, S> Default for Router<C, S> {
+    fn default() -> Self {
+        let (notices, has_news_of_peers, to_worker, peers, gossiper, receipts, finished) =
+            Default::default();
+        Router { notices, has_news_of_peers, to_worker, peers, gossiper, receipts, finished }
+    }
+}
+
+impl<C: Copy, S: Socket> Router<C, S> {
+    pub fn send(&mut self, host: &impl LinkHost, id: C, dispatch: Dispatch, now: Instant) {
+        let Dispatch { ticket, to, class, timeout, receipt, envelope } = dispatch;
+        let owner = Asker::Client { id, ticket, receipt };
+        let item = Item { owner, envelope, deadline: now.saturating_add(timeout) };
+        self.route(host, to, class, item, now);
+    }
+
+    /// The maintenance worker has installed another state.
+    pub fn follow(&mut self, host: &impl LinkHost, member_list: MemberList, now: Instant) {
+        match &mut self.gossiper {
+            Some(gossiper) => gossiper.follow(member_list, now),
+            None => self.gossiper = Some(Gossiper::new(host, member_list, now)),
+        }
+    }
+
+    /// Takes the result of the oldest [`Notice::Serve`] in this class.
+    pub fn served(&mut self, class: TrafficClass, result: Result<Bytes, Failure>, now: Instant) {
+        if let Some(queue) = self.to_worker.get_mut(&class) {
+            self.finished.extend(queue.complete(result, now));
+        }
+    }
+
+    fn route(
+        &mut self,
+        host: &impl LinkHost,
+        to: Destination,
+        class: TrafficClass,
+        item: Item<Asker<C>>,
+        now: Instant,
+    ) {
+        let queue = match to {
+            Destination::Local if class == TrafficClass::Gossip => {
+                let outcome = codec::encode(&self.answer(host, &item.envelope, now));
+                return self.finished.push((item.owner, outcome));
+            }
+            Destination::Local => {
+                self.to_worker.entry(class).or_insert_with(|| BatchQueue::new(class))
+            }
+            Destination::Peer(address) => {
+                &mut self.peers.entry(address).or_default().connection(class).queue
+            }
+        };
+        self.finished.extend(queue.push(item).err());
+    }
+
+    /// The requests that are for the link itself.
+    fn answer(&mut self, host: &impl LinkHost, envelope: &[u8], now: Instant) -> Outcome {
+        let Envelope { cluster, to, request, .. } =
+            codec::decode(envelope).map_err(|error| Failure::NotDone(error.to_string()))?;
+        match (request, &mut self.gossiper) {
+            (Request::Receipts, _) => Ok(Reply::Receipts(std::mem::take(&mut self.receipts))),
+            (Request::Gossip(rumours), Some(gossiper)) => {
+                self.has_news_of_peers = true;
+                gossiper.answer(host, cluster, to, rumours, now)
+            }
+            (Request::Peers, Some(_)) => Ok(Reply::Peers(self.statuses(now))),
+            _ => Err(Failure::Busy),
+        }
+    }
+
+    /// The maintenance worker has gone. `failure` says whether it may have done what it was serving.
+    pub fn fail_served(&mut self, failure: Failure) {
+        let queues = self.to_worker.values_mut();
+        self.finished.extend(queues.flat_map(|queue| queue.fail_in_flight(failure.clone())));
+    }
+
+    /// No maintenance worker will come for the requests that wait for one.
+    pub fn fail_unserved(&mut self, cause: &str) {
+        self.finished
+            .extend(self.to_worker.values_mut().flat_map(|queue| queue.fail_waiting(cause)));
+    }
+
+    /// Closes every connection, and fails what was on it.
+    pub fn disconnect(&mut self, cause: &str) {
+        let peers = std::mem::take(&mut self.peers).into_values();
+        for PeerConnection { mut queue, .. } in
+            peers.flat_map(|peer| peer.connections.into_values())
+        {
+            self.finished.extend(queue.fail_in_flight(Failure::Failed(cause.into())));
+            self.finished.extend(queue.fail_waiting(cause));
+        }
+    }
+
+    /// Moves batches both ways, and adds to the notices. `worker` is the maintenance worker, if one is
+    /// ready.
+    pub fn exchange(
+        &mut self,
+        context: &S::Context,
+        worker: Option<C>,
+        ticking: bool,
+        now: Instant,
+    ) {
+        let me = self.gossiper.as_ref().map(|gossiper| gossiper.member_list.me);
+        let pass = LinkPass { context, ticking, now, me };
+        for (address, peer) in &mut self.peers {
+            let was_in_trouble = peer.trouble(now).is_some();
+            peer.exchange(address, &pass, &mut self.finished);
+            self.has_news_of_peers |= was_in_trouble && peer.trouble(now).is_none();
+        }
+        if let Some(worker) = worker {
+            for (&class, queue) in &mut self.to_worker {
+                while let Some(batch) = queue.next_batch(now) {
+                    self.notices.push((worker, Notice::Serve(class, batch)));
+                }
+            }
+        }
+        for (asker, outcome) in std::mem::take(&mut self.finished) {
+            self.conclude(asker, outcome, now);
+        }
+    }
+
+    fn conclude(&mut self, asker: Asker<C>, outcome: Bytes, now: Instant) {
+        match asker {
+            Asker::Client { id, ticket, receipt } => {
+                let acknowledged =
+                    |_: &Receipt| matches!(codec::decode(&outcome), Ok(Outcome::Ok(Reply::Done)));
+                if self.receipts.len() < MOST_RECEIPTS {
+                    self.receipts.extend(receipt.filter(acknowledged));
+                }
+                self.notices.push((id, Notice::Outcome(ticket, outcome)));
+            }
+            Asker::Gossip { address, asked } => {
+                let (Some(gossiper), Some(peer)) =
+                    (&mut self.gossiper, self.peers.get_mut(&address))
+                else {
+                    return;
+                };
+                self.has_news_of_peers = true;
+                peer.trouble = match codec::decode::<Outcome>(&outcome) {
+                    Ok(Ok(Reply::Gossip(rumours))) => {
+                        gossiper.gossip.hear_answer(rumours, asked, now);
+                        None
+                    }
+                    // Its maintenance worker is still starting.
+                    Ok(Err(Failure::Busy)) => None,
+                    Ok(Err(failure)) => Some(failure),
+                    _ => Some(Failure::unexpected_reply()),
+                };
+            }
+        }
+    }
+
+    /// Expires requests, chooses the connections to keep, and starts a round of gossip if one is due.
+    pub fn tick(&mut self, host: &impl LinkHost, now: Instant) {
+        let connections = self.peers.values_mut().flat_map(|peer| peer.connections.values_mut());
+        let queues = connections.map(|it| &mut it.queue).chain(self.to_worker.values_mut());
+        self.finished.extend(queues.flat_map(|queue| queue.expire(now)));
+
+        let Some(gossiper) = &mut self.gossiper else { return };
+        let in_trouble = |address: &Address| {
+            self.peers.get(address).is_some_and(|peer| peer.trouble(now).is_some())
+        };
+        let round = gossiper.round(host, now, in_trouble);
+        // Seeds and probed addresses are dialled once, and need not stay connected.
+        self.peers.retain(|address, peer| {
+            gossiper.member_list.peers.iter().any(|(_, member)| member == address)
+                || peer.connections.values().any(|connection| !connection.queue.is_idle())
+        });
+        // A node whose address is unconfirmed may be a clone, and should hold no idle connections.
+        if host.trust() == Trust::AtHome && host.has_room_for_peers() {
+            for (_, address) in &gossiper.member_list.peers {
+                self.peers.entry(address.clone()).or_default().stay_connected();
+            }
+        }
+        for (address, envelope) in round {
+            let peer = self.peers.get(&address);
+            let connection = peer.and_then(|peer| peer.connections.get(&TrafficClass::Gossip));
+            if connection.is_none_or(|connection| connection.queue.is_idle()) {
+                let owner = Asker::Gossip { address: address.clone(), asked: now };
+                let item = Item { owner, envelope, deadline: now + host.timeout() };
+                self.route(host, Destination::Peer(address), TrafficClass::Gossip, item, now);
+            }
+        }
+    }
+
+    pub fn sockets(&self) -> impl Iterator<Item = &S> {
+        self.peers.values().flat_map(|peer| peer.connections.values()).map(|it| &it.socket)
+    }
+
+    /// Whether the next [`Self::exchange`] has an outcome to give.
+    pub fn owes_outcomes(&self) -> bool {
+        !self.finished.is_empty()
+    }
+
+    /// This and the next are none until a state has been followed.
+    pub fn peer_count(&self) -> Option<usize> {
+        Some(self.gossiper.as_ref()?.member_list.peers.len())
+    }
+
+    pub fn clock_is_skewed(&self, wall_clock: Micros, now: Instant) -> Option<bool> {
+        Some(self.gossiper.as_ref()?.gossip.clock_is_skewed(wall_clock, now))
+    }
+
+    /// Adds the peers that this node's requests should avoid.
+    pub fn add_opinions(&self, host: &impl LinkHost, now: Instant, opinions: &mut Opinions) {
+        for peer in self.statuses(now) {
+            if peer.trouble.is_some() || peer.phi >= host.phi_threshold() {
+                opinions.suspects.push(peer.node);
+            }
+            opinions.laggards.extend(peer.lags.then_some(peer.node));
+        }
+    }
+
+    fn statuses(&self, now: Instant) -> Vec<PeerStatus> {
+        let Some(gossiper) = &self.gossiper else { return Vec::new() };
+        let peer = |node| self.peers.get(gossiper.address_of(node)?);
+        let mut statuses = gossiper.gossip.statuses(now, |node| peer(node)?.trouble(now));
+        for status in &mut statuses {
+            let Some(peer) = peer(status.node) else { continue };
+            status.is_only_slow = status.trouble.is_some() && peer.trouble.is_none();
+            status.missing_connection = peer.missing_connection();
+        }
+        statuses
+    }
+}
+
+/// What the link tells its server's other processes, on each tick and after news of peers.
+#[derive(Default)]
+pub struct Opinions {
+    /// Those that seem unable to answer. They are asked only if the others are too few.
+    pub suspects: Vec<NodeId>,
+    /// Those that answer much more slowly than the quickest.
+    pub laggards: Vec<NodeId>,
+}

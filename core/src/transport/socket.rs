@@ -1,0 +1,74 @@
+//! What the link needs of its surroundings: sockets that never block, clocks and settings.
+//!
+//! No method waits, since one process serves every peer. The extension implements these with libpq,
+//! and the simulator with its network. The [`super::router::Router`] calls them.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::queue::TrafficClass;
+use crate::cluster::state::Address;
+use crate::document::version::{Micros, NodeId};
+use crate::ports::host::Instant;
+use crate::ports::trust::Trust;
+use crate::protocol::message::Failure;
+
+/// Why a socket is of no more use, in words that follow the peer's name.
+#[derive(Debug)]
+pub struct Broken(pub String);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SocketState {
+    Closed,
+    Dialling,
+    Open,
+}
+
+/// Carries batches to one peer, and brings back one result for each, in order. It begins closed, and
+/// is dialled again after it has broken.
+pub trait Socket: Default {
+    /// What the owner of the sockets knows during one pass over them, such as which are ready.
+    type Context: ?Sized;
+
+    fn state(&self) -> SocketState;
+    /// Only for a closed one. `me` is none until the link has been told.
+    fn begin_dial(
+        &mut self,
+        context: &Self::Context,
+        address: &Address,
+        class: TrafficClass,
+        me: Option<NodeId>,
+        now: Instant,
+    ) -> Result<(), Broken>;
+    /// Takes a dial as far as it can go now. It must fail in the end if the peer is silent.
+    fn continue_dial(
+        &mut self,
+        context: &Self::Context,
+        address: &Address,
+        now: Instant,
+    ) -> Result<(), Broken>;
+    /// Whether [`Self::receive`] is known to have something to do.
+    fn is_ready(&self, context: &Self::Context) -> bool;
+    /// Hands over the results that have come, also when it then reports a break.
+    fn receive(&mut self, take: impl FnMut(Result<Bytes, Failure>)) -> Result<(), Broken>;
+    /// Only for an open one.
+    fn send(&mut self, batch: Bytes) -> Result<(), Broken>;
+    /// After a break. No result of a batch that was sent earlier is handed over later.
+    fn close(&mut self);
+}
+
+/// The server that a link runs on.
+pub trait LinkHost {
+    /// The version of pg_ring, which gossip passes on.
+    fn release(&self) -> &'static str;
+    fn wall_clock(&self) -> Micros;
+    fn random(&self) -> u64;
+    /// How long one wait on another node may last.
+    fn timeout(&self) -> Duration;
+    /// The phi at which a silent peer counts as down.
+    fn phi_threshold(&self) -> f64;
+    fn trust(&self) -> Trust;
+    /// Whether connections that stand idle would leave enough for clients.
+    fn has_room_for_peers(&self) -> bool;
+}
