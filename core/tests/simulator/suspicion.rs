@@ -6,6 +6,7 @@ use std::time::Duration;
 use ring_core::cluster::layout::Copies;
 use ring_core::cluster::quorum::Level;
 use ring_core::document::version::NodeId;
+use ring_core::transport::router::TICK;
 
 use crate::commit::commit;
 use crate::faults::halt;
@@ -74,6 +75,7 @@ fn a_peer_is_suspected_as_soon_as_a_connection_to_it_fails() {
         assert!(cluster.put(0, Level::All, id).await);
         halt(world, 2);
         assert_eq!(cluster.get(0, Level::All, id).await, None);
+        world.executor.sleep(2 * TICK).await;
         assert_eq!(suspects_of(world, 0), Some(vec![world.nodes[2].cluster().me]));
         Server::start(world, 2);
     });
