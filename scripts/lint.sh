@@ -17,5 +17,5 @@ need_python_packages examples/python/requirements.txt scripts/lint-requirements.
 "$PYTHON" -m mypy --strict --cache-dir "$VENV/mypy-cache" examples/python
 
 # The extension goes apart from the rest, whose dependencies' features would make pgrx build a second time.
-cargo_extension clippy --all-targets -- -D warnings
+cargo_extension clippy --all-targets --features testing -- -D warnings
 cargo clippy --workspace --exclude pg_ring --all-targets --all-features -- -D warnings

@@ -29,6 +29,8 @@ pub extern "C-unwind" fn _PG_init() {
     }
     pg::os::backtrace::turn_off();
     settings::define();
+    #[cfg(feature = "testing")]
+    runtime::testing::define_settings();
     pg::shmem::request();
     pg::xact::listen(txn::transaction::on_event);
     fdw::guard::install();

@@ -14,7 +14,7 @@ cargo_extension() (
 )
 
 # build_extension dev|release
-# Sets LIBRARY to the file that was built.
+# Sets LIBRARY to the file that was built. Only dev has failpoints and timers that tests can scale.
 build_extension() {
     local built package options=()
     # Tests spend half of their time in these, unless they are optimized. Only this build pays for that.
@@ -22,6 +22,7 @@ build_extension() {
         options+=(--config "profile.dev.package.$package.opt-level=2" --config "profile.dev.package.$package.debug=false"
             --config "profile.dev.package.$package.debug-assertions=false")
     done
+    [[ $1 != dev ]] || options+=(--features testing)
     say "Building pg_ring ($1) for PostgreSQL $PG_MAJOR"
     # Cargo is asked for the path, since its environment and its configuration can both move it.
     built=$(cargo_extension build --profile "$1" "${options[@]}" --message-format json-render-diagnostics |

@@ -260,6 +260,16 @@ impl Host for PgHost {
         (!pg::worker::is_ours()).then(|| &shared().this_database().stats)
     }
 
+    #[cfg(feature = "testing")]
+    fn scaled(&self, kind: ring_core::ports::host::TimerKind, usual: Duration) -> Duration {
+        crate::runtime::testing::scaled(kind, usual)
+    }
+
+    #[cfg(feature = "testing")]
+    async fn failpoint(&self, name: &str) {
+        crate::runtime::testing::failpoint(self, name).await;
+    }
+
     fn send(
         &self,
         to: Destination,

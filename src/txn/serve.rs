@@ -24,6 +24,9 @@ pub async fn peer(host: &impl Host, tables: &Tables, batch: &[u8]) -> Bytes {
         [Envelope { cluster, to, request: Request::Gossip(_), .. }] => Some((cluster, to)),
         _ => None,
     };
+    if envelopes.iter().any(|envelope| !envelope.request.writes().is_empty()) {
+        host.failpoint("peer-write").await;
+    }
     let outcomes = replica::serve_peer(host, tables, envelopes).await;
     if let (Some((cluster, to)), [Err(Failure::Stranger | Failure::Busy)]) = (gossip, &outcomes[..])
     {

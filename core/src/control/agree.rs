@@ -14,7 +14,7 @@ use crate::cluster::state::{Cluster, State};
 use crate::coordinator::gather::{Fanout, Gather, Unmet, ask_each};
 use crate::coordinator::own_node::{await_right_to_write, install_here};
 use crate::document::version::NodeId;
-use crate::ports::host::Host;
+use crate::ports::host::{Host, TimerKind};
 use crate::protocol::message::{Reply, Request};
 use crate::protocol::paxos::{AttemptStatus, Ballot, Proposal, Proposer};
 
@@ -144,7 +144,8 @@ impl<H: Host> Agreement<'_, H> {
     async fn announce(&self, chosen: State) -> Rc<Cluster> {
         let cluster = Cluster::new(self.cluster.me, chosen);
         let install = Request::Install(Box::new(cluster.state.clone()));
-        let patience = ANNOUNCE_PATIENCE.min(self.host.timeout());
+        let patience =
+            self.host.scaled(TimerKind::Patience, ANNOUNCE_PATIENCE).min(self.host.timeout());
         let down = self.down().await;
         let is_up = |node: &NodeId| !down.contains(node);
         let members: Vec<_> = cluster.member_ids().into_iter().filter(is_up).collect();

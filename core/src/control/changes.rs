@@ -10,7 +10,7 @@ use crate::cluster::state::{Cluster, CollectionId, State};
 use crate::coordinator::gather::{ask_all, ask_each, done};
 use crate::coordinator::under_latest_state;
 use crate::document::version::NodeId;
-use crate::ports::host::Host;
+use crate::ports::host::{Host, TimerKind};
 use crate::protocol::message::{Failure, Reply, Request};
 use crate::protocol::report::MoveProgress;
 
@@ -25,14 +25,15 @@ pub async fn in_turn<T>(
     mut begin: impl AsyncFnMut() -> Result<T, Error>,
     tell: impl Fn(&Error),
 ) -> Result<T, Error> {
-    let (mut tell_at, mut deadline) = (host.now() + CHECK_EVERY, None);
+    let (mut tell_at, mut deadline) =
+        (host.now() + host.scaled(TimerKind::Period, CHECK_EVERY), None);
     loop {
         match begin().await {
             Err(busy @ Error::ChangeUnderWay(..)) => {
                 deadline = None;
                 if host.now() >= tell_at {
                     tell(&busy);
-                    tell_at += CHECK_EVERY;
+                    tell_at += host.scaled(TimerKind::Period, CHECK_EVERY);
                 }
             }
             // Each `begin` finds its own proposal if that was chosen after all.
@@ -52,7 +53,8 @@ pub async fn follow(
     is_over: impl Fn(&Cluster) -> bool,
     tell: impl Fn(MoveProgress),
 ) -> Result<(), Error> {
-    let (mut all_up_at, mut check_at) = (host.now(), host.now() + CHECK_EVERY);
+    let (mut all_up_at, mut check_at) =
+        (host.now(), host.now() + host.scaled(TimerKind::Period, CHECK_EVERY));
     loop {
         // One state for both, or a leave that ended between them would fail as a removal.
         let cluster = host.cluster();
@@ -70,7 +72,7 @@ pub async fn follow(
                 Err(_) => {}
             }
             progress(host).await.into_iter().for_each(&tell);
-            check_at = host.now() + CHECK_EVERY;
+            check_at = host.now() + host.scaled(TimerKind::Period, CHECK_EVERY);
         }
         host.sleep(POLL).await;
     }

@@ -12,7 +12,7 @@ use crate::cluster::error::Error;
 use crate::cluster::state::{Collection, CollectionId, Index, IndexDefinition, State};
 use crate::coordinator::gather::ask_each;
 use crate::document::version::NodeId;
-use crate::ports::host::Host;
+use crate::ports::host::{Host, TimerKind};
 use crate::protocol::jobs::IndexProgress;
 use crate::protocol::message::{Reply, Request};
 
@@ -140,7 +140,14 @@ pub async fn jobs(host: &impl Host) -> Vec<IndexJob> {
         .flat_map(|c| c.indexes.iter().map(move |index| (c, index)))
         .collect();
     let members = if declared.is_empty() { Vec::new() } else { cluster.member_ids() };
-    let outcomes = ask_each(host, &cluster, &members, &Request::Indexes, PATIENCE).await;
+    let outcomes = ask_each(
+        host,
+        &cluster,
+        &members,
+        &Request::Indexes,
+        host.scaled(TimerKind::Patience, PATIENCE),
+    )
+    .await;
     let job = |(collection, index): (&Collection, &Index)| {
         let nodes = members.iter().zip(&outcomes).map(|(&node, outcome)| {
             let reported = if let Ok(Reply::Indexes(all)) = outcome { all.as_slice() } else { &[] };

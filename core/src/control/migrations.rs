@@ -10,7 +10,7 @@ use crate::cluster::state::{Collection, CollectionId};
 use crate::coordinator::gather::ask_each;
 use crate::coordinator::own_node::ask_self;
 use crate::document::identity::derived_id;
-use crate::ports::host::Host;
+use crate::ports::host::{Host, TimerKind};
 use crate::protocol::jobs::{Assignment, MigrationProgress};
 use crate::protocol::message::{Reply, Request};
 
@@ -105,7 +105,15 @@ pub async fn jobs(host: &impl Host) -> Vec<MigrationJob> {
         || cluster.collections.iter().flat_map(|c| c.migrations.iter().map(|each| (c.id, each)));
     let runners = Vec::from_iter(all().map(|(_, each)| each.runner).collect::<BTreeSet<_>>());
     let mut reported = Vec::new();
-    for outcome in ask_each(host, &cluster, &runners, &Request::Migrations, PATIENCE).await {
+    for outcome in ask_each(
+        host,
+        &cluster,
+        &runners,
+        &Request::Migrations,
+        host.scaled(TimerKind::Patience, PATIENCE),
+    )
+    .await
+    {
         if let Ok(Reply::Migrations(progress)) = outcome {
             reported.extend(progress);
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::cluster::error::Error;
 use crate::coordinator::gather::{ask_each, ask_one};
 use crate::document::version::NodeId;
-use crate::ports::host::Host;
+use crate::ports::host::{Host, TimerKind};
 use crate::protocol::gossip::PeerStatus;
 use crate::protocol::message::{Reply, Request};
 
@@ -48,7 +48,8 @@ pub async fn await_delivery(host: &impl Host, timeout: Duration) -> Result<(), V
         waiting.extend(unlisted.map(|node| (node, None)));
         waiting.retain(|&node, _| cluster.member(node).is_some());
         let nodes: Vec<NodeId> = waiting.keys().copied().collect();
-        let patience = deadline.saturating_sub(host.now()).max(LEAST_PATIENCE).min(host.timeout());
+        let least = host.scaled(TimerKind::Patience, LEAST_PATIENCE);
+        let patience = deadline.saturating_sub(host.now()).max(least).min(host.timeout());
         for (node, outcome) in
             nodes.iter().zip(ask_each(host, &cluster, &nodes, &Request::Backlog, patience).await)
         {

@@ -240,6 +240,7 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
                 write_batch.stamps = self.stamps(cluster, &write_batch.records).await?;
             }
         }
+        self.host.failpoint("commit-stamped").await;
         self.check_deadline()?;
         if needs.is_empty() {
             return Ok(false);

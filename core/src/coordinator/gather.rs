@@ -10,7 +10,7 @@ use crate::cluster::error::{Error, Shortfall};
 use crate::cluster::quorum::{Level, Need};
 use crate::cluster::state::Cluster;
 use crate::document::version::NodeId;
-use crate::ports::host::{Destination, Host, Instant, Ticket};
+use crate::ports::host::{Destination, Host, Instant, Ticket, TimerKind};
 use crate::ports::trust::Trust;
 use crate::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
 use crate::protocol::outbox::{EntryId, Receipt};
@@ -178,7 +178,7 @@ impl Gather<'_> {
                 while let Some(node) = self.next_to_ask(host, need, exchanges, now) {
                     let exchange = Exchange {
                         step: ask(node),
-                        slow_at: now + slow_after,
+                        slow_at: now + host.scaled(TimerKind::Hedge, slow_after),
                         was_sent_state: false,
                         was_set_aside: false,
                     };

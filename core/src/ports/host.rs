@@ -33,6 +33,17 @@ impl Destination {
     }
 }
 
+/// The kinds of fixed timer, which a test can stretch or shorten one by one.
+#[derive(Clone, Copy)]
+pub enum TimerKind {
+    /// A deadline after which work goes on without a node's answer.
+    Patience,
+    /// The wait before one more replica is asked.
+    Hedge,
+    /// The pause between turns of background work.
+    Period,
+}
+
 pub trait Host {
     /// The state that this node has installed.
     fn cluster(&self) -> Rc<Cluster>;
@@ -53,6 +64,12 @@ pub trait Host {
     fn stats(&self) -> Option<&Stats> {
         None
     }
+    /// How long a fixed timer lasts. Only tests on real servers make that differ from `usual`.
+    fn scaled(&self, _: TimerKind, usual: Duration) -> Duration {
+        usual
+    }
+    /// A point at which a test on real servers can hold this task, or make its process fail.
+    async fn failpoint(&self, _name: &str) {}
 
     /// Starts a request, which the link gives up after `patience`. If the reply is `Done`, the link keeps `receipt` for the maintenance worker, whether
     /// or not anybody still waits for it.

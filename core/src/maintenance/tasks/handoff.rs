@@ -10,7 +10,7 @@ use crate::cluster::quorum::Level;
 use crate::coordinator::gather::{Fanout, Gather, done};
 use crate::coordinator::replicate::share;
 use crate::document::version::NodeId;
-use crate::ports::host::{Destination, Host};
+use crate::ports::host::{Destination, Host, TimerKind};
 use crate::ports::task_store::{Hint, Task, TaskStore};
 use crate::protocol::copies::Write;
 use crate::protocol::message::{Envelope, Reply, Request};
@@ -31,7 +31,7 @@ const LONGEST_DELIVERY: Duration = Duration::from_secs(600);
 pub async fn drain_outbox(host: &impl Host, task_store: &impl TaskStore) {
     let mut recent = VecDeque::from([HashSet::<Receipt>::new()]);
     loop {
-        host.sleep(HALF_TURN).await;
+        host.sleep(host.scaled(TimerKind::Period, HALF_TURN)).await;
         let cluster = host.cluster();
         let ask = Envelope::new(&cluster, cluster.me, Request::Receipts);
         if let Ok(Reply::Receipts(receipts)) =
@@ -45,7 +45,7 @@ pub async fn drain_outbox(host: &impl Host, task_store: &impl TaskStore) {
         {
             recent.truncate(RECEIPTS_KEPT_FOR_DRAINS - 1);
             recent.push_front(HashSet::new());
-            host.sleep(HALF_TURN).await;
+            host.sleep(host.scaled(TimerKind::Period, HALF_TURN)).await;
             task_store.swap_halves();
         }
     }
@@ -58,7 +58,7 @@ pub async fn deliver_hints(host: &impl Host, task_store: &impl TaskStore) {
         for node in task_store.hinted_nodes() {
             deliveries.entry(node).or_insert_with(|| Box::pin(deliver_all(host, task_store, node)));
         }
-        let mut pause = pin!(host.sleep(LOOK_FOR_HINTS_EVERY));
+        let mut pause = pin!(host.sleep(host.scaled(TimerKind::Period, LOOK_FOR_HINTS_EVERY)));
         poll_fn(|context| -> Poll<()> {
             deliveries.retain(|_, delivery| delivery.as_mut().poll(context).is_pending());
             pause.as_mut().poll(context)
@@ -71,7 +71,7 @@ async fn deliver_all(host: &impl Host, task_store: &impl TaskStore, node: NodeId
     let mut patience = host.timeout();
     loop {
         while host.suspects(node) {
-            host.sleep(LOOK_FOR_HINTS_EVERY).await;
+            host.sleep(host.scaled(TimerKind::Period, LOOK_FOR_HINTS_EVERY)).await;
         }
         let (mut hints, began) = (task_store.hints(node, DELIVERY_BYTES), host.now());
         let mut collections = BTreeSet::new();
@@ -92,7 +92,7 @@ async fn deliver_all(host: &impl Host, task_store: &impl TaskStore, node: NodeId
             // Each try starts from the first byte, so over a slow link only a longer one can succeed.
             patience = (2 * patience).min(LONGEST_DELIVERY.max(host.timeout()));
         } else {
-            host.sleep(LOOK_FOR_HINTS_EVERY).await;
+            host.sleep(host.scaled(TimerKind::Period, LOOK_FOR_HINTS_EVERY)).await;
         }
     }
 }

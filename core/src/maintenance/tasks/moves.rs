@@ -55,6 +55,7 @@ impl<H: Host, C: TaskStore> MoveStep<'_, H, C> {
         // After this, what was written under the old placement alone is on all the old replicas, or
         // was never acknowledged. Whatever is written later goes to the new ones too.
         self.await_earlier_commits().await?;
+        self.host.failpoint("move-copying").await;
         // What a removed node owed to others can be in any slot.
         let is_rereplicating = self.cluster.is_rereplicating();
         // Collections with the same number of copies share a placement.
@@ -84,10 +85,12 @@ impl<H: Host, C: TaskStore> MoveStep<'_, H, C> {
                 });
             }
         }
+        self.host.failpoint("move-copied").await;
         self.conclude(State::switch_to_target).await
     }
 
     async fn tidy(&self) -> Option<()> {
+        self.host.failpoint("move-switched").await;
         let mut asked = BTreeSet::new();
         for collection in &self.cluster.collections {
             let placement = self.cluster.placement(collection.id).ok()?;
