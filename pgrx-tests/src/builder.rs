@@ -6,6 +6,7 @@ use crate::cluster::Cluster;
 use crate::formed::Formed;
 use crate::installation::INSTALLATION;
 use crate::server::ServerOptions;
+use crate::timers::{Timer, USUAL_PATIENCE};
 
 /// Made by [`Cluster::builder`].
 #[must_use]
@@ -119,6 +120,7 @@ impl ClusterBuilder {
             let defaults = [
                 ("shared_preload_libraries".to_owned(), "pg_ring".to_owned()),
                 ("ring.peer_conninfo".to_owned(), conninfo),
+                (Timer::Patience.setting().to_owned(), USUAL_PATIENCE.to_string()),
             ];
             options.settings.splice(..0, defaults);
         }

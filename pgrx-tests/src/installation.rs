@@ -14,6 +14,9 @@ use std::sync::LazyLock;
 use nix::unistd::geteuid;
 use tempfile::TempDir;
 
+/// The folder of the database `template0` in a data directory.
+pub(crate) const TEMPLATE0: &str = "base/4";
+
 pub(crate) static INSTALLATION: LazyLock<Installation> = LazyLock::new(Installation::find);
 
 pub(crate) struct Installation {
@@ -78,12 +81,19 @@ impl Installation {
         self.copy_folder(&self.scratch.join("servers/template"), path);
     }
 
+    /// It is a third of a data directory's files, and no server writes to it, so all can share one.
+    pub fn link_template0(&self, data_directory: &Path) {
+        let original = self.scratch.join("servers/template").join(TEMPLATE0);
+        self.cp("--link", &original, &data_directory.join(TEMPLATE0));
+    }
+
     pub fn copy_folder(&self, from: &Path, to: &Path) {
-        let status = self
-            .command("cp")
-            .args(["-R", "--sparse=always", "--preserve=mode"])
-            .args([from, to])
-            .status();
+        self.cp("--sparse=always", from, to);
+    }
+
+    fn cp(&self, option: &str, from: &Path, to: &Path) {
+        let status =
+            self.command("cp").args(["-R", option, "--preserve=mode"]).args([from, to]).status();
         assert!(status.expect("run cp").success(), "could not copy {}", from.display());
     }
 

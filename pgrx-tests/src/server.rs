@@ -12,7 +12,7 @@ use postgres::{Client, Config, NoTls};
 use tempfile::TempDir;
 
 use crate::clock::{Clock, FAKE_CLOCK};
-use crate::installation::INSTALLATION;
+use crate::installation::{INSTALLATION, TEMPLATE0};
 use crate::port::Port;
 use crate::process::Postmaster;
 use crate::wait::eventually;
@@ -85,6 +85,7 @@ impl Server {
         match &server.options.original {
             Some(original) => {
                 INSTALLATION.copy_folder(original, &server.data_directory());
+                INSTALLATION.link_template0(&server.data_directory());
                 server.write_settings();
             }
             None => server.create_data_directory(),
@@ -159,7 +160,7 @@ impl Server {
             .arg(self.data_directory())
             .stdout(Stdio::null())
             .stderr(log.expect("open the log"));
-        command.envs(self.options.environment.clone());
+        command.envs(self.options.environment.clone()).env("PG_RING_FAILPOINTS", self.failpoints());
         if self.options.fake_clock {
             command.env("LD_PRELOAD", &*FAKE_CLOCK).env("PG_RING_CLOCK", self.clock_file());
         }
@@ -232,12 +233,14 @@ impl Server {
         INSTALLATION.write(&file, &settings);
     }
 
-    /// Moves its data directory into `folder`, under its name, and gives up its port. It must be down.
+    /// Moves its data directory into `folder`, under its name and less `template0`, and gives up its
+    /// port. It must be down.
     pub(crate) fn put_away(mut self, folder: &Path) -> Port {
         assert!(!self.is_running(), "{} is running", self.name);
         let settings = self.read_file("postgresql.conf");
         let (from_initdb, _) = settings.split_once(OWN_SETTINGS).expect("find its settings");
         self.write_file("postgresql.conf", from_initdb);
+        fs::remove_dir_all(self.data_directory().join(TEMPLATE0)).expect("remove template0");
         fs::rename(self.data_directory(), folder.join(&self.name)).expect("move its disk");
         self.port.take().expect("it is not put away")
     }
@@ -325,6 +328,11 @@ impl Server {
 
     pub(crate) fn backup_directory(&self) -> PathBuf {
         self.home.path().join("backup")
+    }
+
+    /// The folder that has those which are set.
+    pub(crate) fn failpoints(&self) -> &Path {
+        self.home.path()
     }
 
     fn log_file(&self) -> PathBuf {

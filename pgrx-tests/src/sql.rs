@@ -2,8 +2,8 @@
 
 use postgres::{Client, Error, SimpleQueryMessage};
 
-use crate::assertions::assert_sqlstate;
-use crate::wait::eventually_eq;
+use crate::assertions::{assert_sqlstate, sqlstate};
+use crate::wait::{eventually, eventually_eq};
 
 pub trait Sql {
     fn run(&mut self, sql: &str);
@@ -15,6 +15,9 @@ pub trait Sql {
     fn comes_to_show(&mut self, sql: &str, expected: &str);
     /// Asserts the SQLSTATE, and that the message, detail or hint names `cause`.
     fn refuses(&mut self, sql: &str, sqlstate: &str, cause: &str);
+    /// [`Sql::try_show`] under a short `ring.timeout`, which a stalled machine may use up. So it is
+    /// repeated for as long as it fails with `53000`.
+    fn in_time(&mut self, sql: &str) -> Result<String, Error>;
 }
 
 impl Sql for Client {
@@ -41,6 +44,16 @@ impl Sql for Client {
     #[track_caller]
     fn comes_to_show(&mut self, sql: &str, expected: &str) {
         eventually_eq(&format!("{sql} gives {expected:?}"), expected, || self.show(sql));
+    }
+
+    #[track_caller]
+    fn in_time(&mut self, sql: &str) -> Result<String, Error> {
+        let mut result = Ok(String::new());
+        eventually(&format!("{sql} does not time out"), || {
+            result = self.try_show(sql);
+            sqlstate(&result) != Some("53000")
+        });
+        result
     }
 
     #[track_caller]

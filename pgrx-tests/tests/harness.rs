@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use pgrx_tests::{Clock, Cluster, assert_sqlstate, eventually, eventually_eq};
+use pgrx_tests::{Clock, Cluster, Sql, assert_sqlstate, eventually, eventually_eq};
 use postgres::{Client, Config, NoTls};
 
 /// Nodes without pg_ring, of which b has a table.
@@ -124,4 +124,28 @@ fn a_clock_can_be_moved_and_frozen_while_its_node_runs() {
         let now: SystemTime = client.query_one("SELECT now()", &[]).unwrap().get(0);
         now.elapsed().is_ok_and(|lag| lag < Duration::from_secs(60))
     });
+}
+
+#[test]
+fn a_failpoint_holds_or_fails_a_process_until_it_is_released() {
+    const PUT: &str = "SELECT ring.put('docs', '{}')";
+    let cluster = Cluster::start(1);
+    cluster.create_collection("docs", 1);
+    let (mut writer, mut reader) = (cluster.session("a"), cluster.session("a"));
+    let process: i32 = writer.value("SELECT pg_backend_pid()");
+
+    let hold = cluster.hold_at("a", "commit-stamped");
+    assert_eq!(hold.arrival(), None);
+    let put = writer.start(PUT);
+    assert_eq!(hold.await_arrival(), process.unsigned_abs());
+    assert!(reader.local().is_empty() && !put.has_ended());
+    hold.release();
+    let (mut writer, result) = put.finish();
+    result.unwrap();
+
+    let failure = cluster.fail_at("a", "commit-stamped");
+    writer.refuses(PUT, "XX000", "commit-stamped");
+    failure.release();
+    writer.run(PUT);
+    assert_eq!(reader.local().len(), 2);
 }
