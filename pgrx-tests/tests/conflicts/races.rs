@@ -91,12 +91,10 @@ fn of_two_calls_that_split_the_replicas_one_wins_and_the_other_is_never_seen() {
 
 /// Has `call` decided on a, which then fails to write it and dies.
 fn leave_in_doubt(cluster: &Cluster, mut a: Session, call: &str) {
-    let lock = format!("BEGIN; LOCK {} IN SHARE MODE", copies_table(&mut a, "docs"));
-    // Votes have their own table, so the call is decided, and then no replica can take the document.
-    let mut lockers = [cluster.session("b"), cluster.session("c")];
-    lockers.iter_mut().for_each(|locker| locker.run(&lock));
-    a.run("CREATE TABLE ledger (); SET ring.timeout = '3s'");
-    a.refuses(&format!("INSERT INTO ledger DEFAULT VALUES; {call}"), "40003", "");
+    let decided = cluster.fail_at("a", "commit-stamped");
+    a.run("CREATE TABLE ledger ()");
+    a.refuses(&format!("INSERT INTO ledger DEFAULT VALUES; {call}"), "40003", "commit-stamped");
+    decided.release();
     assert_eq!(a.show("SELECT count(*) FROM ledger"), "0");
     cluster.kill("a");
 }

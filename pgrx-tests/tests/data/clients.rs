@@ -4,14 +4,11 @@ use std::env;
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
-use pgrx_tests::{Cluster, eventually};
+use pgrx_tests::Cluster;
 
 use crate::support::{printed, without_libpq_settings};
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
-const COPIES_TABLES: &str = "
-    SELECT string_agg(attrelid::regclass::text, ', ')
-    FROM pg_attribute JOIN pg_class ON oid = attrelid WHERE attname = 'token' AND relkind = 'r'";
 
 fn python(script: &str) -> Command {
     let mut command = Command::new(env::var_os("PG_RING_PYTHON").expect("use `make test`"));
@@ -34,14 +31,11 @@ fn run_through_failures(client: Command, address: fn(u16, u16) -> String) -> Str
     b.run("SELECT ring.create_collection('people', key => '{name}')");
     b.run("CREATE ROLE app LOGIN PASSWORD 'app'; GRANT CREATE ON SCHEMA public TO app");
     b.run("GRANT ALL ON people TO app");
-    b.run("ALTER ROLE app SET ring.timeout = '500ms'");
+    b.run("ALTER ROLE app SET ring.timeout = '30s'");
     cluster.stop("a");
 
     // With `a` down every request needs `c`, which now answers reads and acknowledges no write.
-    let mut c = cluster.session("c");
-    eventually("c has the collection", || c.value("SELECT to_regclass('people') IS NOT NULL"));
-    let copies: String = c.value(COPIES_TABLES);
-    c.run(&format!("BEGIN; LOCK {copies} IN EXCLUSIVE MODE"));
+    let write = cluster.hold_at("c", "peer-write");
 
     let mut client = without_libpq_settings(client);
     client.current_dir(ROOT).arg(address(cluster.server("a").port(), cluster.server("b").port()));
@@ -50,8 +44,10 @@ fn run_through_failures(client: Command, address: fn(u16, u16) -> String) -> Str
     let lines = BufReader::new(client.stderr.take().unwrap()).lines().map(Result::unwrap);
     let mut lines = lines.inspect(|line| eprintln!("{line}"));
 
-    assert!(lines.any(|line| line == "retrying after 40003"));
+    write.await_arrival();
     cluster.kill("c");
+    write.release();
+    assert!(lines.any(|line| line == "retrying after 40003"));
     assert!(lines.any(|line| line == "retrying after 53000"));
     cluster.start_node("c");
     lines.for_each(drop);

@@ -1,6 +1,6 @@
 //! What was deleted stays deleted, and a purge loses nothing that is written later.
 
-use pgrx_tests::{Clock, Cluster, Session, Sql, assert_sqlstate, eventually};
+use pgrx_tests::{Clock, Cluster, Session, Sql, Timer, assert_sqlstate, eventually};
 use serde_json::json;
 
 use crate::support::{
@@ -92,7 +92,9 @@ fn delay(cluster: &Cluster, send: impl FnOnce(), meanwhile: impl FnOnce()) {
 
 /// `send` leaves a new document on b, and on its way from a to c in a message that nothing repeats.
 fn is_refused_after_a_purge(prepare: impl Fn(&Cluster), send: impl Fn(&Cluster)) {
-    let cluster = start(untended(3), &["docs", "other"]);
+    // A node that a took to be silent would not be sent the message at all.
+    let plan = untended(3).timers(Timer::Patience, 30.0).setting("ring.phi_threshold", "1000");
+    let cluster = start(plan.timers(Timer::Period, 0.25), &["docs", "other"]);
     let mut b = cluster.session("b");
     let count = "SELECT count(*) FROM ring.local('docs')";
 
@@ -116,8 +118,12 @@ fn is_refused_after_a_purge(prepare: impl Fn(&Cluster), send: impl Fn(&Cluster))
 fn a_stalled_commit_that_arrives_after_the_purge_is_refused() {
     let send = |cluster: &Cluster| {
         let mut a = cluster.session("a");
-        a.at("all").run("SET ring.timeout = '1s'");
-        assert_sqlstate(a.put_new(json!({})), "40003");
+        let cancel = format!("SELECT pg_cancel_backend({})", a.show("SELECT pg_backend_pid()"));
+        a.at("all");
+        let commit = a.start("SELECT ring.put('docs', '{}')");
+        cluster.session("b").comes_to_show("SELECT count(*) FROM ring.local('docs')", "1");
+        cluster.session("a").run(&cancel);
+        assert_sqlstate(commit.finish().1, "40003");
     };
     is_refused_after_a_purge(|_| (), send);
 }

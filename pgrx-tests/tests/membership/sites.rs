@@ -1,6 +1,6 @@
 //! Data centres, zones and weights.
 
-use pgrx_tests::{Cluster, Documents, Sql, assert_sqlstate, sql_id};
+use pgrx_tests::{Cluster, Documents, Sql, Timer, assert_sqlstate, sql_id};
 use serde_json::json;
 
 use crate::load::Load;
@@ -44,11 +44,12 @@ fn assert_reads_stay_on_their_side(cluster: &Cluster) -> Documents {
         let mut node = cluster.session(name);
         let elsewhere: Vec<_> =
             (1..=180).filter(|&id| !node.replicas(id).contains(&name.into())).collect();
-        node.at("one");
-        let from_near =
-            elsewhere.iter().filter(|&&id| node.get(id).unwrap().unwrap()["text"] == near).count();
-        // Whenever the near replica is slow, the far one is rightly asked too.
-        assert!(4 * from_near > 3 * elsewhere.len(), "{name}: {from_near} of {}", elsewhere.len());
+        // Or the far replica would rightly be asked too, whenever the near one is slow.
+        node.at("one").run(&Timer::Hedge.scale(1000.0));
+        assert!(!elsewhere.is_empty());
+        for id in elsewhere {
+            assert_eq!(node.get(id).unwrap().unwrap()["text"], near, "document {id} on {name}");
+        }
     }
     written
 }

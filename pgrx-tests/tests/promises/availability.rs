@@ -1,11 +1,13 @@
 //! With a quorum everything goes on. Without one everything fails, and never with a wrong answer.
 
-use pgrx_tests::{Cluster, Documents, Fault, Session, assert_sqlstate, eventually, sqlstate};
+use pgrx_tests::{
+    Cluster, Documents, Fault, Session, Timer, assert_sqlstate, eventually, sqlstate,
+};
 use serde_json::json;
 
 use crate::support::{
-    assert_same, await_everywhere, await_sync, documents, fill, sessions, three_nodes,
-    under_each_fault,
+    assert_same, await_everywhere, await_sync, documents, fill, nodes, sessions, three_nodes,
+    under_each_fault, with_docs,
 };
 
 under_each_fault!(two_nodes_go_on_and_the_third_catches_up_unread);
@@ -74,7 +76,8 @@ fn a_node_that_missed_writes_reads_them_and_writes_over_them(fault: Fault) {
 
 under_each_fault!(one_node_alone_fails_every_request);
 fn one_node_alone_fails_every_request(fault: Fault) {
-    let cluster = three_nodes();
+    // It waits for a to notice that its peers are silent.
+    let cluster = with_docs(nodes(3).timers(Timer::Patience, 1.0));
     let before = fill(cluster.session("a").at("all"), 1..=2);
     let mut a = cluster.session("a").impatient();
 

@@ -1,7 +1,13 @@
 //! A commit that fails after it has sent its writes says `40003`, rolls back the ACID tables, and
 //! ends up the same on all replicas with nobody reading.
 
-use pgrx_tests::{Cluster, Documents, Running, Session, assert_sqlstate, eventually_eq, sql_id};
+use std::time::Duration;
+
+use pgrx_tests::{
+    Cluster, Documents, Running, Session, assert_sqlstate, eventually, eventually_eq, poll, sql_id,
+    sqlstate,
+};
+use postgres::error::DbError;
 use serde_json::json;
 
 use crate::support::{
@@ -11,7 +17,7 @@ use crate::support::{
 /// No outbox knows of a failed commit, so here the repair pass runs often.
 fn repairing_cluster() -> Cluster {
     let plan = nodes(3).setting("ring.maintenance_interval", "200ms");
-    // Gossip must not give up on a peer, or the commit would be refused before it is sent.
+    // Gossip must not give up on a peer, and close the connection that a commit waits on.
     let cluster = with_docs(plan.setting("ring.timeout", "1min"));
     cluster.session("a").run("CREATE TABLE ledger ()");
     cluster
@@ -38,14 +44,18 @@ impl Doomed {
         let written =
             documents([(1, json!({"n": 1, "patched": true})), (new, json!({"new": true}))]);
 
-        cluster.cut_replies("a", "b");
-        cluster.cut("a", "c");
         Self { backend: session.value("SELECT pg_backend_pid()"), session, written }
     }
 
     /// Returns once b has the writes, while a still waits to hear so.
     fn commit(self, cluster: &Cluster) -> (Running, Documents) {
+        // If a noticed the cuts any earlier, it would refuse the commit and send nothing.
+        let stamped = cluster.hold_at("a", "commit-stamped");
         let commit = self.session.start("COMMIT");
+        stamped.await_arrival();
+        cluster.cut_replies("a", "b");
+        cluster.cut("a", "c");
+        stamped.release();
         let mut b = cluster.session("b");
         eventually_eq("b has the writes", self.written.clone(), || b.local());
         (commit, self.written)
@@ -63,17 +73,34 @@ fn hidden_rows(cluster: &Cluster) -> i64 {
     cluster.session("a").value("SELECT count(*) FROM ledger")
 }
 
+/// Lets the setting `limit` end a commit whose write only b is sent, and b is slow to take.
+fn run_out_after_sending(cluster: &Cluster, limit: &str) -> DbError {
+    let (mut a, mut b) = (cluster.session("a"), cluster.session("b"));
+    fill(a.at("all"), 1..=1);
+    cluster.refuse("a", "c");
+    let slow = cluster.hold_at("b", "peer-write");
+    let mut result = Ok(());
+    // On a stalled machine the time runs out before anything is sent.
+    eventually("a commit is sent in time", || {
+        a.at("quorum").run("BEGIN; INSERT INTO ledger DEFAULT VALUES");
+        a.patch(1, json!({"patched": true})).unwrap();
+        a.run(&format!("SET LOCAL {limit} = '500ms'"));
+        result = a.batch_execute("COMMIT");
+        assert!(result.is_err(), "no other replica has the write");
+        sqlstate(&result) == Some("40003")
+            && poll(Duration::from_secs(5), || slow.arrival().is_some())
+    });
+    slow.release();
+
+    let written = documents([(1, json!({"n": 1, "patched": true}))]);
+    eventually_eq("b has the write", written.clone(), || b.local());
+    assert_rolled_back_yet_converges(cluster, &written);
+    assert_sqlstate(result, "40003")
+}
+
 #[test]
 fn a_commit_that_times_out_after_sending_is_in_doubt() {
-    let cluster = repairing_cluster();
-    let Doomed { mut session, written, .. } = Doomed::begin(&cluster);
-
-    // A request that times out while it waits for a stalled link is never sent.
-    session.run("SET ring.timeout = '3s'");
-    assert_sqlstate(session.batch_execute("COMMIT"), "40003");
-    let mut b = cluster.session("b");
-    eventually_eq("b has the writes", written.clone(), || b.local());
-    assert_rolled_back_yet_converges(&cluster, &written);
+    run_out_after_sending(&repairing_cluster(), "ring.timeout");
 }
 
 #[test]
@@ -154,19 +181,17 @@ fn an_error_in_postgres_own_commit_is_in_doubt_only_if_the_writes_were_sent() {
 #[test]
 fn statement_timeout_ends_a_commits_wait() {
     let cluster = repairing_cluster();
-    let Doomed { mut session, written, .. } = Doomed::begin(&cluster);
-    // It must not run out before the writes are sent, even on a busy machine.
-    session.run("SET LOCAL statement_timeout = '3s'");
-    let (session, result) = session.start("COMMIT").finish();
-    assert!(assert_sqlstate(result, "40003").message().contains("statement timeout"));
+    let error = run_out_after_sending(&cluster, "statement_timeout");
+    assert!(error.message().contains("statement timeout"), "{error}");
 
     // This one waits for the version to beat, and so has sent nothing.
+    cluster.await_contact(&cluster.names());
+    ["b", "c"].into_iter().for_each(|peer| cluster.cut("a", peer));
     let put = format!(
         "SET statement_timeout = '200ms'; SELECT ring.put('docs', {}, '{{}}')",
         sql_id("2")
     );
-    assert_sqlstate(session.start(&put).finish().1, "57014");
-    let mut b = cluster.session("b");
-    eventually_eq("b has the writes", written.clone(), || b.local());
-    assert_rolled_back_yet_converges(&cluster, &written);
+    assert_sqlstate(cluster.session("a").start(&put).finish().1, "57014");
+    reconnect(&cluster);
+    assert_settles_on(&cluster, &documents([(1, json!({"n": 1, "patched": true}))]));
 }

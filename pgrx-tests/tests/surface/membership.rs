@@ -120,26 +120,36 @@ fn nodes_may_join_at_the_same_time() {
 
 #[test]
 fn a_write_that_races_a_join_is_never_lost() {
+    const PUT: &str =
+        "SELECT ring.put('docs', md5(n::text)::uuid, '{}') FROM generate_series(1, 50) n";
+    const FOUND: &str =
+        "SELECT count(ring.get('docs', md5(n::text)::uuid)) FROM generate_series(1, 50) n";
     let cluster = Cluster::builder(5).joined(1).start();
-    let mut a = cluster.client("a");
-    for (joiner, head_start_millis) in [("b", 20), ("c", 60), ("d", 120), ("e", 250)] {
-        a.run("SELECT ring.create_collection('docs', replicas => 1)");
-        thread::scope(|scope| {
-            let join = scope.spawn(|| cluster.join(joiner, "a"));
-            // Only shifts where in the join the write falls. Every outcome is checked.
-            a.run(&format!("SELECT pg_sleep({head_start_millis} / 1000.0)"));
-            a.run(
-                "SELECT ring.put('docs', md5(n::text)::uuid, '{}') FROM generate_series(1, 50) n",
-            );
-            join.join().unwrap().unwrap();
-        });
-        assert_eq!(
-            a.show(
-                "SELECT count(ring.get('docs', md5(n::text)::uuid)) FROM generate_series(1, 50) n"
-            ),
-            "50"
-        );
-        a.run("SELECT ring.drop_collection('docs')");
+    let mut a = cluster.session("a");
+    let join = |name| cluster.session(name).start(&cluster.join_call(name, "a", None));
+    a.run("SELECT ring.create_collection('docs', replicas => 1)");
+
+    // Stamped under the placement from before the join, and sent after the join has begun.
+    let stamped = cluster.hold_at("a", "commit-stamped");
+    let write = cluster.session("a").start(PUT);
+    stamped.await_arrival();
+    let joining = join("b");
+    a.comes_to_show(NODES, "a|normal, b|joining");
+    stamped.release();
+    [write, joining].into_iter().for_each(|it| it.finish().1.unwrap());
+    assert_eq!(a.show(FOUND), "50");
+
+    for (joiner, point) in [("c", "move-copying"), ("d", "move-copied"), ("e", "move-switched")] {
+        a.comes_to_show("SELECT detail FROM ring.jobs WHERE state = 'running'", "");
+        a.run("TRUNCATE docs");
+        let step = cluster.hold_at("a", point);
+        let joining = join(joiner);
+        step.await_arrival();
+        a.run(PUT);
+        step.release();
+        joining.finish().1.unwrap();
+        a.comes_to_show("SELECT detail FROM ring.jobs WHERE state = 'running'", "");
+        assert_eq!(a.show(FOUND), "50", "written at {point}");
     }
 }
 

@@ -300,9 +300,9 @@ mod long {
         let check = |a: &mut Client| {
             a.run("SET ring.timeout = '2s'");
             let top = format!("SELECT {n} FROM docs WHERE {slow} ORDER BY 1 DESC LIMIT 2");
-            assert_eq!(a.show(&top), "34, 24");
+            assert_eq!(a.in_time(&top).unwrap(), "34, 24");
             let sum = format!("SELECT count(*), sum({n}) FROM docs WHERE {n} > 0 AND ({slow})");
-            assert_eq!(a.show(&sum), "4|76");
+            assert_eq!(a.in_time(&sum).unwrap(), "4|76");
         };
         check(&mut a);
         a.run(&format!(
