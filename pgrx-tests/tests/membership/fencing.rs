@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use pgrx_tests::{Cluster, Session, Sql, eventually, sql_id, sqlstate};
+use pgrx_tests::{Cluster, Session, Sql, assert_sqlstate, eventually, sql_id, sqlstate};
 
 use crate::load::Load;
 use crate::support::{
@@ -61,7 +61,8 @@ fn assert_never_answers(cluster: &Cluster, attempts: &mut [(Session, &str)]) {
 
 #[test]
 fn a_restored_node_serves_no_client_while_it_waits_for_its_peers() {
-    let (cluster, _) = start(servers(3, 3));
+    // It waits for a part of this, and then takes its peers to be away.
+    let (cluster, _) = start(servers(3, 3).setting("ring.timeout", "30s"));
     restore_after_write_on_a_and_c(&cluster);
     cluster.start_node("c");
     let get = format!("SELECT ring.get('docs', {})", sql_id("1"));
@@ -113,7 +114,8 @@ fn a_clone_of_a_member_that_is_down_takes_no_writes_and_declares_nothing() {
     assert_reads(&mut d, &expected);
     let mut d = d.impatient();
     for call in ["put('docs', '{}')", "drop_collection('docs')"] {
-        d.refuses(&format!("SELECT ring.{call}"), "55000", "ring.set_address");
+        let error = assert_sqlstate(d.in_time(&format!("SELECT ring.{call}")), "55000");
+        assert!(error.to_string().contains("ring.set_address"), "{error}");
     }
     cluster.stop("d");
     cluster.start_node("c");
