@@ -14,7 +14,7 @@ use crate::ports::host::Instant;
 use crate::protocol::message::Failure;
 
 /// A peer that takes this long over a point request is asked last, before phi has a verdict.
-const STALLED_AFTER: Duration = Duration::from_secs(1);
+pub(super) const STALLED_AFTER: Duration = Duration::from_secs(1);
 
 pub struct Peer<T, S> {
     pub connections: BTreeMap<TrafficClass, PeerConnection<T, S>>,
@@ -44,7 +44,7 @@ impl<T, S: Socket> Peer<T, S> {
     }
 
     /// Control requests and bulk work may be slow on a healthy peer, so their waits do not count.
-    pub fn trouble(&self, now: Instant) -> Option<Failure> {
+    pub fn trouble(&self, now: Instant, stalled_after: Duration) -> Option<Failure> {
         let quick = self
             .connections
             .range(..TrafficClass::Bulk)
@@ -52,7 +52,7 @@ impl<T, S: Socket> Peer<T, S> {
         let mut waits = quick.filter_map(|(_, connection)| connection.queue.working_since());
         self.trouble
             .clone()
-            .or_else(|| waits.any(|since| now > since + STALLED_AFTER).then(Failure::timed_out))
+            .or_else(|| waits.any(|since| now > since + stalled_after).then(Failure::timed_out))
     }
 
     /// Answers on its other connections do not clear this.

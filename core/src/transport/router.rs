@@ -12,13 +12,13 @@ use bytes::Bytes;
 use super::connection::{LinkPass, PeerConnection};
 use super::gossiper::Gossiper;
 use super::link::{Dispatch, MemberList, Notice};
-use super::peer::Peer;
+use super::peer::{Peer, STALLED_AFTER};
 use super::queue::{BatchQueue, Finished, Item, TrafficClass};
 use super::socket::{LinkHost, Socket};
 use crate::cluster::state::Address;
 use crate::document::codec;
 use crate::document::version::{Micros, NodeId};
-use crate::ports::host::{Destination, Instant, Ticket};
+use crate::ports::host::{Destination, Instant, Ticket, TimerKind};
 use crate::ports::trust::Trust;
 use crate::protocol::gossip::PeerStatus;
 use crate::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
@@ -46,13 +46,24 @@ pub struct Router<C, S> {
     gossiper: Option<Gossiper>,
     receipts: Vec<Receipt>,
     finished: Vec<Finished<Asker<C>>>,
+    /// [`STALLED_AFTER`], as the host scaled it at the last tick.
+    stalled_after: Duration,
 }
 
 impl<C, S> Default for Router<C, S> {
     fn default() -> Self {
         let (notices, has_news_of_peers, to_worker, peers, gossiper, receipts, finished) =
             Default::default();
-        Router { notices, has_news_of_peers, to_worker, peers, gossiper, receipts, finished }
+        Router {
+            notices,
+            has_news_of_peers,
+            to_worker,
+            peers,
+            gossiper,
+            receipts,
+            finished,
+            stalled_after: STALLED_AFTER,
+        }
     }
 }
 
@@ -152,9 +163,10 @@ impl<C: Copy, S: Socket> Router<C, S> {
         let me = self.gossiper.as_ref().map(|gossiper| gossiper.member_list.me);
         let pass = LinkPass { context, ticking, now, me };
         for (address, peer) in &mut self.peers {
-            let was_in_trouble = peer.trouble(now).is_some();
+            let was_in_trouble = peer.trouble(now, self.stalled_after).is_some();
             peer.exchange(address, &pass, &mut self.finished);
-            self.has_news_of_peers |= was_in_trouble && peer.trouble(now).is_none();
+            self.has_news_of_peers |=
+                was_in_trouble && peer.trouble(now, self.stalled_after).is_none();
         }
         if let Some(worker) = worker {
             for (&class, queue) in &mut self.to_worker {
@@ -201,13 +213,16 @@ impl<C: Copy, S: Socket> Router<C, S> {
 
     /// Expires requests, chooses the connections to keep, and starts a round of gossip if one is due.
     pub fn tick(&mut self, host: &impl LinkHost, now: Instant) {
+        self.stalled_after = host.scaled(TimerKind::Patience, STALLED_AFTER);
         let connections = self.peers.values_mut().flat_map(|peer| peer.connections.values_mut());
         let queues = connections.map(|it| &mut it.queue).chain(self.to_worker.values_mut());
         self.finished.extend(queues.flat_map(|queue| queue.expire(now)));
 
         let Some(gossiper) = &mut self.gossiper else { return };
         let in_trouble = |address: &Address| {
-            self.peers.get(address).is_some_and(|peer| peer.trouble(now).is_some())
+            self.peers
+                .get(address)
+                .is_some_and(|peer| peer.trouble(now, self.stalled_after).is_some())
         };
         let round = gossiper.round(host, now, in_trouble);
         // Seeds and probed addresses are dialled once, and need not stay connected.
@@ -263,7 +278,8 @@ impl<C: Copy, S: Socket> Router<C, S> {
     fn statuses(&self, now: Instant) -> Vec<PeerStatus> {
         let Some(gossiper) = &self.gossiper else { return Vec::new() };
         let peer = |node| self.peers.get(gossiper.address_of(node)?);
-        let mut statuses = gossiper.gossip.statuses(now, |node| peer(node)?.trouble(now));
+        let mut statuses =
+            gossiper.gossip.statuses(now, |node| peer(node)?.trouble(now, self.stalled_after));
         for status in &mut statuses {
             let Some(peer) = peer(status.node) else { continue };
             status.is_only_slow = status.trouble.is_some() && peer.trouble.is_none();

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use super::queue::TrafficClass;
 use crate::cluster::state::Address;
 use crate::document::version::{Micros, NodeId};
-use crate::ports::host::Instant;
+use crate::ports::host::{Instant, TimerKind};
 use crate::ports::trust::Trust;
 use crate::protocol::message::Failure;
 
@@ -71,4 +71,8 @@ pub trait LinkHost {
     fn trust(&self) -> Trust;
     /// Whether connections that stand idle would leave enough for clients.
     fn has_room_for_peers(&self) -> bool;
+    /// As [`crate::ports::host::Host::scaled`].
+    fn scaled(&self, _: TimerKind, usual: Duration) -> Duration {
+        usual
+    }
 }

@@ -123,6 +123,11 @@ impl LinkHost for PgLinkHost {
         settings::timeout()
     }
 
+    #[cfg(feature = "testing")]
+    fn scaled(&self, kind: ring_core::ports::host::TimerKind, usual: Duration) -> Duration {
+        crate::runtime::testing::scaled(kind, usual)
+    }
+
     fn phi_threshold(&self) -> f64 {
         settings::phi_threshold()
     }
