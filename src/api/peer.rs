@@ -10,7 +10,7 @@ use crate::txn::{host, serve};
 
 #[pg_extern]
 fn serve(batch: &[u8]) -> Vec<u8> {
-    log::omit_lock_timeouts();
+    log::omit_lock_timeouts_and_repeated_refusals();
     storage::refusals::refuse_in_recovery();
     storage::refusals::refuse_if_standalone();
     // Gossip needs no catalog. But one that cannot be loaded keeps the maintenance worker from starting, and the

@@ -1,32 +1,26 @@
-//! Keeps expected errors out of the server's log.
+//! Keeps expected errors out of the server's log. A client still gets every error.
+//!
+//! Workers and peers' sessions call this, since their errors come at the rate of the whole cluster's load.
 
 use std::cell::Cell;
-use std::ffi::c_int;
+use std::ffi::{CStr, c_int};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use pgrx::PgSqlErrorCode::ERRCODE_LOCK_NOT_AVAILABLE;
+use pgrx::PgSqlErrorCode::{
+    ERRCODE_FEATURE_NOT_SUPPORTED, ERRCODE_LOCK_NOT_AVAILABLE,
+    ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+};
 use pgrx::{pg_guard, pg_sys};
 
 thread_local! {
     static EARLIER_HOOK: Cell<Option<pg_sys::emit_log_hook_type>> = const { Cell::new(None) };
+    static OMITS_REPEATS: Cell<bool> = const { Cell::new(false) };
+    /// A hash of its message, so that the hook allocates nothing.
+    static LAST_REFUSAL: Cell<Option<u64>> = const { Cell::new(None) };
 }
 
-/// For the rest of a process that gives up on locks quickly, and whose work is then tried again. Its
-/// client still gets the error.
+/// For the rest of a process that gives up on locks quickly, and whose work is then tried again.
 pub fn omit_lock_timeouts() {
-    #[pg_guard]
-    extern "C-unwind" fn on_report(report: *mut pg_sys::ErrorData) {
-        // SAFETY: the report is live, and a hook may turn this flag off. The earlier hook expects to be
-        // called from this one, and only for what is logged.
-        unsafe {
-            if (*report).sqlerrcode == ERRCODE_LOCK_NOT_AVAILABLE as c_int
-                && (*report).elevel == pg_sys::PGERROR as c_int
-            {
-                (*report).output_to_server = false;
-            } else if let Some(hook) = EARLIER_HOOK.get().flatten() {
-                pg_sys::ffi::pg_guard_ffi_boundary(|| hook(report));
-            }
-        }
-    }
     if EARLIER_HOOK.get().is_none() {
         // SAFETY: a backend is single-threaded, and the hook lives as long as it does.
         unsafe {
@@ -34,4 +28,36 @@ pub fn omit_lock_timeouts() {
             pg_sys::emit_log_hook = Some(on_report);
         }
     }
+}
+
+/// Also logs a refusal only once for as long as this process repeats it. A node that cannot serve, as
+/// between its restart and `ALTER EXTENSION`, refuses every batch of its peers in the same words.
+pub fn omit_lock_timeouts_and_repeated_refusals() {
+    omit_lock_timeouts();
+    OMITS_REPEATS.set(true);
+}
+
+#[pg_guard]
+extern "C-unwind" fn on_report(report: *mut pg_sys::ErrorData) {
+    // SAFETY: the report is live, its message is null or a C string, and a hook may turn this flag off.
+    // The earlier hook expects to be called from this one, and only for what is logged.
+    unsafe {
+        let message = (*report).message;
+        let message = if message.is_null() { c"" } else { CStr::from_ptr(message) };
+        if (*report).elevel == pg_sys::PGERROR as c_int && is_omitted((*report).sqlerrcode, message)
+        {
+            (*report).output_to_server = false;
+        } else if let Some(hook) = EARLIER_HOOK.get().flatten() {
+            pg_sys::ffi::pg_guard_ffi_boundary(|| hook(report));
+        }
+    }
+}
+
+fn is_omitted(code: c_int, message: &CStr) -> bool {
+    let refusals = [ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, ERRCODE_FEATURE_NOT_SUPPORTED];
+    if OMITS_REPEATS.get() && refusals.into_iter().any(|refusal| code == refusal as c_int) {
+        let hash = Some(BuildHasherDefault::<DefaultHasher>::default().hash_one(message));
+        return LAST_REFUSAL.replace(hash) == hash;
+    }
+    code == ERRCODE_LOCK_NOT_AVAILABLE as c_int
 }
