@@ -152,6 +152,7 @@ pub fn commit_durably() {
 pub struct Aborted {
     pub code: PgSqlErrorCode,
     pub message: String,
+    pub hint: Option<String>,
 }
 
 impl Aborted {
@@ -159,7 +160,8 @@ impl Aborted {
         let (CaughtError::PostgresError(report)
         | CaughtError::ErrorReport(report)
         | CaughtError::RustPanic { ereport: report, .. }) = caught;
-        Aborted { code: report.sql_error_code(), message: report.message().into() }
+        let hint = report.hint().map(String::from);
+        Aborted { code: report.sql_error_code(), message: report.message().into(), hint }
     }
 
     /// Whether a value may have caused it. Functions reject values with all sorts of codes, so this
@@ -193,14 +195,14 @@ pub fn unless_data_error<T>(work: impl FnOnce() -> T) -> Option<T> {
 
 /// As [`unless_data_error`], with the error's message.
 pub fn catching_data_errors<T>(work: impl FnOnce() -> T) -> Result<T, String> {
-    catching(Aborted::is_data_error, work)
+    catching(Aborted::is_data_error, work).map_err(|aborted| aborted.message)
 }
 
-/// Runs `work` in a subtransaction. An error that is expected undoes it, and gives its message.
+/// Runs `work` in a subtransaction. An error that is expected undoes it, and is returned.
 pub fn catching<T>(
     is_expected: fn(&Aborted) -> bool,
     work: impl FnOnce() -> T,
-) -> Result<T, String> {
+) -> Result<T, Aborted> {
     // SAFETY: these are the steps of a PL/pgSQL block with an exception handler. Context callbacks
     // are set aside, so that none restates the error before we have seen it.
     unsafe {
@@ -226,7 +228,7 @@ pub fn catching<T>(
         pg_sys::MemoryContextSwitchTo(context);
         pg_sys::CurrentResourceOwner = owner;
         result.map_err(|caught| match Aborted::of(&caught) {
-            aborted if is_expected(&aborted) => aborted.message,
+            aborted if is_expected(&aborted) => aborted,
             _ => caught.rethrow(),
         })
     }

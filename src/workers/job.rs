@@ -239,6 +239,7 @@ fn without_values(aborted: Aborted) -> Aborted {
     if aborted.is_data_error() {
         return Aborted {
             message: "it throws on a document that was written meanwhile".into(),
+            hint: None,
             ..aborted
         };
     }

@@ -190,7 +190,8 @@ impl Check {
     }
 
     fn of_obstacle(obstacle: &Obstacle) -> Check {
-        Check::failed(THIS_NODE, vec![(obstacle.to_string(), obstacle.hint())])
+        let (detail, hint) = (obstacle.to_string(), Some(obstacle.hint().into()));
+        Check { name: THIS_NODE, ok: Some(false), detail, hint }
     }
 
     fn failed(name: &'static str, mut findings: Vec<Finding>) -> Check {

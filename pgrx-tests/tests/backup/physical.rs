@@ -54,7 +54,7 @@ fn a_standalone_cluster_of_one_can_be_dumped_and_purges_nothing() {
     server.start();
 
     let mut a = cluster.session("a");
-    await_finding(&mut a, "this_node", "ring.standalone is on", "Use a node");
+    await_finding(&mut a, "this_node", "ring.standalone is on", "Turn it off");
     assert_eq!(a.show("SELECT ring.ready()"), "f");
     a.refuses("SELECT ring.purge()", "55000", "ring.standalone is on");
     assert_eq!(a.show("SELECT count(*) FROM ring.local('docs') WHERE deleted"), "1");

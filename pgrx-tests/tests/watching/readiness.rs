@@ -170,7 +170,7 @@ fn a_node_in_recovery_says_so_until_it_is_promoted() {
     cluster.server("a").write_file("standby.signal", "");
     cluster.start_node("a");
     let mut a = cluster.session("a");
-    await_unready(&mut a, "recovery", "Use a node");
+    await_unready(&mut a, "recovery", "not a standby");
     assert_eq!(a.show(KNOWN), "this_node|f");
     assert_eq!(a.show("SELECT ring.ready('docs'), sum(requests) FROM ring.stats"), "f|0");
     a.run("SELECT pg_promote()");

@@ -91,7 +91,8 @@ fn check_catalog() -> Result<(), Obstacle> {
         storage::refusals::refuse_if_standalone();
         catalog::current()
     };
-    let catalog = xact::catching(is_refusal, load).map_err(Obstacle::Unusable)?;
+    let catalog = xact::catching(is_refusal, load)
+        .map_err(|Aborted { message, hint, .. }| Obstacle::Unusable { reason: message, hint })?;
     if catalog.is_rejoining() {
         return Err(Obstacle::Joining);
     }

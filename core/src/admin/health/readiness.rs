@@ -23,9 +23,9 @@ const POLL: Duration = Duration::from_millis(10);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Obstacle {
-    /// It has no cluster state that it may use, for this reason.
-    #[error("{0}")]
-    Unusable(String),
+    /// It has no cluster state that it may use. These are the words with which other calls are refused.
+    #[error("{reason}")]
+    Unusable { reason: String, hint: Option<String> },
     #[error("it is fenced, or has left its cluster")]
     Fenced,
     #[error("its pg_ring link worker is not running, or does not answer")]
@@ -49,9 +49,9 @@ pub enum Obstacle {
 }
 
 impl Obstacle {
-    pub fn hint(&self) -> &'static str {
+    pub fn hint(&self) -> &str {
         match self {
-            Obstacle::Unusable(_) => "Use a node that is a member. Other calls here say more.",
+            Obstacle::Unusable { hint, .. } => hint.as_deref().unwrap_or("Use another node."),
             Obstacle::Fenced => {
                 "ring.join makes it a member again. If its name is still listed, add replace => that name."
             }
