@@ -19,4 +19,5 @@ pub mod ports;
 pub mod protocol;
 pub mod query;
 pub mod replica;
+pub mod stored;
 pub mod transport;

@@ -4,8 +4,11 @@ use std::fmt::Debug;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use ring_core::cluster::acceptor::{Acceptor, Ballot};
 use ring_core::cluster::change::{ChangeKind, PlacementChange};
+use ring_core::cluster::feature_level::FeatureLevel;
 use ring_core::cluster::layout::{Copies, Site};
+use ring_core::cluster::migration::{Assignment, MigrationProgress};
 use ring_core::cluster::migration::{Migration, Status};
 use ring_core::cluster::reference::json_path::JsonPath;
 use ring_core::cluster::reference::{Action, ParentLink, Reference};
@@ -14,7 +17,7 @@ use ring_core::cluster::state::{
     IndexDefinition, Member, OnDuplicate, State,
 };
 use ring_core::cluster::watermark::Watermark;
-use ring_core::document::codec::{DecodeError, STORED};
+use ring_core::document::codec::{self, DecodeError};
 use ring_core::document::identity::{Identity, Path};
 use ring_core::document::json::Json;
 use ring_core::document::key::Key;
@@ -24,22 +27,48 @@ use ring_core::document::operations::elements::ElementChange;
 use ring_core::document::token::SLOTS;
 use ring_core::document::version::{NodeId, Stamp, Version};
 use ring_core::protocol::copies::Write;
+use ring_core::protocol::paxos::Proposal;
+use ring_core::stored::{Register, Stored, in_trial_format};
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 use uuid::Uuid;
 
 fn stamp(time: u64, node: u64, serial: u32) -> Stamp {
     Stamp { time, node: NodeId(node), serial }
 }
 
-/// Disks hold these bytes. If this fails, the stored format needs a new version, not new bytes here.
-#[track_caller]
-fn assert_frozen<T: Serialize + DeserializeOwned + Debug>(value: &T, hex: &[&str]) {
+fn bytes(hex: &[&str]) -> Vec<u8> {
     let digits = hex.concat().replace(' ', "");
     let byte = |at| u8::from_str_radix(&digits[at..at + 2], 16).unwrap();
-    let golden: Vec<u8> = (0..digits.len()).step_by(2).map(byte).collect();
-    assert_eq!(STORED.encode(value), golden);
-    assert_eq!(format!("{:?}", STORED.decode::<T>(&golden).unwrap()), format!("{value:?}"));
+    (0..digits.len()).step_by(2).map(byte).collect()
+}
+
+/// Disks hold these bytes. If this fails, the stored format needs a new version, not new bytes here.
+#[track_caller]
+fn assert_frozen<T: Stored + Debug>(value: &T, hex: &[&str]) {
+    assert_eq!(value.to_stored(), bytes(hex));
+    assert_eq!(format!("{:?}", T::from_stored(&bytes(hex)).unwrap()), format!("{value:?}"));
+}
+
+/// For values that are stored only inside others.
+#[track_caller]
+fn assert_part_is_frozen(value: &impl Serialize, hex: &[&str]) {
+    assert_eq!(codec::encode(value), bytes(hex));
+}
+
+/// Digests hash the canonical bytes, and users keep tokens, so both are those of the first release.
+#[track_caller]
+fn assert_versions_are_frozen(versions: &Versions, hex: &[&str]) {
+    assert_frozen(versions, hex);
+    let hash = siphasher::sip::SipHasher24::new().hash(&bytes(hex)[1..]);
+    let token = format!("{}-{hash:016x}", versions.latest_time());
+    let other_bytes = in_trial_format(versions);
+    assert_ne!(other_bytes[1..], bytes(hex)[1..]);
+    for read in [versions, &Versions::from_stored(&other_bytes).unwrap()] {
+        assert_eq!(
+            (read, read.canonical(), &read.to_string()),
+            (versions, bytes(hex).into(), &token)
+        );
+    }
 }
 
 #[test]
@@ -60,7 +89,7 @@ fn stored_versions_are_frozen() {
         "09",                                    // migration mark
         "00",                                    // no operations
     ];
-    assert_frozen(&document.removed(8).versions, &hex);
+    assert_versions_are_frozen(&document.removed(8).versions, &hex);
 }
 
 fn operation(time: u64, operation: Operation) -> Document {
@@ -87,7 +116,7 @@ fn stored_journals_are_frozen() {
         "050203 01 03",                  // and three changes to elements:
         "00 025b5d 01 025b5d 02 025b5d", // add, remove and append
     ];
-    assert_frozen(&document.versions, &hex);
+    assert_versions_are_frozen(&document.versions, &hex);
 }
 
 /// Replicas compare tallies, so where chunks end and how stamps are hashed is frozen too.
@@ -106,15 +135,12 @@ fn stored_tallies_and_chunks_are_frozen() {
         "08",                           // those that are listed
         &each(65..=72, "00 0131"),
     ];
-    assert_frozen(&versions, &hex);
-    let hex = [
-        "01 02", // format, count
-        "00 20", // the first follows no tally
-        &each(1..=32, "0131"),
-        "01 20 fbc5b5d8ecc2ee999101 023332 010203 200203 20", // and the second does
-        &each(33..=64, "0131"),
-    ];
-    assert_frozen(&chunks, &hex);
+    assert_versions_are_frozen(&versions, &hex);
+    // The first follows no tally, and the second does.
+    assert_frozen(&chunks[0], &["01 00 20", &each(1..=32, "0131")]);
+    let tally = "01 20 fbc5b5d8ecc2ee999101 023332 010203 200203";
+    assert_frozen(&chunks[1], &["01", tally, "20", &each(33..=64, "0131")]);
+    assert_eq!(chunks.len(), 2);
 }
 
 #[test]
@@ -137,11 +163,12 @@ fn stored_writes_are_frozen() {
         "07 7b2261223a317d",       // {"a":1}
         "01 01020300 09",          // the base that it needs, round
     ];
-    assert_frozen(&writes, &hex);
+    assert_eq!(Write::to_stored(&writes), bytes(&hex));
+    assert_eq!(format!("{:?}", Write::from_stored(&bytes(&hex)).unwrap()), format!("{writes:?}"));
 }
 
 #[test]
-fn a_stored_state_is_frozen() {
+fn a_stored_state_and_a_vote_on_it_are_frozen_in_both_formats() {
     let address = Address { host: "h".into(), port: 5432, dbname: "d".into() };
     let name = CollectionName { schema: "s".into(), table: "t".into() };
     let identity = Identity::new(Some(&["k.l".into(), "m".into()]), Some(&["m".into()])).unwrap();
@@ -214,7 +241,7 @@ fn a_stored_state_is_frozen() {
     let usual_site = "0764656661756c74 0764656661756c74 64";
     let ring = &format!("8020 {}", "00".repeat(SLOTS));
     let hex = [
-        "01 10 000000000000000000000000000000ff", // format, id
+        "10 000000000000000000000000000000ff",    // id
         "01 10 000000000000000000000000000000dd", // former id
         "03 02",                                  // epoch, placement epoch
         "02 08 056c6f63616c 00",                  // two members: "local", with no address,
@@ -243,7 +270,22 @@ fn a_stored_state_is_frozen() {
         "01 01 04",                                  // it is a log
         "01 02",                                     // GC watermark
     ];
-    assert_frozen(&state, &hex);
+    let ballot = Ballot { round: 4, attempt: 5 };
+    assert_frozen(&Acceptor::<State>::default(), &["01 00 00"]);
+    for (level, format) in [(FeatureLevel::V1, "01"), (FeatureLevel::V2, "02 02")] {
+        let state = State { level, ..state.clone() };
+        assert_frozen(&state, &[format, &hex.concat()]);
+        let mut acceptor = Acceptor::default();
+        acceptor.vote(Proposal::Accept(ballot, state));
+        assert_frozen(&acceptor, &[format, "01 0405 01 0405", &hex.concat()]);
+    }
+    let of_later_release = State::from_stored(&bytes(&["02 63", &hex.concat()])).unwrap_err();
+    assert!(of_later_release.to_string().starts_with("feature level 99 is unknown"));
+
+    let collection = &state.collections[0];
+    assert_frozen(&collection.definition.identity, &["01 02 02016b016c 01016d 01 01016d"]);
+    let link = &collection.references[0].link;
+    assert_frozen(link, &["01 03 000161 01 000162 01 0170 01 01016b 00"]);
 }
 
 #[test]
@@ -251,27 +293,68 @@ fn stored_kinds_of_change_are_frozen() {
     let per_dc = ChangeKind::Copies(CollectionId(7), Copies::PerDc([("e".into(), 2)].into()));
     let kinds =
         [ChangeKind::Join(NodeId(5)), ChangeKind::Leave(NodeId(6)), ChangeKind::Removal, per_dc];
-    assert_frozen(&kinds, &["01", "00 05", "01 06", "02", "03 07 01 01 0165 02"]);
+    assert_part_is_frozen(&kinds, &["00 05", "01 06", "02", "03 07 01 01 0165 02"]);
 }
 
 #[test]
 fn stored_ledgers_actions_and_statuses_are_frozen() {
-    assert_frozen(&[HiddenKind::Notes, HiddenKind::Log, HiddenKind::Votes], &["01", "00 01 02"]);
+    assert_part_is_frozen(&[HiddenKind::Notes, HiddenKind::Log, HiddenKind::Votes], &["00 01 02"]);
     let actions = [Action::Delete, Action::Unset, Action::Pull, Action::Report];
-    assert_frozen(&actions, &["01", "00 01 02 03"]);
+    assert_part_is_frozen(&actions, &["00 01 02 03"]);
     let statuses = [Status::Running, Status::Done, Status::Cancelled, Status::Failed];
-    assert_frozen(&statuses, &["01", "00 01 02 03"]);
+    assert_part_is_frozen(&statuses, &["00 01 02 03"]);
+}
+
+#[test]
+fn a_stored_migration_is_frozen() {
+    let assignment = Assignment {
+        ticket: 1,
+        origin: CollectionId(2),
+        expression: "e".into(),
+        filter: Some("f".into()),
+        dry_run: true,
+        role: 3,
+        settings: vec![("s".into(), "v".into())],
+    };
+    assert_frozen(&assignment, &["01 01 02 0165 01 0166 01 03 01 0173 0176"]);
+    let key = Key { token: 1, id: Uuid::from_u128(0xff) };
+    let progress = MigrationProgress {
+        expression: "e".into(),
+        unread: Some(ring_core::document::key::Span::of(key)),
+        done: 1,
+        changed: 2,
+        errors: 3,
+        first_error: Some((key.id, "f".into())),
+        trouble: Some("t".into()),
+        folds_until: Some(4),
+    };
+    let id = "10 000000000000000000000000000000ff";
+    assert_frozen(
+        &progress,
+        &["01 0165 01 02", id, "02", id, "010203 01", id, "0166 01 0174 01 04"],
+    );
+}
+
+#[test]
+fn a_stored_register_is_frozen() {
+    let text = concat!(
+        r#"{"winners":[{"time":4,"node":5,"serial":6}],"forgotten":{"time":1,"node":2,"serial":3},"#,
+        r#""is_helped":true,"doc":{"a":1},"expires_at":7}"#
+    );
+    let register: Register = serde_json::from_str(text).unwrap();
+    assert_eq!(register.winners, [stamp(4, 5, 6)]);
+    assert_eq!(Json::of_record(&register).as_str(), text);
 }
 
 #[test]
 fn an_unknown_format_and_cut_off_bytes_are_refused() {
     let versions = Document::tombstone(stamp(1, 2, 3).into()).versions;
-    let mut bytes = STORED.encode(&versions).to_vec();
+    let mut bytes = versions.to_stored().to_vec();
     for length in 0..bytes.len() {
-        let decoded = STORED.decode::<Versions>(&bytes[..length]);
+        let decoded = Versions::from_stored(&bytes[..length]);
         assert!(matches!(decoded, Err(DecodeError::Malformed(_))));
     }
     bytes[0] = 2;
-    let decoded = STORED.decode::<Versions>(&bytes);
-    assert!(matches!(decoded, Err(DecodeError::UnknownVersion { found: 2, known: 1, .. })));
+    let decoded = Versions::from_stored(&bytes);
+    assert!(matches!(decoded, Err(DecodeError::Unknown { found: 2, known: 1, .. })));
 }

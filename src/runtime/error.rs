@@ -82,7 +82,7 @@ impl<T, E: Into<UserError>> OrRaise<T> for Result<T, E> {
 impl From<DecodeError> for UserError {
     fn from(error: DecodeError) -> UserError {
         match error {
-            DecodeError::UnknownVersion { .. } => {
+            DecodeError::Unknown { .. } => {
                 new(ERRCODE_FEATURE_NOT_SUPPORTED, error).hint("Upgrade pg_ring on this node.")
             }
             DecodeError::Malformed(_) => new(ERRCODE_DATA_CORRUPTED, error),
@@ -140,6 +140,11 @@ fn classify(error: &Error) -> (PgSqlErrorCode, Option<&'static str>) {
         Error::InTransit => (
             ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
             "Nothing was written. Write through another node.",
+        ),
+        Error::FeatureLevelTooLow { .. } => (
+            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+            "The level rises by itself once every node is upgraded and up. The row feature_level of \
+             ring.health says which ones it waits for.",
         ),
         Error::NotAtHome => (
             ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,

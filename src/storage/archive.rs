@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use ring_core::document::codec::STORED;
 use ring_core::document::identity::derived_id;
 use ring_core::document::operations::Chunk;
 use ring_core::ports::store::ChunkStack;
+use ring_core::stored::Stored;
 
 use crate::pg::{spi, sql_id};
 use crate::runtime::error::OrRaise;
@@ -34,7 +34,7 @@ pub(super) fn read(
     let (id, field) = (sql_id(key.id), sql_id(field_id(field)));
     let arguments =
         (collection.0 as i64, key.token, id, field, numbers.start as i64, numbers.end as i64);
-    spi::rows(&sql, arguments, |row| STORED.decode(&row.get::<Vec<u8>>(1)).or_raise())
+    spi::rows(&sql, arguments, |row| Chunk::from_stored(&row.get::<Vec<u8>>(1)).or_raise())
 }
 
 pub(super) fn write(
@@ -48,7 +48,7 @@ pub(super) fn write(
         &format!("DELETE FROM ring_store.increments WHERE {OF_STACK} AND number >= $5"),
         (collection, key.token, id, field, first_number),
     );
-    let chunks: Vec<Vec<u8>> = chunks.iter().map(|chunk| STORED.encode(chunk).into()).collect();
+    let chunks: Vec<Vec<u8>> = chunks.iter().map(|chunk| chunk.to_stored().into()).collect();
     spi::execute(
         "INSERT INTO ring_store.increments
          SELECT $1, $2, $3, $4, $5 + position - 1, chunk

@@ -13,6 +13,7 @@ use ring_core::cluster::state::{Cluster, Collection, CollectionId, State};
 use ring_core::document::identity::Identity;
 use ring_core::document::key::Key;
 use ring_core::document::version::NodeId;
+use ring_core::stored::Stored;
 
 use super::incarnation::displacement;
 use crate::pg::lock::Mode;

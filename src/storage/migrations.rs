@@ -1,9 +1,9 @@
 //! The migrations that were started on this node: what each is to do, and how far it has got.
 
 use ring_core::cluster::migration::Status;
-use ring_core::document::codec::STORED;
 use ring_core::ports::store::Store;
 use ring_core::protocol::jobs::{Assignment, MigrationProgress};
+use ring_core::stored::Stored;
 
 use super::Tables;
 use crate::pg::{self, spi};
@@ -18,7 +18,7 @@ pub(super) fn assign(tables: &Tables, assignment: &Assignment) {
         (declared.map(|migration| migration.ticket as i64).collect::<Vec<_>>(),),
     );
     let (stored, progress) =
-        (STORED.encode(assignment), STORED.encode(&MigrationProgress::new(assignment)));
+        (assignment.to_stored(), MigrationProgress::new(assignment).to_stored());
     spi::execute(
         "INSERT INTO ring_store.migrations VALUES ($1, $2, $3, now()) ON CONFLICT DO NOTHING",
         (assignment.ticket as i64, &stored[..], &progress[..]),
@@ -28,8 +28,8 @@ pub(super) fn assign(tables: &Tables, assignment: &Assignment) {
 pub fn load(_: &Tables, ticket: u64) -> Option<(Assignment, MigrationProgress)> {
     let sql = "SELECT assignment, progress FROM ring_store.migrations WHERE ticket = $1";
     let read = |row: &spi::Row| {
-        let assignment = STORED.decode(&row.get::<Vec<u8>>(1)).or_raise();
-        (assignment, STORED.decode(&row.get::<Vec<u8>>(2)).or_raise())
+        let assignment = Assignment::from_stored(&row.get::<Vec<u8>>(1)).or_raise();
+        (assignment, MigrationProgress::from_stored(&row.get::<Vec<u8>>(2)).or_raise())
     };
     spi::rows(sql, (ticket as i64,), read).pop()
 }
@@ -38,13 +38,16 @@ pub fn save(_: &Tables, ticket: u64, progress: &MigrationProgress) {
     pg::xact::commit_durably();
     spi::execute(
         "UPDATE ring_store.migrations SET progress = $2 WHERE ticket = $1",
-        (ticket as i64, &STORED.encode(progress)[..]),
+        (ticket as i64, &progress.to_stored()[..]),
     );
 }
 
 pub(super) fn progress(_: &Tables) -> Vec<(u64, MigrationProgress)> {
     spi::rows("SELECT ticket, progress FROM ring_store.migrations", (), |row| {
-        (row.get::<i64>(1) as u64, STORED.decode(&row.get::<Vec<u8>>(2)).or_raise())
+        (
+            row.get::<i64>(1) as u64,
+            MigrationProgress::from_stored(&row.get::<Vec<u8>>(2)).or_raise(),
+        )
     })
 }
 

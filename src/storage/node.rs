@@ -2,9 +2,9 @@
 
 use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 use ring_core::cluster::state::State;
-use ring_core::document::codec::STORED;
 use ring_core::document::version::NodeId;
 use ring_core::protocol::paxos::Acceptor;
+use ring_core::stored::Stored;
 
 use super::{Tables, catalog};
 use crate::pg::lock::Mode;
@@ -13,7 +13,7 @@ use crate::runtime::error::{self, OrRaise};
 
 /// Writes the first state, as `CREATE EXTENSION`'s last step.
 pub fn found(_: &Tables, me: NodeId, state: &State) {
-    let (state, acceptor) = (STORED.encode(state), STORED.encode(&Acceptor::<State>::default()));
+    let (state, acceptor) = (state.to_stored(), Acceptor::<State>::default().to_stored());
     spi::execute(
         "INSERT INTO ring_store.node VALUES ($1, $2, $3, $4)",
         (me.0 as i64, &state[..], &acceptor[..], pg::catalog::database()),
@@ -37,7 +37,7 @@ pub(super) fn install(tables: &Tables, me: NodeId, state: &State) {
     }
     spi::execute(
         "UPDATE ring_store.node SET id = $1, state = $2, database = $3",
-        (me.0 as i64, &state.stored()[..], pg::catalog::database()),
+        (me.0 as i64, &state.to_stored()[..], pg::catalog::database()),
     );
     save_acceptor(tables, &Acceptor::default());
     let new = state.collections.iter().filter(|it| before.position_of(it.id).is_none());
@@ -47,11 +47,11 @@ pub(super) fn install(tables: &Tables, me: NodeId, state: &State) {
 
 pub(super) fn acceptor(_: &Tables) -> Acceptor<State> {
     spi::query("SELECT acceptor FROM ring_store.node", (), |rows| {
-        STORED.decode(&rows[0].get::<Vec<u8>>(1)).or_raise()
+        Acceptor::from_stored(&rows[0].get::<Vec<u8>>(1)).or_raise()
     })
 }
 
 pub(super) fn save_acceptor(_: &Tables, acceptor: &Acceptor<State>) {
     super::incarnation::commit_durably();
-    spi::execute("UPDATE ring_store.node SET acceptor = $1", (&STORED.encode(acceptor)[..],));
+    spi::execute("UPDATE ring_store.node SET acceptor = $1", (&acceptor.to_stored()[..],));
 }

@@ -2,9 +2,9 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use ring_core::document::codec::STORED;
 use ring_core::document::version::NodeId;
 use ring_core::ports::task_store::{Hint, HintPlace};
+use ring_core::protocol::copies::Write;
 use ring_core::protocol::outbox::{Backlog, DroppedHints, EntryId, OutboxEntry, Receipt};
 
 use super::Tables;
@@ -90,7 +90,7 @@ pub(super) fn append(tables: &Tables, entry: &OutboxEntry) {
     let owed = entry.owed.iter().map(|&(node, documents)| (node.0 as i64, documents as i32));
     let (nodes, documents): (Vec<i64>, Vec<i32>) = owed.unzip();
     let writes =
-        if entry.writes.is_empty() { Default::default() } else { STORED.encode(&entry.writes) };
+        if entry.writes.is_empty() { Default::default() } else { Write::to_stored(&entry.writes) };
     pg::heap::append(
         table,
         (pg::xact::number() as i64, entry.id.0 as i64, nodes, documents, &writes[..]),
@@ -243,7 +243,7 @@ pub fn hints(_: &Tables, node: NodeId, budget_bytes: usize) -> Vec<Hint> {
             let writes: Vec<u8> = (bytes < budget_bytes).then(|| row.get(3))?;
             bytes += writes.len();
             let place = (row.get::<i64>(1) as u64, EntryId(row.get::<i64>(2) as u64));
-            Some(Hint { place, writes: STORED.decode(&writes).or_raise() })
+            Some(Hint { place, writes: Write::from_stored(&writes).or_raise() })
         };
         rows.iter().map_while(within_budget).collect()
     })

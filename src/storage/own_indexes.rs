@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use pgrx::pg_extern;
 use ring_core::cluster::reference::ParentLink;
 use ring_core::cluster::state::{CollectionId, Index, IndexDefinition, State};
-use ring_core::document::codec::STORED;
+use ring_core::stored::Stored;
 
 use crate::pg::jsonb::JsonbArgument;
 use crate::pg::sql_id;
@@ -39,11 +39,11 @@ pub fn of(state: &State) -> Vec<(CollectionId, Index)> {
 
 /// The link goes in as hexadecimal, so none of the user's text is in the SQL.
 pub(super) fn parents_in(link: &ParentLink) -> String {
-    format!("ring_store.parent_ids(doc, decode('{:x}', 'hex'))", STORED.encode(link))
+    format!("ring_store.parent_ids(doc, decode('{:x}', 'hex'))", link.to_stored())
 }
 
 #[pg_extern]
 fn parent_ids(doc: JsonbArgument, link: &[u8]) -> Vec<pgrx::Uuid> {
-    let (link, doc): (ParentLink, _) = (STORED.decode(link).or_raise(), doc.to_stored_document());
+    let (link, doc) = (ParentLink::from_stored(link).or_raise(), doc.to_stored_document());
     link.mentions(&doc).into_iter().flat_map(|mention| mention.ids).map(sql_id).collect()
 }

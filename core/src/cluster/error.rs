@@ -4,6 +4,7 @@ use std::fmt;
 
 use uuid::Uuid;
 
+use super::feature_level::FeatureLevel;
 use super::quorum::Level;
 use super::reference::ReferenceError;
 use super::state::{Address, CollectionName, State};
@@ -34,6 +35,11 @@ pub enum Error {
     NotAtHome,
     #[error("this node is fenced, and no longer a member of its cluster")]
     Removed,
+    #[error(
+        "{feature} needs feature level {needed} (pg_ring {}), and the cluster is at level {current}",
+        needed.release()
+    )]
+    FeatureLevelTooLow { feature: &'static str, needed: FeatureLevel, current: FeatureLevel },
     #[error("job {0} is still changing where documents are: {1}")]
     ChangeUnderWay(u64, String),
     #[error("the change has begun, and cannot go on for now: {0}")]

@@ -1,7 +1,9 @@
 //! The cluster as plain data: its nodes, the ring, placement, quorums and the catalog of collections.
 
+pub mod acceptor;
 pub mod change;
 pub mod error;
+pub mod feature_level;
 pub mod layout;
 pub mod migration;
 pub mod placement;

@@ -14,12 +14,12 @@ use uuid::Uuid;
 
 use super::change::{ChangeKind, PlacementChange};
 use super::error::{Error, MembershipError};
+use super::feature_level::FeatureLevel;
 use super::layout::{Copies, Layout, Site};
 use super::migration::Migration;
 use super::placement::Placement;
 use super::reference::Reference;
 use super::watermark::Watermark;
-use crate::document::codec::{DecodeError, STORED};
 use crate::document::identity::Identity;
 use crate::document::version::{Micros, NEVER, NodeId};
 
@@ -212,8 +212,10 @@ impl OnDuplicate {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+/// `stored` gives it its bytes on a disk, and `protocol` those in a message.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct State {
+    pub level: FeatureLevel,
     pub id: Uuid,
     /// That of the cluster out of which this one was forced.
     pub former_id: Option<Uuid>,
@@ -234,6 +236,7 @@ impl State {
     /// What `CREATE EXTENSION` starts with.
     pub fn of_one(id: Uuid, node: NodeId) -> State {
         State {
+            level: FeatureLevel::V1,
             id,
             former_id: None,
             epoch: 1,
@@ -252,14 +255,6 @@ impl State {
         }
     }
 
-    pub fn from_stored(bytes: &[u8]) -> Result<State, DecodeError> {
-        STORED.decode(bytes)
-    }
-
-    pub fn stored(&self) -> bytes::Bytes {
-        STORED.encode(self)
-    }
-
     /// The next epoch, with `change` made.
     #[must_use]
     pub fn next(&self, change: impl FnOnce(&mut State)) -> State {
@@ -276,6 +271,7 @@ impl State {
     pub fn is_followed_by(&self, later: &State) -> bool {
         later.id == self.id
             && later.epoch > self.epoch
+            && later.level >= self.level
             && later.is_well_formed()
             && later.descends_from(self)
     }

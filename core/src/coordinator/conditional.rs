@@ -13,7 +13,6 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::gather::{Fanout, Gather};
@@ -32,25 +31,13 @@ use crate::ports::host::Host;
 use crate::protocol::copies::Write;
 use crate::protocol::message::{Reply, Request};
 use crate::query::Content;
+use crate::stored::Register;
 
 const PROMISE_FIELD: &str = "promise";
 /// Winners that may not know of their win are kept for longer than they go on asking, up to this many.
 const WINNERS_KEPT: usize = 1024;
 const TIMEOUTS_KEPT: u32 = 3;
 const LONGEST_BACKOFF: Duration = Duration::from_millis(300);
-
-#[derive(Clone, Default, Serialize, Deserialize)]
-struct Register {
-    /// Stamps, which ascend: the last winner's, and before it those whose callers may not know.
-    winners: Vec<Stamp>,
-    /// The latest that was dropped from those, though its caller may not know.
-    forgotten: Option<Stamp>,
-    /// Whether another caller has set out to write the last winner.
-    is_helped: bool,
-    /// What the last winner puts. None if it deletes.
-    doc: Option<Box<RawValue>>,
-    expires_at: Option<Micros>,
-}
 
 impl Register {
     /// `current` is the document. Winners more than `kept_for` before `stamp` are forgotten.

@@ -4,18 +4,16 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 /// What nodes say to each other.
-pub const PROTOCOL: Format = Format { name: "peer protocol", version: 1 };
+pub const PROTOCOL: Format = Format { name: "peer protocol version", version: 1 };
 /// What a node keeps in its tables.
-pub const STORED: Format = Format { name: "stored format", version: 1 };
+pub const STORED: Format = Format { name: "stored format version", version: 1 };
 
 const KNOWN_LENGTHS: &str = "our types have known lengths";
 
 #[derive(Debug, thiserror::Error)]
 pub enum DecodeError {
-    #[error(
-        "{name} version {found} is unknown to this release of pg_ring, which has version {known}"
-    )]
-    UnknownVersion { name: &'static str, found: u8, known: u8 },
+    #[error("{name} {found} is unknown to this release of pg_ring, whose latest is {known}")]
+    Unknown { name: &'static str, found: u8, known: u8 },
     #[error("malformed data: {0}")]
     Malformed(#[from] postcard::Error),
 }
@@ -33,11 +31,7 @@ impl Format {
     pub fn decode<'a, T: Deserialize<'a>>(&self, bytes: &'a [u8]) -> Result<T, DecodeError> {
         let (found, rest) = postcard::take_from_bytes::<u8>(bytes)?;
         if found != self.version {
-            return Err(DecodeError::UnknownVersion {
-                name: self.name,
-                found,
-                known: self.version,
-            });
+            return Err(DecodeError::Unknown { name: self.name, found, known: self.version });
         }
         decode(rest)
     }

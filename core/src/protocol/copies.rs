@@ -1,14 +1,19 @@
 //! What the requests that read and write a replica's copies carry, and their replies.
 
+use std::borrow::Cow;
+
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::state::CollectionId;
+use crate::document::codec::DecodeError;
 use crate::document::json::Json;
 use crate::document::key::{Key, Span};
 use crate::document::merge::{Document, Versions};
 use crate::document::version::{Micros, NEVER, Version};
 use crate::query::Content;
 use crate::query::filter::Filter;
+use crate::stored::{OwedWrite, Stored};
 
 /// Which archived increments a reader wants listed: this many chunks of each field, and all that
 /// follow this time.
@@ -37,6 +42,28 @@ pub struct Write {
     pub needs_base: Option<Version>,
     /// The round of the GC watermark in which this was read or stamped. It is refused two rounds later.
     pub round: u64,
+}
+
+impl Write {
+    /// The bytes of an outbox entry or a hint.
+    pub fn to_stored(writes: &[Write]) -> Bytes {
+        let owed =
+            writes.iter().map(|&Write { collection, key, ref document, needs_base, round }| {
+                OwedWrite { collection, key, document: Cow::Borrowed(document), needs_base, round }
+            });
+        Vec::from_iter(owed).to_stored()
+    }
+
+    pub fn from_stored(bytes: &[u8]) -> Result<Vec<Write>, DecodeError> {
+        let write = |OwedWrite { collection, key, document, needs_base, round }| Write {
+            collection,
+            key,
+            document: document.into_owned(),
+            needs_base,
+            round,
+        };
+        Ok(Vec::from_stored(bytes)?.into_iter().map(write).collect())
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -10,3 +10,4 @@ pub mod outbox;
 pub mod paxos;
 pub mod properties;
 pub mod report;
+mod state;

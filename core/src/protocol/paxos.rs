@@ -7,14 +7,8 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
+pub use crate::cluster::acceptor::{Acceptor, Ballot};
 use crate::document::version::NodeId;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Ballot {
-    pub round: u64,
-    /// Unique to one attempt, since one node can run several at once.
-    pub attempt: u64,
-}
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Proposal<V> {
@@ -27,18 +21,6 @@ pub enum Vote<V> {
     Promised { ballot: Ballot, accepted: Option<(Ballot, V)> },
     Accepted(Ballot),
     Outbid(Ballot),
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Acceptor<V> {
-    promised: Option<Ballot>,
-    accepted: Option<(Ballot, V)>,
-}
-
-impl<V> Default for Acceptor<V> {
-    fn default() -> Self {
-        Acceptor { promised: None, accepted: None }
-    }
 }
 
 impl<V: Clone> Acceptor<V> {

@@ -1,17 +1,19 @@
 //! Requests, and the values that they leave on a disk.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use ring_core::cluster::state::{CollectionId, State};
-use ring_core::document::codec::{self, PROTOCOL, STORED};
-use ring_core::document::merge::Document;
+use ring_core::document::codec::{self, PROTOCOL};
 use ring_core::document::version::NodeId;
 use ring_core::protocol::copies::Select;
+use ring_core::protocol::copies::Write;
 use ring_core::protocol::gossip::Rumours;
 use ring_core::protocol::message::{Envelope, Request};
 use ring_core::protocol::paxos::Proposal;
 use ring_core::query::Question;
+use ring_core::stored::OwedWrite;
 use ring_core::transport::queue::{TrafficClass, open_batch};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -133,11 +135,16 @@ fn a_damaged_state_is_refused_or_can_be_worked_under() {
 #[test]
 fn a_damaged_stored_document_is_refused_or_can_be_merged() {
     let documents = documents();
-    let samples: Vec<Tokens> = documents.iter().map(|it| Tokens::of(&(1u8, it))).collect();
+    let hint = |document| {
+        let (collection, key) = (CollectionId(1), samples::key(1));
+        let (document, needs_base) = (Cow::Borrowed(document), None);
+        Tokens::of(&(1u8, vec![OwedWrite { collection, key, document, needs_base, round: 0 }]))
+    };
+    let samples: Vec<Tokens> = documents.iter().map(hint).collect();
     let mut tally = Tally::default();
     each_case(20_000, |rng| {
-        let stored = STORED.decode::<Document>(&rng.choice(&samples).unwrap().damaged(rng));
-        if let Some(document) = tally.count(stored.ok()) {
+        let stored = Write::from_stored(&rng.choice(&samples).unwrap().damaged(rng));
+        for Write { document, .. } in tally.count(stored.ok()).into_iter().flatten() {
             uses::document(&document, rng.choice(&documents).unwrap());
         }
     });

@@ -7,12 +7,12 @@ use ring_core::cluster::layout::{Copies, Layout, Site};
 use ring_core::cluster::quorum::Level;
 use ring_core::cluster::reference::{Action, ParentLink};
 use ring_core::cluster::state::{Address, Cluster, CollectionId, Member, State};
-use ring_core::document::codec::STORED;
 use ring_core::document::identity::{Identity, KnownValues};
 use ring_core::document::json::Json;
-use ring_core::document::merge::Document;
+use ring_core::document::merge::{Document, Versions};
 use ring_core::document::version::{NEVER, NodeId};
 use ring_core::query::filter::Filter;
+use ring_core::stored::Stored;
 use ring_core::transport::link::MemberList;
 use uuid::Uuid;
 
@@ -109,7 +109,7 @@ pub fn document(document: &Document, other: &Document) {
         merged = merged.fold(NEVER).merge(merged);
         merged.assigned_content().fields();
         assert!(merged.versions.dead_at().max(merged.versions.written_at()) <= NEVER);
-        assert_eq!(STORED.decode::<Document>(&STORED.encode(&merged)).unwrap(), merged);
+        assert_eq!(Versions::from_stored(&merged.versions.to_stored()).unwrap(), merged.versions);
     }
 }
 

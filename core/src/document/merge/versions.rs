@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use siphasher::sip::SipHasher24;
 
@@ -13,6 +14,8 @@ use crate::document::codec;
 use crate::document::operations::{Chunk, Journal};
 use crate::document::version::{Micros, NEVER, Stamp, Version};
 
+/// Digests cover this byte, and version tokens do not.
+const CANONICAL_PREFIX: u8 = 1;
 const VERSION_BYTES: usize = 64;
 /// How far a user's patch may grow [`Versions::assignment_bytes`]: about 50,000 fields. Every read
 /// decodes them.
@@ -230,6 +233,15 @@ impl Versions {
         }
     }
 
+    /// The one encoding of what these mean, however they are stored or sent. Digests, purge conditions
+    /// and version tokens are made of it, and nodes of different releases compare those. So it never
+    /// changes for versions that an earlier release could hold: a new part may add bytes only where it
+    /// is used.
+    pub fn canonical(&self) -> Bytes {
+        let Versions { base, fields, expiry, removal, migrated_by, operations } = self;
+        codec::encode(&(CANONICAL_PREFIX, base, fields, expiry, removal, migrated_by, operations))
+    }
+
     /// [`Self::latest_time`] of those that print as `text`.
     pub fn time_in(text: &str) -> Option<Micros> {
         text.split_once('-')?.0.parse().ok()
@@ -291,10 +303,10 @@ impl Versions {
     }
 }
 
-/// For people: the latest time, then a digest that differs whenever any version does.
+/// The token of `ring.version`: the latest time, then a digest that differs whenever any version does.
 impl fmt::Display for Versions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let digest = SipHasher24::new().hash(&codec::encode(self));
+        let digest = SipHasher24::new().hash(&self.canonical()[1..]);
         write!(f, "{}-{digest:016x}", self.latest_time())
     }
 }
