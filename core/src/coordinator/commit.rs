@@ -13,6 +13,8 @@
 //! has the maintenance worker merge this node's copies a write batch at a time, so that no row stays locked for long.
 
 pub(super) mod expiry;
+mod local;
+mod stamps;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
@@ -20,11 +22,11 @@ use std::rc::Rc;
 
 use futures_lite::future;
 
-use super::conditional::CompareAndSet;
+pub use self::local::AfterCommit;
 use super::following;
 use super::gather::{Fanout, Gather, SLOW_AFTER, done};
-use super::read::{Reader, Sources};
-use super::replicate::{WRITE_BATCH_BYTES, replicate, share};
+use super::read::Sources;
+use super::replicate::{WRITE_BATCH_BYTES, replicate};
 use super::scan::Cursor;
 use super::write_set::{Body, PendingChange, Seen, Spill, WriteRecord, WriteSet};
 use crate::cluster::change::ChangeKind;
@@ -37,36 +39,14 @@ use crate::coordinator::own_node::{await_right_to_write, install_here};
 use crate::document::key::Key;
 use crate::document::merge::Document;
 use crate::document::version::{Micros, NodeId, Stamp};
-use crate::ports::host::{Destination, Host};
+use crate::ports::host::Host;
 use crate::ports::store::Store;
 use crate::protocol::copies::Write;
-use crate::protocol::message::{Envelope, Request};
-use crate::protocol::outbox::{EntryId, OutboxEntry, Receipt};
-use crate::replica;
+use crate::protocol::message::Request;
+use crate::protocol::outbox::EntryId;
 use expiry::Deadline;
 
 const WRITE_BATCH_WRITES: usize = 500;
-/// What is sent after the commit waits in memory. Beyond this much, the outbox delivers it.
-const AFTER_COMMIT_BYTES: usize = 16 << 20;
-
-/// Requests to send once the transaction has committed. The outbox covers any that are lost.
-#[derive(Default)]
-pub struct AfterCommit {
-    requests: Vec<(Destination, Envelope, Receipt)>,
-    bytes: usize,
-}
-
-impl AfterCommit {
-    pub fn is_empty(&self) -> bool {
-        self.requests.is_empty()
-    }
-
-    pub fn send(self, host: &impl Host) {
-        for (to, envelope, receipt) in self.requests {
-            host.forget(host.send(to, envelope, Some(receipt), host.timeout()));
-        }
-    }
-}
 
 /// The caller commits the store's transaction next. `exposed` turns true as soon as another node
 /// may have a write: if the transaction then fails to commit, for any reason, it is in doubt.
@@ -292,62 +272,6 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
         Ok(())
     }
 
-    /// Stamping above what a write's own level can read makes later writes win without trusting clocks.
-    async fn stamps(
-        &self,
-        cluster: &Cluster,
-        records: &[&WriteRecord],
-    ) -> Result<Vec<Stamp>, Error> {
-        let condition = |record: &WriteRecord| {
-            self.set
-                .condition()
-                .filter(|it| (it.collection, it.key) == (record.collection, record.key))
-        };
-        let mut unknown = BTreeMap::<_, BTreeSet<Key>>::new();
-        for record in records.iter().filter(|it| it.floor.is_none() && condition(it).is_none()) {
-            let placement = cluster.placement(record.collection)?;
-            let is_readable =
-                |&level: &Level| level > Level::Any || placement.stays_on(&record.key, cluster.me);
-            for level in record.levels.each().filter(is_readable) {
-                unknown
-                    .entry((record.collection, level.max(Level::One)))
-                    .or_default()
-                    .insert(record.key);
-            }
-        }
-        let mut floors = BTreeMap::new();
-        for ((collection, level), keys) in unknown {
-            let times = Reader::new(self.host, cluster, collection, level)
-                .latest_times(Vec::from_iter(keys))
-                .await;
-            let times = times.map_err(|error| error.for_purpose(|| self.purpose(cluster)))?;
-            for (key, time) in times {
-                let floor: &mut Micros = floors.entry((collection, key)).or_default();
-                *floor = time.max(*floor);
-            }
-        }
-        let floor = |r: &WriteRecord| {
-            let known = r.floor.or_else(|| floors.get(&(r.collection, r.key)).copied());
-            // A tombstone behind the GC watermark may be gone from the replicas that were asked.
-            known.unwrap_or(0).max(self.watermark.time)
-        };
-        let mut stamps = Vec::with_capacity(records.len());
-        for record in records {
-            stamps.push(match condition(record) {
-                Some(condition) => {
-                    let Commit { host, watermark, exposed, .. } = *self;
-                    let body = self.set.change(record).over(None, 0);
-                    let kept_expiry = self.set.kept_expiry();
-                    CompareAndSet { host, condition, kept_expiry, watermark, exposed }
-                        .decide(body)
-                        .await?
-                }
-                None => self.host.stamp(cluster.me, floor(record)),
-            });
-        }
-        Ok(stamps)
-    }
-
     async fn send(&self, cluster: &Cluster, write_batch: &mut WriteBatch<'_>) -> Result<(), Error> {
         for form in [Form::FieldsOnly, Form::WholeDocument] {
             let writes = self.writes(cluster, write_batch, form, |_| true)?;
@@ -395,59 +319,6 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
             }
         }
         Ok(own)
-    }
-
-    /// Step 3.
-    fn write_here(
-        &self,
-        store: &impl Store,
-        cluster: &Cluster,
-        write_batches: &[WriteBatch],
-        sent: bool,
-    ) -> Result<AfterCommit, Error> {
-        store.commit_durably();
-        let mut after = AfterCommit::default();
-        for write_batch in write_batches {
-            if !write_batch.acknowledged.contains(&cluster.me) {
-                replica::merge(store, self.own_writes(cluster, write_batch)?);
-            }
-
-            let is_owed = |needs: &[Need]| needs.iter().any(|need| !need.nodes.is_empty());
-            let undelivered = self.writes(cluster, write_batch, Form::FieldsOnly, is_owed)?;
-            let mut owed = BTreeMap::<NodeId, u32>::new();
-            for (_, needs) in &undelivered {
-                let nodes: BTreeSet<NodeId> =
-                    needs.iter().flat_map(|need| &need.nodes).copied().collect();
-                nodes.into_iter().for_each(|node| *owed.entry(node).or_default() += 1);
-            }
-            for &node in owed.keys().filter(|&&node| !sent && !self.host.suspects(node)) {
-                let share = share(&undelivered, node);
-                after.bytes += share.iter().map(|write| write.document.bytes()).sum::<usize>();
-                if after.bytes <= AFTER_COMMIT_BYTES {
-                    let envelope = Envelope::new(cluster, node, Request::Merge(share));
-                    after.requests.push((
-                        Destination::of(cluster, node),
-                        envelope,
-                        Receipt { entry: write_batch.entry, node },
-                    ));
-                }
-            }
-            if !owed.is_empty() {
-                let mut writes: Vec<_> = undelivered.into_iter().map(|(write, _)| write).collect();
-                let bytes: usize = writes.iter().map(|write| write.document.bytes()).sum();
-                if !store.outbox_has_room(bytes)
-                    && !write_batch.records.iter().any(|record| is_only_in_outbox(cluster, record))
-                {
-                    writes.clear();
-                }
-                store.append_to_outbox(&OutboxEntry {
-                    id: write_batch.entry,
-                    writes,
-                    owed: owed.into_iter().collect(),
-                });
-            }
-        }
-        Ok(after)
     }
 
     /// Those of the write batch's writes that are wanted, each with what it still needs of other nodes.

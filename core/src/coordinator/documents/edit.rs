@@ -92,7 +92,7 @@ impl<'a, H: Host, S: Spill> Editor<'a, H, S> {
     ) -> Result<(), Error> {
         let Editor { collection, key, level, .. } = *self;
         let (is_empty, wants_skeleton) =
-            (edit.is_empty(), self.own.borrow().is_worth_outlining(collection, key));
+            (edit.is_empty(), self.own.borrow().is_worth_a_skeleton(collection, key));
         let under = committed.as_ref().filter(|_| wants_skeleton).map(|it| it.document.clone());
         let (change, floor) = target.edit_over(committed, edit)?;
         if is_empty {
