@@ -12,7 +12,7 @@ use crate::cluster::quorum::Level;
 use crate::cluster::state::Cluster;
 use crate::coordinator::gather::ask_each;
 use crate::document::version::{Micros, NodeId};
-use crate::ports::host::{Destination, Host};
+use crate::ports::host::{Destination, Host, TimerKind};
 use crate::protocol::message::{Envelope, Failure, Reply, Request};
 use crate::protocol::report::{NodeReport, TaskKind};
 
@@ -104,7 +104,14 @@ impl HealthSurvey {
         let cluster = host.cluster();
         let may_ask = !matches!(obstacle, Some(Obstacle::Fenced | Obstacle::NoLink));
         let members = if may_ask { cluster.member_ids() } else { Vec::new() };
-        let outcomes = ask_each(host, &cluster, &members, &Request::Report, PATIENCE).await;
+        let outcomes = ask_each(
+            host,
+            &cluster,
+            &members,
+            &Request::Report,
+            host.scaled(TimerKind::Patience, PATIENCE),
+        )
+        .await;
         let (mut reports, mut silent) = (Vec::new(), Vec::new());
         for (&node, outcome) in members.iter().zip(outcomes) {
             match outcome {
@@ -117,7 +124,9 @@ impl HealthSurvey {
         let mut missing_connections = Vec::new();
         let question = Envelope::new(&cluster, cluster.me, Request::Peers);
         if may_ask
-            && let Ok(Reply::Peers(peers)) = host.call(Destination::Local, question, PATIENCE).await
+            && let Ok(Reply::Peers(peers)) = host
+                .call(Destination::Local, question, host.scaled(TimerKind::Patience, PATIENCE))
+                .await
         {
             missing_connections
                 .extend(peers.into_iter().filter_map(|it| Some((it.node, it.missing_connection?))));

@@ -10,7 +10,7 @@ use crate::cluster::placement::Placement;
 use crate::cluster::quorum::Level;
 use crate::cluster::state::{Cluster, CollectionId};
 use crate::document::version::NodeId;
-use crate::ports::host::{Destination, Host};
+use crate::ports::host::{Destination, Host, TimerKind};
 use crate::ports::trust::Trust;
 use crate::protocol::gossip::PeerStatus;
 use crate::protocol::message::{Envelope, Failure, Reply, Request};
@@ -119,10 +119,14 @@ async fn peers_once_maintenance_worker_runs(
     host: &impl Host,
     has_maintenance_worker: impl Fn() -> bool,
 ) -> Result<Vec<PeerStatus>, Obstacle> {
-    let (cluster, deadline) = (host.cluster(), host.now() + MAINTENANCE_WORKER_START);
+    let (cluster, deadline) =
+        (host.cluster(), host.now() + host.scaled(TimerKind::Patience, MAINTENANCE_WORKER_START));
     loop {
         let question = Envelope::new(&cluster, cluster.me, Request::Peers);
-        match host.call(Destination::Local, question, PATIENCE).await {
+        match host
+            .call(Destination::Local, question, host.scaled(TimerKind::Patience, PATIENCE))
+            .await
+        {
             Ok(Reply::Peers(peers)) if has_maintenance_worker() => return Ok(peers),
             Ok(_) | Err(Failure::Busy) if host.now() < deadline => host.sleep(POLL).await,
             Ok(_) | Err(Failure::Busy) => return Err(Obstacle::NoMaintenanceWorker),
