@@ -73,12 +73,20 @@ impl Catalog {
     }
 }
 
+/// Making or dropping one collection's table has every process load the catalog again, and a joiner
+/// makes thousands. The state is then as it was, so it is neither read nor decoded again.
+struct LoadedState {
+    /// Tells this version of the row from every other.
+    row: String,
+    stored: Vec<u8>,
+    cluster: Rc<Cluster>,
+}
+
 thread_local! {
     /// The transaction that last called [`shut_out_maintenance_worker`].
     static SHUT_OUT_IN: Cell<Option<u64>> = const { Cell::new(None) };
     static CACHE: RefCell<Option<Rc<Catalog>>> = const { RefCell::new(None) };
-    /// The last state that was loaded, as stored. A change of the tables alone need not decode it again.
-    static DECODED: RefCell<Option<(Vec<u8>, Rc<Cluster>)>> = const { RefCell::new(None) };
+    static LAST_STATE: RefCell<Option<LoadedState>> = const { RefCell::new(None) };
 }
 
 /// None if the extension is not installed in this database.
@@ -170,35 +178,62 @@ fn load() -> Catalog {
     pg::catalog::watch(node_table);
     super::open(|_| {
         super::refusals::refuse_if_of_another_release();
-        let cluster = spi::query("SELECT id, state, database FROM ring_store.node", (), |rows| {
-            let cluster = decode(NodeId(rows[0].get::<i64>(1) as u64), rows[0].get(2));
-            if rows[0].get::<Oid>(3) != pg::catalog::database() && !cluster.is_alone() {
-                error::new(
-                    ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
-                    "this database is a copy of a member of a pg_ring cluster",
-                )
-                .detail("It would act in that member's name, on the same documents.")
-                .hint("DROP EXTENSION pg_ring CASCADE here, and create it again.")
-                .raise();
-            }
-            cluster
-        });
-        // Ids are unsigned here.
-        let sql = "SELECT id, relation::oid FROM ring_store.collections ORDER BY id < 0, id";
-        let mut tables =
-            spi::rows(sql, (), |row| (CollectionId(row.get::<i64>(1) as u64), row.optional(2)));
-        tables.retain(|(id, _)| !super::drafts::is_empty(*id));
+        let (cluster, tables) = (load_state(), load_tables());
         let collation = spi::query("SELECT ring_store.collation()", (), |rows| rows[0].get(1));
         Catalog { cluster, tables, owners: RefCell::default(), collation, node_table }
     })
 }
 
-fn decode(me: NodeId, stored: Vec<u8>) -> Rc<Cluster> {
-    let known = DECODED.take().filter(|(bytes, cluster)| cluster.me == me && *bytes == stored);
-    let decode = || Cluster::new(me, State::from_stored(&stored).or_raise());
-    let cluster = known.map_or_else(decode, |(_, cluster)| cluster);
-    DECODED.set(Some((stored, cluster.clone())));
+fn load_state() -> Rc<Cluster> {
+    let sql = "SELECT id, database, row_version, CASE WHEN row_version <> $1 THEN state END
+               FROM ring_store.node, concat(node.tableoid, node.ctid, node.xmin) AS row_version";
+    let last = LAST_STATE.take();
+    let last_row = last.as_ref().map_or("", |last| &last.row).to_owned();
+    let (me, database, row, stored) = spi::query(sql, (last_row,), |rows| {
+        let me = NodeId(rows[0].get::<i64>(1) as u64);
+        (me, rows[0].get::<Oid>(2), rows[0].get(3), rows[0].optional::<Vec<u8>>(4))
+    });
+    // A vote writes the row too, and leaves the state alone.
+    let is_same = |last: &LoadedState| {
+        last.cluster.me == me && stored.as_ref().is_none_or(|stored| *stored == last.stored)
+    };
+    let loaded = match last.filter(is_same) {
+        Some(last) => LoadedState { row, ..last },
+        None => {
+            let stored = stored.expect("a row that has changed comes with its state");
+            let cluster = Cluster::new(me, State::from_stored(&stored).or_raise());
+            LoadedState { row, stored, cluster }
+        }
+    };
+    let cluster = loaded.cluster.clone();
+    LAST_STATE.set(Some(loaded));
+    if database != pg::catalog::database() && !cluster.is_alone() {
+        error::new(
+            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+            "this database is a copy of a member of a pg_ring cluster",
+        )
+        .detail("It would act in that member's name, on the same documents.")
+        .hint("DROP EXTENSION pg_ring CASCADE here, and create it again.")
+        .raise();
+    }
     cluster
+}
+
+/// As two arrays that are sorted here, which costs a fraction of a sorted row for each collection.
+fn load_tables() -> Vec<(CollectionId, Option<Oid>)> {
+    let sql = "SELECT array_agg(id), array_agg(relation::oid) FROM ring_store.collections";
+    let (ids, relations): (Vec<i64>, Vec<Option<Oid>>) = spi::query(sql, (), |rows| {
+        (rows[0].optional(1).unwrap_or_default(), rows[0].optional(2).unwrap_or_default())
+    });
+    let mut tables: Vec<_> =
+        ids.into_iter().map(|id| CollectionId(id as u64)).zip(relations).collect();
+    tables.sort_unstable_by_key(|(id, _)| *id);
+    for id in super::drafts::empty_ids() {
+        if let Ok(at) = tables.binary_search_by_key(&id, |(id, _)| *id) {
+            tables.remove(at);
+        }
+    }
+    tables
 }
 
 pub fn announce_change() {

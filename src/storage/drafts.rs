@@ -57,6 +57,12 @@ pub fn with_origin(origin: CollectionId) -> Option<CollectionDraft> {
     latest(|draft| draft.collection.origin == origin)
 }
 
+/// Each id for which [`is_empty`] holds.
+pub(super) fn empty_ids() -> Vec<CollectionId> {
+    let id = |draft: &CollectionDraft| draft.is_empty.then_some(draft.collection.id);
+    DRAFTS.with_borrow(|drafts| drafts.iter().filter_map(id).collect())
+}
+
 pub fn is_empty(id: CollectionId) -> bool {
     latest(|draft| draft.is_empty && draft.collection.id == id).is_some()
 }

@@ -32,10 +32,15 @@ pub async fn catch_up(host: &impl Host) -> Result<(), Error> {
             let agrees = |reply| matches!(reply, Reply::Backlog(_)).then_some(());
             gather.run(host, |_| Request::Backlog, agrees).await?;
         }
-        Ok(Cluster::new(cluster.me, cluster.state.clone()))
+        // Every declaration comes here, and copying a large state would be much of its cost.
+        let is_news = host.cluster().epoch < cluster.epoch;
+        Ok(is_news.then(|| Cluster::new(cluster.me, cluster.state.clone())))
     })
     .await?;
-    if host.cluster().epoch < latest.epoch { install_here(host, &latest).await } else { Ok(()) }
+    match latest {
+        Some(latest) => install_here(host, &latest).await,
+        None => Ok(()),
+    }
 }
 
 pub struct Dump {
