@@ -13,6 +13,7 @@ use crate::cluster::Cluster;
 use crate::installation::INSTALLATION;
 use crate::port::Port;
 use crate::sql::Sql;
+use crate::timers::Timer;
 
 pub(crate) struct Formed {
     /// Has a data directory under each node's name.
@@ -37,7 +38,9 @@ impl Formed {
     }
 
     fn form(plan: &ClusterBuilder, stack: PathBuf) -> Self {
-        let mut plain = ClusterBuilder::new(plan.nodes).joined(plan.joined).without_proxies();
+        let plain = ClusterBuilder::new(plan.nodes).joined(plan.joined).without_proxies();
+        // No other cluster can call these nodes, so they need not listen for one for long.
+        let mut plain = plain.timers(Timer::Period, 0.1);
         plain.sites.clone_from(&plan.sites);
         let cluster = Cluster::form(&plain);
         let draft = INSTALLATION.new_home("formed").keep();

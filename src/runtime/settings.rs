@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, PostgresGucEnum};
 use ring_core::cluster::quorum::Level;
+use ring_core::ports::host::TimerKind;
 use ring_core::ports::task_store::Policy;
 
 use crate::pg;
@@ -218,6 +219,17 @@ pub fn is_standalone() -> bool {
 
 pub fn timeout() -> Duration {
     Duration::from_millis(TIMEOUT_MILLIS.get().unsigned_abs().into())
+}
+
+/// How long a fixed timer lasts. Only the tests' build can make that differ from `usual`.
+pub fn scaled(kind: TimerKind, usual: Duration) -> Duration {
+    #[cfg(feature = "testing")]
+    return super::testing::scaled(kind, usual);
+    #[cfg(not(feature = "testing"))]
+    {
+        let _ = kind;
+        usual
+    }
 }
 
 pub fn policy() -> Policy {

@@ -7,8 +7,9 @@ use std::time::Instant;
 use pgrx::PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED;
 use pgrx::pg_extern;
 use ring_core::coordinator::query::WORK_TIME;
+use ring_core::ports::host::TimerKind;
 
-use crate::runtime::error;
+use crate::runtime::{error, settings};
 
 /// An expression that is true once the time is up.
 pub(super) const IS_LATE: &str = "ring_store.is_late()";
@@ -31,7 +32,7 @@ fn is_late() -> bool {
         FIRST_ROW_AT.set(Some(Instant::now()));
         return false;
     };
-    first.elapsed() >= WORK_TIME
+    first.elapsed() >= settings::scaled(TimerKind::Patience, WORK_TIME)
 }
 
 #[pg_extern]

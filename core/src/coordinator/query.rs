@@ -12,7 +12,7 @@ use crate::cluster::state::{Cluster, CollectionId};
 use crate::document::key::Span;
 use crate::document::token::SLOTS;
 use crate::document::version::NodeId;
-use crate::ports::host::Host;
+use crate::ports::host::{Host, TimerKind};
 use crate::ports::stats::{StatsKind, Timer};
 use crate::protocol::message::{Reply, Request};
 use crate::query::{Aggregation, Content, Partial, Query, Question, Summary, TopN};
@@ -129,7 +129,7 @@ impl Summaries {
             Ok((SummaryRun { partials, disputed }, most_copies.unwrap_or(0), was_declined))
         })
         .await?;
-        if was_declined && host.now() >= began + WORK_TIME {
+        if was_declined && host.now() >= began + host.scaled(TimerKind::Patience, WORK_TIME) {
             return Ok(Some(self.back_off(slots.len())));
         }
         (self.next_slot, self.slots_to_give_up) = (slots.end, 1);

@@ -281,7 +281,8 @@ mod long {
 
     #[test]
     fn work_on_large_documents_is_split_into_requests_that_end_in_time() {
-        let cluster = Cluster::start(2);
+        // A request must get no more time than in a release.
+        let cluster = Cluster::builder(2).timers(pgrx_tests::Timer::Patience, 1.0).start();
         let mut a = cluster.client("a");
         a.run("SELECT ring.create_collection('docs', replicas => 1, partition_by => '{p}')");
         // One slot of the other node holds half, so that aggregating even that alone is too much.

@@ -17,7 +17,7 @@ use pgrx::PgSqlErrorCode::{ERRCODE_IO_ERROR, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_
 use ring_core::admin::health::readiness::Obstacle;
 use ring_core::cluster::state::Cluster;
 use ring_core::document::version::{NodeId, micros};
-use ring_core::ports::host::Instant;
+use ring_core::ports::host::{Instant, TimerKind};
 use ring_core::transport::gossip;
 use uuid::Uuid;
 
@@ -137,7 +137,7 @@ fn begin_listening() -> Option<Instant> {
 
 /// Returns whether another cluster has called since then.
 fn listen(since: Instant) -> bool {
-    let until = since + ROUNDS_OF_LISTENING * gossip::INTERVAL;
+    let until = since + settings::scaled(TimerKind::Period, ROUNDS_OF_LISTENING * gossip::INTERVAL);
     let was_called = || shared().this_database().mistaken_at.load(SeqCst) >= micros(since);
     while !was_called() && os::now() < until {
         pg::wait::for_latch(until.min(os::now() + gossip::INTERVAL / 10));
