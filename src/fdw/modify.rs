@@ -13,7 +13,7 @@ use pgrx::pg_sys::{self, CmdType, EState, ModifyTableState, Oid, ResultRelInfo, 
 use pgrx::{PgMemoryContexts, pg_guard};
 use ring_core::cluster::error::Error;
 use ring_core::cluster::quorum::Level;
-use ring_core::cluster::state::CollectionId;
+use ring_core::cluster::state::{CollectionId, OnDuplicate};
 use ring_core::coordinator::write_set::{Edit, PendingChange};
 use ring_core::document::json::Json;
 use ring_core::document::key::Key;
@@ -23,6 +23,7 @@ use super::nodes::items;
 use super::row;
 use super::scan::LAST_TARGET;
 use crate::pg::jsonb::{self, JsonbArgument};
+use crate::pg::role::{self, Privilege};
 use crate::runtime::error::{NEW_ID_HINT, OrRaise, unsupported};
 use crate::runtime::settings;
 use crate::storage::catalog::Found;
@@ -42,6 +43,9 @@ struct Modify {
     level: Level,
     insert: Insert,
     skips_duplicates: bool,
+    /// The role that must have `UPDATE` before a row may replace a document. None once that is known,
+    /// and where no row can.
+    unchecked_replacer: Option<Oid>,
     /// Where the plan's rows have the old row. Zero for a column that they lack.
     old_id: i16,
     old_doc: i16,
@@ -137,7 +141,9 @@ unsafe fn set_up<'t>(node: *mut ModifyTableState, table: *mut ResultRelInfo) -> 
         let (collection, level) =
             (row::collection_of((*table).ri_RelationDesc), settings::write_level());
         let insert = Insert::new(collection.clone(), level);
+        let replaces = collection.definition.on_duplicate == OnDuplicate::Replace;
         let modify = Modify {
+            unchecked_replacer: replaces.then(|| role::checked_role((*node).ps.state, table)),
             changed: Changed::shared((*node).ps.state, collection.id),
             collection,
             level,
@@ -184,6 +190,10 @@ pub unsafe extern "C-unwind" fn insert(
         let new = modify.new_document(slot);
         let (id, expires_at) = (new.key.id, new.body.expires_at);
         if !modify.skips_duplicates {
+            // It is an upsert, and like `ON CONFLICT DO UPDATE` takes both privileges.
+            if let Some(role) = modify.unchecked_replacer.take_if(|_| !new.is_fresh) {
+                role::require_of(role, (*(*table).ri_RelationDesc).rd_id, Privilege::Update);
+            }
             modify.insert.add(new);
         } else if modify.insert.add_unless_present(vec![new]) == [false] {
             return null_mut();

@@ -238,3 +238,23 @@ pub unsafe fn foreign_upper_path(
         .cast()
     }
 }
+
+/// The role whose privileges count for a statement's target: the owner of a view that leads to it, or
+/// else the current one.
+///
+/// # Safety
+/// `table` is a result relation of the live `state`.
+pub unsafe fn checked_role(state: *mut pg_sys::EState, table: *mut pg_sys::ResultRelInfo) -> Oid {
+    // SAFETY: the caller's promise. A collection is never a partition, so it is in the range table.
+    unsafe {
+        #[cfg(feature = "pg15")]
+        return {
+            let index = (*table).ri_RangeTableIndex as usize - 1;
+            let entry = (*(*(*state).es_range_table).elements.add(index)).ptr_value;
+            let role = (*entry.cast::<pg_sys::RangeTblEntry>()).checkAsUser;
+            if role == Oid::INVALID { pg_sys::GetUserId() } else { role }
+        };
+        #[cfg(not(feature = "pg15"))]
+        return pg_sys::ExecGetResultRelCheckAsUser(table, state);
+    }
+}

@@ -6,6 +6,7 @@ use std::ffi::CStr;
 
 use pgrx::pg_sys::{self, AclResult, ObjectType, Oid};
 
+pub use super::compat::checked_role;
 use super::{c_string, compat, copy_c_string};
 
 #[derive(Clone, Copy)]
@@ -58,16 +59,24 @@ pub fn owns(table: Oid) -> bool {
 }
 
 pub fn has(table: Oid, privilege: Privilege) -> bool {
+    is_held_by(current(), table, privilege)
+}
+
+fn is_held_by(role: Oid, table: Oid, privilege: Privilege) -> bool {
     // SAFETY: a catalog look-up, which raises an error for an unknown table.
     unsafe {
-        pg_sys::pg_class_aclcheck(table, current(), privilege as pg_sys::AclMode)
+        pg_sys::pg_class_aclcheck(table, role, privilege as pg_sys::AclMode)
             == AclResult::ACLCHECK_OK
     }
 }
 
 /// Raises Postgres's usual error unless the current role has the privilege.
 pub fn require(table: Oid, privilege: Privilege) {
-    if !has(table, privilege) {
+    require_of(current(), table, privilege);
+}
+
+pub fn require_of(role: Oid, table: Oid, privilege: Privilege) {
+    if !is_held_by(role, table, privilege) {
         // SAFETY: the check raises an error for an unknown table, so this one has a name.
         unsafe {
             pg_sys::aclcheck_error(

@@ -14,6 +14,7 @@ mod passwords;
 mod peer;
 mod privileges;
 mod publications;
+mod replacing;
 mod revoking;
 #[path = "../../../core/tests/fuzz/samples.rs"]
 mod samples;
