@@ -114,6 +114,27 @@ BEGIN
 END
 $$;
 
+-- Leaves a table with its owner's privileges, and no others.
+CREATE FUNCTION ring_store.reset_privileges(foreign_table regclass)
+    RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    holder text;
+BEGIN
+    FOR holder IN
+        SELECT DISTINCT CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END
+        FROM pg_class class,
+             LATERAL (SELECT relacl UNION ALL SELECT attacl FROM pg_attribute WHERE attrelid = class.oid) AS acls (acl),
+             aclexplode(acl)
+        WHERE class.oid = foreign_table AND grantee <> relowner
+    LOOP
+        EXECUTE format('REVOKE ALL ON %s FROM %s CASCADE', foreign_table, holder);
+    END LOOP;
+    FOR holder IN SELECT relowner::regrole FROM pg_class WHERE oid = foreign_table AND relacl IS NOT NULL LOOP
+        EXECUTE format('GRANT ALL ON %s TO %s', foreign_table, holder);
+    END LOOP;
+END
+$$;
+
 CREATE FUNCTION ring_store.create_foreign_table(collection bigint, owner text)
     RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET role = none AS $$
 DECLARE
@@ -128,15 +149,12 @@ BEGIN
                  THEN role ELSE current_user END);
         EXECUTE format('GRANT USAGE ON SCHEMA %I TO %I', entry.schema, role);
     END IF;
-    -- Made by its owner, the table gets the owner's default privileges.
-    IF has_schema_privilege(role, entry.schema, 'CREATE') THEN
-        PERFORM set_config('role', role, true);
-    END IF;
     EXECUTE format(
         'CREATE FOREIGN TABLE %s (id uuid, doc jsonb, expires_at timestamptz) SERVER pg_ring',
         full_name);
-    SET LOCAL role = none;
     EXECUTE format('ALTER FOREIGN TABLE %s OWNER TO %I', full_name, role);
+    -- The cluster's state gives all privileges, and this server's default ones must add none.
+    PERFORM ring_store.reset_privileges(full_name::regclass);
     UPDATE ring_store.collections SET relation = full_name::regclass WHERE id = collection;
 END
 $$;

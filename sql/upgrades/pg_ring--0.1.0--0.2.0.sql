@@ -193,6 +193,54 @@ ALTER EVENT TRIGGER pg_ring_guard_publications ENABLE ALWAYS;
 REVOKE ALL ON FUNCTION ring_store.check_publications, ring_store.guard_publications FROM PUBLIC;
 GRANT EXECUTE ON FUNCTION ring_store.check_publications, ring_store.guard_publications TO ring_owner;
 
+-- A node's own default privileges give nothing on a collection that another node creates.
+CREATE FUNCTION ring_store.reset_privileges(foreign_table regclass)
+    RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    holder text;
+BEGIN
+    FOR holder IN
+        SELECT DISTINCT CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END
+        FROM pg_class class,
+             LATERAL (SELECT relacl UNION ALL SELECT attacl FROM pg_attribute WHERE attrelid = class.oid) AS acls (acl),
+             aclexplode(acl)
+        WHERE class.oid = foreign_table AND grantee <> relowner
+    LOOP
+        EXECUTE format('REVOKE ALL ON %s FROM %s CASCADE', foreign_table, holder);
+    END LOOP;
+    FOR holder IN SELECT relowner::regrole FROM pg_class WHERE oid = foreign_table AND relacl IS NOT NULL LOOP
+        EXECUTE format('GRANT ALL ON %s TO %s', foreign_table, holder);
+    END LOOP;
+END
+$$;
+
+REVOKE ALL ON FUNCTION ring_store.reset_privileges FROM PUBLIC;
+GRANT EXECUTE ON FUNCTION ring_store.reset_privileges TO ring_owner;
+
+CREATE OR REPLACE FUNCTION ring_store.create_foreign_table(collection bigint, owner text)
+    RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET role = none AS $$
+DECLARE
+    entry ring_store.collections := (SELECT c FROM ring_store.collections c WHERE id = collection);
+    full_name text := format('%I.%I', entry.schema, entry.name);
+    -- Roles differ between servers. Without the owner's, the table stays the superuser's.
+    role name := coalesce((SELECT rolname FROM pg_roles WHERE rolname = owner), current_user);
+BEGIN
+    IF to_regnamespace(quote_ident(entry.schema)) IS NULL THEN
+        EXECUTE format('CREATE SCHEMA %I AUTHORIZATION %I', entry.schema,
+            CASE WHEN has_database_privilege(role, current_database(), 'CREATE')
+                 THEN role ELSE current_user END);
+        EXECUTE format('GRANT USAGE ON SCHEMA %I TO %I', entry.schema, role);
+    END IF;
+    EXECUTE format(
+        'CREATE FOREIGN TABLE %s (id uuid, doc jsonb, expires_at timestamptz) SERVER pg_ring',
+        full_name);
+    EXECUTE format('ALTER FOREIGN TABLE %s OWNER TO %I', full_name, role);
+    -- The cluster's state gives all privileges, and this server's default ones must add none.
+    PERFORM ring_store.reset_privileges(full_name::regclass);
+    UPDATE ring_store.collections SET relation = full_name::regclass WHERE id = collection;
+END
+$$;
+
 -- Owners are applied like grants, and both by the role's name.
 ALTER TABLE ring_store.applied_grants
     ALTER role TYPE name USING CASE role WHEN 0 THEN 'public' ELSE pg_get_userbyid(role) END;

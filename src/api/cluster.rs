@@ -13,9 +13,9 @@ use crate::pg::os;
 use crate::runtime::error::{OrRaise, bad_argument, required};
 use crate::storage::incarnation::displacement;
 use crate::storage::{self, node};
-use crate::txn::cluster;
 use crate::txn::declarations::{Then, now_or_at_commit};
 use crate::txn::transaction::CREATED_EXTENSION;
+use crate::txn::{cluster, rights};
 
 const LONGEST_NAME: usize = 255;
 
@@ -39,6 +39,7 @@ fn init(
     let candidate = candidate(address, name, site(dc, zone, weight)(Site::default()));
     now_or_at_commit("init", Then::Anything, move |_| {
         displacement::take_over(&storage::catalog::current().cluster, || {
+            rights::adopt_tables();
             cluster::change(c"ring.init", async |host| membership::init(host, &candidate).await)
                 .or_raise()
         });

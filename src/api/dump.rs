@@ -34,6 +34,21 @@ fn dump_rows(
         if !role::has_privileges_of("pg_read_all_data") {
             role::require(catalog.require_table(collection), Privilege::Select);
         }
+        // A restore goes by the table's owner.
+        if let Some((table, epoch)) =
+            catalog.foreign_table(collection.id).zip(collection.owner_epoch())
+            && !storage::rights::has_applied_owner(table, epoch)
+        {
+            let message = format!(
+                "collection \"{}\" still has its former owner on this node",
+                collection.name
+            );
+            error::new(ERRCODE_OBJECT_IN_USE, message)
+                .hint(
+                    "It changes hands once no transaction here uses it. Take the dump again then.",
+                )
+                .raise();
+        }
     }
     let has_table = |id| catalog.foreign_table(id).is_some_and(|it| defined.contains(&Some(it)));
     let mut dump = Dump::new(&catalog.cluster, os::wall_clock(), has_table);

@@ -19,7 +19,7 @@ use crate::pg;
 use crate::runtime::error::{self, OrRaise, required};
 use crate::storage::incarnation::displacement;
 use crate::storage::{self, Tables, catalog, pending_restores, tables};
-use crate::txn::host;
+use crate::txn::{host, rights};
 
 #[pg_extern]
 fn restore_row(format: Option<i32>, entry: Option<&str>, doc: Option<&str>) {
@@ -57,16 +57,21 @@ fn load(tables: &Tables, record: &DocumentRecord, content: Option<&str>) -> Resu
 fn finish(manifest: &Manifest) {
     catalog::shut_out_maintenance_worker();
     require_new_cluster();
+    let restorer = pg::role::current_name();
     storage::open(|tables| {
         let own = tables.cluster();
         let mut state =
             manifest.state_after(&own, |id| pending_restores::count(tables, id)).or_raise();
         pending_restores::end(tables, &manifest.collections);
-        // Nodes that join later give the table to this role, which --no-owner has changed.
-        for collection in &mut state.collections {
-            if let Some(owner) = pending_restores::table_owner(tables, collection.id) {
-                collection.owner = owner;
-            }
+        // The dump's own statements say who owns a table and may use it, so `--no-owner` and
+        // `--no-acl` hold. Those that are yet to come are declared like any others.
+        let epoch = state.epoch;
+        for collection in state.collections.iter_mut().filter(|it| it.hidden.is_none()) {
+            let access =
+                pending_restores::table(tables, collection.id).and_then(storage::rights::of);
+            collection.owner = access.as_ref().map_or(&restorer, |it| &it.owner).clone();
+            let changes = access.map(|access| rights::changes_to_match(collection, &access));
+            changes.iter().flatten().for_each(|right| collection.set_right(right, epoch));
         }
         tables.install(own.me, &state);
     });

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 
+use pgrx::pg_sys::Oid;
 use ring_core::admin::dump::Listing;
 use ring_core::cluster::state::{Collection, CollectionId};
 use ring_core::document::codec::STORED;
@@ -69,8 +70,7 @@ pub fn end(_: &Tables, listings: &[Listing]) {
 }
 
 /// After [`end`]. None if the collection took over no table.
-pub fn table_owner(_: &Tables, collection: CollectionId) -> Option<String> {
-    let sql = "SELECT pg_get_userbyid(relowner)::text FROM ring_store.collections
-               JOIN pg_class ON pg_class.oid = relation WHERE id = $1";
-    spi::rows(sql, (collection.0 as i64,), |row| row.get(1)).pop()
+pub fn table(_: &Tables, collection: CollectionId) -> Option<Oid> {
+    let sql = "SELECT relation::oid FROM ring_store.collections WHERE id = $1";
+    spi::rows(sql, (collection.0 as i64,), |row| row.optional(1)).pop()?
 }

@@ -92,6 +92,12 @@ fn apply_these(table: Oid, collection: &Collection, rights: Vec<Grant>) {
     });
 }
 
+/// Takes from the table all but its owner's privileges.
+pub(super) fn reset(table: Oid) {
+    let reset = || spi::execute("SELECT ring_store.reset_privileges($1)", (table,));
+    as_own_work(|| role::acting_as(role::BOOTSTRAP_SUPERUSER, reset));
+}
+
 /// So that a transaction sees its own `ring.grant` and `ring.revoke`.
 pub fn set_here(table: Oid, role: &str, privileges: &[&str], is_granted: bool) {
     let sql = "SELECT format(CASE WHEN $4 THEN 'GRANT %s ON %s TO %I' ELSE 'REVOKE %s ON %s FROM %I CASCADE' END,
@@ -155,9 +161,22 @@ pub fn tables_in(schemas: Vec<String>) -> Vec<Oid> {
     spi::rows(sql, (schemas,), |row| row.get(1))
 }
 
-/// The foreign tables that these roles own or have privileges on.
+/// The foreign tables that these roles own or have privileges on. Postgres records no dependency on
+/// the bootstrap superuser, so owners are looked up apart.
 pub fn tables_of(roles: Vec<Oid>) -> Vec<Oid> {
-    let sql = "SELECT DISTINCT ftrelid FROM pg_shdepend JOIN pg_foreign_table ON ftrelid = objid
-               WHERE dbid = $1 AND classid = 'pg_class'::regclass AND refobjid = ANY ($2)";
+    let sql = "SELECT ftrelid FROM pg_shdepend JOIN pg_foreign_table ON ftrelid = objid
+               WHERE dbid = $1 AND classid = 'pg_class'::regclass AND refobjid = ANY ($2)
+               UNION SELECT oid FROM pg_class WHERE relkind = 'f' AND relowner = ANY ($2)";
     spi::rows(sql, (pg::catalog::database(), roles), |row| row.get(1))
+}
+
+/// Another database with the extension, in which the role owns a table or has privileges on one. Only
+/// a session of that database could tell whether it is a collection's.
+pub fn other_database_of(role: &str) -> Option<String> {
+    let sql = "WITH holders AS (SELECT dbid, classid, rolname FROM pg_shdepend
+                                JOIN pg_roles ON pg_roles.oid = refobjid AND refclassid = 'pg_authid'::regclass)
+               SELECT datname::text FROM pg_database WHERE oid <> $1
+                 AND oid IN (SELECT dbid FROM holders WHERE rolname = $2 AND classid = 'pg_class'::regclass)
+                 AND oid IN (SELECT dbid FROM holders WHERE rolname = 'ring_owner')";
+    spi::rows(sql, (pg::catalog::database(), role), |row| row.get(1)).pop()
 }

@@ -41,6 +41,8 @@ pub fn set_aside_one(_: &Tables, collection: CollectionId) {
         let arguments = (collection.0 as i64, copies_name(collection));
         spi::execute("SELECT ring_store.set_aside($1, $2)", arguments);
     }
+    // The state that it is about to get may never have had some of its grants.
+    catalog::current().foreign_table(collection).inspect(|&table| super::rights::reset(table));
 }
 
 /// The maintenance worker goes on with the other collections before it serves another request. The grants are made
@@ -62,7 +64,7 @@ pub fn create_foreign_table(collection: &Collection) {
     let arguments = (collection.id.0 as i64, collection.owner.as_str());
     spi::execute("SELECT ring_store.create_foreign_table($1, $2)", arguments);
     catalog::announce_change();
-    // Or this server's default privileges could give for a moment what has been revoked.
+    // So that the table never shows without its privileges.
     if let Some(table) = catalog::current().foreign_table(collection.id)
         && !collection.grants.is_empty()
     {

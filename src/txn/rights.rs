@@ -1,17 +1,20 @@
 //! Turns what a statement does to the owner and the privileges of a collection's table into
 //! declarations, so that it holds on every node once it commits.
+//!
+//! A table gets no right that the cluster's state lacks, so what the state cannot hold is refused. Only
+//! before `ring.init` is the table itself the authority: that call brings the state into step with it.
 
 use std::collections::BTreeSet;
 
-use pgrx::PgSqlErrorCode::ERRCODE_WARNING;
+use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 use pgrx::pg_sys::Oid;
 use ring_core::cluster::error::Error;
-use ring_core::cluster::state::{Collection, Grant};
-use ring_core::control::declarations::Alteration;
+use ring_core::cluster::state::{Collection, Grant, State};
+use ring_core::control::declarations::{Alteration, Declaration, Origins, commit};
 
-use super::declarations;
-use crate::pg::role;
-use crate::runtime::error::{self, UserError, unsupported};
+use super::{cluster, declarations};
+use crate::pg::{self, role};
+use crate::runtime::error::{self, OrRaise, UserError, unsupported};
 use crate::runtime::settings;
 use crate::storage::catalog;
 use crate::storage::drafts::{self, Cause};
@@ -58,42 +61,126 @@ pub fn declare(table: Oid, owner: Option<String>, changes: Vec<Grant>) {
 
 /// Those that the creator's default privileges have given to a new table.
 pub fn declare_defaults(table: Oid) {
-    let Access { owner, privileges, .. } = rights::of(table).expect("the table was just made");
-    let given = privileges.iter().filter(|(role, _)| *role != owner);
-    let grants = given.map(|(role, privilege)| Grant::new(role, privilege, true)).collect();
-    declare(table, None, leaving_schema_closed(table, grants));
+    let access = rights::of(table).expect("the table was just made");
+    let collection = declarations::as_declared(&catalog::collection_behind(table));
+    if !access.others.is_empty() && can_have_peers(&catalog::current().cluster) {
+        partial_refusal(&collection)
+            .hint("Take the grant option out of the creator's defaults, with ALTER DEFAULT PRIVILEGES.")
+            .raise();
+    }
+    declare(table, None, changes_to_match(&collection, &access));
+}
+
+/// Those that give `collection` the privileges of a table.
+pub fn changes_to_match(collection: &Collection, access: &Access) -> Vec<Grant> {
+    let changes = collection.changes_to_match(&access.privileges);
+    collection.leaving_schema_closed(changes, &access.schema_users)
+}
+
+fn can_have_peers(state: &State) -> bool {
+    state.first_member().address.is_some()
+}
+
+/// For `ring.init`. The tables may have changed without the state: under 0.1.0, or in a restore that
+/// took a member's place.
+pub fn adopt_tables() {
+    let catalog = catalog::current();
+    if can_have_peers(&catalog.cluster) {
+        return;
+    }
+    let mut batch = Vec::new();
+    for collection in catalog.cluster.users_collections() {
+        // One that this transaction has created gets its table later in the commit.
+        let name = &collection.name;
+        let is_ours = |table: &Oid| catalog.collection_of(*table).is_some();
+        let created = || pg::catalog::relation(&name.schema, &name.table).filter(is_ours);
+        let table = catalog.foreign_table(collection.id).or_else(created);
+        let Some(access) = table.and_then(rights::of) else { continue };
+        if let Some((role, _)) = access.others.first() {
+            partial_refusal(collection)
+                .hint(format!(
+                    "Revoke the whole privilege from role \"{role}\", and call ring.init again."
+                ))
+                .raise();
+        }
+        let origin = collection.origin;
+        let mut alter =
+            |alteration| batch.push(Declaration::Alter { origin, owner: None, alteration });
+        let mut collection = collection.clone();
+        if collection.owner != access.owner {
+            collection.set_owner(&access.owner, catalog.cluster.epoch);
+            alter(Alteration::Owner(access.owner.clone()));
+        }
+        let changes = changes_to_match(&collection, &access);
+        if !changes.is_empty() {
+            alter(Alteration::Rights(changes));
+        }
+    }
+    if !batch.is_empty() {
+        let agree = async |host: &_| commit(host, &batch, &mut Origins::default()).await;
+        cluster::change(c"ring.init", agree).or_raise();
+    }
+}
+
+/// A role belongs to the whole server, but only a session of their database can move its rights on
+/// collections to a new name.
+pub fn check_rename(name: &str) {
+    if let Some(database) = rights::other_database_of(name) {
+        unsupported(format!("role \"{name}\" may have rights on collections in database \"{database}\""))
+            .detail("Other nodes know it by its name, and would not hear of the change.")
+            .hint("Rename it while connected to that database. If it has rights in several with pg_ring, create a role of the new name and hand them over.")
+            .raise();
+    }
 }
 
 /// Runs the statement, which may touch these foreign tables of our server.
 pub fn follow(statement: &Statement, mut tables: Vec<Oid>, run: impl FnOnce()) {
     tables.sort_by_key(|table| table.to_u32());
     tables.dedup();
-    let catalog = catalog::current();
-    tables.retain(|&table| match drafts::behind(table) {
-        Some(draft) => draft.cause != Cause::Dropped,
-        None => catalog.collection_of(table).is_some(),
-    });
+    tables.retain(has_collection);
     if tables.is_empty() {
         return run();
     }
-    if settings::is_standalone()
+    let catalog = catalog::current();
+    let is_displaced = displacement::is_claimed_by_another(&catalog.cluster);
+    if is_displaced && !can_have_peers(&catalog.cluster) && !catalog.is_rejoining() {
+        // As in a restore. It serves nothing before `ring.init`, which adopts the changes.
+        return run();
+    }
+    if is_displaced
+        || settings::is_standalone()
         || catalog.cluster.check_member().is_err()
         || catalog.is_rejoining()
-        || displacement::is_claimed_by_another(&catalog.cluster)
     {
-        run();
-        return error::new(ERRCODE_WARNING, "privileges on collections change on this node only")
+        if matches!(statement, Statement::SchemaRevoke) {
+            return run();
+        }
+        let message = "privileges on collections cannot be changed through this node";
+        error::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, message)
             .detail("It is not acting as a member of its cluster.")
-            .warn();
+            .hint("Use a member. On a node that has left for good, drop the extension first.")
+            .raise();
     }
     // The privileges of a schema are one server's, and must not need the others.
     if !matches!(statement, Statement::SchemaRevoke) {
         declarations::prepare_for_rights();
+        // That may have brought news of a drop.
+        tables.retain(has_collection);
     }
     let watched: Vec<_> = tables.into_iter().filter_map(|it| Watched::new(statement, it)).collect();
     run();
-    let is_alone = catalog::current().cluster.is_alone();
-    watched.into_iter().for_each(|watched| watched.declare(statement, is_alone));
+    watched.into_iter().for_each(|watched| watched.declare(statement));
+}
+
+/// A reader can keep a dropped collection's table for any time. A node that is rejoining cannot yet
+/// tell which are dropped.
+fn has_collection(table: &Oid) -> bool {
+    let catalog = catalog::current();
+    let exists = |id| catalog.cluster.collection(id).is_ok() || catalog.is_rejoining();
+    match drafts::behind(*table) {
+        Some(draft) => draft.cause != Cause::Dropped,
+        None => catalog.collection_of(*table).is_some_and(exists),
+    }
 }
 
 struct Watched {
@@ -105,11 +192,6 @@ struct Watched {
 
 impl Watched {
     fn new(statement: &Statement, table: Oid) -> Option<Watched> {
-        // A reader can keep a dropped collection's table for any time.
-        if drafts::behind(table).is_none() {
-            let catalog = catalog::current();
-            catalog.cluster.collection(catalog.collection_of(table)?).ok()?;
-        }
         let collection = catalog::collection_behind(table);
         let has_authority = match statement {
             Statement::Roles => true,
@@ -125,7 +207,7 @@ impl Watched {
         Some(Watched { table, has_authority, before: rights::of(table)? })
     }
 
-    fn declare(self, statement: &Statement, is_alone: bool) {
+    fn declare(self, statement: &Statement) {
         let Watched { table, has_authority, before } = self;
         let Some(after) = rights::of(table) else { return };
         let (mut named, mut owner) = (BTreeSet::new(), None);
@@ -134,8 +216,11 @@ impl Watched {
             Statement::Privileges { is_grant, named: all, is_partial } => {
                 let is_local = (has_authority && *is_partial)
                     || after.others != before.others && !has_authority;
-                if is_local && !is_alone && (*is_grant || has_authority) {
-                    refuse_partial(table);
+                let needs_state = can_have_peers(&catalog::current().cluster);
+                if is_local && needs_state && (*is_grant || has_authority) {
+                    partial_refusal(&catalog::collection_behind(table))
+                        .hint("Have its owner grant or revoke the whole privilege, or grant on a view.")
+                        .raise();
                 }
                 if *is_grant && *is_partial && revokes_at_commit(table) {
                     let message = "a grant on columns or with grant option cannot follow a REVOKE in one transaction";
@@ -155,7 +240,10 @@ impl Watched {
             |role: &String| owner.is_some() && [&before.owner, &after.owner].contains(&role);
         named.extend(changed.filter(|(role, _)| !is_handed_over(role)).cloned());
         let word = |it: &(String, String)| Grant::new(&it.0, &it.1, after.privileges.contains(it));
-        declare(table, owner, leaving_schema_closed(table, named.iter().map(word).collect()));
+        let declared = declarations::as_declared(&catalog::collection_behind(table));
+        // Unlike `ring.grant`, a plain `GRANT` gives no `USAGE` on the schema.
+        let changes = named.iter().map(word).collect();
+        declare(table, owner, declared.leaving_schema_closed(changes, &after.schema_users));
     }
 }
 
@@ -166,29 +254,12 @@ fn revokes_at_commit(table: Oid) -> bool {
     declared.rights().any(|it| !it.is_granted && it.privilege != Grant::USAGE && it.epoch > epoch)
 }
 
-fn refuse_partial(table: Oid) -> ! {
-    let name = &catalog::collection_behind(table).name;
+fn partial_refusal(collection: &Collection) -> UserError {
+    let name = &collection.name;
     unsupported(format!(
         "privileges on collection \"{name}\" cannot be for a column or with grant option"
     ))
-    .detail("Other nodes would not have the change.")
-    .hint("Have its owner grant or revoke the whole privilege, or grant on a view.")
-    .raise()
-}
-
-/// Unlike `ring.grant`, a plain `GRANT` gives no `USAGE` on the schema. It takes back none either.
-fn leaving_schema_closed(table: Oid, mut changes: Vec<Grant>) -> Vec<Grant> {
-    let mut newcomers: BTreeSet<String> =
-        changes.iter().filter(|it| it.is_granted).map(|it| it.role.clone()).collect();
-    if !newcomers.is_empty() {
-        for right in declarations::as_declared(&catalog::collection_behind(table)).rights() {
-            if right.is_granted && right.privilege != Grant::USAGE {
-                newcomers.remove(&right.role);
-            }
-        }
-    }
-    changes.extend(newcomers.iter().map(|role| Grant::new(role, Grant::USAGE, false)));
-    changes
+    .detail("Other nodes would not have them.")
 }
 
 /// Or a node that joins, or a restore, would open it again for those whom `ring.grant` let in.

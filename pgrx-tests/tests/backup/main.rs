@@ -3,6 +3,7 @@
 mod displaced;
 mod dumping;
 mod physical;
+mod privileges;
 mod restoring;
 mod sample;
 mod selecting;

@@ -177,7 +177,8 @@ fn a_dump_of_format_1_is_restored() {
             r#"by|public.users|delete|{"who": "name"}"#,
         ),
         ("SELECT kind FROM ring.jobs ORDER BY id", "index, migration"),
-        ("SELECT has_table_privilege('reader', 'posts', 'SELECT')", "t"),
+        // Its state names the role, but data alone brings no privileges.
+        ("SELECT has_table_privilege('reader', 'posts', 'SELECT')", "f"),
         (r#"SELECT doc->'born' FROM users WHERE doc @> '{"org": 1, "name": "Ada"}'"#, "1815.0"),
         ("SELECT doc->>'who', extract(year FROM expires_at) FROM posts", "Ada|2999"),
         ("SELECT count(*) FROM ring.local('users') WHERE deleted", "1"),

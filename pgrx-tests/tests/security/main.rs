@@ -2,6 +2,7 @@
 //! or a peer supplies becomes code or brings a server down.
 
 mod certificates;
+mod drifting;
 mod fuzzing;
 mod installing;
 mod manual;

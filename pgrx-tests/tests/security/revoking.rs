@@ -5,13 +5,13 @@ use pgrx_tests::{Cluster, Sql, outcome};
 use postgres::NoTls;
 
 /// The owner of `docs`, and what other roles may do with it.
-const ACCESS: &str = "
+pub const ACCESS: &str = "
     SELECT relowner::regrole FROM pg_class WHERE relname = 'docs';
     SELECT grantee::regrole::text, string_agg(privilege_type, ' ' ORDER BY privilege_type)
     FROM pg_class, aclexplode(relacl) WHERE relname = 'docs' AND grantee <> relowner
       AND privilege_type <> 'MAINTAIN' GROUP BY 1 ORDER BY 1";
 
-fn cluster_with_roles(nodes: usize, joined: usize) -> Cluster {
+pub fn cluster_with_roles(nodes: usize, joined: usize) -> Cluster {
     let cluster = untended(nodes).joined(joined).start();
     for name in cluster.names() {
         cluster.client(name).run(
@@ -101,9 +101,11 @@ fn a_node_that_was_down_or_joins_later_and_a_restore_have_no_right_that_has_ende
     let file = server.data_directory().join("all.dump");
     outcome(server.tool("pg_dump").args(["--no-sync", "--format=custom", "--file"]).arg(&file))
         .unwrap();
-    for (database, option) in
-        [("usual", "--exit-on-error"), ("single", "--single-transaction"), ("bare", "--no-acl")]
-    {
+    for (database, option, expected) in [
+        ("usual", "--exit-on-error", expected),
+        ("single", "--single-transaction", expected),
+        ("bare", "--no-acl", "heir"),
+    ] {
         server.client().run(&format!("CREATE DATABASE {database}"));
         outcome(server.tool("pg_restore").args([option, "--dbname", database]).arg(&file)).unwrap();
         let mut copy = server.config().dbname(database).connect(NoTls).unwrap();
@@ -162,8 +164,7 @@ fn default_privileges_reach_every_node_and_a_plain_grant_opens_no_schema() {
     a.run("ALTER DEFAULT PRIVILEGES GRANT INSERT ON TABLES TO app");
     a.run("SELECT ring.create_collection('closed.docs')");
     a.run("SELECT ring.grant('closed.docs', '{update}', 'former')");
-    // A cluster of one takes all that a dump of an earlier release may have.
-    a.run("GRANT SELECT ON closed.docs TO reader WITH GRANT OPTION; GRANT UPDATE (doc) ON closed.docs TO app");
+    a.run("GRANT SELECT ON closed.docs TO reader");
     a.run("REVOKE USAGE ON SCHEMA closed FROM former");
     cluster.join("b", "a").unwrap();
 
@@ -172,6 +173,11 @@ fn default_privileges_reach_every_node_and_a_plain_grant_opens_no_schema() {
                      FROM unnest('{app,reader,former}'::text[]) role";
     assert_eq!([a.show(may_enter), b.show(may_enter)], ["f"; 2]);
 
+    // As 0.1.0 has allowed on one node.
+    a.run(
+        "UPDATE pg_attribute SET attacl = '{app=w/postgres}'
+         WHERE attrelid = 'closed.docs'::regclass AND attname = 'doc'",
+    );
     b.run("REVOKE ALL ON closed.docs FROM app, reader");
     let may_use = "SELECT has_any_column_privilege('app', 'closed.docs', 'UPDATE'),
                           has_table_privilege('reader', 'closed.docs', 'SELECT')";
@@ -191,7 +197,7 @@ fn the_lingering_table_of_a_dropped_collection_stops_no_statement_on_its_schema(
 
 #[test]
 fn a_grant_on_a_column_that_the_commit_would_undo_is_refused() {
-    let cluster = cluster_with_roles(1, 1);
+    let cluster = cluster_with_roles(1, 0);
     let mut a = cluster.session("a");
     let (revoke, grant) = ("REVOKE ALL ON docs FROM app", "GRANT SELECT (id) ON docs TO app");
     a.run("GRANT ALL ON docs TO app");

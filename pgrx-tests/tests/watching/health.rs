@@ -261,12 +261,16 @@ fn privileges_that_differ_between_nodes_are_named() {
     let (mut a, mut b) = (cluster.session("a"), cluster.session("b"));
     b.run("CREATE ROLE app; CREATE ROLE boss; CREATE ROLE reader");
     a.run("CREATE ROLE app; CREATE ROLE boss; CREATE ROLE reader; SELECT ring.create_collection('docs')");
-    // Only a cluster of one takes these.
-    a.run(
-        "GRANT SELECT ON docs TO app WITH GRANT OPTION; GRANT UPDATE (doc) ON docs TO PUBLIC, boss",
-    );
-    b.run("ALTER DEFAULT PRIVILEGES GRANT DELETE ON TABLES TO reader");
+    a.run("GRANT SELECT ON docs TO app");
     cluster.join("b", "a").unwrap();
+    // As 0.1.0 has allowed on one node.
+    a.run(
+        "UPDATE pg_class SET relacl = array_replace(relacl, 'app=r/postgres', 'app=r*/postgres')
+         WHERE relname = 'docs';
+         UPDATE pg_attribute SET attacl = '{=w/postgres,boss=w/postgres}'
+         WHERE attrelid = 'docs'::regclass AND attname = 'doc'",
+    );
+    b.run("UPDATE pg_class SET relacl = relacl || 'reader=d/postgres'::aclitem WHERE relname = 'docs'");
     for (finding, remedy) in [
         (
             r#""app" has SELECT WITH GRANT OPTION on "public.docs", but not on node "b""#,

@@ -89,6 +89,9 @@ unsafe extern "C-unwind" fn follow(node: *mut Node, run: &Run) -> bool {
         let run = || pg::errors::keeping_fields(|| pg_sys::ffi::pg_guard_ffi_boundary(run.0));
         let is_installing = pg_sys::creating_extension || pg_sys::IsBinaryUpgrade;
         let can_write = pg::xact::can_query() && !pg_sys::XactReadOnly;
+        if can_write && let Some(role) = renamed_role(node) {
+            rights::check_rename(&text(role));
+        }
         let is_users = !is_installing
             && can_write
             && !storage::rights::is_own_work()
@@ -128,14 +131,18 @@ unsafe fn read(node: *mut Node) -> Option<(Statement, Vec<Oid>)> {
             NodeTag::T_DropOwnedStmt => {
                 Some(of_roles(ids((*node.cast::<pg_sys::DropOwnedStmt>()).roles)))
             }
-            NodeTag::T_RenameStmt => {
-                let statement = &*node.cast::<pg_sys::RenameStmt>();
-                (statement.renameType == ObjectType::OBJECT_ROLE)
-                    .then(|| of_roles(vec![pg_sys::get_role_oid(statement.subname, true)]))
-            }
-            _ => None,
+            _ => renamed_role(node).map(|role| of_roles(vec![pg_sys::get_role_oid(role, true)])),
         }
     }
+}
+
+/// Its old name, if the statement renames a role.
+unsafe fn renamed_role(node: *mut Node) -> Option<*const c_char> {
+    // SAFETY: callers pass a live statement, which is cast only to the type that its tag names.
+    let rename = unsafe {
+        pgrx::is_a(node, NodeTag::T_RenameStmt).then(|| &*node.cast::<pg_sys::RenameStmt>())
+    }?;
+    (rename.renameType == ObjectType::OBJECT_ROLE).then_some(rename.subname)
 }
 
 unsafe fn read_grant(statement: &pg_sys::GrantStmt) -> Option<(Statement, Vec<Oid>)> {

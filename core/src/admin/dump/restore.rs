@@ -65,6 +65,7 @@ impl Manifest {
 /// was running. Their text stayed on the old nodes.
 fn at_rest(listing: &Listing) -> Collection {
     let mut collection = listing.collection.clone();
+    collection.forget_rights();
     collection.is_sweep_paused |= listing.may_seem_to_dangle;
     collection.migrations.retain(|migration| !migration.dry_run);
     collection.migrations.iter_mut().for_each(|migration| migration.end(Status::Cancelled));

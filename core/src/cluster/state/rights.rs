@@ -2,13 +2,22 @@
 //!
 //! The stored format knows five privileges, and a node of 0.1.0 refuses a state with any other. So
 //! each further one is stored as a revocation from a role that cannot exist, which such a node
-//! ignores: Postgres reserves the names that begin with `pg_`.
+//! ignores: Postgres reserves the names that begin with `pg_`. Where a name leaves no room for that
+//! prefix, its hash stands in for it, and an ordinary entry has the name in full.
+
+use std::collections::BTreeSet;
+
+use sha2::{Digest, Sha256};
 
 use super::{Collection, Grant};
 
 const LONGEST_NAME: usize = 63;
-const IF_GRANTED: &str = "pg_+";
-const IF_REVOKED: &str = "pg_-";
+/// Before the role's name: if the privilege is revoked, and if it is granted.
+const BY_NAME: [&str; 2] = ["pg_-", "pg_+"];
+/// The same, before the hash of the name.
+const BY_HASH: [&str; 2] = ["pg_#-", "pg_#+"];
+/// The epoch of a revocation that is stored only for its role's name. No state has it.
+const NAME_ONLY: u64 = 0;
 /// Each further privilege, and the one under which it is stored.
 const CARRIERS: [(&str, &str); 5] = [
     ("REFERENCES", "SELECT"),
@@ -38,25 +47,32 @@ impl Grant {
         Grant::PRIVILEGES.into_iter().chain(Grant::FURTHER_PRIVILEGES)
     }
 
-    /// Whether the state has room for it, which depends on the length of the role's name.
-    pub fn can_be_stored(&self) -> bool {
-        self.stored().role.len() <= LONGEST_NAME
-    }
-
     fn stored(&self) -> Grant {
         let Some((_, carrier)) = CARRIERS.iter().find(|(it, _)| *it == self.privilege) else {
             return self.clone();
         };
-        let prefix = if self.is_granted { IF_GRANTED } else { IF_REVOKED };
-        Grant { epoch: self.epoch, ..Grant::new(&format!("{prefix}{}", self.role), carrier, false) }
+        let word = usize::from(self.is_granted);
+        let role = match hash_if_long(&self.role) {
+            Some(hash) => format!("{}{hash}", BY_HASH[word]),
+            None => format!("{}{}", BY_NAME[word], self.role),
+        };
+        Grant { epoch: self.epoch, ..Grant::new(&role, carrier, false) }
     }
 
-    fn meant(&self) -> Grant {
-        let granted = self.role.strip_prefix(IF_GRANTED);
-        let role = granted.or(self.role.strip_prefix(IF_REVOKED));
-        match role.zip(CARRIERS.iter().find(|(_, carrier)| *carrier == self.privilege)) {
-            Some((role, (privilege, _))) => {
-                Grant { epoch: self.epoch, ..Grant::new(role, privilege, granted.is_some()) }
+    /// `all` are the stored entries of its collection.
+    fn meant(&self, all: &[Grant]) -> Grant {
+        let after = |[if_revoked, if_granted]: [&str; 2]| {
+            let granted = self.role.strip_prefix(if_granted).map(|rest| (rest, true));
+            granted.or_else(|| Some((self.role.strip_prefix(if_revoked)?, false)))
+        };
+        let word = after(BY_NAME).or_else(|| {
+            let (hash, is_granted) = after(BY_HASH)?;
+            let named = all.iter().find(|it| hash_if_long(&it.role).as_deref() == Some(hash))?;
+            Some((named.role.as_str(), is_granted))
+        });
+        match word.zip(CARRIERS.iter().find(|(_, carrier)| *carrier == self.privilege)) {
+            Some(((role, is_granted), (privilege, _))) => {
+                Grant { epoch: self.epoch, ..Grant::new(role, privilege, is_granted) }
             }
             None => self.clone(),
         }
@@ -67,10 +83,16 @@ impl Grant {
     }
 }
 
+fn hash_if_long(role: &str) -> Option<String> {
+    let hex = || Sha256::digest(role)[..20].iter().map(|byte| format!("{byte:02x}")).collect();
+    (BY_NAME[0].len() + role.len() > LONGEST_NAME).then(hex)
+}
+
 impl Collection {
     /// The latest word on each privilege of each role.
     pub fn rights(&self) -> impl Iterator<Item = Grant> {
-        self.grants.iter().map(Grant::meant)
+        let words = self.grants.iter().filter(|it| it.is_granted || it.epoch != NAME_ONLY);
+        words.map(|it| it.meant(&self.grants))
     }
 
     pub fn right_like(&self, other: &Grant) -> Option<Grant> {
@@ -83,9 +105,53 @@ impl Collection {
     }
 
     pub fn set_right(&mut self, right: &Grant, epoch: u64) {
-        if right.can_be_stored() {
-            self.grants.retain(|stored| !stored.meant().is_about_same(right));
-            self.grants.push(Grant { epoch, ..right.stored() });
+        let words = [false, true].map(|is_granted| Grant { is_granted, ..right.clone() }.stored());
+        self.grants.retain(|stored| !words.iter().any(|it| it.is_about_same(stored)));
+        self.grants.push(Grant { epoch, ..right.stored() });
+        if hash_if_long(&right.role).is_some() && self.grants.iter().all(|it| it.role != right.role)
+        {
+            self.grants
+                .push(Grant { epoch: NAME_ONLY, ..Grant::new(&right.role, "SELECT", false) });
+        }
+    }
+
+    /// The changes after which all but the owner have just these privileges, each a role and its name.
+    pub fn changes_to_match(&self, held: &BTreeSet<(String, String)>) -> Vec<Grant> {
+        let is_on_table = |it: &Grant| Grant::table_privileges().any(|name| name == it.privilege);
+        let granted = self.rights().filter(|it| it.is_granted && is_on_table(it));
+        let given: BTreeSet<_> = granted.map(|it| (it.role, it.privilege)).collect();
+        let differing = given.symmetric_difference(held).filter(|(role, _)| *role != self.owner);
+        differing.map(|it| Grant::new(&it.0, &it.1, held.contains(it))).collect()
+    }
+
+    /// Adds to `changes` that the roles which they bring in get no [`Grant::USAGE`] with them. One
+    /// that was given that earlier keeps it, if it is still among the `schema_users` of this node.
+    pub fn leaving_schema_closed(
+        &self,
+        mut changes: Vec<Grant>,
+        schema_users: &BTreeSet<String>,
+    ) -> Vec<Grant> {
+        let mut newcomers: BTreeSet<String> =
+            changes.iter().filter(|it| it.is_granted).map(|it| it.role.clone()).collect();
+        for right in self.rights().filter(|it| it.is_granted) {
+            if right.privilege != Grant::USAGE || schema_users.contains(&right.role) {
+                newcomers.remove(&right.role);
+            }
+        }
+        changes.extend(newcomers.iter().map(|role| Grant::new(role, Grant::USAGE, false)));
+        changes
+    }
+
+    /// For a restore, where the dump's own statements give the privileges. All that stays is who was
+    /// let into the schema, which opens nothing until such a statement follows.
+    pub fn forget_rights(&mut self) {
+        let rights = Vec::from_iter(self.rights());
+        self.grants.clear();
+        for right in rights.iter().filter(|it| it.is_granted && it.privilege != Grant::OWNER) {
+            let usage = Grant::new(&right.role, Grant::USAGE, true);
+            if rights.iter().all(|it| it.is_granted || !it.is_about_same(&usage)) {
+                self.set_right(&usage, right.epoch);
+            }
         }
     }
 

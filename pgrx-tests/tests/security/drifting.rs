@@ -1,0 +1,97 @@
+//! No node's table holds a right that the cluster does not give, and no name comes to mean another role.
+
+use pgrx_tests::tending::untended;
+use pgrx_tests::Sql;
+use postgres::NoTls;
+
+use crate::revoking::{ACCESS, cluster_with_roles};
+
+#[test]
+fn only_the_default_privileges_of_the_creating_node_count() {
+    let cluster = cluster_with_roles(2, 2);
+    let [mut a, mut b] = ["a", "b"].map(|name| cluster.session(name));
+    a.run("SELECT ring.drop_collection('docs')");
+    b.comes_to_show(ACCESS, "");
+    b.run(
+        "ALTER DEFAULT PRIVILEGES FOR ROLE maker, postgres GRANT ALL ON TABLES TO app, PUBLIC;
+         ALTER DEFAULT PRIVILEGES FOR ROLE maker, postgres REVOKE ALL ON TABLES FROM maker, postgres",
+    );
+    let create = "SELECT ring.create_collection('docs')";
+    a.run("SET ROLE maker; ALTER DEFAULT PRIVILEGES GRANT SELECT ON TABLES TO reader WITH GRANT OPTION");
+    a.refuses(create, "0A000", "ALTER DEFAULT PRIVILEGES");
+    a.run("ALTER DEFAULT PRIVILEGES REVOKE GRANT OPTION FOR SELECT ON TABLES FROM reader");
+    a.run(create);
+    b.comes_to_show(ACCESS, "maker, reader|SELECT");
+    assert_eq!(b.show("SELECT has_table_privilege('maker', 'docs', 'DELETE')"), "t");
+}
+
+#[test]
+fn a_node_with_privileges_that_others_cannot_have_forms_no_cluster() {
+    let cluster = cluster_with_roles(1, 0);
+    let mut a = cluster.session("a");
+    let init = format!("SELECT ring.init('{}', 'a')", cluster.address("a"));
+    let partial = ["SELECT (doc) ON docs TO app", "SELECT ON docs TO app WITH GRANT OPTION"];
+    for grant in partial {
+        a.run(&format!("GRANT {grant}"));
+        a.refuses(&init, "0A000", "\"app\"");
+        a.run("REVOKE SELECT ON docs FROM app");
+    }
+    a.run(&init);
+    for grant in partial {
+        a.refuses(&format!("GRANT {grant}"), "0A000", "whole privilege");
+    }
+}
+
+#[test]
+fn the_longest_names_have_the_same_rights_on_every_node() {
+    let cluster = untended(2).start();
+    let [mut a, mut b] = ["a", "b"].map(|name| cluster.session(name));
+    let [one, other] = ["1", "2"].map(|end| "r".repeat(62) + end);
+    for node in [&mut a, &mut b] {
+        node.run(&format!("CREATE ROLE {one}; CREATE ROLE {other}; CREATE SCHEMA closed"));
+    }
+    a.run("SELECT ring.create_collection('closed.docs')");
+    a.run(&format!("GRANT REFERENCES, TRIGGER ON closed.docs TO {one}, {other}"));
+    a.run(&format!("GRANT SELECT ON closed.docs TO {one}"));
+    b.run(&format!("REVOKE REFERENCES ON closed.docs FROM {other}"));
+    let expected = format!("postgres, {one}|REFERENCES SELECT TRIGGER, {other}|TRIGGER");
+    for node in [&mut a, &mut b] {
+        node.comes_to_show(ACCESS, &expected);
+        assert_eq!(
+            node.show(&format!("SELECT has_schema_privilege('{one}', 'closed', 'USAGE')")),
+            "f"
+        );
+    }
+}
+
+#[test]
+fn a_role_is_renamed_only_where_its_rights_can_follow() {
+    let cluster = cluster_with_roles(1, 1);
+    let server = cluster.server("a");
+    cluster.session("a").run("GRANT SELECT ON docs TO app");
+    let mut elsewhere = server.config().dbname("template1").connect(NoTls).unwrap();
+    for role in ["app", "maker"] {
+        elsewhere.refuses(&format!("ALTER ROLE {role} RENAME TO other"), "0A000", "\"postgres\"");
+    }
+    elsewhere.run("ALTER ROLE reader RENAME TO other");
+}
+
+#[test]
+fn a_node_outside_its_cluster_changes_no_privilege_and_rejoins_with_only_the_clusters() {
+    let cluster = cluster_with_roles(2, 2);
+    let mut b = cluster.session("b");
+    b.run("GRANT SELECT ON docs TO reader");
+    // As if by a grant that a forced cluster never heard of.
+    b.run("UPDATE pg_class SET relacl = relacl || 'app=d/maker'::aclitem WHERE relname = 'docs'");
+    b.run("SELECT ring.leave()");
+    for statement in [
+        "GRANT ALL ON docs TO app",
+        "REVOKE ALL ON docs FROM reader",
+        "ALTER TABLE docs OWNER TO app",
+    ] {
+        b.refuses(statement, "55000", "member");
+    }
+    b.run("REVOKE CREATE ON SCHEMA public FROM maker");
+    cluster.join("b", "a").unwrap();
+    b.comes_to_show(ACCESS, "maker, reader|SELECT");
+}
