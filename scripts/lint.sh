@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Checks formatting, and lints the Rust, the shell and the Python.
+# Checks formatting and the order of the layers, and lints the Rust, the shell and the Python.
 
 cd "$(dirname "$0")/.." || exit
 source scripts/lib/common.sh
@@ -9,6 +9,7 @@ source scripts/lib/python.sh
 
 set_up build lint
 cargo fmt --all --check
+cargo run --quiet -p ring-layers -- core/src src
 shellcheck --external-sources .ci/run scripts/pg_ring_* scripts/*.sh scripts/lib/*.sh
 
 need_python_packages examples/python/requirements.txt scripts/lint-requirements.txt

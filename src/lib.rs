@@ -1,16 +1,31 @@
 //! pg_ring's PostgreSQL side. The protocols are in `ring_core`: this crate gives them tables,
-//! sockets and processes, and gives users SQL. Each folder is a layer, and uses only the
-//! layers below it: docs/architecture.md has the order.
+//! sockets and processes, and gives users SQL.
+//!
+//! The modules below are layers, lowest first. Each uses only those before it, and `make lint` checks
+//! that against this list. The blank lines keep rustfmt from sorting it.
 
-mod api;
-#[allow(unsafe_code)]
-mod fdw;
+// FFI, shared memory, and the differences between PostgreSQL versions.
 #[allow(unsafe_code)]
 mod pg;
+
+// Settings, errors and the checks on logins.
 mod runtime;
+
+// All SQL on pg_ring's own tables.
 mod storage;
+
+// What ties writes, declarations and requests to a transaction.
 mod txn;
+
+// A collection as a table.
+#[allow(unsafe_code)]
+mod fdw;
+
+// The link, the maintenance worker and the jobs.
 mod workers;
+
+// The SQL functions.
+mod api;
 
 use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 use pgrx::pg_guard;

@@ -43,12 +43,12 @@ enum ProposerPlace {
 }
 
 async fn agree_from(
-    whence: ProposerPlace,
+    place: ProposerPlace,
     host: &impl Host,
     from: Rc<Cluster>,
     change: &mut StateEdit<'_>,
 ) -> Result<Rc<Cluster>, Error> {
-    let mut agreement = Agreement { host, whence, cluster: from, round: 1, proposed: false };
+    let mut agreement = Agreement { host, place, cluster: from, round: 1, proposed: false };
     let mut deadline = host.now() + host.timeout();
     let error = loop {
         let epoch = agreement.cluster.epoch;
@@ -73,7 +73,7 @@ async fn agree_from(
 
 struct Agreement<'a, H> {
     host: &'a H,
-    whence: ProposerPlace,
+    place: ProposerPlace,
     cluster: Rc<Cluster>,
     round: u64,
     /// Whether some acceptor may have our own proposal.
@@ -87,7 +87,7 @@ impl<H: Host> Agreement<'_, H> {
         let mut proposer = Proposer::new(ballot, self.cluster.voters().len());
         self.poll(proposer.prepare(), &mut proposer).await?;
         // Only now, since a node that was isolated may have met its peers during the poll.
-        if self.whence == ProposerPlace::Home {
+        if self.place == ProposerPlace::Home {
             await_right_to_write(self.host).await?;
         }
         let mut is_own = false;
@@ -187,14 +187,14 @@ pub(super) async fn change_state_from_elsewhere(
 }
 
 async fn change_state_from(
-    whence: ProposerPlace,
+    place: ProposerPlace,
     host: &impl Host,
     change: &mut StateEdit<'_>,
 ) -> Result<(), Error> {
     let from = host.cluster();
     from.check_member()?;
     let me = from.me;
-    let agreed = agree_from(whence, host, from, &mut |state| {
+    let agreed = agree_from(place, host, from, &mut |state| {
         let next = change(state)?;
         // What was asked for may be done, perhaps by us, and then our removal does not matter.
         if next.is_some() && state.member(me).is_none() {

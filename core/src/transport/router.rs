@@ -21,8 +21,9 @@ use crate::document::version::{Micros, NodeId};
 use crate::ports::host::{Destination, Instant, Ticket, TimerKind};
 use crate::ports::trust::Trust;
 use crate::protocol::gossip::PeerStatus;
-use crate::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
+use crate::protocol::message::{Envelope, Failure, Outcome, Reply};
 use crate::protocol::outbox::Receipt;
+use crate::protocol::properties::LinkRequest;
 
 /// How often [`Router::tick`] is due. No request waits for it.
 pub const TICK: Duration = Duration::from_millis(100);
@@ -117,14 +118,15 @@ impl<C: Copy, S: Socket> Router<C, S> {
     fn answer(&mut self, host: &impl LinkHost, envelope: &[u8], now: Instant) -> Outcome {
         let Envelope { cluster, to, request, .. } =
             codec::decode(envelope).map_err(|error| Failure::NotDone(error.to_string()))?;
+        let request = request.for_link().ok_or(Failure::Busy)?;
         match (request, &mut self.gossiper) {
-            (Request::Receipts, _) => Ok(Reply::Receipts(std::mem::take(&mut self.receipts))),
-            (Request::Gossip(rumours), Some(gossiper)) => {
+            (LinkRequest::Receipts, _) => Ok(Reply::Receipts(std::mem::take(&mut self.receipts))),
+            (LinkRequest::Gossip(rumours), Some(gossiper)) => {
                 self.has_news_of_peers = true;
-                gossiper.answer(host, cluster, to, rumours, now)
+                gossiper.answer(host, cluster, to, rumours.clone(), now)
             }
-            (Request::Peers, Some(_)) => Ok(Reply::Peers(self.statuses(now))),
-            _ => Err(Failure::Busy),
+            (LinkRequest::Peers, Some(_)) => Ok(Reply::Peers(self.statuses(now))),
+            (LinkRequest::Gossip(_) | LinkRequest::Peers, None) => Err(Failure::Busy),
         }
     }
 

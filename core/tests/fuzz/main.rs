@@ -6,6 +6,7 @@
 mod messages;
 mod mutate;
 mod parsers;
+mod properties;
 mod replies;
 mod samples;
 mod uses;

@@ -43,34 +43,22 @@ fn the_architecture_page_lists_every_folder_and_module() {
     assert_lists(&paths, "core/src/", |name| name != "lib.rs");
 }
 
-/// The text of a module's file, or of all in its folder.
-fn source(path: &str) -> String {
-    if path.ends_with('/') {
-        entries(path).iter().map(|name| source(&format!("{path}{name}"))).collect()
-    } else {
-        fs::read_to_string(root().join(path)).expect(path)
-    }
-}
-
+/// `make lint` holds the code to the order of the declarations, lowest first.
 #[test]
-fn no_module_of_the_extension_uses_one_that_is_listed_above_it() {
-    let mut layers = paths("docs/architecture.md", "Source tree");
-    layers.retain(|path| path.starts_with("src/"));
-    for (at, path) in layers.iter().enumerate() {
-        let source = source(path);
-        // Each is one name, or the names in the braces of `use crate::{…}`.
-        let uses = source.split("crate::").skip(1).flat_map(|rest| {
-            let names = match rest.strip_prefix('{') {
-                Some(group) => group.split('}').next().unwrap(),
-                None => rest.split(',').next().unwrap(),
-            };
-            names.split(',').filter_map(|it| it.trim().split(|it: char| !it.is_alphabetic()).next())
-        });
-        for used in uses {
-            let is_it =
-                |above: &String| [format!("src/{used}/"), format!("src/{used}.rs")].contains(above);
-            assert!(!layers[..at].iter().any(is_it), "{path} uses {used}");
-        }
+fn the_architecture_page_lists_the_layers_in_the_order_in_which_they_are_declared() {
+    let paths = paths("docs/architecture.md", "Source tree");
+    for folder in ["src/", "core/src/"] {
+        let lib = fs::read_to_string(root().join(folder).join("lib.rs")).unwrap();
+        let declarations = lib.lines().map(|line| line.trim_start_matches("pub "));
+        let declared: Vec<&str> =
+            declarations.filter_map(|line| line.strip_prefix("mod ")?.strip_suffix(';')).collect();
+        let listed: Vec<&str> = paths
+            .iter()
+            .rev()
+            .filter_map(|path| path.strip_prefix(folder)?.strip_suffix('/'))
+            .collect();
+        assert!(!declared.is_empty());
+        assert_eq!(listed, declared, "the layers of {folder}");
     }
 }
 
