@@ -1,27 +1,27 @@
 //! The cluster's state: one value that holds members, ring and collections, numbered by an epoch.
 
+mod collection;
 mod rights;
 mod shape;
+mod view;
 
-use std::cell::{OnceCell, RefCell};
-use std::collections::BTreeMap;
 use std::fmt;
-use std::ops::Deref;
-use std::rc::Rc;
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::change::{ChangeKind, PlacementChange};
+pub use self::collection::{
+    Collection, CollectionId, CollectionName, Definition, Grant, HiddenKind, Index,
+    IndexDefinition, OnDuplicate,
+};
+pub use self::view::Cluster;
+use super::change::PlacementChange;
 use super::error::{Error, MembershipError};
 use super::feature_level::FeatureLevel;
 use super::layout::{Copies, Layout, Site};
 use super::migration::Migration;
-use super::placement::Placement;
-use super::reference::Reference;
 use super::watermark::Watermark;
-use crate::document::identity::Identity;
-use crate::document::version::{Micros, NEVER, NodeId};
+use crate::document::version::NodeId;
 
 pub const MAX_MEMBERS: usize = 1000;
 pub const MAX_REPLICAS: usize = 32;
@@ -57,159 +57,6 @@ pub struct Member {
     /// Only a cluster of one can do without.
     pub address: Option<Address>,
     pub site: Site,
-}
-
-/// Random, so that a collection which is dropped and made again shares nothing with the old one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct CollectionId(pub u64);
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct CollectionName {
-    pub schema: String,
-    pub table: String,
-}
-
-impl CollectionName {
-    /// Postgres's schemas, temporary ones included, and our own.
-    pub fn is_reserved(&self) -> bool {
-        self.schema.starts_with("pg_")
-            || ["information_schema", "ring", "ring_store"].contains(&self.schema.as_str())
-    }
-}
-
-impl fmt::Display for CollectionName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}", self.schema, self.table)
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Collection {
-    pub id: CollectionId,
-    /// The id that it was created with. Truncating gives it a new id, and keeps its foreign table.
-    pub origin: CollectionId,
-    pub name: CollectionName,
-    /// A role's name, since role ids differ between servers.
-    pub owner: String,
-    pub definition: Definition,
-    /// The definition before any `alter_collection`, so that a set-up script can be run again.
-    pub declared: Definition,
-    pub indexes: Vec<Index>,
-    pub grants: Vec<Grant>,
-    pub references: Vec<Reference>,
-    pub is_sweep_paused: bool,
-    /// In the order in which they were started.
-    pub migrations: Vec<Migration>,
-    /// Set if this is no user's collection, but our own records about the one with that origin.
-    #[serde(rename = "ledger")]
-    pub hidden: Option<(HiddenKind, CollectionId)>,
-}
-
-/// A hidden collection is stored, repaired and purged like any collection, and has no foreign table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub enum HiddenKind {
-    Notes,
-    Log,
-    /// Those of `put_if`.
-    Votes,
-}
-
-impl Collection {
-    pub fn new(
-        id: CollectionId,
-        name: CollectionName,
-        owner: &str,
-        definition: Definition,
-    ) -> Self {
-        Collection {
-            id,
-            origin: id,
-            name,
-            owner: owner.into(),
-            declared: definition.clone(),
-            definition,
-            indexes: Vec::new(),
-            grants: Vec::new(),
-            references: Vec::new(),
-            is_sweep_paused: false,
-            migrations: Vec::new(),
-            hidden: None,
-        }
-    }
-
-    /// The origin of the user's collection that this is, or is about.
-    pub fn subject(&self) -> CollectionId {
-        self.hidden.map_or(self.origin, |(_, origin)| origin)
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Index {
-    /// The epoch that declared it, which is also the id of the job that builds it.
-    pub job: u64,
-    pub name: String,
-    pub definition: IndexDefinition,
-}
-
-/// As Postgres prints it.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct IndexDefinition {
-    /// From `USING` up to any `WHERE`.
-    pub columns: String,
-    pub predicate: Option<String>,
-}
-
-/// The latest word on one privilege of one role. A revocation stays, for nodes that were away.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Grant {
-    pub role: String,
-    /// One of [`Grant::PRIVILEGES`].
-    pub privilege: String,
-    pub is_granted: bool,
-    pub epoch: u64,
-}
-
-impl Grant {
-    pub const PRIVILEGES: [&str; 5] = ["SELECT", "INSERT", "UPDATE", "DELETE", "TRUNCATE"];
-}
-
-/// What `create_collection` was told.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Definition {
-    pub copies: Copies,
-    pub identity: Identity,
-    pub on_duplicate: OnDuplicate,
-    /// For a put that gives none of its own.
-    pub ttl: Option<Micros>,
-}
-
-/// What `INSERT` does with an id that exists.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum OnDuplicate {
-    Error,
-    Replace,
-}
-
-impl Definition {
-    /// `expires_at` as a reader sees it. Where writing NULL means the default, never must read as
-    /// something else, or a row that is copied out and in again would begin to expire.
-    pub fn shown_expiry(&self, at: Option<Micros>) -> Option<Micros> {
-        at.or(self.ttl.map(|_| NEVER))
-    }
-
-    pub fn plain(replicas: usize) -> Self {
-        let (identity, on_duplicate) = (Identity::default(), OnDuplicate::Error);
-        Definition { copies: Copies::Anywhere(replicas), identity, on_duplicate, ttl: None }
-    }
-}
-
-impl OnDuplicate {
-    pub fn name(self) -> &'static str {
-        match self {
-            OnDuplicate::Error => "error",
-            OnDuplicate::Replace => "replace",
-        }
-    }
 }
 
 /// `stored` gives it its bytes on a disk, and `protocol` those in a message.
@@ -378,137 +225,5 @@ impl State {
     /// A collection has the sweeper's hidden collections from its first reference on, and its votes from the start.
     pub fn hidden(&self, kind: HiddenKind, origin: CollectionId) -> Option<CollectionId> {
         self.collections.iter().find(|c| c.hidden == Some((kind, origin))).map(|c| c.id)
-    }
-}
-
-/// Where each collection stands among a state's.
-#[derive(Debug)]
-struct Positions {
-    by_id: BTreeMap<CollectionId, usize>,
-    by_origin: BTreeMap<CollectionId, usize>,
-    of_hidden: BTreeMap<(HiddenKind, CollectionId), usize>,
-}
-
-/// A state as one node sees it, with the placements worked out so far.
-#[derive(Debug)]
-pub struct Cluster {
-    pub me: NodeId,
-    pub state: State,
-    placements: RefCell<BTreeMap<[Copies; 2], Rc<Placement>>>,
-    positions: OnceCell<Positions>,
-    /// Those that a transaction has yet to commit. They are no part of the state, so none is ever sent.
-    drafts: Vec<Rc<Collection>>,
-}
-
-impl Cluster {
-    pub fn new(me: NodeId, state: State) -> Rc<Cluster> {
-        Cluster::with_drafts(me, state, Vec::new())
-    }
-
-    pub fn with_drafts(me: NodeId, state: State, drafts: Vec<Rc<Collection>>) -> Rc<Cluster> {
-        let (placements, positions) = Default::default();
-        Rc::new(Cluster { me, state, placements, positions, drafts })
-    }
-
-    fn positions(&self) -> &Positions {
-        self.positions.get_or_init(|| {
-            let each = || self.collections.iter().zip(0..);
-            Positions {
-                by_id: each().map(|(c, at)| (c.id, at)).collect(),
-                by_origin: each().map(|(c, at)| (c.origin, at)).collect(),
-                of_hidden: each().filter_map(|(c, at)| Some((c.hidden?, at))).collect(),
-            }
-        })
-    }
-
-    /// In [`State::collections`].
-    pub fn position_of(&self, id: CollectionId) -> Result<usize, Error> {
-        self.positions().by_id.get(&id).copied().ok_or(Error::CollectionDropped)
-    }
-
-    /// This and the next two are as [`State`]'s, without a search.
-    pub fn collection(&self, id: CollectionId) -> Result<&Collection, Error> {
-        let draft = |error| self.drafts.iter().rfind(|it| it.id == id).map(|it| &**it).ok_or(error);
-        self.position_of(id).map(|at| &self.collections[at]).or_else(draft)
-    }
-
-    pub fn with_origin(&self, origin: CollectionId) -> Result<&Collection, Error> {
-        let at = self.positions().by_origin.get(&origin).ok_or(Error::CollectionDropped)?;
-        Ok(&self.collections[*at])
-    }
-
-    pub fn hidden(&self, kind: HiddenKind, origin: CollectionId) -> Option<CollectionId> {
-        Some(self.collections[*self.positions().of_hidden.get(&(kind, origin))?].id)
-    }
-
-    /// The user's collection, if `hidden` is that of its votes.
-    pub fn voted_on(&self, hidden: CollectionId) -> Option<CollectionId> {
-        let (kind, origin) = self.collection(hidden).ok()?.hidden?;
-        Some(self.with_origin(origin).ok().filter(|_| kind == HiddenKind::Votes)?.id)
-    }
-
-    pub fn placement(&self, collection: CollectionId) -> Result<Rc<Placement>, Error> {
-        let collection = self.collection(collection)?;
-        let copies = &collection.definition.copies;
-        Ok(match self.change.as_ref().map(|change| &change.kind) {
-            Some(ChangeKind::Copies(origin, new)) if *origin == collection.subject() => {
-                self.placement_for(copies, new)
-            }
-            _ => self.placement_for(copies, copies),
-        })
-    }
-
-    /// `in_target` counts only while documents move.
-    pub fn placement_for(&self, copies: &Copies, in_target: &Copies) -> Rc<Placement> {
-        let compute = || {
-            let target = self.target().map(|target| (target, in_target));
-            let stages: Vec<_> = [(&self.layout, copies)].into_iter().chain(target).collect();
-            let own_dc = self.member(self.me).map_or("", |me| &me.site.dc);
-            Rc::new(Placement::new(&stages, &self.member_ids(), own_dc))
-        };
-        let key = [copies.clone(), in_target.clone()];
-        self.placements.borrow_mut().entry(key).or_insert_with(compute).clone()
-    }
-
-    /// Whether this node holds the same slots, of the same cluster, under both.
-    pub fn is_placed_like(&self, other: &Cluster) -> bool {
-        (self.me, self.id, self.placement_epoch) == (other.me, other.id, other.placement_epoch)
-    }
-
-    /// Each slot on its owner alone, whatever move is under way.
-    pub fn owners(&self) -> Placement {
-        Placement::new(&[(&self.layout, &Copies::Anywhere(1))], &self.member_ids(), "")
-    }
-
-    /// Fails on a node that has left, was removed or has fenced itself.
-    pub fn check_member(&self) -> Result<(), Error> {
-        self.member(self.me).map(drop).ok_or(Error::Removed)
-    }
-
-    /// The id that this node had, if it has fenced itself.
-    pub fn unfenced_me(&self) -> NodeId {
-        self.member(self.me.fenced()).map_or(self.me, |member| member.id)
-    }
-
-    /// How far a member is from this node: in its zone, in its data centre, or further.
-    pub fn distance(&self, node: NodeId) -> u8 {
-        match self.member(self.me).zip(self.member(node)) {
-            Some((me, other)) if me.site.dc == other.site.dc => {
-                u8::from(me.site.zone != other.site.zone)
-            }
-            _ => 2,
-        }
-    }
-
-    pub fn peers(&self) -> impl Iterator<Item = &Member> {
-        self.members.iter().filter(|member| member.id != self.me)
-    }
-}
-
-impl Deref for Cluster {
-    type Target = State;
-
-    fn deref(&self) -> &State {
-        &self.state
     }
 }
