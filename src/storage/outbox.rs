@@ -2,7 +2,9 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
+use pgrx::pg_sys::Oid;
 use ring_core::document::version::NodeId;
+use ring_core::ports::outbox::{OutboxTables, Owed};
 use ring_core::ports::task_store::{Hint, HintPlace};
 use ring_core::protocol::copies::Write;
 use ring_core::protocol::outbox::{Backlog, DroppedHints, EntryId, OutboxEntry, Receipt};
@@ -128,69 +130,91 @@ pub(super) fn backlog(_: &Tables, members: &[NodeId]) -> Option<Backlog> {
     Some(Backlog { oldest: oldest as u64, newest: newest as u64 })
 }
 
-pub fn drain(_: &Tables, delivered: &dyn Fn(Receipt) -> bool) -> bool {
-    let is_drained = drain_idle_half(delivered);
-    measure();
-    is_drained
+fn half_table(half: usize) -> Option<Oid> {
+    pg::catalog::relation("ring_store", &format!("outbox_{half}"))
 }
 
-fn drain_idle_half(delivered: &dyn Fn(Receipt) -> bool) -> bool {
-    let name = format!("outbox_{}", 1 - active_half());
-    let Some(table) = pg::catalog::relation("ring_store", &name) else { return false };
-    let is_empty =
-        spi::query("SELECT pg_relation_size($1::regclass) = 0", (table,), |rows| rows[0].get(1));
-    if is_empty || !pg::lock::try_table(table, Mode::AccessExclusive) {
-        return is_empty;
-    }
+/// Runs `insert`, which reads from `owed`.
+fn insert_from_entries(half: usize, owed: Vec<Owed<String>>, insert: &str) {
     let sql = format!(
-        "SELECT ctid::text, entry, node, count FROM ring_store.{name}, unnest(nodes, documents) AS owed (node, count)"
-    );
-    let (mut places, mut nodes, mut documents) =
-        (Vec::<String>::new(), Vec::<i64>::new(), Vec::<i32>::new());
-    spi::rows(&sql, (), |row| {
-        let (entry, node) = (row.get::<i64>(2), row.get::<i64>(3));
-        if !delivered(Receipt { entry: EntryId(entry as u64), node: NodeId(node as u64) }) {
-            places.push(row.get(1));
-            nodes.push(node);
-            documents.push(row.get(4));
-        }
-    });
-    let keep = format!(
         "WITH owed AS NOT MATERIALIZED (
              SELECT owed.node, xact, entry, owed.documents, writes
              FROM unnest($1, $2, $3) AS owed (place, node, documents),
-             LATERAL (SELECT * FROM ring_store.{name} WHERE ctid = place::tid OFFSET 0) AS entries
-         ), hinted AS (
-             INSERT INTO ring_store.hints SELECT * FROM owed WHERE octet_length(writes) > 0
-         )
-         INSERT INTO ring_store.debts AS debt
-         SELECT node, sum(documents), min(xact), max(xact) FROM owed WHERE octet_length(writes) = 0 GROUP BY node
-         {ADD_TO_DROPPED}"
+             LATERAL (SELECT * FROM ring_store.outbox_{half} WHERE ctid = place::tid OFFSET 0) AS entries)
+         {insert}"
     );
-    if !places.is_empty() {
-        spi::execute(&keep, (places, nodes, documents));
-    }
-    spi::execute(&format!("TRUNCATE ring_store.{name}"), ());
-    true
+    let columns: (Vec<_>, Vec<_>, Vec<_>) =
+        owed.into_iter().map(|it| (it.row, it.receipt.node.0 as i64, it.count as i32)).collect();
+    spi::execute(&sql, columns);
 }
 
-pub fn hinted_nodes(_: &Tables, members: &[NodeId]) -> Vec<NodeId> {
-    let sql = "SELECT member FROM unnest($1) AS member,
-               LATERAL (SELECT FROM ring_store.hints WHERE node = member LIMIT 1) AS any_hint";
-    let nodes = spi::rows(sql, (sql_ids(members),), |row| NodeId(row.get::<i64>(1) as u64));
-    if nodes.is_empty() {
-        free_hints();
-    }
-    nodes
-}
+impl OutboxTables for Tables {
+    /// A `ctid`, which stays the same while the half is locked.
+    type Row = String;
 
-/// Vacuum would not shrink the files, and an old snapshot can keep it from doing anything.
-fn free_hints() {
-    let sql = "SELECT 'ring_store.hints'::regclass::oid WHERE pg_total_relation_size('ring_store.hints') > $1";
-    if let Some(table) = spi::rows(sql, (SPARE_HINT_BYTES,), |row| row.get(1)).pop()
-        && pg::lock::try_table(table, Mode::AccessExclusive)
-    {
-        spi::execute("TRUNCATE ring_store.hints", ());
+    fn active_half(&self) -> usize {
+        active_half()
+    }
+
+    fn is_empty(&self, half: usize) -> bool {
+        let sql = "SELECT pg_relation_size($1::regclass) = 0";
+        half_table(half).is_some_and(|table| spi::query(sql, (table,), |rows| rows[0].get(1)))
+    }
+
+    fn try_lock(&self, half: usize) -> bool {
+        half_table(half).is_some_and(|table| pg::lock::try_table(table, Mode::AccessExclusive))
+    }
+
+    fn owed(&self, half: usize) -> Vec<Owed<String>> {
+        let sql = format!(
+            "SELECT ctid::text, entry, node, count, octet_length(writes) > 0
+             FROM ring_store.outbox_{half}, unnest(nodes, documents) AS owed (node, count)"
+        );
+        spi::rows(&sql, (), |row| Owed {
+            row: row.get(1),
+            receipt: Receipt {
+                entry: EntryId(row.get::<i64>(2) as u64),
+                node: NodeId(row.get::<i64>(3) as u64),
+            },
+            count: row.get::<i32>(4) as u32,
+            has_writes: row.get(5),
+        })
+    }
+
+    fn add_hints(&self, half: usize, owed: Vec<Owed<String>>) {
+        insert_from_entries(half, owed, "INSERT INTO ring_store.hints SELECT * FROM owed");
+    }
+
+    fn add_dropped_hints(&self, half: usize, owed: Vec<Owed<String>>) {
+        let insert = format!(
+            "INSERT INTO ring_store.debts AS debt
+             SELECT node, sum(documents), min(xact), max(xact) FROM owed GROUP BY node {ADD_TO_DROPPED}"
+        );
+        insert_from_entries(half, owed, &insert);
+    }
+
+    fn truncate(&self, half: usize) {
+        spi::execute(&format!("TRUNCATE ring_store.outbox_{half}"), ());
+    }
+
+    fn measure(&self) {
+        measure();
+    }
+
+    fn hinted_among(&self, nodes: &[NodeId]) -> Vec<NodeId> {
+        let sql = "SELECT member FROM unnest($1) AS member,
+                   LATERAL (SELECT FROM ring_store.hints WHERE node = member LIMIT 1) AS any_hint";
+        spi::rows(sql, (sql_ids(nodes),), |row| NodeId(row.get::<i64>(1) as u64))
+    }
+
+    /// Vacuum would not shrink the files, and an old snapshot can keep it from doing anything.
+    fn free_hints(&self) {
+        let sql = "SELECT 'ring_store.hints'::regclass::oid WHERE pg_total_relation_size('ring_store.hints') > $1";
+        if let Some(table) = spi::rows(sql, (SPARE_HINT_BYTES,), |row| row.get(1)).pop()
+            && pg::lock::try_table(table, Mode::AccessExclusive)
+        {
+            spi::execute("TRUNCATE ring_store.hints", ());
+        }
     }
 }
 

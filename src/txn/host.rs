@@ -21,6 +21,7 @@ use ring_core::protocol::message::{Envelope, Failure, Outcome, Request};
 use ring_core::protocol::outbox::Receipt;
 use ring_core::protocol::paxos::Proposal;
 use ring_core::replica;
+use ring_core::transport::inbox::Inbox;
 use ring_core::transport::link::{Command, Dispatch, Notice};
 use ring_core::transport::queue::TrafficClass;
 
@@ -66,7 +67,7 @@ pub struct PgHost {
     /// Reads of this node's own copies. They run once the remote ones are on their way.
     own_reads: RefCell<Vec<(Ticket, Envelope)>>,
     /// Only a maintenance worker gets these.
-    to_serve: RefCell<Vec<(TrafficClass, Bytes)>>,
+    to_serve: RefCell<Inbox>,
     wake_at: Cell<Option<Instant>>,
     lost_link: Cell<bool>,
 }
@@ -118,8 +119,9 @@ impl PgHost {
         true
     }
 
+    /// Some may stay behind, for after the next look at the channel.
     pub fn take_batches_to_serve(&self) -> Vec<(TrafficClass, Bytes)> {
-        self.to_serve.take()
+        self.to_serve.borrow_mut().take_turn()
     }
 
     pub fn has_lost_link(&self) -> bool {
@@ -136,7 +138,7 @@ impl PgHost {
             }
             let wake_at = self.wake_at.take().unwrap_or(Instant::MAX);
             // Any wait inside Postgres may have swallowed the latch, so look before sleeping.
-            if self.exchange() {
+            if self.exchange() || !self.to_serve.borrow().is_empty() {
                 pgrx::check_for_interrupts!();
             } else {
                 pg::wait::for_latch(wake_at);
@@ -166,7 +168,7 @@ impl PgHost {
                         codec::decode(&outcome)
                             .unwrap_or_else(|error| Err(Failure::Failed(error.to_string())))
                     }),
-                    Notice::Serve(class, batch) => self.to_serve.borrow_mut().push((class, batch)),
+                    Notice::Serve(class, batch) => self.to_serve.borrow_mut().push(class, batch),
                 }
             }
             channel.flush().map(drop)

@@ -7,16 +7,14 @@
 //! `await_job` too. Copies are read only with snapshots taken after their index was seen to be
 //! valid, so that wait protects nobody. The maintenance worker interrupts it, and the job finishes by itself.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::rc::Rc;
-use std::time::Duration;
-
 use pgrx::pg_sys::Oid;
-use ring_core::cluster::state::{Cluster, CollectionId, Index};
+use ring_core::cluster::state::{CollectionId, Index};
 use ring_core::document::key::Span;
 use ring_core::ports::host::Instant;
 use ring_core::ports::store::Store;
+use ring_core::ports::tables::{IndexJobs, IndexWork};
 
+use super::maintenance_worker::try_in_store;
 use crate::pg::worker::Child;
 use crate::pg::xact::{self, Aborted};
 use crate::pg::{self, ddl, os, spi};
@@ -27,117 +25,60 @@ use crate::storage::{self, Tables, heaps, indexes, own_indexes, tables};
 const NAME: &str = "pg_ring index";
 /// Of the workers that run jobs.
 const NAMES: [&str; 2] = [NAME, super::migration::NAME];
-const FIRST_RETRY: Duration = Duration::from_millis(500);
-const LONGEST_RETRY: Duration = Duration::from_secs(60);
-/// While nothing changes, the maintenance worker rests this many times as long as a survey took.
-const SURVEY_REST: u32 = 500;
-
-#[derive(Clone, PartialEq)]
-pub enum Work {
-    /// An index that is not declared, by its name here.
-    Drop(String),
-    Build(CollectionId, Index),
-}
-
-/// As [`outstanding`], for the maintenance worker. No job would clear the failures of work that is called off.
-pub fn survey(tables: &Tables) -> Vec<Work> {
-    let outstanding = outstanding(tables);
-    indexes::keep_failures_of(tables, &Vec::from_iter(outstanding.iter().map(Work::index_name)));
-    outstanding
-}
 
 /// What there is to do, in the order in which to do it.
-fn outstanding(tables: &Tables) -> Vec<Work> {
-    let (cluster, mut existing) = (tables.cluster(), indexes::existing(tables));
+fn outstanding(tables: &Tables) -> Vec<IndexWork> {
+    let cluster = tables.cluster();
     let declared = cluster
         .collections
         .iter()
         .flat_map(|c| c.indexes.iter().map(|index| (c.id, index.clone())));
-    let missing = declared.chain(own_indexes::of(&cluster)).filter(|(collection, index)| {
-        existing.remove(&indexes::name(*collection, index.job)) != Some(true)
-    });
-    let builds: Vec<Work> =
-        missing.map(|(collection, index)| Work::Build(collection, index)).collect();
-    existing.into_keys().map(Work::Drop).chain(builds).collect()
+    let named = declared
+        .chain(own_indexes::of(&cluster))
+        .map(|(collection, index)| (indexes::name(collection, index.job), (collection, index)));
+    ring_core::maintenance::indexes::outstanding(named, indexes::existing(tables))
 }
 
-impl Work {
-    fn index_name(&self) -> String {
-        match self {
-            Work::Drop(name) => name.clone(),
-            Work::Build(collection, index) => indexes::name(*collection, index.job),
-        }
-    }
-}
+/// The maintenance worker's side, for [`ring_core::maintenance::indexes`].
+pub struct PgIndexJobs;
 
-/// The maintenance worker's side.
-#[derive(Default)]
-pub struct JobLauncher {
-    running: Option<(Child, Work)>,
-    /// By index: when it may be tried again, and the pause after that. One that keeps failing must
-    /// not hold up the others.
-    retries: BTreeMap<String, (Instant, Duration)>,
-    /// The state under which there was nothing to do, and when to look again all the same.
-    resting: Option<(Rc<Cluster>, Instant)>,
-}
+impl IndexJobs for PgIndexJobs {
+    type Job = Child;
 
-impl JobLauncher {
-    pub fn is_busy(&self) -> bool {
-        self.running.is_some()
+    fn now(&self) -> Instant {
+        os::now()
     }
 
-    pub fn is_building(&self) -> bool {
-        matches!(self.running, Some((_, Work::Build(..))))
+    /// It also clears the failures of work that is called off, which no job would.
+    fn survey(&self) -> Option<Vec<IndexWork>> {
+        try_in_store("list indexes", |tables| {
+            let outstanding = outstanding(tables);
+            let names = Vec::from_iter(outstanding.iter().map(|work| work.name.clone()));
+            indexes::keep_failures_of(tables, &names);
+            outstanding
+        })
     }
 
-    pub fn has_finished(&self) -> bool {
-        self.running.as_ref().is_some_and(|(child, _)| child.has_stopped())
-    }
-
-    /// `survey` is [`survey`], unless that fails.
-    pub fn tend(&mut self, cluster: &Rc<Cluster>, survey: impl FnOnce() -> Option<Vec<Work>>) {
-        let began = os::now();
-        let has_stopped = self.running.take_if(|(child, _)| child.has_stopped()).is_some();
-        self.resting
-            .take_if(|(of, until)| has_stopped || !Rc::ptr_eq(of, cluster) || began >= *until);
-        if self.resting.is_none()
-            && let Some(outstanding) = survey()
-        {
-            let until = began + (os::now() - began) * SURVEY_REST;
-            self.resting = outstanding.is_empty().then(|| (cluster.clone(), until));
-            self.assign(&outstanding);
-        }
-    }
-
-    fn assign(&mut self, outstanding: &[Work]) {
-        if let Some((child, work)) = &self.running {
-            if matches!(work, Work::Build(..))
-                && outstanding.contains(&Work::Drop(work.index_name()))
-            {
-                child.stop();
-            }
-            return;
-        }
-        let names: BTreeSet<String> = outstanding.iter().map(Work::index_name).collect();
-        self.retries.retain(|name, _| names.contains(name));
-        if outstanding.is_empty() {
-            INDEX_LACKS_SLOT.set(false);
-        }
-        let is_due = |work: &&Work| {
-            self.retries.get(&work.index_name()).is_none_or(|(at, _)| *at <= os::now())
-        };
-        let Some(work) = outstanding.iter().find(is_due) else { return };
-        let (at, pause) =
-            self.retries.entry(work.index_name()).or_insert((Instant::ZERO, FIRST_RETRY));
-        (*at, *pause) = (os::now() + *pause, LONGEST_RETRY.min(2 * *pause));
-        let child = Child::start(NAME, "pg_ring_job", pg::catalog::database(), &work.index_name());
-        INDEX_LACKS_SLOT.set(child.is_none());
-        match child {
-            Some(child) => self.running = Some((child, work.clone())),
-            None => pgrx::warning!(
+    fn start(&self, work: &IndexWork) -> Option<Child> {
+        let child = Child::start(NAME, "pg_ring_job", pg::catalog::database(), &work.name);
+        if child.is_none() {
+            pgrx::warning!(
                 "pg_ring has no worker slot free to build or drop an index: raise max_worker_processes"
-            ),
+            );
         }
+        child
+    }
+
+    fn has_stopped(&self, job: &Child) -> bool {
+        job.has_stopped()
+    }
+
+    fn stop(&self, job: &Child) {
+        job.stop();
+    }
+
+    fn note_lack_of_process(&self, is_lacking: bool) {
+        INDEX_LACKS_SLOT.set(is_lacking);
     }
 }
 
@@ -185,11 +126,11 @@ fn main(database: Oid) {
     let assigned = xact::run(|| {
         settings::SERVING.iter().chain(&own).for_each(|(name, value)| pg::guc::force(name, value));
         pg::guc::force("default_tablespace", &storage::open(tables::tablespace));
-        storage::open(outstanding).into_iter().find(|work| work.index_name() == name)
+        storage::open(outstanding).into_iter().find(|work| work.name == name)
     });
     let result = assigned.and_then(|work| match work {
-        Some(Work::Build(collection, index)) => build(collection, &index),
-        Some(Work::Drop(name)) => {
+        Some(IndexWork { build: Some((collection, index)), .. }) => build(collection, &index),
+        Some(IndexWork { build: None, name }) => {
             // It waits for readers, and is cheap to try again after the builds that it would hold up.
             pg::guc::force("lock_timeout", "1s");
             drop_index(&name).and_then(|()| readmit_rows(&name))

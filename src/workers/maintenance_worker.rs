@@ -14,20 +14,22 @@ use pgrx::pg_sys::Oid;
 use ring_core::cluster::state::{Cluster, CollectionId};
 use ring_core::control::indexes;
 use ring_core::document::version::NodeId;
+use ring_core::maintenance::indexes::IndexReconciler;
+use ring_core::maintenance::tables::TableReconciler;
 use ring_core::maintenance::tasks;
 use ring_core::ports::host::{Host, Instant};
 use ring_core::ports::store::Store;
 use ring_core::ports::task_store::{Hint, HintPlace, Policy, TaskStore};
 use ring_core::ports::trust::Trust;
 use ring_core::protocol::incarnation::IncarnationCounter;
-use ring_core::protocol::outbox::{DroppedHints, Receipt};
+use ring_core::protocol::outbox::DroppedHints;
 use ring_core::protocol::paxos::Ballot;
 use ring_core::protocol::report::{MoveProgress, TaskKind, Trouble};
 use ring_core::transport::link::{Command, MemberList};
 
-use super::job::{self, JobLauncher};
+use super::job::{self, PgIndexJobs};
 use super::migration::Runner;
-use super::table_reconciler::TableReconciler;
+use super::table_reconciler::PgTables;
 use crate::pg::lock::{Mode, Sole, WorkClaim};
 use crate::pg::xact::Aborted;
 use crate::pg::{self, spi};
@@ -42,10 +44,7 @@ pub const FUNCTION: &str = "pg_ring_keeper";
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(1);
 /// Well inside the default `deadlock_timeout`, since a build may come to wait for whoever waits for it.
 const GIVE_WAY_INTERVAL: Duration = Duration::from_millis(250);
-/// A declaration's tables are in place when it is answered, well inside the time that its author waits.
-const TABLES_AT_ONCE: usize = 16;
-const LONGEST_AT_ONCE: Duration = Duration::from_secs(1);
-const BETWEEN_REQUESTS: Duration = Duration::from_millis(20);
+const SET_ASIDE_AGAIN_AFTER: Duration = Duration::from_millis(200);
 
 pg::worker::entry_point!(pg_ring_keeper, main);
 
@@ -60,7 +59,7 @@ fn main(database: Oid) {
             host,
             published: Cell::default(),
             table_reconciler: RefCell::default(),
-            job_launcher: RefCell::default(),
+            index_reconciler: RefCell::default(),
             runner: RefCell::default(),
         };
         maintenance_worker.keep_house();
@@ -77,7 +76,7 @@ fn main(database: Oid) {
         tasks.push(Box::pin(async {
             loop {
                 host.sleep(HOUSEKEEPING_INTERVAL).await;
-                maintenance_worker.table_reconciler.borrow_mut().tick();
+                maintenance_worker.table_reconciler.borrow_mut().tick(&PgTables);
                 maintenance_worker.keep_house();
             }
         }));
@@ -95,7 +94,7 @@ fn main(database: Oid) {
             }
             pg::worker::reload_settings_if_asked();
             maintenance_worker.serve();
-            if maintenance_worker.job_launcher.borrow().has_finished() {
+            if maintenance_worker.index_reconciler.borrow().has_finished(&PgIndexJobs) {
                 maintenance_worker.tend_indexes();
             }
             for task in &mut tasks {
@@ -140,7 +139,7 @@ struct MaintenanceWorker<'a> {
     /// What the link was last told of.
     published: Cell<Option<InstalledState>>,
     table_reconciler: RefCell<TableReconciler>,
-    job_launcher: RefCell<JobLauncher>,
+    index_reconciler: RefCell<IndexReconciler<PgIndexJobs>>,
     runner: RefCell<Runner>,
 }
 
@@ -174,17 +173,15 @@ impl MaintenanceWorker<'_> {
         if settings::is_standalone() {
             return;
         }
-        self.table_reconciler.borrow_mut().work(TABLES_AT_ONCE, LONGEST_AT_ONCE);
+        self.table_reconciler.borrow_mut().catch_up(&PgTables);
         self.tend_indexes();
         self.runner.borrow_mut().tend(cluster, cluster.me);
     }
 
     fn tend_indexes(&self) {
-        let mut job_launcher = self.job_launcher.borrow_mut();
-        job_launcher.tend(&self.host.cluster(), || {
-            self.in_transaction("list indexes", |it| Some(job::survey(it)))
-        });
-        if job_launcher.is_building()
+        let mut index_reconciler = self.index_reconciler.borrow_mut();
+        index_reconciler.tend(&PgIndexJobs, &self.host.cluster());
+        if index_reconciler.is_building()
             && let Err(aborted) = transaction(job::end_wait_for_snapshots)
         {
             complain(&aborted, "finish an index");
@@ -195,20 +192,22 @@ impl MaintenanceWorker<'_> {
         loop {
             let has_work = || self.table_reconciler.borrow().has_work();
             poll_fn(|_| if has_work() { Poll::Ready(()) } else { Poll::Pending }).await;
-            self.table_reconciler.borrow_mut().work(usize::MAX, BETWEEN_REQUESTS);
+            self.table_reconciler.borrow_mut().work_between_requests(&PgTables);
             self.host.sleep(Duration::from_millis(1)).await;
         }
     }
 
     fn finish_setting_aside(&self) {
-        if !settings::is_standalone() {
-            self.table_reconciler.borrow_mut().finish_setting_aside();
+        while !settings::is_standalone()
+            && !self.table_reconciler.borrow_mut().finish_setting_aside(&PgTables)
+        {
+            pg::wait::for_latch(pg::os::now() + SET_ASIDE_AGAIN_AFTER);
         }
     }
 
     /// This locks none of our tables, since the command that waits for a job may hold them.
     fn make_jobs_give_way(&self) {
-        if (self.job_launcher.borrow().is_busy() || self.runner.borrow().is_busy())
+        if (self.index_reconciler.borrow().is_busy() || self.runner.borrow().is_busy())
             && let Err(aborted) = pg::xact::run(job::end_those_in_the_way)
         {
             complain(&aborted, "look for commands that wait for a job");
@@ -217,25 +216,19 @@ impl MaintenanceWorker<'_> {
 
     /// A task that fails is left for its next turn.
     fn in_transaction<T: Default>(&self, purpose: &str, work: impl FnOnce(&Tables) -> T) -> T {
-        transaction(|| storage::open(work))
-            .inspect_err(|aborted| complain(aborted, purpose))
-            .unwrap_or_default()
+        try_in_store(purpose, work).unwrap_or_default()
     }
 }
 
 impl TaskStore for MaintenanceWorker<'_> {
-    fn drain_outbox(&self, delivered: &dyn Fn(Receipt) -> bool) -> bool {
-        self.in_transaction("drain the outbox", |tables| outbox::drain(tables, delivered))
+    type Outbox = Tables;
+
+    fn with_outbox<T>(&self, purpose: &str, work: impl FnOnce(&Tables) -> T) -> Option<T> {
+        try_in_store(purpose, work)
     }
 
     fn swap_halves(&self) {
         outbox::swap_halves();
-    }
-
-    fn hinted_nodes(&self) -> Vec<NodeId> {
-        self.in_transaction("read hints", |tables| {
-            outbox::hinted_nodes(tables, &tables.cluster().all_node_ids())
-        })
     }
 
     fn hints(&self, node: NodeId, bytes: usize) -> Vec<Hint> {
@@ -353,12 +346,21 @@ pub(super) fn transaction<T>(work: impl FnOnce() -> T) -> Result<T, Aborted> {
     result
 }
 
+/// None, with a warning, if the transaction was rolled back.
+pub(super) fn try_in_store<T>(purpose: &str, work: impl FnOnce(&Tables) -> T) -> Option<T> {
+    transaction(|| storage::open(work)).inspect_err(|aborted| complain(aborted, purpose)).ok()
+}
+
 pub(super) fn waited_for_lock(aborted: &Aborted) -> bool {
     matches!(aborted.code, ERRCODE_LOCK_NOT_AVAILABLE | ERRCODE_T_R_DEADLOCK_DETECTED)
 }
 
 pub(super) fn complain(aborted: &Aborted, purpose: &str) {
     if !waited_for_lock(aborted) {
-        pgrx::warning!("pg_ring could not {purpose}, and will try again: {:?}", aborted.message);
+        warn(purpose, &aborted.message);
     }
+}
+
+pub(super) fn warn(purpose: &str, cause: &str) {
+    pgrx::warning!("pg_ring could not {purpose}, and will try again: {cause:?}");
 }

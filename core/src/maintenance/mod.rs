@@ -4,12 +4,14 @@
 //! slowly and by itself, and a session runs the same code at once for a user who asks.
 
 pub mod fold;
+pub mod indexes;
 pub mod migrate;
 pub mod purge;
 pub mod repair;
 pub mod search;
 mod stream;
 pub mod sweep;
+pub mod tables;
 pub mod tasks;
 pub mod watermark;
 

@@ -4,12 +4,13 @@ use std::pin::Pin;
 use std::time::Duration;
 
 use super::host::Instant;
+use super::outbox::OutboxTables;
 use super::trust::Trust;
 use crate::cluster::state::CollectionId;
 use crate::document::version::NodeId;
 use crate::protocol::copies::Write;
 use crate::protocol::incarnation::IncarnationCounter;
-use crate::protocol::outbox::{DroppedHints, Receipt};
+use crate::protocol::outbox::DroppedHints;
 use crate::protocol::paxos::Ballot;
 use crate::protocol::report::{MoveProgress, TaskKind, Trouble};
 
@@ -26,13 +27,12 @@ pub type HintPlace = (u64, crate::protocol::outbox::EntryId);
 /// The maintenance worker's own storage. Each call is a short transaction of its own, and is flushed: a delivered
 /// hint that a crash brought back could be too old for its node ever to take.
 pub trait TaskStore {
-    /// Empties the idle half of the outbox, leaving a hint for each node that an entry is owed to
-    /// and that is not `delivered`, or a record of dropped hints if it has no writes. False while a transaction is still appending there.
-    fn drain_outbox(&self, delivered: &dyn Fn(Receipt) -> bool) -> bool;
+    type Outbox: OutboxTables;
+
+    /// None if the transaction was rolled back. `purpose` completes "could not".
+    fn with_outbox<T>(&self, purpose: &str, work: impl FnOnce(&Self::Outbox) -> T) -> Option<T>;
     /// Makes the idle half the one that commits append to.
     fn swap_halves(&self);
-    /// Those of [`crate::cluster::state::State::all_node_ids`] for which there are hints.
-    fn hinted_nodes(&self) -> Vec<NodeId>;
     /// The oldest hints for a node: at least one if there is any, and up to about `bytes`.
     fn hints(&self, node: NodeId, bytes: usize) -> Vec<Hint>;
     fn remove_hints(&self, node: NodeId, places: &[HintPlace]);

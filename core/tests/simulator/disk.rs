@@ -14,16 +14,18 @@ use ring_core::ports::trust::Trust;
 use ring_core::protocol::copies::Write;
 use ring_core::protocol::incarnation::IncarnationCounter;
 use ring_core::protocol::jobs::MigrationProgress;
-use ring_core::protocol::outbox::{Backlog, DroppedHints, OutboxEntry, Receipt};
+use ring_core::protocol::outbox::{Backlog, DroppedHints, OutboxEntry};
 use ring_core::protocol::paxos::{Acceptor, Ballot};
 use ring_core::protocol::report::{MoveProgress, TaskKind, Trouble};
 use ring_core::replica::fencing::lacks;
 use uuid::Uuid;
 
 use crate::history::{CoveragePoint, DocumentId};
+use crate::outbox;
 use crate::plan::{MAINTENANCE_INTERVAL, Sabotage};
 use crate::server::Server;
-use crate::transaction::{Lock, Transaction};
+use crate::tables::Tables;
+use crate::transaction::Transaction;
 
 /// Small, so that a backlog takes several deliveries.
 const MOST_HINTS_AT_ONCE: usize = 8;
@@ -41,13 +43,17 @@ pub struct Disk {
     pub archive: BTreeMap<DocumentId, BTreeMap<String, Vec<Chunk>>>,
     /// Each entry with the number of its transaction.
     pub outbox: [Vec<(u64, OutboxEntry)>; 2],
+    /// Of each collection that an installed state has had, until they are dropped.
+    pub tables: BTreeMap<CollectionId, Tables>,
+    /// By name, whether each is valid.
+    pub indexes: BTreeMap<String, bool>,
     /// By ticket.
     pub migrations: BTreeMap<u64, MigrationProgress>,
     /// How far each incarnation got, the current one last.
     pub incarnations: Vec<IncarnationCounter>,
     /// The last that each peer gave, with the cluster in which it did.
     counters: BTreeMap<NodeId, (Uuid, IncarnationCounter)>,
-    hints: BTreeMap<(NodeId, HintPlace), Vec<Write>>,
+    pub hints: BTreeMap<(NodeId, HintPlace), Vec<Write>>,
     /// Each with the span of the transactions that ran it up.
     dropped_hints: BTreeMap<NodeId, (DroppedHints, Backlog)>,
 }
@@ -69,6 +75,8 @@ impl Disk {
         ) = Default::default();
         Disk {
             cluster,
+            tables: BTreeMap::new(),
+            indexes: BTreeMap::new(),
             acceptor,
             copies,
             archive,
@@ -82,15 +90,29 @@ impl Disk {
     }
 
     pub fn install(&mut self, cluster: Rc<Cluster>) {
-        self.copies.retain(|&(collection, _), _| cluster.collection(collection).is_ok());
-        self.archive.retain(|&(collection, _), _| cluster.collection(collection).is_ok());
+        for collection in &cluster.collections {
+            self.tables.entry(collection.id).or_default();
+        }
         self.acceptor = Acceptor::default();
         self.cluster = cluster;
     }
 
-    pub fn set_aside(&mut self) {
-        (self.copies, self.archive, self.outbox, self.hints, self.dropped_hints) =
-            Default::default();
+    /// It leaves the copies to the reconciler, as the extension does for all but a few collections.
+    pub fn begin_setting_aside(&mut self) {
+        self.tables.values_mut().for_each(|tables| tables.awaits_setting_aside = true);
+        (self.archive, self.outbox, self.hints, self.dropped_hints) = Default::default();
+    }
+
+    pub fn forget_copies(&mut self, collection: CollectionId) {
+        self.copies.retain(|&(of, _), _| of != collection);
+        self.archive.retain(|&(of, _), _| of != collection);
+    }
+
+    /// Whether the dropped hints for `node` take in the commit with this number.
+    pub fn owes_repair(&self, node: NodeId, number: u64) -> bool {
+        self.dropped_hints
+            .get(&node)
+            .is_some_and(|(_, of)| (of.oldest..=of.newest).contains(&number))
     }
 
     pub fn incarnation_counter_of(&self, node: NodeId) -> Option<IncarnationCounter> {
@@ -126,7 +148,7 @@ impl Disk {
         entries.chain(self.hints.values()).flatten().map(|write| write.document.bytes()).sum()
     }
 
-    fn drop_hint(&mut self, node: NodeId, writes: u32, number: u64) {
+    pub fn drop_hint(&mut self, node: NodeId, writes: u32, number: u64) {
         let fresh = (DroppedHints { node, writes: 0 }, Backlog { oldest: number, newest: number });
         let (dropped, span) = self.dropped_hints.entry(node).or_insert(fresh);
         dropped.writes += u64::from(writes);
@@ -135,46 +157,14 @@ impl Disk {
 }
 
 impl TaskStore for Server {
-    fn drain_outbox(&self, delivered: &dyn Fn(Receipt) -> bool) -> bool {
-        let half = 1 - self.active_half.get();
-        if self.locks.is_held(Lock::Outbox(half)) {
-            return false;
-        }
-        if self.node().disk.borrow().outbox[half].is_empty() {
-            return true;
-        }
-        let mut disk = self.node().disk_to_flush();
-        for (number, entry) in std::mem::take(&mut disk.outbox[half]) {
-            for &(node, writes) in &entry.owed {
-                if delivered(Receipt { entry: entry.id, node })
-                    || self.world.is_sabotaged(Sabotage::NoHintsAndNoRepair)
-                {
-                    continue;
-                }
-                if entry.writes.is_empty() {
-                    disk.drop_hint(node, writes, number);
-                    self.world.history().count(CoveragePoint::DroppedHints);
-                } else {
-                    disk.hints.insert((node, (number, entry.id)), entry.writes.clone());
-                    self.world.history().count(CoveragePoint::Hint);
-                }
-            }
-        }
-        true
+    type Outbox = Server;
+
+    fn with_outbox<T>(&self, _: &str, work: impl FnOnce(&Server) -> T) -> Option<T> {
+        outbox::transaction(self, work)
     }
 
     fn swap_halves(&self) {
         self.active_half.update(|half| 1 - half);
-    }
-
-    fn hinted_nodes(&self) -> Vec<NodeId> {
-        let mut disk = self.node().disk.borrow_mut();
-        let mut nodes = disk.cluster.all_node_ids();
-        nodes.retain(|node| disk.hints.keys().any(|(to, _)| to == node));
-        if nodes.is_empty() {
-            disk.hints.clear();
-        }
-        nodes
     }
 
     fn hints(&self, node: NodeId, _bytes: usize) -> Vec<Hint> {

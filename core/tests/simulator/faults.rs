@@ -86,6 +86,22 @@ pub async fn crash_point(server: &Server) {
     }
 }
 
+/// For a transaction of the maintenance worker, which cannot wait at a [`crash_point`]. The node may
+/// crash before or after its commit, and then commits no other such transaction.
+pub fn short_transaction_commits(server: &Server) -> bool {
+    let (world, index) = (&server.world, server.index);
+    if server.is_crashing.get() {
+        return false;
+    }
+    if world.fault(world.plan.commit_crashes) {
+        server.is_crashing.set(true);
+        let crashing = world.clone();
+        world.executor.spawn(Some(index), async move { crash(&crashing, index) });
+        return world.rng.chance(0.5);
+    }
+    !world.fault(world.plan.commit_faults)
+}
+
 /// Just after the answer has gone out, since any later flush would hide what was not flushed.
 pub fn crash_before_next_flush(world: &Rc<World>, index: usize) {
     if world.plan.crashes && world.fault(0.2) {

@@ -15,6 +15,7 @@ use ring_core::document::version::{Micros, NodeId, Version};
 use ring_core::ports::host::Instant;
 use serde_json::Value;
 
+use crate::checks::outbox::Deliveries;
 pub use crate::coverage_points::CoveragePoint;
 use crate::fields::{BASE_FIELD, Fields, all_fields, version_of};
 use crate::predicate::Predicate;
@@ -182,6 +183,10 @@ pub enum Promise {
     /// An identity that stopped being a member never is one again.
     MembersStayOut,
     SyncMeansDelivered,
+    /// A write leaves the outbox only if its replica has it, or as a hint or a dropped hint.
+    OwedWritesAreKept,
+    /// No live collection loses its tables, and no copies from before a rejoin come back into use.
+    TablesFollowTheState,
     /// A backup or a clone fences itself, and no other node does.
     Fencing,
     /// No operation counts more than once.
@@ -220,6 +225,7 @@ pub struct History {
     pub installed: Vec<(Tick, Rc<Cluster>)>,
     /// Each `create` has an owner of its own. These were told that theirs was not made.
     pub refused_owners: BTreeSet<String>,
+    pub deliveries: Deliveries,
     pub timeline: Vec<Event>,
     pub coverage_points: BTreeMap<CoveragePoint, u64>,
     pub violations: Vec<Violation>,

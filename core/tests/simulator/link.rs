@@ -26,6 +26,7 @@ use crate::executor::{Latch, Signal};
 use crate::network::SimulatedSocket;
 use crate::plan::TIMEOUT;
 use crate::server::{Backend, Server};
+use crate::tables::finish_setting_aside;
 
 const PHI_THRESHOLD: f64 = 8.0;
 
@@ -186,6 +187,7 @@ async fn exchange(host: Backend) {
 /// The maintenance worker's share: one batch at a time.
 async fn serve_own_requests(host: Backend) {
     let Server { world, link, .. } = &*host.server;
+    finish_setting_aside(&host.server).await;
     loop {
         let take_turn = || Some(link.inbox.borrow_mut().take_turn()).filter(|it| !it.is_empty());
         for (class, batch) in link.inbox_is_filled.until(take_turn).await {
@@ -193,6 +195,7 @@ async fn serve_own_requests(host: Backend) {
             let result = host.server.serve_self(&batch).await;
             link.router.borrow_mut().served(class, result, host.now());
             link.latch.set();
+            finish_setting_aside(&host.server).await;
         }
     }
 }

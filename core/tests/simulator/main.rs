@@ -7,7 +7,8 @@
 //!     cargo test --profile simulator -p ring-core --test simulator the_promises_hold
 //! ```
 //!
-//! - `server`, `link`, `transaction`, `disk`, `indexes`, `scan_filter` and `commit` stand in for the extension.
+//! - `server`, `link`, `transaction`, `disk`, `outbox`, `tables`, `indexes`, `scan_filter` and `commit`
+//!   stand in for the extension.
 //! - `network`, `faults`, `losses` and `disk_clones` are what goes wrong, as often as the seed's `plan` says.
 //! - `client`, `statements`, `operator`, `mover` and `maintenance_user` are the users. They and `background` fill
 //!   the `history`, in which documents are `fields` and a query's condition is a `predicate`.
@@ -38,6 +39,7 @@ mod mover;
 mod moves;
 mod network;
 mod operator;
+mod outbox;
 mod plan;
 mod predicate;
 mod put_if;
@@ -52,6 +54,7 @@ mod server;
 mod statements;
 mod suite;
 mod suspicion;
+mod tables;
 mod three_nodes;
 mod transaction;
 mod world;
@@ -118,6 +121,11 @@ fn a_maintenance_worker_that_repairs_nothing_is_caught() {
         Sabotage::NoHintsAndNoRepair,
         &[Promise::Convergence, Promise::SyncMeansDelivered],
     );
+}
+
+#[test]
+fn a_drain_that_a_crash_tears_is_caught() {
+    assert_caught(Sabotage::DrainsAreNotAtomic, &[Promise::OwedWritesAreKept]);
 }
 
 #[test]

@@ -47,6 +47,7 @@ pub enum Sabotage {
     TrustIsNotEarned,
     FiltersMissPatches,
     FiltersSpanFields,
+    DrainsAreNotAtomic,
 }
 
 /// The reference that each collection gets, to itself or to another.

@@ -12,6 +12,7 @@ use bytes::Bytes;
 use ring_core::cluster::state::Cluster;
 use ring_core::document::clock::Clock;
 use ring_core::document::version::{Micros, NodeId, Stamp};
+use ring_core::maintenance::tables::TableReconciler;
 use ring_core::maintenance::{tasks, watermark};
 use ring_core::ports::host::{Destination, Host, Instant, Ticket};
 use ring_core::ports::trust::Trust;
@@ -20,15 +21,17 @@ use ring_core::protocol::outbox::Receipt;
 use ring_core::replica;
 use ring_core::transport::queue::{batch_reply, open_batch};
 
+use crate::checks::outbox::versions_in;
 use crate::disk_clones::DiskClone;
 use crate::executor::{Handle, Subtask};
 use crate::faults::{crash_point, partition_point};
 use crate::history::CoveragePoint;
 use crate::link::{self, Link};
+use crate::outbox::OutboxChange;
 use crate::plan::{Sabotage, TIMEOUT};
 use crate::transaction::{Locks, Transaction};
 use crate::world::{Node, World};
-use crate::{background, checks};
+use crate::{background, checks, tables};
 
 const LOCK_POLL: Duration = Duration::from_millis(1);
 const LOCK_TIMEOUT: Duration = Duration::from_millis(200);
@@ -41,6 +44,11 @@ pub struct Server {
     pub locks: Locks,
     pub doubts: Cell<u64>,
     pub active_half: Cell<usize>,
+    /// Those of the maintenance worker's open transaction.
+    pub outbox_changes: RefCell<Vec<OutboxChange>>,
+    pub reconciler: RefCell<TableReconciler>,
+    /// From the moment of a crash until its processes have been ended.
+    pub is_crashing: Cell<bool>,
     /// Since this node last gave a incarnation counter.
     pub has_written: Cell<bool>,
     trust: Cell<Trust>,
@@ -62,11 +70,15 @@ impl Server {
             locks: Locks::default(),
             doubts: Cell::new(0),
             active_half: Cell::new(0),
+            outbox_changes: RefCell::default(),
+            reconciler: RefCell::default(),
+            is_crashing: Cell::new(false),
             has_written: Cell::new(false),
             trust: Cell::default(),
             clock: Clock::new(if is_random { world.rng.any() as u32 } else { 0 }),
         });
         link::start(&server);
+        server.spawn(tables::reconcile);
         server.spawn(keep);
         node.server.replace(Some(server));
     }
@@ -136,6 +148,7 @@ impl Server {
             transaction.commit_at_once();
             partition_point(&self.world);
             crash_point(self).await;
+            self.reconciler.borrow_mut().catch_up(self);
         } else {
             transaction.commit().await?;
         }
@@ -194,12 +207,18 @@ impl Backend {
         let changes = envelopes.iter().any(changes);
         let relies_on_disk: Vec<_> =
             envelopes.iter().map(|it| it.request.relies_on_disk()).collect();
+        let merges: Vec<_> = envelopes.iter().map(|it| (it.to, versions_in(&it.request))).collect();
         let transaction = Transaction::begin(&self.server);
         let outcomes = replica::serve_peer(&self, &transaction, envelopes).await;
         for (outcome, _) in iter::zip(&outcomes, relies_on_disk).filter(|(_, it)| *it) {
             checks::fencing::answered_from_disk(&self.server, outcome);
         }
         transaction.commit().await?;
+        for (outcome, (node, writes)) in iter::zip(&outcomes, merges) {
+            if matches!(outcome, Ok(Reply::Done)) {
+                self.server.world.history().deliveries.note_merged(node, writes);
+            }
+        }
         if changes {
             crash_point(&self.server).await;
         }
@@ -264,6 +283,9 @@ impl Host for Backend {
         if let (Request::Merge(writes), None) = (&envelope.request, receipt) {
             writes.iter().for_each(|write| background::observe(self, write));
             self.repairs.update(|repairs| repairs + 1);
+        }
+        if let Some(receipt) = receipt {
+            self.server.world.history().deliveries.note_sent(receipt, &envelope.request);
         }
         self.asked.borrow_mut().insert(envelope.to);
         link::send(&self.server, to, envelope, receipt, patience)

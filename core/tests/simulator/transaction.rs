@@ -31,7 +31,7 @@ use crate::faults::{crash_before_next_flush, crash_point};
 use crate::history::{CoveragePoint, DocumentId, Promise, describe};
 use crate::plan::Sabotage;
 use crate::server::Server;
-use crate::{indexes, link, scan_filter};
+use crate::{checks, indexes, link, scan_filter};
 
 /// Long enough for rounds of the GC watermark to pass, if nothing held them back.
 const LONGEST_STALL_MILLIS: u64 = 3000;
@@ -154,6 +154,7 @@ impl<'a> Transaction<'a> {
                     }
                     world.history().install(world.executor.serial(), world.true_time(), &cluster);
                     link::follow(self.server, &cluster);
+                    checks::tables::installed(self.server, &disk, &cluster);
                     disk.install(cluster);
                     world.installed.notify();
                 }
@@ -221,7 +222,7 @@ impl<'a> Transaction<'a> {
                 Change::SetAside => {
                     world.note_gone(&disk, disk.copies.keys().copied());
                     world.history().count(CoveragePoint::CopiesSetAside);
-                    disk.set_aside();
+                    disk.begin_setting_aside();
                 }
                 Change::IncarnationCounter(counter) => {
                     *disk.incarnations.last_mut().expect("a run has begun") = counter

@@ -1,4 +1,7 @@
 //! Turns unacknowledged outbox entries into hints, and delivers those.
+//!
+//! An owed write leaves the outbox only with a receipt, or in the transaction that makes it a hint or a
+//! record of dropped hints. The maintenance worker runs both tasks.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet, VecDeque};
 use std::future::poll_fn;
@@ -11,17 +14,17 @@ use crate::coordinator::gather::{Fanout, Gather, done};
 use crate::coordinator::replicate::share;
 use crate::document::version::NodeId;
 use crate::ports::host::{Destination, Host, TimerKind};
+use crate::ports::outbox::OutboxTables;
 use crate::ports::task_store::{Hint, Task, TaskStore};
 use crate::protocol::copies::Write;
 use crate::protocol::message::{Envelope, Reply, Request};
 use crate::protocol::outbox::Receipt;
+use crate::transport::router::MOST_RECEIPTS;
 
 /// From a swap to the drain, for the last acknowledgements to come, and from there to the next swap.
 const HALF_TURN: Duration = Duration::from_millis(500);
 /// A receipt can come a turn before its entry's, and the halves are drained in turn.
 const RECEIPTS_KEPT_FOR_DRAINS: usize = 3;
-/// Past this, while a drain is held up, receipts are dropped and their writes delivered twice.
-const MOST_RECEIPTS: usize = 1 << 20;
 const DELIVERY_BYTES: usize = 1 << 20;
 /// A delivery is one transaction, which takes several locks for each.
 const COLLECTIONS_PER_DELIVERY: usize = 32;
@@ -40,9 +43,13 @@ pub async fn drain_outbox(host: &impl Host, task_store: &impl TaskStore) {
         {
             recent[0].extend(receipts);
         }
-        if task_store
-            .drain_outbox(&|receipt| recent.iter().any(|receipts| receipts.contains(&receipt)))
-        {
+        let delivered = |receipt: &Receipt| recent.iter().any(|it| it.contains(receipt));
+        let is_drained = task_store.with_outbox("drain the outbox", |outbox| {
+            let is_drained = drain_idle_half(outbox, delivered);
+            outbox.measure();
+            is_drained
+        });
+        if is_drained == Some(true) {
             recent.truncate(RECEIPTS_KEPT_FOR_DRAINS - 1);
             recent.push_front(HashSet::new());
             host.sleep(host.scaled(TimerKind::Period, HALF_TURN)).await;
@@ -51,11 +58,43 @@ pub async fn drain_outbox(host: &impl Host, task_store: &impl TaskStore) {
     }
 }
 
+/// Leaves a hint for each node that an entry of the idle half is owed to and that is not `delivered`,
+/// and empties that half. False, with nothing done, while a transaction is still appending there.
+fn drain_idle_half(outbox: &impl OutboxTables, delivered: impl Fn(&Receipt) -> bool) -> bool {
+    let half = 1 - outbox.active_half();
+    if outbox.is_empty(half) {
+        return true;
+    }
+    if !outbox.try_lock(half) {
+        return false;
+    }
+    let undelivered = outbox.owed(half).into_iter().filter(|owed| !delivered(&owed.receipt));
+    let (hints, dropped): (Vec<_>, Vec<_>) = undelivered.partition(|owed| owed.has_writes);
+    if !hints.is_empty() {
+        outbox.add_hints(half, hints);
+    }
+    if !dropped.is_empty() {
+        outbox.add_dropped_hints(half, dropped);
+    }
+    outbox.truncate(half);
+    true
+}
+
+/// Hints for a node that the state no longer names are for nobody, and go once no others are left.
+fn hinted_nodes(outbox: &impl OutboxTables, host: &impl Host) -> Vec<NodeId> {
+    let nodes = outbox.hinted_among(&host.cluster().all_node_ids());
+    if nodes.is_empty() {
+        outbox.free_hints();
+    }
+    nodes
+}
+
 /// Each node has a delivery of its own, so that a slow one holds up no other.
 pub async fn deliver_hints(host: &impl Host, task_store: &impl TaskStore) {
     let mut deliveries = BTreeMap::<NodeId, Task>::new();
     loop {
-        for node in task_store.hinted_nodes() {
+        let hinted = task_store.with_outbox("read hints", |outbox| hinted_nodes(outbox, host));
+        for node in hinted.unwrap_or_default() {
             deliveries.entry(node).or_insert_with(|| Box::pin(deliver_all(host, task_store, node)));
         }
         let mut pause = pin!(host.sleep(host.scaled(TimerKind::Period, LOOK_FOR_HINTS_EVERY)));

@@ -120,6 +120,9 @@ pub fn divergence(world: &World) -> Option<(Option<DocumentId>, String)> {
         if disk.backlog().is_some() || disk.acceptor.accepted().is_some() {
             return unsettled(&format!("{} has a backlog or an open vote", node.name));
         }
+        if let Some(what) = super::tables::mismatch(&disk) {
+            return unsettled(&format!("{} {what}", node.name));
+        }
         for (&id, copy) in &disk.copies {
             let replicas = replicas(&cluster, id);
             if !replicas.contains(&disk.cluster.me) {

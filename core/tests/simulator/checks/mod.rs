@@ -5,9 +5,11 @@ pub mod disks;
 pub mod documents;
 pub mod fencing;
 pub mod leftovers;
+pub mod outbox;
 pub mod purges;
 mod states;
 mod sweeps;
+pub mod tables;
 
 use crate::history::{History, Violation};
 use crate::plan::Plan;
