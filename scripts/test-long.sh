@@ -2,6 +2,7 @@
 # What takes too long for every change. Arguments name the stages to run, and the default is all:
 #
 #   slow        the tests that need Docker, two major versions or minutes of CPU
+#   upgrade     a rolling upgrade from a build of the last release
 #   packages    each documented way to install
 #   16 17 18    clippy, the tests on real servers and the demo, with conda-forge's build of that version
 #   assertions  the tests on real servers, with a PostgreSQL that checks its assertions
@@ -26,7 +27,8 @@ slow() {
     prepare_test_image dev
     PG_RING_DEB=$(write_deb "$SCRATCH")
     export PG_RING_NEWER_PROGRAMS PG_RING_DEB PG_RING_BASE_IMAGE=$BASE_IMAGE
-    test_on_servers --profile long
+    # Those that are left out are the stage upgrade.
+    test_on_servers --profile long -E 'not test(/^two_builds::/)'
 }
 
 version() {
@@ -56,12 +58,13 @@ old_minor() {
     test_on_servers --test surface isolation::
 }
 
-(($# > 0)) || set -- slow packages 16 17 18 assertions old-minor seeds
+(($# > 0)) || set -- slow upgrade packages 16 17 18 assertions old-minor seeds
 for stage; do
     began=$SECONDS
     (
         case $stage in
         slow | assertions | old-minor) "${stage/-/_}" ;;
+        upgrade) scripts/test-upgrade.sh ;;
         packages) scripts/test-packages.sh ;;
         16 | 17 | 18) version "$stage" ;;
         seeds) PG_RING_SIM_SEEDS=10000 scripts/test.sh core --profile seeds ;;

@@ -1,9 +1,15 @@
 //! Other releases of pg_ring, and other major versions of PostgreSQL.
 
+mod addresses;
 mod fixture;
+mod history;
 mod majors;
-mod pair;
+mod messages;
+mod one_build;
+mod outcome;
 mod recording;
 mod releases;
+mod rolling;
 mod schema;
+mod two_builds;
 mod versions;

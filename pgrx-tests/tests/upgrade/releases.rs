@@ -27,6 +27,16 @@ pub fn fixture_folder(version: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/upgrade/released").join(version)
 }
 
+/// The versions in [`released`] from which this one is an upgrade, with their install scripts.
+pub fn earlier() -> impl Iterator<Item = (String, String)> {
+    released().into_iter().filter(|(version, _)| version != THIS_RELEASE)
+}
+
+/// What three nodes of that release stored, dumped and sent each other.
+pub fn three_nodes_folder(version: &str) -> PathBuf {
+    fixture_folder(version).join("three_nodes")
+}
+
 pub fn current_script() -> String {
     fs::read_to_string(script_file(THIS_RELEASE)).unwrap()
 }
@@ -43,7 +53,27 @@ pub fn stage(alias: &str, script: &str, upgrade: &str, version: &str) {
     }
 }
 
+/// Does what `make install` does: replaces pg_ring's files among the programs in `to`, whose server may
+/// be running, by those of this release.
+pub fn install_this_release(to: &Path) {
+    for (option, below) in [("--pkglibdir", ""), ("--sharedir", "extension")] {
+        let [from, to] = [&staged_programs(), to].map(|it| configured(it, option).join(below));
+        for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+            if entry.file_name().to_string_lossy().starts_with("pg_ring") {
+                // A running server has mapped the library, which must not change under it.
+                let draft = to.join("draft");
+                fs::copy(entry.path(), &draft).unwrap();
+                fs::rename(draft, to.join(entry.file_name())).unwrap();
+            }
+        }
+    }
+}
+
 fn script_file(version: &str) -> PathBuf {
-    let shared = outcome(Command::new(staged_programs().join("pg_config")).arg("--sharedir"));
-    Path::new(shared.unwrap().trim()).join(format!("extension/pg_ring--{version}.sql"))
+    configured(&staged_programs(), "--sharedir").join(format!("extension/pg_ring--{version}.sql"))
+}
+
+/// The folder that the `pg_config` among these programs gives for `option`.
+fn configured(programs: &Path, option: &str) -> PathBuf {
+    outcome(Command::new(programs.join("pg_config")).arg(option)).unwrap().trim().into()
 }

@@ -1,27 +1,26 @@
-//! Two servers whose addresses are the same in every run, so that stored rows can hold them.
+//! Servers whose addresses are the same in every run, so that stored rows can hold them.
 
 use std::os::unix::fs::symlink;
 
-use pgrx_tests::tending::untended;
-use pgrx_tests::{Cluster, Sql};
-
-pub const NAMES: [&str; 2] = ["a", "b"];
+use pgrx_tests::{Cluster, ClusterBuilder, Sql};
 
 /// A socket in the data directory of whichever server dials it.
 pub fn address(name: &str) -> String {
     format!("host=/proc/self/cwd port={}", number(name))
 }
 
-fn number(name: &str) -> usize {
-    1 + NAMES.iter().position(|&it| it == name).unwrap()
+/// 1 for a, 2 for b, and so on.
+fn number(name: &str) -> u8 {
+    name.as_bytes()[0] - b'a' + 1
 }
 
-/// Neither has the extension yet.
-pub fn start() -> Cluster {
-    let plan = untended(2).without_extension().without_proxies();
+/// None has the extension yet.
+pub fn start(plan: ClusterBuilder) -> Cluster {
+    let plan = plan.without_extension().without_proxies();
     let cluster = plan.setting("unix_socket_directories", ".").start();
-    for server in NAMES.map(|name| cluster.server(name)) {
-        for peer in NAMES.map(|name| cluster.server(name)) {
+    let servers = Vec::from_iter(cluster.names().into_iter().map(|name| cluster.server(name)));
+    for server in &servers {
+        for peer in &servers {
             let socket = peer.data_directory().join(format!(".s.PGSQL.{}", peer.port()));
             let link = server.data_directory().join(format!(".s.PGSQL.{}", number(peer.name())));
             symlink(socket, link).unwrap();
