@@ -1,7 +1,7 @@
 //! No node's table holds a right that the cluster does not give, and no name comes to mean another role.
 
-use pgrx_tests::tending::untended;
 use pgrx_tests::Sql;
+use pgrx_tests::tending::untended;
 use postgres::NoTls;
 
 use crate::revoking::{ACCESS, cluster_with_roles};
