@@ -15,11 +15,11 @@ pub struct Ring(Cluster);
 impl Ring {
     /// A node for each copy, with the collection `docs`.
     pub fn start(settings: &[(&str, String)]) -> Self {
-        Self::start_with(COPIES, settings)
+        Self::start_with(Cluster::builder(COPIES), settings)
     }
 
-    pub fn start_with(nodes: usize, settings: &[(&str, String)]) -> Self {
-        let ring = Self::start_empty(Cluster::builder(nodes).without_proxies(), settings);
+    pub fn start_with(nodes: ClusterBuilder, settings: &[(&str, String)]) -> Self {
+        let ring = Self::start_empty(nodes.without_proxies(), settings);
         ring.0.create_collection("docs", COPIES);
         ring
     }

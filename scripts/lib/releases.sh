@@ -1,7 +1,7 @@
 # shellcheck shell=bash
-# Builds an earlier release from its commit, and stages it. Needs prepare_servers to have run.
+# Builds an earlier release from its commit, and stages it. Needs prepare_harness to have run.
 
-# The release that `make test-upgrade` begins with.
+# The release that `make test-upgrade` begins with, and that the benchmark compares with.
 EARLIER_VERSION=0.1.0
 EARLIER_COMMIT=26c47a2
 
@@ -26,22 +26,26 @@ earlier_source() {
     echo "$source"
 }
 
-# Stages that release, and an installation for each of the nodes a, b and c, and tells the tests where.
-prepare_earlier_release() {
-    local source target name
+# stage_earlier_release dev|release NAME...
+# Builds that release, and stages an installation of it for each name, with its programs in NAME.bin.
+stage_earlier_release() (
     source=$(earlier_source)
     target=${source%/releases/*}
-    say "Building pg_ring $EARLIER_VERSION for PostgreSQL $PG_MAJOR"
-    cargo_extension build --locked --manifest-path "$source/Cargo.toml" --target-dir "$target"
-    (
-        # The release's own script says which files it installs.
-        cd "$source" || exit
-        source scripts/lib/extension.sh
-        for name in earlier a b c; do
-            LIBRARY=$target/debug/libearlier_pg_ring.so stage_installation "$SCRATCH/installations/$name"
-            ln -s "$name$("$PG_CONFIG" --bindir)" "$SCRATCH/installations/$name.bin"
-        done
-    )
+    say "Building pg_ring $EARLIER_VERSION ($1) for PostgreSQL $PG_MAJOR"
+    cargo_extension build --locked --profile "$1" --manifest-path "$source/Cargo.toml" --target-dir "$target"
+    # The release's own script says which files it installs.
+    cd "$source" || exit
+    source scripts/lib/extension.sh
+    for name in "${@:2}"; do
+        LIBRARY=$target/${1/dev/debug}/libearlier_pg_ring.so stage_installation "$SCRATCH/installations/$name"
+        ln -s "$name$("$PG_CONFIG" --bindir)" "$SCRATCH/installations/$name.bin"
+    done
+)
+
+# Stages that release, and an installation for each of the nodes a, b and c, and tells the tests where.
+prepare_earlier_release() {
+    stage_earlier_release dev earlier a b c
+    PG_RING_EARLIER_SOURCE=$(earlier_source)
     export PG_RING_INSTALLATIONS=$SCRATCH/installations
-    export PG_RING_EARLIER_VERSION=$EARLIER_VERSION PG_RING_EARLIER_SOURCE=$source
+    export PG_RING_EARLIER_VERSION=$EARLIER_VERSION PG_RING_EARLIER_SOURCE
 }

@@ -1,8 +1,10 @@
 //! The stores that take turns, and what each is asked to do.
 
-use std::fmt;
+use std::path::PathBuf;
+use std::{env, fmt};
 
 use clap::ValueEnum;
+use pgrx_tests::{Cluster, ClusterBuilder};
 
 use super::store::Store;
 use super::table::Table;
@@ -18,6 +20,8 @@ pub const MANY_CLIENTS: usize = 256;
 pub enum Contender {
     /// pg_ring on three nodes.
     Ring,
+    /// The same, of the last release. It is built only if it is named.
+    Released,
     /// A primary with two synchronous standbys.
     Standbys,
     /// A replica set of three, if `mongod` is on the PATH.
@@ -36,6 +40,7 @@ impl fmt::Display for Contender {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Ring => "pg_ring",
+            Self::Released => "pg_ring, released",
             Self::Standbys => "standbys",
             Self::Mongo => "MongoDB",
             Self::Plain => "plain table",
@@ -47,16 +52,27 @@ impl fmt::Display for Contender {
 }
 
 impl Contender {
-    pub fn is_installed(self) -> bool {
-        self != Self::Mongo || cfg!(feature = "mongodb")
+    /// Why it cannot take part.
+    pub fn obstacle(self) -> Option<&'static str> {
+        match self {
+            Self::Mongo if !cfg!(feature = "mongodb") => Some("its server is not on the PATH"),
+            Self::Released if released_programs().is_none() => Some("--systems does not name it"),
+            _ => None,
+        }
     }
 
     pub fn start(self) -> Box<dyn Store> {
         let settings = system::settings(MANY_CLIENTS);
         match self {
             Self::Ring | Self::Larger => Box::new(Ring::start(&settings)),
-            Self::Single => Box::new(Ring::start_with(1, &settings)),
-            Self::Nine => Box::new(Ring::start_with(9, &settings)),
+            Self::Released => {
+                let programs = released_programs().expect("it is installed");
+                let on_release = |nodes: ClusterBuilder, name| nodes.programs(name, &programs);
+                let nodes = ["a", "b", "c"].into_iter().fold(Cluster::builder(COPIES), on_release);
+                Box::new(Ring::start_with(nodes, &settings))
+            }
+            Self::Single => Box::new(Ring::start_with(Cluster::builder(1), &settings)),
+            Self::Nine => Box::new(Ring::start_with(Cluster::builder(9), &settings)),
             Self::Standbys => Box::new(Table::start(COPIES, &settings)),
             Self::Plain => Box::new(Table::start(1, &settings)),
             #[cfg(feature = "mongodb")]
@@ -82,4 +98,9 @@ impl Contender {
             _ => true,
         }
     }
+}
+
+/// The folder of the last release's programs, which `scripts/bench.sh` stages.
+fn released_programs() -> Option<PathBuf> {
+    env::var_os("PG_RING_RELEASED_PROGRAMS").map(PathBuf::from)
 }

@@ -80,8 +80,13 @@ fn chosen<T: ValueEnum + PartialEq>(named: &[T]) -> impl Iterator<Item = T> {
 
 pub fn run(options: &Options) {
     let wanted = chosen(&options.systems).filter(|&it| !options.cases(it).is_empty());
-    let (contenders, missing): (Vec<_>, Vec<_>) = wanted.partition(|it| it.is_installed());
-    missing.iter().for_each(|it| println!("{it} is left out, as its server is not on the PATH."));
+    let mut contenders = Vec::new();
+    for contender in wanted {
+        match contender.obstacle() {
+            Some(obstacle) => println!("{contender} is left out, as {obstacle}."),
+            None => contenders.push(contender),
+        }
+    }
 
     let cases: usize = contenders.iter().map(|&it| options.cases(it).len()).sum();
     if cases == 0 {
@@ -101,6 +106,7 @@ pub fn run(options: &Options) {
     results.print();
     println!();
     goals::print(&results);
+    results.print_against_release();
     println!(
         "\nAfter each turn, all copies were alike and had as many documents as were acknowledged."
     );

@@ -43,6 +43,20 @@ impl Results {
         Some(median(runs.map(|(own, its)| figure(own) / figure(its))))
     }
 
+    pub fn print_against_release(&self) {
+        for &released in self.0.keys().filter(|case| case.contender == Contender::Released) {
+            let case @ Case { clients, workload, .. } =
+                Case { contender: Contender::Ring, ..released };
+            let ratio = |figure| self.ratio(case, released, figure);
+            if let Some((rate, time)) = ratio(|it| it.ops_per_second).zip(ratio(|it| it.machine_us))
+            {
+                println!(
+                    "Over the last release's, {clients:>2} clients, {workload:<11}rate {rate:.2}   machine time {time:.2}"
+                );
+            }
+        }
+    }
+
     pub fn print(&self) {
         println!(
             "{:>7}  {:<11}{:<19}{:>9}{:>9}{:>9}{:>12}  ops/s in each run",
