@@ -8,16 +8,7 @@ use pgrx::pg_sys::{self, Datum, List, Node, NodeTag, Oid};
 use ring_core::query::filter::ValueContent;
 
 use crate::pg::errors::keeping_fields;
-
-/// # Safety
-/// `list` is null, or a list of pointers to `T`.
-pub unsafe fn items<T>(list: *const List) -> Vec<*mut T> {
-    // SAFETY: the caller's promise. A list has `length` cells.
-    unsafe {
-        let Some(list) = list.as_ref() else { return Vec::new() };
-        (0..list.length as usize).map(|at| (*list.elements.add(at)).ptr_value.cast()).collect()
-    }
-}
+pub use crate::pg::items;
 
 pub fn list_of<T>(items: impl IntoIterator<Item = *mut T>) -> *mut List {
     // SAFETY: null is the empty list, and the pointers are only stored.

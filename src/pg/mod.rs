@@ -36,6 +36,16 @@ use std::ffi::{CStr, CString, c_char};
 
 use pgrx::pg_sys;
 
+/// # Safety
+/// `list` is null, or a list of pointers to `T`.
+pub unsafe fn items<T>(list: *const pg_sys::List) -> Vec<*mut T> {
+    // SAFETY: the caller's promise. A list has `length` cells.
+    unsafe {
+        let Some(list) = list.as_ref() else { return Vec::new() };
+        (0..list.length as usize).map(|at| (*list.elements.add(at)).ptr_value.cast()).collect()
+    }
+}
+
 /// Text from Postgres never holds a NUL. A peer's might, and then this raises an error.
 fn c_string(text: &str) -> CString {
     CString::new(text).expect("text has no NUL character")

@@ -3,6 +3,8 @@
 //! Every statement sees the latest committed state. pgrx's `Spi` would reuse the caller's
 //! snapshot, and a replica that answers from an old snapshot denies writes that it acknowledged.
 
+pub mod plan;
+
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ffi::CStr;

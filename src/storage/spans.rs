@@ -11,8 +11,9 @@ use super::expression::Parameters;
 use super::tables::copies_name;
 use super::time_budget::{self, IN_TIME, IS_LATE};
 use super::{Tables, catalog, indexes, look_ups};
+use crate::pg::spi::plan::PlanSummary;
 use crate::pg::spi::{self, Arguments, Planning, Row, TextArgument};
-use crate::pg::{sql_id, xact};
+use crate::pg::{self, sql_id, xact};
 
 /// One request goes through this many rows or index entries at most.
 pub(super) const MOST_ROWS_TESTED: u32 = 20_000;
@@ -71,13 +72,8 @@ pub fn find_index(
     served.first().map(|&(filter, _, job)| ScanFilter { filter: filter.clone(), index: Some(job) })
 }
 
-pub(super) fn plan_of(sql: &str, span: Span, values: &[TextArgument]) -> String {
-    spi::query_once(
-        &format!("EXPLAIN (FORMAT YAML, COSTS OFF) {sql}"),
-        ends(span, 1),
-        values,
-        |rows| rows[0].get(1),
-    )
+pub(super) fn plan_of(sql: &str, span: Span, values: &[TextArgument]) -> PlanSummary {
+    spi::plan::summary_of(sql, ends(span, 1), values)
 }
 
 struct SpanSearch {
@@ -139,12 +135,12 @@ impl SpanSearch {
                 plan_of(&self.through(span, index.job), span, &self.values)
             })
             .unwrap_or_default();
-            let name = format!("Index Name: \"{}\"", indexes::name(collection.id, index.job));
-            let Some(node) = plan.split("Node Type: ").find(|node| node.contains(&name)) else {
+            let id = pg::catalog::relation("ring_store", &indexes::name(collection.id, index.job));
+            let Some(scan) = plan.scans.iter().find(|scan| Some(scan.index) == id) else {
                 continue;
             };
             // A search for the partition's token alone narrows nothing more.
-            if node.lines().any(|line| line.contains("Index Cond: ") && line.contains("doc")) {
+            if scan.searched_columns.iter().any(|column| column == "doc") {
                 return Some(index.job);
             }
             sparse = sparse.or(index.definition.predicate.as_ref().map(|_| index.job));

@@ -50,7 +50,7 @@ pub fn find_index(_: &Tables, collection: &Collection, span: Span, order: &Order
     let needs_no_sort = |&job: &u64| {
         let sql = candidates(collection.id, span, &by, order, Some(job));
         xact::unless_data_error(|| plan_of(&sql, span, &parameters.values))
-            .is_some_and(|plan| !plan.contains("Sort Key"))
+            .is_some_and(|plan| !plan.has_sort)
     };
     collection.indexes.iter().map(|index| index.job).find(needs_no_sort)
 }
