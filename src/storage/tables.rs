@@ -72,11 +72,8 @@ pub fn create_foreign_table(collection: &Collection) {
     }
 }
 
-/// For the maintenance worker, as a superuser. A node that is rejoining keeps them for now.
+/// For the maintenance worker, as a superuser.
 pub fn drop_both(collection: CollectionId) {
-    if catalog::current().cluster.is_blank() {
-        return;
-    }
     pg::lock::heap_of(collection.0);
     pg::catalog::take_in_changes();
     spi::execute(
