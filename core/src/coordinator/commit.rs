@@ -218,6 +218,9 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
             write_batch.acknowledged.clear();
             if write_batch.stamps.is_empty() {
                 write_batch.stamps = self.stamps(cluster, &write_batch.records).await?;
+            } else {
+                // A node's share may have grown since the last try, whose receipts must not count for it.
+                write_batch.entry = EntryId(self.host.random());
             }
         }
         self.host.failpoint("commit-stamped").await;
