@@ -197,11 +197,15 @@ fn load_state() -> Rc<Cluster> {
     let is_same = |last: &LoadedState| {
         last.cluster.me == me && stored.as_ref().is_none_or(|stored| *stored == last.stored)
     };
-    let loaded = match last.filter(is_same) {
-        Some(last) => LoadedState { row, ..last },
-        None => {
+    let loaded = match last {
+        Some(last) if is_same(&last) => LoadedState { row, ..last },
+        last => {
             let stored = stored.expect("a row that has changed comes with its state");
-            let cluster = Cluster::new(me, State::from_stored(&stored).or_raise());
+            let state = State::from_stored(&stored).or_raise();
+            let cluster = match last {
+                Some(last) => last.cluster.succeeded_by(me, state),
+                None => Cluster::new(me, state),
+            };
             LoadedState { row, stored, cluster }
         }
     };

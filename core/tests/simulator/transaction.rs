@@ -309,7 +309,7 @@ impl Store for Transaction<'_> {
     }
 
     fn install(&self, me: NodeId, state: &State) {
-        self.change(Change::Cluster(Cluster::new(me, state.clone())));
+        self.change(Change::Cluster(self.cluster().succeeded_by(me, state.clone())));
     }
 
     fn acceptor(&self) -> Acceptor<State> {

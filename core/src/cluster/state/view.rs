@@ -44,6 +44,18 @@ impl Cluster {
         Rc::new(Cluster { me, state, placements, positions, drafts })
     }
 
+    /// As [`Cluster::new`], but keeps the placements that this one has worked out, if they still hold.
+    /// Most changes of the state, such as each round of the GC watermark, move nothing.
+    pub fn succeeded_by(&self, me: NodeId, state: State) -> Rc<Cluster> {
+        let next = Cluster::new(me, state);
+        if (self.me, &self.members, &self.layout, self.target())
+            == (next.me, &next.members, &next.layout, next.target())
+        {
+            next.placements.replace(self.placements.borrow().clone());
+        }
+        next
+    }
+
     fn positions(&self) -> &Positions {
         self.positions.get_or_init(|| {
             let each = || self.collections.iter().zip(0..);
@@ -144,5 +156,23 @@ impl Deref for Cluster {
 
     fn deref(&self) -> &State {
         &self.state
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn placements_outlast_a_round_of_the_watermark_but_no_change_of_members() {
+        let (me, copies) = (NodeId(1), Copies::Anywhere(3));
+        let cluster = Cluster::new(me, State::of_one(uuid::Uuid::nil(), me));
+        let placement = cluster.placement_for(&copies, &copies);
+        let is_kept_by = |change: fn(&mut State)| {
+            let next = cluster.succeeded_by(me, cluster.next(change));
+            Rc::ptr_eq(&placement, &next.placement_for(&copies, &copies))
+        };
+        assert!(is_kept_by(|state| state.watermark.round += 1));
+        assert!(!is_kept_by(|state| state.members[0].site.dc = "elsewhere".into()));
     }
 }
