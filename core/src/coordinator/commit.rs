@@ -169,10 +169,10 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
         }
     }
 
-    /// The steps so far may have taken long. Once a write is out, the rest had better follow.
+    /// The steps so far may have taken long. If a write that is out got to its replicas only after the
+    /// expiry, a reader may have seen the document gone, so it must not be acknowledged.
     fn check_deadline(&self) -> Result<(), Error> {
-        let deadline = self.deadline.filter(|_| !self.exposed.get());
-        deadline.map_or(Ok(()), |deadline| deadline.check(self.host))
+        self.deadline.map_or(Ok(()), |deadline| deadline.check(self.host))
     }
 
     fn write_batches(&self) -> Vec<WriteBatch<'a>> {
@@ -224,7 +224,10 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
             }
         }
         self.host.failpoint("commit-stamped").await;
-        self.check_deadline()?;
+        // Once a write is out, the rest had better follow.
+        if !self.exposed.get() {
+            self.check_deadline()?;
+        }
         if needs.is_empty() {
             return Ok(false);
         }

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use pgrx_tests::{Clock, Sql};
+use pgrx_tests::{Clock, Sql, assert_sqlstate};
 
 use crate::support::{
     assert_on_each_node, await_on_each_node, await_sync, begin_tending, skip_to_hour, start,
@@ -247,4 +247,19 @@ fn an_interval_is_added_as_postgres_adds_it_or_is_refused() {
         a.refuses(&format!("SELECT ring.{call}"), "22023", "Give it in days");
     }
     assert_eq!(a.show("SELECT ring.await_sync('1 year')"), "t");
+}
+
+#[test]
+fn a_write_that_reaches_its_quorum_after_the_expiry_that_it_prolongs_is_not_acknowledged() {
+    let cluster = start(untended(2).fake_clocks(), &["docs"]);
+    let [mut a, mut b] = ["a", "b"].map(|name| cluster.session(name));
+    a.run("SELECT ring.put('docs', u(1), '{}', ttl => '1 hour')");
+    let on_its_way = cluster.hold_at("b", "peer-write");
+    let update = a.start("UPDATE docs SET expires_at = now() + '1 day'");
+    on_its_way.await_arrival();
+
+    ["a", "b"].into_iter().for_each(|name| cluster.set_clock(name, Clock::OffsetSeconds(2 * 3600)));
+    assert_eq!(b.show(&visible("docs")), "");
+    drop(on_its_way);
+    assert_sqlstate(update.finish().1, "40003");
 }
