@@ -84,6 +84,7 @@ fn finish(manifest: &Manifest) {
             .hint("Look at what ring.dangling lists, and then call ring.resume_sweep.")
             .warn();
     }
+    manifest.source.iter().for_each(displacement::hear_of_source);
     displacement::warn_if_claimed(&cluster);
     wake_maintenance_worker_at_commit(&cluster);
 }

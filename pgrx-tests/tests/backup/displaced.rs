@@ -105,3 +105,21 @@ fn writes_that_were_made_before_the_first_call_are_not_committed_after_it() {
     restart(&cluster, "b");
     assert_eq!(cluster.client("b").show(COUNT), "1");
 }
+
+#[test]
+fn a_dump_that_is_restored_on_a_wiped_server_knows_that_a_member_had_its_address() {
+    let cluster = start(untended(3).joined(2).without_proxies(), &[]);
+    cluster.session("a").run("SELECT ring.create_collection('docs')");
+    fill(&cluster, 3);
+    let script = dump(cluster.server("a"), &[]).unwrap();
+    cluster.stop("a");
+    for name in ["b", "c"] {
+        cluster.wipe(name);
+        cluster.start_node(name);
+    }
+
+    assert_complains(restore(cluster.server("b"), "postgres", &script), &[REFUSAL]);
+    assert_refuses(&cluster, "b", &[COUNT, WRITE, CREATE]);
+    restore(cluster.server("c"), "postgres", &script).unwrap();
+    assert_eq!(cluster.client("c").show(COUNT), "3");
+}

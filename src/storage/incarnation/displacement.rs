@@ -4,18 +4,21 @@
 //!
 //! A cluster's claim on a database is a file in the data directory, under the database's name, so
 //! that it outlasts the database. A member writes its own. A server that has lost it learns of it
-//! from the peers' gossip, so a cluster of one that peers can log in to listens before it first serves.
+//! from the addresses in a dump, or from the peers' gossip. So a cluster of one that peers can log in to
+//! listens before it first serves.
 
 use std::cell::Cell;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
+use std::net::UdpSocket;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use pgrx::PgSqlErrorCode::{ERRCODE_IO_ERROR, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE};
+use ring_core::admin::dump::Source;
 use ring_core::admin::health::readiness::Obstacle;
-use ring_core::cluster::state::Cluster;
+use ring_core::cluster::state::{Address, Cluster};
 use ring_core::document::version::{NodeId, micros};
 use ring_core::ports::host::{Instant, TimerKind};
 use ring_core::transport::gossip;
@@ -30,6 +33,7 @@ const FOLDER: &str = "pg_ring";
 /// Each member gossips with a node that is in trouble about once a round, and may take another to dial
 /// it again. The rest is for a member that is busy.
 const ROUNDS_OF_LISTENING: u32 = 5;
+const LOOKUP_POLL: Duration = Duration::from_millis(10);
 
 thread_local! {
     /// The cluster that was found to be in its own place, and `mistaken_at` as it was then.
@@ -103,6 +107,31 @@ pub fn hear_gossip(cluster: &Cluster, from: Uuid, to: NodeId) {
         set_claim(Some(from));
         shared().this_database().mistaken_at.store(micros(os::now()), SeqCst);
     }
+}
+
+/// For a restore. It dials nobody, so it misses an address that is forwarded to this server.
+pub fn hear_of_source(source: &Source) {
+    if claim().is_none() && source.addresses.iter().any(leads_here) {
+        set_claim(Some(source.cluster));
+        shared().this_database().mistaken_at.store(micros(os::now()), SeqCst);
+    }
+}
+
+fn leads_here(Address { host, port, dbname }: &Address) -> bool {
+    if i32::from(*port) != os::host_and_port().1 || *dbname != pg::catalog::database_name() {
+        return false;
+    }
+    // The folder of a Unix socket.
+    if host.starts_with(['/', '@']) {
+        return pg::guc::show("unix_socket_directories").split(',').any(|it| it.trim() == host);
+    }
+    let Ok(lookup) = os::look_up(host.clone()) else { return false };
+    while !lookup.is_finished() {
+        pg::wait::for_latch(os::now() + LOOKUP_POLL);
+    }
+    let found = lookup.join().ok().and_then(Result::ok).unwrap_or_default();
+    // Only an address of this machine can be bound. Nothing is sent.
+    found.into_iter().any(|ip| UdpSocket::bind((ip, 0)).is_ok())
 }
 
 /// A cluster that was forced is dialled by those that it left out.

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::cluster::error::Error;
-use crate::cluster::state::{Collection, CollectionId, CollectionName};
+use crate::cluster::state::{Address, Collection, CollectionId, CollectionName};
 use crate::document::identity::Identity;
 use crate::document::version::Micros;
 
@@ -72,6 +72,16 @@ pub struct Manifest {
     /// No job, reference or grant has a later one.
     epoch: u64,
     pub collections: Vec<Listing>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<Source>,
+}
+
+/// The cluster of several nodes that a dump was taken from. It may still look for a member at the
+/// address where the dump is restored.
+#[derive(Serialize, Deserialize)]
+pub struct Source {
+    pub cluster: Uuid,
+    pub addresses: Vec<Address>,
 }
 
 #[derive(Serialize, Deserialize)]

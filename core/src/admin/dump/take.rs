@@ -1,6 +1,6 @@
 //! Reads a whole cluster as the rows of a dump, a page at a time, and always at `quorum`.
 
-use super::{Death, DocumentRecord, DumpEntry, DumpError, Listing, Manifest};
+use super::{Death, DocumentRecord, DumpEntry, DumpError, Listing, Manifest, Source};
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::cluster::reference::{Action, Reference};
@@ -70,13 +70,21 @@ impl Dump {
             may_seem_to_dangle: false,
         };
         let collections: Vec<_> = in_reading_order(state).into_iter().map(listing).collect();
-        let manifest = Manifest { epoch: state.epoch, collections };
+        let manifest = Manifest { epoch: state.epoch, collections, source: None };
         Dump {
             latest: vec![Latest::default(); manifest.collections.len()],
             began: now,
             manifest: Some(manifest).filter(|it| !it.collections.is_empty()),
             at: 0,
             cursor: None,
+        }
+    }
+
+    /// For a role that may know the members' addresses.
+    pub fn name_source(&mut self, state: &State) {
+        if let Some(manifest) = self.manifest.as_mut().filter(|_| !state.is_alone()) {
+            let addresses = state.members.iter().filter_map(|it| it.address.clone()).collect();
+            manifest.source = Some(Source { cluster: state.id, addresses });
         }
     }
 
