@@ -10,6 +10,7 @@ use crate::history::{DocumentId, Promise};
 use crate::plan::{Sabotage, TIMEOUT};
 use crate::predicate::Predicate;
 use crate::scripted::{ScriptedCluster, play, violations_of};
+use crate::server::Backend;
 use crate::statements::Session;
 
 const THREE: Copies = Copies::Anywhere(3);
@@ -96,5 +97,36 @@ fn a_match_that_only_a_stale_replica_holds_is_not_found() {
         patch_at_once(scripted, id, &[(0, 1, ("a", 1))]).await;
         patch_at_once(scripted, id, &[(2, 0, ("a", 2))]).await;
         assert_eq!(count_without_the_middle_node(scripted, &[("a", 1)]).await, 0);
+    });
+}
+
+/// The two scans disagree, in the wrong order. Neither of the first one's replicas names the document,
+/// so nothing is repaired, and neither can know that the other differs.
+#[test]
+fn a_filtered_scan_does_not_settle_a_write_in_doubt_that_ends_a_match() {
+    play(3, 1, THREE, async |scripted| {
+        let (world, id) = (&scripted.world, new_document(scripted).await);
+        patch_at_once(scripted, id, &[(2, 1, ("a", 1))]).await;
+        world.cuts.replace([(2, 1)].into());
+        let in_doubt = async move |host: Backend| {
+            let mut session = Session::begin(&host, Level::Quorum);
+            session.patch(id, fields(&[("a", 2)]), Vec::new()).await.unwrap();
+            host.server.world.cuts.borrow_mut().insert((0, 2));
+            commit(session).await;
+        };
+        world.session(2, in_doubt).await;
+        world.cuts.take();
+        let mut counts = Vec::new();
+        for away in [2, 0] {
+            world.exiles.replace([away].into());
+            let predicate = Predicate::Contains(fields(&[("a", 1)]));
+            let scan = async move |host| {
+                Session::begin(&host, Level::Quorum).scan(id.0, 1, Some(&predicate)).await
+            };
+            counts.push(world.session(1, scan).await.unwrap().unwrap().len());
+        }
+        assert_eq!(counts, [0, 1]);
+        world.exiles.take();
+        world.maintenance_workers_stand_still.set(false);
     });
 }
