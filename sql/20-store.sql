@@ -67,6 +67,13 @@ CREATE TABLE ring_store.marks (
     count bigint NOT NULL
 );
 
+-- One row: the data directory in which this node last served. On a copy of that, it first catches up.
+CREATE TABLE ring_store.data_directory (
+    system_identifier bigint PRIMARY KEY,
+    description text NOT NULL
+);
+ALTER TABLE ring_store.data_directory OWNER TO ring_owner;
+
 -- The older increments of hot counters, until they are folded. field is a hash of its name.
 CREATE TABLE ring_store.increments (
     collection bigint,

@@ -47,6 +47,8 @@ impl Formed {
         for name in cluster.names() {
             // A cluster of one listens for other clusters before it first answers. Its copies need not.
             cluster.client(name).run("SELECT ring.ready()");
+            // Nor need they catch up, as a node does that can tell that it runs on a copy.
+            cluster.client(name).run("DELETE FROM ring_store.data_directory");
         }
         for name in cluster.names() {
             cluster.stop(name);

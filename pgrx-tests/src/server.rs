@@ -216,9 +216,13 @@ impl Server {
         INSTALLATION.copy_folder(&self.data_directory(), &self.backup_directory());
     }
 
-    /// Ends it if it runs, and gives it the disk that it had at [`Server::back_up`].
+    /// Ends it if it runs, and gives it the disk that it had at [`Server::back_up`]. As after the
+    /// rollback of a snapshot, the age of its files does not show it.
     pub fn restore(&self) {
         self.release();
+        let [own, copied] =
+            [self.data_directory(), self.backup_directory()].map(|it| it.join("PG_VERSION"));
+        fs::rename(own, copied).expect("keep the file whose age is looked at");
         fs::remove_dir_all(self.data_directory()).expect("remove the data directory");
         fs::rename(self.backup_directory(), self.data_directory()).expect("find the backup");
     }

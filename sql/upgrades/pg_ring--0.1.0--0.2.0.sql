@@ -1,5 +1,24 @@
 -- Brings a schema of 0.1.0 to that of 0.2.0.
 
+-- One row: the data directory in which this node last served. On a copy of that, it first catches up.
+CREATE TABLE ring_store.data_directory (
+    system_identifier bigint PRIMARY KEY,
+    description text NOT NULL
+);
+ALTER TABLE ring_store.data_directory OWNER TO ring_owner;
+-- The updating role's default privileges may have opened it to others.
+DO $$
+DECLARE
+    role text;
+BEGIN
+    FOR role IN SELECT DISTINCT CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END
+                FROM pg_class, aclexplode(relacl)
+                WHERE oid = 'ring_store.data_directory'::regclass AND grantee <> relowner LOOP
+        EXECUTE format('REVOKE ALL ON ring_store.data_directory FROM %s', role);
+    END LOOP;
+END
+$$;
+
 -- Heaps are made apart from the state that brings them, and in the default tablespace.
 DROP FUNCTION ring_store.create_copies;
 

@@ -94,7 +94,8 @@ pub struct DatabaseSlot {
 
 impl DatabaseSlot {
     pub fn trust(&self) -> Trust {
-        [Trust::Unchecked, Trust::Isolated, Trust::Vouched, Trust::AtHome][self.trust.load(SeqCst)]
+        use Trust::{AtHome, CatchingUp, Isolated, Unchecked, Vouched};
+        [Unchecked, Isolated, CatchingUp, Vouched, AtHome][self.trust.load(SeqCst)]
     }
 
     pub fn raise_trust(&self, trust: Trust) {

@@ -1,5 +1,6 @@
 //! This node's incarnations, and the incarnation counters that it remembers of others: see [`ring_core::control::incarnation`].
 
+pub mod directory;
 pub mod displacement;
 
 use std::cell::Cell;
@@ -36,8 +37,11 @@ pub fn end_transaction(has_committed: bool) {
     }
 }
 
-pub fn begin_incarnation(_: &Tables, incarnation: u64) {
+pub fn begin_incarnation(tables: &Tables, incarnation: u64) {
     xact::commit_durably();
+    if !directory::is_copy(tables) {
+        directory::adopt(tables);
+    }
     spi::execute("UPDATE ring_store.runs SET is_current = false WHERE is_current", ());
     spi::execute("INSERT INTO ring_store.runs VALUES ($1, 0, true)", (incarnation as i64,));
 }

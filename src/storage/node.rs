@@ -27,6 +27,10 @@ pub(super) fn install(tables: &Tables, me: NodeId, state: &State) {
     {
         pg::lock::table(before.node_table, Mode::Exclusive);
     }
+    // A joiner brings nothing, and an operator who forces a new cluster takes each disk as it is.
+    if state.id != before.cluster.id {
+        super::incarnation::directory::adopt(tables);
+    }
     if state.member(me.fenced()).is_some() && me != before.cluster.me {
         error::new(
             ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,

@@ -284,6 +284,16 @@ impl TaskStore for MaintenanceWorker<'_> {
         })
     }
 
+    fn is_copy(&self) -> Option<bool> {
+        self.in_transaction("check its data directory", |tables| {
+            Some(incarnation::directory::is_copy(tables))
+        })
+    }
+
+    fn adopt_directory(&self) {
+        self.in_transaction("note its data directory", incarnation::directory::adopt);
+    }
+
     fn raise_trust(&self, trust: Trust) {
         pg::shmem::shared().this_database().raise_trust(trust);
     }

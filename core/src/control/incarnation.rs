@@ -3,13 +3,14 @@
 //!
 //! A node keeps a count for each of its incarnations, and raises it durably when asked after it has written.
 //! Each peer remembers the last such incarnation counter that it got by dialling the node's address. A node that is
-//! shown a incarnation counter of its own which its disk does not have is not the node that gave it. Neither is one
+//! shown an incarnation counter of its own which its disk does not have is not the node that gave it. Neither is one
 //! that finds another incarnation of itself at its own address.
 //!
 //! It then fences itself by taking an id that no member has. To all others it is a stranger from then
 //! on, and to itself a node that was removed.
 //!
-//! Nothing on its own disk tells a node any of this. So after every start it has to earn [`Trust`].
+//! A snapshot that was rolled back leaves no sign on the disk. So after every start a node has to earn
+//! [`Trust`]. One that can tell that it runs on a copy must also catch up: see `maintenance::catch_up`.
 
 use std::future::poll_fn;
 use std::task::Poll;
@@ -29,10 +30,11 @@ const INTERVAL_UNTIL_VOUCHED: Duration = Duration::from_millis(250);
 const PEERS_ASKED_UNTIL_VOUCHED: usize = 8;
 const PEERS_ASKED: usize = 2;
 
-/// Keeps a task still while this node is not found at its own address. If it is a clone, the task would
+/// Keeps a task still while this node is catching up, or is not found at its own address. The task would
 /// judge by a disk that no write reaches.
 pub async fn unless_away(host: &impl Host, mut task: Task<'_>) {
-    let is_away = || host.trust() == Trust::Vouched && !host.cluster().is_alone();
+    let is_away =
+        || matches!(host.trust(), Trust::CatchingUp | Trust::Vouched) && !host.cluster().is_alone();
     loop {
         let has_ended = poll_fn(|context| match is_away() {
             true => Poll::Ready(false),
@@ -69,7 +71,11 @@ pub async fn run(host: &impl Host, task_store: &impl TaskStore) {
                     found => is_at_home = found.is_some(),
                 }
             }
+            let is_copy = if is_vouched { Some(false) } else { task_store.is_copy() };
             match earned {
+                // The next turn asks again.
+                Some(_) if is_copy.is_none() => {}
+                Some(_) if is_copy == Some(true) => task_store.raise_trust(Trust::CatchingUp),
                 Some(Trust::Vouched) if is_at_home => task_store.raise_trust(Trust::AtHome),
                 Some(trust) => task_store.raise_trust(trust),
                 // If this fails, a later turn finds the same.
@@ -81,7 +87,7 @@ pub async fn run(host: &impl Host, task_store: &impl TaskStore) {
     }
 }
 
-/// None if a peer remembers a incarnation counter that this disk lacks.
+/// None if a peer remembers an incarnation counter that this disk lacks.
 async fn exchange_counters(
     host: &impl Host,
     task_store: &impl TaskStore,

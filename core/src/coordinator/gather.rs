@@ -254,6 +254,18 @@ impl Gather<'_> {
                     cause: Failure::NotDone(cause.into()),
                 }
             }
+            // Writes go to the member's address. If this is its clone, they are not on this disk.
+            Ok(Reply::Page(_) | Reply::Summary(_))
+                if node == self.cluster.me
+                    && host.trust() == Trust::Vouched
+                    && self.needs.iter().any(|need| need.count > 1) =>
+            {
+                let cause = "this node's address does not lead to it";
+                GatherStep::Resting {
+                    until: host.now() + BUSY_PAUSE,
+                    cause: Failure::NotDone(cause.into()),
+                }
+            }
             Ok(reply) => accept(reply).map_or_else(
                 || GatherStep::Failed(Failure::unexpected_reply()),
                 GatherStep::Answered,

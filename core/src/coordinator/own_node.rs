@@ -14,7 +14,7 @@ const POLL: Duration = Duration::from_millis(10);
 /// A commit counts this node's own disk without asking it.
 pub async fn await_right_to_write(host: &impl Host) -> Result<(), Error> {
     let deadline = host.now() + host.timeout();
-    while let trust @ (Trust::Unchecked | Trust::Vouched) = host.trust()
+    while let trust @ (Trust::Unchecked | Trust::CatchingUp | Trust::Vouched) = host.trust()
         && !host.cluster().is_alone()
     {
         host.cluster().check_member()?;

@@ -3,6 +3,7 @@
 //! All of it goes through requests, in small steps that hold nothing open. So a maintenance worker runs it
 //! slowly and by itself, and a session runs the same code at once for a user who asks.
 
+mod catch_up;
 pub mod fold;
 pub mod indexes;
 pub mod migrate;

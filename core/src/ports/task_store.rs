@@ -50,6 +50,11 @@ pub trait TaskStore {
     fn remember(&self, cluster: uuid::Uuid, node: NodeId, counter: IncarnationCounter);
     /// [`lacks`], unless it could not tell.
     fn lacks(&self, counter: IncarnationCounter) -> Option<bool>;
+    /// Whether this member runs on a copy of its data directory that it has yet to adopt. Joining or
+    /// forcing another cluster adopts it. None if it could not tell.
+    fn is_copy(&self) -> Option<bool>;
+    /// Takes the present data directory for this node's own.
+    fn adopt_directory(&self);
     /// Never lowers it.
     fn raise_trust(&self, trust: Trust);
     fn policy(&self) -> Policy;

@@ -13,6 +13,9 @@ pub enum Trust {
     Unchecked,
     /// No peer has answered. It serves its own clients, at levels that need no other node.
     Isolated,
+    /// It was started from a copy of its data directory, and has yet to get what its peers have. It serves
+    /// its own clients' reads at levels that need no other node.
+    CatchingUp,
     /// A peer has answered, but its own address does not lead to it. It has moved, or is the clone of a
     /// member that is down, and takes no writes, since no other node would find them here.
     Vouched,

@@ -65,7 +65,7 @@ fn serve_trusted(store: &impl Store, envelopes: Vec<Envelope>, needed: Trust) ->
         reads.extend(envelope.request.reads().map(|_| index));
         outcomes.push(admit(&cluster, &envelope).and_then(|()| {
             if !is_trusted && envelope.request.relies_on_disk() {
-                return Err(Failure::Starting);
+                return Err(fencing::not_yet(store.trust()));
             }
             answer(store, &cluster, envelope.request, index, &mut pooled)
         }));
@@ -115,7 +115,7 @@ pub async fn serve_peer(
         ServedBy::Dialling(address) => probe(host, envelope, address).await,
         ServedBy::Worker | ServedBy::Link(_) => {
             if envelope.request.relies_on_disk() && host.trust() < Trust::Vouched {
-                admit(&store.cluster(), envelope).and(Err(Failure::Starting))
+                admit(&store.cluster(), envelope).and(Err(fencing::not_yet(host.trust())))
             } else {
                 host.call(Destination::Local, envelope.clone(), host.timeout()).await
             }

@@ -51,6 +51,8 @@ pub struct Disk {
     pub migrations: BTreeMap<u64, MigrationProgress>,
     /// How far each incarnation got, the current one last.
     pub incarnations: Vec<IncarnationCounter>,
+    /// Whether the node can tell that this is a copy. A snapshot that was rolled back is none.
+    pub is_copy: bool,
     /// The last that each peer gave, with the cluster in which it did.
     counters: BTreeMap<NodeId, (Uuid, IncarnationCounter)>,
     pub hints: BTreeMap<(NodeId, HintPlace), Vec<Write>>,
@@ -74,6 +76,7 @@ impl Disk {
             dropped_hints,
         ) = Default::default();
         Disk {
+            is_copy: false,
             cluster,
             tables: BTreeMap::new(),
             indexes: BTreeMap::new(),
@@ -94,6 +97,7 @@ impl Disk {
             self.tables.entry(collection.id).or_default();
         }
         self.acceptor = Acceptor::default();
+        self.is_copy &= cluster.id == self.cluster.id;
         self.cluster = cluster;
     }
 
@@ -217,6 +221,14 @@ impl TaskStore for Server {
 
     fn lacks(&self, counter: IncarnationCounter) -> Option<bool> {
         Some(lacks(&Transaction::begin(self), counter))
+    }
+
+    fn is_copy(&self) -> Option<bool> {
+        Some(self.node().disk.borrow().is_copy)
+    }
+
+    fn adopt_directory(&self) {
+        self.node().disk_to_flush().is_copy = false;
     }
 
     fn raise_trust(&self, trust: Trust) {

@@ -1,5 +1,6 @@
 //! Dumps, physical backups, standbys and `pg_upgrade`, with PostgreSQL's own programs.
 
+mod catching_up;
 mod displaced;
 mod dumping;
 mod physical;

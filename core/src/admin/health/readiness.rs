@@ -38,6 +38,8 @@ pub enum Obstacle {
     Leaving,
     #[error("no peer has answered it since it started")]
     Starting,
+    #[error("it was started from a copy of its data directory, and is catching up with its peers")]
+    CatchingUp,
     #[error("its address in the cluster does not lead to it")]
     NotAtHome,
     #[error("it is a cluster of one, at an address where another cluster looks for a member")]
@@ -60,6 +62,10 @@ impl Obstacle {
             }
             Obstacle::Joining | Obstacle::Leaving => {
                 "Use another node. ring.jobs on one shows how far the change has got."
+            }
+            Obstacle::CatchingUp => {
+                "That needs every other node up. Remove one that is gone for good, or without a \
+                 majority call ring.force_new_cluster."
             }
             Obstacle::NotAtHome => "If it has moved, call ring.set_address on it.",
             Obstacle::Displaced => {
@@ -142,6 +148,7 @@ fn check_own_state(host: &impl Host, cluster: &Cluster) -> Result<(), Obstacle> 
         _ if is_leaving(cluster, cluster.me) => Obstacle::Leaving,
         _ if cluster.is_alone() => return Ok(()),
         Trust::Unchecked | Trust::Isolated => Obstacle::Starting,
+        Trust::CatchingUp => Obstacle::CatchingUp,
         Trust::Vouched => Obstacle::NotAtHome,
         Trust::AtHome if host.clock_is_skewed() => Obstacle::ClockSkewed,
         Trust::AtHome => return Ok(()),

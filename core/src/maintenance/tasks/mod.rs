@@ -8,6 +8,7 @@ mod round_robin;
 mod schedule;
 mod state;
 
+use super::catch_up;
 use crate::control::incarnation;
 use crate::ports::host::Host;
 use crate::ports::task_store::{Task, TaskStore};
@@ -21,6 +22,7 @@ pub fn tasks<'a>(host: &'a impl Host, task_store: &'a impl TaskStore) -> Vec<Tas
         Box::pin(state::spread(host)),
         Box::pin(state::finish_abandoned_changes(host, task_store)),
         Box::pin(incarnation::run(host, task_store)),
+        Box::pin(catch_up::run(host, task_store)),
         at_home(Box::pin(moves::run(host, task_store))),
         at_home(Box::pin(schedule::repair_at_once(host, task_store))),
         at_home(Box::pin(schedule::repair_routinely(host, task_store))),

@@ -1,0 +1,211 @@
+//! Makes up for what a node lacks that was started from a copy of its data directory, such as a
+//! promoted standby or a base backup. It is one of the maintenance worker's tasks.
+//!
+//! Incarnation counters cannot show that such a node lacks nothing: they are about a second old, and the
+//! peer that has the latest may be away. So the node counts in no quorum until it has compared its documents
+//! and its vote with those of every peer. Whatever it had acknowledged at `quorum` is on one of them.
+
+use std::future::pending;
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::Pace;
+use super::repair::Comparison;
+use crate::cluster::error::Error;
+use crate::cluster::quorum::Level;
+use crate::cluster::state::{Cluster, CollectionId};
+use crate::coordinator::gather::{Fanout, Gather, ask_each_with, ask_one};
+use crate::coordinator::own_node::install_here;
+use crate::coordinator::under_latest_state;
+use crate::document::key::Span;
+use crate::document::token::SLOTS;
+use crate::document::version::{Micros, NodeId, Stamp};
+use crate::ports::host::{Destination, Host, Instant, Ticket};
+use crate::ports::task_store::TaskStore;
+use crate::ports::trust::Trust;
+use crate::protocol::message::{Envelope, Outcome, Reply, Request};
+use crate::protocol::outbox::Receipt;
+use crate::protocol::paxos::{Ballot, Proposal, Vote};
+
+const RETRY_AFTER: Duration = Duration::from_millis(250);
+const PATIENCE: Duration = Duration::from_secs(2);
+
+pub async fn run(host: &impl Host, task_store: &impl TaskStore) {
+    while task_store.is_copy() != Some(false) {
+        if host.trust() == Trust::CatchingUp
+            && catch_up(&Trusting(host), task_store).await.is_some()
+        {
+            task_store.adopt_directory();
+        }
+        host.sleep(RETRY_AFTER).await;
+    }
+    pending().await
+}
+
+/// None if it must begin again, or has no more need to.
+async fn catch_up(host: &impl Host, task_store: &impl TaskStore) -> Option<()> {
+    let mut left_out = await_peers(host, task_store).await?;
+    // First, since it also brings the state, and so the collections that the copy has not heard of.
+    under_latest_state(host, async |it| recover_vote(host, it, &left_out).await).await.ok()?;
+    let cluster = host.cluster();
+    for collection in &cluster.collections {
+        let slots = own_slots(&cluster, collection.id)?;
+        let mut comparison = Comparison::new(collection.id, slots, task_store.policy());
+        loop {
+            match comparison.step(host, &left_out, Pace::AT_ONCE).await {
+                Ok(true) => {}
+                Ok(false) | Err(Error::CollectionDropped) => break,
+                Err(_) => {
+                    host.sleep(RETRY_AFTER).await;
+                    left_out = await_peers(host, task_store).await?;
+                }
+            }
+        }
+    }
+    Some(())
+}
+
+fn own_slots(
+    cluster: &Cluster,
+    collection: CollectionId,
+) -> Option<impl Iterator<Item = usize> + use<>> {
+    let (placement, me) = (cluster.placement(collection).ok()?, cluster.me);
+    Some(
+        (0..SLOTS)
+            .filter(move |&slot| placement.replicas(&Span::of_slot(slot).first).contains(&me)),
+    )
+}
+
+/// Waits until all answer, and returns those that are to catch up after this node. Copies that start
+/// together serve each other nothing, so they go in the order of their ids.
+async fn await_peers(host: &impl Host, task_store: &impl TaskStore) -> Option<Vec<NodeId>> {
+    while task_store.is_copy()? && host.cluster().check_member().is_ok() {
+        let cluster = host.cluster();
+        let peers: Vec<NodeId> = cluster.peers().map(|peer| peer.id).collect();
+        let request = |peer| Request::Vouch(cluster.me, task_store.incarnation_counter_of(peer));
+        let outcomes = ask_each_with(host, &cluster, &peers, request, PATIENCE).await;
+        let mut later = Vec::new();
+        let is_ready = |(&peer, outcome): (&NodeId, Outcome)| match outcome {
+            // This node is about to be fenced.
+            Ok(Reply::Vouch { askers: Some(counter), .. })
+                if task_store.lacks(counter) != Some(false) =>
+            {
+                false
+            }
+            Ok(Reply::Vouch { own: Some(_), .. }) => true,
+            Ok(Reply::Vouch { own: None, .. }) if peer > cluster.me => {
+                later.push(peer);
+                true
+            }
+            _ => false,
+        };
+        if peers.iter().zip(outcomes).all(is_ready) {
+            return Some(later);
+        }
+        host.sleep(RETRY_AFTER).await;
+    }
+    None
+}
+
+/// Installs the latest state, and votes on the next as its peers have. A vote that the copy lacks
+/// counted only together with one of theirs.
+async fn recover_vote(
+    host: &impl Host,
+    cluster: &Cluster,
+    left_out: &[NodeId],
+) -> Result<(), Error> {
+    install_here(host, cluster).await?;
+    let asked: Vec<_> =
+        cluster.peers().map(|it| it.id).filter(|it| !left_out.contains(it)).collect();
+    let (needs, purpose) = (&[Level::All.of(&asked)], "catch up");
+    let gather =
+        Gather { cluster, needs, purpose: &|| purpose.into(), spread: Fanout::Everyone(None) };
+    let vote = |reply| if let Reply::Vote(vote) = reply { Some(*vote) } else { None };
+    // It asks under the highest ballot that it is shown, and so outbids nobody.
+    let mut ballot = Ballot { round: 0, attempt: 0 };
+    loop {
+        let prepare = Request::Agree(Box::new(Proposal::Prepare(ballot)));
+        let (mut highest, mut accepted) = (ballot, Vec::new());
+        for vote in gather.run(host, |_| prepare.clone(), vote).await?.into_values() {
+            match vote {
+                Vote::Outbid(higher) => highest = highest.max(higher),
+                Vote::Promised { accepted: its, .. } => accepted.extend(its),
+                Vote::Accepted(_) => {}
+            }
+        }
+        if highest == ballot {
+            let latest = accepted.into_iter().max_by_key(|(ballot, _)| *ballot);
+            let accept =
+                latest.map(|(at, next)| Request::Agree(Box::new(Proposal::Accept(at, next))));
+            for request in accept.into_iter().chain([prepare]) {
+                ask_one(host, cluster, cluster.me, purpose, &request, vote).await?;
+            }
+            return Ok(());
+        }
+        ballot = highest;
+    }
+}
+
+/// The host as catching up sees it. Any other request of this node may not put its peers' answers
+/// together with its own yet.
+struct Trusting<'a, H>(&'a H);
+
+impl<H: Host> Host for Trusting<'_, H> {
+    fn trust(&self) -> Trust {
+        Trust::AtHome
+    }
+
+    fn cluster(&self) -> Rc<Cluster> {
+        self.0.cluster()
+    }
+
+    fn timeout(&self) -> Duration {
+        self.0.timeout()
+    }
+
+    fn now(&self) -> Instant {
+        self.0.now()
+    }
+
+    fn wall_clock(&self) -> Micros {
+        self.0.wall_clock()
+    }
+
+    fn random(&self) -> u64 {
+        self.0.random()
+    }
+
+    fn stamp(&self, me: NodeId, floor: Micros) -> Stamp {
+        self.0.stamp(me, floor)
+    }
+
+    fn suspects(&self, node: NodeId) -> bool {
+        self.0.suspects(node)
+    }
+
+    fn lags(&self, node: NodeId) -> bool {
+        self.0.lags(node)
+    }
+
+    fn clock_is_skewed(&self) -> bool {
+        self.0.clock_is_skewed()
+    }
+
+    fn send(
+        &self,
+        to: Destination,
+        envelope: Envelope,
+        receipt: Option<Receipt>,
+        patience: Duration,
+    ) -> Ticket {
+        self.0.send(to, envelope, receipt, patience)
+    }
+
+    async fn receive(&self, tickets: &[Ticket], until: Instant) -> Option<(Ticket, Outcome)> {
+        self.0.receive(tickets, until).await
+    }
+
+    fn forget(&self, ticket: Ticket) {
+        self.0.forget(ticket);
+    }
+}
