@@ -30,6 +30,7 @@ mod watermark;
 use std::cell::{Cell, OnceCell};
 use std::ops::Range;
 use std::rc::Rc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use ring_core::cluster::state::{Cluster, CollectionId, State};
 use ring_core::cluster::watermark::Watermark;
@@ -117,6 +118,10 @@ impl Store for Tables {
         match question {
             Question::TopN(_) if is_unmade => Reply::TopN(Vec::new()),
             Question::Summary(..) if is_unmade => Reply::Summary(Some(Summary::default())),
+            // It would misjudge what has expired, so the node that asks reads the rows.
+            Question::Summary(..) if pg::shmem::shared().this_database().clock_is_skewed.load(SeqCst) => {
+                Reply::Summary(None)
+            }
             Question::TopN(wanted) => Reply::TopN(top_n::of(self, *collection, *span, wanted)),
             Question::Summary(aggregation, content) => {
                 Reply::Summary(aggregate::summarize(self, *collection, *span, aggregation, content))

@@ -9,6 +9,7 @@ use super::commit::expiry::succeeds_expired;
 use super::gather::{Fanout, Gather, SLOW_AFTER};
 use super::read::{Reader, Sources};
 use super::scan::Cursor;
+use super::scan::depends_on_clock;
 use super::under_latest_state;
 use super::write_set::{Body, Edit, Floor, PendingChange, Seen};
 use crate::cluster::error::Error;
@@ -55,6 +56,7 @@ impl<H: Host> DocumentTarget<'_, H> {
         let needs = placement.needs(placement.list_of(&self.key), self.level.max(Level::One));
         // A node that is fenced or removed is no replica.
         let is_enough = self.pending.is_none()
+            && !self.host.clock_is_skewed()
             && self.host.trust().reaches(Trust::FOR_OWN_CLIENTS, &cluster)
             && placement.replicas(&self.key).contains(&cluster.me)
             && needs.iter().all(|need| need.is_met_by(|node| node == cluster.me));
@@ -261,6 +263,9 @@ impl<H: Host> DocumentTarget<'_, H> {
         let timer = Timer::start(host, StatsKind::Read);
         let seen = under_latest_state(host, async |cluster| {
             let found = Reader::new(host, cluster, collection, level).one(self.key).await?;
+            if found.as_ref().is_some_and(depends_on_clock) && host.clock_is_skewed() {
+                return Err(Error::ClockSkewed);
+            }
             let found = found.filter(|found| found.versions.is_visible(host.wall_clock()));
             Ok(found.map(|document| Seen { document, round: cluster.watermark.round }))
         });

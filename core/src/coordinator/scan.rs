@@ -15,7 +15,7 @@ use crate::cluster::state::CollectionId;
 use crate::document::json::Json;
 use crate::document::key::{Key, Span, Spans};
 use crate::document::merge::Document;
-use crate::document::version::{Micros, NodeId};
+use crate::document::version::{Micros, NEVER, NodeId};
 use crate::ports::host::Host;
 use crate::ports::stats::{self, StatsKind, Timer};
 use crate::protocol::copies::{Depth, ScanFilter, Select};
@@ -45,6 +45,8 @@ pub struct Cursor {
     /// Of the GC watermark, when the current page was read.
     pub round: u64,
     pages_read: u32,
+    /// Whether this node's clock has decided of any document that it is there, or is gone.
+    has_used_clock: bool,
     ready: BTreeMap<Key, Document>,
     disputed: Vec<Key>,
     unread: Spans,
@@ -66,6 +68,7 @@ impl Cursor {
             repaired: 0,
             round: 0,
             pages_read: 0,
+            has_used_clock: false,
             ready: BTreeMap::new(),
             disputed: Vec::new(),
             unread: Spans::new(spans),
@@ -123,6 +126,7 @@ impl Cursor {
                 self.repaired += repaired;
                 stats::count_repairs(host, self.kind, repaired);
             }
+            self.has_used_clock |= self.ready.values().any(depends_on_clock);
             let now = host.wall_clock();
             self.ready.retain(|_, found| self.includes_dead || found.versions.is_visible(now));
             Ok(true)
@@ -166,6 +170,11 @@ impl Cursor {
             }
         }
     }
+}
+
+/// Whether it is visible until some time, which a node whose clock is wrong would misjudge.
+pub(super) fn depends_on_clock(document: &Document) -> bool {
+    (1..NEVER).contains(&document.versions.visible_until())
 }
 
 /// A [`Cursor`] under the writes that the scanning transaction had made when the scan began.
@@ -216,6 +225,9 @@ impl Scan {
                 self.next_pending = next_pending(own, collection, self.began, &mut self.unsearched);
             }
             let next_committed = self.committed.peek(host).await?;
+            if self.committed.has_used_clock && host.clock_is_skewed() {
+                return Err(Error::ClockSkewed);
+            }
             let Some(key) = next_committed.into_iter().chain(self.next_pending).min() else {
                 return Ok(None);
             };

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use pgrx_tests::{Clock, Cluster, Documents, eventually, sqlstate};
+use pgrx_tests::{Sql, sql_id, Clock, Cluster, Documents, eventually, sqlstate};
 use serde_json::json;
 
 use crate::support::{
@@ -85,6 +85,23 @@ fn a_clock_a_year_ahead_refuses_writes_until_it_is_corrected() {
     cluster.set_clock("a", Clock::Real);
     eventually("a writes again", || a.put(1, json!({"by": "a"})).is_ok());
     assert_settles_on(&cluster, &documents([(1, json!({"by": "a"}))]));
+}
+
+#[test]
+fn a_clock_a_year_ahead_takes_no_document_for_expired() {
+    let cluster = cluster_with_fake_clocks();
+    let [mut a, mut b] = sessions(&cluster, ["a", "b"]);
+    b.at("all").run(&format!("SELECT ring.put('docs', {}, '{{}}', ttl => '1 day')", sql_id("1")));
+
+    cluster.set_clock("a", Clock::OffsetSeconds(YEAR_SECS));
+    eventually("a refuses to read it", || sqlstate(&a.get(1)) == Some("55000"));
+    let get = format!("SELECT ring.get('docs', {})", sql_id("1"));
+    for level in ["one", "quorum"] {
+        for read in [&get, "TABLE docs", "SELECT count(*) FROM docs"] {
+            a.at(level).refuses(read, "55000", "clock");
+        }
+    }
+    assert_eq!(b.show("SELECT count(*) FROM docs"), "1");
 }
 
 #[test]
