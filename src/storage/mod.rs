@@ -119,7 +119,9 @@ impl Store for Tables {
             Question::TopN(_) if is_unmade => Reply::TopN(Vec::new()),
             Question::Summary(..) if is_unmade => Reply::Summary(Some(Summary::default())),
             // It would misjudge what has expired, so the node that asks reads the rows.
-            Question::Summary(..) if pg::shmem::shared().this_database().clock_is_skewed.load(SeqCst) => {
+            Question::Summary(..)
+                if pg::shmem::shared().this_database().clock_is_skewed.load(SeqCst) =>
+            {
                 Reply::Summary(None)
             }
             Question::TopN(wanted) => Reply::TopN(top_n::of(self, *collection, *span, wanted)),

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use pgrx_tests::{Sql, sql_id, Clock, Cluster, Documents, eventually, sqlstate};
+use pgrx_tests::{Clock, Cluster, Documents, Sql, eventually, sql_id, sqlstate};
 use serde_json::json;
 
 use crate::support::{
