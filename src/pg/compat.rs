@@ -97,24 +97,32 @@ pub(super) fn check_schema(
     }
 }
 
-/// In this process alone. Returns what they were.
-pub(super) fn replace_reserved_connections(new: Reserved) -> Reserved {
+pub(super) fn reserved_connections() -> Reserved {
     // SAFETY: each is a setting of this process, which is single-threaded.
     unsafe {
-        let replace = |setting: *mut c_int, count: usize| setting.replace(count as c_int) as usize;
         #[cfg(feature = "pg15")]
-        return Reserved {
-            for_superusers: replace(&raw mut pg_sys::ReservedBackends, new.for_superusers),
-            for_privileged: 0,
-        };
+        return Reserved { for_superusers: pg_sys::ReservedBackends as usize, for_privileged: 0 };
         #[cfg(not(feature = "pg15"))]
         return Reserved {
-            for_superusers: replace(
-                &raw mut pg_sys::SuperuserReservedConnections,
-                new.for_superusers,
-            ),
-            for_privileged: replace(&raw mut pg_sys::ReservedConnections, new.for_privileged),
+            for_superusers: pg_sys::SuperuserReservedConnections as usize,
+            for_privileged: pg_sys::ReservedConnections as usize,
         };
+    }
+}
+
+/// In this process alone.
+pub(super) fn set_reserved_connections(new: Reserved) {
+    // SAFETY: each is a setting of this process, which is single-threaded.
+    unsafe {
+        #[cfg(feature = "pg15")]
+        {
+            pg_sys::ReservedBackends = new.for_superusers as c_int;
+        }
+        #[cfg(not(feature = "pg15"))]
+        {
+            pg_sys::SuperuserReservedConnections = new.for_superusers as c_int;
+            pg_sys::ReservedConnections = new.for_privileged as c_int;
+        }
     }
 }
 

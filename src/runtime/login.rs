@@ -25,11 +25,12 @@ pub fn install() {
 /// Whether all the connections that this server's peers need are kept for them.
 pub fn has_room_for_peers() -> bool {
     let needed = shared().peer_connections.load(SeqCst);
-    reserved_connections::kept(needed, login::max_connections()) == needed
+    kept(needed, Reserved::configured()) == needed
 }
 
-fn usable(reserved: Reserved) -> usize {
-    login::max_connections().saturating_sub(reserved.total())
+/// How many of the connections that peers need are kept for them.
+fn kept(needed: usize, reserved: Reserved) -> usize {
+    reserved_connections::kept(needed, login::max_connections().saturating_sub(reserved.total()))
 }
 
 fn has_peers(reserved: Reserved) -> bool {
@@ -41,7 +42,7 @@ fn has_peers(reserved: Reserved) -> bool {
 /// Those logins wait that could take a slot from one.
 fn await_count(reserved: Reserved) {
     let is_counted = &shared().peers_are_counted;
-    let most_kept = reserved_connections::kept(usize::MAX, usable(reserved));
+    let most_kept = kept(usize::MAX, reserved);
     if is_counted.load(SeqCst) || login::has_free_slots(most_kept + reserved.total()) {
         return;
     }
@@ -53,14 +54,17 @@ fn await_count(reserved: Reserved) {
     is_counted.store(true, SeqCst);
 }
 
-fn admit(reserved: Reserved) {
-    let kept = reserved_connections::kept(shared().peer_connections.load(SeqCst), usable(reserved));
-    if login::is_as(c"ring_peer") {
-        if peer_sessions::enter() > MOST_STUCK_SESSIONS {
-            error::new(ERRCODE_TOO_MANY_CONNECTIONS, "earlier sessions of this peer do not end")
-                .hint("pg_stat_activity shows what the sessions of ring_peer are waiting for.")
-                .raise();
-        }
+fn admit(waived: Option<Reserved>) {
+    // Also while there are no peers yet: the session that asks to join goes on as the first one's.
+    let is_peer = login::is_as(c"ring_peer");
+    if is_peer && peer_sessions::enter() > MOST_STUCK_SESSIONS {
+        error::new(ERRCODE_TOO_MANY_CONNECTIONS, "earlier sessions of this peer do not end")
+            .hint("pg_stat_activity shows what the sessions of ring_peer are waiting for.")
+            .raise();
+    }
+    let Some(reserved) = waived else { return };
+    let kept = kept(shared().peer_connections.load(SeqCst), reserved);
+    if is_peer {
         if peer_sessions::count(None) > kept {
             leave_free(reserved.beyond_reach(), 0);
         }

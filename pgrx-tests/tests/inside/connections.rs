@@ -190,3 +190,18 @@ fn a_join_leaves_superusers_a_way_into_a_full_node() {
     a.comes_to_show(&format!("SELECT count(*) {PEERS} AND application_name IN ('b', 'c')"), "10");
     eventually("a superuser gets in", || cluster.server("a").config().connect(NoTls).is_ok());
 }
+
+#[test]
+fn the_session_that_asked_for_a_first_join_counts_as_a_peers() {
+    let cluster = untended(2).joined(1).setting("max_connections", "30").start();
+    let mut a = cluster.session("a");
+    create_app(&mut a, &cluster);
+    cluster.join("b", "a").unwrap();
+    a.comes_to_show(&format!("SELECT count(*) {PEERS}"), "5");
+    // Three are for superusers, five for b and five spare, and this session has one.
+    let mut clients = Vec::new();
+    eventually("clients get all other connections", || {
+        clients.extend(fill(&cluster, "a", "app"));
+        clients.len() == 16
+    });
+}

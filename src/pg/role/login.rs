@@ -33,6 +33,10 @@ pub struct Reserved {
 }
 
 impl Reserved {
+    pub fn configured() -> Reserved {
+        compat::reserved_connections()
+    }
+
     pub fn total(self) -> usize {
         self.for_superusers + self.for_privileged
     }
@@ -50,13 +54,15 @@ impl Reserved {
 pub struct LoginGate {
     /// If it says no, the login is left to Postgres.
     pub has_peers: fn(Reserved) -> bool,
-    /// It must leave the reserved slots free. An error ends the session.
-    pub on_logged_in: fn(Reserved),
+    /// For every login. Unless that was left to Postgres, this gets the reserved slots, and must leave
+    /// them free. An error ends the session.
+    pub on_logged_in: fn(Option<Reserved>),
 }
 
 static INSTALLED: OnceLock<(LoginGate, Hook)> = OnceLock::new();
 
 thread_local! {
+    static IS_LOGGING_IN: Cell<bool> = const { Cell::new(false) };
     static WAIVED: Cell<Option<(Reserved, HangUpWatch)>> = const { Cell::new(None) };
 }
 
@@ -75,21 +81,22 @@ pub fn install(login_gate: LoginGate) {
             }
             pg_sys::RegisterXactCallback(Some(on_transaction), null_mut());
         }
-        let reserved = compat::replace_reserved_connections(Reserved::default());
+        IS_LOGGING_IN.set(true);
+        let reserved = Reserved::configured();
         if (login_gate.has_peers)(reserved) {
+            compat::set_reserved_connections(Reserved::default());
             WAIVED.set(Some((reserved, HangUpWatch::start())));
-        } else {
-            compat::replace_reserved_connections(reserved);
         }
     }
     #[pg_guard]
     extern "C-unwind" fn on_transaction(event: XactEvent::Type, _argument: *mut c_void) {
-        if event == XactEvent::XACT_EVENT_PRE_COMMIT
-            && let Some((reserved, watch)) = WAIVED.take()
-        {
-            watch.stop();
-            compat::replace_reserved_connections(reserved);
-            INSTALLED.get().inspect(|(login_gate, _)| (login_gate.on_logged_in)(reserved));
+        if event == XactEvent::XACT_EVENT_PRE_COMMIT && IS_LOGGING_IN.take() {
+            let waived = WAIVED.take().map(|(reserved, watch)| {
+                watch.stop();
+                compat::set_reserved_connections(reserved);
+                reserved
+            });
+            INSTALLED.get().inspect(|(login_gate, _)| (login_gate.on_logged_in)(waived));
         }
     }
     // SAFETY: preloading is single-threaded, and is when hooks are to be set.
