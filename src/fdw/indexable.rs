@@ -5,20 +5,22 @@ use std::ffi::{CStr, CString, c_char};
 use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, IndexElem, IndexStmt, LOCKMODE, Node, Oid};
+use ring_core::admin::health::UnusableIndex;
+use ring_core::cluster::state::{Index, IndexDefinition};
 use ring_core::document::identity::Identity;
 use ring_core::query::filter::Filter;
 
 use super::nodes::{constant_value, items};
 use super::pushdown::Translation;
 use super::quals::Finder;
-use crate::pg::spi;
+use crate::pg::lock::{self, Mode};
+use crate::pg::{ddl, spi, xact};
 use crate::runtime::error::unsupported;
+use crate::storage::catalog;
 
 /// Postgres has accepted `definition` for a table with the collection's `id` and `doc`.
 pub fn check(table: Oid, identity: &Identity, definition: &str) {
-    // SAFETY: the statement is parsed for this collection, and is used within its memory context.
-    let flaw = spi::under_own_settings(|| unsafe { flaw_of(parse(table, definition), identity) });
-    if let Some(flaw) = flaw {
+    if let Some(flaw) = flaw(table, identity, definition) {
         unsupported(format!("no query could use this index: {flaw}"))
             .detail(
                 "Replicas evaluate jsonb's operators, comparisons and simple casts on one top-level \
@@ -27,6 +29,35 @@ pub fn check(table: Oid, identity: &Identity, definition: &str) {
             .hint("Store the computed value in a field of its own, and index that, as in ((doc->>'name')).")
             .raise();
     }
+}
+
+/// Those that 0.1.0 has accepted. A table that a command has to itself is passed over, and so is an
+/// index that this server cannot parse, since its job reports that.
+pub fn unusable() -> Vec<UnusableIndex> {
+    let (catalog, mut found) = (catalog::current(), Vec::new());
+    for collection in catalog.cluster.users_collections() {
+        let Some(table) = catalog.foreign_table(collection.id) else { continue };
+        for Index { name, definition: IndexDefinition { columns, predicate }, .. } in
+            &collection.indexes
+        {
+            let text =
+                predicate.as_ref().map_or(columns.clone(), |it| format!("{columns} WHERE {it}"));
+            let examine = || {
+                let may_parse = !ddl::ends_statement_or_names_schema(&text)
+                    && lock::try_table(table, Mode::AccessShare);
+                may_parse.then(|| flaw(table, &collection.definition.identity, &text))?
+            };
+            if let Ok(Some(flaw)) = xact::catching_data_errors(|| lock::briefly(examine)) {
+                found.push(UnusableIndex { collection: collection.id, name: name.clone(), flaw });
+            }
+        }
+    }
+    found
+}
+
+fn flaw(table: Oid, identity: &Identity, definition: &str) -> Option<String> {
+    // SAFETY: the statement is parsed for this collection, and is used within its memory context.
+    spi::under_own_settings(|| unsafe { flaw_of(parse(table, definition), identity) })
 }
 
 unsafe fn flaw_of(index: &IndexStmt, identity: &Identity) -> Option<String> {
@@ -49,7 +80,9 @@ unsafe fn flaw_of(index: &IndexStmt, identity: &Identity) -> Option<String> {
         let is_searched = |position: usize, column: &IndexElem| {
             if column.expr.is_null() || pgrx::is_a(column.expr, pg_sys::NodeTag::T_Var) {
                 // Of a whole column, only `doc` in GIN is searched. Elsewhere one does no harm.
-                is_gin || is_partial || position > 0
+                // A stored definition has `token` in the place of a partition's fields.
+                let is_token = !column.name.is_null() && CStr::from_ptr(column.name) == c"token";
+                is_gin || is_partial || position > 0 || is_token
             } else {
                 filter(column.expr).is_some_and(|filter| filter.is_of_one_field())
             }

@@ -1,15 +1,17 @@
 //! What is wrong with the cluster, and what to do about it.
 
 mod access;
+mod declarations;
 pub mod readiness;
 mod work;
 
 use std::rc::Rc;
 use std::time::Duration;
 
+pub use self::declarations::UnusableIndex;
 use self::readiness::Obstacle;
 use crate::cluster::quorum::Level;
-use crate::cluster::state::Cluster;
+use crate::cluster::state::{Cluster, CollectionId};
 use crate::coordinator::gather::ask_each;
 use crate::document::version::{Micros, NodeId};
 use crate::ports::host::{Destination, Host, TimerKind};
@@ -77,8 +79,12 @@ const OF_CLUSTER: [(&str, Examination); 15] = [
     }),
     ("jobs", |all| (all.jobs(), "none is failing or stuck".into())),
     ("workers", |all| (all.workers(), "none is waiting for a slot".into())),
-    ("indexes", |all| (all.indexes(), "no row is left out of them".into())),
-    ("tables", |all| (all.tables(), "no node lacks a collection's table".into())),
+    ("indexes", |all| {
+        ([all.indexes(), all.unusable_indexes()].concat(), "no row is left out of them".into())
+    }),
+    ("tables", |all| {
+        ([all.tables(), all.keys()].concat(), "no node lacks a collection's table".into())
+    }),
     ("roles", |all| (all.roles(), "no node lacks one that a collection names".into())),
     ("grants", |all| (all.grants(), "the nodes have the same".into())),
 ];
@@ -93,6 +99,9 @@ pub struct HealthSurvey {
     pub silent: Vec<(NodeId, Failure)>,
     /// Why some kind of traffic cannot reach these members.
     missing_connections: Vec<(NodeId, String)>,
+    /// For the caller to fill in, since only Postgres can parse an index.
+    pub unusable_indexes: Vec<UnusableIndex>,
+    never_written: Vec<CollectionId>,
     now: Micros,
 }
 
@@ -131,7 +140,21 @@ impl HealthSurvey {
             missing_connections
                 .extend(peers.into_iter().filter_map(|it| Some((it.node, it.missing_connection?))));
         }
-        HealthSurvey { cluster, obstacle, reports, silent, missing_connections, now }
+        let never_written = match obstacle {
+            None => declarations::never_written(host, &cluster).await,
+            Some(_) => Vec::new(),
+        };
+        let unusable_indexes = Vec::new();
+        HealthSurvey {
+            cluster,
+            obstacle,
+            reports,
+            silent,
+            missing_connections,
+            unusable_indexes,
+            never_written,
+            now,
+        }
     }
 
     pub fn checks(&self) -> Vec<Check> {

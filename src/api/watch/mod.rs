@@ -18,6 +18,7 @@ use ring_core::cluster::quorum::Level;
 use ring_core::cluster::state::Collection;
 use ring_core::document::version::NodeId;
 
+use crate::fdw::indexable;
 use crate::pg::lock::{self, Sole};
 use crate::pg::xact::{self, Aborted};
 use crate::runtime::error::{bad_argument, required};
@@ -75,7 +76,8 @@ fn examine() -> (Vec<Check>, Option<HealthSurvey>) {
     if let Err(obstacle) = check_catalog() {
         return (health::checks_in_the_dark(&obstacle), None);
     }
-    let survey = host::run(async |host| HealthSurvey::take(host, has_maintenance_worker).await);
+    let mut survey = host::run(async |host| HealthSurvey::take(host, has_maintenance_worker).await);
+    survey.unusable_indexes = indexable::unusable();
     (survey.checks(), Some(survey))
 }
 

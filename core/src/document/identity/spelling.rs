@@ -16,7 +16,7 @@ pub fn unescaped(written: &str) -> Result<String, IdentityError> {
 }
 
 /// `[]` may end a name, as it does in a reference.
-fn is_expression(name: &str) -> bool {
+pub fn is_expression(name: &str) -> bool {
     let name = name.trim_end_matches("[]");
     let is_word = |text: &str| text.trim().chars().all(|c| c.is_alphanumeric() || c == '_');
     let is_call = name.split_once('(').is_some_and(|(function, _)| is_word(function));
