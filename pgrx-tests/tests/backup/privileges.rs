@@ -62,6 +62,9 @@ fn nodes_that_join_a_restored_database_get_the_same() {
         target.client(name).run(ROLES);
         target.client(name).run("DROP EXTENSION pg_ring CASCADE");
     }
+    // Its link may call a little longer.
+    target.stop("b");
+    target.start_node("b");
     assert_complains(restore(target.server("a"), "postgres", &whole), &["refuses to serve"]);
     target.init("a").unwrap();
     target.client("b").run("CREATE EXTENSION pg_ring; CREATE SCHEMA shop AUTHORIZATION heir");
