@@ -117,7 +117,7 @@ pub fn has_applied_owner(table: Oid, epoch: u64) -> bool {
 
 /// What Postgres's catalogs say of a table. Each entry is a role and a privilege.
 #[derive(Clone)]
-pub struct Access {
+pub struct TableRights {
     pub owner: String,
     /// On the whole table, and from its owner.
     pub privileges: BTreeSet<(String, String)>,
@@ -128,7 +128,7 @@ pub struct Access {
 }
 
 /// None if there is no such table.
-pub fn of(table: Oid) -> Option<Access> {
+pub fn of(table: Oid) -> Option<TableRights> {
     let owner = "SELECT pg_get_userbyid(relowner)::text FROM pg_class WHERE oid = $1";
     let owner = spi::rows(owner, (table,), |row| row.get(1)).pop()?;
     let sql = "SELECT role, privilege_type, attname IS NULL AND grantor = relowner,
@@ -144,7 +144,7 @@ pub fn of(table: Oid) -> Option<Access> {
                     ) AS named (role)
                WHERE class.oid = $1";
     let (privileges, others, schema_users) = Default::default();
-    let mut access = Access { owner, privileges, others, schema_users };
+    let mut access = TableRights { owner, privileges, others, schema_users };
     spi::rows(sql, (table,), |row| {
         let role: String = row.get(1);
         access.privileges.extend(row.get::<bool>(3).then(|| (role.clone(), row.get(2))));

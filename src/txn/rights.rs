@@ -19,7 +19,7 @@ use crate::runtime::settings;
 use crate::storage::catalog;
 use crate::storage::drafts::{self, Cause};
 use crate::storage::incarnation::displacement;
-use crate::storage::rights::{self, Access};
+use crate::storage::rights::{self, TableRights};
 
 /// A statement counts for what it names even if that changes nothing here, since it may on other nodes.
 pub enum Statement {
@@ -72,7 +72,7 @@ pub fn declare_defaults(table: Oid) {
 }
 
 /// Those that give `collection` the privileges of a table.
-pub fn changes_to_match(collection: &Collection, access: &Access) -> Vec<Grant> {
+pub fn changes_to_match(collection: &Collection, access: &TableRights) -> Vec<Grant> {
     let changes = collection.changes_to_match(&access.privileges);
     collection.leaving_schema_closed(changes, &access.schema_users)
 }
@@ -187,7 +187,7 @@ struct Watched {
     table: Oid,
     /// Anybody else's statement changes nothing that the cluster keeps.
     has_authority: bool,
-    before: Access,
+    before: TableRights,
 }
 
 impl Watched {
@@ -263,7 +263,7 @@ fn partial_refusal(collection: &Collection) -> UserError {
 }
 
 /// Or a node that joins, or a restore, would open it again for those whom `ring.grant` let in.
-fn close_schema(table: Oid, before: &Access, after: &Access) {
+fn close_schema(table: Oid, before: &TableRights, after: &TableRights) {
     let collection = catalog::collection_behind(table);
     let declared = declarations::as_declared(&collection);
     let shut_out = before.schema_users.difference(&after.schema_users);
