@@ -338,3 +338,9 @@ CREATE EVENT TRIGGER pg_ring_guard_drop_as_replica ON sql_drop
     WHEN TAG IN ('DROP FOREIGN TABLE', 'DROP SCHEMA', 'DROP OWNED')
     EXECUTE FUNCTION ring_store.guard_tables();
 ALTER EVENT TRIGGER pg_ring_guard_drop_as_replica ENABLE REPLICA;
+
+-- A copy's versions in the one encoding that digests and purges go by, from any stored format.
+CREATE FUNCTION ring_store.canonical_versions(stored bytea) RETURNS bytea
+    IMMUTABLE STRICT PARALLEL SAFE LANGUAGE c AS 'MODULE_PATHNAME', 'canonical_versions_wrapper';
+REVOKE ALL ON FUNCTION ring_store.canonical_versions FROM PUBLIC;
+GRANT EXECUTE ON FUNCTION ring_store.canonical_versions TO ring_owner;

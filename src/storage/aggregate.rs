@@ -7,7 +7,7 @@ use ring_core::document::token::SLOTS;
 use ring_core::query::{Aggregation, Content, Partial, Summary};
 
 use super::Tables;
-use super::copies::{COPY_HASH, is_visible};
+use super::copies::{copy_hash, is_visible};
 use super::expression::Parameters;
 use super::spans::{OWN_PARAMETERS, ends, range_of};
 use super::tables::copies_name;
@@ -98,12 +98,13 @@ pub fn summarize(
         "SELECT slot, count(*), bit_xor(hash), CASE WHEN counts THEN {partial} END
          FROM (SELECT slot, hash, counts {inputs}
                FROM (SELECT {slot} AS slot, doc,
-                            {COPY_HASH} AS hash,
+                            {hash} AS hash,
                             CASE WHEN {is_visible} AND {is_wanted} THEN {condition} END AS counts
                      FROM ring_store.{table} WHERE {range} AND {IN_TIME} OFFSET 0) AS copies) AS inputs
          GROUP BY slot, counts {groups} LIMIT $5",
         partial = pieces.partial,
         inputs = pieces.input_columns(|input| format!("CASE WHEN counts THEN {input} END")),
+        hash = copy_hash(),
         is_visible = is_visible(),
         condition = pieces.condition,
         table = copies_name(collection),

@@ -2,13 +2,14 @@
 
 use std::ops::ControlFlow;
 
+use pgrx::pg_extern;
 use ring_core::cluster::state::CollectionId;
-use ring_core::document::codec::STORED;
 use ring_core::document::key::Key;
 use ring_core::document::merge::{Document, Versions};
 use ring_core::document::version::{Micros, NEVER};
 use ring_core::ports::store::Visitor;
 use ring_core::protocol::copies::Select;
+use ring_core::stored::Stored;
 use uuid::Uuid;
 
 use super::indexes::{self, try_indexed};
@@ -29,8 +30,20 @@ const DOC_COLUMN: i32 = 9;
 /// The times that follow from `versions`, in the table's order.
 const TIMES: [fn(&Versions) -> Micros; 4] =
     [Versions::visible_until, Versions::dead_at, Versions::written_at, Versions::operated_at];
-/// Equal on two nodes if their copies are.
-pub(super) const COPY_HASH: &str = "ring_store.hash_bytes(versions, uuid_hash_extended(id, 0))";
+/// A row's [`Versions::canonical`], in SQL. Stored format 1 is those very bytes, and needs no decoding.
+/// Comparing with a constant costs less than `get_byte`.
+pub(super) const CANONICAL_VERSIONS: &str = "CASE WHEN versions < decode('02', 'hex') THEN versions
+    ELSE ring_store.canonical_versions(versions) END";
+
+#[pg_extern]
+fn canonical_versions(stored: &[u8]) -> Vec<u8> {
+    Versions::from_stored(stored).or_raise().canonical().into()
+}
+
+/// Equal on two nodes if their copies are, in whatever format each has stored its own.
+pub(super) fn copy_hash() -> String {
+    format!("ring_store.hash_bytes({CANONICAL_VERSIONS}, uuid_hash_extended(id, 0))")
+}
 
 /// The condition for the copies that a reader sees, by this node's clock.
 pub(super) fn is_visible() -> String {
@@ -85,7 +98,7 @@ fn visit_row(row: &Row, versions_column: i32, visitor: &mut Visitor) -> ControlF
 
 /// Raises an error for a copy of an unknown format, whose other columns may mean something else too.
 fn versions_in(row: &Row, column: i32) -> Versions {
-    STORED.decode(&row.get::<Vec<u8>>(column)).or_raise()
+    Versions::from_stored(&row.get::<Vec<u8>>(column)).or_raise()
 }
 
 pub(super) fn insert_or_lock(
@@ -186,7 +199,7 @@ fn insert(collection: CollectionId, documents: &[(Key, Document)], indexed: bool
         documents().map(|document| time(&document.versions) as i64).collect::<Vec<_>>()
     });
     let versions: Vec<Vec<u8>> =
-        documents().map(|document| STORED.encode(&document.versions).into()).collect();
+        documents().map(|document| document.versions.to_stored().into()).collect();
     let array_text = |versions| {
         types::array_text(operated(versions).iter().map(|hash| Some(hash.to_string())).collect())
     };
@@ -242,7 +255,7 @@ fn row(key: Key, Document { versions, content }: &Document, indexed: bool) -> im
         written_at,
         operated_at,
         operated(versions),
-        Vec::from(STORED.encode(versions)),
+        Vec::from(versions.to_stored()),
         Jsonb(content.clone()),
         indexed,
     )

@@ -1,7 +1,6 @@
 //! What repair, purge and the sweeper ask of this node's copies.
 
 use ring_core::cluster::state::CollectionId;
-use ring_core::document::codec::STORED;
 use ring_core::document::key::{Key, Span};
 use ring_core::document::merge::Versions;
 use ring_core::document::version::{Micros, NEVER};
@@ -9,7 +8,7 @@ use ring_core::protocol::maintenance::{Place, Search, SearchOrder};
 use ring_core::query::Digest;
 
 use super::archive::FORGET_GONE;
-use super::copies::{COPY_HASH, columns, has_operations, key_of};
+use super::copies::{CANONICAL_VERSIONS, columns, copy_hash, has_operations, key_of};
 use super::own_indexes::{WRITING_INDEX, parents_in};
 use super::tables::copies_name;
 use super::{catalog, heaps, indexes};
@@ -22,9 +21,10 @@ pub(super) fn digests(collection: CollectionId, spans: &[Span], most_copies: u32
     let sql = format!(
         "SELECT digest.* FROM unnest($1, $2) AS span (first_token, last_token),
          LATERAL (SELECT count(*), coalesce(bit_xor(hash), 0)
-                  FROM (SELECT {COPY_HASH} AS hash FROM ring_store.{}
+                  FROM (SELECT {hash} AS hash FROM ring_store.{}
                         WHERE token BETWEEN first_token AND last_token LIMIT $3) AS copies) AS digest",
-        copies_name(collection)
+        copies_name(collection),
+        hash = copy_hash(),
     );
     let (firsts, lasts) = tokens(spans);
     spi::rows(&sql, (firsts, lasts, i64::from(most_copies)), |row| {
@@ -87,16 +87,16 @@ pub(super) fn purge(collection: CollectionId, copies: &[(Key, Versions)]) {
         "WITH gone AS (
              DELETE FROM ring_store.{table} WHERE ctid = ANY (ARRAY(
                  SELECT (SELECT ctid FROM ring_store.{table}
-                         WHERE token = dead.token AND id = dead.id AND versions = dead.versions
+                         WHERE token = dead.token AND id = dead.id
+                           AND {CANONICAL_VERSIONS} = dead.canonical
                          FOR UPDATE SKIP LOCKED)
-                 FROM unnest($1, $2, $3) AS dead (token, id, versions)))
+                 FROM unnest($1, $2, $3) AS dead (token, id, canonical)))
              RETURNING token, id, operated_at)
          {FORGET_GONE}",
         table = copies_name(collection)
     );
     let (tokens, ids) = columns(copies.iter().map(|(key, _)| key));
-    let versions: Vec<Vec<u8>> =
-        copies.iter().map(|(_, each)| STORED.encode(each).into()).collect();
+    let versions: Vec<Vec<u8>> = copies.iter().map(|(_, each)| each.canonical().into()).collect();
     spi::execute(&sql, (tokens, ids, versions, collection.0 as i64));
 }
 

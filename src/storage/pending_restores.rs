@@ -5,8 +5,8 @@ use std::cell::Cell;
 use pgrx::pg_sys::Oid;
 use ring_core::admin::dump::Listing;
 use ring_core::cluster::state::{Collection, CollectionId};
-use ring_core::document::codec::STORED;
 use ring_core::document::identity::Identity;
+use ring_core::stored::Stored;
 
 use super::tables::copies_name;
 use super::{Tables, catalog};
@@ -26,7 +26,7 @@ thread_local! {
 }
 
 pub fn begin(tables: &Tables, collection: CollectionId, identity: &Identity) {
-    let arguments = (collection.0 as i64, copies_name(collection), &STORED.encode(identity)[..]);
+    let arguments = (collection.0 as i64, copies_name(collection), &identity.to_stored()[..]);
     let standbys = "SELECT EXISTS (SELECT FROM pg_stat_replication)";
     HAS_STANDBY.set(spi::query(standbys, (), |rows| rows[0].get(1)));
     let begin = || spi::execute("SELECT ring_store.begin_arrival($1, $2, $3)", arguments);
@@ -45,7 +45,7 @@ pub fn exist(_: &Tables) -> bool {
 /// None unless it has begun.
 pub fn identity(_: &Tables, collection: CollectionId) -> Option<Identity> {
     let sql = "SELECT identity FROM ring_store.arrivals WHERE collection = $1";
-    let decode = |row: &spi::Row| STORED.decode(&row.get::<Vec<u8>>(1)).or_raise();
+    let decode = |row: &spi::Row| Identity::from_stored(&row.get::<Vec<u8>>(1)).or_raise();
     spi::rows(sql, (collection.0 as i64,), decode).pop()
 }
 
