@@ -291,9 +291,7 @@ impl Host for PgHost {
         {
             self.own_reads.borrow_mut().push((ticket, envelope));
         } else {
-            let encoded = codec::encode(&envelope);
-            let class = TrafficClass::of(&envelope.request, encoded.len());
-            let dispatch = Dispatch { ticket, to, class, timeout, receipt, envelope: encoded };
+            let dispatch = Dispatch::new(ticket, to, &envelope, receipt, timeout);
             if !self.command(&Command::Send(dispatch)) {
                 outcome = Some(Err(Failure::NotDone(NO_LINK.into())));
             }

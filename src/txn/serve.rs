@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 use ring_core::ports::host::Host;
+use ring_core::protocol::frame::Header;
 use ring_core::protocol::message::{Envelope, Failure, Request};
 use ring_core::replica;
 use ring_core::transport::queue::{batch_reply, open_batch};
@@ -27,7 +28,8 @@ pub async fn peer(host: &impl Host, tables: &Tables, batch: &[u8]) -> Bytes {
     if envelopes.iter().any(|envelope| !envelope.request.writes().is_empty()) {
         host.failpoint("peer-write").await;
     }
-    let outcomes = replica::serve_peer(host, tables, envelopes).await;
+    let version = Header::of(batch).or_raise().version;
+    let outcomes = replica::serve_peer(host, tables, version, envelopes).await;
     if let (Some((cluster, to)), [Err(Failure::Stranger | Failure::Busy)]) = (gossip, &outcomes[..])
     {
         displacement::hear_gossip(&host.cluster(), cluster, to);

@@ -12,6 +12,7 @@ pub use self::declarations::UnusableIndex;
 use self::readiness::Obstacle;
 use crate::cluster::quorum::Level;
 use crate::cluster::state::{Cluster, CollectionId};
+use crate::control::feature_level;
 use crate::coordinator::gather::ask_each;
 use crate::document::version::{Micros, NodeId};
 use crate::ports::host::{Destination, Host, TimerKind};
@@ -41,7 +42,7 @@ type Examination = fn(&HealthSurvey) -> (Vec<Finding>, String);
 
 /// Alerts go by these names, so none may change.
 const THIS_NODE: &str = "this_node";
-const OF_CLUSTER: [(&str, Examination); 15] = [
+const OF_CLUSTER: [(&str, Examination); 16] = [
     ("nodes", |all| {
         ([all.nodes(), all.connections()].concat(), format!("all {} answer", all.reports.len()))
     }),
@@ -87,6 +88,8 @@ const OF_CLUSTER: [(&str, Examination); 15] = [
     }),
     ("roles", |all| (all.roles(), "no node lacks one that a collection names".into())),
     ("grants", |all| (all.grants(), "the nodes have the same".into())),
+    // A level that is held back is how every rolling upgrade looks, so it is never a finding.
+    ("feature_level", |all| (Vec::new(), all.feature_level())),
 ];
 
 /// How this node is, and what each member says of itself.
@@ -102,6 +105,8 @@ pub struct HealthSurvey {
     /// For the caller to fill in, since only Postgres can parse an index.
     pub unusable_indexes: Vec<UnusableIndex>,
     never_written: Vec<CollectionId>,
+    /// The members that keep the feature level from rising. None if this node knows no higher one.
+    holdouts: Option<Vec<(NodeId, Failure)>>,
     now: Micros,
 }
 
@@ -144,6 +149,12 @@ impl HealthSurvey {
             None => declarations::never_written(host, &cluster).await,
             Some(_) => Vec::new(),
         };
+        let mut holdouts = None;
+        if let Some(next) = feature_level::next_level(host, &cluster) {
+            let answering = Vec::from_iter(reports.iter().map(|(node, _)| *node));
+            let older = feature_level::holdouts(host, &cluster, &answering, next).await;
+            holdouts = Some([older, silent.clone()].concat());
+        }
         let unusable_indexes = Vec::new();
         HealthSurvey {
             cluster,
@@ -153,6 +164,7 @@ impl HealthSurvey {
             missing_connections,
             unusable_indexes,
             never_written,
+            holdouts,
             now,
         }
     }
@@ -189,6 +201,21 @@ impl HealthSurvey {
     pub fn watermark_age(&self) -> Option<Micros> {
         let time = self.cluster.watermark.time;
         (time > 0).then(|| self.now.saturating_sub(time))
+    }
+
+    fn feature_level(&self) -> String {
+        let level = self.cluster.level;
+        let name = |(node, cause): &(NodeId, Failure)| format!("{}: {cause}", self.node(*node));
+        match self.holdouts.as_deref() {
+            None => format!("level {level}, the highest that this node can run"),
+            Some([]) => format!("level {level}, and it is about to rise"),
+            Some(holdouts) => {
+                format!(
+                    "level {level}, held back by {}",
+                    listed(holdouts.iter().map(name).collect())
+                )
+            }
+        }
     }
 
     /// A node that is silent altogether is named already.
@@ -228,15 +255,20 @@ impl Check {
 
     fn failed(name: &'static str, mut findings: Vec<Finding>) -> Check {
         findings.dedup();
-        let left_out = findings.len().saturating_sub(MOST_FINDINGS_SHOWN);
-        let (mut details, mut hints) = (Vec::new(), Vec::new());
-        for (detail, hint) in findings.into_iter().take(MOST_FINDINGS_SHOWN) {
-            details.push(detail);
-            if !hints.contains(&hint) {
-                hints.push(hint);
+        let mut hints = Vec::new();
+        for (_, hint) in findings.iter().take(MOST_FINDINGS_SHOWN) {
+            if !hints.contains(hint) {
+                hints.push(*hint);
             }
         }
-        details.extend((left_out > 0).then(|| format!("and {left_out} more")));
-        Check { name, ok: Some(false), detail: details.join("; "), hint: Some(hints.join(" ")) }
+        let detail = listed(findings.into_iter().map(|(detail, _)| detail).collect());
+        Check { name, ok: Some(false), detail, hint: Some(hints.join(" ")) }
     }
+}
+
+fn listed(mut details: Vec<String>) -> String {
+    let left_out = details.len().saturating_sub(MOST_FINDINGS_SHOWN);
+    details.truncate(MOST_FINDINGS_SHOWN);
+    details.extend((left_out > 0).then(|| format!("and {left_out} more")));
+    details.join("; ")
 }

@@ -189,6 +189,9 @@ impl State {
     /// Whether this has been through the last change that `earlier` knows of. A backup from before a
     /// join may be a majority by itself, and then choose epochs that are no part of the cluster's history.
     pub fn descends_from(&self, earlier: &State) -> bool {
+        if self.level < earlier.level {
+            return false;
+        }
         let Some(last) = earlier.change.as_ref().or(earlier.past_changes.last()) else {
             return true;
         };

@@ -83,7 +83,7 @@ impl State {
     /// What `CREATE EXTENSION` starts with.
     pub fn of_one(id: Uuid, node: NodeId) -> State {
         State {
-            level: FeatureLevel::V1,
+            level: FeatureLevel::NEWEST,
             id,
             former_id: None,
             epoch: 1,
@@ -115,10 +115,20 @@ impl State {
         next
     }
 
+    /// The next epoch, with nothing changed but the feature level. A blank state stays blank.
+    #[must_use]
+    pub fn at_level(&self, level: FeatureLevel) -> State {
+        self.next(|next| {
+            next.level = level;
+            if self.is_blank() {
+                next.placement_epoch = next.epoch;
+            }
+        })
+    }
+
     pub fn is_followed_by(&self, later: &State) -> bool {
         later.id == self.id
             && later.epoch > self.epoch
-            && later.level >= self.level
             && later.is_well_formed()
             && later.descends_from(self)
     }

@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::agree::change_state;
 use super::{collections, indexes, references};
 use crate::cluster::error::Error;
+use crate::cluster::feature_level::FeatureLevel;
 use crate::cluster::reference::Reference;
 use crate::cluster::state::{
     Collection, CollectionId, CollectionName, Definition, Grant, Index, State,
@@ -60,6 +61,33 @@ pub enum Alteration {
     /// Saying the same again counts, since a node may have privileges that the state never had.
     Rights(Vec<Grant>),
     Owner(String),
+}
+
+impl Alteration {
+    /// What in it a node of an earlier release would get wrong, and the level from which none is left.
+    fn needs(&self) -> Option<(&'static str, FeatureLevel)> {
+        match self {
+            Alteration::Owner(_) => Some(("changing a collection's owner", FeatureLevel::V2)),
+            // Release 0.1.0 knows five privileges, and opens the schema with each grant. A revocation
+            // always passes: it ends the same rights there.
+            Alteration::Rights(rights) => {
+                let is_closed = |role| rights.contains(&Grant::new(role, Grant::USAGE, false));
+                let is_new = |it: &Grant| Grant::FURTHER_PRIVILEGES.contains(&&*it.privilege);
+                let mut grants = rights.iter().filter(|it| it.is_granted);
+                let feature = "giving privileges on a collection other than by ring.grant";
+                grants
+                    .any(|it| is_new(it) || is_closed(&it.role))
+                    .then_some((feature, FeatureLevel::V2))
+            }
+            Alteration::Drop
+            | Alteration::Ttl(_)
+            | Alteration::AddIndex(_)
+            | Alteration::DropIndex(_)
+            | Alteration::AddReference { .. }
+            | Alteration::DropReference(_)
+            | Alteration::PauseSweep(_) => None,
+        }
+    }
 }
 
 /// For each collection that was created in a draft, the origin that it has turned out to have.
@@ -142,6 +170,13 @@ impl StateDraft {
         at: usize,
         alteration: &Alteration,
     ) -> Result<(), Error> {
+        if let Some((feature, needed)) = alteration.needs() {
+            // A lone node has nobody to ask, so a script need not wait after ALTER EXTENSION UPDATE.
+            if self.state.is_alone() {
+                self.state.level = self.state.level.max(needed);
+            }
+            self.state.level.allows(feature, needed)?;
+        }
         let epoch = self.state.epoch;
         let collection = &mut self.state.collections[at];
         let origin = collection.origin;

@@ -266,7 +266,11 @@ async fn take_new_identity(
     }
     let id = Uuid::from_u64_pair(host.random(), host.random());
     let refounded = cluster.next(|next| {
-        let fresh = State { epoch: next.epoch, ..State::of_one(id, identity(id, address)) };
+        let fresh = State {
+            epoch: next.epoch,
+            level: host.newest_level(),
+            ..State::of_one(id, identity(id, address))
+        };
         let (collections, watermark) = (std::mem::take(&mut next.collections), next.watermark);
         *next = if is_removed { fresh } else { State { collections, watermark, ..fresh } };
     });

@@ -4,6 +4,7 @@ pub mod agree;
 pub mod changes;
 pub mod collections;
 pub mod declarations;
+pub mod feature_level;
 pub mod forcing;
 pub mod incarnation;
 pub mod indexes;

@@ -1,12 +1,8 @@
-//! Bytes for the wire and for the disk. Both lead with a version, and an unknown one is refused.
+//! Postcard, the encoding of messages and of stored values. `protocol::frame` and `stored` put a version
+//! before it.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-
-/// What nodes say to each other.
-pub const PROTOCOL: Format = Format { name: "peer protocol version", version: 1 };
-/// What a node keeps in its tables.
-pub const STORED: Format = Format { name: "stored format version", version: 1 };
 
 const KNOWN_LENGTHS: &str = "our types have known lengths";
 
@@ -16,25 +12,6 @@ pub enum DecodeError {
     Unknown { name: &'static str, found: u8, known: u8 },
     #[error("malformed data: {0}")]
     Malformed(#[from] postcard::Error),
-}
-
-pub struct Format {
-    name: &'static str,
-    version: u8,
-}
-
-impl Format {
-    pub fn encode(&self, value: &(impl Serialize + ?Sized)) -> Bytes {
-        encode(&(self.version, value))
-    }
-
-    pub fn decode<'a, T: Deserialize<'a>>(&self, bytes: &'a [u8]) -> Result<T, DecodeError> {
-        let (found, rest) = postcard::take_from_bytes::<u8>(bytes)?;
-        if found != self.version {
-            return Err(DecodeError::Unknown { name: self.name, found, known: self.version });
-        }
-        decode(rest)
-    }
 }
 
 /// For bytes that stay inside one running server, or inside a versioned whole.

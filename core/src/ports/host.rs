@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::stats::Stats;
 use super::trust::Trust;
+use crate::cluster::feature_level::FeatureLevel;
 use crate::cluster::state::{Address, Cluster};
 use crate::document::version::{Micros, NodeId, Stamp};
 use crate::protocol::message::{Envelope, Failure, Outcome};
@@ -60,6 +61,10 @@ pub trait Host {
     fn lags(&self, node: NodeId) -> bool;
     fn clock_is_skewed(&self) -> bool;
     fn trust(&self) -> Trust;
+    /// The highest that this node can run. The simulator lowers it to play an earlier release.
+    fn newest_level(&self) -> FeatureLevel {
+        FeatureLevel::NEWEST
+    }
     /// Where this process's requests are counted, if they are.
     fn stats(&self) -> Option<&Stats> {
         None

@@ -1,6 +1,7 @@
 //! What is asked of a node, and what it answers.
 //!
-//! Enums go on the wire by variant number: reordering or changing one is a new protocol version.
+//! Enums go on the wire by variant number, so none is ever reordered or changed. A new one comes last, and
+//! its row in [`super::properties`] names the feature level that brings it.
 //! A new request goes last. The compiler then asks for its row in [`super::properties`], and for its
 //! answer in `replica`. What it carries goes in the file of its service, beside this one.
 
@@ -15,6 +16,7 @@ use super::maintenance::{Part, Place, Search, WatermarkStatus};
 use super::outbox::{Backlog, Receipt};
 use super::paxos::{Proposal, Vote};
 use super::report::NodeReport;
+use crate::cluster::feature_level::FeatureLevel;
 use crate::cluster::state::{Address, CollectionId, State};
 use crate::document::key::Key;
 use crate::document::merge::Versions;
@@ -87,6 +89,8 @@ pub enum Request {
     Fence,
     /// Merge this, commit durably, and show me the copy that you then have.
     Exchange(Box<Write>, Content),
+    /// Answer `Done` if your library and your schema can run this level.
+    CanRun(FeatureLevel),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

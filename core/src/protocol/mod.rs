@@ -1,6 +1,7 @@
 //! The messages between nodes, grouped by the service that answers them.
 
 pub mod copies;
+pub mod frame;
 pub mod gossip;
 pub mod incarnation;
 pub mod jobs;

@@ -7,12 +7,16 @@ use std::slice;
 
 use super::copies::{Read, Write};
 use super::gossip::Rumours;
-use super::message::Request;
+use super::message::{Failure, Outcome, Reply, Request};
+use super::paxos::{Proposal, Vote};
+use crate::cluster::feature_level::FeatureLevel;
 use crate::cluster::state::{Address, CollectionId};
 use crate::query::Query;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Properties<'r> {
+    /// The lowest whose release can read it. The link sends it to no peer that runs an earlier one.
+    pub level: FeatureLevel,
     pub traffic: Traffic,
     pub served_by: ServedBy<'r>,
     pub admission: Admission,
@@ -67,9 +71,12 @@ pub enum Admission {
     Anyone,
     /// That the receiver is the node that was meant, in the cluster that was meant.
     Addressee,
-    /// That, and where documents are. The receiver must also know each collection that is accessed.
+    /// The same, and the sender need not be able to run the feature level. So a backup that was started
+    /// under an earlier release still learns that it must fence itself.
+    AnyRelease,
+    /// The addressee, and where documents are. The receiver must also know each collection that is accessed.
     SamePlacement,
-    /// That, and the whole state.
+    /// The addressee, and the whole state.
     SameEpoch,
 }
 
@@ -117,58 +124,72 @@ impl Request {
         use ServedBy::*;
         use Traffic::{Bulk, Control, Gossip, PointRead};
 
-        let row = |traffic, served_by, admission, access, disk| Properties {
+        const V1: FeatureLevel = FeatureLevel::V1;
+        let row = |level, traffic, served_by, admission, access, disk| Properties {
+            level,
             traffic,
             served_by,
             admission,
             access,
             disk,
         };
-        let on_copies = |traffic, access| row(traffic, Session, SamePlacement, access, Checked);
-        let in_link = |served_by| row(Gossip, served_by, SameEpoch, ReadsOther, Any);
+        let on_copies =
+            |level, traffic, access| row(level, traffic, Session, SamePlacement, access, Checked);
+        let in_link = |served_by| row(V1, Gossip, served_by, SameEpoch, ReadsOther, Any);
         let point_if = |is_narrow| if is_narrow { PointRead } else { Bulk };
 
         match self {
             // Documents.
             Request::Read(Read { collection, select, depth, .. }) => on_copies(
+                V1,
                 point_if(select.is_narrow() && depth.is_shallow()),
                 ReadsCopies(*collection, Reading::Page),
             ),
             Request::Query(query) => on_copies(
+                V1,
                 point_if(query.span.first.token == query.span.last.token),
                 ReadsCopies(query.collection, Reading::Query(query)),
             ),
-            Request::Merge(writes) => on_copies(Traffic::Write, MergesCopies(writes)),
+            Request::Merge(writes) => on_copies(V1, Traffic::Write, MergesCopies(writes)),
             Request::Exchange(write, _) => {
-                on_copies(Traffic::Write, MergesCopies(slice::from_ref(write)))
+                on_copies(V1, Traffic::Write, MergesCopies(slice::from_ref(write)))
             }
-            Request::Ping => on_copies(PointRead, ReadsOther),
+            Request::Ping => on_copies(V1, PointRead, ReadsOther),
 
             // Maintenance.
             Request::Digests(collection, _) | Request::Find(collection, _) => {
-                on_copies(Bulk, ReadsCopies(*collection, Reading::Maintenance))
+                on_copies(V1, Bulk, ReadsCopies(*collection, Reading::Maintenance))
             }
-            Request::Purge(collection, _) => on_copies(Bulk, PurgesCopies(*collection)),
-            Request::Tidy(collection, _) => on_copies(Bulk, DropsCopies(*collection)),
-            Request::WatermarkStatus => row(Control, Worker, SameEpoch, ReadsOther, Checked),
-            Request::Backlog => row(Control, Session, SameEpoch, ReadsOther, Checked),
+            Request::Purge(collection, _) => on_copies(V1, Bulk, PurgesCopies(*collection)),
+            Request::Tidy(collection, _) => on_copies(V1, Bulk, DropsCopies(*collection)),
+            Request::WatermarkStatus => row(V1, Control, Worker, SameEpoch, ReadsOther, Checked),
+            Request::Backlog => row(V1, Control, Session, SameEpoch, ReadsOther, Checked),
 
             // Membership and agreement.
-            Request::Hello => row(Control, Session, Anyone, ReadsOther, Any),
-            Request::Probe(address) => row(Control, Dialling(address), Addressee, ReadsOther, Any),
-            Request::Install(_) => row(Control, Worker, Anyone, ChangesOther, Any),
-            Request::Agree(_) => row(Control, Worker, SameEpoch, ChangesOther, Checked),
-            Request::Refound(_) => row(Control, OwnWorker, SameEpoch, ChangesOther, Any),
+            Request::Hello => row(V1, Control, Session, Anyone, ReadsOther, Any),
+            Request::Probe(address) => {
+                row(V1, Control, Dialling(address), Addressee, ReadsOther, Any)
+            }
+            Request::Install(state) => row(state.level, Control, Worker, Anyone, ChangesOther, Any),
+            Request::Agree(proposal) => {
+                let level =
+                    if let Proposal::Accept(_, next) = &**proposal { next.level } else { V1 };
+                row(level, Control, Worker, SameEpoch, ChangesOther, Checked)
+            }
+            Request::CanRun(level) => row(*level, Control, Session, Addressee, ReadsOther, Any),
+            Request::Refound(state) => {
+                row(state.level, Control, OwnWorker, SameEpoch, ChangesOther, Any)
+            }
 
             // Fencing.
-            Request::Vouch(..) => row(Control, Worker, Addressee, ChangesOther, Any),
-            Request::Fence => row(Control, OwnWorker, Addressee, ChangesOther, Any),
+            Request::Vouch(..) => row(V1, Control, Worker, AnyRelease, ChangesOther, Any),
+            Request::Fence => row(V1, Control, OwnWorker, Addressee, ChangesOther, Any),
 
             // Jobs and health.
-            Request::Indexes => row(Control, Session, SameEpoch, ReadsOther, Any),
-            Request::Assign(_) => row(Control, OwnWorker, Addressee, ChangesOther, Any),
-            Request::Migrations => row(Control, Session, Addressee, ReadsOther, Any),
-            Request::Report => row(Control, Worker, Addressee, ReadsOther, Any),
+            Request::Indexes => row(V1, Control, Session, SameEpoch, ReadsOther, Any),
+            Request::Assign(_) => row(V1, Control, OwnWorker, Addressee, ChangesOther, Any),
+            Request::Migrations => row(V1, Control, Session, Addressee, ReadsOther, Any),
+            Request::Report => row(V1, Control, Worker, Addressee, ReadsOther, Any),
 
             // The link.
             Request::Gossip(rumours) => in_link(Link(LinkRequest::Gossip(rumours))),
@@ -200,5 +221,18 @@ impl Request {
                 None
             }
         }
+    }
+}
+
+/// The lowest level whose release can read it. Whoever can make a request can read its kind of reply, so
+/// only a state inside matters.
+pub fn level_of_outcome(outcome: &Outcome) -> FeatureLevel {
+    match outcome {
+        Ok(Reply::Hello { state, .. }) | Err(Failure::Ahead(state)) => state.level,
+        Ok(Reply::Vote(vote)) => match &**vote {
+            Vote::Promised { accepted: Some((_, state)), .. } => state.level,
+            _ => FeatureLevel::V1,
+        },
+        _ => FeatureLevel::V1,
     }
 }

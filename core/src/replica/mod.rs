@@ -2,11 +2,13 @@
 
 pub mod archive;
 pub mod fencing;
+mod older_peers;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
 
 use self::fencing::{fence, vouch};
+use crate::cluster::feature_level::FeatureLevel;
 use crate::cluster::state::{Address, Cluster, CollectionId, State};
 use crate::document::key::{Key, Span};
 use crate::document::merge::Document;
@@ -95,10 +97,31 @@ fn serve_trusted(store: &impl Store, envelopes: Vec<Envelope>, needed: Trust) ->
     outcomes
 }
 
-/// Answers a batch from another node. What a peer's session cannot do itself comes alone in its
-/// batch, and is passed on: gossip to the link, and the rest to the maintenance worker, which takes them one at
-/// a time.
+/// Answers a batch from another node, which speaks this version of the protocol.
 pub async fn serve_peer(
+    host: &impl Host,
+    store: &impl Store,
+    version: FeatureLevel,
+    envelopes: Vec<Envelope>,
+) -> Vec<Outcome> {
+    // A greeting is empty, and like gossip must not wait for a table.
+    if envelopes.is_empty() {
+        return Vec::new();
+    } else if version == FeatureLevel::NEWEST {
+        return serve_or_pass_on(host, store, envelopes).await;
+    }
+    let cluster = store.cluster();
+    let admit = |envelope| older_peers::admit(&cluster, version, envelope);
+    if let Err(refusal) = envelopes.iter().try_for_each(admit) {
+        return vec![Err(refusal); envelopes.len()];
+    }
+    let outcomes = serve_or_pass_on(host, store, envelopes).await;
+    outcomes.into_iter().map(|outcome| older_peers::readable_at(version, outcome)).collect()
+}
+
+/// What a peer's session cannot do itself comes alone in its batch, and is passed on: gossip to the link,
+/// and the rest to the maintenance worker, which takes them one at a time.
+async fn serve_or_pass_on(
     host: &impl Host,
     store: &impl Store,
     envelopes: Vec<Envelope>,
@@ -145,7 +168,7 @@ fn admit(cluster: &Cluster, envelope: &Envelope) -> Result<(), Failure> {
         return Err(if is_fenced { Failure::Restored } else { Failure::Stranger });
     }
     let agreed = match admission {
-        Admission::Anyone | Admission::Addressee => true,
+        Admission::Anyone | Admission::Addressee | Admission::AnyRelease => true,
         Admission::SamePlacement => {
             // Members are never two rounds apart, unless one has lost what it had.
             envelope.placement_epoch == cluster.placement_epoch
@@ -211,7 +234,7 @@ fn answer(
         }
         Request::Read(_) if pooled.reply_bytes > BATCH_REPLY_BYTES => Err(Failure::Busy),
         Request::Read(request) => Ok(Reply::Page(read(store, &request, &mut pooled.reply_bytes))),
-        Request::Ping => Ok(Reply::Done),
+        Request::Ping | Request::CanRun(_) => Ok(Reply::Done),
         Request::Hello => {
             Ok(Reply::Hello { node: cluster.me, state: Box::new(cluster.state.clone()) })
         }

@@ -47,7 +47,7 @@ pub struct PeerConnection<T, S> {
 impl<T, S: Socket> PeerConnection<T, S> {
     pub fn new(class: TrafficClass) -> Self {
         let (socket, refusal, dialled_at) = Default::default();
-        PeerConnection { queue: BatchQueue::new(class), socket, refusal, class, dialled_at }
+        PeerConnection { queue: BatchQueue::to_peer(class), socket, refusal, class, dialled_at }
     }
 
     /// Dials if there is work or it `stays_open`, reads if its socket is ready, and sends what should

@@ -6,10 +6,12 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::queue::TrafficClass;
+use crate::cluster::feature_level::FeatureLevel;
 use crate::cluster::state::Address;
+use crate::document::codec;
 use crate::document::version::NodeId;
 use crate::ports::host::{Destination, Ticket};
-use crate::protocol::message::Failure;
+use crate::protocol::message::{Envelope, Failure};
 use crate::protocol::outbox::Receipt;
 
 /// To the link. Envelopes and outcomes pass through it as opaque bytes.
@@ -29,7 +31,24 @@ pub struct Dispatch {
     pub class: TrafficClass,
     pub timeout: Duration,
     pub receipt: Option<Receipt>,
+    /// What the receiver must be able to run.
+    pub level: FeatureLevel,
     pub envelope: Bytes,
+}
+
+impl Dispatch {
+    pub fn new(
+        ticket: Ticket,
+        to: Destination,
+        envelope: &Envelope,
+        receipt: Option<Receipt>,
+        timeout: Duration,
+    ) -> Dispatch {
+        let (request, envelope) = (&envelope.request, codec::encode(envelope));
+        let (class, level) =
+            (TrafficClass::of(request, envelope.len()), request.properties().level);
+        Dispatch { ticket, to, class, timeout, receipt, level, envelope }
+    }
 }
 
 /// As much of the state as gossip needs.
@@ -38,6 +57,7 @@ pub struct MemberList {
     pub cluster: uuid::Uuid,
     pub me: NodeId,
     pub epoch: u64,
+    pub level: FeatureLevel,
     pub peers: Vec<(NodeId, Address)>,
 }
 
@@ -46,7 +66,19 @@ impl MemberList {
         // A node that was removed contacts nobody.
         let peers = cluster.peers().filter(|_| cluster.check_member().is_ok());
         let peers = peers.filter_map(|peer| Some((peer.id, peer.address.clone()?))).collect();
-        MemberList { cluster: cluster.id, me: cluster.me, epoch: cluster.epoch, peers }
+        MemberList {
+            cluster: cluster.id,
+            me: cluster.me,
+            epoch: cluster.epoch,
+            level: cluster.level,
+            peers,
+        }
+    }
+
+    /// What whoever is at this address must be able to run, to be sent anything.
+    pub fn level_needed_at(&self, address: &Address) -> FeatureLevel {
+        let is_member = self.peers.iter().any(|(_, its)| its == address);
+        if is_member { self.level } else { FeatureLevel::OLDEST }
     }
 }
 

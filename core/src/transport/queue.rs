@@ -3,18 +3,22 @@
 //! Whatever arrives while a batch is in flight forms the next one, so batches grow with load and
 //! no timer delays a lone request. A batch is one remote statement and one flush. If it fails, its
 //! items go again one by one, so that a locked row or a bad item holds up no other.
+//!
+//! A queue to a peer begins each connection with a greeting, and sends no request that the peer's release
+//! cannot read.
 
 use std::collections::VecDeque;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::document::codec::{self, DecodeError, PROTOCOL};
+use crate::cluster::feature_level::FeatureLevel;
+use crate::document::codec::{self, DecodeError};
 use crate::ports::host::Instant;
+use crate::protocol::frame::{self, Header, MOST_ITEMS, Offer};
 use crate::protocol::message::{Envelope, Failure, Outcome, Request};
 use crate::protocol::properties::Traffic;
 
-const BATCH_ITEMS: usize = 128;
 const BATCH_BYTES: usize = 1 << 20;
 const MOST_IN_FLIGHT: usize = 4;
 /// Past this, requests are refused as busy. A larger one is admitted only into an empty queue.
@@ -70,6 +74,8 @@ impl TrafficClass {
 pub struct Item<T> {
     /// Tells the caller whom the outcome is for.
     pub owner: T,
+    /// What the receiver must be able to run.
+    pub level: FeatureLevel,
     pub envelope: Bytes,
     pub deadline: Instant,
 }
@@ -81,7 +87,21 @@ pub fn failed(failure: Failure) -> Bytes {
     codec::encode(&Outcome::Err(failure))
 }
 
+/// How far the two ends have got in choosing a protocol version.
+#[derive(Clone, Copy, PartialEq)]
+enum Greeting {
+    /// Both are processes of this server.
+    NotNeeded,
+    Due,
+    /// It is the one batch in flight, and has no items.
+    Sent,
+    /// It is sent again when a request comes.
+    Failed,
+    Agreed(FeatureLevel),
+}
+
 pub struct BatchQueue<T> {
+    greeting: Greeting,
     kind: TrafficClass,
     waiting: VecDeque<Item<T>>,
     waiting_bytes: usize,
@@ -96,9 +116,15 @@ pub struct BatchQueue<T> {
 }
 
 impl<T> BatchQueue<T> {
+    pub fn to_peer(kind: TrafficClass) -> Self {
+        BatchQueue { greeting: Greeting::Due, ..BatchQueue::new(kind) }
+    }
+
+    /// To this node's own maintenance worker.
     pub fn new(kind: TrafficClass) -> Self {
         let (waiting, singles, in_flight) = Default::default();
         BatchQueue {
+            greeting: Greeting::NotNeeded,
             kind,
             waiting,
             waiting_bytes: 0,
@@ -113,6 +139,12 @@ impl<T> BatchQueue<T> {
         if !self.waiting.is_empty() && self.waiting_bytes + item.envelope.len() > WAITING_BYTES {
             return Err((item.owner, failed(Failure::Busy)));
         }
+        // Only a fresh answer refuses a request: the peer may have been upgraded behind a dead socket.
+        self.greeting = match self.greeting {
+            Greeting::Agreed(version) if version < item.level => Greeting::Due,
+            Greeting::Failed => Greeting::Due,
+            unchanged => unchanged,
+        };
         self.waiting_bytes += item.envelope.len();
         self.waiting.push_back(item);
         Ok(())
@@ -131,15 +163,28 @@ impl<T> BatchQueue<T> {
         self.in_flight.front().map(|_| self.working_since)
     }
 
-    /// When the last asker in the oldest batch in flight gives up.
+    /// When the last asker in the oldest batch in flight gives up. For a greeting, that is whoever waits
+    /// behind it.
     pub fn awaited_until(&self) -> Option<Instant> {
+        if self.greeting == Greeting::Sent {
+            return self.waiting.iter().map(|item| item.deadline).chain([self.working_since]).max();
+        }
         self.in_flight.front()?.iter().map(|item| item.deadline).max()
     }
 
     /// The next batch, if one should go now. Only a batch that cannot grow any more joins others
     /// in flight.
     pub fn next_batch(&mut self, now: Instant) -> Option<Bytes> {
-        let most_items = if self.kind.batches() { BATCH_ITEMS } else { 1 };
+        let version = match self.greeting {
+            Greeting::NotNeeded => FeatureLevel::NEWEST,
+            Greeting::Agreed(version) => version,
+            Greeting::Due if self.in_flight.is_empty() => {
+                self.greeting = Greeting::Sent;
+                return Some(Offer::of_this_release().greeting(self.begin(Vec::new(), now)));
+            }
+            Greeting::Due | Greeting::Sent | Greeting::Failed => return None,
+        };
+        let most_items = if self.kind.batches() { MOST_ITEMS } else { 1 };
         let full = self.waiting.len() >= most_items || self.waiting_bytes >= BATCH_BYTES;
         let may_go = self.in_flight.is_empty()
             || (self.in_flight.len() < MOST_IN_FLIGHT && (full || !self.singles.is_empty()));
@@ -158,14 +203,18 @@ impl<T> BatchQueue<T> {
             }
             self.waiting_bytes -= bytes;
         }
+        let envelopes: Vec<_> = batch.iter().map(|item| item.envelope.clone()).collect();
+        Some(frame::encode(version, self.begin(batch, now), &envelopes))
+    }
+
+    /// Returns the batch's number.
+    fn begin(&mut self, batch: Vec<Item<T>>, now: Instant) -> u64 {
         if self.in_flight.is_empty() {
             self.working_since = now;
         }
-        let envelopes: Vec<_> = batch.iter().map(|item| &item.envelope).collect();
-        let encoded = PROTOCOL.encode(&(self.sent, envelopes));
-        self.sent += 1;
         self.in_flight.push_back(batch);
-        Some(encoded)
+        self.sent += 1;
+        self.sent - 1
     }
 
     /// Takes the result of the oldest batch in flight.
@@ -173,14 +222,17 @@ impl<T> BatchQueue<T> {
         let number = self.sent - self.in_flight.len() as u64;
         let batch = self.in_flight.pop_front().unwrap_or_default();
         self.working_since = now;
-        let outcomes = result.and_then(|reply| {
-            let malformed = |error: DecodeError| Failure::Failed(error.to_string());
-            // The count comes first, since an empty outcome takes many times its one byte in memory.
-            if PROTOCOL.decode::<(u64, usize)>(&reply).map_err(malformed)? != (number, batch.len())
-            {
-                return Err(Failure::unexpected_reply());
-            }
-            Ok(PROTOCOL.decode::<(u64, Vec<Bytes>)>(&reply).map_err(malformed)?.1)
+        let reply = result.and_then(|reply| {
+            let header = Header::of(&reply).map_err(malformed)?;
+            let fits = (header.number, header.count) == (number, batch.len());
+            fits.then_some(reply).ok_or_else(Failure::unexpected_reply)
+        });
+        if self.greeting == Greeting::Sent {
+            return self.end_greeting(reply);
+        }
+        let outcomes = reply.and_then(|reply| {
+            let outcomes = frame::items(&reply).map_err(malformed)?;
+            Ok(Vec::from_iter(outcomes.into_iter().map(|outcome| reply.slice_ref(outcome))))
         });
         match outcomes {
             Ok(outcomes) => batch.into_iter().map(|item| item.owner).zip(outcomes).collect(),
@@ -192,29 +244,67 @@ impl<T> BatchQueue<T> {
         }
     }
 
+    /// Fails the waiting requests that the peer cannot be sent. None of them has left this node.
+    fn end_greeting(&mut self, reply: Result<Bytes, Failure>) -> Vec<Finished<T>> {
+        let agreed = reply.and_then(|reply| {
+            let offer = Offer::in_greeting(&reply).ok_or_else(Failure::unexpected_reply)?;
+            offer.agree().map_err(Failure::NotDone)
+        });
+        self.greeting = agreed.clone().map_or(Greeting::Failed, Greeting::Agreed);
+        self.fail_waiting_if(|item| match &agreed {
+            Ok(version) if *version >= item.level => None,
+            Ok(_) => Some(Failure::NotDone(format!(
+                "it runs an earlier release of pg_ring, and feature level {} needs {} or later",
+                item.level,
+                item.level.release()
+            ))),
+            Err(Failure::Busy) => Some(Failure::Busy),
+            Err(failure) => Some(Failure::NotDone(failure.to_string())),
+        })
+    }
+
     /// Whoever served the queue has gone. `failure` says whether it may have done what was in flight.
     pub fn fail_in_flight(&mut self, failure: Failure) -> Vec<Finished<T>> {
-        finish(self.in_flight.drain(..).flatten(), failure)
+        let mut finished = Vec::new();
+        // Otherwise a peer that hangs up on every greeting would keep requests waiting until they expire.
+        if self.greeting == Greeting::Sent {
+            finished = self.fail_waiting(&failure.to_string());
+        }
+        if self.greeting != Greeting::NotNeeded {
+            self.greeting = Greeting::Due;
+        }
+        finished.extend(finish(self.in_flight.drain(..).flatten(), failure));
+        finished
     }
 
     /// No connection could be made.
     pub fn fail_waiting(&mut self, cause: &str) -> Vec<Finished<T>> {
-        self.waiting_bytes = 0;
-        finish(self.singles.drain(..).chain(self.waiting.drain(..)), Failure::NotDone(cause.into()))
+        self.fail_waiting_if(|_| Some(Failure::NotDone(cause.into())))
     }
 
     /// Drops waiting items whose askers have given up.
     pub fn expire(&mut self, now: Instant) -> Vec<Finished<T>> {
-        let mut expired = Vec::new();
+        let late = || Failure::NotDone("it did not answer in time".into());
+        self.fail_waiting_if(|item| (item.deadline <= now).then(late))
+    }
+
+    fn fail_waiting_if(&mut self, judge: impl Fn(&Item<T>) -> Option<Failure>) -> Vec<Finished<T>> {
+        let mut finished = Vec::new();
         for queue in [&mut self.singles, &mut self.waiting] {
-            let (late, kept): (VecDeque<_>, _) =
-                queue.drain(..).partition(|item| item.deadline <= now);
-            expired.extend(late);
-            *queue = kept;
+            for item in std::mem::take(queue) {
+                match judge(&item) {
+                    Some(failure) => finished.push((item.owner, failed(failure))),
+                    None => queue.push_back(item),
+                }
+            }
         }
         self.waiting_bytes = self.waiting.iter().map(|item| item.envelope.len()).sum();
-        finish(expired, Failure::NotDone("it did not answer in time".into()))
+        finished
     }
+}
+
+fn malformed(error: DecodeError) -> Failure {
+    Failure::Failed(error.to_string())
 }
 
 fn finish<T>(items: impl IntoIterator<Item = Item<T>>, failure: Failure) -> Vec<Finished<T>> {
@@ -224,84 +314,17 @@ fn finish<T>(items: impl IntoIterator<Item = Item<T>>, failure: Failure) -> Vec<
 
 /// The receiving end of [`BatchQueue::next_batch`].
 pub fn open_batch(batch: &[u8]) -> Result<Vec<Envelope>, DecodeError> {
-    // A few bytes can ask for the whole state, so the count comes first: it bounds the reply.
-    let (_, count): (u64, usize) = PROTOCOL.decode(batch)?;
-    if count > BATCH_ITEMS {
-        return Err(postcard::Error::DeserializeBadEncoding.into());
-    }
-    PROTOCOL.decode::<(u64, Vec<&[u8]>)>(batch)?.1.into_iter().map(codec::decode).collect()
+    frame::items(batch)?.into_iter().map(codec::decode).collect()
 }
 
 /// What [`BatchQueue::complete`] takes.
 pub fn batch_reply(batch: &[u8], outcomes: &[Outcome]) -> Bytes {
-    let number: u64 = PROTOCOL.decode(batch).expect("the batch was opened");
-    PROTOCOL.encode(&(number, outcomes.iter().map(codec::encode).collect::<Vec<_>>()))
+    let Header { version, number, .. } = Header::of(batch).expect("the batch was opened");
+    if Offer::in_greeting(batch).is_some() {
+        return Offer::of_this_release().greeting(number);
+    }
+    frame::encode(version, number, &Vec::from_iter(outcomes.iter().map(codec::encode)))
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::protocol::message::Reply;
-
-    const NOW: Instant = Instant::ZERO;
-
-    fn push(queue: &mut BatchQueue<u32>, owner: u32, bytes: usize) -> bool {
-        queue
-            .push(Item { owner, envelope: vec![0; bytes].into(), deadline: Instant::from_secs(5) })
-            .is_ok()
-    }
-
-    fn next_size(queue: &mut BatchQueue<u32>) -> Option<usize> {
-        Some(PROTOCOL.decode::<(u64, Vec<Bytes>)>(&queue.next_batch(NOW)?).unwrap().1.len())
-    }
-
-    fn done(batch_number: u64) -> Result<Bytes, Failure> {
-        Ok(batch_reply(&PROTOCOL.encode(&batch_number), &[Ok(Reply::Done)]))
-    }
-
-    fn owners(finished: Vec<Finished<u32>>) -> Vec<u32> {
-        finished.into_iter().map(|(owner, _)| owner).collect()
-    }
-
-    #[test]
-    fn requests_that_arrive_during_a_batch_form_the_next() {
-        let mut queue = BatchQueue::new(TrafficClass::Write);
-        push(&mut queue, 1, 10);
-        assert_eq!(next_size(&mut queue), Some(1));
-        (2..=4).for_each(|owner| assert!(push(&mut queue, owner, 10)));
-        assert_eq!(next_size(&mut queue), None);
-
-        assert_eq!(owners(queue.complete(done(0), NOW)), [1]);
-        assert_eq!(next_size(&mut queue), Some(3));
-    }
-
-    #[test]
-    fn a_rolled_back_batch_goes_again_one_by_one() {
-        let mut queue = BatchQueue::new(TrafficClass::Write);
-        (1..=2).for_each(|owner| assert!(push(&mut queue, owner, 10)));
-        assert_eq!(next_size(&mut queue), Some(2));
-        assert!(queue.complete(Err(Failure::Busy), NOW).is_empty());
-
-        assert_eq!([next_size(&mut queue), next_size(&mut queue)], [Some(1), Some(1)]);
-        assert_eq!(owners(queue.complete(Err(Failure::Busy), NOW)), [1]);
-        assert_eq!(owners(queue.complete(done(2), NOW)), [2]);
-    }
-
-    #[test]
-    fn the_reply_to_another_batch_acknowledges_nothing() {
-        let mut queue = BatchQueue::new(TrafficClass::Write);
-        push(&mut queue, 1, 10);
-        queue.next_batch(NOW);
-        assert_eq!(queue.complete(done(1), NOW), [(1, failed(Failure::unexpected_reply()))]);
-    }
-
-    #[test]
-    fn the_queue_is_bounded_in_bytes_and_in_time() {
-        let mut queue = BatchQueue::new(TrafficClass::Bulk);
-        assert!(push(&mut queue, 1, WAITING_BYTES + 1));
-        assert!(!push(&mut queue, 2, 1));
-
-        assert_eq!(owners(queue.expire(Instant::from_secs(5))), [1]);
-        assert!(push(&mut queue, 3, 1));
-    }
-}
+mod tests;

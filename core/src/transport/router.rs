@@ -15,6 +15,7 @@ use super::link::{Dispatch, MemberList, Notice};
 use super::peer::{Peer, STALLED_AFTER};
 use super::queue::{BatchQueue, Finished, Item, TrafficClass};
 use super::socket::{LinkHost, Socket};
+use crate::cluster::feature_level::FeatureLevel;
 use crate::cluster::state::Address;
 use crate::document::codec;
 use crate::document::version::{Micros, NodeId};
@@ -70,9 +71,9 @@ impl<C, S> Default for Router<C, S> {
 
 impl<C: Copy, S: Socket> Router<C, S> {
     pub fn send(&mut self, host: &impl LinkHost, id: C, dispatch: Dispatch, now: Instant) {
-        let Dispatch { ticket, to, class, timeout, receipt, envelope } = dispatch;
+        let Dispatch { ticket, to, class, timeout, receipt, level, envelope } = dispatch;
         let owner = Asker::Client { id, ticket, receipt };
-        let item = Item { owner, envelope, deadline: now.saturating_add(timeout) };
+        let item = Item { owner, level, envelope, deadline: now.saturating_add(timeout) };
         self.route(host, to, class, item, now);
     }
 
@@ -96,7 +97,7 @@ impl<C: Copy, S: Socket> Router<C, S> {
         host: &impl LinkHost,
         to: Destination,
         class: TrafficClass,
-        item: Item<Asker<C>>,
+        mut item: Item<Asker<C>>,
         now: Instant,
     ) {
         let queue = match to {
@@ -108,6 +109,9 @@ impl<C: Copy, S: Socket> Router<C, S> {
                 self.to_worker.entry(class).or_insert_with(|| BatchQueue::new(class))
             }
             Destination::Peer(address) => {
+                if let Some(gossiper) = &self.gossiper {
+                    item.level = item.level.max(gossiper.member_list.level_needed_at(&address));
+                }
                 &mut self.peers.entry(address).or_default().connection(class).queue
             }
         };
@@ -243,7 +247,8 @@ impl<C: Copy, S: Socket> Router<C, S> {
             let connection = peer.and_then(|peer| peer.connections.get(&TrafficClass::Gossip));
             if connection.is_none_or(|connection| connection.queue.is_idle()) {
                 let owner = Asker::Gossip { address: address.clone(), asked: now };
-                let item = Item { owner, envelope, deadline: now + host.timeout() };
+                let (level, deadline) = (FeatureLevel::V1, now + host.timeout());
+                let item = Item { owner, level, envelope, deadline };
                 self.route(host, Destination::Peer(address), TrafficClass::Gossip, item, now);
             }
         }

@@ -4,16 +4,18 @@ use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use ring_core::cluster::feature_level::FeatureLevel;
 use ring_core::cluster::state::{CollectionId, State};
-use ring_core::document::codec::{self, PROTOCOL};
+use ring_core::document::codec;
 use ring_core::document::version::NodeId;
 use ring_core::protocol::copies::Select;
 use ring_core::protocol::copies::Write;
+use ring_core::protocol::frame;
 use ring_core::protocol::gossip::Rumours;
 use ring_core::protocol::message::{Envelope, Request};
 use ring_core::protocol::paxos::Proposal;
 use ring_core::query::Question;
-use ring_core::stored::OwedWrite;
+use ring_core::stored::{OwedWrite, Stored};
 use ring_core::transport::queue::{TrafficClass, open_batch};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -45,7 +47,11 @@ fn a_damaged_request_is_refused_or_can_be_acted_on() {
     let samples: Vec<Tokens> = envelopes(&state).iter().map(Tokens::of).collect();
     let mut tally = Tally::default();
     each_case(20_000, |rng| {
-        let batch = PROTOCOL.encode(&(0u64, vec![rng.choice(&samples).unwrap().damaged(rng)]));
+        let batch = frame::encode(
+            FeatureLevel::NEWEST,
+            0,
+            &[rng.choice(&samples).unwrap().damaged(rng).into()],
+        );
         let Some(Envelope { request, .. }) = tally.count(open_batch(&batch).ok()).map(only) else {
             return;
         };
@@ -105,7 +111,7 @@ fn keeps_gossiping_after(state: &State, rumours: Rumours) {
 fn no_request_can_be_cut_short_and_still_pass() {
     for envelope in envelopes(&uses::states()[0]) {
         let whole = codec::encode(&envelope);
-        let batch = PROTOCOL.encode(&(0u64, vec![&whole]));
+        let batch = frame::encode(FeatureLevel::NEWEST, 0, std::slice::from_ref(&whole));
         assert!(open_batch(&batch).is_ok());
         for length in 0..whole.len() {
             assert!(open_batch(&batch[..length]).is_err());
@@ -117,17 +123,24 @@ fn no_request_can_be_cut_short_and_still_pass() {
 #[test]
 fn a_batch_cannot_ask_for_the_state_more_often_than_a_queue_would() {
     let hello = codec::encode(&Envelope::new(&uses::states()[0], ME, Request::Hello));
-    let opens = |count| open_batch(&PROTOCOL.encode(&(0u64, vec![&hello; count]))).is_ok();
+    let opens = |count| {
+        open_batch(&frame::encode(FeatureLevel::NEWEST, 0, &vec![hello.clone(); count])).is_ok()
+    };
     assert_eq!([opens(128), opens(129)], [true, false]);
 }
 
 #[test]
 fn a_damaged_state_is_refused_or_can_be_worked_under() {
-    let samples: Vec<Tokens> = uses::states().iter().map(Tokens::of).collect();
+    let of_each_level = |it: State| [State { level: FeatureLevel::V1, ..it.clone() }, it];
+    let states = uses::states().into_iter().flat_map(of_each_level);
+    let samples: Vec<Tokens> = states.map(|state| Tokens::of(&state)).collect();
     let mut tally = Tally::default();
     each_case(1500, |rng| {
         let state = codec::decode::<State>(&rng.choice(&samples).unwrap().damaged(rng));
-        tally.count(state.ok().filter(State::is_well_formed)).inspect(uses::state);
+        if let Some(state) = tally.count(state.ok().filter(State::is_well_formed)) {
+            uses::state(&state);
+            assert_eq!(State::from_stored(&state.to_stored()).unwrap(), state);
+        }
     });
     tally.assert_mixed();
 }

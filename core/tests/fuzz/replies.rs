@@ -9,13 +9,14 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use ring_core::admin::health;
+use ring_core::cluster::feature_level::FeatureLevel;
 use ring_core::cluster::quorum::Level;
 use ring_core::cluster::state::{Cluster, Collection, CollectionId, HiddenKind, State};
 use ring_core::control::{agree, indexes, membership, migrations, sync};
 use ring_core::coordinator::query;
 use ring_core::coordinator::read::Sources;
 use ring_core::coordinator::scan::Cursor;
-use ring_core::document::codec::{self, PROTOCOL};
+use ring_core::document::codec;
 use ring_core::document::key::Span;
 use ring_core::document::version::{Micros, NodeId, Stamp};
 use ring_core::maintenance::{self, Pace};
@@ -23,6 +24,7 @@ use ring_core::ports::host::{Destination, Host, Instant, Ticket};
 use ring_core::ports::task_store::Policy;
 use ring_core::ports::trust::Trust;
 use ring_core::protocol::copies::{Copy, Page};
+use ring_core::protocol::frame::{self, Offer};
 use ring_core::protocol::incarnation::IncarnationCounter;
 use ring_core::protocol::jobs::{IndexProgress, MigrationProgress};
 use ring_core::protocol::maintenance::WatermarkStatus;
@@ -33,7 +35,7 @@ use ring_core::protocol::report::{
     BlockedJob, MoveProgress, NodeReport, Owed, Table, TaskKind, Trouble,
 };
 use ring_core::query::{Question, Summary};
-use ring_core::transport::queue::{BatchQueue, Item, TrafficClass};
+use ring_core::transport::queue::{BatchQueue, Item, TrafficClass, batch_reply, open_batch};
 
 use crate::messages::assert_every_kind;
 use crate::mutate::{Tokens, each_case};
@@ -280,13 +282,37 @@ fn a_damaged_batch_of_replies_still_gives_each_asker_one_outcome() {
     each_case(5000, |rng| {
         let mut queue = BatchQueue::new(TrafficClass::Write);
         for owner in [1, 2] {
-            queue.push(Item { owner, envelope: done.clone(), deadline: Instant::MAX }).unwrap();
+            queue.push(item(owner, FeatureLevel::V1)).unwrap();
         }
         queue.next_batch(Instant::ZERO);
         let reply = sample.damaged(rng);
-        tally.count(PROTOCOL.decode::<(u64, Vec<&[u8]>)>(&reply).ok());
+        tally.count(frame::items(&reply).ok());
         let finished = queue.complete(Ok(reply.into()), Instant::ZERO);
         assert_eq!(Vec::from_iter(finished.iter().map(|(owner, _)| *owner)), [1, 2]);
+    });
+    tally.assert_mixed();
+}
+
+fn item(owner: u32, level: FeatureLevel) -> Item<u32> {
+    Item { owner, level, envelope: Default::default(), deadline: Instant::MAX }
+}
+
+#[test]
+fn after_a_damaged_greeting_each_request_is_refused_or_goes_in_a_version_that_carries_it() {
+    let (sample, mut tally) = (Tokens::of(&(1u8, 0u64, 0usize, 1u8, 2u8)), Tally::default());
+    each_case(5000, |rng| {
+        let greeting = sample.damaged(rng);
+        if open_batch(&greeting).is_ok() && Offer::in_greeting(&greeting).is_some() {
+            let answer = batch_reply(&greeting, &[]);
+            assert_eq!(Offer::in_greeting(&answer), Some(Offer::of_this_release()));
+        }
+        let mut queue = BatchQueue::to_peer(TrafficClass::Write);
+        queue.push(item(1, FeatureLevel::V2)).unwrap();
+        queue.next_batch(Instant::ZERO);
+        let refused = queue.complete(Ok(greeting.into()), Instant::ZERO);
+        let sent = tally.count(queue.next_batch(Instant::ZERO));
+        assert_eq!(refused.len(), usize::from(sent.is_none()));
+        assert!(sent.is_none_or(|batch| batch[0] >= 2));
     });
     tally.assert_mixed();
 }

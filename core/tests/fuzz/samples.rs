@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ring_core::cluster::feature_level::FeatureLevel;
 use ring_core::cluster::layout::Copies;
 use ring_core::cluster::migration::{Migration, Status};
 use ring_core::cluster::reference::json_path::JsonPath;
@@ -224,6 +225,7 @@ pub fn requests(state: &State, collection: CollectionId) -> Vec<Request> {
         Request::Vouch(member.id, None),
         Request::Vouch(member.id, Some(IncarnationCounter { incarnation: 1, count: 2 })),
         Request::Fence,
+        Request::CanRun(FeatureLevel::V2),
         Request::Exchange(Box::new(write(documents().remove(1))), Content::All),
     ];
     requests.extend(documents().into_iter().map(|document| Request::Merge(vec![write(document)])));

@@ -93,5 +93,8 @@ coverage_points! {
         SwapWon,
         DeleteWon,
         ConditionFailed,
+        UpgradeUnderFaults,
+        LevelRoseUnderFaults,
+        OldNodeRefused,
         WonInDoubt;
 }

@@ -6,6 +6,7 @@ use crate::checks;
 use crate::disk::Disk;
 use crate::history::CoveragePoint;
 use crate::plan::Sabotage;
+use crate::releases;
 use crate::server::Server;
 use crate::world::{Node, WallClock, World};
 
@@ -131,6 +132,7 @@ pub fn halt(world: &World, index: usize) -> bool {
 pub fn swap_disk(world: &Rc<World>, node: &Node, disk: Disk) {
     halt(world, node.index);
     let old = node.disk.replace(disk);
+    releases::fit_to_disk(world, node);
     if node.disk_clone.take().is_none() {
         world.note_gone(&old, old.copies.keys().copied());
     }

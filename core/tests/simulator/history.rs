@@ -195,6 +195,13 @@ pub enum Promise {
     FoldsHappen,
     /// Of `put_if` calls and quorum reads on one document.
     Linearizability,
+    /// A node of the earlier release is sent, and stores, only what that release can read.
+    OldNodesUnderstand,
+    /// No member is ever unable to run the feature level.
+    LevelWaitsForAll,
+    LevelNeverFalls,
+    /// Once every member is upgraded and up.
+    LevelRises,
 }
 
 #[derive(Debug)]
@@ -215,6 +222,8 @@ pub struct Event {
 
 #[derive(Default)]
 pub struct History {
+    /// By name, for each machine that began with the earlier release.
+    pub old_until: BTreeMap<String, Tick>,
     pub documents: BTreeMap<DocumentId, DocumentHistory>,
     /// Every copy that any node committed to each of the sweeper's collections, with its content.
     pub hidden_collections: BTreeMap<CollectionId, Vec<(Stored, Value)>>,

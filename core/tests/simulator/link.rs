@@ -18,7 +18,6 @@ use ring_core::protocol::message::{Envelope, Outcome};
 use ring_core::protocol::outbox::Receipt;
 use ring_core::transport::inbox::Inbox;
 use ring_core::transport::link::{Dispatch, MemberList, Notice};
-use ring_core::transport::queue::TrafficClass;
 use ring_core::transport::router::{Opinions, Router, TICK};
 use ring_core::transport::socket::LinkHost;
 
@@ -137,9 +136,7 @@ pub fn send(
 ) -> Ticket {
     let Server { world, link, .. } = server;
     let ticket = Ticket(world.executor.serial());
-    let encoded = codec::encode(&envelope);
-    let class = TrafficClass::of(&envelope.request, encoded.len());
-    let dispatch = Dispatch { ticket, to, class, timeout, receipt, envelope: encoded };
+    let dispatch = Dispatch::new(ticket, to, &envelope, receipt, timeout);
     link.awaited.borrow_mut().insert(ticket, Awaited::default());
     link.router.borrow_mut().send(server, (), dispatch, world.executor.now());
     link.latch.set();

@@ -16,6 +16,7 @@
 //!   are `moves`, `scans`, `restores` and `suspicion`, which share a `scripted`.
 //! - `counters` and `put_if` are runs for operations and for `put_if`, under the same faults. They
 //!   make their own `calls`, judge their own histories, and play scripts as a `three_nodes`.
+//! - `upgrades` are runs in which machines of two `releases` share a cluster.
 //! - A `suite` plays one kind of run with many seeds.
 
 mod background;
@@ -43,6 +44,7 @@ mod outbox;
 mod plan;
 mod predicate;
 mod put_if;
+mod releases;
 mod restores;
 mod rng;
 mod scan_filter;
@@ -57,6 +59,7 @@ mod suspicion;
 mod tables;
 mod three_nodes;
 mod transaction;
+mod upgrades;
 mod world;
 
 use history::{CoveragePoint, Promise};

@@ -15,6 +15,7 @@ use ring_core::transport::socket::{Broken, Socket, SocketState};
 use crate::executor::Latch;
 use crate::history::CoveragePoint;
 use crate::plan::TIMEOUT;
+use crate::releases;
 use crate::server::Server;
 use crate::world::World;
 
@@ -114,6 +115,14 @@ impl Socket for SimulatedSocket {
 
     fn send(&mut self, batch: Bytes) -> Result<(), Broken> {
         let pipe = self.pipe();
+        // The earlier release never greets, and speaks version 1 to everybody.
+        if pipe.connection.get().is_some_and(|connection| connection.is_from_old)
+            && let Some(answer) = releases::answer_without_offer(&batch)
+        {
+            pipe.results.borrow_mut().push(Ok(answer));
+            pipe.latch.set();
+            return Ok(());
+        }
         pipe.batches.borrow_mut().push_back(batch);
         if pipe.batches.borrow().len() == 1 {
             let world = &pipe.connection.get().expect("it is open").world;
@@ -131,6 +140,7 @@ impl Socket for SimulatedSocket {
 struct Connection {
     world: Rc<World>,
     from: usize,
+    is_from_old: bool,
     to: usize,
     /// A connection does not survive a restart of its far end.
     server: Weak<Server>,
@@ -142,7 +152,8 @@ async fn connect(world: &Rc<World>, from: usize, address: &Address) -> Option<Co
         travel(world, from, node.index).await?;
         let server = Rc::downgrade(node.server.borrow().as_ref()?);
         travel(world, node.index, from).await?;
-        Some(Connection { world: world.clone(), from, to: node.index, server })
+        let is_from_old = world.nodes[from].is_old();
+        Some(Connection { world: world.clone(), from, is_from_old, to: node.index, server })
     };
     world.executor.before(world.executor.now() + TIMEOUT / 2, handshake).await?
 }
@@ -152,6 +163,7 @@ impl Connection {
     async fn round_trip(&self, batch: Bytes) -> Option<Result<Bytes, Failure>> {
         let world = &self.world;
         travel(world, self.from, self.to).await?;
+        let makes_no_offer = releases::answers_as_old(world, &world.nodes[self.to]);
         let result = self.serve(batch.clone()).await?;
         // A refusal promises that nothing was done, and TCP keeps that promise. So only what was
         // carried out can come again.
@@ -166,7 +178,15 @@ impl Connection {
             }
         }
         travel(world, self.to, self.from).await?;
-        Some(result.map(|outcomes| batch_reply(&batch, &outcomes)))
+        let old_answer = releases::answer_without_offer(&batch).filter(|_| makes_no_offer);
+        let reply =
+            result.map(|outcomes| old_answer.unwrap_or_else(|| batch_reply(&batch, &outcomes)));
+        if self.is_from_old
+            && let Ok(reply) = &reply
+        {
+            releases::read_reply(world, &world.nodes[self.from], reply);
+        }
+        Some(reply)
     }
 
     async fn repeat(self, batch: Bytes) {
@@ -198,6 +218,10 @@ impl Connection {
     }
 
     async fn deliver(&self, batch: Bytes) -> Option<Result<Vec<Outcome>, Failure>> {
+        let node = &self.world.nodes[self.to];
+        if node.is_old() {
+            releases::read_batch(&self.world, node, &batch);
+        }
         self.world.session(self.to, async |backend| backend.serve_peer(batch).await).await
     }
 }

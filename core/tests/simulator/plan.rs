@@ -48,6 +48,8 @@ pub enum Sabotage {
     FiltersMissPatches,
     FiltersSpanFields,
     DrainsAreNotAtomic,
+    OldNodesPassForNew,
+    NewNodesPassForOld,
 }
 
 /// The reference that each collection gets, to itself or to another.

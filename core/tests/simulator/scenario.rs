@@ -33,7 +33,7 @@ pub fn run(seed: u64, sabotage: Option<Sabotage>) -> Rc<World> {
     world
 }
 
-async fn direct(world: Rc<World>) {
+pub async fn direct(world: Rc<World>) {
     if !endure(&world, || client::run(world.clone())).await {
         return;
     }

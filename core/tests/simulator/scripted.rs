@@ -52,7 +52,14 @@ pub fn violations_of(
 ) -> Vec<Violation> {
     let rng = Rng::new(0);
     let plan = Plan { spares: 1, dcs, sabotage, ..Plan::calm(&rng, nodes) };
-    let world = World::with_plan(plan, rng);
+    violations_in(World::with_plan(plan, rng), copies, script)
+}
+
+pub fn violations_in(
+    world: Rc<World>,
+    copies: Copies,
+    script: impl AsyncFnOnce(&ScriptedCluster) + 'static,
+) -> Vec<Violation> {
     let staged = world.clone();
     world.run(async move {
         form(&staged).await;

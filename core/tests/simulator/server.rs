@@ -9,6 +9,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use bytes::Bytes;
+use ring_core::cluster::feature_level::FeatureLevel;
 use ring_core::cluster::state::Cluster;
 use ring_core::document::clock::Clock;
 use ring_core::document::version::{Micros, NodeId, Stamp};
@@ -16,6 +17,7 @@ use ring_core::maintenance::tables::TableReconciler;
 use ring_core::maintenance::{tasks, watermark};
 use ring_core::ports::host::{Destination, Host, Instant, Ticket};
 use ring_core::ports::trust::Trust;
+use ring_core::protocol::frame::Header;
 use ring_core::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
 use ring_core::protocol::outbox::Receipt;
 use ring_core::replica;
@@ -29,6 +31,7 @@ use crate::history::CoveragePoint;
 use crate::link::{self, Link};
 use crate::outbox::OutboxChange;
 use crate::plan::{Sabotage, TIMEOUT};
+use crate::releases;
 use crate::transaction::{Locks, Transaction};
 use crate::world::{Node, World};
 use crate::{background, checks, tables};
@@ -62,6 +65,7 @@ impl Server {
         if node.server.borrow().is_some() {
             return;
         }
+        releases::open_disk(world, node);
         let is_random = !world.is_sabotaged(Sabotage::SerialsRestartAtZero);
         let server = Rc::new(Server {
             world: world.clone(),
@@ -209,7 +213,8 @@ impl Backend {
             envelopes.iter().map(|it| it.request.relies_on_disk()).collect();
         let merges: Vec<_> = envelopes.iter().map(|it| (it.to, versions_in(&it.request))).collect();
         let transaction = Transaction::begin(&self.server);
-        let outcomes = replica::serve_peer(&self, &transaction, envelopes).await;
+        let version = Header::of(&batch).expect("it was opened").version;
+        let outcomes = replica::serve_peer(&self, &transaction, version, envelopes).await;
         for (outcome, _) in iter::zip(&outcomes, relies_on_disk).filter(|(_, it)| *it) {
             checks::fencing::answered_from_disk(&self.server, outcome);
         }
@@ -227,6 +232,10 @@ impl Backend {
 }
 
 impl Host for Backend {
+    fn newest_level(&self) -> FeatureLevel {
+        self.server.node().release.get()
+    }
+
     fn cluster(&self) -> Rc<Cluster> {
         self.server.node().cluster()
     }

@@ -6,6 +6,7 @@ use std::fmt::Display;
 use std::rc::Rc;
 use std::time::Duration;
 
+use ring_core::cluster::feature_level::FeatureLevel;
 use ring_core::cluster::layout::Site;
 use ring_core::cluster::state::{Address, Cluster};
 use ring_core::control::membership::Candidate;
@@ -33,6 +34,8 @@ pub struct Node {
     pub name: String,
     pub address: Address,
     pub site: Site,
+    /// The highest level that its release can run.
+    pub release: Cell<FeatureLevel>,
     pub disk: RefCell<Disk>,
     /// The disk as it was before each commit that is not flushed yet. A crash goes back to one of these.
     pub unflushed: RefCell<Vec<Disk>>,
@@ -58,6 +61,7 @@ impl Node {
                 zone: format!("zone{zone}"),
                 weight: rng.pick(plan.weights),
             },
+            release: Cell::new(FeatureLevel::NEWEST),
             disk: RefCell::new(Disk::blank()),
             unflushed: RefCell::default(),
             disk_clone: Cell::new(None),

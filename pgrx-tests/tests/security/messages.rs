@@ -3,11 +3,13 @@
 use pgrx_tests::tending::{start, untended};
 use pgrx_tests::{Sql, assert_sqlstate, eventually};
 use ring_core::cluster::change::ChangeKind;
+use ring_core::cluster::feature_level::FeatureLevel;
 use ring_core::cluster::layout::Copies;
 use ring_core::cluster::state::{HiddenKind, Index, IndexDefinition, State};
-use ring_core::document::codec::{self, PROTOCOL};
+use ring_core::document::codec;
 use ring_core::document::identity::Path;
 use ring_core::document::version::NodeId;
+use ring_core::protocol::frame;
 use ring_core::protocol::message::{Envelope, Failure, Request};
 use ring_core::protocol::paxos::{Ballot, Proposal};
 use uuid::Uuid;
@@ -23,7 +25,7 @@ fn a_malformed_truncated_or_misdirected_request_gets_an_error_and_changes_nothin
     let unknown = assert_sqlstate(peer.serve(&[99]), "0A000");
     assert!(unknown.message().contains("peer protocol version 99"));
     let hello = codec::encode(&Envelope::new(&state, node, Request::Hello));
-    let too_many = PROTOCOL.encode(&(0u64, vec![hello; 100_000]));
+    let too_many = frame::encode(FeatureLevel::NEWEST, 0, &vec![hello; 100_000]);
     let endless = [&[1, 0][..], &codec::encode(&u64::MAX)].concat();
     for batch in [&[][..], &[1], &[1, 0, 5], &[1, 0, 1, 255], &endless, &too_many] {
         assert!(assert_sqlstate(peer.serve(batch), "XX001").message().contains("malformed"));

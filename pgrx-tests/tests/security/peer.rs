@@ -2,9 +2,11 @@
 
 use pgrx_tests::{Cluster, Sql, eventually};
 use postgres::{Client, Error, NoTls};
+use ring_core::cluster::feature_level::FeatureLevel;
 use ring_core::cluster::state::State;
-use ring_core::document::codec::{self, PROTOCOL};
+use ring_core::document::codec;
 use ring_core::document::version::NodeId;
+use ring_core::protocol::frame;
 use ring_core::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
 use uuid::Uuid;
 
@@ -20,8 +22,9 @@ impl Peer {
     }
 
     pub fn send_bytes(&mut self, envelope: &[u8]) -> Result<Outcome, Error> {
-        let reply = self.serve(&PROTOCOL.encode(&(0u64, vec![envelope])))?;
-        let (_, outcomes): (u64, Vec<&[u8]>) = PROTOCOL.decode(&reply).unwrap();
+        let reply =
+            self.serve(&frame::encode(FeatureLevel::NEWEST, 0, &[envelope.to_vec().into()]))?;
+        let outcomes = frame::items(&reply).unwrap();
         assert_eq!(outcomes.len(), 1);
         Ok(codec::decode(outcomes[0]).unwrap())
     }

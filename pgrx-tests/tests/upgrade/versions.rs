@@ -49,6 +49,7 @@ fn a_copy_in_an_unknown_format_is_neither_read_nor_overwritten() {
 #[test]
 fn a_node_whose_state_is_in_an_unknown_format_says_so_and_keeps_it() {
     let cluster = start(untended(3), &["docs"]);
+    let format: i32 = cluster.session("c").value("SELECT get_byte(state, 0) FROM ring_store.node");
     let set_format = |version| {
         let update = format!("UPDATE ring_store.node SET state = set_byte(state, 0, {version})");
         cluster.client("c").run(&update);
@@ -65,7 +66,7 @@ fn a_node_whose_state_is_in_an_unknown_format_says_so_and_keeps_it() {
     await_error_of_c(&cluster, UNKNOWN_FORMAT);
     cluster.session("a").put(1, json!({})).unwrap();
 
-    set_format(1);
+    set_format(format);
     await_sync(&mut cluster.session("a"));
     assert_eq!(cluster.session("c").local().len(), 1);
 }

@@ -9,7 +9,7 @@ mod schedule;
 mod state;
 
 use super::catch_up;
-use crate::control::incarnation;
+use crate::control::{feature_level, incarnation};
 use crate::ports::host::Host;
 use crate::ports::task_store::{Task, TaskStore};
 
@@ -23,6 +23,7 @@ pub fn tasks<'a>(host: &'a impl Host, task_store: &'a impl TaskStore) -> Vec<Tas
         Box::pin(state::finish_abandoned_changes(host, task_store)),
         Box::pin(incarnation::run(host, task_store)),
         Box::pin(catch_up::run(host, task_store)),
+        at_home(Box::pin(feature_level::raise_when_possible(host))),
         at_home(Box::pin(moves::run(host, task_store))),
         at_home(Box::pin(schedule::repair_at_once(host, task_store))),
         at_home(Box::pin(schedule::repair_routinely(host, task_store))),

@@ -5,6 +5,7 @@ pub mod disks;
 pub mod documents;
 pub mod fencing;
 pub mod leftovers;
+mod levels;
 pub mod outbox;
 pub mod purges;
 mod states;
@@ -17,6 +18,7 @@ use crate::plan::Plan;
 /// Adds what a finished run's history shows to its violations.
 pub fn history(plan: &Plan, history: &mut History) {
     let mut found = states::check(history);
+    found.extend(levels::check(history));
     found.extend(documents::check(history));
     for (&id, document) in &history.documents {
         let mut broke = |promise, tick, what| {

@@ -1,0 +1,40 @@
+//! Serves a peer that runs an earlier release, and so speaks an earlier version of the protocol.
+//!
+//! Such a peer is never sent what it cannot read, and it takes no part in a cluster whose feature level it
+//! cannot run. It gets a refusal that it can read instead, and shows that to its users.
+//! [`super::serve_peer`] calls this.
+
+use crate::cluster::feature_level::FeatureLevel;
+use crate::cluster::state::Cluster;
+use crate::protocol::message::{Envelope, Failure, Outcome, Reply};
+use crate::protocol::properties::{Admission, level_of_outcome};
+
+/// Another cluster's requests pass, since this node may be about to join that one.
+pub fn admit(cluster: &Cluster, version: FeatureLevel, envelope: &Envelope) -> Result<(), Failure> {
+    let is_shut_out = version < cluster.level
+        && envelope.cluster == cluster.id
+        && envelope.request.properties().admission != Admission::AnyRelease;
+    if is_shut_out { Err(Failure::NotDone(too_old_for(cluster.level))) } else { Ok(()) }
+}
+
+pub fn readable_at(version: FeatureLevel, mut outcome: Outcome) -> Outcome {
+    // A new node begins at the highest level, and may join a cluster at any. Its members first greet it.
+    if let Ok(Reply::Hello { state, .. }) = &mut outcome
+        && state.is_alone()
+        && state.collections.is_empty()
+    {
+        state.level = state.level.min(version);
+    }
+    match level_of_outcome(&outcome) {
+        level if level > version => Err(Failure::Failed(too_old_for(level))),
+        _ => outcome,
+    }
+}
+
+fn too_old_for(level: FeatureLevel) -> String {
+    format!(
+        "its cluster is at feature level {level}, which this node cannot run: upgrade pg_ring here to {} \
+         or later",
+        level.release()
+    )
+}
