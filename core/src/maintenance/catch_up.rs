@@ -36,6 +36,8 @@ pub async fn run(host: &impl Host, task_store: &impl TaskStore) {
             && catch_up(&Trusting(host), task_store).await.is_some()
         {
             task_store.adopt_directory();
+            // Every peer has vouched for it, and would be refused until the next exchange of counters.
+            task_store.raise_trust(Trust::Vouched);
         }
         host.sleep(RETRY_AFTER).await;
     }
