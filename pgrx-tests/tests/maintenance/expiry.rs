@@ -2,6 +2,7 @@
 
 use std::io::Write;
 
+use pgrx_tests::tending::copies_table;
 use pgrx_tests::{Clock, Sql, assert_sqlstate};
 
 use crate::support::{
@@ -219,6 +220,26 @@ fn a_late_commit_does_not_bring_back_a_document_that_has_expired() {
         other.show(&format!("SELECT number(id), doc, {HOURS} FROM docs ORDER BY 1")),
         r#"4|{}|null, 6|{"late": true}|1, 7|{}|22"#
     );
+}
+
+#[test]
+fn a_commit_that_waits_for_its_own_copy_past_the_expiry_brings_nothing_back() {
+    let cluster = start(untended(1).fake_clocks().setting("ring.timeout", "1d"), &["docs"]);
+    let [mut late, mut holder] = ["a"; 2].map(|name| cluster.session(name));
+    late.run("SELECT ring.put('docs', u(1), '{}', ttl => '1 hour')");
+    late.run("BEGIN; UPDATE docs SET expires_at = NULL");
+    let copies = copies_table(&mut holder, "docs");
+    holder.run(&format!("BEGIN; LOCK {copies} IN SHARE MODE"));
+    let waits = format!(
+        "SELECT count(*) FROM pg_locks WHERE NOT granted AND relation = '{copies}'::regclass AND pid = {}",
+        late.show("SELECT pg_backend_pid()")
+    );
+    let commit = late.start("COMMIT");
+    holder.comes_to_show(&waits, "1");
+    cluster.set_clock("a", Clock::OffsetSeconds(2 * 3600));
+    holder.run("COMMIT");
+    assert_sqlstate(commit.finish().1, "40001");
+    assert_eq!(holder.show(&visible("docs")), "");
 }
 
 #[test]

@@ -77,6 +77,37 @@ fn a_peer_that_is_only_slow_takes_no_node_out() {
     write.finish().1.unwrap();
 }
 
+#[test]
+fn a_node_is_not_ready_while_it_makes_the_tables_of_many_collections() {
+    let cluster = untended(3).start();
+    let mut b = cluster.session("b");
+    b.run(
+        "CREATE FUNCTION hold_up() RETURNS event_trigger LANGUAGE plpgsql AS $$ BEGIN
+             WHILE (SELECT count(*) FROM pg_foreign_table) = 18 AND NOT pg_try_advisory_xact_lock(1) LOOP
+                 PERFORM pg_sleep(0.01);
+             END LOOP;
+         END $$;
+         CREATE EVENT TRIGGER hold_up ON ddl_command_end WHEN TAG IN ('CREATE FOREIGN TABLE')
+             EXECUTE FUNCTION hold_up();
+         ALTER EVENT TRIGGER hold_up ENABLE ALWAYS;
+         SELECT pg_advisory_lock(1)",
+    );
+    // So that it hears of them all at once.
+    for peer in ["a", "c"] {
+        cluster.refuse(peer, "b");
+        cluster.refuse("b", peer);
+    }
+    cluster
+        .session("a")
+        .run("SELECT ring.create_collection('docs' || n) FROM generate_series(1, 18) n");
+    cluster.heal();
+    b.comes_to_show("SELECT count(*) FROM pg_foreign_table", "17");
+    let first = "SELECT ring.ready((SELECT min(ftrelid) FROM pg_foreign_table)), ring.ready()";
+    b.comes_to_show(first, "t|f");
+    b.run("SELECT pg_advisory_unlock(1)");
+    await_ready(&mut b);
+}
+
 /// No change of placement gets past its copying until this is dropped.
 fn hold_changes(cluster: &Cluster) -> Session {
     let mut b = cluster.session("b");
