@@ -7,69 +7,37 @@
 //!     cargo test --profile simulator -p ring-core --test simulator the_promises_hold
 //! ```
 //!
-//! - `server`, `link`, `transaction`, `disk`, `outbox`, `tables`, `indexes`, `scan_filter` and `commit`
-//!   stand in for the extension.
-//! - `network`, `faults`, `losses` and `disk_clones` are what goes wrong, as often as the seed's `plan` says.
-//! - `client`, `statements`, `operator`, `mover` and `maintenance_user` are the users. They and `background` fill
-//!   the `history`, in which documents are `fields` and a query's condition is a `predicate`.
-//! - `scenario` is the course of a run, and `checks` judges it. `scripts` are runs with a set course, as
-//!   are `moves`, `scans`, `restores` and `suspicion`, which share a `scripted`.
-//! - `counters` and `put_if` are runs for operations and for `put_if`, under the same faults. They
-//!   make their own `calls`, judge their own histories, and play scripts as a `three_nodes`.
-//! - `upgrades` are runs in which machines of two `releases` share a cluster.
+//! - `world` is the machines, virtual time, and the `plan` that the seed gives.
+//! - `extension` stands in for the extension: a server's processes, tables and transactions.
+//! - `faults` is what goes wrong, as often as the plan says.
+//! - `users` are the clients and operators. What they ask and are told goes in the `history`.
+//! - `scenario` is the course of a random run, and `checks` judges it. `scripts` are runs with a set course.
+//! - `counters` and `put_if` are runs for operations and for `put_if`, under the same faults. They judge
+//!   their own histories.
+//! - `scripts::upgrades` has the runs in which machines of two releases share a cluster.
 //! - A `suite` plays one kind of run with many seeds.
 
-mod background;
-mod calls;
 mod checks;
-mod client;
-mod commit;
 mod counters;
-mod coverage_points;
-mod disk;
-mod disk_clones;
-mod executor;
+mod extension;
 mod faults;
-mod fields;
 mod history;
-mod indexes;
-mod link;
-mod losses;
-mod maintenance_user;
-mod mover;
-mod moves;
-mod network;
-mod operator;
-mod outbox;
-mod plan;
-mod predicate;
 mod put_if;
-mod releases;
-mod restores;
-mod rng;
-mod scan_filter;
-mod scans;
 mod scenario;
-mod scripted;
 mod scripts;
-mod server;
-mod statements;
 mod suite;
-mod suspicion;
-mod tables;
-mod three_nodes;
-mod transaction;
-mod upgrades;
+mod users;
 mod world;
 
-use history::{CoveragePoint, Promise};
-use plan::Sabotage;
+use crate::extension::commit;
+use crate::history::{CoveragePoint, Promise};
+use crate::scripts::scripted::{self, ScriptedCluster};
+use crate::suite::Suite;
+use crate::users::statements::Session;
+use crate::world::WallClock;
+use crate::world::plan::Sabotage;
 use ring_core::cluster::layout::Copies;
 use ring_core::cluster::quorum::Level;
-use scripted::ScriptedCluster;
-use statements::Session;
-use suite::Suite;
-use world::WallClock;
 
 const SUITE: Suite = Suite { scenario: scenario::run, default_seeds: 300 };
 

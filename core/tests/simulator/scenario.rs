@@ -6,14 +6,15 @@ use std::time::Duration;
 use ring_core::cluster::quorum::Level;
 use ring_core::ports::host::Host;
 
-use crate::faults::LONGEST_OUTAGE_MILLIS;
+use crate::checks;
+use crate::extension::server::{Backend, Server};
+use crate::faults::{self, LONGEST_OUTAGE_MILLIS, losses};
 use crate::history::{CoveragePoint, Promise};
-use crate::plan::Sabotage;
-use crate::server::{Backend, Server};
-use crate::statements::Session;
-use crate::suspicion::suspects_of;
+use crate::scripts::suspicion::suspects_of;
+use crate::users::statements::Session;
+use crate::users::{client, maintenance_user, mover, operator};
+use crate::world::plan::Sabotage;
 use crate::world::{Node, World};
-use crate::{checks, client, faults, losses, maintenance_user, mover, operator};
 
 const LONGEST_FORMING: Duration = Duration::from_secs(30);
 /// Longer than any operation's own deadlines add up to.

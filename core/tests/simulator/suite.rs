@@ -7,8 +7,8 @@ use std::sync::Mutex;
 use std::{env, iter, panic, thread};
 
 use crate::history::{CoveragePoint, Event, Promise, Violation};
-use crate::plan::Sabotage;
 use crate::world::World;
+use crate::world::plan::Sabotage;
 
 const SEEDS_TO_CATCH_SABOTAGE: usize = 500;
 const MOST_SEEDS_FOR_A_COVERAGE_POINT: u64 = 1000;

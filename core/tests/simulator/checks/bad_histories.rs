@@ -11,12 +11,12 @@ use ring_core::document::merge::Document;
 use ring_core::document::version::{NodeId, Stamp};
 
 use super::{disks, purges, states};
-use crate::disk::Disk;
-use crate::fields::to_json;
+use crate::extension::disk::Disk;
+use crate::history::fields::to_json;
 use crate::history::{DocumentHistory, History, Promise, Stored, Tick};
-use crate::plan::Plan;
-use crate::rng::Rng;
 use crate::world::World;
+use crate::world::plan::Plan;
+use crate::world::rng::Rng;
 
 const FOUNDER: NodeId = NodeId(1);
 const JOINER: NodeId = NodeId(2);

@@ -6,8 +6,8 @@ use ring_core::cluster::quorum::Level;
 use ring_core::cluster::state::Cluster;
 use ring_core::document::version::NodeId;
 
-use crate::disk::Disk;
-use crate::fields::{all_fields, version_of};
+use crate::extension::disk::Disk;
+use crate::history::fields::{all_fields, version_of};
 use crate::history::{DocumentId, Fate, Promise, Stored, Tick, Write, describe};
 use crate::world::{Node, World};
 

@@ -9,7 +9,7 @@ use ring_core::cluster::quorum::Level;
 use ring_core::document::merge::{Base, Document};
 use ring_core::document::version::Version;
 
-use crate::fields::{
+use crate::history::fields::{
     BASE_FIELD, EXPIRY_FIELD, Fields, MIGRATED_FIELD, MIGRATION_ADDS, PARENT_FIELD, all_fields,
     version_of, with_expiry,
 };

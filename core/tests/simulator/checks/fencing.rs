@@ -3,9 +3,9 @@
 use ring_core::ports::trust::Trust;
 use ring_core::protocol::message::Outcome;
 
-use crate::disk_clones::DiskClone;
+use crate::extension::server::Server;
+use crate::faults::disk_clones::DiskClone;
 use crate::history::{CoveragePoint, Promise};
-use crate::server::Server;
 
 /// A clone that cannot reach its original may pass for a node that has moved.
 pub fn earned(server: &Server, trust: Trust) {

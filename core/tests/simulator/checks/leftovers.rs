@@ -3,7 +3,7 @@
 use ring_core::cluster::state::Cluster;
 use ring_core::document::merge::{Base, Document};
 
-use crate::fields::{PARENT_FIELD, expiry_of, key_numbered, to_fields};
+use crate::history::fields::{PARENT_FIELD, expiry_of, key_numbered, to_fields};
 use crate::history::{DocumentId, Fate, Promise};
 use crate::world::World;
 

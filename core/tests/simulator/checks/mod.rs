@@ -13,7 +13,7 @@ mod sweeps;
 pub mod tables;
 
 use crate::history::{History, Violation};
-use crate::plan::Plan;
+use crate::world::plan::Plan;
 
 /// Adds what a finished run's history shows to its violations.
 pub fn history(plan: &Plan, history: &mut History) {

@@ -11,8 +11,8 @@ use ring_core::protocol::copies::Write;
 use ring_core::protocol::message::Request;
 use ring_core::protocol::outbox::{OutboxEntry, Receipt};
 
+use crate::extension::server::Server;
 use crate::history::{CoveragePoint, DocumentId, Promise};
-use crate::server::Server;
 
 type Written = (DocumentId, Versions);
 

@@ -3,9 +3,9 @@
 use ring_core::document::merge::{Base, Document, Versions};
 use ring_core::document::version::{Micros, micros};
 
-use crate::fields::{all_fields, expiry_of, version_of};
+use crate::history::fields::{all_fields, expiry_of, version_of};
 use crate::history::{DocumentHistory, Fate, Promise, Stored, Tick};
-use crate::plan::Plan;
+use crate::world::plan::Plan;
 
 pub fn check(
     plan: &Plan,

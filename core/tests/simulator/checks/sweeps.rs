@@ -11,11 +11,11 @@ use ring_core::document::version::{Micros, NodeId, Version, micros};
 use serde_json::Value;
 
 use super::purges::died_at;
-use crate::fields::{PARENT_FIELD, key_numbered, to_fields, version_of};
+use crate::history::fields::{PARENT_FIELD, key_numbered, to_fields, version_of};
 use crate::history::{
     Action, DocumentHistory, DocumentId, Effect, Fate, History, Promise, Stored, Tick, Work,
 };
-use crate::plan::Plan;
+use crate::world::plan::Plan;
 
 pub fn check(
     plan: &Plan,

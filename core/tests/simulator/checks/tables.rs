@@ -2,10 +2,10 @@
 
 use ring_core::cluster::state::{Cluster, CollectionId};
 
-use crate::disk::Disk;
+use crate::extension::disk::Disk;
+use crate::extension::server::Server;
+use crate::extension::tables::declared_indexes;
 use crate::history::{CoveragePoint, Promise};
-use crate::server::Server;
-use crate::tables::declared_indexes;
 
 /// Also a node that is rejoining, and so knows of no collection, must keep those that the cluster has.
 pub fn dropped(server: &Server, disk: &Disk, collection: CollectionId) {

@@ -16,13 +16,13 @@ use ring_core::document::json::Json;
 use ring_core::document::operations::Operation;
 use ring_core::document::operations::elements::ElementChange;
 
-use crate::calls::{self, Calls};
 use crate::history::{CoveragePoint, DocumentId, Fate, Promise, Tick};
-use crate::plan::{Plan, Sabotage};
-use crate::rng::Rng;
 use crate::scenario::{endure, tidy_up};
 use crate::suite::Suite;
+use crate::users::calls::{self, Calls};
 use crate::world::World;
+use crate::world::plan::{Plan, Sabotage};
+use crate::world::rng::Rng;
 
 /// Then clients go on to another document, as sums get slow to work out.
 const MOST_INCREMENTS: usize = 300;

@@ -23,14 +23,14 @@ use ring_core::ports::task_store::TaskStore;
 use ring_core::protocol::jobs::MigrationProgress;
 
 use super::increment;
-use crate::calls::{self, Calls, Trace, json};
+use crate::extension::server::Backend;
 use crate::history::{DocumentId, Fate};
-use crate::maintenance_user::assignment;
-use crate::plan::MAINTENANCE_INTERVAL;
 use crate::scenario::tidy_up;
-use crate::server::Backend;
-use crate::three_nodes::{ThreeNodes, begin, on_three_nodes};
+use crate::scripts::three_nodes::{ThreeNodes, begin, on_three_nodes};
+use crate::users::calls::{self, Calls, Trace, json};
+use crate::users::maintenance_user::assignment;
 use crate::world::WallClock;
+use crate::world::plan::MAINTENANCE_INTERVAL;
 
 /// What a migration multiplies by. No script makes this many increments.
 const SCALE: u64 = 1_000_000;

@@ -12,14 +12,14 @@ use std::time::Duration;
 use ring_core::cluster::quorum::Level;
 use ring_core::document::json::Json;
 
-use crate::calls::{self, Calls, Ending};
-use crate::fields::{BASE_FIELD, to_fields};
+use crate::history::fields::{BASE_FIELD, to_fields};
 use crate::history::{CoveragePoint, DocumentId, Promise, Tick};
-use crate::plan::{Plan, Sabotage};
-use crate::rng::Rng;
 use crate::scenario::{endure, tidy_up};
 use crate::suite::Suite;
+use crate::users::calls::{self, Calls, Ending};
 use crate::world::World;
+use crate::world::plan::{Plan, Sabotage};
+use crate::world::rng::Rng;
 
 /// Then a document is left alone. The search for a linearization takes exponential time.
 const MOST_CALLS: usize = 24;

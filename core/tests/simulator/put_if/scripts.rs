@@ -10,10 +10,10 @@ use ring_core::ports::host::Host;
 use ring_core::ports::task_store::TaskStore;
 
 use super::{content, value_of};
-use crate::calls::{self, Calls, Trace};
+use crate::extension::server::{Backend, Server};
 use crate::faults::halt;
-use crate::server::{Backend, Server};
-use crate::three_nodes::{begin, on_three_nodes};
+use crate::scripts::three_nodes::{begin, on_three_nodes};
+use crate::users::calls::{self, Calls, Trace};
 
 #[test]
 fn of_many_who_claim_one_document_exactly_one_wins_with_a_node_down_too() {

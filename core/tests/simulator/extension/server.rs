@@ -1,0 +1,322 @@
+//! A node between a start and a crash, and the core's [`Host`] for its processes.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
+use std::future::poll_fn;
+use std::iter;
+use std::rc::Rc;
+use std::task::Poll;
+use std::time::Duration;
+
+use bytes::Bytes;
+use ring_core::cluster::feature_level::FeatureLevel;
+use ring_core::cluster::state::Cluster;
+use ring_core::document::clock::Clock;
+use ring_core::document::version::{Micros, NodeId, Stamp};
+use ring_core::maintenance::tables::TableReconciler;
+use ring_core::maintenance::{tasks, watermark};
+use ring_core::ports::host::{Destination, Host, Instant, Ticket};
+use ring_core::ports::trust::Trust;
+use ring_core::protocol::frame::Header;
+use ring_core::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
+use ring_core::protocol::outbox::Receipt;
+use ring_core::replica;
+use ring_core::transport::queue::{batch_reply, open_batch};
+
+use super::link::{self, Link};
+use super::outbox::OutboxChange;
+use super::transaction::{Locks, Transaction};
+use super::{releases, tables};
+use crate::checks;
+use crate::checks::outbox::versions_in;
+use crate::faults::disk_clones::DiskClone;
+use crate::faults::{crash_point, partition_point};
+use crate::history::{CoveragePoint, background};
+use crate::world::executor::{Handle, Subtask};
+use crate::world::plan::{Sabotage, TIMEOUT};
+use crate::world::{Node, World};
+
+const LOCK_POLL: Duration = Duration::from_millis(1);
+const LOCK_TIMEOUT: Duration = Duration::from_millis(200);
+const SLOWEST_START_MILLIS: u64 = 3000;
+
+pub struct Server {
+    pub world: Rc<World>,
+    pub index: usize,
+    pub link: Link,
+    pub locks: Locks,
+    pub doubts: Cell<u64>,
+    pub active_half: Cell<usize>,
+    /// Those of the maintenance worker's open transaction.
+    pub outbox_changes: RefCell<Vec<OutboxChange>>,
+    pub reconciler: RefCell<TableReconciler>,
+    /// From the moment of a crash until its processes have been ended.
+    pub is_crashing: Cell<bool>,
+    /// Since this node last gave a incarnation counter.
+    pub has_written: Cell<bool>,
+    trust: Cell<Trust>,
+    clock: Clock,
+}
+
+impl Server {
+    /// Does nothing to a node that is up.
+    pub fn start(world: &Rc<World>, index: usize) {
+        let node = &world.nodes[index];
+        if node.server.borrow().is_some() {
+            return;
+        }
+        releases::open_disk(world, node);
+        let is_random = !world.is_sabotaged(Sabotage::SerialsRestartAtZero);
+        let server = Rc::new(Server {
+            world: world.clone(),
+            index,
+            link: Link::default(),
+            locks: Locks::default(),
+            doubts: Cell::new(0),
+            active_half: Cell::new(0),
+            outbox_changes: RefCell::default(),
+            reconciler: RefCell::default(),
+            is_crashing: Cell::new(false),
+            has_written: Cell::new(false),
+            trust: Cell::default(),
+            clock: Clock::new(if is_random { world.rng.any() as u32 } else { 0 }),
+        });
+        link::start(&server);
+        server.spawn(tables::reconcile);
+        server.spawn(keep);
+        node.server.replace(Some(server));
+    }
+
+    pub fn node(&self) -> &Node {
+        &self.world.nodes[self.index]
+    }
+
+    pub fn trust(&self) -> Trust {
+        let is_unearned = self.world.is_sabotaged(Sabotage::TrustIsNotEarned);
+        if is_unearned { Trust::AtHome } else { self.trust.get() }
+    }
+
+    pub fn earn(&self, trust: Trust) {
+        if trust > self.trust.get() {
+            self.trust.set(trust);
+            checks::fencing::earned(self, trust);
+        }
+    }
+
+    /// Starts a process, which a crash ends.
+    pub fn spawn<T: 'static>(
+        self: &Rc<Self>,
+        work: impl AsyncFnOnce(Backend) -> T + 'static,
+    ) -> Handle<T> {
+        let (stamps, repairs, asked, clock_readings, reads_until_stall) = Default::default();
+        let server = self.clone();
+        let backend = Backend { server, stamps, repairs, asked, clock_readings, reads_until_stall };
+        self.world.executor.spawn(Some(self.index), async move { work(backend).await })
+    }
+
+    fn open(&self, batch: &[u8]) -> Vec<Envelope> {
+        let mut envelopes = open_batch(batch).expect("a queue's batch decodes");
+        if envelopes.len() > 1 {
+            self.world.history().count(CoveragePoint::SharedBatch);
+        }
+        let watermark = self.node().cluster().watermark;
+        for envelope in &mut envelopes {
+            let Request::Merge(writes) = &mut envelope.request else { continue };
+            if self.world.is_sabotaged(Sabotage::NoPurgeFence) {
+                envelope.round = watermark.round;
+                writes.iter_mut().for_each(|write| write.round = watermark.round);
+            } else if writes.iter().any(|write| write.round + 2 <= watermark.round) {
+                self.world.history().count(CoveragePoint::StaleData);
+            }
+        }
+        envelopes
+    }
+
+    /// The maintenance worker's answer to a batch from this node.
+    pub async fn serve_self(&self, batch: &[u8]) -> Result<Bytes, Failure> {
+        let deadline = self.world.executor.now() + LOCK_TIMEOUT;
+        let (transaction, outcomes) = loop {
+            let transaction = Transaction::begin(self);
+            let outcomes = replica::serve(&transaction, self.open(batch));
+            if !transaction.awaits_cluster_lock() {
+                break (transaction, outcomes);
+            }
+            drop(transaction);
+            if self.world.executor.now() >= deadline {
+                return Err(Failure::Busy);
+            }
+            self.world.executor.sleep(LOCK_POLL).await;
+        };
+        if transaction.installs() {
+            // This stands for the exclusive lock: nobody can take the shared one in between.
+            transaction.commit_at_once();
+            partition_point(&self.world);
+            crash_point(self).await;
+            self.reconciler.borrow_mut().catch_up(self);
+        } else {
+            transaction.commit().await?;
+        }
+        Ok(batch_reply(batch, &outcomes))
+    }
+}
+
+async fn keep(host: Backend) {
+    let maintenance_worker = poll_fn(|context| Poll::Ready(context.waker().clone())).await;
+    let tasks = tasks::tasks(&host, &*host.server).into_iter();
+    let mut tasks: Vec<_> =
+        tasks.map(|task| Subtask::new(task, maintenance_worker.clone())).collect();
+    let world = &host.server.world;
+    // Peers may come before it has checked the disk. That matters most where the disk is a backup.
+    let is_backup = host.server.node().disk_clone.get() == Some(DiskClone::Backup);
+    if world.fault(if is_backup { 0.8 } else { 0.05 }) {
+        host.sleep(world.rng.millis(0..SLOWEST_START_MILLIS)).await;
+    }
+    loop {
+        poll_fn(|_| {
+            if world.maintenance_workers_stand_still.get() {
+                return Poll::Ready(());
+            }
+            for task in &mut tasks {
+                assert!(task.poll_if_woken().is_pending(), "a maintenance worker's task ended");
+            }
+            Poll::Pending
+        })
+        .await;
+        world.executor.sleep(Duration::from_millis(100)).await;
+    }
+}
+
+/// One process of a server.
+pub struct Backend {
+    pub server: Rc<Server>,
+    /// Those that it was given, in order.
+    pub stamps: RefCell<Vec<Stamp>>,
+    /// How many merges it sent that belong to no commit.
+    pub repairs: Cell<u64>,
+    /// The nodes that it sent a request to.
+    pub asked: RefCell<BTreeSet<NodeId>>,
+    /// The least and the greatest wall time that it was told.
+    pub clock_readings: Cell<Option<(Micros, Micros)>>,
+    /// After this many more reads, it stands still while the GC watermark moves two rounds.
+    pub reads_until_stall: Cell<Option<u32>>,
+}
+
+impl Backend {
+    /// A peer's session: the outcomes of a batch, once they are durable.
+    pub async fn serve_peer(self, batch: Bytes) -> Result<Vec<Outcome>, Failure> {
+        let envelopes = self.server.open(&batch);
+        let changes = |e: &Envelope| {
+            matches!(e.request, Request::Merge(_) | Request::Exchange(..) | Request::Agree(_))
+        };
+        let changes = envelopes.iter().any(changes);
+        let relies_on_disk: Vec<_> =
+            envelopes.iter().map(|it| it.request.relies_on_disk()).collect();
+        let merges: Vec<_> = envelopes.iter().map(|it| (it.to, versions_in(&it.request))).collect();
+        let transaction = Transaction::begin(&self.server);
+        let version = Header::of(&batch).expect("it was opened").version;
+        let outcomes = replica::serve_peer(&self, &transaction, version, envelopes).await;
+        for (outcome, _) in iter::zip(&outcomes, relies_on_disk).filter(|(_, it)| *it) {
+            checks::fencing::answered_from_disk(&self.server, outcome);
+        }
+        transaction.commit().await?;
+        for (outcome, (node, writes)) in iter::zip(&outcomes, merges) {
+            if matches!(outcome, Ok(Reply::Done)) {
+                self.server.world.history().deliveries.note_merged(node, writes);
+            }
+        }
+        if changes {
+            crash_point(&self.server).await;
+        }
+        Ok(outcomes)
+    }
+}
+
+impl Host for Backend {
+    fn newest_level(&self) -> FeatureLevel {
+        self.server.node().release.get()
+    }
+
+    fn cluster(&self) -> Rc<Cluster> {
+        self.server.node().cluster()
+    }
+
+    fn timeout(&self) -> Duration {
+        TIMEOUT
+    }
+
+    fn now(&self) -> Instant {
+        self.server.world.executor.now()
+    }
+
+    fn wall_clock(&self) -> Micros {
+        let time = self.server.world.wall_time(self.server.index);
+        let (least, greatest) = self.clock_readings.get().unwrap_or((time, time));
+        self.clock_readings.set(Some((least.min(time), greatest.max(time))));
+        time
+    }
+
+    fn random(&self) -> u64 {
+        self.server.world.rng.any()
+    }
+
+    fn stamp(&self, me: NodeId, floor: Micros) -> Stamp {
+        let Server { world, index, clock, .. } = &*self.server;
+        let stamp = clock.stamp(me, world.wall_time(*index), floor);
+        self.stamps.borrow_mut().push(stamp);
+        stamp
+    }
+
+    fn suspects(&self, node: NodeId) -> bool {
+        link::with_opinions(&self.server, |opinions| opinions.suspects.contains(&node))
+    }
+
+    fn lags(&self, node: NodeId) -> bool {
+        link::with_opinions(&self.server, |opinions| opinions.laggards.contains(&node))
+    }
+
+    fn clock_is_skewed(&self) -> bool {
+        link::clock_is_skewed(&self.server)
+    }
+
+    fn trust(&self) -> Trust {
+        self.server.trust()
+    }
+
+    fn send(
+        &self,
+        to: Destination,
+        envelope: Envelope,
+        receipt: Option<Receipt>,
+        patience: Duration,
+    ) -> Ticket {
+        if let (Request::Merge(writes), None) = (&envelope.request, receipt) {
+            writes.iter().for_each(|write| background::observe(self, write));
+            self.repairs.update(|repairs| repairs + 1);
+        }
+        if let Some(receipt) = receipt {
+            self.server.world.history().deliveries.note_sent(receipt, &envelope.request);
+        }
+        self.asked.borrow_mut().insert(envelope.to);
+        link::send(&self.server, to, envelope, receipt, patience)
+    }
+
+    async fn receive(&self, tickets: &[Ticket], until: Instant) -> Option<(Ticket, Outcome)> {
+        let Server { world, index, link, .. } = &*self.server;
+        let received = world.executor.before(until, link.receive(tickets)).await;
+        if let (Some((_, Ok(Reply::Page(_)))), [_], Some(left)) =
+            (&received, tickets, self.reads_until_stall.get())
+        {
+            self.reads_until_stall.set(left.checked_sub(1));
+            if left == 0 {
+                world
+                    .session(*index, async |other| watermark::advance(&other, 2).await.unwrap())
+                    .await;
+            }
+        }
+        received
+    }
+
+    fn forget(&self, ticket: Ticket) {
+        self.server.link.forget(ticket);
+    }
+}

@@ -1,0 +1,174 @@
+//! Transactions that leave it to their caller to keep a history.
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use ring_core::cluster::error::Error;
+use ring_core::cluster::quorum::Level;
+use ring_core::coordinator::commit::commit;
+use ring_core::coordinator::documents::DocumentTarget;
+use ring_core::coordinator::write_set::{Body, Condition, Floor, PendingChange, WriteSet};
+use ring_core::document::json::Json;
+use ring_core::document::operations::Operation;
+use ring_core::ports::host::Host;
+
+use crate::extension::server::Backend;
+use crate::extension::transaction::Transaction;
+use crate::faults::crash_point;
+use crate::history::fields::key_numbered;
+use crate::history::{CoveragePoint, DocumentId, Fate};
+use crate::world::World;
+use crate::world::plan::{Sabotage, TIMEOUT};
+
+/// An open transaction.
+pub struct Calls {
+    pub host: Backend,
+    pub set: WriteSet<Vec<u8>>,
+    /// That of the next statement.
+    pub level: Level,
+}
+
+#[derive(Debug)]
+pub struct Ending {
+    pub fate: Fate,
+    /// None after a crash or a cancel too.
+    pub error: Option<Error>,
+}
+
+impl Ending {
+    pub fn is_acknowledged(&self) -> bool {
+        matches!(self.fate, Fate::Acknowledged(_))
+    }
+
+    pub fn condition_failed(&self) -> bool {
+        matches!(self.error, Some(Error::ConditionFailed { .. }))
+    }
+}
+
+/// How far a commit got. It outlives a crash.
+#[derive(Default)]
+pub struct Trace {
+    exposed: Cell<bool>,
+    acknowledged: Cell<Option<Fate>>,
+}
+
+pub fn json(text: &str) -> Json {
+    Json::try_from(Arc::from(text)).unwrap()
+}
+
+/// An id that nobody has used. None until there is a collection.
+pub fn new_id(world: &World) -> Option<DocumentId> {
+    let collections: Vec<_> = world.latest()?.users_collections().map(|it| it.id).collect();
+    (!collections.is_empty()).then(|| (world.rng.pick(&collections), key_numbered(world.rng.any())))
+}
+
+/// Commits what `statements` wrote, unless they fail.
+pub async fn transact(
+    world: &World,
+    node: usize,
+    level: Level,
+    statements: impl AsyncFnOnce(&mut Calls) -> Result<(), Error> + 'static,
+) -> Ending {
+    let trace = Rc::new(Trace::default());
+    let traced = trace.clone();
+    let session = async move |host| {
+        let mut calls = Calls::begin(host, level);
+        statements(&mut calls).await?;
+        calls.commit(&traced).await
+    };
+    let error = world.session(node, session).await.and_then(Result::err);
+    let is_in_doubt =
+        trace.exposed.get() && !world.is_sabotaged(Sabotage::DoubtIsReportedAsRefusal);
+    let (fate, coverage_point) = match trace.acknowledged.get() {
+        Some(fate) => (fate, CoveragePoint::AcknowledgedCommit),
+        None if is_in_doubt => (Fate::InDoubt, CoveragePoint::CommitInDoubt),
+        None => (Fate::Refused, CoveragePoint::RefusedCommit),
+    };
+    if let (Fate::InDoubt, Some(server)) = (fate, &*world.nodes[node].server.borrow()) {
+        server.doubts.update(|doubts| doubts + 1);
+    }
+    world.history().count(coverage_point);
+    Ending { fate, error }
+}
+
+/// The content and the version, unless the read failed.
+pub async fn get(
+    world: &World,
+    node: usize,
+    level: Level,
+    id: DocumentId,
+) -> Option<(Option<Json>, Option<String>)> {
+    let get = async move |host| Calls::begin(host, level).target(id).get_versioned().await.ok();
+    world.session(node, get).await?
+}
+
+impl Calls {
+    pub fn begin(host: Backend, level: Level) -> Calls {
+        let is_weakened = host.server.world.is_sabotaged(Sabotage::QuorumMeansOne);
+        Calls {
+            host,
+            set: WriteSet::default(),
+            level: if is_weakened { Level::One } else { level },
+        }
+    }
+
+    pub fn put(&mut self, id: DocumentId, content: &str) {
+        self.write(
+            id,
+            &PendingChange::Put(Body { content: json(content), expires_at: None }),
+            None,
+        );
+    }
+
+    pub fn put_if(&mut self, id: DocumentId, content: &str, expected: Option<String>) {
+        self.put(id, content);
+        self.set.require(Condition { collection: id.0, key: id.1, expected });
+    }
+
+    pub fn delete(&mut self, id: DocumentId) {
+        self.write(id, &PendingChange::Delete, None);
+    }
+
+    pub async fn operate(
+        &mut self,
+        id: DocumentId,
+        field: &str,
+        it: Operation,
+    ) -> Result<(), Error> {
+        let (change, floor) = self.target(id).operate(field, it).await?;
+        self.write(id, &change, floor);
+        Ok(())
+    }
+
+    pub fn write(&mut self, (collection, key): DocumentId, change: &PendingChange, floor: Floor) {
+        self.set.record(collection, key, change, self.level, floor);
+    }
+
+    pub fn target(&self, (collection, key): DocumentId) -> DocumentTarget<'_, Backend> {
+        let pending = self.set.pending(collection, key, self.set.mark());
+        DocumentTarget { host: &self.host, collection, key, level: self.level, pending }
+    }
+
+    /// It may end with no error and no acknowledgement, as when it is cancelled.
+    pub async fn commit(mut self, trace: &Trace) -> Result<(), Error> {
+        let (host, world) = (&self.host, &self.host.server.world);
+        let transaction = Transaction::begin(&host.server);
+        let is_cancelled = world.fault(world.plan.commit_faults);
+        let deadline =
+            host.now() + if is_cancelled { world.rng.millis(0..30) } else { TIMEOUT * 60 };
+        let sending = commit(host, &transaction, &mut self.set, &trace.exposed);
+        let Some(sent) = world.executor.before(deadline, sending).await else {
+            assert!(is_cancelled, "a commit hangs");
+            return Ok(());
+        };
+        assert!(sent.is_ok() || trace.exposed.get() == matches!(sent, Err(Error::InDoubt(_))));
+        let after_commit = sent?;
+        if transaction.commit().await.is_ok() {
+            trace.acknowledged.set(Some(Fate::Acknowledged(world.executor.serial())));
+            crash_point(&host.server).await;
+            after_commit.send(host);
+        }
+        Ok(())
+    }
+}
