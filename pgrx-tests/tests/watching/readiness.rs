@@ -1,7 +1,7 @@
 //! A node that cannot serve is not ready, says why, and raises no error over it.
 
 use pgrx_tests::tending::{await_finding, await_good_health, copies_table, start, untended};
-use pgrx_tests::{Cluster, Session, Sql};
+use pgrx_tests::{Cluster, Session, Sql, Timer};
 
 use crate::manual;
 use crate::metrics::sample;
@@ -63,7 +63,9 @@ fn a_node_is_ready_while_enough_replicas_answer_it() {
 
 #[test]
 fn a_peer_that_is_only_slow_takes_no_node_out() {
-    let cluster = start(untended(2).setting("ring.timeout", "1h"), &["docs"]);
+    // It waits for a to find b slow.
+    let plan = untended(2).setting("ring.timeout", "1h").timers(Timer::Patience, 1.0);
+    let cluster = start(plan, &["docs"]);
     let mut a = cluster.session("a");
     await_ready(&mut a);
     cluster.throttle("a", "b", 2000);
@@ -162,7 +164,9 @@ fn a_new_database_at_a_members_address_is_not_ready_until_it_takes_that_place() 
 
 /// PostgreSQL's launcher of logical replication takes the first slot, and the link the second.
 fn node_with_worker_slots(slots: &str) -> Cluster {
-    Cluster::builder(1).setting("max_worker_processes", slots).unjoined().start()
+    // Every look at the node waits out its patience with the worker that is missing.
+    let plan = Cluster::builder(1).timers(Timer::Patience, 1.0);
+    plan.setting("max_worker_processes", slots).unjoined().start()
 }
 
 fn add_worker_slots(cluster: &Cluster) {
