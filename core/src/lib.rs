@@ -1,12 +1,12 @@
 //! pg_ring's protocols, with no Postgres, no I/O and no `unsafe`.
 //!
 //! Time, randomness and messages come in through [`ports::host::Host`], and storage through
-//! [`ports::store::Store`]. The extension implements both with Postgres and the simulator with plain
-//! data, so both run the same decisions. Code that waits is `async` for that reason only: there is
-//! no runtime, just a loop that polls.
+//! [`ports::store::Store`]. The extension implements both with Postgres and the simulator with
+//! plain data, so both run the same decisions. Code that waits is `async` only so that either can
+//! drive it: there is no runtime, just a loop that polls.
 //!
-//! The modules below are layers, lowest first. Each uses only those before it, and `make lint` checks
-//! that against this list. The blank lines keep rustfmt from sorting it.
+//! The modules below are layers, lowest first. Each uses only those before it, and `make lint`
+//! checks that against this list. The blank lines keep rustfmt from sorting it.
 
 #![forbid(unsafe_code)]
 // Hosts are single-threaded, so their futures need no `Send` bound.
@@ -33,7 +33,7 @@ pub mod ports;
 // Batching, gossip and failure detection.
 pub mod transport;
 
-// The answering side.
+// A replica's answers to requests.
 pub mod replica;
 
 // The asking side: reads, scans, the write set and commits.

@@ -1,8 +1,9 @@
 //! The hybrid logical clock: wall time, pushed forward by the versions that writes must beat.
 //!
-//! A write always lands above the version that it replaces, however far ahead that is, but a
+//! A write always gets a time above the version that it replaces, however far ahead that is, but a
 //! version from the far future does not move the clock. The clock may therefore hand out one time
-//! twice, as it also may after a restart. The serial number keeps such stamps apart.
+//! twice, as it also may after a restart. The serial number keeps such stamps apart, which merging
+//! depends on. The core gets its stamps through `Host::stamp`.
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
@@ -19,7 +20,8 @@ pub struct Clock {
 }
 
 impl Clock {
-    /// `first_serial` must be random, since nothing else separates this run from the last.
+    /// `first_serial` must be random, since nothing else keeps new stamps apart from those given
+    /// before a restart.
     pub fn new(first_serial: u32) -> Self {
         Clock { latest: AtomicU64::new(0), serial: AtomicU32::new(first_serial) }
     }

@@ -16,7 +16,8 @@ pub enum DecodeError {
 
 /// For bytes that stay inside one running server, or inside a versioned whole.
 pub fn encode(value: &(impl Serialize + ?Sized)) -> Bytes {
-    // A vector that grows would be copied several times, and its spare room is one more allocation.
+    // Measure first: a growing vector would be copied several times, and converting one with spare
+    // capacity to `Bytes` costs another allocation.
     let mut bytes = vec![0; postcard::experimental::serialized_size(value).expect(KNOWN_LENGTHS)];
     postcard::to_slice(value, &mut bytes).expect(KNOWN_LENGTHS);
     bytes.into()

@@ -1,16 +1,17 @@
-//! Ids that follow from a document's fields. Everything here is frozen: stored ids depend on it.
+//! Derives ids from a document's fields, and finds the spans of keys in which a query's matches
+//! lie. Coordinators and the query planner call this. The derivation must never change: stored ids
+//! depend on it.
 //!
 //! A collection with a key or a partition has version 8 UUIDs, in three parts:
 //!
-//! | Bytes | Hash of | Serves |
-//! |---|---|---|
-//! | 0 to 3 | the partition's fields, or else the key's, folded | the token, and reading a partition |
-//! | 4 to 7 | the key's fields, folded | finding a key |
-//! | 8 to 15 | the key's fields, exactly | telling keys apart |
+//! | Bytes | Hash of | Serves | |---|---|---| | 0 to 3 | the partition's fields, or else the key's,
+//! folded | the token, and reading a partition | | 4 to 7 | the key's fields, folded | finding a
+//! key | | 8 to 15 | the key's fields, exactly | telling keys apart |
 //!
-//! With no key, the last two are random. Folding is what lets a query be routed however it is
-//! spelt: `(doc->>'n')::int = 7` matches the number `7` and the strings `"7"` and `" +07"`, and all
-//! of them fold alike. Values that only fold alike stay different documents, next to each other.
+//! With no key, the last two parts are random. Folding normalizes a value's text, so that a query
+//! is routed however it is spelt: `(doc->>'n')::int = 7` matches the number `7` and the strings
+//! `"7"` and `" +07"`, and all of them fold alike. Values that only fold alike stay different
+//! documents, next to each other.
 
 pub mod spelling;
 
@@ -86,15 +87,15 @@ pub struct Identity {
     pub partition_by: Vec<Path>,
 }
 
-/// What a query's filters say, each as the values that are allowed.
+/// The values that a query's filters allow for the id and for each field.
 #[derive(Debug, Default)]
 pub struct KnownValues {
     pub ids: Option<BTreeSet<Uuid>>,
-    /// As `->>` would print them, or as anything that casts from that.
+    /// Each value is the text that `->>` would print, or the text of a cast from that.
     pub fields: BTreeMap<Path, Vec<String>>,
 }
 
-/// By what a read is narrowed, from best to worst.
+/// What narrows a read, from best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Route {
     Id,
@@ -121,7 +122,7 @@ impl Identity {
         }
     }
 
-    /// For one that comes from a peer, and not from [`Self::new`].
+    /// Checks an identity that comes from a peer, and so has not been through [`Self::new`].
     pub fn is_well_formed(&self) -> bool {
         let is_sound =
             |paths: &[Path]| paths.len() <= MAX_FIELDS && paths.iter().all(Path::is_well_formed);
@@ -135,7 +136,7 @@ impl Identity {
         self.fields().is_empty()
     }
 
-    /// All that the id depends on.
+    /// The fields on which the id depends.
     pub fn fields(&self) -> &[Path] {
         if self.key.is_empty() { &self.partition_by } else { &self.key }
     }
@@ -151,7 +152,8 @@ impl Identity {
         Key { token: token(&padded(&id.as_bytes()[..PARTITION_BYTES], 0)), id }
     }
 
-    /// The id of a new document. `fresh` is an unused one, for what the fields leave open.
+    /// The id of a new document. `fresh` is an unused id, which supplies the bytes that the fields
+    /// do not decide.
     pub fn id_for(&self, document: &Json, fresh: Uuid) -> Result<Uuid, IdentityError> {
         if self.is_free() {
             return Ok(fresh);
@@ -170,7 +172,7 @@ impl Identity {
         Ok(uuid::Builder::from_custom_bytes(bytes).into_uuid())
     }
 
-    /// For messages.
+    /// The document's key fields and their values, for messages.
     pub fn describe_key(&self, document: &Json) -> String {
         let field = |path: &Path| {
             Some(format!("{path} = {}", Scalar::at(document.as_str(), &path.0)?.text()))
@@ -186,7 +188,8 @@ impl Identity {
         if matches { Ok(()) } else { Err(IdentityError::WrongId { given, keyed }) }
     }
 
-    /// Whether writing the named fields, to what `patch` has for them, leaves the id's fields alone.
+    /// Checks that a patch leaves the id's fields unchanged. It writes the fields in `names`, with
+    /// the values that `patch` has for them.
     pub fn check_patch(
         &self,
         before: &Json,
@@ -204,7 +207,8 @@ impl Identity {
             .map_or(Ok(()), |path| Err(IdentityError::Changed(path.clone())))
     }
 
-    /// The best route for a query that has values for the id, or for the fields that `has`.
+    /// The best route for a query that gives values for the id, or for the fields for which `has`
+    /// is true.
     pub fn route(&self, has_id: bool, has: impl Fn(&Path) -> bool) -> Route {
         let has_all = |paths: &[Path]| !paths.is_empty() && paths.iter().all(&has);
         match () {
@@ -267,7 +271,8 @@ fn values(document: &Json, paths: &[Path]) -> Result<Vec<Scalar>, IdentityError>
     paths.iter().map(value).collect()
 }
 
-/// Every way to give each path one of its allowed values, if all have some and the ways are few.
+/// Every way to give each path one of its allowed values. None if a path is unconstrained, or if
+/// there are too many ways.
 fn combinations<'a>(
     paths: &'a [Path],
     known: &'a KnownValues,
@@ -292,7 +297,7 @@ fn padded(prefix: &[u8], filler: u8) -> Uuid {
     Uuid::from_bytes(bytes)
 }
 
-/// The id under which we file a record of our own about `subject`.
+/// The id of one of pg_ring's own records about `subject`.
 pub fn derived_id(label: &str, subject: &impl Serialize) -> Uuid {
     uuid::Builder::from_custom_bytes(hash(label, [codec::encode(subject)])).into_uuid()
 }
@@ -315,7 +320,7 @@ fn folded<'a>(label: &str, texts: impl Iterator<Item = &'a str>) -> [u8; PARTITI
     std::array::from_fn(|at| digest[at])
 }
 
-/// Equal exactly when the `jsonb` values are.
+/// A text that is equal for two values exactly when they are equal as `jsonb`.
 fn exact(value: &Scalar) -> String {
     match value {
         Scalar::String(text) => format!("s{text}"),
@@ -323,7 +328,8 @@ fn exact(value: &Scalar) -> String {
     }
 }
 
-/// Equal for all texts that Postgres reads as one integer or one UUID, and for equal numbers.
+/// A normal form that is equal for all texts that Postgres reads as the same integer or UUID, and
+/// for equal numbers.
 fn fold(text: &str) -> String {
     let significant = |c: &char| c.is_ascii_alphanumeric() || !c.is_ascii();
     let kept: String = without_trailing_zeros(text)

@@ -1,7 +1,7 @@
-//! A JSON object as text.
+//! A JSON object as text, which is how every layer holds a document's content.
 //!
-//! Only the top level is ever taken apart. Values are copied as they were printed, so no digit is
-//! rounded and no depth is too deep.
+//! Only one level is taken apart at a time. Values are copied as they were printed, so no digit is
+//! rounded and no nesting is too deep.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -18,8 +18,8 @@ pub const MAX_DOCUMENT_DEPTH: usize = 500;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Json(Arc<str>);
 
-/// A maintenance worker merges what peers send before Postgres has seen it, and outside any transaction that an
-/// error could end. So all of the syntax is checked here.
+/// Checks all of the syntax, because the maintenance worker merges what peers send before Postgres
+/// has parsed it, and outside any transaction that an error could abort.
 impl<'de> Deserialize<'de> for Json {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         Json::parse(Arc::deserialize(deserializer)?).map_err(D::Error::custom)
@@ -49,7 +49,8 @@ pub struct NotAnObject;
 impl TryFrom<Arc<str>> for Json {
     type Error = NotAnObject;
 
-    /// For text that Postgres has printed, or that is made of such.
+    /// Checks only the first character, so the text must have been printed by Postgres, or be built
+    /// from such text.
     fn try_from(text: Arc<str>) -> Result<Self, NotAnObject> {
         if text.starts_with('{') { Ok(Json(text)) } else { Err(NotAnObject) }
     }
@@ -63,7 +64,7 @@ pub enum Scalar {
 }
 
 impl Scalar {
-    /// What lies at `path`, through nested objects, unless it is an object, an array or null.
+    /// The value at `path`, through nested objects, unless it is an object, an array or null.
     pub fn at(json: &str, path: &[String]) -> Option<Scalar> {
         let json = value_at(json, path)?;
         match json.as_bytes().first()? {
@@ -73,7 +74,7 @@ impl Scalar {
         }
     }
 
-    /// What `->>` gives.
+    /// The text that `->>` would give.
     pub fn text(&self) -> &str {
         let (Scalar::String(text) | Scalar::Literal(text)) = self;
         text
@@ -104,7 +105,7 @@ impl Default for Json {
 }
 
 impl Json {
-    /// For text from anywhere.
+    /// Checks the whole syntax, so the text may come from anywhere.
     pub fn parse(text: Arc<str>) -> Result<Json, NotAnObject> {
         let mut parser = serde_json::Deserializer::from_str(&text);
         parser.deserialize_map(IgnoredAny).and_then(|_| parser.end()).map_err(|_| NotAnObject)?;
@@ -164,7 +165,8 @@ impl Json {
         Json::of_fields(fields)
     }
 
-    /// Spaced as Postgres prints, so that the size limit means the same on every path.
+    /// Builds an object, spaced as Postgres prints it, so that the size limit means the same on
+    /// every code path.
     pub fn of_fields<'v>(fields: impl IntoIterator<Item = (String, &'v str)>) -> Json {
         let printed: Vec<String> = fields
             .into_iter()
@@ -173,7 +175,8 @@ impl Json {
         Json(format!("{{{}}}", printed.join(", ")).into())
     }
 
-    /// For a record of our own, which is a struct.
+    /// Serializes one of pg_ring's own records, which must be a struct so that it prints as an
+    /// object.
     pub fn of_record(record: &impl Serialize) -> Json {
         Json(serde_json::to_string(record).expect("a record can be printed").into())
     }
@@ -182,7 +185,7 @@ impl Json {
         serde_json::from_str(&self.0).ok()
     }
 
-    /// The text of each.
+    /// The text of each top-level field.
     pub fn fields(&self) -> BTreeMap<String, &str> {
         fields_of(&self.0).expect("a document is a JSON object")
     }

@@ -1,4 +1,7 @@
-//! Where documents lie on the ring: their keys, and spans of those.
+//! Where documents lie on the ring: their keys, spans of keys, and sets of slots.
+//!
+//! A [`Key`] must sort as the primary key of the stored copies does, because scans, repair and the
+//! other work that pages through a collection resume after the last key that they saw.
 
 use std::collections::VecDeque;
 
@@ -8,7 +11,7 @@ use uuid::Uuid;
 use super::token::Token;
 use crate::document::token::{SLOTS, slot_of, token};
 
-/// Orders as the primary key of stored copies does.
+/// A document's position. Keys sort as the primary key of stored copies does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Key {
     pub token: Token,
@@ -19,7 +22,7 @@ impl Key {
     pub const MIN: Key = Key { token: Token::MIN, id: Uuid::nil() };
     pub const MAX: Key = Key { token: Token::MAX, id: Uuid::max() };
 
-    /// In a collection with no key or partition.
+    /// The key of a document in a collection with no `key` or `partition_by`.
     pub fn of(id: Uuid) -> Key {
         Key { token: token(&id), id }
     }
@@ -69,12 +72,12 @@ impl Span {
         }
     }
 
-    /// What lies at or below `key`.
+    /// The part of this span at or below `key`.
     pub fn up_to(self, key: Key) -> Option<Span> {
         (self.first <= key).then_some(Span { last: self.last.min(key), ..self })
     }
 
-    /// What is left above `key`.
+    /// The part of this span above `key`.
     pub fn after(self, key: Key) -> Option<Span> {
         let first = key.successor()?.max(self.first);
         (first <= self.last).then_some(Span { first, ..self })

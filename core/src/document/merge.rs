@@ -2,17 +2,19 @@
 //!
 //! A document is a base (the last put or delete) and the top-level fields written since. Merging
 //! keeps the later base and the later write of each field, and drops field writes that the base
-//! covers. That is a join: commutative, associative and idempotent.
+//! covers. It must stay commutative, associative and idempotent, since replicas and coordinators
+//! merge writes in any order and any number of times.
 //!
-//! Content is kept assembled. A field write lists only its version: its value is in the content,
-//! or missing from it if the field was unset. Field writes over a delete, or over a base that has
-//! not arrived, stay hidden in the content, because a put that belongs under them may still come.
+//! Content is kept assembled. A field write lists only its version: its value is in the content, or
+//! missing from it if the field was unset. Field writes over a delete, or over a base that has not
+//! arrived, stay hidden in the content, because a put that is older than they are may still come.
 //!
-//! The expiry merges like one more field. A sweeper's [`Removal`] is no delete, which would beat a
-//! concurrent patch: it hides the document only for as long as nothing has come that it did not see.
+//! The expiry merges like one more field. The sweeper writes a [`Removal`], since a delete would
+//! beat a concurrent patch. A removal hides the document only until a write comes that the sweeper
+//! did not see.
 //!
-//! A field may also have [operations](crate::document::operations), on top of what was last assigned to it.
-//! Merging keeps those of both sides that follow that assignment.
+//! A field may also have [operations](crate::document::operations), on top of what was last
+//! assigned to it. Merging keeps those of both sides that follow that assignment.
 
 mod versions;
 
@@ -26,7 +28,8 @@ use super::operations::{Journal, Operation};
 use super::version::{Micros, Stamp, Version};
 pub use versions::{Base, Expiry, FieldWrite, MAX_VERSIONS_BYTES, Removal, Versions};
 
-/// The default is the document that was never written, which merging leaves no trace of.
+/// A document's versions and content. The default is a document that was never written, and merging
+/// with it changes nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Document {
     pub versions: Versions,
@@ -53,7 +56,8 @@ impl Document {
         Document::default().with_journals(journals.collect())
     }
 
-    /// These replace the journals of their fields, and may be empty.
+    /// Replaces the journals of these fields, and updates the fields' values. Empty journals are
+    /// dropped.
     fn with_journals(mut self, journals: BTreeMap<String, Journal>) -> Self {
         let values = journals.iter().map(|(name, its)| (name.clone(), its.value())).collect();
         self.versions.operations.extend(journals);
@@ -67,7 +71,8 @@ impl Document {
         self.content.with(&journals.map(|(name, its)| (name.clone(), its.under.clone())).collect())
     }
 
-    /// As much of this as can be sent to a replica, which has no use for another's tally.
+    /// This document without its tallies of archived increments, so that it can be sent to a
+    /// replica. A tally is of no use without the archive that it sums up.
     #[must_use]
     pub fn listed_only(mut self) -> Self {
         let tallied = self.versions.operations.extract_if(.., |_, its| its.unlisted_count() > 0);
@@ -75,8 +80,9 @@ impl Document {
         self.with_journals(journals)
     }
 
-    /// The patch that takes the place of the operations up to `time`, all of which this must have.
-    /// Its versions follow from what it is made of, so two who fold at once write the same.
+    /// The patch that replaces the operations up to `time`, all of which this document must have.
+    /// The patch's versions derive from those operations, so two nodes that fold at once write the
+    /// same patch.
     pub fn fold(&self, time: Micros) -> Document {
         let (mut versions, mut values) = (Versions::default(), BTreeMap::new());
         for (name, journal) in &self.versions.operations {
@@ -97,9 +103,9 @@ impl Document {
         self
     }
 
-    /// This document once background work has written the named fields, as `values` has them. Each
-    /// keeps the user's stamp that it has here, and its operations, which then apply to the new value.
-    /// `stamp` must be above [`Versions::written_at`].
+    /// This document after background work has set the named fields to their `values`. Each field
+    /// keeps its user's stamp, and its operations, which then apply to the new value. `stamp` must
+    /// be above [`Versions::written_at`].
     #[must_use]
     pub fn rewritten(mut self, stamp: Stamp, names: &BTreeSet<String>, values: &Json) -> Self {
         for name in names {
@@ -115,7 +121,8 @@ impl Document {
         Document { content: self.content.graft(values, names), ..self }.with_journals(journals)
     }
 
-    /// This document once a sweeper has removed it. The content stays, for a write that undoes that.
+    /// This document after the sweeper has removed it. The content stays, since a later write may
+    /// undo the removal.
     #[must_use]
     pub fn removed(mut self, time: Micros) -> Self {
         self.versions.removal = Some(Removal::of(&self.versions, time));
@@ -126,12 +133,13 @@ impl Document {
         Document { versions: Versions { base: Some(base), ..Versions::default() }, content }
     }
 
-    /// What a reader sees.
+    /// The content that a reader sees at `now`, if any.
     pub fn visible(&self, now: Micros) -> Option<&Json> {
         self.versions.is_visible(now).then_some(&self.content)
     }
 
-    /// Where there is a [`Versions::inexact_field`], the result may lack some old increments.
+    /// Merges two copies. If they have a [`Versions::inexact_field`], the result may lack some old
+    /// increments.
     #[must_use]
     pub fn merge(self, other: Document) -> Document {
         let (mut kept, mut other) = if self.versions.base_version() >= other.versions.base_version()
@@ -150,7 +158,8 @@ impl Document {
         kept.with_journals(journals)
     }
 
-    /// In pairs, since each merge goes through all the operations that its two sides have.
+    /// Merges pairwise as a balanced tree, since each merge goes through all the operations that
+    /// its two sides have.
     pub fn merge_all(mut documents: Vec<Document>) -> Document {
         if documents.len() <= 1 {
             return documents.pop().unwrap_or_default();
@@ -164,8 +173,9 @@ impl Document {
     }
 }
 
-/// For each field that has operations on either side, unless the first side's stay as they are. Working
-/// out a large set again would slow every write to its document.
+/// Takes the journals out of both sides and joins them, field by field. It skips a field whose
+/// journal on the first side would not change, since recomputing a large set would slow every write
+/// to its document.
 fn take_joint_journals(sides: [&mut Document; 2]) -> BTreeMap<String, Journal> {
     let [one, other] = sides;
     let (own, its) = (&one.versions, &other.versions);

@@ -1,6 +1,7 @@
 //! A document's position on the ring: its id gives a token, and the token a slot.
 //!
-//! Stored rows are keyed by these, so neither function can ever change.
+//! Keys and placement are built on these two functions. Stored rows are keyed by their results, so
+//! neither can ever change.
 
 use siphasher::sip::SipHasher24;
 use uuid::Uuid;

@@ -1,4 +1,8 @@
-//! The total order on writes.
+//! Stamps and versions, which put all writes in one total order, and the times and node ids in
+//! them.
+//!
+//! Merging picks the winner by the derived `Ord`, so the order of the fields is part of the
+//! protocol: nodes that compared versions differently would never converge.
 
 use std::fmt;
 
@@ -10,8 +14,8 @@ pub type Micros = u64;
 /// Later than any time, and still a `bigint`.
 pub const NEVER: Micros = i64::MAX as Micros;
 
-/// No epoch or round gets this far by counting. A peer's that is past it is refused, since it would
-/// leave no room for the next.
+/// The highest epoch or round that is accepted from a peer. Counting never gets this far, and a
+/// higher number could leave no room for its successor.
 pub const MAX_COUNT: u64 = 1 << 62;
 
 pub fn micros(duration: std::time::Duration) -> Micros {
@@ -23,7 +27,8 @@ pub fn micros(duration: std::time::Duration) -> Micros {
 pub struct NodeId(pub u64);
 
 impl NodeId {
-    /// The id that this node takes when it fences itself, and the other way round.
+    /// The id that this node takes when it fences itself. Applied to a fenced id, it gives the
+    /// original.
     #[must_use]
     pub fn fenced(self) -> NodeId {
         NodeId(!self.0)

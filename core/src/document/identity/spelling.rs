@@ -1,11 +1,14 @@
-//! Tells the paths in a declaration from SQL and JSONPath, which would name fields that no
-//! document has.
+//! Tells a plain path in a declaration from an SQL or JSONPath expression.
+//!
+//! An expression that was taken for a path would silently name a field that no document has. The
+//! SQL functions refuse such paths, and a health check reports those that are already declared.
 
 use super::IdentityError;
 
 const OPERATORS: [&str; 5] = ["->", "#>", "::", "||", " + "];
 
-/// The path without its escapes: a name that looks like an expression needs a backslash before it.
+/// The path without its escapes. A name that looks like an expression is refused unless a backslash
+/// comes before it.
 pub fn unescaped(written: &str) -> Result<String, IdentityError> {
     let names = written.split('.').map(|name| match name.strip_prefix('\\') {
         Some(escaped) if is_expression(escaped) => Ok(escaped),
@@ -15,7 +18,8 @@ pub fn unescaped(written: &str) -> Result<String, IdentityError> {
     Ok(names.collect::<Result<Vec<_>, _>>()?.join("."))
 }
 
-/// `[]` may end a name, as it does in a reference.
+/// Whether a field name looks like an expression. A final `[]` does not count, since references use
+/// it.
 pub fn is_expression(name: &str) -> bool {
     let name = name.trim_end_matches("[]");
     let is_word = |text: &str| text.trim().chars().all(|c| c.is_alphanumeric() || c == '_');

@@ -1,7 +1,8 @@
-//! What a copy knows of the writes that made it. Replicas compare these without their content.
+//! What a copy records about the writes that made it. Reads and repair compare these versions in
+//! place of the content, so equal versions must imply equal content.
 //!
-//! [`Base`] and [`FieldWrite`] are stored by variant number. A new kind of either is a new last
-//! variant, and leaves stored bytes as they are.
+//! [`Base`] and [`FieldWrite`] are stored by variant number. A new kind of either must be a new
+//! last variant, so that stored bytes keep their meaning.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -14,7 +15,7 @@ use crate::document::codec;
 use crate::document::operations::{Chunk, Journal};
 use crate::document::version::{Micros, NEVER, Stamp, Version};
 
-/// Digests cover this byte, and version tokens do not.
+/// The first byte of [`Versions::canonical`]. Digests cover it, and version tokens do not.
 const CANONICAL_PREFIX: u8 = 1;
 const VERSION_BYTES: usize = 64;
 /// How far a user's patch may grow [`Versions::assignment_bytes`]: about 50,000 fields. Every read
@@ -37,7 +38,7 @@ impl Base {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum FieldWrite {
-    /// Set or unset.
+    /// The field was set or unset.
     Assigned(Version),
 }
 
@@ -49,7 +50,7 @@ impl FieldWrite {
     }
 }
 
-/// The last word on when a document expires: its put's, or a later patch's.
+/// When a document expires, as set by its put or by a later patch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Expiry {
     pub version: Version,
@@ -91,15 +92,15 @@ impl Removal {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Versions {
     pub base: Option<Base>,
-    /// Each is later than the base.
+    /// The field writes that are later than the base.
     pub fields: BTreeMap<String, FieldWrite>,
-    /// Not earlier than the base.
+    /// Its version is never earlier than the base's.
     pub expiry: Option<Expiry>,
-    /// Of this base.
+    /// The sweeper's removal of the current base, if any.
     pub removal: Option<Box<Removal>>,
     /// The job of the last migration that changed the document, or zero.
     pub migrated_by: u64,
-    /// None is empty.
+    /// The journal of each field that has operations. No journal here is empty.
     pub operations: BTreeMap<String, Journal>,
 }
 
@@ -108,7 +109,7 @@ impl Versions {
         now < self.visible_until()
     }
 
-    /// Zero for a document that no clock would show.
+    /// The time at which readers stop seeing the document. Zero if it is hidden at any time.
     pub fn visible_until(&self) -> Micros {
         match self.base {
             Some(Base::Put(_)) if self.removed_at().is_none() => self.expires_at().unwrap_or(NEVER),
@@ -120,7 +121,7 @@ impl Versions {
         self.expiry?.at
     }
 
-    /// When a sweeper removed it, unless a user's write has undone that.
+    /// When the sweeper removed the document, unless a user's write has undone that.
     pub fn removed_at(&self) -> Option<Micros> {
         let removal = self.removal.as_ref()?;
         let was_seen = |(name, stamp): (&String, Stamp)| {
@@ -130,8 +131,8 @@ impl Versions {
             .then_some(removal.time)
     }
 
-    /// From when on this copy only waits to be purged. That is never before the write that made it
-    /// so, or whoever follows deaths by their time would miss it.
+    /// The time from which this copy only waits to be purged. It is never before the write that
+    /// caused the death, or a search that follows deaths in order of time would miss the copy.
     pub fn dead_at(&self) -> Micros {
         let time = match self.base {
             Some(Base::Put(_)) => {
@@ -175,7 +176,7 @@ impl Versions {
         self.each().map(|version| version.user.time).max().unwrap_or(0)
     }
 
-    /// As [`Self::latest_time`], with background work.
+    /// Like [`Self::latest_time`], but counting background writes too.
     pub fn written_at(&self) -> Micros {
         let background = self.each().filter_map(|version| Some(version.background?.time));
         background.fold(self.latest_time(), Micros::max).min(NEVER)
@@ -191,18 +192,21 @@ impl Versions {
         self.operations.iter().filter_map(|(name, journal)| Some((name, journal.span()?.1)))
     }
 
-    /// Of users' writes since the base. Where a field comes twice, the later stamp comes last.
+    /// The stamps of users' field writes and operations since the base. Where a field comes twice,
+    /// the later stamp comes last.
     fn field_stamps(&self) -> impl Iterator<Item = (&String, Stamp)> {
         let assigned = self.fields.iter().map(|(name, write)| (name, write.version().user));
         assigned.chain(self.last_operations())
     }
 
-    /// Operations up to this stamp are gone once the two are merged.
+    /// The stamp of the field's latest assignment on either side. Merging drops the operations up
+    /// to it.
     pub(super) fn joint_floor(&self, other: &Versions, name: &str) -> Option<Stamp> {
         Some(self.of_field(name).max(other.of_field(name))?.user)
     }
 
-    /// A field of which merging the two may leave out increments, unless more are listed first.
+    /// A field for which merging the two may lose increments, unless more are first listed from the
+    /// archive.
     pub fn inexact_field(&self, other: &Versions) -> Option<String> {
         let none = Journal::default();
         let is_inexact = |name: &&String| {
@@ -212,7 +216,8 @@ impl Versions {
         self.operations.keys().chain(other.operations.keys()).find(is_inexact).cloned()
     }
 
-    /// Gives these the form in which they are stored and compared, and returns what that takes out.
+    /// Moves old increments out of the journals, and returns them as chunks for the archive.
+    /// Versions are stored and compared in this short form.
     pub fn shorten(&mut self) -> BTreeMap<String, Vec<Chunk>> {
         let each = self.operations.iter_mut().map(|(name, its)| (name.clone(), its.shorten()));
         each.filter(|(_, chunks)| !chunks.is_empty()).collect()
@@ -233,16 +238,16 @@ impl Versions {
         }
     }
 
-    /// The one encoding of what these mean, however they are stored or sent. Digests, purge conditions
-    /// and version tokens are made of it, and nodes of different releases compare those. So it never
-    /// changes for versions that an earlier release could hold: a new part may add bytes only where it
-    /// is used.
+    /// The canonical encoding of these versions, however they are stored or sent. Digests, purge
+    /// conditions and version tokens are made from it, and nodes of different releases compare
+    /// those. So it must never change for versions that an earlier release could hold: a new part
+    /// may add bytes only where it is used.
     pub fn canonical(&self) -> Bytes {
         let Versions { base, fields, expiry, removal, migrated_by, operations } = self;
         codec::encode(&(CANONICAL_PREFIX, base, fields, expiry, removal, migrated_by, operations))
     }
 
-    /// [`Self::latest_time`] of those that print as `text`.
+    /// Reads [`Self::latest_time`] back from a version token.
     pub fn time_in(text: &str) -> Option<Micros> {
         text.split_once('-')?.0.parse().ok()
     }
@@ -269,7 +274,8 @@ impl Versions {
             && (own.under >= its.under || self.of_field(name) > other.of_field(name))
     }
 
-    /// This and the next are for the side with the later base.
+    /// The expiry after a merge. For this method and the next, `self` must be the side with the
+    /// later base.
     pub(super) fn later_expiry(&self, other: &Versions) -> Option<Expiry> {
         self.expiry.max(other.expiry).filter(|expiry| Some(expiry.version) >= self.base_version())
     }
@@ -303,7 +309,8 @@ impl Versions {
     }
 }
 
-/// The token of `ring.version`: the latest time, then a digest that differs whenever any version does.
+/// The token of `ring.version`: the latest time, then a digest that differs whenever any version
+/// does.
 impl fmt::Display for Versions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let digest = SipHasher24::new().hash(&self.canonical()[1..]);

@@ -1,4 +1,7 @@
-//! An array, changed as a set or as a list.
+//! Changes to an array that is used as a set or as a list.
+//!
+//! Elements must compare as `jsonb` values do, or a set could hold both `1` and `1.0`. Coordinators
+//! build the changes, and a field's journal applies them.
 
 use std::collections::BTreeMap;
 
@@ -7,12 +10,12 @@ use serde::{Deserialize, Serialize};
 use super::number::without_trailing_zeros;
 use crate::document::json::value_text;
 
-/// Each holds one JSON value, as Postgres prints it.
+/// One change to an array. Each variant holds one JSON value, as Postgres prints it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum ElementChange {
-    /// At the end, unless an equal one is there.
+    /// Appends the value, unless an equal element is there.
     Add(#[serde(deserialize_with = "value_text")] String),
-    /// Every equal one.
+    /// Removes every equal element.
     Remove(#[serde(deserialize_with = "value_text")] String),
     Append(#[serde(deserialize_with = "value_text")] String),
 }
@@ -48,8 +51,8 @@ pub fn changed<'a>(
     format!("[{}]", elements.into_iter().flatten().collect::<Vec<_>>().join(", "))
 }
 
-/// The same for values that are equal as `jsonb`. Postgres prints keys in one order and strings in
-/// one way, so only spacing and the zeros at the end of a number can differ.
+/// A text that is the same for values that are equal as `jsonb`. Postgres prints keys in one order
+/// and strings in one way, so only spacing and the zeros at the end of a number can differ.
 fn identity(json: &str) -> String {
     let (mut identity, mut rest) = (String::with_capacity(json.len()), json);
     while let Some(first) = rest.chars().next() {
@@ -65,7 +68,7 @@ fn identity(json: &str) -> String {
     identity
 }
 
-/// Of the string that `json` begins with, quotes included.
+/// The length of the string that `json` begins with, quotes included.
 fn string_length(json: &str) -> usize {
     let mut is_escaped = true;
     let is_end = |byte| {

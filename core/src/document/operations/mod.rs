@@ -1,13 +1,16 @@
-//! Operations on one field: increments, and changes to a set or a list.
+//! Operations on one field: increments, and changes to a set or a list. `merge` joins their
+//! journals, and must never count an operation twice.
 //!
-//! A field's value is what its operations, in the order of their stamps, make of the value under
-//! them. One that meets a value of another type does nothing. Each is kept until the GC watermark has
-//! passed it, because a put from a node that is away may belong between any two.
+//! A field's value is the result of applying its operations, in the order of their stamps, to the
+//! value last assigned. An operation that meets a value of another type does nothing. Each is kept
+//! until the GC watermark has passed it, because a put from a node that is away may belong between
+//! any two.
 //!
 //! So a hot counter gathers increments without end while a node is down. Its [`Journal`] lists only
-//! the last few, and has a [`Tally`] of the older ones, which each replica keeps in its [`archive`].
-//! Two journals can be joined as they are if their tallies stand for the same increments, and that
-//! is the usual case. Otherwise more are listed first.
+//! the last few, and has a [`Tally`] of the older ones, which each replica keeps in
+//! `replica::archive`. Two journals can be joined as they are if their tallies stand for the same
+//! increments, which is the usual case. Otherwise more increments are first listed from the
+//! archive.
 
 pub mod elements;
 pub mod number;
@@ -22,12 +25,13 @@ use super::{codec, json};
 use elements::ElementChange;
 use number::{MAX_NUMBER_LENGTH, Number};
 
-/// How many increments a document may have that are not folded. A replica that was away gets them
-/// in one message.
+/// How many unfolded increments a document may have. The limit exists because a replica that was
+/// away gets them all in one message.
 pub const MAX_INCREMENTS: u64 = 1_000_000;
 /// Increments are archived this many at a time.
 const CHUNK: usize = 32;
-/// This many stay listed, so that one which overtakes another seldom has to look in the archive.
+/// This many increments stay listed, so that one which arrives out of order seldom needs the
+/// archive.
 const ALWAYS_LISTED: usize = 8;
 const OPERATION_BYTES: usize = 32;
 
@@ -39,8 +43,8 @@ pub enum Operation {
 }
 
 impl Operation {
-    /// `later` was checked against the field as this left it. So if it is of the other kind, this
-    /// did nothing.
+    /// Combines this with a `later` operation of the same transaction. `later` was checked against
+    /// the value that this one left, so if their kinds differ, this one did nothing and is dropped.
     #[must_use]
     pub fn then(self, later: Operation) -> Operation {
         match (self, later) {
@@ -55,7 +59,7 @@ impl Operation {
         }
     }
 
-    /// Whether it does anything to a field with this value.
+    /// Whether the operation applies to a field with this value.
     pub fn fits(&self, value: &str) -> bool {
         match self {
             Self::Increment(_) => counter(value).is_some(),
@@ -63,7 +67,7 @@ impl Operation {
         }
     }
 
-    /// For messages: what a value that it does not fit is, and what it needs.
+    /// For an error message: the type that `value` has, and the type that the operation needs.
     pub fn misfit(&self, value: &str) -> (&'static str, &'static str) {
         let found = match value.as_bytes().first() {
             Some(b'{') => "an object",
@@ -77,7 +81,7 @@ impl Operation {
         (found, if self.step().is_some() { "a counter" } else { "a set or a list" })
     }
 
-    /// What this makes of a field, which may be absent.
+    /// The result of applying the operation to a field, which may be absent.
     pub fn over(&self, value: Option<&str>) -> Option<String> {
         applied(value, std::iter::once(self))
     }
@@ -124,11 +128,11 @@ fn applied<'o>(
     })
 }
 
-/// Stands for a field's oldest increments, from the first on and with none left out.
+/// A summary of a field's oldest increments, from the first on and with none left out.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Tally {
     count: u64,
-    /// Of their stamps, in order.
+    /// A hash of the increments' stamps, in order.
     hash: u64,
     sum: Number,
     first: Stamp,
@@ -154,7 +158,7 @@ impl Tally {
     }
 }
 
-/// The increments that follow those of a tally.
+/// One archived run of increments, with the tally of all the increments before it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Chunk {
     earlier: Option<Tally>,
@@ -164,7 +168,7 @@ pub struct Chunk {
 /// A field's operations since it was last assigned.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Journal {
-    /// What was assigned, if the field was not absent.
+    /// The value last assigned, to which the operations apply. None if the field was absent.
     #[serde(deserialize_with = "json::optional_value_text")]
     pub under: Option<String>,
     pub(crate) older: Option<Tally>,
@@ -191,7 +195,7 @@ impl Journal {
         applied(self.under.as_deref(), before.chain([&as_one]).chain(after))
     }
 
-    /// The first stamp and the last, unless it is empty.
+    /// The first stamp and the last, unless the journal is empty.
     pub fn span(&self) -> Option<(Stamp, Stamp)> {
         let listed = self.listed.keys().next().into_iter().chain(self.listed.keys().next_back());
         let ends = listed.chain(self.older.iter().flat_map(|older| [&older.first, &older.last]));
@@ -210,14 +214,14 @@ impl Journal {
         self.listed.values().map(Operation::bytes).sum()
     }
 
-    /// Whether it surely has all of `other`'s operations that follow `floor`.
+    /// Whether this journal is certain to have all of `other`'s operations that follow `floor`.
     pub fn covers(&self, other: &Journal, floor: Option<Stamp>) -> bool {
         let is_covered = |stamp: &Stamp| Some(*stamp) <= floor || self.listed.contains_key(stamp);
         other.older.as_ref().is_none_or(|its| Some(its.last) <= floor || self.older == other.older)
             && other.listed.keys().all(is_covered)
     }
 
-    /// Whether [`Self::join`] can tell which of the two's increments are the same ones.
+    /// Whether [`Self::join`] can tell which increments the two journals have in common.
     pub fn joins_exactly(&self, other: &Journal, floor: Option<Stamp>) -> bool {
         let is_split = |older: &Tally| Some(older.first) <= floor && floor < Some(older.last);
         if self.older.iter().chain(&other.older).any(is_split) {
@@ -233,8 +237,9 @@ impl Journal {
         Tally::extended(earlier, &listed).is_none_or(|its| Some(its) == ahead.older)
     }
 
-    /// The operations of both that follow `floor`, with this one's value under them. Unless they
-    /// [join exactly](Self::joins_exactly), old increments may be left out. None ever counts twice.
+    /// The operations of both journals that follow `floor`, over this one's assigned value. Unless
+    /// the two [join exactly](Self::joins_exactly), old increments may be left out. None ever
+    /// counts twice.
     #[must_use]
     pub fn join(mut self, mut other: Journal, floor: Option<Stamp>) -> Journal {
         let olders = self.older.into_iter().chain(other.older);
@@ -248,7 +253,7 @@ impl Journal {
     }
 
     /// The stamp of the last operation at or before `time`, and the value that it left. None if
-    /// there is none, or if increments on both sides of that time are not listed.
+    /// there is no such operation, or if `time` falls inside the tally.
     pub fn until(&self, time: Micros) -> Option<(Stamp, Option<String>)> {
         let listed = self.listed.iter().take_while(|(stamp, _)| stamp.time <= time);
         let early = Journal {
@@ -260,7 +265,9 @@ impl Journal {
         Some((last, early.value()))
     }
 
-    /// Lists as few increments as it may. That form depends on nothing but which ones it has.
+    /// Moves as many increments as possible into the tally, and returns them as chunks to archive.
+    /// The result depends only on which increments the journal has, so replicas reach the same
+    /// form.
     pub fn shorten(&mut self) -> Vec<Chunk> {
         let increments: Vec<_> = self.increments().collect();
         let to_archive = &increments[..increments.len().saturating_sub(ALWAYS_LISTED)];
@@ -275,7 +282,8 @@ impl Journal {
         to_archive.chunks_exact(CHUNK).map(archive).collect()
     }
 
-    /// Undoes the last step of [`Self::shorten`]. False, with nothing done, if that gave another chunk.
+    /// Undoes the last step of [`Self::shorten`]. Returns false, and does nothing, if that step
+    /// produced a different chunk.
     pub fn lengthen(&mut self, Chunk { earlier, increments }: Chunk) -> bool {
         let is_last = Tally::extended(earlier.as_ref(), &increments) == self.older;
         if is_last {
@@ -286,7 +294,7 @@ impl Journal {
         is_last
     }
 
-    /// This without the increments that it does not list.
+    /// This journal without its tally.
     #[must_use]
     pub fn listed_only(self) -> Journal {
         Journal { older: None, ..self }
@@ -296,7 +304,7 @@ impl Journal {
         self.unlisted_count() / CHUNK as u64
     }
 
-    /// The last increment that is not listed, if it follows `floor`.
+    /// The stamp of the tally's last increment, if it follows `floor`.
     fn reach(&self, floor: Option<Stamp>) -> Option<Stamp> {
         self.older.as_ref().map(|older| older.last).filter(|&last| Some(last) > floor)
     }

@@ -1,13 +1,18 @@
 //! Exact decimals, added as Postgres's `numeric` adds them.
+//!
+//! Counters are made of these. A sum must not depend on the order of its terms, as it would with
+//! floats, or replicas would disagree on a counter's value.
 
 use bigdecimal::BigDecimal;
 use serde::{Deserialize, Serialize};
 
 /// The most characters in one increment.
 pub const MAX_STEP_LENGTH: usize = 1000;
-/// Far enough below the 131,072 digits of a `numeric` that no sum of steps gets there.
+/// The most characters in a counter's starting value. It is far enough below the 131,072 digits of
+/// a `numeric` that no sum of increments reaches that limit.
 pub const MAX_NUMBER_LENGTH: usize = 100_000;
-/// No sum gets there. Parsing a number takes time by the square of its length, and no cancel ends that.
+/// The most characters in any [`Number`], which no sum reaches. The limit exists because parsing
+/// takes quadratic time, and cannot be cancelled.
 const LONGEST: usize = 2 * MAX_NUMBER_LENGTH;
 
 /// Digits, with a sign and a fraction if it has them: the way Postgres prints a number.
@@ -32,7 +37,8 @@ fn is_decimal(text: &str) -> bool {
     text.strip_prefix('-').unwrap_or(text).splitn(2, '.').all(is_digits)
 }
 
-/// For a decimal, this is all that can differ between equal ones.
+/// Strips the zeros that end a decimal's fraction, which are all that can differ between equal
+/// decimals. Other text is returned unchanged.
 pub fn without_trailing_zeros(text: &str) -> &str {
     if text.contains('.') && is_decimal(text) {
         text.trim_end_matches('0').trim_end_matches('.')
@@ -46,7 +52,7 @@ impl Number {
         &self.0
     }
 
-    /// It has as many decimal places as the term with the most.
+    /// The exact sum, with as many decimal places as the term with the most.
     pub fn sum<'n>(terms: impl IntoIterator<Item = &'n Number>) -> Number {
         let (mut whole, mut rest, mut places) = (0i128, BigDecimal::default(), 0);
         for Number(text) in terms {
