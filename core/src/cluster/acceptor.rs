@@ -1,11 +1,14 @@
-//! What a Paxos acceptor must remember across a crash. `protocol::paxos` has the rules by which it votes.
+//! What a Paxos acceptor must remember across a crash. An acceptor that forgot a promise or a vote
+//! could let two values be chosen.
+//!
+//! `protocol::paxos` has the rules by which it votes, and `stored` encodes it for the disk.
 
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Ballot {
     pub round: u64,
-    /// Unique to one attempt, since one node can run several at once.
+    /// Unique to one attempt. A node's id would not do, since one node can run several at once.
     pub attempt: u64,
 }
 

@@ -1,12 +1,14 @@
-//! A change of placement, as the steps that the cluster's state takes. One runs at a time.
+//! A change of placement (a join, a leave, a removal or a new number of copies), as edits to the
+//! cluster state. `control` begins a change, and `maintenance::tasks::moves` carries it through.
+//! Only one runs at a time, in two steps:
 //!
-//! 1. It has a target. Reads and writes need both the old replicas and the new, while the documents
-//!    are brought to the new. Cancelling just drops the target.
-//! 2. The target has taken effect, or was dropped. Nodes drop the copies that are not theirs, so that
-//!    a slot is empty if it ever comes back, and a node that leaves delivers what it owes.
+//! 1. The change has a target layout. Reads and writes need both the old replicas and the new,
+//!    while the documents are copied to the new. So cancelling only has to drop the target.
+//! 2. The target has taken effect, or was dropped. Nodes drop the copies that are not theirs, so
+//!    that a slot is empty if it ever comes back, and a node that leaves delivers its outbox.
 //!
-//! Removing a dead node is apart from these. It stops being a member at once, whatever else is going
-//! on, since that may be waiting for it. Its share moves in the next change.
+//! Removing a dead node does not wait its turn, since the running change may be waiting for that
+//! node. The node stops being a member at once, and its share moves in the next change.
 
 use serde::{Deserialize, Serialize};
 
@@ -14,39 +16,39 @@ use super::layout::{Copies, Layout};
 use super::state::{Cluster, CollectionId, Member, State};
 use crate::document::version::NodeId;
 
-/// The state keeps this many that have ended, for `ring.jobs`.
+/// How many ended changes the state keeps, for `ring.jobs`.
 const MOST_REMEMBERED: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum ChangeKind {
     Join(NodeId),
     Leave(NodeId),
-    /// Of the nodes in the layout that are no members.
+    /// Moves the share of every node that is still in the layout but is no longer a member.
     Removal,
-    /// Of the collection with this origin, and of its hidden collections.
+    /// A new number of copies for the collection with this origin, and for its hidden collections.
     Copies(CollectionId, Copies),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct PlacementChange {
-    /// The epoch that began it.
+    /// The job's id, which is the epoch that began the change.
     pub job: u64,
     pub kind: ChangeKind,
-    /// For people, since a node's name goes with it.
+    /// Text for users. It is stored because a node's name is lost once the node has gone.
     pub description: String,
-    /// In the first step.
+    /// The layout to which documents are moving. It is set only during the first step.
     pub target: Option<Layout>,
     pub is_cancelled: bool,
 }
 
-/// Each of these is for the closure of [`State::next`].
+/// These methods edit a state in place, so call them inside the closure of [`State::next`].
 impl State {
     pub fn begin_change(&mut self, kind: ChangeKind, description: String, target: Layout) {
         let (job, target) = (self.epoch, Some(target));
         self.change = Some(PlacementChange { job, kind, description, target, is_cancelled: false });
     }
 
-    /// The new node takes the place of `replaced`, if there is one.
+    /// Adds `joiner` as a member and begins its join. It takes the place of `replaced`, if given.
     pub fn begin_join(&mut self, joiner: &Member, replaced: Option<NodeId>) {
         let Member { id, name, site, .. } = joiner;
         let (description, target) = match replaced {
@@ -71,7 +73,8 @@ impl State {
         }
     }
 
-    /// A joiner has coordinated nothing, so it can go at once.
+    /// Drops the target. A joining node has coordinated no writes, so it can stop being a member at
+    /// once.
     pub fn cancel_change(&mut self) {
         if let Some(joiner) = self.joiner() {
             self.members.retain(|member| member.id != joiner);
@@ -93,7 +96,8 @@ impl State {
         }
     }
 
-    /// The state must be one that [`State::outlives`] them.
+    /// Removes the members for which `goes` is true, and cancels a change that can no longer end
+    /// well. The caller must first check [`State::outlives`].
     pub fn remove_members(&mut self, goes: impl Fn(NodeId) -> bool) {
         let stays = |node: NodeId| self.member(node).is_some() && !goes(node);
         let target = self.change.as_ref().and_then(|change| change.target.as_ref());
@@ -111,7 +115,7 @@ impl State {
         }
     }
 
-    /// Whether the change is moving documents from members to removed nodes alone.
+    /// Whether the change would leave documents that a member holds now on removed nodes only.
     fn would_drop_last_copies(&self) -> bool {
         let view = Cluster::new(self.first_member().id, self.clone());
         let mut placements = self.collections.iter().flat_map(|each| view.placement(each.id));
@@ -135,8 +139,8 @@ impl State {
         self.change.as_ref()?.target.as_ref()
     }
 
-    /// Until it has its documents it neither votes nor coordinates writes, so its join can be
-    /// cancelled without it.
+    /// The node that is joining, if any. Until it has its documents it neither votes nor
+    /// coordinates writes, so its join can be cancelled while it is down.
     pub fn joiner(&self) -> Option<NodeId> {
         match self.change {
             Some(PlacementChange { kind: ChangeKind::Join(node), target: Some(_), .. }) => {
@@ -146,7 +150,8 @@ impl State {
         }
     }
 
-    /// One that has handed its share over. It coordinates no more writes, so its outbox can empty.
+    /// The leaving node, once it has handed its share over. It coordinates no more writes, so its
+    /// outbox can empty.
     pub fn departing(&self) -> Option<NodeId> {
         match self.change {
             Some(PlacementChange {
@@ -159,20 +164,22 @@ impl State {
         }
     }
 
-    /// A departing node may be switched off the moment that it sees itself go. If it had a vote,
-    /// the other node of two could then be left unable to find out what was chosen.
+    /// The members that vote on the next state: all but a joining or departing node. A departing
+    /// node may be switched off as soon as it sees that it has left. If it had a vote, the other
+    /// node of two could then be unable to find out what was chosen.
     pub fn voters(&self) -> Vec<NodeId> {
         let in_transit = [self.joiner(), self.departing()];
         self.member_ids().into_iter().filter(|&node| !in_transit.contains(&Some(node))).collect()
     }
 
-    /// Whether a node was removed, and its share or the writes in its outbox are yet to be made up for.
+    /// Whether a removed node's share has yet to move, or the writes lost with its outbox have yet
+    /// to be repaired.
     pub fn awaits_removal(&self) -> bool {
         let mut nodes = self.layout.nodes.iter().map(|(node, _)| *node).chain(self.departing());
         nodes.any(|node| self.member(node).is_none())
     }
 
-    /// Whether a member with a share would be left without those that go.
+    /// Whether a member with a share of the ring would remain if the nodes in `goes` were removed.
     pub fn outlives(&self, goes: impl Fn(NodeId) -> bool) -> bool {
         self.members.iter().any(|member| !goes(member.id) && self.layout.holds(member.id))
     }
@@ -186,8 +193,9 @@ impl State {
             )
     }
 
-    /// Whether this has been through the last change that `earlier` knows of. A backup from before a
-    /// join may be a majority by itself, and then choose epochs that are no part of the cluster's history.
+    /// Whether this state's history includes the last change that `earlier` knows of. A node
+    /// restored from a backup older than a join may be a majority by itself, and then choose epochs
+    /// that are no part of the cluster's history.
     pub fn descends_from(&self, earlier: &State) -> bool {
         if self.level < earlier.level {
             return false;

@@ -1,4 +1,8 @@
-//! Why an operation failed. The extension gives each kind its SQLSTATE and its hint.
+//! The errors that the core's operations return, with their messages.
+//!
+//! The extension gives each kind its SQLSTATE and its hint, in `src/runtime/error.rs`. A failure
+//! that may have left a write in effect must be wrapped in [`Error::InDoubt`], or a client would
+//! take the write as not done.
 
 use std::fmt;
 
@@ -14,13 +18,13 @@ use crate::document::identity::IdentityError;
 pub enum Error {
     #[error("too few nodes answered to {}", .0.purpose)]
     Unavailable(Box<Shortfall>),
-    /// The change failed after part of it left this node.
+    /// The change failed after part of it had been sent, so it may still take effect.
     #[error(transparent)]
     InDoubt(Box<Error>),
-    /// A peer has this later state. Operations start over with it, so users never see this.
+    /// A peer has this later state. Operations start over with it, so users never see this error.
     #[error("the cluster's state has changed")]
     Stale(Box<State>),
-    /// Background work took so long that replicas no longer take what it read.
+    /// Background work took so long that replicas now refuse writes made from what it read.
     #[error("the GC watermark kept moving past what this call had read")]
     Outdated,
     #[error("this node's clock is more than a minute from those of most other nodes")]
@@ -50,7 +54,7 @@ pub enum Error {
     NoDocument { collection: CollectionName, id: Uuid },
     #[error("document {id} in collection \"{collection}\" expired before the commit")]
     Expired { collection: CollectionName, id: Uuid },
-    /// With what it is.
+    /// Holds a description of what is damaged.
     #[error("{0} is damaged, and cannot be read")]
     Damaged(String),
     #[error("{0:?} is a path, and counters, sets and lists are top-level fields")]
@@ -101,7 +105,7 @@ pub enum Error {
     Membership(#[from] MembershipError),
     #[error("this node's outbox is full, and it is no replica of a document written at level any")]
     OutboxFull,
-    /// With what holds it back.
+    /// Holds a description of what keeps the GC watermark from advancing.
     #[error("the GC watermark cannot advance: {0}")]
     WatermarkHeld(String),
     #[error("collection \"{parent}\" is referenced by \"{path}\" of collection \"{child}\"")]
@@ -155,7 +159,8 @@ pub enum MembershipError {
 }
 
 impl Error {
-    /// Words a shortfall in one step as that of the whole operation.
+    /// If too few nodes answered, makes the message name the whole operation rather than the step
+    /// that failed.
     pub fn for_purpose(mut self, purpose: impl FnOnce() -> String) -> Error {
         if let Error::Unavailable(shortfall) = &mut self {
             shortfall.purpose = purpose();
@@ -163,7 +168,7 @@ impl Error {
         self
     }
 
-    /// On one line, for where there is no separate detail.
+    /// The message and its detail on one line, for places that have no separate field for detail.
     pub fn with_detail(&self) -> String {
         match self {
             Error::Unavailable(shortfall) => format!("{self}. {shortfall}"),
@@ -184,7 +189,7 @@ impl Error {
     }
 }
 
-/// Which answers a request lacked.
+/// How far the answers to a request fell short of its consistency level.
 #[derive(Debug)]
 pub struct Shortfall {
     /// Completes "too few nodes answered to".

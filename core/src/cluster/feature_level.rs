@@ -1,11 +1,12 @@
 //! The feature level: what the members of a cluster may send each other, store, and rely on.
 //!
-//! It is part of the agreed state. It rises only once every member can run the next one, and never
-//! falls, so code that finds a level in the state may count on it on every node.
+//! The level is part of the agreed state. It rises only once every member can run the next level,
+//! and never falls, so code that finds a level in the state may count on it on every node.
 //! `control::feature_level` raises it. Requests and declarations check it.
 //!
 //! To add a level, give it a constant and an entry in `RELEASES`. Then name it in the properties of
-//! each new request, and call [`FeatureLevel::allows`] before anything that older nodes would get wrong.
+//! each new request, and call [`FeatureLevel::allows`] before anything that older nodes would get
+//! wrong.
 
 use std::fmt;
 
@@ -17,17 +18,19 @@ use crate::document::codec::DecodeError;
 /// For each level, from 1 on, the first release that can run it.
 const RELEASES: [&str; 2] = ["0.1.0", "0.2.0"];
 
-/// Version n of the peer protocol carries the messages of level n, so this also numbers those versions.
+/// Version n of the peer protocol carries the messages of level n, so this also numbers those
+/// versions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "u8", into = "u8")]
 pub struct FeatureLevel(u8);
 
 impl FeatureLevel {
     pub const V1: FeatureLevel = FeatureLevel(1);
-    /// The level itself, and every change of a collection's owner or privileges holds on all nodes.
+    /// Adds the feature level itself, and makes every change of a collection's owner or privileges
+    /// hold on all nodes.
     pub const V2: FeatureLevel = FeatureLevel(2);
 
-    /// This and the next bound what this release can run.
+    /// This release can run the levels from `OLDEST` to [`Self::NEWEST`].
     pub const OLDEST: FeatureLevel = FeatureLevel::V1;
     pub const NEWEST: FeatureLevel = FeatureLevel(RELEASES.len() as u8);
 
@@ -35,12 +38,12 @@ impl FeatureLevel {
         FeatureLevel::try_from(self.0 + 1).ok()
     }
 
-    /// The first that can run it.
+    /// The first release that can run this level.
     pub fn release(self) -> &'static str {
         RELEASES[usize::from(self.0) - 1]
     }
 
-    /// Fails unless a cluster at this level may use `feature`, which is the subject of the message.
+    /// Fails unless this level is at least `needed`. `feature` is the subject of the error message.
     pub fn allows(self, feature: &'static str, needed: FeatureLevel) -> Result<(), Error> {
         let too_low = Error::FeatureLevelTooLow { feature, needed, current: self };
         if self >= needed { Ok(()) } else { Err(too_low) }

@@ -1,4 +1,8 @@
-//! Which nodes share the ring, and where they stand. From that follow the replicas of each slot.
+//! Which nodes share the ring, their data centres, zones and weights, and so each slot's replicas.
+//!
+//! Every node works the replicas out for itself, so the result must depend only on the layout and
+//! the number of copies. Otherwise a read could miss a write. `placement` asks for the replicas,
+//! and a change of membership derives the next layout.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::ring::{Ring, Seat, SlotRun, Spread};
 use crate::document::version::NodeId;
 
-/// In hundredths.
+/// The weights that a node may have, in hundredths.
 pub const WEIGHTS: std::ops::RangeInclusive<u32> = 10..=1000;
 pub const USUAL_WEIGHT: u32 = 100;
 const MOST_ORDERS_REMEMBERED: usize = 720;
@@ -15,7 +19,7 @@ const MOST_ORDERS_REMEMBERED: usize = 720;
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Site {
     pub dc: String,
-    /// Within its data centre.
+    /// A zone's name counts only within its data centre.
     pub zone: String,
     pub weight: u32,
 }
@@ -46,7 +50,7 @@ impl Copies {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Layout {
-    /// The ring refers to these by index. One that was removed stays until its share has moved.
+    /// The ring refers to these by index. A removed node stays here until its share has moved.
     pub nodes: Vec<(NodeId, Site)>,
     pub ring: Ring,
 }
@@ -71,7 +75,7 @@ impl Layout {
         Layout { ring: self.ring.with_node_added(&seats(&nodes)), nodes }
     }
 
-    /// At least one node must stay.
+    /// This layout without the nodes for which `goes` is true. At least one node must stay.
     #[must_use]
     pub fn without(&self, goes: impl Fn(NodeId) -> bool) -> Layout {
         let mut layout = self.clone();
@@ -82,7 +86,7 @@ impl Layout {
         layout
     }
 
-    /// `new` gets exactly the slots of `old`, so that nothing else moves.
+    /// This layout with `new` in exactly the slots of `old`, so that nothing else moves.
     #[must_use]
     pub fn replacing(&self, old: NodeId, new: NodeId, site: &Site) -> Layout {
         let node =
@@ -113,7 +117,7 @@ impl Layout {
             };
             return self.ring.runs(here.unwrap_or(copies.total()), <[u16]>::to_vec);
         }
-        // A small cluster has few different orders.
+        // A small cluster has few different clockwise orders, so the choice for each is cached.
         let mut known = BTreeMap::<Vec<u16>, Vec<u16>>::new();
         self.ring.runs(self.nodes.len(), |clockwise| {
             if let Some(chosen) = known.get(clockwise) {
@@ -138,7 +142,8 @@ impl Layout {
             };
             chosen.extend(ranked.iter().filter(is_wanted));
         }
-        // Also if the last node of the data centres that it names has gone: documents need a home.
+        // This also covers a collection whose named data centres have all lost their last node,
+        // since its documents must still be stored somewhere.
         if chosen.is_empty() {
             chosen.extend(ranked.iter().take(copies.total()));
         }
@@ -158,7 +163,7 @@ fn seats(nodes: &[(NodeId, Site)]) -> Vec<Seat> {
         .collect()
 }
 
-/// The number that an item shares with its equals. The first has 0.
+/// Numbers distinct items from 0, in the order in which they first appear. Returns `item`'s number.
 fn number<T: Ord>(numbers: &mut BTreeMap<T, usize>, item: T) -> usize {
     let next = numbers.len();
     *numbers.entry(item).or_insert(next)

@@ -1,5 +1,7 @@
-//! A migration as the cluster's state holds it, and as the node that runs it does.
-//! `maintenance::migrate` does the work.
+//! The records of a migration: one in the cluster state, and the rest on the node that runs it.
+//!
+//! The SQL text and the role stay out of the cluster state, where they would let any peer run code
+//! as any role. `control::migrations` starts a migration, and `maintenance::migrate` does the work.
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -8,16 +10,16 @@ use super::state::CollectionId;
 use crate::document::key::Span;
 use crate::document::version::{Micros, NodeId};
 
-/// What the cluster's state knows of one.
+/// What the cluster state records about a migration.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Migration {
-    /// The epoch that declared it.
+    /// The job's id, which is the epoch that declared the migration.
     pub job: u64,
     /// A hash of its expression and filter.
     pub text: Uuid,
     pub dry_run: bool,
     pub runner: NodeId,
-    /// Names its [`Assignment`] on the runner.
+    /// Identifies the migration's [`Assignment`] on the node that runs it.
     pub ticket: u64,
     pub status: Status,
 }
@@ -38,7 +40,7 @@ pub enum Status {
     Failed,
 }
 
-/// What only its runner knows.
+/// The details of a migration that only the node which runs it keeps.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Assignment {
     pub ticket: u64,
@@ -46,7 +48,8 @@ pub struct Assignment {
     pub expression: String,
     pub filter: Option<String>,
     pub dry_run: bool,
-    /// Who started it, and those of their settings that an expression's meaning depends on.
+    /// The role that started the migration. `settings` has those of its session's settings that
+    /// affect what an expression means.
     pub role: u32,
     pub settings: Vec<(String, String)>,
 }
@@ -55,14 +58,14 @@ pub struct Assignment {
 pub struct MigrationProgress {
     pub expression: String,
     pub unread: Option<Span>,
-    /// Documents looked at.
+    /// How many documents have been examined.
     pub done: u64,
     pub changed: u64,
     pub errors: u64,
     pub first_error: Option<(Uuid, String)>,
     /// Why the last step failed, if it did.
     pub trouble: Option<String>,
-    /// The time up to which it folds operations, once it has had to.
+    /// The time up to which the migration folds operations, set when it first has to fold any.
     pub folds_until: Option<Micros>,
 }
 
@@ -81,7 +84,8 @@ impl MigrationProgress {
         }
     }
 
-    /// Tokens are spread evenly, so the share of them that is read says how many documents there are.
+    /// Estimates the number of documents from the fraction of the ring that has been read, since
+    /// tokens are spread evenly.
     pub fn total(&self) -> Option<u64> {
         let Some(unread) = self.unread else { return Some(self.done) };
         let share = unread.first.token.abs_diff(i64::MIN) as f64 / u64::MAX as f64;

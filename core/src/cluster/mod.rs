@@ -1,4 +1,8 @@
-//! The cluster as plain data: its nodes, the ring, placement, quorums and the catalog of collections.
+//! The cluster as plain data: its nodes, the ring, placement, quorums and the catalog of
+//! collections.
+//!
+//! Nothing here sends or stores anything: `control` has changes agreed on, and every higher layer
+//! reads the result. This layer may use only `document`.
 
 pub mod acceptor;
 pub mod change;

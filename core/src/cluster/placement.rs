@@ -1,8 +1,9 @@
-//! The replicas of each slot of one collection, and whose answers a level needs of them.
+//! The replicas of each slot of one collection, and which of their answers a consistency level
+//! needs. Coordinators consult this for reads and writes.
 //!
 //! While documents move, a slot has two sets of replicas, the old and the new, and every read and
-//! write must meet its level in each. So it overlaps all that came before the move and all that
-//! comes after, and the move can end either way at any moment.
+//! write must meet its level in each. Such a request overlaps all those from before the move and
+//! all those after it, so the move can finish or be cancelled at any moment.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,24 +18,25 @@ use crate::document::version::NodeId;
 struct Holder {
     node: NodeId,
     dc: String,
-    /// False for one that was removed. It still counts towards the size of a quorum.
+    /// False for a removed node, which still counts towards the size of a quorum.
     is_member: bool,
 }
 
-/// Many slots share their replicas, and whole-collection work reasons about those lists instead of
-/// about slots.
+/// The replicas of every slot. Many slots have the same list of replicas, so work on a whole
+/// collection goes list by list instead of slot by slot.
 #[derive(Debug)]
 pub struct Placement {
-    /// The members among all of a list's sets.
+    /// Each distinct list of replicas: the members that are in any of its `sets`.
     lists: Vec<Vec<NodeId>>,
-    /// For each list, one set, or the old and the new.
+    /// For each list, its one set of replicas, or during a move the old set and the new.
     sets: Vec<Vec<Vec<Holder>>>,
     list_of_slot: Vec<usize>,
     own_dc: String,
 }
 
 impl Placement {
-    /// `stages` is where the copies are, and then where they are moving to, if anywhere.
+    /// `stages` has the current layout and number of copies, followed during a move by the
+    /// target's.
     pub fn new(stages: &[(&Layout, &Copies)], members: &[NodeId], own_dc: &str) -> Self {
         let runs: Vec<_> = stages.iter().map(|(layout, copies)| layout.runs(copies)).collect();
         let mut unplaced: Vec<&[SlotRun]> = runs.iter().map(Vec::as_slice).collect();
@@ -74,7 +76,7 @@ impl Placement {
     fn add(&mut self, mut sets: Vec<Vec<Holder>>) -> usize {
         sets.dedup_by(|new, old| BTreeSet::from_iter(&*new) == BTreeSet::from_iter(&*old));
         if let [old, new] = sets.as_mut_slice() {
-            // Those in both come first, since one answer from them counts twice.
+            // Nodes in both sets come first, since one answer from them counts in both.
             old.sort_by_key(|holder| !new.contains(holder));
             new.sort_by_key(|holder| !old.contains(holder));
         }
@@ -99,7 +101,7 @@ impl Placement {
         &self.lists
     }
 
-    /// The indexes into [`Self::lists`] of those that hold any of `spans`.
+    /// The indexes into [`Self::lists`] of the lists that hold any part of `spans`.
     pub fn lists_holding(&self, spans: impl Iterator<Item = Span>) -> BTreeSet<usize> {
         let mut lists = BTreeSet::new();
         for span in spans {
@@ -121,22 +123,22 @@ impl Placement {
         self.sets[self.list_of_slot[slot]].len() > 1
     }
 
-    /// Whether `node` is a replica however a move ends.
+    /// Whether `node` is a replica of `key` whether a move finishes or is cancelled.
     pub fn stays_on(&self, key: &Key, node: NodeId) -> bool {
         self.sets[self.list_of(key)].iter().all(|set| set.iter().any(|holder| holder.node == node))
     }
 
-    /// Whether every node that held it has been removed.
+    /// Whether every node that held `key` has been removed.
     pub fn is_lost(&self, key: &Key) -> bool {
         self.sets[self.list_of(key)][0].iter().all(|holder| !holder.is_member)
     }
 
-    /// Whether a member holds it once a move has taken effect.
+    /// Whether a member will hold `key` once any move has taken effect.
     pub fn has_heir(&self, key: &Key) -> bool {
         self.sets[self.list_of(key)].last().is_some_and(|set| set.iter().any(|it| it.is_member))
     }
 
-    /// Whether some slot that a member holds now has no heir.
+    /// Whether some slot that a member holds now would be on no member after the move.
     pub fn drops_last_copies(&self) -> bool {
         let is_held = |set: &[Holder]| set.iter().any(|holder| holder.is_member);
         self.sets
@@ -144,14 +146,15 @@ impl Placement {
             .any(|sets| matches!(&sets[..], [old, new] if is_held(old) && !is_held(new)))
     }
 
-    /// All of these must be met. Together they name every replica, so a write goes to all.
+    /// The answers that `level` needs from one list of replicas. Every need must be met. Together
+    /// they name every replica, so a write goes to all.
     pub fn needs(&self, list: usize, level: Level) -> Vec<Need> {
         let mut needs = Vec::new();
         for set in &self.sets[list] {
             let in_dc = |dc: &str| need(level, set.iter().filter(|holder| holder.dc == dc));
             match level {
                 Level::LocalOne | Level::LocalQuorum => needs.push(match in_dc(&self.own_dc) {
-                    // All those here were removed, and asking nobody would find nothing.
+                    // This data centre has no replica left, and asking nobody would find nothing.
                     Need { count: 0, .. } => need(level, set.iter()),
                     local => local,
                 }),
@@ -175,7 +178,9 @@ impl Placement {
     }
 }
 
-/// What only removed nodes held is lost, so the members that are left are enough for any level.
+/// What `level` needs of `holders`. Removed nodes can never answer, and what only they held is
+/// lost, so the count is capped at the members that are left. A level that exceeds all holders
+/// stays unmet.
 fn need<'h>(level: Level, holders: impl Iterator<Item = &'h Holder> + Clone) -> Need {
     let nodes: Vec<NodeId> =
         holders.clone().filter(|holder| holder.is_member).map(|holder| holder.node).collect();

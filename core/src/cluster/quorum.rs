@@ -1,4 +1,7 @@
-//! Consistency levels, and how many answers they need.
+//! Consistency levels, and how many answers each needs.
+//!
+//! Any two quorums of the same replicas must overlap, or a read could miss an acknowledged write.
+//! `placement` turns a level into [`Need`]s, and coordinators wait until those are met.
 
 use std::fmt;
 
@@ -33,7 +36,8 @@ impl Level {
         Level::All,
     ];
 
-    /// May exceed `replicas`: such a request fails rather than promise less than its level says.
+    /// How many of `replicas` must answer. The result may exceed `replicas`: such a request fails
+    /// rather than promise less than its level says.
     pub fn needed(self, replicas: usize) -> usize {
         match self {
             Level::Any => 0,
@@ -86,7 +90,7 @@ impl Levels {
     }
 }
 
-/// Answers from `count` of `nodes`.
+/// A requirement for answers from `count` of `nodes`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Need {
     pub level: Level,
@@ -98,7 +102,7 @@ pub struct Need {
 }
 
 impl Need {
-    /// What is left once the nodes that are `done` have been counted.
+    /// The need that remains once the nodes for which `done` is true have been counted.
     #[must_use]
     pub fn crediting(mut self, done: impl Fn(NodeId) -> bool) -> Need {
         let before = self.nodes.len();

@@ -1,4 +1,8 @@
 //! References from documents to their parents, and what is to happen when a parent is gone.
+//!
+//! A rule must never change a field on which the child's id depends, or the document would no
+//! longer match its id. `control::references` declares the rules, and `maintenance::sweep` applies
+//! them.
 
 pub mod json_path;
 
@@ -72,16 +76,16 @@ impl Action {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Reference {
-    /// The epoch that declared it.
+    /// The epoch that declared the reference.
     pub id: u64,
-    /// Its origin.
+    /// The parent collection's origin, which stays the same when it is truncated.
     pub parent: CollectionId,
     pub link: ParentLink,
     pub action: Action,
     pub grace: Micros,
-    /// For a parent that was never seen. With none, that is only reported.
+    /// The grace period for a parent that was never seen. If None, such a parent is only reported.
     pub missing_grace: Option<Micros>,
-    /// For each top-level field of the child, where in the parent its value is.
+    /// For each copied top-level field of the child, the path of its value in the parent.
     pub copy: BTreeMap<String, Path>,
 }
 
@@ -93,7 +97,8 @@ impl Reference {
             && self.check(&Identity::default(), &[]).is_ok()
     }
 
-    /// Whether it can apply to a collection with this identity and these other references.
+    /// Checks that this rule can apply to a collection with this identity and these other
+    /// references.
     pub fn check(&self, child: &Identity, others: &[Reference]) -> Result<(), ReferenceError> {
         let json_path = &self.link.json_path;
         match self.action {
@@ -134,7 +139,8 @@ impl Reference {
     }
 }
 
-/// How a document names its parents. Indexes are built on this, so what it gives is frozen.
+/// How a document names its parents. Indexes store the ids that this derives, so the derivation
+/// must never change.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ParentLink {
     #[serde(rename = "trail")]
@@ -143,11 +149,11 @@ pub struct ParentLink {
     pub parent: Identity,
 }
 
-/// One value in a child.
+/// One value that a child has at a reference's path.
 pub struct Mention<'d> {
-    /// As JSON.
+    /// The value's JSON text.
     pub value: &'d str,
-    /// The parents that it may mean. None if it cannot be a reference.
+    /// The ids of the parents that the value may mean. Empty if it cannot be a reference.
     pub ids: Vec<Uuid>,
 }
 

@@ -6,7 +6,8 @@
 //! nodes clockwise, which lets one ring serve collections with any number of copies.
 //!
 //! Owners are chosen, not hashed: with a few dozen slots a node, chance would leave the fullest
-//! node far above the mean. The `balance` module makes that choice.
+//! node far above the mean. The `balance` module makes that choice. Other code reaches the ring
+//! through `layout`, which maps its indexes to nodes.
 
 mod balance;
 mod draft;
@@ -24,7 +25,7 @@ use crate::document::token::SLOTS;
 pub use self::spread::Seat;
 pub(crate) use self::spread::Spread;
 
-/// The owner of each slot, as an index into the member list. Every node owns at least one slot.
+/// The owner of each slot, as an index into the layout's nodes. Every node owns at least one slot.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize)]
 #[serde(try_from = "UncheckedRing")]
 pub struct Ring {
@@ -42,9 +43,9 @@ impl Ring {
         usize::from(self.owners.iter().copied().fold(0, u16::max)) + 1
     }
 
-    /// This ring with one more node, whose index is `self.nodes()`. It takes the slots that
-    /// balance the ring best, copies and zones included, and no other slot changes owner. `seats` has
-    /// each node's, the new one's last.
+    /// This ring with one more node, whose index is `self.nodes()`. The new node takes the slots
+    /// that balance the ring best, copies and zones included, and no other slot changes owner.
+    /// `seats` has one entry for each node, with the new node last.
     ///
     /// # Panics
     ///
@@ -54,8 +55,8 @@ impl Ring {
         balance::add_node(self, seats)
     }
 
-    /// This ring with the node's slots given to the others. Those after it move down by one index, and
-    /// no other slot changes owner. `seats` still has the node's own.
+    /// This ring with the node's slots given to the others. Later nodes move down by one index, and
+    /// no other slot changes owner. `seats` still includes the node that goes.
     pub fn without_node(&self, node: u16, seats: &[Seat]) -> Ring {
         assert!(self.nodes() > 1, "a ring needs a node");
         balance::remove_node(self, node, seats)
@@ -66,8 +67,8 @@ impl Ring {
         self.distinct_owners(slot, self.nodes())
     }
 
-    /// Each run of slots that has one owner, in order, with what `choose` makes of the first `count`
-    /// distinct owners clockwise from there.
+    /// Each run of slots that has one owner, in order, with what `choose` makes of the first
+    /// `count` distinct owners clockwise from there.
     pub fn runs(&self, count: usize, mut choose: impl FnMut(&[u16]) -> Vec<u16>) -> Vec<SlotRun> {
         // A walk from each run would be quadratic. So walk once, from slot 0, and derive each order
         // from the one after it.
@@ -111,7 +112,7 @@ impl SlotRun {
     }
 }
 
-/// If `owner` is new to `order`, the last node makes room.
+/// Moves `owner` to the front of `order`. If it was not in `order`, the last node drops out.
 fn put_first(order: &mut [u16], owner: u16) {
     let Some(last) = order.len().checked_sub(1) else { return };
     let place = order.iter().position(|&node| node == owner).unwrap_or(last);
@@ -119,10 +120,12 @@ fn put_first(order: &mut [u16], owner: u16) {
     order[0] = owner;
 }
 
-/// Every state that is sent has a ring or two, and most of its bytes are theirs.
+/// Written by hand for speed: every state that is sent has a ring or two, which are most of its
+/// bytes.
 impl Serialize for Ring {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        // Postcard writes a number below 128 as that one byte, so this gives the same, at one stroke.
+        // Postcard writes a number below 128 as that one byte, so a byte string has the same
+        // encoding and is written in one step.
         let is_bytes = !serializer.is_human_readable() && self.nodes() <= 128;
         let mut ring = serializer.serialize_struct("Ring", 1)?;
         if is_bytes {

@@ -1,4 +1,8 @@
-//! The cluster's state: one value that holds members, ring and collections, numbered by an epoch.
+//! The cluster state: one value that holds members, ring and collections, numbered by an epoch.
+//!
+//! `control::agree` chooses one state for each epoch, and nearly every layer reads it. A successor
+//! must come from [`State::next`], which raises `placement_epoch` whenever documents may belong
+//! elsewhere. Replicas rely on that number to refuse requests that were routed by an old placement.
 
 mod collection;
 mod rights;
@@ -25,7 +29,8 @@ use crate::document::version::NodeId;
 
 pub const MAX_MEMBERS: usize = 1000;
 pub const MAX_REPLICAS: usize = 32;
-/// Of users. Each declaration rewrites the whole state, and each process keeps a copy of it.
+/// Counts only users' collections. It is limited because each declaration rewrites the whole state,
+/// and each process keeps a copy of it.
 pub const MAX_COLLECTIONS: usize = 2500;
 
 /// Where a node is dialled. It holds no secret.
@@ -36,7 +41,7 @@ pub struct Address {
     pub dbname: String,
 }
 
-/// As a libpq connection string.
+/// Prints the address as a libpq connection string.
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let quoted = |value: &str| {
@@ -54,21 +59,21 @@ impl fmt::Display for Address {
 pub struct Member {
     pub id: NodeId,
     pub name: String,
-    /// Only a cluster of one can do without.
+    /// Only the node of a cluster of one may have no address.
     pub address: Option<Address>,
     pub site: Site,
 }
 
-/// `stored` gives it its bytes on a disk, and `protocol` those in a message.
+/// The cluster state at one epoch. `stored` encodes it for the disk, and `protocol` for messages.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct State {
     pub level: FeatureLevel,
     pub id: Uuid,
-    /// That of the cluster out of which this one was forced.
+    /// The id of the cluster out of which this one was forced, if any.
     pub former_id: Option<Uuid>,
     pub epoch: u64,
-    /// The last epoch that changed where writes must go. Requests are refused by this one, so that
-    /// creating a collection disturbs no write in flight.
+    /// The last epoch that changed where writes must go. Replicas check writes against this rather
+    /// than `epoch`, so that creating a collection disturbs no write in flight.
     pub placement_epoch: u64,
     /// Ids are random and never used again, so a node that is not here is shut out for good.
     pub members: Vec<Member>,
@@ -102,7 +107,7 @@ impl State {
         }
     }
 
-    /// The next epoch, with `change` made.
+    /// The state of the next epoch, with `change` applied.
     #[must_use]
     pub fn next(&self, change: impl FnOnce(&mut State)) -> State {
         let mut next = State { epoch: self.epoch + 1, ..self.clone() };
@@ -137,15 +142,15 @@ impl State {
         self.members.len() == 1
     }
 
-    /// Whether nothing has happened since this node took an identity of its own. A node that rejoins
-    /// is in such a state until it is admitted.
+    /// Whether nothing has happened since this node took an identity of its own. A node that
+    /// rejoins is in such a state until it is admitted.
     pub fn is_blank(&self) -> bool {
         self.epoch == self.placement_epoch
             && self.collections.is_empty()
             && self.first_member().address.is_none()
     }
 
-    /// The oldest. It carries out the work that needs every member anyway.
+    /// The oldest member. It carries out the work that needs every member anyway.
     pub fn first_member(&self) -> &Member {
         &self.members[0]
     }
@@ -171,7 +176,7 @@ impl State {
         has_room.then_some(()).ok_or(Error::TooManyCollections(MAX_COLLECTIONS))
     }
 
-    /// A misspelt data centre would silently get no copy.
+    /// Refuses a data centre that has no member, since a misspelt name would silently get no copy.
     pub fn check_copies(&self, copies: &Copies) -> Result<(), MembershipError> {
         let Copies::PerDc(counts) = copies else { return Ok(()) };
         let unknown =
@@ -198,7 +203,7 @@ impl State {
         self.member(id).map_or("this node", |member| &member.name)
     }
 
-    /// For messages.
+    /// Names the nodes for a message, as in `nodes "a", "b"`.
     pub fn list(&self, nodes: &[NodeId]) -> String {
         let names: Vec<_> =
             nodes.iter().map(|&node| format!("\"{}\"", self.name_of(node))).collect();
@@ -215,7 +220,7 @@ impl State {
         self.collections.iter().find(|c| c.id == id).ok_or(Error::CollectionDropped)
     }
 
-    /// For messages.
+    /// Names the collection for a message.
     pub fn describe(&self, id: CollectionId) -> String {
         self.collection(id).map_or("a collection".into(), |c| format!("collection \"{}\"", c.name))
     }
@@ -232,7 +237,8 @@ impl State {
         self.collections.iter().find(|c| c.origin == origin).ok_or(Error::CollectionDropped)
     }
 
-    /// A collection has the sweeper's hidden collections from its first reference on, and its votes from the start.
+    /// The id of one of a collection's hidden collections. The sweeper's exist from the
+    /// collection's first reference on, and the votes from the start.
     pub fn hidden(&self, kind: HiddenKind, origin: CollectionId) -> Option<CollectionId> {
         self.collections.iter().find(|c| c.hidden == Some((kind, origin))).map(|c| c.id)
     }

@@ -1,6 +1,7 @@
-//! The GC watermark as the cluster's state holds it: a round and a time, neither of which goes back.
+//! The GC watermark as the cluster state holds it: a round and a time, neither of which goes back.
 //!
-//! Replicas refuse writes that it has passed. `maintenance::watermark` moves it, and says why that is safe.
+//! Replicas refuse writes from two or more rounds ago, which could bring back a purged document.
+//! `maintenance::watermark` advances the watermark, and says why that is safe.
 
 use serde::{Deserialize, Serialize};
 

@@ -1,4 +1,7 @@
 //! A path through objects and arrays, such as `items[].product`, and edits along it.
+//!
+//! The sweeper uses it to find a child's references, to cut out the dangling ones, and to put those
+//! back on an undo. Values off the path are copied as text, so an edit never alters them.
 
 use std::fmt;
 
@@ -8,7 +11,7 @@ use super::{Action, ReferenceError};
 use crate::document::identity::Path;
 use crate::document::json::{Json, elements_of, fields_of};
 
-/// Bounds the recursion here.
+/// Bounds the depth to which the edits in this file recurse.
 const MOST_STEPS: usize = 32;
 const LONGEST_TEXT: usize = 1000;
 
@@ -54,7 +57,7 @@ impl JsonPath {
         self.0.len() <= MOST_STEPS && matches!(self.0.first(), Some(PathSegment::Field(_)))
     }
 
-    /// The top-level field in which it lies.
+    /// The top-level field at which the path starts.
     pub fn field(&self) -> &str {
         if let Some(PathSegment::Field(name)) = self.0.first() { name } else { "" }
     }
@@ -67,13 +70,13 @@ impl JsonPath {
         self.0.last() == Some(&PathSegment::Each)
     }
 
-    /// Whether `path` is this, or lies inside it.
+    /// Whether `path` is this path, or lies inside it.
     pub fn holds(&self, path: &Path) -> bool {
         path.0.iter().cloned().map(PathSegment::Field).collect::<Vec<_>>().starts_with(&self.0)
     }
 
-    /// The text of each value that it leads to, with true, and with false each that stands where it
-    /// wants an object or an array. A null is no value.
+    /// The text of each value that the path leads to, paired with true. A value that stands where
+    /// the path expects an object or an array is paired with false. Nulls are left out.
     pub fn values<'d>(&self, document: &'d Json) -> Vec<(&'d str, bool)> {
         let (mut reached, mut misfits) = (vec![document.as_str()], Vec::new());
         for step in &self.0 {
@@ -92,14 +95,15 @@ impl JsonPath {
         reached.into_iter().map(|json| (json, true)).chain(misfits).collect()
     }
 
-    /// The document without the values that `is_doomed`: less their fields for `Unset`, and for `Pull`
-    /// less the innermost array elements that hold them.
+    /// The document without the values for which `is_doomed` is true. `Unset` removes their fields,
+    /// and `Pull` removes the innermost array elements that hold them.
     pub fn cut(&self, document: &Json, action: Action, is_doomed: &dyn Fn(&str) -> bool) -> Json {
         let cutter = Cutter { pulls: action == Action::Pull, is_doomed };
         as_document(cutter.cut(document.as_str(), &self.0))
     }
 
-    /// `current` with what [`Self::cut`] took out of `before`, wherever there still is a place for it.
+    /// `current` with what [`Self::cut`] took out of `before`, wherever there still is a place for
+    /// it.
     pub fn put_back(
         &self,
         current: &Json,
@@ -150,7 +154,7 @@ impl Cutter<'_> {
         Some(json.into())
     }
 
-    /// None if `current` no longer has the shape for it.
+    /// `current` with the cut values restored, or None if it no longer has a place for them.
     fn put_back(&self, current: &str, before: &str, steps: &[PathSegment]) -> Option<String> {
         match steps.split_first()? {
             (PathSegment::Field(name), rest) => {
@@ -167,7 +171,7 @@ impl Cutter<'_> {
                 if self.pulls && !rest.contains(&PathSegment::Each) {
                     return Some(self.with_pulled(&now, &was, rest));
                 }
-                // Elements have no names, so they can be paired only while none has come or gone.
+                // Elements can be paired only by position, so the length must be unchanged.
                 let restored = |(now, was): (&&str, &&str)| {
                     self.put_back(now, was, rest).unwrap_or(now.to_string())
                 };
@@ -176,7 +180,7 @@ impl Cutter<'_> {
         }
     }
 
-    /// Each element that was pulled goes back to its old position, or as near as there is.
+    /// The array `now`, with each pulled element back at its old position, or as near as possible.
     fn with_pulled(&self, now: &[&str], was: &[&str], rest: &[PathSegment]) -> String {
         let present: std::collections::BTreeSet<_> = now.iter().collect();
         let (mut merged, mut now) = (Vec::new(), now.iter());

@@ -1,15 +1,17 @@
-//! Chooses the slots that a joining node takes, and who gets those of a node that goes.
+//! Chooses the slots that a joining node takes, and who gets the slots of a node that goes.
+//! [`Ring`] calls this when a node is added or removed.
 //!
-//! The ring is cut into equal arcs, and the new node takes one run of slots in each. Arc by arc, the
-//! run moves to where it leaves the least [`RingDraft::cost`]. Then single slots at the ends of runs
-//! change hands wherever that lowers it further.
+//! The ring is cut into equal arcs, and the new node takes one run of slots in each. Arc by arc,
+//! the run moves to where it leaves the least [`RingDraft::cost`]. Then single slots at the ends of
+//! runs change hands wherever that lowers it further.
 //!
 //! Runs matter where there are zones. A node that loses a lone slot to another zone hands its own
-//! zone's copy on to a neighbour, which moves data between two nodes that were both there before. One
-//! that loses the front of a run still comes next, and keeps that copy. A cluster without zones gets
-//! runs too, since its next node may bring one.
+//! zone's copy on to a neighbour, which moves data between two nodes that were both there before. A
+//! node that loses the front of a run still comes next clockwise, and keeps that copy. A cluster
+//! without zones gets runs too, since its next node may add a zone.
 //!
-//! All of it is in integers, and ties go by slot order, so every machine computes the same ring.
+//! All arithmetic is in integers, and ties go by slot order, so every machine computes the same
+//! ring.
 
 use std::mem;
 
@@ -17,7 +19,8 @@ use super::draft::{NEGLIGIBLE_COST, RingDraft};
 use super::{Ring, Seat};
 use crate::document::token::SLOTS;
 
-/// Fewer leave too little choice for an even load, and more leave too few slots within runs.
+/// The most runs that a new node takes. Fewer leave too little choice for an even load, and more
+/// leave too few slots inside runs.
 const MOST_RUNS: usize = 96;
 
 /// A run is tried at this many places in each stretch of its own length.
@@ -27,11 +30,11 @@ const TRIALS_PER_LENGTH: usize = 3;
 const MOST_PASSES_OVER_RUNS: usize = 6;
 const MOST_PASSES_OVER_SLOTS: usize = 30;
 
-/// A pass that saves less than one part in this many is the last.
+/// A pass that lowers the cost by less than one part in this many is the last.
 const SETTLED: i128 = 256;
 
-/// Odd, so that steps of this many slots reach them all, and far from any simple fraction of the
-/// ring, so that what a pass repairs early is not all in one place.
+/// The step by which a pass visits slots. It is odd, so that it reaches every slot, and far from
+/// any simple fraction of the ring, so that a pass's early changes are not all in one place.
 const STRIDE: usize = 1567;
 
 pub(super) fn add_node(old: &Ring, seats: &[Seat]) -> Ring {
@@ -73,15 +76,16 @@ pub(super) fn add_node(old: &Ring, seats: &[Seat]) -> Ring {
     draft.into_ring()
 }
 
-/// All but the first of each node, which must not be left with none.
+/// The slots that a new node may take: all but each node's first, since every node must keep one.
 fn spare_slots(ring: &Ring) -> Vec<usize> {
     let mut has_one = vec![false; ring.nodes()];
     let is_spare = |&slot: &usize| mem::replace(&mut has_one[usize::from(ring.owners[slot])], true);
     (0..SLOTS).filter(is_spare).collect()
 }
 
-/// Each of its runs goes first to the node with the fewest slots for its weight, and then, pass by
-/// pass, to whichever leaves the least cost. The slots at their ends follow likewise.
+/// Gives each run of the node's slots first to the node with the fewest slots for its weight, and
+/// then, pass by pass, to whichever leaves the least cost. Single slots at the ends of runs follow
+/// likewise.
 pub(super) fn remove_node(old: &Ring, node: u16, old_seats: &[Seat]) -> Ring {
     let mut seats = old_seats.to_vec();
     seats.remove(node.into());

@@ -1,9 +1,11 @@
-//! A ring under change, with its cost kept current so that a trial is cheap.
+//! A ring that `balance` is editing, with its cost kept current so that trying a change is cheap.
+//! The holders that are updated incrementally must equal a fresh computation, which `into_ring`
+//! asserts.
 //!
-//! The cost counts how far each node's load is from its due, and how much moves that need not. Both
-//! are taken as fractions, and to the fourth power, so that the worst outweighs many small ones. It is
-//! summed over every number of copies up to [`MAX_COPIES`], because a ring that is even for one can be
-//! uneven for another.
+//! The cost measures how far each node's load is from its fair share (its due), and how much data
+//! moves needlessly. Both are taken as fractions, and to the fourth power, so that the worst error
+//! outweighs many small ones. The cost is summed over every number of copies up to [`MAX_COPIES`],
+//! because a ring that is even for one number can be uneven for another.
 
 use std::{array, iter, mem};
 
@@ -13,21 +15,21 @@ use crate::document::token::SLOTS;
 /// Enough for three copies in each of two data centres.
 const MAX_COPIES: usize = 6;
 
-/// The fraction 1. Any finer, and a sum of fourth powers could overflow.
+/// The fraction 1 in fixed point. With a finer scale, a sum of fourth powers could overflow.
 const WHOLE: i64 = 1 << 16;
 
 /// A needless move is paid for once and an uneven load for good, so a load that is 1% off costs as
-/// much as moving this many percent too much.
+/// much as moving this many percent more data than necessary.
 const MOVES_PER_LOAD: i64 = 2;
 
-/// That of a single node which is 1% off its due.
+/// The cost of a single node whose load is 1% off its due.
 pub(super) const NEGLIGIBLE_COST: i128 = cost_of(WHOLE / 100);
 
 const fn cost_of(fraction: i64) -> i128 {
     ((fraction * fraction) as i128).pow(2)
 }
 
-/// Fills a list where there is no node, or one that has gone.
+/// Fills a place in a list for which there is no node, or whose node has gone.
 const NOBODY: u16 = u16::MAX;
 
 type List = [u16; MAX_COPIES];
@@ -44,14 +46,14 @@ pub(super) struct RingDraft<'a> {
     trial: Trial,
 }
 
-/// A change that is on the ring, and not yet in the tallies. Most are undone at once.
+/// A change that is applied to the ring, but not yet to the tallies. Most are undone at once.
 #[derive(Default)]
 struct Trial {
-    /// What it replaced, by slot.
+    /// The owners that the change replaced, by slot. `holders` has the replaced holders.
     owners: Vec<(usize, u16)>,
     holders: Vec<(usize, Holders)>,
-    /// For each node, the slots that it gains at each rank. It holds those in every collection with
-    /// more copies than that.
+    /// For each node, how many slots it gains at each rank. It holds those slots in every
+    /// collection with more copies than that rank.
     gains: Vec<[i32; MAX_COPIES]>,
     /// Every node that gains or loses, some of them twice.
     touched: Vec<u16>,
@@ -121,7 +123,8 @@ impl<'a> RingDraft<'a> {
         [slot + SLOTS - 1, slot + 1].into_iter().any(|next| self.owner(next) != self.owner(slot))
     }
 
-    /// `run` has one owner, which keeps it if it has no other slot.
+    /// Gives `run` to `node` if that lowers the cost. `run` must have one owner, which keeps it if
+    /// it has no other slot.
     pub fn give_if_better(&mut self, run: &[usize], node: u16) {
         let owner = self.owner(run[0]);
         let owned = self.tallies[0].loads[usize::from(owner)].held;
@@ -131,7 +134,7 @@ impl<'a> RingDraft<'a> {
         }
     }
 
-    /// Here and below, `slots` ascend.
+    /// Changes the owners of `slots`, which must ascend, here and in the methods below.
     pub fn assign(&mut self, slots: &[usize], owner_of: impl Fn(usize) -> u16) {
         self.begin_trial(slots, owner_of);
         self.keep_trial();
@@ -164,8 +167,8 @@ impl<'a> RingDraft<'a> {
             self.trial.owners.push((slot, old));
         }
         let (first, last) = (slots[0], slots[slots.len() - 1]);
-        // Each list follows from the next one's, so the change spreads anticlockwise, and no
-        // further than the first list beyond these slots that it leaves as it was.
+        // A slot's holders follow from the next slot's, so the change spreads anticlockwise. It
+        // stops at the first slot beyond `slots` whose holders stay the same.
         for step in 0.. {
             let slot = (last + SLOTS - step % SLOTS) % SLOTS;
             let next = self.holders[(slot + 1) % SLOTS];
@@ -180,13 +183,13 @@ impl<'a> RingDraft<'a> {
         }
     }
 
-    /// Counts a slot's holders in, in the place of `old`.
+    /// Records in the trial that a slot's holders have changed from `old` to the current ones.
     fn recount(&mut self, slot: usize, old: &List) {
         let (new, before, trial) =
             (&self.holders[slot].ranked, &self.before[slot], &mut self.trial);
         for rank in (0..MAX_COPIES).filter(|&rank| old[rank] != new[rank]) {
             for (node, change) in [(old[rank], -1), (new[rank], 1)] {
-                // `NOBODY` has none.
+                // `NOBODY` has no entry in `gains`.
                 let Some(gains) = trial.gains.get_mut(usize::from(node)) else { continue };
                 if *gains == [0; MAX_COPIES] {
                     trial.touched.push(node);
@@ -203,7 +206,8 @@ impl<'a> RingDraft<'a> {
 }
 
 impl Trial {
-    /// Shows each tally's number, a node, and what it gains there. Returns each tally's needless moves.
+    /// Empties the trial, calling `visit` with a tally's index, a node, and the slots that the node
+    /// gains in that tally. Returns the change in each tally's needless moves.
     fn drain(&mut self, mut visit: impl FnMut(usize, usize, i64)) -> [i64; MAX_COPIES] {
         for node in self.touched.drain(..).map(usize::from) {
             let mut gain = 0;
@@ -226,7 +230,7 @@ impl Trial {
 #[derive(Clone, Copy, PartialEq)]
 struct Holders {
     clockwise: List,
-    /// With fewer copies, the first so many.
+    /// In order of rank. A collection with n copies uses the first n.
     ranked: List,
 }
 
@@ -249,7 +253,8 @@ impl Holders {
         Holders { clockwise, ranked }
     }
 
-    /// Those of the slot before. A node that is put in front brings no other in, so no other is needed.
+    /// The holders of the previous slot, which `owner` owns. Putting a node in front never brings
+    /// in a node that was not a holder, so the rest of the ring need not be read.
     fn preceded_by(self, owner: u16, spread: &mut Spread) -> Holders {
         if self.clockwise[0] == owner {
             return self;
@@ -272,7 +277,7 @@ fn ranked_holders(ring: &Ring, seats: &[Seat]) -> Vec<List> {
     holders.iter().map(|holders| holders.ranked).collect()
 }
 
-/// How a collection with some number of copies fares, in slots.
+/// The loads and moves of a collection with one particular number of copies, counted in slots.
 struct CopyCounts {
     loads: Vec<Load>,
     /// The sum of the loads' costs.
@@ -295,9 +300,9 @@ impl CopyCounts {
         self.loads[node].held += gain;
     }
 
-    /// Its cost, if it had this much more of each.
+    /// The cost, if `imbalance` and `needless_moves` were added to the current values.
     fn cost_with(&self, imbalance: i128, needless_moves: i64) -> i128 {
-        // Below zero if there are no longer nodes enough for so many copies.
+        // The sum is negative if too few nodes are left for this many copies.
         let needless =
             (self.needless_moves + needless_moves).max(0) * WHOLE / self.must_move.max(1);
         self.imbalance + imbalance + cost_of(needless / MOVES_PER_LOAD)
@@ -307,7 +312,7 @@ impl CopyCounts {
 struct Load {
     held: i64,
     due: i64,
-    /// As a fraction of `due`.
+    /// One slot as a fraction of `due`.
     one_slot: i64,
 }
 

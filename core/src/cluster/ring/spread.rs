@@ -1,12 +1,15 @@
-//! The order in which nodes get a slot's copies, and how many each is due under that rule.
+//! The order in which nodes get a slot's copies, and how many slots each is due under that rule.
+//!
+//! The order spreads copies over zones and data centres. `layout` picks replicas by it, so changing
+//! it would send requests to nodes that lack the data. `draft` balances the ring against the dues.
 
 use std::collections::BTreeMap;
 use std::iter;
 
 use crate::document::token::SLOTS;
 
-/// Where a node stands. Data centres and zones have small numbers, and no zone's recurs in another
-/// data centre.
+/// A node's location and weight. Data centres and zones have small numbers, and zones in different
+/// data centres never share a number.
 #[derive(Clone, Copy, Debug)]
 pub struct Seat {
     pub dc: usize,
@@ -14,11 +17,12 @@ pub struct Seat {
     pub weight: u32,
 }
 
-/// Ranks nodes for a slot's copies. It keeps its buffers, since balancing asks it millions of times.
+/// Ranks nodes for a slot's copies. It keeps its buffers, since balancing asks it millions of
+/// times.
 pub(crate) struct Spread<'a> {
     seats: &'a [Seat],
     in_zone: Vec<u16>,
-    /// For each data centre, how many of its nodes have come in each turn.
+    /// For each data centre, how many of its nodes have been ranked in each turn of [`Self::rank`].
     in_dc: Vec<Vec<u16>>,
     keys: Vec<[u16; 4]>,
 }
@@ -31,13 +35,13 @@ impl<'a> Spread<'a> {
         Spread { seats, in_zone: vec![0; count(|seat| seat.zone)], in_dc, keys: Vec::new() }
     }
 
-    /// If so, the ranking is the clockwise order itself.
+    /// Whether all nodes are in one zone, in which case the ranking is the clockwise order itself.
     pub fn has_one_zone(&self) -> bool {
         self.in_zone.len() == 1
     }
 
-    /// The first node of each zone, then the second of each, and so on. Within such a turn, data
-    /// centres take turns likewise. Otherwise the order stays clockwise.
+    /// Ranks the nodes in turns: the first node of each zone, then the second of each, and so on.
+    /// Within a turn, data centres alternate likewise. Otherwise the order stays clockwise.
     pub fn rank(&mut self, clockwise: &[u16]) -> impl Iterator<Item = u16> {
         self.keys.clear();
         for (position, &node) in (0..).zip(clockwise) {
@@ -56,8 +60,9 @@ impl<'a> Spread<'a> {
         self.keys.iter().map(|&[.., node]| node)
     }
 
-    /// How many slots each node should hold with this many copies: in proportion to its weight, as far
-    /// as the ranking allows. A zone that gets one copy of everything has that to share, whatever its size.
+    /// How many slots each node should hold with this many copies: in proportion to its weight, as
+    /// far as the ranking allows. If a zone gets one copy of every slot, its nodes share that copy,
+    /// however many they are.
     pub(super) fn dues(&mut self, copies: usize) -> Vec<i64> {
         let all: Vec<u16> = (0..self.seats.len() as u16).collect();
         let (seats, mut dues) = (self.seats, vec![0; all.len()]);
@@ -94,7 +99,8 @@ impl<'a> Spread<'a> {
         iter::zip(shares(due, &claims), groups.into_values()).collect()
     }
 
-    /// A group gets the fewest of a slot's copies when it comes last clockwise, and the most when first.
+    /// A group's weight, and the limits on the slots that it can hold. It gets the fewest of a
+    /// slot's copies when it comes last clockwise, and the most when it comes first.
     fn claim(&mut self, group: &[u16], copies: usize) -> CopyClaim {
         let weight =
             group.iter().map(|&node| i64::from(self.seats[usize::from(node)].weight)).sum();

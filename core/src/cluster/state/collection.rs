@@ -1,6 +1,7 @@
-//! A collection as the cluster's state holds it: its name, definition, indexes and grants.
+//! A collection as the cluster state holds it: its name, definition, indexes and grants.
 //!
-//! These types are stored, sent and dumped, so their fields keep their order and their names.
+//! Declarations in `control` edit these types. They are stored, sent and dumped, so changing the
+//! order or the names of their fields would make existing data unreadable.
 
 use std::fmt;
 
@@ -23,7 +24,7 @@ pub struct CollectionName {
 }
 
 impl CollectionName {
-    /// Postgres's schemas, temporary ones included, and our own.
+    /// Whether the schema is one of Postgres's, temporary ones included, or one of pg_ring's own.
     pub fn is_reserved(&self) -> bool {
         self.schema.starts_with("pg_")
             || ["information_schema", "ring", "ring_store"].contains(&self.schema.as_str())
@@ -39,7 +40,8 @@ impl fmt::Display for CollectionName {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Collection {
     pub id: CollectionId,
-    /// The id that it was created with. Truncating gives it a new id, and keeps its foreign table.
+    /// The id that the collection was created with. Truncating gives it a new `id`, but keeps its
+    /// origin and its foreign table.
     pub origin: CollectionId,
     pub name: CollectionName,
     /// A role's name, since role ids differ between servers.
@@ -53,7 +55,8 @@ pub struct Collection {
     pub is_sweep_paused: bool,
     /// In the order in which they were started.
     pub migrations: Vec<Migration>,
-    /// Set if this is no user's collection, but our own records about the one with that origin.
+    /// Set for a hidden collection, which holds pg_ring's own records about the user's collection
+    /// with that origin.
     #[serde(rename = "ledger")]
     pub hidden: Option<(HiddenKind, CollectionId)>,
 }
@@ -81,30 +84,31 @@ impl Collection {
         }
     }
 
-    /// The origin of the user's collection that this is, or is about.
+    /// The collection's origin, or for a hidden collection the origin of the one that it is about.
     pub fn subject(&self) -> CollectionId {
         self.hidden.map_or(self.origin, |(_, origin)| origin)
     }
 }
 
-/// A hidden collection is stored, repaired and purged like any collection, and has no foreign table.
+/// A hidden collection is stored, repaired and purged like any collection, and has no foreign
+/// table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum HiddenKind {
     Notes,
     Log,
-    /// Those of `put_if`.
+    /// The Paxos votes of `put_if`.
     Votes,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Index {
-    /// The epoch that declared it, which is also the id of the job that builds it.
+    /// The epoch that declared the index, which is also the id of the job that builds it.
     pub job: u64,
     pub name: String,
     pub definition: IndexDefinition,
 }
 
-/// As Postgres prints it.
+/// An index's definition as Postgres prints it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct IndexDefinition {
     /// From `USING` up to any `WHERE`.
@@ -112,7 +116,8 @@ pub struct IndexDefinition {
     pub predicate: Option<String>,
 }
 
-/// The latest word on one privilege of one role. A revocation stays, for nodes that were away.
+/// The latest grant or revocation of one privilege for one role. A revocation is kept, so that a
+/// node which was away still applies it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Grant {
     pub role: String,
@@ -126,19 +131,20 @@ impl Grant {
     pub const PRIVILEGES: [&str; 5] = ["SELECT", "INSERT", "UPDATE", "DELETE", "TRUNCATE"];
 }
 
-/// What `create_collection` was told.
+/// The options given to `create_collection`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Definition {
     pub copies: Copies,
     pub identity: Identity,
     pub on_duplicate: OnDuplicate,
-    /// For a put that gives none of its own.
+    /// The time to live for a put that gives none of its own.
     pub ttl: Option<Micros>,
 }
 
 impl Definition {
-    /// `expires_at` as a reader sees it. Where writing NULL means the default, never must read as
-    /// something else, or a row that is copied out and in again would begin to expire.
+    /// `expires_at` as a reader sees it. In a collection with a TTL, writing NULL means that TTL.
+    /// So a document that never expires must read as [`NEVER`] rather than NULL, or copying it out
+    /// and in again would make it expire.
     pub fn shown_expiry(&self, at: Option<Micros>) -> Option<Micros> {
         at.or(self.ttl.map(|_| NEVER))
     }

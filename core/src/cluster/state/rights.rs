@@ -1,9 +1,12 @@
-//! Who owns a collection and who may use it, as the cluster's state keeps that.
+//! Who owns a collection and who may use it, as the cluster state records that.
+//! `control::declarations` writes these rights, and the extension applies them to the foreign
+//! table.
 //!
 //! The stored format knows five privileges, and a node of 0.1.0 refuses a state with any other. So
 //! each further one is stored as a revocation from a role that cannot exist, which such a node
-//! ignores: Postgres reserves the names that begin with `pg_`. Where a name leaves no room for that
-//! prefix, its hash stands in for it, and an ordinary entry has the name in full.
+//! ignores: the role's name gets a prefix that begins with `pg_`, which Postgres reserves. Where a
+//! name is too long for the prefix, its hash is used instead, and an ordinary entry has the full
+//! name.
 
 use std::collections::BTreeSet;
 
@@ -12,11 +15,12 @@ use sha2::{Digest, Sha256};
 use super::{Collection, Grant};
 
 const LONGEST_NAME: usize = 63;
-/// Before the role's name: if the privilege is revoked, and if it is granted.
+/// The prefixes for a role's name: the first if the privilege is revoked, the second if granted.
 const BY_NAME: [&str; 2] = ["pg_-", "pg_+"];
-/// The same, before the hash of the name.
+/// The same prefixes for the hash of a name.
 const BY_HASH: [&str; 2] = ["pg_#-", "pg_#+"];
-/// The epoch of a revocation that is stored only for its role's name. No state has it.
+/// The epoch of a revocation that is stored only to record a role's full name. No state has epoch
+/// 0.
 const NAME_ONLY: u64 = 0;
 /// Each further privilege, and the one under which it is stored.
 const CARRIERS: [(&str, &str); 5] = [
@@ -30,15 +34,18 @@ const CARRIERS: [(&str, &str); 5] = [
 impl Grant {
     /// With [`Grant::PRIVILEGES`], all that Postgres has for a table.
     pub const FURTHER_PRIVILEGES: [&str; 3] = ["REFERENCES", "TRIGGER", "MAINTAIN"];
-    /// Whether the role is to get `USAGE` on the schema with its privileges. Unless revoked, it is.
+    /// Whether the role is to get `USAGE` on the schema along with its privileges. It does unless
+    /// this is revoked.
     pub const USAGE: &str = "USAGE";
-    /// Says that the collection has changed hands. It names no role: [`Collection::owner`] does.
+    /// Records that the collection's owner has changed. The entry names no role: the new owner is
+    /// [`Collection::owner`].
     pub const OWNER: &str = "OWNER";
-    /// What a node makes of [`Self::OWNER`] while a reader keeps it from handing the table over.
+    /// What a node applies in place of [`Self::OWNER`] while a reader's lock keeps it from changing
+    /// the table's owner.
     pub const OWNERS_PRIVILEGES: &str = "ALL";
     pub const PUBLIC: &str = "public";
 
-    /// The epoch is given when it is agreed on.
+    /// A grant or revocation with no epoch yet. It gets one when it is agreed on.
     pub fn new(role: &str, privilege: &str, is_granted: bool) -> Grant {
         Grant { role: role.into(), privilege: privilege.into(), is_granted, epoch: 0 }
     }
@@ -59,7 +66,8 @@ impl Grant {
         Grant { epoch: self.epoch, ..Grant::new(&role, carrier, false) }
     }
 
-    /// `all` are the stored entries of its collection.
+    /// Decodes an entry, which undoes [`Self::stored`]. `all` are the stored entries of its
+    /// collection.
     fn meant(&self, all: &[Grant]) -> Grant {
         let after = |[if_revoked, if_granted]: [&str; 2]| {
             let granted = self.role.strip_prefix(if_granted).map(|rest| (rest, true));
@@ -89,7 +97,7 @@ fn hash_if_long(role: &str) -> Option<String> {
 }
 
 impl Collection {
-    /// The latest word on each privilege of each role.
+    /// The latest grant or revocation of each privilege for each role, decoded.
     pub fn rights(&self) -> impl Iterator<Item = Grant> {
         let words = self.grants.iter().filter(|it| it.is_granted || it.epoch != NAME_ONLY);
         words.map(|it| it.meant(&self.grants))
@@ -99,7 +107,7 @@ impl Collection {
         self.rights().find(|right| right.is_about_same(other))
     }
 
-    /// When it last changed hands, if it ever has.
+    /// The epoch of the last change of owner, if there was one.
     pub fn owner_epoch(&self) -> Option<u64> {
         self.rights().find(|right| right.privilege == Grant::OWNER).map(|right| right.epoch)
     }
@@ -115,7 +123,8 @@ impl Collection {
         }
     }
 
-    /// The changes after which all but the owner have just these privileges, each a role and its name.
+    /// The grants and revocations after which all roles but the owner have exactly the privileges
+    /// in `held`, which pairs roles with names of privileges.
     pub fn changes_to_match(&self, held: &BTreeSet<(String, String)>) -> Vec<Grant> {
         let is_on_table = |it: &Grant| Grant::table_privileges().any(|name| name == it.privilege);
         let granted = self.rights().filter(|it| it.is_granted && is_on_table(it));
@@ -124,8 +133,9 @@ impl Collection {
         differing.map(|it| Grant::new(&it.0, &it.1, held.contains(it))).collect()
     }
 
-    /// Adds to `changes` that the roles which they bring in get no [`Grant::USAGE`] with them. One
-    /// that was given that earlier keeps it, if it is still among the `schema_users` of this node.
+    /// Adds to `changes` a revocation of [`Grant::USAGE`] for each role that gets its first
+    /// privilege from them, so that the schema stays closed to it. A role that was given `USAGE`
+    /// earlier keeps it, if it is still among the `schema_users` of this node.
     pub fn leaving_schema_closed(
         &self,
         mut changes: Vec<Grant>,
@@ -142,8 +152,9 @@ impl Collection {
         changes
     }
 
-    /// For a restore, where the dump's own statements give the privileges. All that stays is who was
-    /// let into the schema, which opens nothing until such a statement follows.
+    /// Clears the rights for a restore, where the dump's own statements give the privileges. It
+    /// keeps only which roles get `USAGE` on the schema, which has no effect until such a statement
+    /// follows.
     pub fn forget_rights(&mut self) {
         let rights = Vec::from_iter(self.rights());
         self.grants.clear();
@@ -155,7 +166,8 @@ impl Collection {
         }
     }
 
-    /// As in Postgres, the old owner keeps no privilege, not even one from before it was the owner.
+    /// Changes the owner. As in Postgres, the old owner keeps no privilege, not even one from
+    /// before it was the owner.
     pub fn set_owner(&mut self, owner: &str, epoch: u64) {
         let old = std::mem::replace(&mut self.owner, owner.into());
         let of_either = |right: &Grant| right.role == old || right.role == owner;

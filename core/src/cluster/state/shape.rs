@@ -1,7 +1,7 @@
-//! What all other code takes for granted of a state, checked before a peer's is voted on or kept.
+//! Checks what all other code assumes about a state, before one from a peer or a dump is accepted.
 //!
-//! A state that is kept stays across restarts. So one that made a maintenance worker panic, or that no state
-//! could follow, would stop its node for good.
+//! An installed state survives restarts. So a state that made the maintenance worker panic, or that
+//! no later state could follow, would stop its node for good.
 
 use std::collections::BTreeSet;
 
@@ -32,8 +32,8 @@ impl State {
             && are_distinct(collections().map(|collection| collection.origin))
     }
 
-    /// Those that become SQL values. A NUL is no part of one, and would end a name early: what is
-    /// before it may be a reserved one.
+    /// The strings that become SQL values. Those cannot hold a NUL, which would also cut a name
+    /// short, perhaps to a reserved one.
     fn texts(&self) -> impl Iterator<Item = String> {
         let changes = self.past_changes.iter().chain(&self.change);
         let sites = self.members.iter().flat_map(|it| [&it.site.dc, &it.site.zone]);
@@ -59,7 +59,8 @@ impl State {
             && nodes().any(|node| self.member(node).is_some())
     }
 
-    /// A joiner or a departing node may stop being a member at any step, so neither has a share.
+    /// Whether finishing the change would leave a valid state. A joining or departing node may stop
+    /// being a member at any step, so neither may have a share in the current layout.
     fn can_end_change(&self) -> bool {
         let kind = self.change.as_ref().map(|change| &change.kind);
         !matches!(kind, Some(ChangeKind::Copies(_, new)) if !is_allowed(new))
@@ -68,7 +69,8 @@ impl State {
 }
 
 impl Address {
-    /// libpq would take a comma for a list, and block the link to resolve the rest of it.
+    /// Refuses a comma among other things: libpq would take the host for a list, and block the link
+    /// while it resolves the other names.
     pub fn is_well_formed(&self) -> bool {
         !self.host.is_empty() && !self.host.contains([',', '\0']) && !self.dbname.contains('\0')
     }
@@ -80,11 +82,11 @@ impl Collection {
         let is_sound = |Grant { role, privilege, .. }: &Grant| {
             is_name(role) && Grant::PRIVILEGES.contains(&privilege.as_str())
         };
-        // Each names an index of this node.
+        // Each of these ids names an index on this node, so they must be distinct.
         let jobs = indexes.iter().map(|index| index.job).chain(references.iter().map(|it| it.id));
         is_name(&name.schema)
             && !name.is_reserved()
-            // A hidden collection's name is its collection's with more after it, and names no table.
+            // A hidden collection's name has a suffix and may be too long, but it names no table.
             && (is_name(&name.table) || self.hidden.is_some())
             && is_name(&self.owner)
             && is_allowed(&definition.copies)

@@ -1,6 +1,8 @@
-//! The cluster's state as one node sees it: who it is, and where each collection's copies are.
+//! The cluster state as one node sees it: which member it is, and where each collection's copies
+//! are.
 //!
-//! A [`Cluster`] never changes, so what it has worked out stays right. A new state gets a new one.
+//! Hosts and stores hand a [`Cluster`] to the layers above. It never changes, so its cached
+//! placements and look-ups stay right. Each new state gets a new `Cluster`.
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
@@ -15,7 +17,7 @@ use crate::cluster::layout::Copies;
 use crate::cluster::placement::Placement;
 use crate::document::version::NodeId;
 
-/// Where each collection stands among a state's.
+/// Indexes into [`State::collections`], for look-ups without a search.
 #[derive(Debug)]
 struct Positions {
     by_id: BTreeMap<CollectionId, usize>,
@@ -30,7 +32,8 @@ pub struct Cluster {
     pub state: State,
     placements: RefCell<BTreeMap<[Copies; 2], Rc<Placement>>>,
     positions: OnceCell<Positions>,
-    /// Those that a transaction has yet to commit. They are no part of the state, so none is ever sent.
+    /// Collections that a transaction has yet to commit. They are no part of the state, so they are
+    /// never sent.
     drafts: Vec<Rc<Collection>>,
 }
 
@@ -44,8 +47,8 @@ impl Cluster {
         Rc::new(Cluster { me, state, placements, positions, drafts })
     }
 
-    /// As [`Cluster::new`], but keeps the placements that this one has worked out, if they still hold.
-    /// Most changes of the state, such as each round of the GC watermark, move nothing.
+    /// As [`Cluster::new`], but keeps the placements that this one has worked out, if they still
+    /// hold. Most changes of the state, such as each round of the GC watermark, move nothing.
     pub fn succeeded_by(&self, me: NodeId, state: State) -> Rc<Cluster> {
         let next = Cluster::new(me, state);
         if (self.me, &self.members, &self.layout, self.target())
@@ -67,12 +70,13 @@ impl Cluster {
         })
     }
 
-    /// In [`State::collections`].
+    /// The collection's index in [`State::collections`].
     pub fn position_of(&self, id: CollectionId) -> Result<usize, Error> {
         self.positions().by_id.get(&id).copied().ok_or(Error::CollectionDropped)
     }
 
-    /// This and the next two are as [`State`]'s, without a search.
+    /// Like [`State::collection`], but without a linear search, as are the next two methods. This
+    /// one also finds drafts.
     pub fn collection(&self, id: CollectionId) -> Result<&Collection, Error> {
         let draft = |error| self.drafts.iter().rfind(|it| it.id == id).map(|it| &**it).ok_or(error);
         self.position_of(id).map(|at| &self.collections[at]).or_else(draft)
@@ -87,7 +91,7 @@ impl Cluster {
         Some(self.collections[*self.positions().of_hidden.get(&(kind, origin))?].id)
     }
 
-    /// The user's collection, if `hidden` is that of its votes.
+    /// The user's collection whose votes `hidden` holds. None for any other collection.
     pub fn voted_on(&self, hidden: CollectionId) -> Option<CollectionId> {
         let (kind, origin) = self.collection(hidden).ok()?.hidden?;
         Some(self.with_origin(origin).ok().filter(|_| kind == HiddenKind::Votes)?.id)
@@ -104,7 +108,8 @@ impl Cluster {
         })
     }
 
-    /// `in_target` counts only while documents move.
+    /// The placement for this number of copies. `in_target` is the number after a move, and matters
+    /// only while documents move.
     pub fn placement_for(&self, copies: &Copies, in_target: &Copies) -> Rc<Placement> {
         let compute = || {
             let target = self.target().map(|target| (target, in_target));
@@ -116,12 +121,12 @@ impl Cluster {
         self.placements.borrow_mut().entry(key).or_insert_with(compute).clone()
     }
 
-    /// Whether this node holds the same slots, of the same cluster, under both.
+    /// Whether this node holds the same slots, of the same cluster, in both views.
     pub fn is_placed_like(&self, other: &Cluster) -> bool {
         (self.me, self.id, self.placement_epoch) == (other.me, other.id, other.placement_epoch)
     }
 
-    /// Each slot on its owner alone, whatever move is under way.
+    /// A placement that has each slot on its current owner alone, ignoring any move under way.
     pub fn owners(&self) -> Placement {
         Placement::new(&[(&self.layout, &Copies::Anywhere(1))], &self.member_ids(), "")
     }
@@ -131,12 +136,12 @@ impl Cluster {
         self.member(self.me).map(drop).ok_or(Error::Removed)
     }
 
-    /// The id that this node had, if it has fenced itself.
+    /// This node's id, or the id that it had before it fenced itself.
     pub fn unfenced_me(&self) -> NodeId {
         self.member(self.me.fenced()).map_or(self.me, |member| member.id)
     }
 
-    /// How far a member is from this node: in its zone, in its data centre, or further.
+    /// How far a member is from this node: 0 in its zone, 1 in its data centre, and otherwise 2.
     pub fn distance(&self, node: NodeId) -> u8 {
         match self.member(self.me).zip(self.member(node)) {
             Some((me, other)) if me.site.dc == other.site.dc => {
