@@ -1,4 +1,5 @@
-//! Filters that replicas apply for a scan: known operators and typed values, never SQL text.
+//! Filters that replicas apply for a scan: known operators and typed values, never SQL text. The
+//! extension's planner builds them, and its storage layer turns them back into SQL.
 //!
 //! A replica sees only its own copy, and two patches can make a match that no single replica
 //! holds. But each top-level field of the merged document is, as it stands, in the copy of the
@@ -6,10 +7,11 @@
 //! on at least one replica whenever it is true of the merged document, provided that replicas also
 //! test the content that a delete or a missing base hides. Only such filters are sent.
 //!
-//! Operations on a field add up to a value that no replica may hold. So replicas also return each
-//! copy that has any on the fields in question.
+//! Operations on a field add up to a value that may be on no replica. So replicas also return each
+//! copy that has operations on a filtered field.
 //!
-//! They only narrow. A replica may return more, and the coordinator tests the whole query again.
+//! Filters only narrow a scan. A replica may return more rows, and the coordinator tests the whole
+//! query again.
 
 use serde::{Deserialize, Serialize};
 
@@ -33,32 +35,33 @@ pub struct Value {
     pub content: ValueContent,
 }
 
-/// As the type prints it.
+/// A value's text, as its type prints it. None is SQL's NULL.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ValueContent {
     One(Option<String>),
     Array(Option<Vec<Option<String>>>),
 }
 
-/// An expression is a list of these in postfix order, so that no peer can make us recurse.
+/// One step of an expression. Steps are listed in postfix order rather than nested, so that no peer
+/// can make this node recurse.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Step {
     Doc,
     Value(Value),
-    /// One of [`OPERATORS`].
+    /// Applies one of [`OPERATORS`].
     Apply(String),
-    /// The same, with `ANY` of an array on its right.
+    /// Applies one of [`OPERATORS`], with `ANY` of an array on its right.
     ApplyAny(String),
-    /// This many subscripts.
+    /// Applies this many subscripts.
     Subscript(usize),
-    /// To one of [`TYPES`].
+    /// Casts to one of [`TYPES`].
     Cast(String),
     And,
     Or,
     Not,
     IsNull,
     IsNotNull,
-    /// One of [`OPERATORS`], with `ALL` of an array on its right.
+    /// Applies one of [`OPERATORS`], with `ALL` of an array on its right.
     ApplyAll(String),
     Is(bool),
     IsNot(bool),
@@ -67,7 +70,8 @@ pub enum Step {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Filter {
     pub steps: Vec<Step>,
-    /// If it orders text or ignores case: the sender's collation. A replica with another must not apply it.
+    /// The sender's collation, if the filter orders text or ignores case. A replica with another
+    /// collation must not apply the filter, since it could drop rows that match.
     pub collation: Option<String>,
 }
 
@@ -116,13 +120,13 @@ impl Filter {
         filters
     }
 
-    /// The one top-level field that it depends on, if there is only one.
+    /// The top-level field that the filter depends on, if there is only one.
     pub fn field(&self) -> Option<String> {
         if let Reach::Field(name) = self.reach()? { Some(name) } else { None }
     }
 
-    /// Whether the locale's idea of letters and their case may matter, as it does to a jsonpath's
-    /// regular expressions too.
+    /// Whether the result may depend on the locale's rules for letters and case, as it does for
+    /// `ILIKE` and for a jsonpath's regular expressions.
     pub fn ignores_case(&self) -> bool {
         let has_regex = |path: &String| path.contains("like_regex");
         self.steps.iter().any(|step| match step {
@@ -136,8 +140,8 @@ impl Filter {
         })
     }
 
-    /// Whether it compares a part of the document with one value, its last, by `=` or `@>`. An index
-    /// that serves it does so whatever that value is.
+    /// Whether the filter compares a part of the document with one value, its last, by `=` or `@>`.
+    /// An index that serves such a filter serves it for any value.
     pub fn is_look_up(&self) -> bool {
         let picks_a_part = |step: &Step| match step {
             Step::Apply(name) => matches!(name.as_str(), "->" | "->>" | "#>" | "#>>"),
@@ -161,7 +165,7 @@ impl Filter {
         let same = Filter::candidates(conditions.to_vec())
             .into_iter()
             .find(|group| group.shares_field_with(&self));
-        // Those come first, since they may guard this one.
+        // The conditions come first, since they may guard this filter against an error.
         if let Some(mut group) =
             same.filter(|group| group.steps.len() + self.steps.len() < MOST_STEPS)
         {
@@ -173,12 +177,14 @@ impl Filter {
 
     fn and(&mut self, other: Filter) {
         self.steps.extend(other.steps.into_iter().chain([Step::And]));
-        // The name that also covers case is the other with more after it.
+        // A collation name that also covers case is the plain name with a suffix, so `max` keeps
+        // the stricter.
         self.collation = self.collation.take().max(other.collation);
     }
 
-    /// An expression on `doc`, in which `placeholder` stands for each value in turn. None if the steps
-    /// are no expression, or name what is not in our lists.
+    /// The filter as an SQL expression on `doc`, with `placeholder` giving the text for each value
+    /// in turn. None if the steps form no expression, or name anything outside [`OPERATORS`] and
+    /// [`TYPES`].
     pub fn to_sql(&self, mut placeholder: impl FnMut(&Value) -> String) -> Option<String> {
         let operator = |name: &String| OPERATORS.into_iter().find(|known| known == name);
         let type_name = |name: &String| TYPES.into_iter().find(|known| known == name);
@@ -225,7 +231,7 @@ impl Filter {
         stack.pop().filter(|_| stack.is_empty() && self.steps.len() <= MOST_STEPS)
     }
 
-    /// `doc @> '{"a": 1, "b": 2}'` is a condition on each field.
+    /// Splits a containment such as `doc @> '{"a": 1, "b": 2}'` into one condition for each field.
     fn split_by_field(self) -> Vec<Filter> {
         let [Step::Doc, Step::Value(value), contains @ Step::Apply(name)] = self.steps.as_slice()
         else {
@@ -268,7 +274,7 @@ impl Filter {
     }
 }
 
-/// For any operation but OR.
+/// The reach of any operation but OR, given the reach of its operands.
 fn combine(left: Reach, right: Reach) -> Reach {
     match (left, right) {
         (Reach::Nothing, Reach::Nothing) => Reach::Nothing,
@@ -280,7 +286,7 @@ fn combine(left: Reach, right: Reach) -> Reach {
     }
 }
 
-/// Of `doc <operator> value`.
+/// The reach of `doc <operator> value`.
 fn reach_into_doc(operator: &str, value: &Value) -> Reach {
     let is_text = value.type_name == "text";
     let name = match (operator, &value.content) {
@@ -304,8 +310,9 @@ fn as_object(value: &Value) -> Option<Json> {
     Json::parse(text.as_str().into()).ok().filter(|_| value.type_name == "jsonb")
 }
 
-/// Postgres prints a step into a field as `$."name"`. A path that mentions the root once, and in
-/// that way, sees nothing else of the document. `keyvalue()` reveals where in it an object lies.
+/// The one top-level field that a jsonpath reads, if that is certain. Postgres prints a step into a
+/// field as `$."name"`, and a path that mentions the root once, in that way, sees nothing else of
+/// the document. The exception is `keyvalue()`, which reveals where in the document an object lies.
 fn field_of_jsonpath(path: &str) -> Option<String> {
     let (_, after_root) = path
         .split_once("$.")

@@ -1,4 +1,8 @@
-//! What replicas can work out for a query, beyond filtering. Expressions travel as [`Filter`]s.
+//! The parts of a query that replicas work out: filters, top-N bounds and partial aggregates.
+//!
+//! `coordinator::query` asks these questions, and the extension's storage layer answers.
+//! Expressions travel as [`Filter`]s, never as SQL text, so a peer cannot run SQL of its choice.
+//! This layer may use `stored`, `cluster` and `document`.
 
 pub mod filter;
 
@@ -19,7 +23,8 @@ pub struct Query {
 pub enum Question {
     /// Which values come first in this order? The answer is a hint, and may come from a sample.
     TopN(TopN),
-    /// A digest of each slot, and the aggregation's partial results for the slots that `Content` names.
+    /// A digest of each slot, and the aggregation's partial results for the slots that `Content`
+    /// names.
     Summary(Aggregation, Content),
 }
 
@@ -29,7 +34,7 @@ pub struct TopN {
     /// Only documents that meet all of these count.
     pub conditions: Vec<Filter>,
     pub count: u32,
-    /// The job of an index that has this order.
+    /// The job id of an index that has this order.
     pub index: Option<u64>,
 }
 
@@ -86,14 +91,14 @@ pub type Partial = Vec<Option<String>>;
 /// How many copies a replica has in a slot, and a hash of their ids and versions.
 pub type Digest = (u64, u64);
 
-/// By slot. Slots with no copy are left out.
+/// A replica's digests and partial aggregates, by slot. Slots with no copy are left out.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Summary {
     pub digests: std::collections::BTreeMap<usize, Digest>,
     pub partials: Vec<(usize, Partial)>,
 }
 
-/// For which copies content is wanted. Versions always come.
+/// For which copies a reply should include the content. It always includes the versions.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Content {
     None,
