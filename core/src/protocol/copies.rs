@@ -1,4 +1,7 @@
-//! What the requests that read and write a replica's copies carry, and their replies.
+//! The payloads of the requests that read and write a replica's copies, and of their replies.
+//!
+//! Coordinators and maintenance send them, and `replica` answers. Postcard encodes fields by
+//! position, so a change of layout would break nodes of an earlier release.
 
 use std::borrow::Cow;
 
@@ -27,7 +30,7 @@ impl Depth {
     pub const NONE: Depth = Depth { chunks: 0, since: NEVER };
     pub const ALL: Depth = Depth { chunks: u64::MAX, since: 0 };
 
-    /// Whether it adds little to a copy.
+    /// Whether this depth adds little to the size of a copy.
     pub fn is_shallow(self) -> bool {
         self.chunks <= 16 && self.since == NEVER
     }
@@ -40,12 +43,13 @@ pub struct Write {
     pub document: Document,
     /// For a patch: a replica whose base is older than this does not count as having the write.
     pub needs_base: Option<Version>,
-    /// The round of the GC watermark in which this was read or stamped. It is refused two rounds later.
+    /// The round of the GC watermark in which the data was read or stamped. Replicas refuse the
+    /// write two rounds later, since it could bring back a purged document.
     pub round: u64,
 }
 
 impl Write {
-    /// The bytes of an outbox entry or a hint.
+    /// Encodes writes as an outbox entry or a hint stores them.
     pub fn to_stored(writes: &[Write]) -> Bytes {
         let owed =
             writes.iter().map(|&Write { collection, key, ref document, needs_base, round }| {
@@ -76,10 +80,10 @@ pub struct Read {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Select {
-    /// In ascending order.
+    /// The copies with these keys, which ascend.
     Keys(Vec<Key>),
-    /// The first `limit` copies in these, which are disjoint and ascend. Those that fail the scan filter
-    /// may be left out.
+    /// The first `limit` copies in `spans`, which are disjoint and ascend. Copies that fail the
+    /// scan filter may be left out.
     Spans { spans: Vec<Span>, limit: u32, scan_filter: Option<ScanFilter> },
 }
 
@@ -92,7 +96,7 @@ impl Select {
         keys.iter().copied().map(Span::of).chain(spans.iter().copied())
     }
 
-    /// Whether it is a few documents, or a few keys' or partitions' worth, rather than bulk work.
+    /// Whether this selects a few documents, keys or partitions, rather than being bulk work.
     pub fn is_narrow(&self) -> bool {
         const MOST_SPANS: usize = 16;
         self.spans().nth(MOST_SPANS).is_none()
@@ -103,7 +107,7 @@ impl Select {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ScanFilter {
     pub filter: Filter,
-    /// The job of an index that can serve it.
+    /// The job id of an index that can serve the filter.
     pub index: Option<u64>,
 }
 

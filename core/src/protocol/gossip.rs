@@ -1,4 +1,6 @@
-//! What gossip's requests and replies carry. `transport::gossip` makes and judges them.
+//! The payloads of gossip's requests and replies, which `transport::gossip` makes and interprets.
+//!
+//! Nodes of different releases gossip with each other, so [`Rumours`] must keep its layout.
 
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +15,8 @@ pub(crate) struct News {
 }
 
 impl News {
-    /// Heartbeats go round, so that a wrong one, however high, is not the last that anybody believes.
+    /// Compares heartbeats with wraparound, so that a wrong one, however high, can still be
+    /// overtaken.
     pub(crate) fn is_later_than(&self, other: &News) -> bool {
         self.heartbeat.wrapping_sub(other.heartbeat).cast_signed() > 0
     }
@@ -26,7 +29,7 @@ pub struct Rumours {
     pub(crate) news: Vec<(NodeId, News)>,
 }
 
-/// A link tells these only to processes of its own server.
+/// What the link knows about one peer. It tells this only to processes of its own server.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PeerStatus {
     pub node: NodeId,
@@ -37,17 +40,17 @@ pub struct PeerStatus {
     pub release: Option<String>,
     /// Why this node cannot get answers from the peer, if it cannot.
     pub trouble: Option<Failure>,
-    /// Whether that is only a request which is taking long, and may yet succeed.
+    /// Whether `trouble` is only a request which is taking long, and may yet succeed.
     pub is_only_slow: bool,
-    /// Whether it answers much more slowly than the quickest peer.
+    /// Whether the peer answers much more slowly than the quickest one.
     pub lags: bool,
-    /// Why one kind of traffic cannot reach it, though others may.
+    /// Why one traffic class cannot reach the peer, though others may.
     pub missing_connection: Option<String>,
 }
 
 impl PeerStatus {
-    /// Whether it is worth sending it the cluster's state. A stranger may be a joiner that has yet to
-    /// learn of its admission, or had when it was last asked.
+    /// Whether it is worth sending the peer the cluster state. A peer that answered as a stranger
+    /// may be a joining node that had not yet learned of its admission.
     pub fn takes_a_state(&self) -> bool {
         matches!(self.trouble, None | Some(Failure::Stranger))
     }

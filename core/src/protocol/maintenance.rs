@@ -1,4 +1,8 @@
-//! What the requests of repair, purge, sweeps and the GC watermark carry, and their replies.
+//! The payloads of the requests for repair, purge, sweeps and the GC watermark, and of their
+//! replies.
+//!
+//! `maintenance` sends them, and `replica` answers. They go on the wire, so a change of layout
+//! would break nodes of an earlier release.
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -12,7 +16,7 @@ pub const MOST_COPIES_DIGESTED: u32 = 100_000;
 
 const SPLIT_BITS: u32 = 4;
 
-/// One of 2^n equal shares of the ring, as 2^n plus its number.
+/// One of 2^n equal shares of the ring, encoded as 2^n plus the share's number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Part(u32);
 
@@ -26,21 +30,24 @@ impl Part {
         Span::share(self.0 % parts, parts)
     }
 
-    /// None once that no longer helps, because what is left is one partition.
+    /// Splits the part into equal smaller ones. None once that no longer helps, because what is
+    /// left is one partition.
     pub(crate) fn split(self) -> Option<impl Iterator<Item = Part>> {
         let first = self.0.checked_mul(1 << SPLIT_BITS)?;
         Some((0..1 << SPLIT_BITS).map(move |number| Part(first + number)))
     }
 }
 
-/// A copy's position in a search's order. One for children has no order, and the time is zero.
+/// A copy's position in a search's order. A search for children has no order, so its times are
+/// zero.
 pub type Place = (Micros, Key);
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum SearchOrder {
     /// By [`crate::document::merge::Versions::dead_at`].
     Death,
-    /// By [`crate::document::merge::Versions::written_at`]. Only parents that are copied from have the index.
+    /// By [`crate::document::merge::Versions::written_at`]. Only parents that are copied from have
+    /// the index.
     Writing,
     /// By [`crate::document::merge::Versions::operated_at`].
     Operation,
@@ -48,9 +55,10 @@ pub enum SearchOrder {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Search {
-    /// The first `limit` after a place, up to and including a time.
+    /// The first `limit` copies after a place, up to and including a time.
     Timeline { order: SearchOrder, after: Place, until: Micros, limit: u32 },
-    /// Any `limit` of the copies, dead or alive, that mention one of these under this reference.
+    /// Any `limit` of the copies, dead or alive, that mention one of `parents` under this
+    /// reference.
     Children { reference: u64, parents: Vec<Uuid>, limit: u32 },
 }
 

@@ -1,4 +1,5 @@
-//! What is asked of a node, and what it answers.
+//! The requests that a node can be sent, and its replies. Coordinators and the layers above them
+//! send these, and `replica` or the link answers.
 //!
 //! Enums go on the wire by variant number, so none is ever reordered or changed. A new one comes last, and
 //! its row in [`super::properties`] names the feature level that brings it.
@@ -30,7 +31,7 @@ pub struct Envelope {
     pub to: NodeId,
     pub epoch: u64,
     pub placement_epoch: u64,
-    /// Of the GC watermark.
+    /// The sender's round of the GC watermark.
     pub round: u64,
     pub request: Request,
 }
@@ -83,9 +84,10 @@ pub enum Request {
     Assign(Box<Assignment>),
     /// How far have you got with the migrations that you run?
     Migrations,
-    /// From this node, with the incarnation counter that it remembers of you: give me a new one, and yours of me.
+    /// Sent by the named node, with the incarnation counter that it remembers for you: give me your
+    /// current counter, and the one that you remember for me.
     Vouch(NodeId, Option<IncarnationCounter>),
-    /// Only from the node itself.
+    /// Only from the node itself: fence yourself.
     Fence,
     /// Merge this, commit durably, and show me the copy that you then have.
     Exchange(Box<Write>, Content),
@@ -114,14 +116,14 @@ pub enum Reply {
     NoHello(String),
     Indexes(Vec<IndexProgress>),
     TopN(Vec<(Key, String)>),
-    /// None if this replica cannot give one.
+    /// None if this replica cannot compute the summary.
     Summary(Option<Summary>),
     WatermarkStatus(WatermarkStatus),
     Report(Box<NodeReport>),
     Digests(Vec<Digest>),
     /// None if the index for this search is not ready here.
     Found(Option<Vec<Place>>),
-    /// By the ticket of each one's assignment.
+    /// The progress of each migration, by the ticket of its assignment.
     Migrations(Vec<(u64, MigrationProgress)>),
     Vouch {
         own: Option<IncarnationCounter>,

@@ -1,4 +1,7 @@
 //! The messages between nodes, grouped by the service that answers them.
+//!
+//! Nodes of different releases exchange these, so each keeps its encoding. Nothing here sends or
+//! answers a message. This layer may use `query`, `stored`, `cluster` and `document`.
 
 pub mod copies;
 pub mod frame;

@@ -1,7 +1,8 @@
 //! Single-decree Paxos: a majority of acceptors chooses one value, with no leader.
 //!
-//! Both roles are plain state machines. Their caller moves the messages, and makes an acceptor
-//! durable before its vote leaves the node.
+//! Both roles are plain state machines, and `control::agree` runs the proposer. The caller moves
+//! the messages, and must make an acceptor durable before its vote leaves the node, or a crash
+//! could let two values be chosen.
 
 use std::collections::BTreeSet;
 
@@ -48,7 +49,7 @@ impl<V: Clone> Acceptor<V> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum AttemptStatus<V> {
     Waiting,
-    /// A majority promised, and none of it has accepted anything: nothing was chosen before.
+    /// A majority promised, and none of them has accepted anything, so any value may be proposed.
     Free,
     /// A majority promised, and this earlier value may have been chosen, so it must be proposed.
     Bound(V),

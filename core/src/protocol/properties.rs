@@ -1,7 +1,8 @@
 //! What each request needs and does, stated once: [`Request::properties`].
 //!
-//! Routing, batching and admission read these, and never look at the kind of request. The table has no
-//! wildcard arm, so a new request does not compile until it has a row here and an answer in `replica`.
+//! Routing, batching and admission read these, and never look at the kind of request. The table has
+//! no wildcard arm, so a new request does not compile until it has a row here and an answer in
+//! `replica`.
 
 use std::slice;
 
@@ -24,25 +25,27 @@ pub struct Properties<'r> {
     pub disk: Disk,
 }
 
-/// How long it takes to serve, which decides its connection and whether it shares a batch.
+/// How long a request takes to serve, which decides its connection and whether it shares a batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Traffic {
     /// Answered by a link, without a table being opened.
     Gossip,
     /// Short, and alone in its batch.
     Control,
-    /// Of a few documents. It shares a batch with others.
+    /// A read of a few documents. It shares a batch with others.
     PointRead,
-    /// It shares a batch with others, unless its size makes it bulk work.
+    /// Shares a batch with others, unless its size makes it bulk work.
     Write,
     /// Slow, and alone in its batch.
     Bulk,
 }
 
-/// Which process answers it. All but [`ServedBy::Session`] need it to come alone in its batch.
+/// Which process answers a request. All but [`ServedBy::Session`] need it to come alone in its
+/// batch.
 #[derive(Clone, Copy, Debug)]
 pub enum ServedBy<'r> {
-    /// The session that receives it from a peer, or the maintenance worker if it is this node's own.
+    /// The session that receives it from a peer, or the maintenance worker if it is this node's
+    /// own.
     Session,
     /// The session that receives it, by greeting this address.
     Dialling(&'r Address),
@@ -67,9 +70,9 @@ pub enum LinkRequest<'r> {
 /// How much of the cluster's state the sender and the receiver must agree on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Admission {
-    /// Nothing: it may come from another cluster.
+    /// Nothing: the request may come from another cluster.
     Anyone,
-    /// That the receiver is the node that was meant, in the cluster that was meant.
+    /// The receiver must be the node that was meant, in the cluster that was meant.
     Addressee,
     /// The same, and the sender need not be able to run the feature level. So a backup that was started
     /// under an earlier release still learns that it must fence itself.
@@ -80,19 +83,20 @@ pub enum Admission {
     SameEpoch,
 }
 
-/// What it does to the receiver's tables. Every change is flushed before the reply, since the sender
-/// goes on in the belief that it is done.
+/// What a request does to the receiver's tables. Every change is flushed before the reply, since
+/// the sender then relies on it being durable.
 #[derive(Clone, Copy, Debug)]
 pub enum Access<'r> {
     /// It changes nothing, and reads no copies of documents.
     ReadsOther,
     /// It takes no lock on the placement, so its answer is withdrawn if that changed meanwhile.
     ReadsCopies(CollectionId, Reading<'r>),
-    /// It holds the placement and the GC watermark still until it commits.
+    /// It merges writes, and holds the placement and pins the GC watermark until it commits.
     MergesCopies(&'r [Write]),
-    /// It drops copies that belong elsewhere, and holds the same as a merge.
+    /// It drops copies that belong elsewhere, and takes the same locks as a merge.
     DropsCopies(CollectionId),
-    /// It removes copies only if they have the versions that it names, which is safe under any placement.
+    /// It removes copies only if they have the versions that it names, which is safe under any
+    /// placement.
     PurgesCopies(CollectionId),
     /// It changes something other than copies of documents.
     ChangesOther,
@@ -103,14 +107,15 @@ pub enum Access<'r> {
 pub enum Reading<'r> {
     Page,
     Query(&'r Query),
-    /// Digests or leads, which only maintenance asks for.
+    /// Digests or search results, which only maintenance asks for.
     Maintenance,
 }
 
 /// Whether the answer is wrong if it comes from a disk that was restored from a backup.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Disk {
-    /// It is, so a node that has just started refuses it until it has checked its disk.
+    /// The answer could be wrong, so a node that has just started refuses the request until it has
+    /// checked its disk.
     Checked,
     Any,
 }
@@ -204,7 +209,7 @@ impl Request {
         Some(collection)
     }
 
-    /// What it asks to have merged.
+    /// The writes that this request asks to have merged.
     pub fn writes(&self) -> &[Write] {
         if let Access::MergesCopies(writes) = self.properties().access { writes } else { &[] }
     }
@@ -213,7 +218,7 @@ impl Request {
         self.properties().disk == Disk::Checked
     }
 
-    /// What it asks of a link, if that is who answers it.
+    /// The request as the link sees it, if the link is what answers it.
     pub fn for_link(&self) -> Option<LinkRequest<'_>> {
         match self.properties().served_by {
             ServedBy::Link(request) | ServedBy::OwnLink(request) => Some(request),

@@ -1,4 +1,7 @@
-//! What one node says of itself when it is asked how it is.
+//! The report that a node gives about its own health and background work.
+//!
+//! `src/storage/report.rs` fills it in, and `admin::health` judges the reports of all nodes. It
+//! goes on the wire, so a change of layout would break nodes of an earlier release.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use crate::cluster::state::CollectionId;
 use crate::document::version::{Micros, NodeId};
 
-/// A maintenance worker makes the report between its other work, so it counts rows only this far.
+/// Where the report's counts of rows stop, so that it does not hold up the maintenance worker's
+/// other work.
 pub const MOST_COUNTED: u64 = 1000;
 
 /// One of a maintenance worker's tasks.
@@ -37,7 +41,7 @@ pub struct Trouble {
     pub is_watermark: bool,
 }
 
-/// One node's part.
+/// One node's answer to a health check.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct NodeReport {
     pub clock: Micros,
@@ -46,23 +50,24 @@ pub struct NodeReport {
     /// The nodes for which writes were left out of the outbox.
     pub dropped_hints: Vec<NodeId>,
     pub troubles: Vec<(TaskKind, Trouble)>,
-    /// When it last finished comparing its share of the ring, since it started.
+    /// When the node last finished comparing its share of the ring, if it has since it started.
     pub last_repair: Option<Micros>,
-    /// Why an index could not be built, or a migration go on.
+    /// Why an index could not be built, or a migration could not continue.
     pub job_failures: Vec<String>,
     pub moved: Option<MoveProgress>,
-    /// For each node that it has hints for.
+    /// One entry for each node for which this node has hints.
     pub owed: Vec<Owed>,
-    /// Those collections that have any such rows. The count stops at [`MOST_COUNTED`].
+    /// The collections that have rows on which an index throws, and how many. The count stops at
+    /// [`MOST_COUNTED`].
     pub unindexed_rows: Vec<(CollectionId, u64)>,
     /// Whether an index or a migration could not be started at the last try.
     pub lacks_worker_slot: bool,
     pub blocked_jobs: Vec<BlockedJob>,
-    /// Of those that created a collection, or are granted something on one.
+    /// The roles that own a collection or have a privilege on one, but do not exist on this node.
     pub missing_roles: BTreeSet<String>,
-    /// They have every privilege, and so are in no table's list.
+    /// Superusers have every privilege, and so are left out of each [`Table::privileges`].
     pub superusers: BTreeSet<String>,
-    /// By origin, for each collection that it knows.
+    /// The foreign table of each collection that the node knows, by origin.
     pub tables: BTreeMap<CollectionId, Table>,
 }
 
@@ -71,7 +76,7 @@ pub struct Owed {
     pub node: NodeId,
     /// The count may stop once it is at [`MOST_COUNTED`].
     pub writes: u64,
-    /// Of the oldest.
+    /// The age of the oldest hint.
     pub age: Micros,
 }
 
@@ -86,13 +91,13 @@ pub struct BlockedJob {
 /// A collection's foreign table on one node.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Table {
-    /// Of the last `ring.grant` or `ring.revoke` on it that the node has heard of.
+    /// The epoch of the last grant or revocation on the collection that the node has heard of.
     pub grant_epoch: u64,
     /// Roles with their privileges, superusers apart. None if the node lacks the table.
     pub privileges: Option<BTreeSet<(String, String)>>,
 }
 
 impl Table {
-    /// Stands among the privileges for all that come with owning it.
+    /// The entry in `privileges` that stands for all the rights of the table's owner.
     pub const OWNERSHIP: &str = "ownership";
 }

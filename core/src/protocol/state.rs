@@ -1,8 +1,8 @@
-//! The bytes of the cluster's state inside a message. `stored` has those on a disk.
+//! How the cluster state is encoded inside a message. `stored` has its encoding on disk.
 //!
-//! A state of level 1 is sent exactly as release 0.1.0 sends it. One of a higher level has that level as
-//! one more byte of its id. Release 0.1.0 cannot decode such an id, whereas it would ignore a field at the
-//! end, and then keep the state without its level.
+//! A state of feature level 1 is sent exactly as release 0.1.0 sends it. A higher level is appended
+//! to the cluster's id as one more byte. Release 0.1.0 fails to decode such an id, as it should. It
+//! would ignore a field at the end, and then keep the state without its level.
 
 use bytes::Bytes;
 use serde::de::Error;
