@@ -1,4 +1,7 @@
 //! The world as protocol code sees it: clocks, randomness and other nodes.
+//!
+//! Coordinators and the layers above them must get all three from a [`Host`], or the simulator
+//! could not replay a run from its seed. The extension's implementation is in `src/txn/host.rs`.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -55,9 +58,10 @@ pub trait Host {
     fn random(&self) -> u64;
     /// A stamp from this node's [`crate::document::clock::Clock`].
     fn stamp(&self, me: NodeId, floor: Micros) -> Stamp;
-    /// Whether the node seems unable to answer. It decides only whom to ask first.
+    /// Whether the node seems unable to answer. This decides only whom to ask first.
     fn suspects(&self, node: NodeId) -> bool;
-    /// Whether it answers, but much more slowly than others do. This too decides only whom to ask.
+    /// Whether the node answers much more slowly than others do. This too decides only whom to ask
+    /// first.
     fn lags(&self, node: NodeId) -> bool;
     fn clock_is_skewed(&self) -> bool;
     fn trust(&self) -> Trust;
@@ -76,8 +80,9 @@ pub trait Host {
     /// A point at which a test on real servers can hold this task, or make its process fail.
     async fn failpoint(&self, _name: &str) {}
 
-    /// Starts a request, which the link gives up after `patience`. If the reply is `Done`, the link keeps `receipt` for the maintenance worker, whether
-    /// or not anybody still waits for it.
+    /// Starts a request, which the link gives up after `patience`. If the reply is `Done`, the link
+    /// keeps `receipt` for the maintenance worker, whether or not anybody still waits for the
+    /// reply.
     fn send(
         &self,
         to: Destination,
@@ -85,9 +90,9 @@ pub trait Host {
         receipt: Option<Receipt>,
         patience: Duration,
     ) -> Ticket;
-    /// The first outcome of one of `tickets`, or none once it is `until`.
+    /// Waits for the first outcome of any of `tickets`. Returns None if `until` comes first.
     async fn receive(&self, tickets: &[Ticket], until: Instant) -> Option<(Ticket, Outcome)>;
-    /// Nobody will wait for this outcome. The request itself goes on.
+    /// Says that nobody will wait for this outcome. The request itself goes on.
     fn forget(&self, ticket: Ticket);
 
     async fn sleep(&self, duration: Duration) {

@@ -1,6 +1,8 @@
 //! Counts of the requests that a node has handled, and of how long they took.
 //!
-//! A request that succeeds costs two readings of the clock and two relaxed additions.
+//! Coordinators and the serving of peers' batches update the counters, and the SQL functions read
+//! them. Counting must stay cheap: a request that succeeds costs two readings of the clock and two
+//! relaxed additions.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,13 +12,14 @@ use super::host::{Host, Instant};
 use crate::cluster::error::Error;
 use crate::document::version::micros;
 
-/// Each ends at twice the time of the one before: from 32 µs to 17 s, and then one for the rest.
+/// The number of latency buckets. Their bounds double from 32 µs to 17 s, and the last takes the
+/// rest.
 pub const BUCKETS: usize = 21;
 const FIRST_BOUND_BITS: u32 = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StatsKind {
-    /// Of documents by id or key.
+    /// A read of documents by id or key.
     Read,
     /// A page of rows, or one step of a query that replicas work out.
     Scan,
@@ -43,7 +46,7 @@ impl StatsKind {
 #[derive(Default)]
 pub struct Stats([Counters; StatsKind::EACH.len()]);
 
-/// Cache lines of their own keep these writes from slowing the readers of what lies next to them.
+/// Aligned to cache lines, so that updates do not slow the readers of neighbouring memory.
 #[derive(Default)]
 #[repr(align(64))]
 struct Counters {
@@ -91,7 +94,7 @@ impl StatsSnapshot {
         })
     }
 
-    /// The least bound, in seconds, that this share of the requests kept to.
+    /// The least bucket bound, in seconds, within which this share of the requests finished.
     pub fn quantile(&self, share: f64) -> Option<f64> {
         let rank = (self.requests() as f64 * share).max(1.0);
         self.cumulative().find(|&(_, count)| count as f64 >= rank).map(|(bound, _)| bound)
@@ -108,7 +111,8 @@ impl Counters {
     }
 }
 
-/// Counts one request. If it is dropped without being stopped, as by a cancel, that is an error.
+/// Times and counts one request. A timer that is dropped without being stopped, as by a cancel,
+/// counts as an error.
 pub struct Timer<'h, H: Host> {
     host: &'h H,
     running: Option<(&'h Counters, Instant)>,
@@ -126,7 +130,7 @@ impl<'h, H: Host> Timer<'h, H> {
     pub fn stop<T>(mut self, result: Result<T, Error>) -> Result<T, Error> {
         if let (Some(counters), Err(error)) = (self.end(), &result) {
             match error.cause() {
-                // It starts over, and no user sees that.
+                // The operation starts over, so the user sees no error.
                 Error::Stale(_) => 0,
                 Error::ConditionFailed { .. } | Error::HotDocument => {
                     counters.conflicts.fetch_add(1, Relaxed)

@@ -1,7 +1,8 @@
-//! The tables and indexes that a node keeps for its collections, as its maintenance worker sees them.
+//! The tables and indexes that a node keeps for its collections, as its maintenance worker sees
+//! them.
 //!
-//! Each change is a transaction of its own, may fail, and is safe to repeat. The reconcilers in
-//! `maintenance` call these.
+//! Each change is a transaction of its own and may fail. It must be safe to repeat, because the
+//! reconcilers in `maintenance` retry until the tables match the cluster state.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -17,7 +18,7 @@ pub enum TableChange<'a> {
     CreateForeignTable(&'a Collection),
     /// Gives the foreign table its owner and its privileges.
     ApplyGrants(&'a Collection),
-    /// As much of that as needs no change of owner.
+    /// Applies as much of `ApplyGrants` as needs no change of owner.
     ApplyGrantsShortOfOwner(&'a Collection),
     /// Drops both tables, and forgets the collection.
     Drop,
@@ -29,7 +30,7 @@ pub enum TableChange<'a> {
 #[derive(Debug)]
 pub struct Obstacle {
     pub message: String,
-    /// It only gave up on a lock, which is not worth a warning.
+    /// Whether the change only gave up waiting for a lock, which is not worth a warning.
     pub is_lock_wait: bool,
 }
 
@@ -39,15 +40,15 @@ pub trait CollectionTables {
     fn scaled(&self, _: TimerKind, duration: Duration) -> Duration {
         duration
     }
-    /// The same `Rc` for as long as the installed state is the same.
+    /// The installed state. It is the same `Rc` for as long as the state is unchanged.
     fn installed(&self) -> Rc<Cluster>;
     /// In order, each collection that an installed state has had, until its tables are dropped.
     fn registered(&self) -> Vec<CollectionId>;
     fn has_foreign_table(&self, collection: CollectionId) -> bool;
     fn change(&self, collection: CollectionId, change: TableChange) -> Result<(), Obstacle>;
-    /// `purpose` completes "could not".
+    /// Logs a warning. `purpose` completes "could not".
     fn warn(&self, purpose: &str, cause: &str);
-    /// Since it was last asked.
+    /// Whether a role or a schema has changed since the last call.
     fn roles_or_schemas_changed(&self) -> bool;
     /// Lets sessions see whether tables are still being made.
     fn show_backlog(&self, has_backlog: bool);
@@ -67,12 +68,12 @@ pub trait IndexJobs {
     type Job;
 
     fn now(&self) -> Instant;
-    /// What there is to do, in order. None if that could not be found out.
+    /// The builds and drops that are due, in order. None if they could not be determined.
     fn survey(&self) -> Option<Vec<IndexWork>>;
-    /// None if no process can be had.
+    /// Starts the work in a process, or returns None if none is available.
     fn start(&self, work: &IndexWork) -> Option<Self::Job>;
     fn has_stopped(&self, job: &Self::Job) -> bool;
     fn stop(&self, job: &Self::Job);
-    /// Keeps whether work is held up for want of a process, for the health checks.
+    /// Records, for the health checks, whether work is waiting for a free process.
     fn note_lack_of_process(&self, is_lacking: bool);
 }

@@ -1,4 +1,7 @@
 //! A node's tables as its maintenance tasks see them: each call is a transaction of its own.
+//!
+//! The tasks in `maintenance` and `control::incarnation` use it. They take turns in one process, so
+//! a transaction left open across a wait would hold up all of them.
 
 use std::pin::Pin;
 use std::time::Duration;
@@ -16,7 +19,7 @@ use crate::protocol::report::{MoveProgress, TaskKind, Trouble};
 
 /// One outbox entry that is still owed to one node.
 pub struct Hint {
-    /// What [`TaskStore::remove_hints`] finds it by.
+    /// The key by which [`TaskStore::remove_hints`] finds the hint.
     pub place: HintPlace,
     pub writes: Vec<Write>,
 }
@@ -24,12 +27,13 @@ pub struct Hint {
 /// The transaction's number, and the entry's id.
 pub type HintPlace = (u64, crate::protocol::outbox::EntryId);
 
-/// The maintenance worker's own storage. Each call is a short transaction of its own, and is flushed: a delivered
-/// hint that a crash brought back could be too old for its node ever to take.
+/// The maintenance worker's own storage. Each call is a short transaction of its own, and is
+/// flushed: a delivered hint that a crash brought back could be too old for its node ever to take.
 pub trait TaskStore {
     type Outbox: OutboxTables;
 
-    /// None if the transaction was rolled back. `purpose` completes "could not".
+    /// Runs `work` in one transaction, and returns None if that was rolled back. `purpose`
+    /// completes "could not" in the warning.
     fn with_outbox<T>(&self, purpose: &str, work: impl FnOnce(&Self::Outbox) -> T) -> Option<T>;
     /// Makes the idle half the one that commits append to.
     fn swap_halves(&self);
@@ -42,29 +46,31 @@ pub trait TaskStore {
     fn doubts(&self) -> u64;
     /// Dropped hints that arise after this call are kept apart from those that it returns.
     fn dropped_hints(&self) -> Vec<DroppedHints>;
-    /// Forgets each of these, unless it has grown since.
+    /// Forgets each of these records, unless it has grown since it was read.
     fn clear_dropped_hints(&self, dropped_hints: &[DroppedHints]);
-    /// False if that failed.
+    /// Records that a new incarnation has begun. Returns false if that failed.
     fn begin_incarnation(&self, incarnation: u64) -> bool;
     fn incarnation_counter_of(&self, node: NodeId) -> Option<IncarnationCounter>;
     fn remember(&self, cluster: uuid::Uuid, node: NodeId, counter: IncarnationCounter);
-    /// [`lacks`], unless it could not tell.
+    /// Whether this node's disk lacks what `counter` stands for, as `replica::fencing::lacks`
+    /// judges it. None if that could not be determined.
     fn lacks(&self, counter: IncarnationCounter) -> Option<bool>;
-    /// Whether this member runs on a copy of its data directory that it has yet to adopt. Joining or
-    /// forcing another cluster adopts it. None if it could not tell.
+    /// Whether this member runs on a copy of its data directory that it has yet to adopt. Joining
+    /// or forcing another cluster adopts the directory. None if that could not be determined.
     fn is_copy(&self) -> Option<bool>;
-    /// Takes the present data directory for this node's own.
+    /// Records the present data directory as this node's own.
     fn adopt_directory(&self);
-    /// Never lowers it.
+    /// Raises this node's trust to `trust`, and never lowers it.
     fn raise_trust(&self, trust: Trust);
     fn policy(&self) -> Policy;
-    /// No earlier than the last write to this node's copies, if that is kept. It is only a hint.
+    /// A time no earlier than the last write to this node's copies of the collection, if one is
+    /// recorded. It is only advisory.
     fn written_at(&self, _: CollectionId) -> Option<Instant> {
         None
     }
-    /// Keeps how a task last went, for [`crate::ports::store::Store::report`].
+    /// Records how a task last went, for [`crate::ports::store::Store::report`].
     fn note(&self, task_kind: TaskKind, trouble: Option<Trouble>);
-    /// Keeps that this node has just finished comparing its share of the ring.
+    /// Records that this node has just finished comparing its share of the ring.
     fn note_repair(&self);
     fn note_move(&self, progress: MoveProgress);
 }
