@@ -1,7 +1,9 @@
-//! One traffic class to one peer: its queue, and when its socket is dialled, read and given up.
+//! The connection for one traffic class to one peer: its queue, and when its socket is dialled,
+//! read and closed.
 //!
-//! A request that may have been sent fails as "unknown", and only one that never left fails as "not
-//! done". [`super::peer::Peer`] calls this on each pass of the link.
+//! A request that may have been sent fails as [`Failure::Failed`], and only one that never left as
+//! [`Failure::NotDone`], which promises that it had no effect. [`super::peer::Peer`] calls this on
+//! each pass of the link.
 
 use std::time::Duration;
 
@@ -12,10 +14,11 @@ use crate::document::version::NodeId;
 use crate::ports::host::Instant;
 use crate::protocol::message::Failure;
 
-/// The least time that a connection gets, to open or to answer, however impatient its askers are.
+/// The least time that a connection gets to open or to answer, however short its requests' timeouts
+/// are.
 pub const PATIENCE: Duration = Duration::from_secs(5);
 const REDIAL_AFTER: Duration = Duration::from_millis(100);
-/// For a connection that was refused, and has nothing to send.
+/// The pause before redialling a connection that was refused and has nothing to send.
 const REDIAL_IDLE_AFTER: Duration = Duration::from_secs(1);
 
 /// One pass of the link over its connections.
@@ -24,7 +27,7 @@ pub struct LinkPass<'a, S: Socket> {
     /// Whether this pass follows a tick, and so looks at deadlines too.
     pub ticking: bool,
     pub now: Instant,
-    /// None until the maintenance worker has said.
+    /// This node's id. None until the maintenance worker has told the link.
     pub me: Option<NodeId>,
 }
 
@@ -50,8 +53,8 @@ impl<T, S: Socket> PeerConnection<T, S> {
         PeerConnection { queue: BatchQueue::to_peer(class), socket, refusal, class, dialled_at }
     }
 
-    /// Dials if there is work or it `stays_open`, reads if its socket is ready, and sends what should
-    /// go now.
+    /// Dials if there is work or `stays_open` is set, reads if the socket is ready, and sends the
+    /// batches that are due.
     pub fn exchange(
         &mut self,
         address: &Address,
@@ -71,7 +74,8 @@ impl<T, S: Socket> PeerConnection<T, S> {
         };
         self.socket.close();
         finished.extend(self.queue.fail_in_flight(Failure::Failed(cause.clone())));
-        // What waited behind a socket that had worked gets the next one.
+        // If the socket had been open, unsent requests wait for a redial. If a dial failed, they
+        // fail.
         if !was_open {
             finished.extend(self.queue.fail_waiting(&cause));
             self.refusal = Some(cause.clone());

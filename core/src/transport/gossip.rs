@@ -1,8 +1,8 @@
 //! Gossip: who is alive, at which epoch, and whether this node's clock can be trusted.
 //!
-//! Each round a node raises its heartbeat and swaps all that it knows with a few peers. News is
-//! ordered by heartbeat alone. A restarted node begins at zero and jumps above whatever it hears
-//! about itself, so no clock has a say in it.
+//! In each round a node raises its heartbeat and swaps all that it knows with a few peers. News is
+//! ordered by heartbeat alone, so a wrong clock cannot make old news win. A restarted node begins
+//! at zero and jumps above whatever it hears about itself. `gossiper` drives the rounds.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -19,18 +19,20 @@ pub const INTERVAL: Duration = Duration::from_secs(1);
 const LONGEST_TIMED_EXCHANGE: Duration = Duration::from_secs(5);
 /// Round trips differ by this much for no lasting reason.
 const JITTER: Duration = Duration::from_millis(10);
-/// News is kept and passed on, so a longer name of a release would swell every message.
+/// Longer release names are cut short: news is kept and passed on, so they would swell every
+/// message.
 const LONGEST_RELEASE: usize = 64;
 
 #[derive(Debug)]
 struct PeerState {
     news: Option<News>,
-    /// Whether anything has shown it to be alive since this node started.
+    /// Whether anything has shown the peer to be alive since this node started.
     heard: bool,
     detector: Detector,
-    /// Its wall clock at a moment of our monotonic one, so that a jump of ours shows at once.
+    /// The peer's wall clock, paired with this node's monotonic time when it came, so that a jump
+    /// of this node's wall clock shows at once.
     clock: Option<(Micros, Instant)>,
-    /// Smoothed.
+    /// A moving average of the time that an exchange takes.
     round_trip: Option<Duration>,
 }
 
@@ -49,9 +51,9 @@ impl Gossip {
         Gossip { me, own, peers: BTreeMap::new(), last_round: now, phi_threshold }
     }
 
-    /// Follows the installed state.
+    /// Updates the peers and the epoch to match the installed state.
     pub fn set_members(&mut self, me: NodeId, epoch: u64, members: &[NodeId], now: Instant) {
-        // A node that appears while we run has just answered as part of a join.
+        // A member that is added while this node runs has just answered as part of its join.
         let heard = self.own.epoch != 0;
         (self.me, self.own.epoch) = (me, epoch);
         self.own.heartbeat = self.own.heartbeat.wrapping_add(1);
@@ -68,8 +70,9 @@ impl Gossip {
         }
     }
 
-    /// Starts a round, and picks a live peer, one in trouble, and now and then the seed. The seed
-    /// is the least id, and keeps groups from gossiping only among themselves.
+    /// Starts a round, and returns whom to gossip with: a live peer, one in trouble, and now and
+    /// then the seed. The seed is the peer with the least id, and keeps groups from gossiping only
+    /// among themselves.
     pub fn round(
         &mut self,
         now: Instant,
@@ -109,7 +112,8 @@ impl Gossip {
             }
             let was_alive = self.is_alive(node, now);
             let Some(peer) = self.peers.get_mut(&node) else { continue };
-            // The first hearsay about a node may be as old as its death.
+            // The first second-hand news of a node is no sign of life: the node may have died
+            // since.
             let advanced = peer.news.as_ref().map(|known| news.is_later_than(known));
             if advanced == Some(true) || (node == rumours.from && !was_alive) {
                 peer.heard = true;
@@ -121,7 +125,8 @@ impl Gossip {
         }
     }
 
-    /// For the answer to rumours that were sent at `asked`.
+    /// Takes in the answer to rumours that were sent at `asked`, and notes the peer's clock and
+    /// round trip.
     pub fn hear_answer(&mut self, rumours: Rumours, asked: Instant, now: Instant) {
         if let Some(peer) = self.peers.get_mut(&rumours.from)
             && now.saturating_sub(asked) <= LONGEST_TIMED_EXCHANGE

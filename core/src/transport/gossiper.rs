@@ -1,6 +1,7 @@
 //! Turns one database's gossip into messages, at the pace of its rounds.
 //!
-//! It hears only from its own cluster, and only what is addressed to this node. The
+//! It accepts rumours only from its own cluster, and only if they are addressed to this node, so
+//! another node at a member's address cannot make that member look alive. The
 //! [`super::router::Router`] calls it.
 
 use bytes::Bytes;

@@ -1,7 +1,8 @@
 //! The batches that wait for a node's maintenance worker, and the order in which it serves them.
 //!
-//! A vote waits behind at most one digest or merge, and those are never starved by votes. Each traffic
-//! class keeps its own order, which pairs results with batches. The worker's loop calls this.
+//! A vote waits behind at most one digest or merge, and those are never starved by votes. Each
+//! traffic class must keep its order, because the link pairs results with batches by order alone.
+//! The maintenance worker's loop calls this.
 
 use std::collections::VecDeque;
 

@@ -1,4 +1,7 @@
-//! What the link worker and its clients say to each other, and how the link batches requests.
+//! The messages between the link and the other processes of its server.
+//!
+//! Sessions and maintenance workers send [`Command`]s, and the link sends back [`Notice`]s. These
+//! never leave the server, so they carry no version.
 
 use std::time::Duration;
 
@@ -14,11 +17,12 @@ use crate::ports::host::{Destination, Ticket};
 use crate::protocol::message::{Envelope, Failure};
 use crate::protocol::outbox::Receipt;
 
-/// To the link. Envelopes and outcomes pass through it as opaque bytes.
+/// A message to the link. Envelopes and outcomes pass through the link as opaque bytes.
 #[derive(Serialize, Deserialize)]
 pub enum Command {
     Send(Dispatch),
-    /// From a maintenance worker: it is ready to serve, and has installed this.
+    /// From a maintenance worker: it is ready to serve, and has installed a state with these
+    /// members.
     Installed(MemberList),
     /// From a maintenance worker: the result of the oldest [`Notice::Serve`] in this traffic class.
     Served(TrafficClass, Result<Bytes, Failure>),
@@ -82,7 +86,7 @@ impl MemberList {
     }
 }
 
-/// From the link.
+/// A message from the link.
 #[derive(Serialize, Deserialize)]
 pub enum Notice {
     Outcome(Ticket, Bytes),

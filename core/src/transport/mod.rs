@@ -1,4 +1,7 @@
-//! Carries messages between nodes: batching, gossip and failure detection.
+//! Carries messages between nodes: routing, batching, gossip and failure detection.
+//!
+//! These are the link's decisions only. The extension's link worker and the simulator supply the
+//! sockets, and nothing here waits. This layer may use `ports` and the layers below it.
 
 pub mod connection;
 pub mod gossip;

@@ -1,7 +1,8 @@
-//! The connections to one address, and whether they give cause to suspect whoever is there.
+//! The connections to one address, and whether they give cause to suspect the node there.
 //!
-//! Trouble lasts only until the peer answers again, and it never refuses a request: it decides whom
-//! to ask first. The [`super::router::Router`] keeps one of these for each address in use.
+//! Trouble lasts only until the peer answers again. It decides whom to ask first, and never causes
+//! a request to be refused. The [`super::router::Router`] keeps one [`Peer`] for each address in
+//! use.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -13,12 +14,13 @@ use crate::cluster::state::Address;
 use crate::ports::host::Instant;
 use crate::protocol::message::Failure;
 
-/// A peer that takes this long over a point request is asked last, before phi has a verdict.
+/// A peer that takes this long over a point request is suspected, without waiting for the phi
+/// detector.
 pub(super) const STALLED_AFTER: Duration = Duration::from_secs(1);
 
 pub struct Peer<T, S> {
     pub connections: BTreeMap<TrafficClass, PeerConnection<T, S>>,
-    /// From when a connection or gossip fails, until the peer answers again.
+    /// Set when a connection or gossip fails, and cleared when the peer answers again.
     pub trouble: Option<Failure>,
     stays_connected: bool,
 }
@@ -34,8 +36,8 @@ impl<T, S: Socket> Peer<T, S> {
         self.connections.entry(class).or_insert_with(|| PeerConnection::new(class))
     }
 
-    /// A connection that was opened only for its first request could find the peer full by then, and
-    /// nobody would have been warned.
+    /// Keeps a connection open for every traffic class. One that was opened only for its first
+    /// request could find the peer out of connections by then, with no earlier warning.
     pub fn stay_connected(&mut self) {
         self.stays_connected = true;
         for class in TrafficClass::EACH {
@@ -43,7 +45,8 @@ impl<T, S: Socket> Peer<T, S> {
         }
     }
 
-    /// Control requests and bulk work may be slow on a healthy peer, so their waits do not count.
+    /// Why the peer is suspected, if it is. Control requests and bulk work may be slow on a healthy
+    /// peer, so their waits do not count.
     pub fn trouble(&self, now: Instant, stalled_after: Duration) -> Option<Failure> {
         let quick = self
             .connections
@@ -55,7 +58,8 @@ impl<T, S: Socket> Peer<T, S> {
             .or_else(|| waits.any(|since| now > since + stalled_after).then(Failure::timed_out))
     }
 
-    /// Answers on its other connections do not clear this.
+    /// Why one of the connections could not be opened. Answers on the other connections do not
+    /// clear this.
     pub fn missing_connection(&self) -> Option<String> {
         self.connections.iter().find_map(|(class, connection)| {
             let refusal = connection.refusal.as_ref()?;
@@ -69,13 +73,13 @@ impl<T, S: Socket> Peer<T, S> {
         pass: &LinkPass<S>,
         finished: &mut Vec<Finished<T>>,
     ) {
-        // While it is in trouble, only gossip and requests dial it.
+        // While the peer is in trouble, only gossip and requests dial it.
         let stays_open = pass.ticking && self.stays_connected && self.trouble.is_none();
         let mut is_back = false;
         for (&class, connection) in &mut self.connections {
             match connection.exchange(address, stays_open, pass, finished) {
                 Some(Sign::Broken(cause)) => self.trouble = Some(Failure::Failed(cause)),
-                // A stranger answers too, and only gossip can tell when it stops being one.
+                // A wrong node at this address answers too, so only gossip clears `Stranger`.
                 Some(Sign::Answered) => {
                     drop(self.trouble.take_if(|trouble| !matches!(trouble, Failure::Stranger)))
                 }
@@ -83,7 +87,7 @@ impl<T, S: Socket> Peer<T, S> {
                 None => {}
             }
         }
-        // What it refused while it was away says nothing about it now.
+        // Dials that failed while the peer was away say nothing about it now.
         if is_back {
             self.connections.values_mut().for_each(|connection| connection.refusal = None);
         }

@@ -1,7 +1,8 @@
 //! The phi accrual failure detector (Hayashibara et al.).
 //!
 //! Phi is minus the decimal logarithm of the chance that a live node would stay silent for this
-//! long, judging by the gaps between its earlier heartbeats.
+//! long, judging by the gaps between its earlier heartbeats. `gossip` keeps one detector for each
+//! peer.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -21,7 +22,8 @@ const LONGEST_GAP: Duration = Duration::from_secs(5);
 pub struct Detector {
     last: Instant,
     gaps_secs: VecDeque<f64>,
-    /// Of the gaps. Phi is asked for far more often than a heartbeat comes.
+    /// The gaps' mean and deviation are cached, since phi is asked for far more often than a
+    /// heartbeat comes.
     mean_secs: f64,
     deviation_secs: f64,
 }

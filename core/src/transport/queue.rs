@@ -1,4 +1,5 @@
-//! One queue of requests to one node, sent in batches.
+//! One queue of requests to one node, sent in batches. The router keeps one for each destination
+//! and traffic class.
 //!
 //! Whatever arrives while a batch is in flight forms the next one, so batches grow with load and
 //! no timer delays a lone request. A batch is one remote statement and one flush. If it fails, its
@@ -21,12 +22,13 @@ use crate::protocol::properties::Traffic;
 
 const BATCH_BYTES: usize = 1 << 20;
 const MOST_IN_FLIGHT: usize = 4;
-/// Past this, requests are refused as busy. A larger one is admitted only into an empty queue.
+/// Past this many queued bytes, requests are refused as busy. A larger request is admitted only
+/// into an empty queue.
 const WAITING_BYTES: usize = 32 << 20;
 /// A larger write is bulk work.
 const POINT_BYTES: usize = 64 << 10;
 
-/// Each kind has a connection of its own, so that slow work never queues before quick work.
+/// Each class has a connection of its own, so that quick work never queues behind slow work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum TrafficClass {
     /// Answered by a link, without a table being opened.
@@ -105,13 +107,13 @@ pub struct BatchQueue<T> {
     kind: TrafficClass,
     waiting: VecDeque<Item<T>>,
     waiting_bytes: usize,
-    /// From a failed batch, which is known to have changed nothing.
+    /// The items of a batch that failed and changed nothing. Each is sent again alone.
     singles: VecDeque<Item<T>>,
     in_flight: VecDeque<Vec<Item<T>>>,
-    /// When the oldest batch in flight got to be the oldest.
+    /// When the oldest batch in flight became the oldest.
     working_since: Instant,
-    /// How many batches have been sent. A reply repeats its batch's number, because one that was
-    /// taken for another's would acknowledge writes that nobody made.
+    /// How many batches have been sent. A reply repeats its batch's number, because a reply that
+    /// was matched to the wrong batch would acknowledge writes that nobody made.
     sent: u64,
 }
 
@@ -172,8 +174,8 @@ impl<T> BatchQueue<T> {
         self.in_flight.front()?.iter().map(|item| item.deadline).max()
     }
 
-    /// The next batch, if one should go now. Only a batch that cannot grow any more joins others
-    /// in flight.
+    /// The next batch, if one should go now. While others are in flight, a batch goes only if it
+    /// cannot grow any more.
     pub fn next_batch(&mut self, now: Instant) -> Option<Bytes> {
         let version = match self.greeting {
             Greeting::NotNeeded => FeatureLevel::NEWEST,
@@ -277,12 +279,12 @@ impl<T> BatchQueue<T> {
         finished
     }
 
-    /// No connection could be made.
+    /// Fails the unsent items as not done, because no connection could be made.
     pub fn fail_waiting(&mut self, cause: &str) -> Vec<Finished<T>> {
         self.fail_waiting_if(|_| Some(Failure::NotDone(cause.into())))
     }
 
-    /// Drops waiting items whose askers have given up.
+    /// Fails the unsent items whose deadlines have passed.
     pub fn expire(&mut self, now: Instant) -> Vec<Finished<T>> {
         let late = || Failure::NotDone("it did not answer in time".into());
         self.fail_waiting_if(|item| (item.deadline <= now).then(late))
@@ -312,12 +314,12 @@ fn finish<T>(items: impl IntoIterator<Item = Item<T>>, failure: Failure) -> Vec<
     items.into_iter().map(|item| (item.owner, outcome.clone())).collect()
 }
 
-/// The receiving end of [`BatchQueue::next_batch`].
+/// Decodes a batch that [`BatchQueue::next_batch`] made.
 pub fn open_batch(batch: &[u8]) -> Result<Vec<Envelope>, DecodeError> {
     frame::items(batch)?.into_iter().map(codec::decode).collect()
 }
 
-/// What [`BatchQueue::complete`] takes.
+/// Encodes the reply to a batch, for [`BatchQueue::complete`].
 pub fn batch_reply(batch: &[u8], outcomes: &[Outcome]) -> Bytes {
     let Header { version, number, .. } = Header::of(batch).expect("the batch was opened");
     if Offer::in_greeting(batch).is_some() {

@@ -28,7 +28,8 @@ use crate::protocol::properties::LinkRequest;
 
 /// How often [`Router::tick`] is due. No request waits for it.
 pub const TICK: Duration = Duration::from_millis(100);
-/// If nobody collects them, the rest are dropped, and their writes delivered twice.
+/// The most receipts that wait to be collected. Further ones are dropped, which only means that
+/// their writes are delivered twice.
 pub const MOST_RECEIPTS: usize = 1 << 20;
 
 /// Whom an outcome is for.
@@ -39,7 +40,7 @@ enum Asker<C> {
 
 /// `C` names one of the processes that use the link.
 pub struct Router<C, S> {
-    /// For the caller to pass on, after it has published the suspects.
+    /// Messages for the caller to deliver, after it has published the suspects.
     pub notices: Vec<(C, Notice)>,
     /// Whether something has come that may clear a peer of suspicion. The caller resets it.
     pub has_news_of_peers: bool,
@@ -77,7 +78,7 @@ impl<C: Copy, S: Socket> Router<C, S> {
         self.route(host, to, class, item, now);
     }
 
-    /// The maintenance worker has installed another state.
+    /// Updates gossip's members, after the maintenance worker has installed another state.
     pub fn follow(&mut self, host: &impl LinkHost, member_list: MemberList, now: Instant) {
         match &mut self.gossiper {
             Some(gossiper) => gossiper.follow(member_list, now),
@@ -118,7 +119,7 @@ impl<C: Copy, S: Socket> Router<C, S> {
         self.finished.extend(queue.push(item).err());
     }
 
-    /// The requests that are for the link itself.
+    /// Answers a request that is for the link itself.
     fn answer(&mut self, host: &impl LinkHost, envelope: &[u8], now: Instant) -> Outcome {
         let Envelope { cluster, to, request, .. } =
             codec::decode(envelope).map_err(|error| Failure::NotDone(error.to_string()))?;
@@ -134,13 +135,14 @@ impl<C: Copy, S: Socket> Router<C, S> {
         }
     }
 
-    /// The maintenance worker has gone. `failure` says whether it may have done what it was serving.
+    /// Fails the batches that the maintenance worker was serving when it went. `failure` says
+    /// whether it may have carried them out.
     pub fn fail_served(&mut self, failure: Failure) {
         let queues = self.to_worker.values_mut();
         self.finished.extend(queues.flat_map(|queue| queue.fail_in_flight(failure.clone())));
     }
 
-    /// No maintenance worker will come for the requests that wait for one.
+    /// Fails the requests that wait for a maintenance worker, when none will come.
     pub fn fail_unserved(&mut self, cause: &str) {
         self.finished
             .extend(self.to_worker.values_mut().flat_map(|queue| queue.fail_waiting(cause)));
@@ -157,8 +159,8 @@ impl<C: Copy, S: Socket> Router<C, S> {
         }
     }
 
-    /// Moves batches both ways, and adds to the notices. `worker` is the maintenance worker, if one is
-    /// ready.
+    /// Moves batches both ways, and adds to the notices. `worker` is the maintenance worker, if one
+    /// is ready.
     pub fn exchange(
         &mut self,
         context: &S::Context,
@@ -208,7 +210,7 @@ impl<C: Copy, S: Socket> Router<C, S> {
                         gossiper.gossip.hear_answer(rumours, asked, now);
                         None
                     }
-                    // Its maintenance worker is still starting.
+                    // The peer's maintenance worker is still starting, which is no trouble.
                     Ok(Err(Failure::Busy)) => None,
                     Ok(Err(failure)) => Some(failure),
                     _ => Some(Failure::unexpected_reply()),
@@ -217,7 +219,8 @@ impl<C: Copy, S: Socket> Router<C, S> {
         }
     }
 
-    /// Expires requests, chooses the connections to keep, and starts a round of gossip if one is due.
+    /// Expires requests, chooses the connections to keep, and starts a round of gossip if one is
+    /// due.
     pub fn tick(&mut self, host: &impl LinkHost, now: Instant) {
         self.stalled_after = host.scaled(TimerKind::Patience, STALLED_AFTER);
         let connections = self.peers.values_mut().flat_map(|peer| peer.connections.values_mut());
@@ -263,7 +266,7 @@ impl<C: Copy, S: Socket> Router<C, S> {
         !self.finished.is_empty()
     }
 
-    /// This and the next are none until a state has been followed.
+    /// This method and the next return None until [`Self::follow`] has been called.
     pub fn peer_count(&self) -> Option<usize> {
         Some(self.gossiper.as_ref()?.member_list.peers.len())
     }
@@ -299,8 +302,8 @@ impl<C: Copy, S: Socket> Router<C, S> {
 /// What the link tells its server's other processes, on each tick and after news of peers.
 #[derive(Default)]
 pub struct Opinions {
-    /// Those that seem unable to answer. They are asked only if the others are too few.
+    /// The peers that seem unable to answer. They are asked only if the others are too few.
     pub suspects: Vec<NodeId>,
-    /// Those that answer much more slowly than the quickest.
+    /// The peers that answer much more slowly than the quickest.
     pub laggards: Vec<NodeId>,
 }

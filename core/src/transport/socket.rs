@@ -1,7 +1,7 @@
 //! What the link needs of its surroundings: sockets that never block, clocks and settings.
 //!
-//! No method waits, since one process serves every peer. The extension implements these with libpq,
-//! and the simulator with its network. The [`super::router::Router`] calls them.
+//! No method may wait, since one process serves every peer. The extension implements these traits
+//! with libpq, and the simulator with its network. The [`super::router::Router`] calls them.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use crate::ports::host::{Instant, TimerKind};
 use crate::ports::trust::Trust;
 use crate::protocol::message::Failure;
 
-/// Why a socket is of no more use, in words that follow the peer's name.
+/// Why a socket is of no more use, worded to follow the peer's name in a message.
 #[derive(Debug)]
 pub struct Broken(pub String);
 
@@ -25,14 +25,14 @@ pub enum SocketState {
     Open,
 }
 
-/// Carries batches to one peer, and brings back one result for each, in order. It begins closed, and
-/// is dialled again after it has broken.
+/// Carries batches to one peer, and brings back one result for each, in order. It begins closed,
+/// and is dialled again after it has broken.
 pub trait Socket: Default {
     /// What the owner of the sockets knows during one pass over them, such as which are ready.
     type Context: ?Sized;
 
     fn state(&self) -> SocketState;
-    /// Only for a closed one. `me` is none until the link has been told.
+    /// Starts dialling a closed socket. `me` is None until the link has been told this node's id.
     fn begin_dial(
         &mut self,
         context: &Self::Context,
@@ -41,7 +41,8 @@ pub trait Socket: Default {
         me: Option<NodeId>,
         now: Instant,
     ) -> Result<(), Broken>;
-    /// Takes a dial as far as it can go now. It must fail in the end if the peer is silent.
+    /// Advances a dial as far as it can go without waiting. It must fail in the end if the peer is
+    /// silent.
     fn continue_dial(
         &mut self,
         context: &Self::Context,
@@ -50,11 +51,11 @@ pub trait Socket: Default {
     ) -> Result<(), Broken>;
     /// Whether [`Self::receive`] is known to have something to do.
     fn is_ready(&self, context: &Self::Context) -> bool;
-    /// Hands over the results that have come, also when it then reports a break.
+    /// Passes each result that has come to `take`, even if it then reports a break.
     fn receive(&mut self, take: impl FnMut(Result<Bytes, Failure>)) -> Result<(), Broken>;
-    /// Only for an open one.
+    /// Sends a batch. The socket must be open.
     fn send(&mut self, batch: Bytes) -> Result<(), Broken>;
-    /// After a break. No result of a batch that was sent earlier is handed over later.
+    /// Closes the socket after a break. No result of an earlier batch may be delivered afterwards.
     fn close(&mut self);
 }
 
@@ -69,7 +70,7 @@ pub trait LinkHost {
     /// The phi at which a silent peer counts as down.
     fn phi_threshold(&self) -> f64;
     fn trust(&self) -> Trust;
-    /// Whether connections that stand idle would leave enough for clients.
+    /// Whether keeping idle connections to peers would leave enough connections for clients.
     fn has_room_for_peers(&self) -> bool;
     /// As [`crate::ports::host::Host::scaled`].
     fn scaled(&self, _: TimerKind, usual: Duration) -> Duration {
