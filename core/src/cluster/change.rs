@@ -193,9 +193,9 @@ impl State {
             )
     }
 
-    /// Whether this state's history includes the last change that `earlier` knows of. A node
-    /// restored from a backup older than a join may be a majority by itself, and then choose epochs
-    /// that are no part of the cluster's history.
+    /// Whether this state's history includes the feature level and the last change that `earlier`
+    /// knows of. A node restored from a backup older than a join may be a majority by itself, and
+    /// then choose epochs that are no part of the cluster's history.
     pub fn descends_from(&self, earlier: &State) -> bool {
         if self.level < earlier.level {
             return false;

@@ -1,5 +1,7 @@
-//! Postcard, the encoding of messages and of stored values. `protocol::frame` and `stored` put a version
-//! before it.
+//! Postcard, the encoding of messages and of stored values.
+//!
+//! Postcard does not describe its layout, so bytes of another layout could be misread unnoticed.
+//! `protocol::frame` and `stored` therefore put a version before whatever is sent or stored.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -14,7 +16,8 @@ pub enum DecodeError {
     Malformed(#[from] postcard::Error),
 }
 
-/// For bytes that stay inside one running server, or inside a versioned whole.
+/// Encodes with no version, for bytes that stay inside one running server or inside a versioned
+/// value.
 pub fn encode(value: &(impl Serialize + ?Sized)) -> Bytes {
     // Measure first: a growing vector would be copied several times, and converting one with spare
     // capacity to `Bytes` costs another allocation.

@@ -65,7 +65,8 @@ pub trait Host {
     fn lags(&self, node: NodeId) -> bool;
     fn clock_is_skewed(&self) -> bool;
     fn trust(&self) -> Trust;
-    /// The highest that this node can run. The simulator lowers it to play an earlier release.
+    /// The highest feature level that this node can run. The simulator lowers it to play an earlier
+    /// release.
     fn newest_level(&self) -> FeatureLevel {
         FeatureLevel::NEWEST
     }

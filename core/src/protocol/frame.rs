@@ -1,9 +1,11 @@
-//! The bytes around a batch of requests or of outcomes, and the greeting that chooses their version.
+//! The bytes around a batch of requests or of outcomes, and the greeting that chooses their
+//! version.
 //!
-//! A frame is a protocol version, the batch's number and its items. A connection begins with a greeting:
-//! an empty frame of version 1, followed by the range of versions that its sender speaks. The answer has
-//! the same form, and the highest version in both ranges is used from then on. Release 0.1.0 ignores what
-//! follows a frame and answers with no range, which stands for version 1 alone.
+//! A frame is a protocol version, the batch's number and its items. A connection begins with a
+//! greeting: an empty frame of version 1, followed by the range of versions that its sender speaks.
+//! The answer has the same form, and the highest version in both ranges is used from then on.
+//! Release 0.1.0 ignores what follows a frame and answers with no range, which stands for version 1
+//! alone.
 //!
 //! Every release must be able to read a greeting, so its bytes never change. `transport` writes and
 //! reads frames for the asking side, and whoever serves a batch does so for the answering side.
@@ -15,7 +17,8 @@ use crate::cluster::feature_level::FeatureLevel;
 use crate::document::codec::{self, DecodeError};
 
 const GREETING_VERSION: u8 = 1;
-/// A few bytes can ask for the whole state, so this bounds the size of an answer.
+/// The most items in a frame. A request of a few bytes can ask for the whole state, so this bounds
+/// the size of an answer.
 pub const MOST_ITEMS: usize = 128;
 
 /// What a frame begins with. An answer has the same as the batch that it answers.
@@ -42,7 +45,8 @@ pub fn encode(version: FeatureLevel, number: u64, items: &[Bytes]) -> Bytes {
 }
 
 pub fn items(frame: &[u8]) -> Result<Vec<&[u8]>, DecodeError> {
-    // The count comes first, since an empty item takes many times its one byte in memory.
+    // Check the count before decoding, since an empty item takes one byte on the wire and many in
+    // memory.
     if Header::of(frame)?.count > MOST_ITEMS {
         return Err(postcard::Error::DeserializeBadEncoding.into());
     }

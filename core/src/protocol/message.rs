@@ -1,10 +1,10 @@
 //! The requests that a node can be sent, and its replies. Coordinators and the layers above them
 //! send these, and `replica` or the link answers.
 //!
-//! Enums go on the wire by variant number, so none is ever reordered or changed. A new one comes last, and
-//! its row in [`super::properties`] names the feature level that brings it.
-//! A new request goes last. The compiler then asks for its row in [`super::properties`], and for its
-//! answer in `replica`. What it carries goes in the file of its service, beside this one.
+//! Enums go on the wire by variant number, so no variant is ever reordered or changed, and a new
+//! one goes last. For a new request, the compiler then asks for its row in [`super::properties`],
+//! which names the feature level that brings it, and for its answer in `replica`. Its payload goes
+//! in the file of its service, beside this one.
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;

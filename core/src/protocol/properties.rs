@@ -16,7 +16,8 @@ use crate::query::Query;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Properties<'r> {
-    /// The lowest whose release can read it. The link sends it to no peer that runs an earlier one.
+    /// The lowest feature level whose release can read the request. The link never sends it to a
+    /// peer that runs an earlier release.
     pub level: FeatureLevel,
     pub traffic: Traffic,
     pub served_by: ServedBy<'r>,
@@ -74,10 +75,11 @@ pub enum Admission {
     Anyone,
     /// The receiver must be the node that was meant, in the cluster that was meant.
     Addressee,
-    /// The same, and the sender need not be able to run the feature level. So a backup that was started
-    /// under an earlier release still learns that it must fence itself.
+    /// The same, and the sender need not be able to run the feature level. So a backup that was
+    /// started under an earlier release still learns that it must fence itself.
     AnyRelease,
-    /// The addressee, and where documents are. The receiver must also know each collection that is accessed.
+    /// The addressee, and where documents are. The receiver must also know each collection that is
+    /// accessed.
     SamePlacement,
     /// The addressee, and the whole state.
     SameEpoch,
@@ -229,8 +231,8 @@ impl Request {
     }
 }
 
-/// The lowest level whose release can read it. Whoever can make a request can read its kind of reply, so
-/// only a state inside matters.
+/// The lowest level whose release can read it. Whoever can make a request can read its kind of
+/// reply, so only a state inside matters.
 pub fn level_of_outcome(outcome: &Outcome) -> FeatureLevel {
     match outcome {
         Ok(Reply::Hello { state, .. }) | Err(Failure::Ahead(state)) => state.level,

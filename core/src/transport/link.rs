@@ -35,7 +35,7 @@ pub struct Dispatch {
     pub class: TrafficClass,
     pub timeout: Duration,
     pub receipt: Option<Receipt>,
-    /// What the receiver must be able to run.
+    /// The feature level that the receiver must be able to run.
     pub level: FeatureLevel,
     pub envelope: Bytes,
 }
@@ -79,7 +79,7 @@ impl MemberList {
         }
     }
 
-    /// What whoever is at this address must be able to run, to be sent anything.
+    /// The feature level that the node at this address must be able to run, to be sent anything.
     pub fn level_needed_at(&self, address: &Address) -> FeatureLevel {
         let is_member = self.peers.iter().any(|(_, its)| its == address);
         if is_member { self.level } else { FeatureLevel::OLDEST }

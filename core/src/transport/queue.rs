@@ -5,8 +5,8 @@
 //! no timer delays a lone request. A batch is one remote statement and one flush. If it fails, its
 //! items go again one by one, so that a locked row or a bad item holds up no other.
 //!
-//! A queue to a peer begins each connection with a greeting, and sends no request that the peer's release
-//! cannot read.
+//! A queue to a peer begins each connection with a greeting, and sends no request that the peer's
+//! release cannot read.
 
 use std::collections::VecDeque;
 
@@ -76,7 +76,7 @@ impl TrafficClass {
 pub struct Item<T> {
     /// Tells the caller whom the outcome is for.
     pub owner: T,
-    /// What the receiver must be able to run.
+    /// The feature level that the receiver must be able to run.
     pub level: FeatureLevel,
     pub envelope: Bytes,
     pub deadline: Instant,
@@ -92,12 +92,12 @@ pub fn failed(failure: Failure) -> Bytes {
 /// How far the two ends have got in choosing a protocol version.
 #[derive(Clone, Copy, PartialEq)]
 enum Greeting {
-    /// Both are processes of this server.
+    /// Both ends are processes of this server.
     NotNeeded,
     Due,
-    /// It is the one batch in flight, and has no items.
+    /// The greeting is the one batch in flight, and has no items.
     Sent,
-    /// It is sent again when a request comes.
+    /// The greeting is sent again when a request comes.
     Failed,
     Agreed(FeatureLevel),
 }
@@ -122,7 +122,7 @@ impl<T> BatchQueue<T> {
         BatchQueue { greeting: Greeting::Due, ..BatchQueue::new(kind) }
     }
 
-    /// To this node's own maintenance worker.
+    /// A queue to this node's own maintenance worker.
     pub fn new(kind: TrafficClass) -> Self {
         let (waiting, singles, in_flight) = Default::default();
         BatchQueue {
@@ -141,7 +141,8 @@ impl<T> BatchQueue<T> {
         if !self.waiting.is_empty() && self.waiting_bytes + item.envelope.len() > WAITING_BYTES {
             return Err((item.owner, failed(Failure::Busy)));
         }
-        // Only a fresh answer refuses a request: the peer may have been upgraded behind a dead socket.
+        // Only a fresh answer refuses a request: the peer may have been upgraded behind a dead
+        // socket.
         self.greeting = match self.greeting {
             Greeting::Agreed(version) if version < item.level => Greeting::Due,
             Greeting::Failed => Greeting::Due,
@@ -165,8 +166,8 @@ impl<T> BatchQueue<T> {
         self.in_flight.front().map(|_| self.working_since)
     }
 
-    /// When the last asker in the oldest batch in flight gives up. For a greeting, that is whoever waits
-    /// behind it.
+    /// The latest deadline in the oldest batch in flight, or for a greeting, among the requests
+    /// that wait behind it.
     pub fn awaited_until(&self) -> Option<Instant> {
         if self.greeting == Greeting::Sent {
             return self.waiting.iter().map(|item| item.deadline).chain([self.working_since]).max();
@@ -265,10 +266,12 @@ impl<T> BatchQueue<T> {
         })
     }
 
-    /// Whoever served the queue has gone. `failure` says whether it may have done what was in flight.
+    /// Fails the batches in flight, because their server has gone. `failure` says whether they may
+    /// have been carried out.
     pub fn fail_in_flight(&mut self, failure: Failure) -> Vec<Finished<T>> {
         let mut finished = Vec::new();
-        // Otherwise a peer that hangs up on every greeting would keep requests waiting until they expire.
+        // Otherwise a peer that hangs up on every greeting would keep requests waiting until they
+        // expire.
         if self.greeting == Greeting::Sent {
             finished = self.fail_waiting(&failure.to_string());
         }

@@ -69,7 +69,8 @@ fn the_queue_is_bounded_in_bytes_and_in_time() {
     assert!(push(&mut queue, 3, 1));
 }
 
-/// Answers the greeting that is due with this range of versions, or as release 0.1.0 does with none.
+/// Answers the greeting that is due with this range of versions, or as release 0.1.0 does with
+/// none.
 fn greet(queue: &mut BatchQueue<u32>, range: &[u8]) -> Vec<(u32, String)> {
     let greeting = queue.next_batch(NOW).unwrap();
     assert_eq!(greeting[..], [1, greeting[1], 0, 1, FeatureLevel::NEWEST.into()]);
