@@ -75,13 +75,13 @@ pub enum Admission {
     Anyone,
     /// The receiver must be the node that was meant, in the cluster that was meant.
     Addressee,
-    /// The same, and the sender need not be able to run the feature level. So a backup that was
-    /// started under an earlier release still learns that it must fence itself.
+    /// As `Addressee`, but the sender need not be able to run the feature level. So a backup that
+    /// was started under an earlier release still learns that it must fence itself.
     AnyRelease,
-    /// The addressee, and where documents are. The receiver must also know each collection that is
-    /// accessed.
+    /// As `Addressee`, and both must have the same placement. The receiver must also know each
+    /// collection that is accessed.
     SamePlacement,
-    /// The addressee, and the whole state.
+    /// As `Addressee`, and both must have the same epoch, and so the same state.
     SameEpoch,
 }
 
@@ -231,8 +231,8 @@ impl Request {
     }
 }
 
-/// The lowest level whose release can read it. Whoever can make a request can read its kind of
-/// reply, so only a state inside matters.
+/// The lowest feature level whose release can read this outcome. A node that can make a request can
+/// read its kind of reply, so only a state inside the outcome matters.
 pub fn level_of_outcome(outcome: &Outcome) -> FeatureLevel {
     match outcome {
         Ok(Reply::Hello { state, .. }) | Err(Failure::Ahead(state)) => state.level,
