@@ -1,9 +1,10 @@
-//! Makes up for what a node lacks that was started from a copy of its data directory, such as a
-//! promoted standby or a base backup. It is one of the maintenance worker's tasks.
+//! Catches up a node that was started from a copy of its data directory, such as a promoted standby
+//! or a base backup. It runs as one of the maintenance worker's tasks.
 //!
-//! Incarnation counters cannot show that such a node lacks nothing: they are about a second old, and the
-//! peer that has the latest may be away. So the node counts in no quorum until it has compared its documents
-//! and its vote with those of every peer. Whatever it had acknowledged at `quorum` is on one of them.
+//! Incarnation counters cannot show that such a node lacks nothing: they are about a second old,
+//! and the peer that has the latest may be down. So the node counts in no quorum until it has
+//! compared its documents and its Paxos vote with those of every peer. Whatever it had acknowledged
+//! at `quorum` is on one of those peers.
 
 use std::future::pending;
 use std::rc::Rc;
@@ -36,7 +37,8 @@ pub async fn run(host: &impl Host, task_store: &impl TaskStore) {
             && catch_up(&Trusting(host), task_store).await.is_some()
         {
             task_store.adopt_directory();
-            // Every peer has vouched for it, and would be refused until the next exchange of counters.
+            // Every peer has just vouched for this node. Without this, their requests would be
+            // refused until the next exchange of incarnation counters.
             task_store.raise_trust(Trust::Vouched);
         }
         host.sleep(RETRY_AFTER).await;
@@ -44,10 +46,12 @@ pub async fn run(host: &impl Host, task_store: &impl TaskStore) {
     pending().await
 }
 
-/// None if it must begin again, or has no more need to.
+/// Recovers this node's vote, then repairs its slots of every collection. Returns `None` if the
+/// attempt must start over, or is no longer needed.
 async fn catch_up(host: &impl Host, task_store: &impl TaskStore) -> Option<()> {
     let mut left_out = await_peers(host, task_store).await?;
-    // First, since it also brings the state, and so the collections that the copy has not heard of.
+    // The vote comes first, because recovering it also installs the latest cluster state, which may
+    // name collections that the copied directory has never heard of.
     under_latest_state(host, async |it| recover_vote(host, it, &left_out).await).await.ok()?;
     let cluster = host.cluster();
     for collection in &cluster.collections {
@@ -78,8 +82,9 @@ fn own_slots(
     )
 }
 
-/// Waits until all answer, and returns those that are to catch up after this node. Copies that start
-/// together serve each other nothing, so they go in the order of their ids.
+/// Waits until every peer answers, and returns the peers that will catch up after this node. Nodes
+/// that start from copies together cannot serve each other, so they go in the order of their ids.
+/// Returns `None` if this node is no longer a member, or not known to run on a copy.
 async fn await_peers(host: &impl Host, task_store: &impl TaskStore) -> Option<Vec<NodeId>> {
     while task_store.is_copy()? && host.cluster().check_member().is_ok() {
         let cluster = host.cluster();
@@ -88,7 +93,7 @@ async fn await_peers(host: &impl Host, task_store: &impl TaskStore) -> Option<Ve
         let outcomes = ask_each_with(host, &cluster, &peers, request, PATIENCE).await;
         let mut later = Vec::new();
         let is_ready = |(&peer, outcome): (&NodeId, Outcome)| match outcome {
-            // This node is about to be fenced.
+            // The peer remembers a count that this disk may lack, which gets this node fenced.
             Ok(Reply::Vouch { askers: Some(counter), .. })
                 if task_store.lacks(counter) != Some(false) =>
             {
@@ -109,8 +114,8 @@ async fn await_peers(host: &impl Host, task_store: &impl TaskStore) -> Option<Ve
     None
 }
 
-/// Installs the latest state, and votes on the next as its peers have. A vote that the copy lacks
-/// counted only together with one of theirs.
+/// Installs the latest cluster state, and adopts the peers' Paxos vote on the next. A vote that the
+/// copied directory lost can only have counted together with a peer's, so theirs cover it.
 async fn recover_vote(
     host: &impl Host,
     cluster: &Cluster,
@@ -123,7 +128,7 @@ async fn recover_vote(
     let gather =
         Gather { cluster, needs, purpose: &|| purpose.into(), spread: Fanout::Everyone(None) };
     let vote = |reply| if let Reply::Vote(vote) = reply { Some(*vote) } else { None };
-    // It asks under the highest ballot that it is shown, and so outbids nobody.
+    // Prepare only under the highest ballot that a peer has shown, so as to outbid no proposer.
     let mut ballot = Ballot { round: 0, attempt: 0 };
     loop {
         let prepare = Request::Agree(Box::new(Proposal::Prepare(ballot)));
@@ -148,8 +153,8 @@ async fn recover_vote(
     }
 }
 
-/// The host as catching up sees it. Any other request of this node may not put its peers' answers
-/// together with its own yet.
+/// A host that reports full trust, for the requests of the catch-up alone. No other request of this
+/// node may combine its peers' answers with its own yet.
 struct Trusting<'a, H>(&'a H);
 
 impl<H: Host> Host for Trusting<'_, H> {

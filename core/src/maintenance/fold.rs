@@ -1,7 +1,9 @@
-//! Folds the operations that the GC watermark has passed into plain field writes.
+//! Folds the operations that the GC watermark has passed into plain field writes. The maintenance
+//! worker, `ring.purge` and migrations call it.
 //!
-//! Two rounds after the [`watermark`] has a time, every write up to that time has arrived or never
-//! will. So what all replicas then hold between them is the field's whole history up to there.
+//! A fold must see every operation that it replaces, or that operation is lost. Two rounds after
+//! the [`watermark`] reaches a time, every write up to that time has arrived or never will. So the
+//! replicas together then hold the field's whole history up to that time.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -23,7 +25,7 @@ use crate::ports::host::Host;
 use crate::protocol::copies::Depth;
 use crate::protocol::maintenance::SearchOrder;
 
-/// Returns the collections that had operations to fold.
+/// Folds what can be folded in `collections`, and returns those that had operations to fold.
 pub async fn run(
     host: &impl Host,
     collections: &[CollectionId],
@@ -47,21 +49,25 @@ pub async fn run(
     Ok(busy)
 }
 
-/// A fold would beat what a migration is writing under the same operations. One that starts after
-/// a fold's read sees those operations too, and folds them first.
+/// False while a migration is rewriting the collection, because a fold would override what the
+/// migration writes beneath the same operations. A migration that starts after a fold's read is
+/// safe: it sees those operations too, and folds them first.
 fn may_fold(state: &Cluster, collection: CollectionId) -> bool {
     state.collection(collection).is_ok_and(|collection| {
         collection.migrations.iter().all(|it| it.status != Status::Running || it.dry_run)
     })
 }
 
-/// A patch may revive an expired or swept document just as it is purged. It then brings the document
-/// back with only the increments that are listed.
+/// Whether a document must be folded before it may be purged, because it has archived increments. A
+/// patch may revive an expired or swept document just as it is purged, and would bring it back with
+/// only the increments that its journal lists.
 pub(super) fn precedes_purge(versions: &Versions) -> bool {
     matches!(versions.base, Some(Base::Put(_))) && versions.unlisted_increments() > 0
 }
 
-/// Other dead documents are left to the purge. A GC watermark that is ahead has `passed` some that live.
+/// True for a live document, and for a dead one that [`precedes_purge`]. Other dead documents are
+/// left to the purge. The clock is checked too, because a GC watermark that is ahead of the clocks
+/// may have `passed` the expiry of a document that is still visible.
 fn is_worth_folding(
     host: &impl Host,
     Document { versions, .. }: &Document,
@@ -72,7 +78,8 @@ fn is_worth_folding(
         || precedes_purge(&versions.shortened())
 }
 
-/// An idle cluster must not move its GC watermark.
+/// Whether anything would be folded. This is asked first, because an idle cluster must not move its
+/// GC watermark.
 async fn has_work(
     host: &impl Host,
     collections: &[CollectionId],
@@ -94,7 +101,9 @@ async fn has_work(
     Ok(false)
 }
 
-/// Returns a time up to which operations can be folded, and that follows those made before the call.
+/// Advances the GC watermark, and returns a time up to which operations can be folded. That time is
+/// meant to cover the operations made before the call, so this first waits for the slowest clock,
+/// for at most one timeout.
 pub(super) async fn settle_the_past(host: &impl Host) -> Result<Micros, Error> {
     let clocks = Clocks::read(host).await?;
     let began = clocks.at_most(host.now());
@@ -104,12 +113,12 @@ pub(super) async fn settle_the_past(host: &impl Host) -> Result<Micros, Error> {
     if watermark.time >= began {
         return Ok(watermark.time);
     }
-    // Somebody else may have begun that round, with clocks that were read before the call.
+    // Another process may have begun that round, with clocks that it read before this call.
     Ok(watermark::advance(host, 2).await?.0.time)
 }
 
-/// Folds these documents' operations up to `until`, which the GC watermark had two rounds ago, for as
-/// long as that `is_allowed`. `keys` ascend.
+/// Folds these documents' operations up to `until`, and stops early once `is_allowed` is false. The
+/// GC watermark must have reached `until` at least two rounds ago, and `keys` must ascend.
 pub(super) async fn these(
     host: &impl Host,
     collection: CollectionId,

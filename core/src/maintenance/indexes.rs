@@ -1,7 +1,7 @@
 //! Keeps a node's indexes in step with those declared, by choosing the next one to build or drop.
 //!
-//! One job runs at a time, and an index that keeps failing holds up no other. The maintenance worker
-//! calls this after each change of the state, when a job ends, and once a second.
+//! One job runs at a time, and an index that keeps failing holds up no other. The maintenance
+//! worker calls this after each change of the state, when a job ends, and once a second.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
@@ -13,11 +13,11 @@ use crate::ports::tables::{IndexJobs, IndexWork};
 
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
-/// While nothing changes, the pause between surveys is this many times as long as one took.
+/// While nothing changes, the pause between surveys is this many times as long as a survey took.
 const SURVEY_REST: u32 = 500;
 
-/// What there is to do, in the order in which to do it. `declared` has each index with its name on this
-/// node, and `existing` says of each name whether that index is valid.
+/// The indexes to drop, followed by the indexes to build. `declared` has each index with its name
+/// on this node, and `existing` says for each name whether that index is valid.
 pub fn outstanding(
     declared: impl Iterator<Item = (String, (CollectionId, Index))>,
     mut existing: BTreeMap<String, bool>,
@@ -29,9 +29,9 @@ pub fn outstanding(
 
 pub struct IndexReconciler<J: IndexJobs> {
     running: Option<(J::Job, IndexWork)>,
-    /// By index: when it may be tried again, and the pause after that.
+    /// By index name: when the index may be tried again, and the pause after that try.
     retries: BTreeMap<String, (Instant, Duration)>,
-    /// The state under which there was nothing to do, and when to look again all the same.
+    /// The cluster state under which there was nothing to do, and when to survey again anyway.
     resting: Option<(Rc<Cluster>, Instant)>,
 }
 
@@ -54,6 +54,7 @@ impl<J: IndexJobs> IndexReconciler<J> {
         self.running.as_ref().is_some_and(|(job, _)| jobs.has_stopped(job))
     }
 
+    /// Surveys the indexes if that is due, then starts the next job or stops an unwanted build.
     pub fn tend(&mut self, jobs: &J, cluster: &Rc<Cluster>) {
         let began = jobs.now();
         let has_stopped = self.running.take_if(|(job, _)| jobs.has_stopped(job)).is_some();

@@ -1,12 +1,13 @@
-//! Rewrites a collection's documents, in key order and as background work.
+//! Runs one page of a migration, which rewrites a collection's documents in key order as background
+//! work. The migration worker calls it.
 //!
-//! Each document that it changes gets the job's mark in the same write, so a page that is done
-//! twice changes nothing twice. The expression stays on the node where it was given: one that came
-//! with the cluster's state would let any peer run code as any role.
+//! Each changed document gets the job's number in the same write, so repeating a page changes no
+//! document twice. The expression stays on the node where it was given: if it travelled in the
+//! cluster state, any peer could run code as any role.
 //!
-//! It cannot write over a field's operations without losing those that it has not heard of. So before
-//! it changes such a field, it folds the ones from before its start. The later ones count as coming
-//! after it.
+//! Overwriting a field's operations would lose those that the migration has not seen. So before it
+//! changes such a field, the migration folds the operations from before its start. Later operations
+//! count as coming after the migration.
 
 use std::collections::BTreeMap;
 
@@ -28,11 +29,12 @@ use crate::document::version::NodeId;
 use crate::ports::host::Host;
 use crate::protocol::jobs::MigrationProgress;
 
-/// What the expression makes of a document. None if the filter leaves it out.
+/// The migration expression's result for one document, or its error. `Ok(None)` if the filter
+/// leaves the document out.
 pub type Verdict = Result<Option<Json>, String>;
 
-/// Does up to `rows` more documents. `evaluate` may give verdicts on only the first few, to bound
-/// their size. Returns the progress, and the nodes that may lack what was written.
+/// Migrates up to `rows` more documents. `evaluate` may give verdicts on only the first few, to
+/// bound their size. Returns the new progress, and the nodes that may lack what was written.
 pub async fn step(
     host: &impl Host,
     collection: &Collection,
@@ -104,7 +106,8 @@ pub async fn step(
     Ok((progress, left_out))
 }
 
-/// To all replicas if it can, and else to a quorum. Returns the nodes that may have been left out.
+/// Writes to all replicas if possible, and otherwise to a quorum. Returns the nodes that may have
+/// been left out.
 async fn write(
     host: &impl Host,
     collection: CollectionId,
@@ -117,7 +120,8 @@ async fn write(
     if write_all(host, collection, level, round, &writes).await.is_ok() {
         return Ok(if level == Level::All { Vec::new() } else { peers });
     }
-    // A slow expression can outlast its round. What has not been purged since is still safe to send.
+    // A slow expression can outlast the round in which its input was read, and replicas then refuse
+    // the writes. So read again: a document that has not been purged since is safe to send.
     let mut writes = BTreeMap::from_iter(writes);
     let mut cursor =
         Cursor::of_keys(collection, Level::Quorum, Sources::Nearest, writes.keys().copied());
@@ -136,7 +140,7 @@ async fn write(
     Ok(if is_everywhere { Vec::new() } else { peers })
 }
 
-/// None if nothing differs.
+/// The document with `result` written over it and marked with `job`. `None` if no field differs.
 fn rewritten(
     host: &impl Host,
     identity: &Identity,

@@ -1,7 +1,9 @@
-//! The work that keeps a cluster in order: repair, purge, folding, sweeps and migrations.
+//! The work that keeps a cluster in order: repair, purge, folding, sweeps, migrations, and
+//! reconciling a node's tables and indexes. This layer may use every other but `admin`.
 //!
-//! All of it goes through requests, in small steps that hold nothing open. So a maintenance worker runs it
-//! slowly and by itself, and a session runs the same code at once for a user who asks.
+//! Work on documents goes through requests, in small steps that hold no transaction or lock open.
+//! So the maintenance worker can run it slowly in the background, and a session can run the same
+//! code at full speed for a user who asks.
 
 mod catch_up;
 pub mod fold;
@@ -32,9 +34,10 @@ impl Pace {
     pub const AT_ONCE: Pace = Pace(0.0);
     /// For work that writes cause, and that has to keep up with them.
     pub const BRISK: Pace = Pace(4.0);
-    /// One step that was held up must not stop the work for long.
+    /// Caps the rest, so that one step that was held up does not stop the work for long.
     const LONGEST_REST: Duration = Duration::from_secs(30);
 
+    /// Runs `work`, and rests afterwards if it succeeded.
     pub async fn step<T>(
         self,
         host: &impl Host,
@@ -51,8 +54,9 @@ impl Pace {
     }
 }
 
-/// Runs `step`, which reads and then writes, again if the GC watermark passed it in between. Other work
-/// moves the GC watermark at any time, and on an idle cluster two rounds take milliseconds.
+/// Runs `step`, which reads and then writes, and repeats it if its writes were refused because the
+/// GC watermark moved on after the read. Other work moves the watermark at any time, and on an idle
+/// cluster two rounds take milliseconds.
 async fn afresh<T>(mut step: impl AsyncFnMut() -> Result<T, Error>) -> Result<T, Error> {
     for _ in 1..MOST_TRIES {
         match step().await {

@@ -1,11 +1,14 @@
-//! Forgets tombstones, expired and swept documents, and patches whose put never came.
+//! Removes tombstones, expired and swept documents, and patches whose put never came. The
+//! maintenance worker and `ring.purge` call it.
 //!
-//! A batch is read from all its replicas, which brings it to those that lack it. Two rounds of the
-//! [`watermark`] later nothing older can arrive, and each replica drops the copies that have not
-//! changed. A purge that stops half-way leaves tombstones on some replicas, for the next one.
+//! A purge must never let deleted data return. So a batch is first read from all its replicas,
+//! which repairs those that lack it. Two rounds of the [`watermark`] later nothing older can
+//! arrive, and each replica drops the copies that have not changed. A purge that stops half-way
+//! leaves tombstones on some replicas, which the next purge finds.
 //!
-//! The votes of `put_if` go the same way, whatever their age. They go before their document's
-//! tombstone does, because a later `put_if` writes the last winner again if it finds no trace of it.
+//! The votes of `put_if` are purged the same way, whatever their age. They go before their
+//! document's tombstone, because a later `put_if` that finds votes but no trace of their winner
+//! writes that winner again.
 
 use std::collections::BTreeMap;
 
@@ -29,25 +32,26 @@ use crate::ports::task_store::Policy;
 use crate::protocol::maintenance::SearchOrder;
 use crate::protocol::message::Request;
 
-/// Of versions that wait in memory for the GC watermark: about 100,000 tombstones.
+/// Bounds the versions that wait in memory for the GC watermark: about 100,000 tombstones.
 const BATCH_BYTES: usize = 8 << 20;
-/// Makes a request a few thousand tombstones.
+/// A tombstone counts this many times its size, which limits a request to a few thousand.
 const WEIGHT_IN_WRITE_BATCH: usize = 8;
 
 type Batch = BTreeMap<CollectionId, Vec<(Key, Versions)>>;
 
-/// While the GC watermark is ahead of the clocks, a stamp does not say how old its write is. But it is older
-/// than the round that passed it, so a maintenance worker keeps track of when that was.
+/// Tracks which tombstones have the minimum age while the GC watermark is ahead of the clocks. A
+/// timestamp then does not say how old its write is. But the write is older than the round that
+/// passed it, so the maintenance worker remembers when that round was.
 #[derive(Default)]
 pub struct Ageing {
-    /// What is stamped up to here has the minimum age.
+    /// Writes with a timestamp up to this have the minimum age.
     old_enough: Micros,
-    /// A time of the GC watermark, and one of the clocks by which it was reached.
+    /// A time that the GC watermark has reached, and a wall-clock time by which it had done so.
     reached: Option<(Micros, Micros)>,
 }
 
 impl Ageing {
-    /// As [`run`].
+    /// Like [`run`], but also purges what this tracker knows to be old enough.
     pub async fn purge(
         &mut self,
         host: &impl Host,
@@ -70,7 +74,7 @@ impl Ageing {
     }
 }
 
-/// Returns how many documents it removed.
+/// Purges `collections`, and returns how many documents were removed.
 pub async fn run(
     host: &impl Host,
     collections: &[CollectionId],
@@ -91,7 +95,7 @@ async fn purge(
     for &collection in collections {
         let is_of_votes = host.cluster().voted_on(collection).is_some();
         let age = if is_of_votes { 0 } else { micros(policy.tombstone_min_age) };
-        // Expiry goes by the clocks, also where stamps are ahead of them.
+        // Expiry goes by the wall clocks, even while write timestamps are ahead of them.
         let expired_by = clocks.earliest().saturating_sub(age);
         let until = if age == 0 { reach } else { expired_by.max(old_enough) };
         let mut dead = Timeline::new(collection, SearchOrder::Death, 0, until);
@@ -119,6 +123,8 @@ async fn purge(
     Ok(removed + remove(sweeper, batch).await?)
 }
 
+/// Waits two rounds of the GC watermark, then purges what in `batch` is still safe to purge.
+/// Returns how many documents that was.
 async fn remove(sweeper: &Sweeper<'_, impl Host>, batch: Batch) -> Result<u64, Error> {
     let Sweeper { host, pace, .. } = *sweeper;
     if batch.is_empty() {
@@ -127,10 +133,10 @@ async fn remove(sweeper: &Sweeper<'_, impl Host>, batch: Batch) -> Result<u64, E
     let (watermark, _) = watermark::advance(host, 2).await?;
     let mut removed = 0;
     for (collection, mut copies) in batch {
-        // Children that were still in an outbox have come by now.
+        // Look for children again: those that were still in an outbox have arrived by now.
         let mut childless = copies.iter().map(|(key, _)| *key).collect();
         sweeper.keep_out_parents(collection, &mut childless).await?;
-        // A clock may have been set back since they were chosen.
+        // Check the time again, since a clock may have been set back after the batch was chosen.
         copies.retain(|(key, its)| childless.contains(key) && its.purgeable_at() <= watermark.time);
         copies.sort_by_key(|(key, _)| *key);
         copies.dedup_by_key(|(key, _)| *key);
@@ -139,10 +145,12 @@ async fn remove(sweeper: &Sweeper<'_, impl Host>, batch: Batch) -> Result<u64, E
         let read =
             |of| Cursor::of_keys(of, Level::All, Sources::Nobody, copies.iter().map(|it| it.0));
         if let Some(documents) = cluster.voted_on(collection) {
-            // Reading them spreads a winner that only a minority has, before its votes are forgotten.
+            // Reading the documents repairs a winner that only a minority has, before its votes are
+            // purged.
             let mut cursor = read(documents);
             while pace.step(host, cursor.next_batch(host)).await?.is_some() {}
-            // A contender that read before this may have missed the winner, and must still find the votes.
+            // A `put_if` that read earlier may have missed the winner, and must still find the
+            // votes. One more round lets it finish.
             watermark::advance(host, 1).await?;
         } else if let Some(votes) = cluster.hidden(HiddenKind::Votes, origin) {
             let voted_on = pace.step(host, read(votes).collect(host)).await?;

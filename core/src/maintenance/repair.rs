@@ -1,10 +1,13 @@
-//! Anti-entropy: compares digests of parts of the ring, splits those that differ until few copies
-//! are left in each, and reads those from all replicas, which repairs them. A part of which a replica
-//! has little is streamed to it first. It begins with a glance at the first copies, which for a small
-//! collection rules out nearly every slot in one request.
+//! Anti-entropy: finds and repairs differences between replicas. The maintenance worker uses it for
+//! repairs, changes of placement and catching up, and `ring.repair` calls [`now`].
 //!
-//! Digests are worked out from the rows each time. Ones that were kept up to date by writes would
-//! miss exactly the damage that this is for.
+//! It compares digests of parts of the ring, splits the parts that differ until each has few
+//! copies, and reads those from all replicas, which repairs them. A replica that has little of a
+//! part gets it streamed first. A pass begins by listing each replica's first few copies, which for
+//! a small collection rules out nearly every slot in one request.
+//!
+//! Digests are computed from the rows each time. Digests that writes kept up to date would miss
+//! exactly the damage that repair exists to find.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
@@ -28,7 +31,7 @@ use crate::protocol::maintenance::{MOST_COPIES_DIGESTED, Part};
 use crate::protocol::message::{Reply, Request};
 use crate::query::{Content, Digest};
 
-/// Batches of parts are sized to make one replica look at about this many.
+/// Batches of parts are sized so that one replica digests about this many copies in a step.
 const COPIES_PER_STEP: u64 = 10_000;
 const FIRST_BATCH: usize = 4;
 const LARGEST_BATCH: usize = 1024;
@@ -39,17 +42,17 @@ const COPIES_AT_A_GLANCE: u32 = 64;
 /// A pass over some of a collection's slots. A step that fails can be tried again.
 pub struct Comparison {
     collection: CollectionId,
-    /// Taken from the end, so that it stays short.
+    /// A stack, so that the pieces of a split part are checked next and the list stays short.
     unchecked: Vec<Part>,
     has_glanced: bool,
     batch: usize,
-    /// These come before the next digests.
+    /// Pending streams, which all run before the next digests are taken.
     streams: Vec<Stream>,
     listing: Option<Cursor>,
     /// The parts that were streamed, and are yet to be compared again.
     streamed: BTreeSet<Part>,
     bytes_per_second: u64,
-    /// How many documents it has repaired.
+    /// How many documents this pass has repaired.
     pub repaired: u64,
 }
 
@@ -73,7 +76,7 @@ impl Comparison {
         }
     }
 
-    /// A pass can take hours, and the limit may be changed meanwhile.
+    /// Adopts the current streaming limit, which may be changed during a pass that takes hours.
     pub fn follow(&mut self, policy: Policy) {
         self.bytes_per_second = policy.stream_bytes_per_second;
     }
@@ -82,7 +85,8 @@ impl Comparison {
         self.unchecked.iter().filter(|&&part| part < Part::of_slot(SLOTS)).count()
     }
 
-    /// Leaves out the replicas that are `absent`. False at the end.
+    /// Does the next step, leaving out the replicas that are `absent`. False at the end of the
+    /// pass.
     pub async fn step(
         &mut self,
         host: &impl Host,
@@ -93,7 +97,7 @@ impl Comparison {
             let step =
                 pace.at_least_brisk().step(host, stream.step(host, self.bytes_per_second)).await;
             if !matches!(step, Ok(true)) {
-                // Whatever it failed to bring shows in the next digests, and is then listed.
+                // What a failed stream left out shows in the next digests, and is then listed.
                 self.streams.pop();
             }
             return step.map(|_| true);
@@ -170,7 +174,7 @@ impl Comparison {
 
 type Answers = BTreeMap<Part, Vec<(NodeId, Digest)>>;
 
-/// For each node, those of `parts` that it has in common with another that is present.
+/// For each node that is not `absent`, the `parts` that it shares with another such node.
 fn shares(
     cluster: &Cluster,
     collection: CollectionId,
@@ -203,7 +207,8 @@ async fn ask_sharers<T>(
     Ok(gather.run(host, request, accept).await?)
 }
 
-/// The slots in which some replica of `parts` has a copy. None if one has too many to list.
+/// The slots in which some replica of `parts` has a copy. `None` if a replica has too many copies
+/// to list.
 async fn occupied_slots(
     host: &impl Host,
     cluster: &Cluster,
@@ -211,7 +216,7 @@ async fn occupied_slots(
     parts: &[Part],
     absent: &[NodeId],
 ) -> Result<Option<BTreeSet<Part>>, Error> {
-    // Only whom to ask matters here, and one part of each list of replicas tells that.
+    // The parts only decide which nodes to ask, so one part for each list of replicas is enough.
     let placement = cluster.placement(collection)?;
     let mut is_new = vec![true; placement.lists().len()];
     let is_first = |part: &Part| mem::take(&mut is_new[placement.list_of(&part.span().first)]);
@@ -229,7 +234,7 @@ async fn occupied_slots(
     Ok(is_whole.then(|| copies.map(|copy| Part::of_slot(copy.key.slot())).collect()))
 }
 
-/// For each part that has several replicas present, the digest of each.
+/// Each replica's digest of each part that has at least two replicas present.
 async fn digests(
     host: &impl Host,
     cluster: &Cluster,
@@ -243,7 +248,8 @@ async fn digests(
     let mut by_part = Answers::new();
     for (node, digests) in ask_sharers(host, cluster, collection, &shares, request, accept).await? {
         for (&part, (count, hash)) in shares[&node].iter().zip(digests) {
-            // Counts are added and doubled, so none may be more than was asked for.
+            // Cap a peer's count at the limit, since counts are added and doubled, and could
+            // overflow.
             let digest = (count.min(MOST_COPIES_DIGESTED.into()), hash);
             by_part.entry(part).or_default().push((node, digest));
         }
@@ -251,7 +257,8 @@ async fn digests(
     Ok(by_part)
 }
 
-/// Repairs these collections on all their replicas, and returns how many documents that took.
+/// Repairs these collections on all their replicas without resting, and returns how many documents
+/// were repaired.
 pub async fn now(
     host: &impl Host,
     collections: &[CollectionId],

@@ -1,5 +1,8 @@
-//! Finds copies by the indexes that maintenance has on every node. What is found is only a lead: the
-//! documents are then read from all their replicas.
+//! Finds copies through the indexes that every node keeps for maintenance. Purges, folds and the
+//! sweeper call it.
+//!
+//! A result is only a candidate, because the replica that gave it may be stale. Callers must read
+//! the documents from all their replicas before they act.
 
 use std::collections::BTreeSet;
 
@@ -16,10 +19,12 @@ use crate::protocol::maintenance::{Place, Search, SearchOrder};
 use crate::protocol::message::{Reply, Request};
 
 const PAGE_COPIES: u32 = 1000;
-/// An index has its matches in no order, so they come all at once, or not at all.
+/// The index returns children in no order, so a search cannot be paged: it returns all of them, or
+/// gives up at this many.
 const MOST_CHILDREN: u32 = 20_000;
 
-/// The documents that died, were written or were operated on in a span of time on any replica.
+/// Pages through the documents that died, were written or were operated on in a span of time, on
+/// any replica.
 pub struct Timeline {
     collection: CollectionId,
     order: SearchOrder,
@@ -28,12 +33,12 @@ pub struct Timeline {
 }
 
 impl Timeline {
-    /// From just after `since`.
+    /// Covers the time after `since`, up to and including `until`.
     pub fn new(collection: CollectionId, order: SearchOrder, since: Micros, until: Micros) -> Self {
         Timeline { collection, order, after: Some((since, Key::MAX)), until }
     }
 
-    /// None at the end. A node whose index is not ready adds nothing.
+    /// The next page of keys, or `None` at the end. A node whose index is not ready adds nothing.
     pub async fn next(&mut self, host: &impl Host) -> Result<Option<BTreeSet<Key>>, Error> {
         let Timeline { collection, order, after: Some(after), until } = *self else {
             return Ok(None);
@@ -55,6 +60,7 @@ pub enum Children {
     NotIndexed,
 }
 
+/// Asks every node for the documents that mention one of `parents` through `reference`.
 pub async fn children(
     host: &impl Host,
     collection: CollectionId,

@@ -1,5 +1,8 @@
-//! Copies spans of a collection from one replica to another that has little of them. It compares
-//! nothing, so the spans are compared again afterwards.
+//! Copies spans of a collection from one replica to another that has little of them. Repair calls
+//! it.
+//!
+//! A stream compares nothing and may skip pages, so the caller must compare the spans again
+//! afterwards.
 
 use std::time::Duration;
 
@@ -22,7 +25,7 @@ pub struct Stream {
     source: NodeId,
     target: NodeId,
     unread: Spans,
-    /// Read, and yet to be sent.
+    /// The page that has been read, and is yet to be sent.
     page: Vec<Write>,
 }
 
@@ -31,7 +34,7 @@ impl Stream {
         Stream { collection, source, target, unread: Spans::new(spans), page: Vec::new() }
     }
 
-    /// Sends one page while it reads the next, at no more than `bytes_per_second`. False at the end.
+    /// Sends one page while reading the next, at no more than `bytes_per_second`. False at the end.
     pub async fn step(&mut self, host: &impl Host, bytes_per_second: u64) -> Result<bool, Error> {
         let bytes: usize = self.page.iter().map(|write| write.document.bytes()).sum();
         let due = host.now() + Duration::from_secs_f64(bytes as f64 / bytes_per_second as f64);
@@ -44,7 +47,7 @@ impl Stream {
         Ok(!(self.page.is_empty() && self.unread.is_empty()))
     }
 
-    /// Returns the last key that the page covers too.
+    /// Reads the next page from the source, and returns it with the last key that it covers.
     async fn read(&self, host: &impl Host) -> Result<(Vec<Write>, Key), Error> {
         let collection = self.collection;
         under_latest_state(host, async |cluster| {
@@ -82,7 +85,8 @@ impl Stream {
             let is_for_target =
                 |write: &&Write| placement.replicas(&write.key).contains(&self.target);
             let writes: Vec<Write> = self.page.iter().filter(is_for_target).cloned().collect();
-            // The next comparison finds what is left out here.
+            // Skip a page that the GC watermark has outdated. The next comparison finds what is
+            // missing.
             if writes.first().is_none_or(|write| !cluster.watermark.admits(write.round)) {
                 return Ok(());
             }

@@ -1,9 +1,9 @@
-//! Keeps a node's tables in step with the installed state: makes and drops them, and applies grants.
+//! Keeps a node's tables in step with the installed cluster state: creates and drops them, and
+//! applies grants. The maintenance worker calls it between requests.
 //!
 //! Only a collection that the state has dropped loses its tables, and nothing is kept here that a
-//! restart could not work out again. It goes by what has changed, one collection at a time, so neither
-//! its idle cost nor any transaction grows with their number. The maintenance worker calls it between
-//! requests.
+//! restart could not work out again. The work follows what has changed, one collection at a time,
+//! so neither the idle cost nor any transaction grows with the number of collections.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::Rc;
@@ -13,9 +13,10 @@ use crate::cluster::state::{Cluster, Collection, CollectionId};
 use crate::ports::host::TimerKind;
 use crate::ports::tables::{CollectionTables, TableChange};
 
-/// Of the collections that failed, and of those with grants, this many are looked at again each tick.
+/// Each tick revisits this many collections that failed, and this many that have grants.
 const REVISITS_PER_TICK: usize = 4;
-/// A declaration's tables are in place when it is answered, well inside the time that its author waits.
+/// With `LONGEST_AT_ONCE`, bounds the work done before a declaration is answered. Its tables are
+/// then normally in place, and the answer still comes well before its author stops waiting.
 const TABLES_AT_ONCE: usize = 16;
 const LONGEST_AT_ONCE: Duration = Duration::from_secs(1);
 const BETWEEN_REQUESTS: Duration = Duration::from_millis(20);
@@ -24,16 +25,18 @@ const BETWEEN_REQUESTS: Duration = Duration::from_millis(20);
 pub struct TableReconciler {
     /// The state for which `due` was worked out.
     followed: Option<Rc<Cluster>>,
-    /// The latest changes come first, since somebody may be waiting for them.
+    /// The collections to reconcile, latest change first, since a session may be waiting for it.
     due: VecDeque<CollectionId>,
     failed: VecDeque<CollectionId>,
-    /// Why each failed, so that a reason is logged once.
+    /// Why each collection last failed, so that the same reason is logged only once.
     obstacles: BTreeMap<CollectionId, String>,
-    /// A grant may wait for a role, or for a right of the table's owner.
+    /// The collections with grants. They are revisited because a grant may be waiting for a role to
+    /// be created, or for the table's owner to get a privilege.
     with_grants: Vec<CollectionId>,
     next_with_grants: usize,
     shows_backlog: bool,
-    /// The blank cluster that this node has become, and whose old copies it has yet to set aside.
+    /// The id of the blank cluster that this node has become in order to rejoin, and the
+    /// collections whose old copies are yet to be set aside.
     setting_aside: Option<(uuid::Uuid, VecDeque<CollectionId>)>,
 }
 
@@ -42,17 +45,18 @@ impl TableReconciler {
         !self.due.is_empty()
     }
 
-    /// For after a state is installed, and after each [`Self::tick`]. It may leave work.
+    /// Does a bounded amount of work, and may leave some. Call it after a state is installed, and
+    /// after each [`Self::tick`].
     pub fn catch_up(&mut self, tables: &impl CollectionTables) {
         self.work(tables, TABLES_AT_ONCE, tables.scaled(TimerKind::Patience, LONGEST_AT_ONCE));
     }
 
-    /// For the rest of a large change: as much as holds up no request for long.
+    /// Continues a large change, for a time so short that no request waits long.
     pub fn work_between_requests(&mut self, tables: &impl CollectionTables) {
         self.work(tables, usize::MAX, BETWEEN_REQUESTS);
     }
 
-    /// Takes up again what may have become possible.
+    /// Queues again some collections that failed or have grants, in case their obstacle has gone.
     pub fn tick(&mut self, tables: &impl CollectionTables) {
         let mut again =
             Vec::from_iter(self.failed.drain(..self.failed.len().min(REVISITS_PER_TICK)));
@@ -66,8 +70,10 @@ impl TableReconciler {
         self.enqueue(again.into_iter());
     }
 
-    /// A node that rejoins sets only its first few collections aside as it takes its new identity. No
-    /// request may be served until this has returned true, or a state could bring old copies back.
+    /// Sets aside the remaining old copies of a node that is rejoining, and returns whether all are
+    /// done. The node sets only its first few collections aside as it takes its new identity. No
+    /// request may be served until this returns true, or installing a state could bring old copies
+    /// back.
     #[must_use]
     pub fn finish_setting_aside(&mut self, tables: &impl CollectionTables) -> bool {
         let cluster = tables.installed();
@@ -84,7 +90,7 @@ impl TableReconciler {
         self.setting_aside.insert((cluster.id, left)).1.is_empty()
     }
 
-    /// Takes note of what differs in the installed state.
+    /// Queues the collections that have changed since the installed state was last looked at.
     fn follow(&mut self, tables: &impl CollectionTables) {
         let cluster = tables.installed();
         let before = self.followed.replace(cluster.clone());
@@ -110,7 +116,7 @@ impl TableReconciler {
         self.due.extend(collections.filter(|&id| queued.insert(id)));
     }
 
-    /// Deals with up to `most` collections, and begins none after `patience`.
+    /// Reconciles up to `most` collections, and begins no further one once `patience` has run out.
     fn work(&mut self, tables: &impl CollectionTables, most: usize, patience: Duration) {
         let deadline = tables.now() + patience;
         for _ in 0..most {
@@ -148,7 +154,7 @@ impl TableReconciler {
             let grants = TableChange::ApplyGrants(collection);
             let applied = self.attempt(tables, id, "change privileges", grants);
             if applied.is_none() && collection.owner_epoch().is_some() {
-                // The obstacle is on record, and the whole is tried again.
+                // The error can be ignored: the first failure is recorded, and all is tried again.
                 let _ = tables.change(id, TableChange::ApplyGrantsShortOfOwner(collection));
             }
             applied?;

@@ -1,16 +1,18 @@
-//! The GC watermark: a point that every write has either passed or never will.
+//! Advances the GC watermark: the point behind which every write has either arrived or never will.
+//! Purges, folds, sweeps and changes of placement call it.
 //!
-//! It is part of the cluster's state, and moves in rounds. A round is over once every member has
-//! installed it, has ended the commits that it began earlier, and has delivered those. Only then
-//! can the next begin, so a node that is away stops it for as long as it is away.
+//! The watermark is part of the cluster state, and moves in rounds. A round is over once every
+//! member has installed it, has ended the commits that it began earlier, and has delivered those.
+//! Only then can the next begin, so a node that is down stops the watermark until it is back.
 //!
 //! Each write carries the round in which its data was read, and replicas refuse it two rounds
 //! later. So two rounds after a tombstone was seen on all replicas, nothing that it covers can
-//! arrive any more: not a hint, a repair or a stalled commit. No clock has a part in that.
+//! arrive any more: not a hint, a repair or a stalled commit. This does not depend on any clock.
 //!
-//! No member stamps at or below the GC watermark's time. So a write cannot lose to a tombstone that some
-//! replicas have purged and others still hold, and that time can never go back. It follows the slowest
-//! clock. If all clocks are set back behind it, it goes on in small steps until they catch up.
+//! No member gives a write a timestamp at or below the watermark's time, and that time never goes
+//! back. So a new write cannot lose to a tombstone that some replicas have purged and others still
+//! hold. The time follows the slowest clock. If all clocks are set back behind it, it advances in
+//! small steps until they catch up.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -28,10 +30,12 @@ use crate::ports::host::{Host, Instant};
 use crate::protocol::message::{Reply, Request};
 
 const POLL: Duration = Duration::from_millis(100);
-/// An outbox takes turns to drain even when all is well.
+/// How many timeouts to wait for a round to end. Even a healthy outbox needs several turns to
+/// drain.
 const TIMEOUTS_OF_PATIENCE: u32 = 4;
-/// Ahead of the clocks, each write to a document takes it a microsecond past the GC watermark. This passes
-/// those, and still leaves the GC watermark slower than time.
+/// How far a round advances the GC watermark while that is ahead of the clocks. Each write to a
+/// document then moves its timestamp a microsecond further past the watermark. This step passes
+/// such writes, and still leaves the watermark slower than real time, so the clocks catch up.
 const STEP_WHILE_AHEAD: Micros = 100_000;
 
 /// All members' wall clocks, read between two instants.
@@ -53,7 +57,8 @@ impl Clocks {
         self.ascending[0]
     }
 
-    /// Whether they were all set back after the GC watermark had followed them.
+    /// Whether even the fastest clock is far behind the GC watermark, which means that all clocks
+    /// were set back after the watermark had followed them.
     pub fn are_behind(&self, watermark: Watermark) -> bool {
         watermark.time.saturating_sub(self.ascending[self.ascending.len() - 1]) > MAX_SKEW_MICROS
     }
@@ -67,18 +72,21 @@ impl Clocks {
         }
     }
 
-    /// This and the next bound the time of most members, so a few wrong clocks shorten no wait.
+    /// A lower bound on the median clock at `now`. Using the median here and in [`Self::at_most`]
+    /// keeps a few wrong clocks from shortening a wait.
     pub fn at_least(&self, now: Instant) -> Micros {
         self.ascending[(self.ascending.len() - 1) / 2].saturating_add(micros(now - self.answered))
     }
 
+    /// An upper bound on the median clock at `now`.
     pub fn at_most(&self, now: Instant) -> Micros {
         self.ascending[self.ascending.len() / 2].saturating_add(micros(now - self.asked))
     }
 }
 
-/// Begins and ends this many rounds, and returns the first. On return, every commit that began
-/// before the call is over and delivered, and so is every write at or below that round's time.
+/// Begins and ends `rounds` rounds, and returns the watermark of the first with the latest clocks.
+/// On return, every commit that began before the call is over and delivered, and so is every write
+/// at or below that watermark's time.
 pub async fn advance(host: &impl Host, rounds: u32) -> Result<(Watermark, Clocks), Error> {
     let mut ended = await_end_of_round(host).await?;
     let mut first = None;
@@ -88,7 +96,7 @@ pub async fn advance(host: &impl Host, rounds: u32) -> Result<(Watermark, Clocks
         let next = Watermark { round: round + 1, time: time.max(clocks.reach(cluster.watermark)) };
         change_state(host, |state| {
             if state.watermark.round > round {
-                // Somebody else began it after our survey, which is as good.
+                // Another process began the round after our survey, which serves as well.
                 return Ok(None);
             }
             if state.placement_epoch != cluster.placement_epoch {
@@ -104,7 +112,7 @@ pub async fn advance(host: &impl Host, rounds: u32) -> Result<(Watermark, Clocks
 }
 
 struct RoundSurvey {
-    /// What every member had installed.
+    /// The cluster state that every member had installed.
     cluster: Rc<Cluster>,
     clocks: Clocks,
     still_writing: Vec<NodeId>,

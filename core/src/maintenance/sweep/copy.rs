@@ -1,4 +1,6 @@
-//! Brings the fields that children copy from their parents up to date.
+//! Updates the fields that children copy from their parents, for each page that `examine` handles.
+//!
+//! Copies are written as background work, so they lose to any later write by a user.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,8 +17,9 @@ use crate::document::merge::Document;
 use crate::ports::host::Host;
 
 impl<H: Host> Sweeper<'_, H> {
-    /// `families` has the children, which were read in `round`, by their parent's key. A copied value
-    /// may be large and its children many, so both pass through a write batch at a time.
+    /// Refreshes the children in `families`, which are grouped by their parent's key and were read
+    /// in `round`. A copied value may be large and its children many, so parents are read a page at
+    /// a time, and children are written one write batch at a time.
     pub(super) async fn copy(
         &self,
         rule: &Rule,
@@ -43,12 +46,13 @@ impl<H: Host> Sweeper<'_, H> {
         self.write(rule, round, &writes, tally).await
     }
 
-    /// None if the child has these values, or they would make it too large. A field that the parent
-    /// lacks is left alone, or one misspelt path would strip a whole collection of it.
+    /// The child with the `copied` values written in. `None` if it has them already, or they would
+    /// make it too large. A field that the parent lacks is left alone, or one misspelt path would
+    /// strip that field from a whole collection.
     fn refreshed(&self, child: &Document, copied: &Json) -> Option<Document> {
         let wanted = child.content.graft(copied, &copied.field_names().collect::<BTreeSet<_>>());
         let mut names = child.content.changed_in(&wanted);
-        // Writing under operations would not give the parent's value.
+        // Skip fields with operations: those would apply on top, and change the parent's value.
         names.retain(|name| !child.versions.operations.contains_key(name));
         (!names.is_empty() && check_size(&wanted, &child.content).is_ok())
             .then(|| child.clone().rewritten(self.stamp_above(child), &names, &wanted))

@@ -1,4 +1,7 @@
-//! Applies one rule to one page of children.
+//! Applies one rule to one page of children. Every walk of the [`Sweeper`] ends up here.
+//!
+//! A child is swept only if its parent is still gone in the version that a due note recorded. Its
+//! log entry is on all replicas before the child changes, so that the sweep can be undone.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -23,7 +26,8 @@ pub(super) struct Suspect<'a> {
 }
 
 impl<H: Host> Sweeper<'_, H> {
-    /// The children were read in `round`. It acts on the parents that have a note among those `due`.
+    /// Sweeps the children whose missing parent has a note in `due`, notes the other parents that
+    /// are gone, and refreshes copied fields. The children were read in `round`.
     pub(super) async fn examine(
         &self,
         rule: &Rule,
@@ -64,7 +68,8 @@ impl<H: Host> Sweeper<'_, H> {
         };
         let (doomed, waiting): (Vec<_>, Vec<_>) = suspects.into_iter().partition(is_due);
         tally.unfinished.extend(waiting.iter().map(|suspect| suspect.gone.parent));
-        // An operation may bring the mention back, and a fold that is under way may undo the cut.
+        // Keep the note where the field has operations: one of them may bring the mention back, and
+        // a fold that is under way may undo the removal.
         let in_question =
             doomed.iter().filter(|it| is_cut_under_operations(reference, &children[&it.child]));
         tally.unfinished.extend(in_question.map(|suspect| suspect.gone.parent));
@@ -88,7 +93,8 @@ impl<H: Host> Sweeper<'_, H> {
         self.copy(rule, families, round, tally).await
     }
 
-    /// Counts each write batch as it is written, since a later one may have to be read again.
+    /// Writes changed children to all replicas. Each write batch is counted as soon as it is
+    /// written, since a later batch may fail and have the page read again.
     pub(super) async fn write(
         &self,
         rule: &Rule,
@@ -114,15 +120,16 @@ impl<H: Host> Sweeper<'_, H> {
         child.clone().rewritten(stamp, &[json_path.field().into()].into(), &left)
     }
 
-    /// Above the GC watermark too, so that a [`super::Watch`] has the write still ahead of it.
+    /// A timestamp above the child's last write. It is above the GC watermark too, so that no
+    /// [`super::SweepProgress`] has already passed the write.
     pub(super) fn stamp_above(&self, child: &Document) -> Stamp {
         let cluster = self.host.cluster();
         self.host.stamp(cluster.me, child.versions.written_at().max(cluster.watermark.time))
     }
 }
 
-/// The sweeper writes under a field's operations. So a mention that one of them brought can be cut
-/// out only once that is folded.
+/// Whether the mention must be folded before it can be removed. The sweeper writes beneath a
+/// field's operations, so it cannot remove a mention that one of those operations added.
 fn awaits_fold(reference: &Reference, child: &Document, suspect: &Suspect) -> bool {
     let json_path = &reference.link.json_path;
     let is_under = || {

@@ -1,5 +1,10 @@
-//! The log: each document as it was before the sweeper changed it, until that entry expires. Beside
-//! the entries stand marks: of what may be put back, and of what was.
+//! The sweep log: a hidden collection that keeps each document as it was before the sweeper changed
+//! it, until that entry expires. The sweeper writes it, and undo and the SQL functions on the log
+//! read it.
+//!
+//! Beside the entries it holds marks, which are documents without content. A "restorable" mark
+//! allows a purged child to be put back, and must go if a user deletes that child. A "spared" mark
+//! keeps a child that was put back from being swept again.
 
 pub mod erase;
 
@@ -28,7 +33,7 @@ const BRIEF_MARK_MICROS: Micros = 10_000_000;
 
 #[derive(Serialize, Deserialize)]
 pub struct LogEntry {
-    /// The child's.
+    /// The id of the child that was swept.
     pub id: Uuid,
     pub path: String,
     pub action: Action,
@@ -41,7 +46,7 @@ pub struct LogEntry {
 
 #[derive(Serialize, Deserialize)]
 pub struct LogTarget {
-    /// JSON, kept as text so that it is found again exactly.
+    /// The child's value as JSON, kept as text so that undo can match it exactly.
     pub(super) value: String,
     pub reason: Reason,
     /// The first parent that the value may mean.
@@ -55,7 +60,7 @@ impl LogTarget {
 }
 
 impl LogEntry {
-    /// The suspects are this child's.
+    /// The entry for sweeping `child`. `suspects` must all belong to that child, and not be empty.
     pub(super) fn new(
         rule: &Rule,
         child: &Document,
@@ -82,7 +87,7 @@ impl LogEntry {
         }
     }
 
-    /// None for a mark or a tombstone, which have no content.
+    /// Parses a document of the log. `None` for a mark or a tombstone, which have no content.
     pub fn read(key: Key, content: &Json) -> Result<Option<LogEntry>, Error> {
         let is_whole = |it: &LogEntry| it.doc().is_some() && JsonPath::parse(&it.path).is_ok();
         match content.to_record().filter(is_whole) {
@@ -97,7 +102,9 @@ impl LogEntry {
         Json::try_from(std::sync::Arc::from(self.doc.get())).ok()
     }
 
-    /// A sweep that is repeated after a failure files its entry under the same key.
+    /// The documents to write to the log, expiring at `until`: this entry, and for a delete the
+    /// restorable mark. The key is derived, so a sweep that is repeated after a failure adds no
+    /// second entry.
     pub(super) fn stored(
         &self,
         host: &impl Host,
@@ -119,12 +126,14 @@ fn record(host: &impl Host, content: Json, until: Micros) -> Document {
     Document::put(version, content).expiring(version, Some(until.min(NEVER)))
 }
 
-/// Of the mark that says that a child which is absent was swept, and not deleted by a user since.
+/// The key of the mark which says that an absent child was swept, and that no user has deleted it
+/// since.
 pub(super) fn restorable_key(child: Uuid) -> Key {
     Key::of(derived_id("restorable", &child))
 }
 
-/// For documents that a user has deleted or let expire, before their tombstones stop saying so.
+/// Deletes the restorable marks of documents that a user has deleted or let expire. The purge calls
+/// this first, because without the tombstones undo could not tell those documents from swept ones.
 pub async fn forbid_restoring(
     host: &impl Host,
     log: CollectionId,
@@ -143,13 +152,15 @@ pub async fn forbid_restoring(
     write_all(host, log, Level::All, cluster.watermark.round, &writes).await
 }
 
-/// The keys of the marks that keep a child from being swept for this parent: for good, and for now.
+/// The keys of the two marks that keep a child from being swept for this parent: the lasting mark,
+/// and the brief one.
 pub(super) fn spared_keys(path: &str, child: Uuid, parent: Uuid) -> [Key; 2] {
     ["spared", "spared for now"].map(|label| Key::of(derived_id(label, &(path, child, parent))))
 }
 
-/// The lasting mark is the undoing transaction's to write. Its commit may show the child before
-/// that, so the brief marks go ahead.
+/// Writes the brief marks at once, outside the transaction. The undoing transaction writes the
+/// lasting marks, but its commit may show the child before them, and the sweeper could take the
+/// child again.
 pub(super) async fn spare_for_now(
     host: &impl Host,
     log: CollectionId,

@@ -1,13 +1,14 @@
-//! The sweeper, which takes the place of `ON DELETE CASCADE`.
+//! The sweeper, which takes the place of `ON DELETE CASCADE`. The maintenance worker, the purge and
+//! `ring.sweep` call it.
 //!
-//! A parent that is gone from all its replicas, and has children, gets a note. When the note's grace
-//! period is over and the GC watermark has passed it, parent and children are read from all their
-//! replicas again. If the parent is as it was, each child is saved in the log, and then changed as
-//! background work, which loses to any write by a user. Notes and log are replicated, so any node
-//! can go on where another stopped.
+//! A parent that is gone from all its replicas, and has children, gets a note. When the note's
+//! grace period is over and a round of the GC watermark has ended, parent and children are read
+//! from all their replicas again. If the parent is unchanged, each child is saved in the log, and
+//! then changed as background work, which loses to any write by a user. Notes and log are
+//! replicated, so any node can go on where another stopped.
 //!
-//! A [`SweepProgress`] follows parents as they die or change. A [`Pass`] reads every child, and finds
-//! the rest: those written after their parent died, and those whose parent never was.
+//! [`SweepProgress`] follows parents as they die or change. A [`Pass`] reads every child, and so
+//! finds the rest: children written after their parent died, and those whose parent never existed.
 
 mod copy;
 mod examine;
@@ -38,14 +39,14 @@ use crate::protocol::maintenance::SearchOrder;
 use notes::{Note, Notes};
 
 const PARENTS_PER_SEARCH: usize = 1000;
-/// Notes that wait in memory for one round of the GC watermark.
+/// Bounds the due notes that wait in memory for one round of the GC watermark.
 const NOTES_PER_ROUND: usize = 20_000;
 
 /// A reference, with the collections that it involves.
 #[derive(Clone)]
 pub struct Rule {
     pub reference: Reference,
-    /// The child's.
+    /// The id that the child collection was created with, which truncating does not change.
     pub origin: CollectionId,
     child: CollectionId,
     parent: CollectionId,
@@ -69,7 +70,7 @@ impl Rule {
         .collect()
     }
 
-    /// Those that may change a document now.
+    /// The rules that may change a document now: not paused, and doing more than reporting.
     pub fn in_force(state: &Cluster) -> Vec<Rule> {
         let can_act = |rule: &Rule| rule.removes() || !rule.reference.copy.is_empty();
         Rule::all(state)
@@ -82,7 +83,7 @@ impl Rule {
         self.reference.action != Action::Report
     }
 
-    /// False once it is dropped or paused.
+    /// False once the reference is dropped, or sweeping of its collection is paused.
     fn applies_in(&self, state: &Cluster) -> bool {
         state.collection(self.child).is_ok_and(|child| {
             !child.is_sweep_paused && child.references.iter().any(|r| r.id == self.reference.id)
@@ -90,7 +91,7 @@ impl Rule {
     }
 }
 
-/// What came of looking at some children.
+/// The outcome of examining some children.
 #[derive(Default)]
 struct SweepCounts {
     changed: u64,
@@ -98,17 +99,17 @@ struct SweepCounts {
     unfinished: BTreeSet<Uuid>,
 }
 
-/// What is left after [`Sweeper::reap`].
+/// What [`Sweeper::reap`] changed, and what it left for later.
 pub struct SweepResult {
     pub changed: u64,
-    /// Until the next note is due.
+    /// The time until the next note is due, if any is waiting.
     pub wait: Option<Duration>,
-    /// The origins of the collections that had such notes, or some that were due.
+    /// The origins of the collections that had notes, whether waiting or due.
     pub unfinished: BTreeSet<CollectionId>,
 }
 
-/// For each reference, the time up to which its parents' deaths and changes are dealt with. It is
-/// only in memory, since starting from nothing finds the same again.
+/// For each reference, the time up to which its parents' deaths and changes have been handled. It
+/// is kept only in memory, since starting from zero finds the same parents again.
 #[derive(Default)]
 pub struct SweepProgress(BTreeMap<u64, Micros>);
 
@@ -119,7 +120,8 @@ impl SweepProgress {
     }
 }
 
-/// Once round the ring. It begins anywhere, so that passes which restarts cut short still cover all.
+/// One scan of all of a rule's children. It begins at a random token, so that passes which restarts
+/// cut short still cover the whole ring between them.
 pub struct Pass(Vec<Cursor>);
 
 impl Pass {
@@ -147,8 +149,9 @@ impl<'a, H: Host> Sweeper<'a, H> {
         Ok(Sweeper { host, clocks: Clocks::read(host).await?, policy, pace })
     }
 
-    /// Looks at the next page of a pass, and returns how many children it changed, by copying. None
-    /// at the end, or once the rule is paused or dropped. After a failure the pass can go on.
+    /// Examines the next page of a pass, and returns how many children had copied fields refreshed.
+    /// `None` at the end, or once the rule is paused or dropped. After a failure the pass can go
+    /// on.
     pub async fn pass_on(&self, rule: &Rule, pass: &mut Pass) -> Result<Option<u64>, Error> {
         let mut tally = SweepCounts::default();
         while let Some(cursor) = pass.0.last_mut().filter(|_| rule.applies_in(&self.host.cluster()))
@@ -161,7 +164,8 @@ impl<'a, H: Host> Sweeper<'a, H> {
         Ok(None)
     }
 
-    /// Looks at the children of the parents that have died or changed since the last time.
+    /// Examines the children of the parents that have died or changed since the times in `watch`,
+    /// and advances those times. Returns how many children were changed.
     pub async fn catch_up(
         &mut self,
         rules: &[Rule],
@@ -186,7 +190,8 @@ impl<'a, H: Host> Sweeper<'a, H> {
         if !has_news {
             return Ok(0);
         }
-        // Without this, a write could still arrive in a span of time that has been dealt with.
+        // End a round first, or a write could still arrive in a span of time that counts as
+        // handled.
         let until = self.await_watermark().await?;
         let mut tally = SweepCounts::default();
         for rule in rules {
@@ -215,7 +220,7 @@ impl<'a, H: Host> Sweeper<'a, H> {
                 for note in batch.values().filter_map(|stored| stored.content.to_record::<Note>()) {
                     let rule = rules.iter().find(|rule| rule.reference.id == note.reference);
                     match (rule, note.wait(&self.clocks, self.host.now())) {
-                        // This node may not have heard of its reference yet.
+                        // The note's reference may be newer than this node's cluster state.
                         (None, _) if note.reference > cluster.epoch => {}
                         (None, _) | (_, None) => void.push(note),
                         (Some(rule), _) if !rule.applies_in(&cluster) => {}
@@ -262,8 +267,9 @@ impl<'a, H: Host> Sweeper<'a, H> {
         Ok(changed)
     }
 
-    /// Takes out of `dead` the documents whose children still need their tombstones. Without those,
-    /// the children's parents would pass for never seen.
+    /// Takes out of `dead` the parents whose tombstones must not be purged yet, because they have
+    /// children to sweep. Without its tombstone, a deleted parent would look as if it had never
+    /// existed.
     pub(super) async fn keep_out_parents(
         &self,
         collection: CollectionId,
@@ -304,7 +310,7 @@ impl<'a, H: Host> Sweeper<'a, H> {
                 Children::TooMany if group.len() > 1 => {
                     groups.extend(group.chunks(group.len().div_ceil(2)))
                 }
-                // That also does for the other groups.
+                // No index, or too many children: scan them all, which covers the other groups too.
                 _ => return self.visit(rule, vec![Span::ALL], due, tally).await,
             }
         }
@@ -323,7 +329,8 @@ impl<'a, H: Host> Sweeper<'a, H> {
         Ok(())
     }
 
-    /// False at the end.
+    /// Examines the cursor's next page, and reads it again if the GC watermark outdates the first
+    /// read. False at the end.
     async fn visit_page(
         &self,
         rule: &Rule,
@@ -351,13 +358,13 @@ impl<'a, H: Host> Sweeper<'a, H> {
     }
 }
 
-/// Applies the rules of the collections with these origins, for as long as that changes anything
-/// and without waiting for a grace period. Returns how many changes it made.
+/// Applies the rules of the collections with these origins until nothing more changes. It does not
+/// wait for notes whose grace period is still running. Returns how many changes it made.
 pub async fn now(host: &impl Host, origins: &[CollectionId], policy: Policy) -> Result<u64, Error> {
     let mut sweeper = Sweeper::new(host, policy, Pace::AT_ONCE).await?;
     let mut rules = Rule::in_force(&host.cluster());
     rules.retain(|rule| origins.contains(&rule.origin));
-    // The pass finds whatever had died before it.
+    // The passes find every parent that died before them, so only later deaths need following.
     let began = sweeper.clocks.earliest();
     let mut watch = SweepProgress(rules.iter().map(|rule| (rule.reference.id, began)).collect());
     let mut changed = 0;

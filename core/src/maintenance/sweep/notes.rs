@@ -1,4 +1,8 @@
-//! The first of the two checks on a parent: since when it has been gone, and in which version.
+//! Notes record the sweeper's first check on a parent: since when it has been gone, and in which
+//! version. The sweeper keeps them in a hidden collection, so a restart loses no grace period.
+//!
+//! A note holds for that version only. A parent that returns and goes again gets a new note, and so
+//! a whole new grace period.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -24,7 +28,7 @@ use crate::document::version::{Micros, Version};
 use crate::maintenance::watermark::Clocks;
 use crate::ports::host::{Host, Instant};
 
-/// By parent.
+/// Notes by the id of their parent.
 pub type Notes = BTreeMap<Uuid, Note>;
 
 #[derive(Serialize, Deserialize)]
@@ -45,14 +49,16 @@ impl Note {
         self.version == gone.version
     }
 
-    /// None if it was made by clocks that have since been set back, and so would wait too long.
+    /// The time left until the note is due. `None` if the clocks have been set back since it was
+    /// made, so that it would wait too long.
     pub fn wait(&self, clocks: &Clocks, now: Instant) -> Option<Duration> {
         (self.noted_at <= clocks.at_most(now).saturating_add(MAX_SKEW_MICROS))
             .then(|| Duration::from_micros(self.due_at.saturating_sub(clocks.at_least(now))))
     }
 }
 
-/// None if the reference only reports such a parent.
+/// The grace period for a parent that is gone for `reason`. `None` if the reference only reports
+/// such a parent.
 pub fn grace(reference: &Reference, reason: Reason) -> Option<Micros> {
     match reason {
         Reason::Deleted | Reason::Expired => Some(reference.grace),
@@ -76,7 +82,8 @@ pub async fn of(
     Ok(notes.map(|note| (note.parent, note)).collect())
 }
 
-/// Notes those that have no note, or one of another version. They were all seen gone just now.
+/// Writes a note for each parent that has none, or has one for another version. The grace period
+/// starts now, so the caller must have just seen all these parents gone.
 pub async fn add(
     host: &impl Host,
     rule: &Rule,
@@ -107,7 +114,7 @@ pub async fn add(
     write_all(host, rule.notes, Level::All, cluster.watermark.round, &writes).await
 }
 
-/// Removes these very notes, and none that has taken the place of one.
+/// Removes exactly these notes. A newer note on the same parent is left alone.
 pub async fn remove<'n>(
     host: &impl Host,
     hidden: CollectionId,
@@ -125,7 +132,8 @@ pub async fn remove<'n>(
     write_all(host, hidden, Level::All, cluster.watermark.round, &writes).await
 }
 
-/// Tombstones come too, and have no content.
+/// Reads keys of a hidden collection from all replicas. The result includes tombstones, which have
+/// no content.
 pub(super) async fn read(
     host: &impl Host,
     hidden: CollectionId,

@@ -1,4 +1,7 @@
-//! What has become of the parents that some children mention.
+//! Finds out whether the parents that children mention are alive, deleted, expired or missing. The
+//! sweeper acts on the answer, and [`Inspection`] lists dangling references for users.
+//!
+//! A value that may mean several parents dangles only if none of them is alive.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -22,7 +25,7 @@ use crate::ports::host::Host;
 pub enum Reason {
     Deleted,
     Expired,
-    /// Never seen, or purged.
+    /// The parent never existed, or its tombstone has been purged.
     Missing,
     /// The value cannot be a reference.
     Invalid,
@@ -43,7 +46,7 @@ impl Reason {
 pub(super) struct Gone {
     pub parent: Uuid,
     pub reason: Reason,
-    /// Differs if the parent has been back since.
+    /// The parent's versions as text, which differ if the parent has returned and gone again.
     pub version: String,
 }
 
@@ -56,7 +59,8 @@ pub(super) enum Fate {
 pub(super) struct Parents(BTreeMap<Uuid, Fate>);
 
 impl Parents {
-    /// Those that have expired by `now` count as gone.
+    /// Reads the parents of `mentions` at `level`. Parents that have expired by `now` count as
+    /// gone.
     pub async fn read<'m>(
         host: &impl Host,
         rule: &Rule,
@@ -83,7 +87,7 @@ impl Parents {
         Ok(Parents(fates))
     }
 
-    /// Of the parents that a value may mean, one that is alive counts first.
+    /// The fate of a mention's parent. If the value may mean several parents, a live one wins.
     pub fn fate_of(&self, mention: &Mention) -> Fate {
         let known = mention.ids.iter().filter_map(|id| self.0.get(id));
         known.min_by_key(|fate| matches!(fate, Fate::Gone(_))).cloned().unwrap_or_else(|| {
@@ -97,12 +101,12 @@ impl Parents {
 pub struct Dangling {
     pub id: Uuid,
     pub path: String,
-    /// As `->>` would give it.
+    /// The referring value, as `->>` would give it.
     pub target: String,
     pub reason: Reason,
 }
 
-/// Lists one collection's references that lead nowhere.
+/// Lists one collection's dangling references, a page at a time.
 pub struct Inspection {
     rules: Vec<Rule>,
     level: Level,
@@ -110,14 +114,14 @@ pub struct Inspection {
 }
 
 impl Inspection {
-    /// The rules have the same child.
+    /// All `rules` must have the same child collection.
     pub fn new(rules: Vec<Rule>, level: Level) -> Self {
         let cursor =
             |rule: &Rule| Cursor::new(rule.child, level, Sources::Nearest, vec![Span::ALL]);
         Inspection { children: rules.first().map(cursor), rules, level }
     }
 
-    /// Those of the next page of children. None at the end.
+    /// The dangling references in the next page of children. `None` at the end.
     pub async fn next(&mut self, host: &impl Host) -> Result<Option<Vec<Dangling>>, Error> {
         let Some(cursor) = &mut self.children else { return Ok(None) };
         let Some(children) = cursor.next_batch(host).await? else { return Ok(None) };

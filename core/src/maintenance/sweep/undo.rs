@@ -1,4 +1,8 @@
-//! Puts back what the log says was removed, as the caller's own writes.
+//! Puts back what the sweep log says was removed, as writes of the user's own transaction. The SQL
+//! functions on the log call it.
+//!
+//! It must not overwrite what a user has written since the sweep, nor bring back a document that a
+//! user has deleted.
 
 use std::cell::RefCell;
 use std::cmp::Reverse;
@@ -27,13 +31,14 @@ pub struct Undo<'a, H, S> {
     pub host: &'a H,
     pub collection: &'a Collection,
     pub level: Level,
-    /// The transaction's writes so far, and the way to add one.
+    /// The transaction's writes so far. `record` adds a write to them.
     pub own: &'a RefCell<WriteSet<S>>,
     pub record: &'a dyn Fn(CollectionId, Key, &PendingChange, Floor),
 }
 
 impl<H: Host, S: Spill> Undo<'_, H, S> {
-    /// Returns how many documents it changed.
+    /// Undoes the sweeps from `since` on, of all documents or `only` one. Returns how many
+    /// documents it changed.
     pub async fn since(&self, since: Micros, only: Option<Uuid>) -> Result<u64, Error> {
         let Some(log) = self.host.cluster().hidden(HiddenKind::Log, self.collection.origin) else {
             return Ok(0);
@@ -41,7 +46,8 @@ impl<H: Host, S: Spill> Undo<'_, H, S> {
         let mut wanted = Vec::new();
         let mut cursor = Cursor::new(log, self.replica_level(), Sources::Nearest, vec![Span::ALL]);
         while let Some((key, stored)) = cursor.next(self.host).await? {
-            // Damage to another document's entry does not keep this one from being put back.
+            // Filter by id before parsing the whole entry, so that damage to another document's
+            // entry does not keep the wanted document from being put back.
             let child =
                 |_| Scalar::at(stored.content.as_str(), &["id".into()])?.text().parse().ok();
             if only.and_then(child).is_none_or(|child| Some(child) == only)
@@ -64,7 +70,7 @@ impl<H: Host, S: Spill> Undo<'_, H, S> {
         Ok(restored.len() as u64)
     }
 
-    /// `places` has each document's key, and its entry's.
+    /// Undoes a batch of entries. `places` pairs each document's key with the key of its log entry.
     async fn undo_each(
         &self,
         log: CollectionId,
@@ -77,7 +83,8 @@ impl<H: Host, S: Spill> Undo<'_, H, S> {
         let read = |collection, keys| {
             Cursor::of_keys(collection, self.replica_level(), Sources::Nearest, keys)
         };
-        // In this order, since a purge removes the mark before the tombstone.
+        // Read the documents first. A purge removes the restorable mark before the tombstone, so
+        // the other order could see a stale mark and no tombstone, and revive a deleted document.
         let documents = read(self.collection.id, keys).collect(host).await?;
         let entries = read(log, entry_keys).collect(host).await?;
 
@@ -110,7 +117,8 @@ impl<H: Host, S: Spill> Undo<'_, H, S> {
         log::spare_for_now(host, log, self.replica_level(), &marks).await
     }
 
-    /// None if a user has since written something else in its place.
+    /// The change that undoes `entry`. `None` if nothing is to be put back, as when a user has
+    /// since written something else in its place.
     fn reversal(
         &self,
         key: Key,
@@ -147,7 +155,8 @@ impl<H: Host, S: Spill> Undo<'_, H, S> {
         target.patch_over(committed, Edit { names, values, ..Edit::default() }).map(Some)
     }
 
-    /// For reads, and for marks, which no outbox holds. Level `any` would ask nobody.
+    /// The user's level, but at least `one`. Level `any` would ask no replica, which works neither
+    /// for reads nor for the brief marks, which no outbox holds.
     fn replica_level(&self) -> Level {
         self.level.max(Level::One)
     }

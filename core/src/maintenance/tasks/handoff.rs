@@ -1,7 +1,9 @@
-//! Turns unacknowledged outbox entries into hints, and delivers those.
+//! Hinted handoff: turns unacknowledged outbox entries into hints, and delivers the hints. The
+//! maintenance worker runs both tasks.
 //!
-//! An owed write leaves the outbox only with a receipt, or in the transaction that makes it a hint or a
-//! record of dropped hints. The maintenance worker runs both tasks.
+//! An owed write leaves the outbox only with a receipt, or in the transaction that makes it a hint
+//! or a record of dropped hints. Otherwise the GC watermark could pass a write that a replica still
+//! lacks.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet, VecDeque};
 use std::future::poll_fn;
@@ -21,12 +23,14 @@ use crate::protocol::message::{Envelope, Reply, Request};
 use crate::protocol::outbox::Receipt;
 use crate::transport::router::MOST_RECEIPTS;
 
-/// From a swap to the drain, for the last acknowledgements to come, and from there to the next swap.
+/// The pause between a swap of the outbox's halves and the drain, which lets the last
+/// acknowledgements arrive. The same pause comes between the drain and the next swap.
 const HALF_TURN: Duration = Duration::from_millis(500);
-/// A receipt can come a turn before its entry's, and the halves are drained in turn.
+/// Receipts are kept for several drains, because one can arrive a turn before its entry is in the
+/// outbox, and each half is drained only every other turn.
 const RECEIPTS_KEPT_FOR_DRAINS: usize = 3;
 const DELIVERY_BYTES: usize = 1 << 20;
-/// A delivery is one transaction, which takes several locks for each.
+/// A delivery is one transaction on the receiver, which takes several locks for each collection.
 const COLLECTIONS_PER_DELIVERY: usize = 32;
 const LOOK_FOR_HINTS_EVERY: Duration = Duration::from_millis(500);
 const LONGEST_DELIVERY: Duration = Duration::from_secs(600);
@@ -58,8 +62,9 @@ pub async fn drain_outbox(host: &impl Host, task_store: &impl TaskStore) {
     }
 }
 
-/// Leaves a hint for each node that an entry of the idle half is owed to and that is not `delivered`,
-/// and empties that half. False, with nothing done, while a transaction is still appending there.
+/// Empties the idle half of the outbox, and leaves a hint, or a record of dropped hints, for each
+/// owed entry that is not `delivered`. Returns false, with nothing done, while a transaction is
+/// still appending to that half.
 fn drain_idle_half(outbox: &impl OutboxTables, delivered: impl Fn(&Receipt) -> bool) -> bool {
     let half = 1 - outbox.active_half();
     if outbox.is_empty(half) {
@@ -80,7 +85,8 @@ fn drain_idle_half(outbox: &impl OutboxTables, delivered: impl Fn(&Receipt) -> b
     true
 }
 
-/// Hints for a node that the state no longer names are for nobody, and go once no others are left.
+/// The nodes that have hints waiting. Hints for a node that the cluster state no longer names
+/// cannot be delivered, and are freed once no other hints are left.
 fn hinted_nodes(outbox: &impl OutboxTables, host: &impl Host) -> Vec<NodeId> {
     let nodes = outbox.hinted_among(&host.cluster().all_node_ids());
     if nodes.is_empty() {
@@ -89,7 +95,7 @@ fn hinted_nodes(outbox: &impl OutboxTables, host: &impl Host) -> Vec<NodeId> {
     nodes
 }
 
-/// Each node has a delivery of its own, so that a slow one holds up no other.
+/// Delivers hints for ever. Each node has a delivery of its own, so a slow node holds up no other.
 pub async fn deliver_hints(host: &impl Host, task_store: &impl TaskStore) {
     let mut deliveries = BTreeMap::<NodeId, Task>::new();
     loop {
@@ -125,10 +131,10 @@ async fn deliver_all(host: &impl Host, task_store: &impl TaskStore, node: NodeId
         }
         if deliver(host, hints, node, patience).await {
             task_store.remove_hints(node, &places);
-            // Lets the maintenance worker's other work in, also when there was nothing to send.
+            // Yield to the maintenance worker's other tasks, even if nothing had to be sent.
             host.sleep(Duration::from_millis(1)).await;
         } else if host.now() >= began + patience {
-            // Each try starts from the first byte, so over a slow link only a longer one can succeed.
+            // Each try starts from the first byte, so a slow network needs a longer timeout.
             patience = (2 * patience).min(LONGEST_DELIVERY.max(host.timeout()));
         } else {
             host.sleep(host.scaled(TimerKind::Period, LOOK_FOR_HINTS_EVERY)).await;
@@ -136,10 +142,10 @@ async fn deliver_all(host: &impl Host, task_store: &impl TaskStore, node: NodeId
     }
 }
 
-/// Returns whether the node now has them.
+/// Sends hints to `node`, and returns whether they were acknowledged and may be removed.
 async fn deliver(host: &impl Host, hints: Vec<Hint>, node: NodeId, patience: Duration) -> bool {
     let cluster = host.cluster();
-    // What is owed to a removed node is for nobody, unless no other replica is left to have it.
+    // A write owed to a removed node is discarded, unless no other replica is left to have it.
     let needs_of = |write: &Write| {
         let placement = cluster.placement(write.collection).ok()?;
         if cluster.member(node).is_none() && placement.is_lost(&write.key) {
@@ -147,7 +153,7 @@ async fn deliver(host: &impl Host, hints: Vec<Hint>, node: NodeId, patience: Dur
         }
         placement.replicas(&write.key).contains(&node).then(|| vec![Level::One.of(&[node])])
     };
-    // A missing base has its own hint somewhere, and merging does not care which comes first.
+    // Ask for no base: a missing one has its own hint somewhere, and merging works in any order.
     let owed = |write: Write| Some((needs_of(&write)?, Write { needs_base: None, ..write }));
     let writes = hints.into_iter().flat_map(|hint| hint.writes).filter_map(owed);
     let writes: Vec<_> = writes.map(|(needs, write)| (write, needs)).collect();

@@ -1,6 +1,8 @@
-//! What a node does with nobody asking: the endless tasks of its maintenance worker.
+//! The endless background tasks of a node. The extension's maintenance worker polls them all.
 //!
-//! The tasks run side by side, so a peer that holds up one delays no other.
+//! The tasks run concurrently on one thread, so a peer that holds up one delays no other, as long
+//! as no task blocks. Those that judge by this node's disk pause while the node is catching up, or
+//! is not found at its own address.
 
 mod handoff;
 mod moves;
@@ -13,7 +15,7 @@ use crate::control::{feature_level, incarnation};
 use crate::ports::host::Host;
 use crate::ports::task_store::{Task, TaskStore};
 
-/// None of these ever ends.
+/// All the tasks, none of which ever ends.
 pub fn tasks<'a>(host: &'a impl Host, task_store: &'a impl TaskStore) -> Vec<Task<'a>> {
     let at_home = |task: Task<'a>| -> Task<'a> { Box::pin(incarnation::unless_away(host, task)) };
     vec![

@@ -1,5 +1,8 @@
-//! Carries out the cluster's change of placement. It keeps nothing but in the cluster's state, so
-//! after a crash it starts its step again, and digests skip what was done.
+//! Carries out a change of placement: copies the slots that move, switches to the target, and drops
+//! the old copies. It runs as one of the maintenance worker's tasks.
+//!
+//! Progress is kept only in the cluster state. After a crash the current step starts again, and
+//! matching digests skip what was already copied.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
@@ -22,10 +25,12 @@ use crate::protocol::report::{MoveProgress, TaskKind};
 
 const POLL: Duration = Duration::from_millis(50);
 const RETRY_AFTER: Duration = Duration::from_millis(500);
-/// Streaming has a limit of its own.
+/// The pace of dropping old copies. Copying needs none, since streaming has a rate limit of its
+/// own.
 const TIDYING: Pace = Pace(1.0);
 
-/// A change needs every member anyway, so the first runs it.
+/// Drives each change of placement. A change needs every member anyway, so the first member runs
+/// it.
 pub async fn run(host: &impl Host, task_store: &impl TaskStore) {
     loop {
         let cluster = host.cluster();
@@ -42,21 +47,22 @@ pub async fn run(host: &impl Host, task_store: &impl TaskStore) {
     }
 }
 
-/// Each method gives none as soon as the state has gone another way.
+/// One step of a change. Its methods return `None` as soon as the placement has changed under it,
+/// as after a cancellation.
 struct MoveStep<'a, H, C> {
     host: &'a H,
     task_store: &'a C,
-    /// As it was when the step began.
+    /// The cluster state as it was when the step began.
     cluster: &'a Cluster,
 }
 
 impl<H: Host, C: TaskStore> MoveStep<'_, H, C> {
     async fn stream(&self) -> Option<()> {
-        // After this, what was written under the old placement alone is on all the old replicas, or
-        // was never acknowledged. Whatever is written later goes to the new ones too.
+        // After this wait, a write made under the old placement alone is on all the old replicas,
+        // or was never acknowledged. Every later write goes to the new replicas too.
         self.await_earlier_commits().await?;
         self.host.failpoint("move-copying").await;
-        // What a removed node owed to others can be in any slot.
+        // A removed node's outbox may have owed writes in any slot, so then all are compared.
         let is_rereplicating = self.cluster.is_rereplicating();
         // Collections with the same number of copies share a placement.
         let mut known = BTreeMap::<_, Rc<[usize]>>::new();
@@ -95,7 +101,8 @@ impl<H: Host, C: TaskStore> MoveStep<'_, H, C> {
         for collection in &self.cluster.collections {
             let placement = self.cluster.placement(collection.id).ok()?;
             for node in self.cluster.member_ids() {
-                // One that has nothing to drop must still show, once, that it has this placement.
+                // A node with nothing to drop is still asked once, to confirm that it has this
+                // placement.
                 let holds_all = placement.lists().iter().all(|list| list.contains(&node));
                 if !asked.insert(node) && holds_all {
                     continue;
@@ -139,7 +146,8 @@ impl<H: Host, C: TaskStore> MoveStep<'_, H, C> {
 
     async fn await_earlier_commits(&self) -> Option<()> {
         self.insist(async || match self.cluster.collections.is_empty() {
-            // There are none, but a joiner that is dead must not get a vote.
+            // No collections means no commits. Still ask every member, so that a joiner that has
+            // died does not become a voter.
             true => Clocks::read(self.host).await.map(drop),
             false => watermark::advance(self.host, 1).await.map(drop),
         })
@@ -151,6 +159,7 @@ impl<H: Host, C: TaskStore> MoveStep<'_, H, C> {
         self.insist(async || change_state(self.host, next).await).await
     }
 
+    /// Retries `work` until it succeeds, or the placement changes.
     async fn insist<T: Default>(
         &self,
         mut work: impl AsyncFnMut() -> Result<T, Error>,
@@ -164,7 +173,8 @@ impl<H: Host, C: TaskStore> MoveStep<'_, H, C> {
         None
     }
 
-    /// Every step of a change, and every removal, is a new placement.
+    /// Whether this step still applies. Every step of a change, and every removal of a node, gives
+    /// a new placement epoch.
     fn goes_on_in(&self, state: &State) -> bool {
         (state.id, state.placement_epoch) == (self.cluster.id, self.cluster.placement_epoch)
     }

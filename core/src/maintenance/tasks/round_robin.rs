@@ -1,8 +1,9 @@
-//! Which collections a recurring task looks at in each turn, so that an idle node's work does not
-//! grow with their number.
+//! Chooses the collections that a recurring task looks at in each turn, so that an idle node's work
+//! does not grow with their number. The purge, fold and sweep tasks of `schedule` use it.
 //!
-//! Those that were written on this node, or that had work left, come every time. The others come a few
-//! at a time, since documents also expire, and are written where this node is no replica.
+//! Collections that were written on this node, or had work left, are in every turn. The others come
+//! a few at a time, and none may be skipped for good, since documents also expire, and are written
+//! where this node is no replica.
 
 use std::collections::BTreeSet;
 
@@ -11,20 +12,22 @@ use crate::ports::host::{Host, Instant};
 use crate::ports::task_store::TaskStore;
 
 const QUIET_PER_TURN: usize = 32;
-/// A write may not have committed by the first turn, and its votes are purged a turn before it.
+/// How many more turns a write keeps its collection due. The write may not have committed by the
+/// first turn, and its votes are purged a turn before the document.
 const TURNS_AFTER_WRITE: u32 = 2;
 
 #[derive(Default)]
 pub struct RoundRobin {
     next_quiet: usize,
-    /// When the last turn that was finished began.
+    /// The start of the last turn that finished.
     since: Instant,
     began: Instant,
     unfinished: BTreeSet<CollectionId>,
 }
 
 impl RoundRobin {
-    /// Keeps the order of `all`. `written_at` is as [`TaskStore::written_at`].
+    /// The collections due in this turn, in the order of `all`. `written_at` has the meaning of
+    /// [`TaskStore::written_at`].
     pub fn begin_turn(
         &mut self,
         host: &impl Host,
@@ -43,7 +46,8 @@ impl RoundRobin {
         all.iter().enumerate().filter(is_due).map(|(_, &id)| id).collect()
     }
 
-    /// Not for a turn that failed, whose written collections then come again.
+    /// Records a turn that succeeded. Skip this after a failure, so that the collections that were
+    /// written stay due.
     pub fn end_turn(&mut self, unfinished: BTreeSet<CollectionId>) {
         (self.since, self.unfinished) = (self.began, unfinished);
     }

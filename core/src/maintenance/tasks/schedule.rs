@@ -1,7 +1,9 @@
-//! When a maintenance worker runs [`crate::maintenance`], and how fast.
+//! Decides when the maintenance worker runs repairs, purges, folds and sweeps, and how fast.
+//! [`super::tasks`] starts these loops. A failure ends none of them: it is recorded for
+//! `ring.health`, and the work is tried again.
 //!
-//! Each node repairs its share of the ring. Purges, folds and sweeps need every member anyway, so the first
-//! member runs them for all.
+//! Each node repairs its share of the ring. Purges, folds and sweeps need every member anyway, so
+//! the first member runs them for all.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
@@ -22,8 +24,8 @@ use crate::protocol::report::{TaskKind, Trouble};
 const URGENT: Pace = Pace(19.0);
 const POLL: Duration = Duration::from_secs(1);
 
-/// For work that nobody is waiting for, and that keeps `nodes` busy. At the default interval that
-/// costs each under 1% of a core, and a shorter interval makes it faster.
+/// The pace for work that nobody is waiting for, and that keeps `nodes` nodes busy. At the default
+/// interval it costs each under 1% of a core, and a shorter interval makes it faster.
 fn routine(task_store: &impl TaskStore, nodes: usize) -> Pace {
     Pace(task_store.policy().interval.as_secs_f64() * 20.0 * nodes as f64)
 }
@@ -34,12 +36,12 @@ pub async fn repair_at_once(host: &impl Host, task_store: &impl TaskStore) {
     let (mut repaired_doubts, mut tried) = (None, None);
     loop {
         let doubts = task_store.doubts();
-        // Hints are the cheaper way to catch up, so they get a head start.
+        // Hints are a cheaper way to catch up than repair, so they get a head start.
         await_interval(host, task_store, None).await;
         let (dropped_hints, absent) = (task_store.dropped_hints(), absent(host));
         let payable: Vec<_> =
             dropped_hints.iter().filter(|d| !absent.contains(&d.node)).copied().collect();
-        // Until the others are back, a second pass among the same nodes would find nothing.
+        // Until the absent nodes are back, a second pass among the same nodes would find nothing.
         let situation = Some((doubts, payable, absent.clone()));
         if (repaired_doubts == Some(doubts) && dropped_hints.is_empty())
             || (!absent.is_empty() && tried == situation)
@@ -47,7 +49,7 @@ pub async fn repair_at_once(host: &impl Host, task_store: &impl TaskStore) {
             continue;
         }
         tried = situation;
-        // Purges and sweeps wait for a record of dropped hints.
+        // Hurry if hints were dropped, since purges and sweeps wait until that record is cleared.
         let pace = if dropped_hints.is_empty() { URGENT } else { Pace::BRISK };
         let mut is_complete = true;
         for collection in &host.cluster().collections {
@@ -91,7 +93,7 @@ pub async fn repair_routinely(host: &impl Host, task_store: &impl TaskStore) {
     }
 }
 
-/// Returns whether no replica was left out.
+/// Runs a comparison to its end, retrying failed steps. Returns whether every replica took part.
 async fn compare(
     host: &impl Host,
     task_store: &impl TaskStore,
@@ -166,10 +168,10 @@ pub async fn sweep_promptly(host: &impl Host, task_store: &impl TaskStore) {
             sweeper.catch_up(&rules, &mut watch).await?;
             let sweep_result = sweeper.reap(&origins).await?;
             round_robin.end_turn(sweep_result.unfinished);
-            // What it removed may be parents in turn.
+            // The swept children may be parents themselves, so look again soon.
             Ok(if sweep_result.changed > 0 { Some(Duration::ZERO) } else { sweep_result.wait })
         };
-        // Notes that fall due one after another are taken together.
+        // Wait at least `POLL`, so that notes which fall due close together share one turn.
         wait = noted(task_store, TaskKind::PromptSweep, work.await)
             .flatten()
             .map(|wait| wait.max(POLL));
@@ -202,7 +204,8 @@ pub async fn sweep_routinely(host: &impl Host, task_store: &impl TaskStore) {
     }
 }
 
-/// Keeps the outcome for `ring.health`. None if the work failed.
+/// Records the outcome for `ring.health`, and returns `None` if the work failed. Work on a
+/// collection that was dropped meanwhile counts as done.
 pub(super) fn noted<T: Default>(
     task_store: &impl TaskStore,
     task_kind: TaskKind,
@@ -224,7 +227,8 @@ fn absent(host: &impl Host) -> Vec<NodeId> {
     host.cluster().peers().map(|peer| peer.id).filter(|&node| host.suspects(node)).collect()
 }
 
-/// Never returns on any node but the first member.
+/// Waits for the next turn of a task that only the first member runs. On any other node, this does
+/// not return.
 async fn await_turn(
     host: &impl Host,
     task_store: &impl TaskStore,
@@ -237,12 +241,13 @@ async fn await_turn(
         if cluster.first_member().id == cluster.me {
             return cluster;
         }
-        // It may have been first before it rejoined.
+        // Clear any failure that this node recorded while it was first, before it rejoined.
         task_store.note(task_kind, None);
     }
 }
 
-/// In steps, so that a changed setting takes effect at once.
+/// Sleeps for the maintenance interval, or for `sooner` if that is shorter. It sleeps in short
+/// steps, so that a changed setting takes effect at once.
 async fn await_interval(host: &impl Host, task_store: &impl TaskStore, sooner: Option<Duration>) {
     let began = host.now();
     let interval = || task_store.policy().interval.min(sooner.unwrap_or(Duration::MAX));

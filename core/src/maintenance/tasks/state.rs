@@ -1,4 +1,7 @@
-//! Keeps the cluster's state the same on all nodes, and finishes changes that their authors left.
+//! Two tasks of the maintenance worker that make all nodes converge on one cluster state. One
+//! spreads the latest state, and the other finishes changes that their proposers abandoned.
+//!
+//! A node takes a peer's state only if that follows its own, so its state never goes back.
 
 use std::time::Duration;
 
@@ -10,10 +13,11 @@ use crate::ports::task_store::TaskStore;
 use crate::protocol::message::{Envelope, Failure, Reply, Request};
 
 const SPREAD_INTERVAL: Duration = Duration::from_millis(250);
-/// An author that is alive finishes its change well within this.
+/// A proposer that is alive finishes its change well within this time.
 const ABANDONED_AFTER: Duration = Duration::from_secs(2);
 
-/// Swaps states with one of the peers that gossip shows at another epoch.
+/// Repeatedly picks a peer that gossip shows at another epoch, and brings whichever of the two
+/// nodes is behind up to date.
 pub async fn spread(host: &impl Host) {
     loop {
         let cluster = host.cluster();
@@ -33,7 +37,7 @@ pub async fn spread(host: &impl Host) {
                 if let Err(Failure::Ahead(later)) = outcome
                     && cluster.is_followed_by(&later)
                 {
-                    // The next round tries again.
+                    // If this fails, the next turn of the loop tries again.
                     let _ = install_here(host, &Cluster::new(cluster.me, *later)).await;
                 }
             }
@@ -42,16 +46,17 @@ pub async fn spread(host: &impl Host) {
     }
 }
 
-/// An accepted state that nobody saw chosen would otherwise take effect with the next change,
-/// however much later that is.
+/// Settles a Paxos vote of this node that stays open. An accepted state that nobody saw chosen
+/// would otherwise take effect with the next change, however much later that is.
 pub async fn finish_abandoned_changes(host: &impl Host, task_store: &impl TaskStore) {
     let mut vote_before = None;
     loop {
         host.sleep(ABANDONED_AFTER).await;
-        // Failures are left to the next round.
+        // A failure below is left to the next turn of the loop.
         let vote = task_store.open_vote();
         if vote.is_some() && vote == vote_before {
-            // An empty change outvotes a value that only a minority has, and so ends the matter.
+            // Proposing an empty change closes the vote: either Paxos completes the accepted state,
+            // or the empty change outvotes a state that only a minority has.
             let epoch = host.cluster().epoch;
             let _ =
                 change_state(host, |state| Ok((state.epoch == epoch).then(|| state.next(|_| {}))))

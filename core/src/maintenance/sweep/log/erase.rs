@@ -1,4 +1,7 @@
-//! Takes an entry out of the log for good, as the caller's own writes.
+//! Finds what must be deleted to erase an entry of the sweep log for good. The SQL functions on the
+//! log call it, and make the deletes in the user's own transaction.
+//!
+//! The content of a swept child must go with its entry, or a later patch would reveal it again.
 
 use std::cell::RefCell;
 
@@ -15,10 +18,11 @@ use crate::coordinator::write_set::{PendingChange, Spill, WriteSet};
 use crate::document::key::Key;
 use crate::ports::host::Host;
 
-/// No replica may keep what was erased once the commit has returned.
+/// Erasing needs every replica, since none may keep the content once the commit has returned.
 pub const LEVEL: Level = Level::All;
 
-/// The documents to delete, so that nothing is left of this entry. None if the log does not have it.
+/// The documents to delete, so that nothing is left of this entry. Empty if the log does not have
+/// it.
 pub async fn traces(
     host: &impl Host,
     collection: &Collection,
