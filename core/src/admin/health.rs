@@ -1,4 +1,8 @@
-//! What is wrong with the cluster, and what to do about it.
+//! The checks of `ring.health`: what is wrong with the cluster, and what to do about it. The
+//! monitoring functions in `src/api/watch` call it.
+//!
+//! It must answer when the cluster is broken, so every wait is bounded, and a member that is silent
+//! becomes a finding rather than an error.
 
 mod access;
 mod declarations;
@@ -19,7 +23,8 @@ use crate::ports::host::{Destination, Host, TimerKind};
 use crate::protocol::message::{Envelope, Failure, Reply, Request};
 use crate::protocol::report::{NodeReport, TaskKind};
 
-/// What a link says when it cannot start a maintenance worker.
+/// The cause that the link gives when it has no slot to start a maintenance worker. The `workers`
+/// check recognizes that failure by this exact text.
 pub const NO_SLOT_FOR_MAINTENANCE_WORKER: &str =
     "it has no worker slot free for pg_ring: raise max_worker_processes";
 
@@ -28,19 +33,20 @@ const MOST_FINDINGS_SHOWN: usize = 10;
 
 pub struct Check {
     pub name: &'static str,
-    /// None if this node cannot tell.
+    /// `None` if this node cannot tell.
     pub ok: Option<bool>,
     pub detail: String,
     pub hint: Option<String>,
 }
 
-/// What is wrong, and the next step.
+/// What is wrong, and a hint on what to do about it.
 type Finding = (String, &'static str);
 
-/// A check's findings, and what to say if there are none.
+/// Computes a check's findings, and the detail to show if there are none.
 type Examination = fn(&HealthSurvey) -> (Vec<Finding>, String);
 
-/// Alerts go by these names, so none may change.
+/// The name of the first check. Users' alerts match on it and on the names in `OF_CLUSTER`, so none
+/// of them may change.
 const THIS_NODE: &str = "this_node";
 const OF_CLUSTER: [(&str, Examination); 16] = [
     ("nodes", |all| {
@@ -88,30 +94,31 @@ const OF_CLUSTER: [(&str, Examination); 16] = [
     }),
     ("roles", |all| (all.roles(), "no node lacks one that a collection names".into())),
     ("grants", |all| (all.grants(), "the nodes have the same".into())),
-    // A level that is held back is how every rolling upgrade looks, so it is never a finding.
+    // A feature level that is held back is normal in a rolling upgrade, so it is never a finding.
     ("feature_level", |all| (Vec::new(), all.feature_level())),
 ];
 
-/// How this node is, and what each member says of itself.
+/// The input of the checks: this node's readiness, and each member's report on itself.
 pub struct HealthSurvey {
     pub cluster: Rc<Cluster>,
-    /// To serving every collection at `quorum`.
+    /// What keeps this node from serving every collection at `quorum`, if anything.
     pub obstacle: Option<Obstacle>,
-    /// This and the next are empty if this node is in no state to ask.
+    /// The members' reports. This and `silent` are empty if this node is fenced or has no link.
     pub reports: Vec<(NodeId, NodeReport)>,
     pub silent: Vec<(NodeId, Failure)>,
-    /// Why some kind of traffic cannot reach these members.
+    /// The members that some class of traffic cannot reach, each with the cause.
     missing_connections: Vec<(NodeId, String)>,
-    /// For the caller to fill in, since only Postgres can parse an index.
+    /// The caller fills this in, since only PostgreSQL can parse an index's definition.
     pub unusable_indexes: Vec<UnusableIndex>,
     never_written: Vec<CollectionId>,
-    /// The members that keep the feature level from rising. None if this node knows no higher one.
+    /// The members that keep the feature level from rising. `None` if this node knows no higher
+    /// level.
     holdouts: Option<Vec<(NodeId, Failure)>>,
     now: Micros,
 }
 
 impl HealthSurvey {
-    /// It takes a few seconds at most, whoever fails to answer.
+    /// Asks every member for its report. This takes a few seconds at most, whoever fails to answer.
     pub async fn take(host: &impl Host, has_maintenance_worker: impl Fn() -> bool) -> HealthSurvey {
         let obstacle =
             readiness::check(host, has_maintenance_worker, None, Level::Quorum).await.err();
@@ -189,7 +196,7 @@ impl HealthSurvey {
         self.reports.iter().find(|(each, _)| *each == node).map(|(_, report)| report)
     }
 
-    /// The median. All were read at about one moment.
+    /// The median of the members' clocks, which were all read at about the same moment.
     pub fn usual_clock(&self) -> Option<Micros> {
         let mut clocks: Vec<Micros> = self.reports.iter().map(|(_, report)| report.clock).collect();
         clocks.sort();
@@ -197,7 +204,8 @@ impl HealthSurvey {
         Some(upper.midpoint(clocks[(clocks.len() - 1) / 2]))
     }
 
-    /// None until it has first moved.
+    /// How far the GC watermark is behind this node's clock. `None` until the watermark has first
+    /// moved.
     pub fn watermark_age(&self) -> Option<Micros> {
         let time = self.cluster.watermark.time;
         (time > 0).then(|| self.now.saturating_sub(time))
@@ -218,7 +226,7 @@ impl HealthSurvey {
         }
     }
 
-    /// A node that is silent altogether is named already.
+    /// Members that answer but lack a connection. A wholly silent member is left to `nodes`.
     fn connections(&self) -> Vec<Finding> {
         let hint = "Its log says more. Its max_connections, and any CONNECTION LIMIT, must allow five for each other node.";
         let finding = |(node, cause): &(NodeId, String)| {
@@ -233,7 +241,7 @@ impl HealthSurvey {
     }
 }
 
-/// For a node that knows only what is wrong with itself.
+/// The checks of a node that cannot ask its peers: its own obstacle, and all others as unknown.
 pub fn checks_in_the_dark(obstacle: &Obstacle) -> Vec<Check> {
     let others = OF_CLUSTER.map(|(name, _)| Check::unknown(name));
     [Check::of_obstacle(obstacle)].into_iter().chain(others).collect()

@@ -1,4 +1,5 @@
-//! What operators ask for: health, the largest partitions, and dumps.
+//! What operators ask for: health and readiness, the largest partitions, and dumps. This is the
+//! core's top layer: it may use all the others, and only the extension calls it.
 
 pub mod dump;
 pub mod health;

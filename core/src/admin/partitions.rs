@@ -1,7 +1,7 @@
-//! Finds a collection's largest partitions.
+//! Finds a collection's largest partitions, for the monitoring functions in `src/api/watch`.
 //!
-//! A partition's documents share a token, so a scan meets them together, and only the largest need
-//! to be kept.
+//! Memory must not grow with the collection. A partition's documents share a token, so a scan meets
+//! them together, and only the largest partitions so far need to be kept.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
@@ -19,27 +19,28 @@ use crate::document::operations::number::without_trailing_zeros;
 use crate::document::token::SLOTS;
 use crate::ports::host::Host;
 
-/// In characters. A field's value may be as large as a document.
+/// Values are cut off after this many characters, since one may be as large as a document.
 const LONGEST_VALUE: usize = 200;
-/// Values that fold alike share a token, and any number of them can. The rest count with the first.
+/// Bounds the partitions counted apart for one token. Any number of values can normalize alike, and
+/// so share a token. Those beyond the bound are counted with the token's first partition.
 const MOST_PER_TOKEN: usize = 100;
 
-/// Orders by size.
+/// One partition's size. `bytes` comes first, so that the derived order is by size.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct Partition {
-    /// Of its documents as text.
+    /// The total size of its documents as text.
     pub bytes: u64,
     pub documents: u64,
-    /// Of one of its documents.
+    /// The key of one of its documents.
     pub key: Key,
-    /// A JSON object, with a field for each dotted path.
+    /// The partitioning values, as a JSON object with a field for each dotted path.
     pub values: String,
 }
 
 pub enum Ranking {
     /// The largest comes first.
     Complete(Vec<Partition>),
-    /// With the share of the ring that was read.
+    /// The timeout came first, when this share of the ring had been read.
     OutOfTime(f64),
 }
 
@@ -53,7 +54,7 @@ pub async fn largest(
     let deadline = host.now().saturating_add(timeout);
     let paths = &collection.definition.identity.partition_by;
     let mut cursor = Cursor::new(collection.id, level, Sources::Nearest, vec![Span::ALL]);
-    // Or a long run of tombstones would be passed over in one step, whatever the time.
+    // Otherwise the cursor would skip a long run of tombstones in one call, past any deadline.
     cursor.includes_dead = true;
     let mut largest = Largest { count, best: BinaryHeap::new(), of_token: BTreeMap::new() };
     let mut last: Option<Key> = None;
@@ -78,7 +79,7 @@ pub async fn largest(
 struct Largest {
     count: usize,
     best: BinaryHeap<Reverse<Partition>>,
-    /// By their values, those with the token that the scan has got to.
+    /// The partitions of the token that the scan has reached, by their values.
     of_token: BTreeMap<String, Partition>,
 }
 

@@ -1,11 +1,13 @@
-//! What `pg_dump` holds of a cluster: rows of a format number, an [`DumpEntry`] as JSON, and a document.
+//! The format in which `pg_dump` holds a cluster: rows of a format number, a [`DumpEntry`] as JSON,
+//! and a document. The extension's dump and restore functions use it.
 //!
 //! Each collection has a `begin` row and then its documents. The last row has all the definitions,
-//! and says how many documents came before. Nothing takes effect without it, so neither a reader nor
-//! the sweeper ever sees part of a restore.
+//! and says how many documents came before. Nothing takes effect without that row, so neither a
+//! reader nor the sweeper ever sees part of a restore.
 //!
-//! A document travels as readers see it, with its time but not its versions, which mean nothing in
-//! another cluster. The names of all fields below an [`DumpEntry`] are part of the format.
+//! A document is dumped as readers see it, with its time but not its versions, which mean nothing
+//! in another cluster. The names of all fields nested in a [`DumpEntry`] are part of the format, so
+//! renaming one breaks existing dumps.
 
 pub mod restore;
 pub mod take;
@@ -44,12 +46,12 @@ pub enum DumpEntry {
     End(Manifest),
 }
 
-/// All of a document but its content.
+/// Everything about a document except its content.
 #[derive(Serialize, Deserialize)]
 pub struct DocumentRecord {
     pub collection: CollectionId,
     pub id: Uuid,
-    /// Of its last write, or else of its death.
+    /// The time of the document's last write, or of its death if it is dead.
     time: Micros,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     death: Option<Death>,
@@ -62,22 +64,22 @@ pub struct DocumentRecord {
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum Death {
-    /// Or expired. It has no content.
+    /// Deleted or expired. The row has no content.
     Deleted,
     Swept,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Manifest {
-    /// No job, reference or grant has a later one.
+    /// The epoch of the dumped cluster state. No job, reference or grant in it has a later epoch.
     epoch: u64,
     pub collections: Vec<Listing>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source: Option<Source>,
 }
 
-/// The cluster of several nodes that a dump was taken from. It may still look for a member at the
-/// address where the dump is restored.
+/// The cluster that a dump was taken from, if it had several nodes. That cluster may still look for
+/// a member at the address where the dump is restored.
 #[derive(Serialize, Deserialize)]
 pub struct Source {
     pub cluster: Uuid,
@@ -87,10 +89,13 @@ pub struct Source {
 #[derive(Serialize, Deserialize)]
 pub struct Listing {
     pub collection: Collection,
-    /// Whether the dump's table of that name is this collection's. Anybody can make one like it.
+    /// Whether the dump's table of this name belongs to the collection. The name does not prove it,
+    /// since anybody can create a similar table.
     pub has_table: bool,
     documents: u64,
-    /// Whether a document that was read may have turned to another parent before its old one was read.
+    /// Whether a child may look orphaned only because the dump is no snapshot: it may have been
+    /// pointed at another parent between its own read and its old parent's. A restore then pauses
+    /// sweeping.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub may_seem_to_dangle: bool,
 }

@@ -1,4 +1,8 @@
-//! Makes a dump's rows the documents and the state of a cluster of one.
+//! Turns a dump's rows into the documents and the state of a cluster of one. The extension's
+//! restore trigger calls it.
+//!
+//! It gives a state only for a new cluster, and only if every listed document has arrived, so a
+//! truncated dump is never taken for a whole one.
 
 use super::{Death, DocumentRecord, DumpError, Listing, Manifest};
 use crate::cluster::migration::Status;
@@ -7,7 +11,8 @@ use crate::document::json::Json;
 use crate::document::merge::Document;
 use crate::document::version::{NEVER, NodeId, Stamp, Version};
 
-/// Such a node needs nobody's agreement to change its state, and has nothing to lose.
+/// Fails unless this node is a cluster of one with no collections. Such a node needs nobody's
+/// agreement to change its state, and has no data to lose.
 pub fn check_is_new(cluster: &Cluster) -> Result<(), DumpError> {
     let is_on_its_own = cluster.all_node_ids() == [cluster.me] && cluster.change.is_none();
     let is_new = is_on_its_own && cluster.check_member().is_ok() && cluster.collections.is_empty();
@@ -15,7 +20,7 @@ pub fn check_is_new(cluster: &Cluster) -> Result<(), DumpError> {
 }
 
 impl DocumentRecord {
-    /// As if `me` had written it, at its time.
+    /// The document to store, as if node `me` had written it at the dumped time.
     pub fn document(&self, me: NodeId, content: Option<&str>) -> Result<Document, DumpError> {
         let time = self.time.min(NEVER - 1);
         let version = Version::from(Stamp { time, node: me, serial: 0 });
@@ -34,7 +39,8 @@ impl DocumentRecord {
 }
 
 impl Manifest {
-    /// The state that follows `own`. `arrived` counts a collection's documents, if its first row came.
+    /// The cluster state that follows `own` and has the dump's collections. `arrived` gives the
+    /// number of a collection's restored documents, or `None` if its `begin` row never came.
     pub fn state_after(
         &self,
         own: &Cluster,
@@ -61,8 +67,9 @@ impl Manifest {
     }
 }
 
-/// Migrations stay listed, so that a script which is run again repeats none, and resumes one that
-/// was running. Their text stayed on the old nodes.
+/// A collection's definition as it is restored. Migrations stay listed, so that a script which is
+/// run again repeats none. A running migration is cancelled, for that script to resume, because its
+/// text stayed on the old nodes.
 fn at_rest(listing: &Listing) -> Collection {
     let mut collection = listing.collection.clone();
     collection.forget_rights();

@@ -1,4 +1,8 @@
-//! Reads a whole cluster as the rows of a dump, a page at a time, and always at `quorum`.
+//! Reads a whole cluster as the rows of a dump, a page at a time. The extension's dump function
+//! calls it, and declarations share [`catch_up`].
+//!
+//! It always reads at `quorum`, so that it misses no write acknowledged at that level. A dump is no
+//! snapshot, so collections are read in an order that keeps references intact where possible.
 
 use super::{Death, DocumentRecord, DumpEntry, DumpError, Listing, Manifest, Source};
 use crate::cluster::error::Error;
@@ -28,11 +32,12 @@ pub async fn catch_up(host: &impl Host) -> Result<(), Error> {
             let needs = &[Level::Quorum.of(&cluster.voters())];
             let purpose = &|| "list the collections".into();
             let gather = Gather { cluster, needs, purpose, spread: Fanout::Everyone(None) };
-            // Only a node at the same epoch answers this.
+            // The content of the reply is unused: only a node at the same epoch gives one.
             let agrees = |reply| matches!(reply, Reply::Backlog(_)).then_some(());
             gather.run(host, |_| Request::Backlog, agrees).await?;
         }
-        // Every declaration comes here, and copying a large state would be much of its cost.
+        // Copy the state only if it is newer. Every declaration calls this function, and copying a
+        // large state would be much of its cost.
         let is_news = host.cluster().epoch < cluster.epoch;
         Ok(is_news.then(|| Cluster::new(cluster.me, cluster.state.clone())))
     })
@@ -44,17 +49,18 @@ pub async fn catch_up(host: &impl Host) -> Result<(), Error> {
 }
 
 pub struct Dump {
-    /// None after the last row, and if there are no collections, which needs no row.
+    /// `None` after the last row, and from the start if there are no collections, since such a dump
+    /// needs no row.
     manifest: Option<Manifest>,
-    /// Which of its collections is being read.
+    /// The position in the manifest of the collection that is being read.
     at: usize,
     cursor: Option<Cursor>,
     began: Micros,
-    /// For each of those collections.
+    /// One for each collection of the manifest, in the same order.
     latest: Vec<Latest>,
 }
 
-/// The times of the last things that happened to the documents which were read.
+/// The times of the latest write and the latest death among a collection's dumped documents.
 #[derive(Clone, Copy, Default)]
 struct Latest {
     write: Micros,
@@ -80,7 +86,8 @@ impl Dump {
         }
     }
 
-    /// For a role that may know the members' addresses.
+    /// Records the source cluster and its members' addresses in the dump. Call this only for a role
+    /// that may know those addresses.
     pub fn name_source(&mut self, state: &State) {
         if let Some(manifest) = self.manifest.as_mut().filter(|_| !state.is_alone()) {
             let addresses = state.members.iter().filter_map(|it| it.address.clone()).collect();
@@ -99,17 +106,18 @@ impl Dump {
                 return Ok(Some((DumpEntry::Begin { collection: collection.id, identity }, None)));
             };
             let (listing, next) = (&mut manifest.collections[self.at], cursor.next(host).await?);
-            // Its clock decides what has expired.
+            // This node's clock decides what has expired, so a wrong one could drop live documents.
             if host.clock_is_skewed() {
                 return Err(DumpError::ClockSkewed);
             }
             match next {
                 None => (self.at, self.cursor) = (self.at + 1, None),
-                // The restored cluster would not know which documents that has changed.
+                // The migration is not in the manifest, so the restored cluster would not know
+                // which documents it has changed.
                 Some((_, document)) if document.versions.migrated_by > manifest.epoch => {
                     return Err(DumpError::MigrationBegan(listing.collection.name.clone()));
                 }
-                // A patch whose put never came.
+                // A patch whose put never came is no document, and is left out.
                 Some((_, document)) if document.versions.base.is_none() => {}
                 Some((key, document)) => {
                     listing.documents += 1;
@@ -129,10 +137,12 @@ impl Dump {
         Ok(Some((DumpEntry::End(manifest), None)))
     }
 
-    /// A sweeper would act on such a child, though it never dangled in the cluster that was dumped.
+    /// Whether the collection at `child` may have documents that dangle in the dump, but never did
+    /// in the dumped cluster. The sweeper would wrongly act on them after a restore.
     fn may_seem_to_dangle(&self, listings: &[Listing], child: usize) -> bool {
         let is_in_doubt = |reference: &Reference| {
-            // What is older than the grace period, that cluster's sweeper was free to act on as well.
+            // Ignore what is older than the grace period: the dumped cluster's own sweeper was free
+            // to act on that as well.
             let since = self.began.saturating_sub(reference.grace.min(MAX_SKEW_MICROS));
             let parent = listings.iter().position(|it| it.collection.origin == reference.parent);
             parent.is_some_and(|parent| {
@@ -147,8 +157,9 @@ impl Dump {
     }
 }
 
-/// A dump is no snapshot. With children before their parents, a parent that is written meanwhile is
-/// not missed while its child is taken. With hidden collections last, neither is the log's entry for a swept child.
+/// The collections with children before their parents, and hidden collections last. A dump is no
+/// snapshot, but in this order it does not take a child and miss a parent that was written
+/// meanwhile. Nor does it miss the log entry of a child that was swept meanwhile.
 fn in_reading_order(state: &State) -> Vec<&Collection> {
     let (mut unread, mut order) = (Vec::from_iter(state.users_collections()), Vec::new());
     while !unread.is_empty() {
@@ -156,7 +167,7 @@ fn in_reading_order(state: &State) -> Vec<&Collection> {
             let mut others = unread.iter().filter(|child| child.id != parent.id);
             others.all(|child| child.references.iter().all(|it| it.parent != parent.origin))
         };
-        // In a cycle, any will do.
+        // If the references form a cycle, any collection will do.
         order.push(unread.remove(unread.iter().position(has_no_unread_child).unwrap_or(0)));
     }
     order.extend(state.collections.iter().filter(|collection| collection.hidden.is_some()));
@@ -164,12 +175,14 @@ fn in_reading_order(state: &State) -> Vec<&Collection> {
 }
 
 fn cursor_on(collection: &Collection, manifest: &Manifest) -> Cursor {
-    // Votes are of calls that are over, and without notes every grace period starts again.
+    // Votes belong to `put_if` calls that are over by the restore. Leaving out the sweeper's notes
+    // only restarts every grace period.
     let is_left_out = matches!(collection.hidden, Some((HiddenKind::Votes | HiddenKind::Notes, _)));
     let spans = if is_left_out { Vec::new() } else { vec![Span::ALL] };
     let mut cursor = Cursor::new(collection.id, Level::Quorum, Sources::Nearest, spans);
-    // Without its tombstone, a deleted parent would pass for one that was never seen, and a child
-    // that a user has deleted for one that the log may put back.
+    // Keep tombstones where the sweeper needs them. Without one, a deleted parent would look as if
+    // it had never existed, and a child that a user deleted would look like one that undo may put
+    // back.
     cursor.includes_dead =
         manifest.collections.iter().any(|Listing { collection: other, .. }| {
             other.hidden == Some((HiddenKind::Log, collection.origin))

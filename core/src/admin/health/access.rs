@@ -1,4 +1,7 @@
-//! Findings about tables, roles and privileges. Those belong to one server, and so can drift apart.
+//! Findings about tables, roles and privileges, for [`HealthSurvey::checks`]. Each server has its
+//! own, so they can drift apart between nodes.
+//!
+//! A grant that is still on its way to a node must not be reported as drift.
 
 use std::collections::BTreeSet;
 
@@ -25,7 +28,8 @@ impl HealthSurvey {
         for collection in self.cluster.users_collections() {
             let granted = collection.grants.iter().filter(|grant| grant.is_granted);
             wanted.extend(granted.map(|grant| &grant.role));
-            // The state still names the creator of a table that changed hands under 0.1.0.
+            // Require the owner only if it owns the table on some node, since the cluster state
+            // still names the creator of a table whose owner changed under 0.1.0.
             let ownership = (collection.owner.clone(), Table::OWNERSHIP.to_owned());
             if self.privileges_on(collection).iter().any(|(.., held)| held.contains(&ownership)) {
                 wanted.insert(&collection.owner);
@@ -45,7 +49,7 @@ impl HealthSurvey {
             let nodes = self.privileges_on(collection);
             let anywhere: BTreeSet<_> = nodes.iter().flat_map(|(.., held)| *held).collect();
             for entry @ (role, privilege) in anywhere {
-                // A missing role is the cause, and has a check of its own.
+                // Skip nodes that lack the role: the `roles` check reports that cause.
                 let lacking = nodes.iter().filter(|(_, report, held)| {
                     !held.contains(entry)
                         && !report.missing_roles.contains(role)
@@ -63,7 +67,8 @@ impl HealthSurvey {
         findings
     }
 
-    /// Leaves out the nodes that a `ring.grant` has yet to reach.
+    /// Each node's privileges on the collection's table, without the nodes that the latest grant
+    /// has yet to reach.
     fn privileges_on(&self, collection: &Collection) -> Vec<Held<'_>> {
         let tables = self.reports.iter().filter_map(|(node, report)| {
             Some((*node, report, report.tables.get(&collection.origin)?))
@@ -85,5 +90,5 @@ impl HealthSurvey {
     }
 }
 
-/// A node, and the roles and privileges on one of its tables.
+/// A node, its report, and the pairs of role and privilege on one of its tables.
 type Held<'s> = (NodeId, &'s NodeReport, &'s BTreeSet<(String, String)>);

@@ -1,5 +1,6 @@
-//! Findings about indexes and keys that 0.1.0 accepted, and that are of no use. Today both are refused
-//! as they are declared. [`HealthSurvey::checks`] calls these.
+//! Findings about useless indexes and keys that 0.1.0 accepted. Both kinds are now refused when
+//! they are declared, but an upgraded cluster may still have them. [`HealthSurvey::checks`] calls
+//! these.
 
 use futures_lite::future;
 
@@ -17,8 +18,8 @@ fn expression_in(collection: &Collection) -> Option<&Path> {
     fields.iter().find(|path| path.0.iter().any(|name| spelling::is_expression(name)))
 }
 
-/// Those whose key or partition looks like an expression, and that hold no document. One document
-/// would show that it is a field's real name, as `mass(kg)` may be.
+/// The empty collections whose key or partition looks like an expression. A single document would
+/// show that it is a field's real name, as `mass(kg)` may be.
 pub(super) async fn never_written(host: &impl Host, cluster: &Cluster) -> Vec<CollectionId> {
     let mut found = Vec::new();
     let search = async {

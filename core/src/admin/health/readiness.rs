@@ -1,4 +1,8 @@
-//! Whether clients should be sent to this node. It goes by what gossip knows, and asks no peer.
+//! Decides whether clients should be sent to this node, for the readiness probe and the health
+//! checks.
+//!
+//! It goes by what the link knows from gossip, and asks no peer. Load alone must not fail it, or
+//! every node of a busy cluster would be taken out of service at once.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -15,15 +19,17 @@ use crate::ports::trust::Trust;
 use crate::protocol::gossip::PeerStatus;
 use crate::protocol::message::{Envelope, Failure, Reply, Request};
 
-/// What a node with no collection yet is judged by.
+/// A node with no collection yet is judged as if it had one with these copies.
 const DEFAULT_COPIES: Copies = Copies::Anywhere(3);
-/// A database's first request is what starts its maintenance worker.
+/// How long to wait for the maintenance worker, which a database's first request may only now
+/// start.
 const MAINTENANCE_WORKER_START: Duration = Duration::from_secs(1);
 const POLL: Duration = Duration::from_millis(10);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Obstacle {
-    /// It has no cluster state that it may use. These are the words with which other calls are refused.
+    /// The node has no cluster state that it may use. The reason and the hint are those with which
+    /// other calls are refused.
     #[error("{reason}")]
     Unusable { reason: String, hint: Option<String> },
     #[error("it is fenced, or has left its cluster")]
@@ -93,7 +99,8 @@ pub async fn check(
     let cluster = &host.cluster();
     check_own_state(host, cluster)?;
 
-    // A slow disk that all share would otherwise take every node out at once.
+    // A peer that is only slow counts as answering. A slow disk that all nodes share would
+    // otherwise take every node out of service at once.
     let answering = peers.iter().filter(|it| {
         it.alive && it.missing_connection.is_none() && (it.trouble.is_none() || it.is_only_slow)
     });
@@ -119,7 +126,8 @@ pub async fn check(
     Ok(())
 }
 
-/// Only the link is asked. It never blocks, where a maintenance worker that is merely busy could make every node
+/// The link's view of the peers, once the maintenance worker is running. Only the link is asked,
+/// because it never blocks. Asking a maintenance worker that is merely busy could make every node
 /// of a loaded cluster look dead at once.
 async fn peers_once_maintenance_worker_runs(
     host: &impl Host,
@@ -155,7 +163,8 @@ fn check_own_state(host: &impl Host, cluster: &Cluster) -> Result<(), Obstacle> 
     })
 }
 
-/// From the start of its leave, so that its clients have gone by the time that it refuses them.
+/// Whether `node` is leaving. This holds from the start of the leave, so that its clients have gone
+/// by the time that it refuses them.
 pub fn is_leaving(cluster: &Cluster, node: NodeId) -> bool {
     let change = cluster.change.as_ref();
     change.is_some_and(|change| change.kind == ChangeKind::Leave(node) && !change.is_cancelled)

@@ -1,4 +1,5 @@
-//! Findings about nodes and their background work.
+//! Findings about nodes and their background work, for [`HealthSurvey::checks`].
+//! They come from the survey alone, and send no request.
 
 use super::{Finding, HealthSurvey, NO_SLOT_FOR_MAINTENANCE_WORKER};
 use crate::cluster::migration::Status;
@@ -7,7 +8,8 @@ use crate::document::version::{Micros, NodeId};
 use crate::protocol::message::Failure;
 use crate::protocol::report::{BlockedJob, MOST_COUNTED, NodeReport, Owed, TaskKind, Trouble};
 
-/// Deliveries and waits for locks take seconds when all is well.
+/// A delivery or a wait for a lock that has lasted this long is a finding. Both take only seconds
+/// when all is well.
 const OVERDUE: Micros = 60_000_000;
 
 const START_IT: &str = "Start it, or restore the connection to it: ring.nodes shows the error.";
@@ -35,7 +37,8 @@ impl HealthSurvey {
         self.silent.iter().map(absent).collect()
     }
 
-    /// Without a majority that agrees, as of two nodes, any may be the wrong one.
+    /// The nodes whose clock is far from most others. Without a majority that agrees, as with two
+    /// nodes, any clock may be the wrong one, so all are named.
     pub(super) fn clocks(&self) -> Vec<Finding> {
         let hint = "Correct it. Expiry goes by each node's clock, and purges by the slowest.";
         let wrong = |(node, own): &(NodeId, NodeReport)| {
@@ -134,7 +137,8 @@ impl HealthSurvey {
         })
     }
 
-    /// While a node is silent, that is the cause, and is named already.
+    /// The latest failures of these tasks. None is shown while a node is silent, since that node is
+    /// the likely cause, and is reported already.
     pub(super) fn failed(&self, task_kinds: &[TaskKind]) -> Vec<Finding> {
         let is_news = |(_, task_kind, trouble): &(NodeId, TaskKind, &Trouble)| {
             task_kinds.contains(task_kind) && !trouble.is_watermark && self.silent.is_empty()
