@@ -1,11 +1,11 @@
-//! The job: a worker that the maintenance worker starts when this node's indexes differ from those declared.
+//! The index job: a worker that builds or drops one index and exits. The maintenance worker starts
+//! one whenever this node's indexes differ from those declared. A concurrent build or drop blocks
+//! no write, but waits for old transactions, which the maintenance worker must never do.
 //!
-//! It builds and drops them concurrently, which blocks no write but waits for old transactions,
-//! and so cannot be the maintenance worker's work. It does one and exits, and the maintenance worker starts the next.
-//!
-//! A build's last step waits for every older snapshot in the database, that of a session in
-//! `await_job` too. Copies are read only with snapshots taken after their index was seen to be
-//! valid, so that wait protects nobody. The maintenance worker interrupts it, and the job finishes by itself.
+//! A build's last step waits for every older snapshot in the database, including that of a session
+//! in `await_job`. Copies are read only with snapshots taken after their index was seen to be
+//! valid, so that wait protects nobody. The maintenance worker cancels the wait, and the job marks
+//! the index valid itself.
 
 use pgrx::pg_sys::Oid;
 use ring_core::cluster::state::{CollectionId, Index};
@@ -23,10 +23,10 @@ use crate::storage::report::INDEX_LACKS_SLOT;
 use crate::storage::{self, Tables, heaps, indexes, own_indexes, tables};
 
 const NAME: &str = "pg_ring index";
-/// Of the workers that run jobs.
+/// The backend types of all workers that run jobs.
 const NAMES: [&str; 2] = [NAME, super::migration::NAME];
 
-/// What there is to do, in the order in which to do it.
+/// The indexes to drop and to build on this node, in the order in which to do that.
 fn outstanding(tables: &Tables) -> Vec<IndexWork> {
     let cluster = tables.cluster();
     let declared = cluster
@@ -39,7 +39,8 @@ fn outstanding(tables: &Tables) -> Vec<IndexWork> {
     ring_core::maintenance::indexes::outstanding(named, indexes::existing(tables))
 }
 
-/// The maintenance worker's side, for [`ring_core::maintenance::indexes`].
+/// Starts and watches index jobs from the maintenance worker, for
+/// [`ring_core::maintenance::indexes`].
 pub struct PgIndexJobs;
 
 impl IndexJobs for PgIndexJobs {
@@ -49,7 +50,7 @@ impl IndexJobs for PgIndexJobs {
         os::now()
     }
 
-    /// It also clears the failures of work that is called off, which no job would.
+    /// Also clears the recorded failures of work that is no longer wanted, since no job would.
     fn survey(&self) -> Option<Vec<IndexWork>> {
         try_in_store("list indexes", |tables| {
             let outstanding = outstanding(tables);
@@ -82,15 +83,17 @@ impl IndexJobs for PgIndexJobs {
     }
 }
 
-/// For the maintenance worker, as a superuser.
+/// Cancels a build's final wait for old snapshots. The maintenance worker calls this as a
+/// superuser.
 pub fn end_wait_for_snapshots() {
     let sql = "SELECT pg_cancel_backend(pid) FROM pg_stat_progress_create_index JOIN pg_stat_activity USING (pid, datname)
                WHERE backend_type = $1 AND datname = current_database() AND phase = 'waiting for old snapshots'";
     spi::execute(sql, (NAME,));
 }
 
-/// For the maintenance worker, as a superuser. Like autovacuum, a job gives way to a command that needs one of
-/// its tables to itself, as `DROP EXTENSION` does. All other users of the table queue behind that.
+/// Terminates a job that blocks a command which needs an exclusive lock, as `DROP EXTENSION` does.
+/// Like autovacuum, the job gives way, because all other users of the table queue behind that
+/// command. The maintenance worker calls this as a superuser.
 pub fn end_those_in_the_way() {
     let sql = "WITH locks AS MATERIALIZED (SELECT * FROM pg_locks WHERE locktype = 'relation')
                SELECT pg_terminate_backend(pid) FROM pg_stat_activity
@@ -101,7 +104,7 @@ pub fn end_those_in_the_way() {
     spi::execute(sql, (NAMES.to_vec(),));
 }
 
-/// For the maintenance worker, as a superuser.
+/// Terminates every job in this database. The maintenance worker calls this as a superuser.
 pub fn end_all() {
     let sql = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
                WHERE backend_type = ANY ($1) AND datname = current_database()";
@@ -113,12 +116,12 @@ pg::worker::entry_point!(pg_ring_job, main);
 fn main(database: Oid) {
     pg::worker::begin(Some(database));
     pg::lock::become_sole(pg::lock::Sole::Job);
-    // Event triggers need a client's portal to run in.
+    // The replication role turns event triggers off, since they need a client's portal to run in.
     let own = [
         ("lock_timeout", "0"),
         ("session_replication_role", "replica"),
         ("track_activities", "on"),
-        // A build sorts about as much as its index will take up, and cannot be left undone on one node.
+        // A build's sort needs about as much space as the index, and no node may skip the build.
         ("temp_file_limit", "-1"),
         ("role", "ring_owner"),
     ];
@@ -131,7 +134,8 @@ fn main(database: Oid) {
     let result = assigned.and_then(|work| match work {
         Some(IndexWork { build: Some((collection, index)), .. }) => build(collection, &index),
         Some(IndexWork { build: None, name }) => {
-            // It waits for readers, and is cheap to try again after the builds that it would hold up.
+            // A drop waits for readers. Give up early: it is cheap to try again after the builds
+            // that it would otherwise hold up.
             pg::guc::force("lock_timeout", "1s");
             drop_index(&name).and_then(|()| readmit_rows(&name))
         }
@@ -142,10 +146,11 @@ fn main(database: Oid) {
     if let Some(failure) = failure.as_ref().filter(|_| !waited_for_lock) {
         pgrx::warning!("pg_ring could not build or drop {name}, and will try again: {failure:?}");
     }
-    // If even this fails, the next try reports.
+    // If recording the outcome fails too, the next try records its own.
     let _ = in_store(|tables| indexes::set_failure(tables, &name, failure.as_deref()));
 }
 
+/// Builds an index. If it throws on some documents, flags those as unindexed and builds again.
 fn build(collection: CollectionId, index: &Index) -> Result<(), Aborted> {
     in_store(|tables| heaps::make(tables, collection))?;
     let name = indexes::name(collection, index.job);
@@ -175,7 +180,8 @@ fn build(collection: CollectionId, index: &Index) -> Result<(), Aborted> {
     }
 }
 
-/// An error about a value quotes it, and those who read logs or jobs may not read documents.
+/// Replaces the message of a data error. Such a message quotes the value, and a reader of the log
+/// or of `ring.jobs` may have no right to read documents.
 fn without_values(aborted: Aborted) -> Aborted {
     if aborted.is_data_error() {
         return Aborted {
@@ -187,7 +193,7 @@ fn without_values(aborted: Aborted) -> Aborted {
     aborted
 }
 
-/// Puts the rows that only the dropped index threw on back into the others.
+/// Puts the rows on which only the dropped index threw back into the remaining indexes.
 fn readmit_rows(dropped: &str) -> Result<(), Aborted> {
     let collection = in_store(|tables| indexes::collection_of(tables, dropped))?;
     let mut untried = Some(Span::ALL);

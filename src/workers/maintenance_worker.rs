@@ -1,7 +1,9 @@
-//! The maintenance worker: serves this node's requests to itself, keeps the collections' tables in step with
-//! the installed state, and runs the tasks of [`ring_core::maintenance::tasks`].
+//! The maintenance worker, which the link starts for each database. It serves this node's requests
+//! to itself, keeps the collections' tables in step with the installed cluster state, and runs the
+//! tasks of [`ring_core::maintenance::tasks`].
 //!
-//! Its transactions are short and give up on locks quickly, so no user's session can stall it.
+//! The whole node depends on this one process. So its transactions are short and give up on locks
+//! quickly, and no user's session can stall it.
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
@@ -40,9 +42,12 @@ use crate::txn::host::{self, PgHost};
 use crate::txn::serve;
 
 pub const FUNCTION: &str = "pg_ring_keeper";
-/// Well inside the five seconds that `DROP DATABASE` waits for other sessions to go.
+/// Well inside the five seconds that `DROP DATABASE` waits for other sessions to go, so that the
+/// worker notices the command and exits in time.
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(1);
-/// Well inside the default `deadlock_timeout`, since a build may come to wait for whoever waits for it.
+/// How often to look for commands that a job blocks. It is well inside the default
+/// `deadlock_timeout`, since a build may in turn wait for the command, and one of the two would
+/// then be aborted.
 const GIVE_WAY_INTERVAL: Duration = Duration::from_millis(250);
 const SET_ASIDE_AGAIN_AFTER: Duration = Duration::from_millis(200);
 
@@ -65,7 +70,7 @@ fn main(database: Oid) {
         maintenance_worker.keep_house();
         maintenance_worker.finish_setting_aside();
         let mut tasks = if settings::is_standalone() {
-            // It has no peer to wait for.
+            // A standalone node dials no peer, so it need not wait for one to vouch for it.
             maintenance_worker.raise_trust(Trust::Isolated);
             Vec::new()
         } else {
@@ -88,7 +93,7 @@ fn main(database: Oid) {
             }
         }));
         poll_fn(|context| {
-            // The next link starts maintenance workers of its own.
+            // Exit, because the next link starts maintenance workers of its own.
             if host.has_lost_link() {
                 return Poll::Ready(());
             }
@@ -114,7 +119,7 @@ async fn drop_abandoned_indexes(host: &PgHost) {
         host.sleep(HOUSEKEEPING_INTERVAL).await;
         let cluster = host.cluster();
         if without_any != identity(&cluster) && indexes::has_uncommitted(&cluster) {
-            // The next turn tries again.
+            // If this fails, the next turn tries again.
             let _ = indexes::drop_abandoned(host, is_open).await;
         } else {
             without_any = identity(&cluster);
@@ -123,11 +128,12 @@ async fn drop_abandoned_indexes(host: &PgHost) {
 }
 
 thread_local! {
-    /// For a batch that has committed. To step aside then would tell its callers that nothing was done.
+    /// True while a batch may have committed but has not been answered. An exit then must not count
+    /// as stepping aside, which would tell the batch's senders that nothing was done.
     static OWES_ANSWER: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Of an installed state: its cluster, its epoch, and this node's id in it.
+/// Identifies an installed cluster state: the cluster's id, the epoch, and this node's id.
 type InstalledState = (uuid::Uuid, u64, NodeId);
 
 fn identity(cluster: &Cluster) -> Option<InstalledState> {
@@ -136,7 +142,7 @@ fn identity(cluster: &Cluster) -> Option<InstalledState> {
 
 struct MaintenanceWorker<'a> {
     host: &'a PgHost,
-    /// What the link was last told of.
+    /// The state that the link was last told of.
     published: Cell<Option<InstalledState>>,
     table_reconciler: RefCell<TableReconciler>,
     index_reconciler: RefCell<IndexReconciler<PgIndexJobs>>,
@@ -147,7 +153,8 @@ impl MaintenanceWorker<'_> {
     fn serve(&self) {
         for (class, batch) in self.host.take_batches_to_serve() {
             let result = transaction(|| serve::own(&batch));
-            // Before the answer, so that whoever changed the state finds its tables in place.
+            // Reconcile before answering, so that whoever changed the state finds its tables in
+            // place.
             if self.published.get() != identity(&self.host.cluster()) {
                 OWES_ANSWER.set(true);
                 self.keep_house();
@@ -160,7 +167,8 @@ impl MaintenanceWorker<'_> {
         }
     }
 
-    /// What is left of a large change goes on in the background.
+    /// Tells the link of a new cluster state, and tends tables, indexes and migrations. What is
+    /// left of a large change of tables goes on in `work_off_tables`.
     fn keep_house(&self) {
         let Ok(catalog) = transaction(catalog::current) else { return };
         let cluster = &catalog.cluster;
@@ -205,7 +213,8 @@ impl MaintenanceWorker<'_> {
         }
     }
 
-    /// This locks none of our tables, since the command that waits for a job may hold them.
+    /// Terminates jobs that block a user's command. Unlike [`transaction`], this locks none of
+    /// pg_ring's tables, since that command may hold locks on them.
     fn make_jobs_give_way(&self) {
         if (self.index_reconciler.borrow().is_busy() || self.runner.borrow().is_busy())
             && let Err(aborted) = pg::xact::run(job::end_those_in_the_way)
@@ -214,7 +223,8 @@ impl MaintenanceWorker<'_> {
         }
     }
 
-    /// A task that fails is left for its next turn.
+    /// Runs `work` in a transaction, and returns the default value if that fails. The calling task
+    /// then tries again in its next turn.
     fn in_transaction<T: Default>(&self, purpose: &str, work: impl FnOnce(&Tables) -> T) -> T {
         try_in_store(purpose, work).unwrap_or_default()
     }
@@ -322,8 +332,9 @@ impl TaskStore for MaintenanceWorker<'_> {
     }
 }
 
-/// Exits the process if the extension is gone, or if somebody needs the database to themselves.
-/// The link starts a new maintenance worker, whose login waits until that command is over.
+/// Runs `work` in a transaction. Exits the process instead if the extension is gone, or if a
+/// command needs the database to itself. The link then starts a new maintenance worker, whose login
+/// waits until that command is over.
 pub(super) fn transaction<T>(work: impl FnOnce() -> T) -> Result<T, Aborted> {
     let result = pg::xact::run(|| {
         let is_installed = catalog::node_table().is_some_and(|node_table| {
@@ -346,7 +357,7 @@ pub(super) fn transaction<T>(work: impl FnOnce() -> T) -> Result<T, Aborted> {
         }
         work()
     });
-    // Tasks read the catalog between transactions, when it cannot be loaded.
+    // Load the catalog now, because tasks read it between transactions, when it cannot be loaded.
     if catalog::needs_loading()
         && let Err(aborted) = pg::xact::run(catalog::current)
     {
@@ -356,7 +367,8 @@ pub(super) fn transaction<T>(work: impl FnOnce() -> T) -> Result<T, Aborted> {
     result
 }
 
-/// None, with a warning, if the transaction was rolled back.
+/// Runs `work` on pg_ring's tables in a transaction. Returns `None` if that was rolled back, and
+/// logs a warning unless the cause was a wait for a lock.
 pub(super) fn try_in_store<T>(purpose: &str, work: impl FnOnce(&Tables) -> T) -> Option<T> {
     transaction(|| storage::open(work)).inspect_err(|aborted| complain(aborted, purpose)).ok()
 }

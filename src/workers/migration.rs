@@ -1,6 +1,9 @@
-//! The worker that runs a migration which was started on this node. It has a process of its own
-//! because a user's expression may take any time. After a failure it exits, and the maintenance worker starts
-//! another, which goes on from the last page that was saved.
+//! The worker that runs a migration which was started on this node. The maintenance worker starts
+//! it as a process of its own, because a user's expression may take any time. After a failure it
+//! exits, and the next worker goes on from the last page that was saved.
+//!
+//! The expression runs as the role that started the migration, and only while that role owns the
+//! collection.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -31,13 +34,15 @@ use crate::txn::host::{self, PgHost};
 pub const NAME: &str = "pg_ring migration";
 const FIRST_PAGE_ROWS: u32 = 1;
 const FIRST_TURN: Duration = Duration::from_secs(5);
-/// Pages are sized to take about this long, so that their writes go out well within their round.
+/// Pages are sized to take about this long, so that their writes go out well before the GC
+/// watermark outdates the read.
 const STEP_TIME: Duration = Duration::from_millis(250);
 
-/// The maintenance worker's side. This node's migrations take turns.
+/// Starts and stops migration workers from the maintenance worker. One runs at a time, so this
+/// node's migrations take turns.
 #[derive(Default)]
 pub struct Runner {
-    /// With its ticket, and when it has to give way to others.
+    /// The worker, its migration's ticket, and when it must give way to other migrations.
     running: Option<(Child, u64, Instant)>,
     turn: usize,
 }
@@ -66,10 +71,10 @@ impl Runner {
                 if child.is_none() {
                     MIGRATION_LACKS_SLOT.set(true);
                     let cause = "no worker slot is free: raise max_worker_processes";
-                    // Only the report would be missing, and the next turn tries again.
+                    // If this fails, only the report is missing, and the next turn tries again.
                     let _ = note_trouble(ticket, cause.into());
                 }
-                // Turns grow, so that in the end each is long enough for its slowest document.
+                // Turns grow, so that in the end a turn is long enough for the slowest document.
                 let until = os::now() + FIRST_TURN + Duration::from_secs(self.turn as u64);
                 self.running = child.map(|child| (child, ticket, until));
             }
@@ -110,7 +115,8 @@ async fn run(host: &PgHost, ticket: u64) -> Result<(), String> {
         };
         let may_run = |(assignment, _): &(Assignment, MigrationProgress)| {
             let owns = |table| role::acting_as(assignment.role.into(), || role::owns(table));
-            // A peer could have put the ticket elsewhere in the cluster's state.
+            // Check the state against the local assignment: a peer could have moved the ticket to
+            // another collection, or turned a dry run into a real one.
             (assignment.origin, assignment.dry_run) == (collection.origin, migration.dry_run)
                 && catalog.foreign_table(collection.id).is_some_and(owns)
         };
@@ -133,7 +139,8 @@ async fn run(host: &PgHost, ticket: u64) -> Result<(), String> {
                 .map_err(message)?;
                 let took = host.now() - began;
                 rows = if took < STEP_TIME { PAGE_ROWS.min(2 * rows) } else { rows.div_ceil(2) };
-                // Half of the time is left to users.
+                // Rest as long as the step took, up to a limit, to leave about half the time to
+                // users.
                 host.sleep(took.min(STEP_TIME)).await;
                 continue;
             }
@@ -148,8 +155,9 @@ async fn run(host: &PgHost, ticket: u64) -> Result<(), String> {
     }
 }
 
-/// Between transactions the host sees only the state that this process last loaded. A step that folds
-/// moves the GC watermark, and would wait in vain for an epoch that is over.
+/// Runs `work`, and reloads the cluster state before each poll. Between transactions the host sees
+/// only the state that this process last loaded. A step that folds moves the GC watermark, and
+/// would otherwise wait in vain on an epoch that is over.
 async fn seeing_latest_state<T>(work: impl Future<Output = T>) -> Result<T, String> {
     let mut work = pin!(work);
     poll_fn(|context| {

@@ -1,6 +1,7 @@
-//! Carries out the changes of tables that [`ring_core::maintenance::tables`] decides on.
+//! Carries out the changes of tables that [`ring_core::maintenance::tables`] decides on. The
+//! maintenance worker is the only caller.
 //!
-//! Each is one transaction of the maintenance worker, which is the only caller.
+//! Each change is a transaction of its own, so a collection that fails holds up no other.
 
 use std::rc::Rc;
 use std::time::Duration;

@@ -1,7 +1,8 @@
-//! One database's share of the link: the core's [`Router`], and the maintenance worker behind it.
+//! One database's share of the link: the core's [`Router`], and the maintenance worker that serves
+//! this node's requests to itself. The link's main loop calls it.
 //!
-//! Only the worker that last said that it is ready gets batches, or has its results believed. The
-//! link's loop calls this.
+//! Only the worker that last announced itself as ready gets batches, and only its results are
+//! accepted. A late result from an earlier worker could otherwise answer the wrong batch.
 
 use std::ffi::c_int;
 use std::time::Duration;
@@ -51,14 +52,17 @@ impl Database {
         }
     }
 
-    /// All that the client sent has been heard. Askers try again, and so reach the next maintenance worker.
+    /// Handles a closed channel, once everything sent on it has been read. If the client was a
+    /// maintenance worker that stepped aside, its batches fail as busy, so that their senders try
+    /// again and reach the next worker.
     pub fn lose_client(&mut self, id: ClientId) {
         if self.maintenance_worker.has_stepped_aside(id) {
             self.router.fail_served(Failure::Busy);
         }
     }
 
-    /// Returns whether it started one.
+    /// Checks on a maintenance worker that is starting, or starts one if that is due and
+    /// `may_start`. Returns whether it started one.
     pub fn tend_maintenance_worker(&mut self, now: Instant, may_start: bool) -> bool {
         let stopped = if self.maintenance_worker.is_starting() {
             self.maintenance_worker.check(now)
@@ -80,7 +84,8 @@ impl Database {
         if let Some(WorkerEvent::Unavailable(cause)) = change {
             self.router.fail_unserved(cause);
         }
-        // The database or the extension is gone, and a frozen peer must not keep the others connected.
+        // The database or the extension is gone. Disconnect now, so that a frozen peer cannot keep
+        // the connections to the other peers open.
         if self.maintenance_worker.has_given_up() {
             self.router.disconnect("this node's pg_ring keeper does not start");
         }
@@ -96,7 +101,8 @@ impl Database {
         self.router.tick(&self.host, now);
     }
 
-    /// Its maintenance worker will not come back, and nothing is left to tell anybody.
+    /// Whether the link can forget this database: its maintenance worker will not come back, and no
+    /// client is still owed an outcome.
     pub fn is_abandoned(&self) -> bool {
         self.maintenance_worker.has_given_up() && !self.router.owes_outcomes()
     }

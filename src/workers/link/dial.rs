@@ -1,8 +1,9 @@
-//! Opens a connection to a peer.
+//! Opens a connection to a peer for `PgSocket`. It must never block, since the link serves all
+//! peers from one thread.
 //!
-//! A libpq that must not block waits for ever on an address that is silent, and never gets to a host's
-//! next one. So each address has a connection of its own, begun a moment after the last, and the first
-//! to be ready wins, as in RFC 8305.
+//! In non-blocking mode, libpq waits for ever on a silent address, and never tries the host's next
+//! one. So each address gets a connection of its own, begun shortly after the previous one, and the
+//! first to be ready wins, as in RFC 8305.
 
 use std::collections::VecDeque;
 use std::ffi::c_int;
@@ -24,8 +25,9 @@ use crate::runtime::settings;
 
 const NEXT_ADDRESS_AFTER: Duration = Duration::from_millis(250);
 
-/// For libpq and for the peer's server. With these, each end gives up on a host that has gone without
-/// a word after half a minute, where the kernel's defaults take two hours.
+/// Keepalive settings: the libpq keyword, the matching setting of the peer's server, and the
+/// default. With these, each end gives up on a host that has vanished after half a minute, where
+/// the kernel's defaults take two hours.
 const KEEPALIVES: [(&str, &str, &str); 4] = [
     ("keepalives_idle", "tcp_keepalives_idle", "10"),
     ("keepalives_interval", "tcp_keepalives_interval", "5"),
@@ -33,13 +35,13 @@ const KEEPALIVES: [(&str, &str, &str); 4] = [
     ("tcp_user_timeout", "tcp_user_timeout", "30000"),
 ];
 
-/// None stands for a Unix socket.
+/// The IP address by which a host is reached. `None` stands for a Unix socket.
 pub type Way = Option<IpAddr>;
 
 pub struct Dial {
     kind: TrafficClass,
     label: Label,
-    /// It is tried first, if the host still has it.
+    /// The address that worked last time. It is tried first, if the host name still resolves to it.
     last_way: Way,
     lookup: Option<Lookup>,
     untried: VecDeque<Way>,
@@ -83,8 +85,9 @@ impl Dial {
         })
     }
 
-    /// A look-up cannot be stopped, and starting another would pile up threads. So such a dial is kept
-    /// when it is overdue, and may yet succeed.
+    /// Whether the host name is still being looked up. A look-up cannot be stopped, and starting
+    /// another would pile up threads. So such a dial is kept when it is overdue, and may yet
+    /// succeed.
     pub fn is_resolving(&self) -> bool {
         self.lookup.is_some()
     }
@@ -93,7 +96,8 @@ impl Dial {
         self.attempts.iter().filter_map(|(_, connection)| connection.interest())
     }
 
-    /// Returns the connection once it is ready.
+    /// Advances all attempts, and returns the first connection that is ready. `ready` has the
+    /// descriptors that the last wait found ready.
     pub fn advance(
         &mut self,
         address: &Address,
@@ -114,7 +118,8 @@ impl Dial {
             }
             self.deadline = now + PATIENCE;
         }
-        // Before any is begun, whose descriptor may have been another's when it was found ready.
+        // Advance the existing attempts before beginning new ones. A new socket may reuse a
+        // descriptor that `ready` lists for a socket which has since been closed.
         for (way, mut connection) in std::mem::take(&mut self.attempts) {
             let advanced = if connection.is_among(ready) {
                 connection.advance(&mut Vec::new())
@@ -156,7 +161,8 @@ impl Dial {
         let mut options = conninfo::parse(&settings::peer_conninfo()).ok_or_else(|| {
             Broken("ring.peer_conninfo on the dialling node is not a connection string".into())
         })?;
-        // The last value of a setting counts, so ring.peer_conninfo can change those before its own.
+        // The last value of a setting wins. So the `options` of `ring.peer_conninfo` can override
+        // the keepalives, which come before them, but not the settings that come after.
         let mut for_server = Vec::new();
         for (keyword, setting, value) in KEEPALIVES {
             let value = options.entry(keyword.into()).or_insert_with(|| value.into());
@@ -169,7 +175,7 @@ impl Dial {
         );
         for_server.push(self.label.as_option());
         options.extend(Options::from([
-            // libpq uses the name for TLS and for the passfile.
+            // `hostaddr` is what is dialled, but libpq needs the name for TLS and the passfile.
             ("host".into(), address.host.clone()),
             ("hostaddr".into(), way.map(|ip| ip.to_string()).unwrap_or_default()),
             ("port".into(), address.port.to_string()),
@@ -179,7 +185,7 @@ impl Dial {
             ("fallback_application_name".into(), "pg_ring".into()),
             ("options".into(), for_server.join(" ")),
         ]));
-        // The comment is for readers of pg_stat_activity.
+        // The SQL comment shows the traffic class to readers of `pg_stat_activity`.
         Connection::start(&options, &format!("SELECT ring.serve($1) -- {}", self.kind.name()))
     }
 }

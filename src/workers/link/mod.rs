@@ -1,9 +1,9 @@
-//! The link: the one process that owns the sockets to other nodes.
+//! The link: the one process of a server that owns the sockets to other nodes. It is registered
+//! when the library is loaded, and its decisions are those of [`ring_core::transport::router`].
 //!
-//! Sessions hand it requests, and it merges those of many sessions into one remote statement. So
-//! connections grow with nodes and not with clients. After it has started it opens no table, and
-//! waits on nothing but its latch and its sockets. Its decisions are those of
-//! [`ring_core::transport::router`].
+//! Sessions hand it requests, and it merges those of many sessions into one remote statement, so
+//! connections grow with nodes and not with clients. Every session depends on it, so it must never
+//! block: once started, it opens no table, and waits only on its latch and its sockets.
 
 mod database;
 mod dial;
@@ -28,7 +28,8 @@ use crate::pg::{self, os};
 use crate::runtime::login::COUNTING_PATIENCE;
 use database::Database;
 
-/// Maintenance workers take worker slots, also those that only find out that their database has no pg_ring.
+/// Limits how many maintenance workers start at once. Each takes a worker slot, even if it only
+/// finds out that its database has no pg_ring.
 const MOST_MAINTENANCE_WORKERS_STARTING: usize = 2;
 
 pub fn register() {
@@ -93,7 +94,8 @@ impl Link {
                 database.router.sockets().for_each(|socket| socket.add_interests(&mut interests));
                 has_news |= std::mem::take(&mut database.router.has_news_of_peers);
             }
-            // Between reading and telling, so that a session with a peer's answer does not suspect it.
+            // Publish after reading replies and before passing them on, so that a session which
+            // gets a peer's answer no longer sees that peer as suspected.
             if has_news {
                 self.publish_opinions(now);
             }
@@ -148,7 +150,7 @@ impl Link {
             channel.send(codec::encode(&notice));
         }
         for client in self.clients.values_mut() {
-            // A client that has gone is noticed when it is next heard.
+            // If the client has gone, `hear_clients` notices that on its next read.
             let _ = client.channel.flush();
         }
     }
@@ -160,7 +162,7 @@ impl Link {
         self.publish_peer_connections(now);
     }
 
-    /// For [`crate::runtime::login`].
+    /// Publishes how many connections to reserve for peers, for [`crate::runtime::login`].
     fn publish_peer_connections(&self, now: Instant) {
         let (mut peers, mut is_complete) = (0, true);
         for (&oid, database) in &self.databases {
@@ -175,7 +177,7 @@ impl Link {
             shared().peer_connections.store(reserved_connections::needed(peers), SeqCst);
             shared().peers_are_counted.store(true, SeqCst);
         } else {
-            // What an earlier link has counted stands until then.
+            // Until every database is counted, do not go below what an earlier link published.
             shared().peer_connections.fetch_max(reserved_connections::needed(peers), SeqCst);
         }
     }

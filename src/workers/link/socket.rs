@@ -1,6 +1,7 @@
 //! The core's [`Socket`] over libpq: a pipelined connection on which each batch is one statement.
+//! The core's router calls it, and decides when to dial and when to give up.
 //!
-//! It never blocks, and decides nothing about when to dial or to give up. The core's router calls it.
+//! It must never block, since the link serves all peers from one thread.
 
 use std::ffi::c_int;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -20,6 +21,7 @@ use crate::pg::shmem::peer_sessions::Label;
 use crate::pg::wait::Interest;
 use crate::txn::serve;
 
+/// The SQLSTATEs `lock_not_available` and `deadlock_detected`.
 const LOCK_TROUBLES: [&str; 2] = ["55P03", "40P01"];
 
 #[derive(Default)]
@@ -46,8 +48,9 @@ impl PgSocket {
         }
     }
 
-    /// The same connection has the same number after a restart. A clone has its original's id, but
-    /// another host or port, and so does not end its original's sessions.
+    /// The label by which the peer ends the session that this connection replaces. The same
+    /// connection has the same id after a restart. A clone has its original's node id, but another
+    /// host or port, and so does not end its original's sessions.
     fn next_label(&mut self, address: &Address, class: TrafficClass, me: Option<NodeId>) -> Label {
         let mut hasher = DefaultHasher::new();
         (me.map_or_else(os::random, |me| me.0), os::host_and_port(), address, class)

@@ -1,4 +1,8 @@
-//! Starts a database's maintenance worker, and starts it again when it stops.
+//! Starts a database's maintenance worker, and starts it again when it stops. The link has one
+//! supervisor for each database.
+//!
+//! A supervisor runs at most one worker, and gives up on one that never becomes ready, so that a
+//! database without pg_ring does not keep taking a worker slot.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -12,15 +16,15 @@ use crate::pg::shmem::shared;
 use crate::pg::worker::Child;
 use crate::workers::maintenance_worker;
 
-/// A maintenance worker stops before it is ready if its database is gone or has no pg_ring. After this many in
-/// a row, the next one is started only by a request.
+/// A maintenance worker stops before it is ready if its database is gone or has no pg_ring. After
+/// this many such stops in a row, only a new request starts another.
 const TRIES: u32 = 3;
 const RETRY_AFTER: Duration = Duration::from_millis(500);
 
 pub struct Supervisor {
     database: Oid,
     child: Option<Child>,
-    /// Its channel, once it is ready.
+    /// The worker's channel to the link, once the worker is ready.
     pub client: Option<ClientId>,
     tries_left: u32,
     start_at: Instant,
@@ -29,7 +33,7 @@ pub struct Supervisor {
 pub enum WorkerEvent {
     Started,
     Stopped,
-    /// Whatever waits for a maintenance worker will not get one, for this reason.
+    /// Requests that wait for a maintenance worker will not get one, for this reason.
     Unavailable(&'static str),
 }
 
@@ -38,11 +42,13 @@ impl Supervisor {
         Supervisor { database, child: None, client: None, tries_left: 1, start_at: Instant::ZERO }
     }
 
+    /// Notes that a worker is needed, which renews the tries to start one.
     pub fn want(&mut self) {
         self.tries_left = TRIES;
     }
 
-    /// For a client whose channel has closed. Returns whether it was the maintenance worker, which stepped aside.
+    /// Call this when a client's channel has closed. Returns whether the client was the maintenance
+    /// worker and exited on purpose, with no committed batch unanswered.
     pub fn has_stepped_aside(&mut self, client: ClientId) -> bool {
         let steps_aside = || {
             shared()
@@ -65,7 +71,8 @@ impl Supervisor {
         self.child.is_none() && self.tries_left == 0
     }
 
-    /// Asking Postgres about a worker takes a lock, so a ready one is looked at only on ticks.
+    /// Reports whether the worker has stopped. Asking PostgreSQL takes a lock, so the link checks a
+    /// worker that is ready only on ticks.
     pub fn check(&mut self, now: Instant) -> Option<WorkerEvent> {
         self.child.take_if(|child| child.has_stopped())?;
         self.start_at = now + RETRY_AFTER;
