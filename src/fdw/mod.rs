@@ -1,4 +1,9 @@
-//! A collection as a table: the foreign data wrapper's callbacks.
+//! The foreign data wrapper that makes a collection act as a table, and the guard on that table's
+//! DDL and privileges. Postgres's planner and executor call the callbacks that are registered here.
+//!
+//! Pushdown may only save work: a query must give the rows that it would give without it. This
+//! layer may use `txn`, `storage`, `runtime` and `pg`, and is the only one besides `pg` with
+//! `unsafe`.
 
 mod analyze;
 mod choice;

@@ -1,4 +1,7 @@
-//! Collects the partial results of an aggregation over a whole collection.
+//! Collects the partial results of an aggregation over a whole collection, for `fdw::scan`.
+//!
+//! A replica's result counts only where the replicas agree and this transaction has written
+//! nothing. The rest is aggregated here from rows, or the result could differ from a plain scan's.
 
 use std::cell::Cell;
 
@@ -21,7 +24,8 @@ use crate::storage::{self, aggregate};
 
 const BATCH_BYTES: usize = 1 << 20;
 
-/// From the replicas where they agree, and from the scans that `scan_of` makes where they do not.
+/// Passes the partial results to `keep`. They come from the replicas where those agree, and
+/// otherwise from the rows of the scans that `scan_of` makes.
 pub fn from_replicas(
     collection: CollectionId,
     level: Level,
@@ -42,7 +46,8 @@ pub fn from_replicas(
     }
 }
 
-/// If a document makes it throw, `culprit` has that one's id.
+/// Aggregates the rows of `scan` here, and passes the partial results to `keep`. If a document
+/// makes an expression raise an error, `culprit` holds that document's id.
 pub fn from_rows(
     mut scan: Scan,
     aggregation: &Aggregation,
@@ -63,6 +68,8 @@ pub fn finds_any(mut scan: Scan, conditions: &[Filter], culprit: &Cell<Option<Uu
         .any(|partial| partial[0].as_deref() != Some("0"))
 }
 
+/// Aggregates the next batch of rows, or returns `None` at the end of the scan. After a data error
+/// the batch is tried again document by document, so that `culprit` can name the one at fault.
 fn of_next_batch(
     scan: &mut Scan,
     aggregation: &Aggregation,

@@ -1,4 +1,8 @@
-//! Changes to the cluster's state, which the maintenance worker makes outside the caller's transaction.
+//! Proposes changes to the cluster state from a session, and waits for changes of placement. `api`
+//! and the declarations call it.
+//!
+//! The maintenance worker installs a change outside the caller's transaction, so a rollback does
+//! not undo it. A cancel that comes after the proposal must therefore be reported as `40003`.
 
 use std::ffi::CStr;
 use std::panic::AssertUnwindSafe;
@@ -19,6 +23,7 @@ use crate::pg;
 use crate::runtime::error::{self, OrRaise, UserError};
 use crate::storage::{catalog, refusals};
 
+/// Raises an error if this transaction cannot change the cluster. `call` names the caller in it.
 pub fn check_can_change(call: &CStr) {
     pg::xact::refuse_if_read_only(call);
     refusals::refuse_if_standalone();
@@ -32,6 +37,7 @@ pub fn check_can_change(call: &CStr) {
     }
 }
 
+/// Runs `change`, which may propose a new cluster state, while this node's other changes wait.
 pub fn change<T>(call: &CStr, change: impl AsyncFnOnce(&PgHost) -> T) -> T {
     check_can_change(call);
     PROPOSED.set(false);
@@ -50,15 +56,16 @@ pub fn change<T>(call: &CStr, change: impl AsyncFnOnce(&PgHost) -> T) -> T {
         .execute()
 }
 
-/// [`change`], once no other change of placement is running. This node's other sessions may change
-/// the state between its tries.
+/// Runs [`change`] once no other change of placement is running. This node's other sessions may
+/// change the state between the attempts.
 pub fn change_in_turn<T>(call: &CStr, begin: impl AsyncFn(&PgHost) -> Result<T, Error>) -> T {
     let tell = |busy: &Error| pgrx::notice!("waiting, because {busy}");
     host::run(async |host| changes::in_turn(host, async || change(call, &begin), tell).await)
         .or_raise()
 }
 
-/// Waits for a change of placement to get as far as `is_over` says. It goes on if this is cancelled.
+/// Waits until `is_over` holds, and reports the progress of a change of placement in notices.
+/// Cancelling the wait does not stop the change.
 pub fn follow(is_over: impl Fn(&Cluster) -> bool) {
     let tell = |MoveProgress { job, done, total }| {
         pgrx::notice!("job {job} has copied {done} of {total} slots")
@@ -66,7 +73,8 @@ pub fn follow(is_over: impl Fn(&Cluster) -> bool) {
     host::run(async |host| changes::follow(host, is_over, tell).await).or_raise();
 }
 
-/// As [`follow`], until the job's target has taken effect.
+/// As [`follow`], until the job's new placement has taken effect. Raises an error if the job was
+/// cancelled.
 pub fn await_switch(job: u64) {
     follow(|cluster| cluster.change_of(job).is_none_or(|change| change.target.is_none()));
     if catalog::current().cluster.change_of(job).is_some_and(|change| change.is_cancelled) {

@@ -1,5 +1,8 @@
-//! What the current transaction has declared. Each call is checked at once, against the latest state
-//! and the calls before it, and takes effect as the transaction commits.
+//! The current transaction's declarations, which are pg_ring's DDL. `api` and `fdw` add them, and
+//! `transaction` has them carried out at commit.
+//!
+//! Each is checked at once, against a draft: the latest cluster state with the earlier declarations
+//! applied. None takes effect before the commit, or a rollback could not undo it.
 
 mod commit;
 
@@ -23,12 +26,13 @@ use crate::storage::{self, catalog};
 
 enum DeclarationStep {
     Declare(Declaration),
-    /// One that is more than a change of the state, such as a join.
+    /// A call that does more than change the cluster state, such as a join.
     Call {
         function: &'static str,
         run: Box<dyn FnOnce(&Origins)>,
     },
-    /// The maintenance worker leaves this table alone until the transaction ends.
+    /// Applies the agreed privileges to a collection's table. The commit has to do that, because
+    /// the maintenance worker leaves the table alone until the transaction ends.
     ApplyRights {
         table: Oid,
         origin: CollectionId,
@@ -39,24 +43,27 @@ enum DeclarationStep {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Then {
     Anything,
-    /// It would ask the wrong nodes.
+    /// Nothing more may use the cluster: the members are about to change, so a request would go to
+    /// the wrong nodes.
     OnlyCommit,
 }
 
 thread_local! {
-    /// Each with the subtransaction that made it.
+    /// The steps in order, each with the subtransaction that added it.
     static STEPS: RefCell<Vec<(u32, DeclarationStep)>> = const { RefCell::new(Vec::new()) };
-    /// An installed cluster, and its state with all the declarations in `STEPS`.
+    /// A cache: an installed cluster state, and that state with the declarations in `STEPS`.
     static DRAFT: RefCell<Option<(Rc<Cluster>, StateDraft)>> = const { RefCell::new(None) };
-    /// The call that was followed by [`Then::OnlyCommit`], and its subtransaction.
+    /// The first call that was deferred with [`Then::OnlyCommit`], and its subtransaction.
     static LAST_CALL: RefCell<Option<(u32, &'static str)>> = const { RefCell::new(None) };
 }
 
+/// Whether this transaction has any step to carry out at commit.
 pub fn exist() -> bool {
     STEPS.with_borrow(|steps| !steps.is_empty())
 }
 
-/// Those of that subtransaction, and of later ones. It cannot fail.
+/// Discards the steps of this subtransaction and of later ones. It runs during an abort, so it must
+/// not fail.
 pub fn forget_from(subtransaction: u32) {
     if STEPS.with_borrow(|steps| steps.last().is_some_and(|(own, _)| *own >= subtransaction)) {
         STEPS.with_borrow_mut(|steps| steps.retain(|(own, _)| *own < subtransaction));
@@ -70,7 +77,8 @@ fn push(step: DeclarationStep) {
     STEPS.with_borrow_mut(|steps| steps.push((xact::subtransaction(), step)));
 }
 
-/// Comes before the checks of a declaration, which a node that was away would otherwise get wrong.
+/// Checks that this transaction may declare, and catches up with the latest cluster state. Call it
+/// before checking a declaration, or a node that was away would go by an outdated state.
 pub fn prepare(call: &CStr) {
     if catalog::is_maintenance_worker_shut_out() {
         commit_first(format!(
@@ -83,14 +91,16 @@ pub fn prepare(call: &CStr) {
     caught_up.map_err(|error| error.for_purpose(|| "change the cluster's state".into())).or_raise();
 }
 
-/// As [`prepare`]. A restore ends with such statements.
+/// As [`prepare`], for a change of owner or privileges. A restore ends with such statements, so
+/// they are allowed after one in the same transaction.
 pub fn prepare_for_rights() {
     if !catalog::is_maintenance_worker_shut_out() {
         prepare(c"a change of privileges on a collection");
     }
 }
 
-/// Raises an error if others have made a declaration of this transaction impossible.
+/// Takes the cached draft, or rebuilds it if another state has been installed since. Raises an
+/// error if that state has made one of this transaction's declarations impossible.
 fn take_draft() -> (Rc<Cluster>, StateDraft) {
     let installed = catalog::current().cluster.clone();
     DRAFT.take().filter(|(base, _)| Rc::ptr_eq(base, &installed)).unwrap_or_else(|| {
@@ -122,12 +132,14 @@ pub fn state() -> State {
     with_state(State::clone)
 }
 
-/// With the rules and rights that this transaction has given it. Its id is not one to use.
+/// Returns `collection` with the rules and rights that this transaction has given it. Do not read
+/// or write under the result's id, which may exist only in the draft.
 pub fn as_declared(collection: &Collection) -> Collection {
     with_draft(|draft| draft.state.with_origin(draft.origins.of(collection.origin)).cloned())
         .or_raise()
 }
 
+/// The foreign table of the collection with this origin, as this transaction sees it.
 pub fn table_of(origin: CollectionId) -> Option<Oid> {
     let catalog = catalog::current();
     match drafts::with_origin(origin) {
@@ -136,10 +148,12 @@ pub fn table_of(origin: CollectionId) -> Option<Oid> {
     }
 }
 
+/// Checks a declaration against the draft, and queues it for the commit.
 pub fn add(declaration: Declaration) {
     let (base, mut draft) = take_draft();
     draft.apply(&declaration).or_raise();
-    // A restore in one transaction has its cluster to itself, and no other process can see that yet.
+    // A single-transaction restore has the cluster to itself, and no other process can see that
+    // cluster yet, so the state is installed directly.
     if catalog::is_maintenance_worker_shut_out() {
         return storage::open(|tables| tables.install(base.me, &draft.state));
     }
@@ -156,7 +170,7 @@ pub fn alter(collection: &Collection, alteration: Alteration) {
     add(altering(collection, alteration));
 }
 
-/// Raises the error that [`alter`] would. False if it would do nothing.
+/// Whether [`alter`] would change anything. Raises the error that it would raise.
 pub fn would_change(collection: &Collection, alteration: Alteration) -> bool {
     let declaration = altering(collection, alteration);
     let changes_draft = || {
@@ -171,8 +185,9 @@ pub fn would_change(collection: &Collection, alteration: Alteration) -> bool {
     }
 }
 
-/// [`prepare`] can miss a change that is still being announced. A commit would meet that, so this
-/// is for a call that may conclude that it has nothing to commit.
+/// Installs the last state that was agreed on. [`prepare`] can miss a change that is still being
+/// announced. A commit would discover that change, so only a call that may conclude that it has
+/// nothing to commit needs this.
 pub fn learn_latest(call: &CStr) {
     cluster::change(call, async |host| declarations::learn_latest(host).await).or_raise();
 }
@@ -192,6 +207,7 @@ pub fn truncate(tables: &[Oid]) {
     tables.iter().copied().for_each(drafts::truncate);
 }
 
+/// Returns a number that is unique in the cluster, to be the id of a job or a reference.
 pub fn reserve_id(call: &CStr) -> u64 {
     cluster::change(call, async |host| declarations::reserve_id(host).await).or_raise()
 }
@@ -202,8 +218,8 @@ pub fn apply_rights_at_commit(table: Oid, origin: CollectionId) {
     }
 }
 
-/// For a call of `ring.<function>` that cannot be tried out. If it is the whole transaction, then
-/// nothing can fail after it, and it runs now. Otherwise it runs as the transaction commits.
+/// Runs a call of `ring.<function>` that cannot be tried on the draft. If the call is the whole
+/// transaction, nothing can fail after it, so it runs now. Otherwise it runs at commit.
 pub fn now_or_at_commit(function: &'static str, then: Then, run: impl FnOnce(&Origins) + 'static) {
     cluster::check_can_change(&CString::new(format!("ring.{function}")).expect("it has no NUL"));
     if statement::is_only_a_call_of(function) {
@@ -216,11 +232,12 @@ pub fn now_or_at_commit(function: &'static str, then: Then, run: impl FnOnce(&Or
     }
 }
 
-/// Whether an index that this transaction has declared has this job.
+/// Whether `job` is the build of an index that this transaction has declared.
 pub fn has_index(job: u64) -> bool {
     any_alteration(|it| matches!(it, Alteration::AddIndex(index) if index.job == job))
 }
 
+/// Whether a call of `ring.<wanted>` is waiting for the commit.
 pub fn has_call_of(wanted: &str) -> bool {
     let is_wanted = |step: &DeclarationStep| matches!(step, DeclarationStep::Call { function, .. } if *function == wanted);
     STEPS.with_borrow(|steps| steps.iter().any(|(_, step)| is_wanted(step)))
@@ -231,7 +248,8 @@ fn any_alteration(is_wanted: impl Fn(&Alteration) -> bool) -> bool {
     STEPS.with_borrow(|steps| steps.iter().any(|(_, step)| has_it(step)))
 }
 
-/// For what goes by the references that are committed.
+/// Raises an error if this transaction has changed references or paused or resumed a sweep. It is
+/// for calls that go by the committed references, and would ignore the change.
 pub fn refuse_if_rules_changed(call: &str) {
     use Alteration::{AddReference, DropReference, PauseSweep};
     if any_alteration(|it| matches!(it, AddReference { .. } | DropReference(_) | PauseSweep(_))) {
@@ -249,6 +267,7 @@ pub fn refuse_if_only_commit_may_follow() {
     }
 }
 
+/// Raises the error for a call that cannot run until earlier work has been committed.
 pub fn commit_first(message: String) -> ! {
     error::new(ERRCODE_ACTIVE_SQL_TRANSACTION, message)
         .hint("That takes effect at commit. Commit first, or send the statements one by one.")

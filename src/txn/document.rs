@@ -1,4 +1,7 @@
-//! One document's way into the write set, and out of a scan.
+//! What SQL functions (`api`) and statements (`fdw`) both do with a document: check it, add it to
+//! the write set, and read it along with the transaction's own writes.
+//!
+//! Both share these checks, so that neither can store a document that the other would refuse.
 
 use pgrx::PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED;
 use ring_core::cluster::quorum::Level;
@@ -18,10 +21,11 @@ use crate::pg::{os, sql_id, xact};
 use crate::runtime::error::{self, OrRaise, bad_argument, required, unsupported};
 use crate::storage::catalog::Found;
 
-/// A whole document, with the id that it was given or has been found.
+/// A whole document to be written, with its id: given by the user, derived from its key fields, or
+/// generated.
 pub struct NewDocument {
     pub key: Key,
-    /// The id was just made up, so no other document can have it.
+    /// The id was just generated, so no other document can have it.
     pub is_fresh: bool,
     pub body: Body,
 }
@@ -51,7 +55,7 @@ impl NewDocument {
         }
     }
 
-    /// Returns its id.
+    /// Adds the document to the write set, and returns its id.
     pub fn record(self, collection: &Found, level: Level) -> pgrx::Uuid {
         let floor = if self.is_fresh { FRESH } else { None };
         transaction::record(collection.id, self.key, &PendingChange::Put(self.body), level, floor);
@@ -63,6 +67,7 @@ fn from_now(ttl: Micros) -> Micros {
     os::wall_clock().saturating_add(ttl)
 }
 
+/// Prepares a read of one document that also sees this transaction's pending change to it.
 pub fn target<'h>(
     host: &'h PgHost,
     collection: &Found,
@@ -78,6 +83,7 @@ pub fn target<'h>(
     }
 }
 
+/// Runs `edit` with an editor, which records changes to one document's fields in the write set.
 pub fn edit<T>(
     collection: &Found,
     key: Key,
@@ -91,10 +97,12 @@ pub fn edit<T>(
     })
 }
 
+/// The scan's next row, with this transaction's own writes applied.
 pub fn next_row(scan: &mut Scan) -> Option<ScanRow> {
     WRITES.with(|writes| host::run(async |host| scan.next(host, writes).await)).or_raise()
 }
 
+/// Refuses a write under an isolation level that pg_ring cannot honour.
 pub fn refuse_if_isolated() {
     if xact::promises_isolation() {
         unsupported("documents cannot be written under REPEATABLE READ or SERIALIZABLE")
@@ -113,7 +121,8 @@ pub fn refuse_isolated_read() {
     }
 }
 
-/// `name` is the argument's or the column's.
+/// Converts a `jsonb` value to a document, or raises an error. `name` is the argument or column
+/// that the error names.
 pub fn parse(value: Option<JsonbArgument>, name: &str) -> Json {
     required(value, name).to_document().unwrap_or_else(|flaw| refuse(&flaw, name))
 }

@@ -1,4 +1,7 @@
-//! A migration's expression, which is the user's own SQL and runs with that user's rights.
+//! Checks and evaluates a migration's expression, for `api::migrations` and `workers::migration`.
+//!
+//! The expression is the user's own SQL. It must run as that user, read-only and under the settings
+//! of the user's session, or it could gain the worker's rights or change its meaning.
 
 use ring_core::document::json::Json;
 use ring_core::maintenance::migrate::Verdict;
@@ -9,7 +12,7 @@ use super::document::describe_flaw;
 use crate::pg::jsonb::Jsonb;
 use crate::pg::{guc, role, spi, sql_id, xact};
 
-/// Those that decide what an expression's names and literals mean, or what it may read.
+/// The settings that decide what an expression's names and literals mean, or what it may read.
 const SETTINGS: &[&str] = &[
     "search_path",
     "TimeZone",
@@ -35,11 +38,12 @@ const SETTINGS: &[&str] = &[
     "ring.read_consistency",
 ];
 
-/// Past this much, the rest of a page is left for the next step.
+/// Once the results reach this size, the rest of the page is left for the migration's next step.
 const RESULT_BYTES: usize = 4 << 20;
 
 type ExpressionArguments = (pgrx::Uuid, Jsonb);
 
+/// This session's values of [`SETTINGS`], for the worker to evaluate the expression under.
 pub fn current_settings() -> Vec<(String, String)> {
     SETTINGS.iter().map(|&name| (name.into(), guc::show(name))).collect()
 }
@@ -49,7 +53,8 @@ pub fn check(assignment: &Assignment) {
     spi::check_users_query::<ExpressionArguments>(&sql(assignment));
 }
 
-/// In a transaction that this leaves read-only.
+/// Returns a verdict for each document in turn, until the results reach [`RESULT_BYTES`]. The
+/// current transaction is read-only afterwards.
 pub fn evaluate(assignment: &Assignment, documents: &[(Uuid, &Json)]) -> Vec<Verdict> {
     let sql = sql(assignment);
     let read = |rows: &[spi::Row]| match rows {
@@ -78,7 +83,7 @@ pub fn evaluate(assignment: &Assignment, documents: &[(Uuid, &Json)]) -> Vec<Ver
     })
 }
 
-/// The line ends close any comment in the user's text.
+/// The query for one document. The newlines end any `--` comment in the user's text.
 fn sql(Assignment { expression, filter, .. }: &Assignment) -> String {
     let filter = filter.as_deref().unwrap_or("true");
     format!(

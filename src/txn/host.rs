@@ -1,5 +1,8 @@
-//! Runs protocol code in a Postgres process: a [`Host`] over the channel to the link, and the loop
-//! that polls it.
+//! Runs the core's async protocol code in a Postgres process: a [`Host`] over the channel to the
+//! link, and the loop that polls it. Sessions and workers enter through [`run`].
+//!
+//! An error can end an operation at any wait, so a channel is reused only if it holds no half-sent
+//! message. Otherwise the next operation would finish sending a request that was abandoned.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
@@ -31,23 +34,27 @@ use crate::pg::{self, os};
 use crate::runtime::settings;
 use crate::storage;
 
-/// How long a finished operation waits for the link to take requests that nobody awaits. They are
-/// all writes that the outbox also has.
+/// How long a finished operation waits for the link to take requests that nobody awaits. Giving up
+/// loses nothing, since they are all writes that the outbox also has.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
-/// Each that a transaction reads itself keeps several locks, so the maintenance worker reads any further ones.
+/// How many collections a transaction reads this node's copies of by itself. Each keeps several
+/// locks until the transaction ends, so the maintenance worker serves the reads of any more.
 const MOST_COLLECTIONS_READ: usize = 64;
 const NO_LINK: &str = "this server's pg_ring link worker is not running";
 
 thread_local! {
-    /// Between operations. A host takes it out, so that no callback finds it half-used.
+    /// The channel to the link, between operations. A host takes it out while it runs, so that no
+    /// callback finds it half-used.
     static CHANNEL: Cell<Option<Channel>> = const { Cell::new(None) };
     /// Set when this process asks a node to accept a new cluster state.
     pub static PROPOSED: Cell<bool> = const { Cell::new(false) };
     static NEXT_TICKET: Cell<u64> = const { Cell::new(0) };
-    /// By the transaction that began at that time.
+    /// The start time of a transaction, and the collections that it has read by itself.
     static COLLECTIONS_READ: RefCell<(i64, BTreeSet<CollectionId>)> = RefCell::default();
 }
 
+/// Whether this process may read its node's copies directly, and not through the maintenance
+/// worker. If so, the collection counts towards [`MOST_COLLECTIONS_READ`].
 fn may_read_itself(collection: CollectionId) -> bool {
     pg::xact::can_query()
         && COLLECTIONS_READ.with_borrow_mut(|(began_at, read)| {
@@ -66,7 +73,7 @@ pub struct PgHost {
     awaited: RefCell<BTreeMap<Ticket, Option<Outcome>>>,
     /// Reads of this node's own copies. They run once the remote ones are on their way.
     own_reads: RefCell<Vec<(Ticket, Envelope)>>,
-    /// Only a maintenance worker gets these.
+    /// Batches of this node's requests to itself. Only a maintenance worker is sent any.
     to_serve: RefCell<Inbox>,
     wake_at: Cell<Option<Instant>>,
     lost_link: Cell<bool>,
@@ -106,6 +113,7 @@ pub fn send_only(send: impl FnOnce(&PgHost)) {
 }
 
 impl PgHost {
+    /// Sends a command to the link. Returns false if no channel to the link can be opened.
     pub fn command(&self, command: &Command) -> bool {
         let mut channel = self.channel.borrow_mut();
         if channel.is_none() && !self.lost_link.get() {
@@ -114,12 +122,13 @@ impl PgHost {
         }
         let Some(channel) = channel.as_mut() else { return false };
         channel.send(codec::encode(command));
-        // A closed channel shows in the next exchange.
+        // The next `exchange` detects a closed channel, so the error can be ignored here.
         let _ = channel.flush();
         true
     }
 
-    /// Some may stay behind, for after the next look at the channel.
+    /// Takes every control batch and one other. The rest wait until the channel has been read
+    /// again, so that a new control request can overtake them.
     pub fn take_batches_to_serve(&self) -> Vec<(TrafficClass, Bytes)> {
         self.to_serve.borrow_mut().take_turn()
     }
@@ -137,7 +146,8 @@ impl PgHost {
                 return result;
             }
             let wake_at = self.wake_at.take().unwrap_or(Instant::MAX);
-            // Any wait inside Postgres may have swallowed the latch, so look before sleeping.
+            // Another wait inside Postgres may have reset the latch, so check for messages before
+            // sleeping.
             if self.exchange() || !self.to_serve.borrow().is_empty() {
                 pgrx::check_for_interrupts!();
             } else {
@@ -147,7 +157,8 @@ impl PgHost {
         }
     }
 
-    /// Moves messages both ways, and returns whether anything came of it.
+    /// Serves the local reads and moves messages both ways. Returns whether anything happened that
+    /// the polled future may be waiting for.
     fn exchange(&self) -> bool {
         let (tickets, reads): (Vec<_>, Vec<_>) = self.own_reads.take().into_iter().unzip();
         let mut progressed = !tickets.is_empty();
@@ -202,9 +213,9 @@ impl PgHost {
 }
 
 impl Drop for PgHost {
-    /// A message that went in part cannot be taken back, and must not be finished by some later
-    /// operation. So a channel is kept only if it is clear. The link still reads all that is in a
-    /// closed one.
+    /// Keeps the channel for the next operation only if everything has been sent. A half-sent
+    /// message cannot be taken back, and must not be finished by a later operation. Closing loses
+    /// no complete message, since the link still reads all that is in a closed channel.
     fn drop(&mut self) {
         let Some(mut channel) = self.channel.take() else { return };
         if matches!(channel.flush(), Ok(true)) && !channel.is_costly_to_keep() {
@@ -257,7 +268,7 @@ impl Host for PgHost {
         shared().this_database().trust()
     }
 
-    /// Background work would drown what clients ask for.
+    /// pg_ring's own workers count nothing, since their requests would swamp the clients' figures.
     fn stats(&self) -> Option<&Stats> {
         (!pg::worker::is_ours()).then(|| &shared().this_database().stats)
     }

@@ -1,7 +1,8 @@
-//! One `INSERT` or `COPY`, and its checks for ids that exist.
+//! One `INSERT` or `COPY`, with its checks for duplicate ids. `fdw::modify` drives it.
 //!
-//! Asking the replicas about each row would take a round trip a row, so ids are checked in
-//! batches. A duplicate then fails the statement a little later, which comes to the same.
+//! Asking the replicas about each row would take a round trip per row, so ids are checked in
+//! batches. The last batch must be checked before the statement ends, or a duplicate would silently
+//! replace the stored document.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -24,7 +25,8 @@ const BATCH_ROWS: usize = 500;
 pub struct Insert {
     collection: Found,
     level: Level,
-    /// Already in the write set, and still to be looked for among the committed documents.
+    /// Keys that are already in the write set, but have yet to be looked for among the committed
+    /// documents.
     unchecked: BTreeSet<Key>,
 }
 
@@ -46,7 +48,7 @@ impl Insert {
         Insert { collection, level, unchecked: BTreeSet::new() }
     }
 
-    /// Call [`Self::finish`] after the last.
+    /// Adds a row to the write set. Call [`Self::finish`] after the last row.
     pub fn add(&mut self, new: NewDocument) {
         if self.collection.definition.on_duplicate == OnDuplicate::Error {
             match self.own(&new) {
@@ -61,6 +63,7 @@ impl Insert {
         }
     }
 
+    /// Checks the keys that are still unchecked, and raises an error for a duplicate.
     pub fn finish(&mut self) {
         let unchecked = std::mem::take(&mut self.unchecked);
         let committed = self.committed(&unchecked);
@@ -72,7 +75,7 @@ impl Insert {
         }
     }
 
-    /// `ON CONFLICT DO NOTHING`. Says for each whether it was inserted.
+    /// Inserts as `ON CONFLICT DO NOTHING` does. Returns for each row whether it was inserted.
     pub fn add_unless_present(&self, rows: Vec<NewDocument>) -> Vec<bool> {
         let unknown = rows.iter().filter(|new| matches!(self.own(new), Own::Unknown));
         let unknown: BTreeSet<Key> = unknown.map(|new| new.key).collect();
@@ -109,7 +112,8 @@ impl Insert {
         .or_raise()
     }
 
-    /// The search for a duplicate has also found the version that this write must beat.
+    /// Records the time that this write's version must exceed. The search for a duplicate has
+    /// already found it, which saves the commit from asking again.
     fn keep_floor(&self, committed: &Committed, key: Key) {
         let floor = committed.get(&key).map_or(0, |it| it.latest_time);
         WRITES.with_borrow_mut(|set| set.learn_floor(self.collection.id, key, self.level, floor));

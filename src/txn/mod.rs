@@ -1,5 +1,8 @@
-//! A backend's side of things: its way to other nodes, its transaction's writes, and the steps that
-//! SQL functions and statements on a collection have in common.
+//! Ties the core's protocols to a PostgreSQL backend and its current transaction: the channel to
+//! other nodes, the pending writes and declarations, and the steps that SQL functions and
+//! statements on a collection have in common.
+//!
+//! `fdw`, `workers` and `api` call this layer. It may use `storage`, `runtime` and `pg`.
 
 pub mod aggregate;
 pub mod cluster;

@@ -1,7 +1,8 @@
-//! Fails a `pg_dump` whose options would lose documents, or bring in those that they leave out.
+//! Fails a `pg_dump` whose options would lose documents, or include documents that the user has
+//! excluded. A hook shows every query to [`on_query`], and `api::dump` checks again.
 //!
 //! All collections travel as the data of `ring.dump`, so options that choose tables cannot choose
-//! among them. `pg_dump` does not tell the server its options, but its queries show what came of them.
+//! among them. `pg_dump` does not tell the server its options, but its queries show their effect.
 //! In this order, and before it writes anything, its first session:
 //!
 //! 1. looks up each pattern, in the same words for one that includes and one that excludes,
@@ -18,7 +19,7 @@ use crate::pg::{self, spi};
 use crate::runtime::error::unsupported;
 use crate::storage::catalog;
 
-/// How those queries begin, in PostgreSQL 15 to 18.
+/// How the queries of those three steps begin, in PostgreSQL 15 to 18.
 const SCHEMA_PATTERN: &str = "SELECT oid FROM pg_catalog.pg_namespace n\n";
 const TABLE_PATTERN: &str = "SELECT c.oid\nFROM pg_catalog.pg_class c\n     LEFT JOIN pg_catalog.";
 const TABLE_AND_CHILDREN_PATTERN: &str =
@@ -31,22 +32,23 @@ const WAYS_OUT: &str = "Dump the whole database. Or add --exclude-table-data=rin
     documents, and with that --include-foreign-data=pg_ring, for those of the chosen collections \
     as plain rows.";
 
+/// What `pg_dump`'s queries have revealed of its options so far.
 #[derive(Clone, Default)]
 struct Selection {
     has_schema_pattern: bool,
     /// What each table pattern matched.
     matches: Vec<HashSet<Oid>>,
     includes_foreign_data: bool,
-    /// Known from the second step on.
+    /// The tables that are dumped, which are known from step 2 on.
     tables: Option<HashSet<Oid>>,
 }
 
 thread_local! {
-    /// Of the current transaction.
+    /// What the current transaction has revealed, if it has run any of those queries.
     static SELECTION: RefCell<Option<Selection>> = const { RefCell::new(None) };
 }
 
-/// Whether this transaction is `pg_dump`'s. Those of its parallel workers are not recognised.
+/// Whether this is `pg_dump`'s transaction. Its parallel workers are not recognised.
 pub fn is_running() -> bool {
     SELECTION.with_borrow(|selection| selection.as_ref().is_some_and(|it| it.tables.is_some()))
 }
@@ -86,7 +88,8 @@ fn listed_tables(query: &str) -> Option<HashSet<Oid>> {
     list.split_terminator(',').map(|id| id.parse::<u32>().ok().map(Oid::from)).collect()
 }
 
-/// Does nothing unless [`is_running`].
+/// Raises an error if the chosen tables do not fit the data that is dumped. Does nothing unless
+/// [`is_running`].
 pub fn check() {
     let selection = SELECTION.with_borrow(Clone::clone).unwrap_or_default();
     match (&selection.tables, pg::catalog::relation("ring", "dump")) {
@@ -99,7 +102,8 @@ pub fn check() {
 }
 
 impl Selection {
-    /// It reads no cluster state, so that ordinary tables can be dumped where that is refused.
+    /// Checks a dump that leaves out the data of `ring.dump`. It reads no cluster state, so that
+    /// ordinary tables can still be dumped on a node that refuses to load the state.
     fn check_wants_none(&self, dump: Oid, tables: &HashSet<Oid>) {
         let is_deliberate = self.matches.contains(&HashSet::from([dump]));
         if !is_deliberate
@@ -110,6 +114,7 @@ impl Selection {
         }
     }
 
+    /// Checks a dump that takes the data of `ring.dump`, and so every collection's documents.
     fn check_wants_all(&self, dump: Oid, tables: &HashSet<Oid>) {
         let first = first_collection(tables);
         if let Some(name) = first.as_ref().filter(|_| self.includes_foreign_data) {
@@ -119,8 +124,9 @@ impl Selection {
             return;
         }
         let times_matched = |table| self.matches.iter().filter(|it| it.contains(&table)).count();
-        // A pattern that matched ring.dump is a --table, or its data would not be taken. Then each
-        // table that is dumped has matched one of those. Any further match may exclude its data.
+        // A pattern that matched ring.dump must be a --table, or that table's data would not be
+        // dumped. Every dumped table has then matched a --table once, and any further match may be
+        // an option that excludes its data.
         let has_table_option = times_matched(dump) > 0;
         let is_for_all_by_name = has_table_option && first.is_none() && !self.has_schema_pattern;
         let catalog = catalog::current();

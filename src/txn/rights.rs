@@ -1,8 +1,9 @@
-//! Turns what a statement does to the owner and the privileges of a collection's table into
-//! declarations, so that it holds on every node once it commits.
+//! Turns changes to the owner and privileges of a collection's table into declarations, so that
+//! they hold on every node after the commit. `fdw::guard` and `api` call it.
 //!
-//! A table gets no right that the cluster's state lacks, so what the state cannot hold is refused. Only
-//! before `ring.init` is the table itself the authority: that call brings the state into step with it.
+//! A table must have no right that the cluster state lacks, or nodes would differ in whom they let
+//! in, so what the state cannot hold is refused. Only before `ring.init` is the table itself the
+//! authority: that call brings the state into step with it.
 
 use std::collections::BTreeSet;
 
@@ -21,33 +22,40 @@ use crate::storage::drafts::{self, Cause};
 use crate::storage::incarnation::displacement;
 use crate::storage::rights::{self, TableRights};
 
-/// A statement counts for what it names even if that changes nothing here, since it may on other nodes.
+/// A statement that may change rights. What it names is declared even if nothing changes on this
+/// node, since other nodes' tables may differ.
 pub enum Statement {
+    /// `GRANT` or `REVOKE` on a table.
     Privileges {
         is_grant: bool,
-        /// Each role and privilege on the whole table.
+        /// The (role, privilege) pairs that it names for the whole table.
         named: Vec<(String, String)>,
         /// It names a column or a grant option.
         is_partial: bool,
     },
+    /// A change of the table's owner.
     Owner,
-    /// `REASSIGN OWNED`, `DROP OWNED`, or a new name.
+    /// `REASSIGN OWNED`, `DROP OWNED`, or the renaming of a role.
     Roles,
+    /// `REVOKE` on the table's schema.
     SchemaRevoke,
 }
 
-/// The maintenance worker may have yet to hand the table over, if this node was away or a reader holds it.
+/// Whether the current role owns the collection. Owning the table is not enough: if this node was
+/// away or a reader locks the table, the maintenance worker may have yet to change its owner.
 pub fn owns(collection: &Collection, table: Oid) -> bool {
     role::owns(table) && !was_only_former_owner(collection, table)
 }
 
+/// Whether the collection has passed to another role, and this node's table has yet to follow.
 pub fn was_only_former_owner(collection: &Collection, table: Oid) -> bool {
     collection.owner_epoch().is_some_and(|epoch| {
         !role::has_privileges_of(&collection.owner) && !rights::has_applied_owner(table, epoch)
     })
 }
 
-/// The caller has [`rights::lock`], and has made the same change to this node's table.
+/// Declares a new owner and changes of privileges. The caller must hold [`rights::lock`], and have
+/// made the same changes to this node's table.
 pub fn declare(table: Oid, owner: Option<String>, changes: Vec<Grant>) {
     let collection = catalog::collection_behind(table);
     if let Some(owner) = owner {
@@ -59,7 +67,7 @@ pub fn declare(table: Oid, owner: Option<String>, changes: Vec<Grant>) {
     declarations::apply_rights_at_commit(table, collection.origin);
 }
 
-/// Those that the creator's default privileges have given to a new table.
+/// Declares the privileges that the creator's default privileges have given a new table.
 pub fn declare_defaults(table: Oid) {
     let access = rights::of(table).expect("the table was just made");
     let collection = declarations::as_declared(&catalog::collection_behind(table));
@@ -71,18 +79,20 @@ pub fn declare_defaults(table: Oid) {
     declare(table, None, changes_to_match(&collection, &access));
 }
 
-/// Those that give `collection` the privileges of a table.
+/// The grants and revocations that give `collection` the privileges in `access`.
 pub fn changes_to_match(collection: &Collection, access: &TableRights) -> Vec<Grant> {
     let changes = collection.changes_to_match(&access.privileges);
     collection.leaving_schema_closed(changes, &access.schema_users)
 }
 
+/// Whether `ring.init` or a join has given the cluster an address.
 fn can_have_peers(state: &State) -> bool {
     state.first_member().address.is_some()
 }
 
-/// For `ring.init`. The tables may have changed without the state: under 0.1.0, or in a restore that
-/// took a member's place.
+/// Brings the cluster state into step with the tables' owners and privileges, for `ring.init`. The
+/// tables may have changed without the state: under 0.1.0, or in a restore that took a member's
+/// place.
 pub fn adopt_tables() {
     let catalog = catalog::current();
     if can_have_peers(&catalog.cluster) {
@@ -90,7 +100,8 @@ pub fn adopt_tables() {
     }
     let mut batch = Vec::new();
     for collection in catalog.cluster.users_collections() {
-        // One that this transaction has created gets its table later in the commit.
+        // A collection that this transaction created is attached to its table only later in the
+        // commit, so that table is found by name.
         let name = &collection.name;
         let is_ours = |table: &Oid| catalog.collection_of(*table).is_some();
         let created = || pg::catalog::relation(&name.schema, &name.table).filter(is_ours);
@@ -122,8 +133,8 @@ pub fn adopt_tables() {
     }
 }
 
-/// A role belongs to the whole server, but only a session of their database can move its rights on
-/// collections to a new name.
+/// Refuses to rename a role that may have rights on collections in another database. A role belongs
+/// to the whole server, but only a session in that database can declare the new name.
 pub fn check_rename(name: &str) {
     if let Some(database) = rights::other_database_of(name) {
         unsupported(format!("role \"{name}\" may have rights on collections in database \"{database}\""))
@@ -133,7 +144,8 @@ pub fn check_rename(name: &str) {
     }
 }
 
-/// Runs the statement, which may touch these foreign tables of our server.
+/// Runs a statement through `run`, and declares what it did to the rights on `tables`, which are
+/// the pg_ring foreign tables that it may touch.
 pub fn follow(statement: &Statement, mut tables: Vec<Oid>, run: impl FnOnce()) {
     tables.sort_by_key(|table| table.to_u32());
     tables.dedup();
@@ -144,7 +156,8 @@ pub fn follow(statement: &Statement, mut tables: Vec<Oid>, run: impl FnOnce()) {
     let catalog = catalog::current();
     let is_displaced = displacement::is_claimed_by_another(&catalog.cluster);
     if is_displaced && !can_have_peers(&catalog.cluster) && !catalog.is_rejoining() {
-        // As in a restore. It serves nothing before `ring.init`, which adopts the changes.
+        // This is the case during a restore. The node serves nothing until `ring.init`, which
+        // adopts the changes.
         return run();
     }
     if is_displaced
@@ -161,10 +174,11 @@ pub fn follow(statement: &Statement, mut tables: Vec<Oid>, run: impl FnOnce()) {
             .hint("Use a member. On a node that has left for good, drop the extension first.")
             .raise();
     }
-    // The privileges of a schema are one server's, and must not need the others.
+    // A schema's privileges are local to this server, so revoking them must work while other nodes
+    // are down.
     if !matches!(statement, Statement::SchemaRevoke) {
         declarations::prepare_for_rights();
-        // That may have brought news of a drop.
+        // Catching up may have shown that a collection was dropped.
         tables.retain(has_collection);
     }
     let watched: Vec<_> = tables.into_iter().filter_map(|it| Watched::new(statement, it)).collect();
@@ -172,8 +186,8 @@ pub fn follow(statement: &Statement, mut tables: Vec<Oid>, run: impl FnOnce()) {
     watched.into_iter().for_each(|watched| watched.declare(statement));
 }
 
-/// A reader can keep a dropped collection's table for any time. A node that is rejoining cannot yet
-/// tell which are dropped.
+/// Whether the table's collection still exists: a reader's lock can keep a dropped collection's
+/// table for any time. A rejoining node cannot yet tell which are dropped, so it counts them all.
 fn has_collection(table: &Oid) -> bool {
     let catalog = catalog::current();
     let exists = |id| catalog.cluster.collection(id).is_ok() || catalog.is_rejoining();
@@ -183,9 +197,11 @@ fn has_collection(table: &Oid) -> bool {
     }
 }
 
+/// A table's rights before a statement, to compare with those after it.
 struct Watched {
     table: Oid,
-    /// Anybody else's statement changes nothing that the cluster keeps.
+    /// Whether the statement acts with the owner's authority. Any other changes nothing that the
+    /// cluster state records.
     has_authority: bool,
     before: TableRights,
 }
@@ -247,7 +263,8 @@ impl Watched {
     }
 }
 
-/// The commit then runs that `REVOKE` again, which takes columns' privileges and grant options too.
+/// Whether this transaction has revoked a privilege on the table. The commit then runs that
+/// `REVOKE` again, which would also remove column privileges and grant options given since.
 fn revokes_at_commit(table: Oid) -> bool {
     let epoch = catalog::current().cluster.epoch;
     let declared = declarations::as_declared(&catalog::collection_behind(table));
@@ -262,7 +279,8 @@ fn partial_refusal(collection: &Collection) -> UserError {
     .detail("Other nodes would not have them.")
 }
 
-/// Or a node that joins, or a restore, would open it again for those whom `ring.grant` let in.
+/// Declares that roles have lost `USAGE` on the table's schema. Otherwise a node that joins, or a
+/// restore, would open the schema again to the roles that `ring.grant` had let in.
 fn close_schema(table: Oid, before: &TableRights, after: &TableRights) {
     let collection = catalog::collection_behind(table);
     let declared = declarations::as_declared(&collection);

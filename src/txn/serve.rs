@@ -1,4 +1,7 @@
-//! A batch of requests in, a batch of outcomes out, in the caller's transaction.
+//! Serves an encoded batch of requests, and encodes the outcomes. `ring.serve` calls it for peers,
+//! and the maintenance worker for this node.
+//!
+//! It all runs in the caller's transaction, so an outcome holds only once that has committed.
 
 use bytes::Bytes;
 use ring_core::ports::host::Host;
@@ -12,12 +15,13 @@ use crate::runtime::error::OrRaise;
 use crate::storage::incarnation::displacement;
 use crate::storage::{self, Tables};
 
-/// For this node's own requests.
+/// Serves a batch that this node has sent to itself.
 pub fn own(batch: &[u8]) -> Bytes {
     let envelopes = open_batch(batch).or_raise();
     batch_reply(batch, &storage::open(|tables| replica::serve(tables, envelopes)))
 }
 
+/// Serves a batch from another node.
 pub async fn peer(host: &impl Host, tables: &Tables, batch: &[u8]) -> Bytes {
     guc::become_own_process();
     let envelopes = open_batch(batch).or_raise();
@@ -37,7 +41,7 @@ pub async fn peer(host: &impl Host, tables: &Tables, batch: &[u8]) -> Bytes {
     batch_reply(batch, &outcomes)
 }
 
-/// What it means to the askers that a batch's transaction was rolled back.
+/// The failure to report for each request of a batch whose transaction was rolled back.
 pub fn rolled_back(waited_for_lock: bool, message: String) -> Failure {
     if waited_for_lock { Failure::Busy } else { Failure::NotDone(message) }
 }

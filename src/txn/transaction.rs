@@ -1,4 +1,7 @@
-//! The current transaction's write set, tied to Postgres's commits, aborts and savepoints.
+//! The current transaction's write set, tied to Postgres's commits, aborts and savepoints. `api`
+//! and `fdw` record writes here, and Postgres's callbacks arrive at [`on_event`].
+//!
+//! No write leaves this process before the pre-commit callback, or a rollback could not undo it.
 
 use std::cell::{Cell, RefCell};
 use std::sync::atomic::Ordering::SeqCst;
@@ -22,11 +25,13 @@ use crate::storage;
 
 thread_local! {
     pub static WRITES: RefCell<WriteSet<TempSpill>> = RefCell::default();
-    /// Each command that has written, in order, with the mark before its first write.
+    /// The id of each command that has written, in order, with the write set's position before that
+    /// command's first write.
     static COMMANDS: RefCell<Vec<(u32, LogPosition)>> = const { RefCell::new(Vec::new()) };
     static SAVEPOINTS: RefCell<Vec<Savepoint>> = const { RefCell::new(Vec::new()) };
+    /// The requests to send once Postgres has committed.
     static AFTER_COMMIT: Cell<Option<AfterCommit>> = const { Cell::new(None) };
-    /// Other processes cannot see an extension that this transaction created.
+    /// Whether this transaction created the extension, which other processes then cannot see yet.
     pub static CREATED_EXTENSION: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -36,11 +41,13 @@ struct Savepoint {
     commands: usize,
 }
 
+/// The write set's current position.
 pub fn mark() -> LogPosition {
     WRITES.with_borrow(WriteSet::mark)
 }
 
-/// Hides the writes of `command` and of later ones, as a snapshot does in a plain table.
+/// The position at which a reader sees no writes of `command` or of later commands, as with a
+/// snapshot of a plain table.
 pub fn mark_before(command: u32) -> LogPosition {
     COMMANDS.with_borrow(|commands| {
         let first_hidden = commands.partition_point(|&(earlier, _)| earlier < command);
@@ -48,6 +55,7 @@ pub fn mark_before(command: u32) -> LogPosition {
     })
 }
 
+/// What this transaction has written to the document so far.
 pub fn pending(collection: CollectionId, key: Key) -> Option<PendingChange> {
     WRITES.with_borrow(|writes| writes.pending(collection, key, writes.mark()))
 }
@@ -63,7 +71,7 @@ pub fn record(
     WRITES.with_borrow_mut(|writes| writes.record(collection, key, change, level, floor));
 }
 
-/// Comes before anything is added to [`WRITES`].
+/// Notes the current command for [`mark_before`]. Call it before adding anything to [`WRITES`].
 pub fn begin_write() {
     storage::refusals::refuse_if_standalone();
     let command = xact::writing_command();
@@ -122,7 +130,8 @@ fn has_writes() -> bool {
 }
 
 fn pre_commit() {
-    // These two calls are the way out.
+    // A displaced node, whose database has taken the place of another cluster's member, refuses to
+    // commit. `ring.init` and `ring.join` are exempt, because they end that condition.
     if has_writes() || !["init", "join"].into_iter().any(declarations::has_call_of) {
         storage::incarnation::displacement::refuse_if_displaced(
             &storage::catalog::current().cluster,
@@ -154,7 +163,7 @@ fn pre_commit() {
     }
 }
 
-/// Returns whether other nodes may have this transaction's writes.
+/// Resets the transaction's state. Returns whether other nodes may have its writes.
 fn end() -> bool {
     unless_exiting(|writes| *writes = WriteSet::default());
     declarations::forget_from(0);
@@ -168,7 +177,8 @@ fn pop_savepoint(id: u32) -> Option<Savepoint> {
     SAVEPOINTS.with_borrow_mut(|savepoints| savepoints.pop_if(|innermost| innermost.id == id))
 }
 
-/// A fatal error aborts without unwinding, so the set may still be borrowed by what it interrupted.
+/// Changes the write set unless it is borrowed. A `FATAL` error aborts the transaction without
+/// unwinding, so the code that it interrupted may still hold the borrow.
 fn unless_exiting(change: impl FnOnce(&mut WriteSet<TempSpill>)) {
     WRITES.with(|writes| {
         if let Ok(mut writes) = writes.try_borrow_mut() {

@@ -1,7 +1,9 @@
-//! Carries out a transaction's declarations, before or after its writes.
+//! Carries out a transaction's declarations, before or after its writes. The pre-commit callback in
+//! `transaction` calls it.
 //!
-//! The two cannot be one atomic step, so a failure after the first is `40003`. The writes are the
-//! likelier to fail, and go first unless they need what is declared.
+//! Declarations and writes cannot be one atomic step, so a failure after either has taken effect
+//! must be `40003`. The writes are likelier to fail, so they go first unless they need what is
+//! declared.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -23,12 +25,14 @@ use crate::txn::cluster;
 pub struct DeclarationCommit<'a> {
     steps: Vec<DeclarationStep>,
     drafts: Vec<CollectionDraft>,
-    /// Whether a failure from now on leaves something behind.
+    /// Whether some of the commit may have taken effect, so that a failure leaves it in doubt.
     exposed: &'a Cell<bool>,
 }
 
 impl<'a> DeclarationCommit<'a> {
-    /// Afterwards `writes` has only what is to be written. Returns what is left for after that.
+    /// Drops the writes that a truncation or a drop has made void, and gives the others their final
+    /// collection ids. Returns the declarations that the caller must finish after the writes, or
+    /// `None` if there are none or they had to go first.
     pub fn begin(
         writes: &mut WriteSet<TempSpill>,
         exposed: &'a Cell<bool>,
@@ -41,7 +45,8 @@ impl<'a> DeclarationCommit<'a> {
             steps.iter().any(|(_, it)| matches!(it, DeclarationStep::Call { .. }))
         });
         if !writes.is_empty() && !has_calls {
-            // So that what is bound to fail does so before anything is written.
+            // Check the declarations again, so that one which is bound to fail does so before
+            // anything is written.
             prepare(c"COMMIT");
             take_draft();
         }
@@ -55,7 +60,8 @@ impl<'a> DeclarationCommit<'a> {
 
         let fates = commit.fates();
         let awaits_id = |id| fates.get(&id).is_some_and(Option::is_some);
-        // A change of placement would wait for the locks that the writes take.
+        // A call goes before the writes, because a change of placement would wait for the locks
+        // that the writes take.
         if !has_calls && !writes.records().any(|record| awaits_id(record.collection)) {
             readdress(writes, &fates);
             return Some(commit);
@@ -75,7 +81,8 @@ impl<'a> DeclarationCommit<'a> {
         None
     }
 
-    /// For each id that is about to be no collection's, the origin of the one that gets its writes.
+    /// Maps each collection id that will not exist after the commit to the origin of the collection
+    /// that gets its writes, or to `None` if they are to be dropped.
     fn fates(&self) -> BTreeMap<CollectionId, Option<CollectionId>> {
         let cluster = catalog::current().cluster.clone();
         let mut fates = BTreeMap::new();
@@ -93,6 +100,8 @@ impl<'a> DeclarationCommit<'a> {
         fates
     }
 
+    /// Carries out the steps in order, and then attaches new tables and applies privileges. Returns
+    /// the origins that the new collections have turned out to have.
     pub fn finish(self) -> Origins {
         let (mut origins, mut batch) = (Origins::default(), Vec::new());
         let (mut tables, mut created) = (BTreeMap::new(), Vec::new());
@@ -139,6 +148,7 @@ impl<'a> DeclarationCommit<'a> {
     }
 }
 
+/// Has the cluster agree on a batch of declarations.
 fn agree(batch: &[Declaration], origins: &mut Origins, exposed: &Cell<bool>) {
     if !batch.is_empty() {
         let agreed = cluster::change(c"COMMIT", async |host| {
@@ -151,7 +161,7 @@ fn agree(batch: &[Declaration], origins: &mut Origins, exposed: &Cell<bool>) {
     }
 }
 
-/// Sends the writes under each of these ids to another, or drops them.
+/// Moves the writes under each key of `ids` to the id that it maps to, or drops them for `None`.
 fn readdress(writes: &mut WriteSet<TempSpill>, ids: &BTreeMap<CollectionId, Option<CollectionId>>) {
     if writes.records().any(|record| ids.contains_key(&record.collection)) {
         writes.readdress(|id| ids.get(&id).copied().unwrap_or(Some(id)));
