@@ -1,4 +1,7 @@
-//! Addresses as users write them: libpq connection strings that hold no secrets.
+//! Parses the addresses that users give to the functions in `cluster`: libpq connection strings
+//! with only a host, a port and a database.
+//!
+//! An address goes into the cluster state and is shown in `ring.nodes`, so it must hold no secret.
 
 use std::ffi::CString;
 
@@ -9,7 +12,7 @@ use crate::runtime::error::{UserError, bad_argument};
 
 const DEFAULT_PORT: u16 = 5432;
 
-/// Hosts and ports may be lists, as in libpq. `what` names the argument.
+/// Parses an address whose hosts and ports may be lists, as in libpq. `what` names the argument.
 pub fn parse_list(text: &str, what: &str) -> Result<Vec<Address>, UserError> {
     let invalid = |cause: String| {
         bad_argument(format!("invalid {what}: {cause}"))

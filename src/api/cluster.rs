@@ -1,4 +1,8 @@
-//! Forming a cluster, and changing its members.
+//! The SQL functions that form a cluster and change its members, such as `ring.init`, `ring.join`
+//! and `ring.leave`.
+//!
+//! A rollback cannot undo such a change, so each waits for the commit unless it is the whole
+//! transaction.
 
 use pgrx::pg_extern;
 use ring_core::cluster::layout::{Site, USUAL_WEIGHT, WEIGHTS};
@@ -19,7 +23,8 @@ use crate::txn::{cluster, rights};
 
 const LONGEST_NAME: usize = 255;
 
-/// The last step of `CREATE EXTENSION`, which then drops this function.
+/// Creates a cluster of this one node. It is the last step of `CREATE EXTENSION`, which then drops
+/// this function.
 #[pg_extern]
 fn found_cluster() {
     let me = NodeId(os::random());
@@ -65,7 +70,7 @@ fn join(
             None => membership::join(host, &seeds, &candidate, None).await,
         });
         job.into_iter().for_each(cluster::await_switch);
-        // The maintenance worker makes the collections' tables a few at a time.
+        // Wait for the collections' tables, which the maintenance worker makes a few at a time.
         cluster::follow(|_| !lock::is_running(Sole::MakingTables));
     });
 }
@@ -123,7 +128,7 @@ fn candidate(address: Option<&str>, name: Option<String>, site: Site) -> Candida
     Candidate { name: label(name, "a node's name"), address, site }
 }
 
-/// Checks what is given, and returns a function that takes the rest from another site.
+/// Checks the arguments, and returns a function that fills in the missing ones from another site.
 fn site(dc: Option<String>, zone: Option<String>, weight: Option<f64>) -> impl Fn(Site) -> Site {
     let scale = f64::from(USUAL_WEIGHT);
     let weight = weight.map(|weight| (weight * scale).round() as u32);

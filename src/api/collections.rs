@@ -1,4 +1,6 @@
-//! Creating, altering, dropping and listing collections.
+//! The SQL functions that create, alter, drop and list collections.
+//!
+//! Changes go through `txn::declarations`, so that a rollback undoes them as it does other DDL.
 
 use std::collections::BTreeMap;
 
@@ -56,7 +58,8 @@ fn create_collection(
         pg::catalog::relation(&name.schema, &name.table).is_none()
             && declarations::with_state(|state| state.collection_named(&name).is_none())
     };
-    // Of two transactions that create the same collection, the second waits and then finds it.
+    // If two transactions create the same collection, the second waits for this lock and then finds
+    // that the collection exists.
     let makes_table = is_new() && drafts::lock_if(&name, is_new);
     if is_taken_by_another_object(&name) {
         error::new(
@@ -74,8 +77,9 @@ fn create_collection(
     }
 }
 
-/// The maintenance worker may make a collection's table at any moment, and that shows before our catalog hears of
-/// it. The collection itself was installed earlier, so the catalog is read last.
+/// Whether a relation or type that is not a collection's table has this name. The maintenance
+/// worker may make a collection's table at any moment, and Postgres's catalog shows that table
+/// before ours does. The collection itself is installed before its table, so ours is read last.
 fn is_taken_by_another_object(name: &CollectionName) -> bool {
     let has_type = pg::catalog::has_type(name);
     let relation = pg::catalog::relation(&name.schema, &name.table);
@@ -89,7 +93,7 @@ fn is_taken_by_another_object(name: &CollectionName) -> bool {
     relation.map_or(has_type && !is_declared, |table| !is_ours(table))
 }
 
-/// What is null stays as it is. A `ttl` of zero means none.
+/// A null argument leaves its property unchanged. A `ttl` of zero removes the time to live.
 #[pg_extern]
 fn alter_collection(
     table: Option<Oid>,
@@ -105,7 +109,7 @@ fn alter_collection(
     let copies =
         dc_replicas.map(per_dc).or(replicas.map(|count| Copies::Anywhere(replica_count(count))));
     let ttl = ttl.map(|ttl| Some(micros(ttl, "ttl")).filter(|&ttl| ttl > 0));
-    // The copies come first, since they can still be refused.
+    // Change the copies first: that can still be refused, and the ttl must then not change.
     if let Some(copies) = copies {
         catalog::current().cluster.check_copies(&copies).map_err(Error::from).or_raise();
         let origin = collection.origin;
@@ -197,7 +201,8 @@ fn drop_collection(name: Option<&str>, if_exists: Option<bool>) {
     table.into_iter().for_each(drafts::drop);
 }
 
-/// A collection that has no table on this node is not on the search path, but can still be dropped.
+/// Resolves a collection's name. Unlike a cast to `regclass`, this works for a collection that has
+/// no table on this node, so that it can still be dropped.
 fn resolve(written: &WrittenName) -> CollectionName {
     match (written.schema(), written.find().and_then(pg::catalog::relation_name)) {
         (_, Some(found)) => found,

@@ -1,4 +1,8 @@
-//! The writes that lose no concurrent update: operations on a field, and compare-and-set.
+//! The SQL functions whose writes lose no concurrent update: counters, sets, lists, and
+//! compare-and-set with `ring.put_if`.
+//!
+//! They only add to the write set. A transaction holds one condition at most, which its commit
+//! decides by Paxos among that document's replicas.
 
 use std::ffi::CStr;
 
@@ -67,7 +71,7 @@ fn list_append(
 }
 
 fn on_element(change: fn(String) -> ElementChange, value: Option<JsonbArgument>) -> Operation {
-    // It will stand in an array, in the document.
+    // The value will be two levels deep: in an array, in the document.
     let value = required(value, "value").to_text(2);
     Operation::Elements(vec![change(
         value.unwrap_or_else(|flaw| document::refuse(&flaw, "the document with this value")),
@@ -89,7 +93,8 @@ fn operate(
     document::edit(&collection, key, level, async |editor| editor.call(edit).await).or_raise();
 }
 
-/// One row, of nulls if there is no document: the version that `put_if` then expects.
+/// Returns one row with the document and the version to give `put_if`. Both are null if there is no
+/// document.
 #[pg_extern]
 fn get_versioned(
     table: Oid,
@@ -110,7 +115,8 @@ fn versioned(table: Oid, id: Uuid) -> (Option<Json>, Option<String>) {
     host::run(async |host| target(host, &collection, key, level).get_versioned().await).or_raise()
 }
 
-/// With no `ttl`, a document that the transaction sees keeps its expiry.
+/// Writes the document if its version is still `expected` at commit. With no `ttl`, a document that
+/// the transaction sees keeps its expiry.
 #[pg_extern]
 fn put_if(
     table: Option<Oid>,
@@ -121,7 +127,7 @@ fn put_if(
 ) -> Uuid {
     let (collection, mut new) =
         new_document(c"ring.put_if", table, Some(required(id, "id")), doc, ttl);
-    // Its outcome tells what is stored.
+    // Success or failure reveals what is stored, so the caller needs `SELECT` too.
     table.inspect(|&table| role::require(table, Select));
     let condition = Condition { collection: collection.id, key: new.key, expected };
     match WRITES.with_borrow(|writes| writes.condition().cloned()) {

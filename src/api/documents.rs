@@ -1,4 +1,7 @@
-//! Reading and writing documents by id.
+//! The SQL functions that read and write documents by id, and `ring.scan`.
+//!
+//! They bypass the executor, so each must check the privileges on the collection's table itself.
+//! Writes only go into the write set, and reads see them there.
 
 use std::collections::BTreeSet;
 use std::ffi::CStr;
@@ -40,6 +43,8 @@ fn id_for(table: Oid, key: JsonbArgument) -> Uuid {
     sql_id(NewDocument::new(&collection, None, document::parse(Some(key), "key"), None).key.id)
 }
 
+/// Returns `doc::text`, or raises an error if `doc` is past the limits of a document. A few stored
+/// bytes can print as gigabytes.
 #[pg_extern]
 fn limited_text(doc: JsonbArgument) -> String {
     doc.to_text(0).unwrap_or_else(|flaw| document::refuse(&flaw, "doc"))
@@ -80,7 +85,7 @@ pub(super) fn new_document(
     let collection = writable(call, table, Insert);
     let expires_at = ttl.map(intervals::expiry);
     let new = NewDocument::new(&collection, id, document::parse(doc, "doc"), expires_at);
-    // One that may replace a document is an upsert, and like one takes both privileges.
+    // A put that may replace a document is an upsert, so it needs `UPDATE` as well as `INSERT`.
     if let (Some(table), false) = (table, new.is_fresh) {
         role::require(table, Update);
     }
@@ -149,7 +154,8 @@ fn writetime(
     host::run(read).or_raise().map(time::to_sql)
 }
 
-/// Part `parts` is part 0, so that callers may count from either 0 or 1.
+/// Scans one of `parts` disjoint shares of a collection. Part number `parts` is the same as part 0,
+/// so that callers may count from either 0 or 1.
 #[pg_extern]
 fn scan(
     table: Option<Oid>,
@@ -168,6 +174,8 @@ fn scan(
     TableIterator::new(rows.map(|row| (sql_id(row.key.id), Jsonb(row.content))))
 }
 
+/// The collection behind `table`, once the caller and its transaction are known to be allowed to
+/// write.
 pub(super) fn writable(call: &CStr, table: Option<Oid>, privilege: Privilege) -> Found {
     xact::refuse_if_read_only(call);
     let collection = collection_for(required(table, "the collection"), &[privilege]);

@@ -1,4 +1,6 @@
-//! The rows that `pg_dump` takes for the data of `ring.dump`: see `sql/65-dump.sql`.
+//! Produces the rows that `pg_dump` takes as the data of `ring.dump`: see `sql/65-dump.sql`.
+//!
+//! A dump holds every collection or fails, so the caller must be allowed to read them all.
 
 use pgrx::PgSqlErrorCode::*;
 use pgrx::iter::TableIterator;
@@ -14,7 +16,7 @@ use crate::runtime::error::{self, OrRaise, UserError};
 use crate::storage::{self, catalog, pending_restores};
 use crate::txn::{host, pg_dump};
 
-/// `foreign_tables` are those that the dump defines.
+/// Streams the dump. `foreign_tables` are the tables whose definitions `pg_dump` includes.
 #[pg_extern]
 fn dump_rows(
     foreign_tables: Option<Vec<Option<Oid>>>,
@@ -23,7 +25,7 @@ fn dump_rows(
     host::run(async |host| take::catch_up(host).await).map_err(DumpError::from).or_raise();
     let (catalog, defined) = (catalog::current(), foreign_tables.unwrap_or_default());
     catalog.refuse_unless_serving();
-    // Collections may have come since pg_dump chose its tables.
+    // Check again, since collections may have been created after pg_dump chose its tables.
     pg_dump::check();
     if storage::open(pending_restores::exist) {
         error::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "a restore is unfinished here")
@@ -34,7 +36,7 @@ fn dump_rows(
         if !role::has_privileges_of("pg_read_all_data") {
             role::require(catalog.require_table(collection), Privilege::Select);
         }
-        // A restore goes by the table's owner.
+        // A restore gives the collection to its table's owner, so that owner must be current.
         if let Some((table, epoch)) =
             catalog.foreign_table(collection.id).zip(collection.owner_epoch())
             && !storage::rights::has_applied_owner(table, epoch)

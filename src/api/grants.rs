@@ -1,4 +1,8 @@
-//! `GRANT` and `REVOKE` as functions. A grant also opens the collection's schema.
+//! `ring.grant` and `ring.revoke`. Unlike a plain `GRANT`, `ring.grant` also gives `USAGE` on the
+//! collection's schema.
+//!
+//! Each changes this node's table at once and declares the same change, so that all nodes agree
+//! after the commit.
 
 use pgrx::PgSqlErrorCode::ERRCODE_UNDEFINED_OBJECT;
 use pgrx::pg_extern;
@@ -51,7 +55,8 @@ fn set(
     rights::declare(table, None, all.collect());
 }
 
-/// To revoke all is also to end what only a plain `GRANT` gives.
+/// Parses the names of privileges. In a revocation, `ALL` also covers the table privileges that
+/// only a plain `GRANT` can give.
 fn privileges(names: Vec<Option<String>>, is_granted: bool) -> Vec<&'static str> {
     let mut privileges = Vec::new();
     for name in names {

@@ -1,4 +1,7 @@
-//! Declaring and dropping indexes.
+//! `ring.create_index` and `ring.drop_index`.
+//!
+//! Every node builds an index from its definition's text, so a definition may use only built-in
+//! objects, which mean the same everywhere.
 
 use pgrx::pg_extern;
 use pgrx::pg_sys::Oid;
@@ -24,20 +27,23 @@ fn create_index(table: Option<Oid>, name: Option<&str>, definition: Option<&str>
     declarations::prepare(c"ring.create_index");
     let (collection, name) = (owned_collection(table), short_name(name, "name"));
     let (table, written) = (required(table, "the collection"), required(definition, "definition"));
-    // Trying it fires the database's event triggers.
+    // Checking the definition fires the database's event triggers, whose errors must reach the
+    // client unchanged.
     let definition = keeping_fields(|| checked(written, &collection.identity().partition_by));
     let adding = |job| {
         Alteration::AddIndex(Index { job, name: name.into(), definition: definition.clone() })
     };
     if declarations::would_change(&collection, adding(0)) {
-        // Only now, so that one which an earlier release accepted may be declared again.
+        // Check only a new index, so that one which an earlier release accepted may be declared
+        // again.
         indexable::check(table, collection.identity(), written);
         declarations::alter(&collection, adding(begin_build(&collection, name, &definition)));
     }
     job_of(&collection, name) as i64
 }
 
-/// Returns the job. A collection that is not committed yet has no copies to build on.
+/// Starts the build before the commit, and returns its job id. An uncommitted collection has no
+/// copies to index, so it only gets the id.
 fn begin_build(collection: &Collection, name: &str, definition: &IndexDefinition) -> u64 {
     let installed = catalog::current().cluster.clone();
     if installed.with_origin(collection.origin).is_err() {
@@ -55,7 +61,8 @@ fn job_of(collection: &Collection, name: &str) -> u64 {
     index.ok_or_else(|| Error::NoIndex(name.into())).or_raise().job
 }
 
-/// Has Postgres check the definition, with the caller's own rights, and spell it in its own way.
+/// Has Postgres check the definition with the caller's own rights, and returns it as Postgres
+/// prints it.
 fn checked(definition: &str, partition_by: &[Path]) -> IndexDefinition {
     if definition.len() > LONGEST_DEFINITION {
         bad_argument(format!("an index's definition must have at most {LONGEST_DEFINITION} bytes"))
@@ -67,7 +74,8 @@ fn checked(definition: &str, partition_by: &[Path]) -> IndexDefinition {
         spi::query("SELECT * FROM ring.check_index($1, $2)", (definition, fields), |rows| {
             IndexDefinition { columns: rows[0].get(1), predicate: rows[0].optional(2) }
         });
-    // Postgres may have added a qualified name, as for the whole row, which no node would then build.
+    // Postgres may have added a qualified name, as it does for a whole-row reference, and no node
+    // would build such an index.
     spelt.predicate.iter().chain([&spelt.columns]).for_each(|part| refuse_schemas(part));
     spelt
 }

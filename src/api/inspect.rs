@@ -1,4 +1,8 @@
-//! Where documents live, and what each replica holds.
+//! The SQL functions that show where a document lives and what each replica holds: `ring.token`,
+//! `ring.replicas`, `ring.copies` and `ring.local`.
+//!
+//! They show copies as they are stored. Merging or repairing them would hide the differences that
+//! the user is looking for.
 
 use pgrx::PgSqlErrorCode::ERRCODE_WARNING;
 use pgrx::iter::TableIterator;
@@ -95,7 +99,7 @@ fn visible(document: &Document) -> Option<Jsonb> {
     document.visible(os::wall_clock()).cloned().map(Jsonb)
 }
 
-/// Also if it has expired or was swept.
+/// Whether the document was deleted, has expired or was swept.
 fn is_deleted(document: &Document) -> bool {
     document.versions.base.is_some() && !document.versions.is_visible(os::wall_clock())
 }

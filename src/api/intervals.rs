@@ -1,5 +1,5 @@
-//! Intervals as arguments and results. Months differ in length, so one that has any is either added
-//! to a time, by Postgres, or refused.
+//! Converts the `interval` arguments and results of the SQL functions. Months differ in length, so
+//! an interval with months is either added to a timestamp by Postgres, or refused.
 
 use std::time::Duration;
 
@@ -25,7 +25,8 @@ pub fn expiry(ttl: Interval) -> Micros {
     }
 }
 
-/// For a length that is kept, and applied later on any node. A day is 24 hours.
+/// The length of an interval that is stored, and applied later on any node. A day counts as 24
+/// hours, and months are refused.
 pub fn micros(interval: Interval, name: &str) -> Micros {
     let micros = interval.as_micros();
     if micros < 0 {
@@ -39,7 +40,7 @@ pub fn micros(interval: Interval, name: &str) -> Micros {
     micros.min(NEVER.into()) as Micros
 }
 
-/// A collection's.
+/// The length of a collection's default `ttl`, which must not be zero.
 pub fn time_to_live(ttl: Interval) -> Micros {
     match micros(ttl, "ttl") {
         0 => refuse_zero_ttl(),

@@ -1,4 +1,8 @@
-//! Following and cancelling jobs of every kind.
+//! `ring.jobs`, `ring.await_job` and `ring.cancel_job`, for index builds, migrations and changes of
+//! placement.
+//!
+//! The list must not reveal a collection's contents, so a migration's expression and errors are
+//! shown only to those who may read the collection.
 
 use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 use pgrx::datum::Interval;
@@ -31,7 +35,7 @@ fn await_job(id: Option<i64>, timeout: Option<Interval>) -> bool {
         );
     }
     let is_built = |collection: &Collection| collection.indexes.iter().any(|index| index.job == id);
-    // Its collection is not committed yet, so there is nothing to wait for.
+    // The index is on an uncommitted collection, so there is no build to wait for.
     if declarations::has_index(id) && !catalog::current().cluster.collections.iter().any(is_built) {
         return true;
     }
@@ -45,7 +49,7 @@ fn await_job(id: Option<i64>, timeout: Option<Interval>) -> bool {
     host::run(wait).or_raise()
 }
 
-/// False if the job had ended, in which case what it did stays.
+/// Returns false if the job had already ended, in which case its effects stay.
 #[pg_extern]
 fn cancel_job(id: Option<i64>) -> bool {
     let (id, catalog) = (required(id, "id") as u64, catalog::current());
@@ -84,7 +88,9 @@ fn cancel_job(id: Option<i64>) -> bool {
     is_running
 }
 
-/// `end` says whether it was in time. If it has to wait for the commit, that fails unless it is.
+/// Cancels a running job through `end`, which returns whether the job was still running. If `end`
+/// has to wait for the commit, the caller has been told true by then, so the commit fails if the
+/// job has ended meanwhile.
 fn cancel(id: u64, is_running: bool, end: impl FnOnce() -> bool + 'static) -> bool {
     if is_running && statement::is_only_a_call_of("cancel_job") {
         return end();
@@ -154,7 +160,8 @@ fn index_jobs() -> Vec<indexes::IndexJob> {
     jobs
 }
 
-/// The caller's own collections' jobs are, and all for those who watch the cluster.
+/// Whether the caller may see this collection's jobs: its owner may, as may `ring_admin` and
+/// `ring_monitor`.
 fn is_shown(collection: CollectionId) -> bool {
     watches_cluster() || catalog::current().foreign_table(collection).is_some_and(role::owns)
 }

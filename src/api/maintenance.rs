@@ -1,4 +1,5 @@
-//! Running maintenance now, or waiting for it.
+//! `ring.repair`, `ring.purge` and `ring.sweep`, which run the maintenance worker's code in the
+//! caller's session without its pauses, and `ring.await_sync`.
 
 use std::ffi::CStr;
 
@@ -29,7 +30,8 @@ fn purge(table: Option<Oid>) -> i64 {
     let cluster = &catalog::current().cluster;
     let chosen = cluster.users_collections().filter(|each| origins.contains(&each.origin));
     let ids: Vec<CollectionId> = chosen.map(|collection| collection.id).collect();
-    // Votes would keep tombstones in place. The sweeper's own records are left to the maintenance worker.
+    // Compare-and-set votes are purged first, since they would keep tombstones in place. The
+    // sweeper's own records are left to the maintenance worker.
     let votes: Vec<_> =
         origins.iter().filter_map(|&it| cluster.hidden(HiddenKind::Votes, it)).collect();
     let purged = host::run(async |host| {
@@ -52,7 +54,8 @@ fn sweep(table: Option<Oid>) -> i64 {
     host::run(async |host| maintenance::sweep::now(host, &origins, policy).await).or_raise() as i64
 }
 
-/// The origin of one collection, for its owner or an administrator, or of all for the latter.
+/// The origins of the collections to work on: that of `table`, which its owner or an administrator
+/// may ask for, or with no table all of them, which only an administrator may.
 fn chosen(call: &CStr, table: Option<Oid>) -> Vec<CollectionId> {
     cluster::check_can_change(call);
     if table.is_some() {
@@ -62,6 +65,7 @@ fn chosen(call: &CStr, table: Option<Oid>) -> Vec<CollectionId> {
     catalog::current().cluster.users_collections().map(|collection| collection.origin).collect()
 }
 
+/// The ids of these collections and of the hidden collections that belong to them.
 fn with_hidden(origins: &[CollectionId]) -> Vec<CollectionId> {
     let cluster = &catalog::current().cluster;
     cluster.collections.iter().filter(|c| origins.contains(&c.subject())).map(|c| c.id).collect()

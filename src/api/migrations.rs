@@ -1,4 +1,7 @@
-//! Starting a migration. `jobs` follows it from there.
+//! `ring.migrate`, which starts a migration. The functions in `jobs` follow and cancel it.
+//!
+//! A rollback cannot bring back rewritten documents, so any call but a dry run must be its whole
+//! transaction.
 
 use pgrx::PgSqlErrorCode::ERRCODE_ACTIVE_SQL_TRANSACTION;
 use pgrx::pg_extern;

@@ -1,4 +1,8 @@
-//! The SQL functions. Their declarations are in `sql/`, and must match these signatures.
+//! The SQL functions, and the checks on arguments and privileges that they share. Only Postgres
+//! calls this top layer, which may use all the others.
+//!
+//! The functions are declared by hand in `sql/`. A declaration must match the signature here, or
+//! the arguments would be read as the wrong types.
 
 mod address;
 mod cluster;
@@ -37,13 +41,14 @@ fn collection_for(table: Oid, privileges: &[Privilege]) -> Found {
     collection
 }
 
-/// For a call that reads the collection's documents.
+/// The collection behind `table`, once the caller is known to be allowed to read its documents.
 fn readable(table: Oid) -> Found {
     let collection = collection_for(table, &[Privilege::Select]);
     document::refuse_isolated_read();
     collection
 }
 
+/// The collection behind `table`. Raises an error unless the caller owns it.
 fn owned_collection(table: Option<Oid>) -> Found {
     let table = required(table, "the collection");
     let collection = catalog::collection_behind(table);
@@ -53,7 +58,7 @@ fn owned_collection(table: Option<Oid>) -> Found {
     collection
 }
 
-/// For its owner, or for those who run the cluster.
+/// As [`owned_collection`], but members of `ring_admin` are allowed too.
 fn administered_collection(table: Option<Oid>) -> Found {
     match table {
         Some(table) if pg::role::has_privileges_of("ring_admin") => {
@@ -71,7 +76,7 @@ fn require_admin(purpose: &str) {
     }
 }
 
-/// As long as a name in Postgres can be.
+/// Checks that a name is given, and fits a Postgres identifier. `what` names the argument.
 fn short_name<'n>(name: Option<&'n str>, what: &str) -> &'n str {
     const LONGEST: usize = 63;
     let name = required(name, what);

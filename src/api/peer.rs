@@ -1,4 +1,4 @@
-//! What other nodes call.
+//! `ring.serve`, the function through which other nodes' links send their batches of requests.
 
 use pgrx::pg_extern;
 use ring_core::ports::stats::{StatsKind, Timer};
@@ -13,8 +13,8 @@ fn serve(batch: &[u8]) -> Vec<u8> {
     log::omit_lock_timeouts_and_repeated_refusals();
     storage::refusals::refuse_in_recovery();
     storage::refusals::refuse_if_standalone();
-    // Gossip needs no catalog. But one that cannot be loaded keeps the maintenance worker from starting, and the
-    // peer should hear why.
+    // Gossip is answered without the catalog. But a catalog that cannot be loaded keeps the
+    // maintenance worker from starting, so load it here to give the peer that error.
     if catalog::needs_loading() && !lock::is_running(Sole::MaintenanceWorker) {
         catalog::current();
     }

@@ -1,4 +1,8 @@
-//! Declaring references, and listing those that lead nowhere.
+//! The SQL functions that add, drop and list references, pause the sweeper, and list dangling
+//! documents.
+//!
+//! The sweeper later acts without checking any user's privileges, so those on the parent are
+//! checked here, when a reference is added.
 
 use std::collections::BTreeMap;
 
@@ -28,7 +32,8 @@ use crate::runtime::settings;
 use crate::storage::catalog;
 use crate::txn::{declarations, document, host, rights};
 
-/// All of a rule is in the cluster's state, which every node keeps in memory.
+/// These limits keep a reference small, since all of it is in the cluster state, which every node
+/// holds in memory.
 const LONGEST_PREFIX: usize = 1000;
 const LONGEST_COPY: usize = 8192;
 
@@ -46,7 +51,8 @@ fn add_reference(
 ) {
     declarations::prepare(c"ring.add_reference");
     let (child, copy) = (owned_collection(table), copy.map(copied_fields).unwrap_or_default());
-    // A reference keeps its parent from being dropped. Copying also goes on whatever is revoked later.
+    // A reference keeps its parent from being dropped, so it needs `REFERENCES`. Copying fields
+    // continues even if privileges are revoked later, so only the parent's owner may ask for it.
     let parent = match copy.is_empty() {
         true => {
             collection_for(required(parent, "parent"), &[Privilege::Select, Privilege::References])

@@ -1,6 +1,8 @@
-//! Takes in the rows of a dump, in the restoring session's own transactions: see `sql/65-dump.sql`.
+//! Loads the rows of a dump, for the trigger on `ring.dump`: see `sql/65-dump.sql`. Only the last
+//! row installs the collections, so a restore that fails leaves none half-filled.
 //!
-//! The maintenance worker has no part in it, since it cannot see an extension that is not committed yet.
+//! It all runs in the restoring session's own transactions, because the maintenance worker cannot
+//! see an extension that is not committed yet.
 
 use std::panic::AssertUnwindSafe;
 
@@ -37,7 +39,8 @@ fn restore_row(format: Option<i32>, entry: Option<&str>, doc: Option<&str>) {
     }
 }
 
-/// Tables outlast their collections on a node that is rejoining.
+/// Raises an error unless this is a new, empty cluster. The state alone does not show that, since a
+/// rejoining node still has the tables of collections that its state lacks.
 fn require_new_cluster() {
     let catalog = catalog::current();
     let has_no_tables = catalog.tables.is_empty().then_some(()).ok_or(DumpError::NotNew);
@@ -54,6 +57,7 @@ fn load(tables: &Tables, record: &DocumentRecord, content: Option<&str>) -> Resu
     Ok(())
 }
 
+/// Installs the dump's collections, once all their documents are loaded.
 fn finish(manifest: &Manifest) {
     catalog::shut_out_maintenance_worker();
     require_new_cluster();
@@ -63,8 +67,8 @@ fn finish(manifest: &Manifest) {
         let mut state =
             manifest.state_after(&own, |id| pending_restores::count(tables, id)).or_raise();
         pending_restores::end(tables, &manifest.collections);
-        // The dump's own statements say who owns a table and may use it, so `--no-owner` and
-        // `--no-acl` hold. Those that are yet to come are declared like any others.
+        // Owners and privileges come from the tables, as the dump's own statements left them, so
+        // that `--no-owner` and `--no-acl` work. Later statements are declared as usual.
         let epoch = state.epoch;
         for collection in state.collections.iter_mut().filter(|it| it.hidden.is_none()) {
             let access =
@@ -89,7 +93,8 @@ fn finish(manifest: &Manifest) {
     wake_maintenance_worker_at_commit(&cluster);
 }
 
-/// The maintenance worker would do the same later, but its grants would collide with those that follow in the dump.
+/// Creates the collection's table if it is missing, and applies its privileges. The maintenance
+/// worker would do so later, but its grants would collide with those that follow in the dump.
 fn complete_table(collection: &Collection) {
     let (name, table) = (&collection.name, || catalog::current().foreign_table(collection.id));
     let is_name_free =
@@ -108,11 +113,13 @@ fn complete_table(collection: &Collection) {
     }
 }
 
-/// It builds the indexes. Any request makes the link start one, which it has given up on if this
-/// transaction has also created the extension.
+/// Has the link start a maintenance worker at commit, to build the indexes. If this transaction
+/// also created the extension, the link has given up on starting one, and any request makes it try
+/// again.
 fn wake_maintenance_worker_at_commit(cluster: &Cluster) {
     let request = Envelope::new(cluster, cluster.me, Request::Peers);
-    // Any answer shows that the link has the channel, and so reads it even if this session has ended.
+    // Wait for any answer now. It shows that the link has attached to the channel, and so will read
+    // the later request even if this session has ended.
     let _ = host::run(async |host| {
         host.call(Destination::Local, request.clone(), host.timeout()).await
     });

@@ -1,4 +1,7 @@
-//! What the sweeper removed, and putting it back or erasing it.
+//! `ring.sweep_log`, which lists what the sweeper changed, and the ways to undo or erase an entry.
+//!
+//! Entries hold documents, so access to them needs privileges on the collection that they came
+//! from.
 
 use pgrx::datum::TimestampWithTimeZone;
 use pgrx::datum::TryFromDatumError;
@@ -25,7 +28,7 @@ use crate::storage::{self, catalog};
 use crate::txn::transaction::{self, WRITES};
 use crate::txn::{declarations, document, host};
 
-/// Of the collections that the caller may read.
+/// Lists the log entries of the collections that the caller may read.
 #[pg_extern]
 #[allow(clippy::type_complexity, reason = "pgrx reads the columns from this signature")]
 fn sweep_log_list() -> TableIterator<
@@ -92,7 +95,7 @@ fn erase_from_sweep_log<'a>(
     let entry: Uuid = required(row.get_by_name("entry")?, "entry");
     let (catalog, entry) = (catalog::current(), uuid::Uuid::from_bytes(*entry.as_bytes()));
     let mut is_erased = false;
-    // Names with dots in them can print alike.
+    // Several collections may match, since names with dots in them can print alike.
     for listed in catalog.cluster.users_collections().filter(|it| it.name.to_string() == name) {
         let privileges = [Privilege::Select, Privilege::Delete];
         let collection = collection_for(catalog.require_table(listed), &privileges);
@@ -107,7 +110,8 @@ fn erase_from_sweep_log<'a>(
     Ok(is_erased.then_some(row))
 }
 
-/// With no collection, for every one that has a log.
+/// Undoes the sweeper's changes since a time. With no `table`, it covers every collection that has
+/// a log.
 #[pg_extern]
 fn undo_sweep(table: Option<Oid>, since: Option<TimestampWithTimeZone>, id: Option<Uuid>) -> i64 {
     xact::refuse_if_read_only(c"ring.undo_sweep");

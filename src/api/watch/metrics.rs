@@ -1,4 +1,4 @@
-//! Health and counters in Prometheus's text format, version 0.0.4.
+//! `ring.metrics`: health checks and request counters in Prometheus's text format, version 0.0.4.
 
 use pgrx::pg_extern;
 use ring_core::admin::health::HealthSurvey;

@@ -1,4 +1,7 @@
-//! Answers to "is it healthy?". A sick node gives most of them too, where other calls raise an error.
+//! The functions behind the monitoring views, with `ring.ready` and `ring.health` in this file.
+//!
+//! They are needed most when a node is in trouble, so most of them report a condition for which
+//! other calls raise an error.
 
 mod metrics;
 mod nodes;
@@ -36,7 +39,8 @@ fn ready(table: Option<Oid>, level: Option<&str>) -> bool {
     let lacks_table = |it: &Collection| {
         collection.is_none_or(|id| id == it.id) && catalog.foreign_table(it.id).is_none()
     };
-    // As after a join. A table that cannot be made is for ring.health to report.
+    // Tables are still being made, as after a join. A table that cannot be made at all is left for
+    // ring.health to report.
     if catalog.cluster.users_collections().any(lacks_table) && lock::is_running(Sole::MakingTables)
     {
         return false;
@@ -71,7 +75,8 @@ fn health_list() -> TableIterator<
     )
 }
 
-/// There is no survey if this node has no cluster state to go by.
+/// Runs the health checks. Also returns the survey that they are based on, unless this node has no
+/// usable cluster state.
 fn examine() -> (Vec<Check>, Option<HealthSurvey>) {
     if let Err(obstacle) = check_catalog() {
         return (health::checks_in_the_dark(&obstacle), None);
@@ -81,7 +86,8 @@ fn examine() -> (Vec<Check>, Option<HealthSurvey>) {
     (survey.checks(), Some(survey))
 }
 
-/// Loading it is refused in recovery, in a copy of a member's database, and if it is another release's.
+/// Loads the catalog, and returns what keeps this node from serving. Loading is refused in
+/// recovery, in a copy of a member's database, and if the catalog is another release's.
 fn check_catalog() -> Result<(), Obstacle> {
     let is_refusal = |aborted: &Aborted| {
         matches!(
@@ -108,7 +114,7 @@ fn has_maintenance_worker() -> bool {
     lock::is_running(Sole::MaintenanceWorker)
 }
 
-/// How many document writes this node owes it.
+/// How many document writes this node owes to `node`.
 fn backlog(node: NodeId) -> i64 {
     lock::briefly(|| storage::open(|tables| outbox::owed_documents(tables, node)))
 }

@@ -1,4 +1,4 @@
-//! The members, as this node sees them.
+//! The rows of `ring.nodes`: the members, as this node sees them.
 
 use pgrx::iter::TableIterator;
 use pgrx::{name, pg_extern};

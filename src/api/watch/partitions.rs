@@ -1,4 +1,5 @@
-//! A collection's largest partitions.
+//! `ring.largest_partitions`, which ranks a collection's partitions. It fails if time runs out,
+//! since a ranking of only some partitions would mislead.
 
 use std::sync::Arc;
 

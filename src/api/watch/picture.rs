@@ -1,4 +1,5 @@
-//! The ring and its nodes, drawn to fit a terminal of 80 by 24 with psql's frame around it.
+//! `ring.picture`: the ring and its nodes, drawn to fit a terminal of 80 by 24 with psql's frame
+//! around it.
 
 use std::f64::consts::TAU;
 
@@ -13,10 +14,10 @@ use ring_core::document::version::NodeId;
 use super::{backlog, examine};
 
 const WIDTH: usize = 78;
-/// A character is about twice as high as it is wide.
+/// The ring has about twice as many columns as rows, so that it looks round in a terminal.
 const RING_ROWS: usize = 13;
 const RING_COLUMNS: usize = 2 * RING_ROWS - 1;
-/// Each stands for an equal share.
+/// How many characters form the ring. Each stands for an equal share of it.
 const RING_MARKS: usize = 32;
 const MOST_NODES_LISTED: usize = RING_ROWS - 2;
 const MOST_CHECKS_LISTED: usize = 3;
@@ -47,8 +48,8 @@ impl Drawing {
         self.ring().into_iter().map(line).chain([String::new()]).collect()
     }
 
-    /// Each node's slots are gathered into one arc. In their true places they are scattered so finely
-    /// that a few marks could miss a node altogether.
+    /// Draws the ring, with each node's slots gathered into one arc. In their true places the slots
+    /// are scattered so finely that so few marks could miss a node altogether.
     fn ring(&self) -> [[char; RING_COLUMNS]; RING_ROWS] {
         let members = &self.survey.cluster.members;
         let ends = members.iter().scan(0.0, |end, member| {
@@ -60,7 +61,7 @@ impl Drawing {
             let (sine, cosine) = (TAU * mark as f64 / RING_MARKS as f64).sin_cos();
             let place = |at: f64, size: usize| ((1.0 + at) * (size / 2) as f64).round() as usize;
             let middle = (mark as f64 + 0.5) / RING_MARKS as f64;
-            // What is left over is still a removed node's.
+            // A share that no member owns still belongs to a removed node.
             let owner = ends.clone().find(|(_, end)| middle < *end);
             grid[place(-cosine, RING_ROWS)][place(sine, RING_COLUMNS)] =
                 owner.map_or('?', |(owner, _)| self.mark(owner));
@@ -68,6 +69,8 @@ impl Drawing {
         grid
     }
 
+    /// The character for a node: a letter, in lower case if the node did not report. Past the 26th
+    /// member it is `+` or `-`.
     fn mark(&self, node: NodeId) -> char {
         let members = self.survey.cluster.members.iter();
         let letter = members.zip('A'..='Z').find(|(member, _)| member.id == node);
@@ -129,7 +132,8 @@ fn verdict(checks: &[Check]) -> Vec<String> {
     lines
 }
 
-/// On one line, whatever a name or a peer's words hold.
+/// Cuts `text` to `width`, and blanks control characters so that no name or peer's message can
+/// break the line.
 fn clipped(text: &str, width: usize) -> String {
     let characters = text.chars().map(|it| if it.is_control() { ' ' } else { it });
     if text.chars().count() <= width {

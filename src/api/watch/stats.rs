@@ -1,4 +1,4 @@
-//! The counters of this node's requests, as rows.
+//! The counters of this node's requests, read from shared memory for `ring.stats` and `metrics`.
 
 use pgrx::iter::TableIterator;
 use pgrx::{name, pg_extern};
