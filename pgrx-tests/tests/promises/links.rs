@@ -32,9 +32,11 @@ fn a_connection_that_breaks_as_it_opens_mixes_up_no_later_replies() {
     cluster.client("b").comes_to_show(&format!("SELECT count(*) {bulk} AND state = 'idle'"), "1");
     cluster.hang_up_after_prepare("a", "b");
     cluster.client("b").run(&format!("SELECT pg_terminate_backend(pid, 60000) {bulk}"));
-    assert_sqlstate(a.batch_execute(&put_large(12_000_000)), "40003");
+    // It is the greeting that meets the break, so the write never leaves and is not in doubt.
+    assert_sqlstate(a.batch_execute(&put_large(12_000_000)), "53000");
     cluster.heal();
     cluster.await_contact(&["a", "b"]);
+    assert!(!holds_large(&mut a) && !holds_large(&mut cluster.session("b")));
 
     for _ in 0..3 {
         for (session, expected) in &mut contents {
