@@ -1,5 +1,8 @@
-//! A replica's store of the increments that its copies do not list: for each field a stack of
-//! numbered chunks, of which only the top few are ever touched while all is well.
+//! Keeps a hot counter's older increments out of its copy, so that the copy stays small.
+//!
+//! Each field has a stack of numbered chunks, of which normally only the top few are touched. The
+//! stack must hold exactly the increments that the copy's journal sums up without listing, or a
+//! merge could lose or double them. The replica's reads and merges call this.
 
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
@@ -11,10 +14,12 @@ use crate::document::operations::{Chunk, Journal};
 use crate::ports::store::{ChunkStack, Store};
 use crate::protocol::copies::{Copy, Depth, Select};
 
-/// A copy and its chunks are read one after the other, and a merge may come in between.
+/// How often to try reading a copy with its chunks. They are read one after the other, and a merge
+/// may come in between.
 const MOST_READINGS: usize = 8;
 
-/// Lists this many more chunks. False if the archive no longer fits the journal.
+/// Moves up to `chunks` more archived chunks into the journal's list. Returns false if the archive
+/// no longer matches the journal.
 fn lengthen(store: &impl Store, stack: ChunkStack, journal: &mut Journal, chunks: u64) -> bool {
     let top = journal.archived_chunks();
     let wanted = top.saturating_sub(chunks)..top;
@@ -23,7 +28,8 @@ fn lengthen(store: &impl Store, stack: ChunkStack, journal: &mut Journal, chunks
             && journal.archived_chunks() == wanted.start)
 }
 
-/// Lists more of a copy's increments. It may be replaced by a later one.
+/// Lists a copy's archived increments down to `depth`. If a merge has changed the archive
+/// meanwhile, `copy` is replaced by the current one.
 pub fn deepen(store: &impl Store, collection: CollectionId, copy: &mut Copy, depth: Depth) {
     let key = copy.key;
     let deepen_field = |(field, journal): (&String, &mut Journal)| {
@@ -46,8 +52,8 @@ pub fn deepen(store: &impl Store, collection: CollectionId, copy: &mut Copy, dep
     }
 }
 
-/// Merges into a locked copy, and brings its archive up to date. `incoming` lists all that it has.
-/// None if that changes nothing.
+/// Merges `incoming` into a locked copy, updates the archive, and returns the result, or `None` if
+/// nothing changed. `incoming` must list all of its increments.
 pub fn merge(
     store: &impl Store,
     collection: CollectionId,
@@ -81,7 +87,7 @@ pub fn merge(
     Some(merged)
 }
 
-/// Puts on each field's stack the chunks that were just taken out of `document`.
+/// Pushes onto each field's stack the chunks that were just taken out of `document`.
 pub fn save(
     store: &impl Store,
     collection: CollectionId,

@@ -1,4 +1,9 @@
-//! The answering side: requests in, outcomes out, the same for a peer and for this node.
+//! The answering side: turns requests into outcomes, in the same way for a peer and for this node.
+//!
+//! A request is answered only if the sender shares as much of the cluster state as it relies on,
+//! and a write commits durably, so that an answer can count towards a quorum. The extension calls
+//! this for each batch, and commits call [`merge`]. This layer may use `transport` and the layers
+//! below that.
 
 pub mod archive;
 pub mod fencing;
@@ -27,16 +32,16 @@ use crate::query::Content;
 /// A page ends with the copy that takes it past this size.
 const PAGE_BYTES: usize = 1 << 20;
 const COPIES_PER_TIDYING: u32 = 5000;
-/// Past this much in one batch's pages, further reads are told to try again.
+/// Once one batch's pages exceed this size, its further reads are told to try again.
 const BATCH_REPLY_BYTES: usize = 16 << 20;
 
-/// Answers a batch in one transaction. Its merges are pooled, so that rows are locked in one order
-/// and all share one flush.
+/// Answers a batch from this node in one transaction. The batch's merges are pooled, so that rows
+/// are locked in one order and all share one flush.
 pub fn serve(store: &impl Store, envelopes: Vec<Envelope>) -> Vec<Outcome> {
     serve_trusted(store, envelopes, Trust::FOR_OWN_CLIENTS)
 }
 
-/// What the requests of one batch leave to be done together. Each number is a request's position.
+/// The work that a batch's requests leave to be done together. An index is a request's position.
 #[derive(Default)]
 struct Pooled {
     writes: Vec<Write>,
@@ -46,7 +51,7 @@ struct Pooled {
     reply_bytes: usize,
 }
 
-/// What relies on the disk is answered only once this node has earned `needed`.
+/// Answers a batch, but refuses requests that rely on the disk until this node's trust is `needed`.
 fn serve_trusted(store: &impl Store, envelopes: Vec<Envelope>, needed: Trust) -> Vec<Outcome> {
     let holds_placement = |envelope: &Envelope| match envelope.request.properties().access {
         Access::MergesCopies(_) | Access::DropsCopies(_) => true,
@@ -72,7 +77,8 @@ fn serve_trusted(store: &impl Store, envelopes: Vec<Envelope>, needed: Trust) ->
             answer(store, &cluster, envelope.request, index, &mut pooled)
         }));
     }
-    // Reads hold no lock on the placement. If one stalled, its slots may have been emptied meanwhile.
+    // Reads hold no lock on the placement. If it changed while they ran, this node may have dropped
+    // the slots that they read, so their answers are discarded.
     if !reads.is_empty()
         && let latest = store.cluster()
         && !latest.is_placed_like(&cluster)
@@ -104,7 +110,7 @@ pub async fn serve_peer(
     version: FeatureLevel,
     envelopes: Vec<Envelope>,
 ) -> Vec<Outcome> {
-    // A greeting is empty, and like gossip must not wait for a table.
+    // An empty batch is a greeting, which like gossip must not wait for a table lock.
     if envelopes.is_empty() {
         return Vec::new();
     } else if version == FeatureLevel::NEWEST {
@@ -119,8 +125,9 @@ pub async fn serve_peer(
     outcomes.into_iter().map(|outcome| older_peers::readable_at(version, outcome)).collect()
 }
 
-/// What a peer's session cannot do itself comes alone in its batch, and is passed on: gossip to the link,
-/// and the rest to the maintenance worker, which takes them one at a time.
+/// Answers a peer's batch in this session, or passes it on. A request that the session cannot serve
+/// must come alone in its batch. Gossip goes to the link, and the rest to the maintenance worker,
+/// which takes such requests one at a time.
 async fn serve_or_pass_on(
     host: &impl Host,
     store: &impl Store,
@@ -148,13 +155,14 @@ async fn serve_or_pass_on(
     vec![outcome]
 }
 
+/// Greets `address` for a peer that wants to know whether this node can dial it.
 async fn probe(host: &impl Host, envelope: &Envelope, address: &Address) -> Outcome {
     admit(&host.cluster(), envelope)?;
     if !address.is_well_formed() {
         return Err(not_served());
     }
     let hello = Envelope { request: Request::Hello, ..*envelope };
-    // Short enough for the cause to get back before the asker gives up.
+    // Half the timeout, so that the cause of a failure gets back before the asker gives up.
     let outcome = host.call(Destination::Peer(address.clone()), hello, host.timeout() / 2).await;
     outcome.or_else(|failure| Ok(Reply::NoHello(failure.to_string())))
 }
@@ -170,7 +178,7 @@ fn admit(cluster: &Cluster, envelope: &Envelope) -> Result<(), Failure> {
     let agreed = match admission {
         Admission::Anyone | Admission::Addressee | Admission::AnyRelease => true,
         Admission::SamePlacement => {
-            // Members are never two rounds apart, unless one has lost what it had.
+            // Members are never two rounds of the GC watermark apart, unless one has lost data.
             envelope.placement_epoch == cluster.placement_epoch
                 && envelope.round.abs_diff(cluster.watermark.round) <= 1
                 && allows(cluster, access)
@@ -203,7 +211,7 @@ fn allows(cluster: &Cluster, access: Access) -> bool {
     }
 }
 
-/// Answers the request at `index` of its batch. A merge is only added to `pooled`.
+/// Answers the request at `index` of its batch. Writes are only added to `pooled`, to merge later.
 #[deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
 fn answer(
     store: &impl Store,
@@ -213,7 +221,7 @@ fn answer(
     pooled: &mut Pooled,
 ) -> Outcome {
     match request.properties().access {
-        // `merge` asks for the flush itself.
+        // Reads need no flush, and `merge` asks for its own.
         Access::ReadsOther | Access::ReadsCopies(..) | Access::MergesCopies(_) => {}
         Access::DropsCopies(_) | Access::PurgesCopies(_) | Access::ChangesOther => {
             store.commit_durably();
@@ -288,13 +296,14 @@ fn answer(
         Request::Migrations => Ok(Reply::Migrations(store.migration_progress())),
         // The state did not pass its check above.
         Request::Install(_) | Request::Refound(_) => Err(not_served()),
-        // Another process answers these: see `ServedBy`.
+        // These are answered elsewhere: see `ServedBy`.
         Request::Probe(_) | Request::Gossip(_) | Request::Peers | Request::Receipts => {
             Err(not_served())
         }
     }
 }
 
+/// Installs a later state, or fences this node if that state shows that its disk was restored.
 fn install(store: &impl Store, state: &State) -> Outcome {
     let cluster = store.cluster();
     let same_cluster = state.id == cluster.id;
@@ -302,7 +311,7 @@ fn install(store: &impl Store, state: &State) -> Outcome {
     let is_joiner =
         cluster.is_alone() && cluster.collections.is_empty() && cluster.former_id.is_none();
     let is_forced = state.former_id == Some(cluster.id);
-    // To name a fenced node as a survivor is to trust its disk again.
+    // An operator who names a fenced node as a survivor chooses to trust its disk again.
     let me = if is_forced { cluster.unfenced_me() } else { cluster.me };
     let admitted = state.member(me).is_some() && (is_joiner || is_forced);
     if !same_cluster && !admitted {
@@ -314,14 +323,16 @@ fn install(store: &impl Store, state: &State) -> Outcome {
     if same_cluster && !state.descends_from(&cluster) {
         return Err(Failure::Stranger);
     }
-    // No round begins before every member has installed the one before.
+    // No round of the GC watermark begins before every member has installed the previous one. So a
+    // member that is further behind must have been restored from a backup.
     if (same_cluster || is_forced)
         && state.member(me).is_some()
         && !state.watermark.admits(cluster.watermark.round)
     {
         return fence(store, &cluster);
     }
-    // A lone node trusts its disk unchecked. But no node has joined it without its vote.
+    // A lone node trusts its disk unchecked. But nobody can join it without its vote, so if it has
+    // no record of voting, its disk is from before the join.
     if same_cluster
         && state.epoch > cluster.epoch
         && cluster.member_ids() == [me]
@@ -336,7 +347,9 @@ fn install(store: &impl Store, state: &State) -> Outcome {
     Ok(Reply::Done)
 }
 
-/// Goes by this node's own placement, so a request that comes late can do no harm.
+/// Drops a batch of copies that this node is not a replica for, from slot `from` on, and returns
+/// the slot at which to resume, if any. It goes by this node's own placement, so a request that
+/// arrives late can do no harm.
 fn tidy(
     store: &impl Store,
     cluster: &Cluster,
@@ -380,7 +393,8 @@ pub fn read(store: &impl Store, read: &Read, total_bytes: &mut usize) -> Page {
     page
 }
 
-/// Lists archived increments, cuts the page where those have filled it, and returns their size.
+/// Adds archived increments to the page's copies, and cuts the page short if they fill it. Returns
+/// the size of the versions that it deepened.
 fn deepen(store: &impl Store, read: &Read, page: &mut Page) -> usize {
     let mut bytes = 0;
     let fills_page = |copy: &mut Copy| {
@@ -397,7 +411,7 @@ fn deepen(store: &impl Store, read: &Read, page: &mut Page) -> usize {
     bytes
 }
 
-/// Merges writes into this node's copies, and returns the base that each copy then has.
+/// Merges writes into this node's copies, and returns the base version that each copy then has.
 ///
 /// Every merging transaction locks rows in the order of collection and key, so none can deadlock.
 pub fn merge(
@@ -431,6 +445,7 @@ pub fn merge(
     bases
 }
 
+/// Merges `incoming` into an existing, locked copy, and returns the copy's resulting base version.
 fn merge_locked(
     store: &impl Store,
     collection: CollectionId,
