@@ -1,7 +1,7 @@
-//! Commits a write set.
+//! Commits a write set. The extension calls this just before its own transaction commits.
 //!
-//! 1. Check that enough replicas can be reached, learn the versions to beat, and stamp. Up to here
-//!    a failure has written nothing, unless a `put_if` was decided, which is what stamps it.
+//! 1. Check that enough replicas can be reached, learn the versions to beat, and stamp the writes.
+//!    A failure up to here has written nothing, unless a `put_if` was decided to get its stamp.
 //! 2. Send the writes, and wait for the acknowledgements that their levels need from other nodes.
 //! 3. Merge into this node's copies and append to the outbox, inside the caller's transaction.
 //!
@@ -9,8 +9,9 @@
 //! the other would form a deadlock that neither server can see.
 //!
 //! If no level needs another node, step 2 moves to after the commit, so that the writes are exactly
-//! as atomic as the rest of the transaction. Otherwise they are not atomic anyway, and a large commit
-//! has the maintenance worker merge this node's copies a write batch at a time, so that no row stays locked for long.
+//! as atomic as the rest of the transaction. Otherwise they are not atomic anyway, so a large
+//! commit has the maintenance worker merge this node's copies batch by batch, and no row stays
+//! locked for long.
 
 pub(super) mod expiry;
 mod local;
@@ -48,8 +49,9 @@ use expiry::Deadline;
 
 const WRITE_BATCH_WRITES: usize = 500;
 
-/// The caller commits the store's transaction next. `exposed` turns true as soon as another node
-/// may have a write: if the transaction then fails to commit, for any reason, it is in doubt.
+/// Runs the three steps, after which the caller commits the store's transaction. `exposed` turns
+/// true as soon as another node may have a write: if the transaction then fails to commit, for any
+/// reason, it is in doubt.
 pub async fn commit(
     host: &impl Host,
     store: &impl Store,
@@ -58,7 +60,8 @@ pub async fn commit(
 ) -> Result<AfterCommit, Error> {
     await_right_to_write(host).await?;
     let watermark = store.pin_watermark();
-    // First, since reading again would take a document's successor for the one that was seen.
+    // This comes before `read_again`, which would mistake a document that was put in the place of
+    // an expired one for the document that the patch saw.
     let deadline = expiry::deadline(host, set).await?;
     if set.has_read_before(watermark.round) {
         read_again(host, set, watermark.round).await?;
@@ -68,8 +71,9 @@ pub async fn commit(
     commit.run(store).await.map_err(|error| if exposed.get() { error.in_doubt() } else { error })
 }
 
-/// A patch brings the document that it saw to replicas that lack it. If that was read in an earlier
-/// round, the document may have been deleted and purged since, and must not come back.
+/// Rereads the patched documents, and fails if one is gone. A patch brings the document that it saw
+/// to replicas that lack it. If that was read in an earlier round of the GC watermark, it may have
+/// been deleted and purged since, and must not come back.
 async fn read_again(
     host: &impl Host,
     set: &mut WriteSet<impl Spill>,
@@ -98,7 +102,7 @@ async fn read_again(
     Ok(())
 }
 
-/// By collection, and by the highest level that was used.
+/// The keys of the wanted patches, grouped by collection and by the highest level that each used.
 fn patched_keys(
     set: &WriteSet<impl Spill>,
     is_wanted: impl Fn(&WriteRecord) -> bool,
@@ -117,16 +121,17 @@ struct Commit<'a, H, S> {
     watermark: Watermark,
     deadline: Option<Deadline>,
     exposed: &'a Cell<bool>,
-    /// Whether a write batch that was sent goes to this node's maintenance worker too.
+    /// Whether each batch that is sent also goes to this node's maintenance worker, ahead of step
+    /// 3.
     maintenance_worker_merges: Cell<bool>,
 }
 
 struct WriteBatch<'a> {
     records: Vec<&'a WriteRecord>,
-    /// One for each record, given once and kept through every retry.
+    /// One stamp for each record, given once and kept through every retry.
     stamps: Vec<Stamp>,
     entry: EntryId,
-    /// This node is among them if its maintenance worker has merged the write batch.
+    /// The nodes that have merged the batch. That includes this node if its maintenance worker has.
     acknowledged: BTreeSet<NodeId>,
 }
 
@@ -157,7 +162,8 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
             if cluster.epoch > store.cluster().epoch {
                 install_here(self.host, &cluster).await?;
             }
-            // A node that was isolated as the commit began may have met its peers since.
+            // Checked again, since a node that was isolated as the commit began may have met its
+            // peers since, and lost its right to write.
             await_right_to_write(self.host).await?;
             let held = store.hold_cluster();
             if held.is_placed_like(&cluster) {
@@ -169,8 +175,9 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
         }
     }
 
-    /// The steps so far may have taken long. If a write that is out got to its replicas only after the
-    /// expiry, a reader may have seen the document gone, so it must not be acknowledged.
+    /// Fails if a document whose expiry this commit extends has expired meanwhile. If the write
+    /// reached its replicas only after the expiry, a reader may have seen the document gone, so the
+    /// write must not be acknowledged.
     fn check_deadline(&self) -> Result<(), Error> {
         self.deadline.map_or(Ok(()), |deadline| deadline.check(self.host))
     }
@@ -219,23 +226,25 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
             if write_batch.stamps.is_empty() {
                 write_batch.stamps = self.stamps(cluster, &write_batch.records).await?;
             } else {
-                // A node's share may have grown since the last try, whose receipts must not count for it.
+                // A retry needs a new outbox entry id. A node's share of the batch may have grown
+                // since the last try, so that try's receipts must not count.
                 write_batch.entry = EntryId(self.host.random());
             }
         }
         self.host.failpoint("commit-stamped").await;
-        // Once a write is out, the rest had better follow.
+        // Once any write may be on another node, stopping would only leave the commit partial.
         if !self.exposed.get() {
             self.check_deadline()?;
         }
         if needs.is_empty() {
             return Ok(false);
         }
-        // The first goes alone, since only then can a failure show that nothing was written.
+        // The first batch goes alone, since only then can a failure show that nothing was written.
         let Some((first, rest)) = write_batches.split_first_mut() else { return Ok(true) };
         let began = self.host.now();
         self.send(cluster, first).await?;
-        // A write batch that waits behind another has that much less of its timeout.
+        // A batch that queues behind another loses that much of its timeout, so batches overlap
+        // only if the first was quick and no write is large.
         let is_large = |record: &WriteRecord| record.bytes as usize > WRITE_BATCH_BYTES;
         if rest.len() > 1
             && self.host.now().saturating_sub(began) < self.host.timeout() / 8
@@ -250,7 +259,7 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
         Ok(true)
     }
 
-    /// So the next write batch is on its way while replicas merge the last.
+    /// Keeps two batches in flight, so that the next is on its way while replicas merge the last.
     async fn send_two_at_a_time(
         &self,
         cluster: &Cluster,
@@ -268,7 +277,8 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
         one.and(other)
     }
 
-    /// Suspicion alone refuses nothing, since a node may be back before gossip says so.
+    /// Pings nodes for each need that depends on a suspected one. Suspicion alone refuses nothing,
+    /// since a node may be back before gossip says so.
     async fn check_reachable(&self, cluster: &Cluster, needs: &[Need]) -> Result<(), Error> {
         let in_question = |need: &&Need| !need.is_met_by(|node| !self.host.suspects(node));
         let needs: Vec<Need> = needs.iter().filter(in_question).cloned().collect();
@@ -278,6 +288,8 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
         Ok(())
     }
 
+    /// Sends one batch. Patches go as their fields, and again as whole documents if a replica turns
+    /// out to lack their base.
     async fn send(&self, cluster: &Cluster, write_batch: &mut WriteBatch<'_>) -> Result<(), Error> {
         for form in [Form::FieldsOnly, Form::WholeDocument] {
             let writes = self.writes(cluster, write_batch, form, |_| true)?;
@@ -301,7 +313,8 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
         Ok(())
     }
 
-    /// What the maintenance worker fails to merge is left to step 3, which can wait for a lock however long.
+    /// Has the maintenance worker merge this node's share of a batch. If that fails, this batch and
+    /// the rest are left to step 3, which can wait for a lock for any length of time.
     async fn hand_to_maintenance_worker(
         &self,
         cluster: &Cluster,
@@ -327,7 +340,8 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
         Ok(own)
     }
 
-    /// Those of the write batch's writes that are wanted, each with what it still needs of other nodes.
+    /// The batch's writes whose needs pass `is_wanted`, each with what it still needs of other
+    /// nodes.
     fn writes(
         &self,
         cluster: &Cluster,
@@ -363,7 +377,8 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
                 let patch = Document::patch(version, edit.names, edit.values);
                 let patch = with_expiry(patch, edit.expires_at)
                     .merge(Document::operation(stamp, edit.operations));
-                // The patch may revive a document that a replica purges before the fields get there.
+                // The patch may revive a document that a replica purges before the fields arrive.
+                // In that case the whole document is sent.
                 let may_be_purged = seen.versions.purgeable_at() <= self.watermark.time;
                 match form {
                     Form::FieldsOnly if !may_be_purged => (patch, seen.versions.base_version()),
@@ -382,10 +397,12 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
     }
 }
 
-/// This node counts as a replica in advance: the write is acknowledged only if its commit succeeds.
+/// The acknowledgements that a write needs from other nodes. This node is counted in advance,
+/// because the client is told of success only if the local commit succeeds.
 fn needs_of_others(cluster: &Cluster, record: &WriteRecord) -> Result<Vec<Need>, Error> {
     let placement = cluster.placement(record.collection)?;
-    // No level needs anything of removed nodes, so the write could end up on no node at all.
+    // No level needs anything of removed nodes, so if only those hold the key, the write could end
+    // up on no node at all. A need that cannot be met refuses it instead.
     let may_be_cancelled = cluster.change.as_ref().is_some_and(|it| it.kind != ChangeKind::Removal);
     if !placement.has_heir(&record.key) || (may_be_cancelled && placement.is_lost(&record.key)) {
         return Ok(vec![Level::One.of(&[])]);

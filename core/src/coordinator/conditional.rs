@@ -1,13 +1,15 @@
 //! Decides a `put_if`: Paxos on one [`Register`] for each document, among that document's replicas.
+//! A commit calls this to stamp the write, and of rivals that expect one version at most one wins.
 //!
-//! An acceptor's state is itself a document, in the collection's hidden collection of votes. A ballot is a
-//! stamp. What was accepted is the base, and a promise is a write to one field, so merging keeps the
-//! highest of each. A vote counts only if the acceptor holds no higher ballot after the merge. That
-//! acceptors also hold proposals they did not vote for does no harm: each was a safe one to make
-//! under its ballot. So votes are repaired, moved to new replicas and purged like any document.
+//! An acceptor's state is itself a document, in a hidden collection of votes. A ballot is a stamp.
+//! The accepted proposal is the document's base, and a promise is a write to one field, so merging
+//! keeps the highest of each. A vote counts only if the acceptor holds no higher ballot after the
+//! merge. Acceptors may also hold proposals that they did not vote for, which is harmless, since
+//! each was safe to make under its ballot. So votes are repaired, moved and purged like any
+//! document.
 //!
-//! Readers never see the register. A winner is written to the collection by its own commit, or else
-//! by the next `put_if`, before that judges its own condition.
+//! Readers never see the register. The winning document is written to the collection by its own
+//! commit, or else by the next `put_if`, before that judges its own condition.
 
 use std::cell::Cell;
 use std::sync::Arc;

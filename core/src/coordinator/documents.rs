@@ -1,4 +1,8 @@
-//! What a statement does with one document, given the transaction's pending change to it.
+//! Reads and patches one document for a statement, given the transaction's pending change to it.
+//!
+//! A transaction sees its own change on top of the committed document. An edit is checked here, so
+//! that the statement fails rather than the commit, and nothing is sent until the commit. The
+//! extension's document functions and the sweeper call this.
 
 pub mod edit;
 mod names;
@@ -28,6 +32,7 @@ use crate::protocol::message::{Reply, Request};
 use crate::query::Content;
 use names::Meaning;
 
+/// One document that a statement works on, with the transaction's pending change to it, if any.
 pub struct DocumentTarget<'a, H> {
     pub host: &'a H,
     pub collection: CollectionId,
@@ -48,13 +53,14 @@ impl<H: Host> DocumentTarget<'_, H> {
         Ok(self.body(committed.as_ref()).map(|body| body.content))
     }
 
-    /// Where [`Self::get`] would ask this node alone and give its copy as it stands, `read` may fetch
-    /// that, and spare the content its way through text. None if it takes `get`.
+    /// A fast path for [`Self::get`]. If this node's copy alone is the answer, calls `read` to
+    /// fetch it, which avoids converting the content to text. `None` means that the caller must use
+    /// `get`.
     pub fn read_own_copy<T>(&self, read: impl FnOnce() -> T) -> Option<T> {
         let cluster = self.host.cluster();
         let placement = cluster.placement(self.collection).ok()?;
         let needs = placement.needs(placement.list_of(&self.key), self.level.max(Level::One));
-        // A node that is fenced or removed is no replica.
+        // A fenced or removed node is not among the replicas, so it needs no check of its own.
         let is_enough = self.pending.is_none()
             && !self.host.clock_is_skewed()
             && self.host.trust().reaches(Trust::FOR_OWN_CLIENTS, &cluster)
@@ -66,11 +72,11 @@ impl<H: Host> DocumentTarget<'_, H> {
         let timer = Timer::start(self.host, StatsKind::Read);
         let copy = read();
         timer.succeed();
-        // If the read stalled, its slot may have been emptied meanwhile.
+        // If the placement changed during the read, the copy may have been dropped from this node.
         self.host.cluster().is_placed_like(&cluster).then_some(copy)
     }
 
-    /// What the transaction sees, and the version that is committed under its own changes.
+    /// The content that the transaction sees, and the committed version underneath its own changes.
     pub async fn get_versioned(self) -> Result<(Option<Json>, Option<String>), Error> {
         let committed = self.read().await?;
         let version = committed.as_ref().map(|seen| seen.document.versions.to_string());
@@ -86,8 +92,8 @@ impl<H: Host> DocumentTarget<'_, H> {
         }
     }
 
-    /// When the document, or one of its fields, was last written. A pending write has no stamp
-    /// yet, and counts as made now. A nested field is written with its top-level one.
+    /// When the document, or one of its fields, was last written. A pending write has no stamp yet,
+    /// and counts as made now. A nested field has the time of its top-level field.
     pub async fn write_time(self, field: Option<&str>) -> Result<Option<Micros>, Error> {
         let committed = self.committed().await?;
         let Some(Body { content, .. }) = self.body(committed.as_ref()) else { return Ok(None) };
@@ -108,10 +114,10 @@ impl<H: Host> DocumentTarget<'_, H> {
         Ok(time.filter(|_| value_at(content.as_str(), &path).is_some()))
     }
 
-    /// When the committed document expires, if it has the version that the caller expects.
+    /// The committed document's expiry. Only meaningful if the document has the `expected` version.
     pub async fn expiry_of_version(mut self, expected: &str) -> Result<Option<Micros>, Error> {
         let mut expiry = None;
-        // A version includes the expiry, so any replica that has it will do.
+        // A version covers the expiry, so any one replica with that version will do.
         for level in [Level::One, Level::Quorum] {
             self.level = level;
             if let Some(Seen { document, .. }) = self.read().await? {
@@ -124,13 +130,13 @@ impl<H: Host> DocumentTarget<'_, H> {
         Ok(expiry)
     }
 
-    /// The transaction's whole change once `edit` is made.
+    /// The transaction's whole change to the document, with `edit` added.
     pub async fn patch(self, edit: Edit) -> Result<(PendingChange, Floor), Error> {
         let committed = self.committed().await?;
         self.patch_over(committed, edit)
     }
 
-    /// The transaction's whole change once `operation` is made.
+    /// The transaction's whole change to the document, with `operation` on `field` added.
     pub async fn operate(
         self,
         field: &str,
@@ -141,7 +147,8 @@ impl<H: Host> DocumentTarget<'_, H> {
         self.edit_over(committed, Edit { operations, ..Edit::default() })
     }
 
-    /// [`Self::patch_over`], for an edit that may have operations.
+    /// Like [`Self::patch_over`], for an edit that may have operations, whose results it checks
+    /// too.
     fn edit_over(
         self,
         committed: Option<Seen>,
@@ -166,7 +173,8 @@ impl<H: Host> DocumentTarget<'_, H> {
         self.patch_over(committed, edit)
     }
 
-    /// [`Self::patch`], for a statement that has just read the committed document at its own level.
+    /// Like [`Self::patch`], for a statement that has just read the committed document at its
+    /// level.
     pub fn patch_over(
         self,
         committed: Option<Seen>,
@@ -194,7 +202,8 @@ impl<H: Host> DocumentTarget<'_, H> {
                         id: self.key.id,
                     });
                 }
-                // This read may be at a weaker level, and miss what an earlier patch has to beat.
+                // Keep what the earlier patch saw too. This read may be at a weaker level, and miss
+                // a version that the earlier patch has to beat.
                 let document = committed.merge(seen.document);
                 (edit, Seen { document, round: seen.round })
             }
@@ -213,7 +222,7 @@ impl<H: Host> DocumentTarget<'_, H> {
         Ok((PendingChange::Patch { edit, seen }, floor))
     }
 
-    /// Each replica's own copy, merging and repairing nothing.
+    /// What each replica holds of the document, without merging or repairing anything.
     pub async fn holdings(&self) -> Result<Vec<Holding>, Error> {
         under_latest_state(self.host, async |cluster| {
             let select = Select::Keys(vec![self.key]);
@@ -273,13 +282,14 @@ impl<H: Host> DocumentTarget<'_, H> {
     }
 }
 
-/// All that an insert needs of the document that has its id. Whole versions can take megabytes.
+/// What an insert needs to know of an existing document with its id. The whole versions are not
+/// kept, since they can take megabytes.
 pub struct Predecessor {
     pub visible_until: Micros,
     pub latest_time: Micros,
 }
 
-/// For those of `keys` that have a committed document, dead or alive.
+/// The predecessor of each of `keys` that has a committed document, even a deleted or expired one.
 pub async fn predecessors(
     host: &impl Host,
     collection: CollectionId,
@@ -296,7 +306,8 @@ pub async fn predecessors(
     Ok(found)
 }
 
-/// Concurrent patches can merge into more than the limit. Such a document may still shrink.
+/// Fails if a patch grows a document past the size limit. Concurrent patches can merge into a
+/// document that is over the limit, and a patch that does not grow it further is allowed.
 pub(crate) fn check_size(patched: &Json, before: &Json) -> Result<(), Error> {
     if patched.bytes() > MAX_DOCUMENT_BYTES.max(before.bytes()) {
         return Err(Error::TooLarge { bytes: patched.bytes(), limit: MAX_DOCUMENT_BYTES });
@@ -304,14 +315,16 @@ pub(crate) fn check_size(patched: &Json, before: &Json) -> Result<(), Error> {
     Ok(())
 }
 
-/// The bytes that the versions can still grow by after this edit. None if it takes them too far.
+/// How many more bytes the versions can take after this edit. `None` if it exceeds their limit.
 fn room_for_fields(edit: &Edit, versions: &Versions) -> Option<usize> {
     let added = edit.written().filter(|name| !versions.fields.contains_key(*name));
     let added_bytes = added.map(|name| Versions::field_bytes(name)).sum();
     MAX_VERSIONS_BYTES.saturating_sub(versions.assignment_bytes()).checked_sub(added_bytes)
 }
 
-/// Operations wait for the GC watermark, which stands still while a node is down.
+/// Refuses new operations on a document with too many unfolded ones. Folding waits for the GC
+/// watermark, which stands still while a node is down, so they could otherwise pile up without
+/// bound.
 fn check_room_for(new: &BTreeMap<String, Operation>, versions: &Versions) -> Result<(), Error> {
     if !new.is_empty() && is_full_of_operations(versions) {
         return Err(Error::TooManyOperations);
@@ -321,7 +334,7 @@ fn check_room_for(new: &BTreeMap<String, Operation>, versions: &Versions) -> Res
 
 fn is_full_of_operations(versions: &Versions) -> bool {
     let listed = versions.operations.values().map(Journal::listed_bytes).sum::<usize>();
-    // Only what is stored counts, so the first always fits, however large its value is.
+    // Only stored operations count, so the first always fits, however large its value is.
     versions.unlisted_increments() >= MAX_INCREMENTS || listed >= MAX_DOCUMENT_BYTES
 }
 

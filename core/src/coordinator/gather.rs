@@ -1,7 +1,9 @@
-//! Asks nodes until enough of them have answered.
+//! Asks nodes until enough of them have answered to meet a set of [`Need`]s.
 //!
-//! Everything about a single node's bad day is handled here: one that fails or is slow is backed
-//! up by the next, one that is busy is asked again, and one that is behind is first sent the state.
+//! Trouble with a single node is handled here: if it fails or is slow the next is asked, if it is
+//! busy it is asked again, and if its state is older it is sent ours first. No peer's answer counts
+//! until this node's disk is vouched for, or a restored backup could complete a quorum. Reads,
+//! commits, `control`, `maintenance` and `admin` all ask through this.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -15,14 +17,14 @@ use crate::ports::trust::Trust;
 use crate::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
 use crate::protocol::outbox::{EntryId, Receipt};
 
-/// After this long a node is still awaited, but no longer relied on.
+/// After this long another node is asked as well, though the slow node's answer still counts.
 pub const SLOW_AFTER: Duration = Duration::from_millis(50);
 const BUSY_PAUSE: Duration = Duration::from_millis(10);
 
 pub struct Gather<'a> {
     pub cluster: &'a Cluster,
     pub needs: &'a [Need],
-    /// Completes "too few nodes answered to".
+    /// Completes the error message "too few nodes answered to …".
     pub purpose: &'a dyn Fn() -> String,
     pub spread: Fanout,
 }
@@ -31,12 +33,14 @@ pub struct Gather<'a> {
 pub enum Fanout {
     /// Ask as few nodes as the needs allow, and one more for each that takes longer than this.
     Fewest(Duration),
-    /// Ask all that are not suspected. Their acknowledgements are receipts for the entry, if any.
+    /// Ask every node that is not suspected, and suspected ones only if needed. Acknowledgements
+    /// count as receipts for the outbox entry, if one is given.
     Everyone(Option<EntryId>),
-    /// As `Fewest`, but wait this long in place of the usual timeout.
+    /// Like `Fewest`, but wait this long in place of the usual timeout.
     Patiently(Duration),
 }
 
+/// Why the needs were not met.
 pub struct Unmet {
     pub error: Error,
     /// Whether any node may have carried the request out.
@@ -57,11 +61,12 @@ enum GatherStep<T> {
     Failed(Failure),
 }
 
+/// The state of the request to one node.
 struct Exchange<T> {
     step: GatherStep<T>,
     slow_at: Instant,
     was_sent_state: bool,
-    /// Its answer was not used, because this node had yet to be vouched for.
+    /// Whether the node answered, but was not counted because this node had yet to be vouched for.
     was_set_aside: bool,
 }
 
@@ -95,7 +100,7 @@ impl<T> Exchange<T> {
             )
     }
 
-    /// When this needs attention even if no message comes.
+    /// When this exchange needs attention even if no message arrives.
     fn next_event(&self, now: Instant) -> Option<Instant> {
         match self.step {
             GatherStep::Resting { until, .. } => Some(until),
@@ -105,7 +110,8 @@ impl<T> Exchange<T> {
 }
 
 impl Gather<'_> {
-    /// `request_for` may be called more than once for a node. `accept` picks out the reply expected.
+    /// Asks until every need is met, and returns the answers by node. `request_for` may be called
+    /// more than once for a node. `accept` extracts the expected reply, and any other is a failure.
     pub async fn run<T>(
         &self,
         host: &impl Host,
@@ -115,7 +121,7 @@ impl Gather<'_> {
         let mut exchanges = BTreeMap::new();
         let result = self.converse(host, &mut exchanges, &mut request_for, &accept).await;
         for exchange in exchanges.values_mut() {
-            // An answer that has come already is worth having: for a write, it spares an outbox entry.
+            // Take any answer that has already arrived: for a write, it saves an outbox entry.
             if let (Ok(()), GatherStep::Asked(ticket)) = (&result, &exchange.step)
                 && let Some((_, Ok(reply))) = host.receive(&[*ticket], Instant::ZERO).await
                 && let Some(answer) = accept(reply)
@@ -163,7 +169,7 @@ impl Gather<'_> {
             let answered = |node| exchanges.get(&node).is_some_and(Exchange::is_answered);
             let unmet = self.needs.iter().find(|need| !need.is_met_by(answered));
             match unmet {
-                // Nodes are told even of a write that needs none of them.
+                // A write that needs no other node must still be sent once before this returns.
                 None if !exchanges.is_empty() => return Ok(()),
                 Some(need) if now >= deadline => return Err(self.shortfall(need, exchanges, true)),
                 _ => {}
@@ -209,8 +215,9 @@ impl Gather<'_> {
         now: Instant,
     ) -> Option<NodeId> {
         let unasked = need.nodes.iter().copied().filter(|node| !exchanges.contains_key(node));
-        // All of this node's sessions then ask the same peer, in larger batches, and other nodes'
-        // sessions ask others. Several needs come in an order that lets one answer count for more.
+        // Ties go to the next id after our own. So all of this node's sessions ask the same peer,
+        // in larger batches, while other nodes ask others. With several needs their own order is
+        // kept, since it lets one answer count towards more of them.
         let turn = |node: NodeId| match self.needs {
             [_] => node.0.wrapping_sub(self.cluster.me.0),
             _ => 0,
@@ -239,7 +246,7 @@ impl Gather<'_> {
         accept: &impl Fn(Reply) -> Option<T>,
     ) -> Result<(), Error> {
         let installing = matches!(exchange.step, GatherStep::Installing(_));
-        // A node that is no member asks only in order to join.
+        // A non-member asks only in order to join, and does not wait to be vouched for.
         let awaits_vouching = host.trust() < Trust::Vouched && self.cluster.check_member().is_ok();
         exchange.step = match outcome {
             Ok(_) if installing => {
@@ -254,7 +261,8 @@ impl Gather<'_> {
                     cause: Failure::NotDone(cause.into()),
                 }
             }
-            // Writes go to the member's address. If this is its clone, they are not on this disk.
+            // This node is not found at its own address, so it may be a clone. Writes go to that
+            // address and would be missing here, so its own read must not count towards a quorum.
             Ok(Reply::Page(_) | Reply::Summary(_))
                 if node == self.cluster.me
                     && host.trust() == Trust::Vouched
@@ -274,7 +282,7 @@ impl Gather<'_> {
                 exchange.step = GatherStep::Failed(Failure::Busy);
                 return Err(Error::Stale(later));
             }
-            // A node that was just admitted is a stranger until it has the state.
+            // A node that was just admitted answers `Stranger` until it is sent the state.
             Err(Failure::Behind | Failure::Stranger) if !installing && !exchange.was_sent_state => {
                 let install = Request::Install(Box::new(self.cluster.state.clone()));
                 GatherStep::Installing(send(
@@ -324,6 +332,7 @@ impl Gather<'_> {
     }
 }
 
+/// An `accept` function for requests whose reply is `Done`.
 pub fn done(reply: Reply) -> Option<()> {
     matches!(reply, Reply::Done).then_some(())
 }
@@ -344,7 +353,7 @@ fn send(
     )
 }
 
-/// Fails unless every member answers. `purpose` completes "too few nodes answered to".
+/// Asks every member, and fails unless all answer. `purpose` is as in [`Gather`].
 pub async fn ask_all<T>(
     host: &impl Host,
     cluster: &Cluster,
@@ -358,7 +367,7 @@ pub async fn ask_all<T>(
     Ok(gather.run(host, |_| request.clone(), accept).await?)
 }
 
-/// As [`ask_all`], of one member.
+/// Like [`ask_all`], for one member.
 pub async fn ask_one<T>(
     host: &impl Host,
     cluster: &Cluster,
@@ -374,7 +383,8 @@ pub async fn ask_one<T>(
     Ok(answers.remove(&node).expect("the need was met"))
 }
 
-/// Asks each node once, and returns whatever comes of it within `patience`.
+/// Asks each node once, with no retry, and returns the outcomes in the order of `nodes`. A node
+/// that does not answer within `patience` has timed out.
 pub async fn ask_each(
     host: &impl Host,
     cluster: &Cluster,
@@ -385,6 +395,7 @@ pub async fn ask_each(
     ask_each_with(host, cluster, nodes, |_| request.clone(), patience).await
 }
 
+/// Like [`ask_each`], with a separate request for each node.
 pub async fn ask_each_with(
     host: &impl Host,
     cluster: &Cluster,

@@ -1,4 +1,8 @@
-//! The asking side: each operation as straight-line code over a [`Host`].
+//! The asking side of reads, scans and commits, as straight-line async code over a [`Host`].
+//!
+//! An operation picks replicas by one cluster state, and starts over if a peer shows it a later
+//! one, since its quorums might otherwise not overlap. The extension's sessions and the layers
+//! above call this one. It may use `replica` and the layers below that.
 
 pub mod commit;
 mod conditional;
@@ -17,8 +21,8 @@ use crate::cluster::error::Error;
 use crate::cluster::state::Cluster;
 use crate::ports::host::Host;
 
-/// Runs `operation` again each time a peer shows a later state, and leaves the latest in `cluster`.
-/// Each repeat needs a higher epoch, so it ends.
+/// Runs `operation`, and again each time a peer shows a later state, which is left in `cluster`.
+/// Each repeat needs a higher epoch, so this cannot spin on one state.
 pub(crate) async fn following<T>(
     cluster: &mut Rc<Cluster>,
     mut operation: impl AsyncFnMut(&Cluster) -> Result<T, Error>,
@@ -31,7 +35,7 @@ pub(crate) async fn following<T>(
     }
 }
 
-/// [`following`], from the installed state, on a member.
+/// Runs [`following`] from the installed state, and fails if this node is not a member.
 pub(crate) async fn under_latest_state<T>(
     host: &impl Host,
     mut operation: impl AsyncFnMut(&Cluster) -> Result<T, Error>,

@@ -1,4 +1,7 @@
-//! What a coordinator needs of its own node: that it may write, and that it has the latest state.
+//! What a coordinator needs of its own node: the right to write, and the latest state installed.
+//!
+//! A node that may be a restored backup or a clone must not count its own disk towards a write or a
+//! vote. Commits, `control`, `maintenance` and dumps call this.
 
 use std::time::Duration;
 
@@ -11,7 +14,8 @@ use crate::protocol::message::Request;
 
 const POLL: Duration = Duration::from_millis(10);
 
-/// A commit counts this node's own disk without asking it.
+/// Waits until this node is trusted to write, and fails after the timeout. A commit counts this
+/// node's own disk without sending it a request, so no replica's check would stop it.
 pub async fn await_right_to_write(host: &impl Host) -> Result<(), Error> {
     let deadline = host.now() + host.timeout();
     while let trust @ (Trust::Unchecked | Trust::CatchingUp | Trust::Vouched) = host.trust()

@@ -1,4 +1,8 @@
-//! Asks replicas for the top N of an order, and for aggregates.
+//! Asks replicas for the top N of an order, and for aggregates, so that fewer rows have to travel.
+//!
+//! One replica's aggregate of a slot is used only if all replicas that answered hold the same
+//! versions there, and the transaction has not written to it. Other slots are left to be read as
+//! rows. The extension's pushdown of `ORDER BY … LIMIT` and of aggregates calls this.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -24,7 +28,7 @@ const FIRST_RUN_SLOTS: usize = 16;
 /// Runs of slots are sized to make one replica look at about this many copies.
 const COPIES_PER_RUN: u64 = 50_000;
 
-/// The values of documents that come early in the order, one for each document, in no order.
+/// The sort values of documents that come early in the order: one for each document, unsorted.
 pub async fn top_n(
     host: &impl Host,
     collection: CollectionId,
@@ -40,22 +44,24 @@ pub async fn top_n(
     .await
 }
 
-/// Goes round the ring in runs of slots. Where the replicas that a level needs hold the same
-/// versions in a slot, one of them can aggregate it for all.
+/// Aggregates a collection by going round the ring in runs of slots. Where the replicas that a
+/// level needs hold the same versions in a slot, one of them can aggregate it for all.
 pub struct Summaries {
     collection: CollectionId,
     level: Level,
     next_slot: usize,
     run_slots: usize,
-    /// Lowered when a replica runs out of time, and raised again little by little.
+    /// The longest run to ask for. It drops when a replica runs out of time, and recovers
+    /// gradually.
     most_run_slots: usize,
-    /// How many slots to read as rows when even one is too slow. It doubles while that goes on.
+    /// How many slots to read as rows when even one slot is too slow to aggregate. The number
+    /// doubles each time that happens in a row.
     slots_to_give_up: usize,
 }
 
 pub struct SummaryRun {
     pub partials: Vec<Partial>,
-    /// What the partials leave out, and must be read as rows: in ascending order.
+    /// The spans that the partials leave out, in ascending order. They must be read as rows.
     pub disputed: Vec<Span>,
 }
 
@@ -71,7 +77,8 @@ impl Summaries {
         }
     }
 
-    /// `has_own_writes` says where the transaction sees something other than the replicas do.
+    /// Aggregates the next run of slots, or returns `None` at the end. `has_own_writes` says
+    /// whether the transaction has pending writes in a span, which the replicas cannot see.
     pub async fn next(
         &mut self,
         host: &impl Host,
@@ -93,7 +100,7 @@ impl Summaries {
                 .await?;
             let placement = cluster.placement(self.collection)?;
 
-            // The source of each slot on which all who answered agree.
+            // Pairs a slot with the replica that aggregated it, if all that answered agree on it.
             let settled = |slot: usize| {
                 let list = placement.list_of_slot()[slot];
                 let digest =
@@ -139,7 +146,8 @@ impl Summaries {
         Ok(Some(run))
     }
 
-    /// After a run of `tried` slots took too long. Fewer are asked for next, if there can be fewer.
+    /// Shortens the next run after one of `tried` slots took too long. If that was a single slot,
+    /// gives up on aggregating it, and returns it to be read as rows.
     fn back_off(&mut self, tried: usize) -> SummaryRun {
         self.run_slots = tried.div_ceil(4);
         self.most_run_slots = self.run_slots;
@@ -162,7 +170,7 @@ struct Asking<'a> {
     level: Level,
 }
 
-/// For each list of replicas, the one that was asked for more than a digest.
+/// For each list of replicas, the replica that was asked for more than a digest.
 type SummarySources = BTreeMap<usize, Option<NodeId>>;
 
 impl Asking<'_> {

@@ -1,4 +1,4 @@
-//! Reads at a consistency level, with read repair.
+//! Reads at a consistency level, with read repair, for `documents`, `scan` and commits.
 //!
 //! A first round takes each document's content from one replica and only versions from the others.
 //! Where they differ, a second round fetches the content of each, merges, and writes the result
@@ -23,17 +23,17 @@ use crate::protocol::copies::{Copy, Depth, Read, Select, Write};
 use crate::protocol::message::{Reply, Request};
 use crate::query::Content;
 
-/// A page is much more work than a point read, so it is given longer before a backup is asked.
+/// A page is much more work than a point read, so a replica gets longer before another is asked.
 pub(crate) const SLOW_PAGE_AFTER: Duration = Duration::from_millis(500);
 
-/// How many chunks of archived increments each try at settling a dispute asks for. The last few tries
-/// are for a copy that changed while it was read.
+/// How many chunks of archived increments each try at settling a dispute asks for. The last few
+/// tries are for a copy that changed while it was read.
 const CHUNKS_TRIED: [u64; 6] = [2, 16, 256, u64::MAX, u64::MAX, u64::MAX];
 
-/// In increments: more than a replica lacks just because they are on their way.
+/// A replica that lacks more increments than this is lagging, not just waiting for some in flight.
 const FAR_BEHIND: u64 = 500;
 
-/// Who is asked for content.
+/// Which replicas are asked for content, as well as for versions.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Sources {
     Nobody,
@@ -46,7 +46,7 @@ pub enum Sources {
 struct ReplicaAnswers {
     answered: Vec<NodeId>,
     copies: BTreeMap<Key, BTreeMap<NodeId, Copy>>,
-    /// Where a full page cut the run short, the last key that it covers.
+    /// The last key covered, if a full page cut the run short.
     cut_at: Option<Key>,
 }
 
@@ -55,9 +55,10 @@ type Reconciled = (BTreeMap<Key, Document>, Vec<Repair>);
 
 /// The result of reading a run of keys.
 pub struct KeyRun {
-    /// Those on which the replicas agreed, visible or not. With no sources, their content is empty.
+    /// The documents on which the replicas agreed, visible or not. With [`Sources::Nobody`] their
+    /// content is empty.
     pub agreed: BTreeMap<Key, Document>,
-    /// In ascending order.
+    /// The keys that need the second round, in ascending order.
     pub disputed: Vec<Key>,
     pub cut_at: Option<Key>,
 }
@@ -67,7 +68,8 @@ pub struct Reader<'a, H> {
     pub cluster: &'a Cluster,
     pub collection: CollectionId,
     pub level: Level,
-    /// Replicas that count as having answered, for a repair among the others.
+    /// Replicas that count as having answered without being asked, so that the others can be
+    /// repaired while these are down.
     pub absent: &'a [NodeId],
     pub depth: Depth,
     /// A replica that is not asked, so that the others must meet the level.
@@ -79,7 +81,7 @@ impl<'a, H: Host> Reader<'a, H> {
         Reader { host, cluster, collection, level, absent: &[], depth: Depth::NONE, bypassed: None }
     }
 
-    /// The document, dead or alive.
+    /// Reads one document, even if it is deleted or expired.
     pub async fn one(&self, key: Key) -> Result<Option<Document>, Error> {
         let mut run = self.run(Select::Keys(vec![key]), Sources::Nearest).await?;
         if !run.disputed.is_empty() {
@@ -90,7 +92,8 @@ impl<'a, H: Host> Reader<'a, H> {
         Ok(run.agreed.remove(&key))
     }
 
-    /// The time of the latest write to each of `keys` that has one. `keys` ascend.
+    /// The time of the latest write to each of `keys` that has one. `keys` must be in ascending
+    /// order.
     pub async fn latest_times(&self, mut keys: Vec<Key>) -> Result<BTreeMap<Key, Micros>, Error> {
         let mut times = BTreeMap::new();
         while !keys.is_empty() {
@@ -102,7 +105,7 @@ impl<'a, H: Host> Reader<'a, H> {
         Ok(times)
     }
 
-    /// The first round.
+    /// The first round: reads one page, and sorts its keys into agreed and disputed.
     pub async fn run(&self, select: Select, sources: Sources) -> Result<KeyRun, Error> {
         let placement = self.cluster.placement(self.collection)?;
         let ReplicaAnswers { answered, copies, cut_at } = self.survey(&select, sources).await?;
@@ -128,8 +131,8 @@ impl<'a, H: Host> Reader<'a, H> {
         Ok(run)
     }
 
-    /// The second round, for as many of the first `keys` as fit a page. It takes those out of
-    /// `keys`, and returns their documents, and how many of those it had to repair.
+    /// The second round, for as many of the first `keys` as fit a page. Removes those from `keys`,
+    /// and returns their documents and how many of them needed repair.
     pub async fn settle(
         &self,
         keys: &mut Vec<Key>,
@@ -153,7 +156,7 @@ impl<'a, H: Host> Reader<'a, H> {
                 |(write, _): &Repair| write.document.versions.unlisted_increments() > 0;
             let may_retry = reader.bypassed.is_some() || repairs.iter().any(is_partial);
             match replicate(self.host, self.cluster, &repairs, None, &|| self.purpose()).await {
-                // Another replica can stand in only once it has said what it holds.
+                // Read again: another replica can take the repair only once we know what it holds.
                 Err(Unmet { error: Error::Unavailable(_), .. }) if may_retry && tries.len() > 0 => {
                     continue;
                 }
@@ -168,8 +171,9 @@ impl<'a, H: Host> Reader<'a, H> {
         Err(Error::HotDocument)
     }
 
-    /// A replica that lacks many increments, if the others can meet the level. Its hints bring those
-    /// a write batch at a time, where every reader of a hot counter would move them all at once.
+    /// A replica that lacks many increments, if the others can meet the level without it. Its hints
+    /// will bring it those batch by batch, whereas read repair would have every reader of a hot
+    /// counter send them all at once.
     fn dispensable_laggard(&self, survey: &ReplicaAnswers) -> Result<Option<NodeId>, Error> {
         let placement = self.cluster.placement(self.collection)?;
         let laggard_of = |(key, copies): (&Key, &BTreeMap<NodeId, Copy>)| {
@@ -187,8 +191,8 @@ impl<'a, H: Host> Reader<'a, H> {
         Ok(survey.copies.iter().find_map(laggard_of))
     }
 
-    /// Each document, and what must be written for enough replicas to have it. None if that takes
-    /// increments which the copies do not list.
+    /// Merges each document's copies, and works out the writes that bring it to enough replicas.
+    /// `None` if that needs archived increments which the copies do not list.
     fn reconcile(&self, survey: ReplicaAnswers) -> Result<Option<Reconciled>, Error> {
         let placement = self.cluster.placement(self.collection)?;
         let (mut settled, mut repairs) = (BTreeMap::new(), Vec::new());
@@ -206,7 +210,8 @@ impl<'a, H: Host> Reader<'a, H> {
             let needs = self.needs(&placement, placement.list_of(&key));
             let mut needs: Vec<Need> = needs.map(|need| need.crediting(has_it)).collect();
             if document.versions.unlisted_increments() > 0 {
-                // What is listed repairs only a replica that is known to have the rest.
+                // A repair carries only the listed increments, so it helps only a replica that is
+                // known to have the rest.
                 let listed = document.clone().listed_only();
                 let is_repaired = |copy: &Document| {
                     copy.clone().merge(listed.clone()).versions.shortened() == whole
@@ -226,7 +231,8 @@ impl<'a, H: Host> Reader<'a, H> {
         Ok(Some((settled, repairs)))
     }
 
-    /// Surveys as many of the first `keys` as fit a page, and takes those out of `keys`.
+    /// Asks replicas about as many of the first `keys` as fit a page, and removes those from
+    /// `keys`.
     async fn survey_first(
         &self,
         keys: &mut Vec<Key>,
@@ -297,6 +303,7 @@ impl<'a, H: Host> Reader<'a, H> {
     }
 }
 
+/// Merges two copies. `None` if the merge could miss increments that they do not list.
 fn merged_exactly(one: Document, other: Document) -> Option<Document> {
     one.versions.inexact_field(&other.versions).is_none().then(|| one.merge(other))
 }
@@ -305,7 +312,8 @@ fn holds(copies: &BTreeMap<NodeId, Copy>, node: NodeId, versions: &Versions) -> 
     copies.get(&node).is_some_and(|copy| copy.versions == *versions)
 }
 
-/// Makes `node` the source of content for each of its lists that has none yet.
+/// Makes `node` the source of content for each of its replica lists that has no source yet, and
+/// returns the content to ask it for.
 pub(super) fn claim(
     node: NodeId,
     source_of_list: &mut BTreeMap<usize, Option<NodeId>>,

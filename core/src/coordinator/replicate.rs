@@ -1,4 +1,7 @@
-//! Sends writes to replicas, for commits and for read repair alike.
+//! Sends writes to their replicas, for commits, read repair and maintenance alike.
+//!
+//! Success means that every write's needs are met. Nothing here adds to the outbox, so reaching the
+//! remaining replicas is left to the caller or to repair.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,7 +18,8 @@ use crate::protocol::copies::Write;
 use crate::protocol::message::{Reply, Request};
 use crate::protocol::outbox::EntryId;
 
-/// Writes move in write batches, so that memory and each wait are bounded however many there are.
+/// The rough size of a write batch, which bounds memory and each wait however many writes there
+/// are.
 pub const WRITE_BATCH_BYTES: usize = 1 << 20;
 
 /// Sends each node its share of `writes`, and waits until every need is met. Returns the nodes
@@ -38,14 +42,16 @@ pub async fn replicate(
     gather.run(host, |node| Request::Merge(share(writes, node)), had_bases).await
 }
 
+/// The writes whose needs name `node`.
 pub fn share(writes: &[(Write, Vec<Need>)], node: NodeId) -> Vec<Write> {
     let for_node =
         writes.iter().filter(|(_, needs)| needs.iter().any(|need| need.nodes.contains(&node)));
     for_node.map(|(write, _)| write.clone()).collect()
 }
 
-/// Sends whole documents that were read, or made, in `round`. They are in no outbox: the caller
-/// tries again after a failure, and a repair brings them to the replicas that `level` leaves out.
+/// Sends whole documents that were read, or made, in this `round` of the GC watermark. They go in
+/// no outbox: the caller retries after a failure, and repair brings them to the replicas that
+/// `level` leaves out.
 pub(crate) async fn write_all(
     host: &impl Host,
     collection: CollectionId,
@@ -71,7 +77,7 @@ pub(crate) async fn write_all(
     Ok(())
 }
 
-/// Runs of `items` of about a megabyte.
+/// Splits `items` into batches of about [`WRITE_BATCH_BYTES`].
 pub(crate) fn write_batches<T>(items: &[T], bytes_of: impl Fn(&T) -> usize) -> Vec<&[T]> {
     let mut bytes = 0;
     let is_last = |item: &T| {

@@ -1,7 +1,8 @@
 //! Reads spans of a collection in key order, a page at a time.
 //!
-//! Each page is a read of its own from the last key on, so a scan holds nothing open on any node,
-//! and moves to other replicas when one fails half-way.
+//! Each page is a separate read from the last key on, so a scan holds nothing open on any node, and
+//! moves to other replicas when one fails half-way. No key is returned while an earlier one is
+//! still disputed. Statements use [`Scan`], and commits, maintenance and dumps use [`Cursor`].
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -21,31 +22,31 @@ use crate::ports::stats::{self, StatsKind, Timer};
 use crate::protocol::copies::{Depth, ScanFilter, Select};
 
 pub const PAGE_ROWS: u32 = 1000;
-/// An index has its matches in no useful order, so each page goes through them all. With more than
-/// this many pages, testing every row once is the cheaper way.
+/// An index does not give its matches in key order, so each page goes through all of them. After
+/// this many pages the scan stops using the index, since testing every row once is then cheaper.
 const MOST_PAGES_BY_INDEX: u32 = 24;
 
 const FETCHED_AHEAD_BYTES: usize = 1 << 20;
 
-/// The committed, visible documents of a collection. Passing over them repairs them.
+/// Iterates over a collection's committed, visible documents, with read repair.
 pub struct Cursor {
     collection: CollectionId,
     level: Level,
     sources: Sources,
     kind: StatsKind,
     pub page_rows: u32,
-    /// Documents that fail it may be passed over.
+    /// Documents that fail this filter may be left out, but need not be.
     pub scan_filter: Option<ScanFilter>,
-    /// Whether deleted and expired documents come too.
+    /// Whether deleted and expired documents are returned too.
     pub includes_dead: bool,
     pub absent: Vec<NodeId>,
     pub depth: Depth,
-    /// How many documents it has repaired.
+    /// How many documents the cursor has repaired.
     pub repaired: u64,
-    /// Of the GC watermark, when the current page was read.
+    /// The round of the GC watermark in which the current page was read.
     pub round: u64,
     pages_read: u32,
-    /// Whether this node's clock has decided of any document that it is there, or is gone.
+    /// Whether any document's visibility has depended on this node's clock.
     has_used_clock: bool,
     ready: BTreeMap<Key, Document>,
     disputed: Vec<Key>,
@@ -75,7 +76,8 @@ impl Cursor {
         }
     }
 
-    /// For these documents, dead or alive. `keys` ascend.
+    /// A cursor over these documents, even if deleted or expired. `keys` must be in ascending
+    /// order.
     pub fn of_keys(
         collection: CollectionId,
         level: Level,
@@ -86,7 +88,7 @@ impl Cursor {
         Cursor { includes_dead: true, ..Cursor::new(collection, level, sources, spans) }
     }
 
-    /// One step of network work: a page of disputes, or else the next page. False at the end.
+    /// Settles a page of disputed keys, or else reads the next page. Returns false at the end.
     pub async fn advance(&mut self, host: &impl Host) -> Result<bool, Error> {
         if self.disputed.is_empty() && self.unread.is_empty() {
             return Ok(false);
@@ -138,7 +140,8 @@ impl Cursor {
         Ok(self.peek(host).await?.and_then(|key| self.ready.remove_entry(&key)))
     }
 
-    /// All that can be had without asking again, which is at most about a page. None at the end.
+    /// The next documents, at most about a page: all that are ready once the first is. `None` at
+    /// the end.
     pub async fn next_batch(
         &mut self,
         host: &impl Host,
@@ -149,7 +152,7 @@ impl Cursor {
         }))
     }
 
-    /// For a few documents, or small ones.
+    /// Reads all the documents into memory, so use it only for a few, or for small ones.
     pub async fn collect(mut self, host: &impl Host) -> Result<BTreeMap<Key, Document>, Error> {
         let mut all = BTreeMap::new();
         while let Some(batch) = self.next_batch(host).await? {
@@ -172,26 +175,26 @@ impl Cursor {
     }
 }
 
-/// Whether it is visible until some time, which a node whose clock is wrong would misjudge.
+/// Whether the document has an expiry, which a node whose clock is wrong would misjudge.
 pub(super) fn depends_on_clock(document: &Document) -> bool {
     (1..NEVER).contains(&document.versions.visible_until())
 }
 
-/// A [`Cursor`] under the writes that the scanning transaction had made when the scan began.
-/// Leaving out later ones keeps a statement from reading its own output.
+/// A [`Cursor`] overlaid with the writes that the transaction had made when the scan began. Leaving
+/// out later writes keeps a statement from reading its own output.
 pub struct Scan {
     pub committed: Cursor,
     began: LogPosition,
-    /// Where pending changes have yet to be looked for.
+    /// The spans that have yet to be searched for pending changes.
     unsearched: Spans,
     next_pending: Option<Key>,
-    /// What is committed under the next few of our patches that the scan filter may have left out.
+    /// The committed documents under our next few patches, which the scan filter may have left out.
     fetched_ahead: BTreeMap<Key, Option<Seen>>,
 }
 
 pub struct ScanRow {
     pub key: Key,
-    /// As the scanning transaction sees it.
+    /// The content as the scanning transaction sees it.
     pub content: Json,
     pub expires_at: Option<Micros>,
     pub committed: Option<Seen>,
@@ -252,7 +255,7 @@ impl Scan {
         }
     }
 
-    /// Whether our own change may make a document match that the replicas filtered out.
+    /// Whether our own change could make a document match although the replicas filtered it out.
     fn may_change_match(&self, change: &PendingChange) -> bool {
         let (Some(scan_filter), PendingChange::Patch { edit, .. }) =
             (&self.committed.scan_filter, change)
@@ -262,7 +265,8 @@ impl Scan {
         scan_filter.filter.field().is_none_or(|field| edit.writes(&field))
     }
 
-    /// Reads ahead, since an `UPDATE` may have left thousands of such patches.
+    /// Fetches the committed document under our patch of `key`. It also fetches those under the
+    /// next patches, since an `UPDATE` may have left thousands.
     async fn under_patch(
         &mut self,
         host: &impl Host,
@@ -294,7 +298,7 @@ impl Scan {
     }
 }
 
-/// The first key in `spans` with a pending change. They are moved past it.
+/// The first key in `spans` with a pending change. `spans` is advanced past that key.
 fn next_pending(
     own: &RefCell<WriteSet<impl Spill>>,
     collection: CollectionId,

@@ -1,12 +1,13 @@
-//! A transaction's document writes, held back until it commits.
+//! A transaction's document writes, which its statements record and `commit` sends.
 //!
 //! The set is a log. Each record holds a document's whole pending change, earlier statements
-//! included, and points at the record that it replaces. So a savepoint is a length, and a scan
-//! can go on seeing the set as it was when the scan began. Contents go to a [`Spill`], and only
-//! the index stays in memory.
+//! included, and points at the record that it replaces. So a savepoint is a length, and a scan can
+//! go on seeing the set as it was when the scan began. Contents go to a [`Spill`], and only the
+//! index stays in memory.
 //!
 //! A large change that is edited again and again would be copied each time. So it gets a
-//! [`Skeleton`], and the records that follow hold only their own edits, until those add up to its size.
+//! [`Skeleton`], and the records that follow hold only their own edits, until those add up to the
+//! size of the change.
 
 mod change;
 pub mod skeleton;
@@ -23,12 +24,13 @@ use crate::document::key::{Key, Span};
 use crate::document::version::{Micros, NEVER};
 use skeleton::Skeleton;
 
-/// A smaller change is cheap enough to copy.
+/// A smaller change than this gets no skeleton, since it is cheap enough to copy.
 const LEAST_BYTES_FOR_SKELETON: u32 = 2 << 10;
-/// Of the changes that have skeletons, together. Those take a few times as much memory.
+/// The total size of changes with skeletons past which all skeletons are dropped. A skeleton takes
+/// a few times as much memory as its change.
 const MOST_BYTES_WITH_SKELETONS: usize = 16 << 20;
 
-/// Append-only room for bytes.
+/// Append-only storage for the records' contents.
 pub trait Spill {
     /// Returns where the bytes begin.
     fn append(&mut self, bytes: &[u8]) -> u64;
@@ -46,22 +48,24 @@ impl Spill for Vec<u8> {
     }
 }
 
-/// The time that a write's stamp must exceed. It is unknown until replicas have been asked.
+/// The time that a write's stamp must exceed. `None` until replicas have been asked.
 pub type Floor = Option<Micros>;
 
-/// For a generated id, which nobody can have written before.
+/// The floor for a generated id, which nobody can have written before.
 pub const FRESH: Floor = Some(0);
 
-/// What `put_if` asks of the committed document. It binds whatever the transaction leaves there.
+/// What `put_if` requires of the committed document. The condition applies to whatever the
+/// transaction finally writes to that document.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Condition {
     pub collection: CollectionId,
     pub key: Key,
-    /// As [`crate::document::merge::Versions`] prints. None for a document that is absent.
+    /// The expected [`crate::document::merge::Versions`] as text. `None` if the document must be
+    /// absent.
     pub expected: Option<String>,
 }
 
-/// A length of the log.
+/// A position in the log: its length at a savepoint, or at the start of a scan.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct LogPosition(u32);
 
@@ -71,12 +75,12 @@ pub struct WriteRecord {
     pub key: Key,
     pub levels: Levels,
     pub floor: Floor,
-    /// Of the whole change.
+    /// The encoded size of the whole change, amendments included.
     pub bytes: u32,
     pub is_patch: bool,
-    /// From this time on, the commit must look at the document's expiry.
+    /// From this time on, the commit must check the document's expiry.
     pub in_question_at: Micros,
-    /// It holds an edit of the change that it replaces, and not a change.
+    /// Whether the record holds only an edit of the record that it replaces, not a whole change.
     is_amendment: bool,
     offset: u64,
     length: u32,
@@ -89,13 +93,13 @@ pub struct WriteSet<S> {
     latest: BTreeMap<(CollectionId, Key), u32>,
     spill: S,
     oldest_round: Option<u64>,
-    /// With the position of the record that brought it.
+    /// The `put_if` condition, and the position of the record that brought it.
     condition: Option<(Condition, u32)>,
-    /// What the condition also asks of the expiry, and the position of the record that keeps it.
+    /// The expiry that the condition also requires, and the position of the record that keeps it.
     kept_expiry: Option<(Option<Micros>, u32)>,
-    /// Each is of its document's last record.
+    /// Each skeleton describes its document as of that document's last record.
     skeletons: BTreeMap<(CollectionId, Key), Skeleton>,
-    /// Since they were last all dropped.
+    /// The size of the changes that were given skeletons since all skeletons were last dropped.
     bytes_with_skeletons: usize,
 }
 
@@ -110,7 +114,7 @@ impl<S: Spill> WriteSet<S> {
         )
     }
 
-    /// `change` takes the place of the document's pending one.
+    /// Records `change` in place of the document's pending change.
     pub fn record(
         &mut self,
         collection: CollectionId,
@@ -152,7 +156,7 @@ impl<S: Spill> WriteSet<S> {
         }
     }
 
-    /// For an edit that the document's skeleton admits.
+    /// Records an edit by itself. The document's skeleton must have admitted it.
     pub fn amend(&mut self, collection: CollectionId, key: Key, edit: &Edit, level: Level) {
         let encoded = codec::encode(edit);
         let (offset, length) = (self.spill.append(&encoded), encoded.len() as u32);
@@ -160,7 +164,8 @@ impl<S: Spill> WriteSet<S> {
         let replaces = self.latest.insert((collection, key), position);
         let earlier = &self.log[replaces.expect("it has a skeleton") as usize];
         let (levels, bytes) = (earlier.levels.with(level), earlier.bytes + length);
-        // A patch has just read, at this level too, the versions that its floor is of.
+        // A patch keeps its floor, since the statement has just read the same versions at this
+        // level too. A put has read nothing at this level, so its floor becomes unknown.
         let floor = earlier.floor.filter(|_| earlier.is_patch);
         let is_amendment = true;
         self.log.push(WriteRecord {
@@ -183,16 +188,17 @@ impl<S: Spill> WriteSet<S> {
         self.skeletons.get(&(collection, key))
     }
 
-    /// Most documents are written once or twice, and would only pay for it.
+    /// Whether the document's change is large and has been rewritten already. Most documents are
+    /// written once or twice, and a skeleton would only slow those down.
     pub fn is_worth_a_skeleton(&self, collection: CollectionId, key: Key) -> bool {
         self.last_record(collection, key)
             .is_some_and(|last| last.replaces.is_some() && last.bytes >= LEAST_BYTES_FOR_SKELETON)
     }
 
-    /// For the document of the record that was just made.
+    /// Keeps a skeleton for the document of the record that was just made.
     pub fn keep_skeleton(&mut self, collection: CollectionId, key: Key, mut skeleton: Skeleton) {
         let bytes = self.last_record(collection, key).expect("it was just made").bytes as usize;
-        // Reading the amendments then takes no longer than reading the change.
+        // With this cap, reading the amendments takes no longer than reading the change.
         skeleton.room = skeleton.room.min(bytes);
         if self.bytes_with_skeletons > MOST_BYTES_WITH_SKELETONS {
             (self.skeletons, self.bytes_with_skeletons) = Default::default();
@@ -205,7 +211,8 @@ impl<S: Spill> WriteSet<S> {
         self.latest.get(&(collection, key)).map(|&at| &self.log[at as usize])
     }
 
-    /// Spares the commit a read of this document's versions, unless another level needs one.
+    /// Notes a floor that was read at `level`, which saves the commit a read of the document's
+    /// versions. Ignored if the document was written at another level too.
     pub fn learn_floor(&mut self, collection: CollectionId, key: Key, level: Level, floor: Micros) {
         let record = self.latest.get(&(collection, key)).map(|&at| &mut self.log[at as usize]);
         if let Some(record) = record.filter(|record| record.levels.each().eq([level])) {
@@ -213,7 +220,7 @@ impl<S: Spill> WriteSet<S> {
         }
     }
 
-    /// For the document of the record that was just made.
+    /// Attaches a `put_if` condition to the record that was just made, and adds the level `quorum`.
     pub fn require(&mut self, condition: Condition) {
         let position = self.latest[&(condition.collection, condition.key)];
         let levels = &mut self.log[position as usize].levels;
@@ -225,7 +232,8 @@ impl<S: Spill> WriteSet<S> {
         self.condition.as_ref().map(|(condition, _)| condition)
     }
 
-    /// The record that was just made carries this expiry over, so the condition holds only with it.
+    /// Notes that the record just made carries this expiry over, so the condition holds only if the
+    /// committed document still has that expiry.
     pub fn keep_expiry(&mut self, at: Option<Micros>) {
         let LogPosition(next) = self.mark();
         self.kept_expiry.get_or_insert((at, next - 1));
@@ -240,7 +248,8 @@ impl<S: Spill> WriteSet<S> {
         self.oldest_round.is_some_and(|oldest| oldest < round)
     }
 
-    /// Cannot fail, as it runs while a transaction aborts.
+    /// Discards the records since `mark`. This must not fail, as it runs while a transaction
+    /// aborts.
     pub fn roll_back_to(&mut self, mark: LogPosition) {
         let kept = self.log.len().min(mark.0 as usize);
         self.condition.take_if(|(_, position)| *position >= mark.0);
@@ -284,6 +293,7 @@ impl<S: Spill> WriteSet<S> {
         self.latest.values().map(|&at| &self.log[at as usize])
     }
 
+    /// The whole change as of `record`, with its amendments applied.
     pub fn change(&self, record: &WriteRecord) -> PendingChange {
         let (mut whole, mut amendments) = (record, Vec::new());
         while let Some(earlier) = whole.replaces.filter(|_| whole.is_amendment) {
@@ -309,7 +319,8 @@ impl<S: Spill> WriteSet<S> {
         codec::decode(&bytes).expect("the spill returns what was appended")
     }
 
-    /// Gives each collection's writes to another, or drops them. Only a commit may follow.
+    /// Moves each collection's writes to the id that `new_id` gives, or drops them if it gives
+    /// none. Earlier records keep their old ids, so only a commit may follow.
     pub fn readdress(&mut self, new_id: impl Fn(CollectionId) -> Option<CollectionId>) {
         self.skeletons.clear();
         for ((old, key), at) in std::mem::take(&mut self.latest) {

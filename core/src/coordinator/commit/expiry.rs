@@ -1,7 +1,8 @@
 //! Keeps a patch from outliving the document that it saw.
 //!
 //! An expired document counts as deleted. But its expiry merges like any field, so a patch that
-//! writes a later one would bring it back, and any patch would land on a document put in its place.
+//! writes a later expiry would bring it back, and any patch would land on a new document put in its
+//! place. `commit` and `documents` call this to refuse both.
 
 use std::collections::BTreeMap;
 
@@ -17,7 +18,7 @@ use crate::document::merge::{Base, Versions};
 use crate::document::version::{Micros, NEVER};
 use crate::ports::host::Host;
 
-/// When a document expires whose life the transaction prolongs.
+/// The time at which a document expires unless the transaction's later expiry reaches it first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Deadline {
     at: Micros,
@@ -26,6 +27,7 @@ pub struct Deadline {
 }
 
 impl Deadline {
+    /// Fails if the deadline has passed.
     pub fn check(self, host: &impl Host) -> Result<(), Error> {
         if host.wall_clock() < self.at {
             return Ok(());
@@ -41,7 +43,9 @@ pub fn succeeds_expired(base: Option<Base>, seen: &Versions) -> bool {
         if Some(put) > seen.base_version() && put.user.time >= seen.expires_at().unwrap_or(NEVER))
 }
 
-/// The earliest, which is yet to come. Expiries are read anew, since others may have moved them.
+/// The earliest deadline among the patched documents. Fails if that has passed, or if one of them
+/// has expired and been replaced. Expiries are read again, since other transactions may have
+/// changed them.
 pub async fn deadline(
     host: &impl Host,
     set: &WriteSet<impl Spill>,

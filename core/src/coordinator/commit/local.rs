@@ -1,6 +1,7 @@
 //! Step 3 of a commit: merges this node's copies, and puts what other replicas lack in the outbox.
 //!
-//! Both happen in the caller's transaction, so a write is never kept here without being owed to the others.
+//! Both happen in the caller's transaction, so a write is never kept here without being owed to the
+//! others. Only `commit` calls this.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,7 +18,7 @@ use crate::protocol::message::{Envelope, Request};
 use crate::protocol::outbox::{OutboxEntry, Receipt};
 use crate::replica;
 
-/// What is sent after the commit waits in memory. Beyond this much, the outbox delivers it.
+/// The most that waits in memory to be sent after the commit. The outbox delivers the rest.
 const AFTER_COMMIT_BYTES: usize = 16 << 20;
 
 /// Requests to send once the transaction has committed. The outbox covers any that are lost.
@@ -40,7 +41,7 @@ impl AfterCommit {
 }
 
 impl<H: Host, S: Spill> Commit<'_, H, S> {
-    /// Step 3.
+    /// Step 3. `sent` says whether step 2 has run. If not, its requests are returned for later.
     pub(super) fn write_here(
         &self,
         store: &impl Store,

@@ -1,6 +1,8 @@
 //! Step 1 of a commit: gives each write a stamp above the versions that it replaces.
 //!
-//! It writes nothing, unless it decides a `put_if`.
+//! A stamp is also above the GC watermark, or the write could lose to a tombstone that only some
+//! replicas have purged. Nothing is written here, except to decide a `put_if`. Only `commit` calls
+//! this.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,7 +18,8 @@ use crate::document::version::{Micros, Stamp};
 use crate::ports::host::Host;
 
 impl<H: Host, S: Spill> Commit<'_, H, S> {
-    /// Stamping above what a write's own level can read makes later writes win without trusting clocks.
+    /// One stamp for each record, above every version that a read at the write's own level finds.
+    /// That makes later writes win without trusting clocks.
     pub(super) async fn stamps(
         &self,
         cluster: &Cluster,

@@ -1,4 +1,8 @@
 //! Adds a statement's edit of one document to the write set.
+//!
+//! An edit that the document's [`Skeleton`] admits is logged by itself. Any other is checked
+//! against the whole document, whose change is then recorded again. Both ways must give the same
+//! result. The extension's `UPDATE` and its functions that patch a document call this.
 
 use std::cell::RefCell;
 
@@ -21,7 +25,7 @@ pub struct Editor<'a, H, S> {
 }
 
 impl<'a, H: Host, S: Spill> Editor<'a, H, S> {
-    /// For an edit whose names are the arguments of a call, and so may be paths.
+    /// Adds an edit whose field names are arguments of a SQL function, and so may be dotted paths.
     pub async fn call(&self, edit: Edit) -> Result<(), Error> {
         let committed = self.committed().await?;
         let is_plain = |skeleton: &Skeleton| names::are_plain(&edit, |name| skeleton.has(name));
@@ -37,7 +41,7 @@ impl<'a, H: Host, S: Spill> Editor<'a, H, S> {
         self.replace(target, committed, edit)
     }
 
-    /// For an edit of top-level fields. `committed` is as [`Self::committed`] gives it.
+    /// Adds an edit of top-level fields. `committed` is what [`Self::committed`] returns.
     pub fn update(&self, committed: Option<Seen>, edit: Edit) -> Result<(), Error> {
         let committed = committed.filter(|_| self.shows_committed());
         if self.amend(committed.as_ref(), &edit, |_| true) {
@@ -65,7 +69,8 @@ impl<'a, H: Host, S: Spill> Editor<'a, H, S> {
         DocumentTarget { host, collection: *collection, key: *key, level: *level, pending }
     }
 
-    /// False, with nothing done, unless the document has a skeleton that vouches for the edit.
+    /// Logs the edit by itself, if the document has a skeleton that admits it and passes `also`.
+    /// Otherwise does nothing, and returns false.
     fn amend(
         &self,
         committed: Option<&Seen>,
@@ -83,7 +88,8 @@ impl<'a, H: Host, S: Spill> Editor<'a, H, S> {
         is_allowed
     }
 
-    /// Records the document's whole change anew.
+    /// Checks the edit against the whole document, and records the whole change again. Also makes a
+    /// skeleton, if the change is worth one.
     fn replace(
         &self,
         target: DocumentTarget<'_, H>,

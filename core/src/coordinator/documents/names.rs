@@ -1,8 +1,8 @@
-//! Which field an argument means.
+//! Works out which field a function's argument names, for `documents` and its `edit`.
 //!
-//! A dot leads into an object, as in a key or a reference. But JSON allows one in a name, so the
-//! name of a top-level field that the document has means that field, and `\.` is always a plain dot.
-//! What could mean two fields is refused.
+//! A dot leads into an object, as in a key or a reference. But JSON allows dots in names, so the
+//! exact name of an existing top-level field means that field, and `\.` is always a literal dot. A
+//! name that could mean two fields is refused, so that a guess never changes the wrong one.
 
 use std::collections::BTreeMap;
 
@@ -14,11 +14,11 @@ type FieldMap<'j> = BTreeMap<String, &'j str>;
 
 pub enum Meaning {
     TopLevel(String),
-    /// With at least two names.
+    /// A path of at least two names.
     Nested(Vec<String>),
 }
 
-/// Where a path ends in a document.
+/// What a path leads to in a document.
 #[derive(PartialEq)]
 enum End {
     Value,
@@ -56,7 +56,7 @@ pub fn meaning(name: &str, fields: &FieldMap) -> Result<Meaning, Error> {
     }
 }
 
-/// The edit of top-level fields that does to `document` what the caller asked for.
+/// Rewrites an edit whose names may be paths as an edit of `document`'s top-level fields.
 pub fn resolve(edit: Edit, document: &Json) -> Result<Edit, Error> {
     let (fields, set) = (document.fields(), edit.values.fields());
     let mut resolved = Edit { expires_at: edit.expires_at, ..Edit::default() };
@@ -66,7 +66,8 @@ pub fn resolve(edit: Edit, document: &Json) -> Result<Edit, Error> {
             Meaning::Nested(_) => return Err(Error::NestedOperation(name)),
         };
     }
-    // The keys of an object are data. One is refused only where it looks aimed at an existing field.
+    // The keys of a patch's object are data, not paths. A dotted key is refused only if it looks
+    // like a path into an existing object or array.
     let is_aimed = |name: &&String| {
         let inner = name.split_once('.').and_then(|(first, _)| fields.get(first));
         !fields.contains_key(*name) && inner.is_some_and(|it| it.starts_with(['{', '[']))
@@ -80,7 +81,7 @@ pub fn resolve(edit: Edit, document: &Json) -> Result<Edit, Error> {
         match meaning(name, &fields)? {
             Meaning::TopLevel(field) => drop(values.insert(field, None)),
             Meaning::Nested(path) => {
-                // Another node may have written a top-level field of this name.
+                // Unset the literal name too: another node may have written such a top-level field.
                 values.insert(name.clone(), None);
                 if set.contains_key(&path[0]) {
                     return Err(unclear(name, "is unset, and lies in a field that is set"));
@@ -100,7 +101,7 @@ pub fn resolve(edit: Edit, document: &Json) -> Result<Edit, Error> {
     Ok(resolved)
 }
 
-/// None for a name that can only be that of a top-level field.
+/// Splits a name at its unescaped dots. `None` if it can only name a top-level field.
 fn path_in(name: &str) -> Option<Vec<String>> {
     if !name.contains('.') && subscripted(name).or(root_of_expression(name)).is_none() {
         return None;
@@ -143,6 +144,7 @@ fn end_of(path: &[String], fields: &FieldMap) -> End {
     }
 }
 
+/// `json` with the field at `path` removed.
 fn without(json: &str, path: &[String]) -> String {
     let (Some(mut fields), Some((name, rest))) = (fields_of(json), path.split_first()) else {
         return json.into();

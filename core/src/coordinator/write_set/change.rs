@@ -1,6 +1,7 @@
 //! What a transaction has done to one document, and how a later statement adds to that.
 //!
-//! The write set keeps one [`PendingChange`] for each document, which the commit turns into one write.
+//! The write set keeps one [`PendingChange`] for each document, which the commit turns into one
+//! write. So combining two edits must have the same effect as making one after the other.
 
 use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -27,12 +28,12 @@ impl Body {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Edit {
-    /// The fields written: those in `values` are set, and the others unset.
+    /// The fields that are written. Those in `values` are set, and the others are unset.
     pub names: BTreeSet<String>,
     pub values: Json,
-    /// If it is written.
+    /// The new expiry, if the edit writes it. `Some(None)` clears the expiry.
     pub expires_at: Option<Option<Micros>>,
-    /// On fields that are not among `names`.
+    /// Operations, by field. None of those fields is in `names`.
     pub operations: BTreeMap<String, Operation>,
 }
 
@@ -49,6 +50,7 @@ impl Edit {
         self.names.iter().chain(self.operations.keys())
     }
 
+    /// `body` with this edit applied.
     pub fn over(&self, body: &Body) -> Body {
         Body {
             content: operated(&body.content.graft(&self.values, &self.names), &self.operations),
@@ -61,7 +63,8 @@ impl Edit {
         self.values = self.values.graft(&later.values, &later.names);
         self.operations.retain(|name, _| !later.names.contains(name));
         self.names.extend(later.names);
-        // What this transaction has assigned stays an assignment.
+        // An operation on a field that this transaction has assigned just changes the assigned
+        // value.
         let (on_own, on_committed) =
             later.operations.into_iter().partition(|(name, _)| self.names.contains(name));
         self.values = operated(&self.values, &on_own);
@@ -69,7 +72,7 @@ impl Edit {
         Edit { expires_at: later.expires_at.or(self.expires_at), ..self }
     }
 
-    /// As [`Self::then`] for each in turn, but goes through what they have in all only once.
+    /// Combines edits like repeated [`Self::then`], but builds the combined values only once.
     pub(super) fn chain(edits: impl Iterator<Item = Edit>) -> Edit {
         let (mut values, mut rest) = (BTreeMap::new(), Edit::default());
         for edit in edits {
@@ -108,7 +111,7 @@ pub struct Seen {
     pub round: u64,
 }
 
-/// All that a transaction has done to one document. It gets one stamp.
+/// All that a transaction has done to one document. The whole change gets one stamp.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[expect(
     clippy::large_enum_variant,
@@ -119,7 +122,7 @@ pub enum PendingChange {
     Delete,
     Patch {
         edit: Edit,
-        /// What the patch was checked against, for replicas that lack it.
+        /// The document that the patch was checked against. Replicas that lack it are sent it.
         seen: Seen,
     },
 }

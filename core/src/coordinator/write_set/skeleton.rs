@@ -1,7 +1,8 @@
-//! As much of a document as shows that one more edit of it is allowed, without looking at the rest.
+//! A summary of a large document, enough to allow one more edit without decoding the document.
 //!
-//! A skeleton only ever says yes. An edit that it cannot vouch for is checked against the whole
-//! document, which is where every error comes from.
+//! A skeleton may decline a valid edit, but must never admit an invalid one. A declined edit is
+//! checked against the whole document, which is where every error comes from. The write set keeps
+//! skeletons, and `documents::edit` makes and consults them.
 
 use std::collections::BTreeMap;
 
@@ -13,7 +14,7 @@ use crate::document::operations::elements::ElementChange;
 use crate::document::operations::number::MAX_STEP_LENGTH;
 use crate::document::version::{Micros, NEVER};
 
-/// The most bytes that JSON takes for one byte of a name.
+/// The most bytes that one byte of a name can take once JSON has escaped it.
 const ESCAPED_BYTES: usize = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -21,7 +22,7 @@ enum Shape {
     Counter,
     Array,
     Other,
-    /// The id depends on it.
+    /// The document's id depends on this field.
     Fixed,
 }
 
@@ -29,7 +30,7 @@ impl Shape {
     fn of(value: &str) -> Shape {
         match value.as_bytes().first() {
             Some(b'[') => Shape::Array,
-            // No sum of steps takes one of these to the length at which it stops being a counter.
+            // No sum of increments makes a number this short too long to be a counter.
             Some(b'-' | b'0'..=b'9') if value.len() <= MAX_STEP_LENGTH => Shape::Counter,
             _ => Shape::Other,
         }
@@ -45,19 +46,21 @@ impl Shape {
 
 #[derive(Debug)]
 pub struct Skeleton {
-    /// Of each field that the transaction sees.
+    /// The shape of each field that the transaction sees.
     shapes: BTreeMap<String, Shape>,
-    /// For savepoints: the position of each amendment, with the shapes that it replaced.
+    /// For rolling back: each amendment's log position, with a field and the shape that it had
+    /// before.
     replaced: Vec<(u32, String, Option<Shape>)>,
-    /// Of the committed document that shows through a patch.
+    /// The versions of the committed document under a patch. `None` under a put.
     committed: Option<Versions>,
     expires_at: Micros,
-    /// How much the edits that are still to come may cost.
+    /// How many bytes further edits may cost in total.
     pub(super) room: usize,
 }
 
 impl Skeleton {
-    /// Within `room` more bytes, the document and its versions are sure to pass no limit.
+    /// `room` is how many bytes the document and its versions can grow by without passing any
+    /// limit.
     pub fn new(body: &Body, identity: &Identity, committed: Option<Versions>, room: usize) -> Self {
         let fields = body.content.fields().into_iter();
         let mut shapes: BTreeMap<_, _> = fields.map(|(name, its)| (name, Shape::of(its))).collect();
@@ -70,7 +73,7 @@ impl Skeleton {
         self.shapes.contains_key(field)
     }
 
-    /// `committed` is what the statement has just read.
+    /// Whether `edit` is sure to be valid. `committed` is what the statement has just read.
     pub fn admits(&self, edit: &Edit, committed: Option<&Versions>, now: Micros) -> bool {
         let fits = |(name, operation): (&String, &Operation)| {
             self.shapes.get(name).is_none_or(|&shape| shape == Shape::needed_by(operation))
@@ -100,7 +103,7 @@ impl Skeleton {
         }
     }
 
-    /// Takes back the last amendment, which had this position.
+    /// Undoes the last amendment, which was at this position in the log.
     pub(super) fn undo(&mut self, position: u32) {
         while let Some((_, name, shape)) = self.replaced.pop_if(|(at, ..)| *at == position) {
             self.reshape(name, shape);
@@ -115,7 +118,8 @@ impl Skeleton {
     }
 }
 
-/// At least what it adds to the document, and at least what it adds to its versions.
+/// An upper bound on the bytes that an edit adds to the document, and on those it adds to its
+/// versions.
 fn cost(edit: &Edit) -> usize {
     let name = |name: &String| Versions::field_bytes(name) + ESCAPED_BYTES * name.len();
     edit.written().map(name).sum::<usize>()
