@@ -1,8 +1,8 @@
-//! Changes the cluster's state: epoch n + 1 is chosen by Paxos among the members of epoch n.
+//! Changes the cluster state: epoch n + 1 is chosen by Paxos among the members of epoch n.
 //!
-//! An acceptor votes only on the epoch that follows the one it has installed. So a majority of
-//! empty promises also proves that the proposer's state is the latest, and a change is judged only
-//! after that.
+//! An acceptor votes only on the epoch after the one that it has installed. So a majority of empty
+//! promises also proves that the proposer's state is the latest, and only then is a change judged,
+//! never against a stale state. The rest of `control` and the maintenance tasks call this.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -19,11 +19,12 @@ use crate::protocol::message::{Reply, Request};
 use crate::protocol::paxos::{AttemptStatus, Ballot, Proposal, Proposer};
 
 const LONGEST_BACKOFF_MILLIS: u64 = 200;
-/// Gossip reaches whoever takes longer to install a new state.
+/// How long to wait for a node to install a new state. A slower node gets the state by gossip.
 const ANNOUNCE_PATIENCE: Duration = Duration::from_secs(2);
 
-/// Applies `change` to the latest state, and returns the result once it is chosen. `change` gives
-/// `None` if there is nothing to do, which it must also do when it meets its own earlier result.
+/// Applies `change` to the latest state, and returns the result once it is chosen. `change` returns
+/// `None` if there is nothing to do. It may be called again with a state that already includes its
+/// change, and must then return `None` too.
 pub async fn agree(
     host: &impl Host,
     from: Rc<Cluster>,
@@ -34,10 +35,11 @@ pub async fn agree(
 
 type StateEdit<'a> = dyn FnMut(&State) -> Result<Option<State>, Error> + 'a;
 
-/// Where the proposer must be.
+/// Whether the proposer must be reachable at its own address.
 #[derive(Clone, Copy, PartialEq)]
 enum ProposerPlace {
-    /// It counts its own vote, and elsewhere it may be a clone whose original votes too.
+    /// It must be. A proposer counts its own vote, and one that is not at its address may be a
+    /// clone whose original votes too.
     Home,
     Anywhere,
 }
@@ -61,7 +63,7 @@ async fn agree_from(
             Err(error) => break error,
         }
         if agreement.cluster.epoch == epoch + 1 {
-            // Somebody's change went through, so this is a queue and not a livelock.
+            // Another proposer's change went through. That is progress, so the timeout restarts.
             deadline = host.now() + host.timeout();
         } else if host.now() >= deadline {
             break Error::Contended;
@@ -76,17 +78,17 @@ struct Agreement<'a, H> {
     place: ProposerPlace,
     cluster: Rc<Cluster>,
     round: u64,
-    /// Whether some acceptor may have our own proposal.
+    /// Whether some acceptor may hold our own proposal, which could then still be chosen.
     proposed: bool,
 }
 
 impl<H: Host> Agreement<'_, H> {
-    /// Returns whether the change is made, or was not needed.
+    /// Tries one ballot. Returns whether the change is made, or was not needed.
     async fn attempt(&mut self, change: &mut StateEdit<'_>) -> Result<bool, Error> {
         let ballot = Ballot { round: self.round, attempt: self.host.random() };
         let mut proposer = Proposer::new(ballot, self.cluster.voters().len());
         self.poll(proposer.prepare(), &mut proposer).await?;
-        // Only now, since a node that was isolated may have met its peers during the poll.
+        // Checked after the poll, since an isolated node may have met its peers during it.
         if self.place == ProposerPlace::Home {
             await_right_to_write(self.host).await?;
         }
@@ -140,7 +142,8 @@ impl<H: Host> Agreement<'_, H> {
         Ok(())
     }
 
-    /// Waits for the nodes that are up, so that a change is usable on any of them on return.
+    /// Sends the chosen state to the nodes that are up and waits for them, so that the change is
+    /// usable on any of them on return.
     async fn announce(&self, chosen: State) -> Rc<Cluster> {
         let cluster = Cluster::new(self.cluster.me, chosen);
         let install = Request::Install(Box::new(cluster.state.clone()));
@@ -157,7 +160,8 @@ impl<H: Host> Agreement<'_, H> {
         cluster
     }
 
-    /// The suspects, but for one whose only fault is that it was a stranger while it joined.
+    /// The suspected members, except those that gossip finds alive and able to take a state. A node
+    /// that has just joined may be suspected only because it did not know the cluster yet.
     async fn down(&self) -> Vec<NodeId> {
         let mut down = self.cluster.member_ids();
         down.retain(|&node| self.host.suspects(node));
@@ -170,7 +174,7 @@ impl<H: Host> Agreement<'_, H> {
     }
 }
 
-/// [`agree`] from the installed state, and [`install_here`].
+/// Runs [`agree`] from the installed state, and installs the result on this node.
 pub async fn change_state(
     host: &impl Host,
     mut change: impl FnMut(&State) -> Result<Option<State>, Error>,
@@ -178,7 +182,7 @@ pub async fn change_state(
     change_state_from(ProposerPlace::Home, host, &mut change).await
 }
 
-/// [`change_state`] on a node that has moved, and whose operator says that it is no clone.
+/// Like [`change_state`], for a node that has moved, and whose operator says that it is no clone.
 pub(super) async fn change_state_from_elsewhere(
     host: &impl Host,
     mut change: impl FnMut(&State) -> Result<Option<State>, Error>,
@@ -196,7 +200,8 @@ async fn change_state_from(
     let me = from.me;
     let agreed = agree_from(place, host, from, &mut |state| {
         let next = change(state)?;
-        // What was asked for may be done, perhaps by us, and then our removal does not matter.
+        // Our removal matters only if there is still something to do. The change may already have
+        // been made, perhaps by our own earlier proposal.
         if next.is_some() && state.member(me).is_none() {
             return Err(Error::Removed);
         }

@@ -1,4 +1,8 @@
-//! Begins, follows and cancels changes of placement. The first member's maintenance worker carries them out.
+//! Begins, follows and cancels changes of placement: a leave, a removal or a new number of copies.
+//!
+//! Only one change runs at a time, and a retry finds its own change instead of beginning a second.
+//! The SQL functions for membership, collections and jobs call this. It only edits and watches the
+//! cluster state: the first member's maintenance worker moves the documents.
 
 use std::time::Duration;
 
@@ -16,10 +20,12 @@ use crate::protocol::report::MoveProgress;
 
 const POLL: Duration = Duration::from_millis(20);
 const CHECK_EVERY: Duration = Duration::from_secs(5);
-/// A change goes on after a restart, so that is worth waiting for.
+/// How many timeouts [`follow`] waits for a member that is down. A change resumes once the member
+/// has restarted, so a restart is worth waiting for.
 const TIMEOUTS_OF_PATIENCE: u32 = 12;
 
-/// Runs `begin` again for as long as another change is ahead of it. That fails if a member is down.
+/// Retries `begin` while another change is under way, and now and then reports the wait to `tell`.
+/// A member that is down ends the wait, because `begin` then fails with another error.
 pub async fn in_turn<T>(
     host: &impl Host,
     mut begin: impl AsyncFnMut() -> Result<T, Error>,
@@ -36,7 +42,7 @@ pub async fn in_turn<T>(
                     tell_at += host.scaled(TimerKind::Period, CHECK_EVERY);
                 }
             }
-            // Each `begin` finds its own proposal if that was chosen after all.
+            // Retrying is safe: `begin` recognizes its own proposal if that was chosen after all.
             Err(error)
                 if matches!(error.cause(), Error::Contended)
                     && host.now() < *deadline.get_or_insert(host.now() + host.timeout()) => {}
@@ -46,8 +52,8 @@ pub async fn in_turn<T>(
     }
 }
 
-/// Waits until this node's state `is_over`, for as long as no member stays away. Now and then it
-/// tells what the change has copied.
+/// Waits until `is_over` holds for this node's state, and fails if a member stays down for too
+/// long. Now and then it reports to `tell` how much the change has copied.
 pub async fn follow(
     host: &impl Host,
     is_over: impl Fn(&Cluster) -> bool,
@@ -56,7 +62,8 @@ pub async fn follow(
     let (mut all_up_at, mut check_at) =
         (host.now(), host.now() + host.scaled(TimerKind::Period, CHECK_EVERY));
     loop {
-        // One state for both, or a leave that ended between them would fail as a removal.
+        // Both checks use the same state. Otherwise a leave that ended between them would be
+        // reported as this node's removal.
         let cluster = host.cluster();
         if is_over(&cluster) {
             return Ok(());
@@ -78,7 +85,7 @@ pub async fn follow(
     }
 }
 
-/// Whether it is done, once it has ended or `timeout` is over.
+/// Waits up to `timeout` for a change to end. Returns whether it has ended without being cancelled.
 pub async fn await_job(host: &impl Host, job: u64, timeout: Duration) -> bool {
     let deadline = host.now().saturating_add(timeout);
     let is_running = || host.cluster().change.as_ref().is_some_and(|change| change.job == job);
@@ -88,7 +95,7 @@ pub async fn await_job(host: &impl Host, job: u64, timeout: Duration) -> bool {
     !is_running() && host.cluster().change_of(job).is_none_or(|change| !change.is_cancelled)
 }
 
-/// Of the change that is running, if the node that carries it out answers.
+/// The progress of the running change, if the first member, which carries it out, answers.
 pub async fn progress(host: &impl Host) -> Option<MoveProgress> {
     let cluster = host.cluster();
     let job = cluster.change.as_ref()?.job;
@@ -101,7 +108,7 @@ pub async fn progress(host: &impl Host) -> Option<MoveProgress> {
     }
 }
 
-/// Returns the job.
+/// Begins this node's leave, and returns the job.
 pub async fn leave(host: &impl Host) -> Result<u64, Error> {
     let me = host.cluster().me;
     let kind = ChangeKind::Leave(me);
@@ -114,7 +121,8 @@ pub async fn leave(host: &impl Host) -> Result<u64, Error> {
     Ok(job.await?.expect("a leave always has something to do"))
 }
 
-/// Returns the job, or none if the collection has these copies already.
+/// Begins to change a collection's number of copies. Returns the job, or `None` if the collection
+/// has these copies already.
 pub async fn set_copies(
     host: &impl Host,
     origin: CollectionId,
@@ -130,7 +138,8 @@ pub async fn set_copies(
     .await
 }
 
-/// `plan` gives the description and the target, or none if there is nothing to do.
+/// Begins a change of this kind, or finds it running, and returns its job. `plan` gives the
+/// change's description and target layout, or `None` if there is nothing to do.
 async fn begin(
     host: &impl Host,
     kind: &ChangeKind,
@@ -142,7 +151,7 @@ async fn begin(
         change.map(|change| change.job)
     };
     under_latest_state(host, async |cluster| {
-        // A plan holds only between changes, when the members are the nodes of the layout.
+        // `plan` is valid only between changes, when the members are the nodes of the layout.
         if running(cluster).is_none() && (cluster.change.is_some() || plan(cluster)?.is_some()) {
             check_all_up(host, cluster).await?;
         }
@@ -151,7 +160,7 @@ async fn begin(
     .await?;
     let (mut job, mut proposed) = (None, None);
     change_state(host, |state| {
-        // Our own proposal may have been chosen, and even ended, while we were not looking.
+        // Our earlier proposal may have been chosen without our knowing, and may even have ended.
         let is_ours = |&job: &u64| state.change_of(job).is_some_and(|change| change.kind == *kind);
         job = running(state).or(proposed.filter(is_ours));
         if job.is_some() {
@@ -166,12 +175,13 @@ async fn begin(
     Ok(job)
 }
 
-/// A change needs every member, and until it ends requests need more replicas than before.
+/// Fails unless every member answers. A change cannot end without all of them, and until it ends,
+/// requests need more replicas than before.
 pub(super) async fn check_all_up(host: &impl Host, cluster: &Cluster) -> Result<(), Error> {
     ask_all(host, cluster, "change where documents are", &Request::Ping, done).await.map(drop)
 }
 
-/// False if it is too late for that.
+/// Cancels a change. Returns false if it is too late for that.
 pub async fn cancel(host: &impl Host, job: u64) -> Result<bool, Error> {
     let (mut is_cancelled, mut was_running) = (false, false);
     change_state(host, |state| {
@@ -190,8 +200,8 @@ pub async fn cancel(host: &impl Host, job: u64) -> Result<bool, Error> {
     Ok(is_cancelled)
 }
 
-/// Shuts out a node that does not answer, and returns its id. Its share has moved once it is no
-/// longer in the layout.
+/// Removes a member that does not answer, and returns its id. Its documents move afterwards, and
+/// have all moved once the node is no longer in the layout.
 pub async fn remove(host: &impl Host, name: &str) -> Result<NodeId, Error> {
     let node =
         under_latest_state(host, async |cluster| dead_member(host, cluster, name).await).await?;
@@ -208,7 +218,8 @@ pub async fn remove(host: &impl Host, name: &str) -> Result<NodeId, Error> {
     Ok(node)
 }
 
-/// Refuses a node that works, which would lose what it has not delivered.
+/// The id of the member `name`, provided that no member can reach it. A working node is refused,
+/// because removing it would lose the writes that it has not delivered.
 pub(super) async fn dead_member(
     host: &impl Host,
     cluster: &Cluster,
@@ -222,7 +233,7 @@ pub(super) async fn dead_member(
             return Err(Error::Stale(later));
         }
         (Some(Ok(Reply::Done) | Err(Failure::Behind)), _) | (_, None) => true,
-        // It may be cut off from this node alone.
+        // The member may be cut off from this node alone, so the others try its address too.
         (_, Some(address)) => {
             let others: Vec<_> =
                 cluster.peers().map(|peer| peer.id).filter(|&id| id != node).collect();

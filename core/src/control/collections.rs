@@ -1,4 +1,8 @@
-//! Creates, truncates and drops collections.
+//! Creates, truncates and drops collections in the cluster state.
+//!
+//! A collection's hidden collections are emptied and dropped with it, and a parent is neither
+//! emptied nor dropped while a collection that stays refers to it. `declarations` applies these
+//! edits, and `indexes` and `migrations` change a collection through `alter`.
 
 use super::agree::change_state;
 use super::declarations::{self, Alteration, Declaration, Origins};
@@ -9,7 +13,7 @@ use crate::cluster::state::{
 };
 use crate::ports::host::Host;
 
-/// As a transaction that does nothing else.
+/// Creates a collection at once, like a transaction that does nothing else.
 pub async fn create(
     host: &impl Host,
     name: &CollectionName,
@@ -22,7 +26,8 @@ pub async fn create(
     declarations::commit(host, &[create], &mut Origins::default()).await
 }
 
-/// Returns the collection of that name, which is an earlier one if the same is already declared.
+/// Adds a collection and its hidden collection of votes, and returns the collection. If one with
+/// the same name and definition is already declared, returns that instead.
 pub(super) fn add(state: &mut State, new: Collection) -> Result<&Collection, Error> {
     let name = new.name.clone();
     match state.collection_named(&name) {
@@ -39,7 +44,7 @@ pub(super) fn add(state: &mut State, new: Collection) -> Result<&Collection, Err
     state.collection_named(&name).ok_or(Error::CollectionDropped)
 }
 
-/// `seed` is random.
+/// Makes a hidden collection for `of`, with an id derived from the random `seed`.
 pub(super) fn hidden(seed: u64, kind: HiddenKind, of: &Collection) -> Collection {
     let what = match kind {
         HiddenKind::Notes => "sweep notes",
@@ -56,7 +61,8 @@ pub(super) fn hidden(seed: u64, kind: HiddenKind, of: &Collection) -> Collection
     }
 }
 
-/// As a transaction that does nothing else. `check` sees the collection that is about to go.
+/// Drops a collection at once, like a transaction that does nothing else. `check` sees the
+/// collection first, and can refuse.
 pub async fn drop(
     host: &impl Host,
     name: &CollectionName,
@@ -76,8 +82,8 @@ pub(super) fn remove(state: &mut State, origin: CollectionId) -> Result<(), Erro
     Ok(())
 }
 
-/// Gives the collections and their hidden collections new ids, under which they have no documents, if their
-/// present id `is_due`. `seed` is random.
+/// Truncates collections and their hidden collections by giving them new ids, under which there are
+/// no documents. Skips those whose present id fails `is_due`. `seed` is random.
 pub(super) fn empty(
     state: &mut State,
     origins: &[CollectionId],
@@ -96,7 +102,8 @@ pub(super) fn empty(
     Ok(())
 }
 
-/// Emptying a parent leaves no tombstones, so its children would stay.
+/// Fails if a collection outside `origins` refers to one of them. Dropping or truncating a parent
+/// leaves no tombstones, so the sweeper would never find the orphaned children.
 fn check_unreferenced(state: &State, origins: &[CollectionId]) -> Result<(), Error> {
     for child in state.collections.iter().filter(|child| !origins.contains(&child.origin)) {
         if let Some(reference) = child.references.iter().find(|r| origins.contains(&r.parent)) {
@@ -110,7 +117,8 @@ fn check_unreferenced(state: &State, origins: &[CollectionId]) -> Result<(), Err
     Ok(())
 }
 
-/// `change` gets the collection and the epoch that is to be, and may get both again.
+/// Has an edit of one collection agreed on. `change` gets the collection and the epoch of the
+/// proposed state, and is called again on each retry.
 pub(crate) async fn alter(
     host: &impl Host,
     origin: CollectionId,

@@ -1,7 +1,9 @@
-//! Changes to collections and their rules, as values.
+//! Declarations: changes to collections and their rules, as values that a transaction collects.
 //!
-//! A transaction tries each on a [`StateDraft`] of the state when it is called, and has them agreed on
-//! together as it commits. The ids in a draft are never those that are agreed on.
+//! The extension's transaction code tries each on a [`StateDraft`] when the statement runs, and
+//! calls [`commit`] to have them agreed on together. The ids in a draft are never the final ones,
+//! and [`Origins`] maps between the two. A retry may meet its own result, and must not apply it
+//! twice.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,19 +18,23 @@ use crate::cluster::state::{
 use crate::document::version::Micros;
 use crate::ports::host::Host;
 
-/// Every node makes a new collection's tables before it answers, and is given only so long.
+/// The most collections created in one agreement. It bounds the tables that each node has to make
+/// for one new state.
 const CREATIONS_AT_A_TIME: usize = 8;
 
-/// A `seed` is random. Collections are named by origin, which a truncation does not change.
+/// One change to the collections. Each `seed` is random, and new ids are derived from it.
+/// Collections are named by their origin, which a truncation does not change.
 #[derive(Clone, Debug)]
 pub enum Declaration {
-    /// Does nothing if the same collection is already declared. In a draft, its origin is the seed.
+    /// Does nothing if the same collection is already declared. In a draft, the new collection's
+    /// origin is the seed.
     Create {
         seed: u64,
         name: CollectionName,
         owner: String,
         definition: Definition,
-        /// The caller has acted as its owner, so another role's collection will not do.
+        /// Whether the caller has acted as the collection's owner. If so, an existing collection
+        /// that belongs to another role is an error.
         must_own: bool,
     },
     Truncate {
@@ -37,17 +43,19 @@ pub enum Declaration {
     },
     Alter {
         origin: CollectionId,
-        /// The owner when the caller's rights were checked. It fails if there is another by now.
+        /// The owner when the caller's rights were checked. The declaration fails if the collection
+        /// has another owner by now.
         owner: Option<String>,
         alteration: Alteration,
     },
 }
 
-/// An index is named by its job and a reference by its id, so a retry never takes a successor.
+/// A change to one collection. An index is named by its job and a reference by its id, so that a
+/// retry never hits a later one of the same name.
 #[derive(Clone, Debug)]
 pub enum Alteration {
     Drop,
-    /// Documents that are already stored keep their expiry.
+    /// Sets the default time to live. Documents that are already stored keep their expiry.
     Ttl(Option<Micros>),
     AddIndex(Index),
     DropIndex(u64),
@@ -55,21 +63,23 @@ pub enum Alteration {
         seed: u64,
         reference: Reference,
     },
-    /// The log stays, so that what the rule removed can still be put back.
+    /// The sweep log stays, so that what the reference removed can still be restored.
     DropReference(u64),
     PauseSweep(bool),
-    /// Saying the same again counts, since a node may have privileges that the state never had.
+    /// Grants and revocations. Repeating one still counts as a change, since a node may have
+    /// privileges that the state never recorded.
     Rights(Vec<Grant>),
     Owner(String),
 }
 
 impl Alteration {
-    /// What in it a node of an earlier release would get wrong, and the level from which none is left.
+    /// The feature in this alteration that a node of an earlier release would get wrong, if any,
+    /// and the feature level that rules such nodes out.
     fn needs(&self) -> Option<(&'static str, FeatureLevel)> {
         match self {
             Alteration::Owner(_) => Some(("changing a collection's owner", FeatureLevel::V2)),
-            // Release 0.1.0 knows five privileges, and opens the schema with each grant. A revocation
-            // always passes: it ends the same rights there.
+            // Release 0.1.0 knows only five privileges, and gives usage of the schema with each
+            // grant. A revocation is always allowed, since it ends the same rights there.
             Alteration::Rights(rights) => {
                 let is_closed = |role| rights.contains(&Grant::new(role, Grant::USAGE, false));
                 let is_new = |it: &Grant| Grant::FURTHER_PRIVILEGES.contains(&&*it.privilege);
@@ -90,7 +100,7 @@ impl Alteration {
     }
 }
 
-/// For each collection that was created in a draft, the origin that it has turned out to have.
+/// Maps the origin that a new collection had in a draft to the origin that was agreed on.
 #[derive(Clone, Debug, Default)]
 pub struct Origins(BTreeMap<CollectionId, CollectionId>);
 
@@ -100,17 +110,19 @@ impl Origins {
     }
 }
 
-/// What the first try of an agreement saw. A later one may meet its own result, and more on top.
+/// The state as the first try of an agreement saw it. A retry may meet its own result with later
+/// changes on top, and uses this to tell what has happened since.
 struct FirstSight {
     epoch: u64,
     ids: BTreeSet<CollectionId>,
 }
 
-/// The state that would follow another.
+/// A tentative next state, to which declarations are applied.
 pub struct StateDraft {
     pub state: State,
     pub origins: Origins,
-    /// Mixed into each new id. An earlier proposal may have been chosen, and dropped again since.
+    /// Mixed into each new id, so that a retry reuses none. An earlier proposal may have been
+    /// chosen, and its collection dropped again since.
     salt: u64,
 }
 
@@ -119,7 +131,7 @@ impl StateDraft {
         StateDraft { state: state.next(|_| {}), origins: Origins::default(), salt: 0 }
     }
 
-    /// After an error the draft is of no further use.
+    /// Applies a declaration to the draft. After an error the draft must be discarded.
     pub fn apply(&mut self, declaration: &Declaration) -> Result<(), Error> {
         self.apply_since(None, declaration)
     }
@@ -171,7 +183,8 @@ impl StateDraft {
         alteration: &Alteration,
     ) -> Result<(), Error> {
         if let Some((feature, needed)) = alteration.needs() {
-            // A lone node has nobody to ask, so a script need not wait after ALTER EXTENSION UPDATE.
+            // A lone node has nobody to ask, so it raises the level at once, and a script need not
+            // wait after ALTER EXTENSION UPDATE.
             if self.state.is_alone() {
                 self.state.level = self.state.level.max(needed);
             }
@@ -193,7 +206,8 @@ impl StateDraft {
             Alteration::DropReference(id) => collection.references.retain(|each| each.id != *id),
             Alteration::PauseSweep(is_paused) => collection.is_sweep_paused = *is_paused,
             Alteration::Rights(rights) => {
-                // One from since the first try is our own, or may as well come after it.
+                // A right that was set since the first try stays. It is either our own, or a
+                // concurrent one that may as well come after ours.
                 let meanwhile = first.map_or(epoch, |first| first.epoch + 1)..epoch;
                 for right in rights {
                     if collection.right_like(right).is_none_or(|it| !meanwhile.contains(&it.epoch))
@@ -208,7 +222,8 @@ impl StateDraft {
     }
 }
 
-/// Agrees on them in order, and in one step unless they create many collections.
+/// Has the declarations agreed on in order, in one step unless they create many collections. A
+/// failure after the first step is in doubt.
 pub async fn commit(
     host: &impl Host,
     declarations: &[Declaration],
@@ -246,8 +261,9 @@ async fn agree_on(
         let mut draft =
             StateDraft { origins: known.clone(), salt: host.random(), ..StateDraft::after(state) };
         let applied = declarations.iter().try_for_each(|it| draft.apply_since(Some(first), it));
-        // Ours may have been chosen, and have been overtaken by what now stands in its way. A
-        // single creation must have been dropped for that, and another made in its place.
+        // The error is in doubt if our earlier proposal may have been chosen, and then overtaken by
+        // the change that now makes it fail. For a single creation that takes two more epochs: one
+        // to drop the collection, and one to create another in its place.
         let needed = 1 + u64::from(matches!(declarations, [Declaration::Create { .. }]));
         let may_be_done = first_proposed.is_some_and(|epoch| state.epoch >= epoch + needed);
         applied.map_err(|error| if may_be_done { error.in_doubt() } else { error })?;
@@ -265,7 +281,8 @@ pub async fn learn_latest(host: &impl Host) -> Result<(), Error> {
     change_state(host, |_| Ok(None)).await
 }
 
-/// An epoch that declares nothing, and so can be the id of a job or a reference that comes later.
+/// Agrees on an epoch that changes nothing, and returns it as a unique id for a job or a reference
+/// that is declared later.
 pub async fn reserve_id(host: &impl Host) -> Result<u64, Error> {
     let mut id = 0;
     change_state(host, |state| {
@@ -276,7 +293,7 @@ pub async fn reserve_id(host: &impl Host) -> Result<u64, Error> {
     Ok(id)
 }
 
-/// [`commit`] for one alteration, whoever owns the collection.
+/// Runs [`commit`] for one alteration, without checking who owns the collection.
 pub(super) async fn alter_now(
     host: &impl Host,
     origin: CollectionId,

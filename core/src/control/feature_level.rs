@@ -1,9 +1,10 @@
 //! Raises the cluster's feature level once every member can run the next one.
 //!
-//! The level rises only in a state whose members have all just said that they can. A node answers only if
-//! its library knows the level and its extension is updated, and neither can be undone. So one that is
-//! away holds the level back, and so does one that joined meanwhile, until it has answered too.
-//! The first member's maintenance worker calls this, and `ring.health` asks who is missing.
+//! The level rises only in a state whose members have all just confirmed that they can. A node
+//! confirms only if its library knows the level and its extension is updated, and neither can be
+//! undone. So a member that is down, or has joined meanwhile, holds the level back until it
+//! confirms. The first member's maintenance worker calls this, and `ring.health` asks who is
+//! missing.
 
 use std::time::Duration;
 
@@ -19,7 +20,7 @@ use crate::protocol::message::{Failure, Reply, Request};
 const INTERVAL: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(2);
 
-/// The level after the cluster's, if this node can run one.
+/// The level after the cluster's, if there is one and this node can run it.
 pub fn next_level(host: &impl Host, state: &State) -> Option<FeatureLevel> {
     state.level.next().filter(|&next| next <= host.newest_level())
 }
@@ -41,7 +42,7 @@ pub async fn holdouts(
     nodes.iter().zip(outcomes).filter_map(holdout).collect()
 }
 
-/// By one level. It does nothing while a member holds that back.
+/// Raises the level by one. Does nothing until every member has confirmed that it can run that.
 pub async fn raise(host: &impl Host) -> Result<(), Error> {
     let cluster = host.cluster();
     let Some(level) = next_level(host, &cluster) else { return Ok(()) };
@@ -56,12 +57,12 @@ pub async fn raise(host: &impl Host) -> Result<(), Error> {
     .await
 }
 
-/// Never ends.
+/// Calls [`raise`] each second while this node is the first member. Never returns.
 pub async fn raise_when_possible(host: &impl Host) {
     loop {
         let cluster = host.cluster();
         if cluster.first_member().id == cluster.me {
-            // The next turn tries again.
+            // After a failure, the next iteration tries again.
             let _ = raise(host).await;
         }
         host.sleep(INTERVAL).await;

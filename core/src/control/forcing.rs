@@ -1,4 +1,7 @@
-//! The way out when a majority is gone for good.
+//! Forms a new cluster from the survivors when a majority is gone for good.
+//!
+//! This bypasses Paxos, so the new cluster must have a new id: otherwise lost members that came
+//! back could choose a different state for the same epoch. Only an operator's SQL call leads here.
 
 use std::rc::Rc;
 
@@ -11,8 +14,8 @@ use crate::document::version::NodeId;
 use crate::ports::host::Host;
 use crate::protocol::message::Request;
 
-/// Makes a new cluster of these members, with no majority's consent. It has a new identity, so the
-/// others can never mix with it again.
+/// Makes a new cluster of `survivors`, without a majority's consent. The cluster gets a new id, so
+/// the other members can never mix with it again.
 pub async fn force_new_cluster(host: &impl Host, survivors: &[String]) -> Result<(), Error> {
     let own = host.cluster();
     let (me, mut states) = (own.unfenced_me(), vec![own.state.clone()]);
@@ -36,7 +39,7 @@ pub async fn force_new_cluster(host: &impl Host, survivors: &[String]) -> Result
         return Err(MembershipError::MustSurvive.into());
     }
     let latest = states.iter().max_by_key(|state| state.epoch).expect("this node has a state");
-    // An earlier call may have been interrupted after it reached only some of them.
+    // An earlier call may have been interrupted after it reached only some of the survivors.
     let is_resumed = states.iter().any(|state| Some(state.id) == latest.former_id);
     let forced = if is_resumed { latest.clone() } else { forced(host, &states, latest, &ids)? };
     let cluster = Cluster::new(me, forced);
@@ -61,7 +64,8 @@ fn forced(
             &mut next.id,
             uuid::Uuid::from_u64_pair(host.random(), host.random()),
         ));
-        // Nodes that were restored may be rounds apart, and each must still get its outbox delivered.
+        // Restored nodes may be several rounds of the GC watermark apart. With the earliest round,
+        // the writes in each one's outbox are still accepted.
         next.watermark.round = states.iter().map(|state| state.watermark.round).min().unwrap_or(0);
         next.remove_members(|node| !survivors.contains(&node));
     }))

@@ -1,16 +1,15 @@
-//! Finds out that a node was started from a backup or as a clone, and so lacks writes that it has
-//! acknowledged.
+//! Detects that a node was started from a backup or as a clone, and so lacks writes that it has
+//! acknowledged. The maintenance worker runs this, and `replica::fencing` is the answering side.
 //!
-//! A node keeps a count for each of its incarnations, and raises it durably when asked after it has written.
-//! Each peer remembers the last such incarnation counter that it got by dialling the node's address. A node that is
-//! shown an incarnation counter of its own which its disk does not have is not the node that gave it. Neither is one
-//! that finds another incarnation of itself at its own address.
+//! A node keeps a counter for each incarnation, and raises it durably when asked after it has
+//! written. Each peer remembers the last counter that it got by dialling the node's address. A node
+//! is not the original if it is shown a counter of its own that its disk lacks, or finds another
+//! incarnation of itself at its own address. It then fences itself by taking an id that no member
+//! has: others treat it as a stranger, and it treats itself as removed.
 //!
-//! It then fences itself by taking an id that no member has. To all others it is a stranger from then
-//! on, and to itself a node that was removed.
-//!
-//! A snapshot that was rolled back leaves no sign on the disk. So after every start a node has to earn
-//! [`Trust`]. One that can tell that it runs on a copy must also catch up: see `maintenance::catch_up`.
+//! A snapshot that was rolled back leaves no sign on the disk, so after every start a node has to
+//! earn [`Trust`]. A node that can tell that it runs on a copy must also catch up: see
+//! `maintenance::catch_up`.
 
 use std::future::poll_fn;
 use std::task::Poll;
@@ -30,8 +29,8 @@ const INTERVAL_UNTIL_VOUCHED: Duration = Duration::from_millis(250);
 const PEERS_ASKED_UNTIL_VOUCHED: usize = 8;
 const PEERS_ASKED: usize = 2;
 
-/// Keeps a task still while this node is catching up, or is not found at its own address. The task would
-/// judge by a disk that no write reaches.
+/// Runs `task`, but pauses it while this node is catching up or is not found at its own address.
+/// The task would otherwise base its decisions on a disk that is missing writes.
 pub async fn unless_away(host: &impl Host, mut task: Task<'_>) {
     let is_away =
         || matches!(host.trust(), Trust::CatchingUp | Trust::Vouched) && !host.cluster().is_alone();
@@ -47,6 +46,8 @@ pub async fn unless_away(host: &impl Host, mut task: Task<'_>) {
     }
 }
 
+/// Begins an incarnation, then keeps comparing counters with peers, and raises this node's trust or
+/// fences it accordingly. Never returns.
 pub async fn run(host: &impl Host, task_store: &impl TaskStore) {
     let incarnation = host.random();
     while !task_store.begin_incarnation(incarnation) {
@@ -59,12 +60,13 @@ pub async fn run(host: &impl Host, task_store: &impl TaskStore) {
             task_store.raise_trust(Trust::AtHome);
         } else if cluster.check_member().is_ok() {
             let mut peers: Vec<NodeId> = cluster.peers().map(|peer| peer.id).collect();
-            // As it starts, a node has no opinion of its peers yet.
+            // Until it is vouched for, a node has no basis for suspicion, and asks any peer.
             peers.retain(|&peer| !is_vouched || !host.suspects(peer));
             peers.sort_by_cached_key(|_| host.random());
             peers.truncate(if is_vouched { PEERS_ASKED } else { PEERS_ASKED_UNTIL_VOUCHED });
             let mut earned = exchange_counters(host, task_store, &cluster, &peers).await;
-            // Once is enough: an original that starts later gives incarnation counters which its clone lacks.
+            // Finding this incarnation at its address once is enough. If this is a clone whose
+            // original starts later, the original hands out counters that this disk lacks.
             if !is_at_home && (host.trust() < Trust::AtHome || turn.is_power_of_two()) {
                 match incarnation_at_home(host, &cluster).await {
                     Some(other) if other != incarnation => earned = None,
@@ -73,12 +75,12 @@ pub async fn run(host: &impl Host, task_store: &impl TaskStore) {
             }
             let is_copy = if is_vouched { Some(false) } else { task_store.is_copy() };
             match earned {
-                // The next turn asks again.
+                // Whether this disk is a copy is not known yet. The next turn asks again.
                 Some(_) if is_copy.is_none() => {}
                 Some(_) if is_copy == Some(true) => task_store.raise_trust(Trust::CatchingUp),
                 Some(Trust::Vouched) if is_at_home => task_store.raise_trust(Trust::AtHome),
                 Some(trust) => task_store.raise_trust(trust),
-                // If this fails, a later turn finds the same.
+                // If fencing fails, a later turn finds the same evidence and tries again.
                 None => drop(ask_self(host, &cluster, &Request::Fence).await),
             }
         }
@@ -87,7 +89,8 @@ pub async fn run(host: &impl Host, task_store: &impl TaskStore) {
     }
 }
 
-/// None if a peer remembers an incarnation counter that this disk lacks.
+/// Swaps incarnation counters with `peers`, and returns the trust that this earns. `None` if a peer
+/// remembers a counter that this disk lacks.
 async fn exchange_counters(
     host: &impl Host,
     task_store: &impl TaskStore,
@@ -111,6 +114,7 @@ async fn exchange_counters(
     Some(earned)
 }
 
+/// The incarnation that answers at this node's own address, if any does.
 async fn incarnation_at_home(host: &impl Host, cluster: &Cluster) -> Option<u64> {
     let address = cluster.member(cluster.me)?.address.clone()?;
     let question = Envelope::new(cluster, cluster.me, Request::Vouch(cluster.me, None));
@@ -120,8 +124,9 @@ async fn incarnation_at_home(host: &impl Host, cluster: &Cluster) -> Option<u64>
     }
 }
 
-/// A peer that is only slow must not pass for one that is away, and a request that waits for both
-/// the peers and the node's own address must still have a little time left.
+/// How long to wait for an answer. The first check waits long, so that a slow peer is not taken for
+/// one that is down. It stays under half the timeout, because a client's request may have to wait
+/// for both the peers and the node's own address, and must still have time left.
 fn patience(host: &impl Host) -> Duration {
     if host.trust() == Trust::Unchecked { host.timeout().mul_f64(0.4) } else { INTERVAL }
 }

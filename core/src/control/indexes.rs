@@ -1,8 +1,9 @@
 //! Declares indexes, and follows the jobs that build them. Each node builds its own.
 //!
-//! A transaction may wait for its index, so the build begins before the commit, under a name that
-//! says whose it is. The commit gives it its real name. Until then nobody else can rely on it, so
-//! it is safe to drop if the transaction is gone.
+//! A transaction may wait for its index, so the build begins before the commit, under a temporary
+//! name that identifies the transaction. Nobody else can rely on the index until the commit renames
+//! it, so it is safe to drop if the transaction is gone. The SQL functions for indexes and jobs
+//! call this, and the maintenance worker calls [`drop_abandoned`].
 
 use std::time::Duration;
 
@@ -20,14 +21,15 @@ const MAX_INDEXES: usize = 64;
 const POLL: Duration = Duration::from_millis(100);
 const PATIENCE: Duration = Duration::from_secs(1);
 
-/// With the two numbers after it, this makes a name longer than any of a user.
+/// Marks a temporary name. With the node and ticket after it, the name is longer than any that a
+/// user can give, so the two cannot collide.
 const UNCOMMITTED: &str = " (not committed yet, by node and ticket) ";
 
-/// What the name of an index says until its transaction has committed.
+/// The parts of the temporary name that an index has until its transaction commits.
 pub struct Uncommitted<'a> {
     pub name: &'a str,
     pub node: NodeId,
-    /// That node knows by this whether the transaction is still open.
+    /// Names a lock that the transaction holds, by which `node` can tell whether it is still open.
     pub ticket: u32,
 }
 
@@ -44,7 +46,7 @@ impl Uncommitted<'_> {
     }
 }
 
-/// Begins the build, and returns its job. Transactions that declare the same index share one.
+/// Begins the build, and returns its job. Transactions that declare the same index share one job.
 pub async fn begin(
     host: &impl Host,
     origin: CollectionId,
@@ -68,8 +70,8 @@ pub async fn begin(
     Ok(job)
 }
 
-/// Takes the place of the uncommitted index with its job. If the same index is already declared,
-/// that one stays.
+/// Adds a committed index in place of the uncommitted one with the same job. If an index with the
+/// same name and definition is already declared, that one stays.
 pub(super) fn add(collection: &mut Collection, new: &Index) -> Result<(), Error> {
     let indexes = &mut collection.indexes;
     indexes.retain(|index| index.job != new.job || index.name == new.name);
@@ -87,7 +89,8 @@ pub fn has_uncommitted(state: &State) -> bool {
     state.collections.iter().flat_map(|it| &it.indexes).any(|it| Uncommitted::of(it).is_some())
 }
 
-/// Drops the indexes whose transactions on this node have failed, or whose node is gone.
+/// Drops each uncommitted index whose transaction on this node has ended, or whose node is no
+/// longer a member. `is_open` says whether the transaction with a given ticket is still open.
 pub async fn drop_abandoned(host: &impl Host, is_open: impl Fn(u32) -> bool) -> Result<(), Error> {
     let cluster = host.cluster();
     let is_abandoned = |index: &&Index| {
@@ -100,7 +103,7 @@ pub async fn drop_abandoned(host: &impl Host, is_open: impl Fn(u32) -> bool) -> 
     if abandoned.is_empty() {
         return Ok(());
     }
-    // One that was committed meanwhile has another name.
+    // An index that was committed meanwhile has another name, so it no longer matches and stays.
     change_state(host, |state| {
         let next = state.next(|next| {
             for collection in &mut next.collections {
@@ -132,6 +135,7 @@ impl IndexJob {
     }
 }
 
+/// Every declared index, with each member's progress in building it.
 pub async fn jobs(host: &impl Host) -> Vec<IndexJob> {
     let cluster = host.cluster();
     let declared: Vec<_> = cluster
@@ -161,7 +165,7 @@ pub async fn jobs(host: &impl Host) -> Vec<IndexJob> {
     declared.into_iter().map(job).collect()
 }
 
-/// Whether every node has built the index within `timeout`.
+/// Waits up to `timeout` for every node to build the index, and returns whether all have.
 pub async fn await_job(host: &impl Host, id: u64, timeout: Duration) -> Result<bool, Error> {
     let deadline = host.now().saturating_add(timeout);
     loop {

@@ -1,4 +1,8 @@
-//! Gives a node its address, and admits it to a cluster. Its documents follow: see [`crate::cluster::change`].
+//! Gives a node its address, and admits it to a cluster. Its documents follow afterwards: see
+//! [`crate::cluster::change`].
+//!
+//! A node joins under a fresh id, and only if every member can dial it, because writes wait for it
+//! from then on. An interrupted call can be repeated. The SQL functions for membership call this.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -19,10 +23,11 @@ use crate::document::version::NodeId;
 use crate::ports::host::{Destination, Host};
 use crate::protocol::message::{Envelope, Failure, Reply, Request};
 
-/// For a maintenance worker that is setting thousands of collections aside.
+/// How long to wait for this node's maintenance worker, which after a removal may have thousands of
+/// collections to set aside.
 const SETTING_ASIDE: Duration = Duration::from_secs(600);
 
-/// What a node says of itself.
+/// The name, address and site with which a node asks to become a member.
 #[derive(Clone)]
 pub struct Candidate {
     pub name: String,
@@ -45,7 +50,7 @@ impl Candidate {
     }
 }
 
-/// Names a cluster of one, so that others can join it.
+/// Gives a lone node its name and address, so that others can join it.
 pub async fn init(host: &impl Host, candidate: &Candidate) -> Result<(), Error> {
     let cluster = host.cluster();
     cluster.check_member()?;
@@ -66,7 +71,8 @@ pub async fn init(host: &impl Host, candidate: &Candidate) -> Result<(), Error> 
     .await
 }
 
-/// For a node that has moved. It can still dial the others, though they cannot find it.
+/// Records the new address of a node that has moved. The node proposes this itself, since it can
+/// still dial the others, though they cannot find it.
 pub async fn set_address(host: &impl Host, address: &Address) -> Result<(), Error> {
     let me = host.cluster().me;
     check_own_address(host, me, address).await?;
@@ -94,8 +100,9 @@ async fn check_own_address(host: &impl Host, me: NodeId, address: &Address) -> R
     }
 }
 
-/// Joins the cluster of the first of `seeds` that answers, in the place of the member that `replace`
-/// names, if any. Returns the job that brings this node its documents, unless that is over.
+/// Joins the cluster of the first of `seeds` that answers, in the place of the member that
+/// `replace` names, if any. Returns the job that brings this node its documents, unless that job
+/// has ended.
 pub async fn join(
     host: &impl Host,
     seeds: &[Address],
@@ -105,7 +112,8 @@ pub async fn join(
     join_through(host, hello_any(host, seeds).await?, candidate, replace).await
 }
 
-/// [`join`] in the place of the member `name`, with the site that `amend` makes of that member's.
+/// Like [`join`], in the place of the member `name`. The new node inherits that member's site, as
+/// changed by `amend`.
 pub async fn succeed(
     host: &impl Host,
     seeds: &[Address],
@@ -114,7 +122,8 @@ pub async fn succeed(
     amend: impl Fn(Site) -> Site,
 ) -> Result<Option<u64>, Error> {
     let (seed, theirs) = hello_any(host, seeds).await?;
-    // Once this node is admitted, that member is gone, and a repeated call finds the node itself.
+    // Once this node is admitted the old member is gone, so a repeated call takes the site from
+    // this node's own entry.
     let admitted =
         theirs.members.iter().find(|member| member.address.as_ref() == Some(&candidate.address));
     let inherited = theirs.member_named(name).ok().or(admitted).map(|member| member.site.clone());
@@ -133,7 +142,7 @@ async fn join_through(
     if seed == own.me && (own.is_alone() || is_removed) {
         return Err(MembershipError::SeedIsSelf.into());
     }
-    // A seed that is behind may still list this node, which knows better.
+    // A seed with an older state may still list this node, which knows that it was removed.
     let is_seed_behind = is_removed && theirs.is_followed_by(&own);
     let mut target = if is_seed_behind { own.clone() } else { Cluster::new(own.me, theirs) };
     if !is_removed && own.is_followed_by(&target) && target.check_member().is_err() {
@@ -144,7 +153,8 @@ async fn join_through(
     }
     let is_left_out = target.former_id == Some(own.id) && target.check_member().is_err();
     if !is_removed && is_left_out && !own.is_alone() {
-        // The others went on without it, which comes to a removal. Fencing answers with a failure.
+        // The others forced a new cluster without this node, which amounts to a removal. `Fence`
+        // returns a failure even when it works, so the state shows whether it did.
         let fenced = ask_self(host, &own, &Request::Fence).await;
         if host.cluster().check_member().is_ok() {
             fenced?;
@@ -164,11 +174,13 @@ async fn join_through(
     // An earlier call may have been admitted, and then interrupted.
     if !candidate.is_in(&target) {
         if is_removed {
-            // A new identity sets the old copies aside for good, which a refusal must not.
+            // Checked first, because taking a new identity sets the old copies aside for good, and
+            // a join that is refused must not do that.
             check_admission(host, &mut target, candidate, replace).await?;
         }
-        // Its admission may also still take effect, so the identity that it took must stay.
-        // A founder that has left one other node behind only looks like that.
+        // An earlier call's admission may still take effect, so a retry keeps that call's identity.
+        // A node that has joined before, and was left alone by the founder, only looks like a
+        // retry.
         let is_retry = !is_removed
             && own.is_alone()
             && own.me == identity(own.id, &candidate.address)
@@ -178,7 +190,8 @@ async fn join_through(
         } else {
             take_new_identity(host, &own, &candidate.address).await?.me
         };
-        // Once it is admitted, writes wait for this node. A maintenance worker that fails shows in the next steps.
+        // Writes wait for this node once it is admitted, so first wait until its maintenance worker
+        // is free. If the worker has failed, the next steps report that.
         let ping = Envelope::new(&host.cluster(), me, Request::Ping);
         let _ = host.call(Destination::Local, ping, SETTING_ASIDE).await;
         target = seek_admission(host, Cluster::new(me, target.state.clone()), candidate, replace)
@@ -188,6 +201,7 @@ async fn join_through(
     Ok(job_of(&target))
 }
 
+/// The job of this node's own join, while that is running.
 fn job_of(cluster: &Cluster) -> Option<u64> {
     cluster
         .change
@@ -196,7 +210,7 @@ fn job_of(cluster: &Cluster) -> Option<u64> {
         .map(|change| change.job)
 }
 
-/// Returns the member whose place the candidate takes, if any.
+/// Checks that the candidate may join. Returns the member whose place it takes, if any.
 async fn check_admission(
     host: &impl Host,
     target: &mut Rc<Cluster>,
@@ -208,7 +222,7 @@ async fn check_admission(
             return Ok(None);
         }
         if cluster.change.is_some() {
-            // It is worth waiting for only while it can go on.
+            // The running change is worth waiting for only if it can end, which needs every member.
             check_all_up(host, cluster).await?;
             cluster.check_no_change()?;
         }
@@ -239,7 +253,8 @@ async fn seek_admission(
         if state.member(joiner.id).is_some() {
             return Ok(None);
         }
-        // Admitted and dropped again while we were not looking. It may have seen both happen.
+        // An earlier proposal was chosen without our knowing, and the node has been dropped again
+        // since. It may have installed both states, so its id must not be admitted again.
         if let Some(ended) = state.join_of(joiner.id) {
             let cancelled = MembershipError::Cancelled(ended.job).into();
             return Err(if ended.is_cancelled { cancelled } else { Error::Removed });
@@ -253,8 +268,8 @@ async fn seek_admission(
     .await
 }
 
-/// Servers made from one image or template start with the same identity, so each takes a new one
-/// before it meets others.
+/// Gives a lone or removed node a new cluster id and node id. Servers made from one image or
+/// template start with the same ids, so each takes new ones before it meets others.
 async fn take_new_identity(
     host: &impl Host,
     cluster: &Cluster,
@@ -278,11 +293,13 @@ async fn take_new_identity(
     Ok(host.cluster())
 }
 
-/// As random as the cluster's id, and shows for which address it was taken.
+/// Derives a node's id. It is as random as the cluster's id, and lets a retry recognize an id that
+/// was taken for the same address.
 fn identity(cluster: Uuid, address: &Address) -> NodeId {
     NodeId(SipHasher24::new_with_key(cluster.as_bytes()).hash(address.to_string().as_bytes()))
 }
 
+/// Asks the node at `address` for its id and its cluster state.
 pub(super) async fn hello(host: &impl Host, address: &Address) -> Result<(NodeId, State), Error> {
     let own = host.cluster();
     let envelope = Envelope::new(&own, own.me, Request::Hello);
@@ -301,7 +318,8 @@ pub(super) async fn hello(host: &impl Host, address: &Address) -> Result<(NodeId
     })
 }
 
-/// One list of seeds serves all nodes, so it may name this one, which then counts last.
+/// Greets the seeds in turn until an initialized one answers. All nodes may share one list of
+/// seeds, so the list may name this node, whose own answer is only a last resort.
 async fn hello_any(host: &impl Host, seeds: &[Address]) -> Result<(NodeId, State), Error> {
     let (me, mut fallback) = (host.cluster().me, None);
     for seed in seeds {
@@ -338,7 +356,7 @@ fn check_room(
     }
 }
 
-/// Every member must be able to log in at the joiner's address, and find the joiner there.
+/// Checks that every member can log in at the joiner's address, and finds the joiner there.
 async fn check_dialable(
     host: &impl Host,
     cluster: &Cluster,
@@ -352,7 +370,7 @@ async fn check_dialable(
         purpose: &|| "join the cluster".into(),
         spread: Fanout::Everyone(None),
     };
-    // A fenced node would answer the probe, but cannot vote.
+    // Ping first, since a fenced node would answer the probe although it cannot vote.
     gather.run(host, |_| Request::Ping, done).await?;
     let found = |reply| match reply {
         Reply::Hello { node, .. } => Some(Ok(node)),

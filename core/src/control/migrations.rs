@@ -1,4 +1,8 @@
 //! Starts, ends and follows migrations. [`crate::maintenance::migrate`] does their work.
+//!
+//! A collection runs one migration at a time. The cluster state holds only a hash of its text,
+//! since the text would let any peer run code as any role. The SQL functions for migrations and
+//! jobs call this, and so does the worker that runs a migration.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -14,13 +18,14 @@ use crate::ports::host::{Host, TimerKind};
 use crate::protocol::jobs::{Assignment, MigrationProgress};
 use crate::protocol::message::{Reply, Request};
 
-/// The cluster's state keeps this many of a collection's real migrations, and of its dry runs.
+/// How many of a collection's real migrations, and of its dry runs, the cluster state keeps.
 const MOST_KEPT: [usize; 2] = [500, 10];
 const POLL: Duration = Duration::from_millis(100);
 const PATIENCE: Duration = Duration::from_secs(1);
 
-/// Returns the migration that is to do the work. Unless `again`, that is an earlier one with the
-/// same text if there is one, and it is resumed here if it failed, was cancelled, or its node is down.
+/// Starts a migration on this node, and returns it. Unless `again` is set, an earlier migration
+/// with the same text is returned instead. That one is resumed here if it failed, was cancelled, or
+/// its node is down.
 pub async fn start(
     host: &impl Host,
     assignment: &Assignment,
@@ -42,7 +47,8 @@ pub async fn start(
             Status::Running => {
                 cluster.member(earlier.runner).is_some() && !host.suspects(earlier.runner)
             }
-            // A script that went on after it can still be run again.
+            // A later migration has run since, so this one cannot resume. Returning it as it is
+            // lets a script that went on after the failure be run again.
             Status::Failed if is_overtaken(earlier.job) => true,
             status => status == Status::Done || earlier.ticket == ticket,
         };
@@ -56,7 +62,8 @@ pub async fn start(
         if let Some(other) = migrations.iter().find(|each| each.status == Status::Running) {
             return Err(Error::MigrationRunning(other.job));
         }
-        // A document keeps only the last migration's mark, so this one no longer knows what it did.
+        // A document keeps only the mark of the last migration, so an overtaken one can no longer
+        // tell which documents it has done.
         if is_overtaken {
             return Err(Error::MigrationOvertaken(job));
         }
@@ -73,7 +80,8 @@ pub async fn start(
     Ok(started)
 }
 
-/// Ends the run with this ticket, unless it has ended. Returns how it did end.
+/// Ends the run with this ticket, unless it has ended already. Returns its final status, or `None`
+/// if there is no such run.
 pub async fn end(
     host: &impl Host,
     origin: CollectionId,
@@ -95,7 +103,7 @@ pub async fn end(
 pub struct MigrationJob {
     pub collection: CollectionId,
     pub migration: Migration,
-    /// If its node reported.
+    /// `None` if the node that runs the migration did not report on it.
     pub progress: Option<MigrationProgress>,
 }
 
@@ -129,7 +137,8 @@ pub async fn jobs(host: &impl Host) -> Vec<MigrationJob> {
     all().map(job).collect()
 }
 
-/// Whether it is done, once it has ended or `timeout` is over. None if there is no such migration.
+/// Waits up to `timeout` for a migration to end, and returns whether it succeeded. `None` if there
+/// is no such migration.
 pub async fn await_job(host: &impl Host, job: u64, timeout: Duration) -> Option<bool> {
     let deadline = host.now().saturating_add(timeout);
     loop {

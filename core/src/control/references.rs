@@ -1,4 +1,7 @@
 //! Declares references. The sweeper acts on them: see [`crate::maintenance::sweep`].
+//!
+//! A collection with a reference always has the sweeper's two hidden collections, and no field is
+//! copied in a cycle. `declarations` calls `add_to`. The public functions serve the simulator.
 
 use std::collections::BTreeSet;
 
@@ -9,7 +12,8 @@ use crate::cluster::reference::{Reference, ReferenceError};
 use crate::cluster::state::{CollectionId, HiddenKind, State};
 use crate::ports::host::Host;
 
-/// As a transaction that does nothing else. The id of `reference` is ignored.
+/// Declares a reference at once, like a transaction that does nothing else. The id in `reference`
+/// is replaced by a new one.
 pub async fn add(
     host: &impl Host,
     origin: CollectionId,
@@ -19,7 +23,8 @@ pub async fn add(
     alter_now(host, origin, Alteration::AddReference { seed: host.random(), reference }).await
 }
 
-/// Does nothing if the same reference is already declared, under whatever id.
+/// Adds a reference to `state`, along with any hidden collection that the sweeper still lacks. Does
+/// nothing if the same reference is already declared, under whatever id.
 pub(super) fn add_to(
     state: &mut State,
     origin: CollectionId,
@@ -45,7 +50,8 @@ pub(super) fn add_to(
     Ok(())
 }
 
-/// Each field is copied from at most one other, so its sources form a chain.
+/// Fails if `new` would copy a field from itself, however indirectly. Each field is copied from at
+/// most one other, so it is enough to follow that chain until it ends or repeats.
 fn check_no_copy_cycle(
     state: &State,
     child: CollectionId,
@@ -67,7 +73,7 @@ fn check_no_copy_cycle(
     Ok(())
 }
 
-/// As a transaction that does nothing else.
+/// Pauses or resumes a collection's sweeper at once, like a transaction that does nothing else.
 pub async fn set_paused(
     host: &impl Host,
     origin: CollectionId,

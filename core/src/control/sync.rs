@@ -1,4 +1,8 @@
-//! Watches the cluster: who is up, and whether outboxes are delivered.
+//! Reports which peers are up, and waits until the members have delivered their outboxes.
+//!
+//! A wait must not succeed while any member still owes an earlier write, because the GC watermark
+//! advances on the strength of it. `maintenance::watermark`, `agree` and the SQL functions for
+//! monitoring and maintenance call this.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -11,9 +15,11 @@ use crate::protocol::gossip::PeerStatus;
 use crate::protocol::message::{Reply, Request};
 
 const POLL: Duration = Duration::from_millis(100);
-/// Even with no time to wait, the nodes get this long to say that they are in sync.
+/// The least time that nodes get to answer, so that even a timeout of zero can find them in sync.
 const LEAST_PATIENCE: Duration = Duration::from_secs(1);
 
+/// Waits up to `timeout` until earlier writes are delivered and no documents are moving. Returns
+/// whether that happened.
 pub async fn await_sync(host: &impl Host, timeout: Duration) -> bool {
     let deadline = host.now().saturating_add(timeout);
     loop {
@@ -21,7 +27,8 @@ pub async fn await_sync(host: &impl Host, timeout: Duration) -> bool {
         if await_delivery(host, deadline.saturating_sub(host.now())).await.is_err() {
             return false;
         }
-        // New replicas get their documents in a move, and not from any outbox.
+        // Delivery is not enough while the placement changes, because new replicas get their
+        // documents from the move, not from an outbox.
         if before.target().is_none()
             && !before.awaits_removal()
             && host.cluster().placement_epoch == before.placement_epoch
@@ -36,7 +43,7 @@ pub async fn await_sync(host: &impl Host, timeout: Duration) -> bool {
 }
 
 /// Waits until every member has the same state and has delivered all that it owed when it first
-/// answered. Later writes do not prolong the wait. At the timeout, returns those that have not.
+/// answered. Later writes do not prolong the wait. On timeout, returns the members still awaited.
 pub async fn await_delivery(host: &impl Host, timeout: Duration) -> Result<(), Vec<NodeId>> {
     let deadline = host.now().saturating_add(timeout);
     let mut waiting = BTreeMap::<NodeId, Option<u64>>::new();
