@@ -172,8 +172,17 @@ mod long {
     use super::*;
 
     #[test]
-    fn no_update_is_lost_when_both_rivals_need_recovery() {
-        holds(Scenario { programs: const { &[Program::of(&[Update]); 2] }, ..FAILOVER });
+    fn no_update_is_lost_when_both_rivals_need_recovery_in_one_term() {
+        holds(Scenario {
+            programs: const { &[Program::of(&[Update]); 2] },
+            terms: &[&[Old]],
+            hears_singly: true,
+            histories: &[("recovery commits both", |_, world| {
+                let by_recovery = |txn| !Old.is_quorum(world.stagers(txn, 0));
+                world.committed == Set(0b11) && by_recovery(0) && by_recovery(1)
+            })],
+            ..FAILOVER
+        });
     }
 
     #[test]

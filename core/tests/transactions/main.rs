@@ -42,6 +42,8 @@
 //! - Queues of waiters, deadlocks, savepoints, and locks on a whole slot. A slot has one row.
 //! - The manifest's encoding, and the sharing of terms and rows among slots.
 //! - The GC watermark's own protocol. Its rounds appear as the conditions that they establish.
+//! - Two rivals that both need recovery across a failover, which takes too many states. There, one of
+//!   them stages on a whole quorum in one step.
 //! - Scans, whole statements, and weak writes to a row that is locked.
 //! - More than three copies, removed nodes, and disks that are lost or restored.
 //! - Leases and failover in one model. `reads.rs` takes from the other only that a transaction is
