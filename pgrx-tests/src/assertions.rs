@@ -1,4 +1,4 @@
-//! Assertions on the errors that a server sends.
+//! Assertions that tests make on the errors that a server sends.
 
 use std::fmt::Debug;
 
@@ -10,7 +10,8 @@ pub fn sqlstate<T>(result: &Result<T, Error>) -> Option<&str> {
     result.as_ref().err()?.code().map(SqlState::code)
 }
 
-/// Asserts that a statement failed with this SQLSTATE, and returns the error for a look at its text.
+/// Asserts that a statement failed with this SQLSTATE, and returns the error for a look at its
+/// text.
 #[track_caller]
 pub fn assert_sqlstate<T: Debug>(result: Result<T, Error>, expected: &str) -> DbError {
     match result.as_ref().err().and_then(Error::as_db_error) {

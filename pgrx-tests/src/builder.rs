@@ -1,4 +1,5 @@
-//! Clusters other than the usual one.
+//! Builds a cluster for a test that needs other settings, or another starting point, than
+//! [`Cluster::start`] gives.
 
 use std::path::{Path, PathBuf};
 
@@ -37,19 +38,20 @@ impl ClusterBuilder {
         }
     }
 
-    /// A line of `postgresql.conf` on every node.
+    /// Adds a line to every node's `postgresql.conf`.
     pub fn setting(mut self, name: &str, value: &str) -> Self {
         self.options = self.options.setting(name, value);
         self
     }
 
-    /// A variable in every server's environment.
+    /// Sets a variable in every server's environment.
     pub fn environment(mut self, name: &str, value: &str) -> Self {
         self.options.environment.push((name.to_owned(), value.to_owned()));
         self
     }
 
-    /// Every server runs with this C code in the place of the system's functions of the same names.
+    /// Compiles this C code and preloads it into every server, so that its functions replace the
+    /// system's functions of the same names.
     pub fn interposing(self, source: &str) -> Self {
         let library = INSTALLATION.build_library("interposer", source);
         self.environment("LD_PRELOAD", &library.to_string_lossy())
@@ -61,13 +63,13 @@ impl ClusterBuilder {
         self
     }
 
-    /// For each node in turn, more arguments of its `init` or `join`, such as `dc => 'east'`.
+    /// Gives each node in turn more arguments for its `init` or `join`, such as `dc => 'east'`.
     pub fn sites(mut self, sites: &[&str]) -> Self {
         self.sites = sites.iter().map(|&site| site.to_owned()).collect();
         self
     }
 
-    /// This node runs another installation of PostgreSQL.
+    /// Makes the node `name` run the installation of PostgreSQL whose programs are in `folder`.
     pub fn programs(mut self, name: &str, folder: &Path) -> Self {
         self.programs.push((name.to_owned(), folder.to_owned()));
         self
@@ -102,7 +104,8 @@ impl ClusterBuilder {
         self
     }
 
-    /// Its nodes join each other in this very run, and under its settings.
+    /// Makes the nodes join each other in this test, under its settings. By default a test gets a
+    /// copy of a cluster that was formed earlier.
     pub fn formed_anew(mut self) -> Self {
         self.may_be_copied = false;
         self
@@ -112,7 +115,8 @@ impl ClusterBuilder {
         let mut options = self.options.clone();
         options.programs = self.programs.iter().find(|it| it.0 == name).map(|it| it.1.clone());
         if self.preload {
-            // The proxy must be able to read the name.
+            // The proxy tells nodes apart by `application_name`, so the login must not be
+            // encrypted.
             let conninfo = format!(
                 "passfile='{}' application_name={name} sslmode=disable gssencmode=disable",
                 passfile.display()

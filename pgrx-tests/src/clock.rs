@@ -1,4 +1,5 @@
-//! A wall clock for each server. The monotonic clock stays real.
+//! A fake wall clock for each server, which tests set through `Cluster::set_clock`. The monotonic
+//! clock stays real.
 
 use std::fs::{File, Permissions};
 use std::os::unix::fs::{FileExt, PermissionsExt};
@@ -8,7 +9,8 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use crate::installation::INSTALLATION;
 
-/// A program that has this in `LD_PRELOAD` follows the file that `PG_RING_CLOCK` names.
+/// The library built from `fake_clock.c`. A program that has it in `LD_PRELOAD` takes its wall
+/// clock from the file that `PG_RING_CLOCK` names.
 pub static FAKE_CLOCK: LazyLock<PathBuf> =
     LazyLock::new(|| INSTALLATION.build_library("fake_clock", include_str!("fake_clock.c")));
 
@@ -24,7 +26,8 @@ pub enum Clock {
 }
 
 impl Clock {
-    /// In place, since the processes that follow the file have mapped it.
+    /// Writes this setting to a clock's file. The file is changed in place, since processes have
+    /// mapped it and would not see a replacement.
     pub fn write_to(self, path: &Path) {
         let setting = match self {
             Self::Real => 0,

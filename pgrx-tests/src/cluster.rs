@@ -1,4 +1,8 @@
-//! Servers named a, b, c and so on, and the network between them.
+//! A test's cluster: servers named a, b, c and so on, and the network between them. Most tests
+//! begin with [`Cluster::start`].
+//!
+//! Only connections between nodes go through the proxies, so a test can still query a node that it
+//! has cut off.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -20,7 +24,8 @@ use crate::session::Session;
 use crate::sql::Sql;
 use crate::wait::eventually;
 
-/// Every method takes `&self`, so that one thread can cause faults while others work.
+/// A running cluster. Every method takes `&self`, so that one thread can cause faults while others
+/// work.
 pub struct Cluster {
     nodes: Vec<Node>,
     network: Arc<Network>,
@@ -30,12 +35,13 @@ pub struct Cluster {
 struct Node {
     server: Server,
     proxy: Option<Proxy>,
-    /// The arguments of `init` and `join` that describe it.
+    /// The arguments of `init` and `join` that give the node's name and site.
     description: String,
 }
 
 impl Cluster {
-    /// This many nodes, whose joins have ended, and each of which gets answers from the others.
+    /// Starts a cluster of this many nodes. It returns once all joins have ended, and each node
+    /// gets answers from the others.
     pub fn start(nodes: usize) -> Self {
         Self::builder(nodes).start()
     }
@@ -44,7 +50,8 @@ impl Cluster {
         ClusterBuilder::new(nodes)
     }
 
-    /// Its nodes are down. `originals` has a data directory for each.
+    /// Creates the nodes without starting them. `originals`, if given, holds a data directory to
+    /// copy for each.
     fn create(plan: &ClusterBuilder, ports: Vec<Port>, originals: Option<&Path>) -> Self {
         let passfile_folder = INSTALLATION.new_home("peers");
         let passfile = passfile_folder.path().join("passfile");
@@ -102,7 +109,8 @@ impl Cluster {
             for name in others {
                 cluster.join(name, first).expect("ring.join");
             }
-            // A join returns at its switch, and then goes on to drop old copies and change the state.
+            // A join returns once the new placement takes effect, but its job goes on to drop old
+            // copies and change the state. Wait for that, so that it disturbs no test.
             for name in members {
                 let running = "SELECT detail FROM ring.jobs WHERE state = 'running'";
                 cluster.client(name).comes_to_show(running, "");
@@ -116,7 +124,7 @@ impl Cluster {
         self.nodes.iter().map(|node| node.server.name()).collect()
     }
 
-    /// For its log, its files, or a session as another role.
+    /// A node's server, for access to its log, its files, or a session as another role.
     #[track_caller]
     pub fn server(&self, name: &str) -> &Server {
         &self.node(name).server
@@ -153,7 +161,8 @@ impl Cluster {
         format!("host=127.0.0.1 port={port}")
     }
 
-    /// All that the nodes have sent each other so far, requests and replies, without TCP's headers.
+    /// How many bytes the nodes have sent each other so far, in requests and replies, without TCP's
+    /// headers.
     #[track_caller]
     pub fn bytes_between_nodes(&self) -> u64 {
         assert!(self.nodes.iter().all(|node| node.proxy.is_some()), "only proxies count bytes");
@@ -197,7 +206,7 @@ impl Cluster {
         format!("SELECT ring.join('{seed}', '{address}', {description}{replace})")
     }
 
-    /// Waits until each of these nodes takes all of them to be alive.
+    /// Waits until each of these nodes considers all of them alive.
     #[track_caller]
     pub fn await_alive(&self, names: &[&str]) {
         for observer in names {
@@ -218,7 +227,7 @@ impl Cluster {
         }
     }
 
-    /// Waits until `observer` takes `name` to be down.
+    /// Waits until `observer` considers `name` down.
     #[track_caller]
     pub fn await_down(&self, observer: &str, name: &str) {
         self.await_opinion(observer, &[name], false);
@@ -236,14 +245,14 @@ impl Cluster {
 
 /// Faults of one node.
 impl Cluster {
-    /// SIGKILL to the whole server. What it sent into a cut dies with it, so that after
-    /// [`Cluster::heal`] only its disk can deliver those writes.
+    /// Sends SIGKILL to the whole server. Its traffic that a cut is holding is discarded, so that
+    /// after [`Cluster::heal`] those writes can only come from its disk.
     pub fn kill(&self, name: &str) {
         self.server(name).kill();
         self.network.close_where(|route| route.from == name);
     }
 
-    /// A fast shutdown. As with [`Cluster::kill`], what it sent into a cut is lost.
+    /// Does a fast shutdown. As with [`Cluster::kill`], its traffic that a cut is holding is lost.
     pub fn stop(&self, name: &str) {
         self.server(name).stop();
         self.network.close_where(|route| route.from == name);
@@ -320,7 +329,8 @@ impl Cluster {
         self.network.heal();
     }
 
-    /// Breaks the connections that cross a cut, so that what they hold never arrives. The cuts stay.
+    /// Breaks the connections that cross a cut, so that what they hold never arrives. The cuts
+    /// stay.
     pub fn lose_held_traffic(&self) {
         self.network.lose_held_traffic();
     }

@@ -1,4 +1,4 @@
-//! Clients that go on making requests while their nodes fail and come back.
+//! Background clients for tests, which go on making requests while their nodes fail and come back.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
@@ -8,8 +8,8 @@ use postgres::{Error, NoTls};
 use crate::{Cluster, Session, eventually, sqlstate};
 
 impl Cluster {
-    /// For as long as `meanwhile` runs, a client on each of `nodes` repeats `request`, which is given
-    /// that node's name. Any error but `53000`, `40003` and a lost connection fails the test.
+    /// For as long as `meanwhile` runs, a client on each of `nodes` repeats `request`, which is
+    /// given that node's name. Any error but `53000`, `40003` and a lost connection fails the test.
     pub fn with_clients(
         &self,
         nodes: &[&str],
@@ -59,7 +59,7 @@ impl Cluster {
     }
 }
 
-/// Lets the clients go when the test ends, also by a panic.
+/// Sets a stop flag when dropped, so that client threads end even if the test panics.
 pub struct StopOnDrop<'a>(pub &'a AtomicBool);
 
 impl Drop for StopOnDrop<'_> {

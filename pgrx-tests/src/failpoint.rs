@@ -1,7 +1,8 @@
-//! Holds a server's processes at a named point of the extension, or makes them fail there.
+//! Lets a test hold a server's processes at a named point of the extension, or make them fail
+//! there.
 //!
-//! A failpoint is set for as long as its folder exists, and each process that arrives leaves a file in
-//! it. `src/runtime/testing.rs` is the other side, and CONTRIBUTING.md lists the points.
+//! A failpoint is set for as long as its folder exists, and each process that arrives leaves a file
+//! in it. `src/runtime/testing.rs` is the extension's side, and CONTRIBUTING.md lists the points.
 
 use std::fs;
 use std::path::PathBuf;
@@ -15,7 +16,8 @@ use crate::wait::eventually;
 pub struct Failpoint(PathBuf);
 
 impl Cluster {
-    /// Every process of that node which comes to the point waits there. The node may be down.
+    /// Makes every process of the node that reaches `point` wait there. This can be set while the
+    /// node is down.
     pub fn hold_at(&self, name: &str, point: &str) -> Failpoint {
         Failpoint::set(self.server(name).failpoints().join(format!("hold-{point}")))
     }
@@ -28,7 +30,8 @@ impl Cluster {
 
 impl Failpoint {
     fn set(folder: PathBuf) -> Self {
-        // Under another name first, so that no process finds a folder that it cannot write in yet.
+        // Create the folder elsewhere and rename it, so that no process finds it before the
+        // servers' user may write in it.
         let draft = INSTALLATION.new_home("failpoint").keep();
         assert!(!folder.exists(), "{} is already set", folder.display());
         fs::rename(draft, &folder).expect("set a failpoint");
@@ -54,7 +57,7 @@ impl Failpoint {
 
 impl Drop for Failpoint {
     fn drop(&mut self) {
-        // Moved away in one step, since a process may be adding a file.
+        // Rename the folder rather than delete it, since a process may be adding a file.
         let cleared = INSTALLATION.new_home("failpoint");
         // Its server, and the folder with it, may be gone already.
         let _ = fs::rename(&self.0, cleared.path());

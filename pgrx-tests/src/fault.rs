@@ -1,4 +1,4 @@
-//! The ways in which one node can fail, as values, so that one history can be run under each.
+//! The ways in which one node can fail, as values, so that a test can run under each in turn.
 
 use crate::cluster::Cluster;
 
@@ -12,7 +12,7 @@ pub enum Fault {
     CutInbound,
     /// It cannot reach others, but they reach it.
     CutOutbound,
-    /// It acts on what others ask, but they never hear so.
+    /// It acts on other nodes' requests, but they never get its replies.
     RepliesLost,
 }
 
@@ -40,7 +40,8 @@ impl Cluster {
         }
     }
 
-    /// Ends a fault. For a fault of the network that ends every cut, and loses what they held.
+    /// Ends a fault. For a network fault this ends every cut, and discards the traffic that was
+    /// held.
     pub fn lift(&self, fault: Fault, name: &str) {
         match fault {
             Fault::Killed => self.start_node(name),
@@ -52,7 +53,8 @@ impl Cluster {
         }
     }
 
-    /// Lifts the fault after a panic too: a client of a frozen node would never see the test fail.
+    /// Runs `meanwhile` under a fault. The fault is lifted after a panic too, or a client thread
+    /// that waits on a frozen node would keep the failed test from ending.
     pub fn with_fault(&self, fault: Fault, name: &str, meanwhile: impl FnOnce()) {
         self.inflict(fault, name);
         let _lift = LiftOnDrop { cluster: self, fault, name };

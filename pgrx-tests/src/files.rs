@@ -1,4 +1,4 @@
-//! Files in a server's data directory.
+//! Lets tests read and write files in a server's data directory.
 
 use std::fs;
 
@@ -10,7 +10,8 @@ impl Server {
         fs::read_to_string(self.data_directory().join(name)).expect("read a server's file")
     }
 
-    /// For the server's user alone, as libpq and PostgreSQL demand of keys and passwords.
+    /// Writes a file that only the server's user can read, as libpq and PostgreSQL demand of keys
+    /// and passwords.
     pub fn write_file(&self, name: &str, content: &str) {
         INSTALLATION.write(&self.data_directory().join(name), content);
     }

@@ -1,8 +1,9 @@
-//! Clusters that are formed once, stopped, and then copied for each test.
+//! Clusters that are formed once, stopped, and then copied for each test by
+//! `ClusterBuilder::start`.
 //!
-//! Forming one costs more than most tests do. A copy is a test's own, so unlike a shared cluster it may
-//! be broken. A cluster's state holds its nodes' addresses, so a copy must run on the ports of its
-//! original, and tests that run at the same time need an original each.
+//! Forming a cluster costs more than most tests do, and unlike a shared cluster, a copy may be
+//! broken by its test. The cluster state holds the nodes' addresses, so a copy must run on the
+//! ports of its original, and tests that run at the same time need an original each.
 
 use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -16,14 +17,14 @@ use crate::sql::Sql;
 use crate::timers::Timer;
 
 pub(crate) struct Formed {
-    /// Has a data directory under each node's name.
+    /// Holds a data directory under each node's name.
     pub folder: PathBuf,
-    /// Where its peers reach each node.
+    /// The port at which peers reach each node.
     pub ports: Vec<Port>,
 }
 
 impl Formed {
-    /// One of this shape whose ports are free, which is formed if there is none.
+    /// Reserves an original with the plan's nodes and sites whose ports are free, or forms one.
     pub fn take(plan: &ClusterBuilder) -> Self {
         let mut shape = DefaultHasher::new();
         (plan.nodes, plan.joined, &plan.sites).hash(&mut shape);
@@ -39,15 +40,17 @@ impl Formed {
 
     fn form(plan: &ClusterBuilder, stack: PathBuf) -> Self {
         let plain = ClusterBuilder::new(plan.nodes).joined(plan.joined).without_proxies();
-        // No other cluster can call these nodes, so they need not listen for one for long.
+        // A new node listens for calls from another cluster before it serves. None can call these
+        // nodes, so shorten that wait.
         let mut plain = plain.timers(Timer::Period, 0.1);
         plain.sites.clone_from(&plan.sites);
         let cluster = Cluster::form(&plain);
         let draft = INSTALLATION.new_home("formed").keep();
         for name in cluster.names() {
-            // A cluster of one listens for other clusters before it first answers. Its copies need not.
+            // Get that wait over with now, so that the copies need not repeat it.
             cluster.client(name).run("SELECT ring.ready()");
-            // Nor need they catch up, as a node does that can tell that it runs on a copy.
+            // Without this record a node cannot tell that it runs on a copy, so it does not stop to
+            // catch up with its peers.
             cluster.client(name).run("DELETE FROM ring_store.data_directory");
         }
         for name in cluster.names() {

@@ -1,5 +1,6 @@
 //! The scratch folder that `scripts/lib/scratch.sh` prepares: programs, a data directory to copy,
-//! and the user who runs the servers.
+//! and the user who runs the servers. The rest of the harness makes its files and commands here, so
+//! that they belong to that user.
 
 use std::env;
 use std::ffi::OsStr;
@@ -21,9 +22,9 @@ pub(crate) static INSTALLATION: LazyLock<Installation> = LazyLock::new(Installat
 
 pub(crate) struct Installation {
     scratch: PathBuf,
-    /// The superuser's, which the harness gives to `ring_peer` too.
+    /// The superuser's password, which the harness gives to `ring_peer` too.
     pub password: String,
-    /// The servers' user and group, where they are not ours: PostgreSQL refuses to run as root.
+    /// The servers' user and group if the tests run as root, which PostgreSQL refuses to run as.
     owner: Option<(u32, u32)>,
 }
 
@@ -47,7 +48,7 @@ impl Installation {
         self.scratch.join("bin")
     }
 
-    /// To run as the servers' user.
+    /// A command that runs as the servers' user, in an almost empty environment.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         // A stray PGPASSWORD or PGHOSTADDR would reach the server's connections to its peers.
@@ -76,12 +77,14 @@ impl Installation {
         folder
     }
 
-    /// Copying takes a fraction of the time of `initdb`.
+    /// Creates a data directory by copying a template, which takes a fraction of the time of
+    /// `initdb`.
     pub fn new_data_directory(&self, path: &Path) {
         self.copy_folder(&self.scratch.join("servers/template"), path);
     }
 
-    /// It is a third of a data directory's files, and no server writes to it, so all can share one.
+    /// Adds `template0` to a data directory as hard links. It has a third of the directory's files,
+    /// and no server writes to it, so all can share one copy.
     pub fn link_template0(&self, data_directory: &Path) {
         let original = self.scratch.join("servers/template").join(TEMPLATE0);
         self.cp("--link", &original, &data_directory.join(TEMPLATE0));

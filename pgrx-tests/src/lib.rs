@@ -1,4 +1,5 @@
-//! Real PostgreSQL servers for tests, and the faults that befall them.
+//! The harness of the suites in `pgrx-tests/tests` and of the benchmark: real PostgreSQL servers,
+//! and the faults that can be inflicted on them.
 //!
 //! A test reads like its history:
 //!

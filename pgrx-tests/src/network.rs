@@ -1,4 +1,5 @@
 //! The state of the network between nodes: which traffic is held, and which connections are open.
+//! `Cluster` changes it, and the proxies obey it.
 //!
 //! Held traffic is a black hole to both ends: no byte, no error and no close gets through. When it
 //! is let go it arrives late and in order, as TCP would deliver it, unless it was lost first.
@@ -115,7 +116,7 @@ impl Network {
         self.changed.notify_all();
     }
 
-    /// None if the route is refused.
+    /// Registers a new connection. Returns `None` if the route is refused.
     pub fn open(&self, route: Route, dialler: TcpStream) -> Option<ConnectionId> {
         let mut state = self.state();
         if state.refused.contains(&route) {

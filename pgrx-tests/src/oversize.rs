@@ -1,4 +1,5 @@
-//! Documents past the limits, and every way by which one can come in.
+//! Documents past the limits, and every statement through which a document can come in, for
+//! checking that each is refused cheaply.
 //!
 //! The document waits in an ordinary table, so that making it is no part of what a statement costs.
 
@@ -6,11 +7,12 @@ use std::fs;
 
 use crate::{Cluster, Session, Sql, tending};
 
+/// One kind of document that is too large or too deep.
 pub struct Shape {
     pub name: &'static str,
-    /// SQL for its text.
+    /// A SQL expression for the document's text.
     text: &'static str,
-    /// What its refusal says.
+    /// Words that the error must contain.
     pub cause: &'static str,
 }
 
@@ -52,10 +54,12 @@ pub const SHAPES: [Shape; 8] = [
     Shape { name: "deepest jsonb", text: "nested(most_levels())", cause: TOO_DEEP },
 ];
 
+/// One statement through which a document can come in.
 pub struct Way {
     pub name: &'static str,
     pub statement: &'static str,
-    /// For one that takes text: parsing it into a row, with no collection.
+    /// If the statement takes text: a statement that only parses that text, to measure what
+    /// Postgres itself spends.
     pub parsing_alone: Option<&'static str>,
 }
 
@@ -91,13 +95,14 @@ pub const WAYS: [Way; 14] = [
     },
 ];
 
-/// What a refusal may take, beyond Postgres's parsing. It reads at most 80 MB of a stored value.
+/// How much memory a refusal may use beyond Postgres's parsing. A refusal reads at most 80 MB of a
+/// stored value.
 pub const MOST_BYTES: u64 = 128 << 20;
 
 /// The one document in `docs`.
 pub const KEPT: &str = r#"{"kept": true}"#;
 
-/// One node, with all that the [`WAYS`] name.
+/// Starts one node that has every table and collection that the [`WAYS`] use.
 pub fn start() -> Cluster {
     let cluster = tending::start(tending::untended(1), &["docs", "keyed, key => '{k}'"]);
     cluster.session("a").run(&format!(
@@ -122,7 +127,7 @@ pub fn start() -> Cluster {
 }
 
 impl Shape {
-    /// Makes it the document that the [`WAYS`] bring.
+    /// Stores this document in the table and the file that the [`WAYS`] read.
     pub fn prepare(&self, cluster: &Cluster) {
         let file = cluster.server("a").data_directory().join("oversize.copy");
         cluster.session("a").run(&format!(
@@ -134,7 +139,8 @@ impl Shape {
         ));
     }
 
-    /// A migration refuses its results one by one, and reports that in its job.
+    /// Asserts that a migration refuses this document as a result. A migration counts that as an
+    /// error of its job, and raises none.
     #[track_caller]
     pub fn assert_refused_as_migrated(&self, session: &mut Session) {
         let (errors, detail) = migrate(session, "(SELECT doc FROM oversize)");
@@ -142,7 +148,7 @@ impl Shape {
     }
 }
 
-/// Returns the job's errors and its detail.
+/// Migrates `docs` and waits for the job. Returns its `errors` and `detail` in `ring.jobs`.
 #[track_caller]
 pub fn migrate(session: &mut Session, expression: &str) -> (String, String) {
     let job = session.show(&format!("SELECT ring.migrate('docs', '{expression}', again => true)"));

@@ -1,4 +1,4 @@
-//! The password of the servers' roles.
+//! Makes the password verifier that `Cluster` gives the servers' roles.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hmac::{Hmac, KeyInit, Mac};

@@ -1,14 +1,15 @@
-//! Ports that stay a server's own while it is down.
+//! Reserves ports for servers and proxies. A port stays reserved while its server is down, or a
+//! test in another process could take it before the restart.
 
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 use std::ops::Range;
 
-/// Below the range from which the kernel serves outgoing connections, and below the demo's.
+/// These lie below the kernel's ephemeral ports, and below the ports of the demo.
 const CANDIDATES: Range<u16> = 10_000..20_000;
 
 pub struct Port {
     pub number: u16,
-    /// The UDP port of the same number is the lock that keeps other tests off, in any process.
+    /// Binding the UDP port of the same number is the lock that keeps out tests in any process.
     _lock: UdpSocket,
 }
 

@@ -1,6 +1,7 @@
-//! A postmaster and its children, signalled as one.
+//! Signals a postmaster and its children as one, for `Server`.
 //!
-//! Each child leads a session of its own, so there is no process group to signal: they are found in `/proc`.
+//! Each child leads a session of its own, so there is no process group to signal, and the children
+//! are looked up in `/proc`.
 
 use std::fs;
 use std::process::{Child, Command};
@@ -74,7 +75,7 @@ impl Postmaster {
             orphans.retain(|&orphan| !is_dead(orphan));
             orphans.is_empty()
         });
-        // Nothing else could find them later.
+        // Kill the rest now, since without their parent nothing could find them later.
         signal_each(&orphans, Signal::SIGKILL);
         orphans
     }
@@ -87,7 +88,7 @@ impl Postmaster {
     }
 
     fn signal(&mut self, signal: Signal) {
-        // Once it is reaped, its id may be another program's.
+        // Once the postmaster is reaped, its process id may belong to another program.
         if !self.has_exited() {
             signal_each(&[self.id()], signal);
         }

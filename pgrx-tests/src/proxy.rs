@@ -1,4 +1,5 @@
-//! The address that a node gives its peers: a TCP proxy that obeys the [`Network`].
+//! The TCP proxy that `Cluster` puts in front of each node, and that obeys the [`Network`]. Its
+//! address is the one that the node gives its peers.
 //!
 //! All nodes dial from one IP address, so each names itself in `application_name`, and the proxy
 //! reads that from the startup packet.
@@ -82,7 +83,8 @@ impl Target {
     }
 
     fn relay(&self, id: ConnectionId, dialler: &TcpStream, startup: &[u8]) -> io::Result<()> {
-        // Across a cut, a dialler neither takes up a backend nor learns that the server is dead.
+        // Connect only once requests may pass. Across a cut, the dialling node must neither occupy
+        // a backend nor learn that the server is dead.
         if !self.network.wait_for_passage(id, Flow::Requests) {
             return Ok(());
         }
@@ -110,7 +112,8 @@ impl Target {
             if flow == Flow::Requests {
                 thread::sleep(self.network.transit_time(id, length));
             } else if bytes.starts_with(PREPARE_ANSWERED) && self.network.hangs_up(id) {
-                // The close then shares the answer's packet, so the dialler meets both at once.
+                // `MSG_MORE` puts the close in the answer's packet, so the dialler gets both at
+                // once.
                 let _ = send(sink.as_raw_fd(), bytes, MsgFlags::from_bits_retain(MSG_MORE));
                 break;
             }

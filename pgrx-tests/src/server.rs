@@ -1,4 +1,7 @@
-//! One PostgreSQL server, with or without pg_ring.
+//! One PostgreSQL server, with or without pg_ring, for a `Cluster` or for a test by itself.
+//!
+//! Dropping a server ends its processes and checks its log, so that no test leaves a process behind
+//! or passes despite a crash.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -29,7 +32,7 @@ const DEFAULT_SETTINGS: &[(&str, &str)] = &[
     ("log_line_prefix", "%m [%p] %b %a: "),
     ("log_checkpoints", "off"),
     ("shared_buffers", "32MB"),
-    // Killing a server loses nothing that the kernel has been given.
+    // Tests kill processes, not the machine, so writes that reached the kernel are never lost.
     ("fsync", "off"),
 ];
 
@@ -43,7 +46,7 @@ pub struct ServerOptions {
     pub fake_clock: bool,
     /// The folder of another installation's programs, in place of the staged ones.
     pub programs: Option<PathBuf>,
-    /// What [`Server::put_away`] left, to begin with in place of an empty disk.
+    /// A data directory that [`Server::put_away`] left, to copy in place of an empty one.
     pub(crate) original: Option<PathBuf>,
 }
 
@@ -58,10 +61,10 @@ impl ServerOptions {
 pub struct Server {
     name: String,
     options: ServerOptions,
-    /// None once it is put away.
+    /// `None` after [`Server::put_away`].
     port: Option<Port>,
     home: TempDir,
-    /// Their folder.
+    /// The folder of the PostgreSQL programs that it runs.
     programs: Mutex<PathBuf>,
     postmaster: Mutex<Option<Postmaster>>,
 }
@@ -216,8 +219,8 @@ impl Server {
         INSTALLATION.copy_folder(&self.data_directory(), &self.backup_directory());
     }
 
-    /// Ends it if it runs, and gives it the disk that it had at [`Server::back_up`]. As after the
-    /// rollback of a snapshot, the age of its files does not show it.
+    /// Ends the server if it runs, and restores the data directory from [`Server::back_up`]. As
+    /// after the rollback of a disk snapshot, the age of the files does not reveal the restore.
     pub fn restore(&self) {
         self.release();
         let [own, copied] =
@@ -227,7 +230,8 @@ impl Server {
         fs::rename(self.backup_directory(), self.data_directory()).expect("find the backup");
     }
 
-    /// Ends it if it runs, and gives it a copy of the backup of `original`. Its port and settings stay.
+    /// Ends the server if it runs, and gives it a copy of the backup of `original`. Its port and
+    /// settings stay.
     pub fn clone_backup_of(&self, original: &Server) {
         self.release();
         let file = self.data_directory().join("postgresql.conf");
@@ -237,8 +241,8 @@ impl Server {
         INSTALLATION.write(&file, &settings);
     }
 
-    /// Moves its data directory into `folder`, under its name and less `template0`, and gives up its
-    /// port. It must be down.
+    /// Moves its data directory into `folder`, under its name and less `template0`, and gives up
+    /// its port. It must be down.
     pub(crate) fn put_away(mut self, folder: &Path) -> Port {
         assert!(!self.is_running(), "{} is running", self.name);
         let settings = self.read_file("postgresql.conf");
@@ -259,7 +263,7 @@ impl Server {
         INSTALLATION.command(self.programs.lock().expect("no holder panics").join(name))
     }
 
-    /// Returns the old ones.
+    /// Switches to the programs in `folder`, and returns the previous folder.
     pub(crate) fn change_programs(&self, folder: &Path) -> PathBuf {
         std::mem::replace(&mut self.programs.lock().expect("no holder panics"), folder.into())
     }
@@ -286,7 +290,8 @@ impl Server {
         INSTALLATION.write(&file, &(from_initdb + OWN_SETTINGS + &lines));
     }
 
-    /// What `pg_ctl` checks. A connection made too early would leave an error in the log.
+    /// Whether the lock file says that the server is ready, as `pg_ctl` checks. Probing with a
+    /// connection would leave errors in the log.
     fn is_ready(&self) -> bool {
         let Ok(lock_file) = fs::read_to_string(self.lock_file()) else {
             return false;
@@ -303,7 +308,8 @@ impl Server {
         {
             postmaster.kill();
         }
-        // A killed server's segments outlive it, until another starts in the same directory.
+        // A killed server's shared memory segments remain until another starts in the same
+        // directory, so start one briefly.
         if self.lock_file().exists() {
             let _ = self
                 .program("postgres")
@@ -334,7 +340,7 @@ impl Server {
         self.home.path().join("backup")
     }
 
-    /// The folder that has those which are set.
+    /// The folder in which this server's failpoints are set.
     pub(crate) fn failpoints(&self) -> &Path {
         self.home.path()
     }
@@ -370,7 +376,7 @@ impl Drop for Server {
     }
 }
 
-/// SIGKILL is left out, since only a test sends it.
+/// Whether a log line reports a crashed process. SIGKILL does not count, since only tests send it.
 fn is_crash(log_line: &str) -> bool {
     log_line.contains("was terminated by signal") && !log_line.contains("signal 9")
 }

@@ -1,4 +1,4 @@
-//! A session that speaks of documents, so that a test need not spell out each statement.
+//! A client session with methods for documents, so that a test need not spell out each statement.
 
 use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut};
@@ -16,7 +16,7 @@ use crate::wait::eventually;
 pub type Id = u128;
 pub type Documents = BTreeMap<Id, Value>;
 
-/// A busy machine must not fail a request that should succeed.
+/// Long enough that a busy machine does not fail a request that should succeed.
 const PATIENT_TIMEOUT: &str = "30s";
 const IMPATIENT_TIMEOUT: &str = "200ms";
 
@@ -25,14 +25,15 @@ pub fn sql_id(integer: &str) -> String {
     format!("lpad(to_hex({integer}), 32, '0')::uuid")
 }
 
-/// Documents pass through `serde_json`, so a test of long numbers must use the [`Client`] within.
+/// A client that works on one collection, by default `docs`. Documents pass through `serde_json`,
+/// which rounds long numbers, so a test of those must use the [`Client`] within.
 pub struct Session {
     client: Client,
     collection: String,
 }
 
 impl Session {
-    /// It is patient, unless the test has given the server or the role a `ring.timeout`.
+    /// Sets a long `ring.timeout`, unless the test has set one for the server or the role.
     pub fn new(mut client: Client) -> Result<Self, Error> {
         client.batch_execute(&format!(
             "SELECT pg_catalog.set_config(name, '{PATIENT_TIMEOUT}', false)
@@ -57,14 +58,14 @@ impl Session {
         self
     }
 
-    /// For requests that are meant to time out.
+    /// Sets a short `ring.timeout`, for requests that are meant to time out.
     #[must_use]
     pub fn impatient(mut self) -> Self {
         self.run(&format!("SET ring.timeout = '{IMPATIENT_TIMEOUT}'"));
         self
     }
 
-    /// Statements that must succeed.
+    /// Runs statements, and panics if one fails.
     #[track_caller]
     pub fn run(&mut self, sql: &str) {
         if let Err(error) = self.client.batch_execute(sql) {
@@ -97,7 +98,8 @@ impl Session {
         self.call("put", "$1::uuid, $2", &[&Uuid::from_u128(id), &doc]).map(drop)
     }
 
-    /// Under a generated id, whose commit need not ask replicas for a version to beat.
+    /// Puts a document under a generated id, so that the commit need not ask replicas for the
+    /// current version.
     pub fn put_new(&mut self, doc: Value) -> Result<Id, Error> {
         Ok(self.call("put", "$1::jsonb", &[&doc])?.get::<_, Uuid>(0).as_u128())
     }
@@ -184,7 +186,7 @@ impl Running {
         self.0.is_finished()
     }
 
-    /// Fails the test, rather than hang it, if the statements never end.
+    /// Waits for the result. Fails the test, rather than hanging it, if the statements never end.
     #[track_caller]
     pub fn finish(self) -> (Session, Result<(), Error>) {
         eventually("the statement ends", || self.has_ended());

@@ -1,4 +1,4 @@
-//! Statements as psql would send them, with results as text.
+//! Lets tests send statements as psql would, and compare the results as text.
 
 use postgres::{Client, Error, SimpleQueryMessage};
 
@@ -7,7 +7,7 @@ use crate::wait::{eventually, eventually_eq};
 
 pub trait Sql {
     fn run(&mut self, sql: &str);
-    /// Columns joined by `|`, rows by `, `, and null as `null`.
+    /// Returns the result as text: columns joined by `|`, rows by `, `, and null as `null`.
     fn show(&mut self, sql: &str) -> String;
     /// [`Sql::show`], for statements that may fail.
     fn try_show(&mut self, sql: &str) -> Result<String, Error>;
@@ -15,8 +15,8 @@ pub trait Sql {
     fn comes_to_show(&mut self, sql: &str, expected: &str);
     /// Asserts the SQLSTATE, and that the message, detail or hint names `cause`.
     fn refuses(&mut self, sql: &str, sqlstate: &str, cause: &str);
-    /// [`Sql::try_show`] under a short `ring.timeout`, which a stalled machine may use up. So it is
-    /// repeated for as long as it fails with `53000`.
+    /// [`Sql::try_show`] for a session with a short `ring.timeout`, which a stalled machine may use
+    /// up. The statements are repeated for as long as they fail with `53000`.
     fn in_time(&mut self, sql: &str) -> Result<String, Error>;
 }
 

@@ -1,17 +1,20 @@
-//! Clusters with and without background work, and looks at what each node holds.
+//! For tests of maintenance: clusters in which it runs often ("tended") or only on request, and
+//! ways to inspect every node.
 //!
-//! In their SQL, `u(7)` is the UUID with that number, and `number(id)` is the way back.
+//! In a cluster from [`start`], `u(7)` is the UUID with that number, and `number(id)` is the
+//! inverse.
 
 use crate::{Cluster, ClusterBuilder, Session, Sql, eventually, sql_id};
 
 const BRIEF: &str = "200ms";
 
-/// Background work comes round several times a second.
+/// A cluster in which background maintenance runs several times a second.
 pub fn tended(nodes: usize) -> ClusterBuilder {
     untended(nodes).setting("ring.maintenance_interval", BRIEF)
 }
 
-/// Nothing is repaired, purged or swept unless a test asks for it, or calls [`begin_tending`].
+/// A cluster in which nothing is repaired, purged or swept unless a test asks for it, or calls
+/// [`begin_tending`].
 pub fn untended(nodes: usize) -> ClusterBuilder {
     Cluster::builder(nodes)
         .setting("ring.maintenance_interval", "1d")
@@ -33,7 +36,8 @@ pub fn configure_node(session: &mut Session, setting: &str, value: &str) {
     session.run("SELECT pg_reload_conf()");
 }
 
-/// These columns of a migration's row in `ring.jobs`, which gives its node only a second to report.
+/// Returns these columns of a migration's row in `ring.jobs`. It retries until the migration's node
+/// has reported, since the view waits only a second for that.
 #[track_caller]
 pub fn migration_report(session: &mut Session, job: &str, columns: &str) -> String {
     let report = format!("SELECT {columns} FROM ring.jobs WHERE id = {job} AND done IS NOT NULL");
@@ -45,7 +49,8 @@ pub fn migration_report(session: &mut Session, job: &str, columns: &str) -> Stri
     row
 }
 
-/// Each collection is a name, which more arguments of `create_collection` may follow.
+/// Starts a cluster, and waits until every node has these collections. Each is a name, which a
+/// comma and more arguments of `create_collection` may follow.
 pub fn start(plan: ClusterBuilder, collections: &[&str]) -> Cluster {
     let cluster = plan.start();
     for mut session in everywhere(&cluster) {
@@ -93,7 +98,7 @@ pub fn await_on_each_node(cluster: &Cluster, query: &str, expected: &str) {
     }
 }
 
-/// The heap behind a collection, for doing damage behind the extension's back.
+/// The name of the table that holds a collection's copies, for tests that damage it directly.
 #[track_caller]
 pub fn copies_table(session: &mut Session, collection: &str) -> String {
     session.value(&format!(

@@ -1,12 +1,13 @@
-//! The extension's fixed timers, which a test can stretch or shorten by kind.
+//! Lets a test stretch or shorten the extension's fixed timers, by kind. `src/runtime/testing.rs`
+//! is the extension's side.
 
 use crate::builder::ClusterBuilder;
 
-/// So that a machine which stalls for a few seconds fails no test. More would cost time, since
-/// tests with silent nodes wait these deadlines out.
+/// The default factor for [`Timer::Patience`], so that a machine which stalls for a few seconds
+/// fails no test. More would cost time, since tests with silent nodes wait these deadlines out.
 pub(crate) const USUAL_PATIENCE: f64 = 4.0;
 
-/// As `TimerKind` in the core's `Host`.
+/// A kind of timer. It mirrors the core's `TimerKind`.
 #[derive(Clone, Copy)]
 pub enum Timer {
     /// Deadlines after which work goes on without a node's answer.

@@ -1,4 +1,4 @@
-//! PostgreSQL's own programs, run against a server: dumps, base backups and upgrades.
+//! Runs PostgreSQL's own programs against a server, for tests of dumps, base backups and upgrades.
 
 use std::env;
 use std::fs;
@@ -13,12 +13,12 @@ pub fn staged_programs() -> PathBuf {
     INSTALLATION.programs()
 }
 
-/// Those of a later major version of PostgreSQL, with pg_ring.
+/// The folder of the programs of a later major version of PostgreSQL, which also has pg_ring.
 pub fn newer_programs() -> PathBuf {
     env::var_os("PG_RING_NEWER_PROGRAMS").expect("use `make test-long`, which stages them").into()
 }
 
-/// What a program printed, or else its complaints. A warning is one too.
+/// Runs a program, and returns its output. Anything on stderr, even a warning, counts as a failure.
 pub fn outcome(command: &mut Command) -> Result<String, String> {
     let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
     let [printed, complaints] =
@@ -31,7 +31,8 @@ pub fn outcome(command: &mut Command) -> Result<String, String> {
 }
 
 impl Server {
-    /// One of its programs, which connects to it as [`Server::config`] does, and works in its folder.
+    /// A command for one of this server's programs. It connects as [`Server::config`] does, and
+    /// runs in the server's folder.
     pub fn tool(&self, name: &str) -> Command {
         let mut command = self.program(name);
         command.current_dir(self.home()).envs([
@@ -51,7 +52,7 @@ impl Server {
         outcome(&mut command).expect("pg_basebackup");
     }
 
-    /// For its next start.
+    /// Adds a line to `postgresql.conf`, which takes effect at the next start.
     pub fn add_setting(&self, name: &str, value: &str) {
         let line = setting_line(name, value);
         self.write_file("postgresql.conf", &(self.read_file("postgresql.conf") + &line));
@@ -66,8 +67,8 @@ impl Server {
         self.start();
     }
 
-    /// Runs `pg_upgrade` into the installation that has these programs, which are its own from then
-    /// on. It must be down, and keeps its port and settings.
+    /// Runs `pg_upgrade` into the installation with these programs, which the server uses from then
+    /// on. The server must be down, and keeps its port and settings.
     pub fn upgrade(&self, new_programs: &Path) {
         assert!(!self.is_running(), "{} is running", self.name());
         let (old_data, new_data) = (self.home().join("before upgrade"), self.data_directory());
@@ -77,19 +78,21 @@ impl Server {
             .any(|line| line.starts_with("Data page checksum version") && !line.ends_with(" 0"));
         let old_programs = self.change_programs(new_programs);
 
-        // Both sides must agree on checksums. They are the default from 18 on, which has that option.
+        // Both clusters must agree on checksums. They are the default from PostgreSQL 18 on, and
+        // only those versions have `--no-data-checksums`.
         let help = outcome(self.program("initdb").arg("--help")).expect("initdb");
         let choice = if has_checksums { "--data-checksums" } else { "--no-data-checksums" };
         self.run_initdb(help.contains(choice).then_some(choice).as_slice());
         self.write_settings();
 
-        // Its servers listen only on a socket in the folder that it works in.
+        // pg_upgrade's servers listen only on a socket in its working directory.
         let mut upgrade = self.tool("pg_upgrade");
         upgrade.env_remove("PGHOST").env_remove("PGPORT").arg("--no-sync");
         upgrade.arg("--old-bindir").arg(old_programs).arg("--new-bindir").arg(new_programs);
         upgrade.arg("--old-datadir").arg(old_data).arg("--new-datadir").arg(new_data);
         if let Err(complaints) = outcome(&mut upgrade) {
-            // It names a log instead of the cause, and the log goes with the server.
+            // pg_upgrade names a log file instead of the cause, and that file is deleted along with
+            // the server, so quote it.
             let log = complaints.split('"').find_map(|path| fs::read_to_string(path).ok());
             let lines = log.iter().flat_map(|log| log.lines());
             let cause = Vec::from_iter(lines.skip_while(|line| !line.contains("error:")));

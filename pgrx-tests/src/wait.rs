@@ -1,4 +1,5 @@
-//! Waiting for a condition, never for a fixed time.
+//! Waits for conditions. Tests use these and never sleep for a fixed time, which would be slow on a
+//! fast machine and flaky on a busy one.
 
 use std::fmt::Debug;
 use std::thread;
@@ -15,7 +16,7 @@ pub fn eventually(what: &str, condition: impl FnMut() -> bool) {
     eventually_within(PATIENCE, what, condition);
 }
 
-/// [`eventually`], where the time allowed matters.
+/// As [`eventually`], for a test in which the time limit matters.
 #[track_caller]
 pub fn eventually_within(limit: Duration, what: &str, condition: impl FnMut() -> bool) {
     assert!(poll(limit, condition), "gave up waiting until {what}, after {limit:?}");
