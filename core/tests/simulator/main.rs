@@ -11,9 +11,10 @@
 //! - `extension` stands in for the extension: a server's processes, tables and transactions.
 //! - `faults` is what goes wrong, as often as the plan says.
 //! - `users` are the clients and operators. What they ask and are told goes in the `history`.
-//! - `scenario` is the course of a random run, and `checks` judges it. `scripts` are runs with a set course.
-//! - `counters` and `put_if` are runs for operations and for `put_if`, under the same faults. They judge
-//!   their own histories.
+//! - `scenario` is the course of a random run, and `checks` judges it.
+//! - `scripts` are runs with a set course.
+//! - `counters` and `put_if` are runs for operations and for `put_if`, under the same faults. They
+//!   judge their own histories.
 //! - `scripts::upgrades` has the runs in which machines of two releases share a cluster.
 //! - A `suite` plays one kind of run with many seeds.
 

@@ -24,7 +24,8 @@ const LONGEST_SUSPICION: Duration = Duration::from_secs(20);
 const MANAGERS: usize = 3;
 const MOVERS: usize = 2;
 const MAINTENANCE_USERS: usize = 2;
-/// Each link of a chain of references may wait for a slow pass, a grace period and the GC watermark.
+/// Each link of a chain of references may wait for a slow pass, a grace period and the GC
+/// watermark.
 const LONGEST_TIDYING: Duration = Duration::from_secs(300);
 
 pub fn run(seed: u64, sabotage: Option<Sabotage>) -> Rc<World> {
@@ -105,7 +106,7 @@ pub async fn endure<F: Future<Output = ()> + 'static>(
     true
 }
 
-/// A suspect gets its writes late, so no healthy member may stay one.
+/// Checks that no healthy member stays suspected, since a suspected node gets its writes late.
 async fn suspicions_end(world: &World) {
     let suspects_nobody = |node: &Node| suspects_of(world, node.index) == Some(Vec::new());
     let is_over = || world.members().all(suspects_nobody);

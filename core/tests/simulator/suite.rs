@@ -29,8 +29,9 @@ impl Suite {
             .unwrap_or_else(|_| panic!("seed {seed} panicked"))
     }
 
-    /// Each of `expected` must happen in some run, unless fewer than usual were asked for. Any change to
-    /// the core gives each seed another history, so it goes on with further seeds until all have.
+    /// Runs the seeds, and requires each of `expected` to happen in some run, unless fewer runs
+    /// than usual were asked for. Any change to the core gives each seed another history, so it
+    /// goes on with further seeds until all have happened.
     pub fn assert_keeps_promises_through(&self, expected: &[CoveragePoint]) {
         let (mut seeds, mut coverage_points) = (self.seeds(), BTreeMap::new());
         let first = seeds.start;

@@ -1,4 +1,4 @@
-//! Checks that no sabotage reaches, each shown a history that breaks it.
+//! Tests the checks that no sabotage triggers, by giving each a hand-made history that violates it.
 
 use std::rc::Rc;
 
@@ -21,7 +21,7 @@ use crate::world::rng::Rng;
 const FOUNDER: NodeId = NodeId(1);
 const JOINER: NodeId = NodeId(2);
 
-/// In which the founder installs each state at the tick of its epoch.
+/// A history in which the first node installs each state at the tick that equals its epoch.
 fn history_of(states: &[&State]) -> History {
     let mut history = History::default();
     for &state in states {

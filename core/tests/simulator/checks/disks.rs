@@ -1,4 +1,5 @@
-//! What must be on the disks at certain moments. These look without reading, so repair nothing.
+//! Checks what must be on the disks at certain moments. They inspect the disks directly, because a
+//! read through the core could repair the fault that they look for.
 
 use ring_core::cluster::change::ChangeKind;
 use ring_core::cluster::layout::Site;
@@ -11,8 +12,9 @@ use crate::history::fields::{all_fields, version_of};
 use crate::history::{DocumentId, Fate, Promise, Stored, Tick, Write, describe};
 use crate::world::{Node, World};
 
-/// At its acknowledgement, a write is flushed on as many replicas as each of its statements asked for, among
-/// both the old and the new while documents move. A patch counts only together with its document.
+/// When a write is acknowledged, it must be flushed on as many replicas as each of its statements
+/// asked for, among both the old and the new replicas while documents move. A patch counts only
+/// together with its document.
 pub fn acknowledged(world: &World, cluster: &Cluster, id: DocumentId, write: &Write) {
     let has_base = |node| {
         let disk = world.disk_of(node)?;
@@ -88,7 +90,8 @@ pub fn survived(world: &World) {
     }
 }
 
-/// A purge is not repeated, so no crash may undo one. `lost` is what the node had before it crashed.
+/// A purge is not repeated, so no crash may undo one. `lost` is what the node had before it
+/// crashed.
 pub fn recovered(world: &World, node: &Node, lost: &Disk) {
     for (&id, copy) in &node.disk.borrow().copies {
         let is_this = |purge: &Stored| purge.node == lost.cluster.me && purge.copy == *copy;

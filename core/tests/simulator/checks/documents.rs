@@ -1,4 +1,5 @@
-//! Every copy and every read must be explained by the writes, without the core's merge.
+//! Checks that every copy and every read is explained by the writes. It does not use the core's
+//! merge, which is under test.
 //!
 //! An absent field or document can have several explanations. A read is taken to have seen the
 //! oldest that is allowed, which asks the least of later reads, so no alarm is false.
@@ -49,7 +50,8 @@ pub fn check(history: &History) -> Vec<Violation> {
     violations
 }
 
-/// Background work as the patch that it should be: on one field, and once on a user's value.
+/// Models a write of background work as the patch that it should be: it changes one field, and is
+/// applied only once to a user's value.
 fn rewrite(document: &DocumentHistory, work: &Work) -> Option<Write> {
     let (version, field, value) = match work.action {
         Action::Removal(_) => return None,
@@ -94,7 +96,7 @@ fn check_order(
     writes: &[Write],
     broke: &mut impl FnMut(Promise, Tick, String),
 ) {
-    // What a quorum has vouched for, and since when.
+    // What has been acknowledged or read at quorum, and since when.
     let mut settled: Vec<(Tick, View)> = Vec::new();
     for write in &document.writes {
         if let Fate::Acknowledged(tick) = write.fate

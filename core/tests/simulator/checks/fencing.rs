@@ -1,4 +1,4 @@
-//! A backup or a clone never comes to stand in for the node that it was made of.
+//! Checks that a backup or a clone never comes to stand in for the node that it was copied from.
 
 use ring_core::ports::trust::Trust;
 use ring_core::protocol::message::Outcome;
@@ -7,7 +7,8 @@ use crate::extension::server::Server;
 use crate::faults::disk_clones::DiskClone;
 use crate::history::{CoveragePoint, Promise};
 
-/// A clone that cannot reach its original may pass for a node that has moved.
+/// Checks the trust that a node has just gained. A clone that cannot reach its original may pass
+/// for a node that has moved.
 pub fn earned(server: &Server, trust: Trust) {
     let node = server.node();
     match (node.disk_clone.get(), trust) {
@@ -27,7 +28,7 @@ pub fn earned(server: &Server, trust: Trust) {
     }
 }
 
-/// For a peer's request that only the node's real disk can answer.
+/// Checks the answer to a peer's request that only the node's real disk may answer.
 pub fn answered_from_disk(server: &Server, outcome: &Outcome) {
     let node = server.node();
     match (node.disk_clone.get(), outcome) {

@@ -1,4 +1,4 @@
-//! What a healthy cluster with good clocks must get rid of by itself.
+//! Finds what a healthy cluster with good clocks should have purged, folded or swept by itself.
 
 use ring_core::cluster::state::Cluster;
 use ring_core::document::merge::{Base, Document};

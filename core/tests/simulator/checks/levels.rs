@@ -1,4 +1,4 @@
-//! The feature level rises only when every member can run it, and never falls.
+//! Checks that the feature level rises only when every member can run it, and never falls.
 
 use std::collections::BTreeMap;
 

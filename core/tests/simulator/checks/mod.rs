@@ -1,4 +1,5 @@
-//! The promises. Those about disks are checked as the run goes, and the others on its history.
+//! Checks the guarantees. Those about disks are checked during the run, and the others afterwards
+//! on its history.
 
 mod bad_histories;
 pub mod disks;

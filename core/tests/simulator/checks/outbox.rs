@@ -1,7 +1,8 @@
-//! That no owed write leaves an outbox, unless its replica has it or a hint or dropped hint stays.
+//! Checks that a write leaves an outbox only if its replica has it, or a hint or a record of
+//! dropped hints takes its place.
 //!
 //! Repair would make up for such a loss in the end, so this looks at the moment of the drain. What
-//! replicas have is noted where they commit it, and owes nothing to the link's receipts.
+//! replicas have is noted where they commit it, independently of the link's receipts.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,5 @@
-//! Only what is dead is purged, it stays dead, and it takes no later write with it.
+//! Checks that only dead documents are purged, that they stay dead, and that no later write is lost
+//! with them.
 
 use ring_core::document::merge::{Base, Document, Versions};
 use ring_core::document::version::{Micros, micros};
@@ -20,8 +21,8 @@ pub fn check(
         if !death.is_some_and(is_old_enough) {
             broke(Promise::Durability, purge.tick, format!("{gone:?} is purged before its time"));
         }
-        // A joiner is dropped without a word, so a merge that stalled may land on it at any time. If its
-        // copy got to a member, that would show here.
+        // A node is not told when its join is cancelled, so a stalled merge may land on it at any
+        // time. That is excused, but if its copy got to a member, that would show here.
         let was_awaited = |it: &Stored| it.join_cancelled_at.is_none_or(|tick| tick > purge.tick);
         for later in document.stored.iter().filter(|it| it.tick > purge.tick && was_awaited(it)) {
             if is_from_before(&later.copy.versions, gone) {

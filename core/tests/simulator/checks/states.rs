@@ -1,4 +1,4 @@
-//! The cluster's state has one line of descent, and holds only what was asked for.
+//! Checks that the cluster state never forks, and holds only what was asked for.
 
 use std::collections::{BTreeMap, BTreeSet};
 

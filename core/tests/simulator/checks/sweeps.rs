@@ -1,4 +1,5 @@
-//! The sweeper waits for a parent to stay gone, logs what it takes, and yields to users.
+//! Checks that the sweeper waits for a parent to stay gone, logs what it removes, and never
+//! overrides a user's write.
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
@@ -103,7 +104,8 @@ impl Sweep<'_> {
         }
     }
 
-    /// Those under which the second check may have run, from the round in which the child was read.
+    /// The placements under which the sweeper's second check of the parent may have run: all since
+    /// the round in which it read the child.
     fn placements(&self, collection: CollectionId) -> impl Iterator<Item = Rc<Placement>> {
         let mut seen = BTreeSet::new();
         let installed = self.history.installed.iter().filter(|(tick, _)| *tick < self.work.tick);
@@ -121,7 +123,8 @@ impl Sweep<'_> {
             && to_fields(&Json::of_record(&entry["doc"])) == before
     }
 
-    /// `awaited` was acknowledged before the first check, so the parent is late until it has come.
+    /// Whether this absence of the parent justifies the sweep. `awaited` is a put that was
+    /// acknowledged before the sweeper's first check, so a replica that lacks it is only behind.
     fn suffices(&self, absence: &Absence, awaited: Option<Version>) -> bool {
         let Some(rule) = self.plan.rule else { return false };
         let grace = if absence.base.is_some() { Some(rule.grace) } else { rule.missing_grace };

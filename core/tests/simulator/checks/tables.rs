@@ -1,4 +1,5 @@
-//! That a node's tables and indexes come to match its state, and that no live collection loses any.
+//! Checks that a node's tables and indexes come to match its state, and that no live collection
+//! loses any.
 
 use ring_core::cluster::state::{Cluster, CollectionId};
 
@@ -7,7 +8,8 @@ use crate::extension::server::Server;
 use crate::extension::tables::declared_indexes;
 use crate::history::{CoveragePoint, Promise};
 
-/// Also a node that is rejoining, and so knows of no collection, must keep those that the cluster has.
+/// Checks a drop of a collection's tables. Even a rejoining node, which knows of no collection,
+/// must keep the tables of those that the cluster has.
 pub fn dropped(server: &Server, disk: &Disk, collection: CollectionId) {
     server.world.history().count(CoveragePoint::TablesDropped);
     let latest = server.world.latest();

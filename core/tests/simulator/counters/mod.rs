@@ -1,7 +1,7 @@
-//! Hot counters, sets and lists.
+//! Random runs in which clients work on hot counters, sets and lists.
 //!
-//! A field's operation number `n` adds 10^n to a counter, or the element `n` to a set or a list. So a
-//! value says how often each operation has counted.
+//! A field's operation number `n` adds 10^n to a counter, or the element `n` to a set or a list. So
+//! a value says how often each operation has counted.
 
 mod check;
 mod scripts;
@@ -24,7 +24,7 @@ use crate::world::World;
 use crate::world::plan::{Plan, Sabotage};
 use crate::world::rng::Rng;
 
-/// Then clients go on to another document, as sums get slow to work out.
+/// After this many, clients go on to another document, since the sums get slow to compute.
 const MOST_INCREMENTS: usize = 300;
 const LONGEST_BURST: usize = 80;
 
@@ -50,7 +50,8 @@ impl Field {
         }
     }
 
-    /// The numbers of the operations that have counted, each as often as it has, in ascending order.
+    /// The numbers of the operations that have counted, each as often as it has, in ascending
+    /// order.
     fn counted_in(self, content: &Json) -> Vec<usize> {
         let Some(value) = content.fields().remove(&self.name()) else { return Vec::new() };
         if self == Field::Counter {
@@ -148,7 +149,8 @@ async fn client(world: Rc<World>, records: Records) {
     }
 }
 
-/// One that is in doubt is never used or tried again, since it might come late and reset the counter.
+/// Creates a document. A put that ends in doubt is never used or retried, since it might arrive
+/// late and reset the counter.
 async fn create(world: &World, node: usize, records: &Records) {
     let Some(id) = calls::new_id(world) else { return };
     let content = world.rng.pick(&["{}", r#"{"Counter": 0, "Set": [], "List": []}"#]);

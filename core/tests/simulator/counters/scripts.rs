@@ -1,4 +1,5 @@
-//! Operations that meet puts, migrations, sweeps and purges in ways that chance would seldom give.
+//! Scripted runs in which operations meet puts, migrations, sweeps and purges in ways that random
+//! runs seldom reach.
 
 use std::cell::Cell;
 use std::pin::pin;
@@ -231,7 +232,8 @@ fn the_sweeper_pulls_from_a_set_that_has_pending_operations() {
             }
             stage.delete(parent).await;
 
-            // The set is never without operations. A mention that one brought must be folded first.
+            // The set always has unfolded operations. If one of them added the reference, it must
+            // be folded before the sweep, which takes longer.
             let turns = if again.is_some() { 8 } else { 4 };
             let (mut added, deadline) =
                 (Vec::new(), world.executor.now() + turns * MAINTENANCE_INTERVAL);
@@ -295,7 +297,8 @@ fn a_patch_that_revives_an_expired_counter_keeps_all_its_increments() {
                 world.executor.spawn(None, async move { purger.on(1, purge).await });
                 let last_round = user.round_on(0) + 2;
                 user.until("two rounds pass", || user.round_on(0) >= last_round).await;
-                // It would be refused by a clock that has seen the document expire.
+                // Set the clock back, since the commit would be refused once the document has
+                // expired.
                 let clock = world.nodes[0].wall_clock.replace(WallClock::Frozen(patched_at));
                 let mut commit = pin!(calls.commit(&trace));
                 begin(commit.as_mut()).await;

@@ -16,7 +16,8 @@ use crate::history::{CoveragePoint, Fate, Promise, Tick, Write};
 use crate::users::statements::Session;
 use crate::world::plan::{Sabotage, TIMEOUT};
 
-/// Enters the history when it is dropped, so that one cut short by a crash is there too.
+/// A commit in progress. It enters the history when dropped, so that one cut short by a crash is
+/// recorded too.
 struct Commit<'a> {
     session: Session<'a>,
     began: Tick,

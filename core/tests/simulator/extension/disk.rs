@@ -1,4 +1,5 @@
-//! What a node has committed, and the maintenance worker's short transactions on it, which are all flushed.
+//! A node's disk: what it has committed, and the maintenance worker's short transactions, which are
+//! all flushed.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -43,7 +44,7 @@ pub struct Disk {
     pub archive: BTreeMap<DocumentId, BTreeMap<String, Vec<Chunk>>>,
     /// Each entry with the number of its transaction.
     pub outbox: [Vec<(u64, OutboxEntry)>; 2],
-    /// Of each collection that an installed state has had, until they are dropped.
+    /// The tables of each collection that an installed state has had, until they are dropped.
     pub tables: BTreeMap<CollectionId, Tables>,
     /// By name, whether each is valid.
     pub indexes: BTreeMap<String, bool>,
@@ -51,17 +52,18 @@ pub struct Disk {
     pub migrations: BTreeMap<u64, MigrationProgress>,
     /// How far each incarnation got, the current one last.
     pub incarnations: Vec<IncarnationCounter>,
-    /// Whether the node can tell that this is a copy. A snapshot that was rolled back is none.
+    /// Whether the node can tell that this disk is a copy, which it cannot after a snapshot was
+    /// rolled back.
     pub is_copy: bool,
-    /// The last that each peer gave, with the cluster in which it did.
+    /// The last incarnation counter that each peer gave, with the cluster in which it did.
     counters: BTreeMap<NodeId, (Uuid, IncarnationCounter)>,
     pub hints: BTreeMap<(NodeId, HintPlace), Vec<Write>>,
-    /// Each with the span of the transactions that ran it up.
+    /// Each node's dropped hints, with the range of the transactions whose writes they held.
     dropped_hints: BTreeMap<NodeId, (DroppedHints, Backlog)>,
 }
 
 impl Disk {
-    /// All start with one identity, as servers made from one image do.
+    /// An empty disk. All have the same identity, as servers made from one image do.
     pub fn blank() -> Disk {
         let cluster = Cluster::new(NodeId(1), State::of_one(Uuid::nil(), NodeId(1)));
         let (
@@ -112,7 +114,7 @@ impl Disk {
         self.archive.retain(|&(of, _), _| of != collection);
     }
 
-    /// Whether the dropped hints for `node` take in the commit with this number.
+    /// Whether the dropped hints for `node` include the commit with this number.
     pub fn owes_repair(&self, node: NodeId, number: u64) -> bool {
         self.dropped_hints
             .get(&node)

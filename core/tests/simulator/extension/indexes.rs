@@ -1,4 +1,4 @@
-//! What the extension asks of SQL for maintenance, done by looking at every copy.
+//! Stands in for the SQL that the extension runs for maintenance, by looking at every copy.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 

@@ -1,4 +1,4 @@
-//! A server's link: the core's router on simulated sockets, and the channels to the other processes.
+//! A server's link: the core's router on simulated sockets, and the channels to other processes.
 //!
 //! It decides nothing itself, and makes the same calls in the same order as the link worker does.
 
@@ -181,7 +181,7 @@ async fn exchange(host: Backend) {
     }
 }
 
-/// The maintenance worker's share: one batch at a time.
+/// The maintenance worker's loop that serves this node's own requests, one batch at a time.
 async fn serve_own_requests(host: Backend) {
     let Server { world, link, .. } = &*host.server;
     finish_setting_aside(&host.server).await;

@@ -11,7 +11,7 @@ use crate::faults::short_transaction_commits;
 use crate::history::CoveragePoint;
 use crate::world::plan::Sabotage;
 
-/// Each with the half that it is about.
+/// A change to the outbox. The number says which of its two tables it concerns.
 pub enum OutboxChange {
     Hint(usize, Owed<usize>),
     DroppedHint(usize, Owed<usize>),
@@ -19,7 +19,7 @@ pub enum OutboxChange {
     FreeHints,
 }
 
-/// None if it was rolled back.
+/// Runs `work` in a transaction of the maintenance worker. Returns `None` if that was rolled back.
 pub fn transaction<T>(server: &Server, work: impl FnOnce(&Server) -> T) -> Option<T> {
     let (world, result) = (&server.world, work(server));
     let mut changes = server.outbox_changes.take();

@@ -1,8 +1,8 @@
 //! Machines that run release 0.1.0, and what that release can read.
 //!
-//! Such a machine runs today's core, held to feature level 1. Like the release, it never greets, and it
-//! answers a greeting with no offer. What it can read is stated here apart from the core's own idea of that,
-//! and anything else that reaches it breaks a promise.
+//! Such a machine runs today's core, held to feature level 1. Like the release, it never greets,
+//! and it answers a greeting with no offer. What it can read is stated here independently of the
+//! core, and anything else that reaches it counts as a violation.
 
 use bytes::Bytes;
 use ring_core::cluster::feature_level::FeatureLevel;
@@ -19,7 +19,7 @@ use crate::history::{CoveragePoint, Promise, Tick};
 use crate::world::plan::Sabotage;
 use crate::world::{Node, World};
 
-/// How many variants of each the release has.
+/// How many variants of each message type release 0.1.0 has.
 const REQUESTS: u8 = 25;
 const REPLIES: u8 = 20;
 const FAILURES: u8 = 8;
@@ -30,13 +30,13 @@ impl Node {
     }
 }
 
-/// For a machine that has yet to start.
+/// Gives release 0.1.0 to a machine that has yet to start.
 pub fn install_old(world: &World, node: &Node) {
     node.release.set(FeatureLevel::V1);
     world.history().old_until.insert(node.name.clone(), Tick::MAX);
 }
 
-/// For a machine that is down.
+/// Upgrades a machine that is down.
 pub fn install_new(world: &World, node: &Node) {
     if node.release.replace(FeatureLevel::NEWEST) != FeatureLevel::NEWEST {
         world.note(node.index, None, "is upgraded");
@@ -123,7 +123,7 @@ fn variant(value: &impl Serialize) -> u8 {
     codec::encode(value)[0]
 }
 
-/// It begins with the length of its id.
+/// Whether release 0.1.0 can read this state, whose encoding must begin with the length of its id.
 fn knows(state: &State) -> bool {
     codec::encode(state)[0] == 16
 }

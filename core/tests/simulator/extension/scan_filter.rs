@@ -1,4 +1,4 @@
-//! What the extension asks of SQL for a filtered scan: a filter's steps, worked out on each copy.
+//! Stands in for the SQL of a filtered scan, by evaluating a filter's steps on each copy.
 
 use std::collections::BTreeMap;
 

@@ -47,12 +47,12 @@ pub struct Server {
     pub locks: Locks,
     pub doubts: Cell<u64>,
     pub active_half: Cell<usize>,
-    /// Those of the maintenance worker's open transaction.
+    /// The changes that the maintenance worker's open transaction has made to the outbox.
     pub outbox_changes: RefCell<Vec<OutboxChange>>,
     pub reconciler: RefCell<TableReconciler>,
     /// From the moment of a crash until its processes have been ended.
     pub is_crashing: Cell<bool>,
-    /// Since this node last gave a incarnation counter.
+    /// Whether this node has written since it last gave out an incarnation counter.
     pub has_written: Cell<bool>,
     trust: Cell<Trust>,
     clock: Clock,
@@ -189,7 +189,7 @@ async fn keep(host: Backend) {
 /// One process of a server.
 pub struct Backend {
     pub server: Rc<Server>,
-    /// Those that it was given, in order.
+    /// The stamps that this process was given, in order.
     pub stamps: RefCell<Vec<Stamp>>,
     /// How many merges it sent that belong to no commit.
     pub repairs: Cell<u64>,
@@ -197,7 +197,7 @@ pub struct Backend {
     pub asked: RefCell<BTreeSet<NodeId>>,
     /// The least and the greatest wall time that it was told.
     pub clock_readings: Cell<Option<(Micros, Micros)>>,
-    /// After this many more reads, it stands still while the GC watermark moves two rounds.
+    /// After this many more reads, the process stalls while the GC watermark moves two rounds.
     pub reads_until_stall: Cell<Option<u32>>,
 }
 

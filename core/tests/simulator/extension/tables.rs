@@ -111,7 +111,7 @@ impl CollectionTables for Server {
     fn show_backlog(&self, _: bool) {}
 }
 
-/// Each reference calls for one, and users declare none here.
+/// The indexes that references need. Simulated users declare no others.
 pub fn declared_indexes(cluster: &Cluster) -> Vec<(String, (CollectionId, Index))> {
     let mut all = Vec::new();
     for collection in &cluster.collections {

@@ -1,7 +1,8 @@
 //! Machines that are started from a backup or as a clone.
 //!
 //! They run like any node, and nothing keeps them from the others. The operator only does what the
-//! manual asks: a backup is not started, or left running, among nodes that know no better than it does.
+//! manual asks: a backup is not started, or left running, among nodes that cannot tell that it is
+//! out of date.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -36,7 +37,7 @@ pub fn impersonate(world: &Rc<World>, node: &Node, kind: DiskClone, disk: Disk) 
     node.disk_clone.set(Some(kind));
 }
 
-/// Whether `peer` remembers a incarnation counter that the backup lacks.
+/// Whether `peer` remembers an incarnation counter that the backup lacks.
 pub fn knows_better(peer: &Node, backup: &Disk) -> bool {
     let is_in_backup = |counter: IncarnationCounter| {
         backup
@@ -53,7 +54,8 @@ pub fn knows_better(peer: &Node, backup: &Disk) -> bool {
 /// Returns whether it did restore the node, which is then out for good.
 pub async fn restore(world: &Rc<World>, victim: &Node, id: NodeId) -> bool {
     let backup = victim.disk.borrow().clone();
-    // One that is alone, or the last replica of something, serves its clients without asking anybody.
+    // One that is alone, or the last replica of something, serves its clients without asking
+    // anybody.
     if backup.cluster.is_alone() || backup.cluster.awaits_removal() {
         return false;
     }
@@ -91,7 +93,7 @@ pub async fn clone(world: &Rc<World>, original: &Node, id: NodeId) {
         let disk = original.disk.borrow().clone();
         impersonate(world, spare, DiskClone::Clone, disk);
         if world.plan.partitions && world.fault(0.5) {
-            // Then it cannot find out as it starts.
+            // Cut off from its original, the clone cannot detect at its start that it is one.
             world.cuts.borrow_mut().insert((spare.index, original.index));
         }
         see_out(world, spare, CoveragePoint::CloneFenced, || latest(world).member(id).is_none())
@@ -100,7 +102,8 @@ pub async fn clone(world: &Rc<World>, original: &Node, id: NodeId) {
     spare.is_reserved.set(false);
 }
 
-/// Uses it until it fences itself. One that has no way to find out is wiped.
+/// Keeps using a backup or clone until it fences itself. If it has no way to detect what it is, its
+/// disk is wiped.
 async fn see_out(
     world: &Rc<World>,
     node: &Node,
@@ -124,7 +127,8 @@ async fn see_out(
     }
 }
 
-/// It would take a second vote under one id.
+/// Tries to change the state from a backup or clone. Success is a violation, since it would mean a
+/// second vote under one node's id.
 pub async fn declare(host: Backend) {
     let epoch = host.cluster().epoch;
     let mut has_proposed = false;

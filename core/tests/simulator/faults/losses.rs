@@ -1,7 +1,8 @@
-//! Nodes that die, are cut off for good, are restored or are cloned, and the operator who sees to them.
+//! Nodes that die, are cut off for good, are restored or are cloned, and the operator who deals
+//! with them.
 //!
-//! The next loss waits until the last has been made up for. So a write at quorum never loses more than
-//! one of its two or more copies, and the checks need excuse nothing.
+//! The next loss waits until the last has been made up for. So a write at quorum never loses more
+//! than one of its two or more copies, and the checks need no exceptions.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -18,7 +19,8 @@ use crate::users::operator::{join, report};
 use crate::world::{Node, World};
 
 pub const POLL: Duration = Duration::from_millis(100);
-/// Once faults have stopped. A node that crashed just before is back well within this.
+/// How long a node may take to fence itself once faults have stopped. A node that crashed just
+/// before is back well within this.
 const LONGEST_UNFENCED: Duration = Duration::from_secs(60);
 
 pub async fn run(world: Rc<World>) {
@@ -75,7 +77,8 @@ pub fn latest(world: &World) -> Rc<Cluster> {
     world.latest().expect("the cluster was founded")
 }
 
-/// It goes on serving its clients, at times along with a friend who does not hear of its removal either.
+/// Cuts a node off for good. It goes on serving its clients, at times along with a second node that
+/// does not hear of the removal either.
 async fn exile(world: &Rc<World>, victim: &Node, id: NodeId) {
     world.exiles.borrow_mut().insert(victim.index);
     if latest(world).voters().len() >= 5 && latest(world).change.is_none() {

@@ -1,4 +1,4 @@
-//! Partitions, crashes and bad clocks.
+//! Injects partitions, crashes and bad clocks, as often as the run's plan says.
 
 pub mod disk_clones;
 pub mod losses;
@@ -91,8 +91,8 @@ pub async fn crash_point(server: &Server) {
     }
 }
 
-/// For a transaction of the maintenance worker, which cannot wait at a [`crash_point`]. The node may
-/// crash before or after its commit, and then commits no other such transaction.
+/// For a transaction of the maintenance worker, which cannot wait at a [`crash_point`]. The node
+/// may crash before or after its commit, and then commits no other such transaction.
 pub fn short_transaction_commits(server: &Server) -> bool {
     let (world, index) = (&server.world, server.index);
     if server.is_crashing.get() {
@@ -107,7 +107,8 @@ pub fn short_transaction_commits(server: &Server) -> bool {
     !world.fault(world.plan.commit_faults)
 }
 
-/// Just after the answer has gone out, since any later flush would hide what was not flushed.
+/// May crash a node just after its answer has gone out. Any later, a flush could hide that the
+/// answer was given before its data was flushed.
 pub fn crash_before_next_flush(world: &Rc<World>, index: usize) {
     if world.plan.crashes && world.fault(0.2) {
         let crashing = world.clone();

@@ -19,7 +19,7 @@ use crate::world::World;
 use crate::world::executor::Latch;
 use crate::world::plan::TIMEOUT;
 
-/// The chance that writes come again just after the next purge.
+/// The chance that a batch of writes is delivered again just after the next purge.
 const STRAGGLERS: f64 = 0.2;
 
 /// The core's socket, over a [`Connection`].
@@ -34,7 +34,7 @@ struct Pipe {
     dialled: Cell<Option<Connection>>,
     /// None while it is being dialled.
     connection: OnceCell<Connection>,
-    /// The first is on its round trip.
+    /// The batches to send, of which the first is on its round trip.
     batches: RefCell<VecDeque<Bytes>>,
     results: RefCell<Vec<Result<Bytes, Failure>>>,
     is_broken: Cell<bool>,
@@ -193,7 +193,8 @@ impl Connection {
         let world = &self.world;
         world.executor.sleep(world.rng.millis(0..world.plan.latest_message_millis)).await;
         world.history().count(CoveragePoint::RepeatedMessage);
-        // A write may come again by another way, as a hint. A mark has only its own connection.
+        // A write may come again by another way, as a hint. An incarnation counter travels only on
+        // its own connection.
         if has(&batch, |it| matches!(it, Request::Vouch(..))) {
             self.serve(batch).await;
         } else {

@@ -1,4 +1,4 @@
-//! Things that must happen now and then, or the checks would pass for want of anything to check.
+//! Events that must happen in some runs, or the checks would pass for want of anything to check.
 
 macro_rules! coverage_points {
     (of documents: $($own:ident),*; of the other suites: $($other:ident),*;) => {

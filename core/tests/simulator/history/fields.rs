@@ -18,7 +18,7 @@ pub const MIGRATED_FIELD: &str = "c";
 pub const MIGRATION_ADDS: u64 = 1 << 40;
 /// Holds the number of an id.
 pub const PARENT_FIELD: &str = "parent";
-/// One that every action applies to.
+/// The path of the reference, in a shape that every sweep action applies to.
 pub const PARENT_JSON_PATH: &str = "parent[].id";
 /// It is no part of the content, and merges like a field.
 pub const EXPIRY_FIELD: &str = "expiry";

@@ -105,7 +105,7 @@ pub struct Stored {
 #[derive(PartialEq)]
 pub enum Action {
     Removal(Box<Removal>),
-    /// Of the reference, which then has this version.
+    /// The sweeper cut the reference out, and the field then has this version.
     Cut(Version),
     Migration(Version),
 }

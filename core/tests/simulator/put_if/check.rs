@@ -1,4 +1,4 @@
-//! Judges each document's calls against a register with compare-and-set, and what nodes stored.
+//! Checks each document's calls against a register with compare-and-set, and what nodes stored.
 
 use std::collections::BTreeMap;
 

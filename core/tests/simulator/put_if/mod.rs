@@ -1,4 +1,4 @@
-//! Clients that race for a few documents with `put_if`: they claim them, swap them and delete them.
+//! Random runs in which clients race with `put_if` to claim, swap and delete a few documents.
 //!
 //! Each put writes a number of its own and nothing patches, so a number stands for a version.
 
@@ -21,7 +21,8 @@ use crate::world::World;
 use crate::world::plan::{Plan, Sabotage};
 use crate::world::rng::Rng;
 
-/// Then a document is left alone. The search for a linearization takes exponential time.
+/// After this many calls a document is left alone, since the search for a linearization takes
+/// exponential time.
 const MOST_CALLS: usize = 24;
 const DOCUMENTS_AT_ONCE: usize = 3;
 /// Clients wake together this often, and go for the same document.

@@ -1,4 +1,4 @@
-//! Contests that chance would seldom give.
+//! Scripted races between `put_if` calls that random runs seldom reach.
 
 use std::pin::pin;
 use std::time::Duration;
@@ -45,8 +45,8 @@ fn of_many_who_claim_one_document_exactly_one_wins_with_a_node_down_too() {
     }
 }
 
-/// The contender reads a quorum that lacks the winner, and stalls while a purge spreads the winner and
-/// goes on to its votes.
+/// The contender reads a quorum that lacks the winner, and stalls while a purge spreads the winner
+/// and goes on to its votes.
 #[test]
 fn a_winner_in_doubt_is_not_forgotten_between_a_contenders_read_and_its_ballot() {
     for (holder, contender) in [(0, 1), (0, 2), (1, 0), (1, 2), (2, 0), (2, 1)] {

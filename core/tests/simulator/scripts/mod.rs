@@ -1,4 +1,4 @@
-//! Histories that chance would seldom give, played step by step on a cluster with no other faults.
+//! Histories that random runs seldom reach, played step by step on a cluster with no other faults.
 
 pub mod moves;
 pub mod restores;
@@ -45,7 +45,7 @@ use crate::world::rng::Rng;
 const GRACE: Duration = Duration::from_secs(5);
 /// Maintenance workers leave the first purges to the script.
 const TOMBSTONE_MIN_AGE: Duration = Duration::from_secs(100);
-/// For the maintenance workers to sweep.
+/// Long enough for the maintenance workers to sweep.
 const A_WHILE: Duration = Duration::from_secs(30);
 const PARENT: u64 = 1;
 
@@ -207,7 +207,8 @@ fn a_patch_outlives_the_purge_of_the_swept_document_that_it_revives() {
             user.sleep(A_WHILE).await;
             assert_eq!(user.child().await, None);
 
-            // It rests between the parent and the child, with the GC watermark behind it.
+            // The slow purge pauses between the parent and the child, with its wait for the GC
+            // watermark already over.
             let purge = user.world.executor.spawn(None, user.clone().purge(Pace(1000.0)));
             user.world.await_purge(TOMBSTONE_MIN_AGE).await;
             commit(session).await;

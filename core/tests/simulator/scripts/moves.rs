@@ -1,4 +1,4 @@
-//! Changes of placement that chance would seldom give, played step by step with no other faults.
+//! Changes of placement that random runs seldom reach, played step by step with no other faults.
 
 use ring_core::cluster::error::Error;
 use ring_core::cluster::layout::Copies;

@@ -1,4 +1,4 @@
-//! Backups and clones in places that chance would seldom give them.
+//! Backups and clones in situations that random runs seldom reach.
 
 use ring_core::cluster::layout::Copies;
 use ring_core::cluster::quorum::Level;

@@ -19,7 +19,7 @@ fn fields(values: &[(&str, u64)]) -> Fields {
     values.iter().map(|&(name, value)| (name.into(), value)).collect()
 }
 
-/// On all three nodes, whose maintenance workers then stand still.
+/// Puts a document on all three nodes, whose maintenance workers then stand still.
 async fn new_document(scripted: &ScriptedCluster) -> DocumentId {
     let id = (scripted.collection, key_numbered(scripted.world.ids.borrow()[0]));
     assert!(scripted.put(0, Level::All, id).await);
@@ -27,8 +27,8 @@ async fn new_document(scripted: &ScriptedCluster) -> DocumentId {
     id
 }
 
-/// Each patch is a node that coordinates it, the one that misses it, and what it sets. All read the
-/// document before any commits, so none repairs another.
+/// Each patch is given as the node that coordinates it, the node that misses it, and what it sets.
+/// All read the document before any commits, so none repairs another.
 async fn patch_at_once(
     scripted: &ScriptedCluster,
     id: DocumentId,
@@ -51,7 +51,8 @@ async fn patch_at_once(
     world.cuts.take();
 }
 
-/// Through the first node and the last. Then the maintenance workers go on.
+/// Counts the matches through the first node and the last, and then lets the maintenance workers go
+/// on.
 async fn count_without_the_middle_node(
     scripted: &ScriptedCluster,
     values: &[(&str, u64)],
@@ -100,8 +101,8 @@ fn a_match_that_only_a_stale_replica_holds_is_not_found() {
     });
 }
 
-/// The two scans disagree, in the wrong order. Neither of the first one's replicas names the document,
-/// so nothing is repaired, and neither can know that the other differs.
+/// The two scans disagree, in the wrong order. Neither of the first one's replicas names the
+/// document, so nothing is repaired, and neither can know that the other differs.
 #[test]
 fn a_filtered_scan_does_not_settle_a_write_in_doubt_that_ends_a_match() {
     play(3, 1, THREE, async |scripted| {

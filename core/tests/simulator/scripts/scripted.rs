@@ -137,7 +137,8 @@ impl ScriptedCluster {
     }
 }
 
-/// For sabotage that few random runs show.
+/// Asserts that a script passes, and breaks these promises under `sabotage`. It is for sabotage
+/// that few random runs expose.
 #[track_caller]
 pub fn assert_caught(
     sabotage: Sabotage,

@@ -29,7 +29,7 @@ pub fn suspects_of(world: &World, node: usize) -> Option<Vec<NodeId>> {
     Some(link::with_opinions(server.as_ref()?, |opinions| opinions.suspects.clone()))
 }
 
-/// Each in turn, since a node that suspects nobody prefers one of its peers.
+/// Each peer is silenced in turn, since a node that suspects nobody prefers one of its peers.
 #[test]
 fn a_suspect_is_asked_only_if_others_are_too_few_and_gets_its_writes_afterwards() {
     for (silent, other) in [(1, 2), (2, 1)] {
@@ -67,7 +67,7 @@ fn a_suspect_is_asked_only_if_others_are_too_few_and_gets_its_writes_afterwards(
     }
 }
 
-/// Well before gossip could have missed it.
+/// The suspicion must come well before gossip could have noticed the peer's silence.
 #[test]
 fn a_peer_is_suspected_as_soon_as_a_connection_to_it_fails() {
     scripted::play(3, 1, Copies::Anywhere(3), async |cluster| {

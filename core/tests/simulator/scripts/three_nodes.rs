@@ -103,8 +103,8 @@ impl ThreeNodes {
         self.commit(0, Level::All, delete).await;
     }
 
-    /// Commits through the next node, while locks keep the write off every node but `holder`. Nothing
-    /// hurries to repair that, as when the coordinator has crashed.
+    /// Commits through the next node, while locks keep the write off every node but `holder`. No
+    /// early repair follows, as when the coordinator has crashed.
     pub async fn leave_in_doubt(
         &self,
         holder: usize,

@@ -1,4 +1,5 @@
-//! Runs of two feature levels: machines begin with the earlier release, and are upgraded one at a time.
+//! Runs with two feature levels: machines begin with the earlier release, and are upgraded one at a
+//! time.
 //!
 //! The users, the faults and the checks are those of any run. `releases` plays the earlier release.
 
@@ -54,7 +55,7 @@ async fn upgrade_all(world: Rc<World>) {
     await_condition(&world, POLL, Duration::MAX / 2, is_in_use).await;
     let mut order = Vec::from_iter(0..world.nodes.len());
     order.sort_by_cached_key(|_| world.rng.any());
-    // Spares come last at times, and then try to join a cluster that has left them behind.
+    // Sometimes the spares are upgraded last, and then try to join a cluster whose level has risen.
     if world.rng.chance(0.5) {
         order.sort_by_key(|&index| index >= world.plan.nodes);
     }

@@ -136,7 +136,8 @@ async fn statement(session: &mut Session<'_>, collection: CollectionId) -> Resul
     Ok(())
 }
 
-/// With values that the document has had lately, so that its replicas may differ on whether it matches.
+/// A predicate on values that the document has had lately, so that its replicas may differ on
+/// whether it matches.
 fn predicate_about(session: &Session, id: DocumentId) -> Predicate {
     let world = session.world();
     let history = world.history.borrow();

@@ -1,4 +1,5 @@
-//! Users who declare a reference, migrate, and ask for maintenance while the maintenance workers do the same.
+//! Users who declare a reference, migrate, and ask for maintenance while the maintenance workers
+//! are running it too.
 
 use std::rc::Rc;
 

@@ -1,4 +1,5 @@
-//! The clients and operators of a run. They call the real core, and enter what they are told in the history.
+//! The clients and operators of a run. They call the real core, and record what they are told in
+//! the history.
 
 pub mod calls;
 pub mod client;

@@ -1,4 +1,5 @@
-//! Operators who make nodes join and leave, change a collection's copies, and cancel each other's work.
+//! Operators who make nodes join and leave, change a collection's copies, and cancel each other's
+//! work.
 
 use std::rc::Rc;
 

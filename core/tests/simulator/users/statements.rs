@@ -87,7 +87,8 @@ impl<'a> Session<'a> {
                 self.observe(id, began, None);
             }
         })?;
-        // The loss of such a write takes too many coincidences to wait for, so its cause is checked.
+        // If a second patch lowered the version to beat, the write could be lost. That takes too
+        // many coincidences to show in a run, so the cause is checked here.
         let earlier =
             self.set.borrow().records().find(|r| (r.collection, r.key) == id).map(|r| r.floor);
         if floor.is_some() && Some(floor) < earlier {
@@ -173,7 +174,7 @@ impl<'a> Session<'a> {
         Ok(rows)
     }
 
-    /// Any of those that the core allows, as an index may favour any.
+    /// Picks any of the scan filters that the core allows, since an index may favour any of them.
     fn scan_filter_for(&self, predicate: &Predicate) -> Option<ScanFilter> {
         let filters = match self.world().is_sabotaged(Sabotage::FiltersSpanFields) {
             true => vec![predicate.to_filter()],
@@ -236,8 +237,8 @@ impl<'a> Session<'a> {
         self.observe_filtered(id, began, found, None);
     }
 
-    /// Checks what the transaction's own writes decide, and records the rest as a read. A document that
-    /// was not found is absent, `unless` it fails that predicate.
+    /// Checks what the transaction's own writes decide, and records the rest as a read. A document
+    /// that was not found is absent, `unless` it fails that predicate.
     fn observe_filtered(
         &self,
         id: DocumentId,

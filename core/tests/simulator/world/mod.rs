@@ -41,7 +41,8 @@ pub struct Node {
     /// The highest level that its release can run.
     pub release: Cell<FeatureLevel>,
     pub disk: RefCell<Disk>,
-    /// The disk as it was before each commit that is not flushed yet. A crash goes back to one of these.
+    /// The disk as it was before each commit that is not flushed yet. A crash goes back to one of
+    /// these.
     pub unflushed: RefCell<Vec<Disk>>,
     /// Only the checks and the operator know this. To the cluster it is a node like any other.
     pub disk_clone: Cell<Option<DiskClone>>,
@@ -96,7 +97,7 @@ impl Node {
         self.has_enrolled() && self.cluster().check_member().is_ok()
     }
 
-    /// As far as it knows, and on its own disk.
+    /// Whether it considers itself a member, and is not a backup or a clone.
     pub fn is_member(&self) -> bool {
         self.takes_itself_for_member() && self.disk_clone.get().is_none()
     }
@@ -106,7 +107,7 @@ impl Node {
         Ref::filter_map(self.unflushed.borrow(), |it| it.first()).unwrap_or(self.disk.borrow())
     }
 
-    /// For a commit that is flushed, and with it all before.
+    /// The disk, for a commit that is flushed and so also flushes all earlier commits.
     pub fn disk_to_flush(&self) -> RefMut<'_, Disk> {
         self.unflushed.take();
         self.disk.borrow_mut()
@@ -122,7 +123,8 @@ pub struct World {
     pub cuts: RefCell<BTreeSet<(usize, usize)>>,
     /// These nodes reach only each other, whatever else heals.
     pub exiles: RefCell<BTreeSet<usize>>,
-    /// So that neither hints nor maintenance can do what a script expects of a read.
+    /// Pauses the maintenance workers, so that neither hints nor repair do what a script expects a
+    /// read to do.
     pub maintenance_workers_stand_still: Cell<bool>,
     pub faults_are_on: Cell<bool>,
     pub users_have_left: Cell<bool>,

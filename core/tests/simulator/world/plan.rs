@@ -101,7 +101,7 @@ pub struct Plan {
     pub commit_crashes: f64,
     /// The chance of a partition when a node installs a state.
     pub install_partitions: f64,
-    /// Links then keep idle connections open.
+    /// Whether servers have enough connections for their peers, so that links keep idle ones open.
     pub has_room_for_peers: bool,
     pub sabotage: Option<Sabotage>,
 }
@@ -226,7 +226,7 @@ impl Plan {
     /// How long replicas may take to agree once faults have stopped. The periodic repair would
     /// hide a lost hint, so there is time for it only where nothing else can help.
     pub fn time_to_converge(&self) -> Duration {
-        // A node that leaves takes its doubts with it.
+        // A node that leaves can no longer repair after its commits that ended in doubt.
         MAINTENANCE_INTERVAL
             * if self.latest_message_millis > LATE_MILLIS || self.changes { 400 } else { 20 }
     }

@@ -1,4 +1,4 @@
-//! The core's [`Store`] over a transaction: it reads the disk, and collects changes until the commit.
+//! The core's [`Store`] over a transaction: it reads the disk, and collects changes until commit.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -113,7 +113,7 @@ impl Store for Transaction<'_> {
         gave_up_at
     }
 
-    /// It takes SQL to give more.
+    /// Gives no summary, since computing one would take SQL.
     fn query(&self, _: &Query) -> Reply {
         Reply::Summary(None)
     }
