@@ -1,8 +1,9 @@
-//! pg_ring's PostgreSQL side. The protocols are in `ring_core`: this crate gives them tables,
-//! sockets and processes, and gives users SQL.
+//! pg_ring's PostgreSQL side. The protocols are in `ring_core`. This crate gives them tables,
+//! sockets and processes, and gives users SQL. Postgres enters it through `_PG_init`, the hooks and
+//! workers registered there, and the SQL functions.
 //!
-//! The modules below are layers, lowest first. Each uses only those before it, and `make lint` checks
-//! that against this list. The blank lines keep rustfmt from sorting it.
+//! The modules below are layers, lowest first. Each uses only those before it, and `make lint`
+//! checks that against this list. The blank lines keep rustfmt from sorting it.
 
 // FFI, shared memory, and the differences between PostgreSQL versions.
 #[allow(unsafe_code)]
@@ -34,7 +35,8 @@ use self::runtime::{error, settings};
 
 pgrx::pg_module_magic!();
 
-/// Failing here fails every later use, since Postgres then does not count the library as loaded.
+/// Defines the settings, and registers the hooks and the link process. It fails unless the library
+/// is preloaded. Postgres then does not count the library as loaded, so every later use fails too.
 #[pg_guard]
 pub extern "C-unwind" fn _PG_init() {
     if !pg::worker::is_preloading() {

@@ -1,4 +1,6 @@
-//! The text of each query that a transaction with one snapshot is about to run, as `pg_dump`'s are.
+//! A hook that passes on the text of each `SELECT` in a REPEATABLE READ or SERIALIZABLE
+//! transaction, which is how `pg_dump` runs its queries. `_PG_init` installs it for `txn::pg_dump`.
+//! It always calls the previous hook, so that other extensions still see every query.
 
 use std::ffi::CStr;
 use std::sync::OnceLock;
@@ -11,9 +13,10 @@ type Installed = (fn(&str), pg_sys::post_parse_analyze_hook_type);
 
 static HOOKS: OnceLock<Installed> = OnceLock::new();
 
-/// An error that `listener` raises is the query's.
+/// Installs the hook. An error that `listener` raises fails the query.
 pub fn listen(listener: fn(&str)) {
-    // SAFETY: the process has one thread, and the hook lives as long as it does.
+    // SAFETY: this runs during preloading, when no other thread can touch the hook variable. The
+    // library is never unloaded, so the function pointer stays valid.
     HOOKS.get_or_init(|| unsafe {
         (listener, (&raw mut pg_sys::post_parse_analyze_hook).replace(Some(after_analysis)))
     });
@@ -26,8 +29,9 @@ unsafe extern "C-unwind" fn after_analysis(
     jumble: *mut pg_sys::JumbleState,
 ) {
     let Some(&(listener, earlier)) = HOOKS.get() else { return };
-    // SAFETY: the earlier hook gets what Postgres gave us, and may raise an error. The parser's text
-    // is null or a string that lives as long as the parser does.
+    // SAFETY: Postgres passes a live parser and query. The previous hook gets the same arguments,
+    // inside a guard because it may raise an error. The source text is null or a C string that
+    // lives as long as the parser.
     unsafe {
         if let Some(earlier) = earlier {
             pg_sys::ffi::pg_guard_ffi_boundary(|| earlier(parser, query, jumble));

@@ -1,4 +1,6 @@
-//! Look-ups in Postgres's catalogs.
+//! Look-ups in Postgres's system catalogs, and notice of changes to them, for all layers above. The
+//! look-ups must run inside a transaction. `storage::catalog` relies on [`watch`] and
+//! [`announce_change`] to know when its cache is stale.
 
 use std::cell::Cell;
 use std::ffi::c_int;
@@ -20,10 +22,12 @@ pub fn database_name() -> String {
     unsafe { copy_c_string(pg_sys::get_database_name(database())) }.unwrap_or_default()
 }
 
-/// All that take connections, templates apart. Works without a database of one's own.
+/// All databases that allow connections, except templates. This works in a process that is not
+/// connected to a database.
 pub fn databases() -> Vec<Oid> {
     let mut found = Vec::new();
-    // SAFETY: a plain scan of pg_database, whose rows begin with the fixed-size fields that are read.
+    // SAFETY: a plain scan of pg_database, whose rows begin with the fixed-size fields that are
+    // read.
     unsafe {
         let lock = pg_sys::AccessShareLock as pg_sys::LOCKMODE;
         let table = pg_sys::table_open(pg_sys::DatabaseRelationId, lock);
@@ -41,9 +45,10 @@ pub fn databases() -> Vec<Oid> {
     found
 }
 
-/// Any relation of that name. No privilege is checked.
+/// The relation of any kind with this name, if there is one. No privilege is checked.
 pub fn relation(schema: &str, name: &str) -> Option<Oid> {
-    // SAFETY: catalog look-ups by valid strings. Nothing is found in the invalid schema.
+    // SAFETY: both C strings outlive their calls. A missing schema gives the invalid OID, in which
+    // the second look-up finds nothing.
     let found = unsafe {
         let schema = pg_sys::get_namespace_oid(c_string(schema).as_ptr(), true);
         pg_sys::get_relname_relid(c_string(name).as_ptr(), schema)
@@ -51,9 +56,11 @@ pub fn relation(schema: &str, name: &str) -> Option<Oid> {
     (found != Oid::INVALID).then_some(found)
 }
 
-/// Whether it is a foreign table of our wrapper. This works in databases without the extension too.
+/// Whether the relation is a foreign table on the server `pg_ring`. This also works in databases
+/// without the extension.
 pub fn is_on_our_server(relation: Oid) -> bool {
-    // SAFETY: catalog look-ups. An unknown id has no kind, and a foreign table has a description.
+    // SAFETY: an unknown OID has no relkind, so `GetForeignTable` is reached only for a foreign
+    // table. It returns a valid pointer or raises an error.
     unsafe {
         pg_sys::get_rel_relkind(relation) as u8 == pg_sys::RELKIND_FOREIGN_TABLE
             && (*pg_sys::GetForeignTable(relation)).serverid
@@ -61,9 +68,9 @@ pub fn is_on_our_server(relation: Oid) -> bool {
     }
 }
 
-/// A table needs its name for its row type too.
+/// Whether a type has this name. If so, no table can take the name, which its row type needs too.
 pub fn has_type(name: &CollectionName) -> bool {
-    // SAFETY: catalog look-ups by a list of valid strings, which outlive them.
+    // SAFETY: the list points into two C strings, which outlive the look-up and are only read.
     unsafe {
         let [schema, table] = [&name.schema, &name.table].map(|part| c_string(part));
         let parts = [&schema, &table].iter().fold(null_mut(), |list, part| {
@@ -84,11 +91,13 @@ pub fn relation_name(relation: Oid) -> Option<CollectionName> {
     }
 }
 
-/// A name as SQL reads one: perhaps with a schema, and folded to lower case unless quoted.
+/// A parsed relation name, as SQL reads one: with an optional schema, and folded to lower case
+/// unless quoted.
 pub struct WrittenName(*mut pg_sys::RangeVar);
 
 impl WrittenName {
-    /// Raises an error if it is no name. The result lasts for the current SQL call.
+    /// Raises an error if `text` is not a valid name. The result points into the current memory
+    /// context, so it must not be kept beyond the current SQL call.
     pub fn parse(text: &str) -> WrittenName {
         let text = text.into_datum().expect("text is never null");
         // SAFETY: the datum is a text value that is not toasted.
@@ -118,7 +127,7 @@ impl WrittenName {
         (found != Oid::INVALID).then_some(found)
     }
 
-    /// The schema in which `CREATE TABLE` would put it, and the full name.
+    /// The OID of the schema in which `CREATE TABLE` would put this name, and the qualified name.
     pub fn place(&self) -> (Oid, CollectionName) {
         // SAFETY: catalog look-ups by a live node. The first raises an error if there is no schema.
         let (schema_id, schema) = unsafe {
@@ -134,7 +143,8 @@ thread_local! {
     static CHANGED: Cell<bool> = const { Cell::new(true) };
 }
 
-/// Starts over watching `table` for [`announce_change`], and for being dropped.
+/// Clears the changed flag, and from now on sets it whenever `table` is dropped or passed to
+/// [`announce_change`].
 pub fn watch(table: Oid) {
     #[pg_guard]
     extern "C-unwind" fn on_invalidation(_argument: pg_sys::Datum, table: Oid) {
@@ -149,9 +159,10 @@ pub fn watch(table: Oid) {
     CHANGED.set(false);
 }
 
-/// Hears of what others have committed since this transaction last took a new lock.
+/// Processes pending cache invalidations. Otherwise this transaction learns of others' committed
+/// catalog changes only when it next takes a new lock.
 pub fn take_in_changes() {
-    // SAFETY: callers are in a transaction.
+    // SAFETY: the call takes no pointers. It may read catalogs, and callers are in a transaction.
     unsafe { pg_sys::AcceptInvalidationMessages() };
 }
 
@@ -159,7 +170,7 @@ pub fn watched_table_changed() -> bool {
     CHANGED.get()
 }
 
-/// Tells this session now, and all others when the transaction commits.
+/// Marks `table` as changed: for this session now, and for all others when the transaction commits.
 pub fn announce_change(table: Oid) {
     // SAFETY: callers are in a transaction, and an unknown table raises an error.
     unsafe {
@@ -169,7 +180,8 @@ pub fn announce_change(table: Oid) {
     CHANGED.set(true);
 }
 
-/// Whether this process has heard of a change to any role, membership or schema since it last asked.
+/// Whether any role, role membership or schema has changed since this process last asked. The first
+/// call returns true.
 pub fn roles_or_schemas_changed() -> bool {
     thread_local! {
         static HAS_HEARD: Cell<Option<bool>> = const { Cell::new(None) };

@@ -1,10 +1,12 @@
-//! A two-way channel between a session or a maintenance worker, and the link: a pair of `shm_mq`s.
+//! A two-way channel between the link and a session or maintenance worker, made of two `shm_mq`s.
+//! `txn::host` opens channels, and `workers::link` accepts them.
 //!
-//! Nothing here waits. What does not fit a queue stays in the sender's memory until the next flush.
+//! Nothing here blocks, since one slow session must not stall the link. What does not fit in a
+//! queue stays in the sender's memory until the next flush.
 //!
 //! Polling an empty `shm_mq` wakes its sender, which would double the context switches of every
-//! request. So each side counts the messages that it has begun, and the other polls only when it
-//! is behind that count.
+//! request. So each side counts the messages that it has begun to send, and the other polls only
+//! when it has received fewer.
 
 use std::collections::VecDeque;
 use std::ptr::null_mut;
@@ -22,7 +24,7 @@ const HEADER_BYTES: usize = 64;
 const SEGMENT_BYTES: usize = HEADER_BYTES + 2 * QUEUE_BYTES;
 /// A queue's reader keeps a buffer for the longest message so far, until the queue is closed.
 const LONG_MESSAGE_BYTES: usize = 4 * QUEUE_BYTES;
-/// For what a message carries. A queue raises an error for a message of a gigabyte.
+/// The largest payload of a message. `shm_mq` raises an error for a message of a gigabyte.
 pub const MOST_BYTES: usize = (1 << 30) - 1024;
 const MAGIC: u64 = u64::from_be_bytes(*b"pg_ring1");
 
@@ -30,8 +32,9 @@ const MAGIC: u64 = u64::from_be_bytes(*b"pg_ring1");
 #[derive(Default)]
 struct Header {
     magic: AtomicU64,
-    /// By the side that sends.
+    /// How many messages each side has begun to send, indexed by the sender's side.
     begun: [AtomicU64; 2],
+    /// The first ticket whose outcome the caller still wants.
     wanted_from: AtomicU64,
     closed: AtomicBool,
 }
@@ -41,8 +44,8 @@ const _: () = assert!(size_of::<Header>() <= HEADER_BYTES);
 /// The other side has gone.
 pub struct Closed;
 
-/// Closes when its process exits, or by [`Self::close`]. It has no destructor, because that could
-/// run after Postgres has unmapped it.
+/// One end of a channel. It is closed by [`Self::close`], or when its process exits. It has no
+/// destructor, because that could run after Postgres has unmapped the segment.
 pub struct Channel {
     segment: *mut pg_sys::dsm_segment,
     header: *const Header,
@@ -56,7 +59,7 @@ pub struct Channel {
 }
 
 impl Channel {
-    /// None if the link has stopped picking up channels.
+    /// Opens a channel to the link. Returns None if the link has stopped accepting channels.
     pub fn to_link() -> Option<Channel> {
         // SAFETY: the new segment has room for the header and both queues, and is set up before the
         // link hears of it.
@@ -79,11 +82,12 @@ impl Channel {
         }
     }
 
-    /// For the link: the channels opened since it last asked, each with its database.
+    /// The channels that were opened since the link last called this, each with its database.
     pub fn accept() -> Vec<(Oid, Channel)> {
-        // SAFETY: a handle can be stale, so the segment is checked to be a channel before it is used.
+        // SAFETY: a handle can be stale, so the segment is checked to be a channel before it is
+        // used.
         let open = |(database, handle)| unsafe {
-            // To attach twice is an error.
+            // `dsm_attach` raises an error for a segment that is already mapped.
             if !pg_sys::dsm_find_mapping(handle).is_null() {
                 return None;
             }
@@ -110,7 +114,8 @@ impl Channel {
             // SAFETY: detach callbacks run while the segment is still mapped.
             unsafe { (*header.cast_mut_ptr::<Header>()).closed.store(true, SeqCst) };
         }
-        // SAFETY: the caller's promise. The mapping and the handles outlive any transaction.
+        // SAFETY: the caller guarantees the layout and that this side is free. The mapping is
+        // pinned and the handles are in `TopMemoryContext`, so they outlive any transaction.
         unsafe {
             pg_sys::dsm_pin_mapping(segment);
             let base = pg_sys::dsm_segment_address(segment);
@@ -137,7 +142,8 @@ impl Channel {
 
     pub fn close(self) {
         self.header().closed.store(true, SeqCst);
-        // SAFETY: all three are live, and nothing can use them after this.
+        // SAFETY: both handles and the segment are live until here, and `self` is consumed, so
+        // nothing can use them afterwards.
         unsafe {
             pg_sys::shm_mq_detach(self.outgoing);
             pg_sys::shm_mq_detach(self.incoming);
@@ -149,7 +155,7 @@ impl Channel {
         self.header().closed.load(SeqCst)
     }
 
-    /// Whether leaving it open would leave much memory in use on the other side.
+    /// Whether the other side holds a large receive buffer, which only closing the channel frees.
     pub fn is_costly_to_keep(&self) -> bool {
         self.has_sent_long_message
     }
@@ -160,12 +166,15 @@ impl Channel {
         self.header().begun[self.side].fetch_add(1, SeqCst);
     }
 
-    /// Returns whether everything is in the queue. If not, the latch is set when there is room.
+    /// Moves unsent messages into the queue, and returns whether all of them fit. If not, this
+    /// process's latch is set when there is room.
     pub fn flush(&mut self) -> Result<bool, Closed> {
         while let Some(message) = self.unsent.front() {
-            // The other side is woken once, and so finds both of a write's acknowledgements.
+            // Only the last message wakes the other side, which then finds both of a write's
+            // acknowledgements at once.
             let wakes = self.unsent.len() == 1;
-            // SAFETY: the handle is live. A message that went in part is offered again unchanged.
+            // SAFETY: the handle is live until `close`, and the pointer and length are the
+            // message's. A partly sent message is offered again unchanged, as `shm_mq` requires.
             match unsafe {
                 pg_sys::shm_mq_send(
                     self.outgoing,
@@ -183,15 +192,16 @@ impl Channel {
         Ok(true)
     }
 
-    /// The next whole message, if there is one. Those sent before the other side closed still come.
+    /// The next complete message, if any. Messages sent before the other side closed are still
+    /// delivered.
     pub fn receive(&mut self) -> Result<Option<&[u8]>, Closed> {
         let closed = self.is_closed();
         if self.header().begun[1 - self.side].load(SeqCst) == self.received {
             return if closed { Err(Closed) } else { Ok(None) };
         }
         let (mut length, mut data) = (0, null_mut());
-        // SAFETY: the handle is live. The message stays put until the next call, which the borrow
-        // of `self` rules out.
+        // SAFETY: the handle is live until `close`. The message's bytes stay valid until the next
+        // receive, which cannot happen while the slice borrows `self`.
         unsafe {
             match pg_sys::shm_mq_receive(self.incoming, &raw mut length, &raw mut data, true) {
                 shm_mq_result::SHM_MQ_SUCCESS => {
@@ -204,7 +214,8 @@ impl Channel {
         }
     }
 
-    /// Spares this side being woken for the outcomes of earlier tickets.
+    /// Tells the link to drop the outcomes of tickets before `ticket`, so that they do not wake
+    /// this side.
     pub fn want_only_from(&self, ticket: Ticket) {
         self.header().wanted_from.store(ticket.0, SeqCst);
     }

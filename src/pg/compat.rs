@@ -1,4 +1,6 @@
-//! The calls that differ between PostgreSQL 15 and 18.
+//! The calls that differ between PostgreSQL 15 and 18, each behind one signature, so that callers
+//! need no version checks. The other modules of `pg` use them, and so does the planning code in
+//! `fdw`.
 
 use std::ffi::{CStr, c_int};
 use std::ptr::null_mut;
@@ -8,7 +10,8 @@ use pgrx::pg_sys::{self, Oid};
 use super::role::login::Reserved;
 
 pub(super) fn new_wait_event_set(events: c_int) -> *mut pg_sys::WaitEventSet {
-    // SAFETY: both forms make a set that lasts until it is freed.
+    // SAFETY: neither `TopMemoryContext` nor a null resource owner frees the set, so it lasts until
+    // it is freed explicitly.
     unsafe {
         #[cfg(any(feature = "pg15", feature = "pg16"))]
         let owner = pg_sys::TopMemoryContext;
@@ -18,14 +21,14 @@ pub(super) fn new_wait_event_set(events: c_int) -> *mut pg_sys::WaitEventSet {
     }
 }
 
-/// Needs Postgres's shared memory to be set up.
+/// Registers a named wait event, and returns its id. Shared memory must already be set up.
 #[cfg(any(feature = "pg17", feature = "pg18"))]
 pub(super) fn new_wait_event(name: &CStr) -> u32 {
     // SAFETY: Postgres copies the name.
     unsafe { pg_sys::WaitEventExtensionNew(name.as_ptr()) }
 }
 
-/// All extensions share one.
+/// Before PostgreSQL 17, all extensions share one wait event.
 #[cfg(any(feature = "pg15", feature = "pg16"))]
 pub(super) fn new_wait_event(_name: &CStr) -> u32 {
     pg_sys::PG_WAIT_EXTENSION
@@ -64,7 +67,8 @@ pub(super) unsafe fn read_file(file: pg_sys::File, into: &mut [u8], offset: u64)
     }
 }
 
-/// As [`read_file`]. It raises an error past `temp_file_limit`.
+/// Returns how many bytes it wrote, or -1 with `errno` set. It raises an error past
+/// `temp_file_limit`.
 ///
 /// # Safety
 /// The file is open.
@@ -98,7 +102,7 @@ pub(super) fn check_schema(
 }
 
 pub(super) fn reserved_connections() -> Reserved {
-    // SAFETY: each is a setting of this process, which is single-threaded.
+    // SAFETY: these variables belong to this process, and only its main thread touches them.
     unsafe {
         #[cfg(feature = "pg15")]
         return Reserved { for_superusers: pg_sys::ReservedBackends as usize, for_privileged: 0 };
@@ -110,9 +114,9 @@ pub(super) fn reserved_connections() -> Reserved {
     }
 }
 
-/// In this process alone.
+/// Overrides the numbers of reserved connections, in this process only.
 pub(super) fn set_reserved_connections(new: Reserved) {
-    // SAFETY: each is a setting of this process, which is single-threaded.
+    // SAFETY: these variables belong to this process, and only its main thread touches them.
     unsafe {
         #[cfg(feature = "pg15")]
         {
@@ -138,9 +142,10 @@ pub(super) fn may_use_reserved_connections() -> bool {
     unsafe { pg_sys::has_privs_of_role(pg_sys::GetSessionUserId(), role) }
 }
 
-/// `count` is above zero.
+/// Whether at least `count` backend slots are free. `count` must be above zero.
 pub(super) fn has_free_backends(count: c_int) -> bool {
-    // SAFETY: reads the list of free processes, under its lock.
+    // SAFETY: Postgres reads its list of free processes under a lock, and the out-parameter
+    // outlives the call.
     unsafe {
         pg_sys::HaveNFreeProcs(
             count,
@@ -160,7 +165,8 @@ pub(super) fn owns_table(table: Oid, role: Oid) -> bool {
     }
 }
 
-/// The caller sees from the new tuple whether it needs index entries.
+/// Updates a heap tuple, but no index. The caller sees from the new tuple's HOT flag whether it
+/// needs index entries.
 ///
 /// # Safety
 /// The table is open, this transaction has locked the row at `place`, and the tuple is made for it.
@@ -181,7 +187,7 @@ pub(super) unsafe fn update_tuple(
     }
 }
 
-/// An unordered path over `rel`, which takes values from the relations in `outer`.
+/// An unordered path over `rel`, parameterized by the relations in `outer`.
 ///
 /// # Safety
 /// The arguments are those of a `GetForeignPaths` call.
@@ -215,10 +221,10 @@ pub unsafe fn foreign_scan_path(
     }
 }
 
-/// An unordered path that gives the rows of a grouping.
+/// An unordered path that returns the rows of a grouping.
 ///
 /// # Safety
-/// The arguments are those of a `GetForeignUpperPaths` call, and a list of nodes.
+/// `root` and `rel` are those of a `GetForeignUpperPaths` call, and `private` is a list of nodes.
 pub unsafe fn foreign_upper_path(
     root: *mut pg_sys::PlannerInfo,
     rel: *mut pg_sys::RelOptInfo,
@@ -247,8 +253,8 @@ pub unsafe fn foreign_upper_path(
     }
 }
 
-/// The role whose privileges count for a statement's target: the owner of a view that leads to it, or
-/// else the current one.
+/// The role whose privileges are checked for a statement's target table: the owner of the view
+/// through which it is reached, or else the current role.
 ///
 /// # Safety
 /// `table` is a result relation of the live `state`.

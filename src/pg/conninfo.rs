@@ -1,4 +1,5 @@
-//! Connection strings, read by libpq.
+//! Parses connection strings with libpq, so that they mean exactly what they mean to libpq.
+//! `api::address` and the link's dialling code call it.
 
 use std::collections::BTreeMap;
 use std::ffi::CStr;
@@ -8,8 +9,8 @@ use super::copy_c_string;
 
 pub type Options = BTreeMap<String, String>;
 
-/// The options that the string sets, if it is one. libpq's complaint is not passed on, because it
-/// quotes the string, and so perhaps a password.
+/// The options that the string sets, or None if it does not parse. libpq's error message is
+/// dropped, because it quotes the string, which may hold a password.
 pub fn parse(conninfo: &CStr) -> Option<Options> {
     let mut options = Options::new();
     // SAFETY: libpq returns an array that ends in an entry with no keyword, or else null.

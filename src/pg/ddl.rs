@@ -1,4 +1,6 @@
-//! DDL that SPI cannot run, and a check on DDL that others wrote.
+//! Support for index DDL: running statements that SPI cannot, such as `CREATE INDEX CONCURRENTLY`,
+//! and checking that an index definition from a user or a peer cannot break out of its statement.
+//! The job worker and the code that declares and stores indexes call it.
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
@@ -8,13 +10,14 @@ use pgrx::pg_sys::{self, NodeTag, Oid};
 
 use super::{c_string, in_scratch};
 
-/// Whether the text, as Postgres splits it into tokens, has a `;` or a `.`. Without them it is part
-/// of one statement, and can name only what is on the search path.
+/// Whether Postgres's lexer finds a `;` or a `.` token in the text. Without those, the text stays
+/// within one statement, and can name only objects on the search path.
 pub fn ends_statement_or_names_schema(text: &str) -> bool {
     let text = c_string(text);
     let (mut state, mut token_value) =
         (pg_sys::core_yy_extra_type::default(), pg_sys::core_YYSTYPE::default());
-    // SAFETY: the scanner is used as the parser uses it, and all that it points to outlives it.
+    // SAFETY: the scanner is set up as `raw_parser` sets it up. The text, the state and the token
+    // value outlive it, and reading stops at the end token.
     in_scratch(|| unsafe {
         let (keywords, tokens) =
             (&raw const pg_sys::ScanKeywords, (&raw const pg_sys::ScanKeywordTokens).cast());
@@ -26,12 +29,13 @@ pub fn ends_statement_or_names_schema(text: &str) -> bool {
     })
 }
 
-/// Runs one statement as a client's own would run, so it may commit as it goes. For the only work
-/// of a short-lived worker's transaction: what it allocates is never freed.
+/// Runs one utility statement as if a client had sent it, so that it may commit as it goes. What it
+/// allocates is never freed, so use it only in a short-lived worker, as a transaction's only work.
 pub fn run_at_top_level(sql: &str) {
     let sql = c_string(sql);
-    // SAFETY: these are the steps of a utility statement's portal. Its tree must outlive the
-    // transactions that it commits, and it may leave no snapshot.
+    // SAFETY: these are the steps that a portal takes for a utility statement. The parse tree is in
+    // `TopMemoryContext`, so it outlives the transactions that the statement commits. The statement
+    // may pop the snapshot itself, so that is popped only if it is still set.
     unsafe {
         pg_sys::MemoryContextSwitchTo(pg_sys::TopMemoryContext);
         let statements =
@@ -66,14 +70,15 @@ pub fn is_valid_index(index: Oid) -> bool {
 
 /// Whether this process's last concurrent build had only its final wait for old snapshots left.
 pub fn last_build_was_complete() -> bool {
-    // SAFETY: a worker with a database has an entry, whose numbers outlast the command.
+    // SAFETY: a worker that is connected to a database has a status entry. Its progress counters
+    // keep their values after the command ends.
     let phase = unsafe {
         (*pg_sys::MyBEEntry).st_progress_param[pg_sys::PROGRESS_CREATEIDX_PHASE as usize]
     };
     phase == i64::from(pg_sys::PROGRESS_CREATEIDX_PHASE_WAIT_3)
 }
 
-/// The last step of a concurrent build.
+/// Marks an index valid, which is the last step of a concurrent build.
 pub fn mark_valid(index: Oid) {
     // SAFETY: catalog changes, which raise an error for an unknown id.
     unsafe {

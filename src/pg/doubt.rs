@@ -1,4 +1,6 @@
-//! Restates the errors of a commit that has sent its writes.
+//! Reports any error of a commit that has already sent its writes as `40003` (in doubt). With its
+//! original code, the client would assume that nothing was written. `txn::transaction` turns this
+//! on around each commit that has writes or declarations.
 
 use std::cell::Cell;
 use std::ffi::{c_char, c_int, c_void};
@@ -8,11 +10,14 @@ use pgrx::{PgSqlErrorCode, pg_sys};
 
 use super::xact::SQLSTATE_CLASS;
 
-/// While it is watching, and its flag is set, every error in this process is reported as `40003`.
+/// Between `begin` and `end`, and while `exposed` is set, every error in this process is reported
+/// as `40003`.
 ///
-/// A commit can still fail after our callback has sent its writes: by a cancel, or in Postgres's own
-/// last steps, where none of our code is on the stack. Only an error context callback sees them all.
+/// A commit can still fail after our callback has sent its writes: by a cancel, or in Postgres's
+/// own last steps, where none of our code is on the stack. Only an error context callback sees them
+/// all.
 pub struct DoubtWatch {
+    /// Set once another node may have received part of the commit.
     pub exposed: Cell<bool>,
     frame: Cell<pg_sys::ErrorContextCallback>,
 }
@@ -25,17 +30,19 @@ thread_local! {
 }
 
 impl DoubtWatch {
-    /// Call this from [`super::xact::Event::PreCommit`] itself, and [`Self::end`] on commit and on abort.
+    /// Pushes the callback. Call this directly from the handler of
+    /// [`super::xact::TransactionEvent::PreCommit`], and call [`Self::end`] on commit and on abort.
     pub fn begin(&self) {
-        // SAFETY: the frame lives as long as the process. Whoever catches an error further up
-        // restores the stack, and so drops the frame before those below it go.
+        // SAFETY: the frame is thread-local, so it lives as long as the process. Code that catches
+        // an error restores `error_context_stack`, which unlinks the frame before the older frames
+        // that it points to are gone.
         unsafe {
             (*self.frame.as_ptr()).previous = pg_sys::error_context_stack;
             pg_sys::error_context_stack = self.frame.as_ptr();
         }
     }
 
-    /// Returns whether the flag was set.
+    /// Pops the callback, clears `exposed`, and returns whether that was set.
     pub fn end(&self) -> bool {
         // SAFETY: if the frame is still on top, nothing has unwound, so the one below it is live.
         unsafe {

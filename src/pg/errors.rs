@@ -1,8 +1,9 @@
-//! Keeps an error whole on its way through Rust.
+//! Preserves all fields of a Postgres error that unwinds through Rust. `fdw`, `api` and `pg::spi`
+//! use it around calls that may run a user's code.
 //!
-//! pgrx turns an error into a panic, and raises that anew where the Rust call returns to Postgres.
-//! In between it keeps the message, the detail, the hint, and a SQLSTATE that is on its own list. So
-//! one context callback notes the rest when the error is first raised, and another puts it back.
+//! pgrx turns an error into a panic, and raises it again where the Rust call returns to Postgres.
+//! In between it keeps only the message, the detail, the hint, and a SQLSTATE that it knows. So one
+//! context callback saves the rest when the error is first raised, and another puts it back.
 
 use std::cell::Cell;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
@@ -20,7 +21,7 @@ unsafe extern "C-unwind" {
 }
 
 struct ErrorFields {
-    /// These two tell that it is the same error.
+    /// `message` and `line` identify the error when it is raised again.
     message: Option<CString>,
     line: c_int,
     code: c_int,
@@ -32,18 +33,20 @@ struct ErrorFields {
 }
 
 thread_local! {
-    /// Of the error that is unwinding.
+    /// The saved fields of the error that is unwinding.
     static LOST: Cell<Option<ErrorFields>> = const { Cell::new(None) };
-    /// It has to outlast our stack frames. Whoever catches the error takes it off Postgres's stack.
+    /// The context frame that restores the fields. It is static because it must outlive our stack
+    /// frames. The code that catches the error takes it off `error_context_stack`.
     static RESTORER: Cell<ErrorContextCallback> = const {
         Cell::new(ErrorContextCallback { previous: null_mut(), callback: Some(restore), arg: null_mut() })
     };
 }
 
-/// For calls that may run a user's code, whose errors reach the client as they were raised.
+/// Runs `work`, which may run a user's code, so that its errors reach the client as they were
+/// raised.
 pub fn keeping_fields<T>(work: impl FnOnce() -> T) -> T {
     let last = Cell::new(None);
-    // SAFETY: reads the session's own state.
+    // SAFETY: copies a pointer from a global that only this process's main thread touches.
     let previous = unsafe { pg_sys::error_context_stack };
     let mut frame = ErrorContextCallback {
         previous,
@@ -51,7 +54,8 @@ pub fn keeping_fields<T>(work: impl FnOnce() -> T) -> T {
         arg: (&raw const last).cast_mut().cast(),
     };
     let _watch = ErrorWatch { previous, last: &last };
-    // SAFETY: the watch takes the frame off the stack before the frame and its argument go.
+    // SAFETY: `_watch` is dropped before `frame` and `last`, also on unwinding, and unlinks the
+    // frame. So Postgres never sees a dangling pointer.
     unsafe { pg_sys::error_context_stack = &raw mut frame };
     work()
 }
@@ -64,8 +68,8 @@ struct ErrorWatch<'a> {
 impl Drop for ErrorWatch<'_> {
     fn drop(&mut self) {
         let restorer = RESTORER.with(Cell::as_ptr);
-        // SAFETY: the earlier frames belong to callers, and the restorer lives as long as the process.
-        // It is never on the stack twice, which would make a cycle.
+        // SAFETY: the earlier frames belong to callers, so they are live, and the restorer lives as
+        // long as the process. It is pushed only if it is not on the stack, so no cycle forms.
         unsafe {
             pg_sys::error_context_stack = self.previous;
             let Some(fields) = self.last.take().filter(|_| std::thread::panicking()) else {
@@ -94,7 +98,7 @@ pub unsafe fn add_context(line: &CStr) {
     }
 }
 
-/// Whether the report that is being built is of class 22, which is about a value.
+/// Whether the report that is being built is of SQLSTATE class 22, a data exception.
 ///
 /// # Safety
 /// The caller is an error context callback.
@@ -106,7 +110,8 @@ pub unsafe fn is_data_exception() -> bool {
 
 #[pg_guard]
 unsafe extern "C-unwind" fn note(last: *mut c_void) {
-    // SAFETY: Postgres calls this while it builds a report, with the argument of a live frame.
+    // SAFETY: Postgres calls this only as a context callback. The argument is the `Cell` that
+    // `keeping_fields` keeps alive for as long as its frame is linked.
     unsafe {
         if let Some(fields) = of_current_error() {
             (*last.cast::<Cell<Option<ErrorFields>>>()).set(Some(fields));
@@ -119,7 +124,7 @@ unsafe extern "C-unwind" fn restore(_argument: *mut c_void) {
     // SAFETY: Postgres calls this while it builds a report, and copies each string.
     unsafe {
         let Some(current) = of_current_error() else { return };
-        // The one that was noted may have been handled, and another raised since.
+        // The saved error may have been handled, and a different one raised since.
         let is_same = |it: &ErrorFields| (&it.message, it.line) == (&current.message, current.line);
         let Some(lost) = LOST.take().filter(is_same) else { return };
         errcode(lost.code);
@@ -135,12 +140,13 @@ unsafe extern "C-unwind" fn restore(_argument: *mut c_void) {
     }
 }
 
-/// None for a notice or a warning.
+/// The fields of the report that is being built. None for a notice or a warning.
 ///
 /// # Safety
 /// The caller is an error context callback.
 unsafe fn of_current_error() -> Option<ErrorFields> {
-    // SAFETY: the caller's promise. Each string is null or valid, and is copied before its context goes.
+    // SAFETY: the caller's promise. Each string is null or valid, and is copied before its context
+    // goes.
     unsafe {
         if pg_sys::geterrcode() == PgSqlErrorCode::ERRCODE_SUCCESSFUL_COMPLETION as c_int {
             return None;

@@ -1,4 +1,6 @@
-//! Postgres's own settings.
+//! Reads and overrides Postgres's own settings (GUCs). pg_ring's work must not depend on what an
+//! operator or a user has set for clients, so workers, peers' sessions and `pg::spi` fix the
+//! settings that matter through this module. The `ring.*` settings are in `runtime::settings`.
 
 use std::ffi::CStr;
 use std::sync::Once;
@@ -7,8 +9,9 @@ use pgrx::pg_sys;
 
 use super::{c_string, copy_c_string};
 
-/// What a server, a database or a role may set for its clients, and would end or stall a process of
-/// ours, or change the DDL that it runs. Not every version of Postgres has them all.
+/// Overrides for settings that a server, a database or a role may set for its clients, but that
+/// would end or stall our processes, or change the DDL that they run. Not every version of Postgres
+/// has them all.
 const FOR_OWN_PROCESSES: [(&CStr, &str); 10] = [
     (c"transaction_timeout", "0"),
     (c"idle_in_transaction_session_timeout", "0"),
@@ -22,8 +25,9 @@ const FOR_OWN_PROCESSES: [(&CStr, &str); 10] = [
     (c"transform_null_equals", "off"),
 ];
 
-/// For a worker, and for a session that serves a peer. The peer cannot ask for these when it logs in,
-/// since a setting that this server lacks would fail the login.
+/// Applies [`FOR_OWN_PROCESSES`] once, in a worker or in a session that serves a peer. The peer
+/// cannot send these as login options, because a setting that this server lacks would fail the
+/// login.
 pub fn become_own_process() {
     static DONE: Once = Once::new();
     DONE.call_once_force(|_| {
@@ -42,7 +46,8 @@ pub fn reserve_prefix(prefix: &CStr) {
     unsafe { pg_sys::MarkGUCPrefixReserved(prefix.as_ptr()) }
 }
 
-/// For the rest of this process, above what files, the database or the role say.
+/// Sets a value for the rest of this process, overriding configuration files, the database and the
+/// role.
 pub fn force(name: &str, value: &str) {
     // SAFETY: Postgres copies both strings.
     unsafe {
@@ -61,7 +66,7 @@ pub fn show(name: &str) -> String {
         .unwrap_or_default()
 }
 
-/// Runs a user's code under these settings, and then undoes every setting that it made too.
+/// Runs a user's code under these settings, and then undoes both them and any that the code set.
 pub fn undoing_changes<T>(settings: &[(String, String)], work: impl FnOnce() -> T) -> T {
     let texts: Vec<_> =
         settings.iter().map(|(name, value)| (c_string(name), c_string(value))).collect();
@@ -71,7 +76,8 @@ pub fn undoing_changes<T>(settings: &[(String, String)], work: impl FnOnce() -> 
 
 /// Runs `work` under these settings. If it fails, the abort restores them.
 pub(super) fn with<T>(settings: &[(&CStr, &CStr)], work: impl FnOnce() -> T) -> T {
-    // Most are as we want them, and looking costs less than setting and restoring.
+    // Most settings already have the wanted value, and comparing costs less than setting and
+    // restoring.
     // SAFETY: the look-up returns a valid string, which is compared at once, or raises an error.
     let differs = |&(name, value): &(&CStr, &CStr)| unsafe {
         CStr::from_ptr(pg_sys::GetConfigOption(name.as_ptr(), false, false)) != value

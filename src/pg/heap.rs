@@ -1,4 +1,6 @@
-//! Whole rows, made and appended without the executor, whose start-up costs more than the work.
+//! Forms and appends heap tuples without the executor, whose start-up costs more than the insert.
+//! `storage::outbox` appends through it, and `pg::keyed` forms its tuples here. A row's types are
+//! checked against the table's, since a mismatch would store a corrupt tuple.
 
 use pgrx::PgTupleDesc;
 use pgrx::pg_sys::{self, LOCKMODE, Oid};
@@ -6,15 +8,16 @@ use pgrx::pg_sys::{self, LOCKMODE, Oid};
 use super::in_scratch;
 use super::spi::Arguments;
 
-/// For a heap table with no index, constraint or trigger that needs to see the row.
+/// Appends a row to a heap table. No index, constraint or trigger sees the row.
 pub fn append<A: Arguments>(table: Oid, row: A) {
-    // SAFETY: the table is locked and open, and the tuple is made for it.
-    // Storing a large value out of line wants a snapshot.
+    // SAFETY: the table is locked and open, and the tuple is formed from its descriptor. A snapshot
+    // is active during the insert, as TOAST requires.
     in_scratch(|| unsafe {
         let relation = pg_sys::table_open(table, pg_sys::RowExclusiveLock as LOCKMODE);
         let (tuple, _) = form_tuple(relation, row);
         pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
-        // With the free space map, writers that meet at the table's end add 20 pages for each that waits.
+        // Skip the free space map. With it, writers that contend for the table's end extend the
+        // table by 20 pages for each waiter.
         let (command, options) = (pg_sys::GetCurrentCommandId(true), pg_sys::HEAP_INSERT_SKIP_FSM);
         pg_sys::heap_insert(relation, tuple, command, options as _, std::ptr::null_mut());
         pg_sys::PopActiveSnapshot();
@@ -22,7 +25,7 @@ pub fn append<A: Arguments>(table: Oid, row: A) {
     });
 }
 
-/// In the current memory context, with its values.
+/// Forms a tuple in the current memory context, and returns it with its column values.
 ///
 /// # Safety
 /// `relation` is open.
@@ -42,7 +45,7 @@ pub(super) unsafe fn form_tuple<A: Arguments>(
         "the table was altered"
     );
     let (mut values, mut nulls) = (row.datums(), vec![false; columns.len()]);
-    // SAFETY: there is a value of the right type for each column.
+    // SAFETY: the assertion above shows that there is a value of the right type for each column.
     let tuple = unsafe {
         pg_sys::heap_form_tuple(columns.as_ptr(), values.as_mut_ptr(), nulls.as_mut_ptr())
     };

@@ -1,6 +1,8 @@
-//! Documents between `jsonb` and text, by Postgres's own printer and parser.
+//! Converts documents between `jsonb` and text, with Postgres's own printer and parser. The SQL
+//! functions, the foreign table and the storage layer all pass documents through here.
 //!
-//! pgrx's type for `jsonb` goes through floating point, and must never carry a document.
+//! pgrx's own `jsonb` type goes through floating point, which would change numbers, so it must
+//! never carry a document.
 
 use std::cell::RefCell;
 use std::ffi::CStr;
@@ -14,12 +16,12 @@ use ring_core::document::json::Json;
 
 use super::{c_string, in_scratch, jsonb_size};
 
-/// Of a value's text, and of its stored form.
+/// The size limit for [`LAST_PRINTED`], for the text and for the stored form.
 const MOST_REMEMBERED_BYTES: usize = 32 << 10;
 
 thread_local! {
-    /// The value that was printed last, and its stored form. A read's result and a write's own copy are
-    /// mostly that one, and then need no parsing.
+    /// The text and the stored form of the value that was printed last. A read's result and a
+    /// write's local copy are usually that same value, and then need no parsing.
     static LAST_PRINTED: RefCell<(Option<Arc<str>>, StoredJsonb)> = RefCell::default();
 }
 
@@ -27,13 +29,14 @@ thread_local! {
 pub struct JsonbArgument(Datum);
 
 pub enum BadDocument {
-    /// With the JSON type that it has.
+    /// Holds the JSON type that the value has instead.
     NotAnObject(String),
     TooLarge,
     TooDeep,
 }
 
-// SAFETY: the SQL declarations give this argument the type jsonb, and the datum is only kept.
+// SAFETY: the SQL declarations give this argument the type jsonb, and unboxing only stores the
+// datum.
 unsafe impl<'fcx> ArgAbi<'fcx> for JsonbArgument {
     unsafe fn unbox_arg_unchecked(arg: Arg<'_, 'fcx>) -> Self {
         // SAFETY: any argument that is not null can be taken as a bare datum.
@@ -50,14 +53,16 @@ impl JsonbArgument {
         JsonbArgument(datum)
     }
 
-    /// For a stored copy, which merging may have taken past the limits.
+    /// Prints a stored copy without checking the limits, since merging may have taken it past them.
     pub fn to_stored_document(&self) -> Json {
-        // SAFETY: the datum is a jsonb value, which lasts for the call. Printing checks that it is an object.
+        // SAFETY: the datum is a jsonb value that lasts for the call. `print` panics if it is not
+        // an object, and has no undefined behaviour in that case.
         unsafe { print(self.0) }
     }
 
     pub fn to_document(&self) -> Result<Json, BadDocument> {
-        // SAFETY: it is a jsonb value that is not toasted, and it is printed only if it is an object.
+        // SAFETY: `with_plain` lends a detoasted jsonb value, which is printed only if it is an
+        // object.
         self.with_plain(|jsonb, stored| unsafe {
             if (*jsonb).root.header & pg_sys::JB_FOBJECT == 0 {
                 let kind = pgrx::direct_function_call(pg_sys::jsonb_typeof, &[Some(jsonb.into())]);
@@ -67,21 +72,23 @@ impl JsonbArgument {
         })
     }
 
-    /// The text of any value that may stand in a document, within `depth` arrays and objects.
+    /// The text of any JSON value, checked against the limits as if it were nested `depth` levels
+    /// deep in a document.
     pub fn to_text(&self, depth: usize) -> Result<String, BadDocument> {
         self.with_plain(|jsonb, stored| {
-            // SAFETY: it is a jsonb value that is not toasted.
+            // SAFETY: `with_plain` lends a detoasted jsonb value.
             jsonb_size::check(stored, depth).map(|()| unsafe { text_of(jsonb.into()) }.to_string())
         })
     }
 
-    /// Lends the value, not toasted, and its bytes. One that must be too large is not even fetched.
+    /// Lends the detoasted value and its bytes. A value whose raw size is already too large is
+    /// refused without being fetched.
     fn with_plain<T>(
         &self,
         read: impl FnOnce(*mut pg_sys::Jsonb, &[u8]) -> Result<T, BadDocument>,
     ) -> Result<T, BadDocument> {
-        // SAFETY: the datum is a jsonb value, which lasts for the call. Its plain form lasts as long
-        // as the scratch context, which outlives the loan.
+        // SAFETY: the datum is a jsonb value that lasts for the call. Its detoasted form lasts as
+        // long as the scratch context, which outlives `read`.
         in_scratch(|| unsafe {
             if pg_sys::toast_raw_datum_size(self.0) > jsonb_size::MOST_STORED_BYTES {
                 return Err(BadDocument::TooLarge);
@@ -122,12 +129,14 @@ unsafe fn text_of(datum: Datum) -> Arc<str> {
     })
 }
 
-/// The plain value, and all its bytes. They last as long as the datum and the current context.
+/// The detoasted value, and its bytes with the length word. Both are valid only while the datum and
+/// the current memory context are.
 ///
 /// # Safety
 /// As for [`text_of`].
 unsafe fn detoasted<'c>(datum: Datum) -> (*mut pg_sys::Jsonb, &'c [u8]) {
-    // SAFETY: the caller's promise. A plain value is as long as its length word says.
+    // SAFETY: the caller guarantees a jsonb datum. A detoasted value is as long as its length word
+    // says.
     unsafe {
         let plain = pg_sys::pg_detoast_datum(datum.cast_mut_ptr());
         (plain.cast(), std::slice::from_raw_parts(plain.cast(), pgrx::varsize_any(plain)))
@@ -147,7 +156,8 @@ impl StoredJsonb {
     }
 
     fn to_datum(&self) -> Datum {
-        // SAFETY: the new block has that length.
+        // SAFETY: the block is newly allocated with the source's length, so the copy fits and
+        // cannot overlap.
         unsafe {
             let copy = pg_sys::palloc(self.0.len());
             copy.cast::<u8>().copy_from_nonoverlapping(self.0.as_ptr(), self.0.len());
@@ -180,12 +190,12 @@ impl IntoDatum for Jsonb {
 // SAFETY: the SQL declarations give this result the type jsonb, which is what the datum holds.
 unsafe impl BoxRet for Jsonb {
     unsafe fn box_into<'fcx>(self, fcinfo: &mut FcInfo<'fcx>) -> pgrx::datum::Datum<'fcx> {
-        // SAFETY: as for the impl.
+        // SAFETY: the datum is a jsonb value, which is the function's declared result type.
         unsafe { fcinfo.return_raw_datum(self.into_datum().expect("the parser returns a value")) }
     }
 }
 
-/// A result in whichever form it was at hand.
+/// A `jsonb` result, as text or in stored form, whichever the caller has.
 pub enum AnyJsonb {
     Printed(Jsonb),
     Stored(StoredJsonb),
@@ -194,7 +204,7 @@ pub enum AnyJsonb {
 // SAFETY: the SQL declarations give this result the type jsonb, which is what both forms hold.
 unsafe impl BoxRet for AnyJsonb {
     unsafe fn box_into<'fcx>(self, fcinfo: &mut FcInfo<'fcx>) -> pgrx::datum::Datum<'fcx> {
-        // SAFETY: as for the impl.
+        // SAFETY: both arms return a jsonb value, which is the function's declared result type.
         unsafe {
             match self {
                 AnyJsonb::Printed(jsonb) => jsonb.box_into(fcinfo),

@@ -1,25 +1,28 @@
-//! How many bytes a `jsonb` value would print as, and how deep it is, without printing it.
+//! Checks a `jsonb` value's printed size and depth against the document limits, without printing
+//! it. `pg::jsonb` and `api::conflicts` call it on users' values. The count must match Postgres's
+//! printer, or the limit would be wrong.
 //!
 //! A few stored bytes can print as gigabytes (`1e131071` is 131 kB), and Postgres's iterator and
 //! printer need seconds for millions of small values. So this reads the stored form, which
-//! `utils/jsonb.h` and `numeric.c` describe. `pg_upgrade` keeps that the same in every version.
+//! `utils/jsonb.h` and `numeric.c` describe. Because of `pg_upgrade`, it is the same in every
+//! version.
 
 use ring_core::document::json::{MAX_DOCUMENT_BYTES, MAX_DOCUMENT_DEPTH};
 
 use super::jsonb::BadDocument;
 
-/// A value that takes more than this is past the limit. Nothing takes more room for its text than
-/// a digit in an array, with 12 bytes for 3.
+/// A value whose stored form is larger than this is certainly past the limit. The worst ratio is
+/// that of a digit in an array, which takes 12 stored bytes for 3 of text.
 pub const MOST_STORED_BYTES: usize = 5 * MAX_DOCUMENT_BYTES;
 
 const WORD: usize = 4;
-/// Of a container's header and of an entry alike.
+/// The bits that hold the count in a container's header, and the length or end offset in an entry.
 const SIZE_BITS: u32 = 0x0FFF_FFFF;
 const IS_SCALAR: u32 = 0x1000_0000;
 const IS_OBJECT: u32 = 0x2000_0000;
 const HAS_END_FOR_LENGTH: u32 = 0x8000_0000;
 
-/// `stored` follows the length word. The value will stand within `depth` arrays and objects.
+/// Checks the bytes after a value's length word, as if the value were nested `depth` levels deep.
 pub fn check(stored: &[u8], depth: usize) -> Result<(), BadDocument> {
     container(stored, depth, &mut Room(MAX_DOCUMENT_BYTES))
 }
@@ -38,7 +41,8 @@ impl Room {
     }
 }
 
-/// A header, an entry for each key and each value, and then their contents.
+/// Counts an array or an object: a header, an entry for each key and value, and then their
+/// contents.
 fn container(stored: &[u8], depth: usize, room: &mut Room) -> Result<(), BadDocument> {
     let (words, _) = stored.as_chunks::<WORD>();
     let header = u32::from_ne_bytes(words[0]);
@@ -79,8 +83,9 @@ fn string(text: &[u8], room: &mut Room) -> Result<(), BadDocument> {
     room.take(text.iter().map(added_by_escape).sum())
 }
 
-/// A length, a header in its short or long form, and digits in base 10,000. The weight is the
-/// power of the first, and the scale is how many decimal places are printed.
+/// The printed length of a `numeric`. It is stored as a length, a short or long header, and digits
+/// in base 10,000. The weight is the first digit's exponent, and the scale is how many decimal
+/// places are printed.
 fn number_bytes(stored: &[u8]) -> usize {
     let short_length_bit = if cfg!(target_endian = "little") { 0x01 } else { 0x80 };
     let length_bytes = if stored[0] & short_length_bit == 0 { WORD } else { 1 };

@@ -1,4 +1,8 @@
-//! Single rows by their key, without the executor, whose start-up costs more than the work.
+//! Reads, locks and writes single rows by primary key without the executor, whose start-up costs
+//! more than the work. `storage::copies` uses it for point reads and writes.
+//!
+//! Writes maintain only the primary key. The caller must use SQL for a row that belongs in any
+//! other index, or that index would miss the row.
 
 use std::ops::ControlFlow;
 use std::ptr::null_mut;
@@ -12,19 +16,19 @@ use super::{c_string, catalog, compat, in_scratch, lock};
 
 pub type RowKey = (i64, pgrx::Uuid);
 
-/// A heap table whose primary key is its first two columns. It stays locked until the transaction
-/// ends, and an abort closes it.
+/// An open heap table whose primary key is its first two columns. It stays locked until the
+/// transaction ends, and an abort closes it.
 ///
 /// Each call sees the latest committed state, and this transaction's earlier calls.
 pub struct KeyedTable {
     relation: pg_sys::Relation,
     primary_key: Oid,
-    /// Those that are being built or dropped included.
+    /// How many indexes the table has, including those being built or dropped.
     pub index_count: usize,
 }
 
 impl KeyedTable {
-    /// None if there is no such table.
+    /// Opens the table and lends it to `work`. Returns None if there is no such table.
     pub fn with<T>(
         schema: &str,
         name: &str,
@@ -32,8 +36,8 @@ impl KeyedTable {
         work: impl FnOnce(&KeyedTable) -> T,
     ) -> Option<T> {
         let [schema, name] = [schema, name].map(c_string);
-        // SAFETY: the names outlive the look-up, which only reads them. The table is open for as long
-        // as it is lent, and the list is our own copy.
+        // SAFETY: the names outlive the look-up, which only reads them. The table is open for as
+        // long as it is lent, and the list is our own copy.
         in_scratch(|| unsafe {
             let written =
                 pg_sys::makeRangeVar(schema.as_ptr().cast_mut(), name.as_ptr().cast_mut(), -1);
@@ -48,14 +52,14 @@ impl KeyedTable {
         })
     }
 
-    /// Whether a B-tree of the table leads to no row. False if that cannot be told at once. It keeps
-    /// no lock.
+    /// Whether a B-tree of the table points to no visible row. Returns false if the table or the
+    /// index is missing, or the table cannot be locked at once. No lock is kept.
     pub fn is_index_empty(schema: &str, table: &str, index: &str) -> bool {
         let locked = |&table: &Oid| lock::try_table(table, Mode::AccessShare);
         let find = || catalog::relation(schema, table);
         let Some(table) = find().filter(locked) else { return false };
-        // SAFETY: the table is locked, and the index is one of its own. A scan with no key reads the
-        // whole index, and the tuple is not looked into.
+        // SAFETY: the table is locked, and the index is one of its own. A scan with no key reads
+        // the whole index, and the tuple is not looked into.
         let scan = |index| unsafe {
             let relation = pg_sys::relation_open(table, pg_sys::NoLock as LOCKMODE);
             let snapshot = pg_sys::GetActiveSnapshot();
@@ -72,22 +76,25 @@ impl KeyedTable {
         is_empty
     }
 
-    /// Lends the row of each key that has one. Large values stay on disk until they are read.
+    /// Lends the row of each key that exists. TOASTed values are fetched only if they are read.
     pub fn read(
         &self,
         keys: impl IntoIterator<Item = RowKey>,
         mut read: impl FnMut(&Row) -> ControlFlow<()>,
     ) {
-        // SAFETY: the tuple is of this table, and is lent for as long as the row is.
+        // SAFETY: the tuple is from this table, so it has this descriptor. `find` keeps it pinned,
+        // under an active snapshot, for as long as the `Row` exists.
         let mut lend = |tuple| read(&unsafe { Row::new(tuple, (*self.relation).rd_att) });
         let mut visit = |key| self.find(key, &mut lend).unwrap_or(ControlFlow::Continue(()));
         let _ = as_of_now(|| keys.into_iter().try_for_each(&mut visit));
     }
 
-    /// Locks the row as an `UPDATE` that keeps its key would. False if there is none.
+    /// Locks the row as an `UPDATE` that keeps its key would. Returns false if there is no such
+    /// row.
     pub fn lock(&self, key: RowKey) -> bool {
-        // SAFETY: the tuple is of this table, and the snapshot that found it keeps it in its place.
-        // Whatever the result, the call leaves a buffer pinned.
+        // SAFETY: the tuple is from this table, and the snapshot that found it keeps it from being
+        // pruned. `heap_lock_tuple` leaves the buffer pinned whatever its result, so it is
+        // released.
         let try_lock = |found: HeapTuple| unsafe {
             let (mut tuple, mut buffer) = (*found, 0);
             let result = pg_sys::heap_lock_tuple(
@@ -115,9 +122,11 @@ impl KeyedTable {
         }
     }
 
-    /// Replaces a locked row with one of the same key, which belongs in no index but the primary key.
+    /// Replaces a locked row. The new row must have the same key, and belong in no index but the
+    /// primary key.
     pub fn update<A: Arguments>(&self, key: RowKey, row: A) {
-        // SAFETY: the table is open, and the old tuple is one of its own that nobody else can change.
+        // SAFETY: the table is open, the old tuple was just found in it, and the new one is formed
+        // for it. Callers hold the row's lock, so nobody else can change it.
         let replace = |old: HeapTuple| unsafe {
             let (tuple, mut values) = form_tuple(self.relation, row);
             let mut place = (*old).t_self;
@@ -129,8 +138,9 @@ impl KeyedTable {
         as_of_now(|| self.find(key, replace)).expect("a locked row exists");
     }
 
-    /// Inserts a row that belongs in no index but the primary key. False, with nothing done, if its
-    /// key is in use or may be. These are the steps of `ON CONFLICT DO NOTHING`, without its wait.
+    /// Inserts a row that belongs in no index but the primary key. Returns false, with nothing
+    /// inserted, if the key is or may be in use. These are the steps of `ON CONFLICT DO NOTHING`,
+    /// without its wait.
     pub fn insert_if_new<A: Arguments>(&self, row: A) -> bool {
         let relation = self.relation;
         // SAFETY: the table is open, and the tuple is made for it.
@@ -167,10 +177,11 @@ impl KeyedTable {
         values: &mut [Datum],
         check: IndexUniqueCheck::Type,
     ) -> bool {
-        // SAFETY: the caller's promise, and the index's columns are the first two. A B-tree has no use
-        // for a description.
+        // SAFETY: the caller guarantees the tuple and its values, of which the index takes the
+        // first two. A B-tree does not use the `IndexInfo` argument, so that may be null.
         unsafe {
-            // For an update, it clears old versions out of a page rather than split it.
+            // Given this hint, the B-tree deletes old row versions from a full page rather than
+            // split it.
             let is_update = u32::from((*(*tuple).t_data).t_infomask) & pg_sys::HEAP_UPDATED != 0;
             let index = pg_sys::index_open(self.primary_key, Mode::RowExclusive as LOCKMODE);
             let is_unique = pg_sys::index_insert(
@@ -188,12 +199,12 @@ impl KeyedTable {
         }
     }
 
-    /// Call this within [`as_of_now`].
+    /// Lends the tuple with this key, if there is one. Call this within [`as_of_now`].
     fn find<T>(&self, (token, id): RowKey, lend: impl FnOnce(HeapTuple) -> T) -> Option<T> {
         let mut keys = [pg_sys::ScanKeyData::default(); 2];
         let (equal, id) = (pg_sys::BTEqualStrategyNumber as u16, id.as_bytes().as_ptr().into());
-        // SAFETY: the table is open, a snapshot is active, and the keys are of the types of the primary
-        // key's columns. The tuple stays pinned until the scan ends.
+        // SAFETY: the table is open, a snapshot is active, and the keys are of the types of the
+        // primary key's columns. The tuple stays pinned until the scan ends.
         unsafe {
             pg_sys::ScanKeyInit(&raw mut keys[0], 1, equal, pg_sys::F_INT8EQ.into(), token.into());
             pg_sys::ScanKeyInit(&raw mut keys[1], 2, equal, pg_sys::F_UUID_EQ.into(), id);
@@ -214,9 +225,11 @@ impl KeyedTable {
     }
 }
 
-/// Runs `work` under a new snapshot, which large values need too, and frees what it allocates.
+/// Runs `work` under a new snapshot, which fetching TOASTed values needs too, and frees what it
+/// allocates.
 fn as_of_now<T>(work: impl FnOnce() -> T) -> T {
-    // SAFETY: callers are in a transaction. If `work` fails, the abort drops the snapshot.
+    // SAFETY: callers are in a transaction, so a snapshot can be taken. The push and the pop are
+    // paired, and if `work` fails, the abort drops the snapshot.
     in_scratch(|| unsafe {
         pg_sys::CommandCounterIncrement();
         pg_sys::PushActiveSnapshot(pg_sys::GetLatestSnapshot());

@@ -1,8 +1,9 @@
-//! A connection to a peer that never blocks: it logs in, prepares one statement, and then runs it
-//! in a pipeline, each call in a transaction of its own.
+//! A non-blocking libpq connection to a peer, for the link. It logs in, prepares one statement, and
+//! then runs it in a pipeline, each call in a transaction of its own.
 //!
-//! In a pipeline a statement's result comes before its commit. So a result is handed out only once
-//! the sync that follows it has come without an error.
+//! In a pipeline, a statement's result arrives before its commit. So a result is handed out only
+//! once the sync after it has arrived without an error. Otherwise a write could be acknowledged and
+//! then rolled back.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{NonNull, null, null_mut};
@@ -20,7 +21,8 @@ use super::{c_string, copy_c_string, os};
 
 const STATEMENT: &CStr = c"serve";
 const BINARY: c_int = 1;
-/// Postgres needs descriptors to wait and to attach a channel, and raises an error if it gets none.
+/// File descriptors that connections leave unused. Postgres needs some to wait and to attach a
+/// channel, and raises an error if it gets none.
 const SPARE_FILES: u64 = 128;
 
 static OPEN: AtomicU64 = AtomicU64::new(0);
@@ -43,7 +45,7 @@ pub struct Connection {
     phase: Phase,
     serial: u64,
     has_unflushed: bool,
-    /// Of the call whose sync has not come yet.
+    /// The result of the call whose sync has not arrived yet.
     result: Option<Result<Bytes, RolledBack>>,
 }
 
@@ -53,8 +55,8 @@ fn next_serial() -> u64 {
 }
 
 impl Connection {
-    /// `options` must give a `hostaddr` or a socket directory, or libpq blocks to resolve the host.
-    /// `sql` takes one `bytea` and returns one.
+    /// Starts to connect. `options` must give a `hostaddr` or a socket directory, or libpq blocks
+    /// to resolve the host. `sql` takes one `bytea` and returns one.
     pub fn start(options: &Options, sql: &str) -> Result<Connection, Broken> {
         if OPEN.load(Relaxed) + SPARE_FILES >= os::file_limit() {
             return Err(Broken(
@@ -79,7 +81,8 @@ impl Connection {
         };
         let raw = NonNull::new(raw).ok_or_else(|| Broken("out of memory".into()))?;
         OPEN.fetch_add(1, Relaxed);
-        // libpq would print the peer's notices straight into our log, as if they were this server's.
+        // libpq would print the peer's notices straight into our log, as if they were this
+        // server's.
         extern "C" fn ignore(_argument: *mut c_void, _notice: *const c_char) {}
         // SAFETY: the connection is live, and the callback touches neither of its arguments.
         unsafe { pq_sys::PQsetNoticeProcessor(raw.as_ptr(), Some(ignore), null_mut()) };
@@ -103,21 +106,23 @@ impl Connection {
         self.interest().is_some_and(|interest| sockets.contains(&interest.socket))
     }
 
-    /// None if libpq has closed its socket, for which waiting is an error.
+    /// What to wait for on the socket. None if libpq has closed the socket, since waiting on it
+    /// would be an error.
     pub fn interest(&self) -> Option<Interest> {
         let (read, write) = match self.phase {
             Phase::LoggingIn { writing } => (!writing, writing),
             _ => (true, self.has_unflushed),
         };
-        // SAFETY: the connection is live.
+        // SAFETY: `raw` is a valid connection until `drop`.
         let socket = unsafe { pq_sys::PQsocket(self.raw.as_ptr()) };
         (socket >= 0).then_some(Interest { serial: self.serial, socket, read, write })
     }
 
-    /// Once the connection is ready.
+    /// Sends one call of the prepared statement. The connection must be ready.
     pub fn call(&mut self, argument: &[u8]) -> Result<(), Broken> {
         let (value, length) = (argument.as_ptr().cast::<c_char>(), argument.len() as c_int);
-        // SAFETY: the connection is live, and libpq copies the one parameter.
+        // SAFETY: `raw` is valid until `drop`. Each parameter array has the one element declared,
+        // and libpq copies the value.
         let queued = unsafe {
             pq_sys::PQsendQueryPrepared(
                 self.raw.as_ptr(),
@@ -132,7 +137,8 @@ impl Connection {
         self.sync(queued == 1)
     }
 
-    /// Call this when the socket is ready. Adds the results of finished calls, in order.
+    /// Makes progress when the socket is ready, and appends the results of finished calls, in
+    /// order.
     pub fn advance(&mut self, finished: &mut Vec<Result<Bytes, RolledBack>>) -> Result<(), Broken> {
         if matches!(self.phase, Phase::LoggingIn { .. }) {
             return self.log_in();
@@ -140,14 +146,15 @@ impl Connection {
         if self.has_unflushed {
             self.flush()?;
         }
-        // SAFETY: the connection is live.
+        // SAFETY: `raw` is a valid connection until `drop`.
         let consumed = unsafe { pq_sys::PQconsumeInput(self.raw.as_ptr()) } == 1;
         self.check(consumed)?;
         // One null ends a statement's results. Two in a row mean that nothing is pending.
         let mut nulls = 0;
-        // SAFETY: the connection is live, and not being busy means that taking a result cannot block.
+        // SAFETY: `raw` is a valid connection until `drop`.
         while nulls < 2 && unsafe { pq_sys::PQisBusy(self.raw.as_ptr()) } == 0 {
-            // SAFETY: as above.
+            // SAFETY: `raw` is valid, and `QueryResult` takes sole ownership of the result. libpq
+            // is not busy, so this does not block.
             let Some(result) =
                 NonNull::new(unsafe { pq_sys::PQgetResult(self.raw.as_ptr()) }).map(QueryResult)
             else {
@@ -163,7 +170,8 @@ impl Connection {
                 ExecStatusType::PGRES_FATAL_ERROR | ExecStatusType::PGRES_PIPELINE_ABORTED => {
                     self.result = Some(Err(result.error()))
                 }
-                // libpq would give the start of a COPY again and again.
+                // Any other status must end the loop: libpq would return the start of a COPY
+                // forever.
                 _ => return Err(Broken("it does not answer as pg_ring does".into())),
             }
             self.check(true)?;
@@ -188,7 +196,7 @@ impl Connection {
         // libpq may replace its socket at any step.
         self.serial = next_serial();
         let raw = self.raw.as_ptr();
-        // SAFETY: the connection is live, and libpq copies the strings.
+        // SAFETY: `raw` is valid until `drop`, and libpq copies the strings.
         unsafe {
             match pq_sys::PQconnectPoll(raw) {
                 Polling::PGRES_POLLING_READING => self.phase = Phase::LoggingIn { writing: false },
@@ -213,13 +221,13 @@ impl Connection {
     }
 
     fn sync(&mut self, queued: bool) -> Result<(), Broken> {
-        // SAFETY: the connection is live.
+        // SAFETY: `raw` is a valid connection until `drop`.
         self.check(queued && unsafe { pq_sys::PQpipelineSync(self.raw.as_ptr()) } == 1)?;
         self.flush()
     }
 
     fn flush(&mut self) -> Result<(), Broken> {
-        // SAFETY: the connection is live.
+        // SAFETY: `raw` is a valid connection until `drop`.
         let state = unsafe { pq_sys::PQflush(self.raw.as_ptr()) };
         self.has_unflushed = state == 1;
         self.check(state >= 0)
@@ -242,7 +250,8 @@ impl Connection {
 impl Drop for Connection {
     fn drop(&mut self) {
         OPEN.fetch_sub(1, Relaxed);
-        // SAFETY: this value owns the connection.
+        // SAFETY: this value is the connection's only owner, so it is freed once and not used
+        // again.
         unsafe { pq_sys::PQfinish(self.raw.as_ptr()) };
     }
 }
@@ -251,11 +260,11 @@ struct QueryResult(NonNull<PGresult>);
 
 impl QueryResult {
     fn status(&self) -> ExecStatusType {
-        // SAFETY: the result is live.
+        // SAFETY: the result is valid until `drop`.
         unsafe { pq_sys::PQresultStatus(self.0.as_ptr()) }
     }
 
-    /// The first column of the first row, or nothing.
+    /// The first column of the first row, or no bytes if there is no such cell.
     fn value(&self) -> Bytes {
         let raw = self.0.as_ptr();
         // SAFETY: the result is live, the cell exists, and libpq gives its length.
@@ -282,7 +291,7 @@ impl QueryResult {
 
 impl Drop for QueryResult {
     fn drop(&mut self) {
-        // SAFETY: this value owns the result.
+        // SAFETY: this value is the result's only owner, so it is freed once and not used again.
         unsafe { pq_sys::PQclear(self.0.as_ptr()) };
     }
 }

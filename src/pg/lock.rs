@@ -1,4 +1,8 @@
-//! Heavyweight locks. Unless said otherwise, each lasts until the transaction ends.
+//! Postgres's heavyweight locks, on tables and on pg_ring's own advisory tags, for the layers from
+//! `storage` up. Unless stated otherwise, a lock lasts until the transaction ends.
+//!
+//! Each kind of advisory lock must have tags of its own, distinct also from those that users can
+//! take in SQL. Otherwise unrelated work would block, or a worker would appear to be running.
 
 use pgrx::pg_sys::{self, LOCKMODE, LockTagType, Oid};
 
@@ -29,23 +33,26 @@ pub fn release_table(table: Oid, mode: Mode) {
     unsafe { pg_sys::UnlockRelationOid(table, mode as LOCKMODE) }
 }
 
+/// What at most one process per database may be doing. Each is a session-level advisory lock.
 pub enum Sole {
     MaintenanceWorker = 1,
     Job = 3,
     Migration = 4,
-    /// The maintenance worker, for as long as it has collections' tables left to make or drop.
+    /// Held by the maintenance worker while it has collections' tables left to make or drop.
     MakingTables = 5,
 }
 
-/// Waits for any earlier such worker of this database to exit, and bars later ones while this runs.
+/// Waits for any earlier worker of this kind in this database to exit, and blocks later ones while
+/// this one runs.
 pub fn become_sole(worker: Sole) {
-    // SAFETY: the tag is valid, and the lock goes with the process.
+    // SAFETY: the tag is fully initialized and outlives the call. This is a session lock, which
+    // Postgres releases when the process exits.
     unsafe {
         pg_sys::LockAcquire(&advisory(worker as u32), Mode::Exclusive as LOCKMODE, true, false)
     };
 }
 
-/// As [`become_sole`], or its end.
+/// Takes the lock as [`become_sole`] does, or releases it.
 pub fn set_sole(worker: Sole, is_on: bool) {
     if is_on {
         return become_sole(worker);
@@ -58,7 +65,7 @@ pub fn set_sole(worker: Sole, is_on: bool) {
 pub fn heap_of(collection: u64) {
     let tag = pg_sys::LOCKTAG {
         locktag_field2: (collection >> 32) as u32,
-        // Apart from our other locks, and from users'.
+        // Keeps these tags apart from our other locks, and from users'.
         locktag_field4: u16::from_be_bytes(*b"rh"),
         ..advisory(collection as u32)
     };
@@ -66,12 +73,14 @@ pub fn heap_of(collection: u64) {
     unsafe { pg_sys::LockAcquire(&tag, Mode::Exclusive as LOCKMODE, false, false) };
 }
 
-/// Runs `work`, and gives up the locks that it took if `table` then names one that this transaction
-/// has created. Nobody else can see that table, so `work` must touch no other that needs its lock kept.
+/// Runs `work`, and releases the locks that it took if `table` then returns a table that this
+/// transaction created, which no other session can see. `work` must touch no other table whose lock
+/// has to be kept.
 pub fn released_if_new<T>(table: impl FnOnce() -> Option<Oid>, work: impl FnOnce() -> T) -> T {
     use pg_sys::ResourceReleasePhase::*;
-    // SAFETY: this is a portal's life: an owner under the current one, which an abort cleans up with
-    // its parent. Releasing as a commit hands the locks on to that parent. The table is closed again.
+    // SAFETY: as for a portal, the new resource owner is a child of the current one, so an abort
+    // cleans it up with its parent. It is no longer current when it is deleted. Releasing it as a
+    // commit hands its locks to the parent. The relation is read only while it is open.
     unsafe {
         let outer = pg_sys::CurrentResourceOwner;
         let owner = pg_sys::ResourceOwnerCreate(outer, c"pg_ring".as_ptr());
@@ -94,7 +103,7 @@ pub fn released_if_new<T>(table: impl FnOnce() -> Option<Oid>, work: impl FnOnce
     }
 }
 
-/// What one transaction at a time may be working on.
+/// Something that only one transaction at a time may work on.
 #[derive(Clone, Copy)]
 pub enum WorkClaim {
     /// A collection's foreign table, by a hash of its name.
@@ -130,7 +139,7 @@ pub fn release_claim(claim: WorkClaim) {
     unsafe { pg_sys::LockRelease(&claim.tag(), Mode::Exclusive as LOCKMODE, false) };
 }
 
-/// By another process.
+/// Whether another process holds the claim.
 pub fn is_claimed(claim: WorkClaim) -> bool {
     would_wait(&claim.tag(), Mode::RowShare)
 }
@@ -153,11 +162,13 @@ pub fn share_round(round: u64) {
     unsafe { pg_sys::LockAcquire(&of_round(round), Mode::RowShare as LOCKMODE, false, false) };
 }
 
+/// Whether another transaction that called [`share_round`] for this round is still open.
 pub fn round_is_shared(round: u64) -> bool {
     would_wait(&of_round(round), Mode::Exclusive)
 }
 
-/// Whether this database has such a worker. Those who ask do not get in each other's way.
+/// Whether this database has such a worker. The probe uses a shared mode, so concurrent callers do
+/// not mistake each other for the worker.
 pub fn is_running(worker: Sole) -> bool {
     would_wait(&advisory(worker as u32), Mode::RowShare)
 }
@@ -179,8 +190,8 @@ fn of_round(round: u64) -> pg_sys::LOCKTAG {
     advisory(round as u32 | 1 << 31)
 }
 
-/// Whether a command that needs this database to itself, to drop, rename or copy it, is waiting.
-/// Each takes a lock on the database first, which conflicts with the one that a login takes.
+/// Whether a command is waiting to drop, rename or copy this database. Each of those first takes a
+/// lock on the database, which conflicts with the one that a login takes.
 pub fn database_is_wanted() -> bool {
     let tag = pg_sys::LOCKTAG {
         locktag_field1: 0,
@@ -196,7 +207,8 @@ pub fn database_is_wanted() -> bool {
     result == pg_sys::LockAcquireResult::LOCKACQUIRE_NOT_AVAIL
 }
 
-/// A condition on a row of `pg_locks`: it is the lock of this database's index or migration worker.
+/// A SQL condition on `pg_locks` that matches the lock held by this database's index or migration
+/// worker.
 pub fn marks_job() -> String {
     let [index, migration] = [Sole::Job, Sole::Migration].map(|worker| advisory(worker as u32));
     format!(
@@ -222,12 +234,14 @@ fn advisory(number: u32) -> pg_sys::LOCKTAG {
     }
 }
 
-/// Runs `read`, and gives up the locks that it took. A user's transaction may stay open for hours, and
-/// the maintenance worker cannot truncate a table that it has locked. `read` must write nothing.
+/// Runs `read`, and then releases the locks that it took. A user's transaction may stay open for
+/// hours, and while it locks a table the maintenance worker cannot truncate that. `read` must write
+/// nothing.
 pub fn briefly<T>(read: impl FnOnce() -> T) -> T {
     use pg_sys::ResourceReleasePhase::*;
-    // SAFETY: callers are in a transaction, and these are the steps by which a portal that has failed
-    // lets go of its resources. If `read` fails, the abort releases the new owner with its parent.
+    // SAFETY: callers are in a transaction, so there is a parent owner. These are the steps by
+    // which a failed portal releases its resources, and the new owner is no longer current when it
+    // is deleted. If `read` fails, the abort releases it with its parent.
     unsafe {
         let parent = pg_sys::CurrentResourceOwner;
         let owner = pg_sys::ResourceOwnerCreate(parent, c"pg_ring brief read".as_ptr());

@@ -1,6 +1,7 @@
 //! Keeps expected errors out of the server's log. A client still gets every error.
 //!
-//! Workers and peers' sessions call this, since their errors come at the rate of the whole cluster's load.
+//! `api::peer` turns this on in peers' sessions, whose errors come at the rate of the whole
+//! cluster's load and would flood the log.
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_int};
@@ -15,14 +16,16 @@ use pgrx::{pg_guard, pg_sys};
 thread_local! {
     static EARLIER_HOOK: Cell<Option<pg_sys::emit_log_hook_type>> = const { Cell::new(None) };
     static OMITS_REPEATS: Cell<bool> = const { Cell::new(false) };
-    /// A hash of its message, so that the hook allocates nothing.
+    /// A hash of the last refusal's message. Storing the text would make the hook allocate.
     static LAST_REFUSAL: Cell<Option<u64>> = const { Cell::new(None) };
 }
 
-/// For the rest of a process that gives up on locks quickly, and whose work is then tried again.
+/// Stops logging lock timeouts in this process. This suits a process that gives up on locks
+/// quickly, and whose work is then retried.
 pub fn omit_lock_timeouts() {
     if EARLIER_HOOK.get().is_none() {
-        // SAFETY: a backend is single-threaded, and the hook lives as long as it does.
+        // SAFETY: only the main thread touches the hook variable, and the library is never
+        // unloaded, so the function pointer stays valid.
         unsafe {
             EARLIER_HOOK.set(Some(pg_sys::emit_log_hook));
             pg_sys::emit_log_hook = Some(on_report);
@@ -30,8 +33,9 @@ pub fn omit_lock_timeouts() {
     }
 }
 
-/// Also logs a refusal only once for as long as this process repeats it. A node that cannot serve, as
-/// between its restart and `ALTER EXTENSION`, refuses every batch of its peers in the same words.
+/// As [`omit_lock_timeouts`], and also logs a repeated refusal only once. A node that cannot serve,
+/// as between its restart and `ALTER EXTENSION`, refuses every batch from its peers with the same
+/// message.
 pub fn omit_lock_timeouts_and_repeated_refusals() {
     omit_lock_timeouts();
     OMITS_REPEATS.set(true);
@@ -39,8 +43,8 @@ pub fn omit_lock_timeouts_and_repeated_refusals() {
 
 #[pg_guard]
 extern "C-unwind" fn on_report(report: *mut pg_sys::ErrorData) {
-    // SAFETY: the report is live, its message is null or a C string, and a hook may turn this flag off.
-    // The earlier hook expects to be called from this one, and only for what is logged.
+    // SAFETY: the report is live, its message is null or a C string, and Postgres allows a hook to
+    // clear `output_to_server`. The previous hook gets the same report, inside a guard.
     unsafe {
         let message = (*report).message;
         let message = if message.is_null() { c"" } else { CStr::from_ptr(message) };

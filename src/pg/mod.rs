@@ -1,7 +1,9 @@
-//! Safe wrappers around Postgres and libpq. All FFI but the foreign table's callbacks is here, and
-//! so is every difference between Postgres versions.
+//! The lowest layer: wrappers around Postgres, libpq and the operating system. All FFI except the
+//! foreign table's callbacks is here, and so is every difference between Postgres versions. It uses
+//! `ring_core`'s types and no other layer of this crate.
 //!
 //! pgrx turns an error inside any `pg_sys` call into a panic, so these wrappers unwind like Rust.
+//! Only a process's main thread may call Postgres, which is why its globals are used without locks.
 
 pub mod analysis;
 pub mod catalog;
@@ -36,6 +38,8 @@ use std::ffi::{CStr, CString, c_char};
 
 use pgrx::pg_sys;
 
+/// The pointers in a Postgres list.
+///
 /// # Safety
 /// `list` is null, or a list of pointers to `T`.
 pub unsafe fn items<T>(list: *const pg_sys::List) -> Vec<*mut T> {
@@ -46,7 +50,8 @@ pub unsafe fn items<T>(list: *const pg_sys::List) -> Vec<*mut T> {
     }
 }
 
-/// Text from Postgres never holds a NUL. A peer's might, and then this raises an error.
+/// Converts to a C string, or raises an error if `text` holds a NUL. Text from Postgres never does,
+/// but a peer's might.
 fn c_string(text: &str) -> CString {
     CString::new(text).expect("text has no NUL character")
 }
@@ -58,10 +63,11 @@ unsafe fn copy_c_string(text: *const c_char) -> Option<String> {
     (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
 }
 
-/// Runs `work` with `context` as the current memory context.
+/// Runs `work` with `context` as the current memory context. If `work` fails, the context is not
+/// restored, since the abort that follows sets its own.
 ///
 /// # Safety
-/// `context` is live. If `work` fails, the abort that follows picks its own current context.
+/// `context` is live, and stays so while `work` runs.
 pub unsafe fn in_context<T>(context: pg_sys::MemoryContext, work: impl FnOnce() -> T) -> T {
     // SAFETY: the caller's promise.
     let outer = unsafe { pg_sys::MemoryContextSwitchTo(context) };
@@ -73,7 +79,8 @@ pub unsafe fn in_context<T>(context: pg_sys::MemoryContext, work: impl FnOnce() 
 
 /// Runs `work` in a memory context that is freed on return. `T` must not point into it.
 fn in_scratch<T>(work: impl FnOnce() -> T) -> T {
-    // SAFETY: the context is a child of the current one, which frees it if `work` fails.
+    // SAFETY: the context is live until it is deleted here, when it is no longer current. If `work`
+    // fails, it is freed with its parent. Callers return nothing that points into it.
     unsafe {
         let scratch = pg_sys::AllocSetContextCreateInternal(
             pg_sys::CurrentMemoryContext,

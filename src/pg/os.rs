@@ -1,4 +1,6 @@
-//! Clocks, randomness, signals, limits and names of hosts.
+//! What all layers need from the operating system: clocks, randomness, signals, limits and host
+//! names. The resolver's thread must never call Postgres or receive its signals, because Postgres
+//! is not thread-safe.
 
 pub mod backtrace;
 
@@ -13,7 +15,7 @@ use pgrx::pg_sys;
 use ring_core::document::version::Micros;
 use ring_core::ports::host::Instant;
 
-/// The standard library's instants cannot be compared between processes.
+/// The monotonic clock. The standard library's instants cannot be compared between processes.
 pub fn now() -> Instant {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: the call writes only to `time`.
@@ -25,8 +27,8 @@ pub fn wall_clock() -> Micros {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as Micros
 }
 
-/// For ids and choices, not for secrets. The postmaster must not call this, or every process that
-/// it forks would draw the same numbers.
+/// A random number for ids and choices, not for secrets. The postmaster must not call this, or
+/// every process that it forks would draw the same numbers.
 pub fn random() -> u64 {
     thread_local! {
         static GENERATOR: RefCell<fastrand::Rng> = RefCell::new(fastrand::Rng::with_seed(seed()));
@@ -54,7 +56,8 @@ pub fn file_limit() -> u64 {
     file_limits().rlim_cur
 }
 
-/// As far as the system lets it. The usual 1,024 are for the sake of `select`, which nothing here uses.
+/// Raises the limit on open files to the hard limit. The usual 1,024 protects users of `select`,
+/// which nothing here calls.
 pub fn raise_file_limit() {
     let most = file_limits().rlim_max;
     // SAFETY: the call only reads its argument. If it fails, the limit stays.
@@ -63,16 +66,17 @@ pub fn raise_file_limit() {
     };
 }
 
-/// For a worker that runs no statement, and that `pg_cancel_backend` would otherwise end.
+/// Ignores SIGINT, for a worker that runs no statement and that `pg_cancel_backend` would otherwise
+/// end.
 pub fn ignore_cancels() {
-    // SAFETY: only changes what this process does on a signal.
+    // SAFETY: `SIG_IGN` installs no handler, so no code of ours runs in a signal.
     unsafe { libc::signal(libc::SIGINT, libc::SIG_IGN) };
 }
 
-/// This server's own, with the name padded by zeroes.
+/// This server's host name, padded with zeroes, and its port.
 pub fn host_and_port() -> ([u8; 256], i32) {
     let mut name = [0; 256];
-    // SAFETY: the call writes only to `name`, and the port is a setting.
+    // SAFETY: `gethostname` writes at most `name.len()` bytes. The port is fixed at server start.
     unsafe {
         libc::gethostname(name.as_mut_ptr().cast(), name.len());
         (name, pg_sys::PostPortNumber)
@@ -84,8 +88,8 @@ pub type Lookup = JoinHandle<io::Result<Vec<IpAddr>>>;
 /// Resolves a host name on a thread, because the resolver can only block.
 pub fn look_up(host: String) -> io::Result<Lookup> {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is filled before it is read. The thread inherits the full mask, so Postgres's
-    // signals keep going to the main thread.
+    // SAFETY: each set is filled before it is read. The thread inherits the full mask, so
+    // Postgres's signals keep going to the main thread.
     unsafe {
         libc::sigfillset(all.as_mut_ptr());
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());

@@ -1,4 +1,6 @@
-//! Roles and their privileges.
+//! Looks up roles, checks their privileges, and switches the current role, for the layers from
+//! `storage` up. Postgres's own functions do the checks, so that a collection's privileges mean
+//! what a table's do. A switch of role is always undone, by returning or by the abort.
 
 pub mod login;
 
@@ -33,7 +35,7 @@ pub fn id_of(name: &CStr) -> Oid {
 }
 
 pub fn current() -> Oid {
-    // SAFETY: reads the session's own state.
+    // SAFETY: returns a variable of this process, and takes no pointers.
     unsafe { pg_sys::GetUserId() }
 }
 
@@ -43,7 +45,8 @@ pub fn current_name() -> String {
         .unwrap_or_default()
 }
 
-/// Superusers have the privileges of every role, also of one that this server lacks.
+/// Whether the current role has the privileges of the named one. Superusers always do, even if this
+/// server has no such role.
 pub fn has_privileges_of(name: &str) -> bool {
     // SAFETY: catalog look-ups by a valid string. No role has the privileges of the invalid id.
     unsafe {
@@ -77,7 +80,7 @@ pub fn require(table: Oid, privilege: Privilege) {
 
 pub fn require_of(role: Oid, table: Oid, privilege: Privilege) {
     if !is_held_by(role, table, privilege) {
-        // SAFETY: the check raises an error for an unknown table, so this one has a name.
+        // SAFETY: `is_held_by` raises an error for an unknown table, so the name is not null.
         unsafe {
             pg_sys::aclcheck_error(
                 AclResult::ACLCHECK_NO_PRIV,
@@ -89,7 +92,7 @@ pub fn require_of(role: Oid, table: Oid, privilege: Privilege) {
 }
 
 pub fn require_create_in(schema: Oid) {
-    // SAFETY: catalog look-ups. The check raises an error for an unknown schema, so it has a name.
+    // SAFETY: the check raises an error for an unknown schema, so the name is not null.
     unsafe {
         let result = compat::check_schema(
             schema,
@@ -106,7 +109,8 @@ pub fn require_create_in(schema: Oid) {
     }
 }
 
-/// For a worker that is about to run this role's code, which may go by `session_user`.
+/// Sets the session user, for a worker that is about to run this role's code, which may read
+/// `session_user`.
 pub fn become_session_user(role: Oid) {
     // SAFETY: sets variables of the session. Workers call this between transactions.
     unsafe { pg_sys::SetSessionAuthorization(role, false) };
@@ -117,7 +121,8 @@ pub fn acting_as<T>(role: Oid, work: impl FnOnce() -> T) -> T {
     let (mut user, mut context) = (Oid::INVALID, 0);
     let restricted =
         (pg_sys::SECURITY_LOCAL_USERID_CHANGE | pg_sys::SECURITY_RESTRICTED_OPERATION) as i32;
-    // SAFETY: these save and set two variables of the session.
+    // SAFETY: the out-parameters are live locals. The other calls only set variables of this
+    // process, which an abort restores.
     unsafe {
         pg_sys::GetUserIdAndSecContext(&raw mut user, &raw mut context);
         pg_sys::SetUserIdAndSecContext(role, context | restricted);

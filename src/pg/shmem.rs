@@ -1,4 +1,9 @@
-//! The little that all of a server's processes share. It is all atomics, so nobody waits to use it.
+//! The small amount of memory that all of a server's processes share: the clock, the link's view of
+//! peers, and counters for each database. Every layer above `pg` but `fdw` reaches it through
+//! [`shared`].
+//!
+//! The shared values are atomics, so that nobody waits to use them. They start as zeroes, also
+//! after a crash, so zero must be a valid value for each.
 
 pub mod peer_sessions;
 mod slot_assignment;
@@ -25,20 +30,24 @@ use super::{catalog, os, wait};
 const CALLER_SLOTS: usize = 256;
 const LOCK: &CStr = c"pg_ring";
 
-/// Its atomics start as zeroes.
+/// The server-wide shared state. Its atomics start as zeroes.
 pub struct Shared {
     pub clock: Clock,
     link_latch: AtomicPtr<pg_sys::Latch>,
-    /// Channels that the link has yet to pick up: a database and a segment, or zero.
+    /// Channels that the link has yet to accept. Each is a database OID and a segment handle, or
+    /// zero.
     callers: [AtomicU64; CALLER_SLOTS],
     has_callers: AtomicBool,
+    /// The peers that seem unable to answer.
     pub suspects: NodeList,
+    /// The peers that answer much more slowly than the quickest.
     pub laggards: NodeList,
-    /// When a copy was last written, in seconds of [`os::now`], by a hash of its collection.
+    /// When a copy was last written, in seconds of [`os::now`], indexed by a hash of its
+    /// collection.
     pub written_at: [AtomicU32; 8192],
-    /// How many the peers of all databases need.
+    /// How many connections the peers of all databases need.
     pub peer_connections: AtomicUsize,
-    /// Whether that is known yet.
+    /// Whether `peer_connections` is known yet.
     pub peers_are_counted: AtomicBool,
     /// This and the next two have an entry for each process that the server can have.
     peer_sessions: &'static [PeerSession],
@@ -46,7 +55,8 @@ pub struct Shared {
     databases: &'static [DatabaseSlot],
 }
 
-/// Of all databases, as node ids are random. A torn read is harmless, since this is a hint.
+/// A set of nodes. One set serves all databases, since node ids are random. A torn read is
+/// harmless, because the set only guides which replicas to ask.
 pub struct NodeList {
     nodes: [AtomicU64; MAX_MEMBERS],
     count: AtomicUsize,
@@ -67,26 +77,27 @@ impl NodeList {
     }
 }
 
-/// Starts as zeroes.
+/// One database's shared state. It starts as zeroes.
 pub struct DatabaseSlot {
-    /// How many its peers need.
+    /// How many connections this database's peers need.
     pub peer_connections: AtomicUsize,
     /// How many of its commits ended in doubt.
     pub doubts: AtomicU64,
     /// Which half of its outbox takes appends.
     pub second_half_is_active: AtomicBool,
     pub clock_is_skewed: AtomicBool,
-    /// What its outbox takes on disk, or will once that has become hints.
+    /// The bytes that the outbox takes on disk, or will take once its entries have become hints.
     pub outbox_bytes: AtomicU64,
-    /// How often that has been corrected by the size of the files.
+    /// How many times `outbox_bytes` has been corrected from the size of the files.
     pub outbox_measurements: AtomicU64,
-    /// Its maintenance worker is ending of its own accord, between two transactions.
+    /// Whether the maintenance worker is exiting voluntarily, between two transactions.
     pub maintenance_worker_steps_aside: AtomicBool,
-    /// Since its mark was last raised.
+    /// Whether a write has committed since the incarnation counter was last raised.
     pub has_written: AtomicBool,
-    /// When a peer last took it for another node, in microseconds of [`os::now`], or zero.
+    /// When a peer last mistook this database for another node, in microseconds of [`os::now`], or
+    /// zero.
     pub mistaken_at: AtomicU64,
-    /// Since when a peer's call would have been heard, in the same units, or zero.
+    /// Since when peers have been able to call this database, in the same units, or zero.
     pub listening_since: AtomicU64,
     trust: AtomicUsize,
     pub stats: Stats,
@@ -110,7 +121,8 @@ static EARLIER_HOOKS: OnceLock<(pg_sys::shmem_request_hook_type, pg_sys::shmem_s
 pub fn request() {
     #[pg_guard]
     extern "C-unwind" fn on_request() {
-        // SAFETY: this is the hook's purpose, and the earlier hook expects to be called from it.
+        // SAFETY: both requests are valid in this hook, and Postgres copies the name. The previous
+        // hook is called inside a guard because it may raise an error.
         unsafe {
             EARLIER_HOOKS
                 .get()
@@ -125,8 +137,9 @@ pub fn request() {
     }
     #[pg_guard]
     extern "C-unwind" fn on_startup() {
-        // SAFETY: only the postmaster runs this, with no child alive, also after a crash. The blocks
-        // are those that were requested. Any atomic may be all zeroes, and the other fields are written.
+        // SAFETY: only the postmaster runs this, with no child alive, also after a crash.
+        // `on_request` reserved these blocks. All zeroes is valid for an atomic, and the other
+        // fields are written before the pointer is published.
         unsafe {
             EARLIER_HOOKS
                 .get()
@@ -144,7 +157,7 @@ pub fn request() {
         }
         wait::name_events();
     }
-    // SAFETY: preloading is single-threaded, and is when hooks are to be set.
+    // SAFETY: this runs during preloading, when no other thread can touch the hook variables.
     unsafe {
         EARLIER_HOOKS.get_or_init(|| (pg_sys::shmem_request_hook, pg_sys::shmem_startup_hook));
         pg_sys::shmem_request_hook = Some(on_request);
@@ -157,7 +170,7 @@ fn processes() -> usize {
     unsafe { pg_sys::MaxBackends as usize }
 }
 
-/// Zeroed, and aligned to a cache line.
+/// Allocates `count` values in shared memory, zeroed and aligned to a cache line.
 ///
 /// # Safety
 /// Shared memory is being set up, and this much was requested.
@@ -178,7 +191,8 @@ unsafe fn for_each_process<T>(name: &CStr) -> &'static [T] {
 }
 
 pub fn shared() -> &'static Shared {
-    // SAFETY: the pointer is null or was set before this process forked, to memory that outlives it.
+    // SAFETY: the pointer is null or was set before this process forked, to memory that outlives
+    // it.
     unsafe { SHARED.load(SeqCst).as_ref() }.expect("shared memory is set up")
 }
 
@@ -188,7 +202,7 @@ impl Shared {
         self.link_latch.store(unsafe { pg_sys::MyLatch }, SeqCst);
     }
 
-    /// Asks the link to pick up a channel. False if too many are waiting for it already.
+    /// Asks the link to accept a channel. Returns false if too many are already waiting.
     pub(super) fn call_link(&self, segment: pg_sys::dsm_handle) -> bool {
         let caller = u64::from(catalog::database().to_u32()) << 32 | u64::from(segment);
         let placed = self
@@ -198,7 +212,8 @@ impl Shared {
         self.has_callers.store(true, SeqCst);
         let latch = self.link_latch.load(SeqCst);
         if !latch.is_null() {
-            // SAFETY: a process's latch is in shared memory. If the link is gone, a stranger wakes.
+            // SAFETY: the latch is in shared memory, so the pointer stays valid. If the link has
+            // exited, at worst an unrelated process is woken.
             unsafe { pg_sys::SetLatch(latch) };
         }
         placed
@@ -217,7 +232,8 @@ impl Shared {
         thread_local! {
             static SLOT: OnceCell<usize> = const { OnceCell::new() };
         }
-        // SAFETY: a slot is all atomics, which may be zeroes, and no process has this one as its own.
+        // SAFETY: a slot is all atomics, so it may be written through a shared reference, and all
+        // zeroes is valid. `enter` clears only a slot that no process holds as its own.
         let clear = |slot: usize| unsafe {
             std::ptr::from_ref(&self.databases[slot]).cast_mut().write_bytes(0, 1)
         };
@@ -225,7 +241,7 @@ impl Shared {
         &self.databases[SLOT.with(|slot| *slot.get_or_init(enter))]
     }
 
-    /// It has one at least while its maintenance worker runs.
+    /// The database's slot, if it has one. It always has one while its maintenance worker runs.
     pub fn database(&self, database: Oid) -> Option<&DatabaseSlot> {
         self.slot_assignments.find(database).map(|slot| &self.databases[slot])
     }

@@ -1,7 +1,8 @@
-//! SQL on our own tables, with kept plans.
+//! Runs SQL through SPI, with cached plans and fixed settings. Its main caller is the storage
+//! layer.
 //!
-//! Every statement sees the latest committed state. pgrx's `Spi` would reuse the caller's
-//! snapshot, and a replica that answers from an old snapshot denies writes that it acknowledged.
+//! Every statement sees the latest committed state. pgrx's `Spi` would reuse the caller's snapshot,
+//! and a replica that answers from an old snapshot would deny writes that it has acknowledged.
 
 pub mod plan;
 
@@ -17,13 +18,14 @@ use ring_core::document::json::Json;
 use super::errors::keeping_fields;
 use super::{c_string, guc, in_scratch, jsonb, types, xact};
 
-/// There are a few for each collection. Starting over at this many sheds those of dropped ones.
+/// The size of the plan cache. Each collection has a few plans, and emptying the cache when it is
+/// full gets rid of those of dropped collections.
 const MOST_PLANS: usize = 4096;
 
-/// It would override how we ask for a statement to be planned.
+/// Any other `plan_cache_mode` would override our choice between a generic and a custom plan.
 const PLANNING_AS_ASKED: (&CStr, &CStr) = (c"plan_cache_mode", c"auto");
 
-/// Every setting that could change what one of our statements gives, or make it fail.
+/// Fixed values for every setting that could change a statement's result, or make it fail.
 const SETTINGS: &[(&CStr, &CStr)] = &[
     // Nothing of the caller's is on the path, and text means the same on every node.
     (c"search_path", c"pg_catalog, pg_temp"),
@@ -35,7 +37,8 @@ const SETTINGS: &[(&CStr, &CStr)] = &[
     (c"gin_fuzzy_search_limit", c"0"),
     // A statement works on about one write batch, and a merge must not fail.
     (c"temp_file_limit", c"-1"),
-    // A kept plan must stay right as its table grows, whatever the statistics said when it was made.
+    // A kept plan must stay right as its table grows, whatever the statistics said when it was
+    // made.
     PLANNING_AS_ASKED,
     (c"enable_nestloop", c"on"),
     (c"enable_seqscan", c"off"),
@@ -90,7 +93,8 @@ impl Row {
         Row { tuple, description }
     }
 
-    /// Columns count from 1. `T` owns its data, and its type is checked.
+    /// A column's value, or None if it is null. Columns count from 1. `T` must own its data, and
+    /// its type is checked.
     pub fn optional<T: FromDatum + IntoDatum + 'static>(&self, column: i32) -> Option<T> {
         let (datum, is_null, type_id) = self.raw(column);
         // SAFETY: the datum has that type, and `T` is compared with it before it is read.
@@ -103,12 +107,14 @@ impl Row {
     }
 
     pub fn document(&self, column: i32) -> Json {
-        // SAFETY: it is jsonb, and rows exist only while their statement's snapshot is active.
+        // SAFETY: `Self::jsonb` checks the type, and a `Row` exists only while its snapshot is
+        // active.
         unsafe { jsonb::print(self.jsonb(column)) }
     }
 
     pub fn stored_document(&self, column: i32) -> jsonb::StoredJsonb {
-        // SAFETY: it is jsonb, and rows exist only while their statement's snapshot is active.
+        // SAFETY: `Self::jsonb` checks the type, and a `Row` exists only while its snapshot is
+        // active.
         unsafe { jsonb::StoredJsonb::of(self.jsonb(column)) }
     }
 
@@ -118,10 +124,12 @@ impl Row {
         datum
     }
 
-    /// Checked as any document that a user writes. None if it is null, or no `jsonb`.
+    /// A column as a document, checked like any that a user writes. None if it is null or not
+    /// `jsonb`.
     pub fn users_document(&self, column: i32) -> Option<Result<Json, jsonb::BadDocument>> {
         let (datum, is_null, type_id) = self.raw(column);
-        // SAFETY: it is jsonb, and is used only here, while its statement's snapshot is active.
+        // SAFETY: the datum was just checked to be jsonb, and is used only here, while the row and
+        // its snapshot are live.
         (!is_null && type_id == pg_sys::JSONBOID)
             .then(|| unsafe { jsonb::JsonbArgument::from_datum(datum) }.to_document())
     }
@@ -137,36 +145,39 @@ impl Row {
     }
 }
 
-/// Runs one statement, and lends its rows to `read`. Large values stay on disk until they are read.
+/// Runs one statement with a cached plan, and lends its rows to `read`. TOASTed values are fetched
+/// only if they are read.
 pub fn query<A: Arguments, T>(sql: &str, arguments: A, read: impl FnOnce(&[Row]) -> T) -> T {
     query_with(Planning::Kept, sql, arguments, &[], read)
 }
 
 #[derive(Clone, Copy)]
 pub enum Planning {
-    /// For any values. The text must settle the parameters' types.
+    /// A cached generic plan. The SQL text is the cache key, so it must determine the parameters'
+    /// types.
     Kept,
-    /// For these very values.
+    /// A custom plan for these values, which is not cached.
     Once,
-    /// Once, and without a look at the values.
+    /// A generic plan, which is not cached. The planner does not see the values.
     Blind,
 }
 
-/// Frees a kept plan, of a statement that calls only built-in functions.
+/// Frees a cached plan. The statement must call only built-in functions.
 pub fn forget_plan(sql: &str) {
     if let Some(plan) = PLANS.with_borrow_mut(|plans| plans.remove(sql)) {
-        // SAFETY: nothing else points to it, and no such statement can be running around this call.
+        // SAFETY: the cache held the only pointer to the plan. The plan is not running, because a
+        // statement that calls only built-in functions cannot reach this code.
         unsafe { pg_sys::SPI_freeplan(plan) };
     }
 }
 
-/// A parameter as its type's input function reads it.
+/// A parameter as text, for its type's input function to parse.
 pub struct TextArgument {
     pub type_id: Oid,
     pub text: Option<String>,
 }
 
-/// [`query_with`] a plan that is made once.
+/// As [`query_with`], with [`Planning::Once`].
 pub fn query_once<A: Arguments, T>(
     sql: &str,
     arguments: A,
@@ -199,8 +210,8 @@ pub fn query_with<A: Arguments, T>(
     })
 }
 
-/// Runs a user's SQL under the settings as they are. The plan is generic, or Postgres could evaluate
-/// an expression on values that the query's condition leaves out.
+/// Runs a user's SQL under the session's own settings. The plan is generic, or the planner could
+/// evaluate an expression on values that the query's condition excludes.
 pub fn users_query<A: Arguments, T>(sql: &str, arguments: A, read: impl FnOnce(&[Row]) -> T) -> T {
     // SAFETY: SPI is connected, and the plan takes exactly the types of `A`.
     connected_under(&[PLANNING_AS_ASKED], || unsafe {
@@ -215,7 +226,8 @@ pub fn check_users_query<A: Arguments>(sql: &str) {
     keeping_fields(|| connected_under(&[], || unsafe { prepare(sql, A::types(), 0) }));
 }
 
-/// For parsing text as our own statements would. What `work` allocates is freed on return.
+/// Runs `work` under [`SETTINGS`], to parse text as our own statements would. What `work` allocates
+/// is freed on return.
 pub fn under_own_settings<T>(work: impl FnOnce() -> T) -> T {
     in_scratch(|| guc::with(SETTINGS, work))
 }
@@ -224,9 +236,11 @@ pub(super) fn connected<T>(work: impl FnOnce() -> T) -> T {
     connected_under(SETTINGS, work)
 }
 
-/// A parallel query allows no new snapshot. What runs in one reads no table, and needs none.
+/// Runs `work` connected to SPI, under a new snapshot. In a parallel query, which allows no new
+/// snapshot, it reuses the active one. The statements that run there read no table.
 fn connected_under<T>(settings: &[(&CStr, &CStr)], work: impl FnOnce() -> T) -> T {
-    // SAFETY: SPI's own sequence of calls. If `work` fails, the abort cleans up SPI and the snapshot.
+    // SAFETY: each connect and push is paired with its finish and pop. If `work` fails, the abort
+    // cleans up SPI and the snapshot.
     in_scratch(|| unsafe {
         pg_sys::SPI_connect();
         pg_sys::PushActiveSnapshot(if xact::can_query() {

@@ -1,7 +1,8 @@
-//! A write set's contents: the last part in memory, and the rest in a temporary file.
+//! Holds the contents of a transaction's write set, for `txn`: the latest part in memory, and past
+//! `work_mem` the rest in a temporary file.
 //!
-//! A commit reads them in the order of their keys, which is no order in the file. So this is not a
-//! `BufFile`, which would fetch a whole block for each.
+//! A commit reads the contents in key order, which is random access in the file. So this is not a
+//! `BufFile`, which would fetch a whole block for each read.
 
 use std::io;
 
@@ -13,7 +14,7 @@ use super::compat;
 
 const BYTES_PER_WRITE: usize = 1 << 20;
 
-/// Must not outlive the transaction that first writes to it, which frees the file if it aborts.
+/// Must not outlive the transaction that first writes to it, because an abort closes the file.
 #[derive(Default)]
 pub struct TempSpill {
     file: Option<pg_sys::File>,
@@ -22,7 +23,8 @@ pub struct TempSpill {
 }
 
 impl TempSpill {
-    /// A transaction that commits must close its files itself.
+    /// Closes the file. A transaction that commits must call this, since only an abort closes it
+    /// silently.
     pub fn close(self) {
         if let Some(file) = self.file {
             // SAFETY: the file is open, and nothing can use it after this.
@@ -30,13 +32,14 @@ impl TempSpill {
         }
     }
 
-    /// If this fails, all that was appended can still be read.
+    /// Moves the buffer to the file. If that fails, everything appended so far can still be read.
     fn empty_memory(&mut self) {
         let file = *self.file.get_or_insert_with(create_file);
         let mut done = 0;
         while done < self.memory.len() {
             let part = &self.memory[done..self.memory.len().min(done + BYTES_PER_WRITE)];
-            // SAFETY: the file is open.
+            // SAFETY: the file stays open until `close` or the transaction's abort, neither of
+            // which `self` outlives.
             let written = unsafe { compat::write_file(file, part, self.file_bytes + done as u64) };
             done += usize::try_from(written).unwrap_or_else(|_| fail("write to"));
         }
@@ -47,7 +50,7 @@ impl TempSpill {
 
 impl Spill for TempSpill {
     fn append(&mut self, bytes: &[u8]) -> u64 {
-        // SAFETY: reads a setting.
+        // SAFETY: reads a setting that only this process's main thread touches.
         let memory_limit = unsafe { pg_sys::work_mem } as usize * 1024;
         if !self.memory.is_empty() && self.memory.len() + bytes.len() > memory_limit {
             self.empty_memory();
@@ -60,7 +63,8 @@ impl Spill for TempSpill {
             return self.memory.read(offset - self.file_bytes, length);
         };
         let mut bytes = vec![0; length];
-        // SAFETY: the file is open.
+        // SAFETY: the file stays open until `close` or the transaction's abort, neither of which
+        // `self` outlives.
         let read = unsafe { compat::read_file(file, &mut bytes, offset) };
         let read = usize::try_from(read).unwrap_or_else(|_| fail("read from"));
         assert_eq!(read, length, "a temporary file is shorter than what was written to it");
@@ -68,7 +72,8 @@ impl Spill for TempSpill {
     }
 }
 
-/// It belongs to the whole transaction, and not to the statement or savepoint that fills memory.
+/// Opens a temporary file that belongs to the top-level transaction, so that it outlives the
+/// statement or savepoint that happened to fill the buffer.
 fn create_file() -> pg_sys::File {
     // SAFETY: the top-level owner is live in a transaction. An abort resets the current one.
     unsafe {

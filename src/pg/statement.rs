@@ -1,4 +1,6 @@
-//! What the client's statement is, for calls that cannot be undone.
+//! Finds out whether a function call is the client's whole transaction. A call that cannot be
+//! rolled back needs that, or a later failure would report a rollback of something that took
+//! effect. Declarations, `ring.migrate` and `ring.cancel_job` ask.
 
 use std::ffi::CStr;
 
@@ -10,10 +12,11 @@ use super::{c_string, copy_c_string};
 /// inside `ring.await_job`, so that nothing can fail after it. If so, it commits as soon as it
 /// ends, even in a pipeline, as `VACUUM` does.
 pub fn is_only_a_call_of(function: &str) -> bool {
-    // SAFETY: reads the session's own state. The active portal and its plans outlive this call.
+    // SAFETY: both pointers are checked for null. The active portal, its text and its plans outlive
+    // this call.
     unsafe {
         let (portal, sent) = (pg_sys::ActivePortal, pg_sys::debug_query_string);
-        // A function's cursors are portals too, but have their own text.
+        // A function's cursors are portals too, but their text differs from the client's.
         let is_alone = !pg_sys::IsInTransactionBlock(true)
             && !portal.is_null()
             && !sent.is_null()
@@ -26,7 +29,7 @@ pub fn is_only_a_call_of(function: &str) -> bool {
     }
 }
 
-/// That of `SELECT f()` or of `SELECT * FROM f()`.
+/// The expression of a statement of the form `SELECT f()` or `SELECT * FROM f()`.
 ///
 /// # Safety
 /// The portal is running.
@@ -51,12 +54,14 @@ unsafe fn only_expression(portal: pg_sys::Portal) -> Option<*mut Node> {
     }
 }
 
-/// An argument that could itself make such a call does not count.
+/// Whether the node calls `ring.<function>`, directly or inside `ring.await_job`. It does not count
+/// if an argument could itself make such a call.
 ///
 /// # Safety
 /// The node is a live expression.
 unsafe fn is_call_of(function: &str, node: *mut Node) -> bool {
-    // SAFETY: the caller's promise, and catalog look-ups. await_job has two arguments.
+    // SAFETY: the caller guarantees a live node, which is cast only after its tag is checked.
+    // `ring.await_job` has two arguments, so both list cells exist.
     unsafe {
         if !pgrx::is_a(node, NodeTag::T_FuncExpr) {
             return false;

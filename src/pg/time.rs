@@ -1,4 +1,6 @@
-//! Points in time, between Postgres's count from 2000 and ours from 1970.
+//! Converts points in time between Postgres, which counts microseconds from 2000, and the core,
+//! which counts from 1970. `infinity` corresponds to [`NEVER`]. The SQL functions and the foreign
+//! table's rows use it.
 
 pub mod timeout;
 
@@ -17,12 +19,13 @@ pub fn to_sql(time: Micros) -> TimestampWithTimeZone {
         .unwrap_or(TimestampWithTimeZone::positive_infinity())
 }
 
-/// `infinity` is [`NEVER`], and all before 1970 is its first instant.
+/// `infinity` becomes [`NEVER`], and any time before 1970 becomes the first microsecond of 1970.
 pub fn from_sql(time: TimestampWithTimeZone) -> Micros {
     i64::from(time).saturating_add(POSTGRES_EPOCH_MICROS).max(1) as Micros
 }
 
-/// As `+` does in SQL, by the calendar of the session's time zone. Beyond its end lies [`NEVER`].
+/// Adds an interval as SQL's `+` does, in the session's time zone. An interval too long for
+/// Postgres's calendar gives [`NEVER`].
 pub fn plus(time: Micros, interval: Interval) -> Micros {
     match interval.as_micros() {
         LONGEST_INTERVAL_MICROS.. => return NEVER,

@@ -1,4 +1,6 @@
-//! Rows that Postgres holds for us, and spills to disk past `work_mem`.
+//! Rows in Postgres tuplestores, which spill to disk past `work_mem`. `fdw::scan` collects partial
+//! aggregates in one, and combines them with SQL. A store must not be used after its memory context
+//! or its transaction has ended.
 
 use std::ptr::{null, null_mut};
 
@@ -15,7 +17,8 @@ pub struct TextRows {
 
 impl TextRows {
     pub fn new() -> Self {
-        // SAFETY: plain constructors. The description has the one column that is then set.
+        // SAFETY: the descriptor is allocated with one column, which is the one that is
+        // initialized.
         unsafe {
             let description = pg_sys::CreateTemplateTupleDesc(1);
             pg_sys::TupleDescInitEntry(
@@ -50,8 +53,9 @@ impl TextRows {
     /// `expected` outlives the result, and the current memory context does too.
     pub unsafe fn query(self, sql: &str, expected: TupleDesc) -> Results {
         const ROWS_PER_FETCH: std::ffi::c_long = 1000;
-        // SAFETY: the relation outlives the cursor, whose rows are checked to be as expected and are
-        // copied by the store. The caller's promise covers the rest.
+        // SAFETY: `relation` outlives the cursor that reads it. The cursor's column types are
+        // asserted to be the expected ones, and the store copies each row before SPI frees it. The
+        // caller guarantees that `expected` and the memory context outlive the result.
         unsafe {
             let results = Results {
                 store: new_store(),
@@ -113,7 +117,7 @@ pub struct Results {
 }
 
 impl Results {
-    /// False at the end.
+    /// Stores the next row in `into`, or returns false at the end.
     ///
     /// # Safety
     /// `into` is live, and has the columns that were expected.
@@ -134,7 +138,7 @@ impl Results {
         }
     }
 
-    /// Unless its transaction aborts, which does the same.
+    /// Frees the store and its slot. If the transaction aborts, it frees them instead.
     pub fn close(self) {
         // SAFETY: both are live, and nothing can use them after this.
         unsafe {
@@ -145,7 +149,7 @@ impl Results {
 }
 
 fn new_store() -> *mut Tuplestorestate {
-    // SAFETY: a plain constructor, and the read of a setting.
+    // SAFETY: the call takes no pointers, and only the main thread touches `work_mem`.
     unsafe { pg_sys::tuplestore_begin_heap(false, false, pg_sys::work_mem) }
 }
 

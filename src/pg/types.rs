@@ -1,4 +1,6 @@
-//! The types that a filter may use.
+//! The SQL types that a pushed-down filter may use, and their conversion to and from text. `fdw`
+//! uses it to send values, and `storage` to read them. A value may travel only if its text parses
+//! back to the same value, or a replica would evaluate a different filter.
 
 use pgrx::pg_sys::{self, Datum, Oid};
 use ring_core::query::filter::TYPES;
@@ -12,7 +14,7 @@ pub struct KnownType {
     pub array_id: Oid,
 }
 
-/// In the order of [`TYPES`].
+/// Each type's OID and its array type's OID, in the order of [`TYPES`].
 const IDS: [(Oid, Oid); TYPES.len()] = [
     (pg_sys::TEXTOID, pg_sys::TEXTARRAYOID),
     (pg_sys::VARCHAROID, pg_sys::VARCHARARRAYOID),
@@ -35,7 +37,7 @@ pub fn by_name(name: &str) -> Option<KnownType> {
     all().find(|known| known.name == name)
 }
 
-/// An array as its input function reads it.
+/// An array literal with these elements.
 pub fn array_text(elements: Vec<Option<String>>) -> String {
     let quoted = |text: String| format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""));
     let elements: Vec<String> =
@@ -43,10 +45,11 @@ pub fn array_text(elements: Vec<Option<String>>) -> String {
     format!("{{{}}}", elements.join(","))
 }
 
-/// The value, in the current memory context. Raises the type's own error if the text is none.
+/// Parses a value into the current memory context. Invalid text raises the type's own error.
 pub fn parse(type_id: Oid, text: &str) -> Datum {
     let (mut parser, mut element) = (Oid::INVALID, Oid::INVALID);
-    // SAFETY: the type's own input function gets a string that it may scribble on.
+    // SAFETY: the out-parameters are live locals. The input function gets its own copy of the
+    // string, which it may modify.
     unsafe {
         pg_sys::getTypeInputInfo(type_id, &raw mut parser, &raw mut element);
         pg_sys::OidInputFunctionCall(
@@ -58,18 +61,20 @@ pub fn parse(type_id: Oid, text: &str) -> Datum {
     }
 }
 
-/// Postgres leaves brackets out of some jsonpaths, so that `(@.a - @.b).abs()` reads back as
-/// `@.a - @.b.abs()`, and others do not read back at all. Which ones depends on its minor version.
+/// Whether values of this type may print as text that means something else. Postgres leaves
+/// parentheses out of some jsonpaths, so that `(@.a - @.b).abs()` reads back as `@.a - @.b.abs()`,
+/// and others do not parse at all. Which ones depends on its minor version.
 pub fn may_misprint(type_id: Oid) -> bool {
     [pg_sys::JSONPATHOID, pg_sys::JSONPATHARRAYOID].contains(&type_id)
 }
 
-/// Whether the value is known to be what its printed text gives.
+/// Whether printing the value and parsing the text is known to give the same value.
 ///
 /// # Safety
 /// `value` is of that type.
 pub unsafe fn reads_back(value: Datum, type_id: Oid) -> bool {
-    // SAFETY: the caller's promise. Both types are of variable length, and have no stray padding.
+    // SAFETY: the caller guarantees the type. This runs only for jsonpath and its array type, which
+    // are both varlenas with no uninitialized padding.
     let compare = || unsafe {
         let mut printer = Oid::INVALID;
         pg_sys::getTypeOutputInfo(type_id, &raw mut printer, &mut false);
@@ -82,7 +87,7 @@ pub unsafe fn reads_back(value: Datum, type_id: Oid) -> bool {
         || xact::can_query() && super::in_scratch(|| xact::unless_data_error(compare)) == Some(true)
 }
 
-/// Quoted for SQL.
+/// The text as a quoted SQL literal.
 pub fn literal(text: &str) -> String {
     // SAFETY: takes a valid string and returns one, which is copied before its context goes.
     super::in_scratch(|| unsafe {

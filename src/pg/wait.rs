@@ -1,4 +1,6 @@
-//! Waiting for the latch, sockets or a deadline. Every wait ends if the postmaster dies.
+//! Waits for the process's latch, for sockets or for a deadline. Sessions and workers wait on the
+//! latch, and the link also on sockets. Every wait checks for interrupts and ends the process if
+//! the postmaster dies, so that no wait blocks a shutdown or a restart.
 
 use std::ffi::{c_int, c_long};
 use std::ptr::null_mut;
@@ -20,8 +22,8 @@ enum WaitReason {
 
 static EVENT_IDS: [AtomicU32; 3] = [const { AtomicU32::new(pg_sys::PG_WAIT_EXTENSION) }; 3];
 
-/// For the postmaster, whose children inherit the ids. Getting one takes a lock and can fail, and
-/// some waits come after a commit, where an error would restart the server.
+/// Registers the wait events in the postmaster, whose children inherit the ids. Registering takes a
+/// lock and can fail, and some waits come after a commit, where an error would restart the server.
 pub(super) fn name_events() {
     for (event, name) in [
         (WaitReason::Session, c"PgRingNodes"),
@@ -43,7 +45,7 @@ impl WaitReason {
 pub fn for_latch(until: Instant) {
     let events = (pg_sys::WL_LATCH_SET | pg_sys::WL_TIMEOUT | pg_sys::WL_EXIT_ON_PM_DEATH) as c_int;
     let event = if worker::is_ours() { WaitReason::Worker } else { WaitReason::Session };
-    // SAFETY: the process's own latch.
+    // SAFETY: `MyLatch` is set at process start, and this process owns it, as both calls require.
     unsafe {
         pg_sys::WaitLatch(pg_sys::MyLatch, events, millis_until(until), event.id());
         pg_sys::ResetLatch(pg_sys::MyLatch);
@@ -58,14 +60,14 @@ fn millis_until(until: Instant) -> c_long {
 /// A socket, and what to wait for on it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Interest {
-    /// Differs for each socket ever opened, where a descriptor's number is soon used again.
+    /// Unique for each socket ever opened, unlike a descriptor's number, which is soon reused.
     pub serial: u64,
     pub socket: c_int,
     pub read: bool,
     pub write: bool,
 }
 
-/// Keeps its kernel object for as long as the interests stay the same.
+/// A `WaitEventSet`, which is rebuilt only when the interests change.
 #[derive(Default)]
 pub struct Sockets {
     set: Option<*mut pg_sys::WaitEventSet>,
@@ -96,7 +98,8 @@ impl Sockets {
         pgrx::check_for_interrupts!();
         let events = &self.events[..count as usize];
         match events {
-            // Postgres may skip the sockets when the latch is set, which under load it nearly always is.
+            // Postgres may skip the sockets when the latch is set, which under load it nearly
+            // always is.
             [only] if only.events == pg_sys::WL_LATCH_SET => ready_now(interests),
             _ => events.iter().map(|event| event.fd).filter(|&socket| socket >= 0).collect(),
         }
@@ -131,7 +134,8 @@ fn ready_now(interests: &[Interest]) -> Vec<c_int> {
         libc::pollfd { fd: interest.socket, events, revents: 0 }
     };
     let mut requests: Vec<_> = interests.iter().map(request).collect();
-    // SAFETY: the array has that length. On failure nothing is marked, and the next wait tells.
+    // SAFETY: the pointer and the length are those of `requests`. If the call fails, no socket is
+    // marked ready, and the next wait finds them.
     unsafe { libc::poll(requests.as_mut_ptr(), requests.len() as libc::nfds_t, 0) };
     requests.iter().filter(|request| request.revents != 0).map(|request| request.fd).collect()
 }

@@ -1,4 +1,6 @@
-//! Background workers: starting them, and their life inside.
+//! Starts and stops background workers, and sets them up from inside, for the `workers` layer. A
+//! worker must exit when the postmaster dies, because no new server can start while it holds the
+//! old shared memory.
 
 use std::cell::Cell;
 use std::ffi::c_int;
@@ -35,7 +37,7 @@ pub fn is_ours() -> bool {
 }
 
 pub fn is_preloading() -> bool {
-    // SAFETY: reads a flag of this process.
+    // SAFETY: reads a flag that only this process's main thread touches.
     unsafe { pg_sys::process_shared_preload_libraries_in_progress }
 }
 
@@ -47,7 +49,8 @@ fn describe(name: &str, function: &str) -> BackgroundWorkerBuilder {
         .enable_spi_access()
 }
 
-/// One for the whole server, started again whenever it fails. `pg_upgrade` must run undisturbed.
+/// Registers a server-wide worker that is restarted whenever it fails. It is left out during
+/// `pg_upgrade`, which must run undisturbed.
 pub fn register(name: &str, function: &str) {
     // SAFETY: reads a flag that was set from the command line.
     if !unsafe { pg_sys::IsBinaryUpgrade } {
@@ -59,7 +62,8 @@ pub fn register(name: &str, function: &str) {
 pub struct Child(*mut pg_sys::BackgroundWorkerHandle);
 
 impl Child {
-    /// None if `max_worker_processes` is used up. The latch is set when the worker stops.
+    /// Starts a worker, or returns None if `max_worker_processes` is used up. This process's latch
+    /// is set when the worker stops.
     pub fn start(name: &str, function: &str, database: Oid, assignment: &str) -> Option<Child> {
         let mut handle = null_mut();
         // SAFETY: Postgres copies the description, and the handle lives until it is freed.
@@ -77,12 +81,12 @@ impl Child {
     }
 
     pub fn stop(&self) {
-        // SAFETY: the handle is live.
+        // SAFETY: the handle is in `TopMemoryContext`, and is freed only by `drop`.
         unsafe { pg_sys::TerminateBackgroundWorker(self.0) };
     }
 
     pub fn has_stopped(&self) -> bool {
-        // SAFETY: the handle is live.
+        // SAFETY: the handle is in `TopMemoryContext`, and is freed only by `drop`.
         let status = unsafe { pg_sys::GetBackgroundWorkerPid(self.0, &mut 0) };
         matches!(status, BgwHandleStatus::BGWH_STOPPED | BgwHandleStatus::BGWH_POSTMASTER_DIED)
     }
@@ -95,14 +99,15 @@ impl Drop for Child {
     }
 }
 
-/// The first thing that a worker does. With no database it can read only the shared catalogs.
+/// Sets up signals and connects, as a worker's first step. With no database, the worker can read
+/// only the shared catalogs.
 pub fn begin(database: Option<Oid>) {
     unsafe extern "C-unwind" {
         fn die(signal: c_int);
         fn SignalHandlerForConfigReload(signal: c_int);
     }
     HAS_BEGUN.set(true);
-    // Connecting runs a transaction already.
+    // This comes first, because connecting already runs a transaction.
     super::guc::become_own_process();
     // SAFETY: both are Postgres's own handlers, which set flags for the next check for interrupts.
     unsafe {
@@ -119,11 +124,13 @@ pub fn begin(database: Option<Oid>) {
     }
 }
 
-/// Postgres notices a dead postmaster only in a wait. A job may compute for hours without one, and
-/// no new server can start while it holds the old shared memory.
+/// Asks the kernel for SIGTERM when the postmaster dies. Postgres itself notices that only in a
+/// wait. A job may compute for hours without one, and no new server can start while it holds the
+/// old shared memory.
 fn end_with_postmaster() {
-    // SAFETY: asks for a signal that has a handler. It replaces the one that Postgres asked for,
-    // which only saves some callers a system call: waits watch the postmaster's pipe themselves.
+    // SAFETY: the calls take no pointers, and SIGTERM has a handler by now. This replaces the
+    // parent-death signal that Postgres asked for, which only saves some callers a system call:
+    // waits watch the postmaster's pipe themselves.
     #[cfg(target_os = "linux")]
     unsafe {
         libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGTERM as libc::c_ulong);

@@ -1,4 +1,6 @@
-//! Transactions: their events, their properties, and running one's own.
+//! Postgres transactions: their callbacks, their properties, subtransactions that catch errors, and
+//! the transactions that workers run. Most layers call it. An error is only ever caught together
+//! with a rollback, since Postgres's state is otherwise undefined after one.
 
 use std::ffi::{CStr, c_int, c_void};
 use std::panic::AssertUnwindSafe;
@@ -14,7 +16,7 @@ pub enum TransactionEvent {
     /// An error still rolls the transaction back.
     PreCommit,
     PrePrepare,
-    /// In all the rest, an error restarts the whole server.
+    /// In this event and all that follow, an error restarts the whole server.
     Committed,
     Aborted,
     Prepared,
@@ -28,8 +30,9 @@ pub(super) const SQLSTATE_CLASS: c_int = (1 << 12) - 1;
 
 static LISTENER: OnceLock<fn(TransactionEvent)> = OnceLock::new();
 
-/// Callbacks run last registered first, so one that is preloaded hears of a commit after those of
-/// foreign data wrappers have had their chance to fail it.
+/// Registers `listener` for transaction and savepoint events. Postgres runs callbacks in reverse
+/// order of registration. So ours, being preloaded, hears of a commit after those of foreign data
+/// wrappers have had their chance to fail it.
 pub fn listen(listener: fn(TransactionEvent)) {
     #[pg_guard]
     extern "C-unwind" fn on_transaction(event: XactEvent::Type, _argument: *mut c_void) {
@@ -69,19 +72,20 @@ pub fn listen(listener: fn(TransactionEvent)) {
 
 /// Whether SQL can run now. A parallel query allows no new snapshot.
 pub fn can_query() -> bool {
-    // SAFETY: reads the session's own state.
+    // SAFETY: both calls take no pointers, and only read this process's transaction state.
     unsafe { pg_sys::IsTransactionState() && !pg_sys::IsInParallelMode() }
 }
 
-/// Ascends within a transaction, so all that began inside one have a higher number.
+/// The current subtransaction's id. Ids ascend within a transaction, so every subtransaction that
+/// began inside this one has a higher id.
 pub fn subtransaction() -> u32 {
-    // SAFETY: reads the session's own state.
+    // SAFETY: the call takes no pointers, and only reads this process's transaction state.
     unsafe { pg_sys::GetCurrentSubTransactionId() }
 }
 
 /// As [`number`], or 0 if the transaction has none yet.
 pub fn number_if_any() -> u64 {
-    // SAFETY: reads the session's own state.
+    // SAFETY: the call takes no pointers, and only reads this process's transaction state.
     unsafe { pg_sys::GetTopFullTransactionIdIfAny() }.value
 }
 
@@ -92,39 +96,42 @@ pub fn is_in_recovery() -> bool {
 
 /// REPEATABLE READ or SERIALIZABLE.
 pub fn promises_isolation() -> bool {
-    // SAFETY: reads a setting.
+    // SAFETY: reads a setting that only this process's main thread touches.
     unsafe { pg_sys::XactIsoLevel >= pg_sys::XACT_REPEATABLE_READ as c_int }
 }
 
 pub fn refuse_if_read_only(call: &CStr) {
-    // SAFETY: takes a valid string, for its error.
+    // SAFETY: `call` is a valid C string, which Postgres only copies into an error message.
     unsafe {
         pg_sys::PreventCommandIfReadOnly(call.as_ptr());
         pg_sys::PreventCommandIfParallelMode(call.as_ptr());
     }
 }
 
-/// For the writes that a transaction made before `SET TRANSACTION READ ONLY`.
+/// Clears the read-only flag, so that a commit can store the writes that were made before
+/// `SET TRANSACTION READ ONLY`.
 pub fn allow_writes_at_commit() {
     // SAFETY: sets a flag that the next transaction sets anew.
     unsafe { pg_sys::XactReadOnly = false };
 }
 
-/// For the rest of the transaction. A subtransaction cannot undo it.
+/// Makes the rest of the transaction read-only. A subtransaction cannot undo that.
 pub fn become_read_only() {
     // SAFETY: sets a flag that the next transaction sets anew.
     unsafe { pg_sys::XactReadOnly = true };
 }
 
-/// Ascends over a server's life, without wrapping.
+/// The transaction's 64-bit id, which is assigned now if need be. Ids ascend over a server's life,
+/// and do not wrap.
 pub fn number() -> u64 {
     // SAFETY: callers are in a transaction that may write.
     unsafe { pg_sys::GetTopFullTransactionId() }.value
 }
 
-/// Tells this transaction from the session's last, unless both began in one statement or microsecond.
+/// The transaction's start time. It tells this transaction from the session's previous one, unless
+/// both began in the same statement or microsecond.
 pub fn began_at() -> pg_sys::TimestampTz {
-    // SAFETY: reads the session's own state.
+    // SAFETY: the call takes no pointers, and only reads this process's transaction state.
     unsafe { pg_sys::GetCurrentTransactionStartTimestamp() }
 }
 
@@ -148,7 +155,7 @@ pub fn commit_durably() {
     unsafe { pg_sys::ForceSyncCommit() };
 }
 
-/// An error that ended a worker's transaction.
+/// A caught error, which ended a worker's transaction or a subtransaction.
 pub struct Aborted {
     pub code: PgSqlErrorCode,
     pub message: String,
@@ -164,8 +171,8 @@ impl Aborted {
         Aborted { code: report.sql_error_code(), message: report.message().into(), hint }
     }
 
-    /// Whether a value may have caused it. Functions reject values with all sorts of codes, so this
-    /// goes by ruling out the errors that are about the server or the transaction.
+    /// Whether a bad value may have caused the error. Functions reject values with all sorts of
+    /// codes, so this works by ruling out the errors that are about the server or the transaction.
     pub fn is_data_error(&self) -> bool {
         use PgSqlErrorCode::*;
         let other_classes = [
@@ -188,7 +195,8 @@ impl Aborted {
     }
 }
 
-/// Runs `work` in a subtransaction. If a value makes it fail, that is undone, and there is no result.
+/// Runs `work` in a subtransaction. A data error rolls that back and gives None, and any other
+/// error is raised again.
 pub fn unless_data_error<T>(work: impl FnOnce() -> T) -> Option<T> {
     catching_data_errors(work).ok()
 }
@@ -198,7 +206,8 @@ pub fn catching_data_errors<T>(work: impl FnOnce() -> T) -> Result<T, String> {
     catching(Aborted::is_data_error, work).map_err(|aborted| aborted.message)
 }
 
-/// Runs `work` in a subtransaction. An error that is expected undoes it, and is returned.
+/// Runs `work` in a subtransaction. An error rolls that back, and is returned if `is_expected`
+/// accepts it, or else raised again.
 pub fn catching<T>(
     is_expected: fn(&Aborted) -> bool,
     work: impl FnOnce() -> T,
@@ -234,8 +243,8 @@ pub fn catching<T>(
     }
 }
 
-/// For workers: runs `work` in a transaction of its own, and survives its failure. What it writes is
-/// flushed, since sessions and peers act on it.
+/// Runs `work` in a new transaction of a worker, and returns any error after aborting. The commit
+/// is flushed, since sessions and peers act on what it wrote.
 pub fn run<T>(work: impl FnOnce() -> T) -> Result<T, Aborted> {
     // SAFETY: workers call this outside any transaction, and the pair of calls is balanced.
     let attempt = || unsafe {
@@ -249,7 +258,8 @@ pub fn run<T>(work: impl FnOnce() -> T) -> Result<T, Aborted> {
     let result = PgTryBuilder::new(AssertUnwindSafe(attempt))
         .catch_others(|caught| Err(Aborted::of(&caught)))
         .execute();
-    // SAFETY: an abort is valid in any state. Autovacuum learns of our churn only from the statistics.
+    // SAFETY: an abort is valid in any state, and statistics are reported outside a transaction, as
+    // required. Without that report, autovacuum would not learn of our dead rows.
     unsafe {
         if result.is_err() {
             pg_sys::AbortCurrentTransaction();

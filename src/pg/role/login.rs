@@ -1,9 +1,10 @@
-//! A say in who gets the server's last connections.
+//! Hooks that decide who gets the server's last connection slots. `runtime::login` supplies the
+//! policy.
 //!
-//! The hook after authentication comes before Postgres checks its own reserved slots, but knows neither
-//! the role's rights nor the session's options. The commit that ends the login knows both, and can still
-//! refuse it. So the first waives Postgres's check, which would keep a peer out, and the second makes up
-//! for it.
+//! The authentication hook runs before Postgres checks its own reserved slots, but knows neither
+//! the role's rights nor the session's options. The commit that ends the login knows both, and can
+//! still refuse it. So the hook turns off Postgres's check, which would keep a peer out, and the
+//! commit callback must enforce it instead. Otherwise clients could take the superusers' slots.
 
 mod hang_up;
 
@@ -24,7 +25,7 @@ unsafe extern "C" {
     static mut ClientAuthentication_hook: Hook;
 }
 
-/// The slots that Postgres keeps.
+/// The connection slots that Postgres reserves.
 #[derive(Clone, Copy, Default)]
 pub struct Reserved {
     pub for_superusers: usize,
@@ -41,7 +42,7 @@ impl Reserved {
         self.for_superusers + self.for_privileged
     }
 
-    /// How many of them this session's role must leave free.
+    /// How many of the reserved slots this session's role must leave free.
     pub fn beyond_reach(self) -> usize {
         match () {
             () if is_superuser() => 0,
@@ -52,10 +53,10 @@ impl Reserved {
 }
 
 pub struct LoginGate {
-    /// If it says no, the login is left to Postgres.
+    /// Whether peers may need slots. If not, Postgres checks the login as usual.
     pub has_peers: fn(Reserved) -> bool,
-    /// For every login. Unless that was left to Postgres, this gets the reserved slots, and must leave
-    /// them free. An error ends the session.
+    /// Called at the end of every login. If Postgres's check was turned off, this gets the reserved
+    /// slots, and must keep them free. An error ends the session.
     pub on_logged_in: fn(Option<Reserved>),
 }
 
@@ -66,13 +67,14 @@ thread_local! {
     static WAIVED: Cell<Option<(Reserved, HangUpWatch)>> = const { Cell::new(None) };
 }
 
-/// For the logins that count towards `max_connections`, on a server that runs our workers.
+/// Installs the hooks. They act only on logins that count towards `max_connections`, and only on a
+/// server that runs our workers.
 pub fn install(login_gate: LoginGate) {
     #[pg_guard]
     extern "C-unwind" fn on_authentication(port: *mut c_void, status: c_int) {
         let Some((login_gate, earlier)) = INSTALLED.get() else { return };
-        // SAFETY: the earlier hook expects these arguments, and the flags are this process's own. The
-        // callback lives as long as the process, and takes no argument.
+        // SAFETY: the earlier hook expects these arguments, and the flags are this process's own.
+        // The callback lives as long as the process, and takes no argument.
         unsafe {
             earlier.inspect(|hook| pg_sys::ffi::pg_guard_ffi_boundary(|| hook(port, status)));
             let is_exempt = pg_sys::am_walsender || pg_sys::IsBinaryUpgrade;
@@ -99,7 +101,8 @@ pub fn install(login_gate: LoginGate) {
             INSTALLED.get().inspect(|(login_gate, _)| (login_gate.on_logged_in)(waived));
         }
     }
-    // SAFETY: preloading is single-threaded, and is when hooks are to be set.
+    // SAFETY: this runs during preloading, when no other thread can touch the hook variable, whose
+    // declaration above matches Postgres's.
     unsafe {
         INSTALLED.get_or_init(|| (login_gate, ClientAuthentication_hook));
         ClientAuthentication_hook = Some(on_authentication);
@@ -107,11 +110,11 @@ pub fn install(login_gate: LoginGate) {
 }
 
 pub fn max_connections() -> usize {
-    // SAFETY: reads a setting.
+    // SAFETY: reads a setting that is fixed at server start.
     unsafe { pg_sys::MaxConnections as usize }
 }
 
-/// Besides this session's own.
+/// Whether `count` connection slots are free, besides this session's own.
 pub fn has_free_slots(count: usize) -> bool {
     count == 0 || compat::has_free_backends(count as c_int)
 }
@@ -138,7 +141,7 @@ pub fn database_limit() -> Option<usize> {
     }
 }
 
-/// Those that count towards [`database_limit`], this one included.
+/// How many sessions count towards [`database_limit`], including this one.
 pub fn database_sessions() -> usize {
     // SAFETY: reads the list of processes, under its lock.
     unsafe { pg_sys::CountDBConnections(catalog::database()) as usize }

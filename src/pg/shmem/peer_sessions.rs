@@ -1,4 +1,6 @@
-//! The sessions that peers have on this server, and the connections that they serve.
+//! A registry in shared memory of the sessions that peers have on this server. `runtime::login`
+//! counts them to keep slots free, and ends those that a peer has replaced by dialling again. Only
+//! a session that was dialled earlier is ever ended, so a delayed login cannot end its successor.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64};
@@ -9,12 +11,12 @@ use ring_core::document::version::Micros;
 use super::shared;
 use crate::pg::{c_string, catalog, copy_c_string};
 
-/// Says which of a peer's connections a connection is for. It travels as a setting, outside the prefix
-/// `ring`, since a server of 0.1.0 would refuse one there that it does not know.
+/// Identifies which of a peer's connections a session serves. The peer sends it as a setting,
+/// outside the prefix `ring`, since a 0.1.0 server refuses unknown settings under that prefix.
 #[derive(Clone, Copy)]
 pub struct Label {
     pub connection_id: u64,
-    /// By the peer's clock. A login that was held up on its way must not replace a later one.
+    /// By the peer's clock. It keeps a delayed login from replacing a later one.
     pub dialled_at: Micros,
 }
 
@@ -37,7 +39,7 @@ impl Label {
     }
 }
 
-/// All zeroes while it is free.
+/// An entry of the registry. `process` is zero while it is free.
 pub(super) struct PeerSession {
     process: AtomicI32,
     database: AtomicU32,
@@ -45,18 +47,19 @@ pub(super) struct PeerSession {
     dialled_at: AtomicU64,
 }
 
-/// Of one database, or of all.
+/// How many peer sessions one database has, or with None the whole server.
 pub fn count(database: Option<Oid>) -> usize {
     let counts = |its: u32| its != 0 && database.is_none_or(|wanted| its == wanted.to_u32());
     shared().peer_sessions.iter().filter(|session| counts(session.database.load(SeqCst))).count()
 }
 
-/// Lists this session until it exits, and tells the earlier ones of its connection to end. The peer has
-/// given up on those, which they cannot notice while they wait for a standby or for a host that
-/// has lost power. Returns how many there were.
+/// Registers this session until it exits, and signals earlier sessions of the same connection to
+/// end. The peer has given up on those, but they cannot notice that while they wait for a standby
+/// or for a host that has lost power. Returns how many were signalled.
 pub fn enter() -> usize {
     unsafe extern "C-unwind" fn leave(_code: i32, session: Datum) {
-        // SAFETY: shared memory is mapped for as long as the process lives.
+        // SAFETY: the argument is the entry that `enter` passed, in shared memory that is still
+        // mapped when exit callbacks run.
         let session = unsafe { &*session.cast_mut_ptr::<PeerSession>() };
         session.connection_id.store(0, SeqCst);
         session.database.store(0, SeqCst);
@@ -67,7 +70,8 @@ pub fn enter() -> usize {
     let process = unsafe { pg_sys::MyProcPid };
     let take = |it: &&PeerSession| it.process.compare_exchange(0, process, SeqCst, SeqCst).is_ok();
     let own = sessions.iter().find(take).expect("there is an entry for each process");
-    // SAFETY: the callback runs before another process can take this one's place.
+    // SAFETY: the callback and the entry last as long as the process. The callback frees the entry
+    // before another process can take this one's backend slot.
     unsafe { pg_sys::on_shmem_exit(Some(leave), std::ptr::from_ref(own).into()) };
     own.database.store(database, SeqCst);
     let Some(label) = Label::of_this_session().filter(|label| label.connection_id != 0) else {
@@ -85,7 +89,8 @@ pub fn enter() -> usize {
             && process > 0
             && session.process.load(SeqCst) == process
         {
-            // SAFETY: as `pg_terminate_backend` does, to a process that was listed a moment ago.
+            // SAFETY: `kill` touches no memory. The pid is positive, so it names one process, which
+            // was registered a moment ago. `pg_terminate_backend` does the same.
             unsafe { libc::kill(process, libc::SIGTERM) };
             earlier += 1;
         }

@@ -1,15 +1,15 @@
-//! Which database has which slot of shared memory.
+//! Assigns each database one of the slots in shared memory, for `pg::shmem`.
 //!
-//! A slot can pass to another database once no process uses it, so one for each of the server's
-//! processes is enough for any number of databases. To its last tenant, whose maintenance worker has stopped too,
-//! that is no more than a restart of the server.
+//! A slot passes to another database only once no process uses it, so one slot for each of the
+//! server's processes is enough for any number of databases. The former database has no maintenance
+//! worker by then either, so losing its slot is no worse than a server restart.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicUsize};
 
 use pgrx::pg_sys::{self, Datum, Oid};
 
-/// Starts as zeroes.
+/// A slot's database, and how many processes use the slot. It starts as zeroes.
 pub(super) struct SlotAssignment {
     database: AtomicU32,
     processes: AtomicU32,
@@ -18,7 +18,8 @@ pub(super) struct SlotAssignment {
 pub(super) struct SlotAssignments {
     all: &'static [SlotAssignment],
     lock: *mut pg_sys::LWLock,
-    /// Slots are handed out in turn, so that a database keeps its own while its maintenance worker restarts.
+    /// Where the search for a free slot starts. Going round-robin lets a database keep its slot
+    /// while its maintenance worker restarts.
     next: AtomicUsize,
 }
 
@@ -36,16 +37,18 @@ impl SlotAssignments {
         self.all.iter().position(|it| it.database.load(SeqCst) == database.to_u32())
     }
 
-    /// Once in a process, whose database then keeps the slot until it exits. `clear` gets one that
-    /// changes hands.
+    /// Returns the database's slot, which the database keeps until this process exits. Call it once
+    /// per process. `clear` is called for a slot that is being reassigned.
     pub(super) fn enter(&self, database: Oid, clear: impl FnOnce(usize)) -> usize {
         unsafe extern "C-unwind" fn leave(_code: i32, slot_assignment: Datum) {
-            // SAFETY: shared memory is mapped for as long as the process lives.
+            // SAFETY: the argument is the entry that `enter` passed, in shared memory that is still
+            // mapped when exit callbacks run.
             unsafe {
                 (*slot_assignment.cast_mut_ptr::<SlotAssignment>()).processes.fetch_sub(1, SeqCst)
             };
         }
-        // SAFETY: the lock is valid, and an abort releases it too.
+        // SAFETY: `new` requires the lock to be in shared memory. After an error, the abort
+        // releases it.
         unsafe { pg_sys::LWLockAcquire(self.lock, pg_sys::LWLockMode::LW_EXCLUSIVE) };
         let slot = self.find(database).unwrap_or_else(|| {
             let next = self.next.load(SeqCst);
@@ -60,8 +63,9 @@ impl SlotAssignments {
         });
         let slot_assignment = &self.all[slot];
         slot_assignment.processes.fetch_add(1, SeqCst);
-        // SAFETY: the lock is held. The callback runs after the last abort, and before another process
-        // can take this one's place.
+        // SAFETY: the lock was acquired above. The callback's argument is in shared memory. The
+        // callback runs after the last abort, and before another process can take this one's
+        // backend slot.
         unsafe {
             pg_sys::LWLockRelease(self.lock);
             pg_sys::on_shmem_exit(Some(leave), std::ptr::from_ref(slot_assignment).into());

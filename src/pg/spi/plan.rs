@@ -18,11 +18,11 @@ pub struct PlanSummary {
 
 pub struct IndexUse {
     pub index: Oid,
-    /// The table's columns that the index is searched by. None if it is read from end to end.
+    /// The table's columns that the index is searched by. Empty if the whole index is read.
     pub searched_columns: Vec<String>,
 }
 
-/// Plans a query for these very values, as [`super::query_once`] would.
+/// Plans a query for these specific values, as [`super::query_once`] would.
 pub fn summary_of<A: Arguments>(sql: &str, arguments: A, more: &[TextArgument]) -> PlanSummary {
     let type_ids: Vec<Oid> =
         A::types().into_iter().chain(more.iter().map(|it| it.type_id)).collect();
@@ -52,7 +52,8 @@ pub fn summary_of<A: Arguments>(sql: &str, arguments: A, more: &[TextArgument]) 
 }
 
 impl PlanSummary {
-    /// It knows the nodes that a query of one table can have.
+    /// Adds the index scans and sorts under `plan`. It handles only the nodes that a single-table
+    /// query can have.
     ///
     /// # Safety
     /// `plan` is null or a live node of a finished plan.
@@ -72,7 +73,8 @@ impl PlanSummary {
                     self.add_scan(scan.indexid, columns_in(scan.indexqualorig));
                 }
                 NodeTag::T_IndexOnlyScan => {
-                    // Its conditions name the index's columns, and the target list says what those hold.
+                    // The conditions refer to the index's columns, which `indextlist` maps to the
+                    // table's.
                     let scan = &*plan.cast::<pg_sys::IndexOnlyScan>();
                     let held = items::<pg_sys::TargetEntry>(scan.indextlist);
                     let searched = columns_in(scan.indexqual).into_iter();
@@ -96,7 +98,8 @@ impl PlanSummary {
     }
 
     fn add_scan(&mut self, index: Oid, columns: Vec<i16>) {
-        // SAFETY: catalog look-ups of an index that the planner has locked. A name is null or valid.
+        // SAFETY: catalog look-ups of an index that the planner has locked. A name is null or
+        // valid.
         let name = |column| unsafe {
             copy_c_string(pg_sys::get_attname(pg_sys::IndexGetRelation(index, false), column, true))
         };

@@ -1,14 +1,16 @@
-//! Ends a login whose client has hung up.
+//! Ends a login whose client has hung up. `role::login` runs this timer on a server with peers.
 //!
-//! A login waits for as long as a command has its database to itself, and Postgres checks the socket only
-//! once statements run. Peers dial again every few seconds, so their abandoned logins would fill the server.
+//! A login blocks while a command holds an exclusive lock on its database, and Postgres checks the
+//! socket only once statements run. Peers redial every few seconds, so their abandoned logins would
+//! fill the server.
 
 use std::ffi::c_int;
 
 use pgrx::pg_sys;
 
 const EVERY_MILLIS: c_int = 1000;
-/// Any id from `USER_TIMEOUT` up asks for a free one. That is 12 or 13, by the version.
+/// Any id from `USER_TIMEOUT` up asks Postgres for a free timer. `USER_TIMEOUT` is 12 or 13,
+/// depending on the version.
 const ANY_FREE_TIMER: c_int = 16;
 
 #[cfg(target_os = "linux")]
@@ -26,9 +28,10 @@ unsafe extern "C-unwind" {
 pub(super) struct HangUpWatch(c_int);
 
 impl HangUpWatch {
-    /// Once, in a process that has a client.
+    /// Starts the timer. Call this at most once, and only in a process that has a client.
     pub(super) fn start() -> HangUpWatch {
-        // SAFETY: timers are set up before authentication. If none is free, the process exits.
+        // SAFETY: Postgres initializes timers before authentication, and `check` is safe in a
+        // signal handler. If no timer is free, the process exits rather than jump over our frames.
         unsafe {
             let timer = RegisterTimeout(ANY_FREE_TIMER, check);
             let first = pg_sys::GetCurrentTimestamp() + i64::from(EVERY_MILLIS) * 1000;
@@ -38,15 +41,15 @@ impl HangUpWatch {
     }
 
     pub(super) fn stop(self) {
-        // SAFETY: the timer is registered.
+        // SAFETY: the id can only have come from `RegisterTimeout`, in `start`.
         unsafe { disable_timeout(self.0, false) };
     }
 }
 
-/// It runs in a signal handler, which has set the latch.
+/// The timer's callback. It runs in Postgres's SIGALRM handler, which has already set the latch.
 extern "C" fn check() {
-    // SAFETY: a `Port` begins with its socket, `poll` is safe in a signal handler, and the flags are
-    // those that Postgres's own check sets.
+    // SAFETY: a process with a client has a `Port`, whose first field is the socket. `poll` is
+    // async-signal-safe, and both flags are volatile ones that Postgres's own handlers may set.
     unsafe {
         let fd = pg_sys::MyProcPort.cast::<c_int>().read();
         if libc::poll(&mut libc::pollfd { fd, events: HUNG_UP, revents: 0 }, 1, 0) > 0 {
