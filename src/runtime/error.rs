@@ -1,4 +1,8 @@
-//! Errors as users see them: a SQLSTATE, a short message, the numbers, and the next step.
+//! Builds and raises errors as users see them: a SQLSTATE, a short message, the details, and a hint
+//! at the next step. The layers above use it, and the core's errors get their codes here.
+//!
+//! Clients decide from the SQLSTATE whether to retry. So an error after which a write may have
+//! taken effect must be `40003`, and must never claim that nothing was changed.
 
 use std::fmt::Display;
 
@@ -10,7 +14,8 @@ use ring_core::cluster::reference::ReferenceError;
 use ring_core::document::codec::DecodeError;
 use ring_core::document::identity::IdentityError;
 
-/// In this order, or the sweeper would take the old document's children for orphans.
+/// How to give a document a new id. The steps must go in this order, or the sweeper would treat the
+/// old document's children as orphans.
 pub const NEW_ID_HINT: &str = "Insert a copy, which gets a new id. Then point every document that \
     refers to the old one at the copy, and delete the old one last: a rule in ring.references \
     sweeps those that still refer to it.";
@@ -22,7 +27,8 @@ pub fn new(code: PgSqlErrorCode, message: impl Display) -> UserError {
     UserError(Box::new(ErrorReport::new(code, one_line(&message.to_string()), "pg_ring")))
 }
 
-/// Messages quote names and the words of peers, which must not be able to add a line to the log.
+/// Escapes control characters. Messages quote names and peers' text, which must not be able to
+/// forge a line in the log.
 fn one_line(text: &str) -> String {
     let mut line = String::with_capacity(text.len());
     for character in text.chars() {
@@ -311,7 +317,8 @@ fn classify_refusal(refusal: &MembershipError) -> (PgSqlErrorCode, &'static str)
     }
 }
 
-/// For arguments and columns. A strict function would answer a null by silently writing nothing.
+/// Unwraps an argument or a column, or raises an error if it is null. A `STRICT` function would
+/// instead skip the write silently.
 pub fn required<T>(value: Option<T>, name: &str) -> T {
     value.unwrap_or_else(|| bad_argument(format!("{name} must not be null")).raise())
 }

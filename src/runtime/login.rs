@@ -1,5 +1,9 @@
-//! Keeps connections free for peers. Without those, clients that fill two nodes would stop the
-//! requests of all others.
+//! Keeps connection slots free for peers. Otherwise clients that fill two nodes would make the
+//! requests of all other nodes fail. `_PG_init` installs this policy in the hooks of
+//! `pg::role::login`, and the link supplies the number of slots that peers need.
+//!
+//! Where the hooks have turned off Postgres's check of its own reserved slots, this module must
+//! enforce it too.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -12,10 +16,12 @@ use crate::pg::role::login::{self, LoginGate, Reserved};
 use crate::pg::shmem::{peer_sessions, shared};
 use crate::pg::{self, os};
 
-/// For the link to hear from each database's maintenance worker, after the server has started.
+/// How long to wait, after the server starts, for the link to hear from each database's maintenance
+/// worker.
 pub const COUNTING_PATIENCE: Duration = Duration::from_secs(5);
 const POLL: Duration = Duration::from_millis(10);
-/// Of one connection, that were told to end and have not, as when the disk hangs.
+/// How many earlier sessions of one peer connection may still exist after being told to end, as
+/// when the disk hangs. Past that, a new login is refused.
 const MOST_STUCK_SESSIONS: usize = 2;
 
 pub fn install() {
@@ -38,8 +44,8 @@ fn has_peers(reserved: Reserved) -> bool {
     shared().peer_connections.load(SeqCst) > 0 || !shared().peers_are_counted.load(SeqCst)
 }
 
-/// Pools come back all at once after a restart, and sooner than the server knows that it has peers.
-/// Those logins wait that could take a slot from one.
+/// Delays a login that could take a peer's slot until the peers have been counted. Connection pools
+/// reconnect all at once after a restart, before the server knows that it has peers.
 fn await_count(reserved: Reserved) {
     let is_counted = &shared().peers_are_counted;
     let most_kept = kept(usize::MAX, reserved);
@@ -50,12 +56,13 @@ fn await_count(reserved: Reserved) {
     while !is_counted.load(SeqCst) && os::now() < deadline {
         pg::wait::for_latch(os::now() + POLL);
     }
-    // There may be no link at all, and then later logins need not wait for it too.
+    // The link may not be running at all, and then later logins should not wait for it too.
     is_counted.store(true, SeqCst);
 }
 
 fn admit(waived: Option<Reserved>) {
-    // Also while there are no peers yet: the session that asks to join goes on as the first one's.
+    // Register it even while there are no peers yet: the session that asks to join goes on to serve
+    // the first peer.
     let is_peer = login::is_as(c"ring_peer");
     if is_peer && peer_sessions::enter() > MOST_STUCK_SESSIONS {
         error::new(ERRCODE_TOO_MANY_CONNECTIONS, "earlier sessions of this peer do not end")
@@ -71,7 +78,8 @@ fn admit(waived: Option<Reserved>) {
         return;
     }
     let missing = kept.saturating_sub(peer_sessions::count(None));
-    // A joiner uses up the spare slots, and the next spare ones must not come out of the superusers'.
+    // A joining node uses up the spare slots, and the next spare ones must not be taken from the
+    // superusers' reserve.
     let lent = if login::is_superuser() {
         reserved.for_superusers.min(reserved_connections::SPARE)
     } else {

@@ -1,4 +1,6 @@
-//! What every process has beside PostgreSQL itself: settings, errors and the check on logins.
+//! The layer that every process needs before it touches any data: settings, errors, the check on
+//! logins, and in test builds failpoints. It may use only `pg`, and runs no SQL. Every layer above
+//! uses it.
 
 pub mod error;
 pub mod login;

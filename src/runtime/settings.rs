@@ -1,4 +1,6 @@
-//! The `ring.*` settings.
+//! Defines the `ring.*` settings, which `_PG_init` registers, and gives the layers above their
+//! values in the core's types. Values are read on each call, so that `SET` and a reload take
+//! effect.
 
 use std::ffi::CString;
 use std::time::Duration;
@@ -255,8 +257,8 @@ pub fn peer_conninfo() -> CString {
     PEER_CONNINFO.get().unwrap_or_default()
 }
 
-/// For the sessions that serve requests, whatever their database or role would set. The short lock
-/// timeout keeps one locked row from holding up a connection that many requests share.
+/// Settings for the processes that serve requests, overriding those of their database or role. The
+/// short lock timeout keeps one locked row from holding up a connection that many requests share.
 pub const SERVING: [(&str, &str); 9] = [
     ("standard_conforming_strings", "on"),
     ("lock_timeout", "200ms"),

@@ -1,7 +1,7 @@
-//! What tests on real servers can steer: failpoints, and the length of fixed timers.
+//! Lets tests on real servers set failpoints and scale fixed timers.
 //!
-//! Only the cargo feature `testing` compiles this, so no release has it. Even then it changes nothing
-//! unless the harness in `pgrx-tests/` asks. Protocol code comes here through its [`Host`].
+//! Only the cargo feature `testing` compiles this, so no release has it. Even then it changes
+//! nothing unless the harness in `pgrx-tests/` asks. Protocol code reaches it through its [`Host`].
 
 use std::path::PathBuf;
 use std::sync::LazyLock;
@@ -20,12 +20,14 @@ static PATIENCE: GucSetting<f64> = GucSetting::<f64>::new(1.0);
 static HEDGE: GucSetting<f64> = GucSetting::<f64>::new(1.0);
 static PERIOD: GucSetting<f64> = GucSetting::<f64>::new(1.0);
 
-/// Has a folder for each failpoint that is set. Unlike a lock or a setting, a folder can be made while
-/// the server is down, takes effect in every process at once, and is not ended by `lock_timeout`.
+/// The directory that has a folder for each failpoint that is set. Unlike a lock or a setting, a
+/// folder can be made while the server is down, takes effect in every process at once, and is not
+/// ended by `lock_timeout`.
 static FAILPOINTS: LazyLock<Option<PathBuf>> =
     LazyLock::new(|| env::var_os("PG_RING_FAILPOINTS").map(PathBuf::from));
 
-/// Their prefix is not `ring`, so that a release, which lacks them, starts with the same file.
+/// Defines the timers' scale factors. Their prefix is not `ring`, so that a release build, which
+/// lacks them, starts with the same configuration file.
 pub fn define_settings() {
     for (name, factor) in [
         (c"ring_test.patience", &PATIENCE),
@@ -53,7 +55,8 @@ pub fn scaled(kind: TimerKind, usual: Duration) -> Duration {
     })
 }
 
-/// A held task takes cancels as in any wait, and the process's other tasks go on.
+/// Raises an error or waits, if a test has set this failpoint. A waiting task can be cancelled as
+/// in any wait, and the process's other tasks go on.
 pub async fn failpoint(host: &impl Host, name: &str) {
     if arrive("fail", name).is_some() {
         error::new(ERRCODE_INTERNAL_ERROR, format!("failpoint {name} is set")).raise();
@@ -65,7 +68,8 @@ pub async fn failpoint(host: &impl Host, name: &str) {
     }
 }
 
-/// Leaves a file that shows the test which process has come. None if the failpoint is not set.
+/// Creates a file that tells the test which process has reached the failpoint, and returns its
+/// path. None if the failpoint is not set.
 fn arrive(action: &str, name: &str) -> Option<PathBuf> {
     let arrival = FAILPOINTS.as_ref()?.join(format!("{action}-{name}/{}", process::id()));
     fs::write(&arrival, "").ok().map(|()| arrival)

@@ -1,4 +1,7 @@
-//! Partial aggregates: over this node's copies, or over documents that a scan has brought.
+//! Computes partial aggregates in SQL: over this node's copies for `Store::query`, or over
+//! documents that a scan has fetched for `txn::aggregate`. A slot's digest and its partials must
+//! come from the same snapshot, since the coordinator trusts the partials only if replicas' digests
+//! agree.
 
 use ring_core::cluster::state::CollectionId;
 use ring_core::document::json::Json;
@@ -15,7 +18,8 @@ use super::time_budget::{self, IN_TIME};
 use crate::pg::spi::{self, Planning, Row, TextArgument};
 use crate::pg::{types, xact};
 
-/// Past either, sending the documents is hardly more than sending their groups.
+/// The limits on a summary's size. Past either, sending the documents costs hardly more than
+/// sending their groups.
 const MOST_PARTIALS: u32 = 100_000;
 const MOST_BYTES: usize = 8 << 20;
 
@@ -56,7 +60,7 @@ impl Pieces {
         })
     }
 
-    /// Each after a comma, and wrapped by `guard`.
+    /// The inputs as select-list items, each preceded by a comma and wrapped by `guard`.
     fn input_columns(&self, guard: impl Fn(&str) -> String) -> String {
         self.inputs
             .iter()
@@ -66,8 +70,9 @@ impl Pieces {
     }
 }
 
-/// None if this node cannot work it out, or not in time, or the result is large. The coordinator then
-/// asks for less, or reads rows.
+/// Each slot's digest, and the partial aggregates of the slots that `content` asks for. None if
+/// this node cannot evaluate the aggregation, runs out of time, or the result is too large. The
+/// coordinator then asks for fewer slots, or reads rows.
 pub fn summarize(
     _: &Tables,
     collection: CollectionId,
@@ -133,7 +138,8 @@ fn summary_of(rows: &[Row]) -> Option<Summary> {
     (rows.len() < MOST_PARTIALS as usize).then_some(summary)
 }
 
-/// What throws here would throw in a plain table.
+/// Partial aggregates of these documents. Errors are raised, since the same query on a plain table
+/// would raise them too.
 pub fn of_documents(_: &Tables, aggregation: &Aggregation, documents: &[Json]) -> Vec<Partial> {
     let mut parameters = Parameters::after(1);
     let pieces =
@@ -148,7 +154,8 @@ pub fn of_documents(_: &Tables, aggregation: &Aggregation, documents: &[Json]) -
         pieces.groups.join(", ")
     );
     let texts: Vec<&str> = documents.iter().map(Json::as_str).collect();
-    // With the values at hand, the planner would cast even those that no document gets to.
+    // A planner that saw the values would evaluate their casts, even those that no document
+    // reaches.
     spi::query_with(Planning::Blind, &sql, (texts,), &parameters.values, |rows| {
         rows.iter().map(|row| row.get(1)).collect()
     })

@@ -1,4 +1,6 @@
-//! The increments that this node's copies do not list: see [`ring_core::replica::archive`].
+//! The table `increments`, which archives the older increments that a counter's copy no longer
+//! lists. [`ring_core::replica::archive`] uses it through `Store`. Whatever removes a copy must
+//! remove its chunks too, with [`FORGET_GONE`], or they would be left behind.
 
 use std::ops::Range;
 
@@ -12,7 +14,7 @@ use crate::runtime::error::OrRaise;
 
 const OF_STACK: &str = "collection = $1 AND token = $2 AND id = $3 AND field = $4";
 
-/// A name may be too long for an index, and this is not.
+/// A fixed-size id for a field, whose name may be too long for an index entry.
 pub(super) fn field_id(name: &str) -> uuid::Uuid {
     derived_id("field", &name)
 }

@@ -1,6 +1,9 @@
-//! Each process's cache of this node's identity, the installed state and the collections' tables.
+//! Each process's cache of this node's identity, the installed cluster state and the collections'
+//! tables. Nearly every statement and request starts from [`current`].
 //!
-//! The table `node` doubles as the lock on the placement and as the signal that the cache is stale.
+//! Whoever changes these must call [`announce_change`], or other processes keep the stale values.
+//! The table `node` carries that signal, as a relcache invalidation, and is also the lock on the
+//! placement.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -25,7 +28,7 @@ pub struct Catalog {
     /// Each collection, in the order of their ids, with its foreign table once that exists. Dropped
     /// ones stay until their tables are gone.
     pub tables: Vec<(CollectionId, Option<Oid>)>,
-    /// By foreign table. Those that this process has looked up.
+    /// A cache of [`Self::collection_of`], keyed by the foreign table's OID.
     owners: RefCell<BTreeMap<u32, Option<CollectionId>>>,
     /// Equal on two nodes only if their databases order text alike.
     pub collation: String,
@@ -46,7 +49,8 @@ impl Catalog {
         self.tables.binary_search_by_key(&collection, |(id, _)| *id).ok()
     }
 
-    /// Without its table, nobody's privileges on a collection can be checked.
+    /// The collection's foreign table. It is an error to have none yet, because privileges cannot
+    /// be checked without it.
     pub fn require_table(&self, collection: &Collection) -> Oid {
         self.foreign_table(collection.id).unwrap_or_else(|| {
             let message =
@@ -55,7 +59,8 @@ impl Catalog {
         })
     }
 
-    /// Its old tables have stayed, and it cannot say yet whether their collections exist.
+    /// Whether this node is rejoining: it still has its old tables, but no state that says whether
+    /// their collections exist.
     pub fn is_rejoining(&self) -> bool {
         self.cluster.is_blank() && !self.tables.is_empty()
     }
@@ -73,10 +78,11 @@ impl Catalog {
     }
 }
 
-/// Making or dropping one collection's table has every process load the catalog again, and a joiner
-/// makes thousands. The state is then as it was, so it is neither read nor decoded again.
+/// The last state that this process decoded. Making or dropping one collection's table has every
+/// process reload the catalog, and a joining node makes thousands. The state is unchanged then, so
+/// this saves fetching and decoding it again.
 struct LoadedState {
-    /// Tells this version of the row from every other.
+    /// Identifies the version of the `node` row, by its table, `ctid` and `xmin`.
     row: String,
     stored: Vec<u8>,
     cluster: Rc<Cluster>,
@@ -114,8 +120,9 @@ pub fn current() -> Rc<Catalog> {
 /// A collection as it was when it was looked up.
 #[derive(Clone)]
 pub enum Found {
-    /// With its position.
+    /// A cluster state, and the collection's position in it.
     Installed(Rc<Cluster>, usize),
+    /// A collection as this transaction's uncommitted declarations have left it.
     Drafted(Rc<Collection>),
 }
 
@@ -193,7 +200,7 @@ fn load_state() -> Rc<Cluster> {
         let me = NodeId(rows[0].get::<i64>(1) as u64);
         (me, rows[0].get::<Oid>(2), rows[0].get(3), rows[0].optional::<Vec<u8>>(4))
     });
-    // A vote writes the row too, and leaves the state alone.
+    // A Paxos vote also updates the row, but leaves the state unchanged.
     let is_same = |last: &LoadedState| {
         last.cluster.me == me && stored.as_ref().is_none_or(|stored| *stored == last.stored)
     };
@@ -223,7 +230,8 @@ fn load_state() -> Rc<Cluster> {
     cluster
 }
 
-/// As two arrays that are sorted here, which costs a fraction of a sorted row for each collection.
+/// Fetches the collections as two arrays and sorts them here, which costs a fraction of fetching a
+/// sorted row for each.
 fn load_tables() -> Vec<(CollectionId, Option<Oid>)> {
     let sql = "SELECT array_agg(id), array_agg(relation::oid) FROM ring_store.collections";
     let (ids, relations): (Vec<i64>, Vec<Option<Oid>>) = spi::query(sql, (), |rows| {
@@ -240,18 +248,21 @@ fn load_tables() -> Vec<(CollectionId, Option<Oid>)> {
     tables
 }
 
+/// Makes every process reload its catalog: this one now, and the others after the commit.
 pub fn announce_change() {
     pg::catalog::announce_change(current().node_table);
 }
 
-/// For a session that is about to install a state, which is otherwise the maintenance worker's work alone. Each
-/// of the maintenance worker's transactions begins by locking the same table.
+/// Blocks the maintenance worker until this transaction ends, so that a session can install a
+/// state, which otherwise only that worker does. Each of the worker's transactions begins by
+/// locking the same table.
 pub fn shut_out_maintenance_worker() {
     pg::lock::table(current().node_table, Mode::AccessExclusive);
     SHUT_OUT_IN.set(Some(pg::xact::number()));
 }
 
-/// By this transaction, if it still has the state that it installed then.
+/// Whether this transaction has shut the worker out, and still has the state that it installed
+/// then.
 pub fn is_maintenance_worker_shut_out() -> bool {
     SHUT_OUT_IN.get() == Some(pg::xact::number_if_any())
         && !current().cluster.collections.is_empty()

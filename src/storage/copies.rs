@@ -1,4 +1,8 @@
-//! This node's copies of a collection's documents.
+//! Reads and writes this node's copies of a collection's documents, for `Store` and for `ring.get`.
+//!
+//! The time columns and `operated` are derived from `versions`, and must always be written with it,
+//! because searches trust them. A write must not fail because an index's expression throws: see
+//! [`indexes`].
 
 use std::ops::ControlFlow;
 
@@ -24,14 +28,14 @@ use crate::runtime::error::OrRaise;
 use ring_core::cluster::error::Error;
 
 pub(super) const COLUMNS: &str = "token, id, versions, doc";
-/// Where these stand in the table.
+/// The columns' numbers in the table.
 const VERSIONS_COLUMN: i32 = 8;
 const DOC_COLUMN: i32 = 9;
-/// The times that follow from `versions`, in the table's order.
+/// The times that are derived from `versions`, in the order of their columns.
 const TIMES: [fn(&Versions) -> Micros; 4] =
     [Versions::visible_until, Versions::dead_at, Versions::written_at, Versions::operated_at];
-/// A row's [`Versions::canonical`], in SQL. Stored format 1 is those very bytes, and needs no decoding.
-/// Comparing with a constant costs less than `get_byte`.
+/// A SQL expression for a row's [`Versions::canonical`]. Stored format 1 is already those bytes,
+/// and needs no decoding. Comparing with a constant costs less than `get_byte`.
 pub(super) const CANONICAL_VERSIONS: &str = "CASE WHEN versions < decode('02', 'hex') THEN versions
     ELSE ring_store.canonical_versions(versions) END";
 
@@ -40,7 +44,8 @@ fn canonical_versions(stored: &[u8]) -> Vec<u8> {
     Versions::from_stored(stored).or_raise().canonical().into()
 }
 
-/// Equal on two nodes if their copies are, in whatever format each has stored its own.
+/// A SQL expression for a copy's hash. Equal copies have equal hashes on all nodes, whichever
+/// format each has stored.
 pub(super) fn copy_hash() -> String {
     format!("ring_store.hash_bytes({CANONICAL_VERSIONS}, uuid_hash_extended(id, 0))")
 }
@@ -73,7 +78,8 @@ pub(super) fn visit_keys(collection: CollectionId, keys: &[Key], visitor: &mut V
     });
 }
 
-/// None unless a reader sees this copy, by this node's clock.
+/// A copy's content in stored form. None if there is no copy, or it is deleted or has expired by
+/// this node's clock.
 pub fn visible_content(_: &Tables, collection: CollectionId, key: Key) -> Option<StoredJsonb> {
     let mut content = None;
     read_table(collection, |table| {
@@ -86,17 +92,18 @@ pub fn visible_content(_: &Tables, collection: CollectionId, key: Key) -> Option
     content
 }
 
-/// Each begins with [`COLUMNS`].
+/// Visits rows whose first columns are [`COLUMNS`].
 pub(super) fn visit_rows(rows: &[Row], visitor: &mut Visitor) {
     let _ = rows.iter().try_for_each(|row| visit_row(row, 3, visitor));
 }
 
-/// The document follows the versions.
+/// The document is in the column after `versions_column`.
 fn visit_row(row: &Row, versions_column: i32, visitor: &mut Visitor) -> ControlFlow<()> {
     visitor(key_of(row), versions_in(row, versions_column), &|| row.document(versions_column + 1))
 }
 
-/// Raises an error for a copy of an unknown format, whose other columns may mean something else too.
+/// Raises an error for a copy of an unknown format, whose other columns may mean something else
+/// too.
 fn versions_in(row: &Row, column: i32) -> Versions {
     Versions::from_stored(&row.get::<Vec<u8>>(column)).or_raise()
 }
@@ -112,8 +119,9 @@ pub(super) fn insert_or_lock(
         if indexes::exist_on(table) {
             return insert_around_errors(table, collection, documents);
         }
-        // Only new documents that are not plain need a statement, and each run of them shares one,
-        // since rows are locked in the order given. A patch is not plain, but is seldom new.
+        // Only new documents that are not plain need a SQL statement. Rows must be locked in the
+        // order given, so only consecutive ones can share a statement. A patch is not plain, but is
+        // seldom new, so it first tries to lock an existing row.
         let mut inserted = Vec::new();
         let is_patch = |(_, it): &(Key, Document)| it.versions.base.is_none();
         let needs_statement = |each: &(Key, Document)| !is_plain(&each.1) && !is_patch(each);
@@ -135,12 +143,13 @@ pub(super) fn insert_or_lock(
     })
 }
 
-/// Whether it belongs in none of our own indexes but the primary key.
+/// Whether the document belongs in none of our own indexes but the primary key, so that
+/// [`KeyedTable`] can write it.
 fn is_plain(Document { versions, .. }: &Document) -> bool {
     versions.dead_at() == NEVER && versions.operations.is_empty()
 }
 
-/// Does nothing if the table is yet to be made.
+/// Lends the table of copies to `read`, or does nothing if it has not been made yet.
 fn read_table(collection: CollectionId, read: impl FnOnce(&KeyedTable)) {
     if KeyedTable::with("ring_store", &copies_name(collection), Mode::AccessShare, read).is_none() {
         heaps::refuse_if_dropped(collection);
@@ -152,7 +161,8 @@ fn with_table<T>(collection: CollectionId, mode: Mode, work: impl FnOnce(&KeyedT
     result.ok_or(Error::CollectionDropped).or_raise()
 }
 
-/// Halves the batch until the documents on which an index throws stand alone.
+/// Inserts the documents, halving the batch until each one on which an index throws is alone. Such
+/// a document is stored with `indexed` off.
 fn insert_around_errors(
     table: &KeyedTable,
     collection: CollectionId,
@@ -170,7 +180,7 @@ fn insert_around_errors(
 }
 
 fn insert(collection: CollectionId, documents: &[(Key, Document)], indexed: bool) -> Vec<Key> {
-    // An update that applies to no row still locks the one in its way.
+    // `DO UPDATE ... WHERE false` changes nothing, but still locks the conflicting row.
     let insert = |rows: &str| {
         format!(
             "INSERT INTO ring_store.{} {rows}
@@ -269,8 +279,8 @@ fn field_hash(name: &str) -> i64 {
     archive::field_id(name).as_u64_pair().1 as i64
 }
 
-/// The condition for the copies with operations on this field, or on any. Merged with those of other
-/// replicas, they may give a value that none has.
+/// The condition for the copies with unfolded operations on this field, or with None on any field.
+/// Merged with other replicas' operations, those may give a value that no replica has.
 pub(super) fn has_operations(field: Option<&str>) -> String {
     let on_field = field.map(|name| format!(" AND operated @> '{{{}}}'", field_hash(name)));
     format!("operated_at < {NEVER}{}", on_field.unwrap_or_default())

@@ -1,7 +1,11 @@
-//! The collections that this transaction has created, truncated, altered or dropped, as it sees them.
+//! The collections that this transaction has created, truncated, altered or dropped, as it sees
+//! them before it commits. `txn::declarations` and the SQL functions record them, and [`catalog`]
+//! consults them. Drafts are private to the process, and must be forgotten when their
+//! subtransaction aborts.
 //!
-//! One that it has created or truncated has an id that no node knows, and no document but those in
-//! the write set. A new one's table is made in the transaction, so Postgres rolls it back.
+//! A created or truncated collection has an id that no node knows, and no documents but those in
+//! the write set. A new collection's foreign table is made in the transaction, so Postgres rolls it
+//! back.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -26,7 +30,7 @@ pub struct CollectionDraft {
     pub table: Oid,
     pub collection: Rc<Collection>,
     pub cause: Cause,
-    /// Whether its id is one that no node knows.
+    /// Whether the collection has an id that no node knows, and so no stored documents.
     pub is_empty: bool,
     subtransaction: u32,
 }
@@ -41,7 +45,7 @@ pub enum Cause {
 
 thread_local! {
     static DRAFTS: RefCell<Vec<CollectionDraft>> = const { RefCell::new(Vec::new()) };
-    /// An installed cluster, and the same with the drafts.
+    /// A cache for [`cluster`]: an installed cluster, and the same with the drafts added.
     static CLUSTER: RefCell<Option<[Rc<Cluster>; 2]>> = const { RefCell::new(None) };
 }
 
@@ -67,7 +71,8 @@ pub fn is_empty(id: CollectionId) -> bool {
     latest(|draft| draft.is_empty && draft.collection.id == id).is_some()
 }
 
-/// Raises an error if this transaction has dropped it.
+/// The drafted collection behind a foreign table. Raises an error if this transaction has dropped
+/// it.
 pub(super) fn collection_behind(table: Oid) -> Option<Rc<Collection>> {
     let CollectionDraft { collection, cause, .. } = behind(table)?;
     if cause == Cause::Dropped {
@@ -79,7 +84,7 @@ pub(super) fn collection_behind(table: Oid) -> Option<Rc<Collection>> {
     Some(collection)
 }
 
-/// The installed cluster, which also knows where the drafts' documents are to go.
+/// The installed cluster, extended with the placement of the drafted collections.
 pub fn cluster() -> Rc<Cluster> {
     let installed = catalog::current().cluster.clone();
     if DRAFTS.with_borrow(Vec::is_empty) {
@@ -96,7 +101,8 @@ pub fn cluster() -> Rc<Cluster> {
     with_drafts
 }
 
-/// What every replica would answer, if this reads a collection that none of them knows yet.
+/// The empty reply that every replica would give, if the request reads a collection that none of
+/// them knows yet.
 pub fn answer(request: &Request) -> Option<Reply> {
     let Access::ReadsCopies(collection, reading) = request.properties().access else { return None };
     if !is_empty(collection) {
@@ -121,7 +127,8 @@ fn push(table: Oid, collection: Collection, cause: Cause) {
     CLUSTER.take();
 }
 
-/// Takes the lock on the name, and keeps it only if it `is_needed` after the wait.
+/// Locks the name, and keeps the lock only if `is_needed` still holds after the wait. Returns
+/// whether it kept it.
 pub fn lock_if(name: &CollectionName, is_needed: impl Fn() -> bool) -> bool {
     rights::lock(name);
     pg::catalog::take_in_changes();
@@ -132,7 +139,8 @@ pub fn lock_if(name: &CollectionName, is_needed: impl Fn() -> bool) -> bool {
     is_needed
 }
 
-/// Makes its table, as the caller. The row puts that under the guard of `sql/31-guard.sql`.
+/// Drafts a new collection, and makes its foreign table as the calling role. The row in
+/// `collections` puts the table under the guard in `sql/31-guard.sql`.
 pub fn create(collection: Collection) -> Oid {
     let (id, CollectionName { schema, table }) = (collection.id, collection.name.clone());
     let name = pgrx::spi::quote_qualified_identifier(&schema, &table);
@@ -151,7 +159,8 @@ pub fn create(collection: Collection) -> Oid {
     made
 }
 
-/// Indexes are on the tables of copies, which a draft has none of.
+/// Drafts an empty collection under a new id. It lists no indexes, because those are on the table
+/// of copies, which a draft does not have.
 pub fn truncate(table: Oid) {
     let old = Collection::clone(&catalog::collection_behind(table));
     let emptied = Collection { id: CollectionId(os::random()), indexes: Vec::new(), ..old };
@@ -168,7 +177,7 @@ pub fn drop(table: Oid) {
     push(table, Collection::clone(&catalog::collection_behind(table)), Cause::Dropped);
 }
 
-/// Gives a table that [`create`] made to the collection that was agreed on.
+/// Attaches a table that [`create`] made to the collection that the cluster has agreed on.
 pub fn attach(draft: &CollectionDraft, agreed: CollectionId) {
     super::open(|_| {
         let drafted = draft.collection.id.0 as i64;
@@ -178,7 +187,7 @@ pub fn attach(draft: &CollectionDraft, agreed: CollectionId) {
     });
 }
 
-/// Drops a table that [`create`] made, for a collection that is gone again.
+/// Drops a table that [`create`] made, for a collection that no longer exists.
 pub fn discard(draft: &CollectionDraft) {
     let id = draft.collection.id;
     role::acting_as(role::BOOTSTRAP_SUPERUSER, || {
@@ -190,7 +199,8 @@ pub fn all() -> Vec<CollectionDraft> {
     DRAFTS.with_borrow(Clone::clone)
 }
 
-/// Those of that subtransaction, and of later ones. It cannot fail.
+/// Forgets the drafts of this subtransaction and of later ones. It runs during an abort, so it must
+/// not fail.
 pub fn forget_from(subtransaction: u32) {
     DRAFTS.with_borrow_mut(|all| all.retain(|draft| draft.subtransaction < subtransaction));
     CLUSTER.take();

@@ -1,4 +1,6 @@
-//! Makes SQL of the expressions that a query sends. Their values become parameters, or quoted literals.
+//! Turns pushed-down expressions into SQL, for filters, top-N and aggregates. Their values become
+//! parameters or quoted literals, and never raw SQL. An expression that depends on the collation is
+//! refused unless this database has the sender's, since it could otherwise miss rows.
 
 use std::sync::OnceLock;
 
@@ -9,7 +11,7 @@ use crate::pg::spi::{self, TextArgument};
 use crate::pg::types;
 
 pub struct Parameters {
-    /// How many of the statement's own come before these.
+    /// How many of the statement's own parameters come before these.
     earlier: usize,
     pub values: Vec<TextArgument>,
 }
@@ -19,13 +21,14 @@ impl Parameters {
         Parameters { earlier, values: Vec::new() }
     }
 
-    /// An expression on `doc`. None if this node cannot evaluate it as its sender would.
+    /// The SQL for an expression on `doc`. None if this node cannot evaluate it as its sender
+    /// would.
     pub fn sql(&mut self, expression: &Filter) -> Option<String> {
         is_usable(expression).then(|| expression.to_sql(|value| self.add(value)))?
     }
 
-    /// As [`Self::sql`], with a parameter for the last value alone. The others name fields, so a plan
-    /// that is made for any value can still match an index on those.
+    /// As [`Self::sql`], but only the last value becomes a parameter. The others name fields and
+    /// become literals, so that a generic plan can still match an expression index.
     pub fn sql_for_any_value(&mut self, look_up: &Filter) -> Option<String> {
         let mut left = look_up.steps.iter().filter(|step| matches!(step, Step::Value(_))).count();
         let typed = |value: &Value| {
@@ -56,14 +59,15 @@ fn is_usable(expression: &Filter) -> bool {
     expression.collation.as_ref().is_none_or(|theirs| *theirs == collation_for(expression))
 }
 
-/// Names all that decides how this database treats the expression's text.
+/// A description of everything that decides how this database compares the expression's text.
 pub fn collation_for(expression: &Filter) -> String {
     let collation = catalog::current().collation.clone();
     if expression.ignores_case() { format!("{collation} {}", case_digest()) } else { collation }
 }
 
-/// `ILIKE` goes by `lower`, which depends on `LC_CTYPE` and on a library's Unicode tables. No catalog
-/// has a version for those, so this tries every character of the planes that have case.
+/// A hash of how this database lowercases text. `ILIKE` uses `lower`, which depends on `LC_CTYPE`
+/// and on a library's Unicode tables. No catalog has a version for those, so this lowercases every
+/// character of the Unicode planes that have case.
 fn case_digest() -> i64 {
     static DIGEST: OnceLock<i64> = OnceLock::new();
     *DIGEST.get_or_init(|| {

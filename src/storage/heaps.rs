@@ -1,8 +1,9 @@
-//! The tables that hold this node's copies, one for each collection.
+//! The heap tables that hold this node's copies, one for each collection.
 //!
-//! Each takes some milliseconds and a dozen locks to make, and a state can bring thousands. So
-//! installing one makes none. The maintenance worker does that afterwards, one to a transaction, and a write that
-//! comes sooner makes its own. Until then the node has no copies of that collection, and says so.
+//! Each takes some milliseconds and a dozen locks to make, and a new state can bring thousands. So
+//! installing a state makes none. The maintenance worker makes them afterwards, one per
+//! transaction, and a write that comes sooner makes its own. Readers must therefore treat a missing
+//! heap as empty, unless its collection was dropped.
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,7 +18,7 @@ use crate::pg::shmem::shared;
 use crate::pg::{self, os, spi};
 use crate::runtime::error::OrRaise;
 
-/// The indexes that every heap has, by the ends of the names that Postgres gives them.
+/// The suffixes of the names that Postgres gives the indexes that every heap has.
 pub(super) const ALL_ROWS: &str = "pkey";
 pub(super) const UNINDEXED_ROWS: &str = "token_id_idx";
 pub(super) const DYING_ROWS: &str = "dead_at_token_id_idx";
@@ -28,7 +29,8 @@ pub fn exists(collection: CollectionId) -> bool {
     pg::catalog::relation("ring_store", &copies_name(collection)).is_some()
 }
 
-/// Raises an error if it has none because it was dropped.
+/// Whether the heap has not been made yet. Raises an error if it is missing because the collection
+/// was dropped.
 pub(super) fn is_unmade(collection: CollectionId) -> bool {
     let is_missing = !exists(collection);
     if is_missing {
@@ -41,15 +43,15 @@ pub(super) fn refuse_if_dropped(collection: CollectionId) {
     drafts::cluster().collection(collection).map(drop).or_raise();
 }
 
-/// Whether one of those indexes is known to have no row. It plans nothing, waits for nothing and keeps
-/// no lock, so one transaction can ask it of every collection.
+/// Whether the index with the suffix `rows` is known to be empty. This plans nothing, waits for
+/// nothing and keeps no lock, so one transaction can ask it of every collection.
 pub(super) fn has_none(rows: &str, collection: CollectionId) -> bool {
     let table = copies_name(collection);
     is_unmade(collection)
         || KeyedTable::is_index_empty("ring_store", &table, &format!("{table}_{rows}"))
 }
 
-/// Does nothing if it exists.
+/// Makes the collection's heap, unless it exists.
 pub fn make(_: &Tables, collection: CollectionId) {
     if exists(collection) {
         return;
@@ -68,7 +70,8 @@ pub(super) fn note_write(collection: CollectionId) {
     }
 }
 
-/// A write to another collection may count too.
+/// Roughly when the collection's copies were last written. Collections share counters, so a write
+/// to another may count too.
 pub fn written_at(collection: CollectionId) -> Option<Instant> {
     let seconds = time_of_write(collection).load(Relaxed);
     (seconds > 0).then(|| Instant::from_secs(seconds.into()))

@@ -1,4 +1,8 @@
-//! This node's incarnations, and the incarnation counters that it remembers of others: see [`ring_core::control::incarnation`].
+//! Stores this node's incarnation counters, and those that it last heard from its peers, for
+//! [`ring_core::control::incarnation`]. Writers and `txn::transaction` report commits here.
+//!
+//! The counter rises only after the commit that it stands for. Otherwise a backup could have the
+//! count without the write, and a restored node would not be fenced.
 
 pub mod directory;
 pub mod displacement;
@@ -15,18 +19,21 @@ use crate::pg::shmem::shared;
 use crate::pg::{spi, sql_id, xact};
 
 thread_local! {
-    /// Whether the current transaction has written what the next incarnation counter must stand for.
+    /// Whether the current transaction has written what the next incarnation counter must stand
+    /// for.
     static IS_WRITING: Cell<bool> = const { Cell::new(false) };
 }
 
-/// For every transaction whose loss would break a promise.
+/// Flushes this transaction's commit, and makes it raise the incarnation counter. Every transaction
+/// whose loss would break a promise calls this.
 pub(super) fn commit_durably() {
     super::refusals::refuse_if_standalone();
     xact::commit_durably();
     IS_WRITING.set(true);
 }
 
-/// Only now may the incarnation counter rise. One that rose before the commit would be in a backup that lacks the write.
+/// Lets the incarnation counter rise, if the transaction wrote and has committed. A counter that
+/// rose before the commit could be in a backup that lacks the write.
 pub fn end_transaction(has_committed: bool) {
     if IS_WRITING.take() && has_committed {
         let has_written = &shared().this_database().has_written;
@@ -46,7 +53,8 @@ pub fn begin_incarnation(tables: &Tables, incarnation: u64) {
     spi::execute("INSERT INTO ring_store.runs VALUES ($1, 0, true)", (incarnation as i64,));
 }
 
-/// An idle node writes nothing for this.
+/// This node's counter, raised first if it has written since the last call. So an idle node writes
+/// nothing.
 pub(super) fn own_incarnation_counter(_: &Tables) -> Option<IncarnationCounter> {
     if shared().this_database().has_written.swap(false, SeqCst) {
         xact::commit_durably();

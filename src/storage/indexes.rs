@@ -1,7 +1,8 @@
-//! This node's indexes on its copies.
+//! This node's indexes on its copies. The job worker builds them, and scans and merges use them.
 //!
-//! Each covers only rows whose `indexed` flag is on. A merge must never fail, so a row on which an
-//! index throws is stored with the flag off, and scans look at all such rows.
+//! A merge must never fail, but an index's expression can throw. So each index covers only rows
+//! whose `indexed` flag is on, a row on which one throws is stored with the flag off, and every
+//! indexed scan must also read all such rows.
 
 use std::collections::BTreeMap;
 
@@ -17,10 +18,10 @@ use crate::pg::keyed::KeyedTable;
 use crate::pg::{self, spi, sql_id, xact};
 use crate::runtime::error;
 
-/// The primary key, one each on rows that are not indexed and on rows that die, and two on rows with
-/// operations.
+/// How many indexes every heap has: the primary key, one on rows that are not indexed, one on rows
+/// that are deleted or expire, and two on rows with operations.
 const OWN_INDEXES: usize = 5;
-/// Each takes a subtransaction, and past 64 of those every snapshot gets slower.
+/// Each row takes a subtransaction, and past 64 of those every snapshot gets slower.
 const ROWS_PER_READMISSION: i64 = 60;
 const ROWS_PER_TRIAL: i64 = 1000;
 
@@ -28,17 +29,19 @@ pub fn name(collection: CollectionId, job: u64) -> String {
     format!("index_{:016x}_{job}", collection.0)
 }
 
-/// A new index takes writes only after those who have the table open have ended.
+/// Whether the table has any index beyond those that every heap has. The answer holds while the
+/// table is open, because a concurrent build waits for existing writers before its index needs
+/// entries.
 pub(super) fn exist_on(table: &KeyedTable) -> bool {
     table.index_count > OWN_INDEXES
 }
 
-/// Runs `write`, which takes the flag, with it on. None if an index threw, and nothing was written.
+/// Calls `write` with the `indexed` flag on. Returns None, with nothing written, if an index threw.
 pub(super) fn try_indexed<T>(table: &KeyedTable, write: impl FnOnce(bool) -> T) -> Option<T> {
     if exist_on(table) { xact::unless_data_error(|| write(true)) } else { Some(write(true)) }
 }
 
-/// Each by name, and whether it is valid.
+/// The name of each index that a job has built or begun, and whether it is valid.
 pub fn existing(_: &Tables) -> BTreeMap<String, bool> {
     let sql = "SELECT relname::text, indisvalid FROM pg_class JOIN pg_index ON indexrelid = oid
                WHERE relnamespace = 'ring_store'::regnamespace AND relname LIKE 'index\\_%'";
@@ -49,9 +52,9 @@ pub(super) fn is_ready(collection: CollectionId, job: u64) -> bool {
     pg::catalog::relation("ring_store", &name(collection, job)).is_some_and(pg::ddl::is_valid_index)
 }
 
-/// What a query must say to use this index. It is true of every indexed row, and differs for each
-/// index. Otherwise the planner, which keeps no statistics for partial indexes, could as well go
-/// through the whole of another.
+/// The predicate of this job's index, which a query must repeat to use it. It is true of every
+/// indexed row, but differs for each index. Otherwise the planner, which keeps no statistics for
+/// partial indexes, might scan the whole of another index instead.
 pub(super) fn admission(job: u64) -> String {
     format!("indexed AND token % 1 <> {job}")
 }
@@ -92,8 +95,9 @@ pub fn create_statement(collection: CollectionId, index: &Index) -> String {
     )
 }
 
-/// The definition was checked where it was declared, but it has come through other nodes since. It is
-/// checked whole, because a comment in one part could hide the start of a string in the next.
+/// The columns and the predicate of `CREATE INDEX`. The definition was checked where it was
+/// declared, but has passed through other nodes since, so it is checked again. The clauses are
+/// checked together, because a comment in one could hide the start of a string in the next.
 fn clauses(index: &Index) -> String {
     let IndexDefinition { columns, predicate } = &index.definition;
     let (admission, predicate) = (admission(index.job), predicate.as_deref().unwrap_or("true"));
@@ -138,8 +142,8 @@ pub fn end_trial(_: &Tables) {
     spi::execute("SELECT ring_store.drop_heap('trial')", ());
 }
 
-/// Turns the flag off for those of the next rows that the trial's index refuses. Returns what is
-/// left to try.
+/// Tries the next batch of rows on the trial table's index, and turns `indexed` off for those on
+/// which it throws. Returns the span that is left to try.
 pub fn try_rows(_: &Tables, collection: CollectionId, from: Span) -> Option<Span> {
     let table = copies_name(collection);
     let keys = next_keys(&table, "true", from, ROWS_PER_TRIAL);
@@ -175,8 +179,8 @@ pub fn collection_of(tables: &Tables, index_name: &str) -> Option<CollectionId> 
         .find(|&id| name(id, job) == index_name)
 }
 
-/// Turns the flag on for those of the next unindexed rows that no index refuses. Returns what is
-/// left to try.
+/// Turns `indexed` back on for those of the next batch of unindexed rows on which no index throws.
+/// Returns the span that is left to try.
 pub fn readmit(_: &Tables, collection: CollectionId, from: Span) -> Option<Span> {
     let table = copies_name(collection);
     let keys = next_keys(&table, "NOT indexed", from, ROWS_PER_READMISSION);

@@ -1,4 +1,6 @@
-//! What a process remembers of its look-ups, of which there is one for each field, in bounded memory.
+//! Per-process caches for `storage::spans`: which index serves a look-up, and which look-ups have a
+//! cached plan. Each field that is searched adds an entry, so the caches are bounded, or a
+//! session's memory would grow without limit.
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
@@ -8,7 +10,7 @@ use ring_core::cluster::state::CollectionId;
 use crate::pg::spi;
 
 const MOST_LOOK_UPS: usize = 100;
-/// Of a condition, in bytes. A longer one is not remembered.
+/// The longest condition that is cached, in bytes.
 pub(super) const LONGEST: usize = 1000;
 
 thread_local! {
@@ -16,7 +18,8 @@ thread_local! {
     static PLANNED: RefCell<HashSet<String>> = RefCell::default();
 }
 
-/// The job of the index that last served this condition, which takes longer to find than to use.
+/// The job id of the index that last served this condition. Finding an index takes longer than
+/// using it.
 pub(super) fn index_of(collection: CollectionId, condition: &str) -> Option<u64> {
     INDEX_OF.with_borrow(|known| known.get(&(collection, condition.into())).copied())
 }
@@ -30,7 +33,8 @@ pub(super) fn remember_index(collection: CollectionId, condition: &str, job: u64
     });
 }
 
-/// For a statement whose plan is about to be kept. Those of dropped tables and indexes go in time.
+/// Registers a statement whose plan is about to be cached, and frees all the others if there are
+/// too many. That also gets rid of the plans of dropped tables and indexes.
 pub(super) fn make_room_for(sql: &str) {
     PLANNED.with_borrow_mut(|planned| {
         if !planned.contains(sql) {

@@ -1,4 +1,6 @@
-//! What repair, purge and the sweeper ask of this node's copies.
+//! The SQL that repair, purge, folds and the sweeper run on this node's copies, through `Store`:
+//! digests, searches and removals. A purge removes a copy only if its versions are exactly those
+//! given, so that a later write is never lost.
 
 use ring_core::cluster::state::CollectionId;
 use ring_core::document::key::{Key, Span};
@@ -78,7 +80,8 @@ pub(super) fn find(collection: CollectionId, search: &Search) -> Option<Vec<Plac
     }
 }
 
-/// It waits for no row, so it needs no order to keep clear of deadlocks with merges.
+/// Removes the copies that have exactly these versions. It skips locked rows, so it cannot deadlock
+/// with a merge, whatever order it goes in.
 pub(super) fn purge(collection: CollectionId, copies: &[(Key, Versions)]) {
     if heaps::is_unmade(collection) {
         return;
@@ -100,7 +103,8 @@ pub(super) fn purge(collection: CollectionId, copies: &[(Key, Versions)]) {
     spi::execute(&sql, (tokens, ids, versions, collection.0 as i64));
 }
 
-/// A change ends on the strength of this, so it must survive a crash.
+/// Removes up to `limit` copies in these spans, and returns the lowest key chosen. A change of
+/// placement finishes on the strength of this, so the caller must commit durably.
 pub(super) fn drop_copies(collection: CollectionId, spans: &[Span], limit: u32) -> Option<Key> {
     if heaps::has_none(heaps::ALL_ROWS, collection) {
         return None;

@@ -1,4 +1,6 @@
-//! The migrations that were started on this node: what each is to do, and how far it has got.
+//! Stores the migrations that were started on this node: what each is to do, and how far it has
+//! got. The migration worker reads and saves them. Their text stays out of the cluster state, where
+//! it would let any peer run code as any role.
 
 use ring_core::cluster::migration::Status;
 use ring_core::ports::store::Store;
@@ -9,7 +11,8 @@ use super::Tables;
 use crate::pg::{self, spi};
 use crate::runtime::error::OrRaise;
 
-/// Also forgets those that the cluster has forgotten, or that were never declared.
+/// Stores a new migration. It also deletes those over a day old that the cluster has forgotten, or
+/// that were never declared.
 pub(super) fn assign(tables: &Tables, assignment: &Assignment) {
     let cluster = tables.cluster();
     let declared = cluster.collections.iter().flat_map(|collection| &collection.migrations);
@@ -51,7 +54,7 @@ pub(super) fn progress(_: &Tables) -> Vec<(u64, MigrationProgress)> {
     })
 }
 
-/// Of those that are still running.
+/// Why each running migration that is stuck cannot go on.
 pub(super) fn troubles(tables: &Tables) -> Vec<String> {
     let cluster = tables.cluster();
     let declared = cluster.collections.iter().flat_map(|collection| &collection.migrations);

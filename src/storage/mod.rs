@@ -1,6 +1,9 @@
-//! All SQL on our own tables, which are in the schema `ring_store`.
+//! The storage layer: all SQL on pg_ring's own tables, which are in the schema `ring_store`. It
+//! implements the core's [`Store`] for `txn`, `fdw`, `workers` and `api`, and may use only `pg` and
+//! `runtime`.
 //!
-//! Ids are unsigned in Rust and `bigint` in SQL, with the same bits.
+//! The tables are reached through [`open`], as their owner, so callers must check a user's
+//! privileges first. Ids are unsigned in Rust and `bigint` in SQL, with the same bits.
 
 pub mod aggregate;
 mod archive;
@@ -52,14 +55,16 @@ use ring_core::query::{Digest, Query, Question, Summary};
 
 use crate::pg;
 
-/// Proof of being inside [`open`].
+/// Access to the storage tables. Only [`open`] makes one, so a function that takes it runs as their
+/// owner.
 pub struct Tables {
-    /// Chosen once, so that a long commit never holds up both halves.
+    /// The half of the outbox that this transaction appends to. It is chosen once, so that a long
+    /// commit never keeps both halves from being drained.
     outbox_half: OnceCell<usize>,
     outbox_claim: Cell<outbox::OutboxReservation>,
 }
 
-/// The one way in: as the plain role that owns the tables.
+/// Runs `work` as `ring_owner`, the unprivileged role that owns the tables.
 pub fn open<T>(work: impl FnOnce(&Tables) -> T) -> T {
     pg::role::acting_as(pg::role::id_of(c"ring_owner"), || {
         work(&Tables { outbox_half: OnceCell::new(), outbox_claim: Cell::default() })
@@ -118,7 +123,8 @@ impl Store for Tables {
         match question {
             Question::TopN(_) if is_unmade => Reply::TopN(Vec::new()),
             Question::Summary(..) if is_unmade => Reply::Summary(Some(Summary::default())),
-            // It would misjudge what has expired, so the node that asks reads the rows.
+            // A node with a skewed clock would misjudge what has expired, so it declines, and the
+            // coordinator reads the rows.
             Question::Summary(..)
                 if pg::shmem::shared().this_database().clock_is_skewed.load(SeqCst) =>
             {

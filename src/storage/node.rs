@@ -1,4 +1,8 @@
-//! Writes the one row that has this node's identity, the installed state and the acceptor.
+//! Writes the table `node`, whose one row holds this node's identity, the installed cluster state
+//! and its Paxos acceptor. It is called through `Store`, and by `CREATE EXTENSION`.
+//!
+//! A change of placement first waits for the transactions that hold the old one, or they could
+//! store copies on a node that is no longer their replica.
 
 use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 use ring_core::cluster::state::State;
@@ -27,7 +31,8 @@ pub(super) fn install(tables: &Tables, me: NodeId, state: &State) {
     {
         pg::lock::table(before.node_table, Mode::Exclusive);
     }
-    // A joiner brings nothing, and an operator who forces a new cluster takes each disk as it is.
+    // On entering another cluster, the data directory counts as this node's own: a joining node
+    // brings no data, and an operator who forces a new cluster accepts each disk as it is.
     if state.id != before.cluster.id {
         super::incarnation::directory::adopt(tables);
     }

@@ -1,4 +1,9 @@
-//! The outbox's two halves, and the hints that come out of them.
+//! Stores the writes that this node owes to others: the outbox's two halves, the hints that they
+//! are drained into, and the count of dropped hints. Commits append, and the maintenance worker
+//! drains and delivers.
+//!
+//! An owed write must always show in one of those tables, because the GC watermark advances once
+//! [`backlog`] no longer finds it.
 
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -17,11 +22,12 @@ use crate::runtime::error::OrRaise;
 use crate::runtime::settings;
 
 const HINTS_PER_DELIVERY: i64 = 1000;
-/// What an entry takes on disk beside its writes.
+/// The bytes that an entry takes on disk, besides its writes.
 const ENTRY_BYTES: u64 = 150;
-/// A drain copies an entry into a hint for each node, while its half is still there.
+/// An entry counts this many times its size, because a drain copies it into a hint for each node
+/// while its half still exists.
 const COPIES_IN_DRAIN: u64 = 3;
-/// An empty table of hints may keep this much.
+/// When no node has hints waiting, their table is truncated only if its files are larger than this.
 const SPARE_HINT_BYTES: i64 = 128 << 10;
 
 const ADD_TO_DROPPED: &str =
@@ -33,7 +39,8 @@ pub(super) fn bytes() -> u64 {
     shared().this_database().outbox_bytes.load(SeqCst)
 }
 
-/// Room that a commit has taken and not yet filled. The next measurement forgets it.
+/// Outbox space that a commit has reserved and not yet filled. The next measurement of the files
+/// cancels the reservation.
 #[derive(Clone, Copy, Default)]
 pub(super) struct OutboxReservation {
     bytes: u64,
@@ -51,9 +58,10 @@ impl OutboxReservation {
     }
 }
 
-/// Takes the room as it finds it, or each of many commits could count on the same.
+/// Reserves room for `more` bytes, and returns whether there was any. Checking and reserving are
+/// one atomic step, or concurrent commits could all count on the same room.
 ///
-/// A tenth is kept for the entries that leave their writes out, and for the drain that comes next.
+/// A tenth of the limit is held back for entries that omit their writes, and for the next drain.
 pub(super) fn claim_room(tables: &Tables, more: usize) -> bool {
     let claim = tables.outbox_claim.get().still_counted();
     let lacking = (COPIES_IN_DRAIN * more as u64).saturating_sub(claim.bytes);
@@ -66,14 +74,14 @@ pub(super) fn claim_room(tables: &Tables, more: usize) -> bool {
     has_room
 }
 
-/// By the size of the files, since dead rows take disk too.
+/// Corrects the outbox's byte count from the size of its files, since dead rows take disk too.
 fn measure() {
     let sql = "SELECT pg_total_relation_size('ring_store.hints') + $1 *
                (pg_total_relation_size('ring_store.outbox_0') + pg_total_relation_size('ring_store.outbox_1'))";
     let (slot, counted) = (shared().this_database(), bytes());
     slot.outbox_measurements.fetch_add(1, SeqCst);
     let found: i64 = spi::query(sql, (COPIES_IN_DRAIN as i64,), |rows| rows[0].get(1));
-    // The files may not have shown what was added meanwhile, so that stays counted.
+    // The sizes may not include what was added during the query, so that stays counted.
     slot.outbox_bytes.update(SeqCst, SeqCst, |now| found as u64 + now.saturating_sub(counted));
 }
 
@@ -105,8 +113,11 @@ pub(super) fn append(tables: &Tables, entry: &OutboxEntry) {
         .set(OutboxReservation { bytes: claim.bytes.saturating_sub(bytes), ..claim });
 }
 
-/// TRUNCATE ignores snapshots. So the halves are read first, which locks them against the next
-/// drain, and the rest with later snapshots, which see what the last drain moved.
+/// The range of transactions whose writes are still owed.
+///
+/// TRUNCATE ignores snapshots, so a concurrent drain could hide entries. So the halves are read
+/// first, which locks them against the next drain, and the other tables with later snapshots, which
+/// see what the last drain moved.
 pub(super) fn backlog(_: &Tables, members: &[NodeId]) -> Option<Backlog> {
     let span = |row: &spi::Row| Some((row.optional::<i64>(1)?, row.optional::<i64>(2)?));
     let mut spans = Vec::new();
@@ -134,7 +145,7 @@ fn half_table(half: usize) -> Option<Oid> {
     pg::catalog::relation("ring_store", &format!("outbox_{half}"))
 }
 
-/// Runs `insert`, which reads from `owed`.
+/// Runs `insert`, which reads these entries of the half from a CTE named `owed`.
 fn insert_from_entries(half: usize, owed: Vec<Owed<String>>, insert: &str) {
     let sql = format!(
         "WITH owed AS NOT MATERIALIZED (
@@ -207,7 +218,8 @@ impl OutboxTables for Tables {
         spi::rows(sql, (sql_ids(nodes),), |row| NodeId(row.get::<i64>(1) as u64))
     }
 
-    /// Vacuum would not shrink the files, and an old snapshot can keep it from doing anything.
+    /// Truncates the table, because vacuum would not shrink its files, and an old snapshot can keep
+    /// vacuum from doing anything.
     fn free_hints(&self) {
         let sql = "SELECT 'ring_store.hints'::regclass::oid WHERE pg_total_relation_size('ring_store.hints') > $1";
         if let Some(table) = spi::rows(sql, (SPARE_HINT_BYTES,), |row| row.get(1)).pop()
@@ -218,7 +230,8 @@ impl OutboxTables for Tables {
     }
 }
 
-/// For background writes, which have no outbox entry.
+/// Records that these nodes missed a background write, which has no outbox entry, so that a repair
+/// follows.
 pub fn add_dropped_hints(_: &Tables, nodes: &[NodeId]) {
     if !nodes.is_empty() {
         let sql = format!(
@@ -234,7 +247,8 @@ pub(super) fn receivers(_: &Tables) -> Vec<NodeId> {
     })
 }
 
-/// Later ones are kept apart, so that a repair pays these off even if more keep coming.
+/// Claims the dropped hints for a repair, and returns them. Later ones are counted in a separate
+/// row, so that the repair can clear these even if more keep coming.
 pub fn claim_dropped_hints(_: &Tables) -> Vec<DroppedHints> {
     let claim = format!(
         "WITH unclaimed AS (DELETE FROM ring_store.debts WHERE NOT is_claimed RETURNING *)

@@ -1,4 +1,7 @@
-//! The indexes that references call for. They are built and dropped like those of users.
+//! Defines the indexes that references need: a GIN index on each child's parent ids, and one on
+//! `written_at` for each parent that fields are copied from. The job worker builds and drops them
+//! like users' indexes, and `storage::maintenance` searches them. A search must use the same
+//! expression, [`parents_in`], or Postgres would not match the index.
 
 use std::collections::BTreeSet;
 
@@ -11,7 +14,8 @@ use crate::pg::jsonb::JsonbArgument;
 use crate::pg::sql_id;
 use crate::runtime::error::OrRaise;
 
-/// Stands for the job of the index on `written_at`. The first epoch declares nothing.
+/// The job id of the index on `written_at`. No real job has it, because the first epoch declares
+/// nothing.
 pub(super) const WRITING_INDEX: u64 = 1;
 
 pub fn of(state: &State) -> Vec<(CollectionId, Index)> {
@@ -37,7 +41,8 @@ pub fn of(state: &State) -> Vec<(CollectionId, Index)> {
     all
 }
 
-/// The link goes in as hexadecimal, so none of the user's text is in the SQL.
+/// The SQL expression for the parent ids that a document refers to. The link is hex-encoded, so
+/// that none of the user's text is in the SQL.
 pub(super) fn parents_in(link: &ParentLink) -> String {
     format!("ring_store.parent_ids(doc, decode('{:x}', 'hex'))", link.to_stored())
 }

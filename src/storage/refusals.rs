@@ -1,4 +1,6 @@
-//! Servers that have a node's disk, and must not act as that node.
+//! Refuses work on a server that has a node's disk but must not act as that node: a standby, a
+//! server whose library and schema are of different releases, or one with `ring.standalone` on.
+//! Loading the catalog, writing and serving a peer each check here first.
 
 use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 
@@ -17,7 +19,7 @@ pub fn refuse_in_recovery() {
     }
 }
 
-/// The library's SQL and signatures are those of one schema, and would misread another's.
+/// The library's SQL and function signatures fit one release's schema, and would misread another's.
 pub(super) fn refuse_if_of_another_release() {
     let sql = "SELECT extversion FROM pg_extension WHERE extname = 'pg_ring'";
     let installed: String = spi::query(sql, (), |rows| rows[0].get(1));
@@ -34,7 +36,8 @@ pub(super) fn refuse_if_of_another_release() {
     }
 }
 
-/// For writes, and for peers. A backup that is looked into must stay what it was.
+/// Refuses writes and peers' requests under `ring.standalone`, so that a backup that is being
+/// inspected stays unchanged.
 pub fn refuse_if_standalone() {
     if settings::is_standalone() {
         error::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "ring.standalone is on")

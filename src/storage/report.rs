@@ -1,4 +1,5 @@
-//! This node's part of `ring.health`. The maintenance worker makes it, so each look is short and waits for no lock.
+//! Gathers this node's part of `ring.health`, for `Store::report`. The maintenance worker makes the
+//! report, and much else waits for that worker, so each query must be short and wait for no lock.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,7 +19,7 @@ use crate::pg::{self, os, spi};
 use crate::runtime::settings;
 
 thread_local! {
-    /// Only the maintenance worker has these, which is why it makes the report.
+    /// Only the maintenance worker sets these, which is why that process makes the report.
     pub static TROUBLES: RefCell<BTreeMap<TaskKind, Trouble>> = RefCell::default();
     pub static LAST_REPAIR: Cell<Option<Micros>> = const { Cell::new(None) };
     pub static MOVED: Cell<Option<MoveProgress>> = const { Cell::new(None) };
@@ -52,7 +53,8 @@ pub(super) fn of_this_node(tables: &Tables) -> NodeReport {
     }
 }
 
-/// The age goes by the oldest hint's own stamp, so a restart does not set it back.
+/// What is owed to a node in hints. The age comes from the oldest hint's versions, so a restart
+/// does not reset it.
 fn owed(tables: &Tables, node: NodeId, now: Micros) -> Option<Owed> {
     let oldest = outbox::hints(tables, node, 1).pop()?;
     let stamped = oldest.writes.iter().map(|write| write.document.versions.latest_time()).min()?;
@@ -62,7 +64,8 @@ fn owed(tables: &Tables, node: NodeId, now: Micros) -> Option<Owed> {
     Some(Owed { node, writes: writes as u64, age: now.saturating_sub(stamped) })
 }
 
-/// A table that a command has to itself is passed over.
+/// Counts the rows that are in no index. A table under an exclusive lock is skipped, not waited
+/// for.
 fn unindexed_rows(collection: &Collection) -> Option<(CollectionId, u64)> {
     if collection.indexes.is_empty() || heaps::has_none(heaps::UNINDEXED_ROWS, collection.id) {
         return None;
@@ -108,8 +111,8 @@ fn superusers() -> BTreeSet<String> {
 }
 
 fn foreign_tables(catalog: &Catalog) -> BTreeMap<CollectionId, Table> {
-    // Superusers have every privilege, under names that may differ between servers. MAINTAIN is part
-    // of ALL only from PostgreSQL 17.
+    // Superusers have every privilege, under names that may differ between servers. MAINTAIN is
+    // part of ALL only from PostgreSQL 17.
     let sql = "SELECT class.oid, coalesce(rolname::text, 'public'), privilege
                FROM pg_class AS class CROSS JOIN LATERAL (
                    SELECT relowner, $2

@@ -1,4 +1,8 @@
-//! The owner and the privileges of a collection's table on this node.
+//! Reads the owner and privileges of a collection's foreign table on this node, and applies those
+//! in the cluster state to it. The maintenance worker, declarations and the guard in `fdw` call it.
+//!
+//! The statements that it runs are flagged by [`is_own_work`], or the guard would declare them to
+//! the cluster again.
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
@@ -16,7 +20,8 @@ thread_local! {
     static IS_OWN_WORK: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Whether the running statement only carries out here what is declared in some other way.
+/// Whether the running statement is pg_ring's own, and only applies locally what is declared to the
+/// cluster in another way.
 pub fn is_own_work() -> bool {
     IS_OWN_WORK.get() || pg::worker::is_ours()
 }
@@ -36,8 +41,8 @@ fn claim(name: &CollectionName) -> WorkClaim {
     WorkClaim::Table(BuildHasherDefault::<DefaultHasher>::default().hash_one(name) as u32)
 }
 
-/// For a transaction that makes the table or changes its privileges. Postgres itself would let it
-/// collide with the maintenance worker, and fail one of the two.
+/// Locks a collection's name, for a transaction that makes its table or changes its privileges.
+/// Postgres alone would let that collide with the maintenance worker, and fail one of the two.
 pub fn lock(name: &CollectionName) {
     pg::lock::claim(claim(name));
 }
@@ -46,7 +51,8 @@ pub(super) fn unlock(name: &CollectionName) {
     pg::lock::release_claim(claim(name));
 }
 
-/// The maintenance worker waits for no user's transaction, and tries again later.
+/// As [`lock`], but a worker gets an error instead of waiting for a user's transaction, and tries
+/// again later.
 pub(super) fn lock_or_give_up(name: &CollectionName) {
     if !pg::worker::is_ours() {
         lock(name);
@@ -56,12 +62,14 @@ pub(super) fn lock_or_give_up(name: &CollectionName) {
     }
 }
 
-/// Makes each change of the cluster's state once, as soon as this server has its role.
+/// Applies the collection's owner and grants to its table. Each change is applied once, as soon as
+/// its role exists on this server.
 pub fn apply(table: Oid, collection: &Collection) {
     apply_these(table, collection, collection.rights().collect());
 }
 
-/// As [`apply`], but a new owner gets only the privileges of the former. That waits for no reader.
+/// As [`apply`], but a new owner only gets the former owner's privileges. Unlike a change of owner,
+/// that does not wait for the table's readers.
 pub fn apply_short_of_owner(table: Oid, collection: &Collection) {
     let mut rights: Vec<Grant> = collection.rights().collect();
     for right in rights.iter_mut().filter(|right| right.privilege == Grant::OWNER) {
@@ -92,13 +100,14 @@ fn apply_these(table: Oid, collection: &Collection, rights: Vec<Grant>) {
     });
 }
 
-/// Takes from the table all but its owner's privileges.
+/// Revokes all privileges on the table except its owner's.
 pub(super) fn reset(table: Oid) {
     let reset = || spi::execute("SELECT ring_store.reset_privileges($1)", (table,));
     as_own_work(|| role::acting_as(role::BOOTSTRAP_SUPERUSER, reset));
 }
 
-/// So that a transaction sees its own `ring.grant` and `ring.revoke`.
+/// Grants or revokes on the local table at once, so that a transaction sees its own `ring.grant`
+/// and `ring.revoke`.
 pub fn set_here(table: Oid, role: &str, privileges: &[&str], is_granted: bool) {
     let sql = "SELECT format(CASE WHEN $4 THEN 'GRANT %s ON %s TO %I' ELSE 'REVOKE %s ON %s FROM %I CASCADE' END,
                              privilege_type, $1::regclass, $2)
@@ -119,15 +128,15 @@ pub fn has_applied_owner(table: Oid, epoch: u64) -> bool {
 #[derive(Clone)]
 pub struct TableRights {
     pub owner: String,
-    /// On the whole table, and from its owner.
+    /// The privileges on the whole table that its owner granted.
     pub privileges: BTreeSet<(String, String)>,
-    /// What the cluster's state has no place for: grant options, columns and other grantors.
+    /// What the cluster state cannot express: grant options, column privileges and other grantors.
     pub others: BTreeSet<(String, String)>,
     /// Which of the roles with a privilege may use the table's schema.
     pub schema_users: BTreeSet<String>,
 }
 
-/// None if there is no such table.
+/// The table's owner and privileges. None if there is no such table.
 pub fn of(table: Oid) -> Option<TableRights> {
     let owner = "SELECT pg_get_userbyid(relowner)::text FROM pg_class WHERE oid = $1";
     let owner = spi::rows(owner, (table,), |row| row.get(1)).pop()?;
@@ -170,8 +179,9 @@ pub fn tables_of(roles: Vec<Oid>) -> Vec<Oid> {
     spi::rows(sql, (pg::catalog::database(), roles), |row| row.get(1))
 }
 
-/// Another database with the extension, in which the role owns a table or has privileges on one. Only
-/// a session of that database could tell whether it is a collection's.
+/// The name of another database with the extension, in which the role owns a table or has
+/// privileges on one. Only a session of that database could tell whether the table is a
+/// collection's.
 pub fn other_database_of(role: &str) -> Option<String> {
     let sql = "WITH holders AS (SELECT dbid, classid, rolname FROM pg_shdepend
                                 JOIN pg_roles ON pg_roles.oid = refobjid AND refclassid = 'pg_authid'::regclass)

@@ -1,4 +1,9 @@
-//! Reads the copies that lie in spans of keys, through a filter or an index where there is one.
+//! Reads the copies in spans of keys, through a filter or an index where there is one.
+//! `storage::copies` calls it for each page of a scan, and `fdw::choice` to pick an index.
+//!
+//! It may return too many rows, since the coordinator filters again, but never too few. So a filter
+//! that throws is dropped, and unindexed rows and those with unfolded operations are always
+//! included.
 
 use ring_core::cluster::state::{Collection, CollectionId};
 use ring_core::document::key::{Key, Span};
@@ -15,12 +20,13 @@ use crate::pg::spi::plan::PlanSummary;
 use crate::pg::spi::{self, Arguments, Planning, Row, TextArgument};
 use crate::pg::{self, sql_id, xact};
 
-/// One request goes through this many rows or index entries at most.
+/// The most rows or index entries that one request examines.
 pub(super) const MOST_ROWS_TESTED: u32 = 20_000;
 /// Each statement on spans has this many parameters of its own, and an expression's follow them.
 pub(super) const OWN_PARAMETERS: usize = 5;
 
-/// Visits the first `limit` rows that may match. If it did not look past some key, returns that.
+/// Visits the first `limit` rows that may match. If it stops searching early, it returns the last
+/// key that it examined.
 pub fn visit(
     collection: CollectionId,
     spans: &[Span],
@@ -36,7 +42,8 @@ pub fn visit(
             visit_keys(collection, page, visitor);
             return page.last().copied().filter(|_| !rest.is_empty());
         }
-        // The filter may throw on a stale copy, or without the conditions that guard it in the query.
+        // The filter may throw on a stale copy, or without the conditions that guard it in the
+        // query.
         if let Some(stopped_at) =
             xact::unless_data_error(|| search.in_key_order(spans, limit, visitor))
         {
@@ -72,6 +79,7 @@ pub fn find_index(
     served.first().map(|&(filter, _, job)| ScanFilter { filter: filter.clone(), index: Some(job) })
 }
 
+/// How Postgres would run a statement on this span.
 pub(super) fn plan_of(sql: &str, span: Span, values: &[TextArgument]) -> PlanSummary {
     spi::plan::summary_of(sql, ends(span, 1), values)
 }
@@ -80,9 +88,11 @@ struct SpanSearch {
     collection: CollectionId,
     condition: String,
     values: Vec<TextArgument>,
-    /// The condition for the copies that must come whatever they hold.
+    /// The condition for copies with unfolded operations, which are returned whether they match or
+    /// not.
     is_unsettled: String,
-    /// The condition is the same text for every value that is looked up.
+    /// Whether `condition` is the same text for every value that is looked up, and short enough to
+    /// cache.
     is_look_up: bool,
 }
 
@@ -102,8 +112,8 @@ impl SpanSearch {
         })
     }
 
-    /// Whether the best plan with this index is the same whatever is looked up. With a predicate or a
-    /// partition, that depends on the value.
+    /// Whether the best plan with this index is the same for every value that is looked up. With a
+    /// partial index or a partition, it depends on the value.
     fn has_one_plan(&self, collection: &Collection, span: Span, job: u64) -> bool {
         self.is_look_up
             && span == Span::ALL
@@ -127,7 +137,8 @@ impl SpanSearch {
         Some(job)
     }
 
-    /// An index that is searched is better than one that only leaves most rows out.
+    /// Asks the planner which index can serve the condition. An index that is searched by the
+    /// document is preferred to a partial one that only leaves most rows out.
     fn planned_index(&self, collection: &Collection, span: Span) -> Option<u64> {
         let mut sparse = None;
         for index in &collection.indexes {
@@ -139,7 +150,7 @@ impl SpanSearch {
             let Some(scan) = plan.scans.iter().find(|scan| Some(scan.index) == id) else {
                 continue;
             };
-            // A search for the partition's token alone narrows nothing more.
+            // A search by the partition's token alone narrows no more than the primary key does.
             if scan.searched_columns.iter().any(|column| column == "doc") {
                 return Some(index.job);
             }
@@ -156,8 +167,9 @@ impl SpanSearch {
         })
     }
 
-    /// In order, and with the rows that are in no index. None if the index is of no use, because it
-    /// is not ready here, has too many matches, takes too long or the filter throws.
+    /// The sorted keys that the index finds, with those of unindexed and unsettled rows. None if
+    /// the index is not ready here, has too many matches or takes too long, or if the filter
+    /// throws.
     fn indexed_keys(&self, spans: &[Span], index: Option<u64>) -> Option<Vec<Key>> {
         let (&[span], Some(job)) =
             (spans, index.filter(|&job| indexes::is_ready(self.collection, job)))
@@ -193,7 +205,8 @@ impl SpanSearch {
         Some(keys)
     }
 
-    /// With a range of keys in it, the planner could take the primary key instead.
+    /// The query that goes through this job's index. It has no range of keys, because the planner
+    /// could then choose the primary key instead.
     fn through(&self, span: Span, job: u64) -> String {
         let (table, admission) = (copies_name(self.collection), indexes::admission(job));
         format!(
@@ -203,6 +216,8 @@ impl SpanSearch {
         )
     }
 
+    /// Tests rows in key order without an index, and returns the last key examined if it stopped
+    /// early.
     fn in_key_order(&self, spans: &[Span], limit: u32, visitor: &mut Visitor) -> Option<Key> {
         let last_tested = format!(
             "{} OFFSET $5 - 1 LIMIT 1",
@@ -211,7 +226,8 @@ impl SpanSearch {
         let stop_at = spi::rows(&last_tested, bounds(spans, MOST_ROWS_TESTED), key_of).pop();
         let tested: Vec<Span> =
             spans.iter().filter_map(|span| span.up_to(stop_at.unwrap_or(Key::MAX))).collect();
-        // Late rows pass untested, which soon ends the statement. The first of them ends the page.
+        // Once the time is up, rows pass untested, which soon reaches the limit and ends the
+        // statement. The first such row ends the page.
         let columns = format!("{COLUMNS}, {IS_LATE}");
         let test = format!(
             "CASE WHEN {IS_LATE} OR {} THEN true ELSE {} END",
@@ -232,9 +248,9 @@ pub(super) fn partition_of(span: Span) -> &'static str {
     if span.first.token == span.last.token { "token = $1" } else { "true" }
 }
 
-/// The rows of each span in turn, at most $5 of each.
+/// A query for the rows of each span in turn, at most `$5` of each.
 fn within(collection: CollectionId, spans: &[Span], columns: &str, test: &str) -> String {
-    // A comparison of rows would not stop the index scan before the end of the last token.
+    // A row comparison would not stop the index scan before the end of the last token.
     let range = if spans.iter().all(|span| span.first.token == span.last.token) {
         "token = first_token AND id BETWEEN first_id AND last_id"
     } else {

@@ -1,4 +1,7 @@
-//! Makes and drops a collection's two tables on this node. The DDL itself is in `sql/`.
+//! Makes, drops and sets aside a collection's two tables on this node: its foreign table and its
+//! heap of copies. The maintenance worker and restores call it, and the DDL itself is in `sql/`.
+//! Making or dropping a foreign table must be announced through [`catalog`], or processes keep a
+//! stale mapping.
 
 use pgrx::pg_sys::Oid;
 use ring_core::cluster::state::{Collection, CollectionId};
@@ -6,14 +9,14 @@ use ring_core::cluster::state::{Collection, CollectionId};
 use super::{Tables, catalog, heaps};
 use crate::pg::{self, spi};
 
-/// Each takes some twenty locks.
+/// How many collections [`set_aside`] handles itself. Each takes some twenty locks.
 const SET_ASIDE_AT_ONCE: usize = 16;
 
 pub(super) fn copies_name(collection: CollectionId) -> String {
     format!("copies_{:016x}", collection.0)
 }
 
-/// Their tables follow: see [`heaps`].
+/// Records new collections. Their tables are made later: see [`heaps`].
 pub(super) fn register(_: &Tables, new: &[&Collection]) {
     if new.is_empty() {
         return;
@@ -25,28 +28,29 @@ pub(super) fn register(_: &Tables, new: &[&Collection]) {
     spi::execute("SELECT ring_store.register($1, $2, $3, $4)", arguments);
 }
 
-/// For the maintenance worker or a restore, as a superuser.
+/// The maintenance worker or a restore calls this, as a superuser.
 pub fn open_default_tablespace() {
     spi::execute("SELECT ring_store.open_default_tablespace()", ());
 }
 
-/// For the job, whose indexes go where new heaps do.
+/// The tablespace of new heaps, in which the job worker also puts indexes.
 pub fn tablespace(_: &Tables) -> String {
     spi::query("SELECT ring_store.tablespace()", (), |rows| rows[0].get(1))
 }
 
-/// The collection keeps an empty table.
+/// Puts a collection's copies out of use without destroying them, and leaves it an empty heap.
 pub fn set_aside_one(_: &Tables, collection: CollectionId) {
     if heaps::exists(collection) {
         let arguments = (collection.0 as i64, copies_name(collection));
         spi::execute("SELECT ring_store.set_aside($1, $2)", arguments);
     }
-    // The state that it is about to get may never have had some of its grants.
+    // The state that this node is about to get may never have had some of the table's grants.
     catalog::current().foreign_table(collection).inspect(|&table| super::rights::reset(table));
 }
 
-/// The maintenance worker goes on with the other collections before it serves another request. The grants are made
-/// again from the next state, whose epochs may be of another cluster.
+/// Sets aside the first few collections, and empties the outbox and the archive. The maintenance
+/// worker does the other collections before it serves another request. The record of applied grants
+/// is cleared too, since the next state's epochs may be those of another cluster.
 pub(super) fn set_aside(tables: &Tables) {
     for &(collection, _) in catalog::current().tables.iter().take(SET_ASIDE_AT_ONCE) {
         set_aside_one(tables, collection);
@@ -58,13 +62,14 @@ pub(super) fn set_aside(tables: &Tables) {
     );
 }
 
-/// For the maintenance worker, as a superuser: users' schemas are not the storage role's to write in.
+/// The maintenance worker calls this as a superuser, because `ring_owner` may not create tables in
+/// users' schemas.
 pub fn create_foreign_table(collection: &Collection) {
     super::rights::lock_or_give_up(&collection.name);
     let arguments = (collection.id.0 as i64, collection.owner.as_str());
     spi::execute("SELECT ring_store.create_foreign_table($1, $2)", arguments);
     catalog::announce_change();
-    // So that the table never shows without its privileges.
+    // Grant in the same transaction, so that the table is never visible without its privileges.
     if let Some(table) = catalog::current().foreign_table(collection.id)
         && !collection.grants.is_empty()
     {
@@ -72,7 +77,7 @@ pub fn create_foreign_table(collection: &Collection) {
     }
 }
 
-/// For the maintenance worker, as a superuser.
+/// Drops the foreign table and the heap. The maintenance worker calls this, as a superuser.
 pub fn drop_both(collection: CollectionId) {
     pg::lock::heap_of(collection.0);
     pg::catalog::take_in_changes();

@@ -1,5 +1,6 @@
-//! Bounds the time that one statement of a request takes. A count of rows cannot: what a row costs
-//! depends on its size, which compression hides, and on the expression.
+//! Bounds the time that one statement of a request takes, so that a costly filter, top-N or
+//! aggregate cannot hold up a connection that many requests share. A row limit cannot do that: a
+//! row's cost depends on its size, which compression hides, and on the expression.
 
 use std::cell::Cell;
 use std::time::Instant;
@@ -13,15 +14,17 @@ use crate::runtime::{error, settings};
 
 /// An expression that is true once the time is up.
 pub(super) const IS_LATE: &str = "ring_store.is_late()";
-/// A condition that throws once the time is up, as if a value had made it. In this form the planner
-/// expects nearly all rows to meet it, and so plans as it would without.
+/// A condition that raises a data error once the time is up, so that callers fall back as they do
+/// for a bad value. In this form the planner expects nearly all rows to meet it, and so plans as it
+/// would without it.
 pub(super) const IN_TIME: &str = "ring_store.require_time() IS NOT NULL";
 
 thread_local! {
     static FIRST_ROW_AT: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
-/// For the next statement. Its time counts from its first row, so that it always gets past one.
+/// Resets the budget for the next statement. The time counts from its first row, so that it always
+/// gets past at least one.
 pub(super) fn renew() {
     FIRST_ROW_AT.set(None);
 }

@@ -1,4 +1,6 @@
-//! The values that come first in an order, among this node's copies.
+//! Finds the values that come first in an order among this node's copies, for `ORDER BY … LIMIT`.
+//! `Store::query` and `fdw::top` call it. The values only suggest a bound for the scan, so a poor
+//! answer costs time, but cannot make the result wrong.
 
 use ring_core::cluster::state::{Collection, CollectionId};
 use ring_core::document::key::{Key, Span};
@@ -16,8 +18,9 @@ use crate::pg::{types, xact};
 /// Longer values make poor bounds, and are left out to keep the answer small.
 const LONGEST_VALUE: usize = 256;
 
-/// From an index that has them in order, or else from a sample. It is only a hint, so whatever
-/// goes wrong gives none.
+/// The first values and their keys, from an index that has them in order, or else from a sample.
+/// They are only a hint, so a data error or an index scan that runs out of time gives an empty
+/// list.
 pub fn of(
     _: &Tables,
     collection: CollectionId,
@@ -43,7 +46,8 @@ pub fn of(
     xact::unless_data_error(find).flatten().unwrap_or_default()
 }
 
-/// The job of an index that has the span's rows in that order, judging by this node's.
+/// The job id of an index that returns the span's rows in this order, judging by this node's
+/// planner.
 pub fn find_index(_: &Tables, collection: &Collection, span: Span, order: &Order) -> Option<u64> {
     let mut parameters = Parameters::after(OWN_PARAMETERS);
     let by = parameters.sql(&order.by)?;
@@ -55,7 +59,7 @@ pub fn find_index(_: &Tables, collection: &Collection, span: Span, order: &Order
     collection.indexes.iter().map(|index| index.job).find(needs_no_sort)
 }
 
-/// The value that has `position` before or at it, among these.
+/// The value at `position`, counting from 1, when these are sorted in the order.
 pub fn nth(
     _: &Tables,
     values: Vec<String>,
@@ -104,7 +108,8 @@ fn candidates(
     )
 }
 
-/// Nulls are never among the values, so they go wherever a plain index has them.
+/// Nulls are never among the values, so their position is left at the default, which matches a
+/// plain index.
 fn direction(order: &Order) -> &'static str {
     if order.descending { "DESC" } else { "ASC" }
 }

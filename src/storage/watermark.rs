@@ -1,4 +1,6 @@
-//! Which round of the GC watermark this node's commits are in. Each holds a shared lock on its round.
+//! Tracks which round of the GC watermark this node's commits are in, for `Store`. Each commit
+//! holds a shared lock on its round. The next round cannot end while that lock is held, so no
+//! tombstone is purged while an older write is still under way.
 
 use ring_core::cluster::watermark::Watermark;
 use ring_core::protocol::maintenance::WatermarkStatus;
@@ -6,11 +8,12 @@ use ring_core::protocol::maintenance::WatermarkStatus;
 use super::catalog;
 use crate::pg::{self, os};
 
+/// The current GC watermark, with its round locked until the transaction ends.
 pub(super) fn pin() -> Watermark {
     loop {
         let watermark = catalog::current().cluster.watermark;
         pg::lock::share_round(watermark.round);
-        // The next round may have begun, and found the lock free, just before it was taken.
+        // The next round may have begun, and found the lock free, just before we took it.
         if catalog::current().cluster.watermark.round == watermark.round {
             return watermark;
         }

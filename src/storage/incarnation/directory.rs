@@ -1,9 +1,10 @@
 //! Tells whether the server runs on a copy of the data directory in which this node last served.
-//!
-//! The directory is described by three things, one of which differs in a copy: the timeline, which a promotion
-//! or a recovery to a point in time raises; the label of the last base backup that was started; and when the
-//! file system made one of its files. The description is kept in a table, so that standbys have it too.
 //! The maintenance worker asks after each start: see `ring_core::maintenance::catch_up`.
+//!
+//! The directory is described by three things, one of which differs in a copy: the timeline, which
+//! a promotion or a point-in-time recovery raises; the label of the last base backup that was
+//! started; and the creation time of one of its files. The description is kept in a table, so that
+//! standbys have it too.
 
 use std::fs;
 use std::time::UNIX_EPOCH;
@@ -13,8 +14,9 @@ use ring_core::ports::store::Store;
 use crate::pg::{spi, xact};
 use crate::storage::Tables;
 
-/// `pg_upgrade` makes a new directory with another system identifier, but only from a clean shutdown.
-/// A node that is alone has no peer to catch up with.
+/// Whether the directory differs from the recorded one. A new system identifier does not count,
+/// since `pg_upgrade` makes one only after a clean shutdown. Always false for a node that is alone,
+/// which has no peer to catch up with.
 pub fn is_copy(tables: &Tables) -> bool {
     let sql = "SELECT EXISTS (SELECT FROM ring_store.data_directory JOIN pg_control_system()
                               USING (system_identifier) WHERE description <> $1)";
@@ -22,6 +24,7 @@ pub fn is_copy(tables: &Tables) -> bool {
         && spi::query(sql, (description().as_str(),), |rows| rows[0].get::<bool>(1))
 }
 
+/// Records the current data directory as this node's own.
 pub fn adopt(_: &Tables) {
     xact::commit_durably();
     spi::execute("DELETE FROM ring_store.data_directory", ());
@@ -31,7 +34,8 @@ pub fn adopt(_: &Tables) {
     );
 }
 
-/// Every process works in the data directory. Not every file system keeps when a file was made.
+/// The paths are relative to the data directory, which is every process's working directory. Not
+/// every file system records creation times.
 fn description() -> String {
     let sql = "SELECT left(pg_walfile_name(pg_current_wal_lsn()), 8)";
     let timeline: String = spi::query(sql, (), |rows| rows[0].get(1));

@@ -1,11 +1,12 @@
-//! Finds out that this database is a new cluster of one, where another cluster has a member: after
-//! a restore in that member's place, a `DROP EXTENSION`, or a lost disk. Clients that list all nodes
-//! would still come, and neither see that cluster's documents nor reach it with their writes.
+//! Detects that this database is a new cluster of one in the place of another cluster's member:
+//! after a restore there, a `DROP EXTENSION`, or a lost disk. It must then refuse to serve. Clients
+//! that list all nodes would still connect, and neither see that cluster's documents nor write to
+//! it. `storage::catalog` and `txn` check before they serve.
 //!
-//! A cluster's claim on a database is a file in the data directory, under the database's name, so
-//! that it outlasts the database. A member writes its own. A server that has lost it learns of it
-//! from the addresses in a dump, or from the peers' gossip. So a cluster of one that peers can log in to
-//! listens before it first serves.
+//! A cluster's claim on a database is a file in the data directory, named after the database, so
+//! that it outlasts the database. A member writes its own. A server that has lost the file learns
+//! of the claim from the addresses in a dump, or from peers' gossip. So a cluster of one that peers
+//! can log in to listens for gossip before it first serves.
 
 use std::cell::Cell;
 use std::fs::{self, File};
@@ -30,13 +31,13 @@ use crate::runtime::{error, settings};
 use crate::storage::catalog;
 
 const FOLDER: &str = "pg_ring";
-/// Each member gossips with a node that is in trouble about once a round, and may take another to dial
-/// it again. The rest is for a member that is busy.
+/// How many gossip rounds to listen for. Each member gossips with a node that is in trouble about
+/// once a round, and may take another round to redial it. The rest allows for a busy member.
 const ROUNDS_OF_LISTENING: u32 = 5;
 const LOOKUP_POLL: Duration = Duration::from_millis(10);
 
 thread_local! {
-    /// The cluster that was found to be in its own place, and `mistaken_at` as it was then.
+    /// The cluster that was last found not to be displaced, and `mistaken_at` as it was then.
     static CLEARED: Cell<Option<(Uuid, u64)>> = const { Cell::new(None) };
 }
 
@@ -46,7 +47,8 @@ pub fn refuse_if_displaced(cluster: &Cluster) {
     }
 }
 
-/// It may have to listen first.
+/// Whether another cluster has a member in this database's place. The first call may wait a few
+/// seconds, to listen for that cluster's gossip.
 pub fn is_displaced(cluster: &Cluster) -> bool {
     if !can_be_displaced(cluster) {
         return false;
@@ -60,7 +62,7 @@ pub fn is_displaced(cluster: &Cluster) -> bool {
     }
     let has_listened = file().with_extension("listened");
     if !has_listened.exists() && begin_listening().is_some_and(|since| !listen(since)) {
-        // If this fails, it listens again after the next start.
+        // If the marker cannot be written, the node just listens again after the next start.
         let _ = fs::create_dir_all(FOLDER).and_then(|()| File::create(has_listened));
     }
     let is_displaced = is_claimed_by_another(cluster);
@@ -68,14 +70,16 @@ pub fn is_displaced(cluster: &Cluster) -> bool {
     is_displaced
 }
 
-/// For a restore, which has nothing to serve yet and so does not listen.
+/// Warns if a claim is known. A restore calls this: it has nothing to serve yet, so it does not
+/// listen.
 pub fn warn_if_claimed(cluster: &Cluster) {
     if is_claimed_by_another(cluster) {
         refusal().warn();
     }
 }
 
-/// Runs `init`, by which an operator says that the other cluster is gone, unless a node of it still calls.
+/// Runs `init`, by which an operator says that the other cluster is gone, and removes that
+/// cluster's claim. Raises an error instead if one of its nodes still calls.
 pub fn take_over(cluster: &Cluster, init: impl FnOnce()) {
     if !is_claimed_by_another(cluster) {
         return init();
@@ -89,7 +93,8 @@ pub fn take_over(cluster: &Cluster, init: impl FnOnce()) {
     set_claim(None);
 }
 
-/// For the maintenance worker, as it starts and with each state that it installs.
+/// Updates the claim to match the cluster state. The maintenance worker calls this when it starts,
+/// and for each state that it installs.
 pub fn follow(cluster: &Cluster) {
     if cluster.is_alone() {
         begin_listening();
@@ -101,7 +106,8 @@ pub fn follow(cluster: &Cluster) {
     }
 }
 
-/// A node that is being admitted is called by its own id before it has the cluster's state.
+/// Records a claim if another cluster's gossip is addressed to some other node. Gossip to this
+/// node's own id is no claim: a joining node gets that before it has the cluster's state.
 pub fn hear_gossip(cluster: &Cluster, from: Uuid, to: NodeId) {
     if can_be_displaced(cluster) && from != cluster.id && to != cluster.me {
         set_claim(Some(from));
@@ -109,7 +115,8 @@ pub fn hear_gossip(cluster: &Cluster, from: Uuid, to: NodeId) {
     }
 }
 
-/// For a restore. It dials nobody, so it misses an address that is forwarded to this server.
+/// Records a claim if a dump that is being restored lists this database as a member's address. It
+/// dials nobody, so it misses an address that is forwarded to this server.
 pub fn hear_of_source(source: &Source) {
     if claim().is_none() && source.addresses.iter().any(leads_here) {
         set_claim(Some(source.cluster));
@@ -121,7 +128,7 @@ fn leads_here(Address { host, port, dbname }: &Address) -> bool {
     if i32::from(*port) != os::host_and_port().1 || *dbname != pg::catalog::database_name() {
         return false;
     }
-    // The folder of a Unix socket.
+    // Such a host is the directory of a Unix socket.
     if host.starts_with(['/', '@']) {
         return pg::guc::show("unix_socket_directories").split(',').any(|it| it.trim() == host);
     }
@@ -134,12 +141,13 @@ fn leads_here(Address { host, port, dbname }: &Address) -> bool {
     found.into_iter().any(|ip| UdpSocket::bind((ip, 0)).is_ok())
 }
 
-/// A cluster that was forced is dialled by those that it left out.
+/// A cluster made by `ring.force_new_cluster` is exempt, because the nodes that it left out still
+/// dial it.
 fn can_be_displaced(cluster: &Cluster) -> bool {
     cluster.is_alone() && cluster.former_id.is_none()
 }
 
-/// As [`is_displaced`], by what is known so far.
+/// As [`is_displaced`], but without listening first.
 pub fn is_claimed_by_another(cluster: &Cluster) -> bool {
     can_be_displaced(cluster) && claim().is_some_and(|claimant| claimant != cluster.id)
 }
@@ -149,8 +157,9 @@ fn refusal() -> error::UserError {
     error::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, message).hint(Obstacle::Displaced.hint())
 }
 
-/// Since when a peer could have been heard. None while none can log in, or while this transaction
-/// shuts them out, as one does that has created the extension or restored a dump.
+/// Starts listening if need be, and returns since when a peer could have been heard. None while no
+/// peer can log in, or while this transaction locks peers out, as it does after creating the
+/// extension or restoring a dump.
 fn begin_listening() -> Option<Instant> {
     let since = &shared().this_database().listening_since;
     let sql = "SELECT EXISTS (SELECT FROM pg_roles WHERE rolname = 'ring_peer' AND rolcanlogin)
@@ -164,7 +173,8 @@ fn begin_listening() -> Option<Instant> {
     Some(Duration::from_micros(since.load(SeqCst))).filter(|since| !since.is_zero())
 }
 
-/// Returns whether another cluster has called since then.
+/// Waits out the listening period that began at `since`, and returns whether another cluster has
+/// called in it.
 fn listen(since: Instant) -> bool {
     let until = since + settings::scaled(TimerKind::Period, ROUNDS_OF_LISTENING * gossip::INTERVAL);
     let was_called = || shared().this_database().mistaken_at.load(SeqCst) >= micros(since);
@@ -174,13 +184,15 @@ fn listen(since: Instant) -> bool {
     was_called()
 }
 
-/// Relative to the data directory, in which every process works. A name may hold any character.
+/// The claim's path, relative to the data directory, which is every process's working directory.
+/// The database's name is hex-encoded because it may hold any character.
 fn file() -> PathBuf {
     let name = pg::catalog::database_name();
     PathBuf::from(FOLDER).join(name.bytes().map(|byte| format!("{byte:02x}")).collect::<String>())
 }
 
-/// One that does not parse is still a claim.
+/// The cluster that claims this database, if any. A file that does not parse still counts as a
+/// claim.
 fn claim() -> Option<Uuid> {
     match fs::read(file()) {
         Ok(text) => Some(Uuid::try_parse_ascii(&text).unwrap_or_default()),
