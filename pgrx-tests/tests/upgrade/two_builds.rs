@@ -6,12 +6,12 @@ mod long {
     use std::path::{Path, PathBuf};
     use std::{env, fs};
 
-    use pgrx_tests::tending::{everywhere, untended};
+    use pgrx_tests::tending::{await_sync, copies_table, everywhere, tended, untended};
     use pgrx_tests::{Cluster, Sql};
 
     use crate::recording::{is_kept, start_standalone, write_rows};
     use crate::releases::{earlier, install_this_release, stage, three_nodes_folder};
-    use crate::rolling::{self, Before, NAMES, Phase};
+    use crate::rolling::{self, Before, FEATURE_LEVEL, NAMES, Phase};
     use crate::{addresses, messages, one_build};
 
     fn variable(name: &str) -> String {
@@ -53,6 +53,54 @@ mod long {
                 }
             }
         });
+    }
+
+    /// Maintenance runs by itself here, with either release as the oldest member.
+    #[test]
+    fn nodes_of_both_releases_join_leave_and_keep_each_others_copies_in_order() {
+        let earlier = programs("earlier");
+        let cluster = tended(3).programs("a", &earlier).programs("c", &earlier).joined(1).start();
+        let mut a = cluster.session("a");
+        a.run("SELECT ring.create_collection('docs')");
+        a.run("SELECT ring.put('docs', jsonb_build_object('n', n)) FROM generate_series(1, 50) n");
+        for (name, seed) in [("b", "a"), ("c", "b")] {
+            cluster.join(name, seed).unwrap();
+            a.comes_to_show("SELECT count(*) FROM ring.jobs WHERE state = 'running'", "0");
+        }
+        check_maintenance(&cluster, &NAMES, 1);
+        a.run("SELECT ring.leave()");
+        check_maintenance(&cluster, &["b", "c"], 2);
+
+        let mut b = cluster.session("b");
+        assert_eq!(b.show(FEATURE_LEVEL), "1");
+        cluster.session("c").run("SELECT ring.leave()");
+        b.comes_to_show(&format!("SELECT ({FEATURE_LEVEL}) > 1"), "t");
+        assert_eq!(b.show("SELECT count(*), sum((doc->>'hits')::int) FROM docs"), "48|3");
+    }
+
+    /// Deletes the document `n`, and counts on another through each node but the first. b also loses some copies.
+    fn check_maintenance(cluster: &Cluster, members: &[&str], n: usize) {
+        let mut b = cluster.session("b");
+        b.run(&format!("DELETE FROM docs WHERE doc->'n' = '{n}'"));
+        for name in &members[1..] {
+            let count = "SELECT ring.increment('docs', id, 'hits') FROM docs WHERE doc->'n' = '3'";
+            cluster.session(name).run(count);
+        }
+        await_sync(&mut b);
+        let copies = copies_table(&mut b, "docs");
+        b.run(&format!("DELETE FROM {copies} WHERE (doc->>'n')::int > 40"));
+        let stored = format!("SELECT count(*), bool_and(operated = '{{}}') FROM {copies}");
+        for name in members {
+            cluster.session(name).comes_to_show(&stored, &format!("{}|t", 50 - n));
+        }
+    }
+
+    #[test]
+    fn a_node_of_the_last_release_is_told_why_it_cannot_join_a_newer_cluster() {
+        let cluster = untended(2).programs("b", &programs("earlier")).joined(1).start();
+        let error = cluster.join("b", "a").unwrap_err();
+        assert!(error.as_db_error().unwrap().to_string().contains("feature level"), "{error:?}");
+        assert_eq!(cluster.session("a").show("SELECT name FROM ring.nodes"), "a");
     }
 
     /// Only `make test-upgrade ARGS=--record` keeps the record.

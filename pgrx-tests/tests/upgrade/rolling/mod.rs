@@ -27,6 +27,9 @@ use crate::outcome::{check_answers, check_documents, go_on_from_there};
 use crate::releases::THIS_RELEASE;
 
 pub const NAMES: [&str; 3] = ["a", "b", "c"];
+/// 0.1.0 has no such row, and is of level 1.
+pub const FEATURE_LEVEL: &str =
+    r"SELECT substring(detail FROM '\d+')::int FROM ring.health WHERE name = 'feature_level'";
 
 /// How far a node has got.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -141,6 +144,30 @@ impl Upgrade<'_> {
             check_documents(self.cluster);
             self.declarations.check(self.cluster);
             maintenance::check(self.cluster);
+        }
+        self.check_feature_level(&nodes);
+    }
+
+    /// It stays that of 0.1.0 while any member is not updated, and then rises with no call.
+    fn check_feature_level(&self, nodes: &[&str]) {
+        let is_updated = |name: &&str| self.phases[name] == Phase::Updated;
+        let behind = Vec::from_iter(NAMES.into_iter().filter(|name| !is_updated(name)));
+        for name in nodes.iter().copied().filter(is_updated) {
+            let mut node = self.cluster.session(name);
+            for other in &behind {
+                let held = format!(
+                    r#"SELECT ({FEATURE_LEVEL}), ok, detail LIKE '%node "{other}"%'
+                       FROM ring.health WHERE name = 'feature_level'"#
+                );
+                node.comes_to_show(&held, "1|t|t");
+            }
+            if behind.is_empty() {
+                node.comes_to_show(&format!("SELECT ({FEATURE_LEVEL}) > 1"), "t");
+            }
+        }
+        // Version tokens from before the rise must still hold.
+        if behind.is_empty() {
+            self.check_serving_nodes();
         }
     }
 
