@@ -8,7 +8,7 @@ use std::fs;
 use std::path::Path;
 
 use pgrx_tests::tending::everywhere;
-use pgrx_tests::{Cluster, Sql, eventually_eq};
+use pgrx_tests::{Cluster, Sql, eventually, eventually_eq};
 use ring_core::document::codec;
 use ring_core::protocol::message::{Envelope, Outcome};
 use serde::Serialize;
@@ -26,8 +26,9 @@ type Batch<'a> = (u8, u64, Vec<&'a [u8]>);
 
 const LOGGED: &str = "peer batch: ";
 /// The variant numbers of the requests `Read`, `Query`, `Digests` and `Find`.
-const READING_KINDS: [u32; 4] = [0, 14, 17, 18];
-/// Between them, these make a send b each kind of read.
+const READING_KINDS: [u32; 4] = [0, 14, DIGESTS, 18];
+const DIGESTS: u32 = 17;
+/// Between them, these make a send b reads by key, scans, filters and aggregates.
 const READS: &[&str] = &[
     "SELECT ring.get('docs', #2), ring.get_versioned('docs', #5), ring.get('docs', #6)",
     "SELECT * FROM docs",
@@ -36,7 +37,6 @@ const READS: &[&str] = &[
     "SELECT id FROM users WHERE doc->'org' = '1'",
     "SELECT id FROM docs ORDER BY doc->>'n' DESC LIMIT 2",
     "SELECT doc->>'is', count(*), max(doc->>'is') FROM sessions GROUP BY 1",
-    "SELECT ring.repair('docs')",
 ];
 
 #[test]
@@ -103,11 +103,12 @@ pub fn record(cluster: &Cluster) -> String {
     let mut a = cluster.session("a");
     a.comes_to_show(&with_ids("SELECT count(doc) FROM ring.copies('docs', #10)"), "2");
     let earlier = served_by(cluster, "b").len();
-    for statement in READS {
-        // The repair fails for want of c, once it has compared a with b.
-        let result = a.try_show(&with_ids(statement));
-        assert!(result.is_ok() || statement.contains("repair"), "{statement}: {result:?}");
-    }
+    READS.iter().for_each(|statement| a.run(&with_ids(statement)));
+    eventually("b is asked for digests", || {
+        // It fails for want of c, and may do so before b has answered.
+        let _ = a.try_show("SELECT ring.repair('docs')");
+        served_by(cluster, "b")[earlier..].iter().any(|it| kind_of_request(&it.0) == DIGESTS)
+    });
     let reads: BTreeMap<_, _> = (served_by(cluster, "b").into_iter().skip(earlier))
         .filter(|(request, outcome)| {
             READING_KINDS.contains(&kind_of_request(request)) && kind_of_outcome(outcome).0 == 0
