@@ -96,9 +96,8 @@ fn blocked_jobs() -> Vec<BlockedJob> {
 fn missing_roles(cluster: &Cluster) -> BTreeSet<String> {
     let mut named = BTreeSet::new();
     for collection in cluster.users_collections() {
-        named.insert(collection.owner.as_str());
-        let granted = collection.grants.iter().filter(|grant| grant.is_granted);
-        named.extend(granted.map(|grant| grant.role.as_str()));
+        named.insert(collection.owner.clone());
+        named.extend(collection.granted().map(|grant| grant.role));
     }
     let sql = "SELECT role FROM unnest($1) AS role
                WHERE role <> 'public' AND NOT EXISTS (SELECT FROM pg_roles WHERE rolname = role)";
@@ -132,7 +131,7 @@ fn foreign_tables(catalog: &Catalog) -> BTreeMap<CollectionId, Table> {
         held.entry(row.get::<Oid>(1).to_u32()).or_default().insert((row.get(2), row.get(3)));
     });
     let table = |collection: &Collection| {
-        let grant_epoch = collection.grants.iter().map(|grant| grant.epoch).max().unwrap_or(0);
+        let grant_epoch = collection.grant_epoch();
         let relation = catalog.foreign_table(collection.id);
         let privileges = relation.map(|it| held.remove(&it.to_u32()).unwrap_or_default());
         (collection.origin, Table { grant_epoch, privileges })

@@ -249,6 +249,11 @@ fn a_role_that_one_node_lacks_is_named_for_as_long_as_a_collection_needs_it() {
     b.run("SELECT ring.revoke('docs', '{select}', 'unwanted')");
     await_good_health(&mut b);
 
+    a.run("GRANT REFERENCES ON docs TO unwanted");
+    await_finding(&mut b, "roles", r#""unwanted" is missing on node "b""#, "ring.revoke");
+    b.run("SELECT ring.revoke('docs', '{all}', 'unwanted')");
+    await_good_health(&mut b);
+
     a.run("SET ROLE maker; SELECT ring.create_collection('made'); RESET ROLE");
     await_finding(&mut b, "roles", r#"role "maker" is missing on node "b""#, "another owner");
     a.run("ALTER TABLE made OWNER TO postgres");

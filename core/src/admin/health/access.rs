@@ -26,20 +26,19 @@ impl HealthSurvey {
         let hint = "Create it there. If it is no longer wanted, use ring.revoke, or give its tables another owner.";
         let mut wanted = BTreeSet::new();
         for collection in self.cluster.users_collections() {
-            let granted = collection.grants.iter().filter(|grant| grant.is_granted);
-            wanted.extend(granted.map(|grant| &grant.role));
+            wanted.extend(collection.granted().map(|grant| grant.role));
             // Require the owner only if it owns the table on some node, since the cluster state
             // still names the creator of a table whose owner changed under 0.1.0.
             let ownership = (collection.owner.clone(), Table::OWNERSHIP.to_owned());
             if self.privileges_on(collection).iter().any(|(.., held)| held.contains(&ownership)) {
-                wanted.insert(&collection.owner);
+                wanted.insert(collection.owner.clone());
             }
         }
         let finding = |role: &String| {
             let lacking = self.nodes_where(|report| report.missing_roles.contains(role))?;
             Some((format!("role \"{role}\" is missing on {lacking}"), hint))
         };
-        wanted.into_iter().filter_map(finding).collect()
+        wanted.iter().filter_map(finding).collect()
     }
 
     pub(super) fn grants(&self) -> Vec<Finding> {

@@ -103,6 +103,17 @@ impl Collection {
         words.map(|it| it.meant(&self.grants))
     }
 
+    /// The privileges on the table that are granted, without `USAGE` and ownership.
+    pub fn granted(&self) -> impl Iterator<Item = Grant> {
+        let is_on_table = |it: &Grant| Grant::table_privileges().any(|name| name == it.privilege);
+        self.rights().filter(move |it| it.is_granted && is_on_table(it))
+    }
+
+    /// The epoch of the last grant or revocation, or 0.
+    pub fn grant_epoch(&self) -> u64 {
+        self.grants.iter().map(|grant| grant.epoch).max().unwrap_or(0)
+    }
+
     pub fn right_like(&self, other: &Grant) -> Option<Grant> {
         self.rights().find(|right| right.is_about_same(other))
     }
@@ -126,9 +137,7 @@ impl Collection {
     /// The grants and revocations after which all roles but the owner have exactly the privileges
     /// in `held`, which pairs roles with names of privileges.
     pub fn changes_to_match(&self, held: &BTreeSet<(String, String)>) -> Vec<Grant> {
-        let is_on_table = |it: &Grant| Grant::table_privileges().any(|name| name == it.privilege);
-        let granted = self.rights().filter(|it| it.is_granted && is_on_table(it));
-        let given: BTreeSet<_> = granted.map(|it| (it.role, it.privilege)).collect();
+        let given: BTreeSet<_> = self.granted().map(|it| (it.role, it.privilege)).collect();
         let differing = given.symmetric_difference(held).filter(|(role, _)| *role != self.owner);
         differing.map(|it| Grant::new(&it.0, &it.1, held.contains(it))).collect()
     }
