@@ -9,10 +9,12 @@ use pgrx::{name, pg_extern};
 use ring_core::admin::dump::take::{self, Dump};
 use ring_core::admin::dump::{DumpError, FORMAT};
 use ring_core::cluster::error::Error;
+use ring_core::cluster::state::Collection;
 
 use crate::pg::os;
 use crate::pg::role::{self, Privilege};
 use crate::runtime::error::{self, OrRaise, UserError};
+use crate::storage::rights::{self, Discrepancy};
 use crate::storage::{self, catalog, pending_restores};
 use crate::txn::{host, pg_dump};
 
@@ -36,21 +38,7 @@ fn dump_rows(
         if !role::has_privileges_of("pg_read_all_data") {
             role::require(catalog.require_table(collection), Privilege::Select);
         }
-        // A restore gives the collection to its table's owner, so that owner must be current.
-        if let Some((table, epoch)) =
-            catalog.foreign_table(collection.id).zip(collection.owner_epoch())
-            && !storage::rights::has_applied_owner(table, epoch)
-        {
-            let message = format!(
-                "collection \"{}\" still has its former owner on this node",
-                collection.name
-            );
-            error::new(ERRCODE_OBJECT_IN_USE, message)
-                .hint(
-                    "It changes hands once no transaction here uses it. Take the dump again then.",
-                )
-                .raise();
-        }
+        catalog.foreign_table(collection.id).inspect(|&table| check_rights(table, collection));
     }
     let has_table = |id| catalog.foreign_table(id).is_some_and(|it| defined.contains(&Some(it)));
     let mut dump = Dump::new(&catalog.cluster, os::wall_clock(), has_table);
@@ -61,6 +49,34 @@ fn dump_rows(
     TableIterator::new(
         rows.map(|(entry, doc)| (FORMAT, entry.print(), doc.map(|doc| doc.as_str().into()))),
     )
+}
+
+/// A restore takes the owner and the privileges from the dumped table, so those must be current.
+fn check_rights(table: Oid, collection: &Collection) {
+    let Some(discrepancy) = rights::discrepancy(table, collection) else { return };
+    let name = &collection.name;
+    let (code, message, hint) = match discrepancy {
+        Discrepancy::FormerOwner => (
+            ERRCODE_OBJECT_IN_USE,
+            format!("collection \"{name}\" still has its former owner on this node"),
+            "It changes hands once no transaction here uses it. Take the dump again then.",
+        ),
+        Discrepancy::Revoked(role) => (
+            ERRCODE_OBJECT_IN_USE,
+            format!(
+                "this dump would give role \"{role}\" a revoked privilege on collection \"{name}\""
+            ),
+            "The revocation had not taken effect on this node when the dump began. Take the dump again.",
+        ),
+        Discrepancy::MissingRole(role) => (
+            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+            format!(
+                "this dump would lose the rights of role \"{role}\" on collection \"{name}\", since this node lacks that role"
+            ),
+            "Dump a node that has it, or create it here and wait until ring.health is ok. If it is no longer wanted, use ring.revoke or OWNER TO.",
+        ),
+    };
+    error::new(code, message).hint(hint).raise();
 }
 
 impl From<DumpError> for UserError {

@@ -1,8 +1,9 @@
 //! Runs SQL through SPI, with cached plans and fixed settings. Its main caller is the storage
 //! layer.
 //!
-//! Every statement sees the latest committed state. pgrx's `Spi` would reuse the caller's snapshot,
-//! and a replica that answers from an old snapshot would deny writes that it has acknowledged.
+//! A statement sees the latest committed state, unless its caller asks otherwise. pgrx's `Spi` would
+//! reuse the caller's snapshot, and a replica that answers from an old snapshot would deny writes
+//! that it has acknowledged.
 
 pub mod plan;
 
@@ -79,6 +80,7 @@ arguments!(A 0, B 1, C 2);
 arguments!(A 0, B 1, C 2, D 3);
 arguments!(A 0, B 1, C 2, D 3, E 4);
 arguments!(A 0, B 1, C 2, D 3, E 4, F 5);
+arguments!(A 0, B 1, C 2, D 3, E 4, F 5, G 6);
 arguments!(A 0, B 1, C 2, D 3, E 4, F 5, G 6, H 7, I 8, J 9);
 
 pub struct Row {
@@ -149,6 +151,24 @@ impl Row {
 /// only if they are read.
 pub fn query<A: Arguments, T>(sql: &str, arguments: A, read: impl FnOnce(&[Row]) -> T) -> T {
     query_with(Planning::Kept, sql, arguments, &[], read)
+}
+
+/// As [`query`], but sees what the caller's own statements see, which at `REPEATABLE READ` is the
+/// past. Not for a parallel query.
+pub fn query_in_callers_snapshot<A: Arguments, T>(
+    sql: &str,
+    arguments: A,
+    read: impl FnOnce(&[Row]) -> T,
+) -> T {
+    // SAFETY: SPI is connected, and the plan takes exactly the types of `A`. If the statement
+    // fails, the abort pops the snapshot.
+    connected(|| unsafe {
+        pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
+        let result =
+            run(kept_plan(sql, A::types()), arguments.datums().into_iter().map(Some), read);
+        pg_sys::PopActiveSnapshot();
+        result
+    })
 }
 
 #[derive(Clone, Copy)]

@@ -124,6 +124,57 @@ pub fn has_applied_owner(table: Oid, epoch: u64) -> bool {
     super::open(|_| spi::query(sql, (table, epoch as i64), |rows| rows[0].get(1)))
 }
 
+/// Why a dump's statements would not give a collection the rights that it has in the cluster.
+pub enum Discrepancy {
+    FormerOwner,
+    /// This role still has a privilege that was revoked.
+    Revoked(String),
+    MissingRole(String),
+}
+
+/// Compares the table with `collection` in the caller's snapshot, from which `pg_dump` takes owners
+/// and privileges. What the maintenance worker has applied since then is not in the dump.
+pub fn discrepancy(table: Oid, collection: &Collection) -> Option<Discrepancy> {
+    // The bootstrap superuser, whose id is 10, stands in for an owner that this server lacks.
+    let sql = "WITH declared (role, privilege, is_granted, epoch) AS (
+                   SELECT * FROM ROWS FROM (unnest($3), unnest($4), unnest($5), unnest($6))
+               ), unapplied AS (
+                   SELECT * FROM declared WHERE NOT EXISTS (
+                       SELECT FROM ring_store.applied_grants applied
+                       WHERE relation = $1 AND applied.privilege = declared.privilege
+                         AND (applied.role = declared.role OR declared.privilege = 'OWNER')
+                         AND applied.epoch >= declared.epoch)
+               ), held (role, privilege) AS (
+                   SELECT coalesce(rolname::text, 'public'), privilege_type
+                   FROM (SELECT coalesce(relacl, acldefault('r', relowner)) FROM pg_class WHERE oid = $1
+                         UNION ALL SELECT attacl FROM pg_attribute WHERE attrelid = $1) AS acls (acl)
+                   CROSS JOIN aclexplode(acl) LEFT JOIN pg_roles ON pg_roles.oid = grantee
+               )
+               SELECT EXISTS (SELECT FROM unapplied WHERE privilege = 'OWNER'),
+                      (SELECT min(role) FROM unapplied JOIN held USING (role, privilege) WHERE NOT is_granted),
+                      (SELECT min(role) FROM (SELECT unnest($7) UNION ALL SELECT $2 WHERE relowner = 10) AS named (role)
+                       WHERE role <> 'public' AND NOT EXISTS (SELECT FROM pg_roles WHERE rolname = role))
+               FROM pg_class WHERE oid = $1";
+    let rights = Vec::from_iter(collection.rights());
+    let texts = |of: fn(&Grant) -> &str| rights.iter().map(of).collect::<Vec<_>>();
+    let arguments = (
+        table,
+        collection.owner.as_str(),
+        texts(|right| &right.role),
+        texts(|right| &right.privilege),
+        Vec::from_iter(rights.iter().map(|right| right.is_granted)),
+        Vec::from_iter(rights.iter().map(|right| right.epoch as i64)),
+        Vec::from_iter(collection.granted().map(|right| right.role)),
+    );
+    let read = |rows: &[spi::Row]| {
+        let row = rows.first()?;
+        let owner = row.get::<bool>(1).then_some(Discrepancy::FormerOwner);
+        let revoked = row.optional(2).map(Discrepancy::Revoked);
+        owner.or(revoked).or(row.optional(3).map(Discrepancy::MissingRole))
+    };
+    super::open(|_| spi::query_in_callers_snapshot(sql, arguments, read))
+}
+
 /// What Postgres's catalogs say of a table. Each entry is a role and a privilege.
 #[derive(Clone)]
 pub struct TableRights {

@@ -102,3 +102,38 @@ fn a_table_that_still_has_its_former_owner_is_not_dumped() {
     holder.comes_to_show(ACCESS, "heir|null|{app,former,maker}");
     dump(cluster.server("b"), &[]).unwrap();
 }
+
+#[test]
+fn a_privilege_that_was_revoked_since_the_snapshot_is_not_dumped() {
+    let cluster = source();
+    let [mut a, mut dumper] = ["a", "a"].map(|name| cluster.session(name));
+    let rows = "SELECT count(*) FROM ring.dump_rows(ARRAY(SELECT ftrelid FROM pg_foreign_table))";
+    dumper.run("BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY; SELECT");
+    // Neither of these makes the dump give too much.
+    a.run("GRANT INSERT ON shop.docs TO maker; REVOKE DELETE ON shop.docs FROM app");
+    dumper.run(rows);
+    a.run("REVOKE SELECT ON shop.docs FROM app");
+    dumper.refuses(rows, "55006", r#""app" a revoked privilege"#);
+    assert!(!dump(cluster.server("a"), &[]).unwrap().contains("shop.docs TO app"));
+}
+
+#[test]
+fn a_node_that_lacks_an_owner_or_a_grantee_is_not_dumped() {
+    let cluster = untended(2).start();
+    let [mut a, mut b] = ["a", "b"].map(|name| cluster.session(name));
+    a.run(ROLES);
+    a.run("SELECT ring.create_collection('docs')");
+    b.comes_to_show("SELECT to_regclass('docs')", "docs");
+    a.run("GRANT TRIGGER ON docs TO app");
+    assert_complains(dump(cluster.server("b"), &[]), &[r#"role "app""#, "lacks that role"]);
+    a.run("REVOKE TRIGGER ON docs FROM app");
+    dump(cluster.server("b"), &[]).unwrap();
+
+    a.run("ALTER TABLE docs OWNER TO heir");
+    b.comes_to_show(
+        "SELECT count(*) FROM ring_store.applied_grants WHERE privilege = 'OWNER'",
+        "1",
+    );
+    assert_complains(dump(cluster.server("b"), &[]), &[r#"role "heir""#, "lacks that role"]);
+    dump(cluster.server("a"), &[]).unwrap();
+}
