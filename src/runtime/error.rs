@@ -292,6 +292,10 @@ fn classify_refusal(refusal: &MembershipError) -> (PgSqlErrorCode, &'static str)
             (WRONG_STATE, "Drop them first, or run ring.init here and join new nodes to this one.")
         }
         MembershipError::SeedUninitialized => (WRONG_STATE, "Run ring.init on the seed first."),
+        MembershipError::RevivesGrant { .. } => (
+            WRONG_STATE,
+            "A REVOKE under 0.1.0 held on one node only. Repeat it on the seed, or GRANT the privilege there, and join again.",
+        ),
         MembershipError::NoMember(_) | MembershipError::NoDc(_) | MembershipError::MustSurvive => {
             (ERRCODE_INVALID_PARAMETER_VALUE, "ring.nodes lists them.")
         }

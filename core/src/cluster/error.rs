@@ -130,6 +130,10 @@ pub enum MembershipError {
     SeedIsSelf,
     #[error("the seed has no address of its own")]
     SeedUninitialized,
+    #[error(
+        "this node would give role \"{role}\" {privilege} on \"{collection}\", which it lacks on the seed"
+    )]
+    RevivesGrant { role: String, privilege: String, collection: String },
     #[error("the cluster already has a node named \"{0}\"")]
     NameTaken(String),
     #[error("node \"{0}\" already has that address")]

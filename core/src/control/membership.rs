@@ -15,7 +15,7 @@ use super::changes::{check_all_up, dead_member};
 use crate::cluster::error::{Error, MembershipError};
 use crate::cluster::layout::{Layout, Site};
 use crate::cluster::quorum::Level;
-use crate::cluster::state::{Address, Cluster, MAX_MEMBERS, Member, State};
+use crate::cluster::state::{Address, Cluster, Grant, MAX_MEMBERS, Member, State};
 use crate::coordinator::following;
 use crate::coordinator::gather::{Fanout, Gather, done};
 use crate::coordinator::own_node::{ask_self, install_here};
@@ -173,6 +173,7 @@ async fn join_through(
     }
     // An earlier call may have been admitted, and then interrupted.
     if !candidate.is_in(&target) {
+        check_grants(host, &target, seed).await?;
         if is_removed {
             // Checked first, because taking a new identity sets the old copies aside for good, and
             // a join that is refused must not do that.
@@ -199,6 +200,29 @@ async fn join_through(
     }
     install_here(host, &target).await.map_err(Error::in_doubt)?;
     Ok(job_of(&target))
+}
+
+/// Refuses a join that would bring back a revoked privilege. A new node takes its privileges from
+/// the cluster state, which a plain `REVOKE` under 0.1.0 did not change. Whether that was meant for
+/// all nodes is for the operator to say.
+async fn check_grants(host: &impl Host, target: &Cluster, seed: NodeId) -> Result<(), Error> {
+    let has_grants = target.users_collections().any(|it| it.granted().next().is_some());
+    let address = target.member(seed).and_then(|member| member.address.as_ref());
+    let Some(address) = address.filter(|_| has_grants) else { return Ok(()) };
+    let envelope = Envelope::new(target, seed, Request::Report);
+    let report = match host.call(Destination::Peer(address.clone()), envelope, host.timeout()).await
+    {
+        Ok(Reply::Report(report)) => report,
+        Ok(_) => return Err(unreachable(address, &Failure::unexpected_reply())),
+        Err(failure) => return Err(unreachable(address, &failure)),
+    };
+    for collection in target.users_collections() {
+        if let Some(Grant { role, privilege, .. }) = report.lacking_grant(collection) {
+            let collection = collection.name.to_string();
+            return Err(MembershipError::RevivesGrant { role, privilege, collection }.into());
+        }
+    }
+    Ok(())
 }
 
 /// The job of this node's own join, while that is running.
@@ -311,11 +335,15 @@ pub(super) async fn hello(host: &impl Host, address: &Address) -> Result<(NodeId
         Ok(_) => Failure::unexpected_reply(),
         Err(failure) => failure,
     };
-    Err(Error::Unreachable {
+    Err(unreachable(address, &failure))
+}
+
+fn unreachable(address: &Address, failure: &Failure) -> Error {
+    Error::Unreachable {
         from: "this node".into(),
         address: address.clone(),
         cause: failure.to_string(),
-    })
+    }
 }
 
 /// Greets the seeds in turn until an initialized one answers. All nodes may share one list of

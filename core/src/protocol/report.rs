@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::state::CollectionId;
+use crate::cluster::state::{Collection, CollectionId, Grant};
 use crate::document::version::{Micros, NodeId};
 
 /// Where the report's counts of rows stop, so that it does not hold up the maintenance worker's
@@ -69,6 +69,24 @@ pub struct NodeReport {
     pub superusers: BTreeSet<String>,
     /// The foreign table of each collection that the node knows, by origin.
     pub tables: BTreeMap<CollectionId, Table>,
+}
+
+impl NodeReport {
+    /// A privilege that `collection` grants to one of the node's roles, and that the node's table
+    /// lacks. Only the privileges of 0.1.0 count, since a later `REVOKE` changes the state too.
+    pub fn lacking_grant(&self, collection: &Collection) -> Option<Grant> {
+        let table = self.tables.get(&collection.origin)?;
+        let is_current = table.grant_epoch == collection.grant_epoch();
+        let held = table.privileges.as_ref().filter(|_| is_current)?;
+        collection.granted().find(|Grant { role, privilege, .. }| {
+            let with_option = format!("{privilege} WITH GRANT OPTION");
+            let ways = [privilege.as_str(), &with_option, Table::OWNERSHIP];
+            Grant::PRIVILEGES.contains(&privilege.as_str())
+                && !self.missing_roles.contains(role)
+                && !self.superusers.contains(role)
+                && !ways.into_iter().any(|way| held.contains(&(role.clone(), way.into())))
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

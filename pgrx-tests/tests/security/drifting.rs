@@ -95,3 +95,18 @@ fn a_node_outside_its_cluster_changes_no_privilege_and_rejoins_with_only_the_clu
     cluster.join("b", "a").unwrap();
     b.comes_to_show(ACCESS, "maker, reader|SELECT");
 }
+
+#[test]
+fn a_join_revives_no_privilege_that_the_seed_has_revoked_on_its_own() {
+    let cluster = cluster_with_roles(2, 1);
+    let [mut a, mut b] = ["a", "b"].map(|name| cluster.session(name));
+    a.run("GRANT SELECT ON docs TO app, reader, maker, postgres");
+    // As by a plain REVOKE under 0.1.0.
+    a.run(
+        "UPDATE pg_class SET relacl = array_remove(relacl, 'app=r/maker') WHERE relname = 'docs'",
+    );
+    b.refuses(&cluster.join_call("b", "a", None), "55000", r#""app" SELECT on "public.docs""#);
+    a.run("REVOKE SELECT ON docs FROM app, postgres");
+    cluster.join("b", "a").unwrap();
+    b.comes_to_show(ACCESS, "maker, reader|SELECT");
+}
