@@ -8,7 +8,7 @@ use pgrx_tests::{Cluster, Server, Sql, assert_sqlstate, eventually};
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::manual::{self, HOST, end_peer_sessions, enter, form, reload};
+use crate::manual::{self, HOST, end_peer_sessions, enter, form, reload, write_secret};
 
 const NODES: [&str; 3] = ["a", "b", "c"];
 const SERVER: [&str; 2] = ["server.crt", "server.key"];
@@ -35,7 +35,7 @@ impl Authority {
     }
 
     fn give(&self, server: &Server, files: &[&str]) {
-        files.iter().for_each(|name| server.write_file(name, &self.file(name)));
+        files.iter().for_each(|name| write_secret(server, name, &self.file(name)));
     }
 
     fn certify(&self, server: &Server) {
@@ -117,7 +117,7 @@ fn a_wrong_certificate_is_refused_with_its_cause_and_nothing_is_written() {
             authority.run(script, server.name(), host);
             authority.give(server, files);
             if files.is_empty() {
-                fs::remove_file(server.data_directory().join("peer.crt")).unwrap();
+                fs::remove_file(server.home().join("peer.crt")).unwrap();
             }
             reload(server);
         }
@@ -175,7 +175,7 @@ fn certificates_and_their_authority_are_replaced_while_no_write_fails() {
                 eventually("another write is done", || written.load(SeqCst) > so_far);
             }
         };
-        on_each_node(&|it| it.write_file("ca.crt", &(old.file("ca.crt") + &new.file("ca.crt"))));
+        on_each_node(&|it| write_secret(it, "ca.crt", &(old.file("ca.crt") + &new.file("ca.crt"))));
         on_each_node(&|it| new.certify(it));
         on_each_node(&|it| new.give(it, &["ca.crt"]));
         on_each_node(&|it| {

@@ -33,11 +33,17 @@ pub fn closed_nodes(count: usize) -> Cluster {
     cluster
 }
 
+/// Writes a file to the server's home, which stands in for the manual's folder of secrets.
+pub fn write_secret(server: &Server, name: &str, content: &str) {
+    server.write_file(server.home().join(name).to_str().unwrap(), content);
+}
+
 pub fn let_peers_in(server: &Server, login: &str, hba: &str, settings: &str) {
     server.client().run(login);
     let hba = hba.replace("192.0.2.0/24", "127.0.0.1/32") + &server.read_file("pg_hba.conf");
     server.write_file("pg_hba.conf", &hba);
-    server.write_file("postgresql.conf", &(server.read_file("postgresql.conf") + settings));
+    let settings = settings.replace("/etc/pg_ring", server.home().to_str().unwrap());
+    server.write_file("postgresql.conf", &(server.read_file("postgresql.conf") + &settings));
     reload(server);
 }
 

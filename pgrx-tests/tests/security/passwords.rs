@@ -16,7 +16,7 @@ fn nodes_with_passwords(count: usize) -> Cluster {
         passfile = passfile.replace(&format!("{name}:5432"), &address);
     }
     for server in cluster.names().into_iter().map(|name| cluster.server(name)) {
-        server.write_file("peers.pass", &passfile);
+        manual::write_secret(server, "peers.pass", &passfile);
         manual::let_peers_in(server, &login, &hba, &settings);
     }
     cluster
