@@ -37,6 +37,7 @@ const ODD_SETTINGS: &[(&str, &str)] = &[
     ("standard_conforming_strings", "off"),
     ("TimeZone", "Pacific/Chatham"),
     ("track_activities", "off"),
+    ("transaction_timeout", "1h"),
     ("transform_null_equals", "on"),
     ("work_mem", "64kB"),
 ];
@@ -51,7 +52,6 @@ const HARSH_SETTINGS: &[(&str, &str, &str)] = &[
     ("lock_timeout", "1", "0"),
     ("statement_timeout", "1", "0"),
     ("temp_file_limit", "0", "-1"),
-    ("transaction_timeout", "1", "0"),
 ];
 
 fn is_known(client: &mut Client, name: &str) -> bool {
@@ -141,8 +141,6 @@ fn no_setting_of_a_server_breaks_a_worker_or_a_peers_session() {
         }
         for (name, value, undone) in HARSH_SETTINGS {
             if is_known(&mut client, name) {
-                // A peer's session must get as far as its first request.
-                let value = if *name == "transaction_timeout" { "1s" } else { *value };
                 client.run(&format!("ALTER DATABASE postgres SET {name} = '{value}'"));
                 options += &format!(" -c {name}={undone}");
             }
@@ -170,6 +168,18 @@ fn no_setting_of_a_server_breaks_a_worker_or_a_peers_session() {
     assert_eq!(a.show(&format!("SELECT ring.await_job({job}, '1 minute')")), "t");
     assert_eq!(b.show("SELECT count(*) FROM docs WHERE doc ? 'm'"), "10");
     a.run("DELETE FROM events; SELECT ring.repair()");
+
+    // A peer's session is under the server's transaction_timeout until its first request, so one
+    // that is short enough to strike could also end it in a stall. So ask for the value in force.
+    let in_force = "coalesce(current_setting('transaction_timeout', true), '0') || ' '
+                    || current_setting('default_transaction_deferrable')";
+    let job = a.show(&format!("SELECT ring.migrate('docs', $$doc || jsonb_build_object('in_force', {in_force})$$, $$doc ? 'm'$$)"));
+    assert_eq!(a.show(&format!("SELECT ring.await_job({job}, '1 minute')")), "t");
+    assert_eq!(b.show("SELECT DISTINCT doc->>'in_force' FROM docs WHERE doc ? 'm'"), "0 off");
+    assert_ne!(b.show(&format!("SELECT {in_force}")), "0 off");
+    // Even a malformed request makes this a peer's session.
+    b.batch_execute("SELECT ring.serve('')").unwrap_err();
+    assert_eq!(b.show(&format!("SELECT {in_force}")), "0 off");
 
     assert_eq!([a.show(workers), b.show(workers)], maintenance_workers);
     for node in cluster.names() {
