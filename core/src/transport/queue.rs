@@ -95,8 +95,9 @@ enum Greeting {
     /// Both ends are processes of this server.
     NotNeeded,
     Due,
-    /// The greeting is the one batch in flight, and has no items.
-    Sent,
+    /// The greeting is the one batch in flight, and has no items. It is awaited until the latest
+    /// deadline among the requests that were waiting when it was sent.
+    Sent(Instant),
     /// The greeting is sent again when a request comes.
     Failed,
     Agreed(FeatureLevel),
@@ -166,11 +167,11 @@ impl<T> BatchQueue<T> {
         self.in_flight.front().map(|_| self.working_since)
     }
 
-    /// The latest deadline in the oldest batch in flight, or for a greeting, among the requests
-    /// that wait behind it.
+    /// The latest deadline in the oldest batch in flight, or the greeting's own. Requests that come
+    /// later do not extend it, or a steady stream of them would keep a dead connection open.
     pub fn awaited_until(&self) -> Option<Instant> {
-        if self.greeting == Greeting::Sent {
-            return self.waiting.iter().map(|item| item.deadline).chain([self.working_since]).max();
+        if let Greeting::Sent(deadline) = self.greeting {
+            return Some(deadline);
         }
         self.in_flight.front()?.iter().map(|item| item.deadline).max()
     }
@@ -182,10 +183,11 @@ impl<T> BatchQueue<T> {
             Greeting::NotNeeded => FeatureLevel::NEWEST,
             Greeting::Agreed(version) => version,
             Greeting::Due if self.in_flight.is_empty() => {
-                self.greeting = Greeting::Sent;
+                let deadlines = self.waiting.iter().map(|item| item.deadline);
+                self.greeting = Greeting::Sent(deadlines.fold(now, Instant::max));
                 return Some(Offer::of_this_release().greeting(self.begin(Vec::new(), now)));
             }
-            Greeting::Due | Greeting::Sent | Greeting::Failed => return None,
+            Greeting::Due | Greeting::Sent(_) | Greeting::Failed => return None,
         };
         let most_items = if self.kind.batches() { MOST_ITEMS } else { 1 };
         let full = self.waiting.len() >= most_items || self.waiting_bytes >= BATCH_BYTES;
@@ -230,7 +232,7 @@ impl<T> BatchQueue<T> {
             let fits = (header.number, header.count) == (number, batch.len());
             fits.then_some(reply).ok_or_else(Failure::unexpected_reply)
         });
-        if self.greeting == Greeting::Sent {
+        if matches!(self.greeting, Greeting::Sent(_)) {
             return self.end_greeting(reply);
         }
         let outcomes = reply.and_then(|reply| {
@@ -272,7 +274,7 @@ impl<T> BatchQueue<T> {
         let mut finished = Vec::new();
         // Otherwise a peer that hangs up on every greeting would keep requests waiting until they
         // expire.
-        if self.greeting == Greeting::Sent {
+        if matches!(self.greeting, Greeting::Sent(_)) {
             finished = self.fail_waiting(&failure.to_string());
         }
         if self.greeting != Greeting::NotNeeded {

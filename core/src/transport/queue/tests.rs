@@ -131,3 +131,16 @@ fn each_connection_has_its_own_greeting_and_one_that_breaks_leaves_nothing_in_do
     let not_done = failed(Failure::NotDone("gone".into()));
     assert_eq!(queue.fail_in_flight(Failure::Failed("gone".into())), [(1, not_done)]);
 }
+
+#[test]
+fn requests_that_arrive_during_a_greeting_do_not_extend_its_deadline() {
+    let mut queue = BatchQueue::to_peer(TrafficClass::Write);
+    push(&mut queue, 0, 10);
+    assert_eq!(next_size(&mut queue), Some(0));
+    for second in 1..=10 {
+        let (envelope, deadline) = (Bytes::new(), Instant::from_secs(second + 5));
+        assert!(queue.push(Item { owner: 1, level: FeatureLevel::V1, envelope, deadline }).is_ok());
+        queue.expire(Instant::from_secs(second));
+        assert_eq!(queue.awaited_until(), Some(Instant::from_secs(5)));
+    }
+}
