@@ -29,6 +29,7 @@ use crate::document::version::Version;
 
 /// No node writes versions in this format, which has their parts in reverse. Tests put it on a disk, to
 /// show that nothing depends on how a copy is stored.
+#[cfg(feature = "testing")]
 const TRIAL_FORMAT: u8 = 255;
 
 pub trait Stored: Sized + Sealed {
@@ -88,6 +89,7 @@ impl Stored for Versions {
                 let (base, fields, expiry, removal, migrated_by, operations) = codec::decode(rest)?;
                 Ok(Versions { base, fields, expiry, removal, migrated_by, operations })
             }
+            #[cfg(feature = "testing")]
             (TRIAL_FORMAT, rest) => {
                 let (operations, migrated_by, removal, expiry, fields, base) = codec::decode(rest)?;
                 Ok(Versions { base, fields, expiry, removal, migrated_by, operations })
@@ -98,6 +100,7 @@ impl Stored for Versions {
 }
 
 /// For tests: other bytes than [`Stored::to_stored`] gives, with the same meaning.
+#[cfg(feature = "testing")]
 pub fn in_trial_format(versions: &Versions) -> Bytes {
     let Versions { base, fields, expiry, removal, migrated_by, operations } = versions;
     encode(TRIAL_FORMAT, &(operations, migrated_by, removal, expiry, fields, base))
