@@ -121,7 +121,11 @@ pub async fn serve_peer(
     if let Err(refusal) = envelopes.iter().try_for_each(admit) {
         return vec![Err(refusal); envelopes.len()];
     }
-    let outcomes = serve_or_pass_on(host, store, envelopes).await;
+    let is_removed = envelopes.iter().any(|it| older_peers::is_from_removed(&cluster, version, it));
+    let mut outcomes = serve_or_pass_on(host, store, envelopes).await;
+    if is_removed {
+        outcomes.iter_mut().for_each(older_peers::fence_asker);
+    }
     outcomes.into_iter().map(|outcome| older_peers::readable_at(version, outcome)).collect()
 }
 

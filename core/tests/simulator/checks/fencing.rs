@@ -1,5 +1,6 @@
 //! Checks that a backup or a clone never comes to stand in for the node that it was copied from.
 
+use ring_core::cluster::state::Cluster;
 use ring_core::ports::trust::Trust;
 use ring_core::protocol::message::Outcome;
 
@@ -41,4 +42,16 @@ pub fn answered_from_disk(server: &Server, outcome: &Outcome) {
         }
         _ => {}
     }
+}
+
+/// Whether the node was removed from a cluster whose state its release can no longer read. Only
+/// then may a node fence itself though its disk is its own.
+pub fn cannot_read_its_removal(server: &Server, own: &Cluster) -> bool {
+    let release = server.node().release.get();
+    server.world.history().installed.iter().any(|(_, later)| {
+        later.id == own.id
+            && later.epoch > own.epoch
+            && later.level > release
+            && later.member(own.me).is_none()
+    })
 }

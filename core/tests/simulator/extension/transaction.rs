@@ -138,6 +138,7 @@ impl<'a> Transaction<'a> {
                     if cluster.member(cluster.me.fenced()).is_some()
                         && node.disk_clone.get().is_none()
                         && cluster.me != disk.cluster.me
+                        && !checks::fencing::cannot_read_its_removal(self.server, &disk.cluster)
                     {
                         world.broke(
                             Promise::Fencing,

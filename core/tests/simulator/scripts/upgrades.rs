@@ -9,7 +9,7 @@ use std::time::Duration;
 use ring_core::cluster::feature_level::FeatureLevel;
 use ring_core::cluster::layout::Copies;
 use ring_core::cluster::quorum::Level;
-use ring_core::control::membership;
+use ring_core::control::{changes, membership};
 
 use super::scripted::{A_WHILE, ScriptedCluster, violations_in};
 use crate::checks;
@@ -195,5 +195,43 @@ fn a_backup_that_returns_under_the_earlier_release_serves_no_quorum_and_is_fence
         swap_disk(world, victim, Disk::blank());
         scripted.remove(2).await;
         await_no_change(world).await;
+    });
+}
+
+/// Removes the third node, which must be away, and upgrades the others until the level rises.
+async fn remove_and_rise(world: &Rc<World>) {
+    let name = world.nodes[2].name.clone();
+    let remove = async move |host| changes::remove(&host, &name).await;
+    world.session(0, remove).await.unwrap().unwrap();
+    for index in 0..2 {
+        upgrade(world, index).await;
+    }
+    assert!(has_risen_within(world, A_WHILE).await);
+    world.executor.sleep(A_WHILE).await;
+    assert!(world.nodes[2].is_member());
+}
+
+#[test]
+fn an_old_node_that_was_removed_while_down_takes_no_write_after_the_level_has_risen() {
+    play(async |scripted| {
+        let (world, id) = (&scripted.world, scripted.held_by(&[0, 1, 2]));
+        halt(world, 2);
+        remove_and_rise(world).await;
+        Server::start(world, 2);
+        assert!(!scripted.put(2, Level::One, id).await);
+        assert!(await_fence(world, &world.nodes[2], || false).await);
+    });
+}
+
+#[test]
+fn an_old_node_that_was_removed_while_cut_off_is_fenced_after_the_level_has_risen() {
+    play(async |scripted| {
+        let (world, id) = (&scripted.world, scripted.held_by(&[0, 1, 2]));
+        world.exiles.replace([2].into());
+        remove_and_rise(world).await;
+        world.exiles.take();
+        await_condition(world, POLL, A_WHILE, || !world.nodes[2].is_member()).await;
+        assert!(!world.nodes[2].is_member());
+        assert!(!scripted.put(2, Level::One, id).await);
     });
 }
