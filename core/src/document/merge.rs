@@ -16,6 +16,7 @@
 //! A field may also have [operations](crate::document::operations), on top of what was last
 //! assigned to it. Merging keeps those of both sides that follow that assignment.
 
+mod canonical;
 mod versions;
 
 use std::cell::LazyCell;

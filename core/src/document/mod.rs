@@ -5,6 +5,7 @@
 
 pub mod clock;
 pub mod codec;
+pub(crate) mod frozen;
 pub mod identity;
 pub mod json;
 pub mod key;

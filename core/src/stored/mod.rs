@@ -7,7 +7,30 @@
 //! A value begins with the number of its format, and an unknown one is refused. To change a layout, give
 //! it the next number, write that only from the feature level that brings it, and keep the arm that reads
 //! the old one: rows are never rewritten just to upgrade them.
+//!
+//! Types that are likely to grow are stored through records of their own, apart from the derives that
+//! messages use: `Member`, `Collection`, `Definition` and `Document` in `records`, and `Versions`,
+//! `Expiry`, `Removal` and `Journal` in `document::merge::canonical`. To add a field to one:
+//!
+//! 1. List it in the record with `#[serde(skip)]`. Format 1 then leaves it out, and reads its default.
+//! 2. Store a value that uses it in a new format, with a new record. Versions that use it also need a
+//!    canonical encoding that begins with that format's number, and those that do not must keep theirs.
+//! 3. Keep it out of the messages of earlier feature levels, and give it a default in dumps. Both use
+//!    the type's own derive.
+//!
+//! Every other type inside a stored value shares its derive with messages, and is frozen. A struct gains
+//! no field until it has a record, and an enum gains variants only at its end. These types are:
+//!
+//! - In the state and the vote: `Address`, `Site`, `Layout`, `Ring`, `PlacementChange`, `ChangeKind`,
+//!   `Watermark`, `Ballot` and `FeatureLevel`.
+//! - In a collection: `CollectionId`, `CollectionName`, `Copies`, `Identity`, `Path`, `OnDuplicate`,
+//!   `Index`, `IndexDefinition`, `Grant`, `Reference`, `ParentLink`, `JsonPath`, `Action`, `Migration`,
+//!   `Status` and `HiddenKind`.
+//! - In a document: `Base`, `FieldWrite`, `Version`, `Stamp`, `NodeId`, `Tally`, `Operation`, `Number`,
+//!   `ElementChange` and `Json`.
+//! - Beside those: `Key`, `Span`, `Chunk`, `Assignment` and `MigrationProgress`.
 
+mod records;
 mod register;
 mod state;
 
@@ -21,6 +44,7 @@ use crate::cluster::migration::{Assignment, MigrationProgress};
 use crate::cluster::reference::ParentLink;
 use crate::cluster::state::CollectionId;
 use crate::document::codec::{self, DecodeError};
+use crate::document::frozen::{Format1, Frozen};
 use crate::document::identity::Identity;
 use crate::document::key::Key;
 use crate::document::merge::{Document, Versions};
@@ -47,6 +71,7 @@ mod private {
 pub struct OwedWrite<'a> {
     pub collection: CollectionId,
     pub key: Key,
+    #[serde(with = "Frozen")]
     pub document: Cow<'a, Document>,
     pub needs_base: Option<Version>,
     pub round: u64,
@@ -85,10 +110,7 @@ impl Stored for Versions {
 
     fn from_stored(bytes: &[u8]) -> Result<Versions, DecodeError> {
         match format_of(bytes)? {
-            (1, rest) => {
-                let (base, fields, expiry, removal, migrated_by, operations) = codec::decode(rest)?;
-                Ok(Versions { base, fields, expiry, removal, migrated_by, operations })
-            }
+            (1, rest) => codec::decode(rest).map(|Format1(versions)| versions),
             #[cfg(feature = "testing")]
             (TRIAL_FORMAT, rest) => {
                 let (operations, migrated_by, removal, expiry, fields, base) = codec::decode(rest)?;

@@ -14,25 +14,26 @@ use crate::cluster::layout::Layout;
 use crate::cluster::state::{Collection, Member, State};
 use crate::cluster::watermark::Watermark;
 use crate::document::codec::{self, DecodeError};
+use crate::document::frozen::Format1;
 
 type Fields = (
     (Uuid, Option<Uuid>, u64, u64),
-    (Vec<Member>, Layout, Option<PlacementChange>, Vec<PlacementChange>),
-    (Vec<Collection>, Watermark),
+    (Format1<Vec<Member>>, Layout, Option<PlacementChange>, Vec<PlacementChange>),
+    (Format1<Vec<Collection>>, Watermark),
 );
 
 fn fields_of(state: &State) -> impl Serialize {
     (
         (state.id, state.former_id, state.epoch, state.placement_epoch),
-        (&state.members, &state.layout, &state.change, &state.past_changes),
-        (&state.collections, state.watermark),
+        (Format1(&state.members), &state.layout, &state.change, &state.past_changes),
+        (Format1(&state.collections), state.watermark),
     )
 }
 
 fn state_of(level: FeatureLevel, fields: Fields) -> State {
     let (id, former_id, epoch, placement_epoch) = fields.0;
-    let (members, layout, change, past_changes) = fields.1;
-    let (collections, watermark) = fields.2;
+    let (Format1(members), layout, change, past_changes) = fields.1;
+    let (Format1(collections), watermark) = fields.2;
     State {
         level,
         id,

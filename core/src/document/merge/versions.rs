@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use siphasher::sip::SipHasher24;
 
 use crate::document::codec;
+use crate::document::frozen::Format1;
 use crate::document::operations::{Chunk, Journal};
 use crate::document::version::{Micros, NEVER, Stamp, Version};
 
@@ -60,10 +61,10 @@ pub struct Expiry {
 /// The users' writes that a sweeper saw in a document when it removed it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Removal {
-    base: Version,
-    fields: BTreeMap<String, Stamp>,
-    expiry: Option<Stamp>,
-    time: Micros,
+    pub(super) base: Version,
+    pub(super) fields: BTreeMap<String, Stamp>,
+    pub(super) expiry: Option<Stamp>,
+    pub(super) time: Micros,
 }
 
 impl Removal {
@@ -241,10 +242,9 @@ impl Versions {
     /// The canonical encoding of these versions, however they are stored or sent. Digests, purge
     /// conditions and version tokens are made from it, and nodes of different releases compare
     /// those. So it must never change for versions that an earlier release could hold: a new part
-    /// may add bytes only where it is used.
+    /// may add bytes only where it is used. `merge::canonical` lists the fields.
     pub fn canonical(&self) -> Bytes {
-        let Versions { base, fields, expiry, removal, migrated_by, operations } = self;
-        codec::encode(&(CANONICAL_PREFIX, base, fields, expiry, removal, migrated_by, operations))
+        codec::encode(&(CANONICAL_PREFIX, Format1(self)))
     }
 
     /// Reads [`Self::latest_time`] back from a version token.

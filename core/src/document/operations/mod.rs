@@ -172,7 +172,7 @@ pub struct Journal {
     #[serde(deserialize_with = "json::optional_value_text")]
     pub under: Option<String>,
     pub(crate) older: Option<Tally>,
-    listed: BTreeMap<Stamp, Operation>,
+    pub(super) listed: BTreeMap<Stamp, Operation>,
 }
 
 impl Journal {
