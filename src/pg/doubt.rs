@@ -35,8 +35,16 @@ impl DoubtWatch {
     pub fn begin(&self) {
         // SAFETY: the frame is thread-local, so it lives as long as the process. Code that catches
         // an error restores `error_context_stack`, which unlinks the frame before the older frames
-        // that it points to are gone.
+        // that it points to are gone. So every frame on the stack is live.
         unsafe {
+            // Pushing the frame a second time would make the stack a cycle.
+            let mut pushed = pg_sys::error_context_stack;
+            while !pushed.is_null() {
+                if pushed == self.frame.as_ptr() {
+                    return;
+                }
+                pushed = (*pushed).previous;
+            }
             (*self.frame.as_ptr()).previous = pg_sys::error_context_stack;
             pg_sys::error_context_stack = self.frame.as_ptr();
         }

@@ -22,7 +22,7 @@ thread_local! {
 
 /// Stops logging lock timeouts in this process. This suits a process that gives up on locks
 /// quickly, and whose work is then retried.
-pub fn omit_lock_timeouts() {
+fn omit_lock_timeouts() {
     if EARLIER_HOOK.get().is_none() {
         // SAFETY: only the main thread touches the hook variable, and the library is never
         // unloaded, so the function pointer stays valid.

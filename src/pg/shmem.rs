@@ -104,6 +104,36 @@ pub struct DatabaseSlot {
 }
 
 impl DatabaseSlot {
+    /// Zeroes the slot for another database. The stores are atomic because a caller of
+    /// [`Shared::database`], such as the link, may still be using it.
+    fn clear(&self) {
+        let DatabaseSlot {
+            peer_connections,
+            doubts,
+            second_half_is_active,
+            clock_is_skewed,
+            outbox_bytes,
+            outbox_measurements,
+            maintenance_worker_steps_aside,
+            has_written,
+            mistaken_at,
+            listening_since,
+            trust,
+            stats,
+        } = self;
+        for number in [doubts, outbox_bytes, outbox_measurements, mistaken_at, listening_since] {
+            number.store(0, SeqCst);
+        }
+        for flag in
+            [second_half_is_active, clock_is_skewed, maintenance_worker_steps_aside, has_written]
+        {
+            flag.store(false, SeqCst);
+        }
+        peer_connections.store(0, SeqCst);
+        trust.store(0, SeqCst);
+        stats.clear();
+    }
+
     pub fn trust(&self) -> Trust {
         use Trust::{AtHome, CatchingUp, Isolated, Unchecked, Vouched};
         [Unchecked, Isolated, CatchingUp, Vouched, AtHome][self.trust.load(SeqCst)]
@@ -232,11 +262,7 @@ impl Shared {
         thread_local! {
             static SLOT: OnceCell<usize> = const { OnceCell::new() };
         }
-        // SAFETY: a slot is all atomics, so it may be written through a shared reference, and all
-        // zeroes is valid. `enter` clears only a slot that no process holds as its own.
-        let clear = |slot: usize| unsafe {
-            std::ptr::from_ref(&self.databases[slot]).cast_mut().write_bytes(0, 1)
-        };
+        let clear = |slot: usize| self.databases[slot].clear();
         let enter = || self.slot_assignments.enter(catalog::database(), clear);
         &self.databases[SLOT.with(|slot| *slot.get_or_init(enter))]
     }

@@ -7,7 +7,7 @@
 
 pub mod plan;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::ffi::CStr;
 use std::ptr::null_mut;
@@ -51,6 +51,24 @@ const SETTINGS: &[(&CStr, &CStr)] = &[
 
 thread_local! {
     static PLANS: RefCell<HashMap<String, pg_sys::SPIPlanPtr>> = RefCell::default();
+    /// How many of our connections to SPI are open. They nest when a statement calls pg_ring.
+    static CONNECTIONS: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Counts one connection in [`CONNECTIONS`] until it is dropped, also by an error.
+struct Counted;
+
+impl Counted {
+    fn new() -> Counted {
+        CONNECTIONS.set(CONNECTIONS.get() + 1);
+        Counted
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        CONNECTIONS.set(CONNECTIONS.get() - 1);
+    }
 }
 
 /// A statement's parameters: a tuple of values.
@@ -83,6 +101,20 @@ arguments!(A 0, B 1, C 2, D 3, E 4, F 5);
 arguments!(A 0, B 1, C 2, D 3, E 4, F 5, G 6);
 arguments!(A 0, B 1, C 2, D 3, E 4, F 5, G 6, H 7, I 8, J 9);
 
+/// A column's type that copies its data out of the row. pgrx would also read a `&'static str`, which
+/// would outlive the row.
+pub trait Owned {}
+
+impl Owned for bool {}
+impl Owned for u8 {}
+impl Owned for i32 {}
+impl Owned for i64 {}
+impl Owned for Oid {}
+impl Owned for pgrx::Uuid {}
+impl Owned for String {}
+impl<T: Owned> Owned for Option<T> {}
+impl<T: Owned> Owned for Vec<T> {}
+
 pub struct Row {
     tuple: pg_sys::HeapTuple,
     description: pg_sys::TupleDesc,
@@ -95,16 +127,16 @@ impl Row {
         Row { tuple, description }
     }
 
-    /// A column's value, or None if it is null. Columns count from 1. `T` must own its data, and
-    /// its type is checked.
-    pub fn optional<T: FromDatum + IntoDatum + 'static>(&self, column: i32) -> Option<T> {
+    /// A column's value, or None if it is null. Columns count from 1. Its type is checked.
+    pub fn optional<T: FromDatum + IntoDatum + Owned>(&self, column: i32) -> Option<T> {
         let (datum, is_null, type_id) = self.raw(column);
-        // SAFETY: the datum has that type, and `T` is compared with it before it is read.
+        // SAFETY: the datum has that type, and `T` is compared with it before it is read. The
+        // result points to nothing in the row.
         unsafe { T::try_from_datum(datum, is_null, type_id) }
             .expect("the column has the type asked for")
     }
 
-    pub fn get<T: FromDatum + IntoDatum + 'static>(&self, column: i32) -> T {
+    pub fn get<T: FromDatum + IntoDatum + Owned>(&self, column: i32) -> T {
         self.optional(column).expect("the column is not null")
     }
 
@@ -259,6 +291,7 @@ pub(super) fn connected<T>(work: impl FnOnce() -> T) -> T {
 /// Runs `work` connected to SPI, under a new snapshot. In a parallel query, which allows no new
 /// snapshot, it reuses the active one. The statements that run there read no table.
 fn connected_under<T>(settings: &[(&CStr, &CStr)], work: impl FnOnce() -> T) -> T {
+    let _counted = Counted::new();
     // SAFETY: each connect and push is paired with its finish and pop. If `work` fails, the abort
     // cleans up SPI and the snapshot.
     in_scratch(|| unsafe {
@@ -333,14 +366,15 @@ pub fn rows<T>(sql: &str, arguments: impl Arguments, read: impl FnMut(&Row) -> T
 }
 
 /// # Safety
-/// SPI is connected, and no plan of ours is running.
+/// SPI is connected by [`connected`], and no other kept plan is in use under that connection.
 unsafe fn kept_plan(sql: &str, types: Vec<Oid>) -> pg_sys::SPIPlanPtr {
     if let Some(plan) = PLANS.with_borrow(|plans| plans.get(sql).copied()) {
         return plan;
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller's promise. An outer connection may be running a plan, so the cache is
+    // emptied only where there is none.
     unsafe {
-        if PLANS.with_borrow(HashMap::len) >= MOST_PLANS {
+        if PLANS.with_borrow(HashMap::len) >= MOST_PLANS && CONNECTIONS.get() == 1 {
             for plan in PLANS.take().into_values() {
                 pg_sys::SPI_freeplan(plan);
             }

@@ -68,6 +68,14 @@ pub struct StatsSnapshot {
 }
 
 impl Stats {
+    pub fn clear(&self) {
+        for Counters { micros, buckets, errors, conflicts, read_repairs } in &self.0 {
+            for counter in buckets.iter().chain([micros, errors, conflicts, read_repairs]) {
+                counter.store(0, Relaxed);
+            }
+        }
+    }
+
     pub fn tally(&self, kind: StatsKind) -> StatsSnapshot {
         let counters = &self.0[kind as usize];
         StatsSnapshot {
