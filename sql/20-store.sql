@@ -70,7 +70,9 @@ CREATE TABLE ring_store.marks (
 -- One row: the data directory in which this node last served. On a copy of that, it first catches up.
 CREATE TABLE ring_store.data_directory (
     system_identifier bigint PRIMARY KEY,
-    description text NOT NULL
+    timeline text NOT NULL,
+    made text,
+    backup text
 );
 ALTER TABLE ring_store.data_directory OWNER TO ring_owner;
 

@@ -84,6 +84,21 @@ fn a_promoted_standby_catches_up_first_and_after_a_crash_waits_for_no_node() {
 }
 
 #[test]
+fn deleting_the_old_backup_label_does_not_make_a_directory_a_copy() {
+    let cluster = start(untended(3), &["docs"]);
+    let c = cluster.server("c");
+    cluster.stop("c");
+    c.write_file("backup_label.old", "START WAL LOCATION: 0/2000028\n");
+    cluster.start_node("c");
+    cluster.client("c").comes_to_show(READY, "t");
+
+    ["a", "c"].into_iter().for_each(|name| cluster.stop(name));
+    std::fs::remove_file(c.data_directory().join("backup_label.old")).unwrap();
+    cluster.start_node("c");
+    cluster.client("c").comes_to_show(READY, "t");
+}
+
+#[test]
 fn nodes_that_all_move_to_new_disks_at_once_do_not_wait_for_each_other() {
     let cluster = start(untended(3), &["docs"]);
     fill(&cluster, 10);
