@@ -137,7 +137,8 @@ fn leads_here(Address { host, port, dbname }: &Address) -> bool {
         pg::wait::for_latch(os::now() + LOOKUP_POLL);
     }
     let found = lookup.join().ok().and_then(Result::ok).unwrap_or_default();
-    // Only an address of this machine can be bound. Nothing is sent.
+    // Only an address of this machine can be bound. Nothing is sent. A loopback address passes on every
+    // machine, so the refusal's hint says what to do if the dump came from another.
     found.into_iter().any(|ip| UdpSocket::bind((ip, 0)).is_ok())
 }
 

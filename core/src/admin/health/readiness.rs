@@ -77,7 +77,9 @@ impl Obstacle {
             Obstacle::Displaced => {
                 "To make it that member again, DROP EXTENSION pg_ring CASCADE here, create it again, and \
                  call ring.join with replace => that member's name. To keep it as a cluster of its \
-                 own, remove the member there, or drop the database on all other nodes, and call ring.init."
+                 own, remove the member there, or drop the database on all other nodes, and call ring.init. \
+                 If that cluster runs elsewhere and only shares an address such as localhost, leave \
+                 it alone and just call ring.init here."
             }
             Obstacle::ClockSkewed => "Correct it.",
             Obstacle::Starting | Obstacle::TooFewReplicas(..) => {
