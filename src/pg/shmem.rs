@@ -86,6 +86,7 @@ pub struct DatabaseSlot {
     /// Which half of its outbox takes appends.
     pub second_half_is_active: AtomicBool,
     pub clock_is_skewed: AtomicBool,
+    pub clock_is_disputed: AtomicBool,
     /// The bytes that the outbox takes on disk, or will take once its entries have become hints.
     pub outbox_bytes: AtomicU64,
     /// How many times `outbox_bytes` has been corrected from the size of the files.
@@ -112,6 +113,7 @@ impl DatabaseSlot {
             doubts,
             second_half_is_active,
             clock_is_skewed,
+            clock_is_disputed,
             outbox_bytes,
             outbox_measurements,
             maintenance_worker_steps_aside,
@@ -124,9 +126,13 @@ impl DatabaseSlot {
         for number in [doubts, outbox_bytes, outbox_measurements, mistaken_at, listening_since] {
             number.store(0, SeqCst);
         }
-        for flag in
-            [second_half_is_active, clock_is_skewed, maintenance_worker_steps_aside, has_written]
-        {
+        for flag in [
+            second_half_is_active,
+            clock_is_skewed,
+            clock_is_disputed,
+            maintenance_worker_steps_aside,
+            has_written,
+        ] {
             flag.store(false, SeqCst);
         }
         peer_connections.store(0, SeqCst);

@@ -126,7 +126,7 @@ impl Store for Tables {
             // A node with a skewed clock would misjudge what has expired, so it declines, and the
             // coordinator reads the rows.
             Question::Summary(..)
-                if pg::shmem::shared().this_database().clock_is_skewed.load(SeqCst) =>
+                if pg::shmem::shared().this_database().clock_is_disputed.load(SeqCst) =>
             {
                 Reply::Summary(None)
             }

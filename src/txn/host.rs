@@ -260,6 +260,10 @@ impl Host for PgHost {
         shared().laggards.contains(node)
     }
 
+    fn clock_is_disputed(&self) -> bool {
+        shared().this_database().clock_is_disputed.load(SeqCst)
+    }
+
     fn clock_is_skewed(&self) -> bool {
         shared().this_database().clock_is_skewed.load(SeqCst)
     }

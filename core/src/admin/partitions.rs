@@ -10,6 +10,7 @@ use std::time::Duration;
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::cluster::state::Collection;
+use crate::coordinator::own_node::check_clock;
 use crate::coordinator::read::Sources;
 use crate::coordinator::scan::Cursor;
 use crate::document::identity::Path;
@@ -62,6 +63,7 @@ pub async fn largest(
         if let Some(last) = last.filter(|_| host.now() >= deadline) {
             return Ok(Ranking::OutOfTime(last.slot() as f64 / SLOTS as f64));
         }
+        check_clock(host, cursor.has_used_clock)?;
         let now = host.wall_clock();
         for (key, document) in batch {
             if last.replace(key).is_some_and(|last| last.token != key.token) {

@@ -144,7 +144,9 @@ enum Form {
 
 impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
     async fn run(&self, store: &impl Store) -> Result<AfterCommit, Error> {
-        if self.host.clock_is_skewed() {
+        if self.host.clock_is_skewed()
+            || (self.host.clock_is_disputed() && expiry::is_involved(self.set))
+        {
             return Err(Error::ClockSkewed);
         }
         let mut write_batches = self.write_batches();

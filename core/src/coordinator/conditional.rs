@@ -18,8 +18,10 @@ use std::time::Duration;
 use serde_json::value::RawValue;
 
 use super::gather::{Fanout, Gather};
+use super::own_node::check_clock;
 use super::read::Reader;
 use super::replicate::write_all;
+use super::scan::depends_on_clock;
 use super::under_latest_state;
 use super::write_set::{Body, Condition};
 use crate::cluster::error::Error;
@@ -222,6 +224,7 @@ impl<H: Host> CompareAndSet<'_, H> {
     /// None if the condition holds.
     fn refusal(&self, current: &Versions) -> Result<Option<Error>, Error> {
         let Condition { collection, key, expected } = self.condition;
+        check_clock(self.host, depends_on_clock(current))?;
         let found = current.is_visible(self.host.wall_clock()).then(|| current.to_string());
         let has_expiry = self.kept_expiry.is_none_or(|at| at == current.expires_at());
         let complaint = match (expected, found) {

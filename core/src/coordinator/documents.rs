@@ -11,6 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::commit::expiry::succeeds_expired;
 use super::gather::{Fanout, Gather, SLOW_AFTER};
+use super::own_node::check_clock;
 use super::read::{Reader, Sources};
 use super::scan::Cursor;
 use super::scan::depends_on_clock;
@@ -62,7 +63,7 @@ impl<H: Host> DocumentTarget<'_, H> {
         let needs = placement.needs(placement.list_of(&self.key), self.level.max(Level::One));
         // A fenced or removed node is not among the replicas, so it needs no check of its own.
         let is_enough = self.pending.is_none()
-            && !self.host.clock_is_skewed()
+            && !self.host.clock_is_disputed()
             && self.host.trust().reaches(Trust::FOR_OWN_CLIENTS, &cluster)
             && placement.replicas(&self.key).contains(&cluster.me)
             && needs.iter().all(|need| need.is_met_by(|node| node == cluster.me));
@@ -272,9 +273,7 @@ impl<H: Host> DocumentTarget<'_, H> {
         let timer = Timer::start(host, StatsKind::Read);
         let seen = under_latest_state(host, async |cluster| {
             let found = Reader::new(host, cluster, collection, level).one(self.key).await?;
-            if found.as_ref().is_some_and(depends_on_clock) && host.clock_is_skewed() {
-                return Err(Error::ClockSkewed);
-            }
+            check_clock(host, found.as_ref().is_some_and(|it| depends_on_clock(&it.versions)))?;
             let found = found.filter(|found| found.versions.is_visible(host.wall_clock()));
             Ok(found.map(|document| Seen { document, round: cluster.watermark.round }))
         });
@@ -303,6 +302,7 @@ pub async fn predecessors(
         let (visible_until, latest_time) = (versions.visible_until(), versions.latest_time());
         found.insert(key, Predecessor { visible_until, latest_time });
     }
+    check_clock(host, cursor.has_used_clock)?;
     Ok(found)
 }
 

@@ -1,4 +1,5 @@
-//! What a coordinator needs of its own node: the right to write, and the latest state installed.
+//! What a coordinator needs of its own node: the right to write, a clock to judge expiries by, and
+//! the latest state installed.
 //!
 //! A node that may be a restored backup or a clone must not count its own disk towards a write or a
 //! vote. Commits, `control`, `maintenance` and dumps call this.
@@ -28,6 +29,11 @@ pub async fn await_right_to_write(host: &impl Host) -> Result<(), Error> {
         host.sleep(POLL).await;
     }
     Ok(())
+}
+
+/// Fails if an expiry is involved and this node's clock may be wrong.
+pub fn check_clock(host: &impl Host, involves_expiry: bool) -> Result<(), Error> {
+    if involves_expiry && host.clock_is_disputed() { Err(Error::ClockSkewed) } else { Ok(()) }
 }
 
 /// Returns once this node has installed `cluster`'s state, or a later one.

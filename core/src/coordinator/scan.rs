@@ -7,6 +7,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 
+use super::own_node::check_clock;
 use super::read::{Reader, Sources};
 use super::under_latest_state;
 use super::write_set::{Body, LogPosition, PendingChange, Seen, Spill, WriteSet};
@@ -15,7 +16,7 @@ use crate::cluster::quorum::Level;
 use crate::cluster::state::CollectionId;
 use crate::document::json::Json;
 use crate::document::key::{Key, Span, Spans};
-use crate::document::merge::Document;
+use crate::document::merge::{Document, Versions};
 use crate::document::version::{Micros, NEVER, NodeId};
 use crate::ports::host::Host;
 use crate::ports::stats::{self, StatsKind, Timer};
@@ -47,7 +48,7 @@ pub struct Cursor {
     pub round: u64,
     pages_read: u32,
     /// Whether any document's visibility has depended on this node's clock.
-    has_used_clock: bool,
+    pub has_used_clock: bool,
     ready: BTreeMap<Key, Document>,
     disputed: Vec<Key>,
     unread: Spans,
@@ -128,7 +129,7 @@ impl Cursor {
                 self.repaired += repaired;
                 stats::count_repairs(host, self.kind, repaired);
             }
-            self.has_used_clock |= self.ready.values().any(depends_on_clock);
+            self.has_used_clock |= self.ready.values().any(|it| depends_on_clock(&it.versions));
             let now = host.wall_clock();
             self.ready.retain(|_, found| self.includes_dead || found.versions.is_visible(now));
             Ok(true)
@@ -176,8 +177,8 @@ impl Cursor {
 }
 
 /// Whether the document has an expiry, which a node whose clock is wrong would misjudge.
-pub(super) fn depends_on_clock(document: &Document) -> bool {
-    (1..NEVER).contains(&document.versions.visible_until())
+pub(super) fn depends_on_clock(versions: &Versions) -> bool {
+    (1..NEVER).contains(&versions.visible_until())
 }
 
 /// A [`Cursor`] overlaid with the writes that the transaction had made when the scan began. Leaving
@@ -228,9 +229,7 @@ impl Scan {
                 self.next_pending = next_pending(own, collection, self.began, &mut self.unsearched);
             }
             let next_committed = self.committed.peek(host).await?;
-            if self.committed.has_used_clock && host.clock_is_skewed() {
-                return Err(Error::ClockSkewed);
-            }
+            check_clock(host, self.committed.has_used_clock)?;
             let Some(key) = next_committed.into_iter().chain(self.next_pending).min() else {
                 return Ok(None);
             };

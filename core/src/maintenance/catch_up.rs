@@ -194,6 +194,10 @@ impl<H: Host> Host for Trusting<'_, H> {
         self.0.lags(node)
     }
 
+    fn clock_is_disputed(&self) -> bool {
+        self.0.clock_is_disputed()
+    }
+
     fn clock_is_skewed(&self) -> bool {
         self.0.clock_is_skewed()
     }

@@ -63,7 +63,11 @@ pub trait Host {
     /// Whether the node answers much more slowly than others do. This too decides only whom to ask
     /// first.
     fn lags(&self, node: NodeId) -> bool;
+    /// Whether most members disagree with this node's clock. It then commits no writes.
     fn clock_is_skewed(&self) -> bool;
+    /// Whether the clock is skewed, or no peer bears it out against those that disagree. This node
+    /// then neither judges nor writes expiries.
+    fn clock_is_disputed(&self) -> bool;
     fn trust(&self) -> Trust;
     /// The highest feature level that this node can run. The simulator lowers it to play an earlier
     /// release.

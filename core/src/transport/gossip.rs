@@ -36,6 +36,15 @@ struct PeerState {
     round_trip: Option<Duration>,
 }
 
+impl PeerState {
+    /// Whether the peer's clock is close to `wall_clock`. `None` if it has not been read yet.
+    fn agrees(&self, wall_clock: Micros, now: Instant) -> Option<bool> {
+        let (theirs, then) = self.clock?;
+        let elapsed = now.saturating_sub(then).as_micros() as Micros;
+        Some(theirs.saturating_add(elapsed).abs_diff(wall_clock) <= MAX_SKEW_MICROS)
+    }
+}
+
 #[derive(Debug)]
 pub struct Gossip {
     me: NodeId,
@@ -140,12 +149,20 @@ impl Gossip {
 
     /// Whether a majority of all members disagrees with this node's wall clock.
     pub fn clock_is_skewed(&self, wall_clock: Micros, now: Instant) -> bool {
-        let disagrees = |&(theirs, then): &(Micros, Instant)| {
-            let elapsed = now.saturating_sub(then).as_micros() as Micros;
-            theirs.saturating_add(elapsed).abs_diff(wall_clock) > MAX_SKEW_MICROS
-        };
-        let against = self.peers.values().filter_map(|peer| peer.clock).filter(disagrees).count();
-        2 * against > self.peers.len() + 1
+        let against = self.peers.values().filter(|it| it.agrees(wall_clock, now) == Some(false));
+        2 * against.count() > self.peers.len() + 1
+    }
+
+    /// Whether this node's wall clock is skewed, or may be: every live peer disagrees with it, and
+    /// no peer that is down had a clock that bears it out. Of two such nodes, neither can tell which
+    /// is wrong.
+    pub fn clock_is_disputed(&self, wall_clock: Micros, now: Instant) -> bool {
+        let agrees = |peer: &PeerState| peer.agrees(wall_clock, now);
+        let mut alive = self.peers.iter().filter(|(node, _)| self.is_alive(**node, now)).peekable();
+        self.clock_is_skewed(wall_clock, now)
+            || (self.peers.values().all(|peer| agrees(peer) != Some(true))
+                && alive.peek().is_some()
+                && alive.all(|(_, peer)| agrees(peer) == Some(false)))
     }
 
     pub fn statuses(

@@ -266,9 +266,13 @@ impl<C: Copy, S: Socket> Router<C, S> {
         !self.finished.is_empty()
     }
 
-    /// This method and the next return None until [`Self::follow`] has been called.
+    /// This method and the next two return None until [`Self::follow`] has been called.
     pub fn peer_count(&self) -> Option<usize> {
         Some(self.gossiper.as_ref()?.member_list.peers.len())
+    }
+
+    pub fn clock_is_disputed(&self, wall_clock: Micros, now: Instant) -> Option<bool> {
+        Some(self.gossiper.as_ref()?.gossip.clock_is_disputed(wall_clock, now))
     }
 
     pub fn clock_is_skewed(&self, wall_clock: Micros, now: Instant) -> Option<bool> {

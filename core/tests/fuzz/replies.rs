@@ -197,6 +197,10 @@ impl Host for Liars<'_> {
         false
     }
 
+    fn clock_is_disputed(&self) -> bool {
+        self.clock_is_skewed()
+    }
+
     fn clock_is_skewed(&self) -> bool {
         false
     }

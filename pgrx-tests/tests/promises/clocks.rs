@@ -105,6 +105,43 @@ fn a_clock_a_year_ahead_takes_no_document_for_expired() {
 }
 
 #[test]
+fn two_clocks_that_disagree_refuse_only_what_involves_an_expiry() {
+    let cluster = nodes(2).fake_clocks().start();
+    for name in ["docs", "children"] {
+        cluster.create_collection(name, 2);
+    }
+    let [mut a, mut b] = sessions(&cluster, ["a", "b"]);
+    let id = sql_id("1");
+    let expiring = format!("SELECT ring.put('docs', {id}, '{{}}', ttl => '1 day')");
+    a.run(&expiring);
+    a.run(
+        "SELECT ring.create_collection('parts', key => '{k,n}', partition_by => '{k}', ttl => '1 day')",
+    );
+    a.run("SELECT ring.put('parts', jsonb_build_object('k', 1, 'n', 1))");
+    a.run("SELECT ring.add_reference('children', 'of', 'docs', 'delete')");
+    a.run(&format!("SELECT ring.put('children', jsonb_build_object('of', {id}))"));
+
+    cluster.set_clock("a", Clock::OffsetSeconds(YEAR_SECS));
+    for session in [&mut a, &mut b] {
+        eventually("it refuses to read it", || sqlstate(&session.get(1)) == Some("55000"));
+        for statement in [
+            &expiring,
+            &format!("INSERT INTO docs VALUES ({id}, '{{}}')"),
+            "SELECT count(*) FROM docs",
+            "SELECT ring.dangling('children')",
+            "SELECT ring.largest_partitions('parts')",
+        ] {
+            session.refuses(statement, "55000", "clock");
+        }
+        session.put(2, json!({})).unwrap();
+        assert_eq!(session.get(2).unwrap(), Some(json!({})));
+    }
+
+    cluster.set_clock("a", Clock::Real);
+    eventually("a reads it again", || matches!(a.get(1), Ok(Some(_))));
+}
+
+#[test]
 fn a_write_from_next_year_can_be_overwritten_and_moves_no_clock() {
     let cluster = cluster_with_fake_clocks();
     let tomorrow = Some(SystemTime::now() + DAY);

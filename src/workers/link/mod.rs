@@ -190,9 +190,12 @@ impl Link {
         shared().suspects.set(opinions.suspects.into_iter());
         shared().laggards.set(opinions.laggards.into_iter());
         for (&oid, database) in &self.databases {
-            if let Some(is_skewed) = database.router.clock_is_skewed(os::wall_clock(), now)
+            let wall_clock = os::wall_clock();
+            if let Some(is_skewed) = database.router.clock_is_skewed(wall_clock, now)
+                && let Some(is_disputed) = database.router.clock_is_disputed(wall_clock, now)
                 && let Some(slot) = shared().database(oid.into())
             {
+                slot.clock_is_disputed.store(is_disputed, SeqCst);
                 slot.clock_is_skewed.store(is_skewed, SeqCst);
             }
         }

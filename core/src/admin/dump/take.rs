@@ -107,7 +107,7 @@ impl Dump {
             };
             let (listing, next) = (&mut manifest.collections[self.at], cursor.next(host).await?);
             // This node's clock decides what has expired, so a wrong one could drop live documents.
-            if host.clock_is_skewed() {
+            if host.clock_is_skewed() || (cursor.has_used_clock && host.clock_is_disputed()) {
                 return Err(DumpError::ClockSkewed);
             }
             match next {

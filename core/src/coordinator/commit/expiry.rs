@@ -11,7 +11,7 @@ use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::cluster::state::CollectionId;
 use crate::coordinator::read::Sources;
-use crate::coordinator::scan::Cursor;
+use crate::coordinator::scan::{Cursor, depends_on_clock};
 use crate::coordinator::write_set::{PendingChange, Spill, WriteSet};
 use crate::document::key::Key;
 use crate::document::merge::{Base, Versions};
@@ -35,6 +35,18 @@ impl Deadline {
         let collection = host.cluster().collection(self.collection)?.name.clone();
         Err(Error::Expired { collection, id: self.key.id })
     }
+}
+
+/// Whether any change writes an expiry, or patches a document that has one. This decodes them all.
+pub fn is_involved(set: &WriteSet<impl Spill>) -> bool {
+    set.records().any(|record| match set.change(record) {
+        PendingChange::Put(body) => body.expires_at.is_some_and(|at| at != NEVER),
+        PendingChange::Delete => false,
+        PendingChange::Patch { edit, seen } => {
+            edit.expires_at.flatten().is_some_and(|at| at != NEVER)
+                || depends_on_clock(&seen.document.versions)
+        }
+    })
 }
 
 /// Whether `base` was put after the document that was `seen` had expired.

@@ -12,6 +12,7 @@ use super::Rule;
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::cluster::reference::Mention;
+use crate::coordinator::own_node::check_clock;
 use crate::coordinator::read::Sources;
 use crate::coordinator::scan::Cursor;
 use crate::document::json::Scalar;
@@ -56,7 +57,10 @@ pub(super) enum Fate {
     Gone(Gone),
 }
 
-pub(super) struct Parents(BTreeMap<Uuid, Fate>);
+pub(super) struct Parents {
+    fates: BTreeMap<Uuid, Fate>,
+    has_expiries: bool,
+}
 
 impl Parents {
     /// Reads the parents of `mentions` at `level`. Parents that have expired by `now` count as
@@ -84,12 +88,12 @@ impl Parents {
             };
             fates.insert(key.id, fate);
         }
-        Ok(Parents(fates))
+        Ok(Parents { fates, has_expiries: cursor.has_used_clock })
     }
 
     /// The fate of a mention's parent. If the value may mean several parents, a live one wins.
     pub fn fate_of(&self, mention: &Mention) -> Fate {
-        let known = mention.ids.iter().filter_map(|id| self.0.get(id));
+        let known = mention.ids.iter().filter_map(|id| self.fates.get(id));
         known.min_by_key(|fate| matches!(fate, Fate::Gone(_))).cloned().unwrap_or_else(|| {
             let first = mention.ids.first().copied();
             let reason = if first.is_some() { Reason::Missing } else { Reason::Invalid };
@@ -124,7 +128,9 @@ impl Inspection {
     /// The dangling references in the next page of children. `None` at the end.
     pub async fn next(&mut self, host: &impl Host) -> Result<Option<Vec<Dangling>>, Error> {
         let Some(cursor) = &mut self.children else { return Ok(None) };
-        let Some(children) = cursor.next_batch(host).await? else { return Ok(None) };
+        let children = cursor.next_batch(host).await?;
+        check_clock(host, cursor.has_used_clock)?;
+        let Some(children) = children else { return Ok(None) };
         let mut found = Vec::new();
         for rule in &self.rules {
             let link = &rule.reference.link;
@@ -135,6 +141,7 @@ impl Inspection {
             let mentions = each.iter().map(|(_, mention)| mention);
             let parents =
                 Parents::read(host, rule, self.level, host.wall_clock(), mentions).await?;
+            check_clock(host, parents.has_expiries)?;
             for (id, mention) in each {
                 if let Fate::Gone(Gone { reason, .. }) = parents.fate_of(&mention) {
                     let target = as_text(mention.value);

@@ -152,6 +152,11 @@ pub fn with_opinions<T>(server: &Server, read: impl FnOnce(&Opinions) -> T) -> T
     }))
 }
 
+pub fn clock_is_disputed(server: &Server) -> bool {
+    let (wall_clock, now) = (server.wall_clock(), server.world.executor.now());
+    server.link.router.borrow().clock_is_disputed(wall_clock, now) == Some(true)
+}
+
 pub fn clock_is_skewed(server: &Server) -> bool {
     let (wall_clock, now) = (server.wall_clock(), server.world.executor.now());
     server.link.router.borrow().clock_is_skewed(wall_clock, now) == Some(true)

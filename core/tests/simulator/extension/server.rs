@@ -274,6 +274,10 @@ impl Host for Backend {
         link::with_opinions(&self.server, |opinions| opinions.laggards.contains(&node))
     }
 
+    fn clock_is_disputed(&self) -> bool {
+        link::clock_is_disputed(&self.server)
+    }
+
     fn clock_is_skewed(&self) -> bool {
         link::clock_is_skewed(&self.server)
     }
