@@ -105,6 +105,7 @@ async fn compare(
     loop {
         let absent = absent(host);
         is_complete &= absent.is_empty();
+        comparison.follow(task_store.policy());
         let step = comparison.step(host, &absent, pace()).await;
         match noted(task_store, task_kind, step) {
             Some(true) => {}
