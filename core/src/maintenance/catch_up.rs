@@ -4,7 +4,8 @@
 //! Incarnation counters cannot show that such a node lacks nothing: they are about a second old,
 //! and the peer that has the latest may be down. So the node counts in no quorum until it has
 //! compared its documents and its Paxos vote with those of every peer. Whatever it had acknowledged
-//! at `quorum` is on one of those peers.
+//! at `quorum` is on one of those peers. That may be one which is catching up too, so such nodes
+//! answer each other: see [`CatchUp`].
 
 use std::future::pending;
 use std::rc::Rc;
@@ -24,6 +25,7 @@ use crate::document::version::{Micros, NodeId, Stamp};
 use crate::ports::host::{Destination, Host, Instant, Ticket};
 use crate::ports::task_store::TaskStore;
 use crate::ports::trust::Trust;
+use crate::protocol::incarnation::CatchUp;
 use crate::protocol::message::{Envelope, Outcome, Reply, Request};
 use crate::protocol::outbox::Receipt;
 use crate::protocol::paxos::{Ballot, Proposal, Vote};
@@ -33,9 +35,7 @@ const PATIENCE: Duration = Duration::from_secs(2);
 
 pub async fn run(host: &impl Host, task_store: &impl TaskStore) {
     while task_store.is_copy() != Some(false) {
-        if host.trust() == Trust::CatchingUp
-            && catch_up(&Trusting(host), task_store).await.is_some()
-        {
+        if host.trust() == Trust::CatchingUp && catch_up(host, task_store).await.is_some() {
             task_store.adopt_directory();
             // Every peer has just vouched for this node. Without this, their requests would be
             // refused until the next exchange of incarnation counters.
@@ -49,21 +49,22 @@ pub async fn run(host: &impl Host, task_store: &impl TaskStore) {
 /// Recovers this node's vote, then repairs its slots of every collection. Returns `None` if the
 /// attempt must start over, or is no longer needed.
 async fn catch_up(host: &impl Host, task_store: &impl TaskStore) -> Option<()> {
-    let mut left_out = await_peers(host, task_store).await?;
+    let mut trusting = Trusting(host, await_peers(host, task_store).await?);
     // The vote comes first, because recovering it also installs the latest cluster state, which may
     // name collections that the copied directory has never heard of.
-    under_latest_state(host, async |it| recover_vote(host, it, &left_out).await).await.ok()?;
+    under_latest_state(&trusting, async |it| recover_vote(&trusting, it).await).await.ok()?;
     let cluster = host.cluster();
     for collection in &cluster.collections {
         let slots = own_slots(&cluster, collection.id)?;
         let mut comparison = Comparison::new(collection.id, slots, task_store.policy());
         loop {
-            match comparison.step(host, &left_out, Pace::AT_ONCE).await {
+            comparison.follow(task_store.policy());
+            match comparison.step(&trusting, &[], Pace::AT_ONCE).await {
                 Ok(true) => {}
                 Ok(false) | Err(Error::CollectionDropped) => break,
                 Err(_) => {
                     host.sleep(RETRY_AFTER).await;
-                    left_out = await_peers(host, task_store).await?;
+                    trusting.1 = await_peers(host, task_store).await?;
                 }
             }
         }
@@ -82,8 +83,7 @@ fn own_slots(
     )
 }
 
-/// Waits until every peer answers, and returns the peers that will catch up after this node. Nodes
-/// that start from copies together cannot serve each other, so they go in the order of their ids.
+/// Waits until every peer answers, and returns the peers that are catching up too.
 /// Returns `None` if this node is no longer a member, or not known to run on a copy.
 async fn await_peers(host: &impl Host, task_store: &impl TaskStore) -> Option<Vec<NodeId>> {
     while task_store.is_copy()? && host.cluster().check_member().is_ok() {
@@ -91,7 +91,7 @@ async fn await_peers(host: &impl Host, task_store: &impl TaskStore) -> Option<Ve
         let peers: Vec<NodeId> = cluster.peers().map(|peer| peer.id).collect();
         let request = |peer| Request::Vouch(cluster.me, task_store.incarnation_counter_of(peer));
         let outcomes = ask_each_with(host, &cluster, &peers, request, PATIENCE).await;
-        let mut later = Vec::new();
+        let mut catching_up = Vec::new();
         let is_ready = |(&peer, outcome): (&NodeId, Outcome)| match outcome {
             // The peer remembers a count that this disk may lack, which gets this node fenced.
             Ok(Reply::Vouch { askers: Some(counter), .. })
@@ -100,14 +100,14 @@ async fn await_peers(host: &impl Host, task_store: &impl TaskStore) -> Option<Ve
                 false
             }
             Ok(Reply::Vouch { own: Some(_), .. }) => true,
-            Ok(Reply::Vouch { own: None, .. }) if peer > cluster.me => {
-                later.push(peer);
+            Ok(Reply::Vouch { own: None, .. }) => {
+                catching_up.push(peer);
                 true
             }
             _ => false,
         };
         if peers.iter().zip(outcomes).all(is_ready) {
-            return Some(later);
+            return Some(catching_up);
         }
         host.sleep(RETRY_AFTER).await;
     }
@@ -116,14 +116,9 @@ async fn await_peers(host: &impl Host, task_store: &impl TaskStore) -> Option<Ve
 
 /// Installs the latest cluster state, and adopts the peers' Paxos vote on the next. A vote that the
 /// copied directory lost can only have counted together with a peer's, so theirs cover it.
-async fn recover_vote(
-    host: &impl Host,
-    cluster: &Cluster,
-    left_out: &[NodeId],
-) -> Result<(), Error> {
+async fn recover_vote(host: &impl Host, cluster: &Cluster) -> Result<(), Error> {
     install_here(host, cluster).await?;
-    let asked: Vec<_> =
-        cluster.peers().map(|it| it.id).filter(|it| !left_out.contains(it)).collect();
+    let asked: Vec<_> = cluster.peers().map(|it| it.id).collect();
     let (needs, purpose) = (&[Level::All.of(&asked)], "catch up");
     let gather =
         Gather { cluster, needs, purpose: &|| purpose.into(), spread: Fanout::Everyone(None) };
@@ -155,7 +150,10 @@ async fn recover_vote(
 
 /// A host that reports full trust, for the requests of the catch-up alone. No other request of this
 /// node may combine its peers' answers with its own yet.
-struct Trusting<'a, H>(&'a H);
+///
+/// The listed peers are catching up too, and are asked with [`CatchUp`]. The others get plain
+/// requests, since they may run a release that lacks it.
+struct Trusting<'a, H>(&'a H, Vec<NodeId>);
 
 impl<H: Host> Host for Trusting<'_, H> {
     fn trust(&self) -> Trust {
@@ -205,10 +203,13 @@ impl<H: Host> Host for Trusting<'_, H> {
     fn send(
         &self,
         to: Destination,
-        envelope: Envelope,
+        mut envelope: Envelope,
         receipt: Option<Receipt>,
         patience: Duration,
     ) -> Ticket {
+        if self.1.contains(&envelope.to) {
+            envelope.request = CatchUp::wrap(envelope.request);
+        }
         self.0.send(to, envelope, receipt, patience)
     }
 

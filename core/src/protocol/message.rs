@@ -11,7 +11,7 @@ use uuid::Uuid;
 
 use super::copies::{Page, Read, Write};
 use super::gossip::{PeerStatus, Rumours};
-use super::incarnation::IncarnationCounter;
+use super::incarnation::{CatchUp, IncarnationCounter};
 use super::jobs::{Assignment, IndexProgress, MigrationProgress};
 use super::maintenance::{Part, Place, Search, WatermarkStatus};
 use super::outbox::{Backlog, Receipt};
@@ -93,6 +93,8 @@ pub enum Request {
     Exchange(Box<Write>, Content),
     /// Answer `Done` if your library and your schema can run this level.
     CanRun(FeatureLevel),
+    /// From a node that is catching up: answer this even if you are catching up too.
+    CatchUp(CatchUp),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -8,6 +8,7 @@ use std::slice;
 
 use super::copies::{Read, Write};
 use super::gossip::Rumours;
+use super::incarnation::CatchUp;
 use super::message::{Failure, Outcome, Reply, Request};
 use super::paxos::{Proposal, Vote};
 use crate::cluster::feature_level::FeatureLevel;
@@ -132,6 +133,7 @@ impl Request {
         use Traffic::{Bulk, Control, Gossip, PointRead};
 
         const V1: FeatureLevel = FeatureLevel::V1;
+        const V2: FeatureLevel = FeatureLevel::V2;
         let row = |level, traffic, served_by, admission, access, disk| Properties {
             level,
             traffic,
@@ -191,6 +193,18 @@ impl Request {
             // Fencing.
             Request::Vouch(..) => row(V1, Control, Worker, AnyRelease, ChangesOther, Any),
             Request::Fence => row(V1, Control, OwnWorker, Addressee, ChangesOther, Any),
+
+            // Catching up.
+            Request::CatchUp(CatchUp::Read(read)) => {
+                on_copies(V2, Bulk, ReadsCopies(read.collection, Reading::Page))
+            }
+            Request::CatchUp(CatchUp::Digests(collection, _)) => {
+                on_copies(V2, Bulk, ReadsCopies(*collection, Reading::Maintenance))
+            }
+            Request::CatchUp(CatchUp::Merge(writes)) => on_copies(V2, Bulk, MergesCopies(writes)),
+            Request::CatchUp(CatchUp::Prepare(_)) => {
+                row(V2, Control, Worker, SameEpoch, ChangesOther, Checked)
+            }
 
             // Jobs and health.
             Request::Indexes => row(V1, Control, Session, SameEpoch, ReadsOther, Any),

@@ -9,7 +9,7 @@ use crate::document::version::NodeId;
 use crate::ports::store::Store;
 use crate::ports::trust::Trust;
 use crate::protocol::incarnation::IncarnationCounter;
-use crate::protocol::message::{Failure, Outcome, Reply};
+use crate::protocol::message::{Failure, Outcome, Reply, Request};
 
 /// The maintenance worker's answer to `Request::Vouch`. `remembered` is the last of this node's
 /// counters that the asker has seen.
@@ -23,7 +23,7 @@ pub fn vouch(
         return fence(store, cluster);
     }
     let askers = store.incarnation_counter_of(asker);
-    // Giving no counter tells another node that is catching up not to compare with this one yet.
+    // Giving no counter tells another node that is catching up to ask with `Request::CatchUp`.
     if store.trust() == Trust::CatchingUp {
         return Ok(Reply::Vouch { own: None, askers });
     }
@@ -33,6 +33,15 @@ pub fn vouch(
         store.raise_trust(Trust::AtHome);
     }
     Ok(Reply::Vouch { own: store.own_incarnation_counter(), askers })
+}
+
+/// The trust that this node needs to answer `request`, where its disk usually needs `usual`.
+pub(super) fn trust_for(request: &Request, usual: Trust) -> Trust {
+    match request {
+        Request::CatchUp(_) => usual.min(Trust::CatchingUp),
+        _ if request.relies_on_disk() => usual,
+        _ => Trust::Unchecked,
+    }
 }
 
 /// The failure for a request that this node cannot answer from its disk yet. Catching up may take

@@ -12,7 +12,7 @@ mod older_peers;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
 
-use self::fencing::{fence, vouch};
+use self::fencing::{fence, trust_for, vouch};
 use crate::cluster::feature_level::FeatureLevel;
 use crate::cluster::state::{Address, Cluster, CollectionId, State};
 use crate::document::key::{Key, Span};
@@ -64,15 +64,15 @@ fn serve_trusted(store: &impl Store, envelopes: Vec<Envelope>, needed: Trust) ->
     } else {
         store.cluster()
     };
-    let is_trusted = store.trust().reaches(needed, &cluster);
+    let trust = store.trust();
     let mut pooled = Pooled::default();
     let mut reads = Vec::new();
     let mut outcomes = Vec::with_capacity(envelopes.len());
     for (index, envelope) in envelopes.into_iter().enumerate() {
         reads.extend(envelope.request.reads().map(|_| index));
         outcomes.push(admit(&cluster, &envelope).and_then(|()| {
-            if !is_trusted && envelope.request.relies_on_disk() {
-                return Err(fencing::not_yet(store.trust()));
+            if !trust.reaches(trust_for(&envelope.request, needed), &cluster) {
+                return Err(fencing::not_yet(trust));
             }
             answer(store, &cluster, envelope.request, index, &mut pooled)
         }));
@@ -148,7 +148,7 @@ async fn serve_or_pass_on(
         ServedBy::Session => return serve_trusted(store, envelopes, Trust::Vouched),
         ServedBy::Dialling(address) => probe(host, envelope, address).await,
         ServedBy::Worker | ServedBy::Link(_) => {
-            if envelope.request.relies_on_disk() && host.trust() < Trust::Vouched {
+            if host.trust() < trust_for(&envelope.request, Trust::Vouched) {
                 admit(&store.cluster(), envelope).and(Err(fencing::not_yet(host.trust())))
             } else {
                 host.call(Destination::Local, envelope.clone(), host.timeout()).await
@@ -297,6 +297,7 @@ fn answer(
         }
         Request::Vouch(asker, remembered) => vouch(store, cluster, asker, remembered),
         Request::Fence => fence(store, cluster),
+        Request::CatchUp(request) => answer(store, cluster, request.into_plain(), index, pooled),
         Request::Migrations => Ok(Reply::Migrations(store.migration_progress())),
         // The state did not pass its check above.
         Request::Install(_) | Request::Refound(_) => Err(not_served()),

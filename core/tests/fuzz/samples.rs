@@ -23,7 +23,7 @@ use ring_core::document::operations::elements::ElementChange;
 use ring_core::document::version::{NEVER, NodeId, Stamp, Version};
 use ring_core::protocol::copies::{Depth, Read, ScanFilter, Select, Write};
 use ring_core::protocol::gossip::Rumours;
-use ring_core::protocol::incarnation::IncarnationCounter;
+use ring_core::protocol::incarnation::{CatchUp, IncarnationCounter};
 use ring_core::protocol::jobs::Assignment;
 use ring_core::protocol::maintenance::{Search, SearchOrder};
 use ring_core::protocol::message::Request;
@@ -229,5 +229,10 @@ pub fn requests(state: &State, collection: CollectionId) -> Vec<Request> {
         Request::Exchange(Box::new(write(documents().remove(1))), Content::All),
     ];
     requests.extend(documents().into_iter().map(|document| Request::Merge(vec![write(document)])));
+    let wrapped = requests.clone().into_iter().map(CatchUp::wrap);
+    let mut wrapped: Vec<_> = wrapped.filter(|it| matches!(it, Request::CatchUp(_))).collect();
+    // One of each kind is enough.
+    wrapped.dedup_by_key(|it| codec::encode(&*it)[1]);
+    requests.extend(wrapped);
     requests
 }

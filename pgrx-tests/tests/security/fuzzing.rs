@@ -18,9 +18,10 @@ use crate::samples;
 
 /// Whether it is no error for this to make a node dial elsewhere, change its state or fence itself.
 fn has_lasting_right(request: &Request) -> bool {
-    use Request::{Agree, Install, Probe, Vouch};
+    use Request::{Agree, CatchUp, Install, Probe, Vouch};
     match request {
         Probe(_) | Agree(_) | Vouch(_, Some(_)) => true,
+        CatchUp(request) => has_lasting_right(&request.clone().into_plain()),
         Install(state) => state.is_well_formed(),
         _ => false,
     }

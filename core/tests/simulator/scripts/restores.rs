@@ -142,6 +142,29 @@ fn a_copy_that_no_peer_can_tell_from_its_node_counts_only_once_it_has_caught_up(
 }
 
 #[test]
+fn copies_that_start_together_count_only_once_they_have_each_others_writes() {
+    for (lacking, holder) in [(1, 2), (2, 1)] {
+        play(3, 1, Copies::Anywhere(3), async move |scripted| {
+            let (world, id) = (&scripted.world, scripted.held_by(&[0, 1, 2]));
+            world.maintenance_workers_stand_still.set(true);
+            world.executor.sleep(A_WHILE).await;
+            let early = world.nodes[lacking].disk.borrow().clone();
+            world.exiles.replace([0].into());
+            assert!(scripted.put(lacking, Level::Quorum, id).await);
+            let late = world.nodes[holder].disk.borrow().clone();
+
+            start_from_copy(scripted, lacking, early);
+            start_from_copy(scripted, holder, late);
+            world.exiles.take();
+            world.maintenance_workers_stand_still.set(false);
+            await_catching_up(scripted, lacking).await;
+            assert!(world.nodes[lacking].disk.borrow().copies.contains_key(&id));
+            await_catching_up(scripted, holder).await;
+        });
+    }
+}
+
+#[test]
 fn a_copy_gets_back_a_vote_that_it_may_have_cast() {
     play(3, 1, Copies::Anywhere(3), async |scripted| {
         let world = &scripted.world;
