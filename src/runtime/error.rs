@@ -169,7 +169,7 @@ fn classify(error: &Error) -> (PgSqlErrorCode, Option<&'static str>) {
         ),
         Error::ClockSkewed => (
             ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
-            "Nothing was written. Correct this server's clock, or use another node.",
+            "Nothing was written. Correct the clock that is wrong, or use another node.",
         ),
         Error::NoDocument { .. } => (ERRCODE_NO_DATA_FOUND, "ring.put creates a document."),
         Error::Expired { .. } => {
