@@ -53,7 +53,7 @@ CREATE TABLE ring_store.debts (
     PRIMARY KEY (node, is_claimed)
 );
 
--- One row for each time that this node's keeper has started, and what it last heard of its peers' own.
+-- One row for each time that this node's maintenance worker has started, and what it last heard of its peers' own.
 CREATE TABLE ring_store.runs (
     run bigint PRIMARY KEY,
     count bigint NOT NULL,

@@ -1,11 +1,11 @@
 -- A collection's two tables on one node: a heap with its copies, and a foreign table that stands
--- for the whole cluster. The keeper calls these functions as the cluster's state changes.
+-- for the whole cluster. The maintenance worker calls these functions as the cluster's state changes.
 
 CREATE FUNCTION ring_store.fdw_handler() RETURNS fdw_handler
     LANGUAGE c AS 'MODULE_PATHNAME', 'fdw_handler_wrapper';
 CREATE FOREIGN DATA WRAPPER pg_ring HANDLER ring_store.fdw_handler;
 CREATE SERVER pg_ring FOREIGN DATA WRAPPER pg_ring;
--- So that a foreign table can be made as its owner. One that the keeper did not make reads nothing.
+-- So that a foreign table can be made as its owner. One that pg_ring did not make reads nothing.
 GRANT USAGE ON FOREIGN SERVER pg_ring TO PUBLIC;
 
 -- pg_dump leaves out the extension's members, and would otherwise pass this node's share off as a
@@ -42,7 +42,7 @@ BEGIN
 END
 $$;
 
--- For the keeper. A database's owner can name any tablespace, so it must be one that is open to them.
+-- For the maintenance worker. A database's owner can name any tablespace, so it must be one that is open to them.
 CREATE FUNCTION ring_store.open_default_tablespace()
     RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE

@@ -8,7 +8,7 @@ use std::iter;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use ring_core::cluster::layout::{Copies, Layout, Site, USUAL_WEIGHT};
-use ring_core::cluster::ring::{Ring, Seat};
+use ring_core::cluster::ring::{NodeSite, Ring};
 use ring_core::document::token::SLOTS;
 use ring_core::document::version::NodeId;
 use serde_json::json;
@@ -21,7 +21,7 @@ fn growing() -> impl Iterator<Item = Ring> {
 }
 
 fn with_equal_added(ring: &Ring) -> Ring {
-    ring.with_node_added(&vec![Seat { dc: 0, zone: 0, weight: USUAL_WEIGHT }; ring.nodes() + 1])
+    ring.with_node_added(&vec![NodeSite { dc: 0, zone: 0, weight: USUAL_WEIGHT }; ring.nodes() + 1])
 }
 
 fn owners(ring: &Ring) -> Vec<u16> {

@@ -61,7 +61,7 @@ impl Postmaster {
         // A new postmaster refuses to start while any of them holds the old shared memory.
         eventually("its children are dead", || children.iter().copied().all(is_dead));
         self.signal(Signal::SIGKILL);
-        self.0.wait().expect("reap the postmaster");
+        self.0.wait().expect("sweep_due the postmaster");
     }
 
     /// Ends the postmaster alone. Returns the children that did not then exit by themselves.
@@ -70,7 +70,7 @@ impl Postmaster {
         eventually("the postmaster is frozen", || is_halted(self.id()));
         let mut orphans = self.children();
         self.signal(Signal::SIGKILL);
-        self.0.wait().expect("reap the postmaster");
+        self.0.wait().expect("sweep_due the postmaster");
         poll(EXIT_LIMIT, || {
             orphans.retain(|&orphan| !is_dead(orphan));
             orphans.is_empty()

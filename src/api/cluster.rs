@@ -66,7 +66,7 @@ fn join(
     let candidate = candidate(address, name, site(Site::default()));
     now_or_at_commit("join", Then::OnlyCommit, move |_| {
         let job = cluster::change_in_turn(c"ring.join", async |host| match &replace {
-            Some(name) => membership::succeed(host, &seeds, &candidate, name, &site).await,
+            Some(name) => membership::replace(host, &seeds, &candidate, name, &site).await,
             None => membership::join(host, &seeds, &candidate, None).await,
         });
         job.into_iter().for_each(cluster::await_switch);

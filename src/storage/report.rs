@@ -8,7 +8,7 @@ use pgrx::pg_sys::Oid;
 use ring_core::cluster::state::{Cluster, Collection, CollectionId};
 use ring_core::document::version::{Micros, NodeId};
 use ring_core::protocol::report::{
-    BlockedJob, MOST_COUNTED, MoveProgress, NodeReport, Owed, Table, TaskKind, Trouble,
+    BlockedJob, MOST_COUNTED, MoveProgress, NodeReport, OutboxBacklog, Table, TaskKind, Trouble,
 };
 
 use super::catalog::{self, Catalog};
@@ -55,13 +55,13 @@ pub(super) fn of_this_node(tables: &Tables) -> NodeReport {
 
 /// What is owed to a node in hints. The age comes from the oldest hint's versions, so a restart
 /// does not reset it.
-fn owed(tables: &Tables, node: NodeId, now: Micros) -> Option<Owed> {
+fn owed(tables: &Tables, node: NodeId, now: Micros) -> Option<OutboxBacklog> {
     let oldest = outbox::hints(tables, node, 1).pop()?;
     let stamped = oldest.writes.iter().map(|write| write.document.versions.latest_time()).min()?;
     let sql = "SELECT coalesce(sum(documents), 0)
                FROM (SELECT documents FROM ring_store.hints WHERE node = $1 LIMIT $2) AS hints";
     let writes: i64 = spi::query(sql, (node.0 as i64, MOST_COUNTED as i64), |rows| rows[0].get(1));
-    Some(Owed { node, writes: writes as u64, age: now.saturating_sub(stamped) })
+    Some(OutboxBacklog { node, writes: writes as u64, age: now.saturating_sub(stamped) })
 }
 
 /// Counts the rows that are in no index. A table under an exclusive lock is skipped, not waited

@@ -67,7 +67,7 @@ fn main(database: Oid) {
             index_reconciler: RefCell::default(),
             runner: RefCell::default(),
         };
-        maintenance_worker.keep_house();
+        maintenance_worker.reconcile();
         maintenance_worker.finish_setting_aside();
         let mut tasks = if settings::is_standalone() {
             // A standalone node dials no peer, so it need not wait for one to vouch for it.
@@ -82,10 +82,10 @@ fn main(database: Oid) {
             loop {
                 host.sleep(HOUSEKEEPING_INTERVAL).await;
                 maintenance_worker.table_reconciler.borrow_mut().tick(&PgTables);
-                maintenance_worker.keep_house();
+                maintenance_worker.reconcile();
             }
         }));
-        tasks.push(Box::pin(maintenance_worker.work_off_tables()));
+        tasks.push(Box::pin(maintenance_worker.reconcile_rest()));
         tasks.push(Box::pin(async {
             loop {
                 host.sleep(GIVE_WAY_INTERVAL).await;
@@ -157,7 +157,7 @@ impl MaintenanceWorker<'_> {
             // place.
             if self.published.get() != identity(&self.host.cluster()) {
                 OWES_ANSWER.set(true);
-                self.keep_house();
+                self.reconcile();
                 OWES_ANSWER.set(false);
             }
             let result = result
@@ -168,8 +168,8 @@ impl MaintenanceWorker<'_> {
     }
 
     /// Tells the link of a new cluster state, and tends tables, indexes and migrations. What is
-    /// left of a large change of tables goes on in `work_off_tables`.
-    fn keep_house(&self) {
+    /// left of a large change of tables goes on in `reconcile_rest`.
+    fn reconcile(&self) {
         let Ok(catalog) = transaction(catalog::current) else { return };
         let cluster = &catalog.cluster;
         if self.published.replace(identity(cluster)) != identity(cluster) {
@@ -196,7 +196,7 @@ impl MaintenanceWorker<'_> {
         }
     }
 
-    async fn work_off_tables(&self) {
+    async fn reconcile_rest(&self) {
         loop {
             let has_work = || self.table_reconciler.borrow().has_work();
             poll_fn(|_| if has_work() { Poll::Ready(()) } else { Poll::Pending }).await;

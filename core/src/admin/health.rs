@@ -3,17 +3,20 @@
 //!
 //! It must answer when the cluster is broken, so every wait is bounded, and a member that is silent
 //! becomes a finding rather than an error.
+//!
+//! A check is a row of `OF_CLUSTER`. Its findings come from `work` if they are about nodes and
+//! their background work, and from `access` if they are about tables, roles and privileges.
 
 mod access;
-mod declarations;
 pub mod readiness;
+mod unusable;
 mod work;
 
 use std::rc::Rc;
 use std::time::Duration;
 
-pub use self::declarations::UnusableIndex;
 use self::readiness::Obstacle;
+pub use self::unusable::UnusableIndex;
 use crate::cluster::quorum::Level;
 use crate::cluster::state::{Cluster, CollectionId};
 use crate::control::feature_level;
@@ -179,7 +182,7 @@ impl HealthSurvey {
     pub fn checks(&self) -> Vec<Check> {
         let own = match &self.obstacle {
             Some(obstacle) if self.reports.is_empty() && self.silent.is_empty() => {
-                return checks_in_the_dark(obstacle);
+                return checks_without_peers(obstacle);
             }
             Some(obstacle) => Check::of_obstacle(obstacle),
             None => Check::well(THIS_NODE, "it serves at quorum".into()),
@@ -242,7 +245,7 @@ impl HealthSurvey {
 }
 
 /// The checks of a node that cannot ask its peers: its own obstacle, and all others as unknown.
-pub fn checks_in_the_dark(obstacle: &Obstacle) -> Vec<Check> {
+pub fn checks_without_peers(obstacle: &Obstacle) -> Vec<Check> {
     let others = OF_CLUSTER.map(|(name, _)| Check::unknown(name));
     [Check::of_obstacle(obstacle)].into_iter().chain(others).collect()
 }

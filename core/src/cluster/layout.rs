@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::ring::{Ring, Seat, SlotRun, Spread};
+use super::ring::{NodeSite, Ring, SlotRun, Spread};
 use crate::document::version::NodeId;
 
 /// The weights that a node may have, in hundredths.
@@ -151,11 +151,11 @@ impl Layout {
     }
 }
 
-fn seats(nodes: &[(NodeId, Site)]) -> Vec<Seat> {
+fn seats(nodes: &[(NodeId, Site)]) -> Vec<NodeSite> {
     let (mut dcs, mut zones) = (BTreeMap::new(), BTreeMap::new());
     nodes
         .iter()
-        .map(|(_, Site { dc, zone, weight })| Seat {
+        .map(|(_, Site { dc, zone, weight })| NodeSite {
             dc: number(&mut dcs, dc),
             zone: number(&mut zones, (dc, zone)),
             weight: *weight,

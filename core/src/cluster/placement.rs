@@ -134,7 +134,7 @@ impl Placement {
     }
 
     /// Whether a member will hold `key` once any move has taken effect.
-    pub fn has_heir(&self, key: &Key) -> bool {
+    pub fn has_future_replica(&self, key: &Key) -> bool {
         self.sets[self.list_of(key)].last().is_some_and(|set| set.iter().any(|it| it.is_member))
     }
 

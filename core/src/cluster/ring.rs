@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use crate::document::token::SLOTS;
 
-pub use self::spread::Seat;
+pub use self::spread::NodeSite;
 pub(crate) use self::spread::Spread;
 
 /// The owner of each slot, as an index into the layout's nodes. Every node owns at least one slot.
@@ -50,14 +50,14 @@ impl Ring {
     /// # Panics
     ///
     /// If there are already [`SLOTS`] nodes, since none has a slot to spare.
-    pub fn with_node_added(&self, seats: &[Seat]) -> Ring {
+    pub fn with_node_added(&self, seats: &[NodeSite]) -> Ring {
         assert!(self.nodes() < SLOTS, "a ring holds at most {SLOTS} nodes");
         balance::add_node(self, seats)
     }
 
     /// This ring with the node's slots given to the others. Later nodes move down by one index, and
     /// no other slot changes owner. `seats` still includes the node that goes.
-    pub fn without_node(&self, node: u16, seats: &[Seat]) -> Ring {
+    pub fn without_node(&self, node: u16, seats: &[NodeSite]) -> Ring {
         assert!(self.nodes() > 1, "a ring needs a node");
         balance::remove_node(self, node, seats)
     }

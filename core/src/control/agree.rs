@@ -134,7 +134,7 @@ impl<H: Host> Agreement<'_, H> {
         let needs = &[Level::Quorum.of(&self.cluster.voters())];
         let purpose = &|| "change the cluster's state".into();
         let gather =
-            Gather { cluster: &self.cluster, needs, purpose, spread: Fanout::Everyone(None) };
+            Gather { cluster: &self.cluster, needs, purpose, fanout: Fanout::Everyone(None) };
         let vote = |reply| if let Reply::Vote(vote) = reply { Some(*vote) } else { None };
         let votes =
             gather.run(self.host, |_| Request::Agree(Box::new(proposal.clone())), vote).await?;

@@ -112,7 +112,7 @@ impl Origins {
 
 /// The state as the first try of an agreement saw it. A retry may meet its own result with later
 /// changes on top, and uses this to tell what has happened since.
-struct FirstSight {
+struct StateAtFirstTry {
     epoch: u64,
     ids: BTreeSet<CollectionId>,
 }
@@ -138,7 +138,7 @@ impl StateDraft {
 
     fn apply_since(
         &mut self,
-        first: Option<&FirstSight>,
+        first: Option<&StateAtFirstTry>,
         declaration: &Declaration,
     ) -> Result<(), Error> {
         let StateDraft { state, origins, salt } = self;
@@ -178,7 +178,7 @@ impl StateDraft {
 
     fn alter(
         &mut self,
-        first: Option<&FirstSight>,
+        first: Option<&StateAtFirstTry>,
         at: usize,
         alteration: &Alteration,
     ) -> Result<(), Error> {
@@ -254,7 +254,7 @@ async fn agree_on(
         if proposed.as_ref() == Some(state) {
             return Ok(None);
         }
-        let first = first.get_or_insert_with(|| FirstSight {
+        let first = first.get_or_insert_with(|| StateAtFirstTry {
             epoch: state.epoch,
             ids: state.collections.iter().map(|collection| collection.id).collect(),
         });

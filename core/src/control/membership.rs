@@ -114,7 +114,7 @@ pub async fn join(
 
 /// Like [`join`], in the place of the member `name`. The new node inherits that member's site, as
 /// changed by `amend`.
-pub async fn succeed(
+pub async fn replace(
     host: &impl Host,
     seeds: &[Address],
     candidate: &Candidate,
@@ -313,7 +313,7 @@ async fn take_new_identity(
         let (collections, watermark) = (std::mem::take(&mut next.collections), next.watermark);
         *next = if is_removed { fresh } else { State { collections, watermark, ..fresh } };
     });
-    ask_self(host, cluster, &Request::Refound(Box::new(refounded))).await?;
+    ask_self(host, cluster, &Request::RestartAlone(Box::new(refounded))).await?;
     Ok(host.cluster())
 }
 
@@ -396,7 +396,7 @@ async fn check_dialable(
         cluster,
         needs,
         purpose: &|| "join the cluster".into(),
-        spread: Fanout::Everyone(None),
+        fanout: Fanout::Everyone(None),
     };
     // Ping first, since a fenced node would answer the probe although it cannot vote.
     gather.run(host, |_| Request::Ping, done).await?;

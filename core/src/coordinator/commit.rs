@@ -285,7 +285,7 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
         let in_question = |need: &&Need| !need.is_met_by(|node| !self.host.suspects(node));
         let needs: Vec<Need> = needs.iter().filter(in_question).cloned().collect();
         let purpose = &|| self.purpose(cluster);
-        let gather = Gather { cluster, needs: &needs, purpose, spread: Fanout::Fewest(SLOW_AFTER) };
+        let gather = Gather { cluster, needs: &needs, purpose, fanout: Fanout::Fewest(SLOW_AFTER) };
         gather.run(self.host, |_| Request::Ping, done).await?;
         Ok(())
     }
@@ -406,7 +406,9 @@ fn needs_of_others(cluster: &Cluster, record: &WriteRecord) -> Result<Vec<Need>,
     // No level needs anything of removed nodes, so if only those hold the key, the write could end
     // up on no node at all. A need that cannot be met refuses it instead.
     let may_be_cancelled = cluster.change.as_ref().is_some_and(|it| it.kind != ChangeKind::Removal);
-    if !placement.has_heir(&record.key) || (may_be_cancelled && placement.is_lost(&record.key)) {
+    if !placement.has_future_replica(&record.key)
+        || (may_be_cancelled && placement.is_lost(&record.key))
+    {
         return Ok(vec![Level::One.of(&[])]);
     }
     let needs = record

@@ -251,7 +251,7 @@ impl<H: Host> CompareAndSet<'_, H> {
             let request = |_| Request::Exchange(write.clone(), content.clone());
             let copy =
                 |reply| if let Reply::Page(mut page) = reply { page.copies.pop() } else { None };
-            let gather = Gather { cluster, needs, purpose, spread: Fanout::Everyone(None) };
+            let gather = Gather { cluster, needs, purpose, fanout: Fanout::Everyone(None) };
             Ok(gather.run(self.host, request, copy).await?)
         })
         .await?;

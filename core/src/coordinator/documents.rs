@@ -237,7 +237,7 @@ impl<H: Host> DocumentTarget<'_, H> {
                     cluster,
                     needs,
                     purpose: &String::new,
-                    spread: Fanout::Fewest(SLOW_AFTER),
+                    fanout: Fanout::Fewest(SLOW_AFTER),
                 };
                 let copy = match gather
                     .run(self.host, |_| read.clone(), page)

@@ -26,7 +26,7 @@ pub struct Gather<'a> {
     pub needs: &'a [Need],
     /// Completes the error message "too few nodes answered to …".
     pub purpose: &'a dyn Fn() -> String,
-    pub spread: Fanout,
+    pub fanout: Fanout,
 }
 
 #[derive(Clone, Copy)]
@@ -119,7 +119,7 @@ impl Gather<'_> {
         accept: impl Fn(Reply) -> Option<T>,
     ) -> Result<BTreeMap<NodeId, T>, Unmet> {
         let mut exchanges = BTreeMap::new();
-        let result = self.converse(host, &mut exchanges, &mut request_for, &accept).await;
+        let result = self.exchange(host, &mut exchanges, &mut request_for, &accept).await;
         for exchange in exchanges.values_mut() {
             // Take any answer that has already arrived: for a write, it saves an outbox entry.
             if let (Ok(()), GatherStep::Asked(ticket)) = (&result, &exchange.step)
@@ -143,14 +143,14 @@ impl Gather<'_> {
         Ok(exchanges.into_iter().filter_map(answer).collect())
     }
 
-    async fn converse<T>(
+    async fn exchange<T>(
         &self,
         host: &impl Host,
         exchanges: &mut BTreeMap<NodeId, Exchange<T>>,
         request_for: &mut impl FnMut(NodeId) -> Request,
         accept: &impl Fn(Reply) -> Option<T>,
     ) -> Result<(), Error> {
-        let (slow_after, entry, patience) = match self.spread {
+        let (slow_after, entry, patience) = match self.fanout {
             Fanout::Fewest(slow_after) => (slow_after, None, host.timeout()),
             Fanout::Everyone(entry) => (SLOW_AFTER, entry, host.timeout()),
             Fanout::Patiently(patience) => (patience, None, patience),
@@ -233,7 +233,7 @@ impl Gather<'_> {
         })?;
         let short =
             !need.is_met_by(|node| exchanges.get(&node).is_some_and(|e| e.is_relied_on(now)));
-        let unconditional = matches!(self.spread, Fanout::Everyone(_)) && !host.suspects(best);
+        let unconditional = matches!(self.fanout, Fanout::Everyone(_)) && !host.suspects(best);
         (short || unconditional).then_some(best)
     }
 
@@ -363,7 +363,7 @@ pub async fn ask_all<T>(
 ) -> Result<BTreeMap<NodeId, T>, Error> {
     let needs = &[Level::All.of(&cluster.member_ids())];
     let gather =
-        Gather { cluster, needs, purpose: &|| purpose.into(), spread: Fanout::Everyone(None) };
+        Gather { cluster, needs, purpose: &|| purpose.into(), fanout: Fanout::Everyone(None) };
     Ok(gather.run(host, |_| request.clone(), accept).await?)
 }
 
@@ -378,7 +378,7 @@ pub async fn ask_one<T>(
 ) -> Result<T, Error> {
     let needs = &[Level::One.of(&[node])];
     let gather =
-        Gather { cluster, needs, purpose: &|| purpose.into(), spread: Fanout::Fewest(SLOW_AFTER) };
+        Gather { cluster, needs, purpose: &|| purpose.into(), fanout: Fanout::Fewest(SLOW_AFTER) };
     let mut answers = gather.run(host, |_| request.clone(), accept).await?;
     Ok(answers.remove(&node).expect("the need was met"))
 }

@@ -190,7 +190,7 @@ impl Asking<'_> {
         let needs: Vec<_> = sources.keys().flat_map(|&list| placement.needs(list, level)).collect();
         let purpose = &|| format!("read {}", cluster.describe(collection));
         let gather =
-            Gather { cluster, needs: &needs, purpose, spread: Fanout::Fewest(SLOW_PAGE_AFTER) };
+            Gather { cluster, needs: &needs, purpose, fanout: Fanout::Fewest(SLOW_PAGE_AFTER) };
         let request = |node| {
             Request::Query(Query {
                 collection,

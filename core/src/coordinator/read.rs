@@ -266,7 +266,7 @@ impl<'a, H: Host> Reader<'a, H> {
             cluster: self.cluster,
             needs: &needs,
             purpose,
-            spread: Fanout::Fewest(slow_after),
+            fanout: Fanout::Fewest(slow_after),
         };
         let pages = gather.run(self.host, request_for, page).await?;
 

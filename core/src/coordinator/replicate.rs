@@ -33,7 +33,7 @@ pub async fn replicate(
 ) -> Result<BTreeMap<NodeId, bool>, Unmet> {
     let distinct: BTreeSet<&Need> = writes.iter().flat_map(|(_, needs)| needs).collect();
     let needs: Vec<Need> = distinct.into_iter().cloned().collect();
-    let gather = Gather { cluster, needs: &needs, purpose, spread: Fanout::Everyone(entry) };
+    let gather = Gather { cluster, needs: &needs, purpose, fanout: Fanout::Everyone(entry) };
     let had_bases = |reply| match reply {
         Reply::Done => Some(true),
         Reply::LacksBase => Some(false),

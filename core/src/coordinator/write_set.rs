@@ -79,7 +79,7 @@ pub struct WriteRecord {
     pub bytes: u32,
     pub is_patch: bool,
     /// From this time on, the commit must check the document's expiry.
-    pub in_question_at: Micros,
+    pub check_expiry_from: Micros,
     /// Whether the record holds only an edit of the record that it replaces, not a whole change.
     is_amendment: bool,
     offset: u64,
@@ -130,7 +130,7 @@ impl<S: Spill> WriteSet<S> {
         let replaces = self.latest.insert((collection, key), position);
         let earlier = replaces.map(|at| self.log[at as usize].levels).unwrap_or_default();
         let (levels, bytes) = (earlier.with(level), encoded.len() as u32);
-        let in_question_at = match change {
+        let check_expiry_from = match change {
             PendingChange::Patch { edit, .. } if edit.expires_at.is_some() => 0,
             PendingChange::Patch { seen, .. } => {
                 seen.document.versions.expires_at().unwrap_or(NEVER)
@@ -144,7 +144,7 @@ impl<S: Spill> WriteSet<S> {
             floor,
             bytes,
             is_patch: matches!(change, PendingChange::Patch { .. }),
-            in_question_at,
+            check_expiry_from,
             is_amendment: false,
             offset,
             length: bytes,

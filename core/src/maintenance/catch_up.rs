@@ -121,7 +121,7 @@ async fn recover_vote(host: &impl Host, cluster: &Cluster) -> Result<(), Error> 
     let asked: Vec<_> = cluster.peers().map(|it| it.id).collect();
     let (needs, purpose) = (&[Level::All.of(&asked)], "catch up");
     let gather =
-        Gather { cluster, needs, purpose: &|| purpose.into(), spread: Fanout::Everyone(None) };
+        Gather { cluster, needs, purpose: &|| purpose.into(), fanout: Fanout::Everyone(None) };
     let vote = |reply| if let Reply::Vote(vote) = reply { Some(*vote) } else { None };
     // Prepare only under the highest ballot that a peer has shown, so as to outbid no proposer.
     let mut ballot = Ballot { round: 0, attempt: 0 };

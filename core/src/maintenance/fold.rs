@@ -104,7 +104,7 @@ async fn has_work(
 /// Advances the GC watermark, and returns a time up to which operations can be folded. That time is
 /// meant to cover the operations made before the call, so this first waits for the slowest clock,
 /// for at most one timeout.
-pub(super) async fn settle_the_past(host: &impl Host) -> Result<Micros, Error> {
+pub(super) async fn advance_past_now(host: &impl Host) -> Result<Micros, Error> {
     let clocks = Clocks::read(host).await?;
     let began = clocks.at_most(host.now());
     let skew = Duration::from_micros(began.saturating_sub(clocks.earliest()));

@@ -98,7 +98,7 @@ pub async fn step(
     if must_fold {
         let until = match folds_until {
             Some(time) => time,
-            None => fold::settle_the_past(host).await?,
+            None => fold::advance_past_now(host).await?,
         };
         fold::these(host, collection.id, operated, until, Pace::AT_ONCE, || true).await?;
         progress.folds_until = Some(until);

@@ -181,7 +181,7 @@ async fn send(
         let placement = cluster.placement(collection)?;
         let needs = &[Level::All.of(&cluster.member_ids())];
         let purpose = &|| format!("purge {}", cluster.describe(collection));
-        let gather = Gather { cluster, needs, purpose, spread: Fanout::Everyone(None) };
+        let gather = Gather { cluster, needs, purpose, fanout: Fanout::Everyone(None) };
         let request = |node| {
             let share = copies.iter().filter(|(key, _)| placement.replicas(key).contains(&node));
             Request::Purge(collection, share.cloned().collect())

@@ -37,14 +37,14 @@ const FIRST_BATCH: usize = 4;
 const LARGEST_BATCH: usize = 1024;
 /// Listing this many copies takes fewer bytes than splitting their part.
 const FEW_COPIES: u64 = 8;
-const COPIES_AT_A_GLANCE: u32 = 64;
+const COPIES_SAMPLED: u32 = 64;
 
 /// A pass over some of a collection's slots. A step that fails can be tried again.
 pub struct Comparison {
     collection: CollectionId,
     /// A stack, so that the pieces of a split part are checked next and the list stays short.
     unchecked: Vec<Part>,
-    has_glanced: bool,
+    has_sampled: bool,
     batch: usize,
     /// Pending streams, which all run before the next digests are taken.
     streams: Vec<Stream>,
@@ -66,7 +66,7 @@ impl Comparison {
         Comparison {
             collection,
             unchecked,
-            has_glanced: false,
+            has_sampled: false,
             batch: FIRST_BATCH,
             streams: Vec::new(),
             listing: None,
@@ -112,7 +112,7 @@ impl Comparison {
         if self.unchecked.is_empty() {
             return Ok(false);
         }
-        if !self.has_glanced {
+        if !self.has_sampled {
             let (collection, parts) = (self.collection, &self.unchecked);
             let ask =
                 async |it: &Cluster| occupied_slots(host, it, collection, parts, absent).await;
@@ -120,7 +120,7 @@ impl Comparison {
                 self.unchecked.retain(|part| occupied.contains(part));
                 self.batch = LARGEST_BATCH;
             }
-            self.has_glanced = true;
+            self.has_sampled = true;
             return Ok(true);
         }
         let rest = self.unchecked.len().saturating_sub(self.batch);
@@ -203,7 +203,7 @@ async fn ask_sharers<T>(
 ) -> Result<BTreeMap<NodeId, T>, Error> {
     let needs = &[Level::All.of(&Vec::from_iter(shares.keys().copied()))];
     let purpose = &|| format!("repair {}", cluster.describe(collection));
-    let gather = Gather { cluster, needs, purpose, spread: Fanout::Fewest(SLOW_PAGE_AFTER) };
+    let gather = Gather { cluster, needs, purpose, fanout: Fanout::Fewest(SLOW_PAGE_AFTER) };
     Ok(gather.run(host, request, accept).await?)
 }
 
@@ -224,7 +224,7 @@ async fn occupied_slots(
     let shares = shares(cluster, collection, &samples, absent)?;
     let request = |_| {
         let select =
-            Select::Spans { spans: vec![Span::ALL], limit: COPIES_AT_A_GLANCE, scan_filter: None };
+            Select::Spans { spans: vec![Span::ALL], limit: COPIES_SAMPLED, scan_filter: None };
         Request::Read(Read { collection, select, content: Content::None, depth: Depth::NONE })
     };
     let accept = |reply| if let Reply::Page(page) = reply { Some(page) } else { None };

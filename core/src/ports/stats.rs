@@ -76,7 +76,7 @@ impl Stats {
         }
     }
 
-    pub fn tally(&self, kind: StatsKind) -> StatsSnapshot {
+    pub fn snapshot(&self, kind: StatsKind) -> StatsSnapshot {
         let counters = &self.0[kind as usize];
         StatsSnapshot {
             time: Duration::from_micros(counters.micros.load(Relaxed)),
@@ -177,7 +177,7 @@ mod tests {
     fn tally_of(micros: &[u64]) -> StatsSnapshot {
         let stats = Stats::default();
         micros.iter().for_each(|&each| stats.0[0].count(Duration::from_micros(each)));
-        stats.tally(StatsKind::Read)
+        stats.snapshot(StatsKind::Read)
     }
 
     #[test]

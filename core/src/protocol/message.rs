@@ -59,11 +59,11 @@ pub enum Request {
     /// Vote on the state that follows the envelope's epoch.
     Agree(Box<Proposal<State>>),
     /// Drop some of the copies that are not yours, from this slot on.
-    Tidy(CollectionId, usize),
+    DropUnowned(CollectionId, usize),
     Backlog,
     /// Only from the node itself: go on as this cluster of one, under its new identity. A node that
     /// was removed first sets its copies aside.
-    Refound(Box<State>),
+    RestartAlone(Box<State>),
     /// Only from the node itself, to its link: what gossip knows.
     Peers,
     /// Only from the node itself, to its link: the acknowledgements since this was last asked.

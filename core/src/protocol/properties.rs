@@ -170,7 +170,7 @@ impl Request {
                 on_copies(V1, Bulk, ReadsCopies(*collection, Reading::Maintenance))
             }
             Request::Purge(collection, _) => on_copies(V1, Bulk, PurgesCopies(*collection)),
-            Request::Tidy(collection, _) => on_copies(V1, Bulk, DropsCopies(*collection)),
+            Request::DropUnowned(collection, _) => on_copies(V1, Bulk, DropsCopies(*collection)),
             Request::WatermarkStatus => row(V1, Control, Worker, SameEpoch, ReadsOther, Checked),
             Request::Backlog => row(V1, Control, Session, SameEpoch, ReadsOther, Checked),
 
@@ -186,7 +186,7 @@ impl Request {
                 row(level, Control, Worker, SameEpoch, ChangesOther, Checked)
             }
             Request::CanRun(level) => row(*level, Control, Session, Addressee, ReadsOther, Any),
-            Request::Refound(state) => {
+            Request::RestartAlone(state) => {
                 row(state.level, Control, OwnWorker, SameEpoch, ChangesOther, Any)
             }
 

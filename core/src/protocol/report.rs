@@ -56,7 +56,7 @@ pub struct NodeReport {
     pub job_failures: Vec<String>,
     pub moved: Option<MoveProgress>,
     /// One entry for each node for which this node has hints.
-    pub owed: Vec<Owed>,
+    pub owed: Vec<OutboxBacklog>,
     /// The collections that have rows on which an index throws, and how many. The count stops at
     /// [`MOST_COUNTED`].
     pub unindexed_rows: Vec<(CollectionId, u64)>,
@@ -90,7 +90,7 @@ impl NodeReport {
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Owed {
+pub struct OutboxBacklog {
     pub node: NodeId,
     /// The count may stop once it is at [`MOST_COUNTED`].
     pub writes: u64,

@@ -64,7 +64,11 @@ pub fn merge(
     let before = stored.versions.clone();
     let mut chunks = 1;
     while let Some(field) = stored.versions.inexact_field(&incoming.versions) {
-        let journal = stored.versions.operations.get_mut(&field).expect("only it has a tally");
+        let journal = stored
+            .versions
+            .operations
+            .get_mut(&field)
+            .expect("only a journal has archived increments");
         let is_whole =
             lengthen(store, ChunkStack { collection, key, field: &field }, journal, chunks);
         assert!(is_whole, "the archive of document {} lacks increments", key.id);

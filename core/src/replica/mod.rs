@@ -251,7 +251,7 @@ fn answer(
             Ok(Reply::Hello { node: cluster.me, state: Box::new(cluster.state.clone()) })
         }
         Request::Install(state) if state.is_well_formed() => install(store, &state),
-        Request::Refound(state) if state.is_alone() => {
+        Request::RestartAlone(state) if state.is_alone() => {
             match cluster.check_member() {
                 Err(_) => store.set_aside(),
                 Ok(()) if cluster.is_alone() => {}
@@ -274,8 +274,8 @@ fn answer(
             store.save_acceptor(&acceptor);
             Ok(Reply::Vote(Box::new(vote)))
         }
-        Request::Tidy(collection, from) => {
-            Ok(Reply::Tidied(tidy(store, cluster, collection, from)))
+        Request::DropUnowned(collection, from) => {
+            Ok(Reply::Tidied(drop_unowned(store, cluster, collection, from)))
         }
         Request::Query(query) => Ok(store.query(&query)),
         Request::Indexes => Ok(Reply::Indexes(store.index_progress())),
@@ -300,7 +300,7 @@ fn answer(
         Request::CatchUp(request) => answer(store, cluster, request.into_plain(), index, pooled),
         Request::Migrations => Ok(Reply::Migrations(store.migration_progress())),
         // The state did not pass its check above.
-        Request::Install(_) | Request::Refound(_) => Err(not_served()),
+        Request::Install(_) | Request::RestartAlone(_) => Err(not_served()),
         // These are answered elsewhere: see `ServedBy`.
         Request::Probe(_) | Request::Gossip(_) | Request::Peers | Request::Receipts => {
             Err(not_served())
@@ -355,7 +355,7 @@ fn install(store: &impl Store, state: &State) -> Outcome {
 /// Drops a batch of copies that this node is not a replica for, from slot `from` on, and returns
 /// the slot at which to resume, if any. It goes by this node's own placement, so a request that
 /// arrives late can do no harm.
-fn tidy(
+fn drop_unowned(
     store: &impl Store,
     cluster: &Cluster,
     collection: CollectionId,

@@ -280,7 +280,7 @@ impl<C: Copy, S: Socket> Router<C, S> {
     }
 
     /// Adds the peers that this node's requests should avoid.
-    pub fn add_opinions(&self, host: &impl LinkHost, now: Instant, opinions: &mut Opinions) {
+    pub fn add_opinions(&self, host: &impl LinkHost, now: Instant, opinions: &mut PeerView) {
         for peer in self.statuses(now) {
             if peer.trouble.is_some() || peer.phi >= host.phi_threshold() {
                 opinions.suspects.push(peer.node);
@@ -305,7 +305,7 @@ impl<C: Copy, S: Socket> Router<C, S> {
 
 /// What the link tells its server's other processes, on each tick and after news of peers.
 #[derive(Default)]
-pub struct Opinions {
+pub struct PeerView {
     /// The peers that seem unable to answer. They are asked only if the others are too few.
     pub suspects: Vec<NodeId>,
     /// The peers that answer much more slowly than the quickest.

@@ -32,7 +32,7 @@ use ring_core::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
 use ring_core::protocol::outbox::{Backlog, EntryId, Receipt};
 use ring_core::protocol::paxos::{Ballot, Proposal, Vote};
 use ring_core::protocol::report::{
-    BlockedJob, MoveProgress, NodeReport, Owed, Table, TaskKind, Trouble,
+    BlockedJob, MoveProgress, NodeReport, OutboxBacklog, Table, TaskKind, Trouble,
 };
 use ring_core::query::{Question, Summary};
 use ring_core::transport::queue::{BatchQueue, Item, TrafficClass, batch_reply, open_batch};
@@ -71,7 +71,7 @@ fn reply_to(request: &Request, state: &State, turn: usize) -> Reply {
             Proposal::Prepare(ballot) => Vote::Promised { ballot, accepted: None },
             Proposal::Accept(ballot, _) => Vote::Accepted(ballot),
         })),
-        Request::Tidy(..) => Reply::Tidied(Some(1)),
+        Request::DropUnowned(..) => Reply::Tidied(Some(1)),
         Request::Backlog => {
             Reply::Backlog(turn.is_multiple_of(4).then_some(Backlog { oldest: 1, newest: 2 }))
         }
@@ -105,7 +105,7 @@ fn reply_to(request: &Request, state: &State, turn: usize) -> Reply {
             last_repair: Some(1),
             job_failures: vec!["no".into()],
             moved: Some(MoveProgress { job: 1, done: 2, total: 3 }),
-            owed: vec![Owed { node: ME, writes: 1, age: WALL_CLOCK }],
+            owed: vec![OutboxBacklog { node: ME, writes: 1, age: WALL_CLOCK }],
             unindexed_rows: vec![(USERS, 1)],
             blocked_jobs: vec![BlockedJob { waited: WALL_CLOCK, blockers: vec![1] }],
             tables: [(USERS, Table { grant_epoch: 1, privileges: None })].into(),

@@ -36,7 +36,7 @@ fn a_malformed_truncated_or_misdirected_request_gets_an_error_and_changes_nothin
     for request in samples::requests(&state, docs) {
         let whole = codec::encode(&Envelope::new(&state, node, request.clone()));
         assert_sqlstate(peer.send_bytes(&whole[..whole.len() - 1]), "XX001");
-        if matches!(request, Request::Refound(_) | Request::Assign(_) | Request::Fence) {
+        if matches!(request, Request::RestartAlone(_) | Request::Assign(_) | Request::Fence) {
             let outcome = peer.send_bytes(&whole).unwrap();
             assert!(matches!(outcome, Err(Failure::Failed(_))), "only a node itself may ask that");
         }

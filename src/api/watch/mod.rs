@@ -79,7 +79,7 @@ fn health_list() -> TableIterator<
 /// usable cluster state.
 fn examine() -> (Vec<Check>, Option<HealthSurvey>) {
     if let Err(obstacle) = check_catalog() {
-        return (health::checks_in_the_dark(&obstacle), None);
+        return (health::checks_without_peers(&obstacle), None);
     }
     let mut survey = host::run(async |host| HealthSurvey::take(host, has_maintenance_worker).await);
     survey.unusable_indexes = indexable::unusable();

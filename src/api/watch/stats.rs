@@ -7,7 +7,7 @@ use ring_core::ports::stats::{StatsKind, StatsSnapshot};
 use crate::pg::shmem::shared;
 
 pub(super) fn tallies() -> [(&'static str, StatsSnapshot); StatsKind::EACH.len()] {
-    StatsKind::EACH.map(|kind| (kind.name(), shared().this_database().stats.tally(kind)))
+    StatsKind::EACH.map(|kind| (kind.name(), shared().this_database().stats.snapshot(kind)))
 }
 
 #[pg_extern]

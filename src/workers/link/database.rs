@@ -35,7 +35,7 @@ impl Database {
         Database { host, maintenance_worker, router: Router::default() }
     }
 
-    pub fn obey(&mut self, id: ClientId, command: Command, now: Instant) {
+    pub fn handle(&mut self, id: ClientId, command: Command, now: Instant) {
         match command {
             Command::Send(dispatch) => {
                 self.maintenance_worker.want();

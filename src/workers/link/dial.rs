@@ -36,16 +36,16 @@ const KEEPALIVES: [(&str, &str, &str); 4] = [
 ];
 
 /// The IP address by which a host is reached. `None` stands for a Unix socket.
-pub type Way = Option<IpAddr>;
+pub type HostAddress = Option<IpAddr>;
 
 pub struct Dial {
     kind: TrafficClass,
     label: Label,
     /// The address that worked last time. It is tried first, if the host name still resolves to it.
-    last_way: Way,
+    last_way: HostAddress,
     lookup: Option<Lookup>,
-    untried: VecDeque<Way>,
-    attempts: Vec<(Way, Connection)>,
+    untried: VecDeque<HostAddress>,
+    attempts: Vec<(HostAddress, Connection)>,
     causes: Vec<String>,
     next_attempt_at: Instant,
     deadline: Instant,
@@ -56,7 +56,7 @@ impl Dial {
         address: &Address,
         kind: TrafficClass,
         label: Label,
-        last_way: Way,
+        last_way: HostAddress,
         now: Instant,
     ) -> Result<Dial, Broken> {
         if settings::is_standalone() {
@@ -103,7 +103,7 @@ impl Dial {
         address: &Address,
         ready: &[c_int],
         now: Instant,
-    ) -> Result<Option<(Way, Connection)>, Broken> {
+    ) -> Result<Option<(HostAddress, Connection)>, Broken> {
         if let Some(lookup) = self.lookup.take_if(|lookup| lookup.is_finished()) {
             let found = lookup.join().map_err(|_| unresolved("the look-up failed"))?;
             for ip in found.map_err(unresolved)?.into_iter().map(Some) {
@@ -157,7 +157,7 @@ impl Dial {
         Err(Broken(self.causes.join("; ")))
     }
 
-    fn connect(&self, address: &Address, way: Way) -> Result<Connection, Broken> {
+    fn connect(&self, address: &Address, way: HostAddress) -> Result<Connection, Broken> {
         let mut options = conninfo::parse(&settings::peer_conninfo()).ok_or_else(|| {
             Broken("ring.peer_conninfo on the dialling node is not a connection string".into())
         })?;

@@ -18,7 +18,7 @@ use ring_core::document::codec;
 use ring_core::ports::host::Instant;
 use ring_core::protocol::message::Failure;
 use ring_core::transport::link::Notice;
-use ring_core::transport::router::{Opinions, TICK};
+use ring_core::transport::router::{PeerView, TICK};
 use ring_core::transport::{queue, reserved_connections};
 
 use crate::pg::channel::{Channel, Closed, MOST_BYTES};
@@ -115,7 +115,7 @@ impl Link {
                 match channel.receive().map(|message| message.map(codec::decode)) {
                     Ok(Some(Ok(command))) => {
                         let database = self.databases.entry(oid.to_u32());
-                        database.or_insert_with(|| Database::new(*oid)).obey(id, command, now);
+                        database.or_insert_with(|| Database::new(*oid)).handle(id, command, now);
                     }
                     // Closing the channel fails that client's requests, and nobody else's.
                     Ok(Some(Err(error))) => {
@@ -183,7 +183,7 @@ impl Link {
     }
 
     fn publish_opinions(&self, now: Instant) {
-        let mut opinions = Opinions::default();
+        let mut opinions = PeerView::default();
         for Database { router, host, .. } in self.databases.values() {
             router.add_opinions(host, now, &mut opinions);
         }

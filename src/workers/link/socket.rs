@@ -14,7 +14,7 @@ use ring_core::protocol::message::Failure;
 use ring_core::transport::queue::TrafficClass;
 use ring_core::transport::socket::{Broken, Socket, SocketState};
 
-use super::dial::{Dial, Way};
+use super::dial::{Dial, HostAddress};
 use crate::pg::libpq::Connection;
 use crate::pg::os;
 use crate::pg::shmem::peer_sessions::Label;
@@ -36,7 +36,7 @@ enum Stage {
 pub struct PgSocket {
     stage: Stage,
     labelled_at: Micros,
-    last_way: Way,
+    last_way: HostAddress,
 }
 
 impl PgSocket {

@@ -59,7 +59,7 @@ impl Manifest {
         }
         let state = State {
             epoch: own.epoch.max(self.epoch).saturating_add(1),
-            collections: self.collections.iter().map(at_rest).collect(),
+            collections: self.collections.iter().map(as_restored).collect(),
             ..own.state.clone()
         };
         let malformed = || DumpError::Damaged("a collection's definition is not valid".into());
@@ -70,7 +70,7 @@ impl Manifest {
 /// A collection's definition as it is restored. Migrations stay listed, so that a script which is
 /// run again repeats none. A running migration is cancelled, for that script to resume, because its
 /// text stayed on the old nodes.
-fn at_rest(listing: &Listing) -> Collection {
+fn as_restored(listing: &Listing) -> Collection {
     let mut collection = listing.collection.clone();
     collection.forget_rights();
     collection.is_sweep_paused |= listing.may_seem_to_dangle;

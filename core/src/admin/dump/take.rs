@@ -31,7 +31,7 @@ pub async fn catch_up(host: &impl Host) -> Result<(), Error> {
         if !cluster.is_alone() {
             let needs = &[Level::Quorum.of(&cluster.voters())];
             let purpose = &|| "list the collections".into();
-            let gather = Gather { cluster, needs, purpose, spread: Fanout::Everyone(None) };
+            let gather = Gather { cluster, needs, purpose, fanout: Fanout::Everyone(None) };
             // The content of the reply is unused: only a node at the same epoch gives one.
             let agrees = |reply| matches!(reply, Reply::Backlog(_)).then_some(());
             gather.run(host, |_| Request::Backlog, agrees).await?;

@@ -6,7 +6,9 @@ use crate::cluster::migration::Status;
 use crate::document::clock::MAX_SKEW_MICROS;
 use crate::document::version::{Micros, NodeId};
 use crate::protocol::message::Failure;
-use crate::protocol::report::{BlockedJob, MOST_COUNTED, NodeReport, Owed, TaskKind, Trouble};
+use crate::protocol::report::{
+    BlockedJob, MOST_COUNTED, NodeReport, OutboxBacklog, TaskKind, Trouble,
+};
 
 /// A delivery or a wait for a lock that has lasted this long is a finding. Both take only seconds
 /// when all is well.
@@ -72,7 +74,7 @@ impl HealthSurvey {
     pub(super) fn backlog(&self) -> Vec<Finding> {
         let hint = "It is delivered once that node answers. ring.nodes on the one that owes it has the count, and any error.";
         let late = self.owed().filter(|(_, owed)| owed.age > OVERDUE);
-        let finding = |(sender, Owed { node, writes, age })| {
+        let finding = |(sender, OutboxBacklog { node, writes, age })| {
             let (sender, receiver) = (self.node(sender), self.node(node));
             let (writes, age) = (counted(writes), seconds(age));
             (format!("{sender} owes {receiver} {writes} writes, the oldest for {age} s"), hint)
@@ -87,7 +89,7 @@ impl HealthSurvey {
         }
     }
 
-    fn owed(&self) -> impl Iterator<Item = (NodeId, Owed)> {
+    fn owed(&self) -> impl Iterator<Item = (NodeId, OutboxBacklog)> {
         let all = self.reports.iter();
         let all = all.flat_map(|(node, report)| report.owed.iter().map(|owed| (*node, *owed)));
         all.filter(|(_, owed)| self.cluster.member(owed.node).is_some())

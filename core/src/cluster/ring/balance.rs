@@ -16,7 +16,7 @@
 use std::mem;
 
 use super::draft::{NEGLIGIBLE_COST, RingDraft};
-use super::{Ring, Seat};
+use super::{NodeSite, Ring};
 use crate::document::token::SLOTS;
 
 /// The most runs that a new node takes. Fewer leave too little choice for an even load, and more
@@ -37,7 +37,7 @@ const SETTLED: i128 = 256;
 /// any simple fraction of the ring, so that a pass's early changes are not all in one place.
 const STRIDE: usize = 1567;
 
-pub(super) fn add_node(old: &Ring, seats: &[Seat]) -> Ring {
+pub(super) fn add_node(old: &Ring, seats: &[NodeSite]) -> Ring {
     let newcomer = old.nodes() as u16;
     let weights: usize = seats.iter().map(|seat| seat.weight as usize).sum();
     let spare = spare_slots(old);
@@ -86,7 +86,7 @@ fn spare_slots(ring: &Ring) -> Vec<usize> {
 /// Gives each run of the node's slots first to the node with the fewest slots for its weight, and
 /// then, pass by pass, to whichever leaves the least cost. Single slots at the ends of runs follow
 /// likewise.
-pub(super) fn remove_node(old: &Ring, node: u16, old_seats: &[Seat]) -> Ring {
+pub(super) fn remove_node(old: &Ring, node: u16, old_seats: &[NodeSite]) -> Ring {
     let mut seats = old_seats.to_vec();
     seats.remove(node.into());
     let heirs = 0..seats.len() as u16;

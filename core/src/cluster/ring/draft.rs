@@ -9,7 +9,7 @@
 
 use std::{array, iter, mem};
 
-use super::{Ring, Seat, Spread};
+use super::{NodeSite, Ring, Spread};
 use crate::document::token::SLOTS;
 
 /// Enough for three copies in each of two data centres.
@@ -42,11 +42,11 @@ pub(super) struct RingDraft<'a> {
     before: Vec<List>,
     newcomer: Option<u16>,
     /// For collections of 1, 2, … copies.
-    tallies: [CopyCounts; MAX_COPIES],
+    counts: [CopyCounts; MAX_COPIES],
     trial: Trial,
 }
 
-/// A change that is applied to the ring, but not yet to the tallies. Most are undone at once.
+/// A change that is applied to the ring, but not yet to the counts. Most are undone at once.
 #[derive(Default)]
 struct Trial {
     /// The owners that the change replaced, by slot. `holders` has the replaced holders.
@@ -63,20 +63,20 @@ struct Trial {
 
 impl<'a> RingDraft<'a> {
     /// The new node has the last of `seats`.
-    pub fn of_join(old: &Ring, ring: Ring, seats: &'a [Seat]) -> Self {
+    pub fn of_join(old: &Ring, ring: Ring, seats: &'a [NodeSite]) -> Self {
         let newcomer = seats.len() - 1;
         let mut draft =
             RingDraft::new(ring, seats, ranked_holders(old, seats), Some(newcomer as u16));
-        draft.tallies.iter_mut().for_each(|tally| tally.must_move = tally.loads[newcomer].due);
+        draft.counts.iter_mut().for_each(|tally| tally.must_move = tally.loads[newcomer].due);
         draft
     }
 
     pub fn of_removal(
         old: &Ring,
-        old_seats: &[Seat],
+        old_seats: &[NodeSite],
         leaver: u16,
         ring: Ring,
-        seats: &'a [Seat],
+        seats: &'a [NodeSite],
     ) -> Self {
         let (mut before, mut at_rank) = (ranked_holders(old, old_seats), [0; MAX_COPIES]);
         for (rank, node) in before.iter_mut().flat_map(|list| list.iter_mut().enumerate()) {
@@ -88,19 +88,19 @@ impl<'a> RingDraft<'a> {
             }
         }
         let mut draft = RingDraft::new(ring, seats, before, None);
-        for (rank, tally) in draft.tallies.iter_mut().enumerate() {
+        for (rank, tally) in draft.counts.iter_mut().enumerate() {
             tally.must_move = at_rank[..=rank].iter().sum();
             tally.needless_moves -= tally.must_move;
         }
         draft
     }
 
-    fn new(ring: Ring, seats: &'a [Seat], before: Vec<List>, newcomer: Option<u16>) -> Self {
+    fn new(ring: Ring, seats: &'a [NodeSite], before: Vec<List>, newcomer: Option<u16>) -> Self {
         let mut spread = Spread::new(seats);
         let holders = Holders::of_each_slot(&ring, &mut spread);
-        let tallies = array::from_fn(|rank| CopyCounts::new(spread.dues(rank + 1)));
+        let counts = array::from_fn(|rank| CopyCounts::new(spread.dues(rank + 1)));
         let trial = Trial { gains: vec![[0; MAX_COPIES]; seats.len()], ..Trial::default() };
-        let mut draft = RingDraft { ring, spread, holders, before, newcomer, tallies, trial };
+        let mut draft = RingDraft { ring, spread, holders, before, newcomer, counts, trial };
         (0..SLOTS).for_each(|slot| draft.recount(slot, &[NOBODY; MAX_COPIES]));
         draft.keep_trial();
         draft
@@ -112,7 +112,7 @@ impl<'a> RingDraft<'a> {
     }
 
     pub fn cost(&self) -> i128 {
-        self.tallies.iter().map(|tally| tally.cost_with(0, 0)).sum()
+        self.counts.iter().map(|tally| tally.cost_with(0, 0)).sum()
     }
 
     pub fn owner(&self, slot: usize) -> u16 {
@@ -127,7 +127,7 @@ impl<'a> RingDraft<'a> {
     /// it has no other slot.
     pub fn give_if_better(&mut self, run: &[usize], node: u16) {
         let owner = self.owner(run[0]);
-        let owned = self.tallies[0].loads[usize::from(owner)].held;
+        let owned = self.counts[0].loads[usize::from(owner)].held;
         if owner != node && owned > run.len() as i64 && self.cost_if_given(run, node) < self.cost()
         {
             self.assign(run, |_| node);
@@ -142,23 +142,23 @@ impl<'a> RingDraft<'a> {
 
     pub fn cost_if_given(&mut self, slots: &[usize], node: u16) -> i128 {
         self.begin_trial(slots, |_| node);
-        let RingDraft { ring, holders, tallies, trial, .. } = self;
+        let RingDraft { ring, holders, counts, trial, .. } = self;
         trial.owners.drain(..).for_each(|(slot, old)| ring.owners[slot] = old);
         trial.holders.drain(..).rev().for_each(|(slot, old)| holders[slot] = old);
         let mut imbalances = [0; MAX_COPIES];
         let needless_moves = trial.drain(|rank, node, gain| {
-            imbalances[rank] += tallies[rank].loads[node].cost_of_gain(gain);
+            imbalances[rank] += counts[rank].loads[node].cost_of_gain(gain);
         });
-        let cost = |rank: usize| tallies[rank].cost_with(imbalances[rank], needless_moves[rank]);
+        let cost = |rank: usize| counts[rank].cost_with(imbalances[rank], needless_moves[rank]);
         (0..MAX_COPIES).map(cost).sum()
     }
 
     fn keep_trial(&mut self) {
-        let RingDraft { tallies, trial, .. } = self;
+        let RingDraft { counts, trial, .. } = self;
         trial.owners.clear();
         trial.holders.clear();
-        let needless_moves = trial.drain(|rank, node, gain| tallies[rank].add(node, gain));
-        iter::zip(tallies, needless_moves).for_each(|(tally, more)| tally.needless_moves += more);
+        let needless_moves = trial.drain(|rank, node, gain| counts[rank].add(node, gain));
+        iter::zip(counts, needless_moves).for_each(|(tally, more)| tally.needless_moves += more);
     }
 
     fn begin_trial(&mut self, slots: &[usize], owner_of: impl Fn(usize) -> u16) {
@@ -272,7 +272,7 @@ fn list(mut nodes: impl Iterator<Item = u16>) -> List {
     array::from_fn(|_| nodes.next().unwrap_or(NOBODY))
 }
 
-fn ranked_holders(ring: &Ring, seats: &[Seat]) -> Vec<List> {
+fn ranked_holders(ring: &Ring, seats: &[NodeSite]) -> Vec<List> {
     let holders = Holders::of_each_slot(ring, &mut Spread::new(seats));
     holders.iter().map(|holders| holders.ranked).collect()
 }

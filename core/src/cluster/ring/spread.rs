@@ -11,7 +11,7 @@ use crate::document::token::SLOTS;
 /// A node's location and weight. Data centres and zones have small numbers, and zones in different
 /// data centres never share a number.
 #[derive(Clone, Copy, Debug)]
-pub struct Seat {
+pub struct NodeSite {
     pub dc: usize,
     pub zone: usize,
     pub weight: u32,
@@ -20,7 +20,7 @@ pub struct Seat {
 /// Ranks nodes for a slot's copies. It keeps its buffers, since balancing asks it millions of
 /// times.
 pub(crate) struct Spread<'a> {
-    seats: &'a [Seat],
+    seats: &'a [NodeSite],
     in_zone: Vec<u16>,
     /// For each data centre, how many of its nodes have been ranked in each turn of [`Self::rank`].
     in_dc: Vec<Vec<u16>>,
@@ -28,8 +28,9 @@ pub(crate) struct Spread<'a> {
 }
 
 impl<'a> Spread<'a> {
-    pub fn new(seats: &'a [Seat]) -> Self {
-        let count = |of: fn(&Seat) -> usize| seats.iter().map(of).max().map_or(0, |most| most + 1);
+    pub fn new(seats: &'a [NodeSite]) -> Self {
+        let count =
+            |of: fn(&NodeSite) -> usize| seats.iter().map(of).max().map_or(0, |most| most + 1);
         let mut in_dc = vec![Vec::new(); count(|seat| seat.dc)];
         seats.iter().for_each(|seat| in_dc[seat.dc].push(0));
         Spread { seats, in_zone: vec![0; count(|seat| seat.zone)], in_dc, keys: Vec::new() }
@@ -45,7 +46,7 @@ impl<'a> Spread<'a> {
     pub fn rank(&mut self, clockwise: &[u16]) -> impl Iterator<Item = u16> {
         self.keys.clear();
         for (position, &node) in (0..).zip(clockwise) {
-            let Seat { dc, zone, .. } = self.seats[usize::from(node)];
+            let NodeSite { dc, zone, .. } = self.seats[usize::from(node)];
             let turn = self.in_zone[zone];
             let dc_turn = &mut self.in_dc[dc][usize::from(turn)];
             self.keys.push([turn, *dc_turn, position, node]);
@@ -53,7 +54,7 @@ impl<'a> Spread<'a> {
             *dc_turn += 1;
         }
         for &[turn, .., node] in &self.keys {
-            let Seat { dc, zone, .. } = self.seats[usize::from(node)];
+            let NodeSite { dc, zone, .. } = self.seats[usize::from(node)];
             (self.in_zone[zone], self.in_dc[dc][usize::from(turn)]) = (0, 0);
         }
         self.keys.sort_unstable();
@@ -88,7 +89,7 @@ impl<'a> Spread<'a> {
         &mut self,
         due: i64,
         nodes: &[u16],
-        group_of: fn(&Seat) -> usize,
+        group_of: fn(&NodeSite) -> usize,
         copies: usize,
     ) -> Vec<(i64, Vec<u16>)> {
         let mut groups = BTreeMap::<usize, Vec<u16>>::new();

@@ -64,7 +64,7 @@ pub async fn deadline(
 ) -> Result<Option<Deadline>, Error> {
     let now = host.wall_clock();
     let mut earliest = None;
-    for ((collection, used), keys) in patched_keys(set, |record| record.in_question_at <= now) {
+    for ((collection, used), keys) in patched_keys(set, |record| record.check_expiry_from <= now) {
         let level = used.max(Level::One);
         let mut cursor = Cursor::of_keys(collection, level, Sources::Nobody, keys.clone());
         let mut found = BTreeMap::new();

@@ -25,7 +25,7 @@ impl<H: Host> Sweeper<'_, H> {
         rule: &Rule,
         families: BTreeMap<Key, Vec<(Key, &Document)>>,
         round: u64,
-        tally: &mut SweepCounts,
+        counts: &mut SweepCounts,
     ) -> Result<(), Error> {
         let keys = families.keys().copied();
         let mut parents = Cursor::of_keys(rule.parent, Level::All, Sources::Nearest, keys);
@@ -38,12 +38,12 @@ impl<H: Host> Sweeper<'_, H> {
                 bytes += refreshed.bytes();
                 writes.push((*key, refreshed));
                 if bytes >= WRITE_BATCH_BYTES {
-                    self.write(rule, round, &std::mem::take(&mut writes), tally).await?;
+                    self.write(rule, round, &std::mem::take(&mut writes), counts).await?;
                     bytes = 0;
                 }
             }
         }
-        self.write(rule, round, &writes, tally).await
+        self.write(rule, round, &writes, counts).await
     }
 
     /// The child with the `copied` values written in. `None` if it has them already, or they would

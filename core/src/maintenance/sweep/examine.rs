@@ -34,7 +34,7 @@ impl<H: Host> Sweeper<'_, H> {
         children: BTreeMap<Key, Document>,
         round: u64,
         due: &Notes,
-        tally: &mut SweepCounts,
+        counts: &mut SweepCounts,
     ) -> Result<(), Error> {
         let (host, reference) = (self.host, &rule.reference);
         let each = children.iter().flat_map(|(&key, child)| {
@@ -67,12 +67,12 @@ impl<H: Host> Sweeper<'_, H> {
                 && !awaits_fold(reference, &children[child], suspect)
         };
         let (doomed, waiting): (Vec<_>, Vec<_>) = suspects.into_iter().partition(is_due);
-        tally.unfinished.extend(waiting.iter().map(|suspect| suspect.gone.parent));
+        counts.unfinished.extend(waiting.iter().map(|suspect| suspect.gone.parent));
         // Keep the note where the field has operations: one of them may bring the mention back, and
         // a fold that is under way may undo the removal.
         let in_question =
             doomed.iter().filter(|it| is_cut_under_operations(reference, &children[&it.child]));
-        tally.unfinished.extend(in_question.map(|suspect| suspect.gone.parent));
+        counts.unfinished.extend(in_question.map(|suspect| suspect.gone.parent));
         if !applies {
             return Ok(());
         }
@@ -89,8 +89,8 @@ impl<H: Host> Sweeper<'_, H> {
             writes.push((key, self.swept(rule, child, suspects, stamp)));
         }
         write_all(host, rule.log, Level::All, round, &entries).await?;
-        self.write(rule, round, &writes, tally).await?;
-        self.copy(rule, families, round, tally).await
+        self.write(rule, round, &writes, counts).await?;
+        self.copy(rule, families, round, counts).await
     }
 
     /// Writes changed children to all replicas. Each write batch is counted as soon as it is
@@ -100,11 +100,11 @@ impl<H: Host> Sweeper<'_, H> {
         rule: &Rule,
         round: u64,
         children: &[(Key, Document)],
-        tally: &mut SweepCounts,
+        counts: &mut SweepCounts,
     ) -> Result<(), Error> {
         for write_batch in write_batches(children, |(_, child)| child.bytes()) {
             write_all(self.host, rule.child, Level::All, round, write_batch).await?;
-            tally.changed += write_batch.len() as u64;
+            counts.changed += write_batch.len() as u64;
         }
         Ok(())
     }

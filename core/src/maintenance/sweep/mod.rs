@@ -99,7 +99,7 @@ struct SweepCounts {
     unfinished: BTreeSet<Uuid>,
 }
 
-/// What [`Sweeper::reap`] changed, and what it left for later.
+/// What [`Sweeper::sweep_due`] changed, and what it left for later.
 pub struct SweepResult {
     pub changed: u64,
     /// The time until the next note is due, if any is waiting.
@@ -153,11 +153,11 @@ impl<'a, H: Host> Sweeper<'a, H> {
     /// `None` at the end, or once the rule is paused or dropped. After a failure the pass can go
     /// on.
     pub async fn pass_on(&self, rule: &Rule, pass: &mut Pass) -> Result<Option<u64>, Error> {
-        let mut tally = SweepCounts::default();
+        let mut counts = SweepCounts::default();
         while let Some(cursor) = pass.0.last_mut().filter(|_| rule.applies_in(&self.host.cluster()))
         {
-            if self.visit_page(rule, cursor, &Notes::new(), &mut tally).await? {
-                return Ok(Some(tally.changed));
+            if self.visit_page(rule, cursor, &Notes::new(), &mut counts).await? {
+                return Ok(Some(counts.changed));
             }
             pass.0.pop();
         }
@@ -193,22 +193,22 @@ impl<'a, H: Host> Sweeper<'a, H> {
         // End a round first, or a write could still arrive in a span of time that counts as
         // handled.
         let until = self.await_watermark().await?;
-        let mut tally = SweepCounts::default();
+        let mut counts = SweepCounts::default();
         for rule in rules {
             for mut timeline in timelines(rule, watch.0[&rule.reference.id], until) {
                 while let Some(keys) = self.pace.step(self.host, timeline.next(self.host)).await? {
                     let parents: Vec<Uuid> = keys.iter().map(|key| key.id).collect();
-                    self.visit_children(rule, &parents, &Notes::new(), &mut tally).await?;
-                    tally.unfinished.clear();
+                    self.visit_children(rule, &parents, &Notes::new(), &mut counts).await?;
+                    counts.unfinished.clear();
                 }
             }
             watch.0.insert(rule.reference.id, until);
         }
-        Ok(tally.changed)
+        Ok(counts.changed)
     }
 
     /// Acts on the notes that are due, in the collections with these origins.
-    pub async fn reap(&mut self, origins: &[CollectionId]) -> Result<SweepResult, Error> {
+    pub async fn sweep_due(&mut self, origins: &[CollectionId]) -> Result<SweepResult, Error> {
         let mut sweep_result = SweepResult { changed: 0, wait: None, unfinished: BTreeSet::new() };
         let (cluster, mut due) = (self.host.cluster(), Vec::new());
         let rules = Rule::all(&cluster);
@@ -257,12 +257,12 @@ impl<'a, H: Host> Sweeper<'a, H> {
         }
         let mut changed = 0;
         for (rule, notes) in by_rule.into_values() {
-            let mut tally = SweepCounts::default();
+            let mut counts = SweepCounts::default();
             let parents: Vec<Uuid> = notes.keys().copied().collect();
-            self.visit_children(rule, &parents, &notes, &mut tally).await?;
-            let finished = notes.values().filter(|note| !tally.unfinished.contains(&note.parent));
+            self.visit_children(rule, &parents, &notes, &mut counts).await?;
+            let finished = notes.values().filter(|note| !counts.unfinished.contains(&note.parent));
             afresh(async || notes::remove(self.host, rule.notes, finished.clone()).await).await?;
-            changed += tally.changed;
+            changed += counts.changed;
         }
         Ok(changed)
     }
@@ -279,10 +279,10 @@ impl<'a, H: Host> Sweeper<'a, H> {
         for rule in rules.iter().filter(|rule| rule.parent == collection && rule.removes()) {
             let noted = notes::of(self.host, rule, dead.iter().map(|key| key.id)).await?;
             dead.retain(|key| !noted.contains_key(&key.id));
-            let mut tally = SweepCounts::default();
+            let mut counts = SweepCounts::default();
             let parents: Vec<Uuid> = dead.iter().map(|key| key.id).collect();
-            self.visit_children(rule, &parents, &Notes::new(), &mut tally).await?;
-            dead.retain(|key| !tally.unfinished.contains(&key.id));
+            self.visit_children(rule, &parents, &Notes::new(), &mut counts).await?;
+            dead.retain(|key| !counts.unfinished.contains(&key.id));
         }
         Ok(())
     }
@@ -298,20 +298,20 @@ impl<'a, H: Host> Sweeper<'a, H> {
         rule: &Rule,
         parents: &[Uuid],
         due: &Notes,
-        tally: &mut SweepCounts,
+        counts: &mut SweepCounts,
     ) -> Result<(), Error> {
         let mut groups: Vec<&[Uuid]> = parents.chunks(PARENTS_PER_SEARCH).collect();
         while let Some(group) = groups.pop() {
             let search = search::children(self.host, rule.child, rule.reference.id, group);
             match self.pace.step(self.host, search).await? {
                 Children::These(keys) => {
-                    self.visit(rule, keys.into_iter().map(Span::of).collect(), due, tally).await?
+                    self.visit(rule, keys.into_iter().map(Span::of).collect(), due, counts).await?
                 }
                 Children::TooMany if group.len() > 1 => {
                     groups.extend(group.chunks(group.len().div_ceil(2)))
                 }
                 // No index, or too many children: scan them all, which covers the other groups too.
-                _ => return self.visit(rule, vec![Span::ALL], due, tally).await,
+                _ => return self.visit(rule, vec![Span::ALL], due, counts).await,
             }
         }
         Ok(())
@@ -322,10 +322,10 @@ impl<'a, H: Host> Sweeper<'a, H> {
         rule: &Rule,
         spans: Vec<Span>,
         due: &Notes,
-        tally: &mut SweepCounts,
+        counts: &mut SweepCounts,
     ) -> Result<(), Error> {
         let mut cursor = Cursor::new(rule.child, Level::All, Sources::Nearest, spans);
-        while self.pace.step(self.host, self.visit_page(rule, &mut cursor, due, tally)).await? {}
+        while self.pace.step(self.host, self.visit_page(rule, &mut cursor, due, counts)).await? {}
         Ok(())
     }
 
@@ -336,7 +336,7 @@ impl<'a, H: Host> Sweeper<'a, H> {
         rule: &Rule,
         cursor: &mut Cursor,
         due: &Notes,
-        tally: &mut SweepCounts,
+        counts: &mut SweepCounts,
     ) -> Result<bool, Error> {
         let Some(children) = cursor.next_batch(self.host).await? else { return Ok(false) };
         let spans: Vec<Span> = children.keys().copied().map(Span::of).collect();
@@ -351,7 +351,7 @@ impl<'a, H: Host> Sweeper<'a, H> {
                     (again.collect(self.host).await?, round)
                 }
             };
-            self.examine(rule, children, round, due, tally).await
+            self.examine(rule, children, round, due, counts).await
         })
         .await?;
         Ok(true)
@@ -375,7 +375,7 @@ pub async fn now(host: &impl Host, origins: &[CollectionId], policy: Policy) -> 
         }
     }
     loop {
-        let reaped = sweeper.reap(origins).await?.changed;
+        let reaped = sweeper.sweep_due(origins).await?.changed;
         if reaped == 0 {
             return Ok(changed);
         }

@@ -162,7 +162,7 @@ async fn deliver(host: &impl Host, hints: Vec<Hint>, node: NodeId, patience: Dur
         cluster: &cluster,
         needs: &Vec::from_iter(needs),
         purpose: &String::new,
-        spread: Fanout::Patiently(patience),
+        fanout: Fanout::Patiently(patience),
     };
     cluster.check_member().is_ok()
         && gather.run(host, |to| Request::Merge(share(&writes, to)), done).await.is_ok()

@@ -39,7 +39,7 @@ pub async fn run(host: &impl Host, task_store: &impl TaskStore) {
             if cluster.target().is_some() {
                 step.stream().await
             } else {
-                step.tidy().await
+                step.drop_unowned().await
             };
             task_store.note(TaskKind::Move, None);
         }
@@ -80,8 +80,7 @@ impl<H: Host, C: TaskStore> MoveStep<'_, H, C> {
             later -= slots.len();
             let mut comparison =
                 Comparison::new(collection, slots.iter().copied(), self.task_store.policy());
-            while self.insist(async || comparison.step(self.host, &[], Pace::AT_ONCE).await).await?
-            {
+            while self.retry(async || comparison.step(self.host, &[], Pace::AT_ONCE).await).await? {
                 comparison.follow(self.task_store.policy());
                 let done = total - later - comparison.slots_left();
                 self.task_store.note_move(MoveProgress {
@@ -95,7 +94,7 @@ impl<H: Host, C: TaskStore> MoveStep<'_, H, C> {
         self.conclude(State::switch_to_target).await
     }
 
-    async fn tidy(&self) -> Option<()> {
+    async fn drop_unowned(&self) -> Option<()> {
         self.host.failpoint("move-switched").await;
         let mut asked = BTreeSet::new();
         for collection in &self.cluster.collections {
@@ -112,7 +111,7 @@ impl<H: Host, C: TaskStore> MoveStep<'_, H, C> {
                     let step = async || {
                         TIDYING.step(self.host, self.tidy_from(node, collection.id, slot)).await
                     };
-                    from = self.insist(step).await?;
+                    from = self.retry(step).await?;
                 }
             }
         }
@@ -136,7 +135,7 @@ impl<H: Host, C: TaskStore> MoveStep<'_, H, C> {
                 cluster,
                 node,
                 "drop old copies",
-                &Request::Tidy(collection, slot),
+                &Request::DropUnowned(collection, slot),
                 next,
             )
             .await
@@ -145,7 +144,7 @@ impl<H: Host, C: TaskStore> MoveStep<'_, H, C> {
     }
 
     async fn await_earlier_commits(&self) -> Option<()> {
-        self.insist(async || match self.cluster.collections.is_empty() {
+        self.retry(async || match self.cluster.collections.is_empty() {
             // No collections means no commits. Still ask every member, so that a joiner that has
             // died does not become a voter.
             true => Clocks::read(self.host).await.map(drop),
@@ -156,11 +155,11 @@ impl<H: Host, C: TaskStore> MoveStep<'_, H, C> {
 
     async fn conclude(&self, change: impl Fn(&mut State)) -> Option<()> {
         let next = |state: &State| Ok(self.goes_on_in(state).then(|| state.next(&change)));
-        self.insist(async || change_state(self.host, next).await).await
+        self.retry(async || change_state(self.host, next).await).await
     }
 
     /// Retries `work` until it succeeds, or the placement changes.
-    async fn insist<T: Default>(
+    async fn retry<T: Default>(
         &self,
         mut work: impl AsyncFnMut() -> Result<T, Error>,
     ) -> Option<T> {

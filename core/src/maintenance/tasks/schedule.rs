@@ -39,10 +39,10 @@ pub async fn repair_at_once(host: &impl Host, task_store: &impl TaskStore) {
         // Hints are a cheaper way to catch up than repair, so they get a head start.
         await_interval(host, task_store, None).await;
         let (dropped_hints, absent) = (task_store.dropped_hints(), absent(host));
-        let payable: Vec<_> =
+        let repairable: Vec<_> =
             dropped_hints.iter().filter(|d| !absent.contains(&d.node)).copied().collect();
         // Until the absent nodes are back, a second pass among the same nodes would find nothing.
-        let situation = Some((doubts, payable, absent.clone()));
+        let situation = Some((doubts, repairable, absent.clone()));
         if (repaired_doubts == Some(doubts) && dropped_hints.is_empty())
             || (!absent.is_empty() && tried == situation)
         {
@@ -167,7 +167,7 @@ pub async fn sweep_promptly(host: &impl Host, task_store: &impl TaskStore) {
             watch.keep_only(&rules);
             rules.retain(|rule| origins.contains(&rule.origin));
             sweeper.catch_up(&rules, &mut watch).await?;
-            let sweep_result = sweeper.reap(&origins).await?;
+            let sweep_result = sweeper.sweep_due(&origins).await?;
             round_robin.end_turn(sweep_result.unfinished);
             // The swept children may be parents themselves, so look again soon.
             Ok(if sweep_result.changed > 0 { Some(Duration::ZERO) } else { sweep_result.wait })

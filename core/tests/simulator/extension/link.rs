@@ -18,7 +18,7 @@ use ring_core::protocol::message::{Envelope, Outcome};
 use ring_core::protocol::outbox::Receipt;
 use ring_core::transport::inbox::Inbox;
 use ring_core::transport::link::{Dispatch, MemberList, Notice};
-use ring_core::transport::router::{Opinions, Router, TICK};
+use ring_core::transport::router::{PeerView, Router, TICK};
 use ring_core::transport::socket::LinkHost;
 
 use super::server::{Backend, Server};
@@ -37,7 +37,7 @@ pub struct Link {
     router: RefCell<Router<(), SimulatedSocket>>,
     tick_is_due: Cell<bool>,
     /// Worked out when they are first asked for, since most are never read.
-    opinions: RefCell<Option<Opinions>>,
+    opinions: RefCell<Option<PeerView>>,
     awaited: RefCell<BTreeMap<Ticket, Awaited>>,
     inbox: RefCell<Inbox>,
     inbox_is_filled: Signal,
@@ -143,10 +143,10 @@ pub fn send(
     ticket
 }
 
-pub fn with_opinions<T>(server: &Server, read: impl FnOnce(&Opinions) -> T) -> T {
+pub fn with_opinions<T>(server: &Server, read: impl FnOnce(&PeerView) -> T) -> T {
     let Server { world, link, .. } = server;
     read(link.opinions.borrow_mut().get_or_insert_with(|| {
-        let mut opinions = Opinions::default();
+        let mut opinions = PeerView::default();
         link.router.borrow().add_opinions(server, world.executor.now(), &mut opinions);
         opinions
     }))

@@ -88,7 +88,7 @@ pub fn read_batch(world: &World, node: &Node, batch: &[u8]) {
         let Envelope { request, .. } = codec::decode(item).expect("a request decodes");
         variant(&request) < REQUESTS
             && match &request {
-                Request::Install(state) | Request::Refound(state) => knows(state),
+                Request::Install(state) | Request::RestartAlone(state) => knows(state),
                 Request::Agree(it) => !matches!(&**it, Proposal::Accept(_, next) if !knows(next)),
                 _ => true,
             }
