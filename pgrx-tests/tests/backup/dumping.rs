@@ -24,7 +24,9 @@ fn a_dump_of_one_node_of_four_restores_everything_in_every_way_though_a_node_is_
 
     let (source, server) = (cluster.server("b"), target.server("a"));
     let plain = dump(source, &[]).unwrap();
-    assert!(!plain.contains("127.0.0.1") && !plain.contains("ring_store"));
+    assert!(!plain.contains("ring_store"));
+    // One row lists the members' addresses, by which a restore sees that it is in a member's place.
+    assert_eq!(plain.lines().filter(|line| line.contains("127.0.0.1")).count(), 1);
     dump(source, &["--format=custom", "--file=custom"]).unwrap();
     dump(source, &["--format=directory", "--jobs=2", "--file=directory"]).unwrap();
     let with_inserts = dump(source, &["--inserts"]).unwrap();
@@ -94,8 +96,10 @@ fn a_dump_needs_the_right_to_read_every_collection_and_no_more() {
     a.run("CREATE ROLE backup IN ROLE pg_read_all_data");
     assert_complains(dump(server, &["--role=reader"]), &["permission denied", "secrets"]);
     a.run("GRANT SELECT ON secrets TO reader");
-    for role in ["--role=reader", "--role=backup"] {
-        assert!(dump(server, &[role]).unwrap().contains("swordfish"));
+    for (role, may_see_addresses) in [("--role=reader", false), ("--role=backup", true)] {
+        let dump = dump(server, &[role]).unwrap();
+        assert!(dump.contains("swordfish"));
+        assert_eq!(dump.contains("127.0.0.1"), may_see_addresses);
     }
 }
 
