@@ -3,7 +3,8 @@
 //! A document is a base (the last put or delete) and the top-level fields written since. Merging
 //! keeps the later base and the later write of each field, and drops field writes that the base
 //! covers. It must stay commutative, associative and idempotent, since replicas and coordinators
-//! merge writes in any order and any number of times.
+//! merge writes in any order and any number of times. "Later" is the order of [`Version`]: time,
+//! then node, then serial number. The kind of write plays no part in it.
 //!
 //! Content is kept assembled. A field write lists only its version: its value is in the content, or
 //! missing from it if the field was unset. Field writes over a delete, or over a base that has not
