@@ -156,7 +156,7 @@ impl HealthSurvey {
                 .extend(peers.into_iter().filter_map(|it| Some((it.node, it.missing_connection?))));
         }
         let never_written = match obstacle {
-            None => declarations::never_written(host, &cluster).await,
+            None => unusable::never_written(host, &cluster).await,
             Some(_) => Vec::new(),
         };
         let mut holdouts = None;
