@@ -3,7 +3,10 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use ring_core::cluster::error::Error;
 use ring_core::cluster::quorum::Level;
+use ring_core::document::clock::MAX_SKEW_MICROS;
+use ring_core::document::version::Micros;
 use ring_core::ports::host::Host;
 
 use crate::checks;
@@ -40,10 +43,17 @@ pub async fn direct(world: Rc<World>) {
         return;
     }
     checks::disks::survived(&world);
-    if let Some(node) = world.any_member()
-        && world.session(node, serves_everything).await != Some(true)
-    {
-        world.broke(Promise::Convergence, None, "a healthy cluster fails requests".into());
+    if let Some(node) = world.any_member() {
+        let mut served = world.session(node, serves_everything).await;
+        // A node rightly refuses to judge expiries while clocks are far apart, until they are set.
+        if matches!(served, Some(Err(Some(Error::ClockSkewed)))) && clocks_are_far_apart(&world) {
+            faults::correct_clocks(&world);
+            world.executor.sleep(LONGEST_SUSPICION).await;
+            served = world.session(node, serves_everything).await;
+        }
+        if !matches!(served, Some(Ok(()))) {
+            world.broke(Promise::Convergence, None, "a healthy cluster fails requests".into());
+        }
     }
     suspicions_end(&world).await;
     // A clock that stands or lags holds purges and grace periods back, as it should.
@@ -170,18 +180,29 @@ pub async fn await_condition(
     }
 }
 
-async fn serves_everything(host: Backend) -> bool {
+fn clocks_are_far_apart(world: &World) -> bool {
+    // Gossip takes a peer's clock to have run since its last reading, which a frozen one has not.
+    const STALENESS: Micros = 5_000_000;
+    let times = || world.members().map(|node| world.wall_time(node.index));
+    times().any(|one| times().any(|other| one.abs_diff(other) > MAX_SKEW_MICROS - STALENESS))
+}
+
+/// The error is that of the last try's scan, or `None` if only the wait for outboxes failed.
+async fn serves_everything(host: Backend) -> Result<(), Option<Error>> {
     // A connection from before its peer's restart fails once, and that is no fault of the core.
     const TRIES: usize = 10;
     let session = Session::begin(&host, Level::All);
+    let mut served = Err(None);
     for _ in 0..TRIES {
-        let mut served = operator::await_sync(&host).await;
+        served = if operator::await_sync(&host).await { Ok(()) } else { Err(None) };
         for collection in host.cluster().users_collections() {
-            served &= session.scan(collection.id, 2, None).await.is_ok();
+            if let Err(error) = session.scan(collection.id, 2, None).await {
+                served = Err(Some(error));
+            }
         }
-        if served {
-            return true;
+        if served.is_ok() {
+            break;
         }
     }
-    false
+    served
 }

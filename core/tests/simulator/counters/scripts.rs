@@ -237,10 +237,13 @@ fn the_sweeper_pulls_from_a_set_that_has_pending_operations() {
             let turns = if again.is_some() { 8 } else { 4 };
             let (mut added, deadline) =
                 (Vec::new(), world.executor.now() + turns * MAINTENANCE_INTERVAL);
-            while world.executor.now() < deadline {
+            // An addition that failed may still take effect, so it is repeated until it succeeds.
+            let mut is_settled = true;
+            while world.executor.now() < deadline || !is_settled {
                 let addition = change(ElementChange::Add(added.len().to_string()));
                 let add = async move |calls: &mut Calls| calls.operate(child, "n", addition).await;
-                if calls::transact(world, 1, Level::Quorum, add).await.is_acknowledged() {
+                is_settled = calls::transact(world, 1, Level::Quorum, add).await.is_acknowledged();
+                if is_settled {
                     added.push(added.len().to_string());
                 }
                 world.executor.sleep(Duration::from_millis(50)).await;

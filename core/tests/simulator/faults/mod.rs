@@ -71,6 +71,13 @@ fn partition(world: &World, node: usize) {
     world.note(node, None, format!("is cut off: the cuts are {:?}", world.cuts.borrow()));
 }
 
+pub fn correct_clocks(world: &World) {
+    for node in &world.nodes {
+        node.wall_clock.set(WallClock::Running { ahead_micros: 0 });
+        world.note(node.index, None, "has its clock corrected");
+    }
+}
+
 fn upset_clock(world: &World, node: usize) {
     let clock = if world.rng.chance(0.3) {
         // Sharing a frozen time is what makes the stamps of two nodes tie.
