@@ -89,7 +89,7 @@ fn a_node_whose_clock_would_expire_documents_early_is_not_dumped() {
 
 #[test]
 fn a_dump_needs_the_right_to_read_every_collection_and_no_more() {
-    let cluster = start(untended(1), &["docs", "secrets"]);
+    let cluster = start(untended(2), &["docs", "secrets"]);
     let (server, mut a) = (cluster.server("a"), cluster.client("a"));
     a.run(r#"SELECT ring.put('secrets', '{"word": "swordfish"}')"#);
     a.run("CREATE ROLE reader; GRANT SELECT ON docs TO reader");
