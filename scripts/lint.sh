@@ -19,4 +19,6 @@ need_python_packages examples/python/requirements.txt scripts/lint-requirements.
 
 # The extension goes apart from the rest, whose dependencies' features would make pgrx build a second time.
 cargo_extension clippy --all-targets --features testing -- -D warnings
+# Again as users build it, since no test in CI runs that build.
+cargo_extension clippy -- -D warnings
 cargo clippy --workspace --exclude pg_ring --all-targets --all-features -- -D warnings

@@ -13,7 +13,7 @@ use ring_core::ports::tables::{CollectionTables, Obstacle, TableChange};
 use super::maintenance_worker::{transaction, waited_for_lock, warn};
 use crate::pg::lock::Sole;
 use crate::pg::{self, os};
-use crate::runtime::testing;
+use crate::runtime::settings;
 use crate::storage::{self, catalog, heaps, rights, tables};
 
 pub struct PgTables;
@@ -24,7 +24,7 @@ impl CollectionTables for PgTables {
     }
 
     fn scaled(&self, kind: TimerKind, duration: Duration) -> Duration {
-        testing::scaled(kind, duration)
+        settings::scaled(kind, duration)
     }
 
     fn installed(&self) -> Rc<Cluster> {
