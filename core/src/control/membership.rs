@@ -296,24 +296,28 @@ async fn seek_admission(
 /// template start with the same ids, so each takes new ones before it meets others.
 async fn take_new_identity(
     host: &impl Host,
-    cluster: &Cluster,
+    cluster: &Rc<Cluster>,
     address: &Address,
 ) -> Result<Rc<Cluster>, Error> {
-    let is_removed = cluster.check_member().is_err();
-    if !is_removed && (!cluster.is_alone() || cluster.change.is_some()) {
-        return Err(MembershipError::AlreadyMember(cluster.name_of(cluster.me).into()).into());
-    }
-    let id = Uuid::from_u64_pair(host.random(), host.random());
-    let refounded = cluster.next(|next| {
-        let fresh = State {
-            epoch: next.epoch,
-            level: host.newest_level(),
-            ..State::of_one(id, identity(id, address))
-        };
-        let (collections, watermark) = (std::mem::take(&mut next.collections), next.watermark);
-        *next = if is_removed { fresh } else { State { collections, watermark, ..fresh } };
-    });
-    ask_self(host, cluster, &Request::RestartAlone(Box::new(refounded))).await?;
+    // The maintenance worker may have installed a later state since the caller looked.
+    following(&mut cluster.clone(), async |cluster| {
+        let is_removed = cluster.check_member().is_err();
+        if !is_removed && (!cluster.is_alone() || cluster.change.is_some()) {
+            return Err(MembershipError::AlreadyMember(cluster.name_of(cluster.me).into()).into());
+        }
+        let id = Uuid::from_u64_pair(host.random(), host.random());
+        let refounded = cluster.next(|next| {
+            let fresh = State {
+                epoch: next.epoch,
+                level: host.newest_level(),
+                ..State::of_one(id, identity(id, address))
+            };
+            let (collections, watermark) = (std::mem::take(&mut next.collections), next.watermark);
+            *next = if is_removed { fresh } else { State { collections, watermark, ..fresh } };
+        });
+        ask_self(host, cluster, &Request::RestartAlone(Box::new(refounded))).await
+    })
+    .await?;
     Ok(host.cluster())
 }
 
