@@ -19,7 +19,7 @@ use crate::storage::incarnation::displacement;
 use crate::storage::{self, node};
 use crate::txn::declarations::{Then, now_or_at_commit};
 use crate::txn::transaction::CREATED_EXTENSION;
-use crate::txn::{cluster, rights};
+use crate::txn::{cluster, host, rights};
 
 const LONGEST_NAME: usize = 255;
 
@@ -118,6 +118,7 @@ fn force_new_cluster(survivors: Option<Vec<Option<String>>>) {
             forcing::force_new_cluster(host, &names).await
         })
         .or_raise();
+        host::run(async |host| forcing::await_catching_up(host).await);
         cluster::follow(|cluster| cluster.all_node_ids() == cluster.member_ids());
     });
 }

@@ -4,15 +4,20 @@
 //! back could choose a different state for the same epoch. Only an operator's SQL call leads here.
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use super::membership::hello;
 use crate::cluster::error::{Error, MembershipError};
 use crate::cluster::state::{Cluster, State};
-use crate::coordinator::gather::{ask_all, done};
+use crate::coordinator::gather::{ask_all, ask_each, done};
 use crate::coordinator::own_node::install_here;
 use crate::document::version::NodeId;
 use crate::ports::host::Host;
-use crate::protocol::message::Request;
+use crate::ports::trust::Trust;
+use crate::protocol::message::{Failure, Request};
+use crate::replica::fencing::CATCHING_UP;
+
+const POLL: Duration = Duration::from_millis(50);
 
 /// Makes a new cluster of `survivors`, without a majority's consent. The cluster gets a new id, so
 /// the other members can never mix with it again.
@@ -45,6 +50,36 @@ pub async fn force_new_cluster(host: &impl Host, survivors: &[String]) -> Result
     let cluster = Cluster::new(me, forced);
     install_here(host, &cluster).await.map_err(Error::in_doubt)?;
     announce(host, cluster).await.map_err(Error::in_doubt)
+}
+
+/// Waits while survivors that run on restored backups are catching up, so that the caller's next
+/// statement finds them serving. A member that is down would hold the others back for good, so that
+/// ends the wait after one timeout.
+pub async fn await_catching_up(host: &impl Host) {
+    let mut deadline = host.now() + host.timeout();
+    while host.now() < deadline && !host.cluster().is_alone() {
+        let cluster = host.cluster();
+        let peers: Vec<NodeId> = cluster.peers().map(|peer| peer.id).collect();
+        let outcomes = ask_each(host, &cluster, &peers, &Request::Ping, host.timeout()).await;
+        let mut is_catching_up = host.trust() == Trust::CatchingUp;
+        // A node that has just started does not know yet whether it has to catch up.
+        let mut is_unsettled = host.trust() < Trust::CatchingUp;
+        let mut is_any_down = false;
+        for failure in outcomes.into_iter().filter_map(Result::err) {
+            match failure {
+                Failure::NotDone(why) if why == CATCHING_UP => is_catching_up = true,
+                Failure::Starting | Failure::Behind | Failure::Ahead(_) => is_unsettled = true,
+                _ => is_any_down = true,
+            }
+        }
+        if !(is_catching_up || is_unsettled || is_any_down) {
+            return;
+        }
+        if is_catching_up && !is_any_down {
+            deadline = host.now() + host.timeout();
+        }
+        host.sleep(POLL).await;
+    }
 }
 
 fn forced(

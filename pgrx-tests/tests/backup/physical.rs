@@ -81,8 +81,9 @@ fn base_backups_of_all_nodes_come_back_as_a_cluster_with_all_that_any_of_them_ha
     ABC.into_iter().rev().for_each(|name| cluster.start_node(name));
     let mut a = cluster.session("a");
     a.run("SELECT ring.force_new_cluster('{a,b,c}')");
-    cluster.await_contact(&ABC);
+    // At once, as in the manual, and so before the copies could have caught up by chance.
     a.run("SELECT ring.repair()");
+    cluster.await_contact(&ABC);
 
     let copies: usize = ABC.into_iter().map(|name| cluster.session(name).local().len()).sum();
     assert_eq!((copies, a.scan().unwrap()), (200, expected));
