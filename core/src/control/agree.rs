@@ -91,6 +91,11 @@ impl<H: Host> Agreement<'_, H> {
         // Checked after the poll, since an isolated node may have met its peers during it.
         if self.place == ProposerPlace::Home {
             await_right_to_write(self.host).await?;
+            // A node that was fenced meanwhile may have taken a new id already. The right that it
+            // has under that id says nothing for the old one.
+            if self.host.cluster().me != self.cluster.me {
+                return Err(Error::Removed);
+            }
         }
         let mut is_own = false;
         loop {

@@ -110,7 +110,9 @@ pub fn divergence(world: &World) -> Option<(Option<DocumentId>, String)> {
     };
     let unsettled = |what: &str| Some((None, format!("{what}, at {}", describe(&cluster))));
     if world.members().any(|node| node.cluster().state != cluster.state) {
-        return unsettled("the members' states differ");
+        let view = |node: &Node| format!("{} is at {}", node.name, describe(&node.cluster()));
+        let views: Vec<_> = world.members().map(view).collect();
+        return Some((None, format!("the members' states differ: {}", views.join("; "))));
     }
     if world.members().count() != cluster.members.len() {
         return unsettled("a member is not any node");
