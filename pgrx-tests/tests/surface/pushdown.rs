@@ -1,4 +1,8 @@
-use pgrx_tests::Cluster;
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+
+use pgrx_tests::{Cluster, outcome};
 use postgres::{Client, NoTls};
 
 use crate::sql::{Sql, entries_read, single_node};
@@ -90,13 +94,14 @@ fn a_transactions_own_patch_can_make_a_match() {
 
 /// Node a has the C locale, and b differs from it by `options`. Each holds half of `docs`.
 fn join_with_locales(cluster: &Cluster, options: &str) -> [Client; 2] {
-    let [mut a, mut b] = [("a", "LC_CTYPE 'C'"), ("b", options)].map(|(node, options)| {
-        let create = format!("CREATE DATABASE words TEMPLATE template0 LC_COLLATE 'C' {options}");
-        cluster.client(node).run(&create);
-        let mut client = cluster.server(node).config().dbname("words").connect(NoTls).unwrap();
-        client.run("CREATE EXTENSION pg_ring");
-        client
-    });
+    let [mut a, mut b] =
+        [("a", "LC_COLLATE 'C' LC_CTYPE 'C'"), ("b", options)].map(|(node, options)| {
+            let create = format!("CREATE DATABASE words TEMPLATE template0 {options}");
+            cluster.client(node).run(&create);
+            let mut client = cluster.server(node).config().dbname("words").connect(NoTls).unwrap();
+            client.run("CREATE EXTENSION pg_ring");
+            client
+        });
     a.run(&format!("SELECT ring.init('{}')", cluster.address("a")));
     b.run(&format!("SELECT ring.join('{}', '{}')", cluster.address("a"), cluster.address("b")));
     a.run("SELECT ring.create_collection('docs', replicas => 1)");
@@ -110,7 +115,8 @@ fn a_node_that_orders_alike_but_folds_case_otherwise_loses_no_row() {
         "SELECT collctype FROM pg_collation WHERE collprovider = 'c' AND collctype ILIKE '%.utf%8' LIMIT 1",
     );
     assert!(!locale.is_empty(), "this test needs a machine with a UTF-8 locale");
-    let [mut ascii, mut unicode] = join_with_locales(&cluster, &format!("LC_CTYPE '{locale}'"));
+    let [mut ascii, mut unicode] =
+        join_with_locales(&cluster, &format!("LC_COLLATE 'C' LC_CTYPE '{locale}'"));
     ascii.run(r#"INSERT INTO docs (doc) SELECT '{"w": "É"}' FROM generate_series(1, 40)"#);
     for count in ["count(*)", "count(DISTINCT id)"] {
         for (operator, expected) in [("ILIKE", ["0", "40"]), ("NOT ILIKE", ["40", "0"])] {
@@ -125,9 +131,21 @@ fn a_node_that_orders_alike_but_folds_case_otherwise_loses_no_row() {
 
 #[test]
 fn a_node_with_another_collation_loses_no_row() {
-    let cluster = Cluster::builder(2).unjoined().start();
-    let [mut bytewise, mut english] =
-        join_with_locales(&cluster, "LOCALE_PROVIDER icu ICU_LOCALE 'en'");
+    let locales =
+        tempfile::Builder::new().permissions(Permissions::from_mode(0o755)).tempdir().unwrap();
+    let plan = Cluster::builder(2).environment("LOCPATH", &locales.path().to_string_lossy());
+    let cluster = plan.unjoined().start();
+    let has_icu = "SELECT EXISTS (SELECT FROM pg_collation WHERE collname = 'en-x-icu')";
+    let options = if cluster.client("b").show(has_icu) == "t" {
+        "LC_COLLATE 'C' LOCALE_PROVIDER icu ICU_LOCALE 'en'"
+    } else {
+        // Such as conda-forge's 16. The machine may have no English locale installed either.
+        let mut compile = Command::new("localedef");
+        compile.args(["--inputfile=en_US", "--charmap=UTF-8"]);
+        outcome(compile.arg(locales.path().join("en_US.UTF-8"))).unwrap();
+        "LC_COLLATE 'en_US.UTF-8'"
+    };
+    let [mut bytewise, mut english] = join_with_locales(&cluster, options);
     bytewise.run("INSERT INTO docs (doc) SELECT jsonb_build_object('w', w) FROM unnest('{a,B,c,D}'::text[]) w, generate_series(1, 20)");
 
     for filter in ["doc->>'w' < 'b'", r#"doc->'w' < '"b"'"#] {
