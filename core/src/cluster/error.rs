@@ -118,6 +118,17 @@ pub enum Error {
     MigrationOvertaken(u64),
     #[error("its expression could not be evaluated: {0}")]
     Evaluation(String),
+    /// Nothing was written.
+    #[error("the transaction lost its row locks")]
+    LocksLost,
+    /// Holds a description of the lock.
+    #[error("canceling statement due to lock timeout")]
+    LockTimeout(String),
+    /// Holds a sentence for each wait in the cycle.
+    #[error("deadlock detected")]
+    Deadlock(Vec<String>),
+    #[error("no replica could take over the row locks")]
+    NoLockManager,
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -26,8 +26,8 @@ pub struct FeatureLevel(u8);
 
 impl FeatureLevel {
     pub const V1: FeatureLevel = FeatureLevel(1);
-    /// Adds the feature level itself, and makes every change of a collection's owner or privileges
-    /// hold on all nodes.
+    /// Adds the feature level itself, row locks and atomic commits, and makes every change of a
+    /// collection's owner or privileges hold on all nodes.
     pub const V2: FeatureLevel = FeatureLevel(2);
 
     /// This release can run the levels from `OLDEST` to [`Self::NEWEST`].

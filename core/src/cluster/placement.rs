@@ -9,6 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::layout::{Copies, Layout};
 use super::quorum::{Level, Need};
+use super::replica_set::ReplicaSet;
 use super::ring::SlotRun;
 use crate::document::key::{Key, Span};
 use crate::document::token::SLOTS;
@@ -30,6 +31,8 @@ pub struct Placement {
     lists: Vec<Vec<NodeId>>,
     /// For each list, its one set of replicas, or during a move the old set and the new.
     sets: Vec<Vec<Vec<Holder>>>,
+    /// The same by their names, without any set that has no member left.
+    replica_sets: Vec<Vec<ReplicaSet>>,
     list_of_slot: Vec<usize>,
     own_dc: String,
 }
@@ -43,6 +46,7 @@ impl Placement {
         let mut placement = Placement {
             lists: Vec::new(),
             sets: Vec::new(),
+            replica_sets: Vec::new(),
             list_of_slot: Vec::with_capacity(SLOTS),
             own_dc: own_dc.into(),
         };
@@ -84,6 +88,9 @@ impl Placement {
         let members =
             sets.iter().flatten().filter(|holder| holder.is_member && seen.insert(holder.node));
         self.lists.push(members.map(|holder| holder.node).collect());
+        let held = sets.iter().filter(|set| set.iter().any(|holder| holder.is_member));
+        self.replica_sets
+            .push(held.map(|set| ReplicaSet::new(set.iter().map(|it| it.node))).collect());
         self.sets.push(sets);
         self.lists.len() - 1
     }
@@ -150,25 +157,61 @@ impl Placement {
     /// they name every replica, so a write goes to all.
     pub fn needs(&self, list: usize, level: Level) -> Vec<Need> {
         let mut needs = Vec::new();
-        for set in &self.sets[list] {
-            let in_dc = |dc: &str| need(level, set.iter().filter(|holder| holder.dc == dc));
-            match level {
-                Level::LocalOne | Level::LocalQuorum => needs.push(match in_dc(&self.own_dc) {
-                    // This data centre has no replica left, and asking nobody would find nothing.
-                    Need { count: 0, .. } => need(level, set.iter()),
-                    local => local,
-                }),
-                Level::EachQuorum => {
-                    let dcs: BTreeSet<&str> = set.iter().map(|holder| holder.dc.as_str()).collect();
-                    needs.extend(dcs.into_iter().map(in_dc));
-                }
-                _ => needs.push(need(level, set.iter())),
-            }
-        }
+        self.sets[list].iter().for_each(|set| self.add_needs(set, level, &mut needs));
         if matches!(level, Level::LocalOne | Level::LocalQuorum) {
             needs.push(Level::Any.of(&self.lists[list]));
         }
         needs
+    }
+
+    fn add_needs(&self, set: &[Holder], level: Level, needs: &mut Vec<Need>) {
+        let in_dc = |dc: &str| need(level, set.iter().filter(|holder| holder.dc == dc));
+        match level {
+            Level::LocalOne | Level::LocalQuorum => needs.push(match in_dc(&self.own_dc) {
+                // This data centre has no replica left, and asking nobody would find nothing.
+                Need { count: 0, .. } => need(level, set.iter()),
+                local => local,
+            }),
+            Level::EachQuorum => {
+                let dcs: BTreeSet<&str> = set.iter().map(|holder| holder.dc.as_str()).collect();
+                needs.extend(dcs.into_iter().map(in_dc));
+            }
+            _ => needs.push(need(level, set.iter())),
+        }
+    }
+
+    /// The sets in which a list's rows are locked and staged. During a move the old one comes first.
+    pub fn replica_sets(&self, list: usize) -> &[ReplicaSet] {
+        &self.replica_sets[list]
+    }
+
+    /// Whether the answers that meet `level` always include a majority of each set.
+    pub fn implies_majority(&self, list: usize, level: Level) -> bool {
+        level == Level::Quorum
+            || self.in_each_set(list, level, |majority, needs| {
+                needs.iter().map(|need| need.count).sum::<usize>() >= majority.count.max(1)
+            })
+    }
+
+    /// Whether a write at `level` is done once any majority has staged it. If not, replicas must merge
+    /// it before it is acknowledged, since a weak read that is promised to see it waits for nothing.
+    /// Of an even number of replicas, half are a weak level and yet overlap every majority.
+    pub fn is_met_by_staging(&self, list: usize, level: Level) -> bool {
+        self.in_each_set(list, level, |majority, needs| {
+            let spare = majority.nodes.len() - majority.count;
+            let answers: usize = needs.iter().map(|need| need.count).sum();
+            let weakest_overlap = (majority.nodes.len() + 1).saturating_sub(answers);
+            weakest_overlap >= majority.count
+                && needs.iter().all(|need| need.nodes.len().saturating_sub(spare) >= need.count)
+        })
+    }
+
+    fn in_each_set(&self, list: usize, level: Level, holds: impl Fn(Need, &[Need]) -> bool) -> bool {
+        self.sets[list].iter().all(|set| {
+            let mut needs = Vec::new();
+            self.add_needs(set, level, &mut needs);
+            holds(need(Level::Quorum, set.iter()), &needs)
+        })
     }
 
     /// The fraction of all keys of which `node` holds a copy.

@@ -23,7 +23,10 @@ use super::change::PlacementChange;
 use super::error::{Error, MembershipError};
 use super::feature_level::FeatureLevel;
 use super::layout::{Copies, Layout, Site};
+use super::lock::{Lock, LockScope};
 use super::migration::Migration;
+use super::placement::Placement;
+use super::quorum::Level;
 use super::watermark::Watermark;
 use crate::document::version::NodeId;
 
@@ -121,14 +124,27 @@ impl State {
     }
 
     /// The next epoch, with nothing changed but the feature level. A blank state stays blank.
+    ///
+    /// It counts as a new placement, so that replicas refuse a reader who does not know yet that
+    /// commits may be staged.
     #[must_use]
     pub fn at_level(&self, level: FeatureLevel) -> State {
         self.next(|next| {
             next.level = level;
-            if self.is_blank() {
+            if self.is_blank() || !self.is_alone() {
                 next.placement_epoch = next.epoch;
             }
         })
+    }
+
+    /// Whether strong writes lock their rows and are staged, which every member must be able to do.
+    pub fn has_locks(&self) -> bool {
+        self.level >= FeatureLevel::V2
+    }
+
+    /// Whether writes at `level` lock these replicas' rows, and reads wait for staged writes.
+    pub fn is_strong(&self, placement: &Placement, list: usize, level: Level) -> bool {
+        self.has_locks() && placement.implies_majority(list, level)
     }
 
     pub fn is_followed_by(&self, later: &State) -> bool {
@@ -223,6 +239,15 @@ impl State {
     /// Names the collection for a message.
     pub fn describe(&self, id: CollectionId) -> String {
         self.collection(id).map_or("a collection".into(), |c| format!("collection \"{}\"", c.name))
+    }
+
+    /// Names the lock for a message.
+    pub fn describe_lock(&self, lock: &Lock) -> String {
+        let collection = self.describe(lock.collection);
+        match lock.scope {
+            LockScope::Row(key) => format!("document {} in {collection}", key.id),
+            LockScope::Slot(slot) => format!("slot {slot} of {collection}"),
+        }
     }
 
     pub fn collection_named(&self, name: &CollectionName) -> Option<&Collection> {

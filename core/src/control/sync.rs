@@ -8,11 +8,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use crate::cluster::error::Error;
+use crate::cluster::transaction::TxnId;
 use crate::coordinator::gather::{ask_each, ask_one};
 use crate::document::version::NodeId;
-use crate::ports::host::{Host, TimerKind};
+use crate::ports::host::{Host, Instant, TimerKind};
 use crate::protocol::gossip::PeerStatus;
 use crate::protocol::message::{Reply, Request};
+use crate::protocol::staging::{LedgerReply, LedgerRequest};
 
 const POLL: Duration = Duration::from_millis(100);
 /// The least time that nodes get to answer, so that even a timeout of zero can find them in sync.
@@ -24,7 +26,9 @@ pub async fn await_sync(host: &impl Host, timeout: Duration) -> bool {
     let deadline = host.now().saturating_add(timeout);
     loop {
         let before = host.cluster();
-        if await_delivery(host, deadline.saturating_sub(host.now())).await.is_err() {
+        if await_delivery(host, deadline.saturating_sub(host.now())).await.is_err()
+            || !await_merges(host, deadline).await
+        {
             return false;
         }
         // Delivery is not enough while the placement changes, because new replicas get their
@@ -42,6 +46,39 @@ pub async fn await_sync(host: &impl Host, timeout: Duration) -> bool {
     }
 }
 
+/// Waits until every member has merged or dropped what it had staged when it first answered.
+async fn await_merges(host: &impl Host, deadline: Instant) -> bool {
+    let mut awaited = BTreeMap::<NodeId, BTreeSet<TxnId>>::new();
+    let request = Request::Ledger(Box::new(LedgerRequest::Unfinished));
+    loop {
+        let cluster = host.cluster();
+        let mut nodes = cluster.member_ids();
+        nodes.retain(|node| awaited.get(node).is_none_or(|txns| !txns.is_empty()));
+        if nodes.is_empty() || !cluster.has_locks() {
+            return true;
+        }
+        let outcomes = ask_each(host, &cluster, &nodes, &request, patience(host, deadline)).await;
+        for (&node, outcome) in nodes.iter().zip(outcomes) {
+            if let Ok(Reply::Ledger(LedgerReply::Unfinished(records))) = outcome {
+                let staged = records.into_iter().filter(|(_, record)| record.parts > 0);
+                let staged: BTreeSet<TxnId> = staged.map(|(txn, _)| txn).collect();
+                awaited.entry(node).or_insert_with(|| staged.clone()).retain(|it| staged.contains(it));
+            }
+        }
+        if nodes.iter().all(|node| awaited.get(node).is_some_and(BTreeSet::is_empty)) {
+            return true;
+        } else if host.now() >= deadline {
+            return false;
+        }
+        host.sleep(POLL).await;
+    }
+}
+
+fn patience(host: &impl Host, deadline: Instant) -> Duration {
+    let least = host.scaled(TimerKind::Patience, LEAST_PATIENCE);
+    deadline.saturating_sub(host.now()).max(least).min(host.timeout())
+}
+
 /// Waits until every member has the same state and has delivered all that it owed when it first
 /// answered. Later writes do not prolong the wait. On timeout, returns the members still awaited.
 pub async fn await_delivery(host: &impl Host, timeout: Duration) -> Result<(), Vec<NodeId>> {
@@ -55,8 +92,7 @@ pub async fn await_delivery(host: &impl Host, timeout: Duration) -> Result<(), V
         waiting.extend(unlisted.map(|node| (node, None)));
         waiting.retain(|&node, _| cluster.member(node).is_some());
         let nodes: Vec<NodeId> = waiting.keys().copied().collect();
-        let least = host.scaled(TimerKind::Patience, LEAST_PATIENCE);
-        let patience = deadline.saturating_sub(host.now()).max(least).min(host.timeout());
+        let patience = patience(host, deadline);
         for (node, outcome) in
             nodes.iter().zip(ask_each(host, &cluster, &nodes, &Request::Backlog, patience).await)
         {

@@ -12,9 +12,13 @@
 //! as atomic as the rest of the transaction. Otherwise they are not atomic anyway, so a large
 //! commit has the maintenance worker merge this node's copies batch by batch, and no row stays
 //! locked for long.
+//!
+//! A transaction that holds locks, or has several writes and a strong one among them, stages its
+//! writes in step 2, so that it commits whole or not at all: see `staged`.
 
 pub(super) mod expiry;
 mod local;
+mod staged;
 mod stamps;
 
 use std::cell::{Cell, RefCell};
@@ -26,6 +30,7 @@ use futures_lite::future;
 pub use self::local::AfterCommit;
 use super::following;
 use super::gather::{Fanout, Gather, SLOW_AFTER, done};
+use super::locks::Locks;
 use super::read::Sources;
 use super::replicate::{WRITE_BATCH_BYTES, replicate};
 use super::scan::Cursor;
@@ -51,11 +56,12 @@ const WRITE_BATCH_WRITES: usize = 500;
 
 /// Runs the three steps, after which the caller commits the store's transaction. `exposed` turns
 /// true as soon as another node may have a write: if the transaction then fails to commit, for any
-/// reason, it is in doubt.
+/// reason, it is in doubt. The caller ends `locks` once its transaction has ended.
 pub async fn commit(
     host: &impl Host,
     store: &impl Store,
     set: &mut WriteSet<impl Spill>,
+    locks: &mut Locks,
     exposed: &Cell<bool>,
 ) -> Result<AfterCommit, Error> {
     await_right_to_write(host).await?;
@@ -68,7 +74,7 @@ pub async fn commit(
     }
     let commit =
         Commit { host, set, watermark, deadline, exposed, maintenance_worker_merges: false.into() };
-    commit.run(store).await.map_err(|error| if exposed.get() { error.in_doubt() } else { error })
+    commit.run(store, locks).await.map_err(|error| if exposed.get() { error.in_doubt() } else { error })
 }
 
 /// Rereads the patched documents, and fails if one is gone. A patch brings the document that it saw
@@ -127,11 +133,13 @@ struct Commit<'a, H, S> {
 }
 
 struct WriteBatch<'a> {
+    /// Its position among the commit's batches.
+    number: u32,
     records: Vec<&'a WriteRecord>,
     /// One stamp for each record, given once and kept through every retry.
     stamps: Vec<Stamp>,
     entry: EntryId,
-    /// The nodes that have merged the batch. That includes this node if its maintenance worker has.
+    /// The nodes that have merged or staged the batch. That includes this node if its maintenance worker has.
     acknowledged: BTreeSet<NodeId>,
 }
 
@@ -143,7 +151,7 @@ enum Form {
 }
 
 impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
-    async fn run(&self, store: &impl Store) -> Result<AfterCommit, Error> {
+    async fn run(&self, store: &impl Store, locks: &mut Locks) -> Result<AfterCommit, Error> {
         if self.host.clock_is_skewed()
             || (self.host.clock_is_disputed() && expiry::is_involved(self.set))
         {
@@ -156,6 +164,15 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
         let homeless_bytes: usize = homeless.map(|record| record.bytes as usize).sum();
         if homeless_bytes > 0 && !store.outbox_has_room(homeless_bytes) {
             return Err(Error::OutboxFull);
+        }
+        if self.needs_staging(&cluster, locks)? {
+            if write_batches.is_empty() {
+                write_batches.push(self.new_batch(0));
+            }
+            let staged = Box::pin(self.run_staged(store, locks, &mut write_batches));
+            if let Some(after) = staged.await? {
+                return Ok(after);
+            }
         }
         loop {
             let attempt =
@@ -197,26 +214,30 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
                 }
                 _ => {
                     bytes = record.bytes as usize;
-                    let entry = EntryId(self.host.random());
-                    write_batches.push(WriteBatch {
-                        records: vec![record],
-                        stamps: Vec::new(),
-                        entry,
-                        acknowledged: BTreeSet::new(),
-                    });
+                    let blank = self.new_batch(write_batches.len() as u32);
+                    write_batches.push(WriteBatch { records: vec![record], ..blank });
                 }
             }
         }
         write_batches
     }
 
-    /// Steps 1 and 2. Returns whether the writes were sent.
-    async fn stamp_and_send(
+    fn new_batch(&self, number: u32) -> WriteBatch<'a> {
+        let (records, stamps, acknowledged) = Default::default();
+        WriteBatch { number, records, stamps, entry: EntryId(self.host.random()), acknowledged }
+    }
+
+    /// Step 1. Returns whether the writes' levels need any other node.
+    async fn prepare(
         &self,
         cluster: &Cluster,
         write_batches: &mut [WriteBatch<'_>],
     ) -> Result<bool, Error> {
         check_may_write(cluster)?;
+        // The condition was set before locks began, and nothing orders it with those that lock.
+        if self.set.condition().is_some() && cluster.has_locks() {
+            return Err(Error::LocksLost);
+        }
         let mut needs = BTreeSet::new();
         for record in self.set.records() {
             needs.extend(needs_of_others(cluster, record)?);
@@ -238,13 +259,31 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
         if !self.exposed.get() {
             self.check_deadline()?;
         }
-        if needs.is_empty() {
+        Ok(!needs.is_empty())
+    }
+
+    /// Steps 1 and 2. Returns whether the writes were sent.
+    async fn stamp_and_send(
+        &self,
+        cluster: &Cluster,
+        write_batches: &mut [WriteBatch<'_>],
+    ) -> Result<bool, Error> {
+        if !self.prepare(cluster, write_batches).await? {
             return Ok(false);
         }
+        let send = async |write_batch: &mut WriteBatch<'_>| self.send(cluster, write_batch).await;
+        self.for_each_batch(write_batches, &send).await.map(|()| true)
+    }
+
+    async fn for_each_batch<'b>(
+        &self,
+        write_batches: &mut [WriteBatch<'b>],
+        send: &impl AsyncFn(&mut WriteBatch<'b>) -> Result<(), Error>,
+    ) -> Result<(), Error> {
         // The first batch goes alone, since only then can a failure show that nothing was written.
-        let Some((first, rest)) = write_batches.split_first_mut() else { return Ok(true) };
+        let Some((first, rest)) = write_batches.split_first_mut() else { return Ok(()) };
         let began = self.host.now();
-        self.send(cluster, first).await?;
+        send(first).await?;
         // A batch that queues behind another loses that much of its timeout, so batches overlap
         // only if the first was quick and no write is large.
         let is_large = |record: &WriteRecord| record.bytes as usize > WRITE_BATCH_BYTES;
@@ -252,26 +291,24 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
             && self.host.now().saturating_sub(began) < self.host.timeout() / 8
             && !self.set.records().any(is_large)
         {
-            Box::pin(self.send_two_at_a_time(cluster, rest)).await?;
-        } else {
-            for write_batch in rest {
-                self.send(cluster, write_batch).await?;
-            }
+            return Box::pin(Self::send_two_at_a_time(rest, send)).await;
         }
-        Ok(true)
+        for write_batch in rest {
+            send(write_batch).await?;
+        }
+        Ok(())
     }
 
     /// Keeps two batches in flight, so that the next is on its way while replicas merge the last.
-    async fn send_two_at_a_time(
-        &self,
-        cluster: &Cluster,
-        write_batches: &mut [WriteBatch<'_>],
+    async fn send_two_at_a_time<'b>(
+        write_batches: &mut [WriteBatch<'b>],
+        send: &impl AsyncFn(&mut WriteBatch<'b>) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let unsent = RefCell::new(write_batches.iter_mut());
         let next = || unsent.borrow_mut().next();
         let send_each = async || {
             while let Some(write_batch) = next() {
-                self.send(cluster, write_batch).await.inspect_err(|_| drop(unsent.take()))?;
+                send(write_batch).await.inspect_err(|_| drop(unsent.take()))?;
             }
             Ok(())
         };
@@ -394,6 +431,9 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
 
     fn purpose(&self, cluster: &Cluster) -> String {
         let collections: BTreeSet<_> = self.set.records().map(|record| record.collection).collect();
+        if collections.is_empty() {
+            return "commit the transaction's row locks".into();
+        }
         let names: Vec<_> = collections.into_iter().map(|id| cluster.describe(id)).collect();
         format!("write to {}", names.join(" and "))
     }

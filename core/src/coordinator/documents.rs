@@ -60,9 +60,12 @@ impl<H: Host> DocumentTarget<'_, H> {
     pub fn read_own_copy<T>(&self, read: impl FnOnce() -> T) -> Option<T> {
         let cluster = self.host.cluster();
         let placement = cluster.placement(self.collection).ok()?;
-        let needs = placement.needs(placement.list_of(&self.key), self.level.max(Level::One));
+        let (list, level) = (placement.list_of(&self.key), self.level.max(Level::One));
+        let needs = placement.needs(list, level);
         // A fenced or removed node is not among the replicas, so it needs no check of its own.
         let is_enough = self.pending.is_none()
+            // Another node's commit may be staged here.
+            && (cluster.is_alone() || !cluster.is_strong(&placement, list, level))
             && !self.host.clock_is_disputed()
             && self.host.trust().reaches(Trust::FOR_OWN_CLIENTS, &cluster)
             && placement.replicas(&self.key).contains(&cluster.me)

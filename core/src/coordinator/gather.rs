@@ -11,11 +11,13 @@ use std::time::Duration;
 use crate::cluster::error::{Error, Shortfall};
 use crate::cluster::quorum::{Level, Need};
 use crate::cluster::state::Cluster;
+use crate::cluster::transaction::{Decision, TxnId};
 use crate::document::version::NodeId;
 use crate::ports::host::{Destination, Host, Instant, Ticket, TimerKind};
 use crate::ports::trust::Trust;
 use crate::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
 use crate::protocol::outbox::{EntryId, Receipt};
+use crate::protocol::staging::{Decided, Learn, LedgerReply, Mark};
 
 /// After this long another node is asked as well, though the slow node's answer still counts.
 pub const SLOW_AFTER: Duration = Duration::from_millis(50);
@@ -56,6 +58,8 @@ impl From<Unmet> for Error {
 enum GatherStep<T> {
     Asked(Ticket),
     Installing(Ticket),
+    /// The node is merging a committed write that the read has to wait for.
+    Merging(Ticket),
     Resting { until: Instant, cause: Failure },
     Answered(T),
     Failed(Failure),
@@ -68,12 +72,15 @@ struct Exchange<T> {
     was_sent_state: bool,
     /// Whether the node answered, but was not counted because this node had yet to be vouched for.
     was_set_aside: bool,
+    /// The staged transactions that a strong read met at its first try, and how many tries it made.
+    awaited: Option<Vec<TxnId>>,
+    tries: u32,
 }
 
 impl<T> Exchange<T> {
     fn ticket(&self) -> Option<Ticket> {
         match self.step {
-            GatherStep::Asked(ticket) | GatherStep::Installing(ticket) => Some(ticket),
+            GatherStep::Asked(ticket) | GatherStep::Installing(ticket) | GatherStep::Merging(ticket) => Some(ticket),
             _ => None,
         }
     }
@@ -115,16 +122,26 @@ impl Gather<'_> {
     pub async fn run<T>(
         &self,
         host: &impl Host,
-        mut request_for: impl FnMut(NodeId) -> Request,
+        request_for: impl FnMut(NodeId) -> Request,
         accept: impl Fn(Reply) -> Option<T>,
+    ) -> Result<BTreeMap<NodeId, T>, Unmet> {
+        self.run_by_node(host, request_for, |_, reply| accept(reply)).await
+    }
+
+    /// As [`Self::run`], but `accept` is also told whose reply it is.
+    pub async fn run_by_node<T>(
+        &self,
+        host: &impl Host,
+        mut request_for: impl FnMut(NodeId) -> Request,
+        accept: impl Fn(NodeId, Reply) -> Option<T>,
     ) -> Result<BTreeMap<NodeId, T>, Unmet> {
         let mut exchanges = BTreeMap::new();
         let result = self.exchange(host, &mut exchanges, &mut request_for, &accept).await;
-        for exchange in exchanges.values_mut() {
+        for (&node, exchange) in &mut exchanges {
             // Take any answer that has already arrived: for a write, it saves an outbox entry.
             if let (Ok(()), GatherStep::Asked(ticket)) = (&result, &exchange.step)
                 && let Some((_, Ok(reply))) = host.receive(&[*ticket], Instant::ZERO).await
-                && let Some(answer) = accept(reply)
+                && let Some(answer) = accept(node, reply)
             {
                 exchange.step = GatherStep::Answered(answer);
             }
@@ -148,18 +165,21 @@ impl Gather<'_> {
         host: &impl Host,
         exchanges: &mut BTreeMap<NodeId, Exchange<T>>,
         request_for: &mut impl FnMut(NodeId) -> Request,
-        accept: &impl Fn(Reply) -> Option<T>,
+        accept: &impl Fn(NodeId, Reply) -> Option<T>,
     ) -> Result<(), Error> {
         let (slow_after, entry, patience) = match self.fanout {
             Fanout::Fewest(slow_after) => (slow_after, None, host.timeout()),
             Fanout::Everyone(entry) => (SLOW_AFTER, entry, host.timeout()),
             Fanout::Patiently(patience) => (patience, None, patience),
         };
-        let mut ask = |node| {
-            let receipt = entry.map(|entry| Receipt { entry, node });
-            GatherStep::Asked(send(host, self.cluster, node, request_for(node), receipt, patience))
+        let mut ask = |node, awaited: Option<&Vec<TxnId>>| {
+            let (mut request, receipt) = (request_for(node), entry.map(|entry| Receipt { entry, node }));
+            if let Request::StrongRead(read) = &mut request {
+                read.awaited = awaited.cloned();
+            }
+            GatherStep::Asked(send(host, self.cluster, node, request, receipt, patience))
         };
-        let deadline = host.now() + patience;
+        let mut deadline = host.now() + patience;
         loop {
             let now = host.now();
             let can_answer = |node| exchanges.get(&node).is_none_or(|e| !e.is_failed());
@@ -177,16 +197,18 @@ impl Gather<'_> {
 
             for (&node, exchange) in exchanges.iter_mut() {
                 if matches!(exchange.step, GatherStep::Resting { until, .. } if until <= now) {
-                    exchange.step = ask(node);
+                    exchange.step = ask(node, exchange.awaited.as_ref());
                 }
             }
             for need in self.needs {
                 while let Some(node) = self.next_to_ask(host, need, exchanges, now) {
                     let exchange = Exchange {
-                        step: ask(node),
+                        step: ask(node, None),
                         slow_at: now + host.scaled(TimerKind::Hedge, slow_after),
                         was_sent_state: false,
                         was_set_aside: false,
+                        awaited: None,
+                        tries: 0,
                     };
                     exchanges.insert(node, exchange);
                 }
@@ -202,6 +224,10 @@ impl Gather<'_> {
             if let Some((&node, exchange)) =
                 exchanges.iter_mut().find(|(_, e)| e.ticket() == Some(ticket))
             {
+                // A large commit takes long to merge, and the read only has to see progress.
+                if matches!(exchange.step, GatherStep::Merging(_)) && outcome.is_ok() {
+                    deadline = host.now() + patience;
+                }
                 self.advance(host, node, exchange, outcome, accept)?;
             }
         }
@@ -243,12 +269,15 @@ impl Gather<'_> {
         node: NodeId,
         exchange: &mut Exchange<T>,
         outcome: Outcome,
-        accept: &impl Fn(Reply) -> Option<T>,
+        accept: &impl Fn(NodeId, Reply) -> Option<T>,
     ) -> Result<(), Error> {
         let installing = matches!(exchange.step, GatherStep::Installing(_));
         // A non-member asks only in order to join, and does not wait to be vouched for.
         let awaits_vouching = host.trust() < Trust::Vouched && self.cluster.check_member().is_ok();
         exchange.step = match outcome {
+            Ok(_) if matches!(exchange.step, GatherStep::Merging(_)) => {
+                GatherStep::Resting { until: host.now(), cause: Failure::Busy }
+            }
             Ok(_) if installing => {
                 exchange.was_sent_state = true;
                 GatherStep::Resting { until: host.now(), cause: Failure::Behind }
@@ -274,7 +303,8 @@ impl Gather<'_> {
                     cause: Failure::NotDone(cause.into()),
                 }
             }
-            Ok(reply) => accept(reply).map_or_else(
+            Ok(Reply::Ledger(LedgerReply::Marked(marks))) => self.await_marks(host, node, exchange, &marks),
+            Ok(reply) => accept(node, reply).map_or_else(
                 || GatherStep::Failed(Failure::unexpected_reply()),
                 GatherStep::Answered,
             ),
@@ -302,6 +332,27 @@ impl Gather<'_> {
         Ok(())
     }
 
+    /// The decision is usually on its way already, so the first tries follow each other at once. If it
+    /// is not, the replica's node has the transaction recovered.
+    fn await_marks<T>(
+        &self,
+        host: &impl Host,
+        node: NodeId,
+        exchange: &mut Exchange<T>,
+        marks: &[Mark],
+    ) -> GatherStep<T> {
+        exchange.awaited = Some(marks.iter().map(|mark| mark.txn).collect());
+        exchange.tries += 1;
+        if let Some(&Mark { txn, part, .. }) = marks.iter().find(|mark| mark.is_committed) {
+            let decided = Decided { txn, decision: Decision::Commit, round: None };
+            let learn = Request::Learn(Box::new(Learn { first_part: part, ..Learn::of(decided) }));
+            return GatherStep::Merging(send(host, self.cluster, node, learn, None, host.timeout()));
+        }
+        let pause = Duration::from_millis(exchange.tries.saturating_sub(2).into()).min(2 * BUSY_PAUSE);
+        let cause = Failure::NotDone("it has a write staged whose transaction is undecided".into());
+        GatherStep::Resting { until: host.now() + pause, cause }
+    }
+
     fn shortfall<T>(
         &self,
         need: &Need,
@@ -312,7 +363,7 @@ impl Gather<'_> {
             let cause = match &exchanges.get(node)?.step {
                 GatherStep::Failed(failure) => failure.to_string(),
                 GatherStep::Resting { cause, .. } if timed_out => cause.to_string(),
-                GatherStep::Asked(_) | GatherStep::Installing(_) if timed_out => {
+                GatherStep::Asked(_) | GatherStep::Installing(_) | GatherStep::Merging(_) if timed_out => {
                     Failure::timed_out().to_string()
                 }
                 _ => return None,

@@ -8,11 +8,14 @@ pub mod commit;
 mod conditional;
 pub mod documents;
 pub mod gather;
+pub mod locks;
 pub mod own_node;
 pub mod query;
 pub mod read;
+pub mod recovery;
 pub(crate) mod replicate;
 pub mod scan;
+pub mod terms;
 pub mod write_set;
 
 use std::rc::Rc;

@@ -18,7 +18,8 @@ use crate::document::token::SLOTS;
 use crate::document::version::NodeId;
 use crate::ports::host::{Host, TimerKind};
 use crate::ports::stats::{StatsKind, Timer};
-use crate::protocol::message::{Reply, Request};
+use crate::protocol::message::Reply;
+use crate::protocol::staging::ReadOrQuery;
 use crate::query::{Aggregation, Content, Partial, Query, Question, Summary, TopN};
 
 /// After this long on one statement, a replica answers with what it has, or gives up.
@@ -191,12 +192,10 @@ impl Asking<'_> {
         let purpose = &|| format!("read {}", cluster.describe(collection));
         let gather =
             Gather { cluster, needs: &needs, purpose, fanout: Fanout::Fewest(SLOW_PAGE_AFTER) };
+        let is_strong = sources.keys().any(|&list| cluster.is_strong(&placement, list, level));
         let request = |node| {
-            Request::Query(Query {
-                collection,
-                span,
-                question: question(claim(node, &mut sources, &placement)),
-            })
+            let question = question(claim(node, &mut sources, &placement));
+            ReadOrQuery::Query(Query { collection, span, question }).at_strength(is_strong)
         };
         let timer = Timer::start(host, StatsKind::Scan);
         let answers = timer.stop(gather.run(host, request, accept).await.map_err(Error::from))?;

@@ -20,7 +20,8 @@ use crate::document::version::{Micros, NodeId};
 use crate::ports::host::Host;
 use crate::ports::stats::{self, StatsKind};
 use crate::protocol::copies::{Copy, Depth, Read, Select, Write};
-use crate::protocol::message::{Reply, Request};
+use crate::protocol::message::Reply;
+use crate::protocol::staging::ReadOrQuery;
 use crate::query::Content;
 
 /// A page is much more work than a point read, so a replica gets longer before another is asked.
@@ -250,6 +251,7 @@ impl<'a, H: Host> Reader<'a, H> {
             lists.iter().flat_map(|&list| self.needs(&placement, list)).collect();
         let is_quick = select.is_narrow() && self.depth.is_shallow();
         let slow_after = if is_quick { SLOW_AFTER } else { SLOW_PAGE_AFTER };
+        let is_strong = lists.iter().any(|&it| self.cluster.is_strong(&placement, it, self.level));
         let mut source_of_list = lists.into_iter().map(|list| (list, None)).collect();
         let request_for = |node| {
             let content = match sources {
@@ -258,7 +260,7 @@ impl<'a, H: Host> Reader<'a, H> {
                 Sources::Nearest => claim(node, &mut source_of_list, &placement),
             };
             let (collection, depth) = (self.collection, self.depth);
-            Request::Read(Read { collection, select: select.clone(), content, depth })
+            ReadOrQuery::Read(Read { collection, select: select.clone(), content, depth }).at_strength(is_strong)
         };
         let page = |reply| if let Reply::Page(page) = reply { Some(page) } else { None };
         let purpose = &|| self.purpose();

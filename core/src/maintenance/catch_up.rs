@@ -207,6 +207,10 @@ impl<H: Host> Host for Trusting<'_, H> {
         receipt: Option<Receipt>,
         patience: Duration,
     ) -> Ticket {
+        // A recovery may be waiting for this node's vote, so these reads cannot wait for one.
+        if let Request::StrongRead(strong) = envelope.request {
+            envelope.request = strong.of.into_request();
+        }
         if self.1.contains(&envelope.to) {
             envelope.request = CatchUp::wrap(envelope.request);
         }

@@ -7,6 +7,7 @@
 use std::ops::{ControlFlow, Range};
 use std::rc::Rc;
 
+use super::ledger::Ledger;
 use super::trust::Trust;
 use crate::cluster::state::{Cluster, CollectionId, State};
 use crate::cluster::watermark::Watermark;
@@ -29,7 +30,7 @@ use crate::query::{Digest, Query};
 /// versions.
 pub type Visitor<'v> = dyn FnMut(Key, Versions, &dyn Fn() -> Json) -> ControlFlow<()> + 'v;
 
-pub trait Store {
+pub trait Store: Ledger {
     /// Makes the commit flush the WAL, whatever the server's settings. Otherwise a crash may undo
     /// it.
     fn commit_durably(&self);

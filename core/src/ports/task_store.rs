@@ -44,6 +44,8 @@ pub trait TaskStore {
     fn open_vote(&self) -> Option<Ballot>;
     /// A number that changes whenever a commit on this node ends in doubt.
     fn doubts(&self) -> u64;
+    /// Changes that number, after a recovery has committed writes that are in no outbox.
+    fn note_doubt(&self);
     /// Dropped hints that arise after this call are kept apart from those that it returns.
     fn dropped_hints(&self) -> Vec<DroppedHints>;
     /// Forgets each of these records, unless it has grown since it was read.

@@ -13,12 +13,15 @@ use super::copies::{Page, Read, Write};
 use super::gossip::{PeerStatus, Rumours};
 use super::incarnation::{CatchUp, IncarnationCounter};
 use super::jobs::{Assignment, IndexProgress, MigrationProgress};
+use super::locking::{LockReply, LockRequest, SessionStatus};
 use super::maintenance::{Part, Place, Search, WatermarkStatus};
 use super::outbox::{Backlog, Receipt};
 use super::paxos::{Proposal, Vote};
 use super::report::NodeReport;
+use super::staging::{Learn, LedgerReply, LedgerRequest, Stage, StrongRead};
 use crate::cluster::feature_level::FeatureLevel;
 use crate::cluster::state::{Address, CollectionId, State};
+use crate::cluster::transaction::TxnId;
 use crate::document::key::Key;
 use crate::document::merge::Versions;
 use crate::document::version::NodeId;
@@ -95,6 +98,15 @@ pub enum Request {
     CanRun(FeatureLevel),
     /// From a node that is catching up: answer this even if you are catching up too.
     CatchUp(CatchUp),
+    StrongRead(Box<StrongRead>),
+    Stage(Box<Stage>),
+    Learn(Box<Learn>),
+    Ledger(Box<LedgerRequest>),
+    Locking(Box<LockRequest>),
+    /// Is each of these transactions of yours still open?
+    AreOpen(Vec<TxnId>),
+    /// Which transactions are open on your node, and who waits for an ordinary lock?
+    Sessions,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -131,6 +143,10 @@ pub enum Reply {
         own: Option<IncarnationCounter>,
         askers: Option<IncarnationCounter>,
     },
+    Ledger(LedgerReply),
+    Locking(LockReply),
+    AreOpen(Vec<bool>),
+    Sessions(Vec<SessionStatus>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
@@ -160,6 +176,10 @@ pub enum Failure {
 impl Failure {
     pub fn timed_out() -> Failure {
         Failure::Failed("it did not answer in time".into())
+    }
+
+    pub fn not_served() -> Failure {
+        Failure::Failed("it does not serve such a request".into())
     }
 
     pub fn unexpected_reply() -> Failure {

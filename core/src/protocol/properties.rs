@@ -9,8 +9,10 @@ use std::slice;
 use super::copies::{Read, Write};
 use super::gossip::Rumours;
 use super::incarnation::CatchUp;
+use super::locking::LockRequest;
 use super::message::{Failure, Outcome, Reply, Request};
 use super::paxos::{Proposal, Vote};
+use super::staging::{LedgerRequest, ReadOrQuery, Stage};
 use crate::cluster::feature_level::FeatureLevel;
 use crate::cluster::state::{Address, CollectionId};
 use crate::query::Query;
@@ -42,8 +44,8 @@ pub enum Traffic {
     Bulk,
 }
 
-/// Which process answers a request. All but [`ServedBy::Session`] need it to come alone in its
-/// batch.
+/// Which process answers a request. All but [`ServedBy::Session`] and [`ServedBy::Link`] need it
+/// to come alone in its batch.
 #[derive(Clone, Copy, Debug)]
 pub enum ServedBy<'r> {
     /// The session that receives it from a peer, or the maintenance worker if it is this node's
@@ -67,6 +69,7 @@ pub enum LinkRequest<'r> {
     Gossip(&'r Rumours),
     Peers,
     Receipts,
+    Locking(&'r LockRequest),
 }
 
 /// How much of the cluster's state the sender and the receiver must agree on.
@@ -82,12 +85,15 @@ pub enum Admission {
     /// As `Addressee`, and both must have the same placement. The receiver must also know each
     /// collection that is accessed.
     SamePlacement,
+    /// As `SamePlacement`, but the sender's placement may be an earlier one. A replica set outlasts
+    /// its slots, and a move waits for the transactions that were staged before it.
+    NoLaterPlacement,
     /// As `Addressee`, and both must have the same epoch, and so the same state.
     SameEpoch,
 }
 
-/// What a request does to the receiver's tables. Every change is flushed before the reply, since
-/// the sender then relies on it being durable.
+/// What a request does to the receiver's tables. Every change that the sender relies on is flushed
+/// before the reply.
 #[derive(Clone, Copy, Debug)]
 pub enum Access<'r> {
     /// It changes nothing, and reads no copies of documents.
@@ -101,6 +107,10 @@ pub enum Access<'r> {
     /// It removes copies only if they have the versions that it names, which is safe under any
     /// placement.
     PurgesCopies(CollectionId),
+    /// It changes nothing, and reads only terms or records.
+    ReadsLedger,
+    /// It stages writes, or merges staged ones, and takes the same locks as a merge.
+    Stages(Option<&'r Stage>),
     /// It changes something other than copies of documents.
     ChangesOther,
 }
@@ -147,23 +157,64 @@ impl Request {
         let in_link = |served_by| row(V1, Gossip, served_by, SameEpoch, ReadsOther, Any);
         let point_if = |is_narrow| if is_narrow { PointRead } else { Bulk };
 
+        let of_read = |level, Read { collection, select, depth, .. }: &Read| {
+            let traffic = point_if(select.is_narrow() && depth.is_shallow());
+            on_copies(level, traffic, ReadsCopies(*collection, Reading::Page))
+        };
+        let of_query = |level, query| {
+            let &Query { collection, span, .. } = query;
+            let traffic = point_if(span.first.token == span.last.token);
+            on_copies(level, traffic, ReadsCopies(collection, Reading::Query(query)))
+        };
+        let in_ledger = |traffic, access| row(V2, traffic, Session, NoLaterPlacement, access, Checked);
+
         match self {
             // Documents.
-            Request::Read(Read { collection, select, depth, .. }) => on_copies(
-                V1,
-                point_if(select.is_narrow() && depth.is_shallow()),
-                ReadsCopies(*collection, Reading::Page),
-            ),
-            Request::Query(query) => on_copies(
-                V1,
-                point_if(query.span.first.token == query.span.last.token),
-                ReadsCopies(query.collection, Reading::Query(query)),
-            ),
+            Request::Read(read) => of_read(V1, read),
+            Request::Query(query) => of_query(V1, query),
+            Request::StrongRead(strong) => match &strong.of {
+                ReadOrQuery::Read(read) => of_read(V2, read),
+                ReadOrQuery::Query(query) => of_query(V2, query),
+            },
             Request::Merge(writes) => on_copies(V1, Traffic::Write, MergesCopies(writes)),
             Request::Exchange(write, _) => {
                 on_copies(V1, Traffic::Write, MergesCopies(slice::from_ref(write)))
             }
             Request::Ping => on_copies(V1, PointRead, ReadsOther),
+
+            // Transactions.
+            Request::Stage(stage) => in_ledger(Traffic::Write, Stages(Some(stage))),
+            Request::Learn(_) => in_ledger(Traffic::Write, Stages(None)),
+            Request::Ledger(request) => match **request {
+                LedgerRequest::Terms(_) => on_copies(V2, PointRead, ReadsLedger),
+                LedgerRequest::Inquire(..) | LedgerRequest::Unfinished => {
+                    in_ledger(PointRead, ReadsLedger)
+                }
+                LedgerRequest::Fetch(..) => in_ledger(Bulk, ReadsLedger),
+                LedgerRequest::Claim(..)
+                | LedgerRequest::Open(..)
+                | LedgerRequest::Fence(..)
+                | LedgerRequest::Verdict(..) => in_ledger(Control, ChangesOther),
+                LedgerRequest::Ended(_) | LedgerRequest::Purge => {
+                    row(V2, Bulk, OwnWorker, Addressee, ChangesOther, Checked)
+                }
+            },
+            Request::Locking(request) => {
+                let (traffic, by): (_, fn(_) -> _) = match **request {
+                    LockRequest::Await(_) | LockRequest::Owners(_) => (PointRead, OwnLink),
+                    LockRequest::Holds => (Bulk, Link),
+                    LockRequest::Acquire(_)
+                    | LockRequest::Release(..)
+                    | LockRequest::Granted(_)
+                    | LockRequest::Nominate(..)
+                    | LockRequest::Manage(..)
+                    | LockRequest::Waits => (PointRead, Link),
+                };
+                row(V2, traffic, by(LinkRequest::Locking(request)), Addressee, ReadsOther, Any)
+            }
+            Request::AreOpen(_) | Request::Sessions => {
+                row(V2, PointRead, Session, Addressee, ReadsLedger, Any)
+            }
 
             // Maintenance.
             Request::Digests(collection, _) | Request::Find(collection, _) => {

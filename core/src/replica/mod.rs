@@ -8,6 +8,8 @@
 pub mod archive;
 pub mod fencing;
 mod older_peers;
+pub mod staging;
+mod voting;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
@@ -15,6 +17,7 @@ use std::ops::ControlFlow;
 use self::fencing::{fence, trust_for, vouch};
 use crate::cluster::feature_level::FeatureLevel;
 use crate::cluster::state::{Address, Cluster, CollectionId, State};
+use crate::cluster::transaction::Record;
 use crate::document::key::{Key, Span};
 use crate::document::merge::Document;
 use crate::document::token::SLOTS;
@@ -27,6 +30,7 @@ use crate::protocol::maintenance::{MOST_COPIES_DIGESTED, Part};
 use crate::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
 use crate::protocol::paxos::Proposal;
 use crate::protocol::properties::{Access, Admission, Properties, ServedBy};
+use crate::protocol::staging::LedgerReply;
 use crate::query::Content;
 
 /// A page ends with the copy that takes it past this size.
@@ -45,6 +49,8 @@ pub fn serve(store: &impl Store, envelopes: Vec<Envelope>) -> Vec<Outcome> {
 #[derive(Default)]
 struct Pooled {
     writes: Vec<Write>,
+    /// Committed writes that are on disk as staged parts, so that merging them needs no flush.
+    staged_writes: Vec<Write>,
     bases_needed: Vec<(usize, (CollectionId, Key), Version)>,
     /// Reads that must see the merged writes.
     to_show: Vec<(usize, Read)>,
@@ -54,8 +60,8 @@ struct Pooled {
 /// Answers a batch, but refuses requests that rely on the disk until this node's trust is `needed`.
 fn serve_trusted(store: &impl Store, envelopes: Vec<Envelope>, needed: Trust) -> Vec<Outcome> {
     let holds_placement = |envelope: &Envelope| match envelope.request.properties().access {
-        Access::MergesCopies(_) | Access::DropsCopies(_) => true,
-        Access::ReadsOther | Access::ReadsCopies(..) => false,
+        Access::MergesCopies(_) | Access::DropsCopies(_) | Access::Stages(_) => true,
+        Access::ReadsOther | Access::ReadsCopies(..) | Access::ReadsLedger => false,
         Access::PurgesCopies(_) | Access::ChangesOther => false,
     };
     let cluster = if envelopes.iter().any(holds_placement) {
@@ -86,7 +92,11 @@ fn serve_trusted(store: &impl Store, envelopes: Vec<Envelope>, needed: Trust) ->
         let overtaken = Failure::Ahead(Box::new(latest.state.clone()));
         reads.into_iter().for_each(|index| outcomes[index] = Err(overtaken.clone()));
     }
-    let Pooled { writes, bases_needed, to_show, mut reply_bytes } = pooled;
+    let Pooled { mut writes, staged_writes, bases_needed, to_show, mut reply_bytes } = pooled;
+    if !writes.is_empty() {
+        store.commit_durably();
+    }
+    writes.extend(staged_writes);
     let bases = merge(store, writes);
     for (index, document, needed) in bases_needed {
         if bases[&document] < Some(needed) {
@@ -130,7 +140,7 @@ pub async fn serve_peer(
 }
 
 /// Answers a peer's batch in this session, or passes it on. A request that the session cannot serve
-/// must come alone in its batch. Gossip goes to the link, and the rest to the maintenance worker,
+/// must come alone in its batch, unless it is for the link. The rest go to the maintenance worker,
 /// which takes such requests one at a time.
 async fn serve_or_pass_on(
     host: &impl Host,
@@ -138,11 +148,7 @@ async fn serve_or_pass_on(
     envelopes: Vec<Envelope>,
 ) -> Vec<Outcome> {
     let [envelope] = envelopes.as_slice() else {
-        let shares = |it: &Envelope| matches!(it.request.properties().served_by, ServedBy::Session);
-        if !envelopes.iter().all(shares) {
-            return vec![Err(not_served()); envelopes.len()];
-        }
-        return serve_trusted(store, envelopes, Trust::Vouched);
+        return serve_shared(host, store, envelopes).await;
     };
     let outcome = match envelope.request.properties().served_by {
         ServedBy::Session => return serve_trusted(store, envelopes, Trust::Vouched),
@@ -154,16 +160,51 @@ async fn serve_or_pass_on(
                 host.call(Destination::Local, envelope.clone(), host.timeout()).await
             }
         }
-        ServedBy::OwnWorker | ServedBy::OwnLink(_) => Err(not_served()),
+        ServedBy::OwnWorker | ServedBy::OwnLink(_) => Err(Failure::not_served()),
     };
     vec![outcome]
+}
+
+/// Answers a batch of several requests. Those for the link go first, so that it works meanwhile.
+async fn serve_shared(
+    host: &impl Host,
+    store: &impl Store,
+    envelopes: Vec<Envelope>,
+) -> Vec<Outcome> {
+    let shares = |it: &Envelope| {
+        matches!(it.request.properties().served_by, ServedBy::Session | ServedBy::Link(_))
+    };
+    if !envelopes.iter().all(shares) {
+        return vec![Err(Failure::not_served()); envelopes.len()];
+    }
+    let (mut tickets, mut own) = (Vec::new(), Vec::new());
+    for envelope in envelopes {
+        tickets.push(if envelope.request.for_link().is_some() {
+            Some(host.send(Destination::Local, envelope, None, host.timeout()))
+        } else {
+            own.push(envelope);
+            None
+        });
+    }
+    let served = if own.is_empty() { Vec::new() } else { serve_trusted(store, own, Trust::Vouched) };
+    let (mut served, mut outcomes) = (served.into_iter(), Vec::new());
+    let deadline = host.now() + host.timeout();
+    for ticket in tickets {
+        let outcome = match ticket {
+            Some(ticket) => host.receive(&[ticket], deadline).await.map(|(_, outcome)| outcome),
+            None => served.next(),
+        };
+        ticket.inspect(|&ticket| host.forget(ticket));
+        outcomes.push(outcome.unwrap_or_else(|| Err(Failure::timed_out())));
+    }
+    outcomes
 }
 
 /// Greets `address` for a peer that wants to know whether this node can dial it.
 async fn probe(host: &impl Host, envelope: &Envelope, address: &Address) -> Outcome {
     admit(&host.cluster(), envelope)?;
     if !address.is_well_formed() {
-        return Err(not_served());
+        return Err(Failure::not_served());
     }
     let hello = Envelope { request: Request::Hello, ..*envelope };
     // Half the timeout, so that the cause of a failure gets back before the asker gives up.
@@ -181,11 +222,13 @@ fn admit(cluster: &Cluster, envelope: &Envelope) -> Result<(), Failure> {
     }
     let agreed = match admission {
         Admission::Anyone | Admission::Addressee | Admission::AnyRelease => true,
-        Admission::SamePlacement => {
+        Admission::SamePlacement | Admission::NoLaterPlacement => {
+            let may_differ = admission == Admission::NoLaterPlacement;
             // Members are never two rounds of the GC watermark apart, unless one has lost data.
-            envelope.placement_epoch == cluster.placement_epoch
+            (envelope.placement_epoch == cluster.placement_epoch
+                || (may_differ && envelope.placement_epoch < cluster.placement_epoch))
                 && envelope.round.abs_diff(cluster.watermark.round) <= 1
-                && allows(cluster, access)
+                && allows(cluster, envelope.epoch, access)
         }
         Admission::SameEpoch => envelope.epoch == cluster.epoch,
     };
@@ -193,19 +236,26 @@ fn admit(cluster: &Cluster, envelope: &Envelope) -> Result<(), Failure> {
         _ if agreed => Ok(()),
         std::cmp::Ordering::Greater => Err(Failure::Behind),
         std::cmp::Ordering::Less => Err(Failure::Ahead(Box::new(cluster.state.clone()))),
-        std::cmp::Ordering::Equal => Err(not_served()),
+        std::cmp::Ordering::Equal => Err(Failure::not_served()),
     }
 }
 
-fn not_served() -> Failure {
-    Failure::Failed("it does not serve such a request".into())
-}
-
 /// Whether this node knows the collections, and the GC watermark has not passed the writes.
-fn allows(cluster: &Cluster, access: Access) -> bool {
+fn allows(cluster: &Cluster, senders_epoch: u64, access: Access) -> bool {
     let known = |collection| cluster.collection(collection).is_ok();
     match access {
-        Access::ReadsOther | Access::ChangesOther => true,
+        Access::ReadsOther | Access::ReadsLedger | Access::ChangesOther | Access::Stages(None) => true,
+        Access::Stages(Some(stage)) => {
+            let are_known = stage.parts.iter().flat_map(|it| &it.writes).all(|it| known(it.collection));
+            if stage.seals.is_empty() {
+                // A recovery must be able to copy writes to a collection that has been dropped.
+                are_known || senders_epoch <= cluster.epoch
+            } else {
+                are_known
+                    && cluster.watermark.admits(stage.round)
+                    && cluster.member(stage.txn.node).is_some()
+            }
+        }
         Access::ReadsCopies(collection, _)
         | Access::DropsCopies(collection)
         | Access::PurgesCopies(collection) => known(collection),
@@ -225,8 +275,9 @@ fn answer(
     pooled: &mut Pooled,
 ) -> Outcome {
     match request.properties().access {
-        // Reads need no flush, and `merge` asks for its own.
-        Access::ReadsOther | Access::ReadsCopies(..) | Access::MergesCopies(_) => {}
+        // Reads need no flush, and writes ask for theirs if they turn out to need one.
+        Access::ReadsOther | Access::ReadsCopies(..) | Access::ReadsLedger => {}
+        Access::MergesCopies(_) | Access::Stages(_) => {}
         Access::DropsCopies(_) | Access::PurgesCopies(_) | Access::ChangesOther => {
             store.commit_durably();
         }
@@ -246,6 +297,22 @@ fn answer(
         }
         Request::Read(_) if pooled.reply_bytes > BATCH_REPLY_BYTES => Err(Failure::Busy),
         Request::Read(request) => Ok(Reply::Page(read(store, &request, &mut pooled.reply_bytes))),
+        Request::StrongRead(strong) => {
+            let marks = staging::marks(store, &strong);
+            match marks.is_empty() {
+                true => answer(store, cluster, strong.of.into_request(), index, pooled),
+                false => Ok(Reply::Ledger(LedgerReply::Marked(marks))),
+            }
+        }
+        Request::Stage(stage) if stage.is_well_formed() => {
+            Ok(staging::stage(store, cluster, *stage, pooled))
+        }
+        Request::Learn(learn) => Ok(staging::learn(store, cluster, *learn, pooled)),
+        Request::Ledger(request) => Ok(voting::answer(store, cluster, *request)),
+        Request::AreOpen(txns) => {
+            Ok(Reply::AreOpen(txns.into_iter().map(|txn| store.is_open(txn)).collect()))
+        }
+        Request::Sessions => Ok(Reply::Sessions(store.sessions())),
         Request::Ping | Request::CanRun(_) => Ok(Reply::Done),
         Request::Hello => {
             Ok(Reply::Hello { node: cluster.me, state: Box::new(cluster.state.clone()) })
@@ -255,7 +322,7 @@ fn answer(
             match cluster.check_member() {
                 Err(_) => store.set_aside(),
                 Ok(()) if cluster.is_alone() => {}
-                Ok(()) => return Err(not_served()),
+                Ok(()) => return Err(Failure::not_served()),
             }
             store.install(state.first_member().id, &state);
             Ok(Reply::Done)
@@ -267,7 +334,7 @@ fn answer(
             if ballot.round > MAX_COUNT
                 || matches!(&*proposal, Proposal::Accept(_, next) if !is_next(next))
             {
-                return Err(not_served());
+                return Err(Failure::not_served());
             }
             let mut acceptor = store.acceptor();
             let vote = acceptor.vote(*proposal);
@@ -280,7 +347,13 @@ fn answer(
         Request::Query(query) => Ok(store.query(&query)),
         Request::Indexes => Ok(Reply::Indexes(store.index_progress())),
         Request::Backlog => Ok(Reply::Backlog(store.backlog())),
-        Request::WatermarkStatus => Ok(Reply::WatermarkStatus(store.watermark_status())),
+        Request::WatermarkStatus => {
+            let mut status = store.watermark_status();
+            let is_earlier = |it: &Record| it.is_pending() && it.round < Some(cluster.watermark.round);
+            status.has_earlier_writes |=
+                cluster.has_locks() && store.unfinished().iter().any(|(_, it)| is_earlier(it));
+            Ok(Reply::WatermarkStatus(status))
+        }
         Request::Report => Ok(Reply::Report(Box::new(store.report()))),
         Request::Digests(collection, parts) => {
             let spans: Vec<Span> = parts.into_iter().map(Part::span).collect();
@@ -299,11 +372,11 @@ fn answer(
         Request::Fence => fence(store, cluster),
         Request::CatchUp(request) => answer(store, cluster, request.into_plain(), index, pooled),
         Request::Migrations => Ok(Reply::Migrations(store.migration_progress())),
-        // The state did not pass its check above.
-        Request::Install(_) | Request::RestartAlone(_) => Err(not_served()),
+        // The payload did not pass its check above.
+        Request::Install(_) | Request::RestartAlone(_) | Request::Stage(_) => Err(Failure::not_served()),
         // These are answered elsewhere: see `ServedBy`.
-        Request::Probe(_) | Request::Gossip(_) | Request::Peers | Request::Receipts => {
-            Err(not_served())
+        Request::Probe(_) | Request::Gossip(_) | Request::Peers | Request::Receipts | Request::Locking(_) => {
+            Err(Failure::not_served())
         }
     }
 }
@@ -416,16 +489,14 @@ fn deepen(store: &impl Store, read: &Read, page: &mut Page) -> usize {
     bytes
 }
 
-/// Merges writes into this node's copies, and returns the base version that each copy then has.
+/// Merges writes into this node's copies, and returns the base version that each copy then has. The
+/// caller asks for a flush if it needs one.
 ///
 /// Every merging transaction locks rows in the order of collection and key, so none can deadlock.
 pub fn merge(
     store: &impl Store,
     writes: Vec<Write>,
 ) -> BTreeMap<(CollectionId, Key), Option<Version>> {
-    if !writes.is_empty() {
-        store.commit_durably();
-    }
     let mut pooled = BTreeMap::<CollectionId, BTreeMap<Key, Vec<Document>>>::new();
     for Write { collection, key, document, .. } in writes {
         pooled.entry(collection).or_default().entry(key).or_default().push(document.listed_only());

@@ -28,6 +28,7 @@
 //!   `Status` and `HiddenKind`.
 //! - In a document: `Base`, `FieldWrite`, `Version`, `Stamp`, `NodeId`, `Tally`, `Operation`, `Number`,
 //!   `ElementChange` and `Json`.
+//! - In the ledger: `Record` and all that it holds, `ReplicaSet`, `Term` and `Opening`.
 //! - Beside those: `Key`, `Span`, `Chunk`, `Assignment` and `MigrationProgress`.
 
 mod records;
@@ -42,7 +43,9 @@ use serde::{Deserialize, Serialize};
 pub use self::register::Register;
 use crate::cluster::migration::{Assignment, MigrationProgress};
 use crate::cluster::reference::ParentLink;
+use crate::cluster::replica_set::{Opening, ReplicaSet, Term};
 use crate::cluster::state::CollectionId;
+use crate::cluster::transaction::Record;
 use crate::document::codec::{self, DecodeError};
 use crate::document::frozen::{Format1, Frozen};
 use crate::document::identity::Identity;
@@ -99,6 +102,8 @@ macro_rules! stored_in_format_1 {
 
 // A link's bytes are also part of an index's definition, which a query must repeat exactly to use it.
 stored_in_format_1!(Vec<OwedWrite<'_>>, Chunk, Identity, ParentLink, Assignment, MigrationProgress);
+
+stored_in_format_1!(Record, ReplicaSet, Term, Opening);
 
 impl Sealed for Versions {}
 

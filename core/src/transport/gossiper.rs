@@ -10,11 +10,10 @@ use super::gossip::{self, Gossip};
 use super::link::MemberList;
 use super::socket::LinkHost;
 use crate::cluster::state::Address;
-use crate::document::codec;
 use crate::document::version::NodeId;
 use crate::ports::host::Instant;
 use crate::protocol::gossip::Rumours;
-use crate::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
+use crate::protocol::message::{Failure, Outcome, Reply, Request};
 
 pub struct Gossiper {
     pub member_list: MemberList,
@@ -52,21 +51,13 @@ impl Gossiper {
         }
         self.next_round = now + gossip::INTERVAL;
         self.gossip.phi_threshold = host.phi_threshold();
-        let MemberList { cluster, epoch, peers, .. } = &self.member_list;
+        let MemberList { peers, .. } = &self.member_list;
         let troubled =
             |node| peers.iter().any(|(peer, address)| *peer == node && in_trouble(address));
         let targets = self.gossip.round(now, troubled, || host.random());
         let envelope = |to| {
             let request = Request::Gossip(self.gossip.rumours(host.wall_clock()));
-            let envelope = Envelope {
-                cluster: *cluster,
-                to,
-                epoch: *epoch,
-                placement_epoch: 0,
-                round: 0,
-                request,
-            };
-            Some((self.address_of(to)?.clone(), codec::encode(&envelope)))
+            Some((self.address_of(to)?.clone(), self.member_list.envelope(to, request)))
         };
         targets.into_iter().filter_map(envelope).collect()
     }

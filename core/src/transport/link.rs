@@ -14,7 +14,7 @@ use crate::cluster::state::Address;
 use crate::document::codec;
 use crate::document::version::NodeId;
 use crate::ports::host::{Destination, Ticket};
-use crate::protocol::message::{Envelope, Failure};
+use crate::protocol::message::{Envelope, Failure, Request};
 use crate::protocol::outbox::Receipt;
 
 /// A message to the link. Envelopes and outcomes pass through the link as opaque bytes.
@@ -49,8 +49,11 @@ impl Dispatch {
         timeout: Duration,
     ) -> Dispatch {
         let (request, envelope) = (&envelope.request, codec::encode(envelope));
-        let (class, level) =
-            (TrafficClass::of(request, envelope.len()), request.properties().level);
+        let class = match to == Destination::Local && request.for_link().is_some() {
+            true => TrafficClass::Gossip,
+            false => TrafficClass::of(request, envelope.len()),
+        };
+        let level = request.properties().level;
         Dispatch { ticket, to, class, timeout, receipt, level, envelope }
     }
 }
@@ -77,6 +80,12 @@ impl MemberList {
             level: cluster.level,
             peers,
         }
+    }
+
+    /// For a request that relies on no placement.
+    pub fn envelope(&self, to: NodeId, request: Request) -> Bytes {
+        let MemberList { cluster, epoch, .. } = *self;
+        codec::encode(&Envelope { cluster, to, epoch, placement_epoch: 0, round: 0, request })
     }
 
     /// The feature level that the node at this address must be able to run, to be sent anything.

@@ -1,4 +1,5 @@
-//! Carries messages between nodes: routing, batching, gossip and failure detection.
+//! Carries messages between nodes: routing, batching, gossip and failure detection. It also keeps
+//! the row locks that this node manages, since the link is the one process that never blocks.
 //!
 //! These are the link's decisions only. The extension's link worker and the simulator supply the
 //! sockets, and nothing here waits. This layer may use `ports` and the layers below it.
@@ -8,6 +9,8 @@ pub mod gossip;
 mod gossiper;
 pub mod inbox;
 pub mod link;
+mod lock_manager;
+mod lock_table;
 mod peer;
 pub mod phi;
 pub mod queue;

@@ -12,6 +12,7 @@ use bytes::Bytes;
 use super::connection::{LinkPass, PeerConnection};
 use super::gossiper::Gossiper;
 use super::link::{Dispatch, MemberList, Notice};
+use super::lock_manager::LockManager;
 use super::peer::{Peer, STALLED_AFTER};
 use super::queue::{BatchQueue, Finished, Item, TrafficClass};
 use super::socket::{LinkHost, Socket};
@@ -22,7 +23,8 @@ use crate::document::version::{Micros, NodeId};
 use crate::ports::host::{Destination, Instant, Ticket, TimerKind};
 use crate::ports::trust::Trust;
 use crate::protocol::gossip::PeerStatus;
-use crate::protocol::message::{Envelope, Failure, Outcome, Reply};
+use crate::protocol::locking::LockRequest;
+use crate::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
 use crate::protocol::outbox::Receipt;
 use crate::protocol::properties::LinkRequest;
 
@@ -36,6 +38,7 @@ pub const MOST_RECEIPTS: usize = 1 << 20;
 enum Asker<C> {
     Client { id: C, ticket: Ticket, receipt: Option<Receipt> },
     Gossip { address: Address, asked: Instant },
+    Nobody,
 }
 
 /// `C` names one of the processes that use the link.
@@ -47,6 +50,7 @@ pub struct Router<C, S> {
     to_worker: BTreeMap<TrafficClass, BatchQueue<Asker<C>>>,
     peers: BTreeMap<Address, Peer<Asker<C>, S>>,
     gossiper: Option<Gossiper>,
+    locks: LockManager<Asker<C>>,
     receipts: Vec<Receipt>,
     finished: Vec<Finished<Asker<C>>>,
     /// [`STALLED_AFTER`], as the host scaled it at the last tick.
@@ -63,6 +67,7 @@ impl<C, S> Default for Router<C, S> {
             to_worker,
             peers,
             gossiper,
+            locks: LockManager::default(),
             receipts,
             finished,
             stalled_after: STALLED_AFTER,
@@ -80,6 +85,10 @@ impl<C: Copy, S: Socket> Router<C, S> {
 
     /// Updates gossip's members, after the maintenance worker has installed another state.
     pub fn follow(&mut self, host: &impl LinkHost, member_list: MemberList, now: Instant) {
+        let identity = |list: &MemberList| (list.cluster, list.me);
+        if self.gossiper.as_ref().is_some_and(|it| identity(&it.member_list) != identity(&member_list)) {
+            self.locks = LockManager::default();
+        }
         match &mut self.gossiper {
             Some(gossiper) => gossiper.follow(member_list, now),
             None => self.gossiper = Some(Gossiper::new(host, member_list, now)),
@@ -103,8 +112,7 @@ impl<C: Copy, S: Socket> Router<C, S> {
     ) {
         let queue = match to {
             Destination::Local if class == TrafficClass::Gossip => {
-                let outcome = codec::encode(&self.answer(host, &item.envelope, now));
-                return self.finished.push((item.owner, outcome));
+                return self.serve(host, item, now);
             }
             Destination::Local => {
                 self.to_worker.entry(class).or_insert_with(|| BatchQueue::new(class))
@@ -119,10 +127,33 @@ impl<C: Copy, S: Socket> Router<C, S> {
         self.finished.extend(queue.push(item).err());
     }
 
-    /// Answers a request that is for the link itself.
-    fn answer(&mut self, host: &impl LinkHost, envelope: &[u8], now: Instant) -> Outcome {
-        let Envelope { cluster, to, request, .. } =
-            codec::decode(envelope).map_err(|error| Failure::NotDone(error.to_string()))?;
+    /// Serves a request that is for the link itself, and passes on the grants that follow from it.
+    fn serve(&mut self, host: &impl LinkHost, item: Item<Asker<C>>, now: Instant) {
+        let envelope = codec::decode::<Envelope>(&item.envelope);
+        if let Ok(Envelope { request: Request::Locking(request), .. }) = &envelope
+            && let LockRequest::Await(grant) = **request
+        {
+            self.locks.await_grant(grant, item.owner, item.deadline);
+        } else {
+            let envelope = envelope.map_err(|error| Failure::NotDone(error.to_string()));
+            let outcome = envelope.and_then(|envelope| self.answer(host, envelope, now));
+            self.finished.push((item.owner, codec::encode(&outcome)));
+        }
+        let woken = self.locks.woken.drain(..);
+        self.finished.extend(woken.map(|it| (it, codec::encode(&Outcome::Ok(Reply::Done)))));
+        for grant in std::mem::take(&mut self.locks.to_send) {
+            let Some(gossiper) = &self.gossiper else { break };
+            let Some(address) = gossiper.address_of(grant.txn.node).cloned() else { continue };
+            let request = Request::Locking(Box::new(LockRequest::Granted(grant)));
+            let envelope = gossiper.member_list.envelope(grant.txn.node, request);
+            let (level, deadline) = (FeatureLevel::V2, now + host.timeout());
+            let item = Item { owner: Asker::Nobody, level, envelope, deadline };
+            self.route(host, Destination::Peer(address), TrafficClass::Read, item, now);
+        }
+    }
+
+    fn answer(&mut self, host: &impl LinkHost, envelope: Envelope, now: Instant) -> Outcome {
+        let Envelope { cluster, to, request, .. } = envelope;
         let request = request.for_link().ok_or(Failure::Busy)?;
         match (request, &mut self.gossiper) {
             (LinkRequest::Receipts, _) => Ok(Reply::Receipts(std::mem::take(&mut self.receipts))),
@@ -131,7 +162,15 @@ impl<C: Copy, S: Socket> Router<C, S> {
                 gossiper.answer(host, cluster, to, rumours.clone(), now)
             }
             (LinkRequest::Peers, Some(_)) => Ok(Reply::Peers(self.statuses(now))),
-            (LinkRequest::Gossip(_) | LinkRequest::Peers, None) => Err(Failure::Busy),
+            (LinkRequest::Locking(request), Some(Gossiper { member_list, .. })) => {
+                if (cluster, to) != (member_list.cluster, member_list.me) {
+                    return Err(Failure::Stranger);
+                }
+                self.locks.answer(host, to, request, now)
+            }
+            (LinkRequest::Gossip(_) | LinkRequest::Peers | LinkRequest::Locking(_), None) => {
+                Err(Failure::Busy)
+            }
         }
     }
 
@@ -198,6 +237,7 @@ impl<C: Copy, S: Socket> Router<C, S> {
                 }
                 self.notices.push((id, Notice::Outcome(ticket, outcome)));
             }
+            Asker::Nobody => {}
             Asker::Gossip { address, asked } => {
                 let (Some(gossiper), Some(peer)) =
                     (&mut self.gossiper, self.peers.get_mut(&address))
@@ -226,6 +266,7 @@ impl<C: Copy, S: Socket> Router<C, S> {
         let connections = self.peers.values_mut().flat_map(|peer| peer.connections.values_mut());
         let queues = connections.map(|it| &mut it.queue).chain(self.to_worker.values_mut());
         self.finished.extend(queues.flat_map(|queue| queue.expire(now)));
+        self.locks.expire(now);
 
         let Some(gossiper) = &mut self.gossiper else { return };
         let in_trouble = |address: &Address| {

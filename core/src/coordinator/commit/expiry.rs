@@ -21,7 +21,7 @@ use crate::ports::host::Host;
 /// The time at which a document expires unless the transaction's later expiry reaches it first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Deadline {
-    at: Micros,
+    pub(super) at: Micros,
     collection: CollectionId,
     key: Key,
 }

@@ -24,7 +24,7 @@ const AFTER_COMMIT_BYTES: usize = 16 << 20;
 /// Requests to send once the transaction has committed. The outbox covers any that are lost.
 #[derive(Default)]
 pub struct AfterCommit {
-    requests: Vec<(Destination, Envelope, Receipt)>,
+    requests: Vec<(Destination, Envelope, Option<Receipt>)>,
     bytes: usize,
 }
 
@@ -33,9 +33,16 @@ impl AfterCommit {
         self.requests.is_empty()
     }
 
+    pub(super) fn add(&mut self, cluster: &Cluster, node: NodeId, request: Request, receipt: Option<Receipt>) {
+        if cluster.member(node).is_some() {
+            let envelope = Envelope::new(cluster, node, request);
+            self.requests.push((Destination::of(cluster, node), envelope, receipt));
+        }
+    }
+
     pub fn send(self, host: &impl Host) {
         for (to, envelope, receipt) in self.requests {
-            host.forget(host.send(to, envelope, Some(receipt), host.timeout()));
+            host.forget(host.send(to, envelope, receipt, host.timeout()));
         }
     }
 }
@@ -68,12 +75,8 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
                 let share = share(&undelivered, node);
                 after.bytes += share.iter().map(|write| write.document.bytes()).sum::<usize>();
                 if after.bytes <= AFTER_COMMIT_BYTES {
-                    let envelope = Envelope::new(cluster, node, Request::Merge(share));
-                    after.requests.push((
-                        Destination::of(cluster, node),
-                        envelope,
-                        Receipt { entry: write_batch.entry, node },
-                    ));
+                    let receipt = Receipt { entry: write_batch.entry, node };
+                    after.add(cluster, node, Request::Merge(share), Some(receipt));
                 }
             }
             if !owed.is_empty() {

@@ -9,6 +9,7 @@ mod moves;
 mod round_robin;
 mod schedule;
 mod state;
+mod transactions;
 
 use super::catch_up;
 use crate::control::{feature_level, incarnation};
@@ -26,6 +27,9 @@ pub fn tasks<'a>(host: &'a impl Host, task_store: &'a impl TaskStore) -> Vec<Tas
         Box::pin(incarnation::run(host, task_store)),
         Box::pin(catch_up::run(host, task_store)),
         at_home(Box::pin(feature_level::raise_when_possible(host))),
+        at_home(Box::pin(transactions::free_abandoned_locks(host, task_store))),
+        at_home(Box::pin(transactions::finish_records(host, task_store))),
+        at_home(Box::pin(transactions::purge_records(host, task_store))),
         at_home(Box::pin(moves::run(host, task_store))),
         at_home(Box::pin(schedule::repair_at_once(host, task_store))),
         at_home(Box::pin(schedule::repair_routinely(host, task_store))),

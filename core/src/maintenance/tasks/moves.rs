@@ -148,7 +148,8 @@ impl<H: Host, C: TaskStore> MoveStep<'_, H, C> {
             // No collections means no commits. Still ask every member, so that a joiner that has
             // died does not become a voter.
             true => Clocks::read(self.host).await.map(drop),
-            false => watermark::advance(self.host, 1).await.map(drop),
+            // Replicas stage a transaction of an earlier placement for one more round.
+            false => watermark::advance(self.host, 1 + u32::from(self.cluster.has_locks())).await.map(drop),
         })
         .await
     }

@@ -1,0 +1,112 @@
+//! Finds deadlocks across nodes, from the waits for row locks and for ordinary locks on all of them.
+//!
+//! Each waiter looks for itself, and all work out the same victim, so that only one gives up. The
+//! nodes are not asked at one instant, so a cycle counts only if a second look finds it again.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures_lite::future;
+
+use crate::cluster::error::Error;
+use crate::cluster::state::Cluster;
+use crate::cluster::transaction::TxnId;
+use crate::coordinator::gather::ask_each;
+use crate::coordinator::terms;
+use crate::document::version::{NodeId, micros};
+use crate::ports::host::Host;
+use crate::protocol::locking::{LockReply, LockRequest, Wait};
+use crate::protocol::message::{Reply, Request};
+
+type Process = (NodeId, u32);
+
+fn process_of(txn: TxnId) -> Process {
+    (txn.node, txn.process)
+}
+
+#[derive(Default)]
+pub struct WaitGraph {
+    /// The waits for row locks, of transactions that are open.
+    pub waits: Vec<Wait>,
+    /// Who waits for whom, with the waiter's transaction if it has announced one.
+    edges: BTreeSet<(Process, Process, Option<TxnId>)>,
+}
+
+/// Leaves out the nodes that do not answer. Their transactions soon lose their locks anyway.
+pub async fn waits_of_all_nodes(host: &impl Host, cluster: &Cluster) -> WaitGraph {
+    let mut nodes = cluster.member_ids();
+    nodes.retain(|&node| !host.suspects(node));
+    let (of_managers, patience) = (Request::Locking(LockRequest::Waits.into()), terms::patience(host));
+    let (waits, sessions) = future::zip(
+        ask_each(host, cluster, &nodes, &of_managers, patience),
+        ask_each(host, cluster, &nodes, &Request::Sessions, patience),
+    )
+    .await;
+    let (mut graph, mut open) = (WaitGraph::default(), BTreeSet::new());
+    for (&node, outcome) in nodes.iter().zip(sessions) {
+        let Ok(Reply::Sessions(sessions)) = outcome else { continue };
+        for session in sessions {
+            open.extend(session.txn);
+            let edge = |blocker| ((node, session.process), (node, blocker), session.txn);
+            graph.edges.extend(session.blocked_by.iter().copied().map(edge));
+        }
+    }
+    for outcome in waits {
+        let Ok(Reply::Locking(LockReply::Waits(waits))) = outcome else { continue };
+        for wait in waits.into_iter().filter(|wait| open.contains(&wait.txn)) {
+            let blockers = wait.blockers.iter().filter(|blocker| open.contains(blocker));
+            let edge = |&blocker| (process_of(wait.txn), process_of(blocker), Some(wait.txn));
+            graph.edges.extend(blockers.map(edge));
+            graph.waits.push(wait);
+        }
+    }
+    graph
+}
+
+impl WaitGraph {
+    /// The processes on a cycle through `start`.
+    fn cycles_through(&self, start: Process) -> BTreeSet<Process> {
+        let reached = |edges: &mut dyn Iterator<Item = (Process, Process)>| {
+            let mut next = BTreeMap::<_, Vec<_>>::new();
+            edges.for_each(|(from, to)| next.entry(from).or_default().push(to));
+            let (mut reached, mut frontier) = (BTreeSet::new(), vec![start]);
+            while let Some(from) = frontier.pop() {
+                let targets = next.remove(&from).unwrap_or_default();
+                frontier.extend(targets.into_iter().filter(|&to| reached.insert(to)));
+            }
+            reached
+        };
+        let forwards = reached(&mut self.edges.iter().map(|&(from, to, _)| (from, to)));
+        let backwards = reached(&mut self.edges.iter().map(|&(from, to, _)| (to, from)));
+        &forwards & &backwards
+    }
+
+    /// The waits in the deadlock that `txn` must end, if there is one. As in PostgreSQL, the victim is
+    /// the waiter whose `deadlock_timeout` is the first to run out once the cycle has formed.
+    fn deadlock_of(&self, txn: TxnId) -> Option<Vec<&Wait>> {
+        let members = self.cycles_through(process_of(txn));
+        let waits: Vec<&Wait> =
+            self.waits.iter().filter(|wait| members.contains(&process_of(wait.txn))).collect();
+        let formed = waits.iter().map(|wait| wait.since).max()?;
+        let due = |wait: &&Wait| (wait.since.saturating_add(micros(wait.deadlock_timeout)), wait.txn);
+        let (_, victim) = waits.iter().map(due).filter(|(at, _)| *at >= formed).min()?;
+        (victim == txn).then_some(waits)
+    }
+}
+
+/// Fails if `txn` is the victim of a deadlock.
+pub async fn check(host: &impl Host, cluster: &Cluster, txn: TxnId) -> Result<(), Error> {
+    let mut graph = waits_of_all_nodes(host, cluster).await;
+    if graph.deadlock_of(txn).is_none() {
+        return Ok(());
+    }
+    let again = waits_of_all_nodes(host, cluster).await;
+    graph.edges = &graph.edges & &again.edges;
+    let Some(waits) = graph.deadlock_of(txn) else { return Ok(()) };
+    let name = |txn: TxnId| format!("process {} on node {:?}", txn.process, cluster.name_of(txn.node));
+    let describe = |wait: &Wait| {
+        let blockers = Vec::from_iter(wait.blockers.iter().copied().map(name)).join(" and ");
+        let (waiter, lock) = (name(wait.txn), cluster.describe_lock(&wait.lock));
+        format!("The {waiter} waits for {lock}, and is blocked by {blockers}.")
+    };
+    Err(Error::Deadlock(waits.into_iter().map(describe).collect()))
+}
