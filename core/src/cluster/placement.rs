@@ -206,7 +206,12 @@ impl Placement {
         })
     }
 
-    fn in_each_set(&self, list: usize, level: Level, holds: impl Fn(Need, &[Need]) -> bool) -> bool {
+    fn in_each_set(
+        &self,
+        list: usize,
+        level: Level,
+        holds: impl Fn(Need, &[Need]) -> bool,
+    ) -> bool {
         self.sets[list].iter().all(|set| {
             let mut needs = Vec::new();
             self.add_needs(set, level, &mut needs);

@@ -34,7 +34,8 @@ impl ReplicaSet {
     /// A majority. As for any level, removed nodes count towards its size, but no more nodes are
     /// needed than are left.
     pub fn quorum(&self, state: &State) -> Need {
-        let nodes: Vec<_> = self.0.iter().copied().filter(|&it| state.member(it).is_some()).collect();
+        let nodes: Vec<_> =
+            self.0.iter().copied().filter(|&it| state.member(it).is_some()).collect();
         let count = Level::Quorum.needed(self.0.len()).min(nodes.len());
         Need { level: Level::Quorum, nodes, count, credit: 0 }
     }

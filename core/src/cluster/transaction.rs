@@ -112,7 +112,8 @@ impl Record {
     /// Whether strong reads of the staged keys must wait. An acknowledged commit has a yes on a
     /// quorum, so a transaction that is still being staged holds up nobody.
     pub fn marks_keys(&self) -> bool {
-        self.parts > 0 && (self.decision.is_some() || self.shares.values().any(Share::has_voted_yes))
+        self.parts > 0
+            && (self.decision.is_some() || self.shares.values().any(Share::has_voted_yes))
     }
 
     /// Whether it may yet change a copy, or needs a decision. The next round waits for it.

@@ -62,7 +62,10 @@ async fn await_merges(host: &impl Host, deadline: Instant) -> bool {
             if let Ok(Reply::Ledger(LedgerReply::Unfinished(records))) = outcome {
                 let staged = records.into_iter().filter(|(_, record)| record.parts > 0);
                 let staged: BTreeSet<TxnId> = staged.map(|(txn, _)| txn).collect();
-                awaited.entry(node).or_insert_with(|| staged.clone()).retain(|it| staged.contains(it));
+                awaited
+                    .entry(node)
+                    .or_insert_with(|| staged.clone())
+                    .retain(|it| staged.contains(it));
             }
         }
         if nodes.iter().all(|node| awaited.get(node).is_some_and(BTreeSet::is_empty)) {

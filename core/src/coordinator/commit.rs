@@ -74,7 +74,10 @@ pub async fn commit(
     }
     let commit =
         Commit { host, set, watermark, deadline, exposed, maintenance_worker_merges: false.into() };
-    commit.run(store, locks).await.map_err(|error| if exposed.get() { error.in_doubt() } else { error })
+    commit
+        .run(store, locks)
+        .await
+        .map_err(|error| if exposed.get() { error.in_doubt() } else { error })
 }
 
 /// Rereads the patched documents, and fails if one is gone. A patch brings the document that it saw

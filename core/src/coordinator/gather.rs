@@ -60,7 +60,10 @@ enum GatherStep<T> {
     Installing(Ticket),
     /// The node is merging a committed write that the read has to wait for.
     Merging(Ticket),
-    Resting { until: Instant, cause: Failure },
+    Resting {
+        until: Instant,
+        cause: Failure,
+    },
     Answered(T),
     Failed(Failure),
 }
@@ -80,7 +83,9 @@ struct Exchange<T> {
 impl<T> Exchange<T> {
     fn ticket(&self) -> Option<Ticket> {
         match self.step {
-            GatherStep::Asked(ticket) | GatherStep::Installing(ticket) | GatherStep::Merging(ticket) => Some(ticket),
+            GatherStep::Asked(ticket)
+            | GatherStep::Installing(ticket)
+            | GatherStep::Merging(ticket) => Some(ticket),
             _ => None,
         }
     }
@@ -173,7 +178,8 @@ impl Gather<'_> {
             Fanout::Patiently(patience) => (patience, None, patience),
         };
         let mut ask = |node, awaited: Option<&Vec<TxnId>>| {
-            let (mut request, receipt) = (request_for(node), entry.map(|entry| Receipt { entry, node }));
+            let (mut request, receipt) =
+                (request_for(node), entry.map(|entry| Receipt { entry, node }));
             if let Request::StrongRead(read) = &mut request {
                 read.awaited = awaited.cloned();
             }
@@ -303,7 +309,9 @@ impl Gather<'_> {
                     cause: Failure::NotDone(cause.into()),
                 }
             }
-            Ok(Reply::Ledger(LedgerReply::Marked(marks))) => self.await_marks(host, node, exchange, &marks),
+            Ok(Reply::Ledger(LedgerReply::Marked(marks))) => {
+                self.await_marks(host, node, exchange, &marks)
+            }
             Ok(reply) => accept(node, reply).map_or_else(
                 || GatherStep::Failed(Failure::unexpected_reply()),
                 GatherStep::Answered,
@@ -346,9 +354,17 @@ impl Gather<'_> {
         if let Some(&Mark { txn, part, .. }) = marks.iter().find(|mark| mark.is_committed) {
             let decided = Decided { txn, decision: Decision::Commit, round: None };
             let learn = Request::Learn(Box::new(Learn { first_part: part, ..Learn::of(decided) }));
-            return GatherStep::Merging(send(host, self.cluster, node, learn, None, host.timeout()));
+            return GatherStep::Merging(send(
+                host,
+                self.cluster,
+                node,
+                learn,
+                None,
+                host.timeout(),
+            ));
         }
-        let pause = Duration::from_millis(exchange.tries.saturating_sub(2).into()).min(2 * BUSY_PAUSE);
+        let pause =
+            Duration::from_millis(exchange.tries.saturating_sub(2).into()).min(2 * BUSY_PAUSE);
         let cause = Failure::NotDone("it has a write staged whose transaction is undecided".into());
         GatherStep::Resting { until: host.now() + pause, cause }
     }
@@ -363,7 +379,9 @@ impl Gather<'_> {
             let cause = match &exchanges.get(node)?.step {
                 GatherStep::Failed(failure) => failure.to_string(),
                 GatherStep::Resting { cause, .. } if timed_out => cause.to_string(),
-                GatherStep::Asked(_) | GatherStep::Installing(_) | GatherStep::Merging(_) if timed_out => {
+                GatherStep::Asked(_) | GatherStep::Installing(_) | GatherStep::Merging(_)
+                    if timed_out =>
+                {
                     Failure::timed_out().to_string()
                 }
                 _ => return None,

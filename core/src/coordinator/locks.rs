@@ -38,7 +38,10 @@ const LOCKS_PER_REQUEST: usize = 1000;
 /// What to do about a row that another transaction has locked.
 #[derive(Clone, Copy, Debug)]
 pub enum WaitPolicy {
-    Wait { lock_timeout: Option<Duration>, deadlock_timeout: Duration },
+    Wait {
+        lock_timeout: Option<Duration>,
+        deadlock_timeout: Duration,
+    },
     /// Go without it, as for `NOWAIT` and `SKIP LOCKED`, unless its holder has already ended.
     Skip,
     /// Go without it in any case. This saves a request, for a caller that would wait afterwards.
@@ -125,7 +128,8 @@ impl Locks {
             self.follow(host, cluster).await?;
             let row = |key: &Key| Lock { collection, scope: LockScope::Row(*key), mode };
             let mut refused = Vec::new();
-            let runs = wanted.chunk_by(|one, next| placement.list_of(one) == placement.list_of(next));
+            let runs =
+                wanted.chunk_by(|one, next| placement.list_of(one) == placement.list_of(next));
             for run in runs.flat_map(|run| run.chunks(LOCKS_PER_REQUEST)) {
                 let sets = placement.replica_sets(placement.list_of(&run[0]));
                 let slots = self.slots_to_take(run.iter().map(row));
@@ -148,7 +152,8 @@ impl Locks {
         if self.open.log.len() >= LOCKS_BEFORE_ESCALATION {
             rows.for_each(|row| *counts.entry(row.escalated()).or_default() += 1);
         }
-        let held = |slot: &Lock| self.open.rows_in_slot.get(&(slot.collection, slot.slot())).copied();
+        let held =
+            |slot: &Lock| self.open.rows_in_slot.get(&(slot.collection, slot.slot())).copied();
         counts.retain(|slot, count| *count + held(slot).unwrap_or(0) >= ROWS_FOR_A_SLOT);
         counts.into_keys().filter(|slot| !self.open.held.contains(slot)).collect()
     }
@@ -187,10 +192,16 @@ impl Locks {
     ///
     /// A slot leaves a set only after two rounds of the GC watermark have passed with the slot in
     /// both. Until then every rival needs the lock that is already held.
-    pub(super) async fn follow(&mut self, host: &impl Host, cluster: &Cluster) -> Result<(), Error> {
+    pub(super) async fn follow(
+        &mut self,
+        host: &impl Host,
+        cluster: &Cluster,
+    ) -> Result<(), Error> {
         let basis = self.open.basis.clone().filter(|_| !self.is_empty());
         match basis {
-            Some(old) if (old.id, old.me) != (cluster.id, cluster.me) => return Err(Error::LocksLost),
+            Some(old) if (old.id, old.me) != (cluster.id, cluster.me) => {
+                return Err(Error::LocksLost);
+            }
             Some(old) if old.epoch == cluster.epoch => return Ok(()),
             Some(old) if old.epoch > cluster.epoch => {
                 return Err(Error::Stale(Box::new(old.state.clone())));
@@ -200,7 +211,11 @@ impl Locks {
                 for (set, mut locks) in self.by_set(cluster) {
                     let had = had.get(&set).map_or(&[][..], Vec::as_slice);
                     locks.retain(|lock| had.binary_search(lock).is_err());
-                    if !self.take_in(host, cluster, &set, &locks, WaitPolicy::Skip).await?.is_empty() {
+                    if !self
+                        .take_in(host, cluster, &set, &locks, WaitPolicy::Skip)
+                        .await?
+                        .is_empty()
+                    {
                         return Err(Error::LocksLost);
                     }
                 }
@@ -289,8 +304,10 @@ impl Locks {
     fn release(&self, host: &impl Host, cluster: &Cluster, numbers: std::ops::Range<LockNumber>) {
         let Some(txn) = self.open.id else { return };
         for &node in self.open.managers.iter().filter(|&&node| cluster.member(node).is_some()) {
-            let release = Request::Locking(Box::new(LockRequest::Release(txn, None, numbers.clone())));
-            let (to, envelope) = (Destination::of(cluster, node), Envelope::new(cluster, node, release));
+            let release =
+                Request::Locking(Box::new(LockRequest::Release(txn, None, numbers.clone())));
+            let (to, envelope) =
+                (Destination::of(cluster, node), Envelope::new(cluster, node, release));
             host.forget(host.send(to, envelope, None, host.timeout()));
         }
     }

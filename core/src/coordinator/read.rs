@@ -260,7 +260,8 @@ impl<'a, H: Host> Reader<'a, H> {
                 Sources::Nearest => claim(node, &mut source_of_list, &placement),
             };
             let (collection, depth) = (self.collection, self.depth);
-            ReadOrQuery::Read(Read { collection, select: select.clone(), content, depth }).at_strength(is_strong)
+            ReadOrQuery::Read(Read { collection, select: select.clone(), content, depth })
+                .at_strength(is_strong)
         };
         let page = |reply| if let Reply::Page(page) = reply { Some(page) } else { None };
         let purpose = &|| self.purpose();

@@ -128,12 +128,15 @@ impl<H: Host> Recovery<'_, H> {
         let (host, txn, set) = (self.host, self.txn, self.set);
         let opening = proceed!(self.opening());
         self.number = self.number.saturating_add(1);
-        let ballot = RecoveryBallot { term: opening.term, number: self.number, nonce: host.random() };
+        let ballot =
+            RecoveryBallot { term: opening.term, number: self.number, nonce: host.random() };
 
         let fence = LedgerRequest::Fence(set.clone(), txn, ballot, opening.clone());
         let mut heard = Vec::new();
         for (node, reply) in proceed!(self.ask(fence)) {
-            let Some(LedgerReply::Fenced { share, round, manifest }) = reply else { return Ok(None) };
+            let Some(LedgerReply::Fenced { share, round, manifest }) = reply else {
+                return Ok(None);
+            };
             heard.push((node, share, round, manifest));
         }
         let has_parts = |node: &NodeId| heard.iter().any(|it| it.0 == *node && it.1.is_whole());

@@ -74,8 +74,9 @@ pub async fn latest(
     let gather = Gather { cluster, needs: &needs, purpose, fanout: Fanout::Fewest(SLOW_AFTER) };
     let sets_of = |node| sets.iter().filter(move |set| set.contains(node)).cloned();
     let request = |node| Request::Ledger(Box::new(LedgerRequest::Terms(sets_of(node).collect())));
-    let accept =
-        |reply| if let Reply::Ledger(LedgerReply::Terms(terms)) = reply { Some(terms) } else { None };
+    let accept = |reply| {
+        if let Reply::Ledger(LedgerReply::Terms(terms)) = reply { Some(terms) } else { None }
+    };
     let mut latest: BTreeMap<_, _> = sets.iter().map(|set| (set.clone(), Term::FIRST)).collect();
     for (node, terms) in gather.run(host, request, accept).await? {
         for (set, term) in sets_of(node).zip(terms) {

@@ -166,7 +166,8 @@ impl Request {
             let traffic = point_if(span.first.token == span.last.token);
             on_copies(level, traffic, ReadsCopies(collection, Reading::Query(query)))
         };
-        let in_ledger = |traffic, access| row(V2, traffic, Session, NoLaterPlacement, access, Checked);
+        let in_ledger =
+            |traffic, access| row(V2, traffic, Session, NoLaterPlacement, access, Checked);
 
         match self {
             // Documents.

@@ -38,12 +38,12 @@ pub struct Stage {
 
 impl Stage {
     pub fn is_well_formed(&self) -> bool {
-        let is_in_order = |one: &Write, next: &Write| {
-            one.collection == next.collection && one.key < next.key
-        };
+        let is_in_order =
+            |one: &Write, next: &Write| one.collection == next.collection && one.key < next.key;
         self.round <= MAX_COUNT
             && self.seals.iter().all(|(set, _)| self.manifest.contains(set))
-            && (self.parts.iter()).all(|it| !it.writes.is_empty() && it.writes.is_sorted_by(is_in_order))
+            && (self.parts.iter())
+                .all(|it| !it.writes.is_empty() && it.writes.is_sorted_by(is_in_order))
     }
 }
 
@@ -117,14 +117,28 @@ pub enum LedgerReply {
     /// Committed parts are left to merge.
     Unmerged,
     Terms(Vec<Term>),
-    Claimed { opening: Opening, yes: Vec<(TxnId, Share)>, committed: Vec<TxnId> },
-    Term { promised: Term, opening: Opening },
-    Fenced { share: Share, round: Option<u64>, manifest: Vec<ReplicaSet> },
+    Claimed {
+        opening: Opening,
+        yes: Vec<(TxnId, Share)>,
+        committed: Vec<TxnId>,
+    },
+    Term {
+        promised: Term,
+        opening: Opening,
+    },
+    Fenced {
+        share: Share,
+        round: Option<u64>,
+        manifest: Vec<ReplicaSet>,
+    },
     /// The parts, and the number to go on from, if any.
     Parts(Vec<Part>, Option<u32>),
     Unfinished(Vec<(TxnId, Record)>),
     /// Whether more can be purged now, and whether enough would be left to be worth a round.
-    Purged { has_more: bool, wants_round: bool },
+    Purged {
+        has_more: bool,
+        wants_round: bool,
+    },
     /// The read must wait for these.
     Marked(Vec<Mark>),
 }

@@ -186,7 +186,8 @@ async fn serve_shared(
             None
         });
     }
-    let served = if own.is_empty() { Vec::new() } else { serve_trusted(store, own, Trust::Vouched) };
+    let served =
+        if own.is_empty() { Vec::new() } else { serve_trusted(store, own, Trust::Vouched) };
     let (mut served, mut outcomes) = (served.into_iter(), Vec::new());
     let deadline = host.now() + host.timeout();
     for ticket in tickets {
@@ -244,9 +245,12 @@ fn admit(cluster: &Cluster, envelope: &Envelope) -> Result<(), Failure> {
 fn allows(cluster: &Cluster, senders_epoch: u64, access: Access) -> bool {
     let known = |collection| cluster.collection(collection).is_ok();
     match access {
-        Access::ReadsOther | Access::ReadsLedger | Access::ChangesOther | Access::Stages(None) => true,
+        Access::ReadsOther | Access::ReadsLedger | Access::ChangesOther | Access::Stages(None) => {
+            true
+        }
         Access::Stages(Some(stage)) => {
-            let are_known = stage.parts.iter().flat_map(|it| &it.writes).all(|it| known(it.collection));
+            let are_known =
+                stage.parts.iter().flat_map(|it| &it.writes).all(|it| known(it.collection));
             if stage.seals.is_empty() {
                 // A recovery must be able to copy writes to a collection that has been dropped.
                 are_known || senders_epoch <= cluster.epoch
@@ -349,7 +353,8 @@ fn answer(
         Request::Backlog => Ok(Reply::Backlog(store.backlog())),
         Request::WatermarkStatus => {
             let mut status = store.watermark_status();
-            let is_earlier = |it: &Record| it.is_pending() && it.round < Some(cluster.watermark.round);
+            let is_earlier =
+                |it: &Record| it.is_pending() && it.round < Some(cluster.watermark.round);
             status.has_earlier_writes |=
                 cluster.has_locks() && store.unfinished().iter().any(|(_, it)| is_earlier(it));
             Ok(Reply::WatermarkStatus(status))
@@ -373,11 +378,15 @@ fn answer(
         Request::CatchUp(request) => answer(store, cluster, request.into_plain(), index, pooled),
         Request::Migrations => Ok(Reply::Migrations(store.migration_progress())),
         // The payload did not pass its check above.
-        Request::Install(_) | Request::RestartAlone(_) | Request::Stage(_) => Err(Failure::not_served()),
-        // These are answered elsewhere: see `ServedBy`.
-        Request::Probe(_) | Request::Gossip(_) | Request::Peers | Request::Receipts | Request::Locking(_) => {
+        Request::Install(_) | Request::RestartAlone(_) | Request::Stage(_) => {
             Err(Failure::not_served())
         }
+        // These are answered elsewhere: see `ServedBy`.
+        Request::Probe(_)
+        | Request::Gossip(_)
+        | Request::Peers
+        | Request::Receipts
+        | Request::Locking(_) => Err(Failure::not_served()),
     }
 }
 

@@ -20,7 +20,12 @@ use crate::protocol::staging::{Decided, Learn, LedgerReply, Mark, Stage, StrongR
 /// How much of one transaction a request merges, which bounds how long its rows stay locked.
 const MERGED_BYTES: usize = 256 << 10;
 
-pub(super) fn stage(store: &impl Store, cluster: &Cluster, stage: Stage, pooled: &mut Pooled) -> Reply {
+pub(super) fn stage(
+    store: &impl Store,
+    cluster: &Cluster,
+    stage: Stage,
+    pooled: &mut Pooled,
+) -> Reply {
     let Stage { txn, round, parts, seals, manifest, deadline } = stage;
     store.hold_terms(Hold::Shared);
     store.lock_record(txn);
@@ -78,7 +83,9 @@ fn lacks_base(store: &impl Store, write: &Write) -> bool {
 
 /// The slot may have moved on, or the collection may have been dropped, since the write was staged.
 fn belongs_here(cluster: &Cluster, write: &Write) -> bool {
-    cluster.placement(write.collection).is_ok_and(|it| it.replicas(&write.key).contains(&cluster.me))
+    cluster
+        .placement(write.collection)
+        .is_ok_and(|it| it.replicas(&write.key).contains(&cluster.me))
 }
 
 /// Whether [`cast_last_vote`] would succeed now. This takes no lock.
@@ -114,7 +121,12 @@ pub fn cast_last_vote(
     true
 }
 
-pub(super) fn learn(store: &impl Store, cluster: &Cluster, learn: Learn, pooled: &mut Pooled) -> Reply {
+pub(super) fn learn(
+    store: &impl Store,
+    cluster: &Cluster,
+    learn: Learn,
+    pooled: &mut Pooled,
+) -> Reply {
     if learn.must_flush {
         store.flush();
     }

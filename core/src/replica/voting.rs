@@ -26,12 +26,13 @@ const RECORDS_PER_PURGE: u32 = 5000;
 const RECORDS_WORTH_A_ROUND: u32 = 2000;
 
 /// The reply that ends a request early.
-type Refusal = LedgerReply;
+type Refusal = Box<LedgerReply>;
 
 pub(super) fn answer(store: &impl Store, cluster: &Cluster, request: LedgerRequest) -> Reply {
     match try_answer(store, cluster, request) {
         Ok(None) => Reply::Done,
-        Ok(Some(reply)) | Err(reply) => Reply::Ledger(reply),
+        Ok(Some(reply)) => Reply::Ledger(reply),
+        Err(refusal) => Reply::Ledger(*refusal),
     }
 }
 
@@ -78,7 +79,10 @@ fn try_answer(
             for txn in txns {
                 store.lock_record(txn);
                 if let Some(record) = store.record(txn).filter(|it| it.round.is_none()) {
-                    store.save_record(txn, &Record { round: Some(cluster.watermark.round), ..record });
+                    store.save_record(
+                        txn,
+                        &Record { round: Some(cluster.watermark.round), ..record },
+                    );
                 }
             }
             return Ok(None);
@@ -103,7 +107,7 @@ fn promise(
     store.hold_terms(Hold::Exclusive);
     let (promised, stored) = (store.promised(set), store.opening(set));
     if promised > term {
-        return Err(LedgerReply::Superseded(promised));
+        return Err(LedgerReply::Superseded(promised).into());
     }
     let opening = opening.unwrap_or(&stored);
     if (promised, stored.term) != (term, opening.term) {
@@ -126,7 +130,9 @@ fn claimed(store: &impl Store, set: &ReplicaSet) -> LedgerReply {
 fn undecided(store: &impl Store, txn: TxnId) -> Result<Record, Refusal> {
     let record = store.record(txn).unwrap_or_default();
     match record.decision {
-        Some(decision) => Err(LedgerReply::Decided(Decided { txn, decision, round: record.round })),
+        Some(decision) => {
+            Err(LedgerReply::Decided(Decided { txn, decision, round: record.round }).into())
+        }
         None => Ok(record),
     }
 }
@@ -144,7 +150,7 @@ fn fenced(
     let mut record = undecided(store, txn)?;
     let fence = &mut record.shares.entry(set.clone()).or_default().fence;
     match fence.replace(ballot) {
-        Some(higher) if higher > ballot => Err(LedgerReply::Outbid(higher)),
+        Some(higher) if higher > ballot => Err(LedgerReply::Outbid(higher).into()),
         _ => Ok(record),
     }
 }
@@ -162,7 +168,7 @@ fn verdict(
     if let Some(Proposal { round, manifest, seal }) = proposal {
         share.seal = Some(seal);
         if !share.is_whole() {
-            return Err(LedgerReply::Incomplete);
+            return Err(LedgerReply::Incomplete.into());
         }
         (record.round, record.manifest) = (Some(round), manifest);
     }

@@ -52,12 +52,14 @@ impl<A> LockManager<A> {
     ) -> Outcome {
         let tables = || self.tables.values().map(|(_, table)| table);
         Ok(Reply::Locking(match request {
+            LockRequest::Acquire(acquire)
+                if self.opening(&acquire.set, now) == Some(acquire.term) =>
+            {
+                return Err(Failure::Busy);
+            }
             LockRequest::Acquire(acquire) => match self.tables.get_mut(&acquire.set) {
                 Some((term, table)) if *term == acquire.term => {
                     LockReply::Conflicts(table.acquire(acquire, now, host.wall_clock()))
-                }
-                _ if self.opening(&acquire.set, now) == Some(acquire.term) => {
-                    return Err(Failure::Busy);
                 }
                 _ => LockReply::Unmanaged,
             },

@@ -154,7 +154,9 @@ impl LockTable {
         let Some(owner) = self.owners.get_mut(&txn) else { return granted };
         let newest_first = owner.locks.iter().rev().take_while(|it| it.0 >= numbers.start);
         let freed: Vec<_> = newest_first.filter(|it| it.0 < numbers.end).copied().collect();
-        freed.iter().for_each(|lock| drop(owner.locks.remove(lock)));
+        for lock in &freed {
+            owner.locks.remove(lock);
+        }
         if owner.locks.is_empty() {
             self.owners.remove(&txn);
         }

@@ -86,7 +86,11 @@ impl<C: Copy, S: Socket> Router<C, S> {
     /// Updates gossip's members, after the maintenance worker has installed another state.
     pub fn follow(&mut self, host: &impl LinkHost, member_list: MemberList, now: Instant) {
         let identity = |list: &MemberList| (list.cluster, list.me);
-        if self.gossiper.as_ref().is_some_and(|it| identity(&it.member_list) != identity(&member_list)) {
+        if self
+            .gossiper
+            .as_ref()
+            .is_some_and(|it| identity(&it.member_list) != identity(&member_list))
+        {
             self.locks = LockManager::default();
         }
         match &mut self.gossiper {

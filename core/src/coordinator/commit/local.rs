@@ -33,7 +33,13 @@ impl AfterCommit {
         self.requests.is_empty()
     }
 
-    pub(super) fn add(&mut self, cluster: &Cluster, node: NodeId, request: Request, receipt: Option<Receipt>) {
+    pub(super) fn add(
+        &mut self,
+        cluster: &Cluster,
+        node: NodeId,
+        request: Request,
+        receipt: Option<Receipt>,
+    ) {
         if cluster.member(node).is_some() {
             let envelope = Envelope::new(cluster, node, request);
             self.requests.push((Destination::of(cluster, node), envelope, receipt));

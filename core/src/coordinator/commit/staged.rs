@@ -117,7 +117,8 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
             install_here(self.host, &cluster).await?;
         }
         let own = plan.seals.iter().filter(|(set, _)| set.contains(cluster.me));
-        let own: Vec<(ReplicaSet, Term)> = own.map(|(set, seal)| (set.clone(), seal.term)).collect();
+        let own: Vec<(ReplicaSet, Term)> =
+            own.map(|(set, seal)| (set.clone(), seal.term)).collect();
         let is_shared = plan.needs(&cluster, plan.seals.keys()).iter().any(|need| need.count > 0);
 
         if is_shared {
@@ -183,11 +184,14 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
             for record in &write_batch.records {
                 let placement = cluster.placement(record.collection)?;
                 let list = placement.list_of(&record.key);
-                needs_merges |= !record.levels.each().all(|it| placement.is_met_by_staging(list, it));
+                needs_merges |=
+                    !record.levels.each().all(|it| placement.is_met_by_staging(list, it));
             }
         }
-        let unlocked = Vec::from_iter(seals.keys().filter(|it| locks.term_in(it).is_none()).cloned());
-        let latest = terms::latest(self.host, cluster, &unlocked, &|| self.purpose(cluster)).await?;
+        let unlocked =
+            Vec::from_iter(seals.keys().filter(|it| locks.term_in(it).is_none()).cloned());
+        let latest =
+            terms::latest(self.host, cluster, &unlocked, &|| self.purpose(cluster)).await?;
         for (set, seal) in &mut seals {
             seal.term = locks.term_in(set).unwrap_or_else(|| latest[set]);
         }
@@ -223,7 +227,8 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
         }
         self.set_sealed(locks, true);
         let began = self.host.now();
-        let Err(Unmet { mut error, reached_any }) = self.stage(cluster, plan, last, true).await else {
+        let Err(Unmet { mut error, reached_any }) = self.stage(cluster, plan, last, true).await
+        else {
             return Ok(None);
         };
         if !reached_any && last.acknowledged.is_empty() {
@@ -251,11 +256,7 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
     }
 
     /// Installs a state that a replica has shown, so that another try goes by it.
-    async fn start_over(
-        &self,
-        cluster: &Cluster,
-        later: State,
-    ) -> Result<Staged, Error> {
+    async fn start_over(&self, cluster: &Cluster, later: State) -> Result<Staged, Error> {
         let later = Cluster::new(cluster.me, later);
         install_here(self.host, &later).await?;
         later.check_member()?;
@@ -264,8 +265,9 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
     }
 
     async fn recover(&self, plan: &Plan) -> Result<Staged, Error> {
+        let mut cluster = self.host.cluster();
         let (sets, round) = (BTreeSet::from_iter(plan.seals.keys().cloned()), self.watermark.round);
-        let recovered = following(&mut self.host.cluster(), async |cluster| {
+        let recovered = following(&mut cluster, async |cluster| {
             recovery::decide(self.host, cluster, plan.txn, sets.clone(), Some(round)).await
         });
         Ok(match recovered.await?.decision {
@@ -283,9 +285,11 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
         is_last: bool,
     ) -> Result<(), Unmet> {
         let unsent = |error| Unmet { error, reached_any: false };
-        let (members, mut reached_any) = (part_members(cluster, write_batch).map_err(unsent)?, false);
+        let (members, mut reached_any) =
+            (part_members(cluster, write_batch).map_err(unsent)?, false);
         for form in [Form::FieldsOnly, Form::WholeDocument] {
-            let write = |&at: &usize| self.write(write_batch.records[at], write_batch.stamps[at], form);
+            let write =
+                |&at: &usize| self.write(write_batch.records[at], write_batch.stamps[at], form);
             let parts: Vec<Part> = (write_batch.number * MOST_PARTS_PER_BATCH..)
                 .zip(&members)
                 .map(|(number, ((_, set), members))| Part {
@@ -322,7 +326,8 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
                 }
                 None
             };
-            let (purpose, fanout) = (&|| self.purpose(cluster), Fanout::Everyone(Some(write_batch.entry)));
+            let (purpose, fanout) =
+                (&|| self.purpose(cluster), Fanout::Everyone(Some(write_batch.entry)));
             let gather = Gather { cluster, needs: &needs, purpose, fanout };
             let staged = gather.run_by_node(self.host, request, had_bases).await;
             let staged =
@@ -346,8 +351,12 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
         write_batches: &mut [WriteBatch<'_>],
     ) {
         let needs = plan.needs(cluster, plan.seals.keys());
-        let gather =
-            Gather { cluster, needs: &needs, purpose: &String::new, fanout: Fanout::Everyone(None) };
+        let gather = Gather {
+            cluster,
+            needs: &needs,
+            purpose: &String::new,
+            fanout: Fanout::Everyone(None),
+        };
         let learn = |_| Request::Learn(Box::new(Learn::of(decided)));
         let is_done = |reply| Some(matches!(reply, Reply::Done));
         while let Ok(answers) = gather.run(self.host, learn, is_done).await {
@@ -355,14 +364,20 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
                 return;
             }
         }
-        write_batches.iter_mut().for_each(|it| drop(it.acknowledged.remove(&cluster.me)));
+        for write_batch in write_batches {
+            write_batch.acknowledged.remove(&cluster.me);
+        }
     }
 }
 
 impl Plan {
     /// A quorum of each set. This node is counted in advance if it votes last, and is otherwise
     /// among those that must answer, as are replicas that are being sent the parts that they lack.
-    fn needs<'s>(&self, cluster: &Cluster, sets: impl Iterator<Item = &'s ReplicaSet>) -> Vec<Need> {
+    fn needs<'s>(
+        &self,
+        cluster: &Cluster,
+        sets: impl Iterator<Item = &'s ReplicaSet>,
+    ) -> Vec<Need> {
         let mut needs = BTreeSet::new();
         for set in sets {
             needs.insert(set.quorum(cluster).crediting(|it| self.votes_last && it == cluster.me));

@@ -35,7 +35,8 @@ pub struct WaitGraph {
 pub async fn waits_of_all_nodes(host: &impl Host, cluster: &Cluster) -> WaitGraph {
     let mut nodes = cluster.member_ids();
     nodes.retain(|&node| !host.suspects(node));
-    let (of_managers, patience) = (Request::Locking(LockRequest::Waits.into()), terms::patience(host));
+    let (of_managers, patience) =
+        (Request::Locking(LockRequest::Waits.into()), terms::patience(host));
     let (waits, sessions) = future::zip(
         ask_each(host, cluster, &nodes, &of_managers, patience),
         ask_each(host, cluster, &nodes, &Request::Sessions, patience),
@@ -87,7 +88,8 @@ impl WaitGraph {
         let waits: Vec<&Wait> =
             self.waits.iter().filter(|wait| members.contains(&process_of(wait.txn))).collect();
         let formed = waits.iter().map(|wait| wait.since).max()?;
-        let due = |wait: &&Wait| (wait.since.saturating_add(micros(wait.deadlock_timeout)), wait.txn);
+        let due =
+            |wait: &&Wait| (wait.since.saturating_add(micros(wait.deadlock_timeout)), wait.txn);
         let (_, victim) = waits.iter().map(due).filter(|(at, _)| *at >= formed).min()?;
         (victim == txn).then_some(waits)
     }
@@ -102,7 +104,8 @@ pub async fn check(host: &impl Host, cluster: &Cluster, txn: TxnId) -> Result<()
     let again = waits_of_all_nodes(host, cluster).await;
     graph.edges = &graph.edges & &again.edges;
     let Some(waits) = graph.deadlock_of(txn) else { return Ok(()) };
-    let name = |txn: TxnId| format!("process {} on node {:?}", txn.process, cluster.name_of(txn.node));
+    let name =
+        |txn: TxnId| format!("process {} on node {:?}", txn.process, cluster.name_of(txn.node));
     let describe = |wait: &Wait| {
         let blockers = Vec::from_iter(wait.blockers.iter().copied().map(name)).join(" and ");
         let (waiter, lock) = (name(wait.txn), cluster.describe_lock(&wait.lock));

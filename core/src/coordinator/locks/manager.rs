@@ -80,7 +80,8 @@ impl Locks {
         // The lock that is awaited, since when, and when to look for a deadlock next.
         let mut wait: Option<(LockNumber, Instant, Instant)> = None;
         while let Some(&(first, _)) = locks.first() {
-            let (term, conflicts) = self.ask(host, cluster, set, locks, Some(deadlock_timeout)).await?;
+            let (term, conflicts) =
+                self.ask(host, cluster, set, locks, Some(deadlock_timeout)).await?;
             let is_queued = |(number, _): &Numbered| conflicts.iter().any(|it| it.0 == *number);
             let granted = locks.iter().position(is_queued).unwrap_or(locks.len());
             if granted > 0 {
@@ -146,7 +147,9 @@ impl Locks {
             self.open.managers.insert(manager);
             let outcome = ask_link(host, cluster, manager, LockRequest::Acquire(acquire), patience);
             let (is_up, is_over) = match outcome.await {
-                Ok(Reply::Locking(LockReply::Conflicts(conflicts))) => return Ok((term, conflicts)),
+                Ok(Reply::Locking(LockReply::Conflicts(conflicts))) => {
+                    return Ok((term, conflicts));
+                }
                 Ok(_) => (true, true),
                 Err(Failure::Stranger) if cluster.member(manager).is_none() => (false, true),
                 Err(Failure::Busy) => (false, host.now() >= asked_since + terms::patience(host)),

@@ -149,7 +149,9 @@ impl<H: Host, C: TaskStore> MoveStep<'_, H, C> {
             // died does not become a voter.
             true => Clocks::read(self.host).await.map(drop),
             // Replicas stage a transaction of an earlier placement for one more round.
-            false => watermark::advance(self.host, 1 + u32::from(self.cluster.has_locks())).await.map(drop),
+            false => watermark::advance(self.host, 1 + u32::from(self.cluster.has_locks()))
+                .await
+                .map(drop),
         })
         .await
     }

@@ -249,7 +249,11 @@ async fn await_turn(
 
 /// Sleeps for the maintenance interval, or for `sooner` if that is shorter. It sleeps in short
 /// steps, so that a changed setting takes effect at once.
-pub(super) async fn await_interval(host: &impl Host, task_store: &impl TaskStore, sooner: Option<Duration>) {
+pub(super) async fn await_interval(
+    host: &impl Host,
+    task_store: &impl TaskStore,
+    sooner: Option<Duration>,
+) {
     let began = host.now();
     let interval = || task_store.policy().interval.min(sooner.unwrap_or(Duration::MAX));
     while let Some(left) = (began + interval()).checked_sub(host.now())

@@ -62,7 +62,8 @@ pub async fn free_abandoned_locks(host: &impl Host, task_store: &impl TaskStore)
     let mut silent_before = BTreeSet::new();
     loop {
         let cluster = &next_turn(host).await;
-        let own_link = async |request| ask_link(host, cluster, cluster.me, request, host.timeout()).await;
+        let own_link =
+            async |request| ask_link(host, cluster, cluster.me, request, host.timeout()).await;
         let owners = async || match own_link(LockRequest::Owners(POLL)).await {
             Ok(Reply::Locking(LockReply::Owners(owners))) => owners,
             _ => Vec::new(),
@@ -145,9 +146,9 @@ pub async fn finish_records(host: &impl Host, task_store: &impl TaskStore) {
                     let ended = Vec::from_iter((are_open[&txn] == Some(false)).then_some(txn));
                     match ended.is_empty() {
                         true => Ok(()),
-                        false => {
-                            ask_own(host, cluster, ledger(LedgerRequest::Ended(ended))).await.map(drop)
-                        }
+                        false => ask_own(host, cluster, ledger(LedgerRequest::Ended(ended)))
+                            .await
+                            .map(drop),
                     }
                 } else if match are_open[&txn] {
                     Some(true) => is_overdue && !record.manifest.is_empty(),
@@ -155,7 +156,8 @@ pub async fn finish_records(host: &impl Host, task_store: &impl TaskStore) {
                     None => is_overdue || !record.manifest.is_empty(),
                 } {
                     let staged = record.shares.iter().filter(|(_, share)| share.parts > 0);
-                    let sets = staged.map(|(set, _)| set).chain(&record.manifest).cloned().collect();
+                    let sets =
+                        staged.map(|(set, _)| set).chain(&record.manifest).cloned().collect();
                     recover(host, task_store, cluster, txn, sets, record.round).await
                 } else {
                     Ok(())
@@ -168,7 +170,10 @@ pub async fn finish_records(host: &impl Host, task_store: &impl TaskStore) {
 
 async fn merge_rest(host: &impl Host, cluster: &Cluster, txn: TxnId) -> Result<(), Error> {
     let learn = Learn::of(Decided { txn, decision: Decision::Commit, round: None });
-    while !matches!(ask_own(host, cluster, Request::Learn(learn.clone().into())).await?, Reply::Done) {}
+    while !matches!(
+        ask_own(host, cluster, Request::Learn(learn.clone().into())).await?,
+        Reply::Done
+    ) {}
     Ok(())
 }
 
