@@ -4,6 +4,7 @@
 
 use std::ffi::CStr;
 use std::sync::Once;
+use std::time::Duration;
 
 use pgrx::pg_sys;
 
@@ -64,6 +65,21 @@ pub fn show(name: &str) -> String {
     // SAFETY: the look-up returns a valid string, or raises an error.
     unsafe { copy_c_string(pg_sys::GetConfigOption(c_string(name).as_ptr(), false, false)) }
         .unwrap_or_default()
+}
+
+/// None if there is no limit.
+pub fn lock_timeout() -> Option<Duration> {
+    // SAFETY: reads a setting that only this process's main thread touches.
+    Some(millis(unsafe { pg_sys::LockTimeout })).filter(|timeout| !timeout.is_zero())
+}
+
+pub fn deadlock_timeout() -> Duration {
+    // SAFETY: reads a setting that only this process's main thread touches.
+    millis(unsafe { pg_sys::DeadlockTimeout })
+}
+
+fn millis(setting: i32) -> Duration {
+    Duration::from_millis(setting.unsigned_abs().into())
 }
 
 /// Runs a user's code under these settings, and then undoes both them and any that the code set.

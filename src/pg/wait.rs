@@ -43,11 +43,20 @@ impl WaitReason {
 /// Waits until the latch is set or it is `until`. A cancel or a shutdown raises its error here,
 /// unless Postgres is holding interrupts.
 pub fn for_latch(until: Instant) {
-    let events = (pg_sys::WL_LATCH_SET | pg_sys::WL_TIMEOUT | pg_sys::WL_EXIT_ON_PM_DEATH) as c_int;
     let event = if worker::is_ours() { WaitReason::Worker } else { WaitReason::Session };
+    for_latch_as(event.id(), until);
+}
+
+/// As [`for_latch`], but shown as a wait for a row of a plain table is, which is what tools look for.
+pub fn for_row_lock(until: Instant) {
+    for_latch_as(pg_sys::PG_WAIT_LOCK | pg_sys::LockTagType::LOCKTAG_TUPLE, until);
+}
+
+fn for_latch_as(event: u32, until: Instant) {
+    let events = (pg_sys::WL_LATCH_SET | pg_sys::WL_TIMEOUT | pg_sys::WL_EXIT_ON_PM_DEATH) as c_int;
     // SAFETY: `MyLatch` is set at process start, and this process owns it, as both calls require.
     unsafe {
-        pg_sys::WaitLatch(pg_sys::MyLatch, events, millis_until(until), event.id());
+        pg_sys::WaitLatch(pg_sys::MyLatch, events, millis_until(until), event);
         pg_sys::ResetLatch(pg_sys::MyLatch);
     }
     pgrx::check_for_interrupts!();

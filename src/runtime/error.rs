@@ -116,9 +116,15 @@ impl From<Error> for UserError {
             _ => (&error, error.to_string()),
         };
         let mut report = new(code, message);
-        if let Error::Unavailable(shortfall) = cause {
-            report = report.detail(shortfall.to_string());
-        }
+        report = match cause {
+            Error::Unavailable(shortfall) => report.detail(shortfall.to_string()),
+            Error::LockTimeout(lock) => report.detail(format!("It waited for {lock}.")),
+            Error::Deadlock(waits) => report.detail(waits.join(" ")),
+            Error::LocksLost => report.detail(
+                "The node that kept them failed or lost touch, or the rows moved to other nodes.",
+            ),
+            _ => report,
+        };
         match hint {
             Some(hint) => report.hint(hint),
             None => report,
@@ -131,7 +137,7 @@ fn classify(error: &Error) -> (PgSqlErrorCode, Option<&'static str>) {
         Error::Unavailable(shortfall) if shortfall.needed > shortfall.total => {
             (ERRCODE_INSUFFICIENT_RESOURCES, "Nothing was changed. Use a lower consistency level.")
         }
-        Error::Unavailable(_) => (
+        Error::Unavailable(_) | Error::NoLockManager => (
             ERRCODE_INSUFFICIENT_RESOURCES,
             "Nothing was changed. ring.nodes shows which nodes are down.",
         ),
@@ -172,7 +178,12 @@ fn classify(error: &Error) -> (PgSqlErrorCode, Option<&'static str>) {
             "Nothing was written. Correct the clock that is wrong, or use another node.",
         ),
         Error::NoDocument { .. } => (ERRCODE_NO_DATA_FOUND, "ring.put creates a document."),
-        Error::Expired { .. } => {
+        Error::LockTimeout(_) => (ERRCODE_LOCK_NOT_AVAILABLE, "ring.locks shows who holds it."),
+        Error::Deadlock(_) => (
+            ERRCODE_T_R_DEADLOCK_DETECTED,
+            "Run the transaction again. Transactions that lock rows in one order do not deadlock.",
+        ),
+        Error::Expired { .. } | Error::LocksLost => {
             (ERRCODE_T_R_SERIALIZATION_FAILURE, "Nothing was written. Run the transaction again.")
         }
         Error::Damaged(_) => (

@@ -20,9 +20,11 @@ use ring_core::document::version::{Micros, NodeId, Stamp};
 use ring_core::ports::host::{Destination, Host, Instant, Ticket};
 use ring_core::ports::stats::Stats;
 use ring_core::ports::trust::Trust;
+use ring_core::protocol::locking::LockRequest;
 use ring_core::protocol::message::{Envelope, Failure, Outcome, Request};
 use ring_core::protocol::outbox::Receipt;
 use ring_core::protocol::paxos::Proposal;
+use ring_core::protocol::properties::Access;
 use ring_core::replica;
 use ring_core::transport::inbox::Inbox;
 use ring_core::transport::link::{Command, Dispatch, Notice};
@@ -35,7 +37,7 @@ use crate::runtime::settings;
 use crate::storage;
 
 /// How long a finished operation waits for the link to take requests that nobody awaits. Giving up
-/// loses nothing, since they are all writes that the outbox also has.
+/// loses nothing: the outbox has the writes, and maintenance finds decisions and abandoned locks.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
 /// How many collections a transaction reads this node's copies of by itself. Each keeps several
 /// locks until the transaction ends, so the maintenance worker serves the reads of any more.
@@ -46,6 +48,10 @@ thread_local! {
     /// The channel to the link, between operations. A host takes it out while it runs, so that no
     /// callback finds it half-used.
     static CHANNEL: Cell<Option<Channel>> = const { Cell::new(None) };
+    /// Whether the transaction may have locks to release, at a time when no channel can be opened.
+    static KEEPS_CHANNEL: Cell<bool> = const { Cell::new(false) };
+    /// Releases of locks that found no channel. The next one carries them.
+    static OWED_RELEASES: RefCell<Vec<Bytes>> = const { RefCell::new(Vec::new()) };
     /// Set when this process asks a node to accept a new cluster state.
     pub static PROPOSED: Cell<bool> = const { Cell::new(false) };
     static NEXT_TICKET: Cell<u64> = const { Cell::new(0) };
@@ -66,17 +72,28 @@ fn may_read_itself(collection: CollectionId) -> bool {
         })
 }
 
+/// Whether this process can answer a request to its own node, which saves the way through the link.
+fn may_serve_itself(request: &Request) -> bool {
+    match request.properties().access {
+        Access::ReadsCopies(collection, _) => may_read_itself(collection),
+        Access::ReadsLedger => pg::xact::can_query(),
+        _ => false,
+    }
+}
+
 #[derive(Default)]
 pub struct PgHost {
     channel: RefCell<Option<Channel>>,
     /// Every ticket still wanted, with its outcome once that has come.
     awaited: RefCell<BTreeMap<Ticket, Option<Outcome>>>,
-    /// Reads of this node's own copies. They run once the remote ones are on their way.
+    /// Reads of this node's own copies and ledger. They run once the remote ones are on their way.
     own_reads: RefCell<Vec<(Ticket, Envelope)>>,
     /// Batches of this node's requests to itself. Only a maintenance worker is sent any.
     to_serve: RefCell<Inbox>,
     wake_at: Cell<Option<Instant>>,
     lost_link: Cell<bool>,
+    /// Whether the operation is queued for a row lock.
+    awaits_lock: Cell<bool>,
 }
 
 /// Runs `operation` to its end.
@@ -90,8 +107,16 @@ pub fn run<T>(operation: impl AsyncFnOnce(&PgHost) -> T) -> T {
 
 /// Opens the channel now, for a later [`run`] that must not fail.
 pub fn connect() {
-    let open = CHANNEL.take().and_then(unless_closed).or_else(Channel::to_link);
+    let mut open = CHANNEL.take().and_then(unless_closed).or_else(Channel::to_link);
+    if let Some(channel) = &mut open {
+        OWED_RELEASES.take().into_iter().for_each(|release| channel.send(release));
+    }
     CHANNEL.set(open);
+}
+
+/// Keeps the channel open even after a long message, for a later [`send_only`].
+pub fn keep_channel(is_kept: bool) {
+    KEEPS_CHANNEL.set(is_kept);
 }
 
 fn unless_closed(channel: Channel) -> Option<Channel> {
@@ -102,14 +127,13 @@ fn unless_closed(channel: Channel) -> Option<Channel> {
     Some(channel)
 }
 
-/// As [`run`], but never raises an error: it sends only if [`connect`] left a channel open.
+/// As [`run`], but never raises an error: it sends only if a channel was left open.
 pub fn send_only(send: impl FnOnce(&PgHost)) {
-    if let Some(channel) = CHANNEL.take() {
-        let host = PgHost::default();
-        host.channel.replace(Some(channel));
-        send(&host);
-        host.hand_over();
-    }
+    let host = PgHost::default();
+    host.channel.replace(CHANNEL.take());
+    host.lost_link.set(true);
+    send(&host);
+    host.hand_over();
 }
 
 impl PgHost {
@@ -151,7 +175,10 @@ impl PgHost {
             if self.exchange() || !self.to_serve.borrow().is_empty() {
                 pgrx::check_for_interrupts!();
             } else {
-                pg::wait::for_latch(wake_at);
+                match self.awaits_lock.get() {
+                    true => pg::wait::for_row_lock(wake_at),
+                    false => pg::wait::for_latch(wake_at),
+                }
                 self.exchange();
             }
         }
@@ -218,7 +245,8 @@ impl Drop for PgHost {
     /// no complete message, since the link still reads all that is in a closed channel.
     fn drop(&mut self) {
         let Some(mut channel) = self.channel.take() else { return };
-        if matches!(channel.flush(), Ok(true)) && !channel.is_costly_to_keep() {
+        let is_wanted = KEEPS_CHANNEL.get() || !channel.is_costly_to_keep();
+        if matches!(channel.flush(), Ok(true)) && is_wanted {
             channel.want_only_from(Ticket(NEXT_TICKET.get()));
             CHANNEL.replace(Some(channel)).into_iter().for_each(Channel::close);
         } else {
@@ -298,16 +326,25 @@ impl Host for PgHost {
         {
             PROPOSED.set(true);
         }
+        let locking = if let Request::Locking(it) = &envelope.request { Some(&**it) } else { None };
+        let is_release = matches!(locking, Some(LockRequest::Release(..)));
+        // A waiter also polls its manager and looks for deadlocks. Once it has the lock, it reads.
+        if matches!(locking, Some(LockRequest::Await(_))) || envelope.request.reads().is_some() {
+            self.awaits_lock.set(locking.is_some());
+        }
         let ticket = Ticket(NEXT_TICKET.replace(NEXT_TICKET.get() + 1));
         let mut outcome = None;
         if let Some(nothing) = storage::drafts::answer(&envelope.request) {
             outcome = Some(Ok(nothing));
-        } else if to == Destination::Local && envelope.request.reads().is_some_and(may_read_itself)
-        {
+        } else if to == Destination::Local && may_serve_itself(&envelope.request) {
             self.own_reads.borrow_mut().push((ticket, envelope));
         } else {
-            let dispatch = Dispatch::new(ticket, to, &envelope, receipt, timeout);
-            if !self.command(&Command::Send(dispatch)) {
+            let command = Command::Send(Dispatch::new(ticket, to, &envelope, receipt, timeout));
+            if !self.command(&command) {
+                // Nobody else frees the locks of a savepoint while its transaction goes on.
+                if is_release && KEEPS_CHANNEL.get() {
+                    OWED_RELEASES.with_borrow_mut(|owed| owed.push(codec::encode(&command)));
+                }
                 outcome = Some(Err(Failure::NotDone(NO_LINK.into())));
             }
         }

@@ -1,5 +1,5 @@
-//! The current transaction's write set, tied to Postgres's commits, aborts and savepoints. `api`
-//! and `fdw` record writes here, and Postgres's callbacks arrive at [`on_event`].
+//! The current transaction's write set and locks, tied to Postgres's commits, aborts and savepoints.
+//! `api` and `fdw` record writes here, and Postgres's callbacks arrive at [`on_event`].
 //!
 //! No write leaves this process before the pre-commit callback, or a rollback could not undo it.
 
@@ -14,6 +14,7 @@ use ring_core::coordinator::write_set::{Floor, LogPosition, PendingChange, Write
 use ring_core::document::key::Key;
 use ring_core::ports::stats::{StatsKind, Timer};
 
+use super::locks::{self, LockMark};
 use super::{declarations, host};
 use crate::pg::doubt::DOUBT;
 use crate::pg::shmem::shared;
@@ -39,6 +40,7 @@ struct Savepoint {
     id: u32,
     mark: LogPosition,
     commands: usize,
+    locks: Option<LockMark>,
 }
 
 /// The write set's current position.
@@ -84,12 +86,10 @@ pub fn begin_write() {
 
 pub fn on_event(event: TransactionEvent) {
     match event {
-        TransactionEvent::PreCommit if has_writes() || declarations::exist() => {
-            within_statement_timeout(pre_commit)
-        }
-        TransactionEvent::PrePrepare if has_writes() || declarations::exist() => error::new(
+        TransactionEvent::PreCommit if has_work() => within_statement_timeout(pre_commit),
+        TransactionEvent::PrePrepare if has_work() => error::new(
             ERRCODE_FEATURE_NOT_SUPPORTED,
-            "cannot PREPARE a transaction that has written documents or changed a collection",
+            "cannot PREPARE a transaction that has written or locked documents, or changed a collection",
         )
         .raise(),
         TransactionEvent::PreCommit | TransactionEvent::PrePrepare => {
@@ -101,6 +101,7 @@ pub fn on_event(event: TransactionEvent) {
             if let Some(after) = AFTER_COMMIT.take() {
                 host::send_only(|host| after.send(host));
             }
+            locks::end(true);
         }
         TransactionEvent::Aborted => {
             storage::incarnation::end_transaction(false);
@@ -108,21 +109,27 @@ pub fn on_event(event: TransactionEvent) {
             if end() {
                 shared().this_database().doubts.fetch_add(1, SeqCst);
             }
+            locks::end(false);
         }
         TransactionEvent::SavepointMade(id) => {
-            let savepoint =
-                Savepoint { id, mark: mark(), commands: COMMANDS.with_borrow(Vec::len) };
+            let (commands, locks) = (COMMANDS.with_borrow(Vec::len), locks::mark_for_savepoint());
+            let savepoint = Savepoint { id, mark: mark(), commands, locks };
             SAVEPOINTS.with_borrow_mut(|savepoints| savepoints.push(savepoint));
         }
         TransactionEvent::SavepointReleased(id) => drop(pop_savepoint(id)),
         TransactionEvent::SavepointRolledBack(id) => {
             declarations::forget_from(id);
-            if let Some(Savepoint { mark, commands, .. }) = pop_savepoint(id) {
+            if let Some(Savepoint { mark, commands, locks, .. }) = pop_savepoint(id) {
                 COMMANDS.with_borrow_mut(|all| all.truncate(commands));
                 unless_exiting(|writes| writes.roll_back_to(mark));
+                locks.map(locks::give_back);
             }
         }
     }
+}
+
+fn has_work() -> bool {
+    has_writes() || locks::exist() || declarations::exist()
 }
 
 fn has_writes() -> bool {
@@ -142,14 +149,16 @@ fn pre_commit() {
     let after = DOUBT.with(|doubt| {
         doubt.begin();
         let rest = declarations::DeclarationCommit::begin(&mut writes, &doubt.exposed);
-        if writes.records().next().is_none() {
+        if writes.records().next().is_none() && !locks::exist() {
             rest.map(declarations::DeclarationCommit::finish);
             return AfterCommit::default();
         }
-        let after = storage::open(|tables| {
-            host::run(async |host| {
-                let timer = Timer::start(host, StatsKind::Commit);
-                timer.stop(commit(host, tables, &mut writes, &doubt.exposed).await)
+        let after = locks::for_commit(|locks| {
+            storage::open(|tables| {
+                host::run(async |host| {
+                    let timer = Timer::start(host, StatsKind::Commit);
+                    timer.stop(commit(host, tables, &mut writes, locks, &doubt.exposed).await)
+                })
             })
         });
         let after = after.or_raise();
@@ -157,7 +166,7 @@ fn pre_commit() {
         after
     });
     writes.into_spill().close();
-    if !after.is_empty() {
+    if !after.is_empty() || locks::exist() {
         host::connect();
         AFTER_COMMIT.set(Some(after));
     }

@@ -23,7 +23,7 @@ use super::change::PlacementChange;
 use super::error::{Error, MembershipError};
 use super::feature_level::FeatureLevel;
 use super::layout::{Copies, Layout, Site};
-use super::lock::{Lock, LockScope};
+use super::lock::Lock;
 use super::migration::Migration;
 use super::placement::Placement;
 use super::quorum::Level;
@@ -241,13 +241,9 @@ impl State {
         self.collection(id).map_or("a collection".into(), |c| format!("collection \"{}\"", c.name))
     }
 
-    /// Names the lock for a message.
+    /// Names the lock for a message. It leaves out the id, which the reader may have no right to see.
     pub fn describe_lock(&self, lock: &Lock) -> String {
-        let collection = self.describe(lock.collection);
-        match lock.scope {
-            LockScope::Row(key) => format!("document {} in {collection}", key.id),
-            LockScope::Slot(slot) => format!("slot {slot} of {collection}"),
-        }
+        format!("a row of {}", self.describe(lock.collection))
     }
 
     pub fn collection_named(&self, name: &CollectionName) -> Option<&Collection> {

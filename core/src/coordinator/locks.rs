@@ -48,6 +48,28 @@ pub enum WaitPolicy {
     Try,
 }
 
+/// A transaction's locks and its way of waiting, for code that locks rows as it goes.
+pub struct Locker<'a> {
+    /// None if no other transaction can write the collection.
+    pub locks: Option<&'a mut Locks>,
+    pub policy: WaitPolicy,
+}
+
+impl Locker<'_> {
+    /// See [`Locks::acquire`].
+    pub async fn acquire(
+        &mut self,
+        host: &impl Host,
+        collection: CollectionId,
+        keys: &[Key],
+        mode: LockMode,
+        level: Level,
+    ) -> Result<Vec<Key>, Error> {
+        let Some(locks) = &mut self.locks else { return Ok(Vec::new()) };
+        locks.acquire(host, collection, keys, mode, level, self.policy).await
+    }
+}
+
 type Numbered = (LockNumber, Lock);
 
 /// A position among a transaction's locks, for a savepoint.

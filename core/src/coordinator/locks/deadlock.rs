@@ -104,12 +104,11 @@ pub async fn check(host: &impl Host, cluster: &Cluster, txn: TxnId) -> Result<()
     let again = waits_of_all_nodes(host, cluster).await;
     graph.edges = &graph.edges & &again.edges;
     let Some(waits) = graph.deadlock_of(txn) else { return Ok(()) };
-    let name =
-        |txn: TxnId| format!("process {} on node {:?}", txn.process, cluster.name_of(txn.node));
+    let name = |txn: TxnId| format!("{} on node \"{}\"", txn.process, cluster.name_of(txn.node));
     let describe = |wait: &Wait| {
-        let blockers = Vec::from_iter(wait.blockers.iter().copied().map(name)).join(" and ");
+        let blockers = Vec::from_iter(wait.blockers.iter().copied().map(name)).join(" and process ");
         let (waiter, lock) = (name(wait.txn), cluster.describe_lock(&wait.lock));
-        format!("The {waiter} waits for {lock}, and is blocked by {blockers}.")
+        format!("Process {waiter} waits for {lock}; blocked by process {blockers}.")
     };
     Err(Error::Deadlock(waits.into_iter().map(describe).collect()))
 }
