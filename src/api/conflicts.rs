@@ -1,8 +1,8 @@
 //! The SQL functions whose writes lose no concurrent update: counters, sets, lists, and
 //! compare-and-set with `ring.put_if`.
 //!
-//! They only add to the write set. A transaction holds one condition at most, which its commit
-//! decides by Paxos among that document's replicas.
+//! They lock their row and add to the write set. Operations commute, so they share their lock with
+//! each other.
 
 use std::ffi::CStr;
 
@@ -12,8 +12,12 @@ use pgrx::iter::TableIterator;
 use pgrx::pg_sys::Oid;
 use pgrx::{AnyNumeric, Uuid, name, pg_extern};
 use ring_core::cluster::error::Error;
-use ring_core::coordinator::write_set::{Body, Condition, Edit, PendingChange};
+use ring_core::cluster::lock::LockMode;
+use ring_core::cluster::quorum::Level;
+use ring_core::coordinator::documents::put_if::{KeptExpiry, PutIf};
+use ring_core::coordinator::write_set::{Condition, Edit, PendingChange};
 use ring_core::document::json::Json;
+use ring_core::document::key::Key;
 use ring_core::document::operations::Operation;
 use ring_core::document::operations::elements::ElementChange;
 use ring_core::document::operations::number::{MAX_STEP_LENGTH, Number};
@@ -22,12 +26,14 @@ use super::documents::{new_document, writable};
 use super::readable;
 use crate::pg::jsonb::{Jsonb, JsonbArgument};
 use crate::pg::role::Privilege::{Select, Update};
-use crate::pg::{jsonb_size, os, role};
+use crate::pg::{jsonb_size, os, role, sql_id};
 use crate::runtime::error::{self, OrRaise, UserError, bad_argument, required, unsupported};
 use crate::runtime::settings;
+use crate::storage::catalog::{self, Found};
 use crate::txn::document::{self, target};
 use crate::txn::host;
-use crate::txn::transaction::WRITES;
+use crate::txn::locks::{self, Waiting};
+use crate::txn::transaction::{self, WRITES};
 
 #[pg_extern]
 fn increment(table: Option<Oid>, id: Option<Uuid>, field: Option<&str>, by: Option<AnyNumeric>) {
@@ -90,6 +96,7 @@ fn operate(
     jsonb_size::check_string(field).unwrap_or_else(|flaw| document::refuse(&flaw, "field"));
     let level = settings::write_level();
     let edit = Edit { operations: [(field.into(), operation)].into(), ..Edit::default() };
+    locks::lock_row(&collection, key, LockMode::Operate, level);
     document::edit(&collection, key, level, async |editor| editor.call(edit).await).or_raise();
 }
 
@@ -115,8 +122,8 @@ fn versioned(table: Oid, id: Uuid) -> (Option<Json>, Option<String>) {
     host::run(async |host| target(host, &collection, key, level).get_versioned().await).or_raise()
 }
 
-/// Writes the document if its version is still `expected` at commit. With no `ttl`, a document that
-/// the transaction sees keeps its expiry.
+/// Writes the document if its version is still `expected`. With no `ttl`, a document that the
+/// transaction sees keeps its expiry.
 #[pg_extern]
 fn put_if(
     table: Option<Oid>,
@@ -125,51 +132,61 @@ fn put_if(
     expected: Option<String>,
     ttl: Option<Interval>,
 ) -> Uuid {
-    let (collection, mut new) =
+    let (collection, new) =
         new_document(c"ring.put_if", table, Some(required(id, "id")), doc, ttl);
     // Success or failure reveals what is stored, so the caller needs `SELECT` too.
     table.inspect(|&table| role::require(table, Select));
-    let condition = Condition { collection: collection.id, key: new.key, expected };
+    let (key, level, keeps_expiry) = (new.key, settings::write_level(), ttl.is_none());
+    let put = PutIf { body: new.body, expected, keeps_expiry };
+    if !catalog::current().cluster.has_locks() {
+        put_at_commit_if(&collection, key, level, put);
+        return sql_id(key.id);
+    }
+    locks::with_locker(&collection, Waiting::Wait, |mut locker| {
+        document::edit(&collection, key, level, async |editor| editor.put_if(&mut locker, put).await)
+    })
+    .or_raise();
+    sql_id(key.id)
+}
+
+/// `put_if` at feature level 1. With no locks, a transaction holds one condition at most, which its
+/// commit decides by Paxos among that document's replicas.
+fn put_at_commit_if(collection: &Found, key: Key, level: Level, put: PutIf) {
+    let PutIf { mut body, expected, keeps_expiry } = put;
+    let condition = Condition { collection: collection.id, key, expected };
     match WRITES.with_borrow(|writes| writes.condition().cloned()) {
-        Some(earlier) if (earlier.collection, earlier.key) != (collection.id, new.key) => {
+        Some(earlier) if (earlier.collection, earlier.key) != (collection.id, key) => {
             unsupported("a transaction can use put_if on only one document")
+                .detail("That limit ends once every node is upgraded.")
                 .hint("Commit the first before the second.")
                 .raise()
         }
         Some(earlier) if earlier != condition => UserError::from(Error::ConditionFailed {
             collection: collection.name.clone(),
-            id: new.key.id,
+            id: key.id,
             complaint: "cannot have both versions that this transaction expects",
         })
         .raise(),
         _ => {}
     }
-    let (level, mut kept) = (settings::write_level(), None);
-    if ttl.is_none() {
-        host::run(async |host| {
-            let target = target(host, &collection, new.key, level);
-            match (&target.pending, &condition.expected) {
-                (Some(own), _) if own.hides_document(os::wall_clock()) => {}
-                (Some(PendingChange::Put(Body { expires_at, .. })), _)
-                | (
-                    Some(PendingChange::Patch {
-                        edit: Edit { expires_at: Some(expires_at), .. },
-                        ..
-                    }),
-                    _,
-                ) => new.body.expires_at = *expires_at,
-                (_, Some(expected)) => {
-                    new.body.expires_at = target.expiry_of_version(expected).await.or_raise();
-                    kept = Some(new.body.expires_at);
-                }
-                (_, None) => {}
+    let mut kept = None;
+    if keeps_expiry {
+        let pending = transaction::pending(collection.id, key);
+        match (KeptExpiry::after(pending, os::wall_clock()), &condition.expected) {
+            (KeptExpiry::Own(at), _) => body.expires_at = at,
+            (KeptExpiry::Committed, Some(expected)) => {
+                let read = async |host: &_| {
+                    target(host, collection, key, level).expiry_of_version(expected).await
+                };
+                body.expires_at = host::run(read).or_raise();
+                kept = Some(body.expires_at);
             }
-        });
+            (KeptExpiry::Committed | KeptExpiry::None, _) => {}
+        }
     }
-    let id = new.record(&collection, level);
+    transaction::record(collection.id, key, &PendingChange::Put(body), level, None);
     WRITES.with_borrow_mut(|writes| {
         writes.require(condition);
         kept.inspect(|&at| writes.keep_expiry(at));
     });
-    id
 }

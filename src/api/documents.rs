@@ -1,7 +1,7 @@
 //! The SQL functions that read and write documents by id, and `ring.scan`.
 //!
 //! They bypass the executor, so each must check the privileges on the collection's table itself.
-//! Writes only go into the write set, and reads see them there.
+//! Writes lock their row and go into the write set, and reads see them there.
 
 use std::collections::BTreeSet;
 use std::ffi::CStr;
@@ -10,6 +10,7 @@ use pgrx::datum::{Interval, TimestampWithTimeZone};
 use pgrx::iter::TableIterator;
 use pgrx::pg_sys::Oid;
 use pgrx::{Uuid, name, pg_extern};
+use ring_core::cluster::lock::LockMode;
 use ring_core::coordinator::scan::Scan;
 use ring_core::coordinator::write_set::{Edit, PendingChange};
 use ring_core::document::identity::IdentityError;
@@ -27,7 +28,7 @@ use crate::storage::catalog::Found;
 use crate::storage::{self, copies};
 use crate::txn::document::{self, NewDocument, target};
 use crate::txn::host::{self, PgHost};
-use crate::txn::transaction;
+use crate::txn::{locks, transaction};
 
 #[pg_extern]
 fn new_id() -> Uuid {
@@ -72,7 +73,11 @@ fn store(
     ttl: Option<Interval>,
 ) -> Uuid {
     let (collection, new) = new_document(c"ring.put", table, id, doc, ttl);
-    new.record(&collection, settings::write_level())
+    let level = settings::write_level();
+    if !new.is_fresh {
+        locks::lock_row(&collection, new.key, LockMode::Exclusive, level);
+    }
+    new.record(&collection, level)
 }
 
 pub(super) fn new_document(
@@ -95,8 +100,9 @@ pub(super) fn new_document(
 #[pg_extern]
 fn delete(table: Option<Oid>, id: Option<Uuid>) {
     let collection = writable(c"ring.delete", table, Delete);
-    let key = collection.key_of(required(id, "id"));
-    transaction::record(collection.id, key, &PendingChange::Delete, settings::write_level(), None);
+    let (key, level) = (collection.key_of(required(id, "id")), settings::write_level());
+    locks::lock_row(&collection, key, LockMode::Exclusive, level);
+    transaction::record(collection.id, key, &PendingChange::Delete, level, None);
 }
 
 #[pg_extern]
@@ -111,6 +117,7 @@ fn patch(
     let names = written_names(&fields, required(unset, "unset"));
     let edit = Edit { names, values: fields, ..Edit::default() };
     let level = settings::write_level();
+    locks::lock_row(&collection, key, LockMode::NoKeyExclusive, level);
     document::edit(&collection, key, level, async |editor| editor.call(edit).await).or_raise();
 }
 

@@ -24,7 +24,9 @@ use crate::pg::role::{self, Privilege};
 use crate::pg::{sql_id, time, xact};
 use crate::runtime::error::{OrRaise, required};
 use crate::runtime::settings;
-use crate::storage::{self, catalog};
+use crate::storage;
+use crate::storage::catalog::{self, Found};
+use crate::txn::locks::{self, Waiting};
 use crate::txn::transaction::{self, WRITES};
 use crate::txn::{declarations, document, host};
 
@@ -136,12 +138,14 @@ fn undo_sweep(table: Option<Oid>, since: Option<TimestampWithTimeZone>, id: Opti
     let record = &|collection, key, change: &_, floor| {
         transaction::record(collection, key, change, level, floor)
     };
-    let undo = |collection: &Collection| {
-        WRITES.with(|own| {
-            host::run(async |host| {
-                Undo { host, collection, level: level.max(Level::One), own, record }
-                    .since(since, id)
-                    .await
+    let undo = |collection: &Found| {
+        locks::with_locker(collection, Waiting::Wait, |locker| {
+            WRITES.with(|own| {
+                host::run(async |host| {
+                    Undo { host, collection, level: level.max(Level::One), locker, own, record }
+                        .since(since, id)
+                        .await
+                })
             })
         })
     };

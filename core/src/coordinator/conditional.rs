@@ -1,5 +1,6 @@
-//! Decides a `put_if`: Paxos on one [`Register`] for each document, among that document's replicas.
-//! A commit calls this to stamp the write, and of rivals that expect one version at most one wins.
+//! Decides a `put_if` at feature level 1, which has no locks: Paxos on one [`Register`] for each
+//! document, among its replicas. A commit calls this to stamp the write, and of rivals that expect
+//! one version at most one wins.
 //!
 //! An acceptor's state is itself a document, in a hidden collection of votes. A ballot is a stamp.
 //! The accepted proposal is the document's base, and a promise is a write to one field, so merging
@@ -26,9 +27,10 @@ use super::under_latest_state;
 use super::write_set::{Body, Condition};
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
-use crate::cluster::state::HiddenKind;
+use crate::cluster::state::{CollectionId, HiddenKind};
 use crate::cluster::watermark::Watermark;
 use crate::document::json::Json;
+use crate::document::key::Key;
 use crate::document::merge::{Base, Document, Versions};
 use crate::document::version::{Micros, Stamp, Version, micros};
 use crate::ports::host::Host;
@@ -118,12 +120,12 @@ impl<H: Host> CompareAndSet<'_, H> {
         let deadline = host.now() + host.timeout();
         let (mut floor, mut proposed) = (self.watermark.time, Vec::new());
         for defeats in 0.. {
-            let current = self.current().await?;
+            let current = current_versions(host, self.condition.collection, self.condition.key).await?;
             let is_written = |stamp: &&Stamp| current.base_version() == Some((**stamp).into());
             if let Some(&stamp) = proposed.iter().find(is_written) {
                 return Ok(stamp);
             }
-            let mut refusal = self.refusal(&current)?;
+            let mut refusal = refusal(host, self.condition, self.kept_expiry, &current)?;
             if let Some(refusal) =
                 refusal.take_if(|_| proposed.is_empty() && self.is_moot(&current))
             {
@@ -203,38 +205,12 @@ impl<H: Host> CompareAndSet<'_, H> {
         Ok(Step::Helped)
     }
 
-    /// On return a quorum has it.
-    async fn current(&self) -> Result<Versions, Error> {
-        let Condition { collection, key, .. } = *self.condition;
-        under_latest_state(self.host, async |cluster| {
-            let found = Reader::new(self.host, cluster, collection, Level::Quorum).one(key).await?;
-            Ok(found.unwrap_or_default().versions)
-        })
-        .await
-    }
-
     /// Whether a put or a delete has replaced what the caller expects, so that a read is enough to
     /// refuse it. If that only expired or was folded, an earlier call that expected the same may be in
     /// doubt, and its repetition must settle it.
     fn is_moot(&self, current: &Versions) -> bool {
         let expected_time = self.condition.expected.as_deref().and_then(Versions::time_in);
         expected_time.is_none() || current.base_version().map(|it| it.user.time) > expected_time
-    }
-
-    /// None if the condition holds.
-    fn refusal(&self, current: &Versions) -> Result<Option<Error>, Error> {
-        let Condition { collection, key, expected } = self.condition;
-        check_clock(self.host, depends_on_clock(current))?;
-        let found = current.is_visible(self.host.wall_clock()).then(|| current.to_string());
-        let has_expiry = self.kept_expiry.is_none_or(|at| at == current.expires_at());
-        let complaint = match (expected, found) {
-            (expected, found) if *expected == found && has_expiry => return Ok(None),
-            (None, _) => "already exists",
-            (_, None) => "does not exist",
-            _ => "does not have the expected version",
-        };
-        let collection = self.host.cluster().collection(*collection)?.name.clone();
-        Ok(Some(Error::ConditionFailed { collection, id: key.id, complaint }))
     }
 
     async fn poll(&self, ballot: Stamp, vote: Document, content: Content) -> Result<Answer, Error> {
@@ -265,6 +241,39 @@ impl<H: Host> CompareAndSet<'_, H> {
             }
         })
     }
+}
+
+/// The document's versions, which a quorum has on return.
+pub(super) async fn current_versions(
+    host: &impl Host,
+    collection: CollectionId,
+    key: Key,
+) -> Result<Versions, Error> {
+    under_latest_state(host, async |cluster| {
+        let found = Reader::new(host, cluster, collection, Level::Quorum).one(key).await?;
+        Ok(found.unwrap_or_default().versions)
+    })
+    .await
+}
+
+/// None if the condition holds, and the document has `kept_expiry` if that is given.
+pub(super) fn refusal(
+    host: &impl Host,
+    Condition { collection, key, expected }: &Condition,
+    kept_expiry: Option<Option<Micros>>,
+    current: &Versions,
+) -> Result<Option<Error>, Error> {
+    check_clock(host, depends_on_clock(current))?;
+    let found = current.is_visible(host.wall_clock()).then(|| current.to_string());
+    let has_expiry = kept_expiry.is_none_or(|at| at == current.expires_at());
+    let complaint = match (expected, found) {
+        (expected, found) if *expected == found && has_expiry => return Ok(None),
+        (None, _) => "already exists",
+        (_, None) => "does not exist",
+        _ => "does not have the expected version",
+    };
+    let collection = host.cluster().collection(*collection)?.name.clone();
+    Ok(Some(Error::ConditionFailed { collection, id: key.id, complaint }))
 }
 
 struct Attempt<'a> {

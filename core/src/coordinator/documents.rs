@@ -6,6 +6,7 @@
 
 pub mod edit;
 mod names;
+pub mod put_if;
 
 use std::collections::{BTreeMap, BTreeSet};
 

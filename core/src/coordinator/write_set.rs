@@ -220,11 +220,16 @@ impl<S: Spill> WriteSet<S> {
         }
     }
 
+    /// Makes the record that was just made meet one more level.
+    pub fn add_level(&mut self, collection: CollectionId, key: Key, level: Level) {
+        let levels = &mut self.log[self.latest[&(collection, key)] as usize].levels;
+        *levels = levels.with(level);
+    }
+
     /// Attaches a `put_if` condition to the record that was just made, and adds the level `quorum`.
     pub fn require(&mut self, condition: Condition) {
+        self.add_level(condition.collection, condition.key, Level::Quorum);
         let position = self.latest[&(condition.collection, condition.key)];
-        let levels = &mut self.log[position as usize].levels;
-        *levels = levels.with(Level::Quorum);
         self.condition.get_or_insert((condition, position));
     }
 

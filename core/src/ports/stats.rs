@@ -164,6 +164,13 @@ impl<H: Host> Drop for Timer<'_, H> {
     }
 }
 
+/// Counts a conflict that was found before the request could begin.
+pub fn count_conflict(host: &impl Host, kind: StatsKind) {
+    if let Some(stats) = host.stats() {
+        stats.0[kind as usize].conflicts.fetch_add(1, Relaxed);
+    }
+}
+
 pub fn count_repairs(host: &impl Host, kind: StatsKind, documents: u64) {
     if let Some(stats) = host.stats() {
         stats.0[kind as usize].read_repairs.fetch_add(documents, Relaxed);

@@ -13,11 +13,13 @@ use uuid::Uuid;
 use super::log::erase::is_erased;
 use super::log::{self, LogEntry};
 use crate::cluster::error::Error;
+use crate::cluster::lock::LockMode;
 use crate::cluster::quorum::Level;
 use crate::cluster::reference::Action;
 use crate::cluster::reference::json_path::JsonPath;
 use crate::cluster::state::{Collection, CollectionId, HiddenKind};
 use crate::coordinator::documents::DocumentTarget;
+use crate::coordinator::locks::Locker;
 use crate::coordinator::read::Sources;
 use crate::coordinator::replicate::write_batches;
 use crate::coordinator::scan::Cursor;
@@ -31,6 +33,7 @@ pub struct Undo<'a, H, S> {
     pub host: &'a H,
     pub collection: &'a Collection,
     pub level: Level,
+    pub locker: Locker<'a>,
     /// The transaction's writes so far. `record` adds a write to them.
     pub own: &'a RefCell<WriteSet<S>>,
     pub record: &'a dyn Fn(CollectionId, Key, &PendingChange, Floor),
@@ -39,7 +42,7 @@ pub struct Undo<'a, H, S> {
 impl<H: Host, S: Spill> Undo<'_, H, S> {
     /// Undoes the sweeps from `since` on, of all documents or `only` one. Returns how many
     /// documents it changed.
-    pub async fn since(&self, since: Micros, only: Option<Uuid>) -> Result<u64, Error> {
+    pub async fn since(&mut self, since: Micros, only: Option<Uuid>) -> Result<u64, Error> {
         let Some(log) = self.host.cluster().hidden(HiddenKind::Log, self.collection.origin) else {
             return Ok(0);
         };
@@ -72,13 +75,15 @@ impl<H: Host, S: Spill> Undo<'_, H, S> {
 
     /// Undoes a batch of entries. `places` pairs each document's key with the key of its log entry.
     async fn undo_each(
-        &self,
+        &mut self,
         log: CollectionId,
         places: &[(Key, Key)],
         restored: &mut BTreeSet<Uuid>,
     ) -> Result<(), Error> {
         let (host, cluster) = (self.host, self.host.cluster());
         let (keys, mut entry_keys): (BTreeSet<Key>, BTreeSet<Key>) = places.iter().copied().unzip();
+        let rows = Vec::from_iter(keys.iter().copied());
+        self.locker.acquire(host, self.collection.id, &rows, LockMode::Exclusive, self.level).await?;
         entry_keys.extend(keys.iter().map(|key| log::restorable_key(key.id)));
         let read = |collection, keys| {
             Cursor::of_keys(collection, self.replica_level(), Sources::Nearest, keys)
