@@ -132,8 +132,7 @@ fn put_if(
     expected: Option<String>,
     ttl: Option<Interval>,
 ) -> Uuid {
-    let (collection, new) =
-        new_document(c"ring.put_if", table, Some(required(id, "id")), doc, ttl);
+    let (collection, new) = new_document(c"ring.put_if", table, Some(required(id, "id")), doc, ttl);
     // Success or failure reveals what is stored, so the caller needs `SELECT` too.
     table.inspect(|&table| role::require(table, Select));
     let (key, level, keeps_expiry) = (new.key, settings::write_level(), ttl.is_none());
@@ -143,7 +142,9 @@ fn put_if(
         return sql_id(key.id);
     }
     locks::with_locker(&collection, Waiting::Wait, |mut locker| {
-        document::edit(&collection, key, level, async |editor| editor.put_if(&mut locker, put).await)
+        document::edit(&collection, key, level, async |editor| {
+            editor.put_if(&mut locker, put).await
+        })
     })
     .or_raise();
     sql_id(key.id)

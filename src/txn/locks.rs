@@ -28,7 +28,7 @@ struct Backend;
 
 impl Session for Backend {
     fn process(&self) -> u32 {
-        std::process::id()
+        pg::lock::process()
     }
 
     fn announce(&self, txn: TxnId) {

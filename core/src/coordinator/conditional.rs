@@ -120,7 +120,8 @@ impl<H: Host> CompareAndSet<'_, H> {
         let deadline = host.now() + host.timeout();
         let (mut floor, mut proposed) = (self.watermark.time, Vec::new());
         for defeats in 0.. {
-            let current = current_versions(host, self.condition.collection, self.condition.key).await?;
+            let current =
+                current_versions(host, self.condition.collection, self.condition.key).await?;
             let is_written = |stamp: &&Stamp| current.base_version() == Some((**stamp).into());
             if let Some(&stamp) = proposed.iter().find(is_written) {
                 return Ok(stamp);

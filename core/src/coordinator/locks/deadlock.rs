@@ -106,7 +106,8 @@ pub async fn check(host: &impl Host, cluster: &Cluster, txn: TxnId) -> Result<()
     let Some(waits) = graph.deadlock_of(txn) else { return Ok(()) };
     let name = |txn: TxnId| format!("{} on node \"{}\"", txn.process, cluster.name_of(txn.node));
     let describe = |wait: &Wait| {
-        let blockers = Vec::from_iter(wait.blockers.iter().copied().map(name)).join(" and process ");
+        let blockers =
+            Vec::from_iter(wait.blockers.iter().copied().map(name)).join(" and process ");
         let (waiter, lock) = (name(wait.txn), cluster.describe_lock(&wait.lock));
         format!("Process {waiter} waits for {lock}; blocked by process {blockers}.")
     };

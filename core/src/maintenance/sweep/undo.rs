@@ -83,7 +83,9 @@ impl<H: Host, S: Spill> Undo<'_, H, S> {
         let (host, cluster) = (self.host, self.host.cluster());
         let (keys, mut entry_keys): (BTreeSet<Key>, BTreeSet<Key>) = places.iter().copied().unzip();
         let rows = Vec::from_iter(keys.iter().copied());
-        self.locker.acquire(host, self.collection.id, &rows, LockMode::Exclusive, self.level).await?;
+        self.locker
+            .acquire(host, self.collection.id, &rows, LockMode::Exclusive, self.level)
+            .await?;
         entry_keys.extend(keys.iter().map(|key| log::restorable_key(key.id)));
         let read = |collection, keys| {
             Cursor::of_keys(collection, self.replica_level(), Sources::Nearest, keys)
