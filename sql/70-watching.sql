@@ -13,6 +13,14 @@ CREATE VIEW ring.stats AS
            round((total_ms / nullif(requests, 0))::numeric, 3)::float8 AS mean_ms, p50_ms, p99_ms
     FROM ring.stat_list();
 
+CREATE FUNCTION ring.lock_list()
+    RETURNS TABLE (collection text, id uuid, slot integer, mode text, granted boolean, node text,
+                   pid integer, waiting_since timestamptz, blocked_by text[])
+    LANGUAGE c AS 'MODULE_PATHNAME', 'lock_list_wrapper';
+
+CREATE VIEW ring.locks AS SELECT * FROM ring.lock_list();
+GRANT SELECT ON ring.locks TO PUBLIC;
+
 CREATE FUNCTION ring.ready(c regclass = NULL, level text = 'quorum') RETURNS boolean
     LANGUAGE c AS 'MODULE_PATHNAME', 'ready_wrapper';
 

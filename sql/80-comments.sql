@@ -80,6 +80,8 @@ BEGIN
             ('node_list', 'The rows of the view ring.nodes'),
             ('stats', 'The requests that this node has handled since it started, and their latency'),
             ('stat_list', 'The rows of the view ring.stats'),
+            ('locks', 'Who holds each row lock in the cluster, and who waits for whom'),
+            ('lock_list', 'The rows of the view ring.locks'),
             ('ready', 'Whether a load balancer should send clients to this node'),
             ('metrics', 'Health and counters in the text format of Prometheus'),
             ('picture', 'The ring and its nodes on one screen'),

@@ -171,6 +171,16 @@ COMMENT ON FUNCTION ring.sweep_log_list IS 'The rows of the view ring.sweep_log'
 CREATE OR REPLACE VIEW ring.sweep_log AS SELECT * FROM ring.sweep_log_list();
 DROP FUNCTION ring.old_sweep_log_list;
 GRANT DELETE ON ring.sweep_log TO PUBLIC;
+
+CREATE FUNCTION ring.lock_list()
+    RETURNS TABLE (collection text, id uuid, slot integer, mode text, granted boolean, node text,
+                   pid integer, waiting_since timestamptz, blocked_by text[])
+    LANGUAGE c AS 'MODULE_PATHNAME', 'lock_list_wrapper';
+
+CREATE VIEW ring.locks AS SELECT * FROM ring.lock_list();
+GRANT SELECT ON ring.locks TO PUBLIC;
+COMMENT ON VIEW ring.locks IS 'Who holds each row lock in the cluster, and who waits for whom';
+COMMENT ON FUNCTION ring.lock_list IS 'The rows of the view ring.locks';
 CREATE FUNCTION ring_store.erase_from_sweep_log() RETURNS trigger
     LANGUAGE c AS 'MODULE_PATHNAME', 'erase_from_sweep_log_wrapper';
 REVOKE ALL ON FUNCTION ring_store.erase_from_sweep_log FROM PUBLIC;

@@ -232,7 +232,7 @@ fn migration_row(
     ))
 }
 
-fn watches_cluster() -> bool {
+pub(super) fn watches_cluster() -> bool {
     ["ring_admin", "ring_monitor"].into_iter().any(role::has_privileges_of)
 }
 

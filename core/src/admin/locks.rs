@@ -1,0 +1,55 @@
+//! Lists the row locks that are held or awaited anywhere in the cluster, for `ring.locks`.
+//!
+//! The managers are not asked at one instant, and one that does not answer is left out. So the list
+//! serves people, and nothing decides by it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures_lite::future;
+
+use crate::cluster::lock::Lock;
+use crate::cluster::state::Cluster;
+use crate::cluster::transaction::TxnId;
+use crate::coordinator::gather::ask_each;
+use crate::coordinator::locks::open_among;
+use crate::coordinator::terms;
+use crate::document::version::Micros;
+use crate::ports::host::Host;
+use crate::protocol::locking::{LockReply, LockRequest};
+use crate::protocol::message::{Reply, Request};
+
+pub struct Queued {
+    pub since: Micros,
+    pub blockers: BTreeSet<TxnId>,
+}
+
+/// Each lock with its transaction, and with None if it is granted.
+pub async fn list(host: &impl Host, cluster: &Cluster) -> BTreeMap<(Lock, TxnId), Option<Queued>> {
+    let mut nodes = cluster.member_ids();
+    nodes.retain(|&node| cluster.has_locks() && !host.suspects(node));
+    let ask = async |request: LockRequest| {
+        let request = Request::Locking(request.into());
+        ask_each(host, cluster, &nodes, &request, terms::patience(host)).await
+    };
+    let (holds, waits) = future::zip(ask(LockRequest::Holds), ask(LockRequest::Waits)).await;
+    let mut listed = BTreeMap::new();
+    // Waits come last. A row that is moving is locked in two sets, and is granted once both agree.
+    for outcome in holds.into_iter().chain(waits) {
+        match outcome {
+            Ok(Reply::Locking(LockReply::Holds(holds))) => {
+                listed.extend(holds.into_iter().map(|(txn, lock)| ((lock, txn), None)));
+            }
+            Ok(Reply::Locking(LockReply::Waits(waits))) => {
+                for wait in waits {
+                    let blockers = wait.blockers.into_iter().collect();
+                    listed.insert((wait.lock, wait.txn), Some(Queued { since: wait.since, blockers }));
+                }
+            }
+            _ => {}
+        }
+    }
+    // A client hears that its transaction has ended before the manager does.
+    let are_open = open_among(host, cluster, listed.keys().map(|&(_, txn)| txn)).await;
+    listed.retain(|(_, txn), _| are_open[txn] != Some(false));
+    listed
+}
