@@ -25,6 +25,7 @@ use crate::document::key::Key;
 use crate::document::version::NodeId;
 use crate::ports::host::{Destination, Host, Instant};
 use crate::ports::ledger::Session;
+use crate::ports::stats::count_failed_write;
 use crate::protocol::locking::{ALL_NUMBERS, LockNumber, LockRequest};
 use crate::protocol::message::{Envelope, Request};
 
@@ -66,7 +67,8 @@ impl Locker<'_> {
         level: Level,
     ) -> Result<Vec<Key>, Error> {
         let Some(locks) = &mut self.locks else { return Ok(Vec::new()) };
-        locks.acquire(host, collection, keys, mode, level, self.policy).await
+        let refused = locks.acquire(host, collection, keys, mode, level, self.policy).await;
+        refused.inspect_err(|error| count_failed_write(host, error))
     }
 }
 

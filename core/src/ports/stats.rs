@@ -110,6 +110,18 @@ impl StatsSnapshot {
 }
 
 impl Counters {
+    fn count_failure(&self, error: &Error) {
+        match error.cause() {
+            // The operation starts over, so the user sees no error.
+            Error::Stale(_) => 0,
+            Error::ConditionFailed { .. }
+            | Error::HotDocument
+            | Error::Deadlock(_)
+            | Error::LockTimeout(_) => self.conflicts.fetch_add(1, Relaxed),
+            _ => self.errors.fetch_add(1, Relaxed),
+        };
+    }
+
     fn count(&self, took: Duration) {
         let took = micros(took);
         let bits = u64::BITS - took.saturating_sub(1).leading_zeros();
@@ -137,14 +149,7 @@ impl<'h, H: Host> Timer<'h, H> {
 
     pub fn stop<T>(mut self, result: Result<T, Error>) -> Result<T, Error> {
         if let (Some(counters), Err(error)) = (self.end(), &result) {
-            match error.cause() {
-                // The operation starts over, so the user sees no error.
-                Error::Stale(_) => 0,
-                Error::ConditionFailed { .. } | Error::HotDocument => {
-                    counters.conflicts.fetch_add(1, Relaxed)
-                }
-                _ => counters.errors.fetch_add(1, Relaxed),
-            };
+            counters.count_failure(error);
         }
         result
     }
@@ -164,10 +169,10 @@ impl<H: Host> Drop for Timer<'_, H> {
     }
 }
 
-/// Counts a conflict that was found before the request could begin.
-pub fn count_conflict(host: &impl Host, kind: StatsKind) {
+/// Counts a write that failed at its lock or its condition, and so has no commit to be counted by.
+pub fn count_failed_write(host: &impl Host, error: &Error) {
     if let Some(stats) = host.stats() {
-        stats.0[kind as usize].conflicts.fetch_add(1, Relaxed);
+        stats.0[StatsKind::Commit as usize].count_failure(error);
     }
 }
 

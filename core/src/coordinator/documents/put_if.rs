@@ -12,7 +12,7 @@ use crate::coordinator::locks::Locker;
 use crate::coordinator::write_set::{Body, Condition, Edit, PendingChange, Spill};
 use crate::document::version::Micros;
 use crate::ports::host::Host;
-use crate::ports::stats::{StatsKind, count_conflict};
+use crate::ports::stats::count_failed_write;
 
 pub struct PutIf {
     pub body: Body,
@@ -32,7 +32,7 @@ impl<H: Host, S: Spill> Editor<'_, H, S> {
         let current = current_versions(host, collection, key).await?;
         let condition = Condition { collection, key, expected };
         if let Some(refusal) = refusal(host, &condition, None, &current)? {
-            count_conflict(host, StatsKind::Commit);
+            count_failed_write(host, &refusal);
             return Err(refusal);
         }
         let mut own = own.borrow_mut();
