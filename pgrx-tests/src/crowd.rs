@@ -5,11 +5,12 @@ use std::thread;
 
 use postgres::{Error, NoTls};
 
-use crate::{Cluster, Session, eventually, sqlstate};
+use crate::{Cluster, Session, eventually, has_lost_locks, sqlstate};
 
 impl Cluster {
     /// For as long as `meanwhile` runs, a client on each of `nodes` repeats `request`, which is
-    /// given that node's name. Any error but `53000`, `40003` and a lost connection fails the test.
+    /// given that node's name. Any error but `53000`, `40003`, lost locks and a lost connection
+    /// fails the test.
     pub fn with_clients(
         &self,
         nodes: &[&str],
@@ -43,6 +44,7 @@ impl Cluster {
                 let result = request(name, &mut session);
                 match (sqlstate(&result), &result) {
                     (None, Ok(())) | (Some("53000" | "40003"), _) => {}
+                    _ if has_lost_locks(&result) => {}
                     // The server was killed.
                     (None, Err(_)) => break,
                     (Some(_), _) => panic!("on {name}: {result:?}"),

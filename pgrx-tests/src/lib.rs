@@ -41,7 +41,7 @@ mod timers;
 mod tools;
 mod wait;
 
-pub use assertions::{assert_sqlstate, sqlstate};
+pub use assertions::{assert_sqlstate, has_lost_locks, sqlstate};
 pub use builder::ClusterBuilder;
 pub use clock::{Clock, FAKE_CLOCK};
 pub use cluster::Cluster;

@@ -4,7 +4,7 @@
 //! In a cluster from [`start`], `u(7)` is the UUID with that number, and `number(id)` is the
 //! inverse.
 
-use crate::{Cluster, ClusterBuilder, Session, Sql, eventually, sql_id};
+use crate::{Cluster, ClusterBuilder, Failpoint, Session, Sql, eventually, sql_id};
 
 const BRIEF: &str = "200ms";
 
@@ -73,6 +73,23 @@ pub fn start(plan: ClusterBuilder, collections: &[&str]) -> Cluster {
            OR relation IS NULL AND name NOT LIKE '%(put_if votes)'";
     await_on_each_node(&cluster, unmade, "");
     cluster
+}
+
+/// Restarts all nodes with the state that 0.1.0 would have left, which has no feature level.
+pub fn set_feature_level_back(cluster: &Cluster) {
+    for mut node in everywhere(cluster) {
+        node.run(r"UPDATE ring_store.node SET state = '\x01'::bytea || substr(state, 3)");
+    }
+    cluster.names().into_iter().for_each(|name| cluster.stop(name));
+    cluster.names().into_iter().for_each(|name| cluster.start_node(name));
+}
+
+/// Keeps a cluster at feature level 1, as in a rolling upgrade, for as long as the result lives.
+pub fn hold_at_feature_level_1(cluster: &Cluster) -> Failpoint {
+    let held = cluster.hold_at("a", "level-confirmed");
+    set_feature_level_back(cluster);
+    cluster.await_contact(&cluster.names());
+    held
 }
 
 pub fn everywhere(cluster: &Cluster) -> impl Iterator<Item = Session> {

@@ -42,7 +42,10 @@ pub async fn list(host: &impl Host, cluster: &Cluster) -> BTreeMap<(Lock, TxnId)
             Ok(Reply::Locking(LockReply::Waits(waits))) => {
                 for wait in waits {
                     let blockers = wait.blockers.into_iter().collect();
-                    listed.insert((wait.lock, wait.txn), Some(Queued { since: wait.since, blockers }));
+                    listed.insert(
+                        (wait.lock, wait.txn),
+                        Some(Queued { since: wait.since, blockers }),
+                    );
                 }
             }
             _ => {}

@@ -50,6 +50,7 @@ pub async fn raise(host: &impl Host) -> Result<(), Error> {
     if !holdouts(host, &cluster, &asked, level).await.is_empty() {
         return Ok(());
     }
+    host.failpoint("level-confirmed").await;
     change_state(host, |state| {
         let is_due = state.level < level && state.member_ids() == asked;
         Ok(is_due.then(|| state.at_level(level)))

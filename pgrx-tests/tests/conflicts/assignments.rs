@@ -85,6 +85,8 @@ fn an_update_beats_an_earlier_write_to_just_the_fields_that_it_assigns() {
 fn concurrent_updates_of_different_fields_both_stay_under_any_plan() {
     let (cluster, mut a) = holding(1, "{}");
     let mut other = cluster.session("a");
+    // At this level it does not wait for a's lock.
+    other.at("any");
     a.run("CREATE VIEW front AS SELECT doc AS body, id FROM docs");
     for (n, update) in [
         "UPDATE docs SET doc[$1] = '2'",
@@ -112,6 +114,8 @@ fn concurrent_updates_of_different_fields_both_stay_under_any_plan() {
 fn an_expiry_that_an_update_only_carries_over_does_not_undo_a_later_one() {
     let (cluster, mut a) = holding(1, "{}");
     let mut other = cluster.session("a");
+    // At this level it does not wait for a's lock.
+    other.at("any");
     let forms = ["COALESCE($1, expires_at)", "CASE WHEN $1 IS NULL THEN expires_at ELSE $1 END"];
     for (n, form) in forms.into_iter().enumerate() {
         a.run(&format!("PREPARE update_{n} (timestamptz) AS UPDATE docs SET doc['a'] = '1', expires_at = {form}"));

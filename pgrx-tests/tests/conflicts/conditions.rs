@@ -45,8 +45,8 @@ fn a_failed_condition_leaves_nothing_of_its_transaction() {
         // More than one write batch holds, on both sides of the document in the order of keys.
         a.run("SELECT ring.put('docs', u(n), '{}') FROM generate_series(10, 2000) AS n");
         a.run(&increment(2, "n", "1"));
-        a.run(&put_if(1, r#"{"n": 0}"#, "NULL"));
-        a.refuses("COMMIT", "40001", "already exists");
+        a.refuses(&put_if(1, r#"{"n": 0}"#, "NULL"), "40001", "already exists");
+        a.run("COMMIT");
     }
     assert_eq!(a.show("SELECT count(*) FROM ledger"), "0");
     await_sync(&mut a);
@@ -55,14 +55,16 @@ fn a_failed_condition_leaves_nothing_of_its_transaction() {
 }
 
 #[test]
-fn the_condition_is_judged_at_commit_and_binds_what_the_transaction_leaves() {
+fn the_condition_holds_until_the_commit_and_covers_what_the_transaction_leaves() {
     let (cluster, mut a) = holding(1, "{}");
     let before = a.show(&format!("SELECT {}", current(1)));
     a.run(&format!("BEGIN; {}", put_if(1, r#"{"n": 1}"#, &current(1))));
     let both = "SELECT * FROM ring.get_versioned('docs', u(1))";
     assert_eq!(a.show(both), format!(r#"{{"n": 1}}|{before}"#));
-    cluster.session("a").run(&put(1, r#"{"n": 10}"#));
-    a.refuses("COMMIT", "40001", "expected version");
+    let rival = start_waiting(cluster.session("a"), &increment(1, "n", "10"), &mut a);
+    a.run("COMMIT");
+    rival.finish().1.unwrap();
+    assert_eq!(a.show(ALL), r#"1|{"n": 11}"#);
 
     a.run(&[put_if(1, r#"{"n": 20}"#, &current(1)), increment(1, "n", "2")].join("; "));
     assert_eq!(a.show(ALL), r#"1|{"n": 22}"#);
@@ -75,29 +77,25 @@ fn the_condition_is_judged_at_commit_and_binds_what_the_transaction_leaves() {
 }
 
 #[test]
-fn a_rollback_takes_the_condition_with_it() {
+fn a_transaction_goes_on_after_a_failed_condition_that_it_catches() {
     let (_cluster, mut a) = holding(1, "{}");
-    let doomed = put_if(1, r#"{"n": 1}"#, "NULL");
     a.run(&format!("BEGIN; {}; ROLLBACK", put_if(2, "{}", "NULL")));
-    a.run(&format!("BEGIN; {}; SAVEPOINT s; {doomed}; ROLLBACK TO s", put(1, r#"{"n": 2}"#)));
-    a.run(&format!("{}; COMMIT", put_if(3, "{}", "NULL")));
+    a.run(&format!("BEGIN; {}; SAVEPOINT s", put(1, r#"{"n": 2}"#)));
+    a.refuses(&put_if(1, r#"{"n": 1}"#, "NULL"), "40001", "already exists");
+    a.run(&format!("ROLLBACK TO s; {}; COMMIT", put_if(3, "{}", "NULL")));
     assert_eq!(a.show(ALL), r#"1|{"n": 2}, 3|{}"#);
-
-    a.run(&format!("BEGIN; {doomed}; SAVEPOINT s; {doomed}; ROLLBACK TO s"));
-    a.refuses("COMMIT", "40001", "already exists");
-    a.run(&put_if(2, "{}", "NULL"));
-    assert_eq!(a.show(ALL), r#"1|{"n": 2}, 2|{}, 3|{}"#);
 }
 
 #[test]
-fn a_transaction_has_one_condition() {
-    let (_cluster, mut a) = holding(1, "{}");
+fn a_transaction_has_any_number_of_conditions_each_on_the_committed_version() {
+    let (_cluster, mut a) = holding(3, "{}");
     let first = put_if(1, r#"{"n": 1}"#, &current(1));
-    a.refuses(&format!("{first}; {}", put_if(2, "{}", "NULL")), "0A000", "only one document");
-    a.refuses(&format!("{first}; {}", put_if(1, "{}", "NULL")), "40001", "both versions");
-    assert_eq!(a.show(ALL), "1|{}");
-    a.run(&format!("{first}; {}", put_if(1, r#"{"n": 2}"#, &current(1))));
-    assert_eq!(a.show(ALL), r#"1|{"n": 2}"#);
+    let many = "SELECT ring.put_if('docs', u(n), '{}', NULL) FROM generate_series(2, 20) AS n";
+    let count = "SELECT count(*), sum((doc->'n')::int) FROM docs";
+    a.refuses(&format!("{first}; {many}; {}", put_if(1, "{}", "NULL")), "40001", "already exists");
+    assert_eq!(a.show(count), "1|null");
+    a.run(&format!("{first}; {many}; {}", put_if(1, r#"{"n": 2}"#, &current(1))));
+    assert_eq!(a.show(count), "20|2");
 }
 
 #[test]
@@ -161,20 +159,4 @@ fn put_if_with_no_ttl_keeps_the_expiry() {
     }
     a.run(&put_if(1, "{}", &format!("{}, ttl => '5 hours'", current(1))));
     assert_eq!(a.show(hours), "5");
-}
-
-#[test]
-fn put_if_refuses_to_decide_over_a_vote_that_it_cannot_read() {
-    let (_cluster, mut a) = holding(1, "{}");
-    let [votes] = vote_tables(&mut a).try_into().expect("one table of votes");
-    for damage in [r#"doc || '{"winners": 7}'"#, r#"doc || '{"doc": []}'"#, "'{}'"] {
-        a.run(&put_if(1, r#"{"n": 1}"#, &current(1)));
-        a.run(&format!("UPDATE {votes} SET doc = {damage}"));
-        a.refuses(&put_if(1, r#"{"n": 2}"#, &current(1)), "XX001", "put_if vote");
-        assert_eq!(a.show(ALL), r#"1|{"n": 1}"#);
-        a.comes_to_show(
-            &format!("SELECT ring.purge('docs'); SELECT count(*) FROM {votes}"),
-            "0, 0",
-        );
-    }
 }

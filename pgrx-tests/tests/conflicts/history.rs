@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
-use pgrx_tests::{Cluster, Fault, Session, Sql, eventually, random, sqlstate};
+use pgrx_tests::{Cluster, Fault, Session, Sql, eventually, has_lost_locks, random, sqlstate};
 use postgres::Error;
 use stateright::semantics::{ConsistencyTester, LinearizabilityTester, SequentialSpec};
 
@@ -84,7 +84,7 @@ impl History {
         self.note(id, call, Event::Began(Swap { expected, new }));
         let result = session.batch_execute(&sql);
         match sqlstate(&result) {
-            Some("53000") => {
+            state if state == Some("53000") || has_lost_locks(&result) => {
                 let mut events = self.events.lock().unwrap();
                 events.entry(id).or_default().retain(|&(other, _)| other != call);
             }
@@ -140,10 +140,8 @@ fn check(cluster: &Cluster, nodes: &[&str], meanwhile: impl FnOnce(&History)) {
     history.assert_linearizable(a.at("all"));
 }
 
-#[test]
-fn calls_under_rolling_faults_are_linearizable_and_leave_no_votes() {
-    let cluster = start(tended(3), &["docs"]);
-    check(&cluster, &cluster.names().repeat(2), |history| {
+fn check_under_rolling_faults(cluster: &Cluster) {
+    check(cluster, &cluster.names().repeat(2), |history| {
         for fault in Fault::EACH {
             for name in cluster.names() {
                 cluster.with_fault(fault, name, || history.await_progress());
@@ -153,7 +151,19 @@ fn calls_under_rolling_faults_are_linearizable_and_leave_no_votes() {
 }
 
 #[test]
-fn calls_during_a_join_and_a_leave_are_linearizable_and_leave_no_votes() {
+fn calls_under_rolling_faults_are_linearizable() {
+    check_under_rolling_faults(&start(tended(3), &["docs"]));
+}
+
+#[test]
+fn calls_at_feature_level_1_under_rolling_faults_are_linearizable_and_leave_no_votes() {
+    let cluster = start(tended(3), &["docs"]);
+    let _level = hold_at_feature_level_1(&cluster);
+    check_under_rolling_faults(&cluster);
+}
+
+#[test]
+fn calls_during_a_join_and_a_leave_are_linearizable() {
     let cluster = start(tended(4).joined(3), &["docs"]);
     check(&cluster, &["a", "b"].repeat(2), |history| {
         history.await_progress();

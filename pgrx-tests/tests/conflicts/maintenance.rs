@@ -4,7 +4,8 @@ use pgrx_tests::{Cluster, Session, Sql, eventually};
 
 use crate::support::*;
 
-/// Document 1 has archived increments on every node, and document 2 has votes.
+/// Document 1 has archived increments on every node, and document 2 has votes, which only
+/// feature level 1 makes.
 fn leave_side_state(cluster: &Cluster, a: &mut Session) {
     a.at("all").run(&put(1, "{}"));
     count_up(a, 1, 50);
@@ -39,7 +40,7 @@ fn a_fold_waits_for_every_node_and_changes_the_version_but_not_the_value() {
 
 #[test]
 fn a_put_or_a_purged_delete_leaves_no_increments_and_no_votes() {
-    let (cluster, mut a) = holding(3, "{}");
+    let (cluster, _level, mut a) = holding_at_level_1(3, "{}");
     leave_side_state(&cluster, &mut a);
     a.run(&put(1, "{}"));
     assert_on_each_node(&cluster, &unfolded(&mut a), "0|0");
@@ -59,7 +60,7 @@ fn a_put_or_a_purged_delete_leaves_no_increments_and_no_votes() {
 
 #[test]
 fn truncate_and_drop_leave_no_increments_and_no_votes() {
-    let (cluster, mut a) = holding(2, "{}");
+    let (cluster, _level, mut a) = holding_at_level_1(2, "{}");
     leave_side_state(&cluster, &mut a);
     a.run("TRUNCATE docs");
     await_on_each_node(&cluster, ARCHIVED, "0");

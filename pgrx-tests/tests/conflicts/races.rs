@@ -25,16 +25,17 @@ fn id_of(login: &str) -> String {
 fn race(clients: &mut [Session], login: &str) -> usize {
     let start = &Barrier::new(clients.len());
     let claim = |number: usize, client: &mut Session| {
-        client.run(&format!(
-            r#"BEGIN; INSERT INTO welcomed VALUES ('{login}', {number});
-               SELECT ring.put_if('users', {}, '{{"login": "{login}", "client": {number}}}', NULL)"#,
+        client.run(&format!("BEGIN; INSERT INTO welcomed VALUES ('{login}', {number})"));
+        start.wait();
+        let result = client.batch_execute(&format!(
+            r#"SELECT ring.put_if('users', {}, '{{"login": "{login}", "client": {number}}}', NULL);
+               COMMIT"#,
             id_of(login)
         ));
-        start.wait();
-        let result = client.batch_execute("COMMIT");
         let has_won = result.is_ok();
         if !has_won {
             assert_sqlstate(result, "40001");
+            client.run("ROLLBACK");
         }
         has_won.then_some(number)
     };
@@ -74,6 +75,13 @@ fn one_of_many_clients_gets_a_user_name_even_with_a_node_down() {
 }
 
 #[test]
+fn one_of_many_clients_gets_a_user_name_at_feature_level_1() {
+    let cluster = with_users();
+    let _level = hold_at_feature_level_1(&cluster);
+    assert_one_winner_each(&cluster, &["a", "b", "c"].repeat(3), "ada");
+}
+
+#[test]
 fn of_two_calls_that_split_the_replicas_one_wins_and_the_other_is_never_seen() {
     let cluster = with_users();
     cluster.refuse("a", "c");
@@ -89,35 +97,26 @@ fn of_two_calls_that_split_the_replicas_one_wins_and_the_other_is_never_seen() {
     assert_on_each_node(&cluster, all, &winners);
 }
 
-/// Has `call` decided on a, which then fails to write it and dies.
-fn leave_in_doubt(cluster: &Cluster, mut a: Session, call: &str) {
-    let decided = cluster.fail_at("a", "commit-stamped");
-    a.run("CREATE TABLE ledger ()");
-    a.refuses(&format!("INSERT INTO ledger DEFAULT VALUES; {call}"), "40003", "commit-stamped");
-    decided.release();
-    assert_eq!(a.show("SELECT count(*) FROM ledger"), "0");
-    cluster.kill("a");
-}
-
 #[test]
-fn a_winner_whose_commit_is_in_doubt_is_completed_by_the_next_call() {
+fn a_call_whose_coordinator_dies_in_its_commit_is_settled_before_the_next_is_judged() {
     let (cluster, a) = holding(3, "{}");
-    leave_in_doubt(&cluster, a, &put_if(2, r#"{"by": "a"}"#, "NULL"));
-    let mut b = cluster.session("b");
-    b.refuses(&put_if(2, r#"{"by": "b"}"#, "NULL"), "40001", "already exists");
-    assert_eq!(b.show(&get(2)), r#"{"by": "a"}"#);
-}
+    let staged = cluster.hold_at("a", "commit-staged");
+    let call = a.start(&put_if(2, r#"{"by": "a"}"#, "NULL"));
+    staged.await_arrival();
+    cluster.kill("a");
+    assert!(call.finish().1.is_err());
 
-#[test]
-fn repeating_a_call_in_doubt_settles_it_though_the_version_has_changed_without_a_put() {
-    let (cluster, mut a) = holding(3, "{}");
-    let version = a.show(&format!("SELECT {}", current(1)));
-    let call = put_if(1, r#"{"token": 7}"#, &format!("'{version}'"));
-    leave_in_doubt(&cluster, a, &call);
+    // It has won only if both of the others had staged it.
     let mut b = cluster.session("b");
-    b.run(&increment(1, "n", "1"));
-    b.refuses(&call, "40001", "expected version");
-    assert_eq!(b.show(&format!("{}->'token'", get(1))), "7");
+    let result = b.batch_execute(&put_if(2, r#"{"by": "b"}"#, "NULL"));
+    let winner = if result.is_ok() { "b" } else { "a" };
+    if result.is_err() {
+        assert!(assert_sqlstate(result, "40001").message().contains("already exists"));
+    }
+    staged.release();
+    cluster.start_node("a");
+    cluster.await_contact(&cluster.names());
+    assert_on_each_node(&cluster, &format!("{}->>'by'", get(2)), winner);
 }
 
 #[test]

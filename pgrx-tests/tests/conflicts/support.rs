@@ -1,7 +1,7 @@
 //! Calls on the collection `docs`, and looks at the state behind them.
 
 pub use pgrx_tests::tending::*;
-use pgrx_tests::{Cluster, Session, Sql};
+use pgrx_tests::{Cluster, Failpoint, Session, Sql};
 
 /// How many chunks of increments a node has archived.
 pub const ARCHIVED: &str = "SELECT count(*) FROM ring_store.increments";
@@ -14,6 +14,29 @@ pub fn holding(nodes: usize, doc: &str) -> (Cluster, Session) {
     a.run(&put(1, doc));
     await_sync(&mut a);
     (cluster, a)
+}
+
+/// As [`holding`], at feature level 1 for as long as the failpoint is kept.
+pub fn holding_at_level_1(nodes: usize, doc: &str) -> (Cluster, Failpoint, Session) {
+    let (cluster, _) = holding(nodes, doc);
+    let level = hold_at_feature_level_1(&cluster);
+    let a = cluster.session("a");
+    (cluster, level, a)
+}
+
+/// Starts `sql`, and returns once `observer` sees that it waits for a row lock.
+#[track_caller]
+pub fn start_waiting(
+    mut session: Session,
+    sql: &str,
+    observer: &mut Session,
+) -> pgrx_tests::Running {
+    let me = session
+        .show("SELECT format('(%s, %L)', pg_backend_pid(), name) FROM ring.nodes WHERE is_self");
+    let running = session.start(sql);
+    let waits = format!("SELECT count(*) FROM ring.locks WHERE NOT granted AND (pid, node) = {me}");
+    observer.comes_to_show(&waits, "1");
+    running
 }
 
 pub fn put(id: u32, doc: &str) -> String {

@@ -52,7 +52,7 @@ impl History {
     fn put(&self, session: &mut Session, id: Id) -> Result<(), Error> {
         let began = self.now();
         let result = session.put(id, json!({"value": began}));
-        if sqlstate(&result) != Some("53000") {
+        if !matches!(sqlstate(&result), Some("53000" | "40001")) {
             let ended = if result.is_ok() { self.now() } else { NEVER };
             self.writes.lock().unwrap().insert((id, began), ended);
         }

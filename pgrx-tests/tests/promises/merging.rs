@@ -139,10 +139,10 @@ fn concurrent_patches_merge_past_the_size_limit_and_stall_nothing() {
     // c gets both as hints, with a small write queued behind.
     cluster.cut("a", "c");
     cluster.cut("b", "c");
-    a.at("quorum").run(&format!("BEGIN; {}", patch("a")));
-    b.run(&patch("b"));
+    a.at("one").run(&format!("BEGIN; {}", patch("a")));
+    b.at("one").run(&patch("b"));
     a.run("COMMIT");
-    let small = fill(&mut a, 2..=2);
+    let small = fill(a.at("quorum"), 2..=2);
 
     reconnect(&cluster);
     await_sync(&cluster);

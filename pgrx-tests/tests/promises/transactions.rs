@@ -5,7 +5,7 @@ use pgrx_tests::{Documents, Sql, assert_sqlstate, sql_id, sqlstate};
 use serde_json::json;
 
 use crate::support::{
-    assert_same, assert_settles_on, documents, fill, reconnect, sessions, three_nodes,
+    assert_same, assert_settles_on, await_sync, documents, fill, reconnect, sessions, three_nodes,
 };
 
 const WRITE_LEVELS: [&str; 4] = ["any", "one", "quorum", "all"];
@@ -198,7 +198,9 @@ fn a_transaction_reads_its_own_writes_over_what_others_commit() {
     a.patch(2, json!({"mine": true})).unwrap();
     a.delete(3).unwrap();
     a.put(5, json!({"new": true})).unwrap();
-    b.patch(2, json!({"theirs": true})).unwrap();
+    // At this level it does not wait for a's lock.
+    b.at("one").patch(2, json!({"theirs": true})).unwrap();
+    await_sync(&cluster);
 
     let expected = documents([
         (1, json!({"put": true})),

@@ -1,7 +1,8 @@
 //! The greeting, and the feature level: how it rises, what it holds back, and whom it shuts out.
 
 use pgrx_tests::tending::{
-    await_finding, await_good_health, await_on_each_node, everywhere, start, untended,
+    await_finding, await_good_health, await_on_each_node, everywhere, set_feature_level_back,
+    start, untended,
 };
 use pgrx_tests::{Cluster, Sql};
 use ring_core::cluster::feature_level::FeatureLevel;
@@ -20,15 +21,11 @@ fn at_level_1(nodes: usize, late: &str, alias: &str) -> Cluster {
     stage(alias, &current_script(), "", THIS_RELEASE);
     let cluster = start(untended(nodes), &["docs"]);
     await_on_each_node(&cluster, DETAIL, HIGHEST);
-    for mut node in everywhere(&cluster) {
-        node.run("CREATE ROLE app");
-        node.run(r"UPDATE ring_store.node SET state = '\x01'::bytea || substr(state, 3)");
-    }
+    everywhere(&cluster).for_each(|mut node| node.run("CREATE ROLE app"));
     let set_back =
         format!("UPDATE pg_extension SET extversion = '{alias}' WHERE extname = 'pg_ring'");
     cluster.client(late).run(&set_back);
-    cluster.names().into_iter().for_each(|name| cluster.stop(name));
-    cluster.names().into_iter().for_each(|name| cluster.start_node(name));
+    set_feature_level_back(&cluster);
     cluster
 }
 

@@ -46,7 +46,8 @@ fn lock_list() -> TableIterator<
             let table = catalog.foreign_table(lock.collection);
             table.is_some_and(|table| role::has(table, Privilege::Select))
         });
-        let collection = cluster.collection(lock.collection).ok().filter(|_| may_read || sees_all)?;
+        let collection =
+            cluster.collection(lock.collection).ok().filter(|_| may_read || sees_all)?;
         let id = match lock.scope {
             LockScope::Row(key) if may_read => Some(sql_id(key.id)),
             LockScope::Row(_) | LockScope::Slot(_) => None,
