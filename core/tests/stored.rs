@@ -8,14 +8,17 @@ use ring_core::cluster::acceptor::{Acceptor, Ballot};
 use ring_core::cluster::change::{ChangeKind, PlacementChange};
 use ring_core::cluster::feature_level::FeatureLevel;
 use ring_core::cluster::layout::{Copies, Site};
+use ring_core::cluster::lock::{Lock, LockMode, LockScope};
 use ring_core::cluster::migration::{Assignment, MigrationProgress};
 use ring_core::cluster::migration::{Migration, Status};
 use ring_core::cluster::reference::json_path::JsonPath;
 use ring_core::cluster::reference::{Action, ParentLink, Reference};
+use ring_core::cluster::replica_set::{Opening, ReplicaSet, Term};
 use ring_core::cluster::state::{
     Address, Collection, CollectionId, CollectionName, Definition, Grant, HiddenKind, Index,
     IndexDefinition, Member, OnDuplicate, State,
 };
+use ring_core::cluster::transaction::{Decision, Record, RecoveryBallot, Seal, Share, TxnId, Vote};
 use ring_core::cluster::watermark::Watermark;
 use ring_core::document::codec::{self, DecodeError};
 use ring_core::document::identity::{Identity, Path};
@@ -333,6 +336,43 @@ fn a_stored_migration_is_frozen() {
         &progress,
         &["01 0165 01 02", id, "02", id, "010203 01", id, "0166 01 0174 01 04"],
     );
+}
+
+#[test]
+fn stored_terms_and_records_of_transactions_are_frozen() {
+    let set = ReplicaSet::new([NodeId(9), NodeId(8)]);
+    let term = Term { number: 1, manager: NodeId(8), nonce: 2 };
+    let txn = TxnId { node: NodeId(9), process: 3, nonce: 4 };
+    assert_frozen(&set, &["01 02 08 09"]);
+    assert_frozen(&term, &["01 010802"]);
+    assert_frozen(&Opening { term, survivors: [txn].into() }, &["01 010802 01 090304"]);
+
+    let lock = |scope, mode| Lock { collection: CollectionId(7), scope, mode };
+    let row = LockScope::Row(Key { token: -2, id: Uuid::from_u128(0xff) });
+    let locks = vec![lock(row, LockMode::Exclusive), lock(LockScope::Slot(5), LockMode::Share)];
+    let ballot = Some(RecoveryBallot { term, number: 5, nonce: 6 });
+    let (seal, vote) = (Some(Seal { term, parts: 3, locks }), Some(Vote { ballot, is_yes: true }));
+    let record = Record {
+        round: Some(6),
+        manifest: vec![set.clone()],
+        shares: [(set.clone(), Share { parts: 2, seal, fence: ballot, vote })].into(),
+        parts: 4,
+        decision: Some(Decision::Abort),
+        unconfirmed: [set].into(),
+    };
+    let hex = [
+        "01 01 06 01 020809",                              // format, round, manifest
+        "01 020809 02",                                    // one share: its set and parts,
+        "01 010802 03 02", // a seal with its term, its parts and two locks:
+        "07 00 03 10 000000000000000000000000000000ff 04", // on a row,
+        "07 01 05 01",     // and on a slot,
+        "01 010802 0506",  // the fence,
+        "01 01 010802 0506 01", // and a yes at that ballot
+        "04 01 01 01 020809", // parts, decision, unconfirmed sets
+    ];
+    assert_frozen(&record, &hex);
+    assert_part_is_frozen(&LockMode::EACH, &["00 01 02 03 04"]);
+    assert_part_is_frozen(&[Decision::Commit, Decision::Abort], &["00 01"]);
 }
 
 #[test]

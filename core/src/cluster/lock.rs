@@ -5,7 +5,8 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::state::CollectionId;
 use crate::document::key::Key;
@@ -65,7 +66,12 @@ impl fmt::Display for LockMode {
 pub enum LockScope {
     Row(Key),
     /// Every row of a slot, also those that do not exist.
-    Slot(u16),
+    Slot(#[serde(deserialize_with = "slot_in_range")] u16),
+}
+
+fn slot_in_range<'de, D: Deserializer<'de>>(input: D) -> Result<u16, D::Error> {
+    let slot = u16::deserialize(input)?;
+    (usize::from(slot) < SLOTS).then_some(slot).ok_or_else(|| D::Error::custom("no such slot"))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -79,7 +85,7 @@ impl Lock {
     pub fn slot(&self) -> usize {
         match self.scope {
             LockScope::Row(key) => key.slot(),
-            LockScope::Slot(slot) => usize::from(slot) % SLOTS,
+            LockScope::Slot(slot) => usize::from(slot),
         }
     }
 

@@ -16,7 +16,18 @@ use crate::document::version::NodeId;
 
 /// The nodes, in ascending order. Removed nodes stay in it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "Arc<[NodeId]>")]
 pub struct ReplicaSet(Arc<[NodeId]>);
+
+impl TryFrom<Arc<[NodeId]>> for ReplicaSet {
+    type Error = &'static str;
+
+    /// A node that was named twice would count twice towards a quorum.
+    fn try_from(nodes: Arc<[NodeId]>) -> Result<ReplicaSet, Self::Error> {
+        let is_sound = !nodes.is_empty() && nodes.is_sorted_by(|one, next| one < next);
+        is_sound.then_some(ReplicaSet(nodes)).ok_or("not a set of replicas")
+    }
+}
 
 impl ReplicaSet {
     pub fn new(nodes: impl IntoIterator<Item = NodeId>) -> ReplicaSet {

@@ -73,7 +73,7 @@ pub struct Share {
 
 impl Share {
     pub fn is_whole(&self) -> bool {
-        self.seal.as_ref().is_some_and(|seal| seal.parts == self.parts)
+        self.seal.as_ref().is_some_and(|seal| seal.parts <= self.parts)
     }
 
     pub fn has_voted_yes(&self) -> bool {

@@ -5,7 +5,7 @@
 //! until this node's disk is vouched for, or a restored backup could complete a quorum. Reads,
 //! commits, `control`, `maintenance` and `admin` all ask through this.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use crate::cluster::error::{Error, Shortfall};
@@ -78,6 +78,8 @@ struct Exchange<T> {
     /// The staged transactions that a strong read met at its first try, and how many tries it made.
     awaited: Option<Vec<TxnId>>,
     tries: u32,
+    /// The committed parts that it has asked to have merged.
+    merged: BTreeSet<(TxnId, u32)>,
 }
 
 impl<T> Exchange<T> {
@@ -215,6 +217,7 @@ impl Gather<'_> {
                         was_set_aside: false,
                         awaited: None,
                         tries: 0,
+                        merged: BTreeSet::new(),
                     };
                     exchanges.insert(node, exchange);
                 }
@@ -231,10 +234,11 @@ impl Gather<'_> {
                 exchanges.iter_mut().find(|(_, e)| e.ticket() == Some(ticket))
             {
                 // A large commit takes long to merge, and the read only has to see progress.
-                if matches!(exchange.step, GatherStep::Merging(_)) && outcome.is_ok() {
+                let merged_before = exchange.merged.len();
+                self.advance(host, node, exchange, outcome, accept)?;
+                if exchange.merged.len() > merged_before {
                     deadline = host.now() + patience;
                 }
-                self.advance(host, node, exchange, outcome, accept)?;
             }
         }
     }
@@ -352,6 +356,7 @@ impl Gather<'_> {
         exchange.awaited = Some(marks.iter().map(|mark| mark.txn).collect());
         exchange.tries += 1;
         if let Some(&Mark { txn, part, .. }) = marks.iter().find(|mark| mark.is_committed) {
+            exchange.merged.insert((txn, part));
             let decided = Decided { txn, decision: Decision::Commit, round: None };
             let learn = Request::Learn(Box::new(Learn { first_part: part, ..Learn::of(decided) }));
             return GatherStep::Merging(send(

@@ -207,7 +207,9 @@ impl<H: Host> Recovery<'_, H> {
             let accept = |reply| if let Reply::Ledger(reply) = reply { Some(reply) } else { None };
             let parts;
             (parts, next) = match ask_one(host, cluster, source, PURPOSE, &fetch, accept).await? {
-                LedgerReply::Parts(parts, next) => (parts, next),
+                LedgerReply::Parts(parts, next) if next.is_none_or(|it| it > first) => {
+                    (parts, next)
+                }
                 LedgerReply::Decided(known) => return Ok(Break(Some(Answer::Known(known)))),
                 _ => return Ok(Break(None)),
             };

@@ -37,11 +37,16 @@ pub struct Stage {
 }
 
 impl Stage {
-    pub fn is_well_formed(&self) -> bool {
+    /// Nobody would tell `receiver` the decision in a set that it is not in.
+    pub fn is_well_formed(&self, receiver: NodeId) -> bool {
         let is_in_order =
             |one: &Write, next: &Write| one.collection == next.collection && one.key < next.key;
         self.round <= MAX_COUNT
-            && self.seals.iter().all(|(set, _)| self.manifest.contains(set))
+            && self
+                .seals
+                .iter()
+                .all(|(set, _)| set.contains(receiver) && self.manifest.contains(set))
+            && self.parts.iter().all(|part| part.set.contains(receiver))
             && (self.parts.iter())
                 .all(|it| !it.writes.is_empty() && it.writes.is_sorted_by(is_in_order))
     }
@@ -61,6 +66,10 @@ pub struct Learn {
 impl Learn {
     pub fn of(decided: Decided) -> Learn {
         Learn { decided: vec![decided], known_by: Vec::new(), first_part: 0, must_flush: false }
+    }
+
+    pub fn is_well_formed(&self) -> bool {
+        self.decided.iter().all(|decided| decided.round <= Some(MAX_COUNT))
     }
 }
 
@@ -95,6 +104,22 @@ pub enum LedgerRequest {
     Purge,
 }
 
+impl LedgerRequest {
+    /// As [`Stage::is_well_formed`].
+    pub fn is_well_formed(&self, receiver: NodeId) -> bool {
+        use LedgerRequest::*;
+        match self {
+            Verdict(set, _, _, Some(Proposal { round, manifest, .. })) => {
+                set.contains(receiver) && manifest.contains(set) && *round <= MAX_COUNT
+            }
+            Claim(set, _) | Open(set, _) | Fence(set, ..) | Verdict(set, ..) => {
+                set.contains(receiver)
+            }
+            Terms(_) | Inquire(..) | Fetch(..) | Unfinished | Ended(_) | Purge => true,
+        }
+    }
+}
+
 /// All that a yes needs besides the parts.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Proposal {
@@ -110,7 +135,7 @@ pub enum LedgerReply {
     Superseded(Term),
     /// A higher recovery has been heard.
     Outbid(RecoveryBallot),
-    /// The coordinator gets no vote here.
+    /// The coordinator gets no vote here, or the request's term is absurdly high.
     Refused,
     /// The replica lacks parts, so it has not voted.
     Incomplete,

@@ -308,11 +308,15 @@ fn answer(
                 false => Ok(Reply::Ledger(LedgerReply::Marked(marks))),
             }
         }
-        Request::Stage(stage) if stage.is_well_formed() => {
+        Request::Stage(stage) if stage.is_well_formed(cluster.me) => {
             Ok(staging::stage(store, cluster, *stage, pooled))
         }
-        Request::Learn(learn) => Ok(staging::learn(store, cluster, *learn, pooled)),
-        Request::Ledger(request) => Ok(voting::answer(store, cluster, *request)),
+        Request::Learn(learn) if learn.is_well_formed() => {
+            Ok(staging::learn(store, cluster, *learn, pooled))
+        }
+        Request::Ledger(request) if request.is_well_formed(cluster.me) => {
+            Ok(voting::answer(store, cluster, *request))
+        }
         Request::AreOpen(txns) => {
             Ok(Reply::AreOpen(txns.into_iter().map(|txn| store.is_open(txn)).collect()))
         }
@@ -378,9 +382,11 @@ fn answer(
         Request::CatchUp(request) => answer(store, cluster, request.into_plain(), index, pooled),
         Request::Migrations => Ok(Reply::Migrations(store.migration_progress())),
         // The payload did not pass its check above.
-        Request::Install(_) | Request::RestartAlone(_) | Request::Stage(_) => {
-            Err(Failure::not_served())
-        }
+        Request::Install(_)
+        | Request::RestartAlone(_)
+        | Request::Stage(_)
+        | Request::Learn(_)
+        | Request::Ledger(_) => Err(Failure::not_served()),
         // These are answered elsewhere: see `ServedBy`.
         Request::Probe(_)
         | Request::Gossip(_)

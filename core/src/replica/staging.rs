@@ -55,7 +55,7 @@ pub(super) fn stage(
     let mut is_complete = true;
     for (set, seal) in seals {
         let share = record.shares.entry(set).or_default();
-        share.seal = Some(seal);
+        share.seal.get_or_insert(seal);
         match share.is_whole() {
             true => share.vote = Some(Vote { ballot: None, is_yes: true }),
             false => is_complete = false,

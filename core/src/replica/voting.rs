@@ -25,6 +25,9 @@ const RECORDS_PER_PURGE: u32 = 5000;
 /// With fewer finished records than this, no round is begun for their sake.
 const RECORDS_WORTH_A_ROUND: u32 = 2000;
 
+/// No replica misses this many failovers, and a term near the last number would have no successor.
+const MOST_TERMS_MISSED: u64 = 1 << 32;
+
 /// The reply that ends a request early.
 type Refusal = Box<LedgerReply>;
 
@@ -108,6 +111,8 @@ fn promise(
     let (promised, stored) = (store.promised(set), store.opening(set));
     if promised > term {
         return Err(LedgerReply::Superseded(promised).into());
+    } else if term.number - promised.number > MOST_TERMS_MISSED {
+        return Err(LedgerReply::Refused.into());
     }
     let opening = opening.unwrap_or(&stored);
     if (promised, stored.term) != (term, opening.term) {

@@ -12,7 +12,7 @@ use crate::cluster::state::CollectionId;
 use crate::cluster::transaction::TxnId;
 use crate::document::version::Micros;
 use crate::ports::host::Instant;
-use crate::protocol::locking::{Acquire, LockNumber, Wait};
+use crate::protocol::locking::{ALL_NUMBERS, Acquire, LockNumber, Wait};
 
 #[derive(Clone, Copy, PartialEq)]
 struct Entry {
@@ -124,7 +124,8 @@ impl LockTable {
         wall_clock: Micros,
     ) -> Vec<(LockNumber, Vec<TxnId>)> {
         let (mut conflicts, unused) = (Vec::new(), Slot::default());
-        for &(number, lock) in &request.locks {
+        // No release could name a lock with the last number.
+        for &(number, lock) in request.locks.iter().filter(|it| ALL_NUMBERS.contains(&it.0)) {
             let entry = Entry { txn: request.txn, number, lock };
             let slot = self.slots.get(&slot_of(&lock)).unwrap_or(&unused);
             if slot.held.get(&lock.scope).is_some_and(|held| held.contains(&entry)) {
@@ -132,8 +133,10 @@ impl LockTable {
             }
             let place = slot.queue.iter().position(|waiter| waiter.entry == entry);
             let blockers = slot.blockers(entry, place.unwrap_or(slot.queue.len()));
-            if blockers.is_empty() && place.is_none() {
-                self.enter(entry, now).hold(entry);
+            if blockers.is_empty() {
+                let slot = self.enter(entry, now);
+                slot.queue.retain(|waiter| waiter.entry != entry);
+                slot.hold(entry);
                 continue;
             }
             conflicts.push((number, blockers));

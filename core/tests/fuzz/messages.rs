@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use ring_core::cluster::feature_level::FeatureLevel;
 use ring_core::cluster::state::{CollectionId, State};
+use ring_core::cluster::transaction::Record;
 use ring_core::document::codec;
+use ring_core::document::token::SLOTS;
 use ring_core::document::version::NodeId;
 use ring_core::protocol::copies::Select;
 use ring_core::protocol::copies::Write;
@@ -22,6 +24,7 @@ use serde::de::DeserializeOwned;
 
 use crate::mutate::{Tokens, each_case};
 use crate::samples::{self, documents, gossip};
+use crate::transactions;
 use crate::uses::{self, ME, Tally};
 
 /// Fails when the enum has a variant that no sample has.
@@ -75,6 +78,11 @@ fn a_damaged_request_is_refused_or_can_be_acted_on() {
                 Question::TopN(it) => it.conditions.iter().for_each(uses::filter),
                 Question::Summary(it, _) => it.groups.iter().for_each(uses::filter),
             },
+            Request::Stage(stage) => {
+                for write in stage.parts.iter().flat_map(|part| &part.writes) {
+                    uses::document(&write.document, rng.choice(&documents).unwrap());
+                }
+            }
             Request::Agree(proposal) => {
                 if let Proposal::Accept(_, next) = *proposal {
                     state.is_followed_by(&next);
@@ -160,6 +168,25 @@ fn a_damaged_stored_document_is_refused_or_can_be_merged() {
         for Write { document, .. } in tally.count(stored.ok()).into_iter().flatten() {
             uses::document(&document, rng.choice(&documents).unwrap());
         }
+    });
+    tally.assert_mixed();
+}
+
+#[test]
+fn a_damaged_record_is_refused_or_can_be_judged() {
+    let state = uses::states().remove(0);
+    let (sample, mut tally) = (Tokens::of(&(1u8, transactions::record(&state))), Tally::default());
+    each_case(5000, |rng| {
+        let Some(record) = tally.count(Record::from_stored(&sample.damaged(rng)).ok()) else {
+            return;
+        };
+        assert!(!record.marks_keys() || !record.is_finished());
+        for (set, share) in &record.shares {
+            let quorum = set.quorum(&state);
+            assert!(quorum.is_met_by(|_| true) && quorum.nodes.len() <= state.members.len());
+            assert!(share.seal.iter().flat_map(|seal| &seal.locks).all(|it| it.slot() < SLOTS));
+        }
+        assert_eq!(Record::from_stored(&record.to_stored()).unwrap(), record);
     });
     tally.assert_mixed();
 }

@@ -40,9 +40,10 @@ use ring_core::transport::queue::{BatchQueue, Item, TrafficClass, batch_reply, o
 use crate::messages::assert_every_kind;
 use crate::mutate::{Tokens, each_case};
 use crate::samples::{self, BALLOT, key};
+use crate::transactions;
 use crate::uses::{self, ME, Tally};
 
-const USERS: CollectionId = CollectionId(1);
+pub const USERS: CollectionId = CollectionId(1);
 const WALL_CLOCK: Micros = 1_000_000_000;
 /// These peers never learn, so some work would go on for ever.
 const MOST_WAITS: u32 = 40;
@@ -119,7 +120,10 @@ fn reply_to(request: &Request, state: &State, turn: usize) -> Reply {
             Reply::Migrations(vec![(6, MigrationProgress::new(&samples::assignment()))])
         }
         Request::Vouch(..) => Reply::Vouch { own: counter, askers: counter },
-        _ => Reply::Done,
+        Request::StrongRead(read) if !turn.is_multiple_of(5) => {
+            reply_to(&read.of.clone().into_request(), state, turn)
+        }
+        _ => transactions::reply_to(request, state, turn),
     }
 }
 
@@ -233,7 +237,7 @@ impl Host for Liars<'_> {
 async fn some_work(host: &Liars<'_>) {
     let all = || Cursor::new(USERS, Level::All, Sources::Nearest, vec![Span::ALL]);
     let address = host.cluster.first_member().address.clone().unwrap();
-    match host.random() % 12 {
+    match host.random() % 16 {
         0 | 1 => drop(all().collect(host).await),
         2 | 3 => drop(maintenance::repair::now(host, &[USERS], POLICY).await),
         4 => drop(maintenance::fold::run(host, &[USERS], Pace::AT_ONCE).await),
@@ -247,6 +251,7 @@ async fn some_work(host: &Liars<'_>) {
             }
         }
         10 => drop(membership::set_address(host, &address).await),
+        11..=14 => transactions::some_work(host).await,
         _ => {
             indexes::jobs(host).await;
             let jobs = migrations::jobs(host).await;

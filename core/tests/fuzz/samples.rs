@@ -6,13 +6,16 @@ use std::time::Duration;
 
 use ring_core::cluster::feature_level::FeatureLevel;
 use ring_core::cluster::layout::Copies;
+use ring_core::cluster::lock::{Lock, LockMode, LockScope};
 use ring_core::cluster::migration::{Migration, Status};
 use ring_core::cluster::reference::json_path::JsonPath;
 use ring_core::cluster::reference::{Action, ParentLink, Reference};
+use ring_core::cluster::replica_set::{Opening, ReplicaSet, Term};
 use ring_core::cluster::state::{
     Collection, CollectionId, CollectionName, Definition, Grant, HiddenKind, Index,
     IndexDefinition, State,
 };
+use ring_core::cluster::transaction::{Decision, RecoveryBallot, Seal, TxnId};
 use ring_core::document::codec;
 use ring_core::document::identity::{Identity, Path};
 use ring_core::document::json::Json;
@@ -25,15 +28,20 @@ use ring_core::protocol::copies::{Depth, Read, ScanFilter, Select, Write};
 use ring_core::protocol::gossip::Rumours;
 use ring_core::protocol::incarnation::{CatchUp, IncarnationCounter};
 use ring_core::protocol::jobs::Assignment;
+use ring_core::protocol::locking::{self, ALL_NUMBERS, Acquire, LockRequest};
 use ring_core::protocol::maintenance::{Search, SearchOrder};
 use ring_core::protocol::message::Request;
 use ring_core::protocol::paxos::{Ballot, Proposal};
+use ring_core::protocol::staging::{
+    self, Decided, Learn, LedgerRequest, Part, ReadOrQuery, Stage, StrongRead,
+};
 use ring_core::query::filter::{Filter, Step, Value, ValueContent};
 use ring_core::query::{Aggregation, Content, Function, Order, Query, Question, TopN};
 use ring_core::transport::gossip::Gossip;
 use uuid::Uuid;
 
 pub const BALLOT: Ballot = Ballot { round: 1, attempt: 2 };
+pub const TERM: Term = Term { number: 1, manager: NodeId(1), nonce: 2 };
 pub const CONTENT: &str =
     r#"{"a": {"b": "x", "n": 1.50}, "items": [{"p": "u/1"}, {"p": 2}], "n": 5, "s": [1, "é\""]}"#;
 
@@ -174,6 +182,88 @@ fn condition() -> Filter {
     Filter { steps: steps.concat(), collation: None }
 }
 
+pub fn txn(state: &State, number: u32) -> TxnId {
+    TxnId { node: state.first_member().id, process: number, nonce: state.epoch }
+}
+
+pub fn replica_set(state: &State) -> ReplicaSet {
+    ReplicaSet::new(state.member_ids())
+}
+
+pub fn seal(collection: CollectionId) -> Seal {
+    let row = Lock { collection, scope: LockScope::Row(key(1)), mode: LockMode::Exclusive };
+    let slot = Lock { mode: LockMode::Share, ..row.escalated() };
+    Seal { term: TERM, parts: 1, locks: vec![row, slot] }
+}
+
+pub fn opening(state: &State) -> Opening {
+    Opening { term: TERM, survivors: [txn(state, 1)].into() }
+}
+
+pub fn lock_requests(state: &State, collection: CollectionId) -> Vec<LockRequest> {
+    let (set, term, locks) = (|| replica_set(state), TERM, seal(collection).locks);
+    let acquire = |number, queues| {
+        let locks = (1..).zip(locks.clone()).collect();
+        LockRequest::Acquire(Acquire { set: set(), term, txn: txn(state, number), locks, queues })
+    };
+    let grant = locking::Grant { txn: txn(state, 2), number: 1, term };
+    vec![
+        LockRequest::Nominate(set(), Term::FIRST),
+        LockRequest::Manage(set(), term, vec![(txn(state, 1), locks.clone())]),
+        acquire(2, Some(Duration::from_secs(1))),
+        acquire(3, None),
+        LockRequest::Release(txn(state, 1), Some(set()), ALL_NUMBERS),
+        LockRequest::Release(txn(state, 2), None, 1..2),
+        LockRequest::Granted(grant),
+        LockRequest::Await(grant),
+        LockRequest::Owners(Duration::from_secs(1)),
+        LockRequest::Waits,
+        LockRequest::Holds,
+    ]
+}
+
+pub fn ledger_requests(state: &State, collection: CollectionId) -> Vec<LedgerRequest> {
+    let (set, txn, round) = (|| replica_set(state), txn(state, 2), state.watermark.round);
+    let ballot = RecoveryBallot { term: TERM, number: 1, nonce: 2 };
+    let yes = staging::Proposal { round, manifest: vec![set()], seal: seal(collection) };
+    vec![
+        LedgerRequest::Terms(vec![set()]),
+        LedgerRequest::Claim(set(), TERM),
+        LedgerRequest::Open(set(), opening(state)),
+        LedgerRequest::Inquire(set(), txn),
+        LedgerRequest::Fence(set(), txn, ballot, opening(state)),
+        LedgerRequest::Fetch(set(), txn, 0),
+        LedgerRequest::Verdict(set(), txn, ballot, Some(yes)),
+        LedgerRequest::Unfinished,
+        LedgerRequest::Ended(vec![txn]),
+        LedgerRequest::Purge,
+    ]
+}
+
+fn transaction_requests(state: &State, write: Write) -> Vec<Request> {
+    let (Write { collection, round, .. }, set) = (&write, replica_set(state));
+    let (collection, round, txn) = (*collection, *round, txn(state, 1));
+    let stage = Stage {
+        txn,
+        round,
+        parts: vec![Part { number: 0, set: set.clone(), writes: vec![write] }],
+        seals: vec![(set.clone(), seal(collection))],
+        manifest: vec![set],
+        deadline: Some(NEVER),
+    };
+    let decided = Decided { txn, decision: Decision::Commit, round: Some(round) };
+    let learn = Learn { known_by: state.member_ids(), ..Learn::of(decided) };
+    let ledger = ledger_requests(state, collection).into_iter().map(Box::new).map(Request::Ledger);
+    let locking = lock_requests(state, collection).into_iter().map(Box::new).map(Request::Locking);
+    let others = [
+        Request::Stage(stage.into()),
+        Request::Learn(learn.into()),
+        Request::AreOpen(vec![txn]),
+        Request::Sessions,
+    ];
+    ledger.chain(locking).chain(others).collect()
+}
+
 /// Those that are about documents are about `collection`.
 pub fn requests(state: &State, collection: CollectionId) -> Vec<Request> {
     let (member, round) = (state.members.last().unwrap(), state.watermark.round);
@@ -229,6 +319,16 @@ pub fn requests(state: &State, collection: CollectionId) -> Vec<Request> {
         Request::Exchange(Box::new(write(documents().remove(1))), Content::All),
     ];
     requests.extend(documents().into_iter().map(|document| Request::Merge(vec![write(document)])));
+    requests.extend(transaction_requests(state, write(documents().remove(1))));
+    for request in requests.clone() {
+        let of = match request {
+            Request::Read(read) => ReadOrQuery::Read(read),
+            Request::Query(query) => ReadOrQuery::Query(query),
+            _ => continue,
+        };
+        let awaited = Some(vec![txn(state, 1)]);
+        requests.push(Request::StrongRead(Box::new(StrongRead { of, awaited })));
+    }
     let wrapped = requests.clone().into_iter().map(CatchUp::wrap);
     let mut wrapped: Vec<_> = wrapped.filter(|it| matches!(it, Request::CatchUp(_))).collect();
     // One of each kind is enough.

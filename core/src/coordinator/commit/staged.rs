@@ -359,7 +359,9 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
         };
         let learn = |_| Request::Learn(Box::new(Learn::of(decided)));
         let is_done = |reply| Some(matches!(reply, Reply::Done));
-        while let Ok(answers) = gather.run(self.host, learn, is_done).await {
+        // Each request merges at least one part.
+        for _ in 0..=plan.seals.values().map(|seal| seal.parts).sum::<u32>() {
+            let Ok(answers) = gather.run(self.host, learn, is_done).await else { break };
             if answers.into_values().all(|is_done| is_done) {
                 return;
             }

@@ -58,9 +58,10 @@ impl Locks {
                 let are_open = open_among(host, cluster, blockers).await;
                 ended.extend(are_open.into_iter().filter(|it| it.1 == Some(false)).map(|it| it.0));
             }
-            let (soon_free, held): (BTreeMap<_, _>, _) = conflicts
-                .into_iter()
-                .partition(|(_, blockers)| blockers.iter().all(|it| ended.contains(it)));
+            let (soon_free, held): (BTreeMap<_, _>, _) =
+                conflicts.into_iter().partition(|(_, blockers)| {
+                    !ended.is_empty() && blockers.iter().all(|it| ended.contains(it))
+                });
             refused.extend(held.into_keys());
             left.retain(|(number, _)| soon_free.contains_key(number));
             if !left.is_empty() {
