@@ -135,9 +135,10 @@ fn a_commit_that_is_refused_has_declared_nothing() {
             "",
         ),
         (
-            "SELECT ring.put('spare', '{}'), ring.put_if('docs', id, '{}', NULL) FROM docs; COMMIT",
+            "SELECT ring.delete('docs', id) FROM docs;
+             SELECT ring.alter_collection('docs', replicas => 2); COMMIT",
             "25001",
-            "put_if",
+            "locks on documents",
         ),
         ("PREPARE TRANSACTION 'later'", "0A000", "PREPARE"),
     ] {

@@ -20,7 +20,7 @@ use crate::pg::xact;
 use crate::runtime::error::{self, OrRaise};
 use crate::storage::drafts::{self, Cause, CollectionDraft};
 use crate::storage::{catalog, rights};
-use crate::txn::cluster;
+use crate::txn::{cluster, locks};
 
 pub struct DeclarationCommit<'a> {
     steps: Vec<DeclarationStep>,
@@ -41,6 +41,7 @@ impl<'a> DeclarationCommit<'a> {
             return None;
         }
         LAST_CALL.take();
+        refuse_calls_that_cost_locks();
         let has_calls = STEPS.with_borrow(|steps| {
             steps.iter().any(|(_, it)| matches!(it, DeclarationStep::Call { .. }))
         });
@@ -145,6 +146,15 @@ impl<'a> DeclarationCommit<'a> {
         }
         created.iter().for_each(warn_unless_it_has_table);
         origins
+    }
+}
+
+/// These calls run before the writes, and move documents or rename the node. The transaction would
+/// lose its locks, and so fail after the call had taken effect.
+fn refuse_calls_that_cost_locks() {
+    let calls = ["alter_collection", "init", "join", "leave", "remove_node", "force_new_cluster"];
+    if let Some(call) = calls.into_iter().find(|call| locks::exist() && super::has_call_of(call)) {
+        commit_first(format!("ring.{call} cannot share a transaction with locks on documents"));
     }
 }
 
