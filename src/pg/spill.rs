@@ -35,15 +35,8 @@ impl TempSpill {
     /// Moves the buffer to the file. If that fails, everything appended so far can still be read.
     fn empty_memory(&mut self) {
         let file = *self.file.get_or_insert_with(create_file);
-        let mut done = 0;
-        while done < self.memory.len() {
-            let part = &self.memory[done..self.memory.len().min(done + BYTES_PER_WRITE)];
-            // SAFETY: the file stays open until `close` or the transaction's abort, neither of
-            // which `self` outlives.
-            let written = unsafe { compat::write_file(file, part, self.file_bytes + done as u64) };
-            done += usize::try_from(written).unwrap_or_else(|_| fail("write to"));
-        }
-        self.file_bytes += done as u64;
+        write_all(file, &self.memory, self.file_bytes);
+        self.file_bytes += self.memory.len() as u64;
         self.memory.clear();
     }
 }
@@ -69,6 +62,24 @@ impl Spill for TempSpill {
         let read = usize::try_from(read).unwrap_or_else(|_| fail("read from"));
         assert_eq!(read, length, "a temporary file is shorter than what was written to it");
         bytes
+    }
+
+    fn overwrite(&mut self, offset: u64, bytes: &[u8]) {
+        match self.file.filter(|_| offset < self.file_bytes) {
+            Some(file) => write_all(file, bytes, offset),
+            None => self.memory.overwrite(offset - self.file_bytes, bytes),
+        }
+    }
+}
+
+fn write_all(file: pg_sys::File, bytes: &[u8], offset: u64) {
+    let mut done = 0;
+    while done < bytes.len() {
+        let part = &bytes[done..bytes.len().min(done + BYTES_PER_WRITE)];
+        // SAFETY: callers pass a spill's file, which stays open until `close` or the transaction's
+        // abort. The spill outlives neither.
+        let written = unsafe { compat::write_file(file, part, offset + done as u64) };
+        done += usize::try_from(written).unwrap_or_else(|_| fail("write to"));
     }
 }
 

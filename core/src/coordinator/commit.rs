@@ -22,7 +22,7 @@ mod staged;
 mod stamps;
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use futures_lite::future;
@@ -33,8 +33,8 @@ use super::gather::{Fanout, Gather, SLOW_AFTER, done};
 use super::locks::Locks;
 use super::read::Sources;
 use super::replicate::{WRITE_BATCH_BYTES, replicate};
-use super::scan::Cursor;
-use super::write_set::{Body, PendingChange, Seen, Spill, WriteRecord, WriteSet};
+use super::scan::{Cursor, PAGE_ROWS};
+use super::write_set::{Body, PendingChange, Seen, Spill, Spilled, WriteRecord, WriteSet};
 use crate::cluster::change::ChangeKind;
 use crate::cluster::error::Error;
 use crate::cluster::placement::Placement;
@@ -89,7 +89,8 @@ async fn read_again(
     round: u64,
 ) -> Result<(), Error> {
     let cluster = host.cluster();
-    for ((collection, used), mut keys) in patched_keys(set, |_| true) {
+    let mut patches = Patches::default();
+    while let Some((collection, used, mut keys)) = patches.next(set, |_| true) {
         let level = used.max(Level::One);
         let mut cursor = Cursor::of_keys(collection, level, Sources::Nearest, keys.clone());
         while let Some((key, current)) = cursor.next(host).await? {
@@ -111,17 +112,29 @@ async fn read_again(
     Ok(())
 }
 
-/// The keys of the wanted patches, grouped by collection and by the highest level that each used.
-fn patched_keys(
-    set: &WriteSet<impl Spill>,
-    is_wanted: impl Fn(&WriteRecord) -> bool,
-) -> BTreeMap<(CollectionId, Level), BTreeSet<Key>> {
-    let mut patched = BTreeMap::<_, BTreeSet<Key>>::new();
-    for record in set.records().filter(|record| record.is_patch && is_wanted(record)) {
-        let used = record.levels.each().fold(Level::Any, Level::max);
-        patched.entry((record.collection, used)).or_default().insert(record.key);
+/// Goes through a write set's patches, in runs that are short enough to be in memory.
+#[derive(Default)]
+struct Patches {
+    last: Option<(CollectionId, Key)>,
+}
+
+impl Patches {
+    /// The keys of the next wanted patches that share a collection and the highest level used.
+    fn next(
+        &mut self,
+        set: &WriteSet<impl Spill>,
+        is_wanted: impl Fn(&WriteRecord) -> bool,
+    ) -> Option<(CollectionId, Level, BTreeSet<Key>)> {
+        let kind =
+            |it: &WriteRecord| (it.collection, it.levels.each().fold(Level::Any, Level::max));
+        let mut wanted =
+            set.records_after(self.last).filter(|it| it.is_patch && is_wanted(it)).peekable();
+        let (collection, used) = kind(wanted.peek()?);
+        let run = wanted.take_while(|it| kind(it) == (collection, used)).take(PAGE_ROWS as usize);
+        let keys: BTreeSet<Key> = run.map(|record| record.key).collect();
+        self.last = Some((collection, *keys.last()?));
+        Some((collection, used, keys))
     }
-    patched
 }
 
 struct Commit<'a, H, S> {
@@ -135,14 +148,17 @@ struct Commit<'a, H, S> {
     maintenance_worker_merges: Cell<bool>,
 }
 
-struct WriteBatch<'a> {
+struct WriteBatch {
     /// Its position among the commit's batches.
     number: u32,
-    records: Vec<&'a WriteRecord>,
+    /// It has this many of the write set's records, which follow this document's.
+    records: usize,
+    after: Option<(CollectionId, Key)>,
     /// One stamp for each record, given once and kept through every retry.
-    stamps: Vec<Stamp>,
+    stamps: Option<Spilled>,
     entry: EntryId,
-    /// The nodes that have merged or staged the batch. That includes this node if its maintenance worker has.
+    /// The nodes that have merged or staged the batch. That includes this node if its maintenance
+    /// worker has.
     acknowledged: BTreeSet<NodeId>,
 }
 
@@ -153,7 +169,7 @@ enum Form {
     WholeDocument,
 }
 
-impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
+impl<H: Host, S: Spill> Commit<'_, H, S> {
     async fn run(&self, store: &impl Store, locks: &mut Locks) -> Result<AfterCommit, Error> {
         if self.host.clock_is_skewed()
             || (self.host.clock_is_disputed() && expiry::is_involved(self.set))
@@ -204,37 +220,55 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
         self.deadline.map_or(Ok(()), |deadline| deadline.check(self.host))
     }
 
-    fn write_batches(&self) -> Vec<WriteBatch<'a>> {
+    fn write_batches(&self) -> Vec<WriteBatch> {
         let mut write_batches: Vec<WriteBatch> = Vec::new();
-        let mut bytes = 0;
+        let (mut bytes, mut after) = (0, None);
         for record in self.set.records() {
             bytes += record.bytes as usize;
             match write_batches.last_mut() {
-                Some(last)
-                    if bytes <= WRITE_BATCH_BYTES && last.records.len() < WRITE_BATCH_WRITES =>
-                {
-                    last.records.push(record)
+                Some(last) if bytes <= WRITE_BATCH_BYTES && last.records < WRITE_BATCH_WRITES => {
+                    last.records += 1
                 }
                 _ => {
                     bytes = record.bytes as usize;
                     let blank = self.new_batch(write_batches.len() as u32);
-                    write_batches.push(WriteBatch { records: vec![record], ..blank });
+                    write_batches.push(WriteBatch { records: 1, after, ..blank });
                 }
             }
+            after = Some((record.collection, record.key));
         }
         write_batches
     }
 
-    fn new_batch(&self, number: u32) -> WriteBatch<'a> {
-        let (records, stamps, acknowledged) = Default::default();
-        WriteBatch { number, records, stamps, entry: EntryId(self.host.random()), acknowledged }
+    fn new_batch(&self, number: u32) -> WriteBatch {
+        let (records, after, stamps, acknowledged) = Default::default();
+        WriteBatch {
+            number,
+            records,
+            after,
+            stamps,
+            entry: EntryId(self.host.random()),
+            acknowledged,
+        }
+    }
+
+    fn records_of(
+        &self,
+        write_batch: &WriteBatch,
+    ) -> impl Iterator<Item = WriteRecord> + use<'_, H, S> {
+        self.set.records_after(write_batch.after).take(write_batch.records)
+    }
+
+    fn stamped_records_of(&self, write_batch: &WriteBatch) -> Vec<(WriteRecord, Stamp)> {
+        let stamps: Vec<Stamp> = self.set.unspill(write_batch.stamps.expect("step 1 is over"));
+        self.records_of(write_batch).zip(stamps).collect()
     }
 
     /// Step 1. Returns whether the writes' levels need any other node.
     async fn prepare(
         &self,
         cluster: &Cluster,
-        write_batches: &mut [WriteBatch<'_>],
+        write_batches: &mut [WriteBatch],
     ) -> Result<bool, Error> {
         check_may_write(cluster)?;
         // The condition was set before locks began, and nothing orders it with those that lock.
@@ -243,14 +277,16 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
         }
         let mut needs = BTreeSet::new();
         for record in self.set.records() {
-            needs.extend(needs_of_others(cluster, record)?);
+            needs.extend(needs_of_others(cluster, &record)?);
         }
         let needs: Vec<Need> = needs.into_iter().filter(|need| need.count > 0).collect();
         self.check_reachable(cluster, &needs).await?;
         for write_batch in write_batches.iter_mut() {
             write_batch.acknowledged.clear();
-            if write_batch.stamps.is_empty() {
-                write_batch.stamps = self.stamps(cluster, &write_batch.records).await?;
+            if write_batch.stamps.is_none() {
+                let stamps =
+                    self.stamps(cluster, &Vec::from_iter(self.records_of(write_batch))).await?;
+                write_batch.stamps = Some(self.set.spill(&stamps));
             } else {
                 // A retry needs a new outbox entry id. A node's share of the batch may have grown
                 // since the last try, so that try's receipts must not count.
@@ -269,19 +305,19 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
     async fn stamp_and_send(
         &self,
         cluster: &Cluster,
-        write_batches: &mut [WriteBatch<'_>],
+        write_batches: &mut [WriteBatch],
     ) -> Result<bool, Error> {
         if !self.prepare(cluster, write_batches).await? {
             return Ok(false);
         }
-        let send = async |write_batch: &mut WriteBatch<'_>| self.send(cluster, write_batch).await;
+        let send = async |write_batch: &mut WriteBatch| self.send(cluster, write_batch).await;
         self.for_each_batch(write_batches, &send).await.map(|()| true)
     }
 
-    async fn for_each_batch<'b>(
+    async fn for_each_batch(
         &self,
-        write_batches: &mut [WriteBatch<'b>],
-        send: &impl AsyncFn(&mut WriteBatch<'b>) -> Result<(), Error>,
+        write_batches: &mut [WriteBatch],
+        send: &impl AsyncFn(&mut WriteBatch) -> Result<(), Error>,
     ) -> Result<(), Error> {
         // The first batch goes alone, since only then can a failure show that nothing was written.
         let Some((first, rest)) = write_batches.split_first_mut() else { return Ok(()) };
@@ -289,7 +325,7 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
         send(first).await?;
         // A batch that queues behind another loses that much of its timeout, so batches overlap
         // only if the first was quick and no write is large.
-        let is_large = |record: &WriteRecord| record.bytes as usize > WRITE_BATCH_BYTES;
+        let is_large = |record: WriteRecord| record.bytes as usize > WRITE_BATCH_BYTES;
         if rest.len() > 1
             && self.host.now().saturating_sub(began) < self.host.timeout() / 8
             && !self.set.records().any(is_large)
@@ -303,9 +339,9 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
     }
 
     /// Keeps two batches in flight, so that the next is on its way while replicas merge the last.
-    async fn send_two_at_a_time<'b>(
-        write_batches: &mut [WriteBatch<'b>],
-        send: &impl AsyncFn(&mut WriteBatch<'b>) -> Result<(), Error>,
+    async fn send_two_at_a_time(
+        write_batches: &mut [WriteBatch],
+        send: &impl AsyncFn(&mut WriteBatch) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let unsent = RefCell::new(write_batches.iter_mut());
         let next = || unsent.borrow_mut().next();
@@ -332,7 +368,7 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
 
     /// Sends one batch. Patches go as their fields, and again as whole documents if a replica turns
     /// out to lack their base.
-    async fn send(&self, cluster: &Cluster, write_batch: &mut WriteBatch<'_>) -> Result<(), Error> {
+    async fn send(&self, cluster: &Cluster, write_batch: &mut WriteBatch) -> Result<(), Error> {
         for form in [Form::FieldsOnly, Form::WholeDocument] {
             let writes = self.writes(cluster, write_batch, form, |_| true)?;
             let was_exposed = self.exposed.replace(true);
@@ -360,7 +396,7 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
     async fn hand_to_maintenance_worker(
         &self,
         cluster: &Cluster,
-        write_batch: &mut WriteBatch<'_>,
+        write_batch: &mut WriteBatch,
     ) -> Result<(), Error> {
         let needs = vec![Level::One.of(&[cluster.me])];
         let own = self.own_writes(cluster, write_batch)?.into_iter();
@@ -374,7 +410,7 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
 
     fn own_writes(&self, cluster: &Cluster, write_batch: &WriteBatch) -> Result<Vec<Write>, Error> {
         let mut own = Vec::new();
-        for (record, &stamp) in write_batch.records.iter().zip(&write_batch.stamps) {
+        for &(ref record, stamp) in &self.stamped_records_of(write_batch) {
             if cluster.placement(record.collection)?.replicas(&record.key).contains(&cluster.me) {
                 own.push(self.write(record, stamp, Form::WholeDocument));
             }
@@ -392,7 +428,7 @@ impl<'a, H: Host, S: Spill> Commit<'a, H, S> {
         is_wanted: impl Fn(&[Need]) -> bool,
     ) -> Result<Vec<(Write, Vec<Need>)>, Error> {
         let mut writes = Vec::new();
-        for (record, &stamp) in write_batch.records.iter().zip(&write_batch.stamps) {
+        for &(ref record, stamp) in &self.stamped_records_of(write_batch) {
             let needs = needs_of_others(cluster, record)?.into_iter();
             let needs: Vec<Need> = needs
                 .map(|need| need.crediting(|it| write_batch.acknowledged.contains(&it)))

@@ -1,20 +1,24 @@
 //! A transaction's document writes, which its statements record and `commit` sends.
 //!
 //! The set is a log. Each record holds a document's whole pending change, earlier statements
-//! included, and points at the record that it replaces. So a savepoint is a length, and a scan can
-//! go on seeing the set as it was when the scan began. Contents go to a [`Spill`], and only the
-//! index stays in memory.
+//! included, and points at the record that it replaces. So a savepoint is a position, and a scan can
+//! go on seeing the set as it was when the scan began. Contents and replaced records go to a
+//! [`Spill`], and so does most of a large index, so memory does not grow with the writes.
 //!
 //! A large change that is edited again and again would be copied each time. So it gets a
 //! [`Skeleton`], and the records that follow hold only their own edits, until those add up to the
 //! size of the change.
 
 mod change;
+mod index;
 pub mod skeleton;
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::ops::{Bound, Range};
 
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 pub use self::change::{Body, Edit, PendingChange, Seen};
 use crate::cluster::quorum::{Level, Levels};
@@ -22,6 +26,7 @@ use crate::cluster::state::CollectionId;
 use crate::document::codec;
 use crate::document::key::{Key, Span};
 use crate::document::version::{Micros, NEVER};
+use index::Index;
 use skeleton::Skeleton;
 
 /// A smaller change than this gets no skeleton, since it is cheap enough to copy.
@@ -30,11 +35,13 @@ const LEAST_BYTES_FOR_SKELETON: u32 = 2 << 10;
 /// a few times as much memory as its change.
 const MOST_BYTES_WITH_SKELETONS: usize = 16 << 20;
 
-/// Append-only storage for the records' contents.
+/// Storage for what need not be in memory.
 pub trait Spill {
     /// Returns where the bytes begin.
     fn append(&mut self, bytes: &[u8]) -> u64;
     fn read(&self, offset: u64, length: usize) -> Vec<u8>;
+    /// Replaces the start of what one call appended.
+    fn overwrite(&mut self, offset: u64, bytes: &[u8]);
 }
 
 impl Spill for Vec<u8> {
@@ -46,6 +53,17 @@ impl Spill for Vec<u8> {
     fn read(&self, offset: u64, length: usize) -> Vec<u8> {
         self[offset as usize..][..length].to_vec()
     }
+
+    fn overwrite(&mut self, offset: u64, bytes: &[u8]) {
+        self[offset as usize..][..bytes.len()].copy_from_slice(bytes);
+    }
+}
+
+/// Where a value is in the spill.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Spilled {
+    offset: u64,
+    length: u32,
 }
 
 /// The time that a write's stamp must exceed. `None` until replicas have been asked.
@@ -66,10 +84,10 @@ pub struct Condition {
 }
 
 /// A position in the log: its length at a savepoint, or at the start of a scan.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct LogPosition(u32);
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct WriteRecord {
     pub collection: CollectionId,
     pub key: Key,
@@ -82,36 +100,56 @@ pub struct WriteRecord {
     pub check_expiry_from: Micros,
     /// Whether the record holds only an edit of the record that it replaces, not a whole change.
     is_amendment: bool,
-    offset: u64,
-    length: u32,
-    replaces: Option<u32>,
+    position: u32,
+    content: Spilled,
+    replaces: Option<Spilled>,
 }
 
 #[derive(Debug, Default)]
 pub struct WriteSet<S> {
-    log: Vec<WriteRecord>,
-    latest: BTreeMap<(CollectionId, Key), u32>,
-    spill: S,
+    next_position: u32,
+    /// The positions that were rolled back, in ascending order. Their records are passed over rather
+    /// than removed, since a rollback must not touch the spill, which can fail.
+    rolled_back: Vec<Range<u32>>,
+    latest: RefCell<Index>,
+    spill: RefCell<S>,
     oldest_round: Option<u64>,
     /// The `put_if` condition, and the position of the record that brought it.
     condition: Option<(Condition, u32)>,
     /// The expiry that the condition also requires, and the position of the record that keeps it.
     kept_expiry: Option<(Option<Micros>, u32)>,
-    /// Each skeleton describes its document as of that document's last record.
-    skeletons: BTreeMap<(CollectionId, Key), Skeleton>,
+    /// Each skeleton describes its document as of that document's last record, and comes with the
+    /// position of the record that it was made for.
+    skeletons: BTreeMap<(CollectionId, Key), (u32, Skeleton)>,
     /// The size of the changes that were given skeletons since all skeletons were last dropped.
     bytes_with_skeletons: usize,
 }
 
 impl<S: Spill> WriteSet<S> {
     pub fn is_empty(&self) -> bool {
-        self.log.is_empty()
+        self.next_position == 0 || self.rolled_back.first() == Some(&(0..self.next_position))
     }
 
     pub fn mark(&self) -> LogPosition {
-        LogPosition(
-            u32::try_from(self.log.len()).expect("a transaction has fewer than 2^32 writes"),
-        )
+        LogPosition(self.next_position)
+    }
+
+    /// Keeps a value out of memory until the set is dropped.
+    pub fn spill(&self, value: &impl Serialize) -> Spilled {
+        let encoded = codec::encode(value);
+        Spilled { offset: self.spill.borrow_mut().append(&encoded), length: encoded.len() as u32 }
+    }
+
+    pub fn unspill<T: DeserializeOwned>(&self, Spilled { offset, length }: Spilled) -> T {
+        let bytes = self.spill.borrow().read(offset, length as usize);
+        codec::decode(&bytes).expect("the spill returns what was appended")
+    }
+
+    /// Counts the record before the index can fail, so that a rollback always covers it.
+    fn push(&mut self, record: WriteRecord) {
+        self.next_position =
+            self.next_position.checked_add(1).expect("a transaction has fewer than 2^32 writes");
+        self.latest.get_mut().put(self.spill.get_mut(), record);
     }
 
     /// Records `change` in place of the document's pending change.
@@ -123,13 +161,8 @@ impl<S: Spill> WriteSet<S> {
         level: Level,
         floor: Floor,
     ) {
-        let encoded = codec::encode(change);
-        // Spilling can fail, so it comes before the index changes.
-        let offset = self.spill.append(&encoded);
-        let LogPosition(position) = self.mark();
-        let replaces = self.latest.insert((collection, key), position);
-        let earlier = replaces.map(|at| self.log[at as usize].levels).unwrap_or_default();
-        let (levels, bytes) = (earlier.with(level), encoded.len() as u32);
+        let (content, earlier) = (self.spill(change), self.last_record(collection, key));
+        let levels = earlier.map(|it| it.levels).unwrap_or_default().with(level);
         let check_expiry_from = match change {
             PendingChange::Patch { edit, .. } if edit.expires_at.is_some() => 0,
             PendingChange::Patch { seen, .. } => {
@@ -137,20 +170,20 @@ impl<S: Spill> WriteSet<S> {
             }
             _ => NEVER,
         };
-        self.log.push(WriteRecord {
+        self.skeletons.remove(&(collection, key));
+        self.push(WriteRecord {
             collection,
             key,
             levels,
             floor,
-            bytes,
+            bytes: content.length,
             is_patch: matches!(change, PendingChange::Patch { .. }),
             check_expiry_from,
             is_amendment: false,
-            offset,
-            length: bytes,
-            replaces,
+            position: self.next_position,
+            content,
+            replaces: earlier.map(|it| self.spill(&it)),
         });
-        self.skeletons.remove(&(collection, key));
         if let PendingChange::Patch { seen, .. } = change {
             self.oldest_round = Some(seen.round.min(self.oldest_round.unwrap_or(u64::MAX)));
         }
@@ -158,34 +191,26 @@ impl<S: Spill> WriteSet<S> {
 
     /// Records an edit by itself. The document's skeleton must have admitted it.
     pub fn amend(&mut self, collection: CollectionId, key: Key, edit: &Edit, level: Level) {
-        let encoded = codec::encode(edit);
-        let (offset, length) = (self.spill.append(&encoded), encoded.len() as u32);
-        let LogPosition(position) = self.mark();
-        let replaces = self.latest.insert((collection, key), position);
-        let earlier = &self.log[replaces.expect("it has a skeleton") as usize];
-        let (levels, bytes) = (earlier.levels.with(level), earlier.bytes + length);
-        // A patch keeps its floor, since the statement has just read the same versions at this
-        // level too. A put has read nothing at this level, so its floor becomes unknown.
-        let floor = earlier.floor.filter(|_| earlier.is_patch);
-        let is_amendment = true;
-        self.log.push(WriteRecord {
-            levels,
-            floor,
-            bytes,
-            is_amendment,
-            offset,
-            length,
-            replaces,
-            ..*earlier
+        let earlier = self.last_record(collection, key).expect("it has a skeleton");
+        let (content, position) = (self.spill(edit), self.next_position);
+        self.push(WriteRecord {
+            levels: earlier.levels.with(level),
+            // A patch keeps its floor, since the statement has just read the same versions at this
+            // level too. A put has read nothing at this level, so its floor becomes unknown.
+            floor: earlier.floor.filter(|_| earlier.is_patch),
+            bytes: earlier.bytes + content.length,
+            is_amendment: true,
+            position,
+            content,
+            replaces: Some(self.spill(&earlier)),
+            ..earlier
         });
-        self.skeletons
-            .get_mut(&(collection, key))
-            .expect("it has a skeleton")
-            .amend(edit, position);
+        let (_, skeleton) = self.skeletons.get_mut(&(collection, key)).expect("it has a skeleton");
+        skeleton.amend(edit, position);
     }
 
     pub fn skeleton(&self, collection: CollectionId, key: Key) -> Option<&Skeleton> {
-        self.skeletons.get(&(collection, key))
+        self.skeletons.get(&(collection, key)).map(|(_, skeleton)| skeleton)
     }
 
     /// Whether the document's change is large and has been rewritten already. Most documents are
@@ -204,33 +229,39 @@ impl<S: Spill> WriteSet<S> {
             (self.skeletons, self.bytes_with_skeletons) = Default::default();
         }
         self.bytes_with_skeletons += bytes;
-        self.skeletons.insert((collection, key), skeleton);
+        self.skeletons.insert((collection, key), (self.next_position - 1, skeleton));
     }
 
-    pub fn last_record(&self, collection: CollectionId, key: Key) -> Option<&WriteRecord> {
-        self.latest.get(&(collection, key)).map(|&at| &self.log[at as usize])
+    pub fn last_record(&self, collection: CollectionId, key: Key) -> Option<WriteRecord> {
+        self.record_as_of(collection, key, self.mark())
+    }
+
+    /// The position of the document's last record.
+    pub fn last_written(&self, collection: CollectionId, key: Key) -> Option<LogPosition> {
+        self.last_record(collection, key).map(|record| LogPosition(record.position))
     }
 
     /// Notes a floor that was read at `level`, which saves the commit a read of the document's
     /// versions. Ignored if the document was written at another level too.
     pub fn learn_floor(&mut self, collection: CollectionId, key: Key, level: Level, floor: Micros) {
-        let record = self.latest.get(&(collection, key)).map(|&at| &mut self.log[at as usize]);
-        if let Some(record) = record.filter(|record| record.levels.each().eq([level])) {
-            record.floor.get_or_insert(floor);
+        let lacks_it = |it: &WriteRecord| it.floor.is_none() && it.levels.each().eq([level]);
+        if let Some(record) = self.last_record(collection, key).filter(lacks_it) {
+            let record = WriteRecord { floor: Some(floor), ..record };
+            self.latest.get_mut().put(self.spill.get_mut(), record);
         }
     }
 
     /// Makes the record that was just made meet one more level.
     pub fn add_level(&mut self, collection: CollectionId, key: Key, level: Level) {
-        let levels = &mut self.log[self.latest[&(collection, key)] as usize].levels;
-        *levels = levels.with(level);
+        let last = self.last_record(collection, key).expect("it was just made");
+        let record = WriteRecord { levels: last.levels.with(level), ..last };
+        self.latest.get_mut().put(self.spill.get_mut(), record);
     }
 
     /// Attaches a `put_if` condition to the record that was just made, and adds the level `quorum`.
     pub fn require(&mut self, condition: Condition) {
         self.add_level(condition.collection, condition.key, Level::Quorum);
-        let position = self.latest[&(condition.collection, condition.key)];
-        self.condition.get_or_insert((condition, position));
+        self.condition.get_or_insert((condition, self.next_position - 1));
     }
 
     pub fn condition(&self) -> Option<&Condition> {
@@ -255,21 +286,21 @@ impl<S: Spill> WriteSet<S> {
 
     /// Discards the records since `mark`. This must not fail, as it runs while a transaction
     /// aborts.
-    pub fn roll_back_to(&mut self, mark: LogPosition) {
-        let kept = self.log.len().min(mark.0 as usize);
-        self.condition.take_if(|(_, position)| *position >= mark.0);
-        self.kept_expiry.take_if(|(_, position)| *position >= mark.0);
-        for (count, record) in self.log.drain(kept..).enumerate().rev() {
-            let WriteRecord { collection, key, replaces, is_amendment, .. } = record;
-            match self.skeletons.get_mut(&(collection, key)) {
-                Some(skeleton) if is_amendment => skeleton.undo((kept + count) as u32),
-                _ => drop(self.skeletons.remove(&(collection, key))),
-            }
-            match replaces {
-                Some(at) => self.latest.insert((collection, key), at),
-                None => self.latest.remove(&(collection, key)),
-            };
+    pub fn roll_back_to(&mut self, LogPosition(mark): LogPosition) {
+        if mark >= self.next_position {
+            return;
         }
+        self.condition.take_if(|(_, position)| *position >= mark);
+        self.kept_expiry.take_if(|(_, position)| *position >= mark);
+        self.skeletons.retain(|_, (made_at, skeleton)| {
+            skeleton.undo(mark);
+            *made_at < mark
+        });
+        let mut first = mark;
+        while let Some(earlier) = self.rolled_back.pop_if(|earlier| earlier.end >= mark) {
+            first = first.min(earlier.start);
+        }
+        self.rolled_back.push(first..self.next_position);
     }
 
     pub fn pending(
@@ -278,8 +309,7 @@ impl<S: Spill> WriteSet<S> {
         key: Key,
         as_of: LogPosition,
     ) -> Option<PendingChange> {
-        let record = self.as_of(*self.latest.get(&(collection, key))?, as_of)?;
-        Some(self.change(record))
+        self.record_as_of(collection, key, as_of).map(|record| self.change(&record))
     }
 
     /// The least key in `span` that had a pending change at `as_of`.
@@ -289,27 +319,59 @@ impl<S: Spill> WriteSet<S> {
         span: Span,
         as_of: LogPosition,
     ) -> Option<Key> {
-        let mut within = self.latest.range((collection, span.first)..=(collection, span.last));
-        within.find_map(|(_, &at)| self.as_of(at, as_of)).map(|record| record.key)
+        self.records_in(collection, span, as_of).next().map(|record| record.key)
     }
 
     /// Each document's last record, in the order of collection and key.
-    pub fn records(&self) -> impl Iterator<Item = &WriteRecord> {
-        self.latest.values().map(|&at| &self.log[at as usize])
+    pub fn records(&self) -> impl Iterator<Item = WriteRecord> {
+        self.records_after(None)
+    }
+
+    /// Those of [`Self::records`] that follow this document's.
+    pub fn records_after(
+        &self,
+        last: Option<(CollectionId, Key)>,
+    ) -> impl Iterator<Item = WriteRecord> {
+        let next = |from: Bound<CollectionId>| {
+            self.latest.borrow().directories.range((from, Bound::Unbounded)).next().map(|it| *it.0)
+        };
+        let first = next(last.map_or(Bound::Unbounded, |(it, _)| Bound::Included(it)));
+        let collections = std::iter::successors(first, move |&it| next(Bound::Excluded(it)));
+        collections.flat_map(move |collection| {
+            let last = last.filter(|(its, _)| *its == collection);
+            let span = last.map_or(Some(Span::ALL), |(_, key)| Span::ALL.after(key));
+            span.into_iter().flat_map(move |span| self.records_in(collection, span, self.mark()))
+        })
+    }
+
+    fn records_in(
+        &self,
+        collection: CollectionId,
+        span: Span,
+        as_of: LogPosition,
+    ) -> impl Iterator<Item = WriteRecord> {
+        let mut rest = Some(span);
+        let latest = std::iter::from_fn(move || {
+            let (span, mut spill) = (rest.take()?, self.spill.borrow_mut());
+            let record = self.latest.borrow_mut().seek(&mut *spill, collection, span.first)?;
+            rest = span.after(record.key);
+            (record.key <= span.last).then_some(record)
+        });
+        latest.filter_map(move |record| self.as_of(record, as_of))
     }
 
     /// The whole change as of `record`, with its amendments applied.
     pub fn change(&self, record: &WriteRecord) -> PendingChange {
-        let (mut whole, mut amendments) = (record, Vec::new());
+        let (mut whole, mut amendments) = (*record, Vec::new());
         while let Some(earlier) = whole.replaces.filter(|_| whole.is_amendment) {
-            amendments.push(whole);
-            whole = &self.log[earlier as usize];
+            amendments.push(whole.content);
+            whole = self.unspill(earlier);
         }
-        let change = self.decode(whole);
+        let change = self.unspill(whole.content);
         if amendments.is_empty() {
             return change;
         }
-        let later = Edit::chain(amendments.into_iter().rev().map(|record| self.decode(record)));
+        let later = Edit::chain(amendments.into_iter().rev().map(|edit| self.unspill(edit)));
         match change {
             PendingChange::Put(body) => PendingChange::Put(later.over(&body)),
             PendingChange::Patch { edit, seen } => {
@@ -319,22 +381,23 @@ impl<S: Spill> WriteSet<S> {
         }
     }
 
-    fn decode<T: DeserializeOwned>(&self, record: &WriteRecord) -> T {
-        let bytes = self.spill.read(record.offset, record.length as usize);
-        codec::decode(&bytes).expect("the spill returns what was appended")
-    }
-
     /// Moves each collection's writes to the id that `new_id` gives, or drops them if it gives
     /// none. Earlier records keep their old ids, so only a commit may follow.
     pub fn readdress(&mut self, new_id: impl Fn(CollectionId) -> Option<CollectionId>) {
         self.skeletons.clear();
-        for ((old, key), at) in std::mem::take(&mut self.latest) {
-            let Some(new) = new_id(old) else { continue };
-            let record = &mut self.log[at as usize];
-            // What was read under the old id says nothing of the versions to beat.
-            record.floor = record.floor.filter(|_| new == old);
-            record.collection = new;
-            self.latest.insert((new, key), at);
+        let latest = self.latest.get_mut();
+        let moved =
+            Vec::from_iter(latest.directories.extract_if(.., |&old, _| new_id(old) != Some(old)));
+        for (old, directory) in moved {
+            let Some(collection) = new_id(old) else { continue };
+            for leaf in directory.into_values() {
+                for record in self.latest.get_mut().leaf(self.spill.get_mut(), leaf).to_vec() {
+                    let Some(record) = self.as_of(record, self.mark()) else { continue };
+                    // What was read under the old id says nothing of the versions to beat.
+                    let record = WriteRecord { collection, floor: None, ..record };
+                    self.latest.get_mut().put(self.spill.get_mut(), record);
+                }
+            }
         }
         self.condition = self.condition.take().and_then(|(condition, at)| {
             Some((Condition { collection: new_id(condition.collection)?, ..condition }, at))
@@ -342,14 +405,33 @@ impl<S: Spill> WriteSet<S> {
     }
 
     pub fn into_spill(self) -> S {
-        self.spill
+        self.spill.into_inner()
     }
 
-    fn as_of(&self, mut at: u32, mark: LogPosition) -> Option<&WriteRecord> {
-        while at >= mark.0 {
-            at = self.log[at as usize].replaces?;
+    fn record_as_of(
+        &self,
+        collection: CollectionId,
+        key: Key,
+        as_of: LogPosition,
+    ) -> Option<WriteRecord> {
+        let latest =
+            self.latest.borrow_mut().get(&mut *self.spill.borrow_mut(), collection, key)?;
+        self.as_of(latest, as_of)
+    }
+
+    fn as_of(
+        &self,
+        mut record: WriteRecord,
+        LogPosition(mark): LogPosition,
+    ) -> Option<WriteRecord> {
+        let is_rolled_back = |position| {
+            let next = self.rolled_back.partition_point(|range| range.end <= position);
+            self.rolled_back.get(next).is_some_and(|range| range.contains(&position))
+        };
+        while record.position >= mark || is_rolled_back(record.position) {
+            record = self.unspill(record.replaces?);
         }
-        Some(&self.log[at as usize])
+        Some(record)
     }
 }
 
@@ -375,7 +457,7 @@ mod tests {
         set.roll_back_to(savepoint);
 
         let [record] = set.records().collect::<Vec<_>>()[..] else { panic!("one record is left") };
-        assert!(matches!(set.change(record), PendingChange::Put(_)));
+        assert!(matches!(set.change(&record), PendingChange::Put(_)));
         assert_eq!((record.levels.each().max(), record.floor), (Some(Level::One), FRESH));
     }
 
@@ -388,6 +470,42 @@ mod tests {
             set.learn_floor(DOCS, key(token), Level::One, 7);
         }
         assert_eq!(Vec::from_iter(set.records().map(|record| record.floor)), [Some(7), None]);
+    }
+
+    #[test]
+    fn a_set_that_spills_its_index_agrees_with_a_map_through_savepoints() {
+        let mut rng = fastrand::Rng::with_seed(17);
+        let (mut set, mut model) = (WriteSet::<Vec<u8>>::default(), BTreeMap::new());
+        let mut savepoints = vec![(set.mark(), model.clone())];
+        for step in 0..6000 {
+            let id = (CollectionId(rng.u64(1..3)), key(rng.i64(0..1500)));
+            match rng.u32(..200) {
+                0 | 1 => savepoints.push((set.mark(), model.clone())),
+                2 => {
+                    savepoints.truncate(savepoints.len().saturating_sub(rng.usize(..2)).max(1));
+                    let (mark, kept) = savepoints.last().unwrap().clone();
+                    set.roll_back_to(mark);
+                    model = kept;
+                }
+                _ => {
+                    set.record(id.0, id.1, &PendingChange::Delete, Level::One, Some(step));
+                    model.insert(id, step);
+                }
+            }
+            assert_eq!(
+                set.last_record(id.0, id.1).and_then(|it| it.floor),
+                model.get(&id).copied()
+            );
+            assert_eq!(set.is_empty(), model.is_empty());
+        }
+        let all = set.records().map(|it| ((it.collection, it.key), it.floor.unwrap()));
+        assert!(model.len() > 1000 && all.eq(model.clone()));
+
+        let (moved, middle) = (CollectionId(3), *model.keys().nth(300).unwrap());
+        assert_eq!(set.records_after(Some(middle)).count(), model.len() - 301);
+        set.readdress(|id| (id == DOCS).then_some(moved));
+        let expected = model.keys().filter(|it| it.0 == DOCS).map(|it| (moved, it.1, None));
+        assert!(set.records().map(|it| (it.collection, it.key, it.floor)).eq(expected));
     }
 
     #[test]

@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use super::patched_keys;
+use super::Patches;
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::cluster::state::CollectionId;
@@ -39,7 +39,7 @@ impl Deadline {
 
 /// Whether any change writes an expiry, or patches a document that has one. This decodes them all.
 pub fn is_involved(set: &WriteSet<impl Spill>) -> bool {
-    set.records().any(|record| match set.change(record) {
+    set.records().any(|record| match set.change(&record) {
         PendingChange::Put(body) => body.expires_at.is_some_and(|at| at != NEVER),
         PendingChange::Delete => false,
         PendingChange::Patch { edit, seen } => {
@@ -64,7 +64,8 @@ pub async fn deadline(
 ) -> Result<Option<Deadline>, Error> {
     let now = host.wall_clock();
     let mut earliest = None;
-    for ((collection, used), keys) in patched_keys(set, |record| record.check_expiry_from <= now) {
+    let mut patches = Patches::default();
+    while let Some((collection, used, keys)) = patches.next(set, |it| it.check_expiry_from <= now) {
         let level = used.max(Level::One);
         let mut cursor = Cursor::of_keys(collection, level, Sources::Nobody, keys.clone());
         let mut found = BTreeMap::new();

@@ -89,7 +89,7 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
                 let mut writes: Vec<_> = undelivered.into_iter().map(|(write, _)| write).collect();
                 let bytes: usize = writes.iter().map(|write| write.document.bytes()).sum();
                 if !store.outbox_has_room(bytes)
-                    && !write_batch.records.iter().any(|record| is_only_in_outbox(cluster, record))
+                    && !self.records_of(write_batch).any(|it| is_only_in_outbox(cluster, &it))
                 {
                     writes.clear();
                 }

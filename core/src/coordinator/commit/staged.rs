@@ -20,9 +20,9 @@ use crate::cluster::transaction::{Decision, Seal, TxnId};
 use crate::coordinator::gather::{Fanout, Gather, Unmet};
 use crate::coordinator::locks::Locks;
 use crate::coordinator::own_node::{await_right_to_write, install_here};
-use crate::coordinator::write_set::Spill;
+use crate::coordinator::write_set::{Spill, WriteRecord};
 use crate::coordinator::{following, recovery, terms};
-use crate::document::version::NodeId;
+use crate::document::version::{NodeId, Stamp};
 use crate::ports::host::Host;
 use crate::ports::store::Store;
 use crate::protocol::message::{Reply, Request};
@@ -78,7 +78,7 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
         &self,
         store: &impl Store,
         locks: &mut Locks,
-        write_batches: &mut [WriteBatch<'_>],
+        write_batches: &mut [WriteBatch],
     ) -> Result<Option<AfterCommit>, Error> {
         for _ in 0..MOST_TRIES {
             match self.try_staged(store, locks, write_batches).await? {
@@ -104,7 +104,7 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
         &self,
         store: &impl Store,
         locks: &mut Locks,
-        write_batches: &mut [WriteBatch<'_>],
+        write_batches: &mut [WriteBatch],
     ) -> Result<Staged, Error> {
         let mut cluster = self.host.cluster();
         let plan = following(&mut cluster, async |cluster| {
@@ -169,7 +169,7 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
         &self,
         cluster: &Cluster,
         locks: &mut Locks,
-        write_batches: &[WriteBatch<'_>],
+        write_batches: &[WriteBatch],
     ) -> Result<Plan, Error> {
         let mut seals = BTreeMap::<ReplicaSet, Seal>::new();
         let blank = || Seal { term: Term::FIRST, parts: 0, locks: Vec::new() };
@@ -178,10 +178,11 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
         }
         let mut needs_merges = false;
         for write_batch in write_batches {
-            for (_, set) in part_members(cluster, write_batch)?.into_keys() {
+            let records = self.stamped_records_of(write_batch);
+            for (_, set) in part_members(cluster, &records)?.into_keys() {
                 seals.entry(set).or_insert_with(blank).parts += 1;
             }
-            for record in &write_batch.records {
+            for (record, _) in &records {
                 let placement = cluster.placement(record.collection)?;
                 let list = placement.list_of(&record.key);
                 needs_merges |=
@@ -213,10 +214,10 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
         cluster: &Cluster,
         plan: &Plan,
         locks: &mut Locks,
-        write_batches: &mut [WriteBatch<'_>],
+        write_batches: &mut [WriteBatch],
     ) -> Result<Option<Staged>, Error> {
         let (last, earlier) = write_batches.split_last_mut().expect("there is always a batch");
-        let stage_earlier = async |write_batch: &mut WriteBatch<'_>| {
+        let stage_earlier = async |write_batch: &mut WriteBatch| {
             Ok(self.stage(cluster, plan, write_batch, false).await?)
         };
         match self.for_each_batch(earlier, &stage_earlier).await {
@@ -281,15 +282,14 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
         &self,
         cluster: &Cluster,
         plan: &Plan,
-        write_batch: &mut WriteBatch<'_>,
+        write_batch: &mut WriteBatch,
         is_last: bool,
     ) -> Result<(), Unmet> {
+        let records = self.stamped_records_of(write_batch);
         let unsent = |error| Unmet { error, reached_any: false };
-        let (members, mut reached_any) =
-            (part_members(cluster, write_batch).map_err(unsent)?, false);
+        let (members, mut reached_any) = (part_members(cluster, &records).map_err(unsent)?, false);
         for form in [Form::FieldsOnly, Form::WholeDocument] {
-            let write =
-                |&at: &usize| self.write(write_batch.records[at], write_batch.stamps[at], form);
+            let write = |&at: &usize| self.write(&records[at].0, records[at].1, form);
             let parts: Vec<Part> = (write_batch.number * MOST_PARTS_PER_BATCH..)
                 .zip(&members)
                 .map(|(number, ((_, set), members))| Part {
@@ -348,7 +348,7 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
         cluster: &Cluster,
         plan: &Plan,
         decided: Decided,
-        write_batches: &mut [WriteBatch<'_>],
+        write_batches: &mut [WriteBatch],
     ) {
         let needs = plan.needs(cluster, plan.seals.keys());
         let gather = Gather {
@@ -395,10 +395,10 @@ impl Plan {
 /// For each part of a batch, the positions of its writes.
 fn part_members(
     cluster: &Cluster,
-    write_batch: &WriteBatch,
+    records: &[(WriteRecord, Stamp)],
 ) -> Result<BTreeMap<(CollectionId, ReplicaSet), Vec<usize>>, Error> {
     let mut members = BTreeMap::<_, Vec<usize>>::new();
-    for (at, record) in write_batch.records.iter().enumerate() {
+    for (at, (record, _)) in records.iter().enumerate() {
         let placement = cluster.placement(record.collection)?;
         for set in placement.replica_sets(placement.list_of(&record.key)) {
             members.entry((record.collection, set.clone())).or_default().push(at);

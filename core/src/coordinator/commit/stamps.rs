@@ -23,7 +23,7 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
     pub(super) async fn stamps(
         &self,
         cluster: &Cluster,
-        records: &[&WriteRecord],
+        records: &[WriteRecord],
     ) -> Result<Vec<Stamp>, Error> {
         let condition = |record: &WriteRecord| {
             self.set

@@ -103,9 +103,9 @@ impl Skeleton {
         }
     }
 
-    /// Undoes the last amendment, which was at this position in the log.
+    /// Undoes the amendments from this position in the log on.
     pub(super) fn undo(&mut self, position: u32) {
-        while let Some((_, name, shape)) = self.replaced.pop_if(|(at, ..)| *at == position) {
+        while let Some((_, name, shape)) = self.replaced.pop_if(|(at, ..)| *at >= position) {
             self.reshape(name, shape);
         }
     }
