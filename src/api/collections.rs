@@ -3,6 +3,7 @@
 //! Changes go through `txn::declarations`, so that a rollback undoes them as it does other DDL.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use pgrx::PgSqlErrorCode::*;
 use pgrx::datum::Interval;
@@ -24,9 +25,12 @@ use crate::pg::catalog::WrittenName;
 use crate::pg::jsonb::{Jsonb, JsonbArgument};
 use crate::pg::{self, os, role};
 use crate::runtime::error::{self, OrRaise, UserError, bad_argument, required};
+use crate::runtime::settings;
 use crate::storage::{self, catalog, drafts, tables};
 use crate::txn::declarations::{self, Then};
 use crate::txn::{cluster, document, rights};
+
+const TABLE_POLL: Duration = Duration::from_millis(10);
 
 #[pg_extern]
 fn create_collection(
@@ -74,6 +78,26 @@ fn create_collection(
     declarations::add(Declaration::Create { seed, name, owner, definition, must_own: makes_table });
     if makes_table {
         rights::declare_defaults(drafts::create(new));
+    } else {
+        await_table(&new.name);
+    }
+}
+
+/// Waits for the table of a collection that another node has just created, so that the caller's
+/// next statement finds it. If it takes too long, the commit warns of that.
+fn await_table(name: &CollectionName) {
+    let is_missing = || {
+        pg::catalog::take_in_changes();
+        pg::catalog::relation(&name.schema, &name.table).is_none()
+            && catalog::current().cluster.collection_named(name).is_some()
+    };
+    if is_missing() {
+        // The maintenance worker cannot make the table while another transaction holds its name.
+        drafts::lock_if(name, || false);
+    }
+    let deadline = os::now() + settings::timeout();
+    while is_missing() && os::now() < deadline {
+        pg::wait::for_latch(os::now() + TABLE_POLL);
     }
 }
 

@@ -68,6 +68,26 @@ fn a_write_that_pauses_on_a_leaving_coordinator_survives_or_is_not_acknowledged(
 }
 
 #[test]
+fn creating_a_collection_that_has_just_arrived_waits_for_its_table() {
+    let cluster = servers(3, 3).start();
+    let create = "SELECT ring.create_collection('late')";
+    let mut blocker = cluster.session("a");
+    blocker.run(&format!("BEGIN; {create}"));
+    cluster.session("b").run(create);
+    let is_declared = "SELECT count(*) FROM ring.collections WHERE name = 'late'";
+    cluster.client("a").comes_to_show(is_declared, "1");
+
+    let second = cluster.session("a").start(&format!("{create}; SELECT ring.put('late', '{{}}')"));
+    eventually("the second creation waits, or has ended", || {
+        second.has_ended()
+            || blocker.show("SELECT count(*) > 0 FROM pg_locks WHERE NOT granted") == "t"
+    });
+    blocker.run("ROLLBACK");
+    second.finish().1.unwrap();
+    assert_eq!(blocker.show("SELECT count(*) FROM late"), "1");
+}
+
+#[test]
 fn one_name_created_on_two_nodes_at_once_has_one_definition_and_loses_no_write() {
     let cluster = servers(3, 3).start();
     let mut c = cluster.session("c");
