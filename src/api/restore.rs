@@ -53,6 +53,7 @@ fn load(tables: &Tables, record: &DocumentRecord, content: Option<&str>) -> Resu
     let key = pending_restores::identity(tables, collection).ok_or_else(astray)?.key_of(record.id);
     let (document, round) = (record.document(cluster.me, content)?, cluster.watermark.round);
     let write = Write { collection, key, document, needs_base: None, round };
+    tables.commit_durably();
     pending_restores::sparing_locks(collection, || replica::merge(tables, vec![write]));
     Ok(())
 }

@@ -22,6 +22,11 @@ pub fn database_name() -> String {
     unsafe { copy_c_string(pg_sys::get_database_name(database())) }.unwrap_or_default()
 }
 
+pub fn has_database(database: Oid) -> bool {
+    // SAFETY: a catalog look-up, which gives null for an unknown id.
+    super::in_scratch(|| !unsafe { pg_sys::get_database_name(database) }.is_null())
+}
+
 /// All databases that allow connections, except templates. This works in a process that is not
 /// connected to a database.
 pub fn databases() -> Vec<Oid> {

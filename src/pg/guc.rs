@@ -61,6 +61,22 @@ pub fn force(name: &str, value: &str) {
     }
 }
 
+/// As `SET LOCAL`.
+pub(super) fn set_local(name: &CStr, value: &CStr) {
+    set(name, value, pg_sys::GucContext::PGC_SUSET, pg_sys::GucAction::GUC_ACTION_LOCAL);
+}
+
+fn set(
+    name: &CStr,
+    value: &CStr,
+    rights: pg_sys::GucContext::Type,
+    action: pg_sys::GucAction::Type,
+) {
+    let (name, value, source) = (name.as_ptr(), value.as_ptr(), pg_sys::GucSource::PGC_S_SESSION);
+    // SAFETY: Postgres copies both strings, and raises an error if either is not valid.
+    unsafe { pg_sys::set_config_option(name, value, rights, source, action, true, 0, false) };
+}
+
 pub fn show(name: &str) -> String {
     // SAFETY: the look-up returns a valid string, or raises an error.
     unsafe { copy_c_string(pg_sys::GetConfigOption(c_string(name).as_ptr(), false, false)) }
@@ -111,16 +127,7 @@ fn nested<'s, T>(
     unsafe {
         let level = pg_sys::NewGUCNestLevel();
         for (name, value) in settings {
-            pg_sys::set_config_option(
-                name.as_ptr(),
-                value.as_ptr(),
-                rights,
-                pg_sys::GucSource::PGC_S_SESSION,
-                pg_sys::GucAction::GUC_ACTION_SAVE,
-                true,
-                0,
-                false,
-            );
+            set(name, value, rights, pg_sys::GucAction::GUC_ACTION_SAVE);
         }
         let result = work();
         pg_sys::AtEOXact_GUC(keeps_changes, level);

@@ -1,12 +1,13 @@
 //! Forms and appends heap tuples without the executor, whose start-up costs more than the insert.
-//! `storage::outbox` appends through it, and `pg::keyed` forms its tuples here. A row's types are
-//! checked against the table's, since a mismatch would store a corrupt tuple.
+//! `storage::outbox` appends through it, and `pg::keyed` and `pg::indexed` build on it. A row's types
+//! are checked against the table's, since a mismatch would store a corrupt tuple.
 
 use pgrx::PgTupleDesc;
 use pgrx::pg_sys::{self, LOCKMODE, Oid};
 
-use super::in_scratch;
+use super::lock::Mode;
 use super::spi::Arguments;
+use super::{c_string, in_scratch};
 
 /// Appends a row to a heap table. No index, constraint or trigger sees the row.
 pub fn append<A: Arguments>(table: Oid, row: A) {
@@ -50,4 +51,43 @@ pub(super) unsafe fn form_tuple<A: Arguments>(
         pg_sys::heap_form_tuple(columns.as_ptr(), values.as_mut_ptr(), nulls.as_mut_ptr())
     };
     (tuple, values)
+}
+
+/// Opens a table and lends it to `work`, whose allocations are freed on return. Returns None if there
+/// is no such table.
+pub(super) fn with_relation<T>(
+    schema: &str,
+    name: &str,
+    mode: Mode,
+    keeps_lock: bool,
+    work: impl FnOnce(pg_sys::Relation) -> T,
+) -> Option<T> {
+    let [schema, name] = [schema, name].map(c_string);
+    // SAFETY: the names outlive the look-up, which only reads them. The table is open for as long as
+    // it is lent, and an abort closes it.
+    in_scratch(|| unsafe {
+        let written =
+            pg_sys::makeRangeVar(schema.as_ptr().cast_mut(), name.as_ptr().cast_mut(), -1);
+        let relation = pg_sys::table_openrv_extended(written, mode as LOCKMODE, true);
+        (!relation.is_null()).then(|| {
+            let result = work(relation);
+            let released = if keeps_lock { pg_sys::NoLock as LOCKMODE } else { mode as LOCKMODE };
+            pg_sys::table_close(relation, released);
+            result
+        })
+    })
+}
+
+/// Runs `work` under a new snapshot, which fetching TOASTed values needs too, and frees what it
+/// allocates.
+pub(super) fn as_of_now<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: callers are in a transaction, so a snapshot can be taken. The push and the pop are
+    // paired, and if `work` fails, the abort drops the snapshot.
+    in_scratch(|| unsafe {
+        pg_sys::CommandCounterIncrement();
+        pg_sys::PushActiveSnapshot(pg_sys::GetLatestSnapshot());
+        let result = work();
+        pg_sys::PopActiveSnapshot();
+        result
+    })
 }

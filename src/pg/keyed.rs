@@ -9,10 +9,10 @@ use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, Datum, HeapTuple, IndexUniqueCheck, LOCKMODE, Oid, TM_Result};
 
-use super::heap::form_tuple;
+use super::heap::{as_of_now, form_tuple, with_relation};
 use super::lock::Mode;
 use super::spi::{Arguments, Row};
-use super::{c_string, catalog, compat, in_scratch, lock};
+use super::{catalog, compat, lock};
 
 pub type RowKey = (i64, pgrx::Uuid);
 
@@ -35,20 +35,13 @@ impl KeyedTable {
         mode: Mode,
         work: impl FnOnce(&KeyedTable) -> T,
     ) -> Option<T> {
-        let [schema, name] = [schema, name].map(c_string);
-        // SAFETY: the names outlive the look-up, which only reads them. The table is open for as
-        // long as it is lent, and the list is our own copy.
-        in_scratch(|| unsafe {
-            let written =
-                pg_sys::makeRangeVar(schema.as_ptr().cast_mut(), name.as_ptr().cast_mut(), -1);
-            let relation =
-                pg_sys::table_openrv_extended(written, mode as LOCKMODE, true).as_mut()?;
-            let indexes = pg_sys::RelationGetIndexList(relation);
-            let index_count = indexes.as_ref().map_or(0, |list| list.length as usize);
-            let (primary_key, relation) = (relation.rd_pkindex, &raw mut *relation);
-            let result = work(&KeyedTable { relation, primary_key, index_count });
-            pg_sys::table_close(relation, pg_sys::NoLock as LOCKMODE);
-            Some(result)
+        with_relation(schema, name, mode, true, |relation| {
+            // SAFETY: the table is open, and the list is our own copy.
+            let (index_count, primary_key) = unsafe {
+                let indexes = pg_sys::RelationGetIndexList(relation);
+                (indexes.as_ref().map_or(0, |list| list.length as usize), (*relation).rd_pkindex)
+            };
+            work(&KeyedTable { relation, primary_key, index_count })
         })
     }
 
@@ -223,18 +216,4 @@ impl KeyedTable {
             result
         }
     }
-}
-
-/// Runs `work` under a new snapshot, which fetching TOASTed values needs too, and frees what it
-/// allocates.
-fn as_of_now<T>(work: impl FnOnce() -> T) -> T {
-    // SAFETY: callers are in a transaction, so a snapshot can be taken. The push and the pop are
-    // paired, and if `work` fails, the abort drops the snapshot.
-    in_scratch(|| unsafe {
-        pg_sys::CommandCounterIncrement();
-        pg_sys::PushActiveSnapshot(pg_sys::GetLatestSnapshot());
-        let result = work();
-        pg_sys::PopActiveSnapshot();
-        result
-    })
 }

@@ -4,8 +4,11 @@
 //! Each kind of advisory lock must have tags of its own, distinct also from those that users can
 //! take in SQL. Otherwise unrelated work would block, or a worker would appear to be running.
 
+mod ledger;
+
 use pgrx::pg_sys::{self, LOCKMODE, LockTagType, Oid};
 
+pub use self::ledger::{LedgerLock, Sessions, announce, is_announced, process, sessions};
 use super::catalog;
 
 #[derive(Clone, Copy)]

@@ -15,6 +15,7 @@ pub mod doubt;
 pub mod errors;
 pub mod guc;
 pub mod heap;
+pub mod indexed;
 pub mod jsonb;
 pub mod jsonb_size;
 pub mod keyed;

@@ -5,6 +5,7 @@
 //! The shared values are atomics, so that nobody waits to use them. They start as zeroes, also
 //! after a crash, so zero must be a valid value for each.
 
+pub mod directory;
 pub mod peer_sessions;
 mod slot_assignment;
 
@@ -23,6 +24,7 @@ use ring_core::document::version::NodeId;
 use ring_core::ports::stats::Stats;
 use ring_core::ports::trust::Trust;
 
+use self::directory::Directory;
 use self::peer_sessions::PeerSession;
 use self::slot_assignment::{SlotAssignment, SlotAssignments};
 use super::{catalog, os, wait};
@@ -49,6 +51,9 @@ pub struct Shared {
     pub peer_connections: AtomicUsize,
     /// Whether `peer_connections` is known yet.
     pub peers_are_counted: AtomicBool,
+    /// Rises before any database's ledger changes a term.
+    pub term_changes: AtomicU64,
+    pub directory: Directory,
     /// This and the next two have an entry for each process that the server can have.
     peer_sessions: &'static [PeerSession],
     slot_assignments: SlotAssignments,
@@ -95,6 +100,8 @@ pub struct DatabaseSlot {
     pub maintenance_worker_steps_aside: AtomicBool,
     /// Whether a write has committed since the incarnation counter was last raised.
     pub has_written: AtomicBool,
+    /// Whether [`Shared::directory`] has all of its unfinished records.
+    pub ledger_is_listed: AtomicBool,
     /// When a peer last mistook this database for another node, in microseconds of [`os::now`], or
     /// zero.
     pub mistaken_at: AtomicU64,
@@ -118,6 +125,7 @@ impl DatabaseSlot {
             outbox_measurements,
             maintenance_worker_steps_aside,
             has_written,
+            ledger_is_listed,
             mistaken_at,
             listening_since,
             trust,
@@ -132,6 +140,7 @@ impl DatabaseSlot {
             clock_is_disputed,
             maintenance_worker_steps_aside,
             has_written,
+            ledger_is_listed,
         ] {
             flag.store(false, SeqCst);
         }

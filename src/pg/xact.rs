@@ -2,6 +2,7 @@
 //! the transactions that workers run. Most layers call it. An error is only ever caught together
 //! with a rollback, since Postgres's state is otherwise undefined after one.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_int, c_void};
 use std::panic::AssertUnwindSafe;
 use std::ptr::{null, null_mut};
@@ -29,6 +30,18 @@ pub enum TransactionEvent {
 pub(super) const SQLSTATE_CLASS: c_int = (1 << 12) - 1;
 
 static LISTENER: OnceLock<fn(TransactionEvent)> = OnceLock::new();
+
+/// What the current transaction has asked of its commit. The greatest request counts.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Flush {
+    AsUsual,
+    Lazy,
+    Forced,
+}
+
+thread_local! {
+    static FLUSH: Cell<Flush> = const { Cell::new(Flush::AsUsual) };
+}
 
 /// Registers `listener` for transaction and savepoint events. Postgres runs callbacks in reverse
 /// order of registration. So ours, being preloaded, hears of a commit after those of foreign data
@@ -61,6 +74,17 @@ pub fn listen(listener: fn(TransactionEvent)) {
     }
     fn tell(event: TransactionEvent) {
         LISTENER.get().inspect(|listener| listener(event));
+        match event {
+            TransactionEvent::PreCommit if FLUSH.get() == Flush::Lazy => {
+                super::guc::set_local(c"synchronous_commit", c"off");
+            }
+            TransactionEvent::Committed
+            | TransactionEvent::Aborted
+            | TransactionEvent::Prepared => {
+                FLUSH.set(Flush::AsUsual);
+            }
+            _ => {}
+        }
     }
     LISTENER.get_or_init(|| listener);
     // SAFETY: the callbacks live as long as the process, and take no argument.
@@ -151,8 +175,15 @@ pub fn reading_command() -> u32 {
 
 /// Flushes this transaction's commit, whatever `synchronous_commit` says.
 pub fn commit_durably() {
+    FLUSH.set(Flush::Forced);
     // SAFETY: sets a flag that the next transaction clears.
     unsafe { pg_sys::ForceSyncCommit() };
+}
+
+/// Lets this transaction commit with no flush and no wait for a standby, unless it also calls
+/// [`commit_durably`].
+pub fn commit_lazily() {
+    FLUSH.set(FLUSH.get().max(Flush::Lazy));
 }
 
 /// A caught error, which ended a worker's transaction or a subtransaction.
@@ -244,14 +275,16 @@ pub fn catching<T>(
 }
 
 /// Runs `work` in a new transaction of a worker, and returns any error after aborting. The commit
-/// is flushed, since sessions and peers act on what it wrote.
+/// is flushed, since sessions and peers act on what it wrote, unless `work` calls [`commit_lazily`].
 pub fn run<T>(work: impl FnOnce() -> T) -> Result<T, Aborted> {
     // SAFETY: workers call this outside any transaction, and the pair of calls is balanced.
     let attempt = || unsafe {
         pg_sys::SetCurrentStatementStartTimestamp();
         pg_sys::StartTransactionCommand();
         let result = work();
-        commit_durably();
+        if FLUSH.get() == Flush::AsUsual {
+            commit_durably();
+        }
         pg_sys::CommitTransactionCommand();
         Ok(result)
     };

@@ -113,7 +113,7 @@ pub(super) fn insert_or_lock(
     collection: CollectionId,
     documents: &[(Key, Document)],
 ) -> Vec<Key> {
-    super::incarnation::commit_durably();
+    super::incarnation::note_write();
     heaps::note_write(collection);
     let write = |table: &KeyedTable| {
         if indexes::exist_on(table) {

@@ -27,8 +27,14 @@ thread_local! {
 /// Flushes this transaction's commit, and makes it raise the incarnation counter. Every transaction
 /// whose loss would break a promise calls this.
 pub(super) fn commit_durably() {
-    super::refusals::refuse_if_standalone();
+    note_write();
     xact::commit_durably();
+}
+
+/// As [`commit_durably`], but leaves it to the caller to ask for a flush. The counter's own commit
+/// flushes all that came before it.
+pub(super) fn note_write() {
+    super::refusals::refuse_if_standalone();
     IS_WRITING.set(true);
 }
 

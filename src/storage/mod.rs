@@ -14,6 +14,7 @@ pub mod expression;
 pub mod heaps;
 pub mod incarnation;
 pub mod indexes;
+pub mod ledger;
 mod look_ups;
 mod maintenance;
 pub mod migrations;
@@ -30,7 +31,7 @@ mod time_budget;
 pub mod top_n;
 mod watermark;
 
-use std::cell::{Cell, OnceCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -62,12 +63,17 @@ pub struct Tables {
     /// commit never keeps both halves from being drained.
     outbox_half: OnceCell<usize>,
     outbox_claim: Cell<outbox::OutboxReservation>,
+    locked_record: RefCell<Option<ledger::Locked>>,
 }
 
 /// Runs `work` as `ring_owner`, the unprivileged role that owns the tables.
 pub fn open<T>(work: impl FnOnce(&Tables) -> T) -> T {
     pg::role::acting_as(pg::role::id_of(c"ring_owner"), || {
-        work(&Tables { outbox_half: OnceCell::new(), outbox_claim: Cell::default() })
+        work(&Tables {
+            outbox_half: OnceCell::new(),
+            outbox_claim: Cell::default(),
+            locked_record: RefCell::default(),
+        })
     })
 }
 
@@ -174,6 +180,7 @@ impl Store for Tables {
     }
 
     fn set_aside(&self) {
+        ledger::empty(self);
         tables::set_aside(self);
     }
 

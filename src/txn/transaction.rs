@@ -85,6 +85,7 @@ pub fn begin_write() {
 }
 
 pub fn on_event(event: TransactionEvent) {
+    storage::ledger::listing::on_event(event);
     match event {
         TransactionEvent::PreCommit if has_work() => within_statement_timeout(pre_commit),
         TransactionEvent::PrePrepare if has_work() => error::new(

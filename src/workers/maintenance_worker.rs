@@ -259,6 +259,10 @@ impl TaskStore for MaintenanceWorker<'_> {
         pg::shmem::shared().this_database().doubts.load(SeqCst)
     }
 
+    fn note_doubt(&self) {
+        pg::shmem::shared().this_database().doubts.fetch_add(1, SeqCst);
+    }
+
     fn dropped_hints(&self) -> Vec<DroppedHints> {
         self.in_transaction("read its dropped hints", outbox::claim_dropped_hints)
     }

@@ -87,7 +87,7 @@ pub trait Store: Ledger {
     /// Removes up to `limit` of the copies in these spans, starting with the first span. Returns a
     /// key from whose slot to continue, or None if no copy is left.
     fn drop_copies(&self, collection: CollectionId, spans: &[Span], limit: u32) -> Option<Key>;
-    /// Puts every copy out of use without destroying it, and forgets the outbox.
+    /// Puts every copy out of use without destroying it, and forgets the outbox and the ledger.
     fn set_aside(&self);
     fn report(&self) -> NodeReport;
 

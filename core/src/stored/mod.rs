@@ -103,7 +103,7 @@ macro_rules! stored_in_format_1 {
 // A link's bytes are also part of an index's definition, which a query must repeat exactly to use it.
 stored_in_format_1!(Vec<OwedWrite<'_>>, Chunk, Identity, ParentLink, Assignment, MigrationProgress);
 
-stored_in_format_1!(Record, ReplicaSet, Term, Opening);
+stored_in_format_1!(Record, ReplicaSet, Term, Opening, Vec<Key>);
 
 impl Sealed for Versions {}
 
