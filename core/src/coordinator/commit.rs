@@ -52,8 +52,6 @@ use crate::protocol::message::Request;
 use crate::protocol::outbox::EntryId;
 use expiry::Deadline;
 
-const WRITE_BATCH_WRITES: usize = 500;
-
 /// Runs the three steps, after which the caller commits the store's transaction. `exposed` turns
 /// true as soon as another node may have a write: if the transaction then fails to commit, for any
 /// reason, it is in doubt. The caller ends `locks` once its transaction has ended.
@@ -226,7 +224,10 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
         for record in self.set.records() {
             bytes += record.bytes as usize;
             match write_batches.last_mut() {
-                Some(last) if bytes <= WRITE_BATCH_BYTES && last.records < WRITE_BATCH_WRITES => {
+                Some(last)
+                    if bytes <= WRITE_BATCH_BYTES
+                        && last.records < self.host.writes_per_batch() =>
+                {
                     last.records += 1
                 }
                 _ => {

@@ -74,6 +74,10 @@ pub trait Host {
     fn newest_level(&self) -> FeatureLevel {
         FeatureLevel::NEWEST
     }
+    /// The most writes in one of a commit's batches. The simulator lowers it to play large commits.
+    fn writes_per_batch(&self) -> usize {
+        500
+    }
     /// Where this process's requests are counted, if they are.
     fn stats(&self) -> Option<&Stats> {
         None

@@ -14,7 +14,7 @@ use crate::document::version::Micros;
 use crate::protocol::locking::SessionStatus;
 use crate::protocol::staging::Part;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Hold {
     Shared,
     Exclusive,

@@ -127,7 +127,9 @@ pub async fn some_work(host: &impl Host) {
     let set = replica_set(cluster);
     let policy = match host.random() % 6 {
         0 | 1 => {
-            return drop(recovery::decide(host, cluster, txn(cluster, 1), [set].into(), None).await);
+            return drop(
+                recovery::decide(host, cluster, txn(cluster, 1), [set].into(), None).await,
+            );
         }
         2 => return drop(terms::replace(host, cluster, &set, TERM, false, &String::new).await),
         3 => WaitPolicy::Wait { lock_timeout: None, deadlock_timeout: Duration::ZERO },

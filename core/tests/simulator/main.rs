@@ -138,7 +138,7 @@ fn a_write_stamped_below_a_purged_tombstone_is_caught() {
         let (world, id) = (&scripted.world, scripted.held_by(&[0]));
         let delete = async move |host| {
             let mut session = Session::begin(&host, Level::All);
-            session.delete(id);
+            session.delete(id).await.unwrap();
             commit::commit(session).await;
         };
         world.session(0, delete).await;

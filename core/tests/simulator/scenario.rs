@@ -113,7 +113,18 @@ pub async fn endure<F: Future<Output = ()> + 'static>(
         world.broke(Promise::Convergence, document, what);
         return false;
     }
+    locks_are_freed(&world).await;
     true
+}
+
+pub async fn locks_are_freed(world: &World) {
+    let deadline = world.executor.now() + LONGEST_SUSPICION;
+    while let Some(what) = checks::ledgers::any_lock(world).await {
+        if world.executor.now() >= deadline {
+            return world.broke(Promise::LocksAreFreed, None, what);
+        }
+        world.executor.sleep(Duration::from_millis(500)).await;
+    }
 }
 
 /// Checks that no healthy member stays suspected, since a suspected node gets its writes late.
@@ -155,6 +166,7 @@ pub async fn await_no_change(world: &World) {
 }
 
 pub async fn tidy_up(world: &World) {
+    locks_are_freed(world).await;
     let is_tidy =
         || checks::leftovers::find(world).is_none() && checks::disks::divergence(world).is_none();
     await_condition(world, Duration::from_secs(1), LONGEST_TIDYING, is_tidy).await;

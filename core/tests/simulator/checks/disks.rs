@@ -14,15 +14,23 @@ use crate::world::{Node, World};
 
 /// When a write is acknowledged, it must be flushed on as many replicas as each of its statements
 /// asked for, among both the old and the new replicas while documents move. A patch counts only
-/// together with its document.
+/// together with its document. A staged write counts once its replica has voted for it, except at
+/// `all` of several, where a read at `one` must see it and waits for nothing.
 pub fn acknowledged(world: &World, cluster: &Cluster, id: DocumentId, write: &Write) {
     let has_base = |node| {
         let disk = world.disk_of(node)?;
-        let base = disk.copies.get(&id)?.versions.base_version();
+        let copies = disk.copies.get(&id).into_iter().chain(disk.ledger.vouched_writes(id));
+        let merged = world.node_of(node)?.disk.borrow();
+        let base =
+            copies.chain(merged.copies.get(&id)).map(|it| it.versions.base_version()).max()?;
         Some(base >= write.intent.base)
     };
-    let is_holder =
-        |node| holds(world, node, id, write, write.commit_began) && has_base(node) != Some(false);
+    let is_holder = |node, must_be_merged: bool| {
+        let holds = |how| holds(world, node, id, write, write.commit_began, how);
+        holds(Holding::Flushed)
+            && (!must_be_merged || holds(Holding::Merged))
+            && has_base(node) != Some(false)
+    };
     let own_dc = &cluster.member(cluster.me).expect("only a member commits").site.dc;
     for set in replica_sets(cluster, id) {
         for &(level, _) in &write.intent.statements {
@@ -39,7 +47,8 @@ pub fn acknowledged(world: &World, cluster: &Cluster, id: DocumentId, write: &Wr
                     .map(|(node, _)| *node)
                     .filter(|&node| cluster.member(node).is_some());
                 let removed = group.len() - members.clone().count();
-                let holders = members.filter(|&node| is_holder(node)).count();
+                let must_be_merged = level == Level::All && group.len() - removed > 1;
+                let holders = members.filter(|&node| is_holder(node, must_be_merged)).count();
                 let is_on_all_that_are_left = removed > 0 && holders + removed == group.len();
                 if holders < level.needed(group.len()) && !is_on_all_that_are_left {
                     let what = format!("{write:?} is on {holders} of {} replicas", group.len());
@@ -125,7 +134,9 @@ pub fn divergence(world: &World) -> Option<(Option<DocumentId>, String)> {
         if disk.backlog().is_some() || disk.acceptor.accepted().is_some() {
             return unsettled(&format!("{} has a backlog or an open vote", node.name));
         }
-        if let Some(what) = super::tables::mismatch(&disk) {
+        if let Some(what) = (super::tables::mismatch(&disk).map(String::from))
+            .or_else(|| super::ledgers::leftover(&disk.ledger))
+        {
             return unsettled(&format!("{} {what}", node.name));
         }
         for (&id, copy) in &disk.copies {
@@ -133,7 +144,8 @@ pub fn divergence(world: &World) -> Option<(Option<DocumentId>, String)> {
             if !replicas.contains(&disk.cluster.me) {
                 return Some((Some(id), format!("{} holds a copy that is not its own", node.name)));
             }
-            let versions_on = |other| Some(world.disk_of(other)?.copies.get(&id)?.versions.clone());
+            let versions_on =
+                |other| Some(world.node_of(other)?.disk.borrow().copies.get(&id)?.versions.clone());
             let differs = |&other: &NodeId| versions_on(other).as_ref() != Some(&copy.versions);
             if let Some(other) = replicas.into_iter().find(differs) {
                 let (name, other) = (&node.name, cluster.name_of(other));
@@ -154,7 +166,11 @@ fn missing_write(world: &World, cluster: &Cluster, before: Tick) -> Option<(Docu
     for (&id, document) in &world.history.borrow().documents {
         for node in replicas(cluster, id) {
             let mut due = document.writes.iter().filter(is_due);
-            if let Some(write) = due.find(|write| !holds(world, node, id, write, before)) {
+            let is_held = |write| {
+                let holds = |how| holds(world, node, id, write, before, how);
+                holds(Holding::Flushed) && holds(Holding::Merged)
+            };
+            if let Some(write) = due.find(|write| !is_held(write)) {
                 return Some((id, format!("{} lacks {write:?}", cluster.name_of(node))));
             }
         }
@@ -162,10 +178,30 @@ fn missing_write(world: &World, cluster: &Cluster, before: Tick) -> Option<(Docu
     None
 }
 
+#[derive(PartialEq)]
+enum Holding {
+    /// Safe from a crash, in the copy or staged.
+    Flushed,
+    /// In the copy, where any read finds it.
+    Merged,
+}
+
 /// Whether a node has the write, has later ones in its place, or has since purged those or dropped
 /// the collection. What it gave up with a slot or a disk counts only if that was after `since`.
-fn holds(world: &World, node: NodeId, id: DocumentId, write: &Write, since: Tick) -> bool {
-    let (disk, history) = (world.disk_of(node), world.history.borrow());
+fn holds(
+    world: &World,
+    node: NodeId,
+    id: DocumentId,
+    write: &Write,
+    since: Tick,
+    how: Holding,
+) -> bool {
+    let disk = match how {
+        Holding::Flushed => world.disk_of(node),
+        Holding::Merged => world.node_of(node).map(|node| node.disk.borrow()),
+    };
+    let (ledger, history) =
+        (disk.iter().filter(|_| how == Holding::Flushed), world.history.borrow());
     let cluster = disk.as_ref().map(|disk| &disk.cluster).or(history.latest.as_ref()).unwrap();
     let document = history.documents.get(&id).into_iter();
     // A document that was purged does not move with its slot.
@@ -179,7 +215,8 @@ fn holds(world: &World, node: NodeId, id: DocumentId, write: &Write, since: Tick
     let copies = purges
         .chain(drops)
         .map(|gone| &gone.copy)
-        .chain(disk.as_ref().and_then(|disk| disk.copies.get(&id)));
+        .chain(disk.as_ref().and_then(|disk| disk.copies.get(&id)))
+        .chain(ledger.flat_map(|disk| disk.ledger.vouched_writes(id)));
     let has_field =
         |field| copies.clone().any(|copy| version_of(&copy.versions, field) >= Some(write.version));
     let was_dropped = || {

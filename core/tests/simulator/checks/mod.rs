@@ -5,6 +5,7 @@ mod bad_histories;
 pub mod disks;
 pub mod documents;
 pub mod fencing;
+pub mod ledgers;
 pub mod leftovers;
 mod levels;
 pub mod outbox;

@@ -19,7 +19,7 @@ type Written = (DocumentId, Versions);
 
 #[derive(Default)]
 pub struct Deliveries {
-    /// What each node has committed, and answered that it has.
+    /// What each node has merged or staged, and answered that it has.
     merged: BTreeMap<(NodeId, DocumentId), Vec<Versions>>,
     /// The writes of each request that could earn this receipt.
     sent: BTreeMap<Receipt, Vec<Vec<Written>>>,
@@ -55,7 +55,8 @@ impl Deliveries {
 }
 
 pub fn versions_in(request: &Request) -> Vec<Written> {
-    request.writes().iter().map(written).collect()
+    let parts = if let Request::Stage(stage) = request { &stage.parts[..] } else { &[] };
+    request.writes().iter().chain(parts.iter().flat_map(|it| &it.writes)).map(written).collect()
 }
 
 fn written(write: &Write) -> Written {

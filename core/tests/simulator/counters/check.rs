@@ -31,7 +31,8 @@ pub fn readings(world: &World, id: DocumentId, record: &Record) {
 pub fn copies(world: &World, id: DocumentId, record: &Record) {
     let (placement, tick) =
         (world.latest().unwrap().placement(id.0).unwrap(), world.executor.serial());
-    let content_on = |&node| Some(world.disk_of(node)?.copies.get(&id)?.content.clone());
+    let content_on =
+        |&node| Some(world.node_of(node)?.disk.borrow().copies.get(&id)?.content.clone());
     let contents: Vec<_> = placement.replicas(&id.1).iter().map(content_on).collect();
     if contents
         .iter()

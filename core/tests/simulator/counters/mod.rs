@@ -154,10 +154,7 @@ async fn client(world: Rc<World>, records: Records) {
 async fn create(world: &World, node: usize, records: &Records) {
     let Some(id) = calls::new_id(world) else { return };
     let content = world.rng.pick(&["{}", r#"{"Counter": 0, "Set": [], "List": []}"#]);
-    let put = async move |calls: &mut Calls| {
-        calls.put(id, content);
-        Ok(())
-    };
+    let put = async move |calls: &mut Calls| calls.put(id, content).await;
     if calls::transact(world, node, Level::Quorum, put).await.is_acknowledged() {
         records.borrow_mut().push((id, Record::default()));
     }
@@ -203,10 +200,10 @@ async fn write(world: &World, node: usize, level: Level, records: &Records) {
 async fn play(calls: &mut Calls, id: DocumentId, statements: Vec<Statement>) -> Result<(), Error> {
     let world = calls.host.server.world.clone();
     for Statement { field, number, is_undone } in statements {
-        let savepoint = calls.set.mark();
+        let savepoint = calls.savepoint();
         calls.operate(id, &field.name(), field.operation(number)).await?;
         if is_undone && !world.is_sabotaged(Sabotage::RollbackToSavepointDoesNothing) {
-            calls.set.roll_back_to(savepoint);
+            calls.roll_back_to(savepoint);
             world.history().count(CoveragePoint::RollbackToSavepoint);
         }
     }

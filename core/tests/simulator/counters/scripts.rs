@@ -25,6 +25,7 @@ use ring_core::protocol::jobs::MigrationProgress;
 
 use super::increment;
 use crate::extension::server::Backend;
+use crate::faults::correct_clocks;
 use crate::history::{DocumentId, Fate};
 use crate::scenario::tidy_up;
 use crate::scripts::three_nodes::{ThreeNodes, begin, on_three_nodes};
@@ -281,8 +282,7 @@ fn a_patch_that_revives_an_expired_counter_keeps_all_its_increments() {
                 let (world, trace) = (&user.world, Trace::default());
                 let mut calls = Calls::begin(host, Level::Quorum);
                 let edit = Edit { expires_at: Some(None), ..Edit::default() };
-                let (change, floor) = calls.target(id).patch(edit).await.unwrap();
-                calls.write(id, &change, floor);
+                calls.patch(id, edit).await.unwrap();
                 let patched_at = world.wall_time(0);
                 world.executor.sleep(LIFETIME).await;
                 world.exiles.take();
@@ -300,14 +300,14 @@ fn a_patch_that_revives_an_expired_counter_keeps_all_its_increments() {
                 world.executor.spawn(None, async move { purger.on(1, purge).await });
                 let last_round = user.round_on(0) + 2;
                 user.until("two rounds pass", || user.round_on(0) >= last_round).await;
-                // Set the clock back, since the commit would be refused once the document has
+                // Set the clocks back, since the commit would be refused once the document has
                 // expired.
-                let clock = world.nodes[0].wall_clock.replace(WallClock::Frozen(patched_at));
+                world.nodes.iter().for_each(|it| it.wall_clock.set(WallClock::Frozen(patched_at)));
                 let mut commit = pin!(calls.commit(&trace));
                 begin(commit.as_mut()).await;
                 world.await_purge(Duration::from_millis(800)).await;
                 commit.await.unwrap();
-                world.nodes[0].wall_clock.set(clock);
+                correct_clocks(world);
             };
             stage.on(0, revive).await;
             assert_eq!(stage.count(1, Level::All, id).await, 50, "seed {seed}");

@@ -9,6 +9,7 @@ use ring_core::cluster::quorum::Level;
 use ring_core::coordinator;
 use ring_core::ports::host::Host;
 
+use super::row_locks::RowLocks;
 use super::transaction::Transaction;
 use crate::checks;
 use crate::faults::crash_point;
@@ -26,12 +27,13 @@ struct Commit<'a> {
     failure: String,
 }
 
-pub async fn commit(session: Session<'_>) {
-    if session.set.borrow().is_empty() {
+pub async fn commit(mut session: Session<'_>) {
+    if session.set.borrow().is_empty() && session.locks.core.is_empty() {
         return;
     }
     let (host, world, began) = (session.host, session.world(), session.tick());
     let mut set = session.set.take();
+    let mut locks = std::mem::replace(&mut session.locks, RowLocks::new(&host.server));
     let failure = "the node crashed".into();
     let mut commit = Commit { session, began, exposed: false.into(), is_committed: false, failure };
     let transaction = Transaction::begin(&host.server);
@@ -44,7 +46,9 @@ pub async fn commit(session: Session<'_>) {
 
     let is_cancelled = world.fault(world.plan.commit_faults);
     let patience = if is_cancelled { world.rng.millis(0..10) } else { TIMEOUT * 60 };
-    let sending = coordinator::commit::commit(host, &transaction, &mut set, &commit.exposed);
+    let sending =
+        coordinator::commit::commit(host, &transaction, &mut set, &mut locks.core, &commit.exposed);
+    let sending = host.committing(sending);
     let after_commit = match world.executor.before(host.now() + patience, sending).await {
         Some(Ok(after_commit)) => after_commit,
         Some(Err(error)) => {
@@ -93,6 +97,7 @@ pub async fn commit(session: Session<'_>) {
     drop(commit);
     crash_point(&host.server).await;
     after_commit.send(host);
+    locks.end(true);
 }
 
 impl Drop for Commit<'_> {

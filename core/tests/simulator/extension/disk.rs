@@ -21,6 +21,7 @@ use ring_core::protocol::report::{MoveProgress, TaskKind, Trouble};
 use ring_core::replica::fencing::lacks;
 use uuid::Uuid;
 
+use super::ledger::LedgerTables;
 use super::outbox;
 use super::server::Server;
 use super::tables::Tables;
@@ -42,6 +43,7 @@ pub struct Disk {
     pub copies: BTreeMap<DocumentId, Document>,
     /// By field.
     pub archive: BTreeMap<DocumentId, BTreeMap<String, Vec<Chunk>>>,
+    pub ledger: LedgerTables,
     /// Each entry with the number of its transaction.
     pub outbox: [Vec<(u64, OutboxEntry)>; 2],
     /// The tables of each collection that an installed state has had, until they are dropped.
@@ -80,6 +82,7 @@ impl Disk {
         Disk {
             is_copy: false,
             cluster,
+            ledger: LedgerTables::default(),
             tables: BTreeMap::new(),
             indexes: BTreeMap::new(),
             acceptor,
@@ -106,7 +109,8 @@ impl Disk {
     /// It leaves the copies to the reconciler, as the extension does for all but a few collections.
     pub fn begin_setting_aside(&mut self) {
         self.tables.values_mut().for_each(|tables| tables.awaits_setting_aside = true);
-        (self.archive, self.outbox, self.hints, self.dropped_hints) = Default::default();
+        (self.archive, self.ledger, self.outbox, self.hints, self.dropped_hints) =
+            Default::default();
     }
 
     pub fn forget_copies(&mut self, collection: CollectionId) {
@@ -191,6 +195,10 @@ impl TaskStore for Server {
 
     fn doubts(&self) -> u64 {
         self.doubts.get()
+    }
+
+    fn note_doubt(&self) {
+        self.doubts.update(|doubts| doubts + 1);
     }
 
     fn dropped_hints(&self) -> Vec<DroppedHints> {

@@ -3,9 +3,11 @@
 pub mod commit;
 pub mod disk;
 pub mod indexes;
+pub mod ledger;
 pub mod link;
 pub mod outbox;
 pub mod releases;
+pub mod row_locks;
 pub mod scan_filter;
 pub mod server;
 pub mod tables;

@@ -1,7 +1,7 @@
 //! A node between a start and a crash, and the core's [`Host`] for its processes.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::future::poll_fn;
 use std::iter;
 use std::rc::Rc;
@@ -11,6 +11,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use ring_core::cluster::feature_level::FeatureLevel;
 use ring_core::cluster::state::Cluster;
+use ring_core::cluster::transaction::TxnId;
 use ring_core::document::clock::Clock;
 use ring_core::document::version::{Micros, NodeId, Stamp};
 use ring_core::maintenance::tables::TableReconciler;
@@ -20,6 +21,7 @@ use ring_core::ports::trust::Trust;
 use ring_core::protocol::frame::Header;
 use ring_core::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
 use ring_core::protocol::outbox::Receipt;
+use ring_core::protocol::properties::ServedBy;
 use ring_core::replica;
 use ring_core::transport::queue::{batch_reply, open_batch};
 
@@ -45,6 +47,8 @@ pub struct Server {
     pub index: usize,
     pub link: Link,
     pub locks: Locks,
+    /// By process, the open transactions that other nodes may know of.
+    pub announced: RefCell<BTreeMap<u32, TxnId>>,
     pub doubts: Cell<u64>,
     pub active_half: Cell<usize>,
     /// The changes that the maintenance worker's open transaction has made to the outbox.
@@ -72,6 +76,7 @@ impl Server {
             index,
             link: Link::default(),
             locks: Locks::default(),
+            announced: RefCell::default(),
             doubts: Cell::new(0),
             active_half: Cell::new(0),
             outbox_changes: RefCell::default(),
@@ -108,9 +113,7 @@ impl Server {
         self: &Rc<Self>,
         work: impl AsyncFnOnce(Backend) -> T + 'static,
     ) -> Handle<T> {
-        let (stamps, repairs, asked, clock_readings, reads_until_stall) = Default::default();
-        let server = self.clone();
-        let backend = Backend { server, stamps, repairs, asked, clock_readings, reads_until_stall };
+        let backend = Backend::new(self);
         self.world.executor.spawn(Some(self.index), async move { work(backend).await })
     }
 
@@ -132,10 +135,23 @@ impl Server {
         envelopes
     }
 
+    /// Waits while a trial of the batch meets the locks of other transactions.
+    async fn give_way(&self, batch: &[u8]) {
+        let meets_a_lock = || {
+            let mut envelopes = open_batch(batch).expect("a queue's batch decodes");
+            envelopes.retain(|it| matches!(it.request.properties().served_by, ServedBy::Session));
+            let trial = Transaction::begin(self);
+            replica::serve(&trial, envelopes);
+            trial.has_met_a_lock()
+        };
+        self.locks.give_way(&self.world.executor, meets_a_lock).await;
+    }
+
     /// The maintenance worker's answer to a batch from this node.
     pub async fn serve_self(&self, batch: &[u8]) -> Result<Bytes, Failure> {
         let deadline = self.world.executor.now() + LOCK_TIMEOUT;
         let (transaction, outcomes) = loop {
+            self.give_way(batch).await;
             let transaction = Transaction::begin(self);
             let outcomes = replica::serve(&transaction, self.open(batch));
             if !transaction.awaits_cluster_lock() {
@@ -199,14 +215,40 @@ pub struct Backend {
     pub clock_readings: Cell<Option<(Micros, Micros)>>,
     /// After this many more reads, the process stalls while the GC watermark moves two rounds.
     pub reads_until_stall: Cell<Option<u32>>,
+    /// Whether it is in a commit, which takes this node's locks as soon as it has its answers.
+    is_committing: Cell<bool>,
 }
 
 impl Backend {
+    pub fn new(server: &Rc<Server>) -> Backend {
+        let (stamps, repairs, asked, clock_readings, reads_until_stall, is_committing) =
+            Default::default();
+        let server = server.clone();
+        Backend { server, stamps, repairs, asked, clock_readings, reads_until_stall, is_committing }
+    }
+
+    /// Runs the core's part of a commit, giving way to the writes that are under way on this node.
+    pub async fn committing<T>(&self, commit: impl Future<Output = T>) -> T {
+        self.is_committing.set(true);
+        self.give_way().await;
+        let result = commit.await;
+        self.is_committing.set(false);
+        result
+    }
+
+    async fn give_way(&self) {
+        if self.is_committing.get() {
+            self.server.locks.give_way(&self.server.world.executor, || true).await;
+        }
+    }
+
     /// A peer's session: the outcomes of a batch, once they are durable.
     pub async fn serve_peer(self, batch: Bytes) -> Result<Vec<Outcome>, Failure> {
+        self.server.give_way(&batch).await;
         let envelopes = self.server.open(&batch);
         let changes = |e: &Envelope| {
-            matches!(e.request, Request::Merge(_) | Request::Exchange(..) | Request::Agree(_))
+            use Request::{Agree, Exchange, Merge, Stage};
+            matches!(e.request, Merge(_) | Exchange(..) | Agree(_) | Stage(_))
         };
         let changes = envelopes.iter().any(changes);
         let relies_on_disk: Vec<_> =
@@ -234,6 +276,10 @@ impl Backend {
 impl Host for Backend {
     fn newest_level(&self) -> FeatureLevel {
         self.server.node().release.get()
+    }
+
+    fn writes_per_batch(&self) -> usize {
+        self.server.world.plan.writes_per_batch
     }
 
     fn cluster(&self) -> Rc<Cluster> {
@@ -317,6 +363,7 @@ impl Host for Backend {
                     .await;
             }
         }
+        self.give_way().await;
         received
     }
 

@@ -1,17 +1,22 @@
 //! A transaction: its locks, and changes that reach the disk together or not at all.
 //!
-//! A store's methods cannot wait. So a transaction that meets another's row lock goes on, and
-//! fails at its commit, as it would under a short `lock_timeout`.
+//! A store's methods cannot wait. So a transaction that meets another's lock goes on, and fails at
+//! its commit, as it would under a short `lock_timeout`. Its caller first waits a little, so that
+//! this happens only behind a transaction that stalls.
 
+mod ledger;
 mod store;
 
 use std::cell::{Cell, Ref, RefCell};
 use std::collections::BTreeSet;
 use std::rc::Rc;
+use std::time::Duration;
 
 use ring_core::cluster::state::{Cluster, CollectionId, HiddenKind, State};
+use ring_core::cluster::transaction::TxnId;
 use ring_core::document::merge::Document;
 use ring_core::document::operations::Chunk;
+use ring_core::ports::ledger::Hold;
 use ring_core::ports::store::Store;
 use ring_core::protocol::incarnation::IncarnationCounter;
 use ring_core::protocol::jobs::{Assignment, MigrationProgress};
@@ -20,31 +25,45 @@ use ring_core::protocol::outbox::OutboxEntry;
 use ring_core::protocol::paxos::Acceptor;
 
 use super::disk::Disk;
+use super::ledger::LedgerChange;
 use super::link;
 use super::server::Server;
 use crate::checks;
 use crate::faults::{crash_before_next_flush, crash_point};
 use crate::history::{CoveragePoint, DocumentId, Promise, describe};
+use crate::world::executor::{Executor, Signal};
 use crate::world::plan::Sabotage;
 
 /// Long enough for rounds of the GC watermark to pass, if nothing held them back.
 const LONGEST_STALL_MILLIS: u64 = 3000;
+/// Longer than a few commits that do not stall.
+const SHORT_WAIT: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Lock {
     Cluster,
     Round(u64),
     Outbox(usize),
+    Terms(Hold),
+    Record(TxnId),
     Row(DocumentId),
 }
 
 /// Each lock with the number of a transaction that holds it.
 #[derive(Default)]
-pub struct Locks(RefCell<BTreeSet<(Lock, u64)>>);
+pub struct Locks(RefCell<BTreeSet<(Lock, u64)>>, Signal);
 
 impl Locks {
     pub fn is_held(&self, lock: Lock) -> bool {
         self.0.borrow().iter().any(|&(held, _)| held == lock)
+    }
+
+    /// Waits a short while at most, if `is_in_the_way` while any write is under way.
+    pub async fn give_way(&self, executor: &Executor, is_in_the_way: impl Fn() -> bool) {
+        let is_written =
+            || self.0.borrow().last().is_some_and(|it| it.0 >= Lock::Terms(Hold::Shared));
+        let is_free = self.1.until(|| (!is_written() || !is_in_the_way()).then_some(()));
+        executor.before(executor.now() + SHORT_WAIT, is_free).await;
     }
 }
 
@@ -60,6 +79,7 @@ enum Change {
     IncarnationCounter(IncarnationCounter),
     Outbox(usize, OutboxEntry),
     Assignment(Box<Assignment>),
+    Ledger(LedgerChange),
 }
 
 pub struct Transaction<'a> {
@@ -68,13 +88,19 @@ pub struct Transaction<'a> {
     changes: RefCell<Vec<Change>>,
     timed_out_on_lock: Cell<bool>,
     is_durable: Cell<bool>,
+    /// Whether it flushes even if it changes nothing.
+    flushes_earlier: Cell<bool>,
 }
 
 impl<'a> Transaction<'a> {
     pub fn begin(server: &'a Server) -> Self {
         let number = server.world.executor.serial();
-        let (changes, timed_out_on_lock, is_durable) = Default::default();
-        Transaction { server, number, changes, timed_out_on_lock, is_durable }
+        let (changes, timed_out_on_lock, is_durable, flushes_earlier) = Default::default();
+        Transaction { server, number, changes, timed_out_on_lock, is_durable, flushes_earlier }
+    }
+
+    pub fn has_met_a_lock(&self) -> bool {
+        self.timed_out_on_lock.get()
     }
 
     pub fn installs(&self) -> bool {
@@ -112,24 +138,35 @@ impl<'a> Transaction<'a> {
         let is_spared = |change: &Change| match change {
             Change::Copy(..) => self.server.world.is_sabotaged(Sabotage::MergesAreNotFlushed),
             Change::Purge(_) => self.server.world.is_sabotaged(Sabotage::PurgesAreNotFlushed),
+            Change::Ledger(LedgerChange::Term(..)) => {
+                self.server.world.is_sabotaged(Sabotage::TermsAreNotFlushed)
+            }
+            Change::Ledger(LedgerChange::Part(_, Some(_))) => {
+                self.server.world.is_sabotaged(Sabotage::StagesAreNotFlushed)
+            }
             _ => false,
         };
-        self.is_durable.get() && !self.changes.borrow().iter().any(is_spared)
+        (self.is_durable.get() || self.flushes_earlier.get())
+            && !self.changes.borrow().iter().any(is_spared)
     }
 
     pub fn commit_at_once(self) {
         let (world, node) = (&self.server.world, self.server.node());
-        if self.changes.borrow().is_empty() {
+        if self.changes.borrow().is_empty() && !self.flushes_earlier.get() {
             return;
         } else if self.is_flushed() {
             node.unflushed.take();
         } else {
             node.unflushed.borrow_mut().push(self.disk().clone());
-            crash_before_next_flush(world, node.index);
+            let is_routine = !self.is_durable.get() && self.holds_any_record();
+            crash_before_next_flush(world, node.index, is_routine);
         }
         for change in self.changes.take() {
             let mut disk = node.disk.borrow_mut();
-            if matches!(change, Change::Acceptor(_) | Change::Copy(..) | Change::Outbox(..)) {
+            if matches!(
+                change,
+                Change::Acceptor(_) | Change::Copy(..) | Change::Outbox(..) | Change::Ledger(_)
+            ) {
                 self.server.has_written.set(true);
             }
             match change {
@@ -225,6 +262,10 @@ impl<'a> Transaction<'a> {
                     disk.migrations.insert(assignment.ticket, MigrationProgress::new(&assignment));
                 }
                 Change::Outbox(half, entry) => disk.outbox[half].push((self.number, entry)),
+                Change::Ledger(change) => {
+                    checks::ledgers::changed(self.server, &disk.ledger, &change);
+                    disk.ledger.apply(change);
+                }
             }
         }
     }
@@ -245,10 +286,19 @@ impl<'a> Transaction<'a> {
         self.server.locks.0.borrow_mut().insert((lock, self.number));
     }
 
-    fn lock(&self, lock: Lock) {
-        if self.server.locks.is_held(lock) && !self.holds(lock) {
+    fn holds_any_record(&self) -> bool {
+        let locks = self.server.locks.0.borrow();
+        locks.iter().any(|&(lock, holder)| matches!(lock, Lock::Record(_)) && holder == self.number)
+    }
+
+    fn wait_for(&self, lock: Lock) {
+        if self.server.locks.0.borrow().iter().any(|it| it.0 == lock && it.1 != self.number) {
             self.timed_out_on_lock.set(true);
         }
+    }
+
+    fn lock(&self, lock: Lock) {
+        self.wait_for(lock);
         self.share(lock);
     }
 }
@@ -266,5 +316,9 @@ fn is_votes(disk: &Disk, collection: CollectionId) -> bool {
 impl Drop for Transaction<'_> {
     fn drop(&mut self) {
         self.server.locks.0.borrow_mut().retain(|&(_, holder)| holder != self.number);
+        // One that met a lock may have been a trial by a waiter, which must not wake itself.
+        if !self.has_met_a_lock() {
+            self.server.locks.1.notify();
+        }
     }
 }

@@ -115,9 +115,10 @@ pub fn short_transaction_commits(server: &Server) -> bool {
 }
 
 /// May crash a node just after its answer has gone out. Any later, a flush could hide that the
-/// answer was given before its data was flushed.
-pub fn crash_before_next_flush(world: &Rc<World>, index: usize) {
-    if world.plan.crashes && world.fault(0.2) {
+/// answer was given before its data was flushed. That is done less often after a routine commit,
+/// such as each merge of staged writes, or the node would hardly ever be up.
+pub fn crash_before_next_flush(world: &Rc<World>, index: usize, is_routine: bool) {
+    if world.plan.crashes && world.fault(if is_routine { 0.005 } else { 0.2 }) {
         let crashing = world.clone();
         world.executor.spawn(Some(index), async move {
             crashing.executor.sleep(crashing.rng.millis(0..20)).await;

@@ -82,11 +82,18 @@ coverage_points! {
         Drop,
         Crash,
         LockTimeout,
+        RowLockTimeout,
+        SurvivedFailover,
+        RecoveredAsCommit,
+        RecoveredAsAbort,
+        LedgerPurged,
         SharedBatch,
         LostMessage,
         LateMessage,
         RepeatedMessage;
     of the other suites:
+        Deadlock,
+        LockSkipped,
         Archived,
         ArchiveReopened,
         ClaimWon,

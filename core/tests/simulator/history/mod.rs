@@ -14,6 +14,7 @@ use std::rc::Rc;
 use ring_core::cluster::change::ChangeKind;
 use ring_core::cluster::quorum::Level;
 use ring_core::cluster::state::{Cluster, CollectionId, State};
+use ring_core::cluster::transaction::{Decision, TxnId};
 use ring_core::document::key::Key;
 use ring_core::document::merge::{Base, Document, Removal};
 use ring_core::document::version::{Micros, NodeId, Version};
@@ -200,6 +201,10 @@ pub enum Promise {
     FoldsHappen,
     /// Of `put_if` calls and quorum reads on one document.
     Linearizability,
+    /// No two nodes record different decisions on a transaction.
+    OneDecision,
+    /// A lock does not outlast its transaction for long.
+    LocksAreFreed,
     /// A node of the earlier release is sent, and stores, only what that release can read.
     OldNodesUnderstand,
     /// No member is ever unable to run the feature level.
@@ -239,6 +244,7 @@ pub struct History {
     pub installed: Vec<(Tick, Rc<Cluster>)>,
     /// Each `create` has an owner of its own. These were told that theirs was not made.
     pub refused_owners: BTreeSet<String>,
+    pub decisions: BTreeMap<TxnId, Decision>,
     pub deliveries: Deliveries,
     pub timeline: Vec<Event>,
     pub coverage_points: BTreeMap<CoveragePoint, u64>,

@@ -1,6 +1,9 @@
 //! Random runs in which clients race with `put_if` to claim, swap and delete a few documents.
 //!
 //! Each put writes a number of its own and nothing patches, so a number stands for a version.
+//!
+//! At feature level 1 a `put_if` is decided by votes, and later under a lock. So a run is at either
+//! level, or goes from one to the other.
 
 mod check;
 mod scripts;
@@ -12,9 +15,11 @@ use std::time::Duration;
 use ring_core::cluster::quorum::Level;
 use ring_core::document::json::Json;
 
+use crate::extension::releases;
 use crate::history::fields::{BASE_FIELD, to_fields};
 use crate::history::{CoveragePoint, DocumentId, Promise, Tick};
 use crate::scenario::{endure, tidy_up};
+use crate::scripts::upgrades::upgrade_all;
 use crate::suite::Suite;
 use crate::users::calls::{self, Calls, Ending};
 use crate::world::World;
@@ -69,7 +74,18 @@ fn run(seed: u64, sabotage: Option<Sabotage>) -> Rc<World> {
     let rng = Rng::new(seed);
     let world = World::with_plan(Plan::without_rewrites(&rng, sabotage), rng);
     let (staged, arena) = (world.clone(), Rc::new(RefCell::default()));
+    let (begins_old, is_upgraded) = match sabotage {
+        Some(Sabotage::BallotsAreNotSaved | Sabotage::BallotsAreKept) => (true, false),
+        Some(_) => (false, false),
+        None => world.rng.pick(&[(false, false), (true, false), (true, true)]),
+    };
+    if begins_old {
+        world.nodes.iter().for_each(|node| releases::install_old(&world, node));
+    }
     world.run(async move {
+        if is_upgraded {
+            staged.executor.spawn(None, upgrade_all(staged.clone()));
+        }
         let client = || Client { world: staged.clone(), arena: arena.clone() }.run();
         let has_converged = endure(&staged, client).await;
         if has_converged && !staged.plan.bad_clocks {
@@ -139,10 +155,12 @@ impl Client {
         let new = rng.chance(if expected.is_some() { 0.6 } else { 0.95 }).then_some(began);
         let companion = calls::new_id(world).filter(|_| rng.chance(0.3));
         let statements = async move |calls: &mut Calls| {
-            companion.into_iter().for_each(|other| calls.put(other, &content(began)));
-            calls.put_if(id, &content(began), version);
+            if let Some(other) = companion {
+                calls.put(other, &content(began)).await?;
+            }
+            calls.put_if(id, &content(began), version).await?;
             if new.is_none() {
-                calls.delete(id);
+                calls.delete(id).await?;
             }
             Ok(())
         };
@@ -168,6 +186,7 @@ fn put_if_is_linearizable_under_faults() {
         DeleteWon,
         ConditionFailed,
         WonInDoubt,
+        LevelRoseUnderFaults,
         TombstonePurged,
         RecordPurged,
         PurgeUnderFaults,

@@ -12,23 +12,21 @@ use ring_core::ports::task_store::TaskStore;
 use super::{content, value_of};
 use crate::extension::server::{Backend, Server};
 use crate::faults::halt;
-use crate::scripts::three_nodes::{begin, on_three_nodes};
+use crate::scripts::three_nodes::{ThreeNodes, begin, on_three_nodes, on_three_old_nodes};
 use crate::users::calls::{self, Calls, Trace};
 
 #[test]
 fn of_many_who_claim_one_document_exactly_one_wins_with_a_node_down_too() {
     for seed in 0..10 {
-        on_three_nodes(seed, async move |stage| {
+        let script = async move |stage: &ThreeNodes| {
             let (id, nodes_up) = (stage.id(1), 2 + seed % 2);
             if nodes_up == 2 {
                 halt(&stage.world, 2);
             }
             let claim = |number: u64| {
                 let world = stage.world.clone();
-                let put_if = async move |calls: &mut Calls| {
-                    calls.put_if(id, &content(number), None);
-                    Ok(())
-                };
+                let put_if =
+                    async move |calls: &mut Calls| calls.put_if(id, &content(number), None).await;
                 let node = (number % nodes_up) as usize;
                 let claim = async move { calls::transact(&world, node, Level::One, put_if).await };
                 (number, stage.world.executor.spawn(None, claim))
@@ -41,7 +39,9 @@ fn of_many_who_claim_one_document_exactly_one_wins_with_a_node_down_too() {
             let holder = value_of(stage.get(0, Level::Quorum, id).await.as_ref());
             assert_eq!(unrefused, [holder.unwrap()], "seed {seed}");
             Server::start(&stage.world, 2);
-        });
+        };
+        on_three_nodes(seed, script);
+        on_three_old_nodes(seed, script);
     }
 }
 
@@ -50,10 +50,12 @@ fn of_many_who_claim_one_document_exactly_one_wins_with_a_node_down_too() {
 #[test]
 fn a_winner_in_doubt_is_not_forgotten_between_a_contenders_read_and_its_ballot() {
     for (holder, contender) in [(0, 1), (0, 2), (1, 0), (1, 2), (2, 0), (2, 1)] {
-        on_three_nodes(0, async move |stage| {
+        on_three_old_nodes(0, async move |stage| {
             let id = stage.id(1);
             stage
-                .leave_in_doubt(holder, id, async move |calls| calls.put_if(id, &content(1), None))
+                .leave_in_doubt(holder, id, async move |calls| {
+                    calls.put_if(id, &content(1), None).await.unwrap()
+                })
                 .await;
             let last_round = stage.round_on(contender) + 2;
             let purge = async |host: Backend| {
@@ -70,7 +72,7 @@ fn a_winner_in_doubt_is_not_forgotten_between_a_contenders_read_and_its_ballot()
             let contend = async move |host: Backend| {
                 let (world, trace) = (host.server.world.clone(), Trace::default());
                 let mut calls = Calls::begin(host, Level::Quorum);
-                calls.put_if(id, &content(2), None);
+                calls.put_if(id, &content(2), None).await.unwrap();
                 let mut commit = pin!(calls.commit(&trace));
                 begin(commit.as_mut()).await;
                 world.await_purge(Duration::from_millis(300)).await;
@@ -90,14 +92,10 @@ fn a_winner_in_doubt_is_not_forgotten_between_a_contenders_read_and_its_ballot()
 /// The votes still name the put, which a contender would write again if it found no trace of it.
 #[test]
 fn a_winner_that_was_deleted_plainly_does_not_come_back_after_a_purge() {
-    on_three_nodes(0, async |stage| {
+    on_three_old_nodes(0, async |stage| {
         let id = stage.id(1);
-        let claim = |number| {
-            async move |calls: &mut Calls| {
-                calls.put_if(id, &content(number), None);
-                Ok(())
-            }
-        };
+        let claim =
+            |number| async move |calls: &mut Calls| calls.put_if(id, &content(number), None).await;
         stage.commit(0, Level::All, claim(1)).await;
         stage.delete(id).await;
         let purge = async move |host: Backend| {

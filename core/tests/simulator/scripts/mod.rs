@@ -12,6 +12,7 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
+use ring_core::cluster::error::Error;
 use ring_core::cluster::quorum::Level;
 use ring_core::cluster::reference::json_path::JsonPath;
 use ring_core::cluster::reference::{Action, ParentLink, Reference};
@@ -31,6 +32,7 @@ use uuid::Uuid;
 
 use crate::checks;
 use crate::extension::commit::commit;
+use crate::extension::row_locks::RowLocks;
 use crate::extension::server::Backend;
 use crate::extension::transaction::Transaction;
 use crate::history::fields::{BASE_FIELD, Fields, PARENT_FIELD, key_numbered, to_fields, to_json};
@@ -111,11 +113,11 @@ impl Stage {
         &self,
         node: usize,
         level: Level,
-        statement: impl FnOnce(&mut Session) + 'static,
+        statement: impl AsyncFnOnce(&mut Session) -> Result<(), Error> + 'static,
     ) {
         self.on(node, async move |host| {
             let mut session = Session::begin(&host, level);
-            statement(&mut session);
+            statement(&mut session).await.unwrap();
             commit(session).await;
         })
         .await;
@@ -124,11 +126,14 @@ impl Stage {
     async fn put(&self, node: usize, level: Level, id: DocumentId, values: &[(&str, u64)]) {
         let mut fields = fields(values);
         fields.insert(BASE_FIELD.into(), self.world.executor.serial());
-        self.write(node, level, move |session| session.put(id, fields, None)).await;
+        self.write(node, level, async move |session| session.put(id, fields, None).await).await;
     }
 
     async fn delete(&self, id: DocumentId) {
-        self.write((self.holder + 2) % 3, Level::All, move |session| session.delete(id)).await;
+        self.write((self.holder + 2) % 3, Level::All, async move |session| {
+            session.delete(id).await
+        })
+        .await;
     }
 
     async fn child(&self) -> Option<Fields> {
@@ -281,10 +286,12 @@ fn sweeping_purging_and_undoing_go_on_when_the_watermark_passes_any_of_their_rea
 async fn undo(host: &Backend, collection: CollectionId) -> u64 {
     let (cluster, level, own) =
         (host.cluster(), Level::Any, RefCell::<WriteSet<Vec<u8>>>::default());
-    let undo = Undo {
+    let mut locks = RowLocks::new(&host.server);
+    let mut undo = Undo {
         host,
         collection: cluster.collection(collection).unwrap(),
         level,
+        locker: locks.locker(),
         own: &own,
         record: &|of, key, change, floor| own.borrow_mut().record(of, key, change, level, floor),
     };
@@ -293,9 +300,12 @@ async fn undo(host: &Backend, collection: CollectionId) -> u64 {
     let stall = host.reads_until_stall.take();
     let transaction = Transaction::begin(&host.server);
     let (mut set, exposed) = (own.take(), Cell::new(false));
-    let after = coordinator::commit::commit(host, &transaction, &mut set, &exposed).await.unwrap();
+    let sending =
+        coordinator::commit::commit(host, &transaction, &mut set, &mut locks.core, &exposed);
+    let after = host.committing(sending).await.unwrap();
     transaction.commit().await.unwrap();
     after.send(host);
+    locks.end(true);
     host.reads_until_stall.set(stall);
     restored
 }

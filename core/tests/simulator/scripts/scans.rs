@@ -4,19 +4,33 @@ use ring_core::cluster::layout::Copies;
 use ring_core::cluster::quorum::Level;
 use ring_core::ports::host::Host;
 
-use super::scripted::{ScriptedCluster, play, violations_of};
+use super::scripted::{ScriptedCluster, play, violations_in};
 use crate::extension::commit::commit;
+use crate::extension::releases;
 use crate::extension::server::Backend;
 use crate::history::fields::{Fields, key_numbered};
 use crate::history::predicate::Predicate;
-use crate::history::{DocumentId, Promise};
+use crate::history::{DocumentId, Fate, Promise, Violation};
 use crate::users::statements::Session;
-use crate::world::plan::{Sabotage, TIMEOUT};
+use crate::world::World;
+use crate::world::plan::{Plan, Sabotage, TIMEOUT};
+use crate::world::rng::Rng;
 
 const THREE: Copies = Copies::Anywhere(3);
 
 fn fields(values: &[(&str, u64)]) -> Fields {
     values.iter().map(|&(name, value)| (name.into(), value)).collect()
+}
+
+/// Plays at feature level 1. With locks, the second of two patches would wait, and then repair.
+fn violations_without_locks(
+    sabotage: Option<Sabotage>,
+    script: impl AsyncFnOnce(&ScriptedCluster) + 'static,
+) -> Vec<Violation> {
+    let rng = Rng::new(0);
+    let world = World::with_plan(Plan { sabotage, ..Plan::calm(&rng, 3) }, rng);
+    world.nodes.iter().for_each(|node| releases::install_old(&world, node));
+    violations_in(world, THREE, script)
 }
 
 /// Puts a document on all three nodes, whose maintenance workers then stand still.
@@ -80,14 +94,17 @@ async fn count_split_match(scripted: &ScriptedCluster) -> usize {
 
 #[test]
 fn a_match_that_no_asked_replica_holds_is_found() {
-    play(3, 1, THREE, async |scripted| assert_eq!(count_split_match(scripted).await, 1));
+    let script =
+        async |scripted: &ScriptedCluster| assert_eq!(count_split_match(scripted).await, 1);
+    let violations = violations_without_locks(None, script);
+    assert!(violations.is_empty(), "{violations:?}");
 }
 
 #[test]
 fn a_filter_that_spans_fields_is_caught() {
     let script =
         async |scripted: &ScriptedCluster| assert_eq!(count_split_match(scripted).await, 0);
-    let violations = violations_of(Some(Sabotage::FiltersSpanFields), 3, 1, THREE, script);
+    let violations = violations_without_locks(Some(Sabotage::FiltersSpanFields), script);
     assert!(violations.iter().any(|it| it.promise == Promise::Completeness), "{violations:?}");
 }
 
@@ -101,10 +118,10 @@ fn a_match_that_only_a_stale_replica_holds_is_not_found() {
     });
 }
 
-/// The two scans disagree, in the wrong order. Neither of the first one's replicas names the
-/// document, so nothing is repaired, and neither can know that the other differs.
+/// The write is staged on the first node alone, and would end the match. The first scan waits for
+/// its decision, so the second, which asks the two other nodes, cannot go back in time.
 #[test]
-fn a_filtered_scan_does_not_settle_a_write_in_doubt_that_ends_a_match() {
+fn a_filtered_scan_does_not_go_back_in_time_around_a_write_in_doubt() {
     play(3, 1, THREE, async |scripted| {
         let (world, id) = (&scripted.world, new_document(scripted).await);
         patch_at_once(scripted, id, &[(2, 1, ("a", 1))]).await;
@@ -116,18 +133,21 @@ fn a_filtered_scan_does_not_settle_a_write_in_doubt_that_ends_a_match() {
             commit(session).await;
         };
         world.session(2, in_doubt).await;
+        assert_eq!(world.history().of(id).writes.last().unwrap().fate, Fate::InDoubt);
+        assert_eq!(world.nodes[0].disk.borrow().ledger.vouched_writes(id).count(), 1);
         world.cuts.take();
-        let mut counts = Vec::new();
-        for away in [2, 0] {
+        let count_without = async |away: usize| {
             world.exiles.replace([away].into());
             let predicate = Predicate::Contains(fields(&[("a", 1)]));
             let scan = async move |host| {
                 Session::begin(&host, Level::Quorum).scan(id.0, 1, Some(&predicate)).await
             };
-            counts.push(world.session(1, scan).await.unwrap().unwrap().len());
-        }
-        assert_eq!(counts, [0, 1]);
-        world.exiles.take();
+            world.session(1, scan).await.unwrap().ok().map(|rows| rows.len())
+        };
+        assert_eq!(count_without(2).await, None, "nobody has decided it yet");
         world.maintenance_workers_stand_still.set(false);
+        world.executor.sleep(3 * TIMEOUT).await;
+        assert_eq!([count_without(2).await, count_without(0).await], [Some(0), Some(0)]);
+        world.exiles.take();
     });
 }

@@ -96,8 +96,9 @@ impl ScriptedCluster {
         let before = self.world.history().of(id).writes.len();
         let put = async move |host| {
             let mut session = Session::begin(&host, level);
-            session.put(id, [(BASE_FIELD.into(), session.tick())].into(), None);
-            commit(session).await;
+            if session.put(id, [(BASE_FIELD.into(), session.tick())].into(), None).await.is_ok() {
+                commit(session).await;
+            }
         };
         self.world.session(node, put).await;
         matches!(self.world.history().of(id).writes.get(before), Some(it) if matches!(it.fate, Fate::Acknowledged(_)))

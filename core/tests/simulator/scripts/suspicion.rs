@@ -44,7 +44,7 @@ fn a_suspect_is_asked_only_if_others_are_too_few_and_gets_its_writes_afterwards(
 
             let write_and_read = async move |host: Backend| {
                 let mut session = Session::begin(&host, Level::Quorum);
-                session.put(id, [(BASE_FIELD.into(), session.tick())].into(), None);
+                session.put(id, [(BASE_FIELD.into(), session.tick())].into(), None).await.unwrap();
                 commit(session).await;
                 Session::begin(&host, Level::Quorum).get(id).await.unwrap();
                 host.asked.take()

@@ -14,6 +14,7 @@ use ring_core::document::json::Json;
 use ring_core::document::merge::Document;
 use ring_core::ports::store::Store;
 
+use crate::extension::releases;
 use crate::extension::server::Backend;
 use crate::extension::transaction::Transaction;
 use crate::history::DocumentId;
@@ -35,9 +36,22 @@ pub struct ThreeNodes {
 
 /// Plays to the end of all maintenance, which must leave nothing behind.
 pub fn on_three_nodes(seed: u64, script: impl AsyncFnOnce(&ThreeNodes) + 'static) {
+    play(three_nodes(seed), script);
+}
+
+/// As [`on_three_nodes`], at feature level 1, where `put_if` votes and takes no lock.
+pub fn on_three_old_nodes(seed: u64, script: impl AsyncFnOnce(&ThreeNodes) + 'static) {
+    let world = three_nodes(seed);
+    world.nodes.iter().for_each(|node| releases::install_old(&world, node));
+    play(world, script);
+}
+
+fn three_nodes(seed: u64) -> Rc<World> {
     let rng = Rng::new(seed);
-    let plan = Plan { tombstone_min_age: Duration::ZERO, ..Plan::calm(&rng, 3) };
-    let world = World::with_plan(plan, rng);
+    World::with_plan(Plan { tombstone_min_age: Duration::ZERO, ..Plan::calm(&rng, 3) }, rng)
+}
+
+fn play(world: Rc<World>, script: impl AsyncFnOnce(&ThreeNodes) + 'static) {
     let staged = world.clone();
     world.run(async move {
         form(&staged).await;
@@ -88,18 +102,12 @@ impl ThreeNodes {
 
     pub async fn put(&self, node: usize, level: Level, id: DocumentId, content: &str) {
         let content = content.to_string();
-        let put = async move |calls: &mut Calls| {
-            calls.put(id, &content);
-            Ok(())
-        };
+        let put = async move |calls: &mut Calls| calls.put(id, &content).await;
         self.commit(node, level, put).await;
     }
 
     pub async fn delete(&self, id: DocumentId) {
-        let delete = async move |calls: &mut Calls| {
-            calls.delete(id);
-            Ok(())
-        };
+        let delete = async move |calls: &mut Calls| calls.delete(id).await;
         self.commit(0, Level::All, delete).await;
     }
 

@@ -50,7 +50,7 @@ fn run(seed: u64, sabotage: Option<Sabotage>) -> Rc<World> {
     world
 }
 
-async fn upgrade_all(world: Rc<World>) {
+pub async fn upgrade_all(world: Rc<World>) {
     let is_in_use = || !world.history().documents.is_empty() || world.users_have_left.get();
     await_condition(&world, POLL, Duration::MAX / 2, is_in_use).await;
     let mut order = Vec::from_iter(0..world.nodes.len());

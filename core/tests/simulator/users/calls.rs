@@ -1,18 +1,25 @@
 //! Transactions that leave it to their caller to keep a history.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 
 use ring_core::cluster::error::Error;
+use ring_core::cluster::lock::LockMode;
 use ring_core::cluster::quorum::Level;
 use ring_core::coordinator::commit::commit;
 use ring_core::coordinator::documents::DocumentTarget;
-use ring_core::coordinator::write_set::{Body, Condition, Floor, PendingChange, WriteSet};
+use ring_core::coordinator::documents::edit::Editor;
+use ring_core::coordinator::documents::put_if::PutIf;
+use ring_core::coordinator::locks::LockMark;
+use ring_core::coordinator::write_set::{
+    Body, Condition, Edit, Floor, LogPosition, PendingChange, WriteSet,
+};
 use ring_core::document::json::Json;
 use ring_core::document::operations::Operation;
 use ring_core::ports::host::Host;
 
+use crate::extension::row_locks::RowLocks;
 use crate::extension::server::Backend;
 use crate::extension::transaction::Transaction;
 use crate::faults::crash_point;
@@ -21,10 +28,11 @@ use crate::history::{CoveragePoint, DocumentId, Fate};
 use crate::world::World;
 use crate::world::plan::{Sabotage, TIMEOUT};
 
-/// An open transaction.
+/// A session, with its open transaction.
 pub struct Calls {
     pub host: Backend,
     pub set: WriteSet<Vec<u8>>,
+    pub locks: RowLocks,
     /// That of the next statement.
     pub level: Level,
 }
@@ -55,6 +63,10 @@ pub struct Trace {
 
 pub fn json(text: &str) -> Json {
     Json::try_from(Arc::from(text)).unwrap()
+}
+
+pub fn put_of(content: &str) -> PendingChange {
+    PendingChange::Put(Body { content: json(content), expires_at: None })
 }
 
 /// An id that nobody has used. None until there is a collection.
@@ -107,27 +119,65 @@ impl Calls {
     pub fn begin(host: Backend, level: Level) -> Calls {
         let is_weakened = host.server.world.is_sabotaged(Sabotage::QuorumMeansOne);
         Calls {
+            locks: RowLocks::new(&host.server),
             host,
             set: WriteSet::default(),
             level: if is_weakened { Level::One } else { level },
         }
     }
 
-    pub fn put(&mut self, id: DocumentId, content: &str) {
-        self.write(
-            id,
-            &PendingChange::Put(Body { content: json(content), expires_at: None }),
-            None,
-        );
+    pub fn savepoint(&self) -> (LogPosition, LockMark) {
+        (self.set.mark(), self.locks.core.mark())
     }
 
-    pub fn put_if(&mut self, id: DocumentId, content: &str, expected: Option<String>) {
-        self.put(id, content);
-        self.set.require(Condition { collection: id.0, key: id.1, expected });
+    pub fn roll_back_to(&mut self, (writes, locks): (LogPosition, LockMark)) {
+        self.set.roll_back_to(writes);
+        self.locks.roll_back_to(locks);
     }
 
-    pub fn delete(&mut self, id: DocumentId) {
+    /// Returns false if the session's policy went without the lock.
+    pub async fn lock(&mut self, id: DocumentId, mode: LockMode) -> Result<bool, Error> {
+        self.locks.lock(id, mode, self.level).await
+    }
+
+    pub async fn put(&mut self, id: DocumentId, content: &str) -> Result<(), Error> {
+        self.lock(id, LockMode::Exclusive).await?;
+        self.write(id, &put_of(content), None);
+        Ok(())
+    }
+
+    /// With locks the condition is checked at once, and without them by the commit.
+    pub async fn put_if(
+        &mut self,
+        id: DocumentId,
+        content: &str,
+        expected: Option<String>,
+    ) -> Result<(), Error> {
+        if !self.host.cluster().has_locks() {
+            self.write(id, &put_of(content), None);
+            self.set.require(Condition { collection: id.0, key: id.1, expected });
+            return Ok(());
+        }
+        let (own, (collection, key)) = (RefCell::new(std::mem::take(&mut self.set)), id);
+        let editor = Editor { host: &self.host, own: &own, collection, key, level: self.level };
+        let body = Body { content: json(content), expires_at: None };
+        let put = PutIf { body, expected, keeps_expiry: false };
+        let result = editor.put_if(&mut self.locks.locker(), put).await;
+        self.set = own.take();
+        result
+    }
+
+    pub async fn delete(&mut self, id: DocumentId) -> Result<(), Error> {
+        self.lock(id, LockMode::Exclusive).await?;
         self.write(id, &PendingChange::Delete, None);
+        Ok(())
+    }
+
+    pub async fn patch(&mut self, id: DocumentId, edit: Edit) -> Result<(), Error> {
+        self.lock(id, LockMode::NoKeyExclusive).await?;
+        let (change, floor) = self.target(id).patch(edit).await?;
+        self.write(id, &change, floor);
+        Ok(())
     }
 
     pub async fn operate(
@@ -136,6 +186,7 @@ impl Calls {
         field: &str,
         it: Operation,
     ) -> Result<(), Error> {
+        self.lock(id, LockMode::Operate).await?;
         let (change, floor) = self.target(id).operate(field, it).await?;
         self.write(id, &change, floor);
         Ok(())
@@ -151,14 +202,27 @@ impl Calls {
     }
 
     /// It may end with no error and no acknowledgement, as when it is cancelled.
-    pub async fn commit(mut self, trace: &Trace) -> Result<(), Error> {
+    pub async fn commit(&mut self, trace: &Trace) -> Result<(), Error> {
+        let result = self.try_to_commit(trace).await;
+        self.end(trace.acknowledged.get().is_some());
+        result
+    }
+
+    /// The session can then begin another transaction.
+    pub fn end(&mut self, is_committed: bool) {
+        self.locks.end(is_committed);
+        self.set = WriteSet::default();
+    }
+
+    async fn try_to_commit(&mut self, trace: &Trace) -> Result<(), Error> {
         let (host, world) = (&self.host, &self.host.server.world);
         let transaction = Transaction::begin(&host.server);
         let is_cancelled = world.fault(world.plan.commit_faults);
         let deadline =
             host.now() + if is_cancelled { world.rng.millis(0..30) } else { TIMEOUT * 60 };
-        let sending = commit(host, &transaction, &mut self.set, &trace.exposed);
-        let Some(sent) = world.executor.before(deadline, sending).await else {
+        let sending =
+            commit(host, &transaction, &mut self.set, &mut self.locks.core, &trace.exposed);
+        let Some(sent) = world.executor.before(deadline, host.committing(sending)).await else {
             assert!(is_cancelled, "a commit hangs");
             return Ok(());
         };

@@ -11,6 +11,7 @@ use ring_core::ports::host::Host;
 
 use super::statements::Session;
 use crate::extension::commit::commit;
+use crate::extension::row_locks::waiting;
 use crate::extension::server::Backend;
 use crate::history::fields::{
     BASE_FIELD, EXPIRY_FIELD, Fields, PARENT_FIELD, PATCHED_FIELDS, key_numbered,
@@ -42,6 +43,7 @@ async fn transact(host: Backend) {
         return;
     }
     let mut session = Session::begin(&host, rng.pick(world.plan.levels));
+    session.locks.policy = waiting(Some(rng.millis(0..rng.pick(&[100, 100, 2000]))));
     let mut savepoints = Vec::new();
     let mut collection = rng.pick(&collections);
     for _ in 0..rng.pick(&[1, 1, 1, 2, 4, 8]) {
@@ -115,18 +117,18 @@ async fn statement(session: &mut Session<'_>, collection: CollectionId) -> Resul
             let generated = rng.any();
             world.ids.borrow_mut().push(generated);
             fields.insert(BASE_FIELD.into(), value);
-            session.put((collection, key_numbered(generated)), fields, FRESH);
+            session.put((collection, key_numbered(generated)), fields, FRESH).await?;
         }
         0..5 => {
             fields.insert(BASE_FIELD.into(), value);
-            session.put(id, fields, None);
+            session.put(id, fields, None).await?;
         }
         5..11 => {
             let unset = others.into_iter().filter(|_| rng.chance(0.3)).collect();
             session.patch(id, fields, unset).await?;
         }
-        11 => session.delete(id),
-        12 | 13 if world.plan.is_leisurely => session.delete(id),
+        11 => session.delete(id).await?,
+        12 | 13 if world.plan.is_leisurely => session.delete(id).await?,
         12..17 => session.get(id).await?,
         _ => {
             let predicate = rng.chance(0.5).then(|| predicate_about(session, id));

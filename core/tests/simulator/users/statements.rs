@@ -5,17 +5,22 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ring_core::cluster::change::ChangeKind;
 use ring_core::cluster::error::Error;
+use ring_core::cluster::lock::LockMode;
 use ring_core::cluster::quorum::Level;
 use ring_core::cluster::state::{CollectionId, CollectionName};
 use ring_core::coordinator::documents::DocumentTarget;
+use ring_core::coordinator::locks::LockMark;
 use ring_core::coordinator::scan::{Scan, ScanRow};
-use ring_core::coordinator::write_set::{Body, Edit, Floor, LogPosition, PendingChange, WriteSet};
+use ring_core::coordinator::write_set::{
+    Body, Edit, FRESH, Floor, LogPosition, PendingChange, WriteSet,
+};
 use ring_core::document::key::{Key, Span};
 use ring_core::ports::host::Host;
 use ring_core::protocol::copies::ScanFilter;
 use ring_core::query::filter::Filter;
 use uuid::Uuid;
 
+use crate::extension::row_locks::RowLocks;
 use crate::extension::server::Backend;
 use crate::history::fields::{BASE_FIELD, EXPIRY_FIELD, Fields, key_numbered, to_fields, to_json};
 use crate::history::predicate::Predicate;
@@ -26,12 +31,13 @@ use crate::world::plan::Sabotage;
 pub type Intents = BTreeMap<DocumentId, Intent>;
 
 #[derive(Clone)]
-pub struct Savepoint(LogPosition, Intents);
+pub struct Savepoint(LogPosition, LockMark, Intents);
 
 /// An open transaction.
 pub struct Session<'a> {
     pub host: &'a Backend,
     pub set: RefCell<WriteSet<Vec<u8>>>,
+    pub locks: RowLocks,
     /// What the write set should amount to.
     pub intents: Intents,
     /// That of the next statement.
@@ -40,7 +46,8 @@ pub struct Session<'a> {
 
 impl<'a> Session<'a> {
     pub fn begin(host: &'a Backend, level: Level) -> Self {
-        Session { host, set: RefCell::default(), intents: Intents::new(), level }
+        let locks = RowLocks::new(&host.server);
+        Session { host, set: RefCell::default(), locks, intents: Intents::new(), level }
     }
 
     pub fn world(&self) -> &'a World {
@@ -48,25 +55,38 @@ impl<'a> Session<'a> {
     }
 
     pub fn savepoint(&self) -> Savepoint {
-        Savepoint(self.set.borrow().mark(), self.intents.clone())
+        Savepoint(self.set.borrow().mark(), self.locks.core.mark(), self.intents.clone())
     }
 
-    pub fn roll_back_to(&mut self, Savepoint(mark, intents): Savepoint) {
+    pub fn roll_back_to(&mut self, Savepoint(mark, locks, intents): Savepoint) {
         if !self.world().is_sabotaged(Sabotage::RollbackToSavepointDoesNothing) {
             self.set.borrow_mut().roll_back_to(mark);
         }
+        self.locks.roll_back_to(locks);
         self.intents = intents;
         self.world().history().count(CoveragePoint::RollbackToSavepoint);
     }
 
-    pub fn put(&mut self, id: DocumentId, fields: Fields, floor: Floor) {
+    /// A generated id, whose floor is [`FRESH`], needs no lock.
+    pub async fn put(&mut self, id: DocumentId, fields: Fields, floor: Floor) -> Result<(), Error> {
+        if floor != FRESH {
+            self.lock(id, LockMode::Exclusive).await?;
+        }
         let body =
             Body { content: to_json(&fields), expires_at: fields.get(EXPIRY_FIELD).copied() };
         self.write(id, &PendingChange::Put(body), floor, Effect::Put(fields), self.tick());
+        Ok(())
     }
 
-    pub fn delete(&mut self, id: DocumentId) {
+    pub async fn delete(&mut self, id: DocumentId) -> Result<(), Error> {
+        self.lock(id, LockMode::Exclusive).await?;
         self.write(id, &PendingChange::Delete, None, Effect::Delete, self.tick());
+        Ok(())
+    }
+
+    async fn lock(&mut self, id: DocumentId, mode: LockMode) -> Result<(), Error> {
+        let level = self.level_in_use();
+        self.locks.lock(id, mode, level).await.map(drop)
     }
 
     pub async fn patch(
@@ -75,6 +95,7 @@ impl<'a> Session<'a> {
         set: Fields,
         unset: Vec<String>,
     ) -> Result<(), Error> {
+        self.lock(id, LockMode::NoKeyExclusive).await?;
         let began = self.begin_statement();
         let mut names: BTreeSet<String> = set.keys().chain(&unset).cloned().collect();
         let expires_at = names.remove(EXPIRY_FIELD).then(|| set.get(EXPIRY_FIELD).copied());

@@ -12,6 +12,7 @@ use super::rng::Rng;
 /// How long one wait on other nodes lasts.
 pub const TIMEOUT: Duration = Duration::from_secs(1);
 pub const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(3);
+const USUAL_BATCH: usize = 500;
 /// Past the timeout, yet early enough for the repair that follows a commit in doubt.
 const LATE_MILLIS: u64 = 1500;
 /// Late enough to land behind that repair.
@@ -50,6 +51,14 @@ pub enum Sabotage {
     DrainsAreNotAtomic,
     OldNodesPassForNew,
     NewNodesPassForOld,
+    TermsAreNotLocked,
+    TermsAreNotFlushed,
+    StagesAreNotFlushed,
+    VotesIgnoreTerms,
+    FencesAreNotSaved,
+    CommitsPassForConfirmed,
+    RecordsGoAtOnce,
+    ReadsPassMarks,
 }
 
 /// The reference that each collection gets, to itself or to another.
@@ -84,6 +93,8 @@ pub struct Plan {
     /// Users and faults leave gaps, in which the GC watermark can move and documents can stay dead.
     pub is_leisurely: bool,
     pub outbox_bytes: usize,
+    /// Where this is small, a transaction of a few writes commits as a large one does.
+    pub writes_per_batch: usize,
     pub tombstone_min_age: Duration,
     /// The chance that a write says when its document expires.
     pub expiries: f64,
@@ -144,6 +155,7 @@ impl Plan {
             levels: rng.pick(levels),
             is_leisurely,
             outbox_bytes: rng.pick(&[usize::MAX, usize::MAX, 2000, 100]),
+            writes_per_batch: rng.pick(&[USUAL_BATCH, USUAL_BATCH, 2, 1]),
             tombstone_min_age: Duration::from_millis(rng.pick(&[0, 0, 1000])),
             expiries: rng.pick(&[0.0, 0.3]),
             rule: rng.chance(if is_leisurely { 0.8 } else { 0.3 }).then_some(rule),
@@ -215,6 +227,7 @@ impl Plan {
             weights: &[USUAL_WEIGHT],
             bad_clocks: false,
             outbox_bytes: usize::MAX,
+            writes_per_batch: USUAL_BATCH,
             ..Plan::new(rng, None)
         }
     }
