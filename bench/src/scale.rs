@@ -4,12 +4,12 @@ use std::io::BufRead;
 use std::time::Duration;
 
 use clap::{Args, value_parser};
+use pgrx_tests::memory::{self, SAMPLE_INTERVAL};
 use postgres::Client;
 use serde_json::Value;
 
 use crate::bulk::{self, Fillers};
 use crate::load::{FIELD_BYTES, FIELDS};
-use crate::memory::{self, SAMPLE_INTERVAL};
 use crate::report::megabytes;
 use crate::ring::{PATIENCE, Ring, await_sync};
 use crate::system::{self, COPIES};

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use indicatif::ProgressBar;
+use pgrx_tests::processes::machine_time;
 
 use super::Options;
 use super::contender::Contender;
@@ -12,7 +13,6 @@ use super::results::{Case, Figures, Results};
 use super::store::{Session, Store};
 use super::workload::{Work, Workload};
 use crate::load::Load;
-use crate::processes::machine_time;
 use crate::timing::timed;
 
 pub fn take(contender: Contender, options: &Options, results: &mut Results, bar: &ProgressBar) {

@@ -4,10 +4,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use clap::{Args, value_parser};
+use pgrx_tests::processes;
 
 use super::Figures;
 use super::collection::Collection;
-use crate::processes;
 
 #[derive(Args)]
 #[group(skip)]

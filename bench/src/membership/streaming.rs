@@ -1,10 +1,10 @@
 //! A second node joins a first that holds every document, and so is sent them all. Beside that, a
 //! client copies the same documents into a plain table with a primary key.
 
+use pgrx_tests::memory;
 use pgrx_tests::{Cluster, Server, ServerOptions};
 
 use crate::bulk::{self, Fillers};
-use crate::memory;
 use crate::report::megabytes;
 use crate::ring::Ring;
 use crate::system::{self, COPIES};

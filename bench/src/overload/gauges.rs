@@ -3,9 +3,8 @@
 use std::collections::HashMap;
 
 use pgrx_tests::Cluster;
+use pgrx_tests::processes::{children, postmaster};
 use postgres::Client;
-
-use crate::processes::{children, postmaster};
 
 /// By the files, since `pg_total_relation_size` would wait for a drain, and so miss its peak.
 const OWED: &str = "WITH tables AS (

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
+use pgrx_tests::memory::peak_during;
 use pgrx_tests::oversize::{self, KEPT, MOST_BYTES, SHAPES, Shape, WAYS, Way, peak_bytes};
 use pgrx_tests::{Cluster, Session, Sql};
 
-use crate::memory::peak_during;
 use crate::timing::timed;
 
 const LONGEST: Duration = Duration::from_secs(1);

@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
-use pgrx_tests::Server;
+use crate::server::Server;
 
 /// The unit of times in `/proc`, whatever the kernel's own tick.
 const TICK: Duration = Duration::from_millis(10);

@@ -4,8 +4,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
-use pgrx_tests::Cluster;
-
+use crate::cluster::Cluster;
 use crate::processes::{self, postmaster};
 
 /// The kernel's own high-water mark counts shared buffers too, so the peak has to be sampled.
