@@ -15,6 +15,8 @@ use crate::system::{self, COPIES};
 /// How many clients the floors are for.
 pub const CLIENTS: usize = 32;
 pub const MANY_CLIENTS: usize = 256;
+/// Enough to keep a queue on the hot row.
+pub const FEW_CLIENTS: usize = 4;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum Contender {
@@ -88,8 +90,10 @@ impl Contender {
 
     /// Those that only show how pg_ring grows leave out what no ratio needs.
     pub fn runs(self, workload: Workload, clients: usize) -> bool {
-        use Workload::{Aggregate, COne, Insert, Load, Put};
+        use Workload::{Aggregate, COne, Hot, Insert, Load, Put};
         match (self, workload, clients) {
+            (Self::Ring | Self::Standbys, Hot, FEW_CLIENTS | CLIENTS) => true,
+            (_, Hot, _) => false,
             (Self::Standbys | Self::Mongo | Self::Plain | Self::Single, COne, _) => false,
             (Self::Nine, ..) => matches!(workload, Insert | Put) && clients == CLIENTS,
             (_, Load | Aggregate, _) => clients == 1 && self != Self::Larger,

@@ -3,9 +3,9 @@
 use clap::ValueEnum;
 
 use super::contender::Contender::{self, Larger, Mongo, Nine, Plain, Ring, Single, Standbys};
-use super::contender::{CLIENTS, MANY_CLIENTS};
+use super::contender::{CLIENTS, FEW_CLIENTS, MANY_CLIENTS};
 use super::results::{Case, Figure, Results};
-use super::workload::Workload::{self, A, B, C, COne, Insert, Load, Put};
+use super::workload::Workload::{self, A, B, C, COne, Hot, Insert, Load, Put};
 
 /// Each with the least rate over that of the standbys, and over that of MongoDB.
 const FLOORS: [(Workload, f64, f64); 6] = [
@@ -43,6 +43,10 @@ pub fn print(results: &Results) {
     for (workload, _, floor) in FLOORS {
         show("Rate over MongoDB's", rate, pair(workload, Ring, Mongo), AtLeast(floor));
     }
+    let [crowded, on_standbys] = pair(Hot, Ring, Standbys);
+    show("Rate over the standbys'", rate, [crowded, on_standbys], AtLeast(0.3));
+    let few = Case { clients: FEW_CLIENTS, ..crowded };
+    show("Rate of 32 clients over that of 4", rate, [crowded, few], AtLeast(0.5));
     let alone = pair(Insert, Ring, Standbys).map(|case| Case { clients: 1, ..case });
     show("One client's p50 over the standbys'", |it| it.p50_ms, alone, AtMost(2.0));
     for workload in each().filter(|&it| it != Load) {

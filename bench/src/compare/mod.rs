@@ -26,7 +26,7 @@ use clap::error::ErrorKind;
 use clap::{Args, ValueEnum, value_parser};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use contender::{CLIENTS, Contender, MANY_CLIENTS};
+use contender::{CLIENTS, Contender, FEW_CLIENTS, MANY_CLIENTS};
 use results::{Case, Results};
 use workload::Workload;
 
@@ -39,7 +39,7 @@ pub struct Options {
     /// Only these, separated by commas.
     #[arg(long, value_delimiter = ',')]
     workloads: Vec<Workload>,
-    /// Concurrent connections, separated by commas. Only pg_ring gets 256.
+    /// Concurrent connections, separated by commas. Only pg_ring gets 256. With 32, the hot row also gets 4.
     #[arg(long, value_delimiter = ',', default_values_t = [1, CLIENTS as u16, MANY_CLIENTS as u16],
           value_parser = value_parser!(u16).range(1..=MANY_CLIENTS as i64))]
     clients: Vec<u16>,
@@ -64,6 +64,10 @@ impl Options {
             .flat_map(|workload| self.clients.iter().map(move |clients| case(workload, clients)))
             .filter(|case| contender.runs(case.workload, case.clients))
             .collect();
+        let hot = Case { clients: CLIENTS, workload: Workload::Hot, contender };
+        if cases.contains(&hot) {
+            cases.push(Case { clients: FEW_CLIENTS, ..hot });
+        }
         cases.sort_by_key(|&case| (case.workload.stage(), case));
         cases.dedup();
         cases

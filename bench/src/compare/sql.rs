@@ -10,6 +10,10 @@ use super::records::{LABEL, RECORD_BYTES, Records, SUMMARIZED, Summary};
 use super::store::Session;
 use crate::bulk;
 
+const COUNT_UP: &str =
+    "UPDATE docs SET doc['hits'] = to_jsonb(coalesce((doc->>'hits')::bigint, 0) + 1)
+                        WHERE id = $1 RETURNING (doc->>'hits')::bigint";
+
 /// The statements that differ. Each gives one row.
 pub struct Dialect {
     /// If it takes an id, that comes second.
@@ -27,6 +31,7 @@ pub struct SqlSession {
     put: Statement,
     read: Statement,
     update: Statement,
+    count_up: Statement,
     query: Statement,
     aggregate: Statement,
 }
@@ -41,6 +46,7 @@ impl SqlSession {
             put: prepare(dialect.put),
             read: prepare(dialect.read),
             update: prepare(dialect.update),
+            count_up: prepare(COUNT_UP),
             query: prepare(&format!("SELECT doc FROM docs WHERE {label} = $1")),
             aggregate: prepare(&format!(
                 "SELECT count(*), max({label}) FROM docs WHERE {label} LIKE '{SUMMARIZED}%'"
@@ -69,6 +75,10 @@ impl Session for SqlSession {
 
     fn update(&mut self, id: Uuid, fields: &Value) {
         write(&mut self.client, &self.update, &[&id, fields]);
+    }
+
+    fn count_up(&mut self, id: Uuid) -> u64 {
+        self.client.query_one(&self.count_up, &[&id]).expect("count up").get::<_, i64>(0) as u64
     }
 
     fn query(&mut self, label: &str) {

@@ -31,6 +31,10 @@ pub trait Session: Send {
     /// Reads the one record that has this label.
     fn query(&mut self, label: &str);
     fn aggregate(&mut self) -> Summary;
+    /// Reads a number in the record, writes it back plus one, and returns that.
+    fn count_up(&mut self, _id: Uuid) -> u64 {
+        unreachable!("only PostgreSQL runs the hot row")
+    }
     /// Only pg_ring has the choice.
     fn read_one_replica(&mut self, _is_wanted: bool) {}
 }

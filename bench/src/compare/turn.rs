@@ -49,6 +49,7 @@ pub fn take(contender: Contender, options: &Options, results: &mut Results, bar:
         bar.inc(1);
     }
     bar.set_message(format!("{contender}: checking the copies"));
+    work.check_hits();
     store.check_copies(work.documents.load(Relaxed));
 }
 

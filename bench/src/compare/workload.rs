@@ -38,6 +38,8 @@ pub enum Workload {
     Put,
     /// New documents, under generated ids.
     Insert,
+    /// One row, to which all clients add 1 by a plain UPDATE. Only pg_ring and the standbys run it.
+    Hot,
 }
 
 impl Workload {
@@ -47,7 +49,7 @@ impl Workload {
             Self::C | Self::COne => Self::C,
             Self::B | Self::A | Self::F => Self::B,
             Self::D | Self::Put | Self::Insert => Self::D,
-            Self::Load | Self::Aggregate | Self::Query => self,
+            Self::Load | Self::Aggregate | Self::Query | Self::Hot => self,
         }
     }
 }
@@ -66,6 +68,7 @@ impl fmt::Display for Workload {
             Self::D => "D",
             Self::Put => "put",
             Self::Insert => "insert",
+            Self::Hot => "hot row",
         })
     }
 }
@@ -76,12 +79,21 @@ pub struct Work {
     summary: Summary,
     /// How many the store must hold.
     pub documents: AtomicU64,
+    /// How many updates of the hot row were acknowledged, and the highest count that one returned.
+    hits: AtomicU64,
+    highest_count: AtomicU64,
 }
 
 impl Work {
     pub fn new(records: u64) -> Self {
         let records = Records::new(records);
-        Self { summary: records.summary(), documents: records.count.into(), records }
+        let (summary, documents) = (records.summary(), records.count.into());
+        Self { records, summary, documents, hits: 0.into(), highest_count: 0.into() }
+    }
+
+    pub fn check_hits(&self) {
+        let [hits, counted] = [&self.hits, &self.highest_count].map(|it| it.load(Relaxed));
+        assert_eq!(counted, hits, "the hot row's count");
     }
 
     /// Makes one operation at each call.
@@ -119,6 +131,10 @@ impl Work {
             (Workload::Insert, _) => {
                 session.insert(document);
                 self.documents.fetch_add(1, Relaxed);
+            }
+            (Workload::Hot, _) => {
+                self.highest_count.fetch_max(session.count_up(Records::id(0)), Relaxed);
+                self.hits.fetch_add(1, Relaxed);
             }
             (Workload::A | Workload::B | Workload::C | Workload::COne | Workload::F, _) => {
                 session.read(id)
