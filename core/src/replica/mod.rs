@@ -70,6 +70,7 @@ fn serve_trusted(store: &impl Store, envelopes: Vec<Envelope>, needed: Trust) ->
     } else {
         store.cluster()
     };
+    staging::lock_in_order(store, &envelopes);
     let trust = store.trust();
     let mut pooled = Pooled::default();
     let mut reads = Vec::new();

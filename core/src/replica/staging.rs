@@ -14,11 +14,34 @@ use crate::document::version::NodeId;
 use crate::ports::ledger::Hold;
 use crate::ports::store::Store;
 use crate::protocol::copies::{Select, Write};
-use crate::protocol::message::Reply;
+use crate::protocol::message::{Envelope, Reply, Request};
 use crate::protocol::staging::{Decided, Learn, LedgerReply, Mark, Stage, StrongRead};
 
 /// How much of one transaction a request merges, which bounds how long its rows stay locked.
 const MERGED_BYTES: usize = 256 << 10;
+
+/// Takes the locks of a batch that changes several records. Taken as its requests come, they would
+/// deadlock with a fence, or with a batch that names the same transactions in another order.
+pub(super) fn lock_in_order(store: &impl Store, batch: &[Envelope]) {
+    let (mut txns, mut votes) = (Vec::new(), false);
+    for envelope in batch {
+        match &envelope.request {
+            Request::Stage(stage) => {
+                txns.push(stage.txn);
+                votes = true;
+            }
+            Request::Learn(learn) => txns.extend(learn.decided.iter().map(|it| it.txn)),
+            _ => {}
+        }
+    }
+    if txns.len() > 1 {
+        if votes {
+            store.hold_terms(Hold::Shared);
+        }
+        txns.sort_unstable();
+        txns.into_iter().for_each(|txn| store.lock_record(txn));
+    }
+}
 
 pub(super) fn stage(
     store: &impl Store,
@@ -133,11 +156,11 @@ pub(super) fn learn(
     let mut has_unmerged = false;
     for decided in learn.decided {
         let txn = decided.txn;
-        if store.record(txn).is_some_and(|it| it.decision.is_some() && it.is_finished()) {
-            continue;
-        }
         store.lock_record(txn);
         let mut record = store.record(txn).unwrap_or_default();
+        if record.decision.is_some() && record.is_finished() {
+            continue;
+        }
         decide(store, cluster, &mut record, decided, &learn.known_by);
         if record.parts > 0 {
             let parts = store.parts(txn, learn.first_part, MERGED_BYTES);
