@@ -195,14 +195,12 @@ impl Placement {
 
     /// Whether a write at `level` is done once any majority has staged it. If not, replicas must merge
     /// it before it is acknowledged, since a weak read that is promised to see it waits for nothing.
-    /// Of an even number of replicas, half are a weak level and yet overlap every majority.
+    /// Such a read may ask half of an even number of replicas, or a majority of one data centre's.
     pub fn is_met_by_staging(&self, list: usize, level: Level) -> bool {
         self.in_each_set(list, level, |majority, needs| {
-            let spare = majority.nodes.len() - majority.count;
-            let answers: usize = needs.iter().map(|need| need.count).sum();
-            let weakest_overlap = (majority.nodes.len() + 1).saturating_sub(answers);
-            weakest_overlap >= majority.count
-                && needs.iter().all(|need| need.nodes.len().saturating_sub(spare) >= need.count)
+            // If it takes a majority to overlap a need, then any majority also meets that need.
+            let least_overlap = |need: &Need| (need.nodes.len() + 1).saturating_sub(need.count);
+            needs.iter().all(|need| need.count == 0 || least_overlap(need) >= majority.count)
         })
     }
 
