@@ -250,16 +250,17 @@ fn allows(cluster: &Cluster, senders_epoch: u64, access: Access) -> bool {
             true
         }
         Access::Stages(Some(stage)) => {
-            let are_known =
-                stage.parts.iter().flat_map(|it| &it.writes).all(|it| known(it.collection));
-            if stage.seals.is_empty() {
-                // A recovery must be able to copy writes to a collection that has been dropped.
-                are_known || senders_epoch <= cluster.epoch
-            } else {
-                are_known
-                    && cluster.watermark.admits(stage.round)
-                    && cluster.member(stage.txn.node).is_some()
-            }
+            let writes = || stage.parts.iter().flat_map(|part| &part.writes);
+            let are_known = writes().all(|write| known(write.collection));
+            writes().all(|write| cluster.watermark.admits(write.round))
+                && if stage.seals.is_empty() {
+                    // A recovery must be able to copy writes to a collection that has been dropped.
+                    are_known || senders_epoch <= cluster.epoch
+                } else {
+                    are_known
+                        && cluster.watermark.admits(stage.round)
+                        && cluster.member(stage.txn.node).is_some()
+                }
         }
         Access::ReadsCopies(collection, _)
         | Access::DropsCopies(collection)
@@ -360,8 +361,12 @@ fn answer(
             let mut status = store.watermark_status();
             let is_earlier =
                 |it: &Record| it.is_pending() && it.round < Some(cluster.watermark.round);
-            status.has_earlier_writes |=
-                cluster.has_locks() && store.unfinished().iter().any(|(_, it)| is_earlier(it));
+            if cluster.has_locks() {
+                status.has_earlier_writes |=
+                    store.unfinished().iter().any(|(_, it)| is_earlier(it));
+                // Otherwise a crash could stage again what this answer says is merged.
+                store.flush();
+            }
             Ok(Reply::WatermarkStatus(status))
         }
         Request::Report => Ok(Reply::Report(Box::new(store.report()))),

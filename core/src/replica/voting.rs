@@ -71,7 +71,10 @@ fn try_answer(
             undecided(store, txn)?;
             let next = parts.last().and_then(|last| last.number.checked_add(1));
             parts.retain(|part| part.set == set);
-            parts.iter_mut().flat_map(|part| &mut part.writes).for_each(|it| add_base(store, it));
+            parts
+                .iter_mut()
+                .flat_map(|part| &mut part.writes)
+                .for_each(|it| read_again(store, cluster, it));
             LedgerReply::Parts(parts, next)
         }
         LedgerRequest::Verdict(set, txn, ballot, proposal) => {
@@ -181,9 +184,11 @@ fn verdict(
     Ok(())
 }
 
-/// Makes a patch into a whole document, since the replica that it goes to may lack the base.
-fn add_base(store: &impl Store, write: &mut Write) {
-    if write.needs_base.take().is_some() {
+/// Merges this node's copy into a staged write, which so becomes data that was read in this round. The
+/// replica that it goes to may lack a patch's base, or purge a tombstone before the write arrives.
+fn read_again(store: &impl Store, cluster: &Cluster, write: &mut Write) {
+    (write.needs_base, write.round) = (None, cluster.watermark.round);
+    if cluster.collection(write.collection).is_ok() {
         let select = Select::Keys(vec![write.key]);
         store.visit(write.collection, &select, &mut |_, versions, content| {
             let own = Document { versions, content: content() };
