@@ -65,6 +65,12 @@ pub struct Term {
 impl Term {
     /// Every set begins in this term, which has no manager.
     pub const FIRST: Term = Term { number: 0, manager: NodeId(0), nonce: 0 };
+
+    /// A term that nobody manages. Replacing that replaces this one, even if its manager is well.
+    #[must_use]
+    pub fn just_above(self) -> Term {
+        Term { nonce: self.nonce.saturating_add(1), ..self }
+    }
 }
 
 impl Default for Term {

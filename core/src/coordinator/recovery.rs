@@ -16,7 +16,7 @@ use crate::cluster::replica_set::{Opening, ReplicaSet, Term};
 use crate::cluster::state::Cluster;
 use crate::cluster::transaction::{Decision, RecoveryBallot, TxnId};
 use crate::document::version::NodeId;
-use crate::ports::host::Host;
+use crate::ports::host::{Host, Instant};
 use crate::protocol::locking::{ALL_NUMBERS, LockRequest};
 use crate::protocol::message::{Reply, Request};
 use crate::protocol::staging::{Decided, Learn, LedgerReply, LedgerRequest, Proposal, Stage};
@@ -47,10 +47,10 @@ pub async fn decide(
     mut sets: BTreeSet<ReplicaSet>,
     mut round: Option<u64>,
 ) -> Result<Recovered, Error> {
-    let (mut asked, mut failure) = (BTreeSet::new(), None);
+    let (mut asked, mut failure, mut unopposed) = (BTreeSet::new(), None, Decision::Abort);
     let (decision, is_new) = loop {
         let Some(set) = sets.difference(&asked).next().cloned() else {
-            break failure.map_or(Ok((Decision::Commit, true)), Err)?;
+            break failure.map_or(Ok((unopposed, true)), Err)?;
         };
         asked.insert(set.clone());
         // All that such a set held is lost, so it must not hold up the others for ever.
@@ -60,7 +60,7 @@ pub async fn decide(
         match answer(host, cluster, txn, &set).await {
             Ok(Answer::Yes(proposal)) => {
                 sets.extend(proposal.manifest);
-                round = Some(proposal.round);
+                (round, unopposed) = (Some(proposal.round), Decision::Commit);
             }
             Ok(Answer::No) => break (Decision::Abort, true),
             Ok(Answer::Known(known)) => {
@@ -90,8 +90,17 @@ pub async fn answer(
     txn: TxnId,
     set: &ReplicaSet,
 ) -> Result<Answer, Error> {
-    let mut recovery = Recovery { host, cluster, txn, set, term: Term::FIRST, number: 0 };
-    let deadline = host.now() + host.timeout();
+    let (term, began) = (Term::FIRST, host.now());
+    let mut recovery = Recovery {
+        host,
+        cluster,
+        txn,
+        set,
+        term,
+        number: 0,
+        patient_until: began + terms::patience(host),
+    };
+    let deadline = began + host.timeout();
     loop {
         match recovery.try_once().await? {
             Some(answer) => return Ok(answer),
@@ -109,6 +118,8 @@ struct Recovery<'a, H> {
     /// The highest term and ballot number that a replica has shown.
     term: Term,
     number: u64,
+    /// Until when a term that was claimed is left to be opened.
+    patient_until: Instant,
 }
 
 /// A try ends early with an answer, or with None if it must be made again.
@@ -174,8 +185,13 @@ impl<H: Host> Recovery<'_, H> {
             return Ok(Continue(latest));
         }
         let is_up = !self.host.suspects(self.term.manager);
-        terms::replace(self.host, self.cluster, self.set, self.term, is_up, &|| PURPOSE.into())
-            .await?;
+        // Its manager may be content with it, if all replicas that had the opening were removed.
+        let mut ended = self.term;
+        if self.host.now() >= self.patient_until {
+            ended = ended.just_above();
+            self.patient_until = self.host.now() + terms::patience(self.host);
+        }
+        terms::replace(self.host, self.cluster, self.set, ended, is_up, &|| PURPOSE.into()).await?;
         Ok(Break(None))
     }
 
