@@ -214,7 +214,7 @@ impl<H: Host> Recovery<'_, H> {
     /// commit writes that a strong read could miss.
     async fn copy_parts(&self, source: NodeId, round: u64) -> Step<()> {
         let Recovery { host, cluster, txn, set, .. } = *self;
-        let needs = &[set.quorum(cluster).crediting(|node| node == source)];
+        let needs = &[terms::voters(host, cluster, set).crediting(|node| node == source)];
         let gather =
             Gather { cluster, needs, purpose: &|| PURPOSE.into(), fanout: Fanout::Everyone(None) };
         let mut next = Some(0);

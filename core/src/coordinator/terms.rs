@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use super::gather::{Fanout, Gather, SLOW_AFTER};
 use crate::cluster::error::Error;
-use crate::cluster::quorum::Need;
+use crate::cluster::quorum::{Level, Need};
 use crate::cluster::replica_set::{Opening, ReplicaSet, Term};
 use crate::cluster::state::Cluster;
 use crate::document::version::NodeId;
@@ -43,15 +43,21 @@ pub async fn ask_link(
     host.call(Destination::of(cluster, node), envelope, patience).await
 }
 
+/// The replicas that must take part in each step of an opening or a recovery.
+pub(super) fn voters(host: &impl Host, cluster: &Cluster, set: &ReplicaSet) -> Need {
+    let quorum = set.quorum(cluster);
+    if host.needs_every_vote() { Level::All.of(&quorum.nodes) } else { quorum }
+}
+
 /// Asks every replica, and returns the replies of at least a quorum. `Done` becomes None.
-pub(super) async fn ask_quorum(
+pub(crate) async fn ask_quorum(
     host: &impl Host,
     cluster: &Cluster,
     set: &ReplicaSet,
     request: LedgerRequest,
     purpose: Purpose<'_>,
 ) -> Result<BTreeMap<NodeId, Option<LedgerReply>>, Error> {
-    let needs = &[set.quorum(cluster)];
+    let needs = &[voters(host, cluster, set)];
     let gather = Gather { cluster, needs, purpose, fanout: Fanout::Everyone(None) };
     let accept = |reply| match reply {
         Reply::Done => Some(None),

@@ -5,7 +5,9 @@
 //! and the peer that has the latest may be down. So the node counts in no quorum until it has
 //! compared its documents and its Paxos vote with those of every peer. Whatever it had acknowledged
 //! at `quorum` is on one of those peers. That may be one which is catching up too, so such nodes
-//! answer each other: see [`CatchUp`].
+//! answer each other: see [`CatchUp`]. Its votes on transactions are dealt with in `ledger`.
+
+mod ledger;
 
 use std::future::pending;
 use std::rc::Rc;
@@ -53,6 +55,7 @@ async fn catch_up(host: &impl Host, task_store: &impl TaskStore) -> Option<()> {
     // The vote comes first, because recovering it also installs the latest cluster state, which may
     // name collections that the copied directory has never heard of.
     under_latest_state(&trusting, async |it| recover_vote(&trusting, it).await).await.ok()?;
+    under_latest_state(&trusting, async |it| ledger::vote_again(&trusting, it).await).await.ok()?;
     let cluster = host.cluster();
     for collection in &cluster.collections {
         let slots = own_slots(&cluster, collection.id)?;
@@ -158,6 +161,10 @@ struct Trusting<'a, H>(&'a H, Vec<NodeId>);
 impl<H: Host> Host for Trusting<'_, H> {
     fn trust(&self) -> Trust {
         Trust::AtHome
+    }
+
+    fn needs_every_vote(&self) -> bool {
+        true
     }
 
     fn cluster(&self) -> Rc<Cluster> {

@@ -69,6 +69,10 @@ pub trait Host {
     /// then neither judges nor writes expiries.
     fn clock_is_disputed(&self) -> bool;
     fn trust(&self) -> Trust;
+    /// Whether a replica may have lost votes, so that only all of a set's replicas make a quorum.
+    fn needs_every_vote(&self) -> bool {
+        false
+    }
     /// The highest feature level that this node can run. The simulator lowers it to play an earlier
     /// release.
     fn newest_level(&self) -> FeatureLevel {

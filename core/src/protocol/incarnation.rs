@@ -9,6 +9,7 @@ use super::copies::{Read, Write};
 use super::maintenance::Part;
 use super::message::Request;
 use super::paxos::{Ballot, Proposal};
+use super::staging::{Learn, LedgerRequest, Stage};
 use crate::cluster::state::CollectionId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,6 +29,9 @@ pub enum CatchUp {
     Merge(Vec<Write>),
     Digests(CollectionId, Vec<Part>),
     Prepare(Ballot),
+    Ledger(Box<LedgerRequest>),
+    Stage(Box<Stage>),
+    Learn(Box<Learn>),
 }
 
 impl CatchUp {
@@ -41,6 +45,9 @@ impl CatchUp {
                 Proposal::Prepare(ballot) => CatchUp::Prepare(ballot),
                 Proposal::Accept(..) => return request,
             },
+            Request::Ledger(request) => CatchUp::Ledger(request),
+            Request::Stage(stage) => CatchUp::Stage(stage),
+            Request::Learn(learn) => CatchUp::Learn(learn),
             _ => return request,
         })
     }
@@ -51,6 +58,9 @@ impl CatchUp {
             CatchUp::Merge(writes) => Request::Merge(writes),
             CatchUp::Digests(collection, parts) => Request::Digests(collection, parts),
             CatchUp::Prepare(ballot) => Request::Agree(Box::new(Proposal::Prepare(ballot))),
+            CatchUp::Ledger(request) => Request::Ledger(request),
+            CatchUp::Stage(stage) => Request::Stage(stage),
+            CatchUp::Learn(learn) => Request::Learn(learn),
         }
     }
 }

@@ -168,6 +168,20 @@ impl Request {
         };
         let in_ledger =
             |traffic, access| row(V2, traffic, Session, NoLaterPlacement, access, Checked);
+        let of_ledger = |request: &LedgerRequest| match request {
+            LedgerRequest::Terms(_) => on_copies(V2, PointRead, ReadsLedger),
+            LedgerRequest::Inquire(..) | LedgerRequest::Unfinished => {
+                in_ledger(PointRead, ReadsLedger)
+            }
+            LedgerRequest::Fetch(..) => in_ledger(Bulk, ReadsLedger),
+            LedgerRequest::Claim(..)
+            | LedgerRequest::Open(..)
+            | LedgerRequest::Fence(..)
+            | LedgerRequest::Verdict(..) => in_ledger(Control, ChangesOther),
+            LedgerRequest::Ended(_) | LedgerRequest::Purge => {
+                row(V2, Bulk, OwnWorker, Addressee, ChangesOther, Checked)
+            }
+        };
 
         match self {
             // Documents.
@@ -186,20 +200,7 @@ impl Request {
             // Transactions.
             Request::Stage(stage) => in_ledger(Traffic::Write, Stages(Some(stage))),
             Request::Learn(_) => in_ledger(Traffic::Write, Stages(None)),
-            Request::Ledger(request) => match **request {
-                LedgerRequest::Terms(_) => on_copies(V2, PointRead, ReadsLedger),
-                LedgerRequest::Inquire(..) | LedgerRequest::Unfinished => {
-                    in_ledger(PointRead, ReadsLedger)
-                }
-                LedgerRequest::Fetch(..) => in_ledger(Bulk, ReadsLedger),
-                LedgerRequest::Claim(..)
-                | LedgerRequest::Open(..)
-                | LedgerRequest::Fence(..)
-                | LedgerRequest::Verdict(..) => in_ledger(Control, ChangesOther),
-                LedgerRequest::Ended(_) | LedgerRequest::Purge => {
-                    row(V2, Bulk, OwnWorker, Addressee, ChangesOther, Checked)
-                }
-            },
+            Request::Ledger(request) => of_ledger(request),
             Request::Locking(request) => {
                 let (traffic, by): (_, fn(_) -> _) = match **request {
                     LockRequest::Await(_) | LockRequest::Owners(_) => (PointRead, OwnLink),
@@ -254,6 +255,9 @@ impl Request {
                 on_copies(V2, Bulk, ReadsCopies(*collection, Reading::Maintenance))
             }
             Request::CatchUp(CatchUp::Merge(writes)) => on_copies(V2, Bulk, MergesCopies(writes)),
+            Request::CatchUp(CatchUp::Ledger(it)) => Properties { traffic: Bulk, ..of_ledger(it) },
+            Request::CatchUp(CatchUp::Stage(stage)) => in_ledger(Bulk, Stages(Some(stage))),
+            Request::CatchUp(CatchUp::Learn(_)) => in_ledger(Bulk, Stages(None)),
             Request::CatchUp(CatchUp::Prepare(_)) => {
                 row(V2, Control, Worker, SameEpoch, ChangesOther, Checked)
             }
