@@ -113,3 +113,62 @@ pub async fn check(host: &impl Host, cluster: &Cluster, txn: TxnId) -> Result<()
     };
     Err(Error::Deadlock(waits.into_iter().map(describe).collect()))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::cluster::lock::{Lock, LockMode, LockScope};
+    use crate::cluster::state::CollectionId;
+
+    fn txn(process: u32) -> TxnId {
+        TxnId { node: NodeId(u64::from(process % 2)), process, nonce: 0 }
+    }
+
+    /// Each wait for a row is a waiter, its blocker, since when, and its `deadlock_timeout`.
+    fn victims(for_rows: &[(u32, u32, u64, u64)], ordinary: &[(u32, u32)]) -> Vec<u32> {
+        let lock =
+            Lock { collection: CollectionId(1), scope: LockScope::Slot(0), mode: LockMode::Share };
+        let wait = |&(waiter, blocker, since, timeout)| Wait {
+            txn: txn(waiter),
+            lock,
+            blockers: vec![txn(blocker)],
+            since,
+            deadlock_timeout: Duration::from_micros(timeout),
+        };
+        let edges = for_rows.iter().map(|it| (it.0, it.1)).chain(ordinary.iter().copied());
+        let edge = |(from, to)| (process_of(txn(from)), process_of(txn(to)), Some(txn(from)));
+        let graph = WaitGraph {
+            waits: for_rows.iter().map(wait).collect(),
+            edges: edges.map(edge).collect(),
+        };
+        (0..8).filter(|&process| graph.deadlock_of(txn(process)).is_some()).collect()
+    }
+
+    #[test]
+    fn the_victim_is_the_first_whose_timeout_runs_out_once_the_cycle_has_formed() {
+        assert_eq!(victims(&[(0, 1, 0, 10), (1, 0, 5, 10)], &[]), [0]);
+        assert_eq!(victims(&[(0, 1, 0, 10), (1, 0, 11, 10)], &[]), [1]);
+        assert_eq!(victims(&[(0, 1, 0, 100), (1, 2, 1, 10), (2, 0, 2, 50)], &[]), [1]);
+    }
+
+    #[test]
+    fn a_tie_has_one_victim_and_so_have_absurd_times() {
+        assert_eq!(victims(&[(0, 1, 0, 10), (1, 0, 0, 10)], &[]), [0]);
+        assert_eq!(victims(&[(0, 1, u64::MAX, u64::MAX), (1, 0, 0, 0)], &[]), [0]);
+    }
+
+    #[test]
+    fn those_who_only_wait_for_a_cycle_are_spared_and_each_cycle_has_its_victim() {
+        assert!(victims(&[(0, 1, 0, 1), (1, 2, 0, 1), (3, 1, 0, 1)], &[]).is_empty());
+        let waits = [(0, 1, 0, 10), (1, 0, 1, 10), (2, 0, 1, 1), (3, 4, 3, 10), (4, 3, 2, 10)];
+        assert_eq!(victims(&waits, &[]), [0, 4]);
+    }
+
+    #[test]
+    fn a_cycle_through_an_ordinary_lock_is_ended_by_a_waiter_for_a_row() {
+        assert_eq!(victims(&[(0, 1, 0, 10), (1, 2, 20, 10)], &[(2, 0)]), [1]);
+        assert!(victims(&[(1, 0, 0, 10)], &[(0, 2), (2, 0)]).is_empty());
+    }
+}
