@@ -1,57 +1,36 @@
-//! Row locks, terms and failover. `commit.rs` has the state and the other messages.
+//! Row locks, terms and failover. `commit.rs` has the other steps.
 //!
-//! # Terms
+//! | Step | In the product | What happens |
+//! |---|---|---|
+//! | `Lock` | `coordinator::locks`, `transport::lock_table` | A term's manager grants the lock. The holder reads the row from a quorum, once that has no mark on it, and stamps its write above what it read |
+//! | `LookUp` | `coordinator::terms::latest` | A transaction with no lock seals with a term that may not be open yet |
+//! | `Claim` | `coordinator::terms`, `replica::voting` | The replica promises the term, and flushes. It reports its last opening, its votes of yes, and the commits that it voted for and has not confirmed |
+//! | `Open` | The same | It stores the opening, which lists those as the *survivors*, unless the last opening overrode them |
 //!
-//! A term is a placement's epoch, a counter and a node, so no two managers share one. Any replica
-//! may begin one at any time, and the first live replica should. It flushes the term before it sends
-//! it, and never resumes one after a restart. It waits for no lease: the old manager may go on
-//! granting locks, but nothing can commit under those.
-//!
-//! | Message | The replica |
-//! |---|---|
-//! | `Claim`: term | Admits the term. Reports its last opening, its votes with their keys and lock modes, and the commits that it does not know a quorum to know of |
-//! | `Open`: term, survivors | Stores that as its last opening. It drops nothing: only an outcome does |
-//!
-//! The claim is Paxos's first phase for all earlier transactions at once. Once a quorum has answered,
-//! the *survivors* are those that are reported as committed, or whose highest vote is yes. The
-//! *opening* counts as a vote of no, at the ballot (term, 0), on every other transaction of an earlier
-//! term. Of several openings, only the latest that a survey hears counts.
-//!
-//! The manager grants no lock and begins no recovery until a quorum has stored the opening. It then
-//! holds the locks of the survivors that are undecided, and recovers them. So a failover is two
-//! rounds that carry no documents, and a transaction that cannot be decided holds up only its own rows.
-//!
-//! # Locks
-//!
-//! `Lock` asks the manager for a key, shared or exclusive, and the answer names the term. A transaction
-//! that is given two terms for one slot has lost its earlier locks. With the lock it reads the row as
-//! any strong read does, and it stamps its write above all that it read. An increment needs only the
-//! stamps, and does not wait for another increment's outcome.
-//!
-//! The manager frees a transaction's locks when it hears the outcome, which no replica need have
-//! applied yet, or when the coordinator says that it will stage nothing under them. For a coordinator
-//! that has gone silent, it first has a verdict chosen.
-//!
-//! To save the round trip for the lock, a coordinator may send its batch to the manager, which locks,
-//! checks the versions that were read, and stages. Other replicas may be sent the batch at the same
-//! time, but must not vote until they hear that the lock was granted: see `LockBeforeStage`.
+//! The claim is Paxos's first phase for all transactions of earlier terms at once. The opening is a vote
+//! of no on all but the survivors. A commit is *confirmed* once a quorum has its decision on disk, since
+//! every recovery then hears that. A manager frees a lock once its holder is decided.
 //!
 //! # Safeguards
 //!
 //! | Safeguard | Without it |
 //! |---|---|
-//! | `RefuseOldTerms`, `DurableTerm`: a replica refuses an earlier term's `Stage`, also after a restart | A lock from a manager that was frozen commits beside its successor's |
-//! | `OpenOnQuorum`: no lock before a quorum has the opening | A rival commits, and a recovery that hears no opening revives what one replica had staged |
+//! | `RefuseOldTerms`, `DurableTerm`: a replica refuses an earlier term's seal, also after a restart | A lock from a manager that was frozen commits beside its successor's |
+//! | `OpenOnQuorum`: no lock before a quorum has the opening | A rival commits, and a claim that hears no opening revives what one replica had staged |
 //! | `OpeningVotesNo` | The same, with the opening stored but not heeded |
-//! | `OpeningListsCommits` | One replica has applied a commit and reports no vote. The opening leaves it out, and the others abort it |
+//! | `RecoverInOpenedTerm` | A recovery commits under a term whose opening then leaves the transaction out |
+//! | `OpeningListsCommits`, `LastVoteIsListed` | One replica has merged a commit and reports no vote. The opening leaves it out, and the others abort it |
+//! | `ConfirmOnDisk`, `ClaimFlushes` | The same, after a crash has undone a decision that the confirmation counted |
 //! | `SurvivorsKeepLocks` | A rival reads from the replicas that lack a survivor, which then commits |
-//! | `VerdictOnQuorum`: an answer waits until a quorum has the verdict | The next manager hears other replicas, and answers otherwise |
-//! | `HighestVote`: a later no beats an earlier yes | The next manager revives a transaction that has aborted |
+//! | `VerdictOnQuorum`: an answer waits until a quorum has the verdict | The next recovery hears other replicas, and answers otherwise |
+//! | `HighestVote`: a later no beats an earlier yes | The next recovery revives a transaction that has aborted |
+//! | `CoordinatorRanksLowest`, whatever the term of its seal | A yes under a new term beats the no that a recovery of the last term had chosen |
+//! | `SealTermCounts`: an opening spares all that is sealed with its term | A recovery of the last term repeats a yes, and so exposes it to the opening |
 //! | `LocksOutliveSuspicion`: no lock is freed on a time-out, or by a restart within a term | The silent coordinator's `Stage` arrives after its rival's |
 //! | `LockBeforeStage`: no replica votes for a transaction that may not get its lock | It is refused the lock, and recovery finds its votes and commits it |
-//! | `StageLockOnly`: a row that is only locked is staged too | `FOR UPDATE` on x, the lock is lost, x changes, and the write to y commits |
+//! | `StageLockOnly`: a set with only locks votes too | `FOR UPDATE` on x, the lock is lost, x changes, and the write to y commits |
 //! | `SharedExcludesExclusive` | An `UPDATE` overwrites an increment that it did not see |
-//! | `ReadWaitsForStaged`: the read under a lock waits for staged writes | It misses the last holder's commit, which is not applied yet |
+//! | `ReadWaitsForMarks`, which a replica has only once it has voted yes | The read misses the last holder's commit, which is not merged yet |
 //! | `StampAboveRead` | A slow clock makes the later write lose the merge |
 
 use crate::check::{holds, needed};
@@ -59,13 +38,15 @@ use crate::search::{NO_LOST_UPDATE, NO_RIVAL, ONE_OUTCOME};
 use crate::sets::Placement::Old;
 use crate::sets::Set;
 use crate::world::Safeguard::*;
-use crate::world::Use::{Add, Lock, Update};
+use crate::world::Use::{Add, Insert, Lock, Update};
 use crate::world::{Program, Scenario, World};
 
 const FAILOVER: Scenario = Scenario {
     programs: &[Program::of(&[Update]), Program::swift(&[Update])],
-    terms: &[&[Old, Old]],
+    terms: &[2],
+    recoveries: &[0, 1],
     hears_singly: false,
+    crashes: false,
     purges: false,
     histories: &[
         ("what one replica had staged aborts, after the row was written again", |_, world| {
@@ -88,9 +69,56 @@ const RECOVERY: Scenario = Scenario {
     programs: &[Program::of(&[Update])],
     hears_singly: true,
     purges: true,
-    histories: &[("two managers propose different verdicts", |_, world| {
-        let verdicts = world.slots[0].managers.map(|manager| manager.verdicts[0]);
-        verdicts.contains(&Some(true)) && verdicts.contains(&Some(false))
+    histories: &[("recoveries in two terms propose different verdicts", |_, world| {
+        world.groups[0].has_proposed(0, true) && world.groups[0].has_proposed(0, false)
+    })],
+    ..FAILOVER
+};
+
+/// Nothing recovers before the second failover, which may not hear of the first.
+const TWO_FAILOVERS: Scenario = Scenario {
+    terms: &[3],
+    recoveries: &[2],
+    histories: &[("a transaction outlives two managers", |_, world| {
+        let managers = &world.groups[0].managers[1..];
+        world.committed.has(0) && managers.iter().all(|it| it.survivors == Some(Set::one(0)))
+    })],
+    ..FAILOVER
+};
+
+const NO_LOCKS: Scenario = Scenario {
+    programs: &[Program::of(&[Insert])],
+    purges: false,
+    histories: &[("a transaction commits under a term that is never opened", |_, world| {
+        let is_claimed_only = world.groups[0].managers[1].survivors.is_none();
+        world.committed.has(0) && world.term(0, 0) == Some(1) && is_claimed_only
+    })],
+    ..RECOVERY
+};
+
+const CONFIRMATION: Scenario = Scenario {
+    programs: &[Program::of(&[Update])],
+    recoveries: &[1],
+    crashes: true,
+    histories: &[
+        ("an opening leaves out a commit that is confirmed", |_, world| {
+            let survivors = world.groups[0].managers[1].survivors;
+            world.committed.has(0) && world.term(0, 0) == Some(0) && survivors == Some(Set::EMPTY)
+        }),
+        ("an opening lists a commit", |_, world| world.committed.has(0) && survives(world)),
+    ],
+    ..FAILOVER
+};
+
+const LAST_VOTE: Scenario = Scenario {
+    programs: &[Program::voting_last(&[Update]), Program::swift(&[Update])],
+    recoveries: &[1],
+    histories: &[("a rival in the next term follows the last vote", |_, world| {
+        let home = world.groups[0].nodes(|replica| replica.is_home);
+        let terms = (world.term(0, 0), world.term(1, 0));
+        world.stagers(0, 0).covers(home)
+            && world.committed == Set(0b11)
+            && terms == (Some(0), Some(1))
     })],
     ..FAILOVER
 };
@@ -114,7 +142,7 @@ const COUNTER: Scenario = Scenario {
 /// `FOR UPDATE` on one row and a write to another, beside a write to the first.
 const LOCK_ONLY: Scenario = Scenario {
     programs: &[Program::swift(&[Lock, Update]), Program::swift(&[Update])],
-    terms: &[&[Old, Old], &[Old]],
+    terms: &[2, 1],
     histories: &[
         ("the lock is lost, and the staged write to the other row does not commit", |_, world| {
             let lost = world.txns[1].locks[0].is_some_and(|lock| lock.follows.is_empty());
@@ -128,7 +156,7 @@ const LOCK_ONLY: Scenario = Scenario {
 };
 
 fn survives(world: &World) -> bool {
-    world.slots[0].managers[1].survivors.is_some_and(|survivors| survivors.has(0))
+    world.groups[0].managers[1].survivors.is_some_and(|survivors| survivors.has(0))
 }
 
 #[test]
@@ -139,6 +167,26 @@ fn no_update_is_lost_in_a_failover() {
 #[test]
 fn a_recovery_that_a_failover_cuts_short_has_one_outcome() {
     holds(RECOVERY);
+}
+
+#[test]
+fn no_update_is_lost_in_two_failovers() {
+    holds(TWO_FAILOVERS);
+}
+
+#[test]
+fn a_transaction_with_no_locks_has_one_outcome_in_a_failover() {
+    holds(NO_LOCKS);
+}
+
+#[test]
+fn a_commit_stands_when_crashes_undo_the_news_of_it() {
+    holds(CONFIRMATION);
+}
+
+#[test]
+fn no_update_is_lost_when_the_coordinator_votes_last() {
+    holds(LAST_VOTE);
 }
 
 #[test]
@@ -154,9 +202,16 @@ fn a_row_that_is_only_locked_has_no_rival() {
 needed! {
     a_stage_under_an_old_term_is_caught: FAILOVER, RefuseOldTerms => NO_LOST_UPDATE;
     a_term_that_a_restart_forgets_is_caught: FAILOVER, DurableTerm => NO_LOST_UPDATE;
-    a_lock_before_the_opening_is_stored_is_caught: FAILOVER, OpenOnQuorum => NO_LOST_UPDATE;
+    a_lock_before_the_opening_is_stored_is_caught: TWO_FAILOVERS, OpenOnQuorum => NO_LOST_UPDATE;
     a_recovery_that_ignores_the_opening_is_caught: FAILOVER, OpeningVotesNo => NO_LOST_UPDATE;
     an_opening_that_leaves_out_a_commit_is_caught: RECOVERY, OpeningListsCommits => ONE_OUTCOME;
+    a_recovery_before_the_opening_is_caught: FAILOVER, RecoverInOpenedTerm => NO_LOST_UPDATE;
+    a_last_vote_that_no_claim_hears_of_is_caught: LAST_VOTE, LastVoteIsListed => ONE_OUTCOME;
+    a_last_vote_under_an_old_term_is_caught: LAST_VOTE, LastVoteIsChecked => NO_LOST_UPDATE;
+    a_confirmation_from_memory_is_caught: CONFIRMATION, ConfirmOnDisk => ONE_OUTCOME;
+    a_claim_that_does_not_flush_is_caught: CONFIRMATION, ClaimFlushes => ONE_OUTCOME;
+    a_coordinators_vote_that_ranks_by_its_term_is_caught: NO_LOCKS, CoordinatorRanksLowest => ONE_OUTCOME;
+    an_opening_that_overrides_its_own_term_is_caught: NO_LOCKS, SealTermCounts => ONE_OUTCOME;
     a_survivor_without_its_locks_is_caught: FAILOVER, SurvivorsKeepLocks => NO_LOST_UPDATE;
     a_verdict_that_is_not_stored_is_caught: RECOVERY, VerdictOnQuorum => ONE_OUTCOME;
     a_yes_that_beats_a_later_no_is_caught: RECOVERY, HighestVote => ONE_OUTCOME;
@@ -164,7 +219,7 @@ needed! {
     a_vote_before_the_lock_is_granted_is_caught: FAILOVER, LockBeforeStage => NO_LOST_UPDATE;
     a_locked_row_that_is_not_staged_is_caught: LOCK_ONLY, StageLockOnly => NO_RIVAL;
     an_increment_beside_an_update_is_caught: COUNTER, SharedExcludesExclusive => NO_LOST_UPDATE;
-    a_read_past_a_staged_write_is_caught: FAILOVER, ReadWaitsForStaged => NO_LOST_UPDATE;
+    a_read_past_a_staged_write_is_caught: FAILOVER, ReadWaitsForMarks => NO_LOST_UPDATE;
     a_stamp_from_the_clock_alone_is_caught: COUNTER, StampAboveRead => NO_LOST_UPDATE;
 }
 
@@ -175,7 +230,8 @@ mod long {
     fn no_update_is_lost_when_both_rivals_need_recovery_in_one_term() {
         holds(Scenario {
             programs: const { &[Program::of(&[Update]); 2] },
-            terms: &[&[Old]],
+            terms: &[1],
+            recoveries: &[0],
             hears_singly: true,
             histories: &[("recovery commits both", |_, world| {
                 let by_recovery = |txn| !Old.is_quorum(world.stagers(txn, 0));
@@ -186,12 +242,12 @@ mod long {
     }
 
     #[test]
-    fn no_update_is_lost_when_managers_hear_replicas_one_by_one() {
+    fn no_update_is_lost_when_claims_hear_replicas_one_by_one() {
         holds(Scenario { hears_singly: true, ..FAILOVER });
     }
 
     #[test]
     fn a_recovery_has_one_outcome_through_two_failovers() {
-        holds(Scenario { terms: &[&[Old, Old, Old]], hears_singly: false, ..RECOVERY });
+        holds(Scenario { terms: &[3], recoveries: &[0, 1, 2], hears_singly: false, ..RECOVERY });
     }
 }

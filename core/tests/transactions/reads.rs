@@ -1,5 +1,8 @@
 //! Reads by key beside staged and weak writes, from a quorum and under a lease.
 //!
+//! The product reads from a quorum. Leases are a design that it does not have: they would add one
+//! condition to the commit, which is always met while there are no grants.
+//!
 //! # Without a lease
 //!
 //! A replica reports, with its copy, the undecided transactions that write the key. The reader waits

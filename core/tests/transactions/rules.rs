@@ -1,95 +1,114 @@
 //! What each step does in the model of locks and commits.
 //!
-//! `commit.rs`, `locks.rs` and `moves.rs` explain the rules, and each runs them in its own scenarios.
+//! `commit.rs` and `locks.rs` explain the rules, and each runs them in its own scenarios.
 
-use crate::sets::{Placement, Set};
+use crate::sets::Placement::Old;
+use crate::sets::Set;
 use crate::world::Safeguard::*;
 use crate::world::*;
 
-/// The number of a claim among a manager's surveys.
-const CLAIM: usize = TXNS;
+/// One transaction in one group.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Share {
+    pub txn: usize,
+    pub group: usize,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Step {
     /// The lock is granted, and the row is read from a quorum.
     Lock {
-        txn: usize,
-        slot: usize,
+        of: Share,
         term: usize,
         read: Set,
     },
+    /// With no lock, the coordinator takes a term that a replica has promised.
+    LookUp {
+        of: Share,
+        term: usize,
+    },
     Stage {
-        txn: usize,
-        slot: usize,
+        of: Share,
         part: usize,
         on: Set,
     },
+    LastVote {
+        txn: usize,
+    },
     Claim {
-        slot: usize,
+        group: usize,
         term: usize,
         on: Set,
     },
     Open {
-        slot: usize,
+        group: usize,
         term: usize,
         on: usize,
     },
     Fence {
-        txn: usize,
-        slot: usize,
-        term: usize,
+        of: Share,
+        number: usize,
         on: Set,
     },
     Verdict {
-        txn: usize,
-        slot: usize,
-        term: usize,
+        of: Share,
+        number: usize,
         on: usize,
     },
     Learn {
-        txn: usize,
-        slot: usize,
-        outcome: Outcome,
+        of: Share,
+        decision: Decision,
         on: Set,
+    },
+    Flush {
+        group: usize,
+        on: usize,
+    },
+    Crash {
+        group: usize,
+        on: usize,
     },
     Purge {
         txn: usize,
     },
-    Drain {
-        on: usize,
-    },
-    Switch,
-    // The rest change nothing unless a safeguard is missing.
-    Restart {
-        slot: usize,
-        on: usize,
-    },
+    // The rest take a missing safeguard.
     GiveUp {
         txn: usize,
     },
     DropLock {
-        txn: usize,
-        slot: usize,
+        of: Share,
         term: usize,
     },
 }
 
-impl Entry {
-    pub fn is_undecided(&self) -> bool {
-        !self.parts.is_empty()
-    }
-}
-
 impl Replica {
     /// Returns whether the message is admitted. If so, no earlier term's ever will be.
-    fn admit(&mut self, term: usize) -> bool {
+    fn promise(&mut self, term: usize) -> bool {
         self.promised = self.promised.max(term as u8);
         usize::from(self.promised) == term
     }
 
     fn vote(&mut self, txn: usize, ballot: usize, is_yes: bool) {
-        self.entries[txn].vote = Some(Vote { ballot: ballot as u8, is_yes });
+        self.records[txn].vote = Some(Vote { ballot: ballot as u8, is_yes });
         self.replies.ballots[txn] |= Set::one(ballot);
+    }
+
+    fn flush(&mut self) {
+        for record in self.records.iter_mut().filter(|record| record.is_unflushed) {
+            let Record { decision, is_listed, .. } = *record;
+            *record = Record { decision, is_listed, ..Record::default() };
+        }
+    }
+}
+
+impl Group {
+    fn store_opening(&mut self, term: usize, on: usize) -> Option<()> {
+        let survivors = self.managers[term].survivors?;
+        self.replicas[on].opening = Opening { term: term as u8, survivors };
+        let has_it = self.nodes(|replica| usize::from(replica.opening.term) >= term);
+        // A later opening stands for this one's acknowledgement, which only adds histories.
+        self.managers[term].is_open |= Old.is_quorum(has_it);
+        Some(())
     }
 }
 
@@ -98,19 +117,18 @@ impl Scenario {
     fn lock(
         &self,
         world: &mut World,
-        txn: usize,
-        slot: usize,
+        Share { txn, group }: Share,
         term: usize,
         read: Set,
     ) -> Option<()> {
-        let (at, decided) = (&world.slots[slot], world.committed | world.aborted);
+        let (at, decided) = (&world.groups[group], world.committed | world.aborted);
         let manager = &at.managers[term];
         let survivors = manager.survivors.filter(|_| self.has(SurvivorsKeepLocks));
-        let granted = Set::of(TXNS, |other| world.term(other, slot) == Some(term));
+        let granted = Set::of(TXNS, |other| world.term(other, group) == Some(term));
         let owners = (granted | survivors.unwrap_or_default()).without(decided | manager.dropped);
-        let is_shared = |it: usize| self.programs[it].uses[slot] == Use::Add;
+        let is_shared = |it: usize| self.programs[it].uses[group] == Use::Add;
         let must_wait = owners.each().any(|other| {
-            self.conflict(txn, other, slot)
+            self.conflict(txn, other, group)
                 && (self.has(SharedExcludesExclusive) || !(is_shared(txn) || is_shared(other)))
         });
         if must_wait && self.has(LockBeforeStage) {
@@ -119,11 +137,9 @@ impl Scenario {
         let mut seen = Set::EMPTY;
         for replica in read.each().map(|node| &at.replicas[node]) {
             let is_awaited = |other: usize| {
-                replica.entries[other].is_undecided()
-                    && self.programs[other].writes(slot)
-                    && self.conflict(txn, other, slot)
+                replica.records[other].marks_keys() && self.programs[other].counts(group)
             };
-            if self.has(ReadWaitsForStaged) && (0..self.programs.len()).any(is_awaited) {
+            if self.has(ReadWaitsForMarks) && (0..self.programs.len()).any(is_awaited) {
                 return None;
             }
             seen |= replica.copy;
@@ -131,224 +147,233 @@ impl Scenario {
         let floor = seen.each().map(|other| world.txns[other].time + 1).max();
         let own = &mut world.txns[txn];
         own.time = own.time.max(floor.filter(|_| self.has(StampAboveRead)).unwrap_or(0));
-        own.locks[slot] = Some(Lock { term: term as u8, seen, follows: world.committed });
+        own.locks[group] = Some(Lock { term: term as u8, seen, follows: world.committed });
         own.was_refused |= must_wait;
         Some(())
     }
 
-    fn stage(
-        &self,
-        replica: &mut Replica,
-        txn: usize,
-        slot: usize,
-        term: usize,
-        part: usize,
-    ) -> Option<()> {
-        let is_current = replica.admit(term) || !self.has(RefuseOldTerms);
-        let entry = &mut replica.entries[txn];
-        if !is_current || entry.outcome.is_some() || (entry.is_fenced && self.has(Fence)) {
-            return None;
-        }
-        entry.parts |= Set::one(part);
-        let is_whole = entry.parts == self.programs[txn].parts_for(slot) || !self.has(AllParts);
-        if is_whole && entry.vote.is_none() {
-            replica.vote(txn, 2 * term, true);
+    fn may_vote(&self, replica: &Replica, txn: usize, term: usize) -> bool {
+        let Record { fence, decision, .. } = replica.records[txn];
+        (usize::from(replica.promised) <= term || !self.has(RefuseOldTerms))
+            && (fence == 0 || !self.has(Fence))
+            && decision.is_none()
+    }
+
+    /// The last part comes with the seal, and only a seal can be refused.
+    fn stage(&self, replica: &mut Replica, of: Share, term: usize, part: usize) -> Option<()> {
+        let (txn, parts) = (of.txn, self.programs[of.txn].parts_for(of.group));
+        let is_sealed = !parts.has(part + 1) || !self.has(AllParts);
+        let is_admitted = !is_sealed || self.may_vote(replica, txn, term);
+        let record = &mut replica.records[txn];
+        (is_admitted && record.decision.is_none()).then_some(())?;
+        record.parts |= Set::one(part);
+        if is_sealed && (record.parts == parts || !self.has(AllParts)) {
+            replica.vote(txn, 0, true);
         }
         Some(())
     }
 
-    /// Paxos's first phase: for one transaction, or for all of earlier terms if `subject` is the claim.
-    fn survey(
+    /// The vote, the decision and the merge are one transaction on the coordinator's node.
+    fn last_vote(&self, world: &mut World, txn: usize) -> Option<()> {
+        let home = world.groups[0].nodes(|replica| replica.is_home);
+        let has_votes = self.manifest(txn).each().all(|group| {
+            Old.is_quorum(world.stagers(txn, group) | if group == 0 { home } else { Set::EMPTY })
+        });
+        (has_votes || !self.has(LastVoteIsLast)).then_some(())?;
+        let term = world.term(txn, 0)?;
+        let replica = &mut world.groups[0].replicas[home.each().next()?];
+        (self.may_vote(replica, txn, term) || !self.has(LastVoteIsChecked)).then_some(())?;
+        let (decision, is_listed) = (Some(Decision::Commit), self.has(LastVoteIsListed));
+        replica.records[txn] = Record { decision, is_listed, ..Record::default() };
+        replica.replies.ballots[txn] |= Set::one(0);
+        replica.copy |= Set::one(txn);
+        world.committed |= Set::one(txn);
+        Some(())
+    }
+
+    /// Paxos's first phase for all transactions of earlier terms.
+    fn claim(&self, world: &mut World, group: usize, term: usize, on: Set) -> Option<()> {
+        let terms: [_; TXNS] = std::array::from_fn(|txn| world.term(txn, group));
+        let at = &mut world.groups[group];
+        let mut claim = at.managers[term].claim;
+        for node in on.each() {
+            // A commit is confirmed as soon as it could be, which is the worst case.
+            let confirmed = Set::of(TXNS, |txn| {
+                let counts = |it: Record| {
+                    it.decision.is_some() && (!it.is_unflushed || !self.has(ConfirmOnDisk))
+                };
+                Old.is_quorum(at.nodes(|it| counts(it.records[txn])) | Set::one(node))
+            });
+            let replica = &mut at.replicas[node];
+            (replica.promise(term) && !replica.replies.claims.has(term)).then_some(())?;
+            replica.replies.claims |= Set::one(term);
+            if self.has(ClaimFlushes) {
+                replica.flush();
+            }
+            claim.opening = claim.opening.max(replica.opening);
+            for (txn, record) in replica.records.iter().enumerate() {
+                if record.is_listed && !confirmed.has(txn) && self.has(OpeningListsCommits) {
+                    claim.committed |= Set::one(txn);
+                }
+                let yes = record.vote.filter(|vote| vote.is_yes && record.decision.is_none());
+                claim.votes[txn] = claim.votes[txn].max(yes);
+            }
+        }
+        if Old.is_quorum(at.nodes(|it| it.replies.claims.has(term))) {
+            let found = Set::of(TXNS, |txn| {
+                let sealed = claim.votes[txn].zip(terms[txn]);
+                sealed.is_some_and(|(vote, term)| self.survives(txn, term, vote, claim.opening))
+            });
+            at.managers[term].survivors = Some(found | claim.committed);
+            claim = Claim::default();
+            for heard in at.replicas.iter_mut().map(|it| &mut it.replies.claims) {
+                *heard = heard.without(Set::one(term));
+            }
+        }
+        at.managers[term].claim = claim;
+        Some(())
+    }
+
+    /// Admits a recovery's message. A replica that knows the decision answers with that instead.
+    fn raise_fence(&self, replica: &mut Replica, txn: usize, number: usize) -> Option<()> {
+        let is_current = replica.promise(self.recoveries[number]);
+        let (record, ballot) = (&mut replica.records[txn], number as u8 + 1);
+        let is_highest = record.fence <= ballot || !self.has(RefuseLowBallots);
+        record.fence = record.fence.max(ballot);
+        (is_current && is_highest && record.decision.is_none()).then_some(())
+    }
+
+    /// Paxos's first phase for one transaction.
+    fn fence(
         &self,
         world: &mut World,
-        slot: usize,
-        term: usize,
-        subject: usize,
+        Share { txn, group }: Share,
+        number: usize,
         on: Set,
     ) -> Option<()> {
-        let placement = self.placement(slot, term);
-        let terms: [_; TXNS] = std::array::from_fn(|txn| world.term(txn, slot));
-        let at = &mut world.slots[slot];
-        let widely_known = Set::of(TXNS, |txn| {
-            placement.is_quorum(at.nodes(|it| it.entries[txn].outcome.is_some()))
-        });
-        let mut survey = at.managers[term].surveys[subject];
+        let (sealed_in, term) = (world.term(txn, group)?, self.recoveries[number]);
+        let at = &mut world.groups[group];
+        let mut heard = at.recoveries[txn][number].heard;
         for node in on.each() {
             let replica = &mut at.replicas[node];
-            (replica.admit(term) && !replica.replies.surveys[term].has(subject)).then_some(())?;
-            replica.replies.surveys[term] |= Set::one(subject);
-            survey.opening = survey.opening.max(replica.opening);
-            for txn in (0..TXNS).filter(|&txn| subject == txn || subject == CLAIM) {
-                let entry = &mut replica.entries[txn];
-                if subject == txn {
-                    // A replica that knows the outcome answers with that, which ends the recovery.
-                    entry.outcome.is_none().then_some(())?;
-                    entry.is_fenced = true;
-                } else if entry.outcome == Some(Outcome::Commit) && !widely_known.has(txn) {
-                    survey.committed |= Set::one(txn);
-                }
-                let counts = |vote: &Vote| vote.is_yes || self.has(HighestVote);
-                survey.votes[txn] = survey.votes[txn].max(entry.vote.filter(counts));
+            (!replica.replies.fences[txn].has(number)).then_some(())?;
+            self.raise_fence(replica, txn, number)?;
+            replica.replies.fences[txn] |= Set::one(number);
+            let vote = replica.records[txn].vote.filter(|it| it.is_yes || self.has(HighestVote));
+            heard = heard.into_iter().chain(vote).max_by_key(|&it| self.rank(it, sealed_in));
+            at.store_opening(term, node);
+        }
+        let mut verdict = None;
+        if Old.is_quorum(at.nodes(|it| it.replies.fences[txn].has(number))) {
+            let opening = at.managers[term]
+                .survivors
+                .map(|survivors| Opening { term: term as u8, survivors });
+            let survives = |vote| self.survives(txn, sealed_in, vote, opening.unwrap_or_default());
+            verdict = Some(heard.take().is_some_and(survives));
+            for heard in at.replicas.iter_mut().map(|it| &mut it.replies.fences[txn]) {
+                *heard = heard.without(Set::one(number));
             }
         }
-        if placement.is_quorum(at.nodes(|it| it.replies.surveys[term].has(subject))) {
-            let found = Set::of(TXNS, |txn| self.may_be_yes(&survey, txn, terms[txn]));
-            let manager = &mut at.managers[term];
-            if subject != CLAIM {
-                manager.verdicts[subject] = Some(found.has(subject));
-            } else if self.has(OpeningListsCommits) {
-                manager.survivors = Some(found | survey.committed);
-            } else {
-                manager.survivors = Some(found);
-            }
-            survey = Survey::default();
-            for heard in at.replicas.iter_mut().map(|it| &mut it.replies.surveys[term]) {
-                *heard = heard.without(Set::one(subject));
-            }
-        }
-        at.managers[term].surveys[subject] = survey;
+        at.recoveries[txn][number] = Recovery { heard, verdict };
         Some(())
     }
 
-    /// Whether the highest vote in the survey is a yes. `term` is that of the transaction's lock.
-    fn may_be_yes(&self, survey: &Survey, txn: usize, term: Option<usize>) -> bool {
-        let Opening { term: opened, survivors } = survey.opening;
-        let is_left_out = term < Some(opened.into()) && !survivors.has(txn);
-        let no = Vote { ballot: 2 * opened, is_yes: false };
-        let implied = (is_left_out && self.has(OpeningVotesNo)).then_some(no);
-        survey.votes[txn].max(implied).is_some_and(|vote| vote.is_yes)
-    }
-
-    fn verdict(
-        &self,
-        at: &mut Slot,
-        txn: usize,
-        slot: usize,
-        term: usize,
-        on: usize,
-    ) -> Option<()> {
-        let (is_yes, replica) = (at.managers[term].verdicts[txn]?, &mut at.replicas[on]);
-        (replica.admit(term) && replica.entries[txn].outcome.is_none()).then_some(())?;
-        replica.vote(txn, 2 * term + 1, is_yes);
-        replica.entries[txn].is_fenced = true;
+    fn verdict(&self, at: &mut Group, of: Share, number: usize, on: usize) -> Option<()> {
+        let (is_yes, replica) = (at.recoveries[of.txn][number].verdict?, &mut at.replicas[on]);
+        self.raise_fence(replica, of.txn, number)?;
+        replica.vote(of.txn, number + 1, is_yes);
         if is_yes && self.has(YesCarriesWrites) {
-            replica.entries[txn].parts = self.programs[txn].parts_for(slot);
+            replica.records[of.txn].parts = self.programs[of.txn].parts_for(of.group);
         }
         Some(())
     }
 
-    fn learn(&self, replica: &mut Replica, txn: usize, slot: usize, outcome: Outcome) {
-        let program = self.programs[txn];
-        let is_whole = replica.entries[txn].parts == program.parts_for(slot);
-        if outcome == Outcome::Commit && is_whole && program.writes(slot) {
-            replica.copy |= Set::one(txn);
+    fn learn(&self, replica: &mut Replica, Share { txn, group }: Share, decision: Decision) {
+        let (program, record) = (self.programs[txn], &mut replica.records[txn]);
+        if record.decision.is_some() {
+            return;
         }
-        replica.entries[txn] = Entry { outcome: Some(outcome), ..Entry::default() };
+        (record.decision, record.is_unflushed) = (Some(decision), true);
+        if decision == Decision::Commit {
+            record.is_listed = record.vote.is_some_and(|vote| vote.is_yes);
+            if record.parts == program.parts_for(group) && program.writes(group) {
+                replica.copy |= Set::one(txn);
+            }
+        }
+        if !self.crashes {
+            replica.flush();
+        }
     }
 
-    /// Stands for two rounds of the GC watermark, so no manager still acts on what it heard before.
+    fn crash(&self, replica: &mut Replica) {
+        for (txn, record) in replica.records.iter_mut().enumerate() {
+            if record.is_unflushed {
+                *record =
+                    Record { decision: None, is_listed: false, is_unflushed: false, ..*record };
+                replica.copy = replica.copy.without(Set::one(txn));
+            }
+            if !self.has(DurableFence) {
+                record.fence = 0;
+            }
+        }
+        if !self.has(DurableTerm) {
+            replica.promised = replica.opening.term;
+        }
+    }
+
+    /// Stands for the rounds of the GC watermark that a record is kept, after which no recovery still
+    /// acts on what it heard before.
     fn purge(&self, world: &mut World, txn: usize) -> Option<()> {
-        for slot in self.manifest(txn).each() {
-            let term = world.txns[txn].locks[slot]?.term;
-            let at = &mut world.slots[slot];
-            let is_term_over = at.nodes(|it| it.promised > term) == self.replicas(slot);
-            (world.txns[txn].has_round || is_term_over || !self.has(KeepAbortsWithoutRound))
-                .then_some(())?;
-            let knowing = at.nodes(|replica| replica.entries[txn].outcome.is_some());
-            let is_due = match self.has(PurgeWhenAllKnow) {
-                true => knowing == self.replicas(slot),
-                false => Placement::Old.is_quorum(knowing),
-            };
-            is_due.then_some(())?;
+        (world.committed | world.aborted).has(txn).then_some(())?;
+        for at in &mut world.groups {
             for replica in &mut at.replicas {
-                if replica.entries[txn].outcome.is_some() {
-                    replica.entries[txn] = Entry::default();
+                match replica.records[txn].is_pending() {
+                    true => (!self.has(RoundsWaitForStaged)).then_some(())?,
+                    false => replica.records[txn] = Record::default(),
                 }
-                replica.replies.ballots[txn] = Set::EMPTY;
-                let heard = &mut replica.replies.surveys;
-                *heard = heard.map(|it| it.without(Set::one(txn)));
+                (replica.replies.ballots[txn], replica.replies.fences[txn]) = Default::default();
             }
-            for manager in &mut at.managers {
-                (manager.surveys[txn], manager.verdicts[txn]) = Default::default();
-            }
+            at.recoveries[txn] = Default::default();
         }
         world.txns[txn].is_purged = true;
         Some(())
     }
 
-    /// A member installs the joint placement, and shows that nothing from before it is undecided there.
-    fn drain(&self, world: &mut World, on: usize) -> Option<()> {
-        let earlier = Set::of(TXNS, |txn| world.term(txn, 0) == Some(0));
-        let replica = &mut world.slots[0].replicas[on];
-        let is_clear = earlier.each().all(|txn| !replica.entries[txn].is_undecided());
-        replica.admit(1);
-        replica.replies.is_drained = true;
-        (is_clear || !self.has(DrainBeforeSwitch)).then_some(())
-    }
-
-    /// The round ends with the delivery of those outcomes. Then slot 0 is repaired, and the target
-    /// takes effect.
-    fn switch(&self, world: &mut World) -> Option<()> {
-        let earlier = Set::of(TXNS, |txn| world.term(txn, 0) == Some(0));
-        let replicas = &mut world.slots[0].replicas;
-        replicas.iter().all(|replica| replica.replies.is_drained).then_some(())?;
-        for txn in earlier.each() {
-            if let Some(outcome) = replicas.iter().find_map(|it| it.entries[txn].outcome) {
-                replicas.iter_mut().for_each(|replica| self.learn(replica, txn, 0, outcome));
-            }
-        }
-        if self.has(RepairBeforeSwitch) {
-            let merged = replicas.iter().fold(Set::EMPTY, |all, replica| all | replica.copy);
-            replicas.iter_mut().for_each(|replica| replica.copy = merged);
-        }
-        world.has_switched = true;
-        Some(())
-    }
-
     pub fn take(&self, world: &mut World, step: Step) -> Option<()> {
         match step {
-            Step::Lock { txn, slot, term, read } => self.lock(world, txn, slot, term, read)?,
-            Step::Stage { txn, slot, part, on } => {
-                let term = world.term(txn, slot)?;
+            Step::Lock { of, term, read } => self.lock(world, of, term, read)?,
+            Step::LookUp { of, term } => {
+                let (seen, follows) = Default::default();
+                world.txns[of.txn].locks[of.group] = Some(Lock { term: term as u8, seen, follows });
+            }
+            Step::Stage { of, part, on } => {
+                let term = world.term(of.txn, of.group)?;
                 for node in on.each() {
-                    self.stage(&mut world.slots[slot].replicas[node], txn, slot, term, part)?;
+                    self.stage(&mut world.groups[of.group].replicas[node], of, term, part)?;
                 }
-                world.txns[txn].has_round |= self.purges && !world.txns[txn].is_purged;
+                world.txns[of.txn].has_round |= self.purges && !world.txns[of.txn].is_purged;
             }
-            Step::Claim { slot, term, on } => self.survey(world, slot, term, CLAIM, on)?,
-            Step::Open { slot, term, on } => {
-                let survivors = world.slots[slot].managers[term].survivors?;
-                let replica = &mut world.slots[slot].replicas[on];
-                replica.admit(term).then_some(())?;
-                replica.opening = Opening { term: term as u8, survivors };
-                replica.replies.openings |= Set::one(term);
+            Step::LastVote { txn } => self.last_vote(world, txn)?,
+            Step::Claim { group, term, on } => self.claim(world, group, term, on)?,
+            Step::Open { group, term, on } => {
+                world.groups[group].replicas[on].promise(term).then_some(())?;
+                world.groups[group].store_opening(term, on)?;
             }
-            Step::Fence { txn, slot, term, on } => self.survey(world, slot, term, txn, on)?,
-            Step::Verdict { txn, slot, term, on } => {
-                self.verdict(&mut world.slots[slot], txn, slot, term, on)?
+            Step::Fence { of, number, on } => self.fence(world, of, number, on)?,
+            Step::Verdict { of, number, on } => {
+                self.verdict(&mut world.groups[of.group], of, number, on)?
             }
-            Step::Learn { txn, slot, outcome, on } => {
+            Step::Learn { of, decision, on } => {
                 for node in on.each() {
-                    self.learn(&mut world.slots[slot].replicas[node], txn, slot, outcome);
+                    self.learn(&mut world.groups[of.group].replicas[node], of, decision);
                 }
             }
+            Step::Flush { group, on } => world.groups[group].replicas[on].flush(),
+            Step::Crash { group, on } => self.crash(&mut world.groups[group].replicas[on]),
             Step::Purge { txn } => self.purge(world, txn)?,
-            Step::Drain { on } => self.drain(world, on)?,
-            Step::Switch => self.switch(world)?,
-            Step::Restart { slot, on } => {
-                let replica = &mut world.slots[slot].replicas[on];
-                if self.has(DurableTerm) {
-                    replica
-                        .entries
-                        .iter_mut()
-                        .for_each(|it| it.is_fenced &= self.has(DurableFence));
-                } else {
-                    replica.promised = replica.opening.term;
-                }
-            }
             Step::GiveUp { txn } => world.aborted |= Set::one(txn).without(world.committed),
-            Step::DropLock { txn, slot, term } => {
-                world.slots[slot].managers[term].dropped |= Set::one(txn)
+            Step::DropLock { of, term } => {
+                world.groups[of.group].managers[term].dropped |= Set::one(of.txn)
             }
         }
         Some(())
