@@ -15,7 +15,7 @@ CREATE VIEW ring.stats AS
 
 CREATE FUNCTION ring.lock_list()
     RETURNS TABLE (collection text, id uuid, slot integer, mode text, granted boolean, node text,
-                   pid integer, waiting_since timestamptz, blocked_by text[])
+                   pid integer, waiting_since timestamptz, blocked_by text[], manager text)
     LANGUAGE c AS 'MODULE_PATHNAME', 'lock_list_wrapper';
 
 CREATE VIEW ring.locks AS SELECT * FROM ring.lock_list();

@@ -13,7 +13,7 @@ use crate::cluster::transaction::TxnId;
 use crate::coordinator::gather::ask_each;
 use crate::coordinator::locks::open_among;
 use crate::coordinator::terms;
-use crate::document::version::Micros;
+use crate::document::version::{Micros, NodeId};
 use crate::ports::host::Host;
 use crate::protocol::locking::{LockReply, LockRequest};
 use crate::protocol::message::{Reply, Request};
@@ -23,8 +23,14 @@ pub struct Queued {
     pub blockers: BTreeSet<TxnId>,
 }
 
-/// Each lock with its transaction, and with None if it is granted.
-pub async fn list(host: &impl Host, cluster: &Cluster) -> BTreeMap<(Lock, TxnId), Option<Queued>> {
+pub struct Listed {
+    pub manager: NodeId,
+    /// None if the lock is granted.
+    pub queued: Option<Queued>,
+}
+
+/// Each lock with its transaction.
+pub async fn list(host: &impl Host, cluster: &Cluster) -> BTreeMap<(Lock, TxnId), Listed> {
     let mut nodes = cluster.member_ids();
     nodes.retain(|&node| cluster.has_locks() && !host.suspects(node));
     let ask = async |request: LockRequest| {
@@ -34,18 +40,17 @@ pub async fn list(host: &impl Host, cluster: &Cluster) -> BTreeMap<(Lock, TxnId)
     let (holds, waits) = future::zip(ask(LockRequest::Holds), ask(LockRequest::Waits)).await;
     let mut listed = BTreeMap::new();
     // Waits come last. A row that is moving is locked in two sets, and is granted once both agree.
-    for outcome in holds.into_iter().chain(waits) {
+    for (&manager, outcome) in nodes.iter().cycle().zip(holds.into_iter().chain(waits)) {
         match outcome {
             Ok(Reply::Locking(LockReply::Holds(holds))) => {
-                listed.extend(holds.into_iter().map(|(txn, lock)| ((lock, txn), None)));
+                let granted = |(txn, lock)| ((lock, txn), Listed { manager, queued: None });
+                listed.extend(holds.into_iter().map(granted));
             }
             Ok(Reply::Locking(LockReply::Waits(waits))) => {
                 for wait in waits {
                     let blockers = wait.blockers.into_iter().collect();
-                    listed.insert(
-                        (wait.lock, wait.txn),
-                        Some(Queued { since: wait.since, blockers }),
-                    );
+                    let queued = Some(Queued { since: wait.since, blockers });
+                    listed.insert((wait.lock, wait.txn), Listed { manager, queued });
                 }
             }
             _ => {}

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use pgrx::datum::TimestampWithTimeZone;
 use pgrx::iter::TableIterator;
 use pgrx::{Uuid, name, pg_extern};
-use ring_core::admin::locks::{self, Queued};
+use ring_core::admin::locks::{self, Listed, Queued};
 use ring_core::cluster::lock::LockScope;
 use ring_core::cluster::transaction::TxnId;
 
@@ -32,6 +32,7 @@ fn lock_list() -> TableIterator<
         name!(pid, i32),
         name!(waiting_since, Option<TimestampWithTimeZone>),
         name!(blocked_by, Vec<String>),
+        name!(manager, String),
     ),
 > {
     if check_catalog().is_err() {
@@ -40,29 +41,32 @@ fn lock_list() -> TableIterator<
     let (catalog, sees_all) = (catalog::current(), watches_cluster());
     let listed = host::run(async |host| locks::list(host, &catalog.cluster).await);
     let mut readable = BTreeMap::new();
-    TableIterator::new(listed.into_iter().filter_map(move |((lock, txn), queued)| {
-        let cluster = &catalog.cluster;
-        let may_read = *readable.entry(lock.collection).or_insert_with(|| {
-            let table = catalog.foreign_table(lock.collection);
-            table.is_some_and(|table| role::has(table, Privilege::Select))
-        });
-        let collection =
-            cluster.collection(lock.collection).ok().filter(|_| may_read || sees_all)?;
-        let id = match lock.scope {
-            LockScope::Row(key) if may_read => Some(sql_id(key.id)),
-            LockScope::Row(_) | LockScope::Slot(_) => None,
-        };
-        let session = |txn: &TxnId| format!("{}@{}", txn.process, cluster.name_of(txn.node));
-        Some((
-            collection.name.to_string(),
-            id,
-            may_read.then(|| lock.slot() as i32),
-            lock.mode.to_string(),
-            queued.is_none(),
-            cluster.name_of(txn.node).into(),
-            txn.process as i32,
-            queued.as_ref().map(|queued| time::to_sql(queued.since)),
-            queued.iter().flat_map(|Queued { blockers, .. }| blockers).map(session).collect(),
-        ))
-    }))
+    TableIterator::new(listed.into_iter().filter_map(
+        move |((lock, txn), Listed { manager, queued })| {
+            let cluster = &catalog.cluster;
+            let may_read = *readable.entry(lock.collection).or_insert_with(|| {
+                let table = catalog.foreign_table(lock.collection);
+                table.is_some_and(|table| role::has(table, Privilege::Select))
+            });
+            let collection =
+                cluster.collection(lock.collection).ok().filter(|_| may_read || sees_all)?;
+            let id = match lock.scope {
+                LockScope::Row(key) if may_read => Some(sql_id(key.id)),
+                LockScope::Row(_) | LockScope::Slot(_) => None,
+            };
+            let session = |txn: &TxnId| format!("{}@{}", txn.process, cluster.name_of(txn.node));
+            Some((
+                collection.name.to_string(),
+                id,
+                may_read.then(|| lock.slot() as i32),
+                lock.mode.to_string(),
+                queued.is_none(),
+                cluster.name_of(txn.node).into(),
+                txn.process as i32,
+                queued.as_ref().map(|queued| time::to_sql(queued.since)),
+                queued.iter().flat_map(|Queued { blockers, .. }| blockers).map(session).collect(),
+                cluster.name_of(manager).into(),
+            ))
+        },
+    ))
 }
