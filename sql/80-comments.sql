@@ -8,7 +8,7 @@ BEGIN
             -- Documents
             ('put', 'Inserts or replaces a document, and returns its id'),
             ('get', 'A document, or NULL if there is none'),
-            ('patch', 'Sets and removes top-level fields of a document'),
+            ('patch', 'Sets and removes fields of a document'),
             ('delete', 'Deletes a document, whether or not it exists'),
             ('increment', 'Adds to a counter. Concurrent increments all count'),
             ('set_add', 'Adds a value to an array that is used as a set'),

@@ -5,13 +5,13 @@
 mod seed;
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use fastrand::Rng;
-use ring_core::document::json::Json;
+use ring_core::document::json::{Json, Lookup};
 use ring_core::document::merge::Document;
 use ring_core::document::operations::Operation;
 use ring_core::document::operations::elements::ElementChange;
+use ring_core::document::path;
 use ring_core::document::version::{NodeId, Stamp};
 
 const CASES: u64 = 150;
@@ -19,16 +19,17 @@ const MOST_WRITES: usize = 300;
 /// Of the cases, at least this many must be of each kind that a test is about.
 const ENOUGH: usize = 10;
 
-/// Mostly increments of one field, the write at time `t` at index `t`.
-fn history(rng: &mut Rng) -> Vec<Document> {
-    let object = |text| Json::try_from(Arc::from(text)).unwrap();
+/// Mostly increments of one field, the write at time `t` at index `t`. A nested field is unset by way
+/// of its parent.
+fn history(rng: &mut Rng, field: &str) -> Vec<Document> {
+    let zero = Json::default().with(&[(field.into(), Some("0".into()))].into());
     let write = |time: usize| {
         let stamp = Stamp { time: time as u64, node: NodeId(1), serial: 0 };
-        let operation = |it| Document::operation(stamp, [("n".into(), it)].into());
+        let operation = |it| Document::operation(stamp, [(field.into(), it)].into());
         match if time == 0 { rng.u32(..2) } else { rng.u32(..800) } {
-            0 => Document::put(stamp.into(), object(r#"{"n": 0}"#)),
-            1 => Document::put(stamp.into(), object("{}")),
-            2 => Document::patch(stamp.into(), ["n".into()], object("{}")),
+            0 => Document::put(stamp.into(), zero.clone()),
+            1 => Document::put(stamp.into(), Json::default()),
+            2 => Document::patch(stamp.into(), [path::top(field).into()], Json::default()),
             3..20 => operation(Operation::Elements(vec![ElementChange::Add("1".into())])),
             _ => operation(Operation::Increment(
                 format!("1{}", "0".repeat(time)).try_into().unwrap(),
@@ -36,6 +37,10 @@ fn history(rng: &mut Rng) -> Vec<Document> {
         }
     };
     (0..MOST_WRITES).map(write).collect()
+}
+
+fn field_of(history: &[Document]) -> &str {
+    history.iter().find_map(|write| write.versions.operations.keys().next()).unwrap()
 }
 
 /// The times of the writes that a replica has. It lags, may have holes, and may have had a fold.
@@ -63,15 +68,19 @@ fn has_tally(document: &Document) -> bool {
     document.versions.unlisted_increments() > 0
 }
 
-/// Runs `case` with each seed, and asserts that it says of enough that they were of interest.
+/// Runs `case` with each seed, and asserts that it says of enough that they were of interest. Every
+/// third seed is also run with a nested field.
 fn for_each_case(case: impl Fn(&mut Rng, &[Document], u64) -> bool) {
-    let is_of_interest = |&seed: &u64| {
+    let is_of_interest = |seed: u64, field: &str| {
         let mut rng = Rng::with_seed(seed::mixed_with(seed));
-        let history = history(&mut rng);
+        let history = history(&mut rng, field);
         case(&mut rng, &history, seed)
     };
-    let count = (0..CASES).filter(is_of_interest).count();
+    let count = (0..CASES).filter(|&seed| is_of_interest(seed, "n")).count();
     assert!(count >= ENOUGH, "only {count} cases were of interest");
+    let nested = path::of(&["stats", "n"]);
+    let count = (0..CASES).step_by(3).filter(|&seed| is_of_interest(seed, &nested)).count();
+    assert!(count > 0, "no nested case was of interest");
 }
 
 /// Two replicas' stored copies, and what merging them with everything listed gives.
@@ -87,18 +96,18 @@ fn shortening_keeps_the_value_and_lengthening_undoes_it() {
         let (_, full) = replica(rng, history);
         let mut copy = full.clone();
         let chunks = copy.versions.shorten();
-        let journal = copy.versions.operations.get("n");
+        let journal = copy.versions.operations.get(field_of(history));
         assert_eq!(
             journal.map(|it| it.value()),
-            full.versions.operations.get("n").map(|it| it.value())
+            full.versions.operations.get(field_of(history)).map(|it| it.value())
         );
         assert_eq!(copy.versions.operated_at(), full.versions.operated_at(), "seed {seed}");
         assert_eq!(copy.versions.latest_time(), full.versions.latest_time(), "seed {seed}");
         assert!(copy.versions.shorten().is_empty(), "seed {seed}");
 
         let had_tally = has_tally(&copy);
-        if let Some([first, .., _]) = chunks.get("n").map(Vec::as_slice) {
-            let journal = copy.versions.operations.get_mut("n").unwrap();
+        if let Some([first, .., _]) = chunks.get(field_of(history)).map(Vec::as_slice) {
+            let journal = copy.versions.operations.get_mut(field_of(history)).unwrap();
             assert!(!journal.lengthen(first.clone()), "seed {seed} takes a chunk out of turn");
         }
         copy.versions.lengthen(chunks);
@@ -155,7 +164,8 @@ fn short_copies_that_do_not_join_exactly_count_nothing_twice() {
         for merged in [one.clone().merge(sent), one.clone().merge(other.clone()), other.merge(one)]
         {
             // The field is a set instead if an addition came first.
-            let sum = merged.content.fields().remove("n").filter(|&value| value != "[1]");
+            let sum =
+                Lookup::new(&merged.content).get(field_of(history)).filter(|&value| value != "[1]");
             for (time, count) in sum.unwrap_or_default().bytes().rev().enumerate() {
                 let is_right = count == b'0' || (count == b'1' && times.contains(&time));
                 assert!(is_right, "seed {seed} counts the increment at {time} wrongly: {sum:?}");

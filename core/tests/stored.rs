@@ -27,10 +27,13 @@ use ring_core::document::key::Key;
 use ring_core::document::merge::{Document, Versions};
 use ring_core::document::operations::Operation;
 use ring_core::document::operations::elements::ElementChange;
+use ring_core::document::path;
 use ring_core::document::token::SLOTS;
 use ring_core::document::version::{NodeId, Stamp, Version};
-use ring_core::protocol::copies::Write;
+use ring_core::protocol::copies::{Copy, Page, Write};
+use ring_core::protocol::message::{Reply, Request};
 use ring_core::protocol::paxos::Proposal;
+use ring_core::protocol::properties::level_of_outcome;
 use ring_core::stored::{Register, Stored, in_trial_format};
 use serde::Serialize;
 use uuid::Uuid;
@@ -93,6 +96,33 @@ fn stored_versions_are_frozen() {
         "00",                                    // no operations
     ];
     assert_versions_are_frozen(&document.removed(8).versions, &hex);
+}
+
+#[test]
+fn stored_versions_with_nested_paths_are_frozen() {
+    let set = Json::parse(r#"{"a": {"b": 1}}"#.into()).unwrap();
+    let step = Operation::Increment("1".to_string().try_into().unwrap());
+    let document = Document::patch(stamp(1, 2, 3).into(), [path::of(&["a", "b"])], set)
+        .merge(Document::operation(stamp(4, 2, 3), [(path::of(&["a", "n"]), step)].into()));
+    let hex = [
+        "02",                                    // format
+        "00",                                    // no base
+        "02 026100 00 040203 00",                // the object mark of "a"
+        "0461002e62 00 010203 00",               // "b" in "a", assigned
+        "00 00 00",                              // no expiry, removal or migration
+        "01 0461002e6e 00 00 01 040203 00 0131", // "n" in "a", with one increment
+    ];
+    assert_versions_are_frozen(&document.versions, &hex);
+
+    let key = Key { token: 1, id: Uuid::nil() };
+    let write = Write { collection: CollectionId(1), key, document, needs_base: None, round: 0 };
+    let owed = Write::to_stored(std::slice::from_ref(&write));
+    assert_eq!((owed[0], &Write::from_stored(&owed).unwrap()[0].document), (2, &write.document));
+    // Neither a request nor a reply takes them to a node that knows only format 1.
+    let copy = Copy { key, versions: write.document.versions.clone(), content: None };
+    let page = Reply::Page(Page { copies: vec![copy], cut_at: None });
+    let levels = [Request::Merge(vec![write]).properties().level, level_of_outcome(&Ok(page))];
+    assert_eq!(levels, [FeatureLevel::V2; 2]);
 }
 
 fn operation(time: u64, operation: Operation) -> Document {
@@ -394,7 +424,7 @@ fn an_unknown_format_and_cut_off_bytes_are_refused() {
         let decoded = Versions::from_stored(&bytes[..length]);
         assert!(matches!(decoded, Err(DecodeError::Malformed(_))));
     }
-    bytes[0] = 2;
+    bytes[0] = 3;
     let decoded = Versions::from_stored(&bytes);
-    assert!(matches!(decoded, Err(DecodeError::Unknown { found: 2, known: 1, .. })));
+    assert!(matches!(decoded, Err(DecodeError::Unknown { found: 3, known: 2, .. })));
 }

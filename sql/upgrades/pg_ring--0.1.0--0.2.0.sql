@@ -433,3 +433,6 @@ CREATE FUNCTION ring_store.canonical_versions(stored bytea) RETURNS bytea
     IMMUTABLE STRICT PARALLEL SAFE LANGUAGE c AS 'MODULE_PATHNAME', 'canonical_versions_wrapper';
 REVOKE ALL ON FUNCTION ring_store.canonical_versions FROM PUBLIC;
 GRANT EXECUTE ON FUNCTION ring_store.canonical_versions TO ring_owner;
+
+COMMENT ON FUNCTION ring.patch(regclass, uuid, jsonb, text[]) IS 'Sets and removes fields of a document';
+COMMENT ON FUNCTION ring.patch(regclass, text, jsonb, text[]) IS 'Sets and removes fields of a document';

@@ -191,11 +191,7 @@ fn classify(error: &Error) -> (PgSqlErrorCode, Option<&'static str>) {
             "Check the nodes' disks. ring.purge clears votes, and an entry of the sweep log goes \
              after ring.sweep_log_retention.",
         ),
-        Error::NestedOperation(_) => (
-            ERRCODE_FEATURE_NOT_SUPPORTED,
-            "Move it to the top level, or change it with ring.put_if. If the dot is part of a \
-             top-level field's name, put a backslash before it.",
-        ),
+        Error::TooDeep(..) => (ERRCODE_PROGRAM_LIMIT_EXCEEDED, "Move it nearer to the top."),
         Error::UnclearField { .. } => (
             ERRCODE_INVALID_PARAMETER_VALUE,
             "UPDATE can name any field, as in SET doc['a']['b'] = '1', doc['a.b'] = '1' or \
@@ -220,7 +216,8 @@ fn classify(error: &Error) -> (PgSqlErrorCode, Option<&'static str>) {
         Error::DependedOn { .. } => (ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST, "Drop that first."),
         Error::TooManyFields => (
             ERRCODE_PROGRAM_LIMIT_EXCEEDED,
-            "Each field that is set or unset keeps a version, until ring.put replaces the document.",
+            "Each field that is set or unset keeps a version, until ring.put replaces the document, \
+             or an object that holds the field is assigned whole.",
         ),
         Error::IndexDefinedDifferently(_) | Error::NoIndex(_) | Error::NoJob(_) => {
             (ERRCODE_INVALID_PARAMETER_VALUE, "ring.jobs lists the indexes and jobs.")

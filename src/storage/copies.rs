@@ -4,6 +4,7 @@
 //! because searches trust them. A write must not fail because an index's expression throws: see
 //! [`indexes`].
 
+use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 
 use pgrx::pg_extern;
@@ -33,10 +34,10 @@ const VERSIONS_COLUMN: i32 = 8;
 const DOC_COLUMN: i32 = 9;
 /// The times that are derived from `versions`, in the order of their columns.
 const TIMES: [fn(&Versions) -> Micros; 4] =
-    [Versions::visible_until, Versions::dead_at, Versions::written_at, Versions::operated_at];
-/// A SQL expression for a row's [`Versions::canonical`]. Stored format 1 is already those bytes,
-/// and needs no decoding. Comparing with a constant costs less than `get_byte`.
-pub(super) const CANONICAL_VERSIONS: &str = "CASE WHEN versions < decode('02', 'hex') THEN versions
+    [Versions::visible_until, Versions::dead_at, Versions::written_at, operated_at];
+/// A SQL expression for a row's [`Versions::canonical`]. Stored formats 1 and 2 are already those
+/// bytes, and need no decoding. Comparing with a constant costs less than `get_byte`.
+pub(super) const CANONICAL_VERSIONS: &str = "CASE WHEN versions < decode('03', 'hex') THEN versions
     ELSE ring_store.canonical_versions(versions) END";
 
 #[pg_extern]
@@ -146,7 +147,7 @@ pub(super) fn insert_or_lock(
 /// Whether the document belongs in none of our own indexes but the primary key, so that
 /// [`KeyedTable`] can write it.
 fn is_plain(Document { versions, .. }: &Document) -> bool {
-    versions.dead_at() == NEVER && versions.operations.is_empty()
+    versions.dead_at() == NEVER && operated_at(versions) == NEVER
 }
 
 /// Lends the table of copies to `read`, or does nothing if it has not been made yet.
@@ -271,19 +272,28 @@ fn row(key: Key, Document { versions, content }: &Document, indexed: bool) -> im
     )
 }
 
+/// The index on `operated` has only the rows with a time here. So a copy with nested writes and
+/// nothing to fold gets one that no fold reaches.
+fn operated_at(versions: &Versions) -> Micros {
+    versions.operated_at().min(if versions.is_nested() { NEVER - 1 } else { NEVER })
+}
+
 fn operated(versions: &Versions) -> Vec<i64> {
-    versions.operations.keys().map(|name| field_hash(name)).collect()
+    versions.unsettled_keys().iter().map(|key| field_hash(key)).collect()
 }
 
 fn field_hash(name: &str) -> i64 {
     archive::field_id(name).as_u64_pair().1 as i64
 }
 
-/// The condition for the copies with unfolded operations on this field, or with None on any field.
-/// Merged with other replicas' operations, those may give a value that no replica has.
-pub(super) fn has_operations(field: Option<&str>) -> String {
-    let on_field = field.map(|name| format!(" AND operated @> '{{{}}}'", field_hash(name)));
-    format!("operated_at < {NEVER}{}", on_field.unwrap_or_default())
+/// The condition for the copies that have one of these [`Versions::unsettled_keys`], or with None
+/// any. Merged with other replicas' writes, those may give a value that no replica has.
+pub(super) fn is_unsettled(keys: Option<&BTreeSet<String>>) -> String {
+    let among = keys.map(|keys| {
+        let hashes = Vec::from_iter(keys.iter().map(|key| field_hash(key).to_string()));
+        format!(" AND operated && '{{{}}}'", hashes.join(","))
+    });
+    format!("operated_at < {NEVER}{}", among.unwrap_or_default())
 }
 
 pub(super) fn key_of(row: &Row) -> Key {

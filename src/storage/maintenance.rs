@@ -10,7 +10,7 @@ use ring_core::protocol::maintenance::{Place, Search, SearchOrder};
 use ring_core::query::Digest;
 
 use super::archive::FORGET_GONE;
-use super::copies::{CANONICAL_VERSIONS, columns, copy_hash, has_operations, key_of};
+use super::copies::{CANONICAL_VERSIONS, columns, copy_hash, is_unsettled, key_of};
 use super::own_indexes::{WRITING_INDEX, parents_in};
 use super::tables::copies_name;
 use super::{catalog, heaps, indexes};
@@ -48,7 +48,7 @@ pub(super) fn find(collection: CollectionId, search: &Search) -> Option<Vec<Plac
                     return Some(Vec::new());
                 }
                 SearchOrder::Death => ("dead_at", format!("dead_at < {NEVER}")),
-                SearchOrder::Operation => ("operated_at", has_operations(None)),
+                SearchOrder::Operation => ("operated_at", is_unsettled(None)),
                 SearchOrder::Writing => ("written_at", admission(WRITING_INDEX)?),
             };
             let sql = format!(

@@ -2,8 +2,10 @@
 //! `storage::copies` calls it for each page of a scan, and `fdw::choice` to pick an index.
 //!
 //! It may return too many rows, since the coordinator filters again, but never too few. So a filter
-//! that throws is dropped, and unindexed rows and those with unfolded operations are always
-//! included.
+//! that throws is dropped, and unindexed rows and those that are unsettled for the filter are
+//! always included.
+
+use std::collections::VecDeque;
 
 use ring_core::cluster::state::{Collection, CollectionId};
 use ring_core::document::key::{Key, Span};
@@ -11,7 +13,7 @@ use ring_core::ports::store::Visitor;
 use ring_core::protocol::copies::ScanFilter;
 use ring_core::query::filter::Filter;
 
-use super::copies::{COLUMNS, columns, has_operations, key_of, visit_keys, visit_rows};
+use super::copies::{COLUMNS, columns, is_unsettled, key_of, visit_keys, visit_rows};
 use super::expression::Parameters;
 use super::tables::copies_name;
 use super::time_budget::{self, IN_TIME, IS_LATE};
@@ -67,8 +69,13 @@ pub fn find_index(
     filters: &[Filter],
 ) -> Option<ScanFilter> {
     let mut served = Vec::new();
-    for filter in filters {
-        let Some(search) = SpanSearch::new(collection.id, filter) else { continue };
+    let mut filters = VecDeque::from(filters.to_vec());
+    while let Some(filter) = filters.pop_front() {
+        let Some(search) = SpanSearch::new(collection.id, &filter) else { continue };
+        // No index narrows the unsettled copies, and each part has fewer of those.
+        if search.of_parts.is_some() && search.has_unsettled(span) {
+            filters.extend(filter.parts());
+        }
         served.extend(search.best_index(collection, span).map(|job| (filter, search, job)));
     }
     if served.len() > 1 {
@@ -76,7 +83,7 @@ pub fn find_index(
             search.count_matches(span, *job).unwrap_or(usize::MAX)
         });
     }
-    served.first().map(|&(filter, _, job)| ScanFilter { filter: filter.clone(), index: Some(job) })
+    served.into_iter().next().map(|(filter, _, job)| ScanFilter { filter, index: Some(job) })
 }
 
 /// How Postgres would run a statement on this span.
@@ -88,9 +95,10 @@ struct SpanSearch {
     collection: CollectionId,
     condition: String,
     values: Vec<TextArgument>,
-    /// The condition for copies with unfolded operations, which are returned whether they match or
-    /// not.
+    /// The condition for the copies that are returned whether they match or not.
     is_unsettled: String,
+    /// If the filter has [parts](Filter::parts), what those copies must meet as well.
+    of_parts: Option<String>,
     /// Whether `condition` is the same text for every value that is looked up, and short enough to
     /// cache.
     is_look_up: bool,
@@ -103,12 +111,18 @@ impl SpanSearch {
             true => parameters.sql_for_any_value(filter)?,
             false => parameters.sql(filter)?,
         };
+        let unsettled_for = |filter: &Filter| is_unsettled(filter.heeded_keys().as_ref());
+        let named_for =
+            |part: &Filter| Some(format!("({}) OR {}", unsettled_for(part), parameters.sql(part)?));
+        let parts: Vec<String> = filter.parts().iter().map(named_for).collect::<Option<_>>()?;
+        let is_unsettled = unsettled_for(filter);
         Some(SpanSearch {
             collection,
             is_look_up: filter.is_look_up() && condition.len() <= look_ups::LONGEST,
             condition,
             values: parameters.values,
-            is_unsettled: has_operations(filter.field().as_deref()),
+            is_unsettled,
+            of_parts: (!parts.is_empty()).then(|| parts.join(" OR ")),
         })
     }
 
@@ -159,9 +173,16 @@ impl SpanSearch {
         sparse
     }
 
+    fn has_unsettled(&self, span: Span) -> bool {
+        let sql = format!("{} LIMIT $5", self.keys_where(span, &self.is_unsettled));
+        spi::query_once(&sql, ends(span, 1), &[], |rows| !rows.is_empty())
+    }
+
+    /// Unsettled copies count too, since they have to be tested.
     fn count_matches(&self, span: Span, job: u64) -> Option<usize> {
         const MOST_COUNTED: u32 = 200;
-        let sql = format!("{} LIMIT $5", self.through(span, job));
+        let unsettled = self.keys_where(span, &self.is_unsettled);
+        let sql = format!("{} UNION ALL {unsettled} LIMIT $5", self.through(span, job));
         xact::unless_data_error(|| {
             spi::query_once(&sql, ends(span, MOST_COUNTED), &self.values, <[Row]>::len)
         })
@@ -176,10 +197,12 @@ impl SpanSearch {
         else {
             return None;
         };
-        let [unindexed, unsettled] = ["NOT indexed", &self.is_unsettled].map(|rows| {
-            let (table, range) = (copies_name(self.collection), range_of(span));
-            format!("SELECT token, id FROM ring_store.{table} WHERE {rows} AND {range}")
-        });
+        let (is_unsettled, mut unsettled) =
+            (&self.is_unsettled, self.keys_where(span, &self.is_unsettled));
+        if let Some(parts) = &self.of_parts {
+            unsettled += &format!(" AND CASE WHEN {is_unsettled} AND {IN_TIME} THEN {parts} END");
+        }
+        let unindexed = self.keys_where(span, "NOT indexed");
         let sql = format!(
             "{} AND {IN_TIME} UNION ALL {unindexed} UNION ALL {unsettled} LIMIT $5",
             self.through(span, job)
@@ -203,6 +226,11 @@ impl SpanSearch {
         keys.sort();
         keys.dedup();
         Some(keys)
+    }
+
+    fn keys_where(&self, span: Span, condition: &str) -> String {
+        let (table, range) = (copies_name(self.collection), range_of(span));
+        format!("SELECT token, id FROM ring_store.{table} WHERE {condition} AND {range}")
     }
 
     /// The query that goes through this job's index. It has no range of keys, because the planner
@@ -230,8 +258,10 @@ impl SpanSearch {
         // statement. The first such row ends the page.
         let columns = format!("{COLUMNS}, {IS_LATE}");
         let test = format!(
-            "CASE WHEN {IS_LATE} OR {} THEN true ELSE {} END",
-            self.is_unsettled, self.condition
+            "CASE WHEN {IS_LATE} THEN true WHEN {} THEN {} ELSE {} END",
+            self.is_unsettled,
+            self.of_parts.as_deref().unwrap_or("true"),
+            self.condition
         );
         let sql = format!("{} LIMIT $5", within(self.collection, &tested, &columns, &test));
         time_budget::renew();

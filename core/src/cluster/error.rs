@@ -57,8 +57,9 @@ pub enum Error {
     /// Holds a description of what is damaged.
     #[error("{0} is damaged, and cannot be read")]
     Damaged(String),
-    #[error("{0:?} is a path, and counters, sets and lists are top-level fields")]
-    NestedOperation(String),
+    /// Holds a description of what is too deep, and the limit.
+    #[error("{0} is nested more than {1} levels deep")]
+    TooDeep(&'static str, usize),
     #[error("{name:?} {complaint}")]
     UnclearField { name: String, complaint: &'static str },
     #[error("the patched document would have {bytes} bytes as text, and the limit is {limit}")]

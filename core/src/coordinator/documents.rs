@@ -7,6 +7,7 @@
 pub mod edit;
 mod names;
 pub mod put_if;
+pub mod update;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,14 +18,16 @@ use super::read::{Reader, Sources};
 use super::scan::Cursor;
 use super::scan::depends_on_clock;
 use super::under_latest_state;
+use super::write_set::skeleton::Shape;
 use super::write_set::{Body, Edit, Floor, PendingChange, Seen};
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::cluster::state::CollectionId;
-use crate::document::json::{Json, MAX_DOCUMENT_BYTES, value_at};
+use crate::document::json::{Json, Lookup, MAX_DOCUMENT_BYTES};
 use crate::document::key::Key;
 use crate::document::merge::{Document, MAX_VERSIONS_BYTES, Versions};
 use crate::document::operations::{Journal, MAX_INCREMENTS, Operation};
+use crate::document::path;
 use crate::document::version::Micros;
 use crate::ports::host::Host;
 use crate::ports::stats::{StatsKind, Timer};
@@ -32,7 +35,6 @@ use crate::ports::trust::Trust;
 use crate::protocol::copies::{Depth, Read, Select};
 use crate::protocol::message::{Reply, Request};
 use crate::query::Content;
-use names::Meaning;
 
 /// One document that a statement works on, with the transaction's pending change to it, if any.
 pub struct DocumentTarget<'a, H> {
@@ -98,25 +100,23 @@ impl<H: Host> DocumentTarget<'_, H> {
     }
 
     /// When the document, or one of its fields, was last written. A pending write has no stamp yet,
-    /// and counts as made now. A nested field has the time of its top-level field.
+    /// and counts as made now.
     pub async fn write_time(self, field: Option<&str>) -> Result<Option<Micros>, Error> {
         let committed = self.committed().await?;
         let Some(Body { content, .. }) = self.body(committed.as_ref()) else { return Ok(None) };
-        let path = match field.map(|name| names::meaning(name, &content.fields())).transpose()? {
-            Some(Meaning::TopLevel(name)) => vec![name],
-            Some(Meaning::Nested(path)) => path,
-            None => Vec::new(),
-        };
-        let stamped = committed.and_then(|Seen { document, .. }| match path.first() {
-            Some(name) => document.versions.time_of_field(name),
+        let fields = Lookup::new(&content);
+        let shape_at = |path: &str| fields.get(path).map(Shape::of);
+        let path = field.map(|name| names::meaning(name, &shape_at)).transpose()?;
+        let stamped = committed.and_then(|Seen { document, .. }| match &path {
+            Some(path) => document.versions.time_of_field(path),
             None => Some(document.versions.latest_time()),
         });
-        let time = match (&self.pending, path.first()) {
+        let time = match (&self.pending, &path) {
             (None, _) => stamped,
-            (Some(PendingChange::Patch { edit, .. }), Some(name)) if !edit.writes(name) => stamped,
+            (Some(PendingChange::Patch { edit, .. }), Some(path)) if !edit.writes(path) => stamped,
             _ => Some(self.host.wall_clock()),
         };
-        Ok(time.filter(|_| value_at(content.as_str(), &path).is_some()))
+        Ok(time.filter(|_| path.is_none_or(|path| fields.get(&path).is_some())))
     }
 
     /// The committed document's expiry. Only meaningful if the document has the `expected` version.
@@ -162,11 +162,11 @@ impl<H: Host> DocumentTarget<'_, H> {
         if !edit.operations.is_empty()
             && let Some(before) = self.body(committed.as_ref())
         {
-            let fields = before.content.fields();
+            let fields = Lookup::new(&before.content);
             for (field, operation) in &edit.operations {
                 if let Some(value) = fields.get(field).filter(|it| !operation.fits(it)) {
                     let (found, needed) = operation.misfit(value);
-                    return Err(Error::WrongType { field: field.clone(), found, needed });
+                    return Err(Error::WrongType { field: path::dotted(field), found, needed });
                 }
             }
             let after = edit.over(&before).content;
@@ -321,9 +321,12 @@ pub(crate) fn check_size(patched: &Json, before: &Json) -> Result<(), Error> {
 
 /// How many more bytes the versions can take after this edit. `None` if it exceeds their limit.
 fn room_for_fields(edit: &Edit, versions: &Versions) -> Option<usize> {
-    let added = edit.written().filter(|name| !versions.fields.contains_key(*name));
-    let added_bytes = added.map(|name| Versions::field_bytes(name)).sum();
-    MAX_VERSIONS_BYTES.saturating_sub(versions.assignment_bytes()).checked_sub(added_bytes)
+    let added = edit.keys().into_iter().filter(|key| !versions.fields.contains_key(key));
+    let added_bytes = added.map(|key| Versions::field_bytes(&key)).sum();
+    let replaced = edit.names.iter().flat_map(|name| versions.fields.range(path::beneath(name)));
+    let freed_bytes: usize = replaced.map(|(key, _)| Versions::field_bytes(key)).sum();
+    (MAX_VERSIONS_BYTES.saturating_sub(versions.assignment_bytes()) + freed_bytes)
+        .checked_sub(added_bytes)
 }
 
 /// Refuses new operations on a document with too many unfolded ones. Folding waits for the GC

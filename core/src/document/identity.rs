@@ -188,7 +188,7 @@ impl Identity {
         if matches { Ok(()) } else { Err(IdentityError::WrongId { given, keyed }) }
     }
 
-    /// Checks that a patch leaves the id's fields unchanged. It writes the fields in `names`, with
+    /// Checks that a patch leaves the id's fields unchanged. It writes the paths in `names`, with
     /// the values that `patch` has for them.
     pub fn check_patch(
         &self,
@@ -199,8 +199,10 @@ impl Identity {
         let value = |document: &Json, path: &Path| {
             Scalar::at(document.as_str(), &path.0).as_ref().map(exact)
         };
-        let changes =
-            |path: &&Path| names.contains(&path.0[0]) && value(patch, path) != value(before, path);
+        let changes = |path: &&Path| {
+            super::path::lineage(&super::path::of(&path.0)).any(|it| names.contains(it))
+                && value(patch, path) != value(before, path)
+        };
         self.fields()
             .iter()
             .find(changes)

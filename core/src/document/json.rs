@@ -3,12 +3,16 @@
 //! Only one level is taken apart at a time. Values are copied as they were printed, so no digit is
 //! rounded and no nesting is too deep.
 
+mod tree;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::de::{Error, IgnoredAny};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
+
+pub use tree::{Draft, Lookup};
 
 /// The most text that a user may write as one document.
 pub const MAX_DOCUMENT_BYTES: usize = 16 << 20;
@@ -92,6 +96,38 @@ pub fn fields_of(json: &str) -> Option<BTreeMap<String, &str>> {
     Some(fields.into_iter().map(|(name, value)| (name, value.get())).collect())
 }
 
+pub fn is_object(json: &str) -> bool {
+    json.starts_with('{')
+}
+
+/// For an error message: what type a value has.
+pub fn kind_of(json: &str) -> &'static str {
+    match json.as_bytes().first() {
+        Some(b'{') => "an object",
+        Some(b'[') => "an array",
+        Some(b'"') => "a string",
+        Some(b't' | b'f') => "a boolean",
+        Some(b'n') => "null",
+        _ => "a number",
+    }
+}
+
+/// How deeply a value nests objects and arrays. Zero for a scalar.
+pub fn depth_of(json: &str) -> usize {
+    let (mut depth, mut deepest, mut is_in_string, mut bytes) = (0usize, 0, false, json.bytes());
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => is_in_string = !is_in_string,
+            b'\\' => drop(bytes.next()),
+            b'{' | b'[' if !is_in_string => depth += 1,
+            b'}' | b']' if !is_in_string => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        deepest = deepest.max(depth);
+    }
+    deepest
+}
+
 /// The text of each element, if this is an array.
 pub fn elements_of(json: &str) -> Option<Vec<&str>> {
     let elements: Vec<&RawValue> = serde_json::from_str(json).ok()?;
@@ -136,17 +172,18 @@ impl Json {
         before.keys().chain(after.keys()).filter(differs).cloned().collect()
     }
 
-    /// This object with each named field as `source` has it: set if it is there, removed if not.
+    /// This object with the field at each path as `source` has it: set if it is there, removed if
+    /// not. See [`Draft::write`].
     pub fn graft<'n>(&self, source: &Json, names: impl IntoIterator<Item = &'n String>) -> Json {
         let mut names = names.into_iter().peekable();
         if names.peek().is_none() {
             return self.clone();
         }
-        let source = source.fields();
-        self.edited(names.map(|name| (name, source.get(name).copied())))
+        let source = Lookup::new(source);
+        self.edited(names.map(|name| (name, source.get(name))))
     }
 
-    /// This object with each of these fields set, or removed if it has no value.
+    /// This object with the field at each of these paths set, or removed if it has no value.
     pub fn with(&self, values: &BTreeMap<String, Option<String>>) -> Json {
         if values.is_empty() {
             return self.clone();
@@ -155,14 +192,9 @@ impl Json {
     }
 
     fn edited<'n, 'v>(&self, values: impl Iterator<Item = (&'n String, Option<&'v str>)>) -> Json {
-        let mut fields = self.fields();
-        for (name, value) in values {
-            match value {
-                Some(value) => fields.insert(name.clone(), value),
-                None => fields.remove(name),
-            };
-        }
-        Json::of_fields(fields)
+        let mut draft = Draft::new(self);
+        values.for_each(|(path, value)| draft.write(path, value));
+        draft.finish()
     }
 
     /// Builds an object, spaced as Postgres prints it, so that the size limit means the same on

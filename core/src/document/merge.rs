@@ -1,6 +1,6 @@
 //! Documents, and the merge that makes replicas converge.
 //!
-//! A document is a base (the last put or delete) and the top-level fields written since. Merging
+//! A document is a base (the last put or delete) and the fields written since, at any depth. Merging
 //! keeps the later base and the later write of each field, and drops field writes that the base
 //! covers. It must stay commutative, associative and idempotent, since replicas and coordinators
 //! merge writes in any order and any number of times. "Later" is the order of [`Version`]: time,
@@ -10,6 +10,8 @@
 //! missing from it if the field was unset. Field writes over a delete, or over a base that has not
 //! arrived, stay hidden in the content, because a put that is older than they are may still come.
 //!
+//! A write to a field is to the writes beneath it what a base is to all: see [`nested`].
+//!
 //! The expiry merges like one more field. The sweeper writes a [`Removal`], since a delete would
 //! beat a concurrent patch. A removal hides the document only until a write comes that the sweeper
 //! did not see.
@@ -17,17 +19,20 @@
 //! A field may also have [operations](crate::document::operations), on top of what was last
 //! assigned to it. Merging keeps those of both sides that follow that assignment.
 
+mod background;
 mod canonical;
+mod nested;
 mod versions;
 
-use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::json::Json;
+use super::json::{Draft, Json, Lookup};
 use super::operations::{Journal, Operation};
+use super::path;
 use super::version::{Micros, Stamp, Version};
+pub use nested::MOST_NESTED_WRITES;
 pub use versions::{Base, Expiry, FieldWrite, MAX_VERSIONS_BYTES, Removal, Versions};
 
 /// A document's versions and content. The default is a document that was never written, and merging
@@ -47,29 +52,38 @@ impl Document {
         Self::based(Base::Delete(version), Json::default())
     }
 
-    /// Writes the named fields: those in `values` are set, and the others unset.
+    /// Writes the fields at these paths: those in `values` are set, and the others unset.
     pub fn patch(version: Version, names: impl IntoIterator<Item = String>, values: Json) -> Self {
-        let fields = names.into_iter().map(|name| (name, FieldWrite::Assigned(version))).collect();
+        let fields = nested::written_keys(names.into_iter().collect(), &values).into_iter();
+        let fields = fields.map(|key| (key, FieldWrite::Assigned(version))).collect();
         Document { versions: Versions { fields, ..Versions::default() }, content: values }
     }
 
     pub fn operation(stamp: Stamp, operations: BTreeMap<String, Operation>) -> Self {
+        let creating = operations.iter().filter(|(_, operation)| operation.creates());
+        let marks: BTreeSet<_> = creating.flat_map(|(name, _)| path::marks_above(name)).collect();
+        let objects = Json::default().graft(&Json::default(), &marks);
         let journals = operations.into_iter().map(|(name, it)| (name, Journal::of(stamp, it)));
-        Document::default().with_journals(journals.collect())
+        Document::patch(stamp.into(), marks, objects).with_journals(journals.collect())
     }
 
     /// Replaces the journals of these fields, and updates the fields' values. Empty journals are
-    /// dropped.
+    /// dropped. The content must have every assignment already.
     fn with_journals(mut self, journals: BTreeMap<String, Journal>) -> Self {
-        let values = journals.iter().map(|(name, its)| (name.clone(), its.value())).collect();
+        let has_value = |(name, journal): &(&String, &Journal)| {
+            !journal.is_over_object() && !self.versions.is_marked_as_object(name)
+        };
+        let values = journals.iter().filter(has_value);
+        let values = values.map(|(name, its)| (name.clone(), its.value())).collect();
         self.versions.operations.extend(journals);
         self.versions.operations.retain(|_, journal| journal.span().is_some());
+        self.versions.forget_split_objects();
         Document { content: self.content.with(&values), ..self }
     }
 
     /// The content as it was last assigned, with no operation applied.
     pub fn assigned_content(&self) -> Json {
-        let journals = self.versions.operations.iter();
+        let journals = self.versions.operations.iter().filter(|(_, its)| !its.is_over_object());
         self.content.with(&journals.map(|(name, its)| (name.clone(), its.under.clone())).collect())
     }
 
@@ -82,45 +96,11 @@ impl Document {
         self.with_journals(journals)
     }
 
-    /// The patch that replaces the operations up to `time`, all of which this document must have.
-    /// The patch's versions derive from those operations, so two nodes that fold at once write the
-    /// same patch.
-    pub fn fold(&self, time: Micros) -> Document {
-        let (mut versions, mut values) = (Versions::default(), BTreeMap::new());
-        for (name, journal) in &self.versions.operations {
-            let Some((user, value)) = journal.until(time) else { continue };
-            let background = self.versions.of_field(name).and_then(|version| version.background);
-            versions
-                .fields
-                .insert(name.clone(), FieldWrite::Assigned(Version { user, background }));
-            values.insert(name.clone(), value);
-        }
-        Document { versions, content: Json::default().with(&values) }
-    }
-
     /// Makes a put or a patch with this version also say when the document expires.
     #[must_use]
     pub fn expiring(mut self, version: Version, at: Option<Micros>) -> Self {
         self.versions.expiry = Some(Expiry { version, at });
         self
-    }
-
-    /// This document after background work has set the named fields to their `values`. Each field
-    /// keeps its user's stamp, and its operations, which then apply to the new value. `stamp` must
-    /// be above [`Versions::written_at`].
-    #[must_use]
-    pub fn rewritten(mut self, stamp: Stamp, names: &BTreeSet<String>, values: &Json) -> Self {
-        for name in names {
-            let read = self.versions.of_field(name).expect("the document has a base");
-            let version = Version { background: Some(stamp), ..read };
-            self.versions.fields.insert(name.clone(), FieldWrite::Assigned(version));
-        }
-        let operated = self.versions.operations.extract_if(.., |name, _| names.contains(name));
-        let mut journals: BTreeMap<_, _> = operated.collect();
-        for (name, journal) in &mut journals {
-            journal.under = values.fields().get(name).map(|value| value.to_string());
-        }
-        Document { content: self.content.graft(values, names), ..self }.with_journals(journals)
     }
 
     /// This document after the sweeper has removed it. The content stays, since a later write may
@@ -151,13 +131,42 @@ impl Document {
             (other, self)
         };
         let journals = take_joint_journals([&mut kept, &mut other]);
-        let taken: Vec<_> = kept.versions.missing(&other.versions).collect();
-        kept.content = kept.content.graft(&other.content, taken.iter().map(|(name, _)| *name));
-        kept.versions.fields.extend(taken.into_iter().map(|(name, write)| (name.clone(), *write)));
+        kept.take_field_writes(&other);
         kept.versions.expiry = kept.versions.later_expiry(&other.versions);
         kept.versions.removal = kept.versions.joint_removal(&other.versions);
         kept.versions.migrated_by = kept.versions.migrated_by.max(other.versions.migrated_by);
         kept.with_journals(journals)
+    }
+
+    /// Adds the field writes of `other` that are later, and drops the own ones that those cover.
+    fn take_field_writes(&mut self, other: &Document) {
+        let taken: Vec<_> = self.versions.missing(&other.versions).collect();
+        if taken.is_empty() {
+            return;
+        }
+        let (own, its) = (Lookup::new(&self.content), Lookup::new(&other.content));
+        // A taken value replaces all that lies beneath it, so later writes there are made again.
+        let mut values = BTreeMap::new();
+        if self.versions.fields.keys().any(|key| path::is_nested(key)) {
+            self.versions.fields.retain(|key, write| {
+                let is_taken = |parent: &&str| {
+                    taken.binary_search_by(|(taken, _)| taken.as_str().cmp(parent)).is_ok()
+                };
+                let Some(parent) = path::parents(key).filter(is_taken).last() else { return true };
+                let is_kept = Some(write.version()) > other.versions.of_field(parent);
+                if is_kept {
+                    values.insert(key.clone(), own.get(key));
+                }
+                is_kept
+            });
+        }
+        for (key, write) in taken {
+            values.insert(key.clone(), its.get(key));
+            self.versions.fields.insert(key.clone(), *write);
+        }
+        let mut draft = Draft::new(&self.content);
+        values.into_iter().for_each(|(key, value)| draft.write(&key, value));
+        self.content = draft.finish();
     }
 
     /// Merges pairwise as a balanced tree, since each merge goes through all the operations that
@@ -193,7 +202,7 @@ fn take_joint_journals(sides: [&mut Document; 2]) -> BTreeMap<String, Journal> {
     let mut journals = [&mut *one, &mut *other].map(|side| {
         BTreeMap::from_iter(side.versions.operations.extract_if(.., |name, _| names.contains(name)))
     });
-    let contents = [&*one, &*other].map(|side| LazyCell::new(|| side.content.fields()));
+    let contents = [&*one, &*other].map(|side| Lookup::new(&side.content));
     let joint = |name: String| {
         let floor = one.versions.joint_floor(&other.versions, &name);
         let [own, its] = journals.each_mut().map(|journals| journals.remove(&name));

@@ -11,5 +11,6 @@ pub mod json;
 pub mod key;
 pub mod merge;
 pub mod operations;
+pub mod path;
 pub mod token;
 pub mod version;

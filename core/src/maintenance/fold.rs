@@ -1,5 +1,6 @@
-//! Folds the operations that the GC watermark has passed into plain field writes. The maintenance
-//! worker, `ring.purge` and migrations call it.
+//! Folds the operations that the GC watermark has passed into plain field writes, and the nested
+//! writes of a crowded document into writes of top-level fields. The maintenance worker,
+//! `ring.purge` and migrations call it.
 //!
 //! A fold must see every operation that it replaces, or that operation is lost. Two rounds after
 //! the [`watermark`] reaches a time, every write up to that time has arrived or never will. So the
@@ -42,7 +43,7 @@ pub async fn run(
         while let Some(keys) = pace.step(host, operated.next(host)).await? {
             let (keys, is_allowed) =
                 (Vec::from_iter(keys), || may_fold(&host.cluster(), collection));
-            these(host, collection, keys, watermark.time, pace, is_allowed).await?;
+            these(host, collection, keys, watermark.time, false, pace, is_allowed).await?;
             busy.insert(collection);
         }
     }
@@ -118,12 +119,14 @@ pub(super) async fn advance_past_now(host: &impl Host) -> Result<Micros, Error> 
 }
 
 /// Folds these documents' operations up to `until`, and stops early once `is_allowed` is false. The
-/// GC watermark must have reached `until` at least two rounds ago, and `keys` must ascend.
+/// GC watermark must have reached `until` at least two rounds ago, and `keys` must ascend. With
+/// `collapses`, nested writes are folded too, however few they are.
 pub(super) async fn these(
     host: &impl Host,
     collection: CollectionId,
     mut keys: Vec<Key>,
     until: Micros,
+    collapses: bool,
     pace: Pace,
     is_allowed: impl Fn() -> bool,
 ) -> Result<(), Error> {
@@ -136,7 +139,10 @@ pub(super) async fn these(
             let passed = host.cluster().watermark.time;
             let wanted =
                 batch.iter().filter(|(_, document)| is_worth_folding(host, document, passed));
-            let folds = wanted.map(|(key, document)| (*key, document.fold(until)));
+            let folds = wanted.map(|(key, document)| {
+                let stamp = || host.stamp(host.cluster().me, document.versions.written_at());
+                (*key, document.folded(until, collapses, stamp))
+            });
             let folds: Vec<_> = folds.filter(|(_, fold)| *fold != Document::default()).collect();
             write_all(host, collection, Level::All, cursor.round, &folds).await?;
             keys.retain(|key| Some(key) > batch.keys().next_back());

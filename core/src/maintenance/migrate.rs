@@ -7,7 +7,8 @@
 //!
 //! Overwriting a field's operations would lose those that the migration has not seen. So before it
 //! changes such a field, the migration folds the operations from before its start. Later operations
-//! count as coming after the migration.
+//! count as coming after the migration. It does the same with nested writes before it removes an
+//! object that they have written into.
 
 use std::collections::BTreeMap;
 
@@ -22,7 +23,7 @@ use crate::coordinator::read::Sources;
 use crate::coordinator::replicate::write_all;
 use crate::coordinator::scan::Cursor;
 use crate::document::identity::Identity;
-use crate::document::json::Json;
+use crate::document::json::{Json, Lookup};
 use crate::document::key::{Key, Span};
 use crate::document::merge::{Document, MAX_VERSIONS_BYTES};
 use crate::document::version::NodeId;
@@ -51,15 +52,18 @@ pub async fn step(
 
     let is_marked = |document: &Document| document.versions.migrated_by >= migration.job;
     let folds_until = progress.folds_until;
-    let is_folded =
-        |it: &Document| folds_until.is_some_and(|time| it.versions.operated_at() > time);
+    let is_folded = |Document { versions, .. }: &Document| {
+        folds_until.is_some_and(|time| versions.operated_at().min(versions.nested_at()) > time)
+    };
     let input =
         |it: &Document| if is_folded(it) { it.assigned_content() } else { it.content.clone() };
     let unmarked = batch.iter().filter(|(_, document)| !is_marked(document));
     let inputs: Vec<_> = unmarked.map(|(key, document)| (key.id, input(document))).collect();
     let mut verdicts =
         evaluate(&Vec::from_iter(inputs.iter().map(|(id, it)| (*id, it))))?.into_iter();
-    let operated = batch.iter().filter(|(_, document)| !document.versions.operations.is_empty());
+    let may_need_fold =
+        |it: &Document| !it.versions.operations.is_empty() || it.versions.is_nested();
+    let operated = batch.iter().filter(|(_, document)| may_need_fold(document));
     let operated: Vec<Key> = operated.map(|(key, _)| *key).collect();
 
     let (mut writes, mut must_fold) = (Vec::<(Key, Document)>::new(), false);
@@ -71,9 +75,13 @@ pub async fn step(
             let (identity, before) = (&collection.definition.identity, input(&document));
             if let (Ok(Some(result)), false) = (&verdict, migration.dry_run || is_folded(&document))
             {
-                let operations = &document.versions.operations;
-                must_fold = !operations.is_empty()
-                    && before.changed_in(result).iter().any(|name| operations.contains_key(name));
+                let values = Lookup::new(result);
+                let needs_fold = |name: &String| {
+                    document.versions.has_operations_within(name)
+                        || document.holds_as_object(name, &values)
+                };
+                must_fold =
+                    may_need_fold(&document) && before.changed_in(result).iter().any(needs_fold);
                 if must_fold {
                     break;
                 }
@@ -100,7 +108,7 @@ pub async fn step(
             Some(time) => time,
             None => fold::advance_past_now(host).await?,
         };
-        fold::these(host, collection.id, operated, until, Pace::AT_ONCE, || true).await?;
+        fold::these(host, collection.id, operated, until, true, Pace::AT_ONCE, || true).await?;
         progress.folds_until = Some(until);
     }
     Ok((progress, left_out))

@@ -15,6 +15,7 @@ use super::paxos::{Proposal, Vote};
 use super::staging::{LedgerRequest, ReadOrQuery, Stage};
 use crate::cluster::feature_level::FeatureLevel;
 use crate::cluster::state::{Address, CollectionId};
+use crate::document::merge::Versions;
 use crate::query::Query;
 
 #[derive(Clone, Copy, Debug)]
@@ -135,7 +136,7 @@ pub enum Disk {
 
 impl Request {
     #[deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
-    pub fn properties(&self) -> Properties<'_> {
+    pub fn properties<'r>(&'r self) -> Properties<'r> {
         use Access::*;
         use Admission::*;
         use Disk::*;
@@ -154,6 +155,10 @@ impl Request {
         };
         let on_copies =
             |level, traffic, access| row(level, traffic, Session, SamePlacement, access, Checked);
+        let merging = |writes: &'r [Write]| {
+            let level = level_of_versions(writes.iter().map(|write| &write.document.versions));
+            on_copies(level, Traffic::Write, MergesCopies(writes))
+        };
         let in_link = |served_by| row(V1, Gossip, served_by, SameEpoch, ReadsOther, Any);
         let point_if = |is_narrow| if is_narrow { PointRead } else { Bulk };
 
@@ -191,10 +196,8 @@ impl Request {
                 ReadOrQuery::Read(read) => of_read(V2, read),
                 ReadOrQuery::Query(query) => of_query(V2, query),
             },
-            Request::Merge(writes) => on_copies(V1, Traffic::Write, MergesCopies(writes)),
-            Request::Exchange(write, _) => {
-                on_copies(V1, Traffic::Write, MergesCopies(slice::from_ref(write)))
-            }
+            Request::Merge(writes) => merging(writes),
+            Request::Exchange(write, _) => merging(slice::from_ref(write)),
             Request::Ping => on_copies(V1, PointRead, ReadsOther),
 
             // Transactions.
@@ -302,14 +305,20 @@ impl Request {
 }
 
 /// The lowest feature level whose release can read this outcome. A node that can make a request can
-/// read its kind of reply, so only a state inside the outcome matters.
+/// read its kind of reply, so only a state or versions inside the outcome matter.
 pub fn level_of_outcome(outcome: &Outcome) -> FeatureLevel {
     match outcome {
         Ok(Reply::Hello { state, .. }) | Err(Failure::Ahead(state)) => state.level,
+        Ok(Reply::Page(page)) => level_of_versions(page.copies.iter().map(|copy| &copy.versions)),
         Ok(Reply::Vote(vote)) => match &**vote {
             Vote::Promised { accepted: Some((_, state)), .. } => state.level,
             _ => FeatureLevel::V1,
         },
         _ => FeatureLevel::V1,
     }
+}
+
+/// An earlier release would decode nested paths, but take them for the names of top-level fields.
+fn level_of_versions<'v>(mut each: impl Iterator<Item = &'v Versions>) -> FeatureLevel {
+    if each.any(Versions::is_nested) { FeatureLevel::V2 } else { FeatureLevel::V1 }
 }

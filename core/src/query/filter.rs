@@ -2,16 +2,15 @@
 //! extension's planner builds them, and its storage layer turns them back into SQL.
 //!
 //! A replica sees only its own copy, and two patches can make a match that no single replica
-//! holds. But each top-level field of the merged document is, as it stands, in the copy of the
-//! replica that has its latest write. So a filter on one field, or an OR of such filters, is true
-//! on at least one replica whenever it is true of the merged document, provided that replicas also
-//! test the content that a delete or a missing base hides. Only such filters are sent.
-//!
-//! Operations on a field add up to a value that may be on no replica. So replicas also return each
-//! copy that has operations on a filtered field.
+//! holds. So only a filter on one top-level field, or an OR of such filters, is sent, and replicas
+//! also test the content that a delete or a missing base hides. Operations and nested writes can
+//! add up to a value that is on no replica, so replicas also return each copy in which what the
+//! filter reads is unsettled. [`paths`] says which those are, and why no match is then missed.
 //!
 //! Filters only narrow a scan. A replica may return more rows, and the coordinator tests the whole
 //! query again.
+
+pub mod paths;
 
 use serde::{Deserialize, Serialize};
 

@@ -101,27 +101,43 @@ macro_rules! stored_in_format_1 {
 }
 
 // A link's bytes are also part of an index's definition, which a query must repeat exactly to use it.
-stored_in_format_1!(Vec<OwedWrite<'_>>, Chunk, Identity, ParentLink, Assignment, MigrationProgress);
+stored_in_format_1!(Chunk, Identity, ParentLink, Assignment, MigrationProgress);
+
+impl Sealed for Vec<OwedWrite<'_>> {}
+
+impl Stored for Vec<OwedWrite<'_>> {
+    /// The format is the latest that any of the writes' versions need.
+    fn to_stored(&self) -> Bytes {
+        encode(self.iter().map(|it| it.document.versions.format()).fold(1, u8::max), self)
+    }
+
+    fn from_stored(bytes: &[u8]) -> Result<Self, DecodeError> {
+        match format_of(bytes)? {
+            (1 | 2, rest) => codec::decode(rest),
+            (found, _) => Err(unknown(found, 2)),
+        }
+    }
+}
 
 stored_in_format_1!(Record, ReplicaSet, Term, Opening, Vec<Key>);
 
 impl Sealed for Versions {}
 
 impl Stored for Versions {
-    /// Format 1 is the canonical form, so a digest can hash such a row without decoding it.
+    /// Formats 1 and 2 are the canonical form, so a digest can hash such a row without decoding it.
     fn to_stored(&self) -> Bytes {
         self.canonical()
     }
 
     fn from_stored(bytes: &[u8]) -> Result<Versions, DecodeError> {
         match format_of(bytes)? {
-            (1, rest) => codec::decode(rest).map(|Format1(versions)| versions),
+            (1 | 2, rest) => codec::decode(rest).map(|Format1(versions)| versions),
             #[cfg(feature = "testing")]
             (TRIAL_FORMAT, rest) => {
                 let (operations, migrated_by, removal, expiry, fields, base) = codec::decode(rest)?;
                 Ok(Versions { base, fields, expiry, removal, migrated_by, operations })
             }
-            (found, _) => Err(unknown(found, 1)),
+            (found, _) => Err(unknown(found, 2)),
         }
     }
 }

@@ -23,6 +23,7 @@ use ring_core::document::key::{Key, SlotSet, Span};
 use ring_core::document::merge::Document;
 use ring_core::document::operations::Operation;
 use ring_core::document::operations::elements::ElementChange;
+use ring_core::document::path;
 use ring_core::document::version::{NEVER, NodeId, Stamp, Version};
 use ring_core::protocol::copies::{Depth, Read, ScanFilter, Select, Write};
 use ring_core::protocol::gossip::Rumours;
@@ -72,7 +73,11 @@ pub fn documents() -> Vec<Document> {
     hot.versions.shorten();
     let rewritten = put.clone().rewritten(stamp(50), &["n".into()].into(), &json(r#"{"n": 6}"#));
     let swept = put.clone().merge(patch.clone()).removed(60);
-    vec![put, patch, Document::tombstone(version(15)), step(32), operated, hot, rewritten, swept]
+    let inner = Document::patch(version(70), [path::of(&["n", "a"])], json(r#"{"n": {"a": 1}}"#));
+    let count = Operation::Increment("1".to_owned().try_into().unwrap());
+    let nested = operated.clone().merge(inner).merge(operation(71, &path::of(&["n", "b"]), count));
+    let tombstone = Document::tombstone(version(15));
+    vec![put, patch, tombstone, step(32), operated, hot, rewritten, swept, nested]
 }
 
 pub fn link() -> ParentLink {

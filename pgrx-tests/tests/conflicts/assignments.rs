@@ -32,7 +32,8 @@ const CASES: &[(&str, &str)] = &[
     ("doc = doc - 'c'", UNSET_C),
     ("doc = doc - ARRAY['c', 'd']", UNSET_C),
     ("doc = doc #- '{c}'", UNSET_C),
-    ("doc = doc #- '{a,y}'", WON_A),
+    // It unsets `a.y`, which the number that the rival has put in `a` does not have.
+    ("doc = doc #- '{a,y}'", WON_NONE),
     (r#"doc = CASE WHEN doc ? 'b' THEN doc || '{"b": 1}' ELSE doc - 'c' END"#, WON_B),
     (r#"doc = CASE doc->>'b' WHEN '2' THEN doc || '{"b": 1}' ELSE doc - 'c' END"#, UNSET_C),
     (r#"doc = '{"a": {"x": 1}, "b": 1}'"#, WON_BOTH),

@@ -5,7 +5,8 @@ use pgrx_tests::{Cluster, Failpoint, Session, Sql};
 
 /// How many chunks of increments a node has archived.
 pub const ARCHIVED: &str = "SELECT count(*) FROM ring_store.increments";
-const NEVER: i64 = i64::MAX;
+/// The `operated_at` of a copy that has nested writes, but nothing to fold.
+const NOTHING_TO_FOLD: i64 = i64::MAX - 1;
 
 /// Untended nodes with the collection `docs`, in which document 1 is `doc`, and a session on a.
 pub fn holding(nodes: usize, doc: &str) -> (Cluster, Session) {
@@ -102,7 +103,7 @@ pub fn votes(session: &mut Session) -> String {
 /// A query for how many of a node's copies have operations, and how many chunks it has archived.
 pub fn unfolded(session: &mut Session) -> String {
     let table = copies_table(session, "docs");
-    format!("SELECT count(*), ({ARCHIVED}) FROM {table} WHERE operated_at < {NEVER}")
+    format!("SELECT count(*), ({ARCHIVED}) FROM {table} WHERE operated_at < {NOTHING_TO_FOLD}")
 }
 
 /// Purges until no node has an operation left. Even so, one is folded only once every clock is known

@@ -1,4 +1,4 @@
-//! Which top-level fields an `UPDATE` assigns, whether or not that changes them.
+//! Which fields an `UPDATE` assigns, whether or not that changes them.
 //!
 //! A field that is given the value which it had must be written, or an earlier write that this node
 //! has yet to hear of would win. One that is only carried over must not be, or a concurrent write
@@ -11,11 +11,13 @@ use std::ptr::null_mut;
 
 use pgrx::FromDatum;
 use pgrx::pg_sys::{self, Datum, Expr, List, NodeTag, PlannerInfo, TargetEntry, TupleTableSlot};
+use ring_core::coordinator::documents::update::{Assignment, written_paths};
 use ring_core::document::json::Json;
 
 use crate::fdw::nodes::{items, list_of};
 use crate::fdw::row;
 use crate::pg::jsonb::JsonbArgument;
+use crate::storage::catalog;
 
 /// What one of the added columns holds, unless it is null.
 #[derive(Clone, Copy, PartialEq)]
@@ -132,10 +134,10 @@ impl Planner {
         unsafe {
             if (*value).type_ == NodeTag::T_SubscriptingRef {
                 let place = &*value.cast::<pg_sys::SubscriptingRef>();
-                let name = items::<Expr>(place.refupperindexpr).into_iter().next()?;
+                let names = items::<Expr>(place.refupperindexpr).into_iter().map(|it| as_text(it));
                 let is_assignment = !place.refassgnexpr.is_null();
                 return is_assignment
-                    .then(|| (place.refexpr, vec![(Clue::SetName, as_text(name))]));
+                    .then(|| (place.refexpr, vec![(Clue::SetPath, text_array(names))]));
             }
             let (function, arguments) = call(value)?;
             let clue = match function {
@@ -314,6 +316,19 @@ unsafe fn as_text(value: *mut Expr) -> *mut Expr {
     printed.cast()
 }
 
+fn text_array(elements: impl Iterator<Item = *mut Expr>) -> *mut Expr {
+    let array = new_node(pg_sys::ArrayExpr {
+        xpr: Expr { type_: NodeTag::T_ArrayExpr },
+        array_typeid: pg_sys::TEXTARRAYOID,
+        array_collid: pg_sys::DEFAULT_COLLATION_OID,
+        element_typeid: pg_sys::TEXTOID,
+        elements: list_of(elements),
+        location: -1,
+        ..Default::default()
+    });
+    array.cast()
+}
+
 fn new_node<T>(node: T) -> *mut T {
     // SAFETY: the memory has room for it, and Postgres aligns it for any node.
     unsafe {
@@ -371,7 +386,7 @@ impl Assigned {
         }
     }
 
-    /// The fields to write. It may allocate in the current memory context.
+    /// The paths to write. It may allocate in the current memory context.
     ///
     /// # Safety
     /// `planned` is a row of that plan.
@@ -381,35 +396,32 @@ impl Assigned {
         old: &Json,
         new: &Json,
     ) -> BTreeSet<String> {
-        let (mut names, present) = (old.changed_in(new), new.fields());
+        let mut assigned = Vec::new();
         for &(clue, at) in &self.0 {
             // SAFETY: the caller's promise, and each column has the type that its clue says.
-            let named: Vec<String> = unsafe {
+            let paths: Vec<Vec<String>> = unsafe {
                 let Some(value) = row::column(planned, at) else { continue };
                 let texts = || Vec::<Option<String>>::from_datum(value, false).unwrap_or_default();
+                let top_level = |name| vec![name];
                 match clue {
-                    Clue::Whole => present.keys().cloned().collect(),
+                    Clue::Whole => new.field_names().map(top_level).collect(),
                     Clue::SetKeys | Clue::Overlay => {
                         let object = JsonbArgument::from_datum(value).to_document();
-                        object.map(|it| it.field_names().collect()).unwrap_or_default()
+                        object.iter().flat_map(Json::field_names).map(top_level).collect()
                     }
                     Clue::SetName | Clue::UnsetName => {
-                        Vec::from_iter(String::from_datum(value, false))
+                        Vec::from_iter(String::from_datum(value, false).map(top_level))
                     }
-                    Clue::UnsetNames => texts().into_iter().flatten().collect(),
+                    Clue::UnsetNames => texts().into_iter().flatten().map(top_level).collect(),
                     Clue::SetPath | Clue::UnsetPath => {
-                        let path = texts();
-                        // A path through a field that is absent does nothing, not even to that field.
-                        let applies =
-                            |first: &&String| path.len() == 1 || present.contains_key(*first);
-                        path.iter().take(1).flatten().filter(applies).cloned().collect()
+                        Vec::from_iter(texts().into_iter().collect::<Option<_>>())
                     }
                     Clue::Expiry => continue,
                 }
             };
             let unsets = matches!(clue, Clue::UnsetName | Clue::UnsetNames | Clue::UnsetPath);
-            names.extend(named.into_iter().filter(|name| unsets || present.contains_key(name)));
+            assigned.extend(paths.into_iter().map(|names| Assignment { names, unsets }));
         }
-        names
+        written_paths(old, new, &assigned, catalog::current().cluster.level)
     }
 }

@@ -8,12 +8,14 @@ use std::cell::RefCell;
 
 use super::{DocumentTarget, is_full_of_operations, names, room_for_fields};
 use crate::cluster::error::Error;
+use crate::cluster::feature_level::FeatureLevel;
 use crate::cluster::quorum::Level;
 use crate::cluster::state::CollectionId;
-use crate::coordinator::write_set::skeleton::Skeleton;
+use crate::coordinator::write_set::skeleton::{Shape, Skeleton};
 use crate::coordinator::write_set::{Body, Edit, PendingChange, Seen, Spill, WriteSet};
-use crate::document::json::MAX_DOCUMENT_BYTES;
+use crate::document::json::{Lookup, MAX_DOCUMENT_BYTES, kind_of};
 use crate::document::key::Key;
+use crate::document::path;
 use crate::ports::host::Host;
 
 pub struct Editor<'a, H, S> {
@@ -28,23 +30,36 @@ impl<'a, H: Host, S: Spill> Editor<'a, H, S> {
     /// Adds an edit whose field names are arguments of a SQL function, and so may be dotted paths.
     pub async fn call(&self, edit: Edit) -> Result<(), Error> {
         let committed = self.committed().await?;
-        let is_plain = |skeleton: &Skeleton| names::are_plain(&edit, |name| skeleton.has(name));
-        if self.amend(committed.as_ref(), &edit, is_plain) {
+        if !names::may_be_paths(&edit) {
+            return self.update(committed, edit);
+        }
+        let level = self.host.cluster().level;
+        let resolved = self.own.borrow().skeleton(self.collection, self.key).and_then(|skeleton| {
+            skeleton.consult(|shape_at| names::resolve(&edit, shape_at))?.ok()
+        });
+        let is_allowed =
+            |it: &Edit| level >= FeatureLevel::V2 || !it.written().any(|it| path::is_nested(it));
+        if resolved.filter(is_allowed).is_some_and(|it| self.amend(committed.as_ref(), &it)) {
             return Ok(());
         }
         let target = self.target();
-        let body = names::may_be_paths(&edit).then(|| target.body(committed.as_ref())).flatten();
-        let edit = match body {
-            Some(body) => names::resolve(edit, &body.content)?,
+        let edit = match target.body(committed.as_ref()) {
+            Some(Body { content, .. }) => {
+                let fields = Lookup::new(&content);
+                let resolved = names::resolve(&edit, &|path| fields.get(path).map(Shape::of))?;
+                check_parents(&resolved, &fields)?;
+                names::at_level(resolved, level, &content)?
+            }
             None => edit,
         };
         self.replace(target, committed, edit)
     }
 
-    /// Adds an edit of top-level fields. `committed` is what [`Self::committed`] returns.
+    /// Adds an edit of paths, which the feature level must allow. `committed` is what
+    /// [`Self::committed`] returns.
     pub fn update(&self, committed: Option<Seen>, edit: Edit) -> Result<(), Error> {
         let committed = committed.filter(|_| self.shows_committed());
-        if self.amend(committed.as_ref(), &edit, |_| true) {
+        if self.amend(committed.as_ref(), &edit) {
             return Ok(());
         }
         self.replace(self.target(), committed, edit)
@@ -69,19 +84,14 @@ impl<'a, H: Host, S: Spill> Editor<'a, H, S> {
         DocumentTarget { host, collection: *collection, key: *key, level: *level, pending }
     }
 
-    /// Logs the edit by itself, if the document has a skeleton that admits it and passes `also`.
-    /// Otherwise does nothing, and returns false.
-    fn amend(
-        &self,
-        committed: Option<&Seen>,
-        edit: &Edit,
-        also: impl Fn(&Skeleton) -> bool,
-    ) -> bool {
+    /// Logs the edit by itself, if the document has a skeleton that admits it. Otherwise does
+    /// nothing, and returns false.
+    fn amend(&self, committed: Option<&Seen>, edit: &Edit) -> bool {
         let (mut own, versions) =
             (self.own.borrow_mut(), committed.map(|it| &it.document.versions));
-        let is_allowed = own.skeleton(self.collection, self.key).is_some_and(|skeleton| {
-            skeleton.admits(edit, versions, self.host.wall_clock()) && also(skeleton)
-        });
+        let is_allowed = own
+            .skeleton(self.collection, self.key)
+            .is_some_and(|skeleton| skeleton.admits(edit, versions, self.host.wall_clock()));
         if is_allowed && !edit.is_empty() {
             own.amend(self.collection, self.key, edit, self.level);
         }
@@ -127,4 +137,17 @@ impl<'a, H: Host, S: Spill> Editor<'a, H, S> {
         }
         Ok(())
     }
+}
+
+/// Refuses to put a field into anything but an object. Merging would replace that value, which is
+/// right only between writes that did not know of each other.
+fn check_parents(edit: &Edit, document: &Lookup) -> Result<(), Error> {
+    let Some((parent, value)) = edit.written().find_map(|path| document.obstacle(path)) else {
+        return Ok(());
+    };
+    Err(Error::WrongType {
+        field: path::dotted(parent),
+        found: kind_of(value),
+        needed: "an object",
+    })
 }

@@ -7,98 +7,120 @@
 use std::collections::BTreeMap;
 
 use crate::cluster::error::Error;
+use crate::cluster::feature_level::FeatureLevel;
 use crate::coordinator::write_set::Edit;
-use crate::document::json::{Json, fields_of};
+use crate::coordinator::write_set::skeleton::Shape;
+use crate::document::json::{Json, MAX_DOCUMENT_DEPTH, depth_of};
+use crate::document::operations::Operation;
+use crate::document::path::{self, MAX_PATH_NAMES};
 
-type FieldMap<'j> = BTreeMap<String, &'j str>;
-
-pub enum Meaning {
-    TopLevel(String),
-    /// A path of at least two names.
-    Nested(Vec<String>),
-}
-
-/// What a path leads to in a document.
-#[derive(PartialEq)]
-enum End {
-    Value,
-    Nothing,
-    Array,
-}
+/// The shape of what a document has at a path, if anything.
+pub type Shapes<'a> = &'a dyn Fn(&str) -> Option<Shape>;
 
 pub fn may_be_paths(edit: &Edit) -> bool {
     edit.written().any(|name| path_in(name).is_some())
 }
 
-/// Whether [`resolve`] is sure to leave the edit as it is, in a document that `has` these fields.
-pub fn are_plain(edit: &Edit, has: impl Fn(&str) -> bool) -> bool {
-    edit.written().all(|name| {
-        path_in(name).is_none_or(|path| {
-            let leads_nowhere = !has(&path[0]) && !subscripted(&path[0]).is_some_and(&has);
-            leads_nowhere && (has(name) || edit.values.fields().contains_key(name))
-        })
-    })
-}
-
-pub fn meaning(name: &str, fields: &FieldMap) -> Result<Meaning, Error> {
-    let Some(mut path) = path_in(name) else { return Ok(Meaning::TopLevel(name.into())) };
-    match (fields.contains_key(name), end_of(&path, fields)) {
-        (true, End::Value) if path.len() > 1 => {
+/// The path of the field that a name stands for.
+pub fn meaning(name: &str, shape_at: Shapes) -> Result<String, Error> {
+    let Some(names) = path_in(name) else { return Ok(name.into()) };
+    let (path, is_top_level) = (path::of(&names), shape_at(name).is_some());
+    match is_top_level {
+        true if names.len() > 1 && shape_at(&path).is_some() => {
             Err(unclear(name, "names both a top-level field and a nested one"))
         }
-        (true, _) => Ok(Meaning::TopLevel(name.into())),
-        _ if root_of_expression(name).is_some_and(|root| fields.contains_key(root)) => {
+        true => Ok(name.into()),
+        _ if names.len() > MAX_PATH_NAMES => Err(Error::TooDeep("the path", MAX_PATH_NAMES)),
+        _ if root_of_expression(name).is_some_and(|root| shape_at(root).is_some()) => {
             Err(unclear(name, "is an expression, where a dotted path is expected"))
         }
-        (false, End::Array) => Err(unclear(name, "leads into an array")),
-        _ if path.len() == 1 => Ok(Meaning::TopLevel(path.remove(0))),
-        _ => Ok(Meaning::Nested(path)),
+        _ if leads_into_array(&path, shape_at) => Err(unclear(name, "leads into an array")),
+        _ => Ok(path),
     }
 }
 
-/// Rewrites an edit whose names may be paths as an edit of `document`'s top-level fields.
-pub fn resolve(edit: Edit, document: &Json) -> Result<Edit, Error> {
-    let (fields, set) = (document.fields(), edit.values.fields());
+/// Rewrites an edit whose names are a function's arguments as an edit of paths.
+pub fn resolve(edit: &Edit, shape_at: Shapes) -> Result<Edit, Error> {
     let mut resolved = Edit { expires_at: edit.expires_at, ..Edit::default() };
-    for (name, operation) in edit.operations {
-        match meaning(&name, &fields)? {
-            Meaning::TopLevel(field) => resolved.operations.insert(field, operation),
-            Meaning::Nested(_) => return Err(Error::NestedOperation(name)),
-        };
+    for (name, operation) in &edit.operations {
+        let path = meaning(name, shape_at)?;
+        if let Operation::Elements(changes) = operation {
+            changes.iter().try_for_each(|it| check_depth(&path, 1 + depth_of(it.value())))?;
+        }
+        resolved.operations.insert(path, operation.clone());
     }
-    // The keys of a patch's object are data, not paths. A dotted key is refused only if it looks
-    // like a path into an existing object or array.
-    let is_aimed = |name: &&String| {
-        let inner = name.split_once('.').and_then(|(first, _)| fields.get(first));
-        !fields.contains_key(*name) && inner.is_some_and(|it| it.starts_with(['{', '[']))
-    };
-    if let Some(name) = set.keys().find(is_aimed) {
-        return Err(unclear(name, "looks like a path, and a patch sets only top-level fields"));
-    }
-
-    let mut values = BTreeMap::<String, Option<String>>::new();
-    for name in edit.names.iter().filter(|name| !set.contains_key(*name)) {
-        match meaning(name, &fields)? {
-            Meaning::TopLevel(field) => drop(values.insert(field, None)),
-            Meaning::Nested(path) => {
-                // Unset the literal name too: another node may have written such a top-level field.
-                values.insert(name.clone(), None);
-                if set.contains_key(&path[0]) {
-                    return Err(unclear(name, "is unset, and lies in a field that is set"));
-                }
-                if let Some(outer) = fields.get(&path[0]).filter(|it| it.starts_with('{')) {
-                    let value = values.entry(path[0].clone()).or_insert(Some(outer.to_string()));
-                    *value = value.as_deref().map(|value| without(value, &path[1..]));
-                }
-            }
+    let (given, mut values) = (edit.values.fields(), BTreeMap::new());
+    for (name, value) in &given {
+        let path = meaning_of_key(name, shape_at)?;
+        check_depth(&path, depth_of(value))?;
+        if values.insert(path, Some(value.to_string())).is_some() {
+            return Err(unclear(name, "is set twice"));
         }
     }
-    if let Some(name) = values.keys().find(|name| set.contains_key(*name)) {
-        return Err(unclear(name, "is both set and unset"));
+    for name in edit.names.iter().filter(|name| !given.contains_key(*name)) {
+        let path = meaning(name, shape_at)?;
+        if path::lineage(&path).any(|it| values.get(it).is_some_and(Option::is_some)) {
+            let complaint = match values.contains_key(&path) {
+                true => "is both set and unset",
+                false => "is unset, and lies in a field that is set",
+            };
+            return Err(unclear(name, complaint));
+        }
+        let parent = path::parents(&path).last();
+        if parent.is_some() {
+            // Unset the literal name too: another node may have written such a top-level field.
+            values.insert(name.clone(), None);
+        }
+        if parent.is_none_or(|parent| shape_at(parent) == Some(Shape::Object)) {
+            values.insert(path, None);
+        }
     }
-    resolved.values = edit.values.with(&values);
-    resolved.names = values.into_keys().chain(set.into_keys()).collect();
+    let mut set = values.iter().filter(|(_, value)| value.is_some()).map(|(path, _)| path);
+    let is_inside = |path: &&String| path::parents(path).any(|it| values.contains_key(it));
+    if let Some(path) = set.find(is_inside) {
+        return Err(unclear(&path::dotted(path), "is set, and lies in a field that is written"));
+    }
+    resolved.values = Json::default().with(&values);
+    resolved.names = values.into_keys().collect();
     Ok(resolved)
+}
+
+/// The keys of a patch's object are often data, such as host names. So one is a path only if it
+/// leads into an object that is there.
+fn meaning_of_key(name: &str, shape_at: Shapes) -> Result<String, Error> {
+    let firsts = [name.split_once('.').map(|(first, _)| first.into()), first_of_several(name)];
+    let has_parts = |first: String| matches!(shape_at(&first), Some(Shape::Object | Shape::Array));
+    if !firsts.into_iter().flatten().any(has_parts) || shape_at(name).is_some() {
+        return Ok(name.into());
+    }
+    Some(meaning(name, shape_at)?)
+        .filter(|path| path::is_nested(path))
+        .ok_or_else(|| unclear(name, "looks like a path, but is not one"))
+}
+
+fn first_of_several(name: &str) -> Option<String> {
+    path_in(name).filter(|names| names.len() > 1)?.into_iter().next()
+}
+
+/// The edit as it may be written at this feature level. Before level 2, a write into an object is a
+/// write of the top-level field, with the value that it then has in `document`.
+pub fn at_level(edit: Edit, level: FeatureLevel, document: &Json) -> Result<Edit, Error> {
+    if edit.operations.keys().any(|name| path::is_nested(name)) {
+        level.allows("a counter, a set or a list inside an object", FeatureLevel::V2)?;
+    }
+    if level >= FeatureLevel::V2 {
+        return Ok(edit);
+    }
+    let names = edit.names.iter().map(|name| path::top(name).into()).collect();
+    let values = Json::default().graft(&document.graft(&edit.values, &edit.names), &names);
+    Ok(Edit { names, values, ..edit })
+}
+
+fn check_depth(path: &str, depth_of_value: usize) -> Result<(), Error> {
+    if path::names(path).count() + depth_of_value > MAX_DOCUMENT_DEPTH {
+        return Err(Error::TooDeep("the document with this value", MAX_DOCUMENT_DEPTH));
+    }
+    Ok(())
 }
 
 /// Splits a name at its unescaped dots. `None` if it can only name a top-level field.
@@ -132,26 +154,15 @@ fn root_of_expression(name: &str) -> Option<&str> {
     }
 }
 
-fn end_of(path: &[String], fields: &FieldMap) -> End {
-    let Some((name, rest)) = path.split_first() else { return End::Value };
-    let is_array = |value: &&str| value.starts_with('[');
-    match fields.get(name) {
-        Some(_) if rest.is_empty() => End::Value,
-        Some(value) if is_array(value) => End::Array,
-        Some(value) => fields_of(value).map_or(End::Nothing, |inner| end_of(rest, &inner)),
-        None if subscripted(name).and_then(|it| fields.get(it)).is_some_and(is_array) => End::Array,
-        None => End::Nothing,
-    }
-}
-
-/// `json` with the field at `path` removed.
-fn without(json: &str, path: &[String]) -> String {
-    let (Some(mut fields), Some((name, rest))) = (fields_of(json), path.split_first()) else {
-        return json.into();
+/// Whether a parent is an array, or a name is like `tags[0]` for an array `tags`.
+fn leads_into_array(path: &str, shape_at: Shapes) -> bool {
+    let is_array = |path: &str| shape_at(path) == Some(Shape::Array);
+    let is_subscript = |it: &str| {
+        let name = path::names(it).last().expect("a path has a name");
+        let array = subscripted(name).map(|array| &it[..it.len() - name.len() + array.len()]);
+        array.is_some_and(is_array) && shape_at(it).is_none()
     };
-    let left = fields.remove(name).filter(|_| !rest.is_empty()).map(|inner| without(inner, rest));
-    let left = left.as_deref().map(|left| (name.clone(), left));
-    Json::of_fields(fields.into_iter().chain(left)).as_str().into()
+    path::parents(path).any(is_array) || path::lineage(path).any(is_subscript)
 }
 
 fn unclear(name: &str, complaint: &'static str) -> Error {

@@ -3,14 +3,14 @@
 //! The write set keeps one [`PendingChange`] for each document, which the commit turns into one
 //! write. So combining two edits must have the same effect as making one after the other.
 
-use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::document::json::Json;
+use crate::document::json::{Draft, Json, Lookup};
 use crate::document::merge::Document;
 use crate::document::operations::Operation;
+use crate::document::path;
 use crate::document::version::Micros;
 
 /// A whole document, as users see it.
@@ -28,12 +28,13 @@ impl Body {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Edit {
-    /// The fields that are written. Those in `values` are set, and the others are unset.
+    /// The [paths](path) that are written. Those in `values` are set, and the others are unset. An
+    /// object mark among them keeps an object that the transaction made, and then emptied.
     pub names: BTreeSet<String>,
     pub values: Json,
     /// The new expiry, if the edit writes it. `Some(None)` clears the expiry.
     pub expires_at: Option<Option<Micros>>,
-    /// Operations, by field. None of those fields is in `names`.
+    /// Operations, by path. None of those fields is in `names`, or lies in one that is.
     pub operations: BTreeMap<String, Operation>,
 }
 
@@ -42,8 +43,11 @@ impl Edit {
         self.names.is_empty() && self.expires_at.is_none() && self.operations.is_empty()
     }
 
+    /// Whether the edit writes this field, a part of it, or a field that holds it.
     pub fn writes(&self, field: &str) -> bool {
-        self.names.contains(field) || self.operations.contains_key(field)
+        path::lineage(field).any(|it| self.names.contains(it))
+            || self.names.range(path::beneath(field)).next().is_some()
+            || self.operations.range(path::within(field)).next().is_some()
     }
 
     pub fn written(&self) -> impl Iterator<Item = &String> {
@@ -58,35 +62,52 @@ impl Edit {
         }
     }
 
-    #[must_use]
-    pub fn then(mut self, later: Edit) -> Edit {
-        self.values = self.values.graft(&later.values, &later.names);
-        self.operations.retain(|name, _| !later.names.contains(name));
-        self.names.extend(later.names);
-        // An operation on a field that this transaction has assigned just changes the assigned
-        // value.
-        let (on_own, on_committed) =
-            later.operations.into_iter().partition(|(name, _)| self.names.contains(name));
-        self.values = operated(&self.values, &on_own);
-        add_operations(&mut self.operations, on_committed);
-        Edit { expires_at: later.expires_at.or(self.expires_at), ..self }
+    /// The keys that the edit adds to a document's versions, at most.
+    pub fn keys(&self) -> BTreeSet<String> {
+        let with_marks = |name: &String| Vec::from_iter(path::marks_above(name));
+        self.written().flat_map(with_marks).chain(self.written().cloned()).collect()
     }
 
-    /// Combines edits like repeated [`Self::then`], but builds the combined values only once.
+    #[must_use]
+    pub fn then(self, later: Edit) -> Edit {
+        Edit::chain([self, later].into_iter())
+    }
+
+    /// The edit that has the effect of these, one after the other.
     pub(super) fn chain(edits: impl Iterator<Item = Edit>) -> Edit {
-        let (mut values, mut rest) = (BTreeMap::new(), Edit::default());
-        for edit in edits {
-            let set = edit.values.fields();
-            for name in edit.names {
-                rest.operations.remove(&name);
-                let value = set.get(&name).map(|value| value.to_string());
-                values.insert(name, value);
+        let (steps, values): (Vec<_>, Vec<_>) =
+            edits.map(|it| ((it.names, it.operations, it.expires_at), it.values)).unzip();
+        let (mut all, mut draft) = (Edit::default(), Draft::empty());
+        for ((names, operations, expires_at), values) in steps.into_iter().zip(&values) {
+            let values = Lookup::new(values);
+            for name in names {
+                all.assign(&mut draft, values.get(&name), name);
             }
-            add_operations(&mut rest.operations, edit.operations);
-            rest.expires_at = edit.expires_at.or(rest.expires_at);
+            add_operations(&mut all.operations, operations);
+            all.expires_at = expires_at.or(all.expires_at);
         }
-        let set = Json::default().with(&values);
-        Edit { values: set, names: values.into_keys().collect(), ..Edit::default() }.then(rest)
+        // An operation on a field that this transaction has assigned just changes the assigned
+        // value.
+        let is_assigned = |name: &String| path::lineage(name).any(|it| all.names.contains(it));
+        let on_own = all.operations.extract_if(.., |name, _| is_assigned(name)).collect();
+        Edit { values: operated(&draft.finish(), &on_own), ..all }
+    }
+
+    /// Adds one assignment, in place of the earlier writes at and beneath its path.
+    fn assign<'v>(&mut self, values: &mut Draft<'v>, value: Option<&'v str>, name: String) {
+        let replaced = self.operations.extract_if(path::within(&name), |_, _| true);
+        let had_made_parent = replaced.filter(|(_, operation)| operation.creates()).count() > 0;
+        self.names.extract_if(path::beneath(&name), |_| true).for_each(drop);
+        // The parent that a replaced write has made outlasts that write.
+        let parent = path::parents(&name).last().filter(|_| value.is_none());
+        let mark = parent.filter(|it| had_made_parent || values.has_object(it));
+        let mark = mark.map(|it| (path::object_mark(it), None));
+        for (key, value) in mark.into_iter().chain([(name, value)]) {
+            values.write(&key, value);
+            if !path::has_parent_in(&self.names, &key) {
+                self.names.insert(key);
+            }
+        }
     }
 }
 
@@ -98,9 +119,8 @@ fn add_operations(all: &mut BTreeMap<String, Operation>, later: BTreeMap<String,
 }
 
 fn operated(content: &Json, operations: &BTreeMap<String, Operation>) -> Json {
-    let fields = LazyCell::new(|| content.fields());
-    let value =
-        |(name, it): (&String, &Operation)| (name.clone(), it.over(fields.get(name).copied()));
+    let fields = Lookup::new(content);
+    let value = |(name, it): (&String, &Operation)| (name.clone(), it.over(fields.get(name)));
     content.with(&operations.iter().map(value).collect())
 }
 

@@ -1,4 +1,4 @@
-//! The canonical encoding of [`Versions`], field by field. It is also their stored format 1.
+//! The canonical encoding of [`Versions`], field by field. It is also their stored formats 1 and 2.
 //!
 //! Digests and version tokens are made from it, so these records never change, whatever the types
 //! gain. `stored` says how to add a field.

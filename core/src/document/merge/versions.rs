@@ -11,13 +11,11 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use siphasher::sip::SipHasher24;
 
-use crate::document::codec;
 use crate::document::frozen::Format1;
 use crate::document::operations::{Chunk, Journal};
 use crate::document::version::{Micros, NEVER, Stamp, Version};
+use crate::document::{codec, path};
 
-/// The first byte of [`Versions::canonical`]. Digests cover it, and version tokens do not.
-const CANONICAL_PREFIX: u8 = 1;
 const VERSION_BYTES: usize = 64;
 /// How far a user's patch may grow [`Versions::assignment_bytes`]: about 50,000 fields. Every read
 /// decodes them.
@@ -93,7 +91,8 @@ impl Removal {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Versions {
     pub base: Option<Base>,
-    /// The field writes that are later than the base.
+    /// The field writes and object marks, by [`path`]. Each is later than the base, and than the
+    /// writes of its parents.
     pub fields: BTreeMap<String, FieldWrite>,
     /// Its version is never earlier than the base's.
     pub expiry: Option<Expiry>,
@@ -101,7 +100,7 @@ pub struct Versions {
     pub removal: Option<Box<Removal>>,
     /// The job of the last migration that changed the document, or zero.
     pub migrated_by: u64,
-    /// The journal of each field that has operations. No journal here is empty.
+    /// The journal of each field that has operations, by path. No journal here is empty.
     pub operations: BTreeMap<String, Journal>,
 }
 
@@ -155,21 +154,26 @@ impl Versions {
         self.base.map(Base::version)
     }
 
-    /// The version of the last write that assigned this field.
+    /// The version of the last write that assigned this field, by itself or as part of a parent.
     pub fn of_field(&self, name: &str) -> Option<Version> {
-        self.fields.get(name).map(|write| write.version()).or(self.base_version())
+        let writes = path::lineage(name).filter_map(|it| self.fields.get(it));
+        writes.map(|write| write.version()).max().or(self.base_version())
     }
 
-    /// When a user last assigned this field, or operated on it.
+    /// When a user last assigned this field or a part of it, or operated on one of those.
     pub fn time_of_field(&self, name: &str) -> Option<Micros> {
-        let operated = self.operations.get(name).and_then(Journal::span).map(|(_, last)| last);
-        Some(operated.or(self.of_field(name).map(|version| version.user))?.time)
+        let operated = self.operations.range(path::within(name)).filter_map(|(_, its)| its.span());
+        let parts = self.fields.range(path::beneath(name)).map(|(_, write)| write.version());
+        let assigned = parts.chain(self.of_field(name)).map(|version| version.user);
+        Some(assigned.chain(operated.map(|(_, last)| last)).max()?.time)
     }
 
-    /// The time of the earliest operation that is not folded.
+    /// The time of the earliest write that awaits a fold: an operation, or if the document
+    /// [is crowded](Self::is_crowded), any nested write.
     pub fn operated_at(&self) -> Micros {
         let spans = self.operations.values().filter_map(Journal::span);
-        spans.map(|(first, _)| first.time.min(NEVER - 1)).fold(NEVER, Micros::min)
+        let first = spans.map(|(first, _)| first.time.min(NEVER - 1)).fold(NEVER, Micros::min);
+        if self.is_crowded() { first.min(self.nested_at()) } else { first }
     }
 
     /// The time of a user's latest write, or zero if there was none.
@@ -194,9 +198,10 @@ impl Versions {
     }
 
     /// The stamps of users' field writes and operations since the base. Where a field comes twice,
-    /// the later stamp comes last.
+    /// the later stamp comes last. Object marks are left out, since each has a write beneath it.
     fn field_stamps(&self) -> impl Iterator<Item = (&String, Stamp)> {
-        let assigned = self.fields.iter().map(|(name, write)| (name, write.version().user));
+        let writes = self.fields.iter().filter(|(key, _)| path::marked(key).is_none());
+        let assigned = writes.map(|(name, write)| (name, write.version().user));
         assigned.chain(self.last_operations())
     }
 
@@ -244,7 +249,14 @@ impl Versions {
     /// those. So it must never change for versions that an earlier release could hold: a new part
     /// may add bytes only where it is used. `merge::canonical` lists the fields.
     pub fn canonical(&self) -> Bytes {
-        codec::encode(&(CANONICAL_PREFIX, Format1(self)))
+        codec::encode(&(self.format(), Format1(self)))
+    }
+
+    /// The first byte of [`Self::canonical`], which digests cover and version tokens do not. Format 2
+    /// has the layout of format 1, but its keys are paths, which a release that knows only format 1
+    /// would take for names.
+    pub fn format(&self) -> u8 {
+        if self.is_nested() { 2 } else { 1 }
     }
 
     /// Reads [`Self::latest_time`] back from a version token.

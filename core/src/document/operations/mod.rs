@@ -69,14 +69,9 @@ impl Operation {
 
     /// For an error message: the type that `value` has, and the type that the operation needs.
     pub fn misfit(&self, value: &str) -> (&'static str, &'static str) {
-        let found = match value.as_bytes().first() {
-            Some(b'{') => "an object",
-            Some(b'[') => "an array",
-            Some(b'"') => "a string",
-            Some(b't' | b'f') => "a boolean",
-            Some(b'n') => "null",
-            _ if value.len() > MAX_NUMBER_LENGTH => "a number of more than 100,000 digits",
-            _ => "a number",
+        let found = match json::kind_of(value) {
+            "a number" if value.len() > MAX_NUMBER_LENGTH => "a number of more than 100,000 digits",
+            kind => kind,
         };
         (found, if self.step().is_some() { "a counter" } else { "a set or a list" })
     }
@@ -84,6 +79,19 @@ impl Operation {
     /// The result of applying the operation to a field, which may be absent.
     pub fn over(&self, value: Option<&str>) -> Option<String> {
         applied(value, std::iter::once(self))
+    }
+
+    /// Whether the operation gives an absent field a value.
+    pub fn creates(&self) -> bool {
+        self.first_value().is_some()
+    }
+
+    fn first_value(&self) -> Option<&'static str> {
+        let makes_array = |change: &ElementChange| !matches!(change, ElementChange::Remove(_));
+        match self {
+            Self::Increment(_) => Some("0"),
+            Self::Elements(changes) => changes.iter().any(makes_array).then_some("[]"),
+        }
     }
 
     pub fn bytes(&self) -> usize {
@@ -112,12 +120,7 @@ fn applied<'o>(
     value: Option<&'o str>,
     operations: impl Iterator<Item = &'o Operation> + Clone,
 ) -> Option<String> {
-    let makes_array = |change: &ElementChange| !matches!(change, ElementChange::Remove(_));
-    let first_value = |operation: &Operation| match operation {
-        Operation::Increment(_) => Some("0"),
-        Operation::Elements(changes) => changes.iter().any(makes_array).then_some("[]"),
-    };
-    let value = value.or_else(|| operations.clone().find_map(first_value))?;
+    let value = value.or_else(|| operations.clone().find_map(Operation::first_value))?;
     Some(if let Some(start) = counter(value) {
         let steps = operations.filter_map(Operation::step).map(|step| step as &Number);
         Number::sum(steps.chain([&start])).as_str().into()
@@ -193,6 +196,11 @@ impl Journal {
         let [before, after] = [self.listed.range(..first), self.listed.range(first..)]
             .map(|range| range.map(|(_, operation)| operation));
         applied(self.under.as_deref(), before.chain([&as_one]).chain(after))
+    }
+
+    /// Whether the field holds an object, to which no operation does anything.
+    pub fn is_over_object(&self) -> bool {
+        self.under.as_deref().is_some_and(json::is_object)
     }
 
     /// The first stamp and the last, unless the journal is empty.

@@ -11,9 +11,10 @@ use crate::coordinator::documents::check_size;
 use crate::coordinator::read::Sources;
 use crate::coordinator::replicate::WRITE_BATCH_BYTES;
 use crate::coordinator::scan::Cursor;
-use crate::document::json::Json;
+use crate::document::json::{Json, Lookup};
 use crate::document::key::Key;
 use crate::document::merge::Document;
+use crate::document::version::NEVER;
 use crate::ports::host::Host;
 
 impl<H: Host> Sweeper<'_, H> {
@@ -53,8 +54,14 @@ impl<H: Host> Sweeper<'_, H> {
         let wanted = child.content.graft(copied, &copied.field_names().collect::<BTreeSet<_>>());
         let mut names = child.content.changed_in(&wanted);
         // Skip fields with operations: those would apply on top, and change the parent's value.
-        names.retain(|name| !child.versions.operations.contains_key(name));
-        (!names.is_empty() && check_size(&wanted, &child.content).is_ok())
-            .then(|| child.clone().rewritten(self.stamp_above(child), &names, &wanted))
+        names.retain(|name| !child.versions.has_operations_within(name));
+        if names.is_empty() || check_size(&wanted, &child.content).is_err() {
+            return None;
+        }
+        // A user's write into a copied object must not keep it an object when the parent's is none.
+        let (stamp, values) = (self.stamp_above(child), Lookup::new(&wanted));
+        let held = names.iter().filter(|name| child.holds_as_object(name, &values));
+        let child = child.clone().collapsed(stamp, &held.cloned().collect(), NEVER);
+        Some(child.rewritten(stamp, &names, &wanted))
     }
 }

@@ -140,5 +140,5 @@ fn awaits_fold(reference: &Reference, child: &Document, suspect: &Suspect) -> bo
 
 fn is_cut_under_operations(reference: &Reference, child: &Document) -> bool {
     reference.action != Action::Delete
-        && child.versions.operations.contains_key(reference.link.json_path.field())
+        && child.versions.has_operations_within(reference.link.json_path.field())
 }

@@ -20,6 +20,7 @@ use crate::cluster::reference::json_path::JsonPath;
 use crate::cluster::state::{Collection, CollectionId, HiddenKind};
 use crate::coordinator::documents::DocumentTarget;
 use crate::coordinator::locks::Locker;
+use crate::coordinator::documents::update::written_paths;
 use crate::coordinator::read::Sources;
 use crate::coordinator::replicate::write_batches;
 use crate::coordinator::scan::Cursor;
@@ -157,8 +158,9 @@ impl<H: Host, S: Spill> Undo<'_, H, S> {
         if json_path.values(&values).len() == json_path.values(&current.content).len() {
             return Ok(None);
         }
-        let names = BTreeSet::from([json_path.field().into()]);
-        let values = Json::default().graft(&values, &names);
+        let restored = current.content.graft(&values, [&json_path.field().into()]);
+        let names = written_paths(&current.content, &restored, &[], host.cluster().level);
+        let values = Json::default().graft(&restored, &names);
         target.patch_over(committed, Edit { names, values, ..Edit::default() }).map(Some)
     }
 

@@ -40,9 +40,9 @@ pub fn sift(
 
 /// Content that is hidden is tested too, and operations may add up to anything.
 fn passes(filter: &Filter, copy: &Document) -> bool {
-    let operations = &copy.versions.operations;
+    let unsettled = copy.versions.unsettled_keys();
     let is_unsettled =
-        filter.field().map_or(!operations.is_empty(), |it| operations.contains_key(&it));
+        filter.heeded_keys().map_or(!unsettled.is_empty(), |it| !it.is_disjoint(&unsettled));
     is_unsettled || evaluate(&filter.steps, copy.content.as_str()) == true
 }
 
