@@ -35,6 +35,7 @@ fn many_writes_to_one_document_do_not_each_copy_the_earlier_ones() {
     let (_cluster, mut a) = holding(1, "{}");
     a.run("SET work_mem = '64kB'; SET temp_file_limit = '1MB'");
     let fields = "(SELECT count(*) FROM jsonb_object_keys(doc))";
+    let parts = "(SELECT count(*) FROM jsonb_object_keys(doc->'in'))";
     let elements = "jsonb_array_length(doc->'list')";
     for (write, count) in [
         ("PERFORM ring.patch('docs', u(1), jsonb_build_object(name, n))", fields),
@@ -43,6 +44,8 @@ fn many_writes_to_one_document_do_not_each_copy_the_earlier_ones() {
         ("PERFORM ring.set_add('docs', u(1), 'list', to_jsonb(name))", elements),
         ("PERFORM ring.list_append('docs', u(1), 'list', to_jsonb(name))", elements),
         ("UPDATE docs SET doc[name] = '1' WHERE id = u(1)", fields),
+        ("UPDATE docs SET doc['in'][name] = '1' WHERE id = u(1)", parts),
+        ("PERFORM ring.increment('docs', u(1), 'in.' || name || '.n')", parts),
     ] {
         for start in [format!("{}; COMMIT; BEGIN", put(1, "{}")), put(1, "{}")] {
             a.run(&format!(

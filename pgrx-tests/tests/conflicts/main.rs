@@ -10,6 +10,7 @@ mod history;
 mod locks;
 mod maintenance;
 mod names;
+mod nested;
 mod operations;
 mod queries;
 mod races;

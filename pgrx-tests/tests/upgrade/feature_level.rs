@@ -1,8 +1,8 @@
 //! The greeting, and the feature level: how it rises, what it holds back, and whom it shuts out.
 
 use pgrx_tests::tending::{
-    await_finding, await_good_health, await_on_each_node, everywhere, set_feature_level_back,
-    start, untended,
+    await_finding, await_good_health, await_on_each_node, copies_table, everywhere,
+    set_feature_level_back, start, untended,
 };
 use pgrx_tests::{Cluster, Sql};
 use ring_core::cluster::feature_level::FeatureLevel;
@@ -73,6 +73,24 @@ fn the_level_rises_once_all_are_updated_and_up_and_until_then_refuses_what_0_1_0
         let refusal = ask(&cluster, "a", FeatureLevel::V1, |_| request).unwrap_err().to_string();
         assert!(refusal.contains("feature level 2, which this node cannot run"), "{refusal}");
     }
+}
+
+#[test]
+fn nothing_is_written_by_a_nested_path_before_level_2() {
+    let cluster = at_level_1(2, "b", "nested_before_level_2");
+    let mut a = cluster.session("a");
+    a.at("one").put(1, json!({"in": {"gone": 1}})).unwrap();
+    a.run("UPDATE docs SET doc['in']['x'] = '1'");
+    a.run(r#"SELECT ring.patch('docs', u(1), '{"in.y": 2}', unset => '{in.gone}')"#);
+    let increment = "SELECT ring.increment('docs', u(1), 'in.x')";
+    a.refuses(increment, "55000", TOO_EARLY);
+    let stored = format!("SELECT get_byte(versions, 0), doc FROM {}", copies_table(&mut a, "docs"));
+    assert_eq!(a.show(&stored), r#"1|{"in": {"x": 1, "y": 2}}"#);
+
+    cluster.client("b").run("ALTER EXTENSION pg_ring UPDATE");
+    await_on_each_node(&cluster, DETAIL, HIGHEST);
+    a.run(increment);
+    await_on_each_node(&cluster, &stored, r#"2|{"in": {"x": 2, "y": 2}}"#);
 }
 
 #[test]
