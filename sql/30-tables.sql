@@ -66,8 +66,8 @@ CREATE FUNCTION ring_store.create_heap(copies text)
 BEGIN
     PERFORM set_config('default_tablespace', ring_store.tablespace(), true);
     -- The four times follow from versions, in microseconds since 1970, and the greatest bigint is
-    -- never. doc is what a reader sees before visible_until. operated has a hash of the name of each
-    -- field with operations that are not folded.
+    -- never. doc is what a reader sees before visible_until. operated has a hash for each field that
+    -- has operations which are not folded, or whose parts were written by path.
     EXECUTE format(
         'CREATE TABLE ring_store.%I (
             token bigint,

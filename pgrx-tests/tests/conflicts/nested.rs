@@ -227,3 +227,36 @@ fn the_sweeper_unsets_and_copies_over_fields_that_were_written_in_parts() {
         a.show(&get(1)) == r#"{"by": {"at": 1}, "bio": 1, "owner": "kept"}"#
     });
 }
+
+/// From its third write on, a large document is checked by a summary of it.
+#[test]
+fn a_large_document_that_is_edited_repeatedly_follows_the_same_rules() {
+    let (_cluster, mut a) =
+        holding(1, &format!(r#"{{"in": {{}}, "pad": "{}"}}"#, "x".repeat(9000)));
+    let patch = |arguments| format!("SELECT ring.patch('docs', u(1), {arguments})");
+    a.run("BEGIN");
+    (0..4).for_each(|_| a.run(&increment(1, "in.n", "1")));
+    a.run(&patch(r#"'{"in.list": [], "in.text": "", "in.made": {"n": 1}}'"#));
+    a.run("SAVEPOINT before");
+    a.run(&patch("unset => '{in}'"));
+    a.run("ROLLBACK TO before");
+    for (field, complaint) in [
+        ("in.text", "is a string"),
+        ("in.made", "is an object"),
+        ("in.made.n.deeper", "is a number"),
+        ("in.list.0", "leads into an array"),
+    ] {
+        a.refuses(&increment(1, field, "1"), "22023", complaint);
+        a.run("ROLLBACK TO before");
+    }
+    a.run(&increment(1, "in.made.n", "1"));
+    a.run(&increment(1, "emptied.n", "1"));
+    a.run(&patch("unset => '{emptied.n,in.list}'"));
+    let (shown, expected) = (
+        "SELECT doc - 'pad' FROM docs",
+        r#"{"in": {"n": 4, "made": {"n": 2}, "text": ""}, "emptied": {}}"#,
+    );
+    assert_eq!(a.show(shown), expected);
+    a.run("COMMIT");
+    assert_eq!(a.show(shown), expected);
+}

@@ -88,18 +88,9 @@ pub fn resolve(edit: &Edit, shape_at: Shapes) -> Result<Edit, Error> {
 /// The keys of a patch's object are often data, such as host names. So one is a path only if it
 /// leads into an object that is there.
 fn meaning_of_key(name: &str, shape_at: Shapes) -> Result<String, Error> {
-    let firsts = [name.split_once('.').map(|(first, _)| first.into()), first_of_several(name)];
-    let has_parts = |first: String| matches!(shape_at(&first), Some(Shape::Object | Shape::Array));
-    if !firsts.into_iter().flatten().any(has_parts) || shape_at(name).is_some() {
-        return Ok(name.into());
-    }
-    Some(meaning(name, shape_at)?)
-        .filter(|path| path::is_nested(path))
-        .ok_or_else(|| unclear(name, "looks like a path, but is not one"))
-}
-
-fn first_of_several(name: &str) -> Option<String> {
-    path_in(name).filter(|names| names.len() > 1)?.into_iter().next()
+    let has_parts = |first: &String| matches!(shape_at(first), Some(Shape::Object | Shape::Array));
+    let is_path = path_in(name).is_some_and(|names| names.len() > 1 && has_parts(&names[0]));
+    if is_path && shape_at(name).is_none() { meaning(name, shape_at) } else { Ok(name.into()) }
 }
 
 /// The edit as it may be written at this feature level. Before level 2, a write into an object is a
