@@ -11,7 +11,7 @@ CREATE TABLE ring_store.node (
     database oid NOT NULL
 );
 
--- The collections whose copies have a table here. relation is the foreign table, once it exists.
+-- The collections whose copies have a table here. relation is the table that users see, once it exists.
 CREATE TABLE ring_store.collections (
     id bigint PRIMARY KEY,
     origin bigint NOT NULL,

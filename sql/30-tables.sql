@@ -1,12 +1,43 @@
--- A collection's two tables on one node: a heap with its copies, and a foreign table that stands
--- for the whole cluster. The maintenance worker calls these functions as the cluster's state changes.
+-- A collection's two tables on one node: a heap with its copies, and a table that uses ring, which
+-- stands for the whole cluster. The maintenance worker calls these functions as the cluster's state changes.
 
-CREATE FUNCTION ring_store.fdw_handler() RETURNS fdw_handler
-    LANGUAGE c AS 'MODULE_PATHNAME', 'fdw_handler_wrapper';
-CREATE FOREIGN DATA WRAPPER pg_ring HANDLER ring_store.fdw_handler;
+CREATE FUNCTION ring_store.table_handler(internal) RETURNS table_am_handler
+    LANGUAGE c AS 'MODULE_PATHNAME', 'table_handler_wrapper';
+-- A table that uses it, and that is no collection's, refuses queries.
+CREATE ACCESS METHOD ring TYPE TABLE HANDLER ring_store.table_handler;
+
+-- Dumps of release 0.1.0 define foreign tables on this server, which a restore converts. And
+-- pg_dump takes its name for --include-foreign-data.
+CREATE FOREIGN DATA WRAPPER pg_ring;
 CREATE SERVER pg_ring FOREIGN DATA WRAPPER pg_ring;
--- So that a foreign table can be made as its owner. One that pg_ring did not make reads nothing.
 GRANT USAGE ON FOREIGN SERVER pg_ring TO PUBLIC;
+
+-- Turns a foreign table into one that uses ring, under the same OID, so that its privileges and all
+-- that depends on it stay. No command can do that, so it trades places with a new table in the catalogs.
+CREATE FUNCTION ring_store.trade_places(old regclass) RETURNS void
+    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET default_tablespace = '' AS $$
+DECLARE
+    spare_name text := 'converting_' || old::oid;
+    spare regclass;
+BEGIN
+    EXECUTE format('CREATE TABLE ring_store.%I (id uuid, doc jsonb, expires_at timestamptz) USING ring', spare_name);
+    spare := format('ring_store.%I', spare_name);
+    UPDATE pg_foreign_table SET ftrelid = spare WHERE ftrelid = old;
+    UPDATE pg_depend SET objid = CASE objid WHEN old THEN spare ELSE old END
+    WHERE classid = 'pg_class'::regclass AND objid IN (old, spare)
+      AND refclassid IN ('pg_foreign_server'::regclass, 'pg_am'::regclass);
+    UPDATE pg_attribute SET attfdwoptions = NULL WHERE attrelid = old AND attfdwoptions IS NOT NULL;
+    UPDATE pg_class class
+    SET relkind = other.relkind, relam = other.relam, relfilenode = other.relfilenode,
+        reltablespace = other.reltablespace, relreplident = other.relreplident
+    FROM pg_class other WHERE (class.oid, other.oid) IN ((old, spare), (spare, old));
+    EXECUTE format('DROP FOREIGN TABLE %s', spare);
+    EXECUTE format('ALTER TABLE %s ADD PRIMARY KEY (id)', old);
+END
+$$;
+
+CREATE FUNCTION ring_store.convert_table(old regclass) RETURNS void
+    STRICT LANGUAGE c AS 'MODULE_PATHNAME', 'convert_table_wrapper';
 
 -- pg_dump leaves out the extension's members, and would otherwise pass this node's share off as a
 -- backup. pg_upgrade still carries them over. Only the extension's owner may change them.
@@ -102,7 +133,7 @@ CREATE FUNCTION ring_store.register(ids bigint[], origins bigint[], schemas text
 BEGIN
     -- No restore can end once there is a collection.
     PERFORM ring_store.abandon_arrivals();
-    -- A truncated collection comes under a new id, and takes over the old one's foreign table.
+    -- A truncated collection comes under a new id, and takes over the old one's table.
     WITH old AS MATERIALIZED (
         SELECT id, origin, relation FROM ring_store.collections WHERE origin = ANY (origins) AND relation IS NOT NULL
     ), freed AS (
@@ -115,7 +146,7 @@ END
 $$;
 
 -- Leaves a table with its owner's privileges, and no others.
-CREATE FUNCTION ring_store.reset_privileges(foreign_table regclass)
+CREATE FUNCTION ring_store.reset_privileges(its_table regclass)
     RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     holder text;
@@ -125,18 +156,18 @@ BEGIN
         FROM pg_class class,
              LATERAL (SELECT relacl UNION ALL SELECT attacl FROM pg_attribute WHERE attrelid = class.oid) AS acls (acl),
              aclexplode(acl)
-        WHERE class.oid = foreign_table AND grantee <> relowner
+        WHERE class.oid = its_table AND grantee <> relowner
     LOOP
-        EXECUTE format('REVOKE ALL ON %s FROM %s CASCADE', foreign_table, holder);
+        EXECUTE format('REVOKE ALL ON %s FROM %s CASCADE', its_table, holder);
     END LOOP;
-    FOR holder IN SELECT relowner::regrole FROM pg_class WHERE oid = foreign_table AND relacl IS NOT NULL LOOP
-        EXECUTE format('GRANT ALL ON %s TO %s', foreign_table, holder);
+    FOR holder IN SELECT relowner::regrole FROM pg_class WHERE oid = its_table AND relacl IS NOT NULL LOOP
+        EXECUTE format('GRANT ALL ON %s TO %s', its_table, holder);
     END LOOP;
 END
 $$;
 
-CREATE FUNCTION ring_store.create_foreign_table(collection bigint, owner text)
-    RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET role = none AS $$
+CREATE FUNCTION ring_store.create_table(collection bigint, owner text) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET role = none SET default_tablespace = '' AS $$
 DECLARE
     entry ring_store.collections := (SELECT c FROM ring_store.collections c WHERE id = collection);
     full_name text := format('%I.%I', entry.schema, entry.name);
@@ -150,32 +181,34 @@ BEGIN
         EXECUTE format('GRANT USAGE ON SCHEMA %I TO %I', entry.schema, role);
     END IF;
     EXECUTE format(
-        'CREATE FOREIGN TABLE %s (id uuid, doc jsonb, expires_at timestamptz) SERVER pg_ring',
-        full_name);
-    EXECUTE format('ALTER FOREIGN TABLE %s OWNER TO %I', full_name, role);
+        'CREATE TABLE %s (id uuid PRIMARY KEY, doc jsonb, expires_at timestamptz) USING ring', full_name);
+    EXECUTE format('ALTER TABLE %s OWNER TO %I', full_name, role);
     -- The cluster's state gives all privileges, and this server's default ones must add none.
     PERFORM ring_store.reset_privileges(full_name::regclass);
     UPDATE ring_store.collections SET relation = full_name::regclass WHERE id = collection;
 END
 $$;
 
--- A node cannot refuse a drop, and must not cascade into its users' objects. So a foreign table that
+-- A node cannot refuse a drop, and must not cascade into its users' objects. So a table that
 -- something depends on stays, empty of meaning, under a name that frees the old one.
 CREATE FUNCTION ring_store.drop_tables(collection bigint, copies text)
     RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    foreign_table regclass;
+    its_table regclass;
+    key regclass;
 BEGIN
-    DELETE FROM ring_store.collections WHERE id = collection RETURNING relation INTO foreign_table;
-    DELETE FROM ring_store.applied_grants WHERE relation = foreign_table;
-    IF EXISTS (SELECT FROM pg_foreign_table WHERE ftrelid = foreign_table) THEN
+    DELETE FROM ring_store.collections WHERE id = collection RETURNING relation INTO its_table;
+    DELETE FROM ring_store.applied_grants WHERE relation = its_table;
+    IF EXISTS (SELECT FROM pg_class WHERE oid = its_table) THEN
         BEGIN
-            EXECUTE format('DROP FOREIGN TABLE %s', foreign_table);
+            EXECUTE format('DROP TABLE %s', its_table);
         EXCEPTION WHEN dependent_objects_still_exist THEN
             RAISE WARNING 'pg_ring renames % to %: its collection is dropped, but objects depend on it',
-                ring_store.one_line(foreign_table::text), 'dropped_' || to_hex(collection);
-            EXECUTE format('ALTER FOREIGN TABLE %s RENAME TO %I',
-                foreign_table, 'dropped_' || to_hex(collection));
+                ring_store.one_line(its_table::text), 'dropped_' || to_hex(collection);
+            EXECUTE format('ALTER TABLE %s RENAME TO %I', its_table, 'dropped_' || to_hex(collection));
+            FOR key IN SELECT indexrelid FROM pg_index WHERE indrelid = its_table AND indisprimary LOOP
+                EXECUTE format('ALTER INDEX %s RENAME TO %I', key, format('dropped_%s_pkey', to_hex(collection)));
+            END LOOP;
         END;
     END IF;
     PERFORM ring_store.drop_heap(copies);
@@ -209,9 +242,9 @@ END
 $$;
 
 -- What keeps a collection from being dropped through this node, if anything does.
-CREATE FUNCTION ring_store.dependent_of(foreign_table oid) RETURNS text
+CREATE FUNCTION ring_store.dependent_of(its_table oid) RETURNS text
     RETURN (SELECT pg_describe_object(classid, objid, objsubid) FROM pg_depend, pg_class class, pg_type row_type
-            WHERE class.oid = foreign_table AND row_type.oid = reltype AND deptype = 'n'
+            WHERE class.oid = its_table AND row_type.oid = reltype AND deptype = 'n'
               AND (refclassid, refobjid) IN (('pg_class'::regclass, class.oid),
                   ('pg_type'::regclass, row_type.oid), ('pg_type'::regclass, typarray))
             LIMIT 1);

@@ -15,7 +15,7 @@ ALTER TABLE ring_store.applied_grants OWNER TO ring_owner;
 -- the collection's, because a node that lacks that role has given the table to a superuser. The
 -- caller runs those statements, since a function cannot always change its role.
 CREATE FUNCTION ring_store.apply_grants(
-    foreign_table oid, owner text,
+    its_table oid, owner text,
     roles text[], privileges text[], are_granted boolean[], epochs bigint[]
 ) RETURNS TABLE (grantor oid, statement text) LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -41,21 +41,21 @@ BEGIN
         SELECT * FROM due
         WHERE (step = 1 OR role = 'public' OR EXISTS (SELECT FROM pg_roles WHERE rolname = role))
           AND NOT EXISTS (SELECT FROM ring_store.applied_grants applied
-              WHERE relation = foreign_table AND applied.privilege = due.privilege
+              WHERE relation = its_table AND applied.privilege = due.privilege
                 AND (applied.role = due.role OR step = 1 AND applied.role = owner)
                 AND applied.epoch >= due.epoch)
         ORDER BY step
     LOOP
-        class := (SELECT c FROM pg_class c WHERE oid = foreign_table);
+        class := (SELECT c FROM pg_class c WHERE oid = its_table);
         IF change.privilege = 'OWNER' THEN
             IF class.relowner <> coalesce(owner_id, 10) THEN
-                EXECUTE format('ALTER FOREIGN TABLE %s OWNER TO %s',
-                    foreign_table::regclass, coalesce(owner_id, 10)::regrole);
+                EXECUTE format('ALTER TABLE %s OWNER TO %s',
+                    its_table::regclass, coalesce(owner_id, 10)::regrole);
             END IF;
         ELSIF change.privilege = 'ALL' THEN
             IF class.relowner <> coalesce(owner_id, 10) THEN
                 EXECUTE format('REVOKE ALL ON %1$s FROM %2$s; GRANT ALL ON %1$s TO %3$s',
-                    foreign_table::regclass, class.relowner::regrole, coalesce(owner_id, 10)::regrole);
+                    its_table::regclass, class.relowner::regrole, coalesce(owner_id, 10)::regrole);
             END IF;
         ELSIF change.privilege <> 'USAGE' THEN
             -- What the former owner is given before the table changes hands would go with it.
@@ -63,7 +63,7 @@ BEGIN
                 AND change.role <> owner;
             EXECUTE format(
                 CASE WHEN change.is_granted THEN 'GRANT %s ON %s TO %I' ELSE 'REVOKE %s ON %s FROM %I CASCADE' END,
-                change.privilege, foreign_table::regclass, change.role);
+                change.privilege, its_table::regclass, change.role);
         ELSIF NOT has_schema_privilege(change.role, class.relnamespace, 'USAGE') THEN
             CONTINUE WHEN (has_schema_privilege(class.relowner, class.relnamespace, 'USAGE WITH GRANT OPTION')
                 AND has_schema_privilege(owner_id, class.relnamespace, 'USAGE WITH GRANT OPTION')) IS NOT TRUE;
@@ -72,7 +72,7 @@ BEGIN
             RETURN NEXT;
         END IF;
         INSERT INTO ring_store.applied_grants
-        VALUES (foreign_table, change.role, change.privilege, change.epoch)
+        VALUES (its_table, change.role, change.privilege, change.epoch)
         ON CONFLICT (relation, role, privilege) DO UPDATE SET epoch = excluded.epoch;
     END LOOP;
 END

@@ -1,4 +1,4 @@
--- pg_dump leaves out the rows of foreign tables, and the tables of an extension. It makes one
+-- pg_dump gets no rows from a collection's table, and leaves out the tables of an extension. It makes one
 -- exception: for a registered table it runs SELECT with the text that was registered after it, and
 -- restores the result into that table. So ring.dump stays empty, while its rows come from a
 -- function and go to a trigger. They are described in core/src/admin/dump.
@@ -26,15 +26,16 @@ $$;
 REVOKE ALL ON ring.dump FROM PUBLIC;
 GRANT SELECT ON ring.dump TO PUBLIC;
 
-CREATE FUNCTION ring.dump_rows(foreign_tables oid[]) RETURNS TABLE (format integer, entry text, doc text)
+CREATE FUNCTION ring.dump_rows(tables oid[]) RETURNS TABLE (format integer, entry text, doc text)
     LANGUAGE c AS 'MODULE_PATHNAME', 'dump_rows_wrapper';
 COMMENT ON FUNCTION ring.dump_rows IS 'For pg_dump: every collection''s definition and documents, read at quorum';
 
 -- In FROM, the function would be run to its end first, into a temporary file. Its argument is read
 -- under pg_dump's own snapshot, so it lists the tables that the dump defines.
 SELECT pg_extension_config_dump('ring.dump',
-    'WHERE false UNION ALL SELECT (dumped).* FROM (SELECT ring.dump_rows('
-    'ARRAY(SELECT ftrelid FROM pg_catalog.pg_foreign_table))) AS rows (dumped)');
+    'WHERE false UNION ALL SELECT (dumped).* FROM (SELECT ring.dump_rows(ARRAY('
+    'SELECT class.oid FROM pg_catalog.pg_class class JOIN pg_catalog.pg_am method ON method.oid = relam '
+    'WHERE amname = ''ring''))) AS rows (dumped)');
 
 -- The collections of a restore whose last row has yet to come. Each has a heap that nothing else knows of.
 CREATE TABLE ring_store.arrivals (
@@ -70,18 +71,26 @@ BEGIN
 END
 $$;
 
--- The collection takes over the foreign table that the dump has made, on which users' views depend.
+-- The collection takes over the table that the dump has made, on which users' views depend.
 CREATE FUNCTION ring_store.end_arrival(
     new_id bigint, first_id bigint, its_schema text, its_name text, has_table boolean
-) RETURNS void LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    made record;
+BEGIN
+    SELECT class.oid, relkind INTO made FROM pg_class class
+    JOIN pg_namespace namespace ON namespace.oid = relnamespace
+    LEFT JOIN pg_am method ON method.oid = relam
+    LEFT JOIN pg_foreign_table ON ftrelid = class.oid
+    LEFT JOIN pg_foreign_server server ON server.oid = ftserver
+    WHERE has_table AND nspname = its_schema AND relname = its_name AND (amname = 'ring' OR srvname = 'pg_ring')
+      AND ring_store.has_collection_shape(class.oid);
+    IF made.relkind = 'f' THEN
+        PERFORM ring_store.convert_table(made.oid);
+    END IF;
     DELETE FROM ring_store.arrivals WHERE collection = new_id;
-    INSERT INTO ring_store.collections VALUES (new_id, first_id, its_schema, its_name, (
-        SELECT class.oid FROM pg_class class
-        JOIN pg_namespace namespace ON namespace.oid = relnamespace
-        JOIN pg_foreign_table ON ftrelid = class.oid
-        JOIN pg_foreign_server server ON server.oid = ftserver
-        WHERE has_table AND nspname = its_schema AND relname = its_name AND srvname = 'pg_ring'
-          AND ring_store.has_collection_shape(class.oid)));
+    INSERT INTO ring_store.collections VALUES (new_id, first_id, its_schema, its_name, made.oid);
+END
 $$;
 
 CREATE FUNCTION ring_store.restore_row(format integer, entry text, doc text) RETURNS void

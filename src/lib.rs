@@ -18,9 +18,13 @@ mod storage;
 // What ties writes, declarations and requests to a transaction.
 mod txn;
 
-// A collection as a table.
+// A collection as a table: the access method, and the guard on DDL.
 #[allow(unsafe_code)]
-mod fdw;
+mod table;
+
+// Plans and runs the scans of such tables.
+#[allow(unsafe_code)]
+mod scan;
 
 // The link, the maintenance worker and the jobs.
 mod workers;
@@ -49,8 +53,12 @@ pub extern "C-unwind" fn _PG_init() {
     #[cfg(feature = "testing")]
     runtime::testing::define_settings();
     pg::shmem::request();
-    pg::xact::listen(txn::transaction::on_event);
-    fdw::guard::install();
+    pg::xact::listen(|event| {
+        table::on_event(event);
+        txn::transaction::on_event(event);
+    });
+    table::install();
+    scan::install();
     runtime::login::install();
     pg::analysis::listen(txn::pg_dump::on_query);
     workers::link::register();

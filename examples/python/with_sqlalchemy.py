@@ -27,7 +27,7 @@ class Base(DeclarativeBase):
 class Person(Base):
     __tablename__ = "people"
 
-    # A foreign table has no primary key to reflect. The server fills the id in.
+    # The server fills the id in.
     id: Mapped[UUID] = mapped_column(primary_key=True, server_default=FetchedValue())
     doc: Mapped[dict[str, Any]] = mapped_column(MutableDict.as_mutable(JSONB))
 

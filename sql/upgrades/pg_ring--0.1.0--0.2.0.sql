@@ -170,7 +170,7 @@ CREATE FUNCTION ring_store.register(ids bigint[], origins bigint[], schemas text
 BEGIN
     -- No restore can end once there is a collection.
     PERFORM ring_store.abandon_arrivals();
-    -- A truncated collection comes under a new id, and takes over the old one's foreign table.
+    -- A truncated collection comes under a new id, and takes over the old one's table.
     WITH old AS MATERIALIZED (
         SELECT id, origin, relation FROM ring_store.collections WHERE origin = ANY (origins) AND relation IS NOT NULL
     ), freed AS (
@@ -187,7 +187,28 @@ REVOKE ALL ON FUNCTION ring_store.default_tablespace, ring_store.open_default_ta
 GRANT EXECUTE ON FUNCTION ring_store.default_tablespace, ring_store.open_default_tablespace,
     ring_store.tablespace, ring_store.register TO ring_owner;
 
-ALTER FUNCTION ring_store.has_collection_shape SET quote_all_identifiers = off;
+CREATE OR REPLACE FUNCTION ring_store.attachments(relation oid) RETURNS oid[] LANGUAGE sql STABLE AS $$
+    SELECT ARRAY(
+        SELECT oid FROM pg_trigger WHERE tgrelid = relation
+        UNION ALL SELECT oid FROM pg_constraint
+        WHERE conrelid = relation AND NOT (contype IN ('p', 'n') AND conkey = '{1}' AND NOT condeferrable)
+        UNION ALL SELECT indexrelid FROM pg_index WHERE indrelid = relation AND indkey::text <> '1'
+        UNION ALL SELECT oid FROM pg_policy WHERE polrelid = relation
+        UNION ALL SELECT oid FROM pg_rewrite WHERE ev_class = relation
+        UNION ALL SELECT ftrelid FROM pg_foreign_table WHERE ftrelid = relation AND ftoptions <> '{}'
+        UNION ALL SELECT inhparent FROM pg_inherits WHERE inhrelid = relation
+        UNION ALL SELECT inhrelid FROM pg_inherits WHERE inhparent = relation)
+$$ SET search_path = pg_catalog, pg_temp;
+
+CREATE OR REPLACE FUNCTION ring_store.has_collection_shape(relation oid) RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT relkind IN ('r', 'f') AND relpersistence = 'p' AND reloftype = 0 AND reloptions IS NULL
+           AND NOT relrowsecurity AND relnatts = 3 AND ring_store.attachments(relation) = '{}' AND ARRAY(
+               SELECT format('%s %s', attname, atttypid::regtype) FROM pg_attribute
+               WHERE attrelid = relation AND attnum > 0 AND atttypmod = -1
+                 AND NOT (attnotnull AND attnum > 1 OR atthasdef)
+               ORDER BY attnum) = ARRAY['id uuid', 'doc jsonb', 'expires_at timestamp with time zone']
+    FROM pg_class WHERE oid = relation
+$$ SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off;
 
 CREATE OR REPLACE FUNCTION ring_store.guard_tables() RETURNS event_trigger
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -207,6 +228,9 @@ BEGIN
     affected := touched || ARRAY(
         SELECT tgrelid FROM pg_trigger WHERE oid = ANY (touched)
         UNION ALL SELECT conrelid FROM pg_constraint WHERE oid = ANY (touched)
+        UNION ALL SELECT confrelid FROM pg_constraint WHERE conrelid = ANY (touched)
+        UNION ALL SELECT polrelid FROM pg_policy WHERE oid = ANY (touched)
+        UNION ALL SELECT ev_class FROM pg_rewrite WHERE oid = ANY (touched)
         UNION ALL SELECT inhparent FROM pg_inherits WHERE inhrelid = ANY (touched)
         UNION ALL SELECT inhrelid FROM pg_inherits WHERE inhparent = ANY (touched)
         UNION ALL SELECT objid FROM pg_depend
@@ -224,7 +248,18 @@ BEGIN
         RAISE feature_not_supported USING
             MESSAGE = format('%s would change collection "%s" on this node only', tg_tag, damaged),
             HINT = 'A collection keeps its name and columns, and takes no option, constraint, default, '
-                || 'trigger or inheritance. ring.drop_collection drops it on every node.';
+                || 'trigger, rule, policy or inheritance. ring.drop_collection drops it on every node.';
+    END IF;
+
+    SELECT ring_store.one_line(class.oid::regclass::text) INTO damaged
+    FROM pg_class class
+    WHERE class.oid = ANY (affected) AND CASE WHEN relam = (SELECT oid FROM pg_am WHERE amname = 'ring')
+                                              THEN NOT ring_store.has_collection_shape(class.oid) END;
+    IF damaged IS NOT NULL THEN
+        RAISE feature_not_supported USING
+            MESSAGE = format('"%s" cannot use the access method ring', damaged),
+            DETAIL = 'Only a collection does, with the columns id, doc and expires_at, and nothing else.',
+            HINT = 'Call ring.create_collection.';
     END IF;
 
     -- A comment changes no result. It is not refused, since dumps and ORMs set comments unasked.
@@ -287,10 +322,31 @@ END
 $$;
 SELECT ring_store.check_publications();
 
+CREATE FUNCTION ring_store.check_unpublished(tables oid[]) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    culprit record;
+BEGIN
+    SELECT pubname, class.oid::regclass::text AS name INTO culprit FROM pg_publication publication, pg_class class
+    WHERE class.oid = ANY (tables)
+      AND ((publication.oid, relnamespace) IN (SELECT pnpubid, pnnspid FROM pg_publication_namespace)
+           OR (publication.oid, class.oid) IN (SELECT prpubid, prrelid FROM pg_publication_rel));
+    IF FOUND THEN
+        RAISE feature_not_supported USING
+            MESSAGE = format('publication "%s" would publish collection "%s"',
+                             ring_store.one_line(culprit.pubname), ring_store.one_line(culprit.name)),
+            DETAIL = 'Logical replication sees no write to a collection.',
+            HINT = 'Publish your own tables by name, or keep collections in a schema that is not published.';
+    END IF;
+END
+$$;
+
 CREATE FUNCTION ring_store.guard_publications() RETURNS event_trigger
     LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM ring_store.check_publications();
+    PERFORM ring_store.check_unpublished(
+        ARRAY(SELECT class.oid FROM pg_class class JOIN pg_am method ON method.oid = relam WHERE amname = 'ring'));
 END
 $$;
 
@@ -302,7 +358,7 @@ REVOKE ALL ON FUNCTION ring_store.check_publications, ring_store.guard_publicati
 GRANT EXECUTE ON FUNCTION ring_store.check_publications, ring_store.guard_publications TO ring_owner;
 
 -- A node's own default privileges give nothing on a collection that another node creates.
-CREATE FUNCTION ring_store.reset_privileges(foreign_table regclass)
+CREATE FUNCTION ring_store.reset_privileges(its_table regclass)
     RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     holder text;
@@ -312,12 +368,12 @@ BEGIN
         FROM pg_class class,
              LATERAL (SELECT relacl UNION ALL SELECT attacl FROM pg_attribute WHERE attrelid = class.oid) AS acls (acl),
              aclexplode(acl)
-        WHERE class.oid = foreign_table AND grantee <> relowner
+        WHERE class.oid = its_table AND grantee <> relowner
     LOOP
-        EXECUTE format('REVOKE ALL ON %s FROM %s CASCADE', foreign_table, holder);
+        EXECUTE format('REVOKE ALL ON %s FROM %s CASCADE', its_table, holder);
     END LOOP;
-    FOR holder IN SELECT relowner::regrole FROM pg_class WHERE oid = foreign_table AND relacl IS NOT NULL LOOP
-        EXECUTE format('GRANT ALL ON %s TO %s', foreign_table, holder);
+    FOR holder IN SELECT relowner::regrole FROM pg_class WHERE oid = its_table AND relacl IS NOT NULL LOOP
+        EXECUTE format('GRANT ALL ON %s TO %s', its_table, holder);
     END LOOP;
 END
 $$;
@@ -325,8 +381,9 @@ $$;
 REVOKE ALL ON FUNCTION ring_store.reset_privileges FROM PUBLIC;
 GRANT EXECUTE ON FUNCTION ring_store.reset_privileges TO ring_owner;
 
-CREATE OR REPLACE FUNCTION ring_store.create_foreign_table(collection bigint, owner text)
-    RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET role = none AS $$
+DROP FUNCTION ring_store.create_foreign_table;
+CREATE FUNCTION ring_store.create_table(collection bigint, owner text) RETURNS void
+    LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET role = none SET default_tablespace = '' AS $$
 DECLARE
     entry ring_store.collections := (SELECT c FROM ring_store.collections c WHERE id = collection);
     full_name text := format('%I.%I', entry.schema, entry.name);
@@ -340,9 +397,8 @@ BEGIN
         EXECUTE format('GRANT USAGE ON SCHEMA %I TO %I', entry.schema, role);
     END IF;
     EXECUTE format(
-        'CREATE FOREIGN TABLE %s (id uuid, doc jsonb, expires_at timestamptz) SERVER pg_ring',
-        full_name);
-    EXECUTE format('ALTER FOREIGN TABLE %s OWNER TO %I', full_name, role);
+        'CREATE TABLE %s (id uuid PRIMARY KEY, doc jsonb, expires_at timestamptz) USING ring', full_name);
+    EXECUTE format('ALTER TABLE %s OWNER TO %I', full_name, role);
     -- The cluster's state gives all privileges, and this server's default ones must add none.
     PERFORM ring_store.reset_privileges(full_name::regclass);
     UPDATE ring_store.collections SET relation = full_name::regclass WHERE id = collection;
@@ -355,7 +411,7 @@ ALTER TABLE ring_store.applied_grants
 DROP FUNCTION ring_store.apply_grants, ring_store.grant_usage;
 
 CREATE FUNCTION ring_store.apply_grants(
-    foreign_table oid, owner text,
+    its_table oid, owner text,
     roles text[], privileges text[], are_granted boolean[], epochs bigint[]
 ) RETURNS TABLE (grantor oid, statement text) LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -381,21 +437,21 @@ BEGIN
         SELECT * FROM due
         WHERE (step = 1 OR role = 'public' OR EXISTS (SELECT FROM pg_roles WHERE rolname = role))
           AND NOT EXISTS (SELECT FROM ring_store.applied_grants applied
-              WHERE relation = foreign_table AND applied.privilege = due.privilege
+              WHERE relation = its_table AND applied.privilege = due.privilege
                 AND (applied.role = due.role OR step = 1 AND applied.role = owner)
                 AND applied.epoch >= due.epoch)
         ORDER BY step
     LOOP
-        class := (SELECT c FROM pg_class c WHERE oid = foreign_table);
+        class := (SELECT c FROM pg_class c WHERE oid = its_table);
         IF change.privilege = 'OWNER' THEN
             IF class.relowner <> coalesce(owner_id, 10) THEN
-                EXECUTE format('ALTER FOREIGN TABLE %s OWNER TO %s',
-                    foreign_table::regclass, coalesce(owner_id, 10)::regrole);
+                EXECUTE format('ALTER TABLE %s OWNER TO %s',
+                    its_table::regclass, coalesce(owner_id, 10)::regrole);
             END IF;
         ELSIF change.privilege = 'ALL' THEN
             IF class.relowner <> coalesce(owner_id, 10) THEN
                 EXECUTE format('REVOKE ALL ON %1$s FROM %2$s; GRANT ALL ON %1$s TO %3$s',
-                    foreign_table::regclass, class.relowner::regrole, coalesce(owner_id, 10)::regrole);
+                    its_table::regclass, class.relowner::regrole, coalesce(owner_id, 10)::regrole);
             END IF;
         ELSIF change.privilege <> 'USAGE' THEN
             -- What the former owner is given before the table changes hands would go with it.
@@ -403,7 +459,7 @@ BEGIN
                 AND change.role <> owner;
             EXECUTE format(
                 CASE WHEN change.is_granted THEN 'GRANT %s ON %s TO %I' ELSE 'REVOKE %s ON %s FROM %I CASCADE' END,
-                change.privilege, foreign_table::regclass, change.role);
+                change.privilege, its_table::regclass, change.role);
         ELSIF NOT has_schema_privilege(change.role, class.relnamespace, 'USAGE') THEN
             CONTINUE WHEN (has_schema_privilege(class.relowner, class.relnamespace, 'USAGE WITH GRANT OPTION')
                 AND has_schema_privilege(owner_id, class.relnamespace, 'USAGE WITH GRANT OPTION')) IS NOT TRUE;
@@ -412,7 +468,7 @@ BEGIN
             RETURN NEXT;
         END IF;
         INSERT INTO ring_store.applied_grants
-        VALUES (foreign_table, change.role, change.privilege, change.epoch)
+        VALUES (its_table, change.role, change.privilege, change.epoch)
         ON CONFLICT (relation, role, privilege) DO UPDATE SET epoch = excluded.epoch;
     END LOOP;
 END
@@ -420,11 +476,19 @@ $$;
 
 REVOKE ALL ON FUNCTION ring_store.apply_grants FROM PUBLIC;
 GRANT EXECUTE ON FUNCTION ring_store.apply_grants TO ring_owner;
+
+DROP EVENT TRIGGER pg_ring_guard_alter;
+CREATE EVENT TRIGGER pg_ring_guard_alter ON ddl_command_end
+    WHEN TAG IN ('ALTER TABLE', 'ALTER FOREIGN TABLE', 'ALTER INDEX', 'ALTER VIEW', 'ALTER SCHEMA',
+                 'CREATE TABLE', 'CREATE FOREIGN TABLE', 'CREATE SCHEMA', 'CREATE TRIGGER',
+                 'ALTER TYPE', 'COMMENT', 'CREATE POLICY', 'CREATE RULE', 'CREATE TABLE AS', 'SELECT INTO',
+                 'CREATE MATERIALIZED VIEW', 'ALTER MATERIALIZED VIEW')
+    EXECUTE FUNCTION ring_store.guard_tables();
 -- Also under session_replication_role = replica, which loaders and restores set.
 -- So do our jobs, since no trigger can run after their DROP INDEX CONCURRENTLY.
 ALTER EVENT TRIGGER pg_ring_guard_alter ENABLE ALWAYS;
 CREATE EVENT TRIGGER pg_ring_guard_drop_as_replica ON sql_drop
-    WHEN TAG IN ('DROP FOREIGN TABLE', 'DROP SCHEMA', 'DROP OWNED')
+    WHEN TAG IN ('DROP TABLE', 'DROP SCHEMA', 'DROP OWNED')
     EXECUTE FUNCTION ring_store.guard_tables();
 ALTER EVENT TRIGGER pg_ring_guard_drop_as_replica ENABLE REPLICA;
 
@@ -436,3 +500,119 @@ GRANT EXECUTE ON FUNCTION ring_store.canonical_versions TO ring_owner;
 
 COMMENT ON FUNCTION ring.patch(regclass, uuid, jsonb, text[]) IS 'Sets and removes fields of a document';
 COMMENT ON FUNCTION ring.patch(regclass, text, jsonb, text[]) IS 'Sets and removes fields of a document';
+
+-- A collection is a table that uses ring, and no longer a foreign table.
+CREATE FUNCTION ring_store.table_handler(internal) RETURNS table_am_handler
+    LANGUAGE c AS 'MODULE_PATHNAME', 'table_handler_wrapper';
+CREATE ACCESS METHOD ring TYPE TABLE HANDLER ring_store.table_handler;
+
+CREATE FUNCTION ring_store.trade_places(old regclass) RETURNS void
+    LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET default_tablespace = '' AS $$
+DECLARE
+    spare_name text := 'converting_' || old::oid;
+    spare regclass;
+BEGIN
+    EXECUTE format('CREATE TABLE ring_store.%I (id uuid, doc jsonb, expires_at timestamptz) USING ring', spare_name);
+    spare := format('ring_store.%I', spare_name);
+    UPDATE pg_foreign_table SET ftrelid = spare WHERE ftrelid = old;
+    UPDATE pg_depend SET objid = CASE objid WHEN old THEN spare ELSE old END
+    WHERE classid = 'pg_class'::regclass AND objid IN (old, spare)
+      AND refclassid IN ('pg_foreign_server'::regclass, 'pg_am'::regclass);
+    UPDATE pg_attribute SET attfdwoptions = NULL WHERE attrelid = old AND attfdwoptions IS NOT NULL;
+    UPDATE pg_class class
+    SET relkind = other.relkind, relam = other.relam, relfilenode = other.relfilenode,
+        reltablespace = other.reltablespace, relreplident = other.relreplident
+    FROM pg_class other WHERE (class.oid, other.oid) IN ((old, spare), (spare, old));
+    EXECUTE format('DROP FOREIGN TABLE %s', spare);
+    EXECUTE format('ALTER TABLE %s ADD PRIMARY KEY (id)', old);
+END
+$$;
+
+CREATE FUNCTION ring_store.convert_table(old regclass) RETURNS void
+    STRICT LANGUAGE c AS 'MODULE_PATHNAME', 'convert_table_wrapper';
+
+CREATE OR REPLACE FUNCTION ring_store.drop_tables(collection bigint, copies text)
+    RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    its_table regclass;
+    key regclass;
+BEGIN
+    DELETE FROM ring_store.collections WHERE id = collection RETURNING relation INTO its_table;
+    DELETE FROM ring_store.applied_grants WHERE relation = its_table;
+    IF EXISTS (SELECT FROM pg_class WHERE oid = its_table) THEN
+        BEGIN
+            EXECUTE format('DROP TABLE %s', its_table);
+        EXCEPTION WHEN dependent_objects_still_exist THEN
+            RAISE WARNING 'pg_ring renames % to %: its collection is dropped, but objects depend on it',
+                ring_store.one_line(its_table::text), 'dropped_' || to_hex(collection);
+            EXECUTE format('ALTER TABLE %s RENAME TO %I', its_table, 'dropped_' || to_hex(collection));
+            FOR key IN SELECT indexrelid FROM pg_index WHERE indrelid = its_table AND indisprimary LOOP
+                EXECUTE format('ALTER INDEX %s RENAME TO %I', key, format('dropped_%s_pkey', to_hex(collection)));
+            END LOOP;
+        END;
+    END IF;
+    PERFORM ring_store.drop_heap(copies);
+END
+$$;
+
+DROP FUNCTION ring_store.dependent_of;
+CREATE FUNCTION ring_store.dependent_of(its_table oid) RETURNS text
+    RETURN (SELECT pg_describe_object(classid, objid, objsubid) FROM pg_depend, pg_class class, pg_type row_type
+            WHERE class.oid = its_table AND row_type.oid = reltype AND deptype = 'n'
+              AND (refclassid, refobjid) IN (('pg_class'::regclass, class.oid),
+                  ('pg_type'::regclass, row_type.oid), ('pg_type'::regclass, typarray))
+            LIMIT 1);
+
+CREATE OR REPLACE FUNCTION ring_store.end_arrival(
+    new_id bigint, first_id bigint, its_schema text, its_name text, has_table boolean
+) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    made record;
+BEGIN
+    SELECT class.oid, relkind INTO made FROM pg_class class
+    JOIN pg_namespace namespace ON namespace.oid = relnamespace
+    LEFT JOIN pg_am method ON method.oid = relam
+    LEFT JOIN pg_foreign_table ON ftrelid = class.oid
+    LEFT JOIN pg_foreign_server server ON server.oid = ftserver
+    WHERE has_table AND nspname = its_schema AND relname = its_name AND (amname = 'ring' OR srvname = 'pg_ring')
+      AND ring_store.has_collection_shape(class.oid);
+    IF made.relkind = 'f' THEN
+        PERFORM ring_store.convert_table(made.oid);
+    END IF;
+    DELETE FROM ring_store.arrivals WHERE collection = new_id;
+    INSERT INTO ring_store.collections VALUES (new_id, first_id, its_schema, its_name, made.oid);
+END
+$$;
+
+DROP FUNCTION ring.dump_rows;
+CREATE FUNCTION ring.dump_rows(tables oid[]) RETURNS TABLE (format integer, entry text, doc text)
+    LANGUAGE c AS 'MODULE_PATHNAME', 'dump_rows_wrapper';
+COMMENT ON FUNCTION ring.dump_rows IS 'For pg_dump: every collection''s definition and documents, read at quorum';
+SELECT pg_extension_config_dump('ring.dump',
+    'WHERE false UNION ALL SELECT (dumped).* FROM (SELECT ring.dump_rows(ARRAY('
+    'SELECT class.oid FROM pg_catalog.pg_class class JOIN pg_catalog.pg_am method ON method.oid = relam '
+    'WHERE amname = ''ring''))) AS rows (dumped)');
+
+REVOKE ALL ON FUNCTION ring_store.table_handler, ring_store.convert_table, ring_store.create_table,
+    ring_store.trade_places, ring_store.dependent_of, ring_store.check_unpublished FROM PUBLIC;
+GRANT EXECUTE ON FUNCTION ring_store.table_handler, ring_store.convert_table, ring_store.create_table,
+    ring_store.trade_places, ring_store.dependent_of, ring_store.check_unpublished TO ring_owner;
+
+DO $$
+DECLARE
+    -- Those of dropped collections too, on which views still depend.
+    tables oid[] := ARRAY(
+        SELECT ftrelid FROM pg_foreign_table JOIN pg_foreign_server server ON server.oid = ftserver
+        WHERE srvname = 'pg_ring' AND (ring_store.has_collection_shape(ftrelid)
+                                       OR ftrelid IN (SELECT relation FROM ring_store.collections)));
+BEGIN
+    PERFORM ring_store.check_unpublished(tables);
+    PERFORM ring_store.convert_table(old) FROM unnest(tables) AS old;
+END
+$$;
+
+-- Postgres warns of any change of a handler.
+SET LOCAL client_min_messages = error;
+ALTER FOREIGN DATA WRAPPER pg_ring NO HANDLER;
+SET LOCAL client_min_messages = warning;
+DROP FUNCTION ring_store.fdw_handler;

@@ -112,7 +112,7 @@ fn is_taken_by_another_object(name: &CollectionName) -> bool {
     let is_ours = |table| {
         catalog.collection_of(table).is_some()
             || drafts::behind(table).is_some()
-            || (is_declared && pg::catalog::is_on_our_server(table))
+            || (is_declared && pg::catalog::is_ring_table(table))
     };
     relation.map_or(has_type && !is_declared, |table| !is_ours(table))
 }

@@ -18,14 +18,14 @@ use crate::storage::rights::{self, Discrepancy};
 use crate::storage::{self, catalog, pending_restores};
 use crate::txn::{host, pg_dump};
 
-/// Streams the dump. `foreign_tables` are the tables whose definitions `pg_dump` includes.
+/// Streams the dump. `tables` are the tables whose definitions `pg_dump` includes.
 #[pg_extern]
 fn dump_rows(
-    foreign_tables: Option<Vec<Option<Oid>>>,
+    tables: Option<Vec<Option<Oid>>>,
 ) -> TableIterator<'static, (name!(format, i32), name!(entry, String), name!(doc, Option<String>))>
 {
     host::run(async |host| take::catch_up(host).await).map_err(DumpError::from).or_raise();
-    let (catalog, defined) = (catalog::current(), foreign_tables.unwrap_or_default());
+    let (catalog, defined) = (catalog::current(), tables.unwrap_or_default());
     catalog.refuse_unless_serving();
     // Check again, since collections may have been created after pg_dump chose its tables.
     pg_dump::check();
@@ -38,9 +38,9 @@ fn dump_rows(
         if !role::has_privileges_of("pg_read_all_data") {
             role::require(catalog.require_table(collection), Privilege::Select);
         }
-        catalog.foreign_table(collection.id).inspect(|&table| check_rights(table, collection));
+        catalog.table_of(collection.id).inspect(|&table| check_rights(table, collection));
     }
-    let has_table = |id| catalog.foreign_table(id).is_some_and(|it| defined.contains(&Some(it)));
+    let has_table = |id| catalog.table_of(id).is_some_and(|it| defined.contains(&Some(it)));
     let mut dump = Dump::new(&catalog.cluster, os::wall_clock(), has_table);
     if ["pg_read_all_data", "ring_admin", "ring_monitor"].into_iter().any(role::has_privileges_of) {
         dump.name_source(&catalog.cluster);

@@ -12,11 +12,11 @@ use ring_core::control::indexes::{self, Uncommitted};
 use ring_core::document::identity::Path;
 
 use super::{owned_collection, short_name};
-use crate::fdw::indexable;
 use crate::pg::errors::keeping_fields;
 use crate::pg::lock::WorkClaim;
 use crate::pg::{self, spi};
 use crate::runtime::error::{OrRaise, bad_argument, required};
+use crate::scan::indexable;
 use crate::storage::catalog;
 use crate::txn::{cluster, declarations};
 

@@ -82,7 +82,7 @@ fn cancel_job(id: Option<i64>) -> bool {
     let is_running = !job.is_done();
     if is_running {
         declarations::prepare(c"ring.cancel_job");
-        let collection = super::owned_collection(catalog.foreign_table(job.collection.id));
+        let collection = super::owned_collection(catalog.table_of(job.collection.id));
         declarations::alter(&collection, Alteration::DropIndex(id));
     }
     is_running
@@ -163,7 +163,7 @@ fn index_jobs() -> Vec<indexes::IndexJob> {
 /// Whether the caller may see this collection's jobs: its owner may, as may `ring_admin` and
 /// `ring_monitor`.
 fn is_shown(collection: CollectionId) -> bool {
-    watches_cluster() || catalog::current().foreign_table(collection).is_some_and(role::owns)
+    watches_cluster() || catalog::current().table_of(collection).is_some_and(role::owns)
 }
 
 fn index_row(job: &indexes::IndexJob) -> JobRow {
@@ -193,7 +193,7 @@ fn migration_row(
 ) -> Option<JobRow> {
     let catalog = catalog::current();
     let may_read =
-        catalog.foreign_table(collection).is_some_and(|table| role::has(table, Privilege::Select));
+        catalog.table_of(collection).is_some_and(|table| role::has(table, Privilege::Select));
     let describe = |progress: &MigrationProgress| {
         let verb = if migration.dry_run { "would change" } else { "changed" };
         let mut parts = vec![format!("{verb} {} documents", progress.changed)];

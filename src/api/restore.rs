@@ -97,11 +97,11 @@ fn finish(manifest: &Manifest) {
 /// Creates the collection's table if it is missing, and applies its privileges. The maintenance
 /// worker would do so later, but its grants would collide with those that follow in the dump.
 fn complete_table(collection: &Collection) {
-    let (name, table) = (&collection.name, || catalog::current().foreign_table(collection.id));
+    let (name, table) = (&collection.name, || catalog::current().table_of(collection.id));
     let is_name_free =
         pg::catalog::relation(&name.schema, &name.table).is_none() && !pg::catalog::has_type(name);
     if is_name_free {
-        tables::create_foreign_table(collection);
+        tables::create_table(collection);
     }
     match table() {
         Some(table) => storage::rights::apply(table, collection),

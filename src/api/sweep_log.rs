@@ -51,9 +51,7 @@ fn sweep_log_list() -> TableIterator<
     document::refuse_isolated_read();
     let catalog = catalog::current();
     let readable_log = |collection: &Collection| {
-        catalog
-            .foreign_table(collection.id)
-            .filter(|&table| role::has(table, Privilege::Select))?;
+        catalog.table_of(collection.id).filter(|&table| role::has(table, Privilege::Select))?;
         Some((
             collection.name.to_string(),
             catalog.cluster.hidden(HiddenKind::Log, collection.origin)?,

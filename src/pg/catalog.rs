@@ -61,16 +61,36 @@ pub fn relation(schema: &str, name: &str) -> Option<Oid> {
     (found != Oid::INVALID).then_some(found)
 }
 
-/// Whether the relation is a foreign table on the server `pg_ring`. This also works in databases
-/// without the extension.
-pub fn is_on_our_server(relation: Oid) -> bool {
+/// Whether the relation's access method is `ring`. This also works in databases without the
+/// extension.
+pub fn uses_ring(relation: Oid) -> bool {
+    if relation.to_u32() < pg_sys::FirstNormalObjectId {
+        return false;
+    }
+    // SAFETY: catalog look-ups. The row begins with the fixed-size fields, and is read before it is
+    // released.
+    unsafe {
+        let row = pg_sys::SearchSysCache1(pg_sys::SysCacheIdentifier::RELOID as _, relation.into());
+        if row.is_null() {
+            return false;
+        }
+        let method = (*pg_sys::GETSTRUCT(row).cast::<pg_sys::FormData_pg_class>()).relam;
+        pg_sys::ReleaseSysCache(row);
+        method.to_u32() >= pg_sys::FirstNormalObjectId
+            && method == pg_sys::get_am_oid(c"ring".as_ptr(), true)
+    }
+}
+
+/// As [`uses_ring`], but also true of a foreign table of release 0.1.0 that is yet to be converted.
+pub fn is_ring_table(relation: Oid) -> bool {
     // SAFETY: an unknown OID has no relkind, so `GetForeignTable` is reached only for a foreign
     // table. It returns a valid pointer or raises an error.
-    unsafe {
-        pg_sys::get_rel_relkind(relation) as u8 == pg_sys::RELKIND_FOREIGN_TABLE
-            && (*pg_sys::GetForeignTable(relation)).serverid
-                == pg_sys::get_foreign_server_oid(c"pg_ring".as_ptr(), true)
-    }
+    uses_ring(relation)
+        || unsafe {
+            pg_sys::get_rel_relkind(relation) as u8 == pg_sys::RELKIND_FOREIGN_TABLE
+                && (*pg_sys::GetForeignTable(relation)).serverid
+                    == pg_sys::get_foreign_server_oid(c"pg_ring".as_ptr(), true)
+        }
 }
 
 /// Whether a type has this name. If so, no table can take the name, which its row type needs too.
@@ -209,4 +229,17 @@ pub fn roles_or_schemas_changed() -> bool {
         }
         true
     })
+}
+
+/// The index of a collection's primary key. The caller must have locked the table.
+pub fn primary_key(table: Oid) -> Option<Oid> {
+    // SAFETY: the table is read while it is open, and the list holds ids. A collection's table has no
+    // other index, but for a copy of that one.
+    unsafe {
+        let table = pg_sys::relation_open(table, pg_sys::NoLock as _);
+        let first =
+            pg_sys::RelationGetIndexList(table).as_ref().map(|ids| (*ids.elements).oid_value);
+        pg_sys::relation_close(table, pg_sys::NoLock as _);
+        first
+    }
 }

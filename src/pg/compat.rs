@@ -1,9 +1,9 @@
 //! The calls that differ between PostgreSQL 15 and 18, each behind one signature, so that callers
-//! need no version checks. The other modules of `pg` use them, and so does the planning code in
-//! `fdw`.
+//! need no version checks. The other modules of `pg` use them, and so do `table` and `scan`.
+
+pub mod tables;
 
 use std::ffi::{CStr, c_int};
-use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, Oid};
 
@@ -16,7 +16,7 @@ pub(super) fn new_wait_event_set(events: c_int) -> *mut pg_sys::WaitEventSet {
         #[cfg(any(feature = "pg15", feature = "pg16"))]
         let owner = pg_sys::TopMemoryContext;
         #[cfg(any(feature = "pg17", feature = "pg18"))]
-        let owner = null_mut();
+        let owner = std::ptr::null_mut();
         pg_sys::CreateWaitEventSet(owner, events)
     }
 }
@@ -184,72 +184,6 @@ pub(super) unsafe fn update_tuple(
             #[cfg(not(feature = "pg15"))]
             &mut Default::default(),
         );
-    }
-}
-
-/// An unordered path over `rel`, parameterized by the relations in `outer`.
-///
-/// # Safety
-/// The arguments are those of a `GetForeignPaths` call.
-pub unsafe fn foreign_scan_path(
-    root: *mut pg_sys::PlannerInfo,
-    rel: *mut pg_sys::RelOptInfo,
-    outer: pg_sys::Relids,
-    rows: f64,
-    startup_cost: f64,
-    total_cost: f64,
-) -> *mut pg_sys::Path {
-    // SAFETY: the caller's promise. Each null stands for "none" or "the default".
-    unsafe {
-        pg_sys::create_foreignscan_path(
-            root,
-            rel,
-            null_mut(),
-            rows,
-            #[cfg(feature = "pg18")]
-            0,
-            startup_cost,
-            total_cost,
-            null_mut(),
-            outer,
-            null_mut(),
-            #[cfg(any(feature = "pg17", feature = "pg18"))]
-            null_mut(),
-            null_mut(),
-        )
-        .cast()
-    }
-}
-
-/// An unordered path that returns the rows of a grouping.
-///
-/// # Safety
-/// `root` and `rel` are those of a `GetForeignUpperPaths` call, and `private` is a list of nodes.
-pub unsafe fn foreign_upper_path(
-    root: *mut pg_sys::PlannerInfo,
-    rel: *mut pg_sys::RelOptInfo,
-    rows: f64,
-    cost: f64,
-    private: *mut pg_sys::List,
-) -> *mut pg_sys::Path {
-    // SAFETY: the caller's promise. Each null stands for "none".
-    unsafe {
-        pg_sys::create_foreign_upper_path(
-            root,
-            rel,
-            (*rel).reltarget,
-            rows,
-            #[cfg(feature = "pg18")]
-            0,
-            cost,
-            cost,
-            null_mut(),
-            null_mut(),
-            #[cfg(any(feature = "pg17", feature = "pg18"))]
-            null_mut(),
-            private,
-        )
-        .cast()
     }
 }
 

@@ -1,4 +1,4 @@
-//! Preserves all fields of a Postgres error that unwinds through Rust. `fdw`, `api` and `pg::spi`
+//! Preserves all fields of a Postgres error that unwinds through Rust. `scan`, `api` and `pg::spi`
 //! use it around calls that may run a user's code.
 //!
 //! pgrx turns an error into a panic, and raises it again where the Rust call returns to Postgres.

@@ -1,5 +1,5 @@
 //! Converts documents between `jsonb` and text, with Postgres's own printer and parser. The SQL
-//! functions, the foreign table and the storage layer all pass documents through here.
+//! functions, the table and the storage layer all pass documents through here.
 //!
 //! pgrx's own `jsonb` type goes through floating point, which would change numbers, so it must
 //! never carry a document.

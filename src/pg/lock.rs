@@ -109,7 +109,7 @@ pub fn released_if_new<T>(table: impl FnOnce() -> Option<Oid>, work: impl FnOnce
 /// Something that only one transaction at a time may work on.
 #[derive(Clone, Copy)]
 pub enum WorkClaim {
-    /// A collection's foreign table, by a hash of its name.
+    /// A collection's table, by a hash of its name.
     Table(u32),
     /// An index that is not committed yet, by its ticket.
     Index(u32),

@@ -1,5 +1,5 @@
 //! The lowest layer: wrappers around Postgres, libpq and the operating system. All FFI except the
-//! foreign table's callbacks is here, and so is every difference between Postgres versions. It uses
+//! callbacks of tables and scans is here, and so is every difference between Postgres versions. It uses
 //! `ring_core`'s types and no other layer of this crate.
 //!
 //! pgrx turns an error inside any `pg_sys` call into a panic, so these wrappers unwind like Rust.
@@ -22,6 +22,7 @@ pub mod keyed;
 pub mod libpq;
 pub mod lock;
 pub mod log;
+pub mod nodes;
 pub mod os;
 pub mod role;
 pub mod shmem;
@@ -79,7 +80,7 @@ pub unsafe fn in_context<T>(context: pg_sys::MemoryContext, work: impl FnOnce() 
 }
 
 /// Runs `work` in a memory context that is freed on return. `T` must not point into it.
-fn in_scratch<T>(work: impl FnOnce() -> T) -> T {
+pub fn in_scratch<T>(work: impl FnOnce() -> T) -> T {
     // SAFETY: the context is live until it is deleted here, when it is no longer current. If `work`
     // fails, it is freed with its parent. Callers return nothing that points into it.
     unsafe {

@@ -84,7 +84,7 @@ pub fn require_of(role: Oid, table: Oid, privilege: Privilege) {
         unsafe {
             pg_sys::aclcheck_error(
                 AclResult::ACLCHECK_NO_PRIV,
-                ObjectType::OBJECT_FOREIGN_TABLE,
+                ObjectType::OBJECT_TABLE,
                 pg_sys::get_rel_name(table),
             );
         }

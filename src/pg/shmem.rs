@@ -1,5 +1,5 @@
 //! The small amount of memory that all of a server's processes share: the clock, the link's view of
-//! peers, and counters for each database. Every layer above `pg` but `fdw` reaches it through
+//! peers, and counters for each database. Every layer above `pg` but `table` reaches it through
 //! [`shared`].
 //!
 //! The shared values are atomics, so that nobody waits to use them. They start as zeroes, also

@@ -20,9 +20,18 @@ pub struct TempSpill {
     file: Option<pg_sys::File>,
     file_bytes: u64,
     memory: Vec<u8>,
+    /// Who owns the file, if not the top-level transaction.
+    owner: Option<pg_sys::ResourceOwner>,
 }
 
 impl TempSpill {
+    /// For a plan node that is being initialized, and must close it when it ends. The file goes if
+    /// the statement fails.
+    pub fn of_statement() -> TempSpill {
+        // SAFETY: copies a pointer from a global that only this process's main thread touches.
+        TempSpill { owner: Some(unsafe { pg_sys::CurrentResourceOwner }), ..TempSpill::default() }
+    }
+
     /// Closes the file. A transaction that commits must call this, since only an abort closes it
     /// silently.
     pub fn close(self) {
@@ -34,7 +43,7 @@ impl TempSpill {
 
     /// Moves the buffer to the file. If that fails, everything appended so far can still be read.
     fn empty_memory(&mut self) {
-        let file = *self.file.get_or_insert_with(create_file);
+        let file = *self.file.get_or_insert_with(|| create_file(self.owner));
         write_all(file, &self.memory, self.file_bytes);
         self.file_bytes += self.memory.len() as u64;
         self.memory.clear();
@@ -83,13 +92,13 @@ fn write_all(file: pg_sys::File, bytes: &[u8], offset: u64) {
     }
 }
 
-/// Opens a temporary file that belongs to the top-level transaction, so that it outlives the
-/// statement or savepoint that happened to fill the buffer.
-fn create_file() -> pg_sys::File {
-    // SAFETY: the top-level owner is live in a transaction. An abort resets the current one.
+/// Opens a temporary file that belongs to `its_owner`, or else to the top-level transaction, so that
+/// it outlives the statement or savepoint that happened to fill the buffer.
+fn create_file(its_owner: Option<pg_sys::ResourceOwner>) -> pg_sys::File {
+    // SAFETY: either owner outlives the spill. An abort resets the current one.
     unsafe {
         let owner = pg_sys::CurrentResourceOwner;
-        pg_sys::CurrentResourceOwner = pg_sys::TopTransactionResourceOwner;
+        pg_sys::CurrentResourceOwner = its_owner.unwrap_or(pg_sys::TopTransactionResourceOwner);
         pg_sys::PrepareTempTablespaces();
         let file = pg_sys::OpenTemporaryFile(false);
         pg_sys::CurrentResourceOwner = owner;

@@ -1,5 +1,5 @@
 //! Converts points in time between Postgres, which counts microseconds from 2000, and the core,
-//! which counts from 1970. `infinity` corresponds to [`NEVER`]. The SQL functions and the foreign
+//! which counts from 1970. `infinity` corresponds to [`NEVER`]. The SQL functions and the
 //! table's rows use it.
 
 pub mod timeout;

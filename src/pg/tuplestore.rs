@@ -1,4 +1,4 @@
-//! Rows in Postgres tuplestores, which spill to disk past `work_mem`. `fdw::scan` collects partial
+//! Rows in Postgres tuplestores, which spill to disk past `work_mem`. `scan::execution` collects partial
 //! aggregates in one, and combines them with SQL. A store must not be used after its memory context
 //! or its transaction has ended.
 

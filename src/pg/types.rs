@@ -1,4 +1,4 @@
-//! The SQL types that a pushed-down filter may use, and their conversion to and from text. `fdw`
+//! The SQL types that a pushed-down filter may use, and their conversion to and from text. `scan`
 //! uses it to send values, and `storage` to read them. A value may travel only if its text parses
 //! back to the same value, or a replica would evaluate a different filter.
 

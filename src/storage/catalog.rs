@@ -25,10 +25,10 @@ use crate::runtime::error::{self, OrRaise};
 
 pub struct Catalog {
     pub cluster: Rc<Cluster>,
-    /// Each collection, in the order of their ids, with its foreign table once that exists. Dropped
+    /// Each collection, in the order of their ids, with its table once that exists. Dropped
     /// ones stay until their tables are gone.
     pub tables: Vec<(CollectionId, Option<Oid>)>,
-    /// A cache of [`Self::collection_of`], keyed by the foreign table's OID.
+    /// A cache of [`Self::collection_of`], keyed by the table's OID.
     owners: RefCell<BTreeMap<u32, Option<CollectionId>>>,
     /// Equal on two nodes only if their databases order text alike.
     pub collation: String,
@@ -36,12 +36,12 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    pub fn collection_of(&self, foreign_table: Oid) -> Option<CollectionId> {
-        let find = || Some(self.tables.iter().find(|(_, it)| *it == Some(foreign_table))?.0);
-        *self.owners.borrow_mut().entry(foreign_table.to_u32()).or_insert_with(find)
+    pub fn collection_of(&self, table: Oid) -> Option<CollectionId> {
+        let find = || Some(self.tables.iter().find(|(_, it)| *it == Some(table))?.0);
+        *self.owners.borrow_mut().entry(table.to_u32()).or_insert_with(find)
     }
 
-    pub fn foreign_table(&self, collection: CollectionId) -> Option<Oid> {
+    pub fn table_of(&self, collection: CollectionId) -> Option<Oid> {
         self.tables[self.position_of(collection)?].1
     }
 
@@ -49,10 +49,10 @@ impl Catalog {
         self.tables.binary_search_by_key(&collection, |(id, _)| *id).ok()
     }
 
-    /// The collection's foreign table. It is an error to have none yet, because privileges cannot
+    /// The collection's table. It is an error to have none yet, because privileges cannot
     /// be checked without it.
     pub fn require_table(&self, collection: &Collection) -> Oid {
-        self.foreign_table(collection.id).unwrap_or_else(|| {
+        self.table_of(collection.id).unwrap_or_else(|| {
             let message =
                 format!("collection \"{}\" has no table on this node yet", collection.name);
             error::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, message).raise()
@@ -147,7 +147,7 @@ impl Found {
     }
 }
 
-/// The collection that a foreign table stands for. Raises an error if there is none.
+/// The collection that a table stands for. Raises an error if there is none.
 pub fn collection_behind(table: Oid) -> Found {
     if let Some(draft) = super::drafts::collection_behind(table) {
         return Found::Drafted(draft);
@@ -156,7 +156,7 @@ pub fn collection_behind(table: Oid) -> Found {
     let id = catalog.collection_of(table).unwrap_or_else(|| {
         let name = pg::catalog::relation_name(table)
             .map_or(table.to_u32().to_string(), |name| name.to_string());
-        let hint = if pg::catalog::is_on_our_server(table) {
+        let hint = if pg::catalog::is_ring_table(table) {
             "If it comes from a dump, the data of ring.dump is yet to be restored. Otherwise drop it: \
              only ring.create_collection makes a collection."
         } else {

@@ -4,7 +4,7 @@
 //! subtransaction aborts.
 //!
 //! A created or truncated collection has an id that no node knows, and no documents but those in
-//! the write set. A new collection's foreign table is made in the transaction, so Postgres rolls it
+//! the write set. A new collection's table is made in the transaction, so Postgres rolls it
 //! back.
 
 use std::cell::RefCell;
@@ -24,7 +24,7 @@ use super::{catalog, rights};
 use crate::pg::{self, os, role, spi, xact};
 use crate::runtime::error;
 
-/// What a foreign table stands for, from some point in the transaction on.
+/// What a table stands for, from some point in the transaction on.
 #[derive(Clone)]
 pub struct CollectionDraft {
     pub table: Oid,
@@ -71,7 +71,7 @@ pub fn is_empty(id: CollectionId) -> bool {
     latest(|draft| draft.is_empty && draft.collection.id == id).is_some()
 }
 
-/// The drafted collection behind a foreign table. Raises an error if this transaction has dropped
+/// The drafted collection behind a table. Raises an error if this transaction has dropped
 /// it.
 pub(super) fn collection_behind(table: Oid) -> Option<Rc<Collection>> {
     let CollectionDraft { collection, cause, .. } = behind(table)?;
@@ -139,23 +139,22 @@ pub fn lock_if(name: &CollectionName, is_needed: impl Fn() -> bool) -> bool {
     is_needed
 }
 
-/// Drafts a new collection, and makes its foreign table as the calling role. The row in
+/// Drafts a new collection, and makes its table as the calling role. The row in
 /// `collections` puts the table under the guard in `sql/31-guard.sql`.
 pub fn create(collection: Collection) -> Oid {
     let (id, CollectionName { schema, table }) = (collection.id, collection.name.clone());
     let name = pgrx::spi::quote_qualified_identifier(&schema, &table);
-    let columns = "id uuid, doc jsonb, expires_at timestamptz";
-    spi::query_once(
-        &format!("CREATE FOREIGN TABLE {name} ({columns}) SERVER pg_ring"),
-        (),
-        &[],
-        |_| (),
-    );
+    let columns =
+        "id pg_catalog.uuid PRIMARY KEY, doc pg_catalog.jsonb, expires_at pg_catalog.timestamptz";
+    spi::query_once(&format!("CREATE TABLE {name} ({columns}) USING ring"), (), &[], |_| ());
     let made = pg::catalog::relation(&schema, &table).expect("the table was just made");
     push(made, collection, Cause::Created);
     let sql = "INSERT INTO ring_store.collections (id, origin, schema, name, relation)
                VALUES ($1, $1, $2, $3, $4)";
-    super::open(|_| spi::execute(sql, (id.0 as i64, schema, table, made)));
+    super::open(|_| {
+        spi::execute(sql, (id.0 as i64, schema, table, made));
+        spi::execute("SELECT ring_store.check_unpublished(ARRAY[$1])", (made,));
+    });
     made
 }
 

@@ -1,5 +1,5 @@
 //! The storage layer: all SQL on pg_ring's own tables, which are in the schema `ring_store`. It
-//! implements the core's [`Store`] for `txn`, `fdw`, `workers` and `api`, and may use only `pg` and
+//! implements the core's [`Store`] for `txn`, `scan`, `workers` and `api`, and may use only `pg` and
 //! `runtime`.
 //!
 //! The tables are reached through [`open`], as their owner, so callers must check a user's

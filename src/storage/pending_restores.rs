@@ -73,7 +73,7 @@ pub fn end(_: &Tables, listings: &[Listing]) {
     catalog::announce_change();
 }
 
-/// The foreign table that the collection took over in [`end`], if any.
+/// The table that the collection took over in [`end`], if any.
 pub fn table(_: &Tables, collection: CollectionId) -> Option<Oid> {
     let sql = "SELECT relation::oid FROM ring_store.collections WHERE id = $1";
     spi::rows(sql, (collection.0 as i64,), |row| row.optional(1)).pop()?

@@ -49,7 +49,7 @@ pub(super) fn of_this_node(tables: &Tables) -> NodeReport {
         blocked_jobs: blocked_jobs(),
         missing_roles: missing_roles(cluster),
         superusers: superusers(),
-        tables: foreign_tables(&catalog),
+        tables: tables_by_origin(&catalog),
     }
 }
 
@@ -109,7 +109,7 @@ fn superusers() -> BTreeSet<String> {
     spi::rows(sql, (), |row| row.get(1)).into_iter().collect()
 }
 
-fn foreign_tables(catalog: &Catalog) -> BTreeMap<CollectionId, Table> {
+fn tables_by_origin(catalog: &Catalog) -> BTreeMap<CollectionId, Table> {
     // Superusers have every privilege, under names that may differ between servers. MAINTAIN is
     // part of ALL only from PostgreSQL 17.
     let sql = "SELECT class.oid, coalesce(rolname::text, 'public'), privilege
@@ -132,7 +132,7 @@ fn foreign_tables(catalog: &Catalog) -> BTreeMap<CollectionId, Table> {
     });
     let table = |collection: &Collection| {
         let grant_epoch = collection.grant_epoch();
-        let relation = catalog.foreign_table(collection.id);
+        let relation = catalog.table_of(collection.id);
         let privileges = relation.map(|it| held.remove(&it.to_u32()).unwrap_or_default());
         (collection.origin, Table { grant_epoch, privileges })
     };

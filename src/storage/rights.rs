@@ -1,5 +1,5 @@
-//! Reads the owner and privileges of a collection's foreign table on this node, and applies those
-//! in the cluster state to it. The maintenance worker, declarations and the guard in `fdw` call it.
+//! Reads the owner and privileges of a collection's table on this node, and applies those
+//! in the cluster state to it. The maintenance worker, declarations and the guard in `table` call it.
 //!
 //! The statements that it runs are flagged by [`is_own_work`], or the guard would declare them to
 //! the cluster again.
@@ -214,20 +214,28 @@ pub fn of(table: Oid) -> Option<TableRights> {
     Some(access)
 }
 
-/// The foreign tables in these schemas.
+/// Of `pg_class`. It holds for each table that may be a collection's, in this release or the first.
+const MAY_BE_OURS: &str =
+    "(relkind = 'f' OR relam = (SELECT oid FROM pg_am WHERE amname = 'ring'))";
+
+/// The tables in these schemas that may be collections'.
 pub fn tables_in(schemas: Vec<String>) -> Vec<Oid> {
-    let sql = "SELECT ftrelid FROM pg_foreign_table JOIN pg_class class ON class.oid = ftrelid
-               JOIN pg_namespace namespace ON namespace.oid = relnamespace WHERE nspname = ANY ($1)";
-    spi::rows(sql, (schemas,), |row| row.get(1))
+    let sql = format!(
+        "SELECT class.oid FROM pg_class class JOIN pg_namespace namespace ON namespace.oid = relnamespace
+         WHERE nspname = ANY ($1) AND {MAY_BE_OURS}"
+    );
+    spi::rows(&sql, (schemas,), |row| row.get(1))
 }
 
-/// The foreign tables that these roles own or have privileges on. Postgres records no dependency on
-/// the bootstrap superuser, so owners are looked up apart.
+/// Those that these roles own or have privileges on. Postgres records no dependency on the
+/// bootstrap superuser, so owners are looked up apart.
 pub fn tables_of(roles: Vec<Oid>) -> Vec<Oid> {
-    let sql = "SELECT ftrelid FROM pg_shdepend JOIN pg_foreign_table ON ftrelid = objid
-               WHERE dbid = $1 AND classid = 'pg_class'::regclass AND refobjid = ANY ($2)
-               UNION SELECT oid FROM pg_class WHERE relkind = 'f' AND relowner = ANY ($2)";
-    spi::rows(sql, (pg::catalog::database(), roles), |row| row.get(1))
+    let sql = format!(
+        "SELECT oid FROM pg_class WHERE {MAY_BE_OURS} AND (relowner = ANY ($2) OR oid IN (
+             SELECT objid FROM pg_shdepend
+             WHERE dbid = $1 AND classid = 'pg_class'::regclass AND refobjid = ANY ($2)))"
+    );
+    spi::rows(&sql, (pg::catalog::database(), roles), |row| row.get(1))
 }
 
 /// The name of another database with the extension, in which the role owns a table or has

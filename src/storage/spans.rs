@@ -1,5 +1,5 @@
 //! Reads the copies in spans of keys, through a filter or an index where there is one.
-//! `storage::copies` calls it for each page of a scan, and `fdw::choice` to pick an index.
+//! `storage::copies` calls it for each page of a scan, and `scan::choice` to pick an index.
 //!
 //! It may return too many rows, since the coordinator filters again, but never too few. So a filter
 //! that throws is dropped, and unindexed rows and those that are unsettled for the filter are

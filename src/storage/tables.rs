@@ -1,6 +1,6 @@
-//! Makes, drops and sets aside a collection's two tables on this node: its foreign table and its
+//! Makes, drops and sets aside a collection's two tables on this node: the one that users see, and its
 //! heap of copies. The maintenance worker and restores call it, and the DDL itself is in `sql/`.
-//! Making or dropping a foreign table must be announced through [`catalog`], or processes keep a
+//! Making or dropping a table must be announced through [`catalog`], or processes keep a
 //! stale mapping.
 
 use pgrx::pg_sys::Oid;
@@ -45,7 +45,7 @@ pub fn set_aside_one(_: &Tables, collection: CollectionId) {
         spi::execute("SELECT ring_store.set_aside($1, $2)", arguments);
     }
     // The state that this node is about to get may never have had some of the table's grants.
-    catalog::current().foreign_table(collection).inspect(|&table| super::rights::reset(table));
+    catalog::current().table_of(collection).inspect(|&table| super::rights::reset(table));
 }
 
 /// Sets aside the first few collections, and empties the outbox and the archive. The maintenance
@@ -64,20 +64,20 @@ pub(super) fn set_aside(tables: &Tables) {
 
 /// The maintenance worker calls this as a superuser, because `ring_owner` may not create tables in
 /// users' schemas.
-pub fn create_foreign_table(collection: &Collection) {
+pub fn create_table(collection: &Collection) {
     super::rights::lock_or_give_up(&collection.name);
     let arguments = (collection.id.0 as i64, collection.owner.as_str());
-    spi::execute("SELECT ring_store.create_foreign_table($1, $2)", arguments);
+    spi::execute("SELECT ring_store.create_table($1, $2)", arguments);
     catalog::announce_change();
     // Grant in the same transaction, so that the table is never visible without its privileges.
-    if let Some(table) = catalog::current().foreign_table(collection.id)
+    if let Some(table) = catalog::current().table_of(collection.id)
         && !collection.grants.is_empty()
     {
         super::rights::apply(table, collection);
     }
 }
 
-/// Drops the foreign table and the heap. The maintenance worker calls this, as a superuser.
+/// Drops the table and the heap. The maintenance worker calls this, as a superuser.
 pub fn drop_both(collection: CollectionId) {
     pg::lock::heap_of(collection.0);
     pg::catalog::take_in_changes();
@@ -89,6 +89,6 @@ pub fn drop_both(collection: CollectionId) {
     catalog::announce_change();
 }
 
-pub fn dependent_of(_: &Tables, foreign_table: Oid) -> Option<String> {
-    spi::query("SELECT ring_store.dependent_of($1)", (foreign_table,), |rows| rows[0].optional(1))
+pub fn dependent_of(_: &Tables, table: Oid) -> Option<String> {
+    spi::query("SELECT ring_store.dependent_of($1)", (table,), |rows| rows[0].optional(1))
 }

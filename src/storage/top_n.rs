@@ -1,5 +1,5 @@
 //! Finds the values that come first in an order among this node's copies, for `ORDER BY … LIMIT`.
-//! `Store::query` and `fdw::top` call it. The values only suggest a bound for the scan, so a poor
+//! `Store::query` and `scan::top` call it. The values only suggest a bound for the scan, so a poor
 //! answer costs time, but cannot make the result wrong.
 
 use ring_core::cluster::state::{Collection, CollectionId};

@@ -1,4 +1,4 @@
-//! Collects the partial results of an aggregation over a whole collection, for `fdw::scan`.
+//! Collects the partial results of an aggregation over a whole collection, for `scan::execution`.
 //!
 //! A replica's result counts only where the replicas agree and this transaction has written
 //! nothing. The rest is aggregated here from rows, or the result could differ from a plain scan's.

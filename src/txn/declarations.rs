@@ -1,4 +1,4 @@
-//! The current transaction's declarations, which are pg_ring's DDL. `api` and `fdw` add them, and
+//! The current transaction's declarations, which are pg_ring's DDL. `api` and `table` add them, and
 //! `transaction` has them carried out at commit.
 //!
 //! Each is checked at once, against a draft: the latest cluster state with the earlier declarations
@@ -139,12 +139,12 @@ pub fn as_declared(collection: &Collection) -> Collection {
         .or_raise()
 }
 
-/// The foreign table of the collection with this origin, as this transaction sees it.
+/// The table of the collection with this origin, as this transaction sees it.
 pub fn table_of(origin: CollectionId) -> Option<Oid> {
     let catalog = catalog::current();
     match drafts::with_origin(origin) {
         Some(draft) => (draft.cause != Cause::Dropped).then_some(draft.table),
-        None => catalog.foreign_table(catalog.cluster.with_origin(origin).ok()?.id),
+        None => catalog.table_of(catalog.cluster.with_origin(origin).ok()?.id),
     }
 }
 

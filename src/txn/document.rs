@@ -1,14 +1,15 @@
-//! What SQL functions (`api`) and statements (`fdw`) both do with a document: check it, add it to
+//! What SQL functions (`api`) and statements (`table`) both do with a document: check it, add it to
 //! the write set, and read it along with the transaction's own writes.
 //!
 //! Both share these checks, so that neither can store a document that the other would refuse.
 
 use pgrx::PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED;
 use ring_core::cluster::quorum::Level;
+use ring_core::cluster::state::CollectionId;
 use ring_core::coordinator::documents::DocumentTarget;
 use ring_core::coordinator::documents::edit::Editor;
 use ring_core::coordinator::scan::{Scan, ScanRow};
-use ring_core::coordinator::write_set::{Body, FRESH, PendingChange};
+use ring_core::coordinator::write_set::{Body, FRESH, PendingChange, Seen};
 use ring_core::document::json::{Json, MAX_DOCUMENT_BYTES, MAX_DOCUMENT_DEPTH};
 use ring_core::document::key::Key;
 use ring_core::document::version::{Micros, NEVER};
@@ -102,6 +103,23 @@ pub fn next_row(scan: &mut Scan) -> Option<ScanRow> {
     WRITES.with(|writes| host::run(async |host| scan.next(host, writes).await)).or_raise()
 }
 
+/// False if the transaction has put or deleted the document, so that what is committed is hidden.
+pub fn shows_committed(collection: CollectionId, key: Key) -> bool {
+    WRITES.with_borrow(|writes| writes.last_record(collection, key).is_none_or(|it| it.is_patch))
+}
+
+/// The row that the transaction sees now, given what is committed, even if that is dead.
+pub fn row_over(collection: CollectionId, key: Key, committed: Option<Seen>) -> Option<ScanRow> {
+    let now = os::wall_clock();
+    let committed = committed.filter(|seen| seen.document.versions.is_visible(now));
+    let stored = committed.as_ref().map(|seen| Body::of(&seen.document));
+    let Body { content, expires_at } = match transaction::pending(collection, key) {
+        Some(change) => change.over(stored.as_ref(), now),
+        None => stored,
+    }?;
+    Some(ScanRow { key, content, expires_at, committed })
+}
+
 /// Refuses a write under an isolation level that pg_ring cannot honour.
 pub fn refuse_if_isolated() {
     if xact::promises_isolation() {
@@ -109,6 +127,13 @@ pub fn refuse_if_isolated() {
             .detail("The last write to a document wins, so no conflict would be detected.")
             .hint("Use READ COMMITTED.")
             .raise();
+    }
+}
+
+/// `pg_dump` has no other isolation level, and a dump is not promised to be a snapshot.
+pub fn refuse_isolated_scan() {
+    if !super::pg_dump::is_running() {
+        refuse_isolated_read();
     }
 }
 

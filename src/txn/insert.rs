@@ -1,4 +1,4 @@
-//! One `INSERT` or `COPY`, with its checks for duplicate ids. `fdw::modify` drives it.
+//! One `INSERT` or `COPY`, with its checks for duplicate ids. `table::modify` drives it.
 //!
 //! Asking the replicas about each row would take a round trip per row, so ids are checked in
 //! batches. The last batch must be checked before the statement ends, or a duplicate would silently
@@ -12,6 +12,7 @@ use ring_core::cluster::state::OnDuplicate;
 use ring_core::coordinator::documents::{self, Predecessor};
 use ring_core::coordinator::write_set::{Body, PendingChange};
 use ring_core::document::key::Key;
+use ring_core::document::version::Micros;
 
 use super::document::NewDocument;
 use super::host;
@@ -20,7 +21,7 @@ use crate::pg::os;
 use crate::runtime::error::{OrRaise, UserError};
 use crate::storage::catalog::Found;
 
-const BATCH_ROWS: usize = 500;
+pub const BATCH_ROWS: usize = 500;
 
 pub struct Insert {
     collection: Found,
@@ -71,27 +72,13 @@ impl Insert {
             if exists(&committed, key) {
                 self.refuse(key);
             }
-            self.keep_floor(&committed, key);
+            keep_floor(
+                &self.collection,
+                key,
+                self.level,
+                committed.get(&key).map(|it| it.latest_time),
+            );
         }
-    }
-
-    /// Inserts as `ON CONFLICT DO NOTHING` does. Returns for each row whether it was inserted.
-    pub fn add_unless_present(&self, rows: Vec<NewDocument>) -> Vec<bool> {
-        let unknown = rows.iter().filter(|new| matches!(self.own(new), Own::Unknown));
-        let unknown: BTreeSet<Key> = unknown.map(|new| new.key).collect();
-        let committed = self.committed(&unknown);
-        let add = |new: NewDocument| {
-            let key = new.key;
-            let is_present = matches!(self.own(&new), Own::Exists) || exists(&committed, key);
-            if !is_present {
-                new.record(&self.collection, self.level);
-                if unknown.contains(&key) {
-                    self.keep_floor(&committed, key);
-                }
-            }
-            !is_present
-        };
-        rows.into_iter().map(add).collect()
     }
 
     fn own(&self, new: &NewDocument) -> Own {
@@ -112,13 +99,6 @@ impl Insert {
         .or_raise()
     }
 
-    /// Records the time that this write's version must exceed. The search for a duplicate has
-    /// already found it, which saves the commit from asking again.
-    fn keep_floor(&self, committed: &Committed, key: Key) {
-        let floor = committed.get(&key).map_or(0, |it| it.latest_time);
-        WRITES.with_borrow_mut(|set| set.learn_floor(self.collection.id, key, self.level, floor));
-    }
-
     fn refuse(&self, key: Key) -> ! {
         let report = UserError::from(Error::Duplicate {
             collection: self.collection.name.clone(),
@@ -135,4 +115,12 @@ impl Insert {
             _ => report.raise(),
         }
     }
+}
+
+/// Records the time that the version of the write just made must exceed. The search for a duplicate
+/// has already found it, which saves the commit from asking again.
+pub(super) fn keep_floor(collection: &Found, key: Key, level: Level, latest_time: Option<Micros>) {
+    WRITES.with_borrow_mut(|set| {
+        set.learn_floor(collection.id, key, level, latest_time.unwrap_or(0))
+    });
 }

@@ -2,7 +2,7 @@
 //! other nodes, the pending writes and declarations, and the steps that SQL functions and
 //! statements on a collection have in common.
 //!
-//! `fdw`, `workers` and `api` call this layer. It may use `storage`, `runtime` and `pg`.
+//! `table`, `scan`, `workers` and `api` call this layer. It may use `storage`, `runtime` and `pg`.
 
 pub mod aggregate;
 pub mod cluster;
@@ -16,3 +16,4 @@ pub mod pg_dump;
 pub mod rights;
 pub mod serve;
 pub mod transaction;
+pub mod upsert;

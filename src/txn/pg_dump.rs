@@ -8,6 +8,10 @@
 //! 1. looks up each pattern, in the same words for one that includes and one that excludes,
 //! 2. asks for the columns of the tables that it dumps, and of `ring.dump` if it takes its data,
 //! 3. asks how materialized views depend on each other, unless it dumps no data.
+//!
+//! It then reads each collection's table as it would any other. That gives it no rows, or it would
+//! have the documents twice. The sessions of `--jobs` are known by how they begin: each imports a
+//! snapshot, and locks a table without waiting before it reads it.
 
 use std::cell::RefCell;
 use std::collections::HashSet;
@@ -28,6 +32,9 @@ const SERVER_PATTERN: &str = "SELECT oid FROM pg_catalog.pg_foreign_server s\n";
 const COLUMNS: &str = "SELECT\na.attrelid,\na.attnum,\na.attname,\n";
 const VIEW_DEPENDENCIES: &str = "WITH RECURSIVE w AS ( SELECT d1.objid, d2.refobjid, c2.relkind AS";
 
+const IMPORT: &str = "SET TRANSACTION SNAPSHOT '";
+const LOCK: [&str; 2] = ["LOCK TABLE ", " IN ACCESS SHARE MODE NOWAIT"];
+
 const WAYS_OUT: &str = "Dump the whole database. Or add --exclude-table-data=ring.dump, for no \
     documents, and with that --include-foreign-data=pg_ring, for those of the chosen collections \
     as plain rows.";
@@ -41,6 +48,8 @@ struct Selection {
     includes_foreign_data: bool,
     /// The tables that are dumped, which are known from step 2 on.
     tables: Option<HashSet<Oid>>,
+    has_imported_snapshot: bool,
+    is_parallel_worker: bool,
 }
 
 thread_local! {
@@ -51,6 +60,27 @@ thread_local! {
 /// Whether this is `pg_dump`'s transaction. Its parallel workers are not recognised.
 pub fn is_running() -> bool {
     SELECTION.with_borrow(|selection| selection.as_ref().is_some_and(|it| it.tables.is_some()))
+}
+
+/// Whether this is a transaction of `pg_dump` to which a collection's table must show no rows.
+pub fn skips_rows() -> bool {
+    SELECTION.with_borrow(|selection| {
+        selection.as_ref().is_some_and(|it| {
+            it.is_parallel_worker || (it.tables.is_some() && !it.includes_foreign_data)
+        })
+    })
+}
+
+/// For each `SET` and `LOCK` under REPEATABLE READ or SERIALIZABLE.
+pub fn on_command(text: &str) {
+    if text.starts_with(IMPORT) {
+        note(|it| it.has_imported_snapshot = true);
+    } else if text.starts_with(LOCK[0])
+        && text.ends_with(LOCK[1])
+        && pg::guc::show("synchronize_seqscans") == "off"
+    {
+        note(|it| it.is_parallel_worker = it.has_imported_snapshot);
+    }
 }
 
 pub fn on_query(text: &str) {
@@ -131,7 +161,7 @@ impl Selection {
         let is_for_all_by_name = has_table_option && first.is_none() && !self.has_schema_pattern;
         let catalog = catalog::current();
         for collection in catalog.cluster.users_collections() {
-            let is_wanted = match catalog.foreign_table(collection.id) {
+            let is_wanted = match catalog.table_of(collection.id) {
                 Some(table) if tables.contains(&table) => {
                     times_matched(table) == usize::from(has_table_option)
                 }
@@ -148,7 +178,7 @@ impl Selection {
 }
 
 fn first_collection(tables: &HashSet<Oid>) -> Option<String> {
-    let collections = tables.iter().filter(|&&table| pg::catalog::is_on_our_server(table));
+    let collections = tables.iter().filter(|&&table| pg::catalog::is_ring_table(table));
     collections.filter_map(|&table| Some(pg::catalog::relation_name(table)?.to_string())).min()
 }
 

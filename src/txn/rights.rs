@@ -1,5 +1,5 @@
 //! Turns changes to the owner and privileges of a collection's table into declarations, so that
-//! they hold on every node after the commit. `fdw::guard` and `api` call it.
+//! they hold on every node after the commit. `table::guard` and `api` call it.
 //!
 //! A table must have no right that the cluster state lacks, or nodes would differ in whom they let
 //! in, so what the state cannot hold is refused. Only before `ring.init` is the table itself the
@@ -105,7 +105,7 @@ pub fn adopt_tables() {
         let name = &collection.name;
         let is_ours = |table: &Oid| catalog.collection_of(*table).is_some();
         let created = || pg::catalog::relation(&name.schema, &name.table).filter(is_ours);
-        let table = catalog.foreign_table(collection.id).or_else(created);
+        let table = catalog.table_of(collection.id).or_else(created);
         let Some(access) = table.and_then(rights::of) else { continue };
         if let Some((role, _)) = access.others.first() {
             partial_refusal(collection)
@@ -145,7 +145,7 @@ pub fn check_rename(name: &str) {
 }
 
 /// Runs a statement through `run`, and declares what it did to the rights on `tables`, which are
-/// the pg_ring foreign tables that it may touch.
+/// the ring tables that it may touch.
 pub fn follow(statement: &Statement, mut tables: Vec<Oid>, run: impl FnOnce()) {
     tables.sort_by_key(|table| table.to_u32());
     tables.dedup();

@@ -1,5 +1,5 @@
 //! The current transaction's write set and locks, tied to Postgres's commits, aborts and savepoints.
-//! `api` and `fdw` record writes here, and Postgres's callbacks arrive at [`on_event`].
+//! `api` and `table` record writes here, and Postgres's callbacks arrive at [`on_event`].
 //!
 //! No write leaves this process before the pre-commit callback, or a rollback could not undo it.
 
@@ -60,6 +60,11 @@ pub fn mark_before(command: u32) -> LogPosition {
 /// What this transaction has written to the document so far.
 pub fn pending(collection: CollectionId, key: Key) -> Option<PendingChange> {
     WRITES.with_borrow(|writes| writes.pending(collection, key, writes.mark()))
+}
+
+/// Where the document's last write is, if that is at `mark` or after it.
+pub fn written_since(collection: CollectionId, key: Key, mark: LogPosition) -> Option<LogPosition> {
+    WRITES.with_borrow(|writes| writes.last_written(collection, key)).filter(|&at| at >= mark)
 }
 
 pub fn record(

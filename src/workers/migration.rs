@@ -118,7 +118,7 @@ async fn run(host: &PgHost, ticket: u64) -> Result<(), String> {
             // Check the state against the local assignment: a peer could have moved the ticket to
             // another collection, or turned a dry run into a real one.
             (assignment.origin, assignment.dry_run) == (collection.origin, migration.dry_run)
-                && catalog.foreign_table(collection.id).is_some_and(owns)
+                && catalog.table_of(collection.id).is_some_and(owns)
         };
         let status = match xact::run(|| saved.filter(may_run)).map_err(message)? {
             Some((_, MigrationProgress { unread: None, errors: 0, .. })) => Status::Done,

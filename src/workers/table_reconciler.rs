@@ -35,8 +35,8 @@ impl CollectionTables for PgTables {
         catalog::current().tables.iter().map(|(id, _)| *id).collect()
     }
 
-    fn has_foreign_table(&self, collection: CollectionId) -> bool {
-        catalog::current().foreign_table(collection).is_some()
+    fn has_table(&self, collection: CollectionId) -> bool {
+        catalog::current().table_of(collection).is_some()
     }
 
     fn change(&self, id: CollectionId, change: TableChange) -> Result<(), Obstacle> {
@@ -60,19 +60,19 @@ impl CollectionTables for PgTables {
 }
 
 fn apply(id: CollectionId, change: TableChange) {
-    let foreign_table = || catalog::current().foreign_table(id).into_iter();
+    let table = || catalog::current().table_of(id).into_iter();
     match change {
         TableChange::CreateHeap if heaps::exists(id) => {}
         TableChange::CreateHeap => {
             tables::open_default_tablespace();
             storage::open(|tables| heaps::make(tables, id));
         }
-        TableChange::CreateForeignTable(collection) => tables::create_foreign_table(collection),
+        TableChange::CreateTable(collection) => tables::create_table(collection),
         TableChange::ApplyGrants(collection) => {
-            foreign_table().for_each(|table| rights::apply(table, collection));
+            table().for_each(|table| rights::apply(table, collection));
         }
         TableChange::ApplyGrantsShortOfOwner(collection) => {
-            foreign_table().for_each(|table| rights::apply_short_of_owner(table, collection));
+            table().for_each(|table| rights::apply_short_of_owner(table, collection));
         }
         TableChange::Drop => tables::drop_both(id),
         TableChange::SetAside => storage::open(|tables| tables::set_aside_one(tables, id)),

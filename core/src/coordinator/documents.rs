@@ -4,6 +4,7 @@
 //! that the statement fails rather than the commit, and nothing is sent until the commit. The
 //! extension's document functions and the sweeper call this.
 
+pub mod batch;
 pub mod edit;
 mod names;
 pub mod put_if;

@@ -146,11 +146,11 @@ impl TableReconciler {
         let Ok(collection) = cluster.collection(id) else { return Some(()) };
         let purpose = format!("create the table of collection {:?}", collection.name.to_string());
         let heap = self.attempt(tables, id, &purpose, TableChange::CreateHeap);
-        if collection.hidden.is_none() && !tables.has_foreign_table(id) {
+        if collection.hidden.is_none() && !tables.has_table(id) {
             heap?;
-            self.attempt(tables, id, &purpose, TableChange::CreateForeignTable(collection))?;
+            self.attempt(tables, id, &purpose, TableChange::CreateTable(collection))?;
         }
-        if tables.has_foreign_table(id) && !collection.grants.is_empty() {
+        if tables.has_table(id) && !collection.grants.is_empty() {
             let grants = TableChange::ApplyGrants(collection);
             let applied = self.attempt(tables, id, "change privileges", grants);
             if applied.is_none() && collection.owner_epoch().is_some() {

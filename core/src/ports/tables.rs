@@ -15,8 +15,8 @@ pub enum TableChange<'a> {
     /// Makes the table of copies, unless it exists.
     CreateHeap,
     /// Makes the table that users query.
-    CreateForeignTable(&'a Collection),
-    /// Gives the foreign table its owner and its privileges.
+    CreateTable(&'a Collection),
+    /// Gives the table its owner and its privileges.
     ApplyGrants(&'a Collection),
     /// Applies as much of `ApplyGrants` as needs no change of owner.
     ApplyGrantsShortOfOwner(&'a Collection),
@@ -44,7 +44,7 @@ pub trait CollectionTables {
     fn installed(&self) -> Rc<Cluster>;
     /// In order, each collection that an installed state has had, until its tables are dropped.
     fn registered(&self) -> Vec<CollectionId>;
-    fn has_foreign_table(&self, collection: CollectionId) -> bool;
+    fn has_table(&self, collection: CollectionId) -> bool;
     fn change(&self, collection: CollectionId, change: TableChange) -> Result<(), Obstacle>;
     /// Logs a warning. `purpose` completes "could not".
     fn warn(&self, purpose: &str, cause: &str);

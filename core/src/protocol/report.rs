@@ -67,7 +67,7 @@ pub struct NodeReport {
     pub missing_roles: BTreeSet<String>,
     /// Superusers have every privilege, and so are left out of each [`Table::privileges`].
     pub superusers: BTreeSet<String>,
-    /// The foreign table of each collection that the node knows, by origin.
+    /// The table of each collection that the node knows, by origin.
     pub tables: BTreeMap<CollectionId, Table>,
 }
 
@@ -106,7 +106,7 @@ pub struct BlockedJob {
     pub blockers: Vec<i32>,
 }
 
-/// A collection's foreign table on one node.
+/// A collection's table on one node.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Table {
     /// The epoch of the last grant or revocation on the collection that the node has heard of.

@@ -133,7 +133,7 @@ fn a_partial_dump_has_the_tables_alone_and_they_say_so() {
     single.run("CREATE EXTENSION pg_ring");
     restore(server, "single", &dump(server, &["--table=docs", "--schema-only"]).unwrap()).unwrap();
     single.refuses(COUNT, "22023", "only ring.create_collection makes a collection");
-    single.run("DROP FOREIGN TABLE docs");
+    single.run("DROP TABLE docs");
     single.run("SELECT ring.create_collection('docs')");
     let documents =
         dump(server, &["--table=docs", "--data-only", "--include-foreign-data=pg_ring"]);

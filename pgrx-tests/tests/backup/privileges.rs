@@ -107,7 +107,7 @@ fn a_table_that_still_has_its_former_owner_is_not_dumped() {
 fn a_privilege_that_was_revoked_since_the_snapshot_is_not_dumped() {
     let cluster = source();
     let [mut a, mut dumper] = ["a", "a"].map(|name| cluster.session(name));
-    let rows = "SELECT count(*) FROM ring.dump_rows(ARRAY(SELECT ftrelid FROM pg_foreign_table))";
+    let rows = "SELECT count(*) FROM ring.dump_rows(ARRAY(SELECT oid FROM pg_class))";
     dumper.run("BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY; SELECT");
     // Neither of these makes the dump give too much.
     a.run("GRANT INSERT ON shop.docs TO maker; REVOKE DELETE ON shop.docs FROM app");

@@ -125,7 +125,7 @@ fn a_table_that_only_had_a_collections_name_does_not_become_the_collection() {
     let cluster = Cluster::start(2);
     let (server, mut b) = (cluster.server("b"), cluster.client("b"));
     b.run("CREATE ROLE squatter; GRANT CREATE ON SCHEMA public TO squatter; SET ROLE squatter");
-    b.run("CREATE FOREIGN TABLE docs (id uuid, doc jsonb, expires_at timestamptz) SERVER pg_ring");
+    b.run("CREATE TABLE docs (id uuid, doc jsonb, expires_at timestamptz) USING ring");
     cluster.session("a").run("SELECT ring.create_collection('docs')");
     fill(&cluster, 3);
 
@@ -134,7 +134,7 @@ fn a_table_that_only_had_a_collections_name_does_not_become_the_collection() {
     assert_complains(restore(server, "copy", &script), &["WARNING", "restored, but has no table"]);
     copy.run("SET ROLE squatter");
     copy.refuses(COUNT, "22023", "is not a collection");
-    copy.run("DROP FOREIGN TABLE docs; RESET ROLE");
+    copy.run("DROP TABLE docs; RESET ROLE");
     copy.comes_to_show("SELECT relowner::regrole FROM pg_class WHERE relname = 'docs'", "postgres");
     assert_eq!(copy.show(COUNT), "3");
 }

@@ -80,7 +80,7 @@ pub fn describe(node: &mut Client) -> Vec<(String, String)> {
         "SELECT id, collection, split_part(detail, ';', 1) FROM ring.jobs WHERE kind = 'index' ORDER BY id",
         // From PostgreSQL 17 on, an owner also has MAINTAIN.
         "SELECT relname, relowner::regrole, grantee::regrole, privilege_type
-         FROM pg_class LEFT JOIN aclexplode(relacl) ON true WHERE relkind = 'f'
+         FROM pg_class LEFT JOIN aclexplode(relacl) ON true WHERE relam = (SELECT oid FROM pg_am WHERE amname = 'ring')
            AND (grantee, privilege_type) IS DISTINCT FROM (relowner, 'MAINTAIN')
          ORDER BY relname, grantee::regrole::text, privilege_type",
         "SELECT doc, ring.writetime('docs', id) FROM docs

@@ -72,7 +72,7 @@ fn upgrade_one_member(new_programs: &Path) {
     restore(server, "copy", &dump(server, &["store"]).unwrap()).unwrap();
     assert_eq!(copy.show("SELECT count(*) FROM more"), "2");
     c.run(WRITE);
-    c.refuses("DROP FOREIGN TABLE more", "0A000", "on this node only");
+    c.refuses("DROP TABLE more", "0A000", "on this node only");
     c.run("SELECT ring.drop_collection('more')");
     c.comes_to_show("SELECT to_regclass('more')", "null");
 }

@@ -147,7 +147,12 @@ fn expired_documents_leave_every_kind_of_read_can_be_inserted_anew_and_are_purge
             "0|3, 1|3",
         ),
         ("SELECT count(*) FROM ring.scan('docs', 0, 1)".into(), "Function Scan", "500", "6"),
-        ("SELECT count(doc) FROM docs WHERE id IN (u(1), u(100))".into(), "Foreign Scan", "2", "1"),
+        (
+            "SELECT count(doc) FROM docs WHERE id IN (u(1), u(100))".into(),
+            "Custom Scan (Ring)",
+            "2",
+            "1",
+        ),
         (
             "SELECT ring.get('docs', u(1))->'n', ring.writetime('docs', u(1)) IS NULL".into(),
             "Result",

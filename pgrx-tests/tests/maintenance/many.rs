@@ -107,7 +107,7 @@ fn assert_dump_restores(cluster: &Cluster, count: usize) {
     let locks = "SELECT 'locks: ' || count(*) FROM pg_locks WHERE pid = pg_backend_pid()";
     let printed = outcome(psql.args(["--command", locks])).unwrap();
     let locks = printed.split("locks: ").nth(1).and_then(|it| it.lines().next()).unwrap();
-    // Those of the foreign tables, and of the extension itself.
+    // Those of the collections' tables, and of the extension itself.
     assert!(locks.trim().parse::<usize>().unwrap() < 3 * count + 500, "{locks} locks");
     assert_holds_all(&mut server.config().dbname("restored").connect(NoTls).unwrap(), count);
     server.client().run("DROP DATABASE restored WITH (FORCE)");

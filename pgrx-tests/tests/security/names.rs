@@ -126,7 +126,7 @@ fn every_name_path_and_value_stays_data_on_every_node() {
     // Each of these makes a message that quotes a name, and that is logged.
     assert_sqlstate(a.batch_execute(&format!("SELECT ring.put({parents}, '{{}}')")), "22023");
     assert_sqlstate(a.batch_execute(&format!("SELECT ring.drop_collection({parents})")), "2BP01");
-    a.run(&format!("COMMENT ON FOREIGN TABLE {child_table} IS 'warns'"));
+    a.run(&format!("COMMENT ON TABLE {child_table} IS 'warns'"));
     b.run(&format!("RESET ROLE; CREATE VIEW in_the_way AS TABLE {child_table}"));
     a.run(&format!("SELECT ring.drop_collection({children})"));
     a.run(&format!("SELECT ring.drop_collection({parents})"));

@@ -12,7 +12,7 @@ fn a_publication_of_the_store_is_refused_in_every_form_and_one_of_ordinary_table
     a.run("CREATE PUBLICATION leak FOR ALL TABLES");
     a.refuses("CREATE EXTENSION pg_ring", "0A000", REFUSAL);
     a.run("DROP PUBLICATION leak; CREATE EXTENSION pg_ring");
-    a.run("SELECT ring.create_collection('docs')");
+    a.run("CREATE SCHEMA apart; SELECT ring.create_collection('apart.docs')");
 
     for statement in [
         "CREATE PUBLICATION leak FOR ALL TABLES",

@@ -87,7 +87,7 @@ fn a_shadowed_function_operator_type_or_catalog_never_runs_with_higher_rights() 
         ),
         "SELECT ring.put_if('docs', ring.new_id(), ring.from_extended_json('{\"$oid\": 1}'), NULL)",
         "DELETE FROM parents",
-        "COMMENT ON FOREIGN TABLE docs IS 'runs the event trigger'",
+        "COMMENT ON TABLE docs IS 'runs the event trigger'",
         "CREATE TABLE public.plain (); DROP TABLE plain",
         "SELECT ring.await_sync(), ring.repair(), ring.sweep(), ring.purge()",
         "TABLE ring.nodes; TABLE ring.health; TABLE ring.jobs; TABLE ring.collections; ANALYZE docs",

@@ -66,7 +66,7 @@ fn a_document_at_the_limits_is_stored_but_cannot_be_patched_past_them() {
 fn an_unknown_collection_is_named() {
     let (_cluster, mut a) = single_node();
     a.run("CREATE TABLE plain (id uuid, doc jsonb)");
-    a.run("CREATE FOREIGN TABLE imitation (id uuid, doc jsonb, expires_at timestamptz) SERVER pg_ring");
+    a.run("CREATE TABLE imitation (id uuid, doc jsonb, expires_at timestamptz) USING ring");
     a.refuses("SELECT ring.put('nothing', '{}')", "42P01", "nothing");
     a.refuses("SELECT ring.put('plain', '{}')", "22023", r#""public.plain" is not a collection"#);
     a.refuses("SELECT ring.local(1)", "22023", "is not a collection");

@@ -43,7 +43,7 @@ fn a_node_that_was_down_learns_of_creations_and_drops() {
 
     assert_eq!(a.show("SELECT ring.await_sync()"), "t");
     let mut c = cluster.client("c");
-    let tables = "SELECT foreign_table_name FROM information_schema.foreign_tables ORDER BY 1";
+    let tables = "SELECT tablename FROM pg_tables WHERE schemaname = 'public' ORDER BY 1";
     c.comes_to_show(tables, "added, remade");
     // Each has one for its documents, and one for its votes.
     c.comes_to_show(TABLES_OF_COPIES, "4");
@@ -110,7 +110,7 @@ fn declaring_what_another_node_is_still_creating_returns_with_the_table_in_place
     b.run(
         "CREATE FUNCTION dawdle() RETURNS event_trigger LANGUAGE plpgsql
              AS $$ BEGIN PERFORM pg_sleep(0.3); END $$;
-         CREATE EVENT TRIGGER dawdle ON ddl_command_start WHEN TAG IN ('CREATE FOREIGN TABLE')
+         CREATE EVENT TRIGGER dawdle ON ddl_command_start WHEN TAG IN ('CREATE TABLE')
              EXECUTE FUNCTION dawdle()",
     );
     let create = "SELECT ring.create_collection('docs')";
@@ -153,17 +153,28 @@ fn plain_ddl_cannot_drop_rename_or_reshape_a_collection() {
     let (_cluster, mut a) = single_node();
     a.run("SELECT ring.put('docs', '{}'); CREATE SCHEMA other");
     for ddl in [
-        "DROP FOREIGN TABLE docs",
+        "DROP TABLE docs",
         "DROP SCHEMA public CASCADE",
         "ALTER SCHEMA public RENAME TO moved",
         "ALTER TABLE docs RENAME TO renamed",
         "ALTER TABLE docs SET SCHEMA other",
         "ALTER TABLE docs RENAME doc TO body",
-        "ALTER FOREIGN TABLE docs ADD more int",
-        "ALTER FOREIGN TABLE docs DROP expires_at",
-        "ALTER FOREIGN TABLE docs ALTER doc TYPE text",
+        "ALTER TABLE docs ADD more int",
+        "ALTER TABLE docs DROP expires_at",
+        "ALTER TABLE docs ALTER doc TYPE text",
         "ALTER TYPE docs RENAME ATTRIBUTE doc TO body",
-        "ALTER FOREIGN TABLE docs OPTIONS (ADD replicas '1')",
+        "ALTER TABLE docs SET (parallel_workers = 2)",
+        "ALTER TABLE docs SET ACCESS METHOD heap",
+        "ALTER TABLE docs SET UNLOGGED",
+        "ALTER TABLE docs DROP CONSTRAINT docs_pkey",
+        "ALTER TABLE docs ADD UNIQUE (doc)",
+        "ALTER TABLE docs ADD FOREIGN KEY (id) REFERENCES docs",
+        "CREATE TABLE child (id uuid REFERENCES docs)",
+        "CREATE TABLE child (id uuid); ALTER TABLE child ADD FOREIGN KEY (id) REFERENCES docs",
+        "ALTER TABLE docs ENABLE ROW LEVEL SECURITY",
+        "CREATE POLICY none ON docs USING (false)",
+        "CREATE RULE quiet AS ON DELETE TO docs DO INSTEAD NOTHING",
+        "CREATE TABLE whole (LIKE docs) PARTITION BY LIST (id); ALTER TABLE whole ATTACH PARTITION docs DEFAULT",
         "ALTER TABLE docs ADD CHECK (doc ? 'a')",
         "ALTER TABLE docs ALTER doc SET NOT NULL",
         "ALTER TABLE docs ALTER doc SET DEFAULT '{}'",
@@ -173,9 +184,7 @@ fn plain_ddl_cannot_drop_rename_or_reshape_a_collection() {
     ] {
         a.refuses(ddl, "0A000", "ring.drop_collection");
     }
-    a.run(
-        "CREATE ROLE heir; ALTER TABLE docs OWNER TO heir; COMMENT ON FOREIGN TABLE docs IS 'kept'",
-    );
+    a.run("CREATE ROLE heir; ALTER TABLE docs OWNER TO heir; COMMENT ON TABLE docs IS 'kept'");
     a.run("CREATE TABLE plain (); ALTER TABLE plain RENAME TO renamed; DROP TABLE renamed");
     assert_eq!(a.show("SELECT doc FROM docs"), "{}");
 }

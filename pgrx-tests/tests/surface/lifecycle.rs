@@ -141,7 +141,7 @@ fn a_databases_own_defaults_and_publications_do_not_disturb_replication() {
     let cluster = Cluster::builder(2).unjoined().start();
     for name in cluster.names() {
         cluster.client(name).run(
-            "CREATE PUBLICATION own FOR TABLES IN SCHEMA public;
+            "CREATE SCHEMA plain; CREATE PUBLICATION own FOR TABLES IN SCHEMA plain;
              ALTER DATABASE postgres SET default_transaction_isolation = 'serializable';
              ALTER DATABASE postgres SET search_path = '';
              ALTER ROLE ring_peer SET default_transaction_read_only = on;

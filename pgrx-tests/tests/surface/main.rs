@@ -16,4 +16,5 @@ mod routing;
 mod settings;
 mod sql;
 mod statements;
+mod tables;
 mod values;

@@ -9,7 +9,7 @@ const EVERYTHING: &str = "
     SELECT name, replicas, ttl FROM ring.collections ORDER BY name;
     SELECT collection, path, paused FROM ring.references ORDER BY path;
     SELECT kind, split_part(detail, ':', 1) FROM ring.jobs WHERE kind <> 'join' ORDER BY id;
-    SELECT relname, relowner::regrole, relacl FROM pg_class WHERE relkind = 'f' ORDER BY relname;
+    SELECT relname, relowner::regrole, relacl FROM pg_class WHERE relam = (SELECT oid FROM pg_am WHERE amname = 'ring') ORDER BY relname;
     SELECT name, address FROM ring.nodes ORDER BY name;
     SELECT doc FROM docs UNION ALL SELECT doc FROM spare ORDER BY 1";
 

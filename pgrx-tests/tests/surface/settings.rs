@@ -213,7 +213,7 @@ fn a_migration_means_what_it_did_to_the_session_that_started_it() {
 fn a_session_that_acts_as_a_replica_cannot_drop_or_rename_a_collection_on_one_node() {
     let (_cluster, mut a) = crate::sql::single_node();
     a.run("SET session_replication_role = replica");
-    for statement in ["DROP FOREIGN TABLE docs", "ALTER TABLE docs RENAME TO others"] {
+    for statement in ["DROP TABLE docs", "ALTER TABLE docs RENAME TO others"] {
         a.refuses(statement, "0A000", "on this node only");
     }
 }

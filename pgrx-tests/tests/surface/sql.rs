@@ -28,3 +28,25 @@ pub fn entries_read(client: &mut Client, work: impl FnOnce(&mut Client)) -> u64 
     client.run("COMMIT");
     read
 }
+
+/// Runs the steps on a plain table and on a collection, each named `t`, and gives what both showed.
+/// A step that begins with "fails: " shows its SQLSTATE.
+pub fn on_both(steps: &[&str]) -> Vec<String> {
+    let (_cluster, mut a) = single_node();
+    let columns = "id uuid PRIMARY KEY DEFAULT ring.new_id(), doc jsonb, expires_at timestamptz";
+    let tables = [
+        ("plain", format!("CREATE TABLE t ({columns})")),
+        ("spread", "SELECT ring.create_collection('t')".into()),
+    ];
+    let [plain, spread] = tables.map(|(schema, create)| {
+        a.run(&format!("CREATE SCHEMA {schema}; SET search_path = {schema}"));
+        a.run(&create);
+        let show = |step: &&str| match step.strip_prefix("fails: ") {
+            Some(step) => a.batch_execute(step).expect_err(step).code().unwrap().code().into(),
+            None => a.show(step),
+        };
+        steps.iter().map(show).filter(|rows| !rows.is_empty()).collect::<Vec<String>>()
+    });
+    assert_eq!(spread, plain);
+    spread
+}

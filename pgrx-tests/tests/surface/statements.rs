@@ -2,7 +2,7 @@ use std::io::Write;
 
 use pgrx_tests::{Cluster, assert_sqlstate};
 
-use crate::sql::{ID, Sql, single_node};
+use crate::sql::{ID, Sql, on_both, single_node};
 
 const ALL: &str = "SELECT doc FROM docs ORDER BY doc::text";
 
@@ -57,23 +57,6 @@ fn a_join_changes_each_row_once_and_a_statement_never_reads_its_own_output() {
     assert_eq!(a.execute(delete, &[]).unwrap(), 2996);
     a.run("COMMIT");
     assert_eq!(a.show("SELECT doc->'n' FROM docs ORDER BY 1"), "2, 2, 3, 3");
-}
-
-/// Runs the steps on a plain table and on a collection, each named `t`, and gives what both showed.
-fn on_both(steps: &[&str]) -> Vec<String> {
-    let (_cluster, mut a) = single_node();
-    let tables = [
-        ("plain", "CREATE TABLE t (id uuid DEFAULT ring.new_id(), doc jsonb)"),
-        ("spread", "SELECT ring.create_collection('t')"),
-    ];
-    let [plain, spread] = tables.map(|(schema, create)| {
-        a.run(&format!("CREATE SCHEMA {schema}; SET search_path = {schema}"));
-        a.run(create);
-        let shown = steps.iter().map(|step| a.show(step));
-        shown.filter(|rows| !rows.is_empty()).collect::<Vec<_>>()
-    });
-    assert_eq!(spread, plain);
-    spread
 }
 
 #[test]

@@ -72,5 +72,8 @@ pub fn go_on_from_there(node: &mut Session) {
         "SELECT ring.get('docs', #5)->'hits', ring.get('docs', #6)->'tags', ring.get('docs', #7)",
         r#"123.5|["y", 1]|{"n": 70}"#,
     );
+    gives("SELECT count(*) FROM pg_foreign_table", "0");
+    let upsert = "INSERT INTO docs VALUES (#7, '{}') ON CONFLICT (id) DO UPDATE SET doc = docs.doc";
+    gives(&format!("{upsert} RETURNING doc"), r#"{"n": 70}"#);
     node.refuses(r#"INSERT INTO users (doc) VALUES ('{"org": 1.0, "login": "ada"}')"#, "23505", "");
 }

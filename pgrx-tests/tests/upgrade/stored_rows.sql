@@ -23,7 +23,7 @@ SELECT statement FROM (
                      ARRAY[id], ARRAY[origin], ARRAY[schema], ARRAY[name], copies)
     FROM collection
     UNION ALL
-    SELECT 3, format('SELECT ring_store.create_foreign_table(%s, %L)', id, 'postgres')
+    SELECT 3, format('SELECT ring_store.create_table(%s, %L)', id, 'postgres')
     FROM collection WHERE relation IS NOT NULL
     UNION ALL
     SELECT 4, format('INSERT INTO %s VALUES (%s)', heap, pg_temp.rows_of(heap, columns)) FROM stored

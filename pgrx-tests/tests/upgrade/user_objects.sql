@@ -5,7 +5,8 @@ FROM pg_class WHERE relnamespace = 'public'::regnamespace AND relkind = 'v' ORDE
 
 -- The library that loads these would take a GRANT for a new declaration.
 SELECT format('UPDATE pg_class SET relacl = %L WHERE oid = %L::regclass', relacl, oid::regclass)
-FROM pg_class WHERE relkind = 'f' AND relacl IS NOT NULL ORDER BY relname;
+FROM pg_class WHERE (relkind = 'f' OR relam = (SELECT oid FROM pg_am WHERE amname = 'ring'))
+  AND relacl IS NOT NULL ORDER BY relname;
 
 -- 0.1.0 has the role's object id here, and later releases have its name.
 SELECT format('INSERT INTO ring_store.applied_grants VALUES (%L::regclass, %s, %L, %s)', relation::regclass,

@@ -85,11 +85,12 @@ fn a_node_is_not_ready_while_it_makes_the_tables_of_many_collections() {
     let mut b = cluster.session("b");
     b.run(
         "CREATE FUNCTION hold_up() RETURNS event_trigger LANGUAGE plpgsql AS $$ BEGIN
-             WHILE (SELECT count(*) FROM pg_foreign_table) = 18 AND NOT pg_try_advisory_xact_lock(1) LOOP
+             WHILE (SELECT count(*) FROM pg_class WHERE relname ~ '^docs[0-9]+$') = 18
+                  AND NOT pg_try_advisory_xact_lock(1) LOOP
                  PERFORM pg_sleep(0.01);
              END LOOP;
          END $$;
-         CREATE EVENT TRIGGER hold_up ON ddl_command_end WHEN TAG IN ('CREATE FOREIGN TABLE')
+         CREATE EVENT TRIGGER hold_up ON ddl_command_end WHEN TAG IN ('CREATE TABLE')
              EXECUTE FUNCTION hold_up();
          ALTER EVENT TRIGGER hold_up ENABLE ALWAYS;
          SELECT pg_advisory_lock(1)",
@@ -103,9 +104,9 @@ fn a_node_is_not_ready_while_it_makes_the_tables_of_many_collections() {
         .session("a")
         .run("SELECT ring.create_collection('docs' || n) FROM generate_series(1, 18) n");
     cluster.heal();
-    b.comes_to_show("SELECT count(*) FROM pg_foreign_table", "17");
-    let first = "SELECT ring.ready((SELECT min(ftrelid) FROM pg_foreign_table)), ring.ready()";
-    b.comes_to_show(first, "t|f");
+    let made = "FROM pg_class WHERE relname ~ '^docs[0-9]+$'";
+    b.comes_to_show(&format!("SELECT count(*) {made}"), "17");
+    b.comes_to_show(&format!("SELECT ring.ready((SELECT min(oid) {made})), ring.ready()"), "t|f");
     b.run("SELECT pg_advisory_unlock(1)");
     await_ready(&mut b);
 }

@@ -45,7 +45,7 @@ fn lock_list() -> TableIterator<
         move |((lock, txn), Listed { manager, queued })| {
             let cluster = &catalog.cluster;
             let may_read = *readable.entry(lock.collection).or_insert_with(|| {
-                let table = catalog.foreign_table(lock.collection);
+                let table = catalog.table_of(lock.collection);
                 table.is_some_and(|table| role::has(table, Privilege::Select))
             });
             let collection =

@@ -22,10 +22,10 @@ use ring_core::cluster::quorum::Level;
 use ring_core::cluster::state::Collection;
 use ring_core::document::version::NodeId;
 
-use crate::fdw::indexable;
 use crate::pg::lock::{self, Sole};
 use crate::pg::xact::{self, Aborted};
 use crate::runtime::error::{bad_argument, required};
+use crate::scan::indexable;
 use crate::storage::{self, catalog, outbox};
 use crate::txn::host;
 
@@ -38,7 +38,7 @@ fn ready(table: Option<Oid>, level: Option<&str>) -> bool {
     let collection = table.map(|table| catalog::collection_behind(table).id);
     let catalog = catalog::current();
     let lacks_table = |it: &Collection| {
-        collection.is_none_or(|id| id == it.id) && catalog.foreign_table(it.id).is_none()
+        collection.is_none_or(|id| id == it.id) && catalog.table_of(it.id).is_none()
     };
     // Tables are still being made, as after a join. A table that cannot be made at all is left for
     // ring.health to report.

@@ -180,11 +180,7 @@ fn readdress(writes: &mut WriteSet<TempSpill>, ids: &BTreeMap<CollectionId, Opti
 
 fn warn_unless_it_has_table(name: &CollectionName) {
     let catalog = catalog::current();
-    if catalog
-        .cluster
-        .collection_named(name)
-        .is_some_and(|it| catalog.foreign_table(it.id).is_none())
-    {
+    if catalog.cluster.collection_named(name).is_some_and(|it| catalog.table_of(it.id).is_none()) {
         let message = format!("collection \"{name}\" exists, but has no table on this node yet");
         error::new(ERRCODE_WARNING, message)
             .detail("It appears as soon as no transaction holds its name or its schema.")

@@ -41,7 +41,7 @@ impl fmt::Display for CollectionName {
 pub struct Collection {
     pub id: CollectionId,
     /// The id that the collection was created with. Truncating gives it a new `id`, but keeps its
-    /// origin and its foreign table.
+    /// origin and its table.
     pub origin: CollectionId,
     pub name: CollectionName,
     /// A role's name, since role ids differ between servers.
@@ -90,7 +90,7 @@ impl Collection {
     }
 }
 
-/// A hidden collection is stored, repaired and purged like any collection, and has no foreign
+/// A hidden collection is stored, repaired and purged like any collection, and has no
 /// table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum HiddenKind {

@@ -1,5 +1,5 @@
 //! Who owns a collection and who may use it, as the cluster state records that.
-//! `control::declarations` writes these rights, and the extension applies them to the foreign
+//! `control::declarations` writes these rights, and the extension applies them to the
 //! table.
 //!
 //! The stored format knows five privileges, and a node of 0.1.0 refuses a state with any other. So

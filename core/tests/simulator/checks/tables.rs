@@ -40,7 +40,7 @@ pub fn mismatch(disk: &Disk) -> Option<&'static str> {
     let collections = &disk.cluster.collections;
     let has_tables = collections.iter().all(|collection| {
         let tables = disk.tables[&collection.id];
-        tables.has_heap && tables.has_foreign_table == collection.hidden.is_none()
+        tables.has_heap && tables.has_table == collection.hidden.is_none()
     });
     let declared = declared_indexes(&disk.cluster).into_iter().map(|(name, _)| (name, true));
     if !has_tables {

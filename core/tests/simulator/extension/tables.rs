@@ -23,7 +23,7 @@ const LONGEST_JOB_MILLIS: u64 = 1500;
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tables {
     pub has_heap: bool,
-    pub has_foreign_table: bool,
+    pub has_table: bool,
     /// Its copies are from before the node rejoined.
     pub awaits_setting_aside: bool,
 }
@@ -62,8 +62,8 @@ impl CollectionTables for Server {
         self.node().disk.borrow().tables.keys().copied().collect()
     }
 
-    fn has_foreign_table(&self, collection: CollectionId) -> bool {
-        self.node().disk.borrow().tables.get(&collection).is_some_and(|it| it.has_foreign_table)
+    fn has_table(&self, collection: CollectionId) -> bool {
+        self.node().disk.borrow().tables.get(&collection).is_some_and(|it| it.has_table)
     }
 
     fn change(&self, collection: CollectionId, change: TableChange) -> Result<(), Obstacle> {
@@ -81,7 +81,7 @@ impl CollectionTables for Server {
         let mut disk = self.node().disk_to_flush();
         match change {
             TableChange::CreateHeap => tables.has_heap = true,
-            TableChange::CreateForeignTable(_) => tables.has_foreign_table = true,
+            TableChange::CreateTable(_) => tables.has_table = true,
             // There are no roles here.
             TableChange::ApplyGrants(_) | TableChange::ApplyGrantsShortOfOwner(_) => {}
             TableChange::SetAside => {

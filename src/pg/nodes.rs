@@ -1,4 +1,4 @@
-//! Postgres's lists and values, for the callbacks.
+//! Postgres's nodes, lists and values, for the callbacks of tables and scans.
 
 use std::ffi::CStr;
 use std::ptr::null_mut;
@@ -7,8 +7,33 @@ use pgrx::FromDatum;
 use pgrx::pg_sys::{self, Datum, List, Node, NodeTag, Oid};
 use ring_core::query::filter::ValueContent;
 
-use crate::pg::errors::keeping_fields;
-pub use crate::pg::items;
+use super::errors::keeping_fields;
+pub use super::items;
+
+/// A table of callbacks, as a static. Postgres only reads it.
+pub struct Callbacks<T>(pub T);
+
+// SAFETY: the pointers in one lead to functions and constant strings.
+unsafe impl<T> Sync for Callbacks<T> {}
+
+/// Copies a node to the current memory context.
+pub fn new_node<T>(node: T) -> *mut T {
+    // SAFETY: the memory has room for it, and Postgres aligns it for any node.
+    unsafe {
+        let place = pg_sys::palloc(size_of::<T>()).cast::<T>();
+        place.write(node);
+        place
+    }
+}
+
+/// The opposite of `TupIsNull`.
+///
+/// # Safety
+/// `slot` is null or live.
+pub unsafe fn has_row(slot: *mut pg_sys::TupleTableSlot) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe { slot.as_ref() }.is_some_and(|it| u32::from(it.tts_flags) & pg_sys::TTS_FLAG_EMPTY == 0)
+}
 
 pub fn list_of<T>(items: impl IntoIterator<Item = *mut T>) -> *mut List {
     // SAFETY: null is the empty list, and the pointers are only stored.

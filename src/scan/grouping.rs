@@ -4,21 +4,22 @@ use std::ffi::CStr;
 use std::ptr::null_mut;
 
 use pgrx::pg_guard;
-use pgrx::pg_sys::{self, Aggref, List, Node, NodeTag, Oid, PlannerInfo, RelOptInfo, RelOptKind};
+use pgrx::pg_sys::{self, Aggref, List, Node, NodeTag, Oid, PlannerInfo, RelOptInfo};
 use ring_core::document::identity::Route;
 use ring_core::query::filter::{Filter, ValueContent};
 use ring_core::query::{Aggregation, Function};
 use serde::{Deserialize, Serialize};
 
-use super::nodes::{items, list_of};
+use super::node::{self, Estimate};
 use super::plan::Plan;
 use super::pushdown::{Template, Translation, has_default_collation};
 use super::quals::{Finder, forecast};
-use super::row;
 use super::values::is_dependable;
 use crate::pg::errors::keeping_fields;
-use crate::pg::{compat, types};
+use crate::pg::nodes::{items, list_of};
+use crate::pg::types;
 use crate::storage::catalog;
+use crate::table::row;
 
 /// Of reading the rows, which the plan that this one competes with must do.
 const RELATIVE_COST: f64 = 0.5;
@@ -48,21 +49,18 @@ impl Grouping {
     }
 }
 
-#[pg_guard]
-pub unsafe extern "C-unwind" fn add_path(
+/// # Safety
+/// These are the planner's live structures for a grouping, whose input is the scan of `table`.
+pub unsafe fn add_path(
     root: *mut PlannerInfo,
-    stage: pg_sys::UpperRelationKind::Type,
+    table: Oid,
     input: *mut RelOptInfo,
     output: *mut RelOptInfo,
-    _extra: *mut std::ffi::c_void,
 ) {
-    // SAFETY: the planner passes its live structures.
+    // SAFETY: the caller's promise.
     keeping_fields(|| unsafe {
-        let is_of_table = (*input).reloptkind == RelOptKind::RELOPT_BASEREL
-            && pg_sys::bms_num_members((*input).lateral_relids) == 0;
-        if stage == pg_sys::UpperRelationKind::UPPERREL_GROUP_AGG
-            && is_of_table
-            && let Some(private) = describe(root, input, output)
+        if pg_sys::bms_num_members((*input).lateral_relids) == 0
+            && let Some(private) = describe(root, table, input, output)
         {
             let groups = pg_sys::get_sortgrouplist_exprs(
                 (*(*root).parse).groupClause,
@@ -74,46 +72,48 @@ pub unsafe extern "C-unwind" fn add_path(
                 pg_sys::estimate_num_groups(root, groups, (*input).rows, null_mut(), null_mut())
             };
             let cost = (*(*input).cheapest_total_path).total_cost * RELATIVE_COST;
-            pg_sys::add_path(output, compat::foreign_upper_path(root, output, rows, cost, private));
+            node::add_path(
+                output,
+                null_mut(),
+                Estimate { rows, startup: cost, total: cost },
+                private,
+            );
         }
     })
 }
 
 /// # Safety
-/// The arguments are those of a `GetForeignPlan` call for a path that [`add_path`] made.
+/// The arguments are those of a `PlanCustomPath` call for a path that [`add_path`] made.
 pub unsafe fn make_plan(
     root: *mut PlannerInfo,
-    path: *mut pg_sys::ForeignPath,
+    path: *mut pg_sys::CustomPath,
     targets: *mut List,
-) -> *mut pg_sys::ForeignScan {
+) -> *mut pg_sys::Plan {
     // SAFETY: the caller's promise. By now HAVING is a list of conditions.
     unsafe {
-        let [plan, values, columns] = items::<List>((*path).fdw_private)[..] else {
+        let [plan, values, columns] = items::<List>((*path).custom_private)[..] else {
             unreachable!("a path has three parts")
         };
-        pg_sys::make_foreignscan(
-            targets,
-            (*(*root).parse).havingQual.cast(),
-            0,
-            values,
-            plan,
-            columns,
-            null_mut(),
-            null_mut(),
-        )
+        let scan = pg_sys::CustomScan {
+            custom_exprs: values,
+            custom_private: plan,
+            custom_scan_tlist: columns,
+            ..Default::default()
+        };
+        node::new_plan(targets, (*(*root).parse).havingQual.cast(), 0, scan)
     }
 }
 
 /// The plan, its expressions and the scan's columns, if replicas can evaluate all that is needed.
 unsafe fn describe(
     root: *mut PlannerInfo,
+    table: Oid,
     input: *mut RelOptInfo,
     output: *mut RelOptInfo,
 ) -> Option<*mut List> {
     // SAFETY: the planner's live structures. A node is cast only to the type that its tag names.
     unsafe {
         let query = &*(*root).parse;
-        let table = (**(*root).simple_rte_array.add((*input).relid as usize)).relid;
         let collection = catalog::collection_behind(table);
         let finder = Finder::new(root, input, collection.identity());
         let clauses = (*input).baserestrictinfo;

@@ -5,9 +5,9 @@ use pgrx::pg_sys::{self, Node, NodeTag, Oid, PlannerInfo, RelOptInfo};
 use ring_core::document::identity::{Identity, KnownValues, Path, Route};
 use ring_core::query::filter::ValueContent;
 
-use super::nodes::{constant_value, items, list_of};
 use super::probe::{Probe, Subject};
-use super::row;
+use crate::pg::nodes::{constant_value, items, list_of};
+use crate::table::row;
 
 /// Those whose equal values fold alike: see [`ring_core::document::identity`].
 const EQUALITIES: [u32; 12] = [

@@ -15,9 +15,9 @@ use ring_core::query::{Order, TopN};
 use serde::{Deserialize, Serialize};
 
 use super::choice::{Choice, can_choose_index};
-use super::nodes::items;
 use super::pushdown::{Template, Translation, has_default_collation};
 use super::quals::Finder;
+use crate::pg::nodes::items;
 use crate::pg::types;
 use crate::runtime::error::OrRaise;
 use crate::storage::catalog::Found;
@@ -58,7 +58,9 @@ impl Top {
                 || query.hasTargetSRFs
                 || (*root).hasHavingQual;
             let clauses = [query.groupClause, query.groupingSets, query.distinctClause];
+            // A row that cannot be locked, or has changed by then, gives its place to the next.
             let is_plain = !reshapes
+                && query.rowMarks.is_null()
                 && clauses.iter().all(|clause| clause.is_null())
                 && pg_sys::bms_equal((*root).all_baserels, (*rel).relids);
             // The conditions run twice: here to count rows, and then in Postgres.

@@ -15,7 +15,7 @@ use pgrx::pg_guard;
 use pgrx::pg_sys::{self, ExprContext, ExprState, Node, NodeTag, PlannerInfo};
 use ring_core::query::filter::ValueContent;
 
-use super::nodes::{evaluate, items, printed};
+use crate::pg::nodes::{evaluate, items, printed};
 use crate::pg::{types, xact};
 
 /// In the plan's order, with none for each that is left out.

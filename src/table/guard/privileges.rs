@@ -3,87 +3,32 @@
 
 use std::ffi::{CStr, c_char};
 use std::ptr::null_mut;
-use std::sync::OnceLock;
 
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, GrantTargetType, Node, NodeTag, ObjectType, Oid, RoleSpecType};
 use ring_core::cluster::state::Grant;
 
-use crate::fdw::nodes::items;
 use crate::pg;
+use crate::pg::nodes::items;
 use crate::storage::{self, catalog};
 use crate::txn::rights::{self, Statement};
 
-static EARLIER_HOOK: OnceLock<pg_sys::ProcessUtility_hook_type> = OnceLock::new();
-
-unsafe extern "C-unwind" {
-    /// Without pgrx's guard, so that the errors of other statements never pass through it.
-    fn standard_ProcessUtility(
-        planned: *mut pg_sys::PlannedStmt,
-        text: *const c_char,
-        is_read_only_tree: bool,
-        context: pg_sys::ProcessUtilityContext::Type,
-        parameters: pg_sys::ParamListInfo,
-        environment: *mut pg_sys::QueryEnvironment,
-        receiver: *mut pg_sys::DestReceiver,
-        completion: *mut pg_sys::QueryCompletion,
-    );
-}
-
-pub fn install() {
-    // SAFETY: the process has one thread, and the hook lives as long as it does.
-    EARLIER_HOOK.get_or_init(|| unsafe {
-        (&raw mut pg_sys::ProcessUtility_hook).replace(Some(run_utility))
-    });
-}
-
-#[allow(clippy::too_many_arguments, reason = "they are the hook's")]
-unsafe extern "C-unwind" fn run_utility(
-    planned: *mut pg_sys::PlannedStmt,
-    text: *const c_char,
-    is_read_only_tree: bool,
-    context: pg_sys::ProcessUtilityContext::Type,
-    parameters: pg_sys::ParamListInfo,
-    environment: *mut pg_sys::QueryEnvironment,
-    receiver: *mut pg_sys::DestReceiver,
-    completion: *mut pg_sys::QueryCompletion,
-) {
+pub fn may_change(node: NodeTag) -> bool {
     use NodeTag::{
         T_AlterTableStmt, T_DropOwnedStmt, T_GrantStmt, T_ReassignOwnedStmt, T_RenameStmt,
     };
-    let next = EARLIER_HOOK.get().copied().flatten().unwrap_or(standard_ProcessUtility);
-    // SAFETY: the next hook gets what Postgres gave us. An error may jump over these frames, which
-    // have nothing to drop.
-    unsafe {
-        let run = || {
-            next(
-                planned,
-                text,
-                is_read_only_tree,
-                context,
-                parameters,
-                environment,
-                receiver,
-                completion,
-            )
-        };
-        let node = (*planned).utilityStmt;
-        let may_change_rights = matches!(
-            (*node).type_,
-            T_GrantStmt | T_AlterTableStmt | T_ReassignOwnedStmt | T_DropOwnedStmt | T_RenameStmt
-        );
-        if !(may_change_rights && follow(node, &Run(&run))) {
-            run();
-        }
-    }
+    matches!(
+        node,
+        T_GrantStmt | T_AlterTableStmt | T_ReassignOwnedStmt | T_DropOwnedStmt | T_RenameStmt
+    )
 }
 
-struct Run<'a>(&'a dyn Fn());
+pub struct Run<'a>(pub &'a dyn Fn());
 
 /// Returns whether it ran the statement. It leaves those about no collection, whose errors then pass
 /// through no guard.
 #[pg_guard]
-unsafe extern "C-unwind" fn follow(node: *mut Node, run: &Run) -> bool {
+pub unsafe extern "C-unwind" fn follow(node: *mut Node, run: &Run) -> bool {
     // SAFETY: the node is a live statement, and the boundary turns the next hook's error into a panic.
     unsafe {
         let run = || pg::errors::keeping_fields(|| pg_sys::ffi::pg_guard_ffi_boundary(run.0));
@@ -99,7 +44,7 @@ unsafe extern "C-unwind" fn follow(node: *mut Node, run: &Run) -> bool {
         let Some((statement, mut tables)) = is_users.then(|| read(node)).flatten() else {
             return false;
         };
-        tables.retain(|&table| pg::catalog::is_on_our_server(table));
+        tables.retain(|&table| pg::catalog::is_ring_table(table));
         if tables.is_empty() {
             return false;
         }
@@ -188,7 +133,7 @@ unsafe fn read_grant(statement: &pg_sys::GrantStmt) -> Option<(Statement, Vec<Oi
 }
 
 /// The invalid id if there is none.
-pub(super) unsafe fn table_named(name: *const pg_sys::RangeVar) -> Oid {
+pub unsafe fn table_named(name: *const pg_sys::RangeVar) -> Oid {
     let (lock, flags) = (pg_sys::NoLock as _, pg_sys::RVROption::RVR_MISSING_OK);
     // SAFETY: callers pass a live name, in a transaction.
     unsafe { pg_sys::RangeVarGetRelidExtended(name, lock, flags, None, null_mut()) }

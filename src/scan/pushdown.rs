@@ -7,11 +7,11 @@ use pgrx::pg_sys::{
 use ring_core::query::filter::{Filter, OPERATORS, Step, Value, ValueContent};
 use serde::{Deserialize, Serialize};
 
-use super::nodes::items;
 use super::quals::Finder;
-use super::row;
+use crate::pg::nodes::items;
 use crate::pg::types;
 use crate::storage::expression::collation_for;
+use crate::table::row;
 
 /// Deeper conditions stay with the coordinator, so that this recursion is bounded.
 const DEEPEST: usize = 32;

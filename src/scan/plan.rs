@@ -3,21 +3,23 @@
 
 use std::ptr::null_mut;
 
-use pgrx::pg_sys::{self, List, LockClauseStrength, Oid, PlannerInfo, RelOptInfo, RestrictInfo};
+use pgrx::pg_sys::{self, List, Oid, PlannerInfo, RelOptInfo, RestrictInfo};
 use pgrx::{FromDatum, IntoDatum, pg_guard};
 use ring_core::document::codec;
 use serde::{Deserialize, Serialize};
 
 use super::grouping::{self, Grouping};
-use super::nodes::{items, list_of};
+use super::node;
 use super::paths::seems_indexed;
 use super::probe::Probe;
 use super::pushdown::{Template, Translation};
 use super::quals::Finder;
-use super::row;
 use super::top::Top;
+use crate::pg::nodes::{items, list_of};
 use crate::runtime::error::unsupported;
 use crate::storage::catalog::{self, Found};
+use crate::table::images::Keep;
+use crate::table::row;
 
 /// What the executor needs. The values of its parts come from the plan's expressions, in this order.
 #[derive(Serialize, Deserialize)]
@@ -28,6 +30,8 @@ pub struct Plan {
     pub top: Option<Top>,
     pub grouping: Option<Grouping>,
     pub needs_doc: bool,
+    /// What to keep of each row, if the executor may come back to it by its TID.
+    pub images: Option<Keep>,
     /// The positions of the values that are looked up by id, by key or in an index.
     pub keys: Vec<usize>,
 }
@@ -64,6 +68,7 @@ impl Plan {
                     top: None,
                     grouping: None,
                     needs_doc: true,
+                    images: None,
                     keys,
                 },
                 values,
@@ -73,11 +78,11 @@ impl Plan {
 
     /// # Safety
     /// `scan` was made by [`make_plan`].
-    pub unsafe fn of(scan: *const pg_sys::ForeignScan) -> Plan {
+    pub unsafe fn of(scan: *const pg_sys::CustomScan) -> Plan {
         // SAFETY: the caller's promise: the private list is one bytea constant.
         let bytes = unsafe {
             Vec::<u8>::from_datum(
-                (*items::<pg_sys::Const>((*scan).fdw_private)[0]).constvalue,
+                (*items::<pg_sys::Const>((*scan).custom_private)[0]).constvalue,
                 false,
             )
         };
@@ -98,21 +103,26 @@ impl Plan {
 pub unsafe extern "C-unwind" fn make_plan(
     root: *mut PlannerInfo,
     rel: *mut RelOptInfo,
-    table: Oid,
-    path: *mut pg_sys::ForeignPath,
+    path: *mut pg_sys::CustomPath,
     targets: *mut List,
     clauses: *mut List,
-    outer_plan: *mut pg_sys::Plan,
-) -> *mut pg_sys::ForeignScan {
+    _children: *mut List,
+) -> *mut pg_sys::Plan {
     // SAFETY: the planner passes its live structures, and null is the empty list.
     unsafe {
         if (*rel).reloptkind == pg_sys::RelOptKind::RELOPT_UPPER_REL {
             return grouping::make_plan(root, path, targets);
         }
+        let table = (**(*root).simple_rte_array.add((*rel).relid as usize)).relid;
         let collection = catalog::collection_behind(table);
         let finder = Finder::new(root, rel, collection.identity());
         let (mut plan, mut values) = Plan::for_clauses(table, &collection, &finder, clauses);
         let filters = pg_sys::extract_actual_clauses(clauses, false);
+        if items(filters).into_iter().any(|it| pgrx::is_a(it, pg_sys::NodeTag::T_CurrentOfExpr)) {
+            unsupported("WHERE CURRENT OF cannot name a row of a collection")
+                .hint("Fetch the row's id, and name it by that.")
+                .raise();
+        }
         if let Some((top, its_values)) = Top::find(root, rel, &finder, filters) {
             plan.top = Some(top);
             values.extend(its_values);
@@ -127,38 +137,18 @@ pub unsafe extern "C-unwind" fn make_plan(
                 used,
             )
         };
-        // Every row would have the same ctid, so `WHERE ctid = …` would match them all.
-        if (pg_sys::TableOidAttributeNumber as i16 + 1..0).any(uses) {
-            unsupported("a collection has no ctid, xmin, xmax, cmin or cmax")
-                .hint("A row is identified by its id.")
-                .raise();
-        }
         // Column 0 is the whole row.
         plan.needs_doc = uses(row::DOC) || uses(0);
-        let private = plan.to_list();
-        pg_sys::make_foreignscan(
-            targets,
-            filters,
-            (*rel).relid,
-            list_of(values),
-            private,
-            null_mut(),
-            null_mut(),
-            outer_plan,
-        )
+        let query = &*(*root).parse;
+        let needs_old_doc = query.resultRelation as pg_sys::Index == (*rel).relid
+            && (query.commandType != pg_sys::CmdType::CMD_DELETE || !query.returningList.is_null());
+        plan.images = uses(pg_sys::SelfItemPointerAttributeNumber as i16)
+            .then_some(if plan.needs_doc || needs_old_doc { Keep::Whole } else { Keep::Versions });
+        let scan = pg_sys::CustomScan {
+            custom_exprs: list_of(values),
+            custom_private: plan.to_list(),
+            ..Default::default()
+        };
+        node::new_plan(targets, filters, (*rel).relid, scan)
     }
-}
-
-/// Postgres would accept `FOR UPDATE` on a foreign table and lock nothing.
-#[pg_guard]
-pub extern "C-unwind" fn row_mark_type(
-    _entry: *mut pg_sys::RangeTblEntry,
-    strength: LockClauseStrength::Type,
-) -> pg_sys::RowMarkType::Type {
-    if strength != LockClauseStrength::LCS_NONE {
-        unsupported("documents cannot be locked with FOR UPDATE or FOR SHARE")
-            .detail("Any node may write any document, and the last write wins.")
-            .raise();
-    }
-    pg_sys::RowMarkType::ROW_MARK_COPY
 }

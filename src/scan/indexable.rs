@@ -10,10 +10,10 @@ use ring_core::cluster::state::{Index, IndexDefinition};
 use ring_core::document::identity::Identity;
 use ring_core::query::filter::Filter;
 
-use super::nodes::{constant_value, items};
 use super::pushdown::Translation;
 use super::quals::Finder;
 use crate::pg::lock::{self, Mode};
+use crate::pg::nodes::{constant_value, items};
 use crate::pg::{ddl, spi, xact};
 use crate::runtime::error::unsupported;
 use crate::storage::catalog;
@@ -36,7 +36,7 @@ pub fn check(table: Oid, identity: &Identity, definition: &str) {
 pub fn unusable() -> Vec<UnusableIndex> {
     let (catalog, mut found) = (catalog::current(), Vec::new());
     for collection in catalog.cluster.users_collections() {
-        let Some(table) = catalog.foreign_table(collection.id) else { continue };
+        let Some(table) = catalog.table_of(collection.id) else { continue };
         for Index { name, definition: IndexDefinition { columns, predicate }, .. } in
             &collection.indexes
         {

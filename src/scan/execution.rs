@@ -1,32 +1,36 @@
 //! Runs a scan, of rows or of groups.
 
-use std::cell::Cell;
+use std::rc::Rc;
 
-use pgrx::pg_sys::{self, Datum, ExprContext, ExprState, ForeignScanState, Oid, TupleTableSlot};
+use pgrx::pg_sys::{
+    self, CustomScanState, Datum, ExprContext, ExprState, Oid, ScanState, TupleTableSlot,
+};
 use pgrx::{IntoDatum, PgMemoryContexts, pg_guard};
 use ring_core::cluster::quorum::Level;
-use ring_core::cluster::state::CollectionId;
 use ring_core::coordinator::scan::Scan;
-use ring_core::coordinator::write_set::{LogPosition, Seen};
-use ring_core::document::key::{Key, Span};
+use ring_core::coordinator::write_set::LogPosition;
+use ring_core::document::key::Span;
 use ring_core::protocol::copies::ScanFilter;
 use ring_core::query::Aggregation;
 
 use super::choice::{Choice, best_scan_filter, refuse_full_scan};
 use super::culprit::Culprit;
 use super::grouping::Grouping;
-use super::nodes::{evaluate, items};
+use super::node::State;
 use super::plan::Plan;
-use super::row;
 use super::top::Bands;
 use super::values::{Known, Values};
 use crate::pg::jsonb::Jsonb;
+use crate::pg::nodes::{evaluate, items};
 use crate::pg::tuplestore::{Results, TextRows, clear_slot};
 use crate::pg::{self, types};
+use crate::runtime::error::unsupported;
 use crate::runtime::settings;
 use crate::storage::catalog::{self, Found};
 use crate::storage::{self};
-use crate::txn::{aggregate, document, pg_dump, transaction};
+use crate::table::images::Images;
+use crate::table::row;
+use crate::txn::{aggregate, document};
 
 pub struct Execution {
     pub collection: Found,
@@ -35,8 +39,8 @@ pub struct Execution {
     pub culprit: Culprit,
     values: Values,
     sort_key: Option<*mut ExprState>,
-    /// Whether the statement changes the rows that this finds.
-    is_target: bool,
+    /// The rows that were given, if the executor may come back to them.
+    pub images: Option<Rc<Images>>,
     began: LogPosition,
     source: Option<Source>,
 }
@@ -62,42 +66,46 @@ struct Approach {
     aggregation: Option<Aggregation>,
 }
 
-/// Which document was read, and at what level.
-pub type Reading = (CollectionId, Key, Level);
-
-thread_local! {
-    /// What was committed under the last row found for changing. Unless a join has buffered rows,
-    /// that is the next to be updated, which then needs no read of its own.
-    pub static LAST_TARGET: Cell<Option<(Reading, Option<Seen>)>> = const { Cell::new(None) };
-}
-
 #[pg_guard]
-pub unsafe extern "C-unwind" fn begin(node: *mut ForeignScanState, _flags: i32) {
+pub unsafe extern "C-unwind" fn begin(
+    node: *mut CustomScanState,
+    state: *mut pg_sys::EState,
+    _flags: i32,
+) {
     // SAFETY: the executor passes its live node, with our plan in it and, for rows, the table open.
     // The query's context outlives the node, and drops the state even on an error.
     unsafe {
-        let (state, planned) =
-            ((*node).ss.ps.state, (*node).ss.ps.plan.cast::<pg_sys::ForeignScan>());
-        let is_target = pg_sys::ExecRelationIsTargetRelation(state, (*planned).scan.scanrelid);
+        let planned = (*node).ss.ps.plan.cast::<pg_sys::CustomScan>();
+        let table = (*planned).scan.scanrelid;
+        let mark = (table > 0 && !(*state).es_rowmarks.is_null())
+            .then(|| (*(*state).es_rowmarks.add(table as usize - 1)).as_ref());
+        if mark.flatten().is_some_and(|it| it.strength != pg_sys::LockClauseStrength::LCS_NONE) {
+            unsupported("documents cannot be locked with FOR UPDATE or FOR SHARE")
+                .detail("Any node may write any document, and the last write wins.")
+                .raise();
+        }
+        let is_target = pg_sys::ExecRelationIsTargetRelation(state, table);
         let plan = Plan::of(planned);
-        let mut values = items(pg_sys::ExecInitExprList((*planned).fdw_exprs, node.cast()));
+        let mut values = items(pg_sys::ExecInitExprList((*planned).custom_exprs, node.cast()));
+        let collection = match plan.grouping {
+            Some(_) => catalog::collection_behind(plan.table.into()),
+            None => row::collection_of((*node).ss.ss_currentRelation),
+        };
+        let level = if is_target {
+            settings::write_level().max(Level::One)
+        } else {
+            settings::read_level()
+        };
+        let began = row::writes_seen_by((*state).es_snapshot);
         let execution = Execution {
-            collection: match plan.grouping {
-                Some(_) => catalog::collection_behind(plan.table.into()),
-                None => row::collection_of((*node).ss.ss_currentRelation),
-            },
-            level: if is_target {
-                settings::write_level().max(Level::One)
-            } else {
-                settings::read_level()
-            },
+            images: plan.images.map(|keep| Images::new(collection.clone(), began, keep)),
+            collection,
+            level,
             sort_key: values.pop_if(|_| plan.top.is_some()),
-            culprit: Culprit::watch(node, plan.table.into()),
+            culprit: Culprit::new(plan.table.into()),
             values: Values::new(values, &plan.keys, (*node).ss.ps.ps_ExprContext),
             plan,
-            is_target,
-            // A plain EXPLAIN may have no snapshot, and reads nothing.
-            began: transaction::mark_before((*state).es_snapshot.as_ref().map_or(0, |s| s.curcid)),
+            began,
             source: None,
         };
         // Choosing an index takes SQL that parallel mode forbids. Without this flag the leader runs
@@ -105,37 +113,39 @@ pub unsafe extern "C-unwind" fn begin(node: *mut ForeignScanState, _flags: i32) 
         if !execution.collection.indexes.is_empty() || execution.values.need_trying() {
             (*(*state).es_plannedstmt).parallelModeNeeded = false;
         }
-        (*node).fdw_state =
-            PgMemoryContexts::For((*state).es_query_cxt).leak_and_drop_on_delete(execution).cast();
+        (*node.cast::<State>()).execution =
+            PgMemoryContexts::For((*state).es_query_cxt).leak_and_drop_on_delete(execution);
     }
 }
 
 #[pg_guard]
-pub unsafe extern "C-unwind" fn next_row(node: *mut ForeignScanState) -> *mut TupleTableSlot {
+pub unsafe extern "C-unwind" fn next_row(node: *mut ScanState) -> *mut TupleTableSlot {
     // SAFETY: the executor passes its live node, whose slot has the columns that the plan gives it.
     unsafe {
-        let slot = (*node).ss.ss_ScanTupleSlot;
-        fetch(node, slot);
+        let slot = (*node).ss_ScanTupleSlot;
+        fetch(node.cast(), slot);
         slot
     }
 }
 
 /// Fills the node's slot, or clears it at the end.
-unsafe fn fetch(node: *mut ForeignScanState, slot: *mut TupleTableSlot) -> bool {
-    // SAFETY: callers pass the live node and its slot.
+unsafe fn fetch(node: *mut CustomScanState, slot: *mut TupleTableSlot) -> bool {
+    // SAFETY: callers pass the live node and its slot. The executor resets the context for each row.
     unsafe {
-        let execution = Execution::of(node);
-        execution.culprit.id.set(None);
-        let mut source = execution.source.take().unwrap_or_else(|| execution.start(node));
-        let found = match &mut source {
-            Source::Rows(rows) => execution.next_of(rows, node),
-            Source::Groups(results) => results.next(slot),
-        };
-        execution.source = Some(source);
-        if !found {
-            clear_slot(slot);
-        }
-        found
+        pg::in_context((*(*node).ss.ps.ps_ExprContext).ecxt_per_tuple_memory, || {
+            let execution = Execution::of(node);
+            execution.culprit.id.set(None);
+            let mut source = execution.source.take().unwrap_or_else(|| execution.start(node));
+            let found = match &mut source {
+                Source::Rows(rows) => execution.next_of(rows, node),
+                Source::Groups(results) => results.next(slot),
+            };
+            execution.source = Some(source);
+            if !found {
+                clear_slot(slot);
+            }
+            found
+        })
     }
 }
 
@@ -143,51 +153,46 @@ unsafe fn fetch(node: *mut ForeignScanState, slot: *mut TupleTableSlot) -> bool 
 /// minor versions, such as 15.14, it takes any scan without a table of its own for a join, and asks
 /// this for its rows. Later ones do not call this for a grouping.
 #[pg_guard]
-pub unsafe extern "C-unwind" fn recheck(
-    node: *mut ForeignScanState,
-    slot: *mut TupleTableSlot,
-) -> bool {
-    // SAFETY: the executor passes its live node and that node's slot. The context is the one in which
-    // it calls `next_row`.
-    unsafe {
-        if Execution::of(node).plan.grouping.is_none() {
-            return true;
-        }
-        let context = (*(*node).ss.ps.ps_ExprContext).ecxt_per_tuple_memory;
-        pg::in_context(context, || fetch(node, slot))
-    }
+pub unsafe extern "C-unwind" fn recheck(node: *mut ScanState, slot: *mut TupleTableSlot) -> bool {
+    // SAFETY: the executor passes its live node and that node's slot.
+    unsafe { Execution::of(node.cast()).plan.grouping.is_none() || fetch(node.cast(), slot) }
 }
 
 #[pg_guard]
-pub unsafe extern "C-unwind" fn restart(node: *mut ForeignScanState) {
+pub unsafe extern "C-unwind" fn restart(node: *mut CustomScanState) {
     // SAFETY: the executor passes its live node.
-    if let Some(Source::Groups(results)) = unsafe { Execution::of(node) }.source.take() {
-        results.close();
+    unsafe {
+        Execution::of(node).stop();
+        pg_sys::ExecScanReScan(node.cast());
     }
 }
 
 /// A scan holds nothing open on any node.
 #[pg_guard]
-pub unsafe extern "C-unwind" fn end(node: *mut ForeignScanState) {
-    LAST_TARGET.take();
+pub unsafe extern "C-unwind" fn end(node: *mut CustomScanState) {
     // SAFETY: the executor passes its live node.
-    unsafe { restart(node) }
+    let execution = unsafe { Execution::of(node) };
+    execution.stop();
+    execution.images.iter().for_each(|images| images.close());
 }
 
 impl Execution {
     /// # Safety
     /// [`begin`] has run for this live node.
-    pub unsafe fn of<'n>(node: *mut ForeignScanState) -> &'n mut Execution {
+    pub unsafe fn of<'n>(node: *mut CustomScanState) -> &'n mut Execution {
         // SAFETY: the caller's promise.
-        unsafe { &mut *(*node).fdw_state.cast() }
+        unsafe { &mut *(*node.cast::<State>()).execution }
+    }
+
+    fn stop(&mut self) {
+        if let Some(Source::Groups(results)) = self.source.take() {
+            results.close();
+        }
     }
 
     /// Values may come from a join's outer row, so they are worked out at each start.
-    unsafe fn start(&self, node: *mut ForeignScanState) -> Source {
-        // pg_dump has no other isolation level, and a dump is not promised to be a snapshot.
-        if !pg_dump::is_running() {
-            document::refuse_isolated_read();
-        }
+    unsafe fn start(&self, node: *mut CustomScanState) -> Source {
+        document::refuse_isolated_scan();
         let known = self.values.attempt();
         let is_complete = known.iter().all(Option::is_some);
         let mut approach = self.approach(known);
@@ -228,7 +233,7 @@ impl Execution {
         &self,
         grouping: &Grouping,
         mut approach: Approach,
-        node: *mut ForeignScanState,
+        node: *mut CustomScanState,
     ) -> Results {
         // A value that throws fails the query only if a row gets to it. Otherwise there are no rows.
         if approach.aggregation.is_none() {
@@ -303,7 +308,7 @@ impl Execution {
 
     /// Puts the next row in the node's slot. Its values are in the per-row context, which the
     /// executor resets only when it wants another.
-    unsafe fn next_of(&self, rows: &mut Rows, node: *mut ForeignScanState) -> bool {
+    unsafe fn next_of(&self, rows: &mut Rows, node: *mut CustomScanState) -> bool {
         loop {
             self.narrow(rows);
             let Some(found) = document::next_row(&mut rows.scan) else {
@@ -314,11 +319,8 @@ impl Execution {
                 continue;
             };
             self.culprit.id.set(Some(found.key.id));
-            if self.is_target {
-                LAST_TARGET
-                    .set(Some(((self.collection.id, found.key, self.level), found.committed)));
-            }
-            let doc = if self.plan.needs_doc { Jsonb(found.content).into_datum() } else { None };
+            let content = self.plan.needs_doc.then(|| found.content.clone());
+            let doc = content.and_then(|content| Jsonb(content).into_datum());
             // SAFETY: the node is live, and `begin` checked its slot's columns.
             unsafe {
                 let (slot, context) = ((*node).ss.ss_ScanTupleSlot, (*node).ss.ps.ps_ExprContext);
@@ -328,10 +330,14 @@ impl Execution {
                     doc,
                     self.collection.definition.shown_expiry(found.expires_at),
                 );
+                let id = found.key.id;
+                (*slot).tts_tableOid = self.plan.table.into();
+                if let Some(images) = &self.images {
+                    (*slot).tts_tid = images.offer(found);
+                }
                 let Some(bands) = &mut rows.bands else { return true };
                 (*context).ecxt_scantuple = slot;
-                if self.is_in_band(bands, (*node).ss.ps.qual, context) && bands.admits(found.key.id)
-                {
+                if self.is_in_band(bands, (*node).ss.ps.qual, context) && bands.admits(id) {
                     return true;
                 }
                 clear_slot(slot);

@@ -3,20 +3,24 @@
 //! A field that is given the value which it had must be written, or an earlier write that this node
 //! has yet to hear of would win. One that is only carried over must not be, or a concurrent write
 //! to it would lose. The two rows cannot tell these apart, but the expression for `doc` can. So the
-//! plan gets more columns, which give the names for each row.
+//! plan gets more columns, which give the names for each row. `ON CONFLICT` and `MERGE` work out their
+//! new rows above the plan, so there the same expressions are evaluated beside those.
+
+mod statement;
 
 use std::collections::BTreeSet;
 use std::ffi::{CStr, c_int};
 use std::ptr::null_mut;
 
 use pgrx::FromDatum;
-use pgrx::pg_sys::{self, Datum, Expr, List, NodeTag, PlannerInfo, TargetEntry, TupleTableSlot};
+use pgrx::pg_sys::{self, Datum, Expr, ExprContext, List, NodeTag, PlannerInfo, TargetEntry};
 use ring_core::coordinator::documents::update::{Assignment, written_paths};
 use ring_core::document::json::Json;
 
-use crate::fdw::nodes::{items, list_of};
-use crate::fdw::row;
+pub use self::statement::Assignments;
+use super::row;
 use crate::pg::jsonb::JsonbArgument;
+use crate::pg::nodes::{evaluate, items, list_of, new_node};
 use crate::storage::catalog;
 
 /// What one of the added columns holds, unless it is null.
@@ -53,11 +57,12 @@ const COLUMNS: [(Clue, &CStr); 9] = [
 type Clues = Vec<(Clue, *mut Expr)>;
 
 /// # Safety
-/// The arguments are those of an `AddForeignUpdateTargets` call for an `UPDATE`.
+/// `root` plans an `UPDATE` of `table`, and has yet to look at which columns it needs.
 pub unsafe fn add_columns(root: *mut PlannerInfo, table: pg_sys::Index) {
     // SAFETY: the caller's promise. The list begins with an entry for each column that is assigned.
     unsafe {
-        let (planner, mut clues) = (Planner { root, table }, Clues::new());
+        let (planner, mut clues) =
+            (Planner { root, table, entries: (*root).processed_tlist }, Clues::new());
         for (at, entry) in items::<TargetEntry>((*root).processed_tlist).into_iter().enumerate() {
             if (*entry).resjunk {
                 continue;
@@ -84,7 +89,10 @@ pub unsafe fn add_columns(root: *mut PlannerInfo, table: pg_sys::Index) {
 
 /// Its methods take live expressions of this statement, whose constants have been folded.
 struct Planner {
+    /// Null if the statement has been planned already.
     root: *mut PlannerInfo,
+    /// The list that the expressions are from.
+    entries: *mut List,
     table: pg_sys::Index,
 }
 
@@ -222,11 +230,11 @@ impl Planner {
         unsafe {
             // `SET (doc, …) = (SELECT …)` leaves a parameter here, and the query in a junk entry.
             let is_of_row = (*value).type_ == NodeTag::T_Param
-                && (*value.cast::<pg_sys::Param>()).paramkind == pg_sys::ParamKind::PARAM_MULTIEXPR;
+                && (*value.cast::<pg_sys::Param>()).paramkind != pg_sys::ParamKind::PARAM_EXTERN;
             let mut sources = vec![value];
             if is_of_row {
-                let entries = items::<TargetEntry>((*self.root).processed_tlist).into_iter();
-                let queries = entries.map(|entry| (*entry).expr);
+                let entries = items::<TargetEntry>(self.entries).into_iter();
+                let queries = entries.filter(|&it| (*it).resjunk).map(|entry| (*entry).expr);
                 sources.extend(queries.filter(|&it| (*it).type_ == NodeTag::T_SubPlan));
             }
             let mut columns = null_mut();
@@ -247,7 +255,10 @@ impl Planner {
             };
             !(pg_sys::contain_volatile_functions(value.cast())
                 || (pg_sys::contain_subplans(value.cast())
-                    && items((*(*self.root).glob).subroots).iter().any(is_volatile)))
+                    && self
+                        .root
+                        .as_ref()
+                        .is_none_or(|root| items((*root.glob).subroots).iter().any(is_volatile))))
         }
     }
 }
@@ -329,43 +340,56 @@ fn text_array(elements: impl Iterator<Item = *mut Expr>) -> *mut Expr {
     array.cast()
 }
 
-fn new_node<T>(node: T) -> *mut T {
-    // SAFETY: the memory has room for it, and Postgres aligns it for any node.
-    unsafe {
-        let place = pg_sys::palloc(size_of::<T>()).cast::<T>();
-        place.write(node);
-        place
-    }
-}
-
 fn truth() -> *mut Expr {
     // SAFETY: only allocates.
     unsafe { pg_sys::makeBoolConst(true, false) }.cast()
 }
 
-/// Where a plan's rows have the added columns.
-#[derive(Default)]
-pub struct Assigned(Vec<(Clue, i16)>);
+#[derive(Clone, Copy)]
+enum Place {
+    /// Of the plan's row.
+    Column(i16),
+    Expression(*mut pg_sys::ExprState),
+}
+
+impl Place {
+    unsafe fn value(self, planned: *mut ExprContext) -> Option<Datum> {
+        // SAFETY: callers pass the context of the node that this place is of. An `UPDATE` has the plan's
+        // row there, also after it has checked a row again.
+        unsafe {
+            match self {
+                Place::Column(at) => row::column((*planned).ecxt_outertuple, at),
+                Place::Expression(state) => evaluate(state, planned),
+            }
+        }
+    }
+}
+
+/// Where to find the clues for one `SET` list.
+pub struct Assigned(Vec<(Clue, Place)>);
 
 impl Assigned {
     /// # Safety
     /// `columns` is a live plan's target list.
-    pub unsafe fn find(columns: *mut List) -> Assigned {
+    unsafe fn find(columns: *mut List) -> Assigned {
         // SAFETY: the caller's promise.
         let clue = |entry: *mut TargetEntry| unsafe {
             let TargetEntry { resjunk, resname, resno, .. } = *entry;
             let name = (resjunk && !resname.is_null()).then(|| CStr::from_ptr(resname))?;
-            COLUMNS.iter().find(|(_, its)| *its == name).map(|&(clue, _)| (clue, resno))
+            COLUMNS
+                .iter()
+                .find(|(_, its)| *its == name)
+                .map(|&(clue, _)| (clue, Place::Column(resno)))
         };
         // SAFETY: the caller's promise.
         Assigned(unsafe { items(columns) }.into_iter().filter_map(clue).collect())
     }
 
     /// # Safety
-    /// `planned` is a row of that plan.
-    pub unsafe fn has_expiry(&self, planned: *mut TupleTableSlot) -> bool {
+    /// `planned` is the context in which the new row was just made.
+    pub unsafe fn has_expiry(&self, planned: *mut ExprContext) -> bool {
         // SAFETY: the caller's promise.
-        let is_set = |at| unsafe { row::column(planned, at) }.is_some();
+        let is_set = |at: Place| unsafe { at.value(planned) }.is_some();
         self.0.iter().any(|&(clue, at)| clue == Clue::Expiry && is_set(at))
     }
 
@@ -376,12 +400,12 @@ impl Assigned {
     /// `doc` with the overlay, in the current memory context.
     ///
     /// # Safety
-    /// `planned` is a row of that plan, and `doc` is a `jsonb`.
-    pub unsafe fn overlaid(&self, planned: *mut TupleTableSlot, doc: Datum) -> Option<Datum> {
+    /// `planned` is the context in which the new row was just made, and `doc` is a `jsonb`.
+    pub unsafe fn overlaid(&self, planned: *mut ExprContext, doc: Datum) -> Option<Datum> {
         let &(_, at) = self.0.iter().find(|&&(clue, _)| clue == Clue::Overlay)?;
         // SAFETY: the caller's promise, and the column is a jsonb too.
         unsafe {
-            let sides = [Some(doc), Some(row::column(planned, at)?)];
+            let sides = [Some(doc), Some(at.value(planned)?)];
             pgrx::direct_function_call_as_datum(pg_sys::jsonb_concat, &sides)
         }
     }
@@ -389,10 +413,10 @@ impl Assigned {
     /// The paths to write. It may allocate in the current memory context.
     ///
     /// # Safety
-    /// `planned` is a row of that plan.
+    /// `planned` is the context in which the new row was just made.
     pub unsafe fn names(
         &self,
-        planned: *mut TupleTableSlot,
+        planned: *mut ExprContext,
         old: &Json,
         new: &Json,
     ) -> BTreeSet<String> {
@@ -400,7 +424,7 @@ impl Assigned {
         for &(clue, at) in &self.0 {
             // SAFETY: the caller's promise, and each column has the type that its clue says.
             let paths: Vec<Vec<String>> = unsafe {
-                let Some(value) = row::column(planned, at) else { continue };
+                let Some(value) = at.value(planned) else { continue };
                 let texts = || Vec::<Option<String>>::from_datum(value, false).unwrap_or_default();
                 let top_level = |name| vec![name];
                 match clue {

@@ -1,10 +1,11 @@
-//! Refuses the two commands that `sql/31-guard.sql` cannot: `CREATE INDEX` on a collection, and a plain
+//! Refuses two commands that `sql/31-guard.sql` cannot: `CREATE INDEX` on a collection, and a plain
 //! `DROP EXTENSION` on a member.
 //!
-//! Postgres refuses the first before an event trigger in SQL can learn its table, and the second drops
-//! the triggers. One in C would fail every such command while we are not preloaded.
+//! The first may commit part of its work before an event trigger hears of it, and the second drops the
+//! triggers.
 
-mod privileges;
+pub mod commands;
+pub mod privileges;
 
 use std::ffi::CStr;
 use std::sync::OnceLock;
@@ -13,8 +14,7 @@ use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, NodeTag};
 
-use super::nodes;
-use crate::pg;
+use crate::pg::{self, nodes};
 use crate::runtime::error::{self, unsupported};
 use crate::storage::catalog;
 
@@ -25,7 +25,6 @@ pub fn install() {
     EARLIER_HOOK.get_or_init(|| unsafe {
         (&raw mut pg_sys::post_parse_analyze_hook).replace(Some(after_analysis))
     });
-    privileges::install();
 }
 
 #[pg_guard]
@@ -44,14 +43,18 @@ unsafe extern "C-unwind" fn after_analysis(
         if pgrx::is_a(statement, NodeTag::T_IndexStmt)
             && is_collection((*statement.cast::<pg_sys::IndexStmt>()).relation)
         {
-            unsupported("CREATE INDEX cannot index a collection")
-                .hint("Use ring.create_index, which builds the index on every node.")
-                .raise();
+            refuse_index();
         }
         if pgrx::is_a(statement, NodeTag::T_DropStmt) && drops_us_plainly(&*statement.cast()) {
             refuse_on_member();
         }
     }
+}
+
+pub fn refuse_index() -> ! {
+    unsupported("CREATE INDEX cannot index a collection")
+        .hint("Use ring.create_index, which builds the index on every node.")
+        .raise()
 }
 
 fn drops_us_plainly(statement: &pg_sys::DropStmt) -> bool {
@@ -79,5 +82,5 @@ fn refuse_on_member() {
 /// Asks only Postgres's own catalogs, since this runs in databases without the extension too.
 unsafe fn is_collection(name: *const pg_sys::RangeVar) -> bool {
     // SAFETY: callers pass a live name, in a transaction.
-    pg::catalog::is_on_our_server(unsafe { privileges::table_named(name) })
+    pg::catalog::is_ring_table(unsafe { privileges::table_named(name) })
 }

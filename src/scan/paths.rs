@@ -9,18 +9,16 @@ use ring_core::cluster::state::Index;
 use ring_core::document::identity::Route;
 use ring_core::query::filter::{Step, ValueContent};
 
-use super::nodes::{constant_value, items};
+use super::node::{self, Estimate};
 use super::probe::Subject;
 use super::pushdown::Translation;
 use super::quals::{Finder, forecast};
 use super::top::{MOST_TOP_N, Top};
-use crate::pg::compat;
 use crate::pg::errors::keeping_fields;
+use crate::pg::nodes::{constant_value, items};
 use crate::runtime::settings;
 use crate::storage::catalog;
 
-/// Before `ANALYZE`, assume enough rows that the planner avoids scanning them all.
-const ASSUMED_ROWS: f64 = 100_000.0;
 /// Postgres's own guess at the share of rows that equal a value.
 const ASSUMED_PARTITIONS: f64 = 200.0;
 const ASSUMED_LIST_LENGTH: f64 = 10.0;
@@ -30,37 +28,11 @@ const COST_PER_ROW: f64 = 0.2;
 const COST_PER_ROW_TESTED: f64 = 0.02;
 const COST_OF_A_REFUSAL: f64 = 1e10;
 
-#[pg_guard]
-pub unsafe extern "C-unwind" fn estimate_size(
-    root: *mut PlannerInfo,
-    rel: *mut RelOptInfo,
-    table: Oid,
-) {
+/// # Safety
+/// Both are the planner's live structures, and `rel` scans `table`.
+pub unsafe fn add(root: *mut PlannerInfo, rel: *mut RelOptInfo, table: Oid) {
     let collection = catalog::collection_behind(table);
-    // SAFETY: the planner passes its live structures. Its estimates call the query's stable functions.
-    keeping_fields(|| unsafe {
-        if (*rel).tuples < 0.0 {
-            (*rel).tuples = ASSUMED_ROWS;
-        }
-        pg_sys::set_baserel_size_estimates(root, rel);
-        let planner = Planner {
-            root,
-            rel,
-            finder: Finder::new(root, rel, collection.identity()),
-            indexes: &collection.indexes,
-        };
-        (*rel).rows = planner.estimate(&[(*rel).baserestrictinfo], (*rel).rows).rows;
-    })
-}
-
-#[pg_guard]
-pub unsafe extern "C-unwind" fn add_paths(
-    root: *mut PlannerInfo,
-    rel: *mut RelOptInfo,
-    table: Oid,
-) {
-    let collection = catalog::collection_behind(table);
-    // SAFETY: the planner passes its live structures.
+    // SAFETY: the caller's promise. The planner's estimates call the query's stable functions.
     keeping_fields(|| unsafe {
         let planner = Planner {
             root,
@@ -68,10 +40,12 @@ pub unsafe extern "C-unwind" fn add_paths(
             finder: Finder::new(root, rel, collection.identity()),
             indexes: &collection.indexes,
         };
-        let add = |outer, Estimate { rows, startup, total }| {
-            pg_sys::add_path(rel, compat::foreign_scan_path(root, rel, outer, rows, startup, total))
+        let add = |outer, estimate| {
+            let parameters = pg_sys::get_baserel_parampathinfo(root, rel, outer);
+            node::add_path(rel, parameters, estimate, std::ptr::null_mut());
         };
         let alone = planner.estimate(&[(*rel).baserestrictinfo], (*rel).rows);
+        (*rel).rows = alone.rows;
         add((*rel).lateral_relids, planner.under_limit(alone).unwrap_or(alone));
         for outer in planner.join_partners() {
             let joined = &*pg_sys::get_baserel_parampathinfo(root, rel, outer);
@@ -82,13 +56,6 @@ pub unsafe extern "C-unwind" fn add_paths(
             }
         }
     })
-}
-
-#[derive(Clone, Copy)]
-struct Estimate {
-    rows: f64,
-    startup: f64,
-    total: f64,
 }
 
 /// Holds the planner's live structures for one collection.

@@ -4,16 +4,16 @@ use std::collections::BTreeSet;
 use std::ffi::{CStr, CString};
 
 use pgrx::pg_guard;
-use pgrx::pg_sys::{self, ExplainState, ForeignScanState, Node};
+use pgrx::pg_sys::{self, CustomScanState, ExplainState, Node};
 use ring_core::document::identity::Route;
 use ring_core::document::key::Span;
 use ring_core::query::filter::{Value, ValueContent};
 
 use super::choice::Choice;
-use super::nodes::{constant_value, items};
+use super::execution::Execution;
 use super::quals::forecast;
-use super::scan::Execution;
 use super::top::Bands;
+use crate::pg::nodes::{constant_value, items};
 use crate::pg::types;
 use crate::runtime::error::OrRaise;
 use crate::storage::catalog::Found;
@@ -21,14 +21,15 @@ use crate::storage::drafts;
 
 #[pg_guard]
 pub unsafe extern "C-unwind" fn explain_scan(
-    node: *mut ForeignScanState,
+    node: *mut CustomScanState,
+    _ancestors: *mut pg_sys::List,
     output: *mut ExplainState,
 ) {
     // SAFETY: the executor passes its live node, whose plan's expressions begin with the probes'.
     let (Execution { collection, level, plan, .. }, route, constants) = unsafe {
         let execution = &*Execution::of(node);
         let mut values: Vec<*mut Node> =
-            items((*(*node).ss.ps.plan.cast::<pg_sys::ForeignScan>()).fdw_exprs);
+            items((*(*node).ss.ps.plan.cast::<pg_sys::CustomScan>()).custom_exprs);
         // The sort key is no value.
         values.pop_if(|_| execution.plan.top.is_some());
         let sightings: Vec<_> = execution.plan.probes.iter().cloned().zip(values.clone()).collect();
