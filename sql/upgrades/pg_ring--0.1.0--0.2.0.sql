@@ -512,6 +512,8 @@ DECLARE
     spare_name text := 'converting_' || old::oid;
     spare regclass;
 BEGIN
+    -- On any other kind of table, this would read all rows.
+    EXECUTE format('ALTER FOREIGN TABLE %s ALTER id SET NOT NULL', old);
     EXECUTE format('CREATE TABLE ring_store.%I (id uuid, doc jsonb, expires_at timestamptz) USING ring', spare_name);
     spare := format('ring_store.%I', spare_name);
     UPDATE pg_foreign_table SET ftrelid = spare WHERE ftrelid = old;

@@ -16,6 +16,7 @@ use ring_core::query::Aggregation;
 use super::choice::{Choice, best_scan_filter, refuse_full_scan};
 use super::culprit::Culprit;
 use super::grouping::Grouping;
+use super::locking::ReadLock;
 use super::node::State;
 use super::plan::Plan;
 use super::top::Bands;
@@ -24,7 +25,6 @@ use crate::pg::jsonb::Jsonb;
 use crate::pg::nodes::{evaluate, items};
 use crate::pg::tuplestore::{Results, TextRows, clear_slot};
 use crate::pg::{self, types};
-use crate::runtime::error::unsupported;
 use crate::runtime::settings;
 use crate::storage::catalog::{self, Found};
 use crate::storage::{self};
@@ -56,6 +56,7 @@ struct Rows {
     bands: Option<Bands>,
     /// How many values were waiting for a subquery when the choice was made.
     waiting: usize,
+    lock: Option<ReadLock>,
 }
 
 /// What follows from the values that are known.
@@ -76,22 +77,14 @@ pub unsafe extern "C-unwind" fn begin(
     // The query's context outlives the node, and drops the state even on an error.
     unsafe {
         let planned = (*node).ss.ps.plan.cast::<pg_sys::CustomScan>();
-        let table = (*planned).scan.scanrelid;
-        let mark = (table > 0 && !(*state).es_rowmarks.is_null())
-            .then(|| (*(*state).es_rowmarks.add(table as usize - 1)).as_ref());
-        if mark.flatten().is_some_and(|it| it.strength != pg_sys::LockClauseStrength::LCS_NONE) {
-            unsupported("documents cannot be locked with FOR UPDATE or FOR SHARE")
-                .detail("Any node may write any document, and the last write wins.")
-                .raise();
-        }
-        let is_target = pg_sys::ExecRelationIsTargetRelation(state, table);
         let plan = Plan::of(planned);
         let mut values = items(pg_sys::ExecInitExprList((*planned).custom_exprs, node.cast()));
         let collection = match plan.grouping {
             Some(_) => catalog::collection_behind(plan.table.into()),
             None => row::collection_of((*node).ss.ss_currentRelation),
         };
-        let level = if is_target {
+        plan.locking.iter().for_each(|locking| locking.check(&collection));
+        let level = if plan.locking.is_some() {
             settings::write_level().max(Level::One)
         } else {
             settings::read_level()
@@ -214,7 +207,11 @@ impl Execution {
                 let Approach { choice, mut bands, .. } = approach;
                 let (scan, waiting) =
                     (self.next_scan(&choice, bands.as_mut()), self.values.waiting());
-                Source::Rows(Box::new(Rows { choice, scan, bands, waiting }))
+                let lock = self
+                    .plan
+                    .locking
+                    .and_then(|it| it.before_reading(&self.collection, &choice.spans));
+                Source::Rows(Box::new(Rows { choice, scan, bands, waiting, lock }))
             }
         }
     }
@@ -311,7 +308,9 @@ impl Execution {
     unsafe fn next_of(&self, rows: &mut Rows, node: *mut CustomScanState) -> bool {
         loop {
             self.narrow(rows);
-            let Some(found) = document::next_row(&mut rows.scan) else {
+            let found = document::next_row(&mut rows.scan);
+            rows.lock.iter_mut().for_each(|lock| lock.after_reading(found.is_some()));
+            let Some(found) = found else {
                 let Some(bands) = rows.bands.as_mut().filter(|bands| !bands.is_last()) else {
                     return false;
                 };
@@ -333,7 +332,7 @@ impl Execution {
                 let id = found.key.id;
                 (*slot).tts_tableOid = self.plan.table.into();
                 if let Some(images) = &self.images {
-                    (*slot).tts_tid = images.offer(found);
+                    (*slot).tts_tid = images.offer(found, rows.lock.map(|lock| lock.mode));
                 }
                 let Some(bands) = &mut rows.bands else { return true };
                 (*context).ecxt_scantuple = slot;

@@ -10,6 +10,7 @@ mod execution;
 mod explain;
 mod grouping;
 pub mod indexable;
+mod locking;
 mod node;
 mod paths;
 mod plan;

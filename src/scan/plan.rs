@@ -9,6 +9,7 @@ use ring_core::document::codec;
 use serde::{Deserialize, Serialize};
 
 use super::grouping::{self, Grouping};
+use super::locking::Locking;
 use super::node;
 use super::paths::seems_indexed;
 use super::probe::Probe;
@@ -32,6 +33,7 @@ pub struct Plan {
     pub needs_doc: bool,
     /// What to keep of each row, if the executor may come back to it by its TID.
     pub images: Option<Keep>,
+    pub locking: Option<Locking>,
     /// The positions of the values that are looked up by id, by key or in an index.
     pub keys: Vec<usize>,
 }
@@ -69,6 +71,7 @@ impl Plan {
                     grouping: None,
                     needs_doc: true,
                     images: None,
+                    locking: None,
                     keys,
                 },
                 values,
@@ -144,6 +147,7 @@ pub unsafe extern "C-unwind" fn make_plan(
             && (query.commandType != pg_sys::CmdType::CMD_DELETE || !query.returningList.is_null());
         plan.images = uses(pg_sys::SelfItemPointerAttributeNumber as i16)
             .then_some(if plan.needs_doc || needs_old_doc { Keep::Whole } else { Keep::Versions });
+        plan.locking = Locking::of(root, rel, &plan.probes);
         let scan = pg_sys::CustomScan {
             custom_exprs: list_of(values),
             custom_private: plan.to_list(),

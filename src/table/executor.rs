@@ -171,12 +171,11 @@ unsafe fn take_over(node: *mut ModifyTableState) {
         let marks =
             items::<pg_sys::List>((*(*node).ps.plan.cast::<pg_sys::ModifyTable>()).fdwPrivLists);
         let may_look_ahead = marks.first().is_some_and(|mark| !mark.is_null());
+        let needs_feed = modify.on_conflict.is_some()
+            || (may_look_ahead && (*node).operation != CmdType::CMD_INSERT);
         let statement = Running {
             table: (*target).ri_RelationDesc,
-            feed: modify
-                .on_conflict
-                .is_some()
-                .then(|| Feed::install((*node).ps.lefttree, may_look_ahead)),
+            feed: needs_feed.then(|| Feed::install(node, may_look_ahead)),
             modify: Some(modify),
             wrapped: (*node).ps.ExecProcNodeReal,
         };

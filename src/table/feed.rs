@@ -2,25 +2,29 @@
 //! ahead. So what they need from other nodes takes one round trip, and not one for each row.
 //!
 //! A volatile function must see the changes to all earlier rows, so a statement that may call one
-//! which reads a collection has batches of one row.
+//! which reads a collection is not read ahead.
+
+mod target;
 
 use std::collections::VecDeque;
 
 use pgrx::pg_guard;
-use pgrx::pg_sys::{self, HeapTuple, PlanState, TupleTableSlot};
+use pgrx::pg_sys::{self, HeapTuple, ModifyTableState, PlanState, TupleTableSlot};
 
+use self::target::Target;
 use super::modify::Modify;
 use super::running::{self, Running};
 use crate::pg::tuplestore::clear_slot;
 use crate::pg::{self, nodes};
 use crate::txn::document::NewDocument;
-use crate::txn::insert::BATCH_ROWS;
+use crate::txn::locked_rows::BATCH_ROWS;
 
 const BATCH_BYTES: usize = 1 << 20;
 
 pub struct Feed {
     /// The plan's own function.
     source: pg_sys::ExecProcNodeMtd,
+    node: *mut ModifyTableState,
     most_rows: usize,
     rows: VecDeque<Row>,
     bytes: usize,
@@ -33,19 +37,22 @@ pub struct Feed {
 struct Row {
     tuple: HeapTuple,
     proposal: Option<NewDocument>,
+    target: Option<Target>,
 }
 
 impl Feed {
     /// # Safety
-    /// `plan` is the initialized input of a `ModifyTable` node, whose [`Running`] gets the result.
-    pub unsafe fn install(plan: *mut PlanState, may_look_ahead: bool) -> Feed {
+    /// The node is initialized, and its [`Running`] gets the result.
+    pub unsafe fn install(node: *mut ModifyTableState, may_look_ahead: bool) -> Feed {
         // SAFETY: the caller's promise. A virtual slot suits every expression on the plan's rows.
         unsafe {
+            let plan = (*node).ps.lefttree;
             let source = (*plan).ExecProcNodeReal;
             pg_sys::ExecSetExecProcNode(plan, Some(next));
             let columns = pg_sys::ExecGetResultType(plan);
             Feed {
                 source,
+                node,
                 most_rows: if may_look_ahead { BATCH_ROWS } else { 1 },
                 rows: VecDeque::new(),
                 bytes: 0,
@@ -95,15 +102,14 @@ unsafe extern "C-unwind" fn hold(statement: *mut Running, slot: *mut TupleTableS
             });
             feed.bytes +=
                 (*tuple).t_len as usize + proposal.as_ref().map_or(0, |it| it.body.content.bytes());
-            feed.rows.push_back(Row { tuple, proposal });
+            let target = Target::of(feed.node, slot);
+            feed.bytes += target.as_ref().map_or(0, Target::bytes);
+            feed.rows.push_back(Row { tuple, proposal, target });
         }
         if !feed.has_ended && feed.rows.len() < feed.most_rows && feed.bytes < BATCH_BYTES {
             return true;
         }
         feed.bytes = 0;
-        if let Some(on_conflict) = &mut modify.on_conflict {
-            on_conflict.upsert.look_ahead(feed.rows.iter().filter_map(|row| row.proposal.as_ref()));
-        }
         false
     }
 }
@@ -116,13 +122,15 @@ unsafe extern "C-unwind" fn give(statement: *mut Running) -> *mut TupleTableSlot
         let (feed, modify) = parts(statement);
         let slot = feed.slot;
         clear_slot(slot);
+        look_ahead(&feed.rows, modify);
         let row = feed.rows.pop_front();
         let tuple = row.as_ref().map_or(std::ptr::null_mut(), |row| row.tuple);
         let last = std::mem::replace(&mut feed.given, tuple);
         if !last.is_null() {
             pg_sys::heap_freetuple(last);
         }
-        if let Some(Row { tuple, proposal }) = row {
+        if let Some(Row { tuple, proposal, target }) = row {
+            target.into_iter().for_each(Target::recall);
             pg_sys::heap_deform_tuple(
                 tuple,
                 (*slot).tts_tupleDescriptor,
@@ -133,5 +141,17 @@ unsafe extern "C-unwind" fn give(statement: *mut Running) -> *mut TupleTableSlot
             proposal.into_iter().for_each(|new| modify.propose(slot, new));
         }
         slot
+    }
+}
+
+/// Sees to it that what the first row needs is locked and read, along with that of those after it.
+fn look_ahead(rows: &VecDeque<Row>, modify: &mut Modify) {
+    let key_of = |row: &Row| row.proposal.as_ref().filter(|new| !new.is_fresh).map(|new| new.key);
+    match rows.front() {
+        Some(Row { target: Some(first), .. }) => {
+            first.read_ahead(rows.iter().filter_map(|row| row.target.as_ref()));
+        }
+        Some(first) if key_of(first).is_some() => modify.look_ahead(rows.iter().filter_map(key_of)),
+        _ => {}
     }
 }

@@ -10,6 +10,7 @@ use std::rc::{Rc, Weak};
 use pgrx::PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED;
 use pgrx::itemptr::item_pointer_get_both;
 use pgrx::pg_sys::{self, ItemPointerData, TupleTableSlot};
+use ring_core::cluster::lock::LockMode;
 use ring_core::coordinator::scan::ScanRow;
 use ring_core::coordinator::write_set::{Body, LogPosition, Seen, Spill};
 use ring_core::document::codec;
@@ -19,8 +20,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{method, row};
 use crate::pg::spill::TempSpill;
-use crate::runtime::error;
+use crate::runtime::{error, settings};
 use crate::storage::catalog::Found;
+use crate::txn::locked_rows::{LockedRows, Purpose};
+use crate::txn::locks;
 
 /// Offsets are in these units, so that 32 bits of them reach far.
 const UNIT_BYTES: usize = 64;
@@ -41,6 +44,8 @@ pub struct Image {
     pub committed: Option<Seen>,
     /// What the transaction sees, if that is not what is committed.
     own: Option<Body>,
+    /// The lock that the transaction had when it read the row.
+    lock: Option<LockMode>,
 }
 
 impl Image {
@@ -57,6 +62,7 @@ pub struct Images {
     pub collection: Found,
     /// The rows show none of the transaction's writes from here on.
     pub began: LogPosition,
+    pub locked: RefCell<LockedRows>,
     keep: Keep,
     number: u16,
     spill: RefCell<TempSpill>,
@@ -65,6 +71,8 @@ pub struct Images {
     /// before the next, so it is not encoded until then.
     latest: RefCell<Option<Rc<Image>>>,
     is_latest_kept: Cell<bool>,
+    /// An earlier image that need not be decoded, and its offset.
+    recalled: RefCell<Option<(u32, Rc<Image>)>>,
 }
 
 thread_local! {
@@ -88,6 +96,12 @@ impl Images {
                 refuse_more();
             }
             let store = Rc::new(Images {
+                locked: LockedRows::new(
+                    collection.clone(),
+                    settings::write_level(),
+                    Purpose::Recheck,
+                )
+                .into(),
                 collection,
                 began,
                 keep,
@@ -96,6 +110,7 @@ impl Images {
                 units: 0.into(),
                 latest: None.into(),
                 is_latest_kept: false.into(),
+                recalled: None.into(),
             });
             all.resize_with(all.len().max(free + 1), Weak::new);
             all[free] = Rc::downgrade(&store);
@@ -104,7 +119,7 @@ impl Images {
     }
 
     /// Gives a row its TID. The next row takes that over, unless [`Self::keep_offered`] comes first.
-    pub fn offer(&self, row: ScanRow) -> ItemPointerData {
+    pub fn offer(&self, row: ScanRow, lock: Option<LockMode>) -> ItemPointerData {
         let ScanRow { key, mut content, expires_at, mut committed } = row;
         if self.keep == Keep::Versions {
             content = Json::default();
@@ -114,7 +129,7 @@ impl Images {
             document.content == content && document.versions.expires_at() == expires_at
         });
         let own = (!is_committed).then_some(Body { content, expires_at });
-        let earlier = self.latest.replace(Some(Rc::new(Image { key, committed, own })));
+        let earlier = self.latest.replace(Some(Rc::new(Image { key, committed, own, lock })));
         if let Some(earlier) = earlier.filter(|_| self.is_latest_kept.take()) {
             self.append(&earlier);
         }
@@ -123,6 +138,17 @@ impl Images {
 
     pub fn keep_offered(&self) {
         self.is_latest_kept.set(true);
+    }
+
+    /// Says that the executor is about to ask for this image.
+    pub fn recall(&self, tid: ItemPointerData, image: Rc<Image>) {
+        self.recalled.replace(Some((item_pointer_get_both(tid).0, image)));
+    }
+
+    /// Whether the row was read under such a lock, and so cannot have changed.
+    pub fn is_current(&self, image: &Image, mode: LockMode) -> bool {
+        image.lock.is_some_and(|lock| lock.covers(mode))
+            && locks::is_held(&self.collection, image.key, mode)
     }
 
     /// Puts an image in a slot, under its TID.
@@ -147,6 +173,7 @@ impl Images {
 
     pub fn close(&self) {
         self.latest.take();
+        self.recalled.take();
         self.units.take();
         self.spill.take().close();
     }
@@ -164,6 +191,10 @@ impl Images {
     fn get(&self, offset: u32) -> Option<Rc<Image>> {
         if offset >= self.units.get() {
             return self.latest.borrow().clone().filter(|_| offset == self.units.get());
+        }
+        if let Some((_, image)) = self.recalled.borrow().as_ref().filter(|(its, _)| *its == offset)
+        {
+            return Some(image.clone());
         }
         let (spill, start) = (self.spill.borrow(), u64::from(offset) * UNIT_BYTES as u64);
         let length = u32::from_le_bytes(spill.read(start, LENGTH_BYTES).try_into().ok()?);

@@ -14,6 +14,7 @@ pub mod images;
 mod key_index;
 mod method;
 mod modify;
+pub mod recheck;
 pub mod row;
 mod rows;
 mod running;

@@ -8,8 +8,11 @@ use pgrx::pg_sys::{
     self, ItemPointerData, ModifyTableState, Oid, OnConflictAction, Relation, TupleTableSlot,
 };
 use ring_core::cluster::error::Error;
+use ring_core::cluster::lock::LockMode;
 use ring_core::cluster::quorum::Level;
 use ring_core::cluster::state::OnDuplicate;
+use ring_core::coordinator::scan::ScanRow;
+use ring_core::coordinator::write_set::Body;
 use ring_core::coordinator::write_set::{Edit, PendingChange};
 use ring_core::document::json::Json;
 use ring_core::document::key::Key;
@@ -18,7 +21,7 @@ use ring_core::document::version::NEVER;
 use super::assigned::Assignments;
 use super::changed::Changed;
 use super::images::{Image, Images, Keep};
-use super::{key_index, row};
+use super::{key_index, recheck, row};
 use crate::pg;
 use crate::pg::role::{self, Privilege};
 use crate::runtime::error::{self, NEW_ID_HINT, OrRaise, unsupported};
@@ -26,8 +29,8 @@ use crate::runtime::settings;
 use crate::storage::catalog::Found;
 use crate::txn::document::{self, NewDocument};
 use crate::txn::insert::Insert;
-use crate::txn::transaction;
 use crate::txn::upsert::Upsert;
+use crate::txn::{locks, transaction};
 
 pub struct Modify {
     table: Oid,
@@ -48,7 +51,8 @@ pub struct Modify {
 }
 
 pub struct OnConflict {
-    pub upsert: Upsert,
+    /// None for `DO NOTHING`.
+    upsert: Option<Upsert>,
     /// The row whose turn it is.
     proposal: Option<NewDocument>,
     /// Holds only the document that it conflicts with.
@@ -91,7 +95,13 @@ impl Modify {
                     (&modify.collection, row::writes_seen_by((*state).es_snapshot));
                 let updates = plan.onConflictAction == OnConflictAction::ONCONFLICT_UPDATE;
                 modify.on_conflict = Some(OnConflict {
-                    upsert: Upsert::new(collection.clone(), modify.level, updates),
+                    upsert: updates.then(|| {
+                        Upsert::new(
+                            collection.clone(),
+                            modify.level,
+                            recheck::mode_of(pg_sys::ExecUpdateLockMode(state, target)),
+                        )
+                    }),
                     proposal: None,
                     existing: Images::new(collection.clone(), began, Keep::Whole),
                 });
@@ -167,10 +177,26 @@ impl Modify {
         self.on_conflict.as_ref().is_some_and(|it| it.proposal.is_some())
     }
 
+    /// Prepares for the next rows of `INSERT … ON CONFLICT` that have a given or a derived id.
+    pub fn look_ahead(&mut self, keys: impl Iterator<Item = Key>) {
+        match self.on_conflict.as_mut().and_then(|it| it.upsert.as_mut()) {
+            Some(upsert) => upsert.look_ahead(keys),
+            None => self.insert.look_ahead(keys),
+        }
+    }
+
     /// The TID of the row that the proposal conflicts with.
     pub fn conflict(&mut self) -> Option<ItemPointerData> {
         let OnConflict { upsert, proposal, existing } = self.on_conflict.as_mut()?;
-        Some(existing.offer(upsert.conflict_of(proposal.as_ref()?)?))
+        let key = proposal.as_ref().filter(|new| !new.is_fresh)?.key;
+        match upsert {
+            Some(upsert) => Some(existing.offer(upsert.existing(key)?, Some(upsert.mode))),
+            // Nothing but its id is looked at.
+            None => self.insert.is_taken(key).then(|| {
+                let Body { content, expires_at } = Body::default();
+                existing.offer(ScanRow { key, content, expires_at, committed: None }, None)
+            }),
+        }
     }
 
     /// # Safety
@@ -178,7 +204,11 @@ impl Modify {
     pub unsafe fn insert_proposal(&mut self, slot: *mut TupleTableSlot) {
         let OnConflict { upsert, proposal, .. } =
             self.on_conflict.as_mut().expect("the statement has ON CONFLICT");
-        self.changed.own(|| upsert.add(proposal.take().expect("the row was proposed")));
+        let new = proposal.take().expect("the row was proposed");
+        self.changed.own(|| match upsert {
+            Some(upsert) => upsert.add(new),
+            None => self.insert.add_claimed(new),
+        });
         // SAFETY: the caller's promise.
         unsafe { (*slot).tts_tid = row::NO_IMAGE };
     }
@@ -234,9 +264,16 @@ impl Modify {
         }
     }
 
-    pub fn delete(&self, key: Key) {
-        self.changed.own(|| {
-            transaction::record(self.collection.id, key, &PendingChange::Delete, self.level, None)
+    pub fn delete(&self, old: &Image) {
+        let Modify { collection, level, changed, .. } = self;
+        // A locked row is known to be as it was found, so the commit need not ask for its version.
+        let seen = old.committed.as_ref().filter(|_| {
+            locks::is_held(collection, old.key, LockMode::Exclusive)
+                && transaction::written_since(collection.id, old.key, Default::default()).is_none()
+        });
+        let floor = seen.map(|seen| seen.document.versions.latest_time());
+        changed.own(|| {
+            transaction::record(collection.id, old.key, &PendingChange::Delete, *level, floor)
         });
     }
 

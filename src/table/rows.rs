@@ -3,19 +3,24 @@
 
 use std::ffi::c_int;
 
-use pgrx::PgSqlErrorCode::ERRCODE_CARDINALITY_VIOLATION;
+use pgrx::PgSqlErrorCode::{ERRCODE_CARDINALITY_VIOLATION, ERRCODE_LOCK_NOT_AVAILABLE};
 use pgrx::pg_guard;
 use pgrx::pg_sys::{
-    self, BulkInsertStateData, CommandId, ItemPointer, LockTupleMode, Relation, Snapshot,
-    TM_FailureData, TM_Result, TupleTableSlot,
+    self, BulkInsertStateData, CommandId, ItemPointer, LockTupleMode, LockWaitPolicy, Relation,
+    Snapshot, TM_FailureData, TM_Result, TupleTableSlot,
 };
+
+use ring_core::cluster::lock::LockMode;
 
 use super::changed::Author;
 use super::images::{self, Image, Images};
 use super::modify::Modify;
+use super::recheck::{self, Outcome};
 use super::{key_index, running};
 use crate::pg::compat::tables::IndexesToUpdate;
 use crate::runtime::error;
+use crate::txn::locks::Waiting;
+use crate::txn::transaction;
 
 #[pg_guard]
 pub unsafe extern "C-unwind" fn fetch(
@@ -103,8 +108,16 @@ pub unsafe extern "C-unwind" fn update(
         mode.write(LockTupleMode::LockTupleNoKeyExclusive);
         indexes.write(IndexesToUpdate::default());
         let (modify, (images, image)) = (running::modify(table), images::at(*tid));
-        if is_changed_already(modify, &images, &image, command, &mut *failure) {
-            return TM_Result::TM_SelfModified;
+        (*failure).ctid = *tid;
+        if let Some(obstacle) = lock_to_change(
+            modify,
+            &images,
+            &image,
+            LockMode::NoKeyExclusive,
+            command,
+            &mut *failure,
+        ) {
+            return obstacle;
         }
         if modify.update(&image, slot) { TM_Result::TM_Ok } else { TM_Result::TM_Deleted }
     }
@@ -125,10 +138,13 @@ pub unsafe extern "C-unwind" fn delete(
     // SAFETY: the executor passes the open table, a TID, and a place to be written.
     unsafe {
         let (modify, (images, image)) = (running::modify(table), images::at(*tid));
-        if is_changed_already(modify, &images, &image, command, &mut *failure) {
-            return TM_Result::TM_SelfModified;
+        (*failure).ctid = *tid;
+        if let Some(obstacle) =
+            lock_to_change(modify, &images, &image, LockMode::Exclusive, command, &mut *failure)
+        {
+            return obstacle;
         }
-        modify.delete(image.key);
+        modify.delete(&image);
     }
     TM_Result::TM_Ok
 }
@@ -141,43 +157,78 @@ pub unsafe extern "C-unwind" fn lock(
     _snapshot: Snapshot,
     slot: *mut TupleTableSlot,
     _command: CommandId,
-    _mode: LockTupleMode::Type,
-    _waiting: pg_sys::LockWaitPolicy::Type,
-    _flags: u8,
+    mode: LockTupleMode::Type,
+    policy: LockWaitPolicy::Type,
+    flags: u8,
     failure: *mut TM_FailureData,
 ) -> TM_Result::Type {
     // SAFETY: the executor passes the open table, a TID, a slot of that table, and a place to be written.
     unsafe {
-        (*failure).traversed = false;
-        let (images, image) = images::at(*tid);
-        // The executor would look at the row's xmin before it raised this.
-        if running::modify(table)
-            .changed
-            .author(images.collection.id, image.key, images.began)
+        let ((images, mut image), mode) = (images::at(*tid), recheck::mode_of(mode));
+        ((*failure).ctid, (*failure).traversed) = (*tid, false);
+        // Only `ON CONFLICT` passes no flag. Its search has locked the row already.
+        if flags == 0 {
+            refuse_second_change(running::modify(table), &images, &image);
+        } else if transaction::written_since(images.collection.id, image.key, images.began)
             .is_some()
         {
-            error::new(ERRCODE_CARDINALITY_VIOLATION, "ON CONFLICT DO UPDATE command cannot affect row a second time")
-                .hint("Ensure that no rows proposed for insertion within the same command have duplicate constrained values.")
-                .raise();
+            return TM_Result::TM_SelfModified;
+        } else {
+            let waiting =
+                if policy == LockWaitPolicy::LockWaitBlock { Waiting::Wait } else { Waiting::Skip };
+            match recheck::lock(&images, &image, mode, waiting) {
+                Outcome::Unchanged => {}
+                Outcome::Gone => return TM_Result::TM_Deleted,
+                Outcome::Busy if policy == LockWaitPolicy::LockWaitSkip => {
+                    return TM_Result::TM_WouldBlock;
+                }
+                Outcome::Busy => {
+                    let name = &images.collection.name.table;
+                    let message = format!("could not obtain lock on row in relation \"{name}\"");
+                    error::new(ERRCODE_LOCK_NOT_AVAILABLE, message).raise()
+                }
+                Outcome::Changed(row) => {
+                    *tid = images.offer(*row, Some(mode));
+                    images.keep_offered();
+                    ((*failure).ctid, (*failure).traversed) = (*tid, true);
+                    image = images::at(*tid).1;
+                }
+            }
         }
         images.show(&image, table, *tid, slot);
     }
     TM_Result::TM_Ok
 }
 
-/// The executor skips a row that its own command has changed, and fails if a later one has.
-fn is_changed_already(
+/// The executor would look at the row's xmin before it raised this.
+fn refuse_second_change(modify: &Modify, images: &Images, image: &Image) {
+    if modify.changed.author(images.collection.id, image.key, images.began).is_some() {
+        error::new(ERRCODE_CARDINALITY_VIOLATION, "ON CONFLICT DO UPDATE command cannot affect row a second time")
+            .hint("Ensure that no rows proposed for insertion within the same command have duplicate constrained values.")
+            .raise();
+    }
+}
+
+/// Why the row cannot be changed as the statement has found it, if it cannot.
+fn lock_to_change(
     modify: &Modify,
     images: &Images,
     image: &Image,
+    mode: LockMode,
     command: CommandId,
     failure: &mut TM_FailureData,
-) -> bool {
-    let Some(author) = modify.changed.author(images.collection.id, image.key, images.began) else {
-        return false;
-    };
-    failure.cmax = if author == Author::Statement { command } else { command + 1 };
-    // SAFETY: the transaction may write, so it may have an id. `MERGE` fails only if this is its own.
-    failure.xmax = unsafe { pg_sys::GetCurrentTransactionId() };
-    true
+) -> Option<TM_Result::Type> {
+    // The executor skips a row that its own command has changed, and fails if a later one has.
+    if let Some(author) = modify.changed.author(images.collection.id, image.key, images.began) {
+        failure.cmax = if author == Author::Statement { command } else { command + 1 };
+        // SAFETY: the transaction may write, so it may have an id. `MERGE` fails only if this is its own.
+        failure.xmax = unsafe { pg_sys::GetCurrentTransactionId() };
+        return Some(TM_Result::TM_SelfModified);
+    }
+    match recheck::lock(images, image, mode, Waiting::Wait) {
+        Outcome::Unchanged => None,
+        Outcome::Changed(_) => Some(TM_Result::TM_Updated),
+        Outcome::Gone => Some(TM_Result::TM_Deleted),
+        Outcome::Busy => unreachable!("a wait ends with the lock"),
+    }
 }

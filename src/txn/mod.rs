@@ -11,6 +11,7 @@ pub mod document;
 pub mod expression;
 pub mod host;
 pub mod insert;
+pub mod locked_rows;
 pub mod locks;
 pub mod pg_dump;
 pub mod rights;

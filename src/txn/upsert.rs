@@ -1,67 +1,56 @@
-//! One `INSERT … ON CONFLICT`: finds the documents that its rows conflict with. `table::modify`
-//! drives it.
+//! One `INSERT … ON CONFLICT DO UPDATE`: locks its rows' ids, and finds the documents that have them.
+//! `table::modify` drives it.
 //!
-//! The committed documents are read for a batch of rows at once. The transaction's own writes are
-//! laid over them only at each row's turn, since an earlier row of the batch may have had that id.
+//! One lock serves whether a row is then inserted or updated, since it keeps out every other writer.
+//! The transaction's own writes are laid over what is committed only at each row's turn, since an
+//! earlier row of the batch may have had that id.
 
-use std::collections::{BTreeMap, BTreeSet};
-
+use ring_core::cluster::lock::LockMode;
 use ring_core::cluster::quorum::Level;
-use ring_core::coordinator::documents::batch;
-use ring_core::coordinator::read::Sources;
 use ring_core::coordinator::scan::ScanRow;
-use ring_core::coordinator::write_set::Seen;
 use ring_core::document::key::Key;
 
 use super::document::{self, NewDocument};
-use super::{host, insert};
-use crate::runtime::error::OrRaise;
+use super::insert;
+use super::locked_rows::{LockedRows, Purpose, Reading};
+use super::locks::Waiting;
 use crate::storage::catalog::Found;
 
 pub struct Upsert {
     collection: Found,
     level: Level,
-    /// False for `DO NOTHING`, which needs no document's content.
-    updates: bool,
-    committed: BTreeMap<Key, Option<Seen>>,
+    pub mode: LockMode,
+    rows: LockedRows,
 }
 
 impl Upsert {
-    pub fn new(collection: Found, level: Level, updates: bool) -> Self {
-        Upsert { collection, level, updates, committed: BTreeMap::new() }
+    pub fn new(collection: Found, level: Level, mode: LockMode) -> Self {
+        let rows = LockedRows::new(collection.clone(), level, Purpose::Upsert);
+        Upsert { collection, level, mode, rows }
     }
 
-    /// Begins a batch of rows.
-    pub fn look_ahead<'n>(&mut self, rows: impl Iterator<Item = &'n NewDocument>) {
-        let keys = rows.filter(|new| !new.is_fresh).map(|new| new.key);
-        self.committed = self.read(keys.collect());
+    pub fn look_ahead(&mut self, keys: impl Iterator<Item = Key>) {
+        self.rows.read_ahead(self.mode, keys);
     }
 
-    /// The document that has this row's id.
-    pub fn conflict_of(&mut self, new: &NewDocument) -> Option<ScanRow> {
-        if new.is_fresh {
-            return None;
-        }
-        let read = || self.read([new.key].into()).remove(&new.key).flatten();
-        let committed = self.committed.get(&new.key).cloned().unwrap_or_else(read);
-        document::row_over(self.collection.id, new.key, committed)
+    /// The document that has this id.
+    pub fn existing(&mut self, key: Key) -> Option<ScanRow> {
+        document::row_over(self.collection.id, key, self.read(key).committed)
     }
 
     /// Adds a row that has no conflict to the write set.
-    pub fn add(&self, new: NewDocument) {
+    pub fn add(&mut self, new: NewDocument) {
         let key = new.key;
+        let is_read = !new.is_fresh && document::shows_committed(self.collection.id, key);
+        let reading = is_read.then(|| self.read(key));
         new.record(&self.collection, self.level);
-        if let Some(committed) = self.committed.get(&key) {
-            let latest_time = committed.as_ref().map(|it| it.document.versions.latest_time());
+        if let Some(Reading { committed, .. }) = reading {
+            let latest_time = committed.map(|it| it.document.versions.latest_time());
             insert::keep_floor(&self.collection, key, self.level, latest_time);
         }
     }
 
-    fn read(&self, mut keys: BTreeSet<Key>) -> BTreeMap<Key, Option<Seen>> {
-        let Upsert { collection, level, .. } = self;
-        keys.retain(|&key| document::shows_committed(collection.id, key));
-        let sources = if self.updates { Sources::Nearest } else { Sources::Nobody };
-        host::run(async |host| batch::read(host, collection.id, *level, sources, &keys).await)
-            .or_raise()
+    fn read(&mut self, key: Key) -> Reading {
+        self.rows.get(key, self.mode, Waiting::Wait).expect("a wait ends with the lock")
     }
 }

@@ -19,7 +19,7 @@ fn node_with_three_documents() -> Cluster {
 fn a_restored_database_grows_into_a_cluster() {
     let (source, target) = (node_with_three_documents(), untended(2).unjoined().start());
     // Only the data: the extension is there, and the collection gets a new table.
-    let data = dump(source.server("a"), &["--data-only"]).unwrap();
+    let data = dump(source.server("a"), &["--data-only", "--table=ring.dump"]).unwrap();
     restore(target.server("a"), "postgres", &data).unwrap();
     target.init("a").unwrap();
     target.join("b", "a").unwrap();

@@ -110,7 +110,6 @@ fn what_last_write_wins_cannot_honour_is_refused() {
         (format!("BEGIN ISOLATION LEVEL REPEATABLE READ; {put}"), "0A000", "REPEATABLE READ"),
         (format!("BEGIN ISOLATION LEVEL SERIALIZABLE; {put}"), "0A000", "SERIALIZABLE"),
         (format!("BEGIN; {put}; PREPARE TRANSACTION 't'"), "0A000", "PREPARE"),
-        ("SELECT * FROM docs FOR UPDATE".into(), "0A000", "FOR UPDATE"),
         (format!("BEGIN READ ONLY; {put}"), "25006", "ring.put"),
     ] {
         a.refuses(&history, sqlstate, cause);

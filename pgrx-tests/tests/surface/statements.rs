@@ -1,5 +1,6 @@
 use std::io::Write;
 
+use pgrx_tests::tending::await_sync;
 use pgrx_tests::{Cluster, assert_sqlstate};
 
 use crate::sql::{ID, Sql, on_both, single_node};
@@ -36,9 +37,12 @@ fn update_writes_only_the_fields_that_it_changed() {
     let (mut a, mut b) = (cluster.client("a"), cluster.client("b"));
     a.run("SELECT ring.create_collection('docs')");
     a.run(r#"INSERT INTO docs (doc) VALUES ('{"x": 0, "y": 0, "z": 0}')"#);
-    a.run("BEGIN; UPDATE docs SET doc['x'] = '1'");
+    await_sync(&mut cluster.session("a"));
+    // At this level it takes no lock, so the other writer gets in between.
+    a.run("BEGIN; SET LOCAL ring.write_consistency = one; UPDATE docs SET doc['x'] = '1'");
     b.run(r#"UPDATE docs SET doc = doc - 'z' || '{"y": 2}'"#);
     a.run("COMMIT");
+    await_sync(&mut cluster.session("a"));
     assert_eq!(cluster.client("c").show(ALL), r#"{"x": 1, "y": 2}"#);
 }
 

@@ -207,3 +207,31 @@ fn what_only_a_heap_could_honour_is_refused() {
         a.run("ROLLBACK");
     }
 }
+
+#[test]
+fn a_statement_keeps_only_the_locks_that_a_heap_would_and_none_at_a_weak_level() {
+    let cluster = Cluster::start(3);
+    let (mut a, mut b) = (cluster.client("a"), cluster.client("b"));
+    a.run(&format!("SELECT ring.create_collection('t'); {U}"));
+    a.run("INSERT INTO t SELECT u(n), jsonb_build_object('n', n) FROM generate_series(1, 4) n");
+    let locks = "SELECT right(id::text, 1), mode FROM ring.locks ORDER BY 1";
+    for (statement, expected) in [
+        ("UPDATE t SET doc['m'] = '1' WHERE id = u(1)", "1|no key update"),
+        ("UPDATE t SET doc['m'] = '1' WHERE id = u(9)", ""),
+        ("DELETE FROM t WHERE (doc->'n')::int % 2 = 0", "2|update, 4|update"),
+        ("SELECT FROM t ORDER BY doc->'n' LIMIT 1 FOR SHARE", "1|share"),
+        ("INSERT INTO t VALUES (u(4), '{}'), (u(5), '{}') ON CONFLICT DO NOTHING", "5|update"),
+        (
+            "MERGE INTO t USING generate_series(1, 3) n ON id = u(n)
+             WHEN MATCHED AND n = 1 THEN DELETE WHEN MATCHED AND doc->'n' = '3' THEN UPDATE SET doc = '{}'",
+            "1|update, 3|no key update",
+        ),
+        ("SET LOCAL ring.write_consistency = one; DELETE FROM t", ""),
+    ] {
+        a.run(&format!("BEGIN; {statement}"));
+        b.comes_to_show(locks, expected);
+        a.run("ROLLBACK");
+        b.comes_to_show(locks, "");
+    }
+    a.refuses("SET ring.write_consistency = one; TABLE t FOR UPDATE", "0A000", "to quorum");
+}

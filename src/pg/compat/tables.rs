@@ -98,6 +98,30 @@ pub unsafe fn actions_on_rows(table: *mut pg_sys::ResultRelInfo) -> Vec<*mut Mer
     }
 }
 
+/// Those of them that are for one row. `holds` evaluates a condition on it.
+///
+/// # Safety
+/// As for [`actions_on_rows`].
+#[allow(unused_variables, reason = "there is one list before PostgreSQL 17")]
+pub unsafe fn actions_on(
+    table: *mut pg_sys::ResultRelInfo,
+    holds: impl Fn(*mut pg_sys::ExprState) -> bool,
+) -> Vec<*mut MergeActionState> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        #[cfg(any(feature = "pg15", feature = "pg16"))]
+        return actions_on_rows(table);
+        #[cfg(any(feature = "pg17", feature = "pg18"))]
+        return {
+            use pg_sys::MergeMatchKind::{MERGE_WHEN_MATCHED, MERGE_WHEN_NOT_MATCHED_BY_SOURCE};
+            let is_matched = holds((*table).ri_MergeJoinCondition);
+            let kind =
+                if is_matched { MERGE_WHEN_MATCHED } else { MERGE_WHEN_NOT_MATCHED_BY_SOURCE };
+            items((*table).ri_MergeActions[kind as usize])
+        };
+    }
+}
+
 /// Each table of a statement, with the columns that its text reads.
 ///
 /// # Safety

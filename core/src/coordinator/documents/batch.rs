@@ -21,11 +21,10 @@ pub async fn read(
     host: &impl Host,
     collection: CollectionId,
     level: Level,
-    sources: Sources,
     keys: &BTreeSet<Key>,
 ) -> Result<BTreeMap<Key, Option<Seen>>, Error> {
     let mut cursor =
-        Cursor::of_keys(collection, level.max(Level::One), sources, keys.iter().copied());
+        Cursor::of_keys(collection, level.max(Level::One), Sources::Nearest, keys.iter().copied());
     let mut found: BTreeMap<_, _> = keys.iter().map(|&key| (key, None)).collect();
     let mut bytes = 0;
     while let Some((key, document)) = cursor.next(host).await? {
