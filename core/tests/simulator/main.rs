@@ -13,8 +13,8 @@
 //! - `users` are the clients and operators. What they ask and are told goes in the `history`.
 //! - `scenario` is the course of a random run, and `checks` judges it.
 //! - `scripts` are runs with a set course.
-//! - `counters` and `put_if` are runs for operations and for `put_if`, under the same faults. They
-//!   judge their own histories.
+//! - `counters`, `put_if` and `transfers` are runs for operations, for `put_if` and for transactions
+//!   that lock, under the same faults. They judge their own histories.
 //! - `scripts::upgrades` has the runs in which machines of two releases share a cluster.
 //! - A `suite` plays one kind of run with many seeds.
 
@@ -27,6 +27,7 @@ mod put_if;
 mod scenario;
 mod scripts;
 mod suite;
+mod transfers;
 mod users;
 mod world;
 

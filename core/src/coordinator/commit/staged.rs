@@ -226,6 +226,7 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
             Err(_) if plan.was_refused.get() => return Ok(Some(Staged::Aborted)),
             staged => staged?,
         }
+        self.host.failpoint("commit-sealing").await;
         self.set_sealed(locks, true);
         let began = self.host.now();
         let Err(Unmet { mut error, reached_any }) = self.stage(cluster, plan, last, true).await

@@ -14,7 +14,7 @@ use ring_core::document::codec;
 use ring_core::document::version::Micros;
 use ring_core::ports::host::{Destination, Host, Ticket};
 use ring_core::ports::trust::Trust;
-use ring_core::protocol::message::{Envelope, Outcome};
+use ring_core::protocol::message::{Envelope, Failure, Outcome};
 use ring_core::protocol::outbox::Receipt;
 use ring_core::transport::inbox::Inbox;
 use ring_core::transport::link::{Dispatch, MemberList, Notice};
@@ -25,7 +25,6 @@ use super::server::{Backend, Server};
 use super::tables::finish_setting_aside;
 use crate::faults::network::SimulatedSocket;
 use crate::world::executor::{Latch, Signal};
-use crate::world::plan::TIMEOUT;
 
 const PHI_THRESHOLD: f64 = 8.0;
 
@@ -35,6 +34,7 @@ pub struct Link {
     pub latch: Rc<Latch>,
     /// Tickets are unique in a world, so they need no client beside them.
     router: RefCell<Router<(), SimulatedSocket>>,
+    restarts: Cell<u64>,
     tick_is_due: Cell<bool>,
     /// Worked out when they are first asked for, since most are never read.
     opinions: RefCell<Option<PeerView>>,
@@ -63,7 +63,7 @@ impl LinkHost for Server {
     }
 
     fn timeout(&self) -> Duration {
-        TIMEOUT
+        self.world.plan.timeout
     }
 
     fn phi_threshold(&self) -> f64 {
@@ -120,6 +120,23 @@ pub fn start(server: &Rc<Server>) {
     server.spawn(tick);
     server.spawn(exchange);
     server.spawn(serve_own_requests);
+}
+
+/// The link loses its connections and its locks, and what it was asked for fails.
+pub fn restart(server: &Server) {
+    let link = &server.link;
+    (_, _, _) = (link.router.take(), link.inbox.take(), link.opinions.take());
+    link.restarts.update(|restarts| restarts + 1);
+    for awaited in link.awaited.borrow_mut().values_mut() {
+        awaited.outcome.get_or_insert_with(|| Err(Failure::Failed("the link stopped".into())));
+        awaited.waiter.take().into_iter().for_each(Waker::wake);
+    }
+    follow(server, &server.node().cluster());
+}
+
+/// Closes all its connections, so that the next request is not the one to find a broken one.
+pub fn disconnect(server: &Server) {
+    server.link.router.borrow_mut().disconnect("the connection was closed");
 }
 
 pub fn follow(server: &Server, cluster: &Cluster) {
@@ -192,10 +209,14 @@ async fn serve_own_requests(host: Backend) {
     finish_setting_aside(&host.server).await;
     loop {
         let take_turn = || Some(link.inbox.borrow_mut().take_turn()).filter(|it| !it.is_empty());
-        for (class, batch) in link.inbox_is_filled.until(take_turn).await {
+        let turn = link.inbox_is_filled.until(take_turn).await;
+        let restarts = link.restarts.get();
+        for (class, batch) in turn {
             world.executor.sleep(world.rng.millis(0..1)).await;
             let result = host.server.serve_self(&batch).await;
-            link.router.borrow_mut().served(class, result, host.now());
+            if link.restarts.get() == restarts {
+                link.router.borrow_mut().served(class, result, host.now());
+            }
             link.latch.set();
             finish_setting_aside(&host.server).await;
         }

@@ -11,4 +11,5 @@ pub mod row_locks;
 pub mod scan_filter;
 pub mod server;
 pub mod tables;
+pub mod tampering;
 pub mod transaction;

@@ -28,14 +28,14 @@ use ring_core::transport::queue::{batch_reply, open_batch};
 use super::link::{self, Link};
 use super::outbox::OutboxChange;
 use super::transaction::{Locks, Transaction};
-use super::{releases, tables};
+use super::{releases, tables, tampering};
 use crate::checks;
 use crate::checks::outbox::versions_in;
 use crate::faults::disk_clones::DiskClone;
-use crate::faults::{crash_point, partition_point};
+use crate::faults::{crash_point, partition_point, processes};
 use crate::history::{CoveragePoint, background};
 use crate::world::executor::{Handle, Subtask};
-use crate::world::plan::{Sabotage, TIMEOUT};
+use crate::world::plan::Sabotage;
 use crate::world::{Node, World};
 
 const LOCK_POLL: Duration = Duration::from_millis(1);
@@ -287,7 +287,7 @@ impl Host for Backend {
     }
 
     fn timeout(&self) -> Duration {
-        TIMEOUT
+        self.server.world.plan.timeout
     }
 
     fn now(&self) -> Instant {
@@ -332,10 +332,15 @@ impl Host for Backend {
         self.server.trust()
     }
 
+    async fn failpoint(&self, name: &str) {
+        processes::failpoint(&self.server, name).await;
+        self.give_way().await;
+    }
+
     fn send(
         &self,
         to: Destination,
-        envelope: Envelope,
+        mut envelope: Envelope,
         receipt: Option<Receipt>,
         patience: Duration,
     ) -> Ticket {
@@ -347,6 +352,7 @@ impl Host for Backend {
             self.server.world.history().deliveries.note_sent(receipt, &envelope.request);
         }
         self.asked.borrow_mut().insert(envelope.to);
+        tampering::tamper(&self.server.world, &mut envelope);
         link::send(&self.server, to, envelope, receipt, patience)
     }
 

@@ -90,13 +90,24 @@ pub struct Transaction<'a> {
     is_durable: Cell<bool>,
     /// Whether it flushes even if it changes nothing.
     flushes_earlier: Cell<bool>,
+    /// For [`Sabotage::RoundsIgnoreStagedWrites`].
+    hides_records: Cell<bool>,
 }
 
 impl<'a> Transaction<'a> {
     pub fn begin(server: &'a Server) -> Self {
         let number = server.world.executor.serial();
-        let (changes, timed_out_on_lock, is_durable, flushes_earlier) = Default::default();
-        Transaction { server, number, changes, timed_out_on_lock, is_durable, flushes_earlier }
+        let (changes, timed_out_on_lock, is_durable, flushes_earlier, hides_records) =
+            Default::default();
+        Transaction {
+            server,
+            number,
+            changes,
+            timed_out_on_lock,
+            is_durable,
+            flushes_earlier,
+            hides_records,
+        }
     }
 
     pub fn has_met_a_lock(&self) -> bool {
@@ -158,7 +169,8 @@ impl<'a> Transaction<'a> {
             node.unflushed.take();
         } else {
             node.unflushed.borrow_mut().push(self.disk().clone());
-            let is_routine = !self.is_durable.get() && self.holds_any_record();
+            let is_routine =
+                !self.is_durable.get() && self.holds_any(|lock| matches!(lock, Lock::Record(_)));
             crash_before_next_flush(world, node.index, is_routine);
         }
         for change in self.changes.take() {
@@ -286,9 +298,9 @@ impl<'a> Transaction<'a> {
         self.server.locks.0.borrow_mut().insert((lock, self.number));
     }
 
-    fn holds_any_record(&self) -> bool {
+    fn holds_any(&self, is_meant: impl Fn(Lock) -> bool) -> bool {
         let locks = self.server.locks.0.borrow();
-        locks.iter().any(|&(lock, holder)| matches!(lock, Lock::Record(_)) && holder == self.number)
+        locks.iter().any(|&(lock, holder)| is_meant(lock) && holder == self.number)
     }
 
     fn wait_for(&self, lock: Lock) {

@@ -21,6 +21,7 @@ use crate::scenario::await_condition;
 use crate::world::{Node, World};
 
 const LONGEST_BACKUP_AGE: Duration = Duration::from_secs(10);
+const LONGEST_LAG_MILLIS: u64 = 300;
 const LONGEST_WAIT_FOR_SPARE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -76,6 +77,33 @@ pub async fn restore(world: &Rc<World>, victim: &Node, id: NodeId) -> bool {
     impersonate(world, victim, DiskClone::Backup, backup.clone());
     see_out(world, victim, CoveragePoint::BackupFenced, || !is_seen_through()).await;
     true
+}
+
+/// As `swap_disk`, for a node that can tell that its disk is a copy, and stays a member.
+pub fn start_from_copy(world: &Rc<World>, index: usize, mut copy: Disk) {
+    copy.is_copy = true;
+    halt(world, index);
+    world.note(index, None, "starts from a copy");
+    world.nodes[index].disk.replace(copy);
+    Server::start(world, index);
+}
+
+/// Puts a standby in the node's place, which lacks its last commits, and waits until it has caught
+/// up. It does nothing if a peer may have heard of those commits, since that would fence the node.
+pub async fn promote_standby(world: &Rc<World>, victim: &Node, id: NodeId) {
+    let copy = victim.disk.borrow().clone();
+    world.executor.sleep(world.rng.millis(0..LONGEST_LAG_MILLIS)).await;
+    let is_unnoticed = |disk: &Disk| {
+        disk.incarnations == copy.incarnations && disk.cluster.state == copy.cluster.state
+    };
+    if is_unnoticed(&victim.disk.borrow()) && can_lose(world, id) && latest(world).change.is_none()
+    {
+        start_from_copy(world, victim.index, copy);
+        while victim.disk.borrow().is_copy && victim.is_member() {
+            world.executor.sleep(POLL).await;
+        }
+        world.history().count(CoveragePoint::StandbyCaughtUp);
+    }
 }
 
 pub async fn clone(world: &Rc<World>, original: &Node, id: NodeId) {

@@ -34,7 +34,7 @@ pub async fn run(world: Rc<World>) {
         let id = joiner.unwrap_or_else(|| world.rng.pick(&latest.member_ids()));
         let Some(victim) = world.node_of(id).filter(|_| can_lose(&world, id)) else { continue };
         victim.is_reserved.set(true);
-        match world.rng.below(4) {
+        match world.rng.below(if world.plan.promotes_standbys { 8 } else { 4 }) {
             0 => {
                 world.note(victim.index, None, "loses its disk");
                 swap_disk(&world, victim, Disk::blank());
@@ -46,7 +46,8 @@ pub async fn run(world: Rc<World>) {
                     dismiss(&world, victim, id, CoveragePoint::RemovalOfDead).await;
                 }
             }
-            _ => disk_clones::clone(&world, victim, id).await,
+            3 => disk_clones::clone(&world, victim, id).await,
+            _ => disk_clones::promote_standby(&world, victim, id).await,
         }
         victim.is_reserved.set(false);
     }

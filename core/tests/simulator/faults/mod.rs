@@ -3,6 +3,7 @@
 pub mod disk_clones;
 pub mod losses;
 pub mod network;
+pub mod processes;
 
 use std::rc::Rc;
 
@@ -24,6 +25,9 @@ pub fn start(world: &Rc<World>) {
             (0..world.nodes.len()).for_each(|node| upset_clock(world, node));
         }
         world.executor.spawn(None, strike(world.clone()));
+        if world.plan.upsets_processes {
+            world.executor.spawn(None, processes::strike(world.clone()));
+        }
     }
 }
 
@@ -132,6 +136,7 @@ pub fn halt(world: &World, index: usize) -> bool {
     let node = &world.nodes[index];
     let was_up = node.server.take().is_some();
     world.executor.kill(|owner| owner == Some(index));
+    world.executor.thaw(index);
     let mut unflushed = node.unflushed.take();
     if !unflushed.is_empty() {
         let lost = node.disk.replace(unflushed.swap_remove(world.rng.below(unflushed.len())));

@@ -94,6 +94,12 @@ coverage_points! {
     of the other suites:
         Deadlock,
         LockSkipped,
+        LocksLost,
+        InsertLostRace,
+        SessionKilled,
+        Freeze,
+        StandbyCaughtUp,
+        LinkRestart,
         Archived,
         ArchiveReopened,
         ClaimWon,

@@ -203,6 +203,12 @@ pub enum Promise {
     Linearizability,
     /// No two nodes record different decisions on a transaction.
     OneDecision,
+    /// Every committed change to a row under a lock is part of all later versions of that row.
+    NoLostUpdates,
+    /// No two transactions that commit hold conflicting locks at once.
+    LocksExclude,
+    /// A transaction fails only for a fault, and a node's death holds it up only briefly.
+    Progress,
     /// A lock does not outlast its transaction for long.
     LocksAreFreed,
     /// A node of the earlier release is sent, and stores, only what that release can read.

@@ -8,10 +8,10 @@ use ring_core::protocol::paxos::{Ballot, Proposal};
 
 use super::scripted::{A_WHILE, AT_ONCE, ScriptedCluster, play};
 use crate::extension::disk::Disk;
-use crate::extension::server::{Backend, Server};
-use crate::faults::disk_clones::{DiskClone, declare, impersonate, knows_better};
+use crate::extension::server::Backend;
+use crate::faults::disk_clones::{DiskClone, declare, impersonate, knows_better, start_from_copy};
 use crate::faults::losses::{POLL, await_fence};
-use crate::faults::{halt, swap_disk};
+use crate::faults::swap_disk;
 use crate::history::fields::key_numbered;
 use crate::scenario::{await_condition, await_no_change};
 
@@ -100,15 +100,7 @@ fn a_clone_that_cannot_reach_its_original_neither_writes_nor_votes() {
     });
 }
 
-/// As `swap_disk`, for a node that stays a member.
-fn start_from_copy(scripted: &ScriptedCluster, index: usize, mut copy: Disk) {
-    copy.is_copy = true;
-    halt(&scripted.world, index);
-    scripted.world.nodes[index].disk.replace(copy);
-    Server::start(&scripted.world, index);
-}
-
-async fn await_catching_up(scripted: &ScriptedCluster, index: usize) {
+pub async fn await_catching_up(scripted: &ScriptedCluster, index: usize) {
     let has_caught_up = || !scripted.world.nodes[index].disk.borrow().is_copy;
     await_condition(&scripted.world, AT_ONCE, A_WHILE, has_caught_up).await;
     assert!(has_caught_up());
@@ -125,7 +117,7 @@ fn a_copy_that_no_peer_can_tell_from_its_node_counts_only_once_it_has_caught_up(
         assert!(scripted.put(2, Level::Quorum, id).await);
         assert!(!world.nodes.iter().any(|peer| knows_better(peer, &copy)));
 
-        start_from_copy(scripted, 2, copy);
+        start_from_copy(world, 2, copy);
         world.exiles.replace([0].into());
         world.maintenance_workers_stand_still.set(false);
         world.executor.sleep(A_WHILE).await;
@@ -153,8 +145,8 @@ fn copies_that_start_together_count_only_once_they_have_each_others_writes() {
             assert!(scripted.put(lacking, Level::Quorum, id).await);
             let late = world.nodes[holder].disk.borrow().clone();
 
-            start_from_copy(scripted, lacking, early);
-            start_from_copy(scripted, holder, late);
+            start_from_copy(world, lacking, early);
+            start_from_copy(world, holder, late);
             world.exiles.take();
             world.maintenance_workers_stand_still.set(false);
             await_catching_up(scripted, lacking).await;
@@ -173,7 +165,7 @@ fn a_copy_gets_back_a_vote_that_it_may_have_cast() {
         let (ballot, next) = (Ballot { round: 7, attempt: 1 }, copy.cluster.next(|_| {}));
         world.nodes[0].disk_to_flush().acceptor.vote(Proposal::Accept(ballot, next));
 
-        start_from_copy(scripted, 2, copy);
+        start_from_copy(world, 2, copy);
         await_catching_up(scripted, 2).await;
         let accepted = world.nodes[2].disk.borrow().acceptor.accepted().map(|(at, _)| *at);
         assert_eq!(accepted, Some(ballot));

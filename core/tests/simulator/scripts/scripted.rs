@@ -63,15 +63,7 @@ pub fn violations_in(
 ) -> Vec<Violation> {
     let staged = world.clone();
     world.run(async move {
-        form(&staged).await;
-        let create = async move |host: Backend| {
-            let name = CollectionName { schema: "public".into(), table: "x".into() };
-            let definition = Definition { copies, ..Definition::plain(1) };
-            collections::create(&host, &name, "owner", &definition).await.unwrap();
-            host.cluster().collections[0].id
-        };
-        let collection = staged.session(0, create).await.unwrap();
-        let scripted = ScriptedCluster { world: staged, collection };
+        let scripted = ScriptedCluster::form(staged, copies).await;
         script(&scripted).await;
         tidy_up(&scripted.world).await;
     });
@@ -80,15 +72,31 @@ pub fn violations_in(
 }
 
 impl ScriptedCluster {
+    pub async fn form(world: Rc<World>, copies: Copies) -> ScriptedCluster {
+        form(&world).await;
+        let create = async move |host: Backend| {
+            let name = CollectionName { schema: "public".into(), table: "x".into() };
+            let definition = Definition { copies, ..Definition::plain(1) };
+            collections::create(&host, &name, "owner", &definition).await.unwrap();
+            host.cluster().collections[0].id
+        };
+        let collection = world.session(0, create).await.unwrap();
+        ScriptedCluster { world, collection }
+    }
+
     /// A document that has exactly these replicas, and would have them if a move took effect.
     pub fn held_by(&self, nodes: &[usize]) -> DocumentId {
+        self.all_held_by(nodes).next().unwrap()
+    }
+
+    pub fn all_held_by(&self, nodes: &[usize]) -> impl Iterator<Item = DocumentId> {
         let placement = self.world.latest().unwrap().placement(self.collection).unwrap();
         let ids: Vec<_> = nodes.iter().map(|&node| self.world.nodes[node].cluster().me).collect();
-        let fits = |key: &_| {
+        let fits = move |key: &_| {
             placement.replicas(key).len() == ids.len()
                 && ids.iter().all(|&id| placement.stays_on(key, id))
         };
-        (self.collection, (0..10_000).map(key_numbered).find(fits).unwrap())
+        (0..10_000).map(key_numbered).filter(fits).map(|key| (self.collection, key))
     }
 
     /// Returns whether it was acknowledged.

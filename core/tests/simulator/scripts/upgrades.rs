@@ -79,7 +79,7 @@ pub async fn upgrade_all(world: Rc<World>) {
     }
 }
 
-async fn upgrade(world: &Rc<World>, index: usize) {
+pub async fn upgrade(world: &Rc<World>, index: usize) {
     halt(world, index);
     releases::open_disk(world, &world.nodes[index]);
     releases::install_new(world, &world.nodes[index]);

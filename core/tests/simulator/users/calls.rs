@@ -61,6 +61,28 @@ pub struct Trace {
     acknowledged: Cell<Option<Fate>>,
 }
 
+impl Trace {
+    pub fn fate(&self, world: &World) -> Fate {
+        let is_in_doubt =
+            self.exposed.get() && !world.is_sabotaged(Sabotage::DoubtIsReportedAsRefusal);
+        self.acknowledged.get().unwrap_or(if is_in_doubt { Fate::InDoubt } else { Fate::Refused })
+    }
+
+    /// Counts the fate of a transaction that has ended, and tells its node of any doubt.
+    pub fn conclude(&self, world: &World, node: usize) -> Fate {
+        let fate = self.fate(world);
+        if let (Fate::InDoubt, Some(server)) = (fate, &*world.nodes[node].server.borrow()) {
+            server.doubts.update(|doubts| doubts + 1);
+        }
+        world.history().count(match fate {
+            Fate::Acknowledged(_) => CoveragePoint::AcknowledgedCommit,
+            Fate::InDoubt => CoveragePoint::CommitInDoubt,
+            Fate::Refused => CoveragePoint::RefusedCommit,
+        });
+        fate
+    }
+}
+
 pub fn json(text: &str) -> Json {
     Json::try_from(Arc::from(text)).unwrap()
 }
@@ -90,18 +112,7 @@ pub async fn transact(
         calls.commit(&traced).await
     };
     let error = world.session(node, session).await.and_then(Result::err);
-    let is_in_doubt =
-        trace.exposed.get() && !world.is_sabotaged(Sabotage::DoubtIsReportedAsRefusal);
-    let (fate, coverage_point) = match trace.acknowledged.get() {
-        Some(fate) => (fate, CoveragePoint::AcknowledgedCommit),
-        None if is_in_doubt => (Fate::InDoubt, CoveragePoint::CommitInDoubt),
-        None => (Fate::Refused, CoveragePoint::RefusedCommit),
-    };
-    if let (Fate::InDoubt, Some(server)) = (fate, &*world.nodes[node].server.borrow()) {
-        server.doubts.update(|doubts| doubts + 1);
-    }
-    world.history().count(coverage_point);
-    Ending { fate, error }
+    Ending { fate: trace.conclude(world, node), error }
 }
 
 /// The content and the version, unless the read failed.
@@ -203,8 +214,14 @@ impl Calls {
 
     /// It may end with no error and no acknowledgement, as when it is cancelled.
     pub async fn commit(&mut self, trace: &Trace) -> Result<(), Error> {
+        let world = self.host.server.world.clone();
+        if world.is_sabotaged(Sabotage::CommitsForgetTheirLocks) {
+            self.locks.end(false);
+        }
         let result = self.try_to_commit(trace).await;
-        self.end(trace.acknowledged.get().is_some());
+        self.end(
+            trace.acknowledged.get().is_some() || world.is_sabotaged(Sabotage::DoubtFreesLocks),
+        );
         result
     }
 
@@ -228,6 +245,7 @@ impl Calls {
         };
         assert!(sent.is_ok() || trace.exposed.get() == matches!(sent, Err(Error::InDoubt(_))));
         let after_commit = sent?;
+        host.failpoint("own-commit").await;
         if transaction.commit().await.is_ok() {
             trace.acknowledged.set(Some(Fate::Acknowledged(world.executor.serial())));
             crash_point(&host.server).await;

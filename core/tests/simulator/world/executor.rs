@@ -42,6 +42,8 @@ pub struct Executor {
     serial: Cell<u64>,
     tasks: RefCell<BTreeMap<u64, Task>>,
     ready: Queue,
+    /// For each node that is frozen, its tasks that were woken meanwhile.
+    frozen: RefCell<BTreeMap<usize, Vec<u64>>>,
     timers: RefCell<BTreeMap<(Instant, u64), Waker>>,
 }
 
@@ -81,6 +83,17 @@ impl Executor {
         drop(killed);
     }
 
+    pub fn freeze(&self, node: usize) {
+        self.frozen.borrow_mut().entry(node).or_default();
+    }
+
+    pub fn thaw(&self, node: usize) {
+        self.ready
+            .lock()
+            .unwrap()
+            .extend(self.frozen.borrow_mut().remove(&node).unwrap_or_default());
+    }
+
     /// Runs until `main` ends, and then ends all other tasks.
     pub fn run(&self, main: impl Future<Output = ()> + 'static) {
         let main = self.spawn(None, main);
@@ -103,7 +116,16 @@ impl Executor {
     }
 
     fn poll(&self, id: u64) {
-        let take = |task: &mut Task| Some((task.future.take()?, task.waker.clone()));
+        let take = |task: &mut Task| {
+            let mut frozen = self.frozen.borrow_mut();
+            match task.owner.and_then(|node| frozen.get_mut(&node)) {
+                Some(woken) => {
+                    woken.push(id);
+                    None
+                }
+                None => Some((task.future.take()?, task.waker.clone())),
+            }
+        };
         let taken = self.tasks.borrow_mut().get_mut(&id).and_then(take);
         let Some((mut future, waker)) = taken else { return };
         if future.as_mut().poll(&mut Context::from_waker(&waker)).is_ready() {
@@ -168,7 +190,7 @@ impl<F: Future + Unpin> Subtask<F> {
 }
 
 /// Tells waiting tasks to look again.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub struct Signal(RefCell<Vec<Waker>>);
 
 impl Signal {

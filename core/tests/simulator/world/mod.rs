@@ -1,11 +1,12 @@
 //! The machines, and all else that outlives a crash.
 
 pub mod executor;
+pub mod gate;
 pub mod plan;
 pub mod rng;
 
 use std::cell::{Cell, Ref, RefCell, RefMut};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::rc::Rc;
 use std::time::Duration;
@@ -18,6 +19,7 @@ use ring_core::document::merge::Document;
 use ring_core::document::version::{Micros, NodeId};
 
 use self::executor::{Executor, Signal};
+use self::gate::Gate;
 use self::plan::{Plan, Sabotage};
 use self::rng::Rng;
 use crate::extension::disk::Disk;
@@ -126,6 +128,8 @@ pub struct World {
     /// Pauses the maintenance workers, so that neither hints nor repair do what a script expects a
     /// read to do.
     pub maintenance_workers_stand_still: Cell<bool>,
+    /// Where a script holds processes, by node and by the name of the failpoint.
+    pub gates: RefCell<BTreeMap<(usize, String), Rc<Gate>>>,
     pub faults_are_on: Cell<bool>,
     pub users_have_left: Cell<bool>,
     /// The numbers of the ids that clients know of.
@@ -155,6 +159,7 @@ impl World {
             cuts: RefCell::default(),
             exiles: RefCell::default(),
             maintenance_workers_stand_still: Cell::default(),
+            gates: RefCell::default(),
             faults_are_on: Cell::new(false),
             users_have_left: Cell::new(false),
             ids: RefCell::new(ids),

@@ -9,7 +9,7 @@ use ring_core::cluster::reference::Action;
 
 use super::rng::Rng;
 
-/// How long one wait on other nodes lasts.
+/// How long one wait on other nodes lasts, in all but a few runs.
 pub const TIMEOUT: Duration = Duration::from_secs(1);
 pub const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(3);
 const USUAL_BATCH: usize = 500;
@@ -59,6 +59,18 @@ pub enum Sabotage {
     CommitsPassForConfirmed,
     RecordsGoAtOnce,
     ReadsPassMarks,
+    ReadsPrecedeLocks,
+    CommitsForgetTheirLocks,
+    DoubtFreesLocks,
+    VerdictsAreNotSaved,
+    OpeningsSpareAll,
+    OpeningsSpareNobody,
+    SurvivorsLoseTheirLocks,
+    ManifestsAreCut,
+    VotesNeedNoParts,
+    RecoveryCopiesNoParts,
+    DeadlinesAreDropped,
+    RoundsIgnoreStagedWrites,
 }
 
 /// The reference that each collection gets, to itself or to another.
@@ -80,6 +92,8 @@ pub struct Plan {
     /// Nodes are removed, replaced and restored, one at a time. Every write is then on two nodes or
     /// more, so none may be lost.
     pub loses_nodes: bool,
+    /// Where nodes are lost, some are replaced by a standby that lags.
+    pub promotes_standbys: bool,
     pub zones: usize,
     pub dcs: usize,
     pub weights: &'static [u32],
@@ -92,6 +106,7 @@ pub struct Plan {
     pub levels: &'static [Level],
     /// Users and faults leave gaps, in which the GC watermark can move and documents can stay dead.
     pub is_leisurely: bool,
+    pub timeout: Duration,
     pub outbox_bytes: usize,
     /// Where this is small, a transaction of a few writes commits as a large one does.
     pub writes_per_batch: usize,
@@ -102,6 +117,8 @@ pub struct Plan {
     pub migrates: bool,
     pub partitions: bool,
     pub crashes: bool,
+    /// Servers freeze, their links restart, and their processes stall at failpoints.
+    pub upsets_processes: bool,
     pub bad_clocks: bool,
     /// The chance that a message is lost, and also that it is late, and that it is repeated.
     pub message_faults: f64,
@@ -145,6 +162,7 @@ impl Plan {
             spares: usize::from(changes),
             changes,
             loses_nodes,
+            promotes_standbys: false,
             zones,
             dcs,
             weights: if rng.chance(0.2) { &[50, USUAL_WEIGHT, 300] } else { &[USUAL_WEIGHT] },
@@ -162,6 +180,8 @@ impl Plan {
             migrates: rng.chance(0.4),
             partitions,
             crashes,
+            upsets_processes: false,
+            timeout: TIMEOUT,
             bad_clocks: rng.chance(if is_leisurely { 0.35 } else { 0.6 }),
             message_faults: rng.pick(&[0.0, 0.002, 0.01, 0.04]),
             latest_message_millis: if rng.chance(0.2) { VERY_LATE_MILLIS } else { LATE_MILLIS },
@@ -215,6 +235,24 @@ impl Plan {
     /// For clients with a history of their own, which knows nothing of sweeps, migrations or drops.
     pub fn without_rewrites(rng: &Rng, sabotage: Option<Sabotage>) -> Plan {
         Plan { rule: None, migrates: false, drops_collections: false, ..Plan::new(rng, sabotage) }
+    }
+
+    pub fn without_faults(self) -> Plan {
+        Plan {
+            spares: 0,
+            changes: false,
+            loses_nodes: false,
+            members_before_clients: self.nodes,
+            partitions: false,
+            crashes: false,
+            upsets_processes: false,
+            bad_clocks: false,
+            message_faults: 0.0,
+            commit_faults: 0.0,
+            commit_crashes: 0.0,
+            install_partitions: 0.0,
+            ..self
+        }
     }
 
     /// For a script: no faults but its own.

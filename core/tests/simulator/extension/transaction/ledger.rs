@@ -89,13 +89,19 @@ impl Ledger for Transaction<'_> {
     }
 
     fn promised(&self, set: &ReplicaSet) -> Term {
-        let is_vote = self.holds(Lock::Terms(Hold::Shared));
+        let is_vote = self.holds_any(|lock| matches!(lock, Lock::Round(_)));
         let is_ignored = is_vote && self.is_sabotaged(Sabotage::VotesIgnoreTerms);
         if is_ignored { Term::FIRST } else { self.term_row(set).0 }
     }
 
     fn opening(&self, set: &ReplicaSet) -> Opening {
-        self.term_row(set).1.clone()
+        let mut opening = self.term_row(set).1.clone();
+        for node in &self.server.world.nodes {
+            if self.is_sabotaged(Sabotage::OpeningsSpareAll) {
+                opening.survivors.extend(node.disk.borrow().ledger.unfinished.keys());
+            }
+        }
+        opening
     }
 
     fn save_term(&self, set: &ReplicaSet, promised: Term, opening: &Opening) {
@@ -118,6 +124,8 @@ impl Ledger for Transaction<'_> {
         let mut record = record.clone();
         if self.is_sabotaged(Sabotage::FencesAreNotSaved) {
             record.shares.values_mut().for_each(|share| share.fence = None);
+        } else if self.is_sabotaged(Sabotage::VerdictsAreNotSaved) {
+            record.shares.values_mut().for_each(|it| it.vote = it.vote.filter(|vote| vote.is_yes));
         } else if self.is_sabotaged(Sabotage::CommitsPassForConfirmed) {
             record.unconfirmed.clear();
         }
@@ -125,6 +133,9 @@ impl Ledger for Transaction<'_> {
     }
 
     fn unfinished(&self) -> Vec<(TxnId, Record)> {
+        if self.hides_records.get() {
+            return Vec::new();
+        }
         let records = overlaid(&self.disk().ledger.unfinished, self.own_records()).into_iter();
         let unfinished = records.filter(|(_, record)| !record.is_finished());
         unfinished.map(|(txn, record)| (txn, Rc::unwrap_or_clone(record))).collect()

@@ -57,6 +57,7 @@ impl Store for Transaction<'_> {
 
     fn watermark_status(&self) -> WatermarkStatus {
         let Server { world, index, locks, .. } = self.server;
+        self.hides_records.set(world.is_sabotaged(Sabotage::RoundsIgnoreStagedWrites));
         let earlier = self.cluster().watermark.round.checked_sub(1);
         let has_earlier_writes = earlier.is_some_and(|round| locks.is_held(Lock::Round(round)));
         WatermarkStatus { clock: world.wall_time(*index), has_earlier_writes }
