@@ -191,8 +191,13 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
         }
         let unlocked =
             Vec::from_iter(seals.keys().filter(|it| locks.term_in(it).is_none()).cloned());
-        let latest =
-            terms::latest(self.host, cluster, &unlocked, &|| self.purpose(cluster)).await?;
+        let purpose = &|| self.purpose(cluster);
+        let mut latest = terms::latest(self.host, cluster, &unlocked, purpose).await?;
+        // The first lock in a set would end its first term, and with locks there is no second try.
+        for (set, term) in latest.iter_mut().filter(|it| *it.1 == Term::FIRST && locks.has_asked())
+        {
+            *term = terms::replace(self.host, cluster, set, *term, false, purpose).await?;
+        }
         for (set, seal) in &mut seals {
             seal.term = locks.term_in(set).unwrap_or_else(|| latest[set]);
         }
