@@ -411,7 +411,7 @@ pub fn done(reply: Reply) -> Option<()> {
     matches!(reply, Reply::Done).then_some(())
 }
 
-fn send(
+pub(super) fn send(
     host: &impl Host,
     cluster: &Cluster,
     node: NodeId,

@@ -12,7 +12,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
-pub use self::deadlock::waits_of_all_nodes;
 pub use self::manager::open_among;
 use super::following;
 use crate::cluster::error::Error;

@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::Duration;
 
-use super::gather::{Fanout, Gather, ask_each, ask_one, done};
+use super::gather::{Fanout, Gather, ask_one, done, send};
 use super::terms::{self, ask_quorum};
 use crate::cluster::error::Error;
 use crate::cluster::replica_set::{Opening, ReplicaSet, Term};
@@ -72,13 +72,15 @@ pub async fn decide(
             Err(error) => return Err(error),
         }
     };
-    // Whoever misses the news recovers the transaction in turn.
+    // Whoever misses the news recovers the transaction in turn, so no answer is worth waiting for.
     let is_told = |node: &NodeId| sets.iter().any(|it| it.contains(*node)) && !host.suspects(*node);
     let nodes: Vec<NodeId> = cluster.member_ids().into_iter().filter(is_told).collect();
     let learn = Request::Learn(Box::new(Learn::of(Decided { txn, decision, round })));
     let release = Request::Locking(Box::new(LockRequest::Release(txn, None, ALL_NUMBERS)));
     for request in [learn, release] {
-        ask_each(host, cluster, &nodes, &request, terms::patience(host)).await;
+        for &node in &nodes {
+            host.forget(send(host, cluster, node, request.clone(), None, host.timeout()));
+        }
     }
     Ok(Recovered { decision, is_new })
 }

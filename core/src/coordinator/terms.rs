@@ -5,27 +5,61 @@
 //! has the opening. The old manager may go on granting, but nothing can commit under its locks, so
 //! a failover waits for no lease and may be as hasty as it likes. `locks` and `recovery` call this.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::gather::{Fanout, Gather, SLOW_AFTER};
+use super::gather::{Fanout, Gather, SLOW_AFTER, send};
 use crate::cluster::error::Error;
 use crate::cluster::quorum::{Level, Need};
 use crate::cluster::replica_set::{Opening, ReplicaSet, Term};
 use crate::cluster::state::Cluster;
 use crate::document::version::NodeId;
-use crate::ports::host::{Destination, Host, TimerKind};
+use crate::ports::host::{Host, TimerKind};
 use crate::protocol::locking::{LockReply, LockRequest};
-use crate::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
+use crate::protocol::message::{Failure, Outcome, Reply, Request};
 use crate::protocol::staging::{LedgerReply, LedgerRequest};
 
 /// A link answers from memory, so one that takes this long is taken for dead.
 const PATIENCE: Duration = Duration::from_secs(1);
+/// How long a node may fail, or be silent once it is suspected, before it is taken for dead. That
+/// costs transactions their locks.
+const GRACE: Duration = Duration::from_millis(200);
 
 pub type Purpose<'a> = &'a dyn Fn() -> String;
 
 pub fn patience(host: &impl Host) -> Duration {
     host.scaled(TimerKind::Patience, PATIENCE).min(host.timeout() / 2)
+}
+
+pub fn grace(host: &impl Host) -> Duration {
+    host.scaled(TimerKind::Patience, GRACE).min(patience(host))
+}
+
+/// Like [`super::gather::ask_each_with`], but a node that is suspected by then gets only [`grace`].
+/// Otherwise a request that is sent just before the suspicion would double the pause after a death.
+pub async fn ask_unless_dead(
+    host: &impl Host,
+    cluster: &Cluster,
+    nodes: &[NodeId],
+    request_for: impl Fn(NodeId) -> Request,
+    patience: Duration,
+) -> Vec<Outcome> {
+    let ask = |&node| (node, send(host, cluster, node, request_for(node), None, patience));
+    let (began, mut outcomes) = (host.now(), Vec::new());
+    for (node, ticket) in Vec::from_iter(nodes.iter().map(ask)) {
+        let deadline =
+            || began + if host.suspects(node) { grace(host).min(patience) } else { patience };
+        outcomes.push(loop {
+            match host.receive(&[ticket], deadline().min(host.now() + SLOW_AFTER)).await {
+                Some((_, outcome)) => break outcome,
+                None if host.now() >= deadline() => break Err(Failure::timed_out()),
+                None => {}
+            }
+        });
+        host.forget(ticket);
+    }
+    outcomes
 }
 
 /// One request to a node's link, with no retry.
@@ -39,8 +73,9 @@ pub async fn ask_link(
     if cluster.member(node).is_none() {
         return Err(Failure::Stranger);
     }
-    let envelope = Envelope::new(cluster, node, Request::Locking(Box::new(request)));
-    host.call(Destination::of(cluster, node), envelope, patience).await
+    let request = Cell::new(Some(request));
+    let once = |_| Request::Locking(Box::new(request.take().expect("one node is asked")));
+    ask_unless_dead(host, cluster, &[node], once, patience).await.remove(0)
 }
 
 /// The replicas that must take part in each step of an opening or a recovery.

@@ -94,7 +94,9 @@ impl<A> LockManager<A> {
             LockRequest::Manage(set, term, survivors) => {
                 if self.nominations.get(set).is_some_and(|(named, _)| named == term) {
                     self.nominations.remove(set);
-                    self.tables.insert(set.clone(), (*term, LockTable::new(survivors, now)));
+                    // Their locks count as old at once, since their sessions will not free them.
+                    let table = LockTable::new(survivors, Instant::ZERO);
+                    self.tables.insert(set.clone(), (*term, table));
                 }
                 return Ok(Reply::Done);
             }

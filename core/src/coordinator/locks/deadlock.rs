@@ -4,6 +4,7 @@
 //! nodes are not asked at one instant, so a cycle counts only if a second look finds it again.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use futures_lite::future;
 
@@ -24,19 +25,18 @@ fn process_of(txn: TxnId) -> Process {
 }
 
 #[derive(Default)]
-pub struct WaitGraph {
+struct WaitGraph {
     /// The waits for row locks, of transactions that are open.
-    pub waits: Vec<Wait>,
+    waits: Vec<Wait>,
     /// Who waits for whom, with the waiter's transaction if it has announced one.
     edges: BTreeSet<(Process, Process, Option<TxnId>)>,
 }
 
 /// Leaves out the nodes that do not answer. Their transactions soon lose their locks anyway.
-pub async fn waits_of_all_nodes(host: &impl Host, cluster: &Cluster) -> WaitGraph {
+async fn waits_of_all_nodes(host: &impl Host, cluster: &Cluster, patience: Duration) -> WaitGraph {
     let mut nodes = cluster.member_ids();
     nodes.retain(|&node| !host.suspects(node));
-    let (of_managers, patience) =
-        (Request::Locking(LockRequest::Waits.into()), terms::patience(host));
+    let of_managers = Request::Locking(LockRequest::Waits.into());
     let (waits, sessions) = future::zip(
         ask_each(host, cluster, &nodes, &of_managers, patience),
         ask_each(host, cluster, &nodes, &Request::Sessions, patience),
@@ -95,13 +95,22 @@ impl WaitGraph {
     }
 }
 
-/// Fails if `txn` is the victim of a deadlock.
-pub async fn check(host: &impl Host, cluster: &Cluster, txn: TxnId) -> Result<(), Error> {
-    let mut graph = waits_of_all_nodes(host, cluster).await;
+/// Fails if `txn`, which has waited this long, is the victim of a deadlock.
+///
+/// It takes no grant meanwhile, so a node that has just died must not hold it up for long. One that
+/// is only slow gets more time in each later look.
+pub async fn check(
+    host: &impl Host,
+    cluster: &Cluster,
+    txn: TxnId,
+    waited: Duration,
+) -> Result<(), Error> {
+    let patience = (waited / 4).clamp(terms::grace(host), terms::patience(host));
+    let mut graph = waits_of_all_nodes(host, cluster, patience).await;
     if graph.deadlock_of(txn).is_none() {
         return Ok(());
     }
-    let again = waits_of_all_nodes(host, cluster).await;
+    let again = waits_of_all_nodes(host, cluster, patience).await;
     graph.edges = &graph.edges & &again.edges;
     let Some(waits) = graph.deadlock_of(txn) else { return Ok(()) };
     let name = |txn: TxnId| format!("{} on node \"{}\"", txn.process, cluster.name_of(txn.node));

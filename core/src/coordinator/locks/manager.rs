@@ -12,18 +12,15 @@ use crate::cluster::lock::Lock;
 use crate::cluster::replica_set::{ReplicaSet, Term};
 use crate::cluster::state::Cluster;
 use crate::cluster::transaction::TxnId;
-use crate::coordinator::gather::ask_each_with;
-use crate::coordinator::terms::{self, ask_link};
+use crate::coordinator::terms::{self, ask_link, ask_unless_dead};
 use crate::document::version::NodeId;
-use crate::ports::host::{Host, Instant, TimerKind};
+use crate::ports::host::{Host, Instant};
 use crate::protocol::locking::{Acquire, Grant, LockNumber, LockReply, LockRequest};
 use crate::protocol::message::{Failure, Reply, Request};
 
 /// A manager that was replaced goes on granting locks, which then fail at the commit. So a term that
 /// was seen longer ago than this is looked up again before a transaction's first lock.
 const TERM_TRUSTED_FOR: Duration = Duration::from_millis(100);
-/// How long a manager may fail before it is replaced, which costs every transaction its locks.
-const GRACE: Duration = Duration::from_millis(200);
 const RETRY_AFTER: Duration = Duration::from_millis(5);
 /// How often a waiter asks again, since its grant may be lost or its manager gone.
 const POLL: Duration = Duration::from_millis(250);
@@ -101,7 +98,7 @@ impl Locks {
             // Unlike PostgreSQL, this looks again and again: a cycle may be closed by a wait for an
             // ordinary lock, whose own check cannot see ours.
             if now >= *check_at {
-                deadlock::check(host, cluster, txn).await?;
+                deadlock::check(host, cluster, txn, now - *since).await?;
                 *check_at = host.now() + deadlock_timeout.max(POLL);
             }
             let patience = give_up_at.min(*check_at).saturating_sub(host.now()).min(POLL);
@@ -139,12 +136,11 @@ impl Locks {
             Some(term) => term,
             None => self.look_up(host, cluster, set, purpose).await?,
         };
-        let (grace, mut asked_since) = (host.scaled(TimerKind::Patience, GRACE), host.now());
-        let grace = grace.min(terms::patience(host));
+        let (grace, patience, mut asked_since) =
+            (terms::grace(host), terms::patience(host), host.now());
         loop {
             let Term { manager, .. } = term;
             let acquire = Acquire { set: set.clone(), term, txn, locks: locks.to_vec(), queues };
-            let patience = if host.suspects(manager) { grace } else { terms::patience(host) };
             self.open.managers.insert(manager);
             let outcome = ask_link(host, cluster, manager, LockRequest::Acquire(acquire), patience);
             let (is_up, is_over) = match outcome.await {
@@ -153,7 +149,7 @@ impl Locks {
                 }
                 Ok(_) => (true, true),
                 Err(Failure::Stranger) if cluster.member(manager).is_none() => (false, true),
-                Err(Failure::Busy) => (false, host.now() >= asked_since + terms::patience(host)),
+                Err(Failure::Busy) => (false, host.now() >= asked_since + patience),
                 Err(_) => (false, host.now() >= asked_since + grace),
             };
             let mut next = term.max(self.look_up(host, cluster, set, purpose).await?);
@@ -163,7 +159,7 @@ impl Locks {
             }
             if held_in.is_some() && next != term {
                 return Err(Error::LocksLost);
-            } else if host.now() >= began + host.timeout() + terms::patience(host) {
+            } else if host.now() >= began + host.timeout() + patience {
                 return Err(Error::NoLockManager);
             } else if next == term {
                 host.sleep(RETRY_AFTER).await;
@@ -207,12 +203,8 @@ pub async fn open_among(
         by_node.entry(txn.node).or_default().push(txn);
     }
     let nodes: Vec<NodeId> = by_node.keys().copied().collect();
-    let patience = match nodes.iter().all(|&node| host.suspects(node)) {
-        true => host.scaled(TimerKind::Patience, GRACE),
-        false => terms::patience(host),
-    };
     let request = |node| Request::AreOpen(by_node[&node].clone());
-    let outcomes = ask_each_with(host, cluster, &nodes, request, patience).await;
+    let outcomes = ask_unless_dead(host, cluster, &nodes, request, terms::patience(host)).await;
     for (txns, outcome) in by_node.values().zip(outcomes) {
         if let Ok(Reply::AreOpen(answers)) = outcome {
             are_open.extend(txns.iter().copied().zip(answers.into_iter().map(Some)));

@@ -12,7 +12,7 @@ use crate::cluster::error::Error;
 use crate::cluster::replica_set::ReplicaSet;
 use crate::cluster::state::Cluster;
 use crate::cluster::transaction::{Decision, Record, TxnId};
-use crate::coordinator::gather::{Fanout, Gather, ask_one};
+use crate::coordinator::gather::{Fanout, Gather, SLOW_AFTER, ask_one};
 use crate::coordinator::locks::open_among;
 use crate::coordinator::own_node::install_here;
 use crate::coordinator::recovery::{self, Answer};
@@ -71,7 +71,7 @@ pub async fn free_abandoned_locks(host: &impl Host, task_store: &impl TaskStore)
         let asked_at = host.now();
         let are_open = open_among(host, cluster, owners().await.into_iter().map(|it| it.1)).await;
         // One quick failure may be a broken connection, which must not cost a transaction its locks.
-        let has_waited = host.now() >= asked_at + terms::patience(host);
+        let has_waited = host.now() >= asked_at + terms::grace(host);
         let is_gone = |txn: &TxnId| match are_open.get(txn) {
             Some(None) => has_waited || silent_before.contains(txn),
             is_open => is_open == Some(&Some(false)),
@@ -196,7 +196,7 @@ async fn confirm(
         if !needs[0].is_met_by(|node| !host.suspects(node)) {
             continue;
         }
-        let fanout = Fanout::Patiently(terms::patience(host));
+        let fanout = Fanout::Fewest(SLOW_AFTER);
         let gather = Gather { cluster, needs, purpose: &String::new, fanout };
         for decided in decided.chunks(DECISIONS_PER_REQUEST) {
             let learn = |known_by, must_flush| {
