@@ -233,6 +233,7 @@ impl Gather<'_> {
             if let Some((&node, exchange)) =
                 exchanges.iter_mut().find(|(_, e)| e.ticket() == Some(ticket))
             {
+                deadline = deadline.min(after_setback(host, &outcome));
                 // A large commit takes long to merge, and the read only has to see progress.
                 let merged_before = exchange.merged.len();
                 self.advance(host, node, exchange, outcome, accept)?;
@@ -404,6 +405,17 @@ impl Gather<'_> {
             failures,
         }))
     }
+}
+
+/// Until when the other replicas are waited for, after one has given no vote. The caller has another
+/// way to go on, and the others may be dead. Staging all parts again costs more than a recovery.
+fn after_setback(host: &impl Host, outcome: &Outcome) -> Instant {
+    let (kind, wait) = match outcome {
+        Ok(Reply::Ledger(LedgerReply::Refused)) => (TimerKind::Hedge, SLOW_AFTER),
+        Ok(Reply::Ledger(LedgerReply::Incomplete)) => (TimerKind::Patience, 10 * SLOW_AFTER),
+        _ => return Instant::MAX,
+    };
+    host.now() + host.scaled(kind, wait)
 }
 
 /// An `accept` function for requests whose reply is `Done`.
