@@ -376,6 +376,7 @@ fn a_child_that_is_never_swept_is_caught() {
             .unwrap();
         stage.put(0, Level::All, stage.child, &[(PARENT_FIELD, PARENT)]).await;
         stage.delete(stage.parent).await;
+        stage.sleep(Duration::from_millis(10)).await;
         // As a purge would that did not wait for the sweep.
         for node in &stage.world.nodes {
             let Some(copy) = node.disk.borrow_mut().copies.remove(&stage.parent) else { continue };
