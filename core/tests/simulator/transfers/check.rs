@@ -106,11 +106,20 @@ impl Judge<'_> {
     /// A read has only what commits, and the whole of each transaction that was known before it.
     fn readings(&mut self, id: DocumentId, row: &Row, known_since: &[Tick]) {
         for reading in &row.readings {
+            // One that has lost its lock may read its own write, which hides those of its rival.
+            let is_own = |(at, step): (usize, &Step)| {
+                step.transaction == reading.reader && reading.counter.count_of(at) > 0
+            };
+            let is_fresh =
+                self.is_committed[reading.reader] || !row.steps.iter().enumerate().any(is_own);
             let others =
                 row.steps.iter().enumerate().filter(|it| it.1.transaction != reading.reader);
             for (at, step) in others {
                 let (promise, what) = match reading.counter.count_of(at) {
-                    0 if !step.is_undone && known_since[step.transaction] < reading.began => {
+                    0 if is_fresh
+                        && !step.is_undone
+                        && known_since[step.transaction] < reading.began =>
+                    {
                         (Promise::FreshReads, "misses")
                     }
                     0 => continue,
