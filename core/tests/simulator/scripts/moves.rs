@@ -1,12 +1,17 @@
 //! Changes of placement that random runs seldom reach, played step by step with no other faults.
 
+use std::pin::pin;
+
 use ring_core::cluster::error::Error;
 use ring_core::cluster::layout::Copies;
 use ring_core::cluster::quorum::Level;
 use ring_core::cluster::state::Cluster;
+use ring_core::control::agree::change_state;
 use ring_core::control::{changes, forcing, membership};
+use ring_core::coordinator::own_node::install_here;
+use ring_core::ports::host::Host;
 
-use super::scripted::{A_WHILE, AT_ONCE, ScriptedCluster, assert_caught, play};
+use super::scripted::{A_WHILE, AT_ONCE, ScriptedCluster, assert_caught, play, run_until};
 use crate::extension::server::Backend;
 use crate::faults::losses::{can_lose, is_one_of_two_voters};
 use crate::history::Promise;
@@ -258,4 +263,29 @@ fn a_node_that_keeps_what_it_gave_up_is_caught() {
         Copies::Anywhere(1),
         join_with_documents,
     );
+}
+
+#[test]
+fn a_node_that_has_left_joins_again_though_it_installs_a_later_state_meanwhile() {
+    play(3, 1, Copies::Anywhere(2), async |scripted| {
+        let world = &scripted.world;
+        scripted.leave(2).await.unwrap();
+        await_no_change(world).await;
+        let change = async |host| change_state(&host, |state| Ok(Some(state.next(|_| {})))).await;
+        world.session(0, change).await.unwrap().unwrap();
+
+        let join = async |host: Backend| {
+            let (world, own) = (&host.server.world, host.cluster());
+            let later = world.latest().unwrap();
+            assert!(own.check_member().is_err() && own.epoch < later.epoch);
+            let mut joining = pin!(operator::join(&host, None));
+            // It asks the members only after it has looked at its own state.
+            let has_looked = || host.asked.borrow().contains(&later.first_member().id);
+            run_until(world, joining.as_mut(), has_looked).await;
+            install_here(&host, &Cluster::new(own.me, later.state.clone())).await.unwrap();
+            joining.await
+        };
+        assert_eq!(world.session(2, join).await, Some(true));
+        await_no_change(world).await;
+    });
 }

@@ -1,12 +1,16 @@
 //! Backups and clones in situations that random runs seldom reach.
 
+use std::pin::pin;
+
+use ring_core::cluster::error::Error;
 use ring_core::cluster::layout::Copies;
 use ring_core::cluster::quorum::Level;
+use ring_core::control::agree::change_state;
 use ring_core::ports::host::Host;
 use ring_core::ports::trust::Trust;
 use ring_core::protocol::paxos::{Ballot, Proposal};
 
-use super::scripted::{A_WHILE, AT_ONCE, ScriptedCluster, play};
+use super::scripted::{A_WHILE, AT_ONCE, ScriptedCluster, play, run_until};
 use crate::extension::disk::Disk;
 use crate::extension::server::Backend;
 use crate::faults::disk_clones::{DiskClone, declare, impersonate, knows_better, start_from_copy};
@@ -14,6 +18,8 @@ use crate::faults::losses::{POLL, await_fence};
 use crate::faults::swap_disk;
 use crate::history::fields::key_numbered;
 use crate::scenario::{await_condition, await_no_change};
+use crate::users::operator;
+use crate::world::plan::TIMEOUT;
 
 async fn assert_is_fenced(scripted: &ScriptedCluster, index: usize) {
     let node = &scripted.world.nodes[index];
@@ -65,22 +71,53 @@ fn a_backup_from_when_a_node_was_alone_is_fenced_before_it_answers_a_peer() {
     });
 }
 
+/// Starts the spare machine of three nodes as a clone of the first, which it cannot reach.
+async fn start_clone_apart(scripted: &ScriptedCluster) {
+    let world = &scripted.world;
+    // Its original has then given its last incarnation counter, and nothing changes the state.
+    world.executor.sleep(A_WHILE).await;
+    let disk = world.nodes[0].disk.borrow().clone();
+    world.cuts.replace([(3, 0)].into());
+    impersonate(world, &world.nodes[3], DiskClone::Clone, disk);
+    let is_vouched_for = async |host: Backend| {
+        let is_vouched = || host.trust() == Trust::Vouched;
+        await_condition(&host.server.world, AT_ONCE, A_WHILE, is_vouched).await;
+        is_vouched()
+    };
+    assert_eq!(world.session(3, is_vouched_for).await, Some(true));
+}
+
+#[test]
+fn a_clones_proposal_does_not_go_on_once_it_has_begun_to_join_under_a_new_id() {
+    play(3, 1, Copies::Anywhere(3), async |scripted| {
+        start_clone_apart(scripted).await;
+        let propose_and_join = async |host: Backend| {
+            let (world, node, old) = (&host.server.world, host.server.node(), host.cluster());
+            let mut proposal = pin!(change_state(&host, |state| Ok(Some(state.next(|_| {})))));
+            // By then it has its promises, and waits for the right to write.
+            let stalls_at = host.now() + TIMEOUT / 2;
+            run_until(world, proposal.as_mut(), || host.now() >= stalls_at).await;
+
+            world.cuts.take();
+            assert!(await_fence(world, node, || false).await);
+            node.disk_clone.take();
+            run_until(world, pin!(operator::join(&host, None)), || host.cluster().is_alone()).await;
+
+            let proposed = proposal.await;
+            assert_eq!(world.latest().unwrap().epoch, old.epoch);
+            assert!(matches!(proposed, Err(Error::Removed)), "{proposed:?}");
+        };
+        scripted.world.session(3, propose_and_join).await.unwrap();
+    });
+}
+
 #[test]
 fn a_clone_that_cannot_reach_its_original_neither_writes_nor_votes() {
     play(3, 1, Copies::Anywhere(3), async |scripted| {
         let (world, id) = (&scripted.world, scripted.held_by(&[0, 1, 2]));
         assert!(scripted.put(0, Level::All, id).await);
-        // Its original has then given its last incarnation counter, and nothing changes the state.
-        world.executor.sleep(A_WHILE).await;
-        let (disk, epoch) = (world.nodes[0].disk.borrow().clone(), world.nodes[0].cluster().epoch);
-        world.cuts.replace([(3, 0)].into());
-        impersonate(world, &world.nodes[3], DiskClone::Clone, disk);
-        let is_vouched_for = async |host: Backend| {
-            let is_vouched = || host.trust() == Trust::Vouched;
-            await_condition(&host.server.world, AT_ONCE, A_WHILE, is_vouched).await;
-            is_vouched()
-        };
-        assert_eq!(world.session(3, is_vouched_for).await, Some(true));
+        start_clone_apart(scripted).await;
+        let epoch = world.nodes[0].cluster().epoch;
 
         assert!(!scripted.put(3, Level::One, id).await);
         world.session(3, declare).await;

@@ -1,5 +1,6 @@
 //! A cluster with no faults but a script's own, judged as a random run is.
 
+use std::pin::Pin;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -163,5 +164,14 @@ pub fn assert_caught(
             violations.iter().any(|it| it.promise == *promise),
             "{promise:?} in {violations:?}"
         );
+    }
+}
+
+/// Lets `work` go on until `holds`. It then stands still, as a stalled process does, until it is
+/// awaited.
+pub async fn run_until(world: &World, mut work: Pin<&mut impl Future>, holds: impl Fn() -> bool) {
+    while !holds() {
+        let ended = world.executor.before(world.executor.now() + AT_ONCE, work.as_mut()).await;
+        assert!(ended.is_none(), "it ended too soon");
     }
 }
