@@ -149,6 +149,11 @@ fn classify(error: &Error) -> (PgSqlErrorCode, Option<&'static str>) {
         Error::Stale(_) | Error::Starting | Error::Contended | Error::HotDocument => {
             (ERRCODE_INSUFFICIENT_RESOURCES, "Nothing was changed. Try again.")
         }
+        Error::CatchingUp => (
+            ERRCODE_INSUFFICIENT_RESOURCES,
+            "Nothing was changed. Use another node meanwhile. Catching up needs every other node up, \
+             and ring.nodes shows which are down.",
+        ),
         Error::InTransit => (
             ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
             "Nothing was written. Write through another node.",

@@ -35,6 +35,8 @@ pub enum Error {
         "this node has just started, and has yet to compare its disk with what other nodes remember"
     )]
     Starting,
+    #[error("this node was started from a copy of its data directory, and is catching up")]
+    CatchingUp,
     #[error("this node takes no writes, because its address in the cluster does not lead to it")]
     NotAtHome,
     #[error("this node is fenced, and no longer a member of its cluster")]

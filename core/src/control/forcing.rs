@@ -15,7 +15,6 @@ use crate::document::version::NodeId;
 use crate::ports::host::Host;
 use crate::ports::trust::Trust;
 use crate::protocol::message::{Failure, Request};
-use crate::replica::fencing::CATCHING_UP;
 
 const POLL: Duration = Duration::from_millis(50);
 
@@ -67,7 +66,7 @@ pub async fn await_catching_up(host: &impl Host) {
         let mut is_any_down = false;
         for failure in outcomes.into_iter().filter_map(Result::err) {
             match failure {
-                Failure::NotDone(why) if why == CATCHING_UP => is_catching_up = true,
+                Failure::CatchingUp => is_catching_up = true,
                 Failure::Starting | Failure::Behind | Failure::Ahead(_) => is_unsettled = true,
                 _ => is_any_down = true,
             }

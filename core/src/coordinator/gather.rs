@@ -295,7 +295,10 @@ impl Gather<'_> {
             }
             Ok(_) if node != self.cluster.me && awaits_vouching => {
                 exchange.was_set_aside = true;
-                let cause = "this node has just started, and has yet to compare its disk with it";
+                let cause = match host.trust() {
+                    Trust::CatchingUp => "this node is catching up, which needs every other node",
+                    _ => "this node has just started, and has yet to compare its disk with it",
+                };
                 GatherStep::Resting {
                     until: host.now() + BUSY_PAUSE,
                     cause: Failure::NotDone(cause.into()),

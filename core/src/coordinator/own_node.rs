@@ -24,7 +24,11 @@ pub async fn await_right_to_write(host: &impl Host) -> Result<(), Error> {
     {
         host.cluster().check_member()?;
         if host.now() >= deadline {
-            return Err(if trust == Trust::Vouched { Error::NotAtHome } else { Error::Starting });
+            return Err(match trust {
+                Trust::Vouched => Error::NotAtHome,
+                Trust::CatchingUp => Error::CatchingUp,
+                _ => Error::Starting,
+            });
         }
         host.sleep(POLL).await;
     }

@@ -171,6 +171,9 @@ pub enum Failure {
     /// Nothing was done, and trying again soon may work.
     #[error("it has just started, and has yet to compare its disk with what other nodes remember")]
     Starting,
+    /// Nothing was done, and that may last long. Release 0.1.0 gets [`Failure::NotDone`] instead.
+    #[error("it was started from a copy of its data directory, and is catching up")]
+    CatchingUp,
 }
 
 impl Failure {

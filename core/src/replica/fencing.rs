@@ -44,15 +44,11 @@ pub(super) fn trust_for(request: &Request, usual: Trust) -> Trust {
     }
 }
 
-/// Why a node refuses requests while it catches up. Askers know that state by this exact text.
-pub const CATCHING_UP: &str =
-    "it was started from a copy of its data directory, and is catching up";
-
 /// The failure for a request that this node cannot answer from its disk yet. Catching up may take
 /// long, so it is not reported as `Starting`, which askers wait out.
 pub(super) fn not_yet(trust: Trust) -> Failure {
     match trust {
-        Trust::CatchingUp => Failure::NotDone(CATCHING_UP.into()),
+        Trust::CatchingUp => Failure::CatchingUp,
         _ => Failure::Starting,
     }
 }

@@ -57,6 +57,9 @@ pub fn readable_at(version: FeatureLevel, mut outcome: Outcome) -> Outcome {
     {
         state.level = state.level.min(version);
     }
+    if let (FeatureLevel::V1, Err(failure @ Failure::CatchingUp)) = (version, &outcome) {
+        return Err(Failure::NotDone(failure.to_string()));
+    }
     match level_of_outcome(&outcome) {
         level if level > version => Err(Failure::Failed(too_old_for(level))),
         _ => outcome,
@@ -69,4 +72,16 @@ fn too_old_for(level: FeatureLevel) -> String {
          or later",
         level.release()
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_release_is_told_in_words_that_a_node_is_catching_up() {
+        let told = |version| readable_at(version, Err(Failure::CatchingUp)).unwrap_err();
+        assert!(matches!(told(FeatureLevel::NEWEST), Failure::CatchingUp));
+        assert!(matches!(told(FeatureLevel::V1), Failure::NotDone(why) if why.contains("copy")));
+    }
 }

@@ -44,6 +44,8 @@ fn assert_waits_for_a(cluster: &Cluster) {
     for name in ["b", "c"] {
         cluster.session(name).impatient().refuses(COUNT, "53000", "");
     }
+    let mut c = cluster.session("c").impatient();
+    c.at("any").refuses(WRITE, "53000", "needs every other node up");
     cluster.start_node("a");
     cluster.client("c").comes_to_show(READY, "t");
 }
