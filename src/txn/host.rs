@@ -17,7 +17,7 @@ use bytes::Bytes;
 use ring_core::cluster::state::{Cluster, CollectionId};
 use ring_core::document::codec;
 use ring_core::document::version::{Micros, NodeId, Stamp};
-use ring_core::ports::host::{Destination, Host, Instant, Ticket};
+use ring_core::ports::host::{Destination, Host, Instant, Ticket, TimerKind};
 use ring_core::ports::stats::Stats;
 use ring_core::ports::trust::Trust;
 use ring_core::protocol::locking::LockRequest;
@@ -305,9 +305,8 @@ impl Host for PgHost {
         (!pg::worker::is_ours()).then(|| &shared().this_database().stats)
     }
 
-    #[cfg(feature = "testing")]
-    fn scaled(&self, kind: ring_core::ports::host::TimerKind, usual: Duration) -> Duration {
-        crate::runtime::testing::scaled(kind, usual)
+    fn scaled(&self, kind: TimerKind, usual: Duration) -> Duration {
+        settings::scaled(kind, usual)
     }
 
     #[cfg(feature = "testing")]

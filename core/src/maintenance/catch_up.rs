@@ -16,6 +16,7 @@ use std::time::Duration;
 use super::Pace;
 use super::repair::Comparison;
 use crate::cluster::error::Error;
+use crate::cluster::feature_level::FeatureLevel;
 use crate::cluster::quorum::Level;
 use crate::cluster::state::{Cluster, CollectionId};
 use crate::coordinator::gather::{Fanout, Gather, ask_each_with, ask_one};
@@ -24,7 +25,8 @@ use crate::coordinator::under_latest_state;
 use crate::document::key::Span;
 use crate::document::token::SLOTS;
 use crate::document::version::{Micros, NodeId, Stamp};
-use crate::ports::host::{Destination, Host, Instant, Ticket};
+use crate::ports::host::{Destination, Host, Instant, Ticket, TimerKind};
+use crate::ports::stats::Stats;
 use crate::ports::task_store::TaskStore;
 use crate::ports::trust::Trust;
 use crate::protocol::incarnation::CatchUp;
@@ -205,6 +207,26 @@ impl<H: Host> Host for Trusting<'_, H> {
 
     fn clock_is_skewed(&self) -> bool {
         self.0.clock_is_skewed()
+    }
+
+    fn newest_level(&self) -> FeatureLevel {
+        self.0.newest_level()
+    }
+
+    fn writes_per_batch(&self) -> usize {
+        self.0.writes_per_batch()
+    }
+
+    fn stats(&self) -> Option<&Stats> {
+        self.0.stats()
+    }
+
+    fn scaled(&self, kind: TimerKind, usual: Duration) -> Duration {
+        self.0.scaled(kind, usual)
+    }
+
+    async fn failpoint(&self, name: &str) {
+        self.0.failpoint(name).await;
     }
 
     fn send(

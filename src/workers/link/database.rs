@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use pgrx::pg_sys::Oid;
 use ring_core::document::version::Micros;
-use ring_core::ports::host::Instant;
+use ring_core::ports::host::{Instant, TimerKind};
 use ring_core::ports::trust::Trust;
 use ring_core::protocol::message::Failure;
 use ring_core::transport::link::Command;
@@ -129,9 +129,8 @@ impl LinkHost for PgLinkHost {
         settings::timeout()
     }
 
-    #[cfg(feature = "testing")]
-    fn scaled(&self, kind: ring_core::ports::host::TimerKind, usual: Duration) -> Duration {
-        crate::runtime::testing::scaled(kind, usual)
+    fn scaled(&self, kind: TimerKind, usual: Duration) -> Duration {
+        settings::scaled(kind, usual)
     }
 
     fn phi_threshold(&self) -> f64 {
