@@ -19,8 +19,11 @@ build_extension release
 prepare_harness
 [[ $(stat -f -c %T "$SCRATCH") != tmpfs ]] ||
     die "$SCRATCH is in memory, where a flush costs nothing" "Set TMPDIR to a folder on a disk."
-if [[ $* =~ --systems[=\ ][a-z,]*released ]]; then
-    stage_earlier_release release earlier
-    export PG_RING_RELEASED_PROGRAMS=$SCRATCH/installations/earlier.bin
-fi
-cargo run --release -p ring-bench "${features[@]}" -- "$@"
+bench=(cargo run --release -p ring-bench "${features[@]}" -- "$@")
+# The benchmark asks for the last release by this status, before it has measured anything.
+readonly NEEDS_RELEASE=3
+status=0
+"${bench[@]}" || status=$?
+((status == NEEDS_RELEASE)) || exit "$status"
+stage_earlier_release release earlier
+PG_RING_RELEASED_PROGRAMS=$SCRATCH/installations/earlier.bin "${bench[@]}"

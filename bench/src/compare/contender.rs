@@ -105,6 +105,6 @@ impl Contender {
 }
 
 /// The folder of the last release's programs, which `scripts/bench.sh` stages.
-fn released_programs() -> Option<PathBuf> {
+pub fn released_programs() -> Option<PathBuf> {
     env::var_os("PG_RING_RELEASED_PROGRAMS").map(PathBuf::from)
 }

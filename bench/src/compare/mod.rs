@@ -20,15 +20,19 @@ mod turn;
 mod workload;
 
 use std::path::PathBuf;
+use std::process;
 use std::time::Duration;
 
 use clap::error::ErrorKind;
 use clap::{Args, ValueEnum, value_parser};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use contender::{CLIENTS, Contender, FEW_CLIENTS, MANY_CLIENTS};
+use contender::{CLIENTS, Contender, FEW_CLIENTS, MANY_CLIENTS, released_programs};
 use results::{Case, Results};
 use workload::Workload;
+
+/// The exit status on which `scripts/bench.sh` stages the last release, and runs this again.
+const NEEDS_RELEASE: i32 = 3;
 
 #[derive(Args)]
 #[group(skip)]
@@ -83,6 +87,10 @@ fn chosen<T: ValueEnum + PartialEq>(named: &[T]) -> impl Iterator<Item = T> {
 }
 
 pub fn run(options: &Options) {
+    if options.systems.contains(&Contender::Released) && released_programs().is_none() {
+        eprintln!("The last release is not staged yet.");
+        process::exit(NEEDS_RELEASE);
+    }
     let wanted = chosen(&options.systems).filter(|&it| !options.cases(it).is_empty());
     let mut contenders = Vec::new();
     for contender in wanted {
