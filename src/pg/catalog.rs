@@ -3,7 +3,7 @@
 //! [`announce_change`] to know when its cache is stale.
 
 use std::cell::Cell;
-use std::ffi::c_int;
+use std::ffi::{CStr, c_int};
 use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, Oid};
@@ -59,6 +59,15 @@ pub fn relation(schema: &str, name: &str) -> Option<Oid> {
         pg_sys::get_relname_relid(c_string(name).as_ptr(), schema)
     };
     (found != Oid::INVALID).then_some(found)
+}
+
+pub fn is_in_schema(relation: Oid, schema: &CStr) -> bool {
+    // SAFETY: catalog look-ups, by an id and a valid string. Each gives the invalid OID if it finds
+    // nothing.
+    unsafe {
+        let schema = pg_sys::get_namespace_oid(schema.as_ptr(), true);
+        schema != Oid::INVALID && pg_sys::get_rel_namespace(relation) == schema
+    }
 }
 
 /// Whether the relation's access method is `ring`. This also works in databases without the

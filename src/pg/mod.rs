@@ -24,6 +24,7 @@ pub mod lock;
 pub mod log;
 pub mod nodes;
 pub mod os;
+pub mod permissions;
 pub mod role;
 pub mod shmem;
 pub mod spi;

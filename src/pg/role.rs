@@ -58,7 +58,12 @@ pub fn has_privileges_of(name: &str) -> bool {
 }
 
 pub fn owns(table: Oid) -> bool {
-    compat::owns_table(table, current())
+    is_owned_by(table, current())
+}
+
+/// Members of the owner and superusers count as owners.
+pub fn is_owned_by(table: Oid, role: Oid) -> bool {
+    compat::owns_table(table, role)
 }
 
 pub fn has(table: Oid, privilege: Privilege) -> bool {

@@ -11,6 +11,7 @@ pub mod catalog;
 pub mod copies;
 pub mod drafts;
 pub mod expression;
+pub mod guard;
 pub mod heaps;
 pub mod incarnation;
 pub mod indexes;

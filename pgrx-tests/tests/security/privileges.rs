@@ -273,3 +273,33 @@ fn no_role_reaches_the_store_its_owner_or_the_peer_settings() {
         }
     }
 }
+
+#[test]
+fn a_role_that_may_write_all_data_writes_collections_but_not_the_store() {
+    let cluster = Cluster::start(1);
+    let mut a = cluster.client("a");
+    a.run("SELECT ring.create_collection('docs')");
+    a.run("CREATE ROLE writer IN ROLE pg_write_all_data, pg_read_all_data");
+    a.run("PREPARE planned AS DELETE FROM ring_store.hints; EXECUTE planned; SET ROLE writer");
+    a.run("CREATE TEMP VIEW window_on_store AS TABLE ring_store.hints");
+    a.run("INSERT INTO docs (doc) VALUES ('{}')");
+
+    let tables = "SELECT 'DELETE FROM ring_store.' || tablename FROM pg_tables
+                  WHERE schemaname = 'ring_store'";
+    let deletes = a.show(tables);
+    assert!(deletes.contains("copies_"), "{deletes}");
+    let others = [
+        "UPDATE ring_store.node SET state = ''",
+        "INSERT INTO ring_store.runs VALUES (1, 1, true)",
+        "WITH gone AS (DELETE FROM ring_store.node RETURNING id) TABLE gone",
+        "MERGE INTO ring_store.node USING (SELECT) one ON true WHEN MATCHED THEN DELETE",
+        "SELECT FROM ring_store.node FOR UPDATE",
+        "COPY ring_store.hints FROM STDIN",
+        "DELETE FROM window_on_store",
+        "EXECUTE planned",
+    ];
+    for statement in deletes.split(", ").chain(others) {
+        a.refuses(statement, "42501", "only pg_ring may change");
+    }
+    assert_eq!(a.show("SELECT count(*) FROM docs"), "1");
+}
