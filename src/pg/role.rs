@@ -45,6 +45,11 @@ pub fn current_name() -> String {
         .unwrap_or_default()
 }
 
+pub fn name_of(role: Oid) -> Option<String> {
+    // SAFETY: the look-up returns null or a valid string.
+    unsafe { copy_c_string(pg_sys::GetUserNameFromId(role, true)) }
+}
+
 /// Whether the current role has the privileges of the named one. Superusers always do, even if this
 /// server has no such role.
 pub fn has_privileges_of(name: &str) -> bool {

@@ -7,13 +7,16 @@
 
 use std::collections::BTreeSet;
 
-use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
+use pgrx::PgSqlErrorCode::{
+    ERRCODE_OBJECT_IN_USE, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, ERRCODE_WARNING,
+};
 use pgrx::pg_sys::Oid;
+use ring_core::admin::dump::take::catch_up;
 use ring_core::cluster::error::Error;
 use ring_core::cluster::state::{Collection, Grant, State};
 use ring_core::control::declarations::{Alteration, Declaration, Origins, commit};
 
-use super::{cluster, declarations};
+use super::{cluster, declarations, host};
 use crate::pg::{self, role};
 use crate::runtime::error::{self, OrRaise, UserError, unsupported};
 use crate::runtime::settings;
@@ -142,6 +145,50 @@ pub fn check_rename(name: &str) {
             .hint("Rename it while connected to that database. If it has rights in several with pg_ring, create a role of the new name and hand them over.")
             .raise();
     }
+}
+
+/// Refuses a [`Statement::Roles`] if the cluster gives one of the roles a right that this node's
+/// table lacks. Postgres goes by the table, so that right would stay with the role's name.
+pub fn check_rights_have_arrived(roles: &[Oid]) {
+    let cluster = catalog::current().cluster.clone();
+    if !can_have_peers(&cluster) || cluster.check_member().is_err() || settings::is_standalone() {
+        return;
+    }
+    let has_caught_up = cluster.is_alone() || host::run(async |host| catch_up(host).await).is_ok();
+    let state = declarations::state();
+    for name in roles.iter().filter_map(|&it| role::name_of(it)) {
+        if let Some(collection) = state.users_collections().find(|it| lacks_right(it, &name)) {
+            let collection = &collection.name;
+            let message = format!(
+                "role \"{name}\" has rights on collection \"{collection}\" that this node has yet to give it"
+            );
+            error::new(ERRCODE_OBJECT_IN_USE, message)
+                .detail("The statement would leave them with that name on the other nodes.")
+                .hint("Try again, or run it first on a node where the role has them. REVOKE and OWNER TO work on any node.")
+                .raise();
+        }
+    }
+    // Not an error, since a role that has only ordinary tables must not depend on other nodes.
+    if !has_caught_up {
+        error::new(ERRCODE_WARNING, "too few nodes answered to list the latest rights on collections")
+            .hint("Repeat the statement on a node that reaches a majority, in case this one has missed a grant.")
+            .warn();
+    }
+}
+
+/// Whether the cluster gives the role a right on the collection that this node's table lacks.
+fn lacks_right(collection: &Collection, role: &str) -> bool {
+    let is_owner = collection.owner == role;
+    // Servers before PostgreSQL 17 never apply `MAINTAIN`.
+    let is_due = |it: &Grant| {
+        it.role == role && (it.privilege != "MAINTAIN" || pgrx::pg_sys::PG_MAJORVERSION_NUM >= 17)
+    };
+    let due = Vec::from_iter(collection.granted().filter(is_due).map(|it| (it.role, it.privilege)));
+    let has_them = |held: TableRights| {
+        (!is_owner || held.owner == role) && due.iter().all(|it| held.privileges.contains(it))
+    };
+    (is_owner || !due.is_empty())
+        && !declarations::table_of(collection.origin).and_then(rights::of).is_some_and(has_them)
 }
 
 /// Runs a statement through `run`, and declares what it did to the rights on `tables`, which are

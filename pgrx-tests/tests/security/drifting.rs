@@ -77,6 +77,35 @@ fn a_role_is_renamed_only_where_its_rights_can_follow() {
 }
 
 #[test]
+fn a_role_is_not_renamed_or_stripped_on_a_node_where_its_rights_have_not_arrived() {
+    let cluster = untended(2).start();
+    let [mut a, mut b] = ["a", "b"].map(|name| cluster.session(name));
+    // There the collection gets no table, and so no role gets a right.
+    b.run("CREATE TABLE docs (); CREATE ROLE maker; CREATE ROLE app; CREATE ROLE other");
+    a.run("CREATE ROLE maker; CREATE ROLE app; GRANT CREATE ON SCHEMA public TO maker");
+    a.run("SET ROLE maker; SELECT ring.create_collection('docs')");
+    a.run("GRANT SELECT ON docs TO app; RESET ROLE");
+    for statement in [
+        "ALTER ROLE app RENAME TO renamed",
+        "ALTER ROLE maker RENAME TO renamed",
+        "DROP OWNED BY app",
+        "REASSIGN OWNED BY maker TO other",
+    ] {
+        b.refuses(statement, "55006", "has yet to give it");
+    }
+
+    for node in [&mut a, &mut b] {
+        node.run("ALTER ROLE app RENAME TO renamed");
+    }
+    b.run("DROP TABLE docs");
+    b.comes_to_show(ACCESS, "maker, renamed|SELECT");
+
+    // A role with no such rights needs no other node.
+    cluster.stop("a");
+    b.impatient().run("DROP OWNED BY other; ALTER ROLE other RENAME TO another");
+}
+
+#[test]
 fn a_node_outside_its_cluster_changes_no_privilege_and_rejoins_with_only_the_clusters() {
     let cluster = cluster_with_roles(2, 2);
     let mut b = cluster.session("b");

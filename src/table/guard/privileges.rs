@@ -58,7 +58,10 @@ unsafe fn read(node: *mut Node) -> Option<(Statement, Vec<Oid>)> {
     // SAFETY: callers pass a live statement, which is cast only to the type that its tag names, and
     // whose lists hold what the grammar puts there.
     unsafe {
-        let of_roles = |roles: Vec<Oid>| (Statement::Roles, storage::rights::tables_of(roles));
+        let of_roles = |roles: Vec<Oid>| {
+            rights::check_rights_have_arrived(&roles);
+            (Statement::Roles, storage::rights::tables_of(roles))
+        };
         let ids =
             |roles| items(roles).into_iter().map(|it| pg_sys::get_rolespec_oid(it, true)).collect();
         match (*node).type_ {
