@@ -42,9 +42,6 @@ fn dump_rows(
     }
     let has_table = |id| catalog.table_of(id).is_some_and(|it| defined.contains(&Some(it)));
     let mut dump = Dump::new(&catalog.cluster, os::wall_clock(), has_table);
-    if ["pg_read_all_data", "ring_admin", "ring_monitor"].into_iter().any(role::has_privileges_of) {
-        dump.name_source(&catalog.cluster);
-    }
     let rows = std::iter::from_fn(move || host::run(async |host| dump.next(host).await).or_raise());
     TableIterator::new(
         rows.map(|(entry, doc)| (FORMAT, entry.print(), doc.map(|doc| doc.as_str().into()))),

@@ -89,7 +89,7 @@ fn finish(manifest: &Manifest) {
             .hint("Look at what ring.dangling lists, and then call ring.resume_sweep.")
             .warn();
     }
-    manifest.source.iter().for_each(displacement::hear_of_source);
+    manifest.source.iter().for_each(|source| displacement::hear_of_source(&cluster, source));
     displacement::warn_if_claimed(&cluster);
     wake_maintenance_worker_at_commit(&cluster);
 }

@@ -106,20 +106,31 @@ fn writes_that_were_made_before_the_first_call_are_not_committed_after_it() {
     assert_eq!(cluster.client("b").show(COUNT), "1");
 }
 
+/// Each member's address is that of a proxy, as if it were forwarded.
 #[test]
-fn a_dump_that_is_restored_on_a_wiped_server_knows_that_a_member_had_its_address() {
-    let cluster = start(untended(3).joined(2).without_proxies(), &[]);
-    cluster.session("a").run("SELECT ring.create_collection('docs')");
+fn a_dump_that_is_restored_on_a_wiped_server_under_a_members_name_serves_only_after_init() {
+    let cluster = start(untended(2), &["docs"]);
     fill(&cluster, 3);
-    let script = dump(cluster.server("a"), &[]).unwrap();
+    cluster.session("a").run("CREATE ROLE reader; GRANT SELECT ON docs TO reader");
+    let script = dump(cluster.server("a"), &["--role=reader", "--no-acl"]).unwrap();
     cluster.stop("a");
-    for name in ["b", "c"] {
-        cluster.wipe(name);
-        cluster.start_node(name);
-    }
+    cluster.wipe("b");
+    cluster.start_node("b");
+    let restore_on_b = || {
+        assert_complains(restore(cluster.server("b"), "postgres", &script), &[REFUSAL]);
+        assert_refuses(&cluster, "b", &[COUNT, WRITE, CREATE]);
+    };
+    restore_on_b();
+    restart(&cluster, "b");
+    assert_refuses(&cluster, "b", &[COUNT]);
 
-    assert_complains(restore(cluster.server("b"), "postgres", &script), &[REFUSAL]);
-    assert_refuses(&cluster, "b", &[COUNT, WRITE, CREATE]);
-    restore(cluster.server("c"), "postgres", &script).unwrap();
-    assert_eq!(cluster.client("c").show(COUNT), "3");
+    // No peer has called, so the suspicion goes with what was restored.
+    cluster.client("b").run("DROP EXTENSION pg_ring CASCADE");
+    cluster.create_extension("b");
+    cluster.client("b").run(CREATE);
+    cluster.client("b").run("DROP EXTENSION pg_ring CASCADE");
+
+    restore_on_b();
+    cluster.init("b").unwrap();
+    assert_eq!(cluster.client("b").show(COUNT), "3");
 }

@@ -96,10 +96,10 @@ fn a_dump_needs_the_right_to_read_every_collection_and_no_more() {
     a.run("CREATE ROLE backup IN ROLE pg_read_all_data");
     assert_complains(dump(server, &["--role=reader"]), &["permission denied", "secrets"]);
     a.run("GRANT SELECT ON secrets TO reader");
-    for (role, may_see_addresses) in [("--role=reader", false), ("--role=backup", true)] {
+    for role in ["--role=reader", "--role=backup"] {
         let dump = dump(server, &[role]).unwrap();
         assert!(dump.contains("swordfish"));
-        assert_eq!(dump.contains("127.0.0.1"), may_see_addresses);
+        assert!(!dump.contains("127.0.0.1"));
     }
 }
 

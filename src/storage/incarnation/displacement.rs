@@ -5,21 +5,21 @@
 //!
 //! A cluster's claim on a database is a file in the data directory, named after the database, so
 //! that it outlasts the database. A member writes its own. A server that has lost the file learns
-//! of the claim from the addresses in a dump, or from peers' gossip. So a cluster of one that peers
-//! can log in to listens for gossip before it first serves.
+//! of the claim from peers' gossip, so a cluster of one that peers can log in to listens before it
+//! first serves. Peers may be unable to, so a restore under a member's database name counts as
+//! claimed too. That is only a suspicion, and ends with the restored database.
 
 use std::cell::Cell;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
-use std::net::UdpSocket;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use pgrx::PgSqlErrorCode::{ERRCODE_IO_ERROR, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE};
 use ring_core::admin::dump::Source;
 use ring_core::admin::health::readiness::Obstacle;
-use ring_core::cluster::state::{Address, Cluster};
+use ring_core::cluster::state::Cluster;
 use ring_core::document::version::{NodeId, micros};
 use ring_core::ports::host::{Instant, TimerKind};
 use ring_core::transport::gossip;
@@ -34,7 +34,6 @@ const FOLDER: &str = "pg_ring";
 /// How many gossip rounds to listen for. Each member gossips with a node that is in trouble about
 /// once a round, and may take another round to redial it. The rest allows for a busy member.
 const ROUNDS_OF_LISTENING: u32 = 5;
-const LOOKUP_POLL: Duration = Duration::from_millis(10);
 
 thread_local! {
     /// The cluster that was last found not to be displaced, and `mistaken_at` as it was then.
@@ -91,6 +90,7 @@ pub fn take_over(cluster: &Cluster, init: impl FnOnce()) {
     }
     init();
     set_claim(None);
+    write_id(&restored_file(), None);
 }
 
 /// Updates the claim to match the cluster state. The maintenance worker calls this when it starts,
@@ -115,31 +115,15 @@ pub fn hear_gossip(cluster: &Cluster, from: Uuid, to: NodeId) {
     }
 }
 
-/// Records a claim if a dump that is being restored lists this database as a member's address. It
-/// dials nobody, so it misses an address that is forwarded to this server.
-pub fn hear_of_source(source: &Source) {
-    if claim().is_none() && source.addresses.iter().any(leads_here) {
-        set_claim(Some(source.cluster));
+/// Marks `cluster` if it is being restored into a database that has a member's name. A node that
+/// has an address is exempt: `ring.init` has shown that peers can log in, so it would hear them.
+pub fn hear_of_source(cluster: &Cluster, source: &Source) {
+    if cluster.first_member().address.is_none()
+        && source.databases.contains(&pg::catalog::database_name())
+    {
+        write_id(&restored_file(), Some(cluster.id));
         shared().this_database().mistaken_at.store(micros(os::now()), SeqCst);
     }
-}
-
-fn leads_here(Address { host, port, dbname }: &Address) -> bool {
-    if i32::from(*port) != os::host_and_port().1 || *dbname != pg::catalog::database_name() {
-        return false;
-    }
-    // Such a host is the directory of a Unix socket.
-    if host.starts_with(['/', '@']) {
-        return pg::guc::show("unix_socket_directories").split(',').any(|it| it.trim() == host);
-    }
-    let Ok(lookup) = os::look_up(host.clone()) else { return false };
-    while !lookup.is_finished() {
-        pg::wait::for_latch(os::now() + LOOKUP_POLL);
-    }
-    let found = lookup.join().ok().and_then(Result::ok).unwrap_or_default();
-    // Only an address of this machine can be bound. Nothing is sent. A loopback address passes on every
-    // machine, so the refusal's hint says what to do if the dump came from another.
-    found.into_iter().any(|ip| UdpSocket::bind((ip, 0)).is_ok())
 }
 
 /// A cluster made by `ring.force_new_cluster` is exempt, because the nodes that it left out still
@@ -150,7 +134,9 @@ fn can_be_displaced(cluster: &Cluster) -> bool {
 
 /// As [`is_displaced`], but without listening first.
 pub fn is_claimed_by_another(cluster: &Cluster) -> bool {
-    can_be_displaced(cluster) && claim().is_some_and(|claimant| claimant != cluster.id)
+    can_be_displaced(cluster)
+        && (claim().is_some_and(|claimant| claimant != cluster.id)
+            || read_id(&restored_file()) == Some(cluster.id))
 }
 
 fn refusal() -> error::UserError {
@@ -192,36 +178,49 @@ fn file() -> PathBuf {
     PathBuf::from(FOLDER).join(name.bytes().map(|byte| format!("{byte:02x}")).collect::<String>())
 }
 
+/// Has the id of the cluster of one that was last restored here under a member's database name.
+fn restored_file() -> PathBuf {
+    file().with_extension("restored")
+}
+
 /// The cluster that claims this database, if any. A file that does not parse still counts as a
 /// claim.
 fn claim() -> Option<Uuid> {
-    match fs::read(file()) {
-        Ok(text) => Some(Uuid::try_parse_ascii(&text).unwrap_or_default()),
-        Err(error) if error.kind() == ErrorKind::NotFound => None,
-        Err(error) => fail(error),
-    }
+    read_id(&file())
 }
 
 fn set_claim(claimant: Option<Uuid>) {
-    let write = || {
-        match claimant {
-            Some(claimant) => {
-                fs::create_dir_all(FOLDER)?;
-                let mut file = File::create(file())?;
-                file.write_all(claimant.to_string().as_bytes())?;
-                file.sync_all()?;
-            }
-            None => fs::remove_file(file())?,
-        }
-        [FOLDER, "."].into_iter().try_for_each(|folder| File::open(folder)?.sync_all())
-    };
-    if claim() != claimant {
-        write().unwrap_or_else(|error| fail(error));
+    write_id(&file(), claimant);
+}
+
+fn read_id(path: &Path) -> Option<Uuid> {
+    match fs::read(path) {
+        Ok(text) => Some(Uuid::try_parse_ascii(&text).unwrap_or_default()),
+        Err(error) if error.kind() == ErrorKind::NotFound => None,
+        Err(error) => fail(path, error),
     }
 }
 
-fn fail(error: io::Error) -> ! {
-    error::new(ERRCODE_IO_ERROR, format!("could not access file \"{}\": {error}", file().display()))
+fn write_id(path: &Path, id: Option<Uuid>) {
+    let write = || {
+        match id {
+            Some(id) => {
+                fs::create_dir_all(FOLDER)?;
+                let mut file = File::create(path)?;
+                file.write_all(id.to_string().as_bytes())?;
+                file.sync_all()?;
+            }
+            None => fs::remove_file(path)?,
+        }
+        [FOLDER, "."].into_iter().try_for_each(|folder| File::open(folder)?.sync_all())
+    };
+    if read_id(path) != id {
+        write().unwrap_or_else(|error| fail(path, error));
+    }
+}
+
+fn fail(path: &Path, error: io::Error) -> ! {
+    error::new(ERRCODE_IO_ERROR, format!("could not access file \"{}\": {error}", path.display()))
         .hint("It is in the data directory, and says which cluster has a member in this database.")
         .raise()
 }

@@ -12,11 +12,13 @@
 pub mod restore;
 pub mod take;
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::cluster::error::Error;
-use crate::cluster::state::{Address, Collection, CollectionId, CollectionName};
+use crate::cluster::state::{Collection, CollectionId, CollectionName};
 use crate::document::identity::Identity;
 use crate::document::version::Micros;
 
@@ -79,11 +81,12 @@ pub struct Manifest {
 }
 
 /// The cluster that a dump was taken from, if it had several nodes. That cluster may still look for
-/// a member at the address where the dump is restored.
+/// a member where the dump is restored.
 #[derive(Serialize, Deserialize)]
 pub struct Source {
-    pub cluster: Uuid,
-    pub addresses: Vec<Address>,
+    /// The names of the members' databases. The rest of an address could not show that a server is
+    /// in no member's place, since a port or a host name may be forwarded.
+    pub databases: BTreeSet<String>,
 }
 
 #[derive(Serialize, Deserialize)]

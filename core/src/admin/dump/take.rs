@@ -76,22 +76,16 @@ impl Dump {
             may_seem_to_dangle: false,
         };
         let collections: Vec<_> = in_reading_order(state).into_iter().map(listing).collect();
-        let manifest = Manifest { epoch: state.epoch, collections, source: None };
+        let addresses = state.members.iter().filter_map(|member| member.address.as_ref());
+        let databases = addresses.map(|address| address.dbname.clone()).collect();
+        let source = (!state.is_alone()).then_some(Source { databases });
+        let manifest = Manifest { epoch: state.epoch, collections, source };
         Dump {
             latest: vec![Latest::default(); manifest.collections.len()],
             began: now,
             manifest: Some(manifest).filter(|it| !it.collections.is_empty()),
             at: 0,
             cursor: None,
-        }
-    }
-
-    /// Records the source cluster and its members' addresses in the dump. Call this only for a role
-    /// that may know those addresses.
-    pub fn name_source(&mut self, state: &State) {
-        if let Some(manifest) = self.manifest.as_mut().filter(|_| !state.is_alone()) {
-            let addresses = state.members.iter().filter_map(|it| it.address.clone()).collect();
-            manifest.source = Some(Source { cluster: state.id, addresses });
         }
     }
 

@@ -48,7 +48,7 @@ pub enum Obstacle {
     CatchingUp,
     #[error("its address in the cluster does not lead to it")]
     NotAtHome,
-    #[error("it is a cluster of one, at an address where another cluster looks for a member")]
+    #[error("it is a cluster of one, and may be where another cluster looks for a member")]
     Displaced,
     #[error("its clock is more than a minute from those of most other nodes")]
     ClockSkewed,
@@ -78,8 +78,8 @@ impl Obstacle {
                 "To make it that member again, DROP EXTENSION pg_ring CASCADE here, create it again, and \
                  call ring.join with replace => that member's name. To keep it as a cluster of its \
                  own, remove the member there, or drop the database on all other nodes, and call ring.init. \
-                 If that cluster runs elsewhere and only shares an address such as localhost, leave \
-                 it alone and just call ring.init here."
+                 If this is only a copy of a cluster that runs elsewhere, just call ring.init here, or \
+                 restore the dump into a database of another name."
             }
             Obstacle::ClockSkewed => "Correct it.",
             Obstacle::Starting | Obstacle::TooFewReplicas(..) => {
