@@ -10,6 +10,7 @@ use ring_core::document::version::Micros;
 use ring_core::ports::host::Host;
 
 use crate::checks;
+use crate::extension::disk::Disk;
 use crate::extension::server::{Backend, Server};
 use crate::faults::{self, LONGEST_OUTAGE_MILLIS, losses};
 use crate::history::{CoveragePoint, Promise};
@@ -107,6 +108,10 @@ pub async fn endure<F: Future<Output = ()> + 'static>(
     }
     let last_echo = Duration::from_millis(plan.latest_message_millis.max(LONGEST_OUTAGE_MILLIS));
     executor.sleep(last_echo).await;
+    for node in world.members().filter(|node| checks::disks::is_stranded(&world, node)) {
+        world.note(node.index, None, "is stranded, and its operator wipes it");
+        faults::swap_disk(&world, node, Disk::blank());
+    }
     let has_converged = || checks::disks::divergence(&world).is_none();
     await_condition(&world, Duration::from_secs(1), plan.time_to_converge(), has_converged).await;
     if let Some((document, what)) = checks::disks::divergence(&world) {

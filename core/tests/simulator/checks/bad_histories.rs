@@ -9,6 +9,7 @@ use ring_core::cluster::state::{
 };
 use ring_core::document::merge::Document;
 use ring_core::document::version::{NodeId, Stamp};
+use uuid::Uuid;
 
 use super::{disks, purges, states};
 use crate::extension::disk::Disk;
@@ -106,4 +107,33 @@ fn a_purged_copy_may_come_back_only_on_a_joiner_that_was_dropped_before_and_has_
     assert!(is_caught(&[&admitted, &cancelled], &cancelled, 50), "it has heard");
     assert!(is_caught(&[&admitted], &admitted, 50), "it is still joining");
     assert!(is_caught(&[&admitted, &joined, &removed], &joined, 50), "it was removed");
+}
+
+#[test]
+fn only_a_dropped_joiner_whose_peers_have_all_forgotten_the_cluster_is_excused_from_converging() {
+    let rng = Rng::new(0);
+    let world = World::with_plan(Plan::calm(&rng, 2), rng);
+    let [seed, joiner] = [0, 1].map(|index| &world.nodes[index]);
+    let blank = Disk::blank().cluster;
+    let mut founded = State::of_one(Uuid::from_u128(1), FOUNDER);
+    founded.members[0].address = Some(seed.address.clone());
+    let admitted = joining(&founded);
+    let cancelled = admitted.next(State::cancel_change);
+    let joined = admitted.next(State::switch_to_target).next(State::end_change);
+    let removed = joined.next(|next| next.remove_members(|node| node == JOINER));
+
+    let is_excused = |installed: &[&State], known: &State, at_seeds_address: &State| {
+        world.history.replace(history_of(installed));
+        joiner.disk.borrow_mut().cluster = Cluster::new(JOINER, known.clone());
+        seed.disk.borrow_mut().cluster = Cluster::new(FOUNDER, at_seeds_address.clone());
+        disks::is_stranded(&world, joiner)
+    };
+    assert!(is_excused(&[&admitted, &cancelled], &admitted, &blank));
+    assert!(!is_excused(&[&admitted, &cancelled], &admitted, &cancelled), "a peer can tell it");
+    assert!(!is_excused(&[&admitted], &admitted, &blank), "it is still joining");
+    assert!(!is_excused(&[&admitted, &joined, &removed], &joined, &blank), "it takes writes");
+
+    joiner.disk.borrow_mut().cluster = Cluster::new(JOINER, admitted);
+    seed.disk.borrow_mut().cluster = Cluster::new(FOUNDER, cancelled);
+    assert!(disks::divergence(&world).is_some_and(|(_, what)| what.contains("states differ")));
 }

@@ -110,6 +110,19 @@ pub fn recovered(world: &World, node: &Node, lost: &Disk) {
     }
 }
 
+/// Whether the node waits for a join that was cancelled, and every machine whose address it knows
+/// has forgotten the cluster. Only its operator can tell it then, by calling `join` again. It does
+/// no harm meanwhile: a joiner takes no writes, and its reads need the nodes that are gone.
+pub fn is_stranded(world: &World, node: &Node) -> bool {
+    let own = node.cluster();
+    let could_tell = |other: &Node| {
+        own.peers().any(|peer| peer.address.as_ref() == Some(&other.address))
+            && other.cluster().id == own.id
+    };
+    world.history.borrow().cancellation_unknown_to(&own).is_some()
+        && !world.nodes.iter().any(could_tell)
+}
+
 /// Something that still sets the members apart, or that one of them has yet to finish.
 pub fn divergence(world: &World) -> Option<(Option<DocumentId>, String)> {
     let Some(cluster) = world.members().next().map(Node::cluster) else {

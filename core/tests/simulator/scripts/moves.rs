@@ -13,7 +13,7 @@ use ring_core::ports::host::Host;
 
 use super::scripted::{A_WHILE, AT_ONCE, ScriptedCluster, assert_caught, play, run_until};
 use crate::extension::server::Backend;
-use crate::faults::losses::{can_lose, is_one_of_two_voters};
+use crate::faults::losses::{POLL, await_fence, can_lose, is_one_of_two_voters};
 use crate::history::Promise;
 use crate::history::fields::key_numbered;
 use crate::scenario::{await_condition, await_no_change};
@@ -288,4 +288,30 @@ fn a_node_that_has_left_joins_again_though_it_installs_a_later_state_meanwhile()
         assert_eq!(world.session(2, join).await, Some(true));
         await_no_change(world).await;
     });
+}
+
+#[test]
+fn a_removed_node_is_fenced_though_all_the_members_that_it_knew_have_new_ids() {
+    play(3, 1, Copies::Anywhere(2), async |scripted| {
+        let world = &scripted.world;
+        world.exiles.replace([2].into());
+        let remove = async |host| changes::remove(&host, "C").await;
+        world.session(0, remove).await.unwrap().unwrap();
+        await_no_change_among(scripted, [0, 1]).await;
+        for node in [0, 1] {
+            scripted.leave(node).await.unwrap();
+            await_no_change_among(scripted, [0, 1]).await;
+            let join = async |host| operator::join(&host, None).await;
+            assert_eq!(world.session(node, join).await, Some(true));
+            await_no_change_among(scripted, [0, 1]).await;
+        }
+        world.exiles.take();
+        assert!(await_fence(world, &world.nodes[2], || false).await);
+    });
+}
+
+async fn await_no_change_among(scripted: &ScriptedCluster, nodes: [usize; 2]) {
+    let is_over = || nodes.iter().all(|&it| scripted.world.nodes[it].cluster().change.is_none());
+    await_condition(&scripted.world, POLL, A_WHILE, is_over).await;
+    assert!(is_over(), "a change never ends");
 }
