@@ -1,5 +1,6 @@
 //! Histories that random runs seldom reach, played step by step on a cluster with no other faults.
 
+pub mod ledgers;
 pub mod moves;
 pub mod restores;
 pub mod scans;

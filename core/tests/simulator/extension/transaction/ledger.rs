@@ -75,6 +75,7 @@ fn overlaid<K: Ord + Clone, V: Clone>(
 
 impl Ledger for Transaction<'_> {
     fn hold_terms(&self, hold: Hold) {
+        assert!(self.holds(Lock::Terms(hold)) || !self.holds_any_record(), "this could deadlock");
         let rival = match hold {
             Hold::Shared => Lock::Terms(Hold::Exclusive),
             Hold::Exclusive => {
@@ -116,6 +117,10 @@ impl Ledger for Transaction<'_> {
     }
 
     fn lock_record(&self, txn: TxnId) {
+        let is_later =
+            |&(lock, holder): &(Lock, u64)| holder == self.number && lock > Lock::Record(txn);
+        let is_in_order = !self.server.locks.0.borrow().iter().any(is_later);
+        assert!(is_in_order || self.holds(Lock::Record(txn)), "this could deadlock");
         self.lock(Lock::Record(txn));
     }
 
@@ -149,7 +154,7 @@ impl Ledger for Transaction<'_> {
         let disk = self.disk();
         let due = Vec::from_iter(disk.ledger.finished().filter(is_due).take(limit as usize));
         for &(&txn, _) in &due {
-            self.lock_record(txn);
+            self.lock(Lock::Record(txn));
             self.change_ledger(LedgerChange::Record(txn, None));
         }
         due.len() as u32
