@@ -25,6 +25,7 @@ const PURPOSE: &str = "catch up";
 struct Unfinished {
     sets: BTreeSet<ReplicaSet>,
     decided: Option<Decided>,
+    /// No member can come to have more parts than all have now.
     most_parts: u32,
 }
 
@@ -45,10 +46,8 @@ pub async fn vote_again(host: &impl Host, cluster: &Cluster) -> Result<(), Error
     }
     for (txn, Unfinished { sets, mut decided, most_parts }) in unfinished(host, cluster).await? {
         for set in sets.iter().filter(is_shared) {
-            if decided.is_none()
-                && let Answer::Known(known) = recovery::answer(host, cluster, txn, set).await?
-            {
-                decided = Some(known);
+            if decided.is_none() {
+                decided = recover(host, cluster, txn, set).await?;
             }
         }
         if let Some(decided) = decided {
@@ -56,6 +55,24 @@ pub async fn vote_again(host: &impl Host, cluster: &Cluster) -> Result<(), Error
         }
     }
     Ok(())
+}
+
+/// After a no there may be no decision, since the set need not be in the manifest.
+async fn recover(
+    host: &impl Host,
+    cluster: &Cluster,
+    txn: TxnId,
+    set: &ReplicaSet,
+) -> Result<Option<Decided>, Error> {
+    Ok(match recovery::answer(host, cluster, txn, set).await? {
+        Answer::No => None,
+        Answer::Known(decided) => Some(decided),
+        Answer::Yes(yes) => {
+            let (sets, round) = (BTreeSet::from_iter(yes.manifest), Some(yes.round));
+            let decision = recovery::decide(host, cluster, txn, sets, round).await?.decision;
+            Some(Decided { txn, decision, round })
+        }
+    })
 }
 
 async fn end_term(host: &impl Host, cluster: &Cluster, set: &ReplicaSet) -> Result<(), Error> {
@@ -96,7 +113,7 @@ async fn unfinished(
         let decided =
             record.decision.map(|decision| Decided { txn, decision, round: record.round });
         known.decided = known.decided.or(decided);
-        known.most_parts = known.most_parts.max(record.parts);
+        known.most_parts = known.most_parts.saturating_add(record.parts);
         known.sets.extend(record.shares.into_keys().chain(record.manifest));
     }
     Ok(all)
