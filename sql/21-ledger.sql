@@ -23,8 +23,7 @@ CREATE TABLE ring_store.unfinished_records (
     PRIMARY KEY (nonce, node, process, version)
 ) USING heap WITH (
     toast_tuple_target = 8160, vacuum_truncate = off, vacuum_index_cleanup = on,
-    autovacuum_vacuum_threshold = 1000, autovacuum_vacuum_scale_factor = 0,
-    autovacuum_analyze_threshold = 2000000000
+    autovacuum_vacuum_scale_factor = 0, autovacuum_analyze_threshold = 2000000000
 );
 
 -- The first four columns are unique. The key has the next three so that a read can pass over a large
@@ -43,8 +42,7 @@ CREATE TABLE ring_store.staged_parts (
     PRIMARY KEY (nonce, node, process, number, collection, first_token, last_token)
 ) USING heap WITH (
     toast_tuple_target = 8160, vacuum_truncate = off, vacuum_index_cleanup = on,
-    autovacuum_vacuum_threshold = 1000, autovacuum_vacuum_scale_factor = 0,
-    autovacuum_analyze_threshold = 2000000000, toast.vacuum_truncate = on
+    autovacuum_vacuum_scale_factor = 0, autovacuum_analyze_threshold = 2000000000, toast.vacuum_truncate = on
 );
 ALTER TABLE ring_store.unfinished_records ALTER record SET STORAGE EXTERNAL;
 ALTER TABLE ring_store.staged_parts ALTER keys SET STORAGE EXTERNAL, ALTER writes SET STORAGE EXTERNAL;
@@ -60,8 +58,7 @@ CREATE TABLE ring_store.finished_records (
     PRIMARY KEY (nonce, node, process)
 ) USING heap WITH (
     vacuum_truncate = off, vacuum_index_cleanup = on,
-    autovacuum_vacuum_threshold = 1000, autovacuum_vacuum_scale_factor = 0.05,
-    autovacuum_analyze_threshold = 2000000000
+    autovacuum_vacuum_scale_factor = 0.05, autovacuum_analyze_threshold = 2000000000
 );
 CREATE INDEX finished_records_by_age ON ring_store.finished_records (round, xact);
 

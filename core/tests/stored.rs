@@ -375,10 +375,12 @@ fn stored_terms_and_records_of_transactions_are_frozen() {
     let txn = TxnId { node: NodeId(9), process: 3, nonce: 4 };
     assert_frozen(&set, &["01 02 08 09"]);
     assert_frozen(&term, &["01 010802"]);
+    let key = Key { token: -2, id: Uuid::from_u128(0xff) };
+    assert_frozen(&vec![key], &["01 01 03 10 000000000000000000000000000000ff"]);
     assert_frozen(&Opening { term, survivors: [txn].into() }, &["01 010802 01 090304"]);
 
     let lock = |scope, mode| Lock { collection: CollectionId(7), scope, mode };
-    let row = LockScope::Row(Key { token: -2, id: Uuid::from_u128(0xff) });
+    let row = LockScope::Row(key);
     let locks = vec![lock(row, LockMode::Exclusive), lock(LockScope::Slot(5), LockMode::Share)];
     let ballot = Some(RecoveryBallot { term, number: 5, nonce: 6 });
     let (seal, vote) = (Some(Seal { term, parts: 3, locks }), Some(Vote { ballot, is_yes: true }));

@@ -124,6 +124,20 @@ pub fn copies_table(session: &mut Session, collection: &str) -> String {
     ))
 }
 
+/// Kills `a` in the middle of a commit of `sql`, once every other node has staged it. Those nodes must
+/// be kept from recovering it.
+pub fn leave_undecided(cluster: &Cluster, sql: &str) {
+    await_on_each_node(cluster, "SELECT count(*) FROM ring_store.unfinished_records", "0");
+    let staged = cluster.hold_at("a", "commit-staged");
+    let commit = cluster.session("a").start(sql);
+    staged.await_arrival();
+    for mut replica in everywhere(cluster).skip(1) {
+        replica.comes_to_show("SELECT count(*) FROM ring_store.staged_parts", "1");
+    }
+    cluster.kill("a");
+    assert!(commit.finish().1.is_err());
+}
+
 /// Waits until this row of `ring.health` is not ok, and has these words in its detail and its hint.
 #[track_caller]
 pub fn await_finding(session: &mut Session, check: &str, detail: &str, hint: &str) {

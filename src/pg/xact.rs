@@ -180,6 +180,17 @@ pub fn commit_durably() {
     unsafe { pg_sys::ForceSyncCommit() };
 }
 
+/// Makes this transaction's commit flush all earlier ones. If those are on disk, it writes nothing for
+/// that.
+pub fn flush_earlier_commits() {
+    commit_durably();
+    // SAFETY: both calls only read positions in shared memory, and the time line is not asked for.
+    if unsafe { pg_sys::GetXLogInsertRecPtr() > pg_sys::GetFlushRecPtr(null_mut()) } {
+        // Only a transaction with an id has a commit record to flush.
+        number();
+    }
+}
+
 /// Lets this transaction commit with no flush and no wait for a standby, unless it also calls
 /// [`commit_durably`].
 pub fn commit_lazily() {

@@ -27,6 +27,8 @@ use crate::pg::indexed::{Comparison, Condition, with_snapshot};
 use crate::pg::lock::{self, LedgerLock, Mode};
 use crate::pg::{self, spi, xact};
 
+const TABLES: [&str; 4] = ["terms", records::UNFINISHED, parts::TABLE, records::FINISHED];
+
 impl Ledger for Tables {
     fn hold_terms(&self, hold: Hold) {
         LedgerLock::Terms.hold(match hold {
@@ -48,14 +50,17 @@ impl Ledger for Tables {
     }
 
     fn record(&self, txn: TxnId) -> Option<Record> {
-        match &*self.locked_record.borrow() {
-            Some(locked) if locked.txn == txn => locked.record(),
-            _ => records::read(txn),
+        match self.has_locked(txn) {
+            true => self.with_locked(txn, |locked| locked.record()),
+            false => records::read(txn),
         }
     }
 
     fn lock_record(&self, txn: TxnId) {
-        self.with_locked(txn, |_| ());
+        if !self.has_locked(txn) {
+            LedgerLock::Record(txn).hold(Mode::Exclusive);
+            self.locked_records.borrow_mut().insert(txn, None);
+        }
     }
 
     fn save_record(&self, txn: TxnId, record: &Record) {
@@ -87,8 +92,8 @@ impl Ledger for Tables {
     }
 
     fn parts(&self, txn: TxnId, first: u32, bytes: usize) -> Vec<Part> {
-        let locked = self.locked_record.borrow();
-        let lowest = locked.as_ref().filter(|it| it.txn == txn).map_or(0, |it| it.first_part);
+        let lowest =
+            if self.has_locked(txn) { self.with_locked(txn, |it| it.first_part) } else { 0 };
         parts::read(txn, lowest.max(first.into()), bytes)
     }
 
@@ -116,9 +121,7 @@ impl Ledger for Tables {
     }
 
     fn flush(&self) {
-        // Only a transaction with an id writes a commit record, and flushes the WAL up to there.
-        xact::number();
-        xact::commit_durably();
+        xact::flush_earlier_commits();
     }
 
     fn wall_clock(&self) -> Micros {
@@ -144,13 +147,17 @@ impl Ledger for Tables {
 }
 
 impl Tables {
-    /// Lends the transaction's record, which is locked and read first unless it was the last one lent.
+    fn has_locked(&self, txn: TxnId) -> bool {
+        self.locked_records.borrow().contains_key(&txn)
+    }
+
     fn with_locked<T>(&self, txn: TxnId, work: impl FnOnce(&mut Locked) -> T) -> T {
-        let last = self.locked_record.take().filter(|locked| locked.txn == txn);
-        let mut locked = last.unwrap_or_else(|| Locked::new(txn));
-        let result = work(&mut locked);
-        self.locked_record.replace(Some(locked));
-        result
+        let mut all = self.locked_records.borrow_mut();
+        work(
+            all.get_mut(&txn)
+                .expect("the record is locked")
+                .get_or_insert_with(|| Locked::read(txn)),
+        )
     }
 }
 
@@ -159,17 +166,24 @@ fn blockers_of(process: u32) -> Vec<u32> {
     spi::rows(sql, (process as i32,), |row| row.get::<i32>(1) as u32)
 }
 
+/// What the ledger takes on disk, without waiting for a lock. None if the schema has no ledger.
+pub fn bytes(_: &Tables) -> Option<u64> {
+    let size = |name| {
+        let table = pg::catalog::relation("ring_store", name);
+        let table = table.filter(|&table| lock::try_table(table, Mode::AccessShare))?;
+        let sql = "SELECT pg_total_relation_size($1)";
+        spi::query(sql, (table,), |rows| rows[0].optional::<i64>(1)).map(|bytes| bytes as u64)
+    };
+    lock::briefly(|| TABLES.into_iter().map(size).sum())
+}
+
 /// Forgets all that this node has promised and staged, if its schema has a ledger.
 pub(super) fn empty(tables: &Tables) {
     if pg::catalog::relation("ring_store", "terms").is_some() {
         tables.hold_terms(Hold::Exclusive);
-        tables.locked_record.take();
+        tables.locked_records.take();
         terms::note_change();
-        spi::execute(
-            "TRUNCATE ring_store.terms, ring_store.unfinished_records, ring_store.staged_parts,
-                      ring_store.finished_records",
-            (),
-        );
+        spi::execute(&format!("TRUNCATE ring_store.{}", TABLES.join(", ring_store.")), ());
     }
 }
 

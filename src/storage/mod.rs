@@ -33,11 +33,13 @@ pub mod top_n;
 mod watermark;
 
 use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use ring_core::cluster::state::{Cluster, CollectionId, State};
+use ring_core::cluster::transaction::TxnId;
 use ring_core::cluster::watermark::Watermark;
 use ring_core::document::key::{Key, Span};
 use ring_core::document::merge::{Document, Versions};
@@ -64,7 +66,8 @@ pub struct Tables {
     /// commit never keeps both halves from being drained.
     outbox_half: OnceCell<usize>,
     outbox_claim: Cell<outbox::OutboxReservation>,
-    locked_record: RefCell<Option<ledger::Locked>>,
+    /// The ledger's records that were locked through this value, each once it has been read.
+    locked_records: RefCell<BTreeMap<TxnId, Option<ledger::Locked>>>,
 }
 
 /// Runs `work` as `ring_owner`, the unprivileged role that owns the tables.
@@ -73,7 +76,7 @@ pub fn open<T>(work: impl FnOnce(&Tables) -> T) -> T {
         work(&Tables {
             outbox_half: OnceCell::new(),
             outbox_claim: Cell::default(),
-            locked_record: RefCell::default(),
+            locked_records: RefCell::default(),
         })
     })
 }

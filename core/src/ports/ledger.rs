@@ -43,7 +43,7 @@ pub trait Ledger {
     fn count_finished(&self, limit: u32) -> u32;
 
     /// Returns false, with nothing changed, if the transaction has a part of that number. The record
-    /// must be locked, and be saved before another is locked. So it must for [`Self::remove_parts`].
+    /// must be locked, and be saved afterwards. The same goes for [`Self::remove_parts`].
     fn add_part(&self, txn: TxnId, part: &Part) -> bool;
     /// The parts from number `first` on, in order, until they have about `bytes`.
     fn parts(&self, txn: TxnId, first: u32, bytes: usize) -> Vec<Part>;

@@ -72,6 +72,34 @@ fn a_copy_of_a_stopped_server_gets_the_write_that_it_lacks_before_it_counts() {
 }
 
 #[test]
+fn a_copy_makes_up_for_the_vote_and_the_decision_that_it_lacks() {
+    let cluster = start(untended(3), &["docs"]);
+    // Otherwise `a` would decide the transaction, and leave the catch-up only documents to compare.
+    let _recovery = cluster.hold_at("a", "recovery-fenced");
+    for (from, to) in [("a", "b"), ("a", "c"), ("b", "a"), ("b", "c"), ("c", "b")] {
+        cluster.refuse(from, to);
+    }
+    cluster.server("c").back_up_online();
+    let staged = cluster.hold_at("c", "commit-staged");
+    let commit = cluster.session("c").start("SELECT ring.put('docs', u(1), '{}')");
+    staged.await_arrival();
+    cluster.refuse("c", "a");
+    staged.release();
+    commit.finish().1.unwrap();
+    assert_eq!(cluster.session("a").local().len(), 0);
+    cluster.kill("c");
+    cluster.stop("a");
+    cluster.heal();
+    cluster.server("c").restore();
+    cluster.start_node("c");
+
+    assert_waits_for_a(&cluster);
+    cluster.await_contact(&ABC);
+    cluster.stop("a");
+    assert_eq!(cluster.session("b").show(COUNT), "1");
+}
+
+#[test]
 fn a_promoted_standby_catches_up_first_and_after_a_crash_waits_for_no_node() {
     let cluster = start(untended(3), &["docs"]);
     ["a", "c"].into_iter().for_each(|name| cluster.stop(name));

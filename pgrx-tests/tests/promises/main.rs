@@ -9,6 +9,7 @@ mod doubt;
 mod durability;
 mod fidelity;
 mod history;
+mod ledger;
 mod levels;
 mod links;
 mod merging;

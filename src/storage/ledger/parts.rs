@@ -22,7 +22,7 @@ use crate::pg::indexed::{Scan, Snapshot, with_snapshot};
 use crate::pg::spi::Row;
 use crate::runtime::error::OrRaise;
 
-const TABLE: &str = "staged_parts";
+pub(super) const TABLE: &str = "staged_parts";
 const NUMBER: i16 = 4;
 const COLLECTION: i16 = 5;
 const FIRST_TOKEN: i16 = 6;

@@ -9,12 +9,11 @@ use ring_core::stored::Stored;
 
 use super::{id_columns, listing, of_txn};
 use crate::pg::indexed::{Place, Scan, Snapshot, with_snapshot};
-use crate::pg::lock::{LedgerLock, Mode};
 use crate::pg::shmem::directory::Filter;
 use crate::pg::{spi, xact};
 use crate::runtime::error::OrRaise;
 
-const UNFINISHED: &str = "unfinished_records";
+pub(super) const UNFINISHED: &str = "unfinished_records";
 pub(super) const FINISHED: &str = "finished_records";
 
 /// A row of either table.
@@ -53,8 +52,7 @@ pub struct Locked {
 }
 
 impl Locked {
-    pub(super) fn new(txn: TxnId) -> Locked {
-        LedgerLock::Record(txn).hold(Mode::Exclusive);
+    pub(super) fn read(txn: TxnId) -> Locked {
         let row = with_snapshot(|snapshot| find_in_both(snapshot, txn, true));
         let first_part = row.as_ref().map_or(0, |row| row.first_part);
         Locked { txn, first_part, added: Filter::default(), row }
