@@ -32,6 +32,12 @@ groups:
         annotations:
           summary: "The check {{ $labels.check }} fails. ring.health has the cause and the next step"
 
+      - alert: RingTransactionUndecided
+        expr: pg_ring_undecided_age_seconds > 60
+        labels: { severity: critical }
+        annotations:
+          summary: "A transaction on {{ $labels.instance }} cannot be decided, and its rows cannot be read at quorum"
+
       - alert: RingOutboxFilling
         expr: pg_ring_outbox_bytes / pg_ring_outbox_limit_bytes > 0.5
         for: 5m

@@ -102,6 +102,10 @@ pub struct DatabaseSlot {
     pub has_written: AtomicBool,
     /// Whether [`Shared::directory`] has all of its unfinished records.
     pub ledger_is_listed: AtomicBool,
+    /// How many staged transactions stand still, and since when the oldest does, in microseconds of
+    /// [`os::now`], or zero.
+    pub undecided: AtomicU64,
+    pub undecided_since: AtomicU64,
     /// When a peer last mistook this database for another node, in microseconds of [`os::now`], or
     /// zero.
     pub mistaken_at: AtomicU64,
@@ -126,12 +130,22 @@ impl DatabaseSlot {
             maintenance_worker_steps_aside,
             has_written,
             ledger_is_listed,
+            undecided,
+            undecided_since,
             mistaken_at,
             listening_since,
             trust,
             stats,
         } = self;
-        for number in [doubts, outbox_bytes, outbox_measurements, mistaken_at, listening_since] {
+        for number in [
+            doubts,
+            outbox_bytes,
+            outbox_measurements,
+            undecided,
+            undecided_since,
+            mistaken_at,
+            listening_since,
+        ] {
             number.store(0, SeqCst);
         }
         for flag in [

@@ -15,7 +15,7 @@ use pgrx::PgSqlErrorCode::{ERRCODE_LOCK_NOT_AVAILABLE, ERRCODE_T_R_DEADLOCK_DETE
 use pgrx::pg_sys::Oid;
 use ring_core::cluster::state::{Cluster, CollectionId};
 use ring_core::control::indexes;
-use ring_core::document::version::NodeId;
+use ring_core::document::version::{NodeId, micros};
 use ring_core::maintenance::indexes::IndexReconciler;
 use ring_core::maintenance::tables::TableReconciler;
 use ring_core::maintenance::tasks;
@@ -325,6 +325,12 @@ impl TaskStore for MaintenanceWorker<'_> {
             Some(trouble) => troubles.insert(task_kind, trouble),
             None => troubles.remove(&task_kind),
         });
+    }
+
+    fn note_undecided(&self, count: usize, since: Option<Instant>) {
+        let slot = pg::shmem::shared().this_database();
+        slot.undecided.store(count as u64, SeqCst);
+        slot.undecided_since.store(since.map_or(0, micros), SeqCst);
     }
 
     fn note_move(&self, progress: MoveProgress) {

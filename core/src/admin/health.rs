@@ -51,11 +51,12 @@ type Examination = fn(&HealthSurvey) -> (Vec<Finding>, String);
 /// The name of the first check. Users' alerts match on it and on the names in `OF_CLUSTER`, so none
 /// of them may change.
 const THIS_NODE: &str = "this_node";
-const OF_CLUSTER: [(&str, Examination); 16] = [
+const OF_CLUSTER: [(&str, Examination); 17] = [
     ("nodes", |all| {
         ([all.nodes(), all.connections()].concat(), format!("all {} answer", all.reports.len()))
     }),
     ("clocks", |all| (all.clocks(), "all are within a minute of each other".into())),
+    ("transactions", |all| (all.transactions(), "none is stuck, and no records pile up".into())),
     ("backlog", |all| (all.backlog(), all.oldest_owed())),
     ("outbox", |all| {
         let fullest = all.reports.iter().map(|(_, report)| report.outbox_bytes).max().unwrap_or(0);

@@ -72,6 +72,9 @@ pub trait TaskStore {
     }
     /// Records how a task last went, for [`crate::ports::store::Store::report`].
     fn note(&self, task_kind: TaskKind, trouble: Option<Trouble>);
+    /// Records how many staged transactions have stood still here for a turn while they hold up strong
+    /// reads, and since when the oldest has.
+    fn note_undecided(&self, _count: usize, _since: Option<Instant>) {}
     /// Records that this node has just finished comparing its share of the ring.
     fn note_repair(&self);
     fn note_move(&self, progress: MoveProgress);

@@ -24,6 +24,9 @@ pub enum TaskKind {
     RoutineSweep,
     Move,
     Fold,
+    /// This and the next run only from feature level 2, so no earlier release is told of them.
+    Recovery,
+    RecordPurge,
 }
 
 /// How many slots a change of placement has copied, counted once for each collection.

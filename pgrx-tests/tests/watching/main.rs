@@ -11,3 +11,4 @@ mod partitions;
 mod picture;
 mod readiness;
 mod stats;
+mod transactions;

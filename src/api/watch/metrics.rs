@@ -1,13 +1,18 @@
 //! `ring.metrics`: health checks and request counters in Prometheus's text format, version 0.0.4.
 
+use std::sync::atomic::Ordering::SeqCst;
+
 use pgrx::pg_extern;
 use ring_core::admin::health::HealthSurvey;
-use ring_core::document::version::Micros;
+use ring_core::document::version::{Micros, micros};
 use ring_core::ports::stats::StatsSnapshot;
 use ring_core::protocol::report::NodeReport;
 
 use super::stats::tallies;
 use super::{backlog, examine};
+use crate::pg::os;
+use crate::pg::shmem::shared;
+use crate::storage::{self, ledger};
 
 #[pg_extern]
 fn metrics() -> String {
@@ -24,6 +29,7 @@ fn metrics() -> String {
         describe_cluster(&mut page, survey);
         if let Some(report) = survey.report_of(survey.cluster.me) {
             describe_node(&mut page, survey, report);
+            describe_ledger(&mut page);
         }
     }
     describe_requests(&mut page);
@@ -58,6 +64,17 @@ fn describe_node(page: &mut MetricsText, survey: &HealthSurvey, report: &NodeRep
     page.gauge("clock_offset_seconds", "How far this node's clock is ahead of the median.");
     let ahead = |usual: Micros| report.clock.wrapping_sub(usual).cast_signed() as f64 / 1e6;
     survey.usual_clock().inspect(|&usual| page.add(&[], ahead(usual)));
+}
+
+fn describe_ledger(page: &mut MetricsText) {
+    let slot = shared().this_database();
+    page.gauge("undecided_transactions", "Staged transactions that hold up strong reads here.");
+    page.add(&[], slot.undecided.load(SeqCst) as f64);
+    page.gauge("undecided_age_seconds", "How long the oldest of them has done so.");
+    let since = slot.undecided_since.load(SeqCst);
+    page.add(&[], if since == 0 { 0.0 } else { seconds(micros(os::now()).saturating_sub(since)) });
+    page.gauge("ledger_bytes", "The size of the staged writes and the records of transactions.");
+    storage::open(ledger::bytes).inspect(|&bytes| page.add(&[], bytes as f64));
 }
 
 fn describe_requests(page: &mut MetricsText) {

@@ -54,6 +54,25 @@ impl HealthSurvey {
         self.reports.iter().filter_map(wrong).collect()
     }
 
+    pub(super) fn transactions(&self) -> Vec<Finding> {
+        let finding = |(node, task_kind, Trouble { cause, .. }): (NodeId, TaskKind, &Trouble)| {
+            let node = self.node(node);
+            match task_kind {
+                TaskKind::Recovery => Some((
+                    format!("{node} has {cause}"),
+                    "Strong reads of their rows wait until a majority of each row's replicas is up. \
+                     Start those that are down, or remove them with ring.remove_node.",
+                )),
+                TaskKind::RecordPurge => Some((
+                    format!("records of finished transactions pile up on {node}: {cause}"),
+                    "They are purged once the GC watermark moves: see the row horizon.",
+                )),
+                _ => None,
+            }
+        };
+        self.troubles().filter_map(finding).collect()
+    }
+
     pub(super) fn outbox(&self) -> Vec<Finding> {
         let hint = "Bring back the nodes that have a backlog in its ring.nodes, or raise ring.outbox_limit.";
         let full = |(node, report): &(NodeId, NodeReport)| {

@@ -216,12 +216,12 @@ pub(super) fn noted<T: Default>(
         Err(Error::CollectionDropped) => Ok(T::default()),
         result => result,
     };
-    let trouble = |error: &Error| Trouble {
-        cause: error.with_detail(),
-        is_watermark: matches!(error, Error::WatermarkHeld(_)),
-    };
-    task_store.note(task_kind, result.as_ref().err().map(trouble));
+    task_store.note(task_kind, result.as_ref().err().map(trouble_of));
     result.ok()
+}
+
+pub(super) fn trouble_of(error: &Error) -> Trouble {
+    Trouble { cause: error.with_detail(), is_watermark: matches!(error, Error::WatermarkHeld(_)) }
 }
 
 fn absent(host: &impl Host) -> Vec<NodeId> {

@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::schedule::await_interval;
+use super::schedule::{await_interval, trouble_of};
 use crate::cluster::error::Error;
 use crate::cluster::replica_set::ReplicaSet;
 use crate::cluster::state::Cluster;
@@ -22,11 +22,14 @@ use crate::ports::host::{Host, Instant, TimerKind};
 use crate::ports::task_store::TaskStore;
 use crate::protocol::locking::{ALL_NUMBERS, LockReply, LockRequest};
 use crate::protocol::message::{Reply, Request};
+use crate::protocol::report::{TaskKind, Trouble};
 use crate::protocol::staging::{Decided, Learn, LedgerReply, LedgerRequest};
 
 const POLL: Duration = Duration::from_millis(250);
 /// How long a coordinator that is alive may keep readers waiting for its decision.
 const UNDECIDED_FOR: Duration = Duration::from_secs(1);
+/// A recovery takes a second or two, so one that has not succeeded by now is reported.
+const STUCK_AFTER: Duration = Duration::from_secs(10);
 /// A replica locks the record of each until it commits.
 const DECISIONS_PER_REQUEST: usize = 200;
 
@@ -117,6 +120,7 @@ async fn unfinished(host: &impl Host, cluster: &Cluster) -> Vec<(TxnId, Record)>
 /// Has this node's records decided and merged, once they have stood still for a turn.
 pub async fn finish_records(host: &impl Host, task_store: &impl TaskStore) {
     let mut unchanged_since = BTreeMap::<TxnId, (Record, Instant)>::new();
+    let mut failure: Option<String> = None;
     loop {
         let cluster = &next_turn(host).await;
         let (records, now) = (unfinished(host, cluster).await, host.now());
@@ -135,6 +139,10 @@ pub async fn finish_records(host: &impl Host, task_store: &impl TaskStore) {
         let stale = unchanged_since.iter().filter(|(_, (record, since))| {
             *since < now && (record.is_pending() || record.round.is_none())
         });
+        let marking = stale.clone().filter(|(_, (record, _))| record.marks_keys());
+        let marking_since = Vec::from_iter(marking.map(|(_, (_, since))| *since));
+        failure = failure.filter(|_| !marking_since.is_empty());
+        note_undecided(host, task_store, &marking_since, failure.as_deref());
         let are_open = open_among(host, cluster, stale.clone().map(|(&txn, _)| txn)).await;
         let overdue = host.scaled(TimerKind::Patience, UNDECIDED_FOR);
         for (&txn, (record, since)) in stale {
@@ -163,9 +171,35 @@ pub async fn finish_records(host: &impl Host, task_store: &impl TaskStore) {
                     Ok(())
                 }
             };
-            tolerate(host, cluster, step.await).await;
+            let result = step.await;
+            // Each failure may take a timeout, so the report cannot wait for the next turn.
+            if let Err(error) = &result {
+                failure = Some(error.with_detail());
+                note_undecided(host, task_store, &marking_since, failure.as_deref());
+            }
+            tolerate(host, cluster, result).await;
         }
     }
+}
+
+/// Reports the transactions that have held up strong reads since these times.
+fn note_undecided(
+    host: &impl Host,
+    task_store: &impl TaskStore,
+    since: &[Instant],
+    failure: Option<&str>,
+) {
+    let oldest = since.iter().min().copied();
+    task_store.note_undecided(since.len(), oldest);
+    let age = oldest.map(|oldest| host.now().saturating_sub(oldest));
+    let trouble =
+        age.filter(|&age| age >= host.scaled(TimerKind::Period, STUCK_AFTER)).map(|age| {
+            let (count, age) = (since.len(), age.as_secs());
+            let why = failure.map(|failure| format!(": {failure}")).unwrap_or_default();
+            let cause = format!("{count} undecided transactions, the oldest for {age} s{why}");
+            Trouble { cause, is_watermark: false }
+        });
+    task_store.note(TaskKind::Recovery, trouble);
 }
 
 async fn merge_rest(host: &impl Host, cluster: &Cluster, txn: TxnId) -> Result<(), Error> {
@@ -222,11 +256,14 @@ pub async fn purge_records(host: &impl Host, task_store: &impl TaskStore) {
             if has_more {
                 continue;
             }
-            // Any node's round serves all. One that fails is reported by the purge of tombstones.
+            // Any node's round serves all, so it is no failure if another was quicker.
             let round = Some(cluster.watermark.round);
+            let mut failure = None;
             if std::mem::replace(&mut round_before, round) == round && wants_round {
-                let _ = watermark::advance(host, 1).await;
+                failure = watermark::advance(host, 1).await.err();
             }
+            let failure = failure.filter(|_| Some(host.cluster().watermark.round) == round);
+            task_store.note(TaskKind::RecordPurge, failure.as_ref().map(trouble_of));
             break;
         }
     }
