@@ -133,3 +133,12 @@ pub unsafe fn evaluate(
     };
     (!is_null).then_some(value)
 }
+
+/// What `ExecQual` does. No condition at all holds too.
+///
+/// # Safety
+/// As for [`evaluate`], but the condition may be null.
+pub unsafe fn holds(condition: *mut pg_sys::ExprState, context: *mut pg_sys::ExprContext) -> bool {
+    // SAFETY: the caller's promise.
+    condition.is_null() || unsafe { evaluate(condition, context) }.is_some_and(|it| it.value() != 0)
+}

@@ -1,11 +1,11 @@
 //! Runs a scan, of rows or of groups.
 
+mod rows;
+
 use std::rc::Rc;
 
-use pgrx::pg_sys::{
-    self, CustomScanState, Datum, ExprContext, ExprState, Oid, ScanState, TupleTableSlot,
-};
-use pgrx::{IntoDatum, PgMemoryContexts, pg_guard};
+use pgrx::pg_sys::{self, CustomScanState, ExprState, ScanState, TupleTableSlot};
+use pgrx::{PgMemoryContexts, pg_guard};
 use ring_core::cluster::quorum::Level;
 use ring_core::coordinator::scan::Scan;
 use ring_core::coordinator::write_set::LogPosition;
@@ -16,15 +16,14 @@ use ring_core::query::Aggregation;
 use super::choice::{Choice, best_scan_filter, refuse_full_scan};
 use super::culprit::Culprit;
 use super::grouping::Grouping;
-use super::locking::ReadLock;
+use super::locking::{Ahead, Locking, ReadLock};
 use super::node::State;
 use super::plan::Plan;
 use super::top::Bands;
 use super::values::{Known, Values};
-use crate::pg::jsonb::Jsonb;
-use crate::pg::nodes::{evaluate, items};
+use crate::pg;
+use crate::pg::nodes::items;
 use crate::pg::tuplestore::{Results, TextRows, clear_slot};
-use crate::pg::{self, types};
 use crate::runtime::settings;
 use crate::storage::catalog::{self, Found};
 use crate::storage::{self};
@@ -57,6 +56,7 @@ struct Rows {
     /// How many values were waiting for a subquery when the choice was made.
     waiting: usize,
     lock: Option<ReadLock>,
+    ahead: Option<Ahead>,
 }
 
 /// What follows from the values that are known.
@@ -211,7 +211,8 @@ impl Execution {
                     .plan
                     .locking
                     .and_then(|it| it.before_reading(&self.collection, &choice.spans));
-                Source::Rows(Box::new(Rows { choice, scan, bands, waiting, lock }))
+                let ahead = self.plan.locking.filter(|_| lock.is_none()).and_then(Locking::ahead);
+                Source::Rows(Box::new(Rows { choice, scan, bands, waiting, lock, ahead }))
             }
         }
     }
@@ -301,76 +302,5 @@ impl Execution {
         let mut scan = Scan::new(self.collection.id, self.level, spans, self.began);
         scan.committed.scan_filter = scan_filter;
         scan
-    }
-
-    /// Puts the next row in the node's slot. Its values are in the per-row context, which the
-    /// executor resets only when it wants another.
-    unsafe fn next_of(&self, rows: &mut Rows, node: *mut CustomScanState) -> bool {
-        loop {
-            self.narrow(rows);
-            let found = document::next_row(&mut rows.scan);
-            rows.lock.iter_mut().for_each(|lock| lock.after_reading(found.is_some()));
-            let Some(found) = found else {
-                let Some(bands) = rows.bands.as_mut().filter(|bands| !bands.is_last()) else {
-                    return false;
-                };
-                rows.scan = self.next_scan(&rows.choice, Some(bands));
-                continue;
-            };
-            self.culprit.id.set(Some(found.key.id));
-            let content = self.plan.needs_doc.then(|| found.content.clone());
-            let doc = content.and_then(|content| Jsonb(content).into_datum());
-            // SAFETY: the node is live, and `begin` checked its slot's columns.
-            unsafe {
-                let (slot, context) = ((*node).ss.ss_ScanTupleSlot, (*node).ss.ps.ps_ExprContext);
-                row::store(
-                    slot,
-                    found.key.id,
-                    doc,
-                    self.collection.definition.shown_expiry(found.expires_at),
-                );
-                let id = found.key.id;
-                (*slot).tts_tableOid = self.plan.table.into();
-                if let Some(images) = &self.images {
-                    (*slot).tts_tid = images.offer(found, rows.lock.map(|lock| lock.mode));
-                }
-                let Some(bands) = &mut rows.bands else { return true };
-                (*context).ecxt_scantuple = slot;
-                if self.is_in_band(bands, (*node).ss.ps.qual, context) && bands.admits(id) {
-                    return true;
-                }
-                clear_slot(slot);
-                pg_sys::MemoryContextReset((*context).ecxt_per_tuple_memory);
-            }
-        }
-    }
-
-    /// By this node's own operators. The conditions come first, as they may guard the sort key.
-    unsafe fn is_in_band(
-        &self,
-        bands: &Bands,
-        conditions: *mut ExprState,
-        context: *mut ExprContext,
-    ) -> bool {
-        let (Some(bound), Some(top), Some(key)) = (&bands.bound, &self.plan.top, self.sort_key)
-        else {
-            return true;
-        };
-        let is_true = |value: Datum| value.value() != 0;
-        let type_id = types::by_name(&bands.type_name).expect("the plan names a known type").id;
-        // SAFETY: the node's own expressions, on its current row. The function takes two of that type.
-        unsafe {
-            (conditions.is_null() || evaluate(conditions, context).is_some_and(is_true))
-                && evaluate(key, context).map_or(bands.order.nulls_first, |value| {
-                    let (function, collation) =
-                        (Oid::from(top.precedes.0), Oid::from(top.precedes.1));
-                    !is_true(pg_sys::OidFunctionCall2Coll(
-                        function,
-                        collation,
-                        types::parse(type_id, bound),
-                        value,
-                    ))
-                })
-        }
     }
 }

@@ -1,8 +1,11 @@
 //! What a scan does about the locks that its rows will get. It reads them at the write level, and
 //! where it can, under those locks, so that they need not be read again.
 
+use std::collections::VecDeque;
+
 use pgrx::pg_sys::{self, CmdType, PlannerInfo, RelOptInfo};
 use ring_core::cluster::lock::LockMode;
+use ring_core::coordinator::scan::ScanRow;
 use ring_core::document::key::Span;
 use serde::{Deserialize, Serialize};
 
@@ -11,7 +14,9 @@ use crate::pg::items;
 use crate::runtime::error::unsupported;
 use crate::runtime::settings;
 use crate::storage::catalog::Found;
-use crate::table::recheck;
+use crate::table::images::Images;
+use crate::table::{self, recheck};
+use crate::txn::locked_rows::{BATCH_BYTES, BATCH_ROWS};
 use crate::txn::locks::{self, LockMark, Waiting};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -21,6 +26,38 @@ pub struct Locking {
     is_explicit: bool,
     /// Whether the scan is for one id, and the row will be locked if it exists.
     is_certain: bool,
+    /// Whether every row that passes the scan's conditions will be locked, and those may be tested twice.
+    is_foreseeable: bool,
+}
+
+/// The rows that have passed the conditions, and are locked in batches before they are given. That is
+/// for a statement whose plan cannot be read ahead, because it sets columns with a volatile function.
+pub struct Ahead {
+    mode: LockMode,
+    rows: VecDeque<ScanRow>,
+}
+
+impl Ahead {
+    /// `read` gives the next row that passes.
+    pub fn next(
+        &mut self,
+        images: &Images,
+        mut read: impl FnMut() -> Option<ScanRow>,
+    ) -> Option<ScanRow> {
+        if self.rows.is_empty() {
+            let mut bytes = 0;
+            while self.rows.len() < BATCH_ROWS
+                && bytes < BATCH_BYTES
+                && let Some(row) = read()
+            {
+                bytes += row.content.bytes()
+                    + row.committed.as_ref().map_or(0, |it| it.document.bytes());
+                self.rows.push_back(row);
+            }
+        }
+        images.locked.borrow_mut().read_ahead(self.mode, self.rows.iter().map(|row| row.key));
+        self.rows.pop_front()
+    }
 }
 
 /// The lock under which a scan reads all its rows.
@@ -54,15 +91,22 @@ impl Locking {
                     _ => LockMode::NoKeyExclusive,
                 },
             );
+            let is_alone = pg_sys::bms_equal((*root).all_baserels, (*rel).relids)
+                && query.commandType != CmdType::CMD_MERGE;
             let is_certain = matches!(probes, [Probe { subject: Subject::Id, is_list: false, .. }])
                 && matches!(items::<pg_sys::RestrictInfo>((*rel).baserestrictinfo)[..],
                     [only] if pgrx::is_a((*only).clause.cast(), pg_sys::NodeTag::T_OpExpr))
-                && pg_sys::bms_equal((*root).all_baserels, (*rel).relids)
-                && query.commandType != CmdType::CMD_MERGE;
+                && is_alone;
+            let conditions = pg_sys::extract_actual_clauses((*rel).baserestrictinfo, false).cast();
+            let is_foreseeable = is_alone
+                && implied.is_some()
+                && !pg_sys::contain_volatile_functions(conditions)
+                && !pg_sys::contain_subplans(conditions);
             Some(Locking {
                 mode: explicit.or(implied)?,
                 is_explicit: explicit.is_some(),
                 is_certain,
+                is_foreseeable,
             })
         }
     }
@@ -78,6 +122,11 @@ impl Locking {
             .hint("Set ring.write_consistency to quorum. During an upgrade, finish that first.")
             .raise();
         }
+    }
+
+    pub fn ahead(self) -> Option<Ahead> {
+        let is_needed = self.is_foreseeable && !table::is_read_ahead();
+        is_needed.then(|| Ahead { mode: self.mode, rows: VecDeque::new() })
     }
 
     /// Call it just before the first read. It waits for no lock: a heap waits only for a row that it

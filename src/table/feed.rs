@@ -17,9 +17,7 @@ use super::running::{self, Running};
 use crate::pg::tuplestore::clear_slot;
 use crate::pg::{self, nodes};
 use crate::txn::document::NewDocument;
-use crate::txn::locked_rows::BATCH_ROWS;
-
-const BATCH_BYTES: usize = 1 << 20;
+use crate::txn::locked_rows::{BATCH_BYTES, BATCH_ROWS};
 
 pub struct Feed {
     /// The plan's own function.

@@ -23,6 +23,8 @@ mod utility;
 
 use crate::pg::xact::TransactionEvent;
 
+pub use self::running::is_read_ahead;
+
 pub fn on_event(event: TransactionEvent) {
     running::on_event(event);
     changed::on_event(event);

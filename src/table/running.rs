@@ -81,6 +81,12 @@ pub fn innermost() -> Option<*mut Running> {
     STACK.with_borrow(|stack| Some(stack.last()?.statement))
 }
 
+/// Whether the innermost statement reads its plan's rows in batches.
+pub fn is_read_ahead() -> bool {
+    // SAFETY: a listed statement is live.
+    innermost().is_some_and(|statement| unsafe { (*statement).feed.is_some() })
+}
+
 /// The state of the statement that is changing `table`. Raises an error if something else does so,
 /// such as a subscription, a rewrite or `CREATE TABLE AS`.
 ///

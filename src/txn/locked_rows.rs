@@ -21,6 +21,7 @@ use crate::storage::catalog::Found;
 use crate::storage::drafts;
 
 pub const BATCH_ROWS: usize = 500;
+pub const BATCH_BYTES: usize = 1 << 20;
 
 /// Locks as many of the first rows as are free, and returns how many that is.
 pub fn lock_while_free(

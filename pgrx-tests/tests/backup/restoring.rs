@@ -187,3 +187,25 @@ fn a_dump_of_format_1_is_restored() {
         assert_eq!(a.show(query), expected, "{query}");
     }
 }
+
+#[test]
+fn a_parallel_restore_keeps_the_documents_that_arrive_before_their_tables_turn() {
+    let cluster = node_with_three_documents();
+    let server = cluster.server("a");
+    let mut copy = new_database(server, "copy");
+    let [early, late] = [&["--section=pre-data", "--section=data"][..], &["--section=post-data"]]
+        .map(|sections| dump(server, sections).unwrap());
+    restore(server, "copy", &early).unwrap();
+    let as_pg_restore_sends_it = "TRUNCATE TABLE ONLY public.docs;\n\n";
+    copy.run(as_pg_restore_sends_it);
+    assert_eq!(copy.show(COUNT), "3");
+    copy.refuses(
+        "INSERT INTO docs (doc) VALUES ('{}') ON CONFLICT DO NOTHING",
+        "42P10",
+        "primary key",
+    );
+
+    restore(server, "copy", &late).unwrap();
+    copy.run(as_pg_restore_sends_it);
+    assert_eq!(copy.show(COUNT), "0");
+}

@@ -9,7 +9,8 @@ use crate::statement::Statement;
 
 impl Generator {
     pub fn change(&mut self, collection: &Collection) -> Statement {
-        match self.rng.u8(..16) {
+        match self.rng.u8(..17) {
+            16 => self.merge(collection).into(),
             0 => self.copy(collection),
             1..=3 => self.insert(collection).into(),
             4..=7 => self.maybe_prepared(|this| this.update(collection).into()),
@@ -106,8 +107,11 @@ impl Generator {
     }
 
     fn insert(&mut self, collection: &Collection) -> String {
-        let (conflict, most) =
-            if self.one_in(4) { ("", 1) } else { ("ON CONFLICT DO NOTHING", 25) };
+        let (conflict, most) = match self.rng.u8(..4) {
+            0 => (String::new(), 1),
+            1 => (format!("ON CONFLICT (id) DO UPDATE SET doc = {}", self.new_content()), 25),
+            _ => ("ON CONFLICT DO NOTHING".into(), 25),
+        };
         let numbers = self.numbers(collection, most);
         let repeated = self.one_in(5).then_some(numbers.start);
         let rows = self.values(collection, numbers.chain(repeated));
@@ -116,6 +120,18 @@ impl Generator {
             "INSERT INTO {} AS t ({columns}) SELECT {columns} FROM {rows} {conflict} {}",
             collection.name,
             self.returning()
+        )
+    }
+
+    fn merge(&mut self, collection: &Collection) -> String {
+        let numbers = self.numbers(collection, 25);
+        let (rows, name) = (self.values(collection, numbers), collection.name);
+        format!(
+            "MERGE INTO {name} t USING {rows} ON t.id = new.id \
+             WHEN MATCHED AND t.doc->'n' = new.doc->'n' THEN DELETE \
+             WHEN MATCHED AND t.doc ? 's' THEN UPDATE SET doc = {} \
+             WHEN NOT MATCHED THEN INSERT (id, doc) VALUES (new.id, new.doc)",
+            self.new_content()
         )
     }
 

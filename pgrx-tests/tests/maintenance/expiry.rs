@@ -198,6 +198,8 @@ fn a_late_commit_does_not_bring_back_a_document_that_has_expired() {
     let (prolong, patch) = ("expires_at = now() + '1 day'", "doc['late'] = 'true'");
     let open = |(id, assignment)| {
         let mut session = cluster.session("a");
+        // At a stronger level, its lock would keep the others out.
+        session.at("any");
         let update = format!("BEGIN; UPDATE docs SET {assignment} WHERE id = u({id}) RETURNING 1");
         assert_eq!(session.show(&update), "1");
         session

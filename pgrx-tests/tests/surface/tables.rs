@@ -235,3 +235,31 @@ fn a_statement_keeps_only_the_locks_that_a_heap_would_and_none_at_a_weak_level()
     }
     a.refuses("SET ring.write_consistency = one; TABLE t FOR UPDATE", "0A000", "to quorum");
 }
+
+#[test]
+fn a_statement_reads_its_rows_again_in_batches_and_one_id_only_once() {
+    let (_cluster, mut a) = single_node();
+    a.run(&format!("{U}; CREATE FUNCTION same(doc jsonb) RETURNS jsonb LANGUAGE plpgsql AS 'BEGIN RETURN doc; END'"));
+    let rows = "SELECT u(n), jsonb_build_object('n', n) FROM generate_series(1, 1000) n";
+    let merge = format!("MERGE INTO docs USING ({rows}) AS new (id, doc) ON docs.id = new.id");
+    a.run("SET enable_nestloop = off");
+    for (statement, expected) in [
+        (format!("INSERT INTO docs {rows}"), 2),
+        (format!("INSERT INTO docs {rows} ON CONFLICT DO NOTHING"), 2),
+        (format!("INSERT INTO docs {rows} ON CONFLICT (id) DO UPDATE SET doc['m'] = '1'"), 2),
+        ("UPDATE docs SET doc['m'] = '2' WHERE id = u(1)".into(), 1),
+        ("SELECT FROM docs WHERE id = u(1) FOR UPDATE".into(), 1),
+        ("UPDATE docs SET doc['m'] = '3'".into(), 2),
+        ("UPDATE docs SET doc['m'] = same('4') WHERE (doc->'n')::int % 2 = 0".into(), 1),
+        (format!("{merge} WHEN MATCHED AND docs.doc <> new.doc THEN UPDATE SET doc = new.doc"), 2),
+        ("DELETE FROM docs USING generate_series(1, 1000) n WHERE (doc->'n')::int = n".into(), 2),
+    ] {
+        let before = reads_by_key(&mut a);
+        a.run(&statement);
+        assert_eq!(reads_by_key(&mut a) - before, expected, "{statement}");
+    }
+}
+
+fn reads_by_key(client: &mut postgres::Client) -> u64 {
+    client.show("SELECT requests FROM ring.stats WHERE kind = 'read'").parse().unwrap()
+}

@@ -58,9 +58,7 @@ impl Target {
                     let old = (*table).ri_oldTupleSlot;
                     self.images.show(&self.image, (*table).ri_RelationDesc, self.tid, old);
                     ((*context).ecxt_scantuple, (*context).ecxt_innertuple) = (old, planned);
-                    pg::in_scratch(|| {
-                        nodes::evaluate(condition, context).is_some_and(|it| it.value() != 0)
-                    })
+                    pg::in_scratch(|| nodes::holds(condition, context))
                 }
             };
             let action =
