@@ -20,11 +20,14 @@ fn a_large_commit_that_is_held_up_keeps_no_other_document_locked() {
     );
     // The commit is held for as long as the test likes, so this only keeps a failure short.
     small.run("SET lock_timeout = '20s'");
+    // At this level it takes no row lock, and so could wait only for the copy.
+    small.at("one");
     small.run(&format!(r#"SELECT ring.patch('docs', u({first}), '{{"small": 1}}')"#));
     assert!(!update.has_ended());
 
     holder.run("ROLLBACK");
     update.finish().1.unwrap();
+    await_sync(&mut small);
     let counts = "SELECT count(doc->'large'), count(doc->'small') FROM ring.local('docs')";
     assert_on_each_node(&cluster, counts, "1100|1");
 }

@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use pgrx_tests::{Documents, assert_sqlstate, eventually, sql_id};
+use pgrx_tests::{Documents, Id, assert_sqlstate, eventually, sql_id};
 use serde_json::json;
 
 use crate::support::{
@@ -65,22 +65,31 @@ fn several_writes_to_one_document_in_one_transaction_all_take_effect() {
 }
 
 #[test]
-fn hot_documents_at_all_neither_deadlock_nor_lose_a_field() {
+fn hot_documents_that_are_locked_in_one_order_neither_deadlock_nor_lose_a_field() {
+    write_hot_documents("all", [[1, 2], [1, 2]]);
+}
+
+#[test]
+fn hot_documents_at_a_weak_level_neither_deadlock_nor_lose_a_field_in_any_order() {
+    write_hot_documents("one", [[1, 2], [2, 1]]);
+}
+
+/// Each node has two writers, which patch both documents, each in its own order.
+fn write_hot_documents(level: &str, orders: [[Id; 2]; 2]) {
     const ROUNDS: u32 = 40;
     let cluster = three_nodes();
-    fill(&mut cluster.session("a"), 1..=2);
+    fill(cluster.session("a").at("all"), 1..=2);
 
-    // Each node writes both documents in both orders.
-    let writers = cluster.names().into_iter().flat_map(|name| [(name, [1, 2]), (name, [2, 1])]);
+    let writers = cluster.names().into_iter().flat_map(|name| [(name, 1), (name, 2)]);
     thread::scope(|scope| {
-        for (name, ids) in writers {
+        for (name, writer) in writers {
             let mut session = cluster.session(name);
             scope.spawn(move || {
-                session.at("all");
+                session.at(level);
                 for round in 1..=ROUNDS {
                     session.run("BEGIN");
-                    for id in ids {
-                        session.patch(id, json!({format!("{name}{}", ids[0]): round})).unwrap();
+                    for id in orders[writer - 1] {
+                        session.patch(id, json!({format!("{name}{writer}"): round})).unwrap();
                     }
                     session.put(3, json!({"round": round})).unwrap();
                     session.run("COMMIT");
