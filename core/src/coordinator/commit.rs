@@ -52,6 +52,10 @@ use crate::protocol::message::Request;
 use crate::protocol::outbox::EntryId;
 use expiry::Deadline;
 
+/// About 1 MB. A transaction that has gone on from a savepoint after its spill ran out of room can
+/// then still commit.
+const BATCHES_STAMPED_IN_MEMORY: u32 = 64;
+
 /// Runs the three steps, after which the caller commits the store's transaction. `exposed` turns
 /// true as soon as another node may have a write: if the transaction then fails to commit, for any
 /// reason, it is in doubt. The caller ends `locks` once its transaction has ended.
@@ -146,6 +150,11 @@ struct Commit<'a, H, S> {
     maintenance_worker_merges: Cell<bool>,
 }
 
+enum Stamps {
+    InMemory(Vec<Stamp>),
+    Spilled(Spilled),
+}
+
 struct WriteBatch {
     /// Its position among the commit's batches.
     number: u32,
@@ -153,7 +162,7 @@ struct WriteBatch {
     records: usize,
     after: Option<(CollectionId, Key)>,
     /// One stamp for each record, given once and kept through every retry.
-    stamps: Option<Spilled>,
+    stamps: Option<Stamps>,
     entry: EntryId,
     /// The nodes that have merged or staged the batch. That includes this node if its maintenance
     /// worker has.
@@ -261,7 +270,10 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
     }
 
     fn stamped_records_of(&self, write_batch: &WriteBatch) -> Vec<(WriteRecord, Stamp)> {
-        let stamps: Vec<Stamp> = self.set.unspill(write_batch.stamps.expect("step 1 is over"));
+        let stamps = match write_batch.stamps.as_ref().expect("step 1 is over") {
+            Stamps::InMemory(stamps) => stamps.clone(),
+            Stamps::Spilled(spilled) => self.set.unspill(*spilled),
+        };
         self.records_of(write_batch).zip(stamps).collect()
     }
 
@@ -287,7 +299,10 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
             if write_batch.stamps.is_none() {
                 let stamps =
                     self.stamps(cluster, &Vec::from_iter(self.records_of(write_batch))).await?;
-                write_batch.stamps = Some(self.set.spill(&stamps));
+                write_batch.stamps = Some(match write_batch.number < BATCHES_STAMPED_IN_MEMORY {
+                    true => Stamps::InMemory(stamps),
+                    false => Stamps::Spilled(self.set.spill(&stamps)),
+                });
             } else {
                 // A retry needs a new outbox entry id. A node's share of the batch may have grown
                 // since the last try, so that try's receipts must not count.
