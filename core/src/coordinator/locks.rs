@@ -7,12 +7,14 @@
 
 mod deadlock;
 mod manager;
+mod witnesses;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
 pub use self::manager::open_among;
+pub use self::witnesses::open_by_any_account;
 use super::following;
 use crate::cluster::error::Error;
 use crate::cluster::lock::{Lock, LockMode, LockScope};

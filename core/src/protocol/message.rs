@@ -107,6 +107,8 @@ pub enum Request {
     AreOpen(Vec<TxnId>),
     /// Which transactions are open on your node, and who waits for an ordinary lock?
     Sessions,
+    /// Put [`Request::AreOpen`] to this member, which the sender cannot reach.
+    AreOpenOn(NodeId, Vec<TxnId>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

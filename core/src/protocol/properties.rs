@@ -15,7 +15,9 @@ use super::paxos::{Proposal, Vote};
 use super::staging::{LedgerRequest, ReadOrQuery, Stage};
 use crate::cluster::feature_level::FeatureLevel;
 use crate::cluster::state::{Address, CollectionId};
+use crate::cluster::transaction::TxnId;
 use crate::document::merge::Versions;
+use crate::document::version::NodeId;
 use crate::query::Query;
 
 #[derive(Clone, Copy, Debug)]
@@ -54,6 +56,8 @@ pub enum ServedBy<'r> {
     Session,
     /// The session that receives it, by greeting this address.
     Dialling(&'r Address),
+    /// The session that receives it, by asking this member about these transactions.
+    Relaying(NodeId, &'r [TxnId]),
     /// The maintenance worker, which takes requests one at a time. A peer's session passes it on.
     Worker,
     /// The maintenance worker, and only for the node itself: a peer is refused.
@@ -217,6 +221,10 @@ impl Request {
                 };
                 row(V2, traffic, by(LinkRequest::Locking(request)), Addressee, ReadsOther, Any)
             }
+            // It may wait for a dead node, so it keeps off the connection that recoveries vote on.
+            Request::AreOpenOn(node, txns) => {
+                row(V2, Bulk, Relaying(*node, txns), Addressee, ReadsOther, Any)
+            }
             Request::AreOpen(_) | Request::Sessions => {
                 row(V2, PointRead, Session, Addressee, ReadsLedger, Any)
             }
@@ -297,9 +305,11 @@ impl Request {
     pub fn for_link(&self) -> Option<LinkRequest<'_>> {
         match self.properties().served_by {
             ServedBy::Link(request) | ServedBy::OwnLink(request) => Some(request),
-            ServedBy::Session | ServedBy::Dialling(_) | ServedBy::Worker | ServedBy::OwnWorker => {
-                None
-            }
+            ServedBy::Session
+            | ServedBy::Dialling(_)
+            | ServedBy::Relaying(..)
+            | ServedBy::Worker
+            | ServedBy::OwnWorker => None,
         }
     }
 }

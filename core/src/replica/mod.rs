@@ -13,16 +13,17 @@ mod voting;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
+use std::time::Duration;
 
 use self::fencing::{fence, trust_for, vouch};
 use crate::cluster::feature_level::FeatureLevel;
 use crate::cluster::state::{Address, Cluster, CollectionId, State};
-use crate::cluster::transaction::Record;
+use crate::cluster::transaction::{Record, TxnId};
 use crate::document::key::{Key, Span};
 use crate::document::merge::Document;
 use crate::document::token::SLOTS;
-use crate::document::version::{MAX_COUNT, Version};
-use crate::ports::host::{Destination, Host};
+use crate::document::version::{MAX_COUNT, NodeId, Version};
+use crate::ports::host::{Destination, Host, TimerKind};
 use crate::ports::store::Store;
 use crate::ports::trust::Trust;
 use crate::protocol::copies::{Copy, Depth, Page, Read, Select, Write};
@@ -35,6 +36,8 @@ use crate::query::Content;
 
 /// A page ends with the copy that takes it past this size.
 const PAGE_BYTES: usize = 1 << 20;
+/// How long a node waits for one that it asks on a peer's behalf.
+const RELAY_PATIENCE: Duration = Duration::from_millis(200);
 const COPIES_PER_TIDYING: u32 = 5000;
 /// Once one batch's pages exceed this size, its further reads are told to try again.
 const BATCH_REPLY_BYTES: usize = 16 << 20;
@@ -154,6 +157,7 @@ async fn serve_or_pass_on(
     let outcome = match envelope.request.properties().served_by {
         ServedBy::Session => return serve_trusted(store, envelopes, Trust::Vouched),
         ServedBy::Dialling(address) => probe(host, envelope, address).await,
+        ServedBy::Relaying(node, txns) => relay(host, envelope, node, txns).await,
         ServedBy::Worker | ServedBy::Link(_) => {
             if host.trust() < trust_for(&envelope.request, Trust::Vouched) {
                 admit(&store.cluster(), envelope).and(Err(fencing::not_yet(host.trust())))
@@ -212,6 +216,18 @@ async fn probe(host: &impl Host, envelope: &Envelope, address: &Address) -> Outc
     // Half the timeout, so that the cause of a failure gets back before the asker gives up.
     let outcome = host.call(Destination::Peer(address.clone()), hello, host.timeout() / 2).await;
     outcome.or_else(|failure| Ok(Reply::NoHello(failure.to_string())))
+}
+
+/// Asks `node` whether its transactions are open, for a peer that cannot reach it.
+async fn relay(host: &impl Host, envelope: &Envelope, node: NodeId, txns: &[TxnId]) -> Outcome {
+    let cluster = host.cluster();
+    admit(&cluster, envelope)?;
+    cluster.member(node).ok_or_else(Failure::not_served)?;
+    let question = Envelope::new(&cluster, node, Request::AreOpen(txns.to_vec()));
+    let patience = host.scaled(TimerKind::Patience, RELAY_PATIENCE);
+    // Passed on as it is, a failure would seem to be about this node.
+    let outcome = host.call(Destination::of(&cluster, node), question, patience).await;
+    outcome.map_err(|failure| Failure::NotDone(failure.to_string()))
 }
 
 /// Checks that the sender and this node agree on as much of the state as the request relies on.
@@ -395,6 +411,7 @@ fn answer(
         | Request::Ledger(_) => Err(Failure::not_served()),
         // These are answered elsewhere: see `ServedBy`.
         Request::Probe(_)
+        | Request::AreOpenOn(..)
         | Request::Gossip(_)
         | Request::Peers
         | Request::Receipts

@@ -265,6 +265,7 @@ fn transaction_requests(state: &State, write: Write) -> Vec<Request> {
         Request::Learn(learn.into()),
         Request::AreOpen(vec![txn]),
         Request::Sessions,
+        Request::AreOpenOn(txn.node, vec![txn]),
     ];
     ledger.chain(locking).chain(others).collect()
 }

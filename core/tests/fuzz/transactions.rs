@@ -51,7 +51,9 @@ pub fn reply_to(request: &Request, state: &State, turn: usize) -> Reply {
         Request::Learn(_) if turn % 4 == 1 => Reply::Ledger(LedgerReply::Unmerged),
         Request::Ledger(it) => ledger_reply(it, state, turn).map_or(Reply::Done, Reply::Ledger),
         Request::Locking(it) => lock_reply(it, state, turn).map_or(Reply::Done, Reply::Locking),
-        Request::AreOpen(txns) => Reply::AreOpen(vec![turn.is_multiple_of(2); txns.len()]),
+        Request::AreOpen(txns) | Request::AreOpenOn(_, txns) => {
+            Reply::AreOpen(vec![turn.is_multiple_of(2); txns.len()])
+        }
         Request::Sessions => {
             Reply::Sessions(vec![SessionStatus { process: 1, txn: Some(txn), blocked_by: vec![2] }])
         }

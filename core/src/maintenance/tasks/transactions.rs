@@ -13,7 +13,7 @@ use crate::cluster::replica_set::ReplicaSet;
 use crate::cluster::state::Cluster;
 use crate::cluster::transaction::{Decision, Record, TxnId};
 use crate::coordinator::gather::{Fanout, Gather, SLOW_AFTER, ask_one};
-use crate::coordinator::locks::open_among;
+use crate::coordinator::locks::open_by_any_account;
 use crate::coordinator::own_node::install_here;
 use crate::coordinator::recovery::{self, Answer};
 use crate::coordinator::terms::{self, ask_link};
@@ -59,7 +59,7 @@ fn ledger(request: LedgerRequest) -> Request {
     Request::Ledger(Box::new(request))
 }
 
-/// Frees the locks of transactions that have ended, or whose nodes do not answer. Their writes may
+/// Frees the locks of transactions that have ended, or whose nodes answer nobody. Their writes may
 /// be on the way, so the set must first have chosen.
 pub async fn free_abandoned_locks(host: &impl Host, task_store: &impl TaskStore) {
     let mut silent_before = BTreeSet::new();
@@ -72,7 +72,8 @@ pub async fn free_abandoned_locks(host: &impl Host, task_store: &impl TaskStore)
             _ => Vec::new(),
         };
         let asked_at = host.now();
-        let are_open = open_among(host, cluster, owners().await.into_iter().map(|it| it.1)).await;
+        let are_open =
+            open_by_any_account(host, cluster, owners().await.into_iter().map(|it| it.1)).await;
         // One quick failure may be a broken connection, which must not cost a transaction its locks.
         let has_waited = host.now() >= asked_at + terms::grace(host);
         let is_gone = |txn: &TxnId| match are_open.get(txn) {
@@ -143,7 +144,7 @@ pub async fn finish_records(host: &impl Host, task_store: &impl TaskStore) {
         let marking_since = Vec::from_iter(marking.map(|(_, (_, since))| *since));
         failure = failure.filter(|_| !marking_since.is_empty());
         note_undecided(host, task_store, &marking_since, failure.as_deref());
-        let are_open = open_among(host, cluster, stale.clone().map(|(&txn, _)| txn)).await;
+        let are_open = open_by_any_account(host, cluster, stale.clone().map(|(&txn, _)| txn)).await;
         let overdue = host.scaled(TimerKind::Patience, UNDECIDED_FOR);
         for (&txn, (record, since)) in stale {
             let is_overdue = host.now() >= *since + overdue;
