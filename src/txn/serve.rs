@@ -29,7 +29,8 @@ pub async fn peer(host: &impl Host, tables: &Tables, batch: &[u8]) -> Bytes {
         [Envelope { cluster, to, request: Request::Gossip(_), .. }] => Some((cluster, to)),
         _ => None,
     };
-    if envelopes.iter().any(|envelope| !envelope.request.writes().is_empty()) {
+    let brings_writes = |it: &Request| matches!(it, Request::Stage(_)) || !it.writes().is_empty();
+    if envelopes.iter().any(|envelope| brings_writes(&envelope.request)) {
         host.failpoint("peer-write").await;
     }
     let version = Header::of(batch).or_raise().version;

@@ -156,5 +156,9 @@ fn a_call_needs_a_quorum_whatever_the_level() {
     cluster.await_contact(&["a", "b"]);
     a.at("all").refuses(&put_if(2, r#"{"at": "all"}"#, "NULL"), "53000", "docs");
     a.at("any").run(&put_if(2, r#"{"at": "any"}"#, "NULL"));
-    assert_eq!(cluster.session("b").show(&own_copy(2)), r#"{"at": "any"}"#);
+    let staged_or_merged =
+        format!("SELECT EXISTS (SELECT FROM ring_store.staged_parts) OR EXISTS ({})", own_copy(2));
+    let mut b = cluster.session("b");
+    assert_eq!(b.show(&staged_or_merged), "t");
+    b.comes_to_show(&own_copy(2), r#"{"at": "any"}"#);
 }

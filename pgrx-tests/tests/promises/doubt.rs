@@ -47,14 +47,15 @@ impl Doomed {
         Self { backend: session.value("SELECT pg_backend_pid()"), session, written }
     }
 
-    /// Returns once b has the writes, while a still waits to hear so.
+    /// Returns once b has had the commit recovered and has merged it, while a still waits to hear so.
     fn commit(self, cluster: &Cluster) -> (Running, Documents) {
         // If a noticed the cuts any earlier, it would refuse the commit and send nothing.
         let stamped = cluster.hold_at("a", "commit-stamped");
         let commit = self.session.start("COMMIT");
         stamped.await_arrival();
         cluster.cut_replies("a", "b");
-        cluster.cut("a", "c");
+        // A recovery that heard only a and c would abort it.
+        cluster.isolate("c");
         stamped.release();
         let mut b = cluster.session("b");
         eventually_eq("b has the writes", self.written.clone(), || b.local());
@@ -92,9 +93,17 @@ fn run_out_after_sending(cluster: &Cluster, limit: &str) -> DbError {
     });
     slow.release();
 
-    let written = documents([(1, json!({"n": 1, "patched": true}))]);
-    eventually_eq("b has the write", written.clone(), || b.local());
-    assert_rolled_back_yet_converges(cluster, &written);
+    assert_eq!(hidden_rows(cluster), 0);
+
+    // A recovery may get to b before the write does. The lock is free only once that is decided.
+    reconnect(cluster);
+    cluster.await_contact(&cluster.names());
+    b.patch(1, json!({"later": true})).unwrap();
+    let doc = b.get(1).unwrap().unwrap();
+    let outcomes =
+        [json!({"n": 1, "later": true}), json!({"n": 1, "patched": true, "later": true})];
+    assert!(outcomes.contains(&doc), "{doc}");
+    await_everywhere(cluster, &documents([(1, doc)]));
     assert_sqlstate(result, "40003")
 }
 
@@ -170,10 +179,14 @@ fn an_error_in_postgres_own_commit_is_in_doubt_only_if_the_writes_were_sent() {
         assert_sqlstate(a.batch_execute(FAILS_LAST), "0A000");
     }
 
+    // Every recovery then hears b, which has voted for the commit.
+    cluster.kill("c");
     a.at("quorum").run("BEGIN");
     let sent = fill(&mut a, 2..=2);
     assert_sqlstate(a.batch_execute(FAILS_LAST), "40003");
     assert_eq!(hidden_rows(&cluster), 0);
+    eventually_eq("b has the write", sent.clone(), || cluster.session("b").local());
+    cluster.start_node("c");
     await_everywhere(&cluster, &sent);
     assert_settles_on(&cluster, &sent);
 }
@@ -184,8 +197,8 @@ fn statement_timeout_ends_a_commits_wait() {
     let error = run_out_after_sending(&cluster, "statement_timeout");
     assert!(error.message().contains("statement timeout"), "{error}");
 
-    // This one waits for the version to beat, and so has sent nothing.
-    cluster.await_contact(&cluster.names());
+    // This one waits for its lock, and so has sent nothing.
+    let before = cluster.session("a").local();
     ["b", "c"].into_iter().for_each(|peer| cluster.cut("a", peer));
     let put = format!(
         "SET statement_timeout = '200ms'; SELECT ring.put('docs', {}, '{{}}')",
@@ -193,5 +206,5 @@ fn statement_timeout_ends_a_commits_wait() {
     );
     assert_sqlstate(cluster.session("a").start(&put).finish().1, "57014");
     reconnect(&cluster);
-    assert_settles_on(&cluster, &documents([(1, json!({"n": 1, "patched": true}))]));
+    assert_settles_on(&cluster, &before);
 }

@@ -6,8 +6,7 @@ use pgrx_tests::{
 use serde_json::json;
 
 use crate::support::{
-    await_everywhere, documents, fill, nodes, reconnect, sessions, three_nodes, under_each_fault,
-    with_docs,
+    await_everywhere, documents, fill, nodes, reconnect, three_nodes, under_each_fault, with_docs,
 };
 
 /// One write of each kind, over the documents 1 to 3. Returns what the collection then holds.
@@ -94,11 +93,12 @@ fn a_quorum_has_a_write_on_disk_whatever_synchronous_commit_says() {
     let expected = put_patch_and_delete(&mut cluster.session("a"));
     kill_all(&cluster);
 
-    cluster.isolate("b");
+    // b may have the last write only staged, so it takes a read to show that. c has none.
+    cluster.isolate("a");
     start_all(&cluster);
-    for mut replica in sessions(&cluster, ["a", "b"]) {
-        assert_eq!(replica.local(), expected);
-    }
+    assert_eq!(cluster.session("a").local(), expected);
+    cluster.await_contact(&["b", "c"]);
+    assert_eq!(cluster.session("b").scan().unwrap(), expected);
     reconnect(&cluster);
     await_everywhere(&cluster, &expected);
 }

@@ -132,15 +132,16 @@ fn a_write_keeps_the_level_of_its_statement() {
 
     // Neither a later setting nor a weaker write to the same document lowers it.
     a.at("quorum").run("BEGIN");
-    a.put(2, json!({})).unwrap();
-    a.at("any").put(2, json!({"weaker": true})).unwrap();
+    // A generated id needs no lock, so only the commit can find that the level is not met.
+    let new = a.put_new(json!({})).unwrap();
+    a.at("any").put(new, json!({"weaker": true})).unwrap();
     assert_sqlstate(a.batch_execute("COMMIT"), "53000");
 
     // A write that was rolled back takes its level with it.
     a.at("one").run("BEGIN");
     fill(&mut a, 1..=1);
     a.run("SAVEPOINT weak");
-    a.at("all").delete(1).unwrap();
+    a.at("all").put_new(json!({})).unwrap();
     a.run("ROLLBACK TO weak; COMMIT");
 
     cluster.start_node("b");

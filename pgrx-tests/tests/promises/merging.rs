@@ -2,12 +2,12 @@
 
 use std::thread;
 
-use pgrx_tests::{Documents, Id, assert_sqlstate, eventually, sql_id};
+use pgrx_tests::{Documents, Id, assert_sqlstate, eventually, eventually_eq, sql_id};
 use serde_json::json;
 
 use crate::support::{
-    assert_settles_on, await_sync, documents, fill, nodes, reconnect, sessions, three_nodes,
-    with_docs,
+    assert_settles_on, await_sync, documents, fill, keep_locks_on, nodes, reconnect, sessions,
+    three_nodes, with_docs,
 };
 
 #[test]
@@ -112,6 +112,9 @@ fn a_replica_that_acknowledges_a_patch_holds_the_whole_document() {
     let [mut a, mut b] = sessions(&cluster, ["a", "b"]);
     fill(a.at("all"), 1..=1);
 
+    // b's transaction below must outlast both of the others.
+    keep_locks_on(&cluster, "b");
+
     // c has an older put of the first, and nothing of the second.
     cluster.kill("c");
     a.at("quorum").put(1, json!({"put": 1})).unwrap();
@@ -127,7 +130,7 @@ fn a_replica_that_acknowledges_a_patch_holds_the_whole_document() {
     b.run("COMMIT");
 
     let whole = documents([(1, json!({"put": 1, "patch": 1})), (2, json!({"put": 2, "patch": 2}))]);
-    assert_eq!(cluster.session("c").local(), whole);
+    eventually_eq("c has merged what it staged", whole, || cluster.session("c").local());
 }
 
 #[test]

@@ -2,7 +2,9 @@
 
 use std::ops::RangeInclusive;
 
-use pgrx_tests::{Cluster, ClusterBuilder, Documents, Id, Session, eventually_eq, sql_id};
+use pgrx_tests::{
+    Cluster, ClusterBuilder, Documents, Id, Session, Sql, eventually, eventually_eq, sql_id,
+};
 use serde_json::{Value, json};
 
 /// A module with one test for each `Fault`, which runs the function of the same name.
@@ -62,6 +64,29 @@ pub fn fill(session: &mut Session, ids: RangeInclusive<Id>) -> Documents {
 #[track_caller]
 pub fn backlog(session: &mut Session, node: &str) -> i64 {
     session.value(&format!("SELECT backlog FROM ring.nodes WHERE name = '{node}'"))
+}
+
+/// Makes a node the manager of the locks, in a cluster of three with no cuts. A node that cannot
+/// reach the manager has the job passed on.
+pub fn keep_locks_on(cluster: &Cluster, name: &str) {
+    let mut session = cluster.session(name);
+    let mut manager = || {
+        session.run("BEGIN");
+        session.delete(0).unwrap();
+        let manager = session.show("SELECT manager FROM ring.locks");
+        session.run("ROLLBACK");
+        manager
+    };
+    eventually(&format!("{name} keeps the locks"), || {
+        let before = manager();
+        if !before.is_empty() && before != name {
+            cluster.refuse(name, &before);
+            manager();
+            cluster.heal();
+            cluster.await_contact(&cluster.names());
+        }
+        before == name
+    });
 }
 
 /// Ends every cut. What the cuts held is lost, so only a new delivery can make up for it.

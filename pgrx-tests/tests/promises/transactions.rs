@@ -5,7 +5,8 @@ use pgrx_tests::{Documents, Sql, assert_sqlstate, sql_id, sqlstate};
 use serde_json::json;
 
 use crate::support::{
-    assert_same, assert_settles_on, await_sync, documents, fill, reconnect, sessions, three_nodes,
+    assert_same, assert_settles_on, await_sync, documents, fill, keep_locks_on, reconnect,
+    sessions, three_nodes,
 };
 
 const WRITE_LEVELS: [&str; 4] = ["any", "one", "quorum", "all"];
@@ -243,7 +244,7 @@ fn one_commit_takes_tens_of_thousands_of_documents() {
 }
 
 #[test]
-fn a_commit_of_many_write_batches_that_loses_its_peers_halfway_is_in_doubt_and_can_be_repeated() {
+fn a_commit_of_many_write_batches_that_loses_its_peers_while_they_merge_it_is_whole() {
     let cluster = three_nodes();
     let [mut a, mut b] = sessions(&cluster, ["a", "b"]);
     fill(a.at("all"), 1..=1);
@@ -258,17 +259,43 @@ fn a_commit_of_many_write_batches_that_loses_its_peers_halfway_is_in_doubt_and_c
     cluster.stop("c");
 
     a.at("quorum").run("BEGIN");
-    fill(&mut a, 1..=3000);
+    let expected = fill(&mut a, 1..=3000);
     let commit = a.start("COMMIT");
-    b.comes_to_show("SELECT count(*) >= 2500 FROM ring.local('docs')", "t");
+    b.comes_to_show("SELECT count(*) > 0 FROM pg_locks WHERE NOT granted", "t");
     cluster.kill("b");
-    let (mut a, outcome) = commit.finish();
-    assert_sqlstate(outcome, "40003");
+    commit.finish().1.unwrap();
 
     cluster.start_node("b");
     cluster.start_node("c");
     cluster.await_contact(&cluster.names());
-    assert_settles_on(&cluster, &fill(&mut a, 1..=3000));
+    assert_settles_on(&cluster, &expected);
+}
+
+#[test]
+fn a_transaction_keeps_its_locks_though_their_node_cannot_dial_its_own() {
+    let cluster = three_nodes();
+    let [mut a, mut b] = sessions(&cluster, ["a", "b"]);
+    keep_locks_on(&cluster, "b");
+    cluster.refuse("b", "a");
+    a.run("BEGIN");
+    let mut expected = fill(&mut a, 1..=1);
+
+    // Each of these locks is freed in a later turn of the task that would also free a's.
+    for id in 2..=4 {
+        let mut doomed = cluster.session("c");
+        doomed.run("BEGIN");
+        doomed.put(id, json!({})).unwrap();
+        let backend = doomed.show("SELECT pg_backend_pid()");
+        // A process that is ended while it waits has no chance to release its locks.
+        let doomed = doomed.start(&format!("SELECT ring.delete('docs', {})", sql_id("1")));
+        b.comes_to_show("SELECT count(*) FROM ring.locks WHERE NOT granted", "1");
+        cluster.session("c").run(&format!("SELECT pg_terminate_backend({backend})"));
+        assert!(doomed.finish().1.is_err());
+        expected.extend(fill(&mut b, id..=id));
+    }
+    a.run("COMMIT");
+    reconnect(&cluster);
+    assert_settles_on(&cluster, &expected);
 }
 
 #[test]
