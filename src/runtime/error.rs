@@ -137,7 +137,7 @@ fn classify(error: &Error) -> (PgSqlErrorCode, Option<&'static str>) {
         Error::Unavailable(shortfall) if shortfall.needed > shortfall.total => {
             (ERRCODE_INSUFFICIENT_RESOURCES, "Nothing was changed. Use a lower consistency level.")
         }
-        Error::Unavailable(_) | Error::NoLockManager => (
+        Error::Unavailable(_) | Error::NoLockManager | Error::LockStuck(_) => (
             ERRCODE_INSUFFICIENT_RESOURCES,
             "Nothing was changed. ring.nodes shows which nodes are down.",
         ),

@@ -132,6 +132,9 @@ pub enum Error {
     Deadlock(Vec<String>),
     #[error("no replica could take over the row locks")]
     NoLockManager,
+    /// Holds a description of the lock.
+    #[error("{0} is locked by a transaction that is gone, and too few nodes answer to decide it")]
+    LockStuck(String),
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -96,7 +96,10 @@ pub async fn endure<F: Future<Output = ()> + 'static>(
     world.users_have_left.set(true);
     let deadline = executor.now() + LONGEST_OPERATION;
     for user in users {
-        executor.before(deadline, user.join()).await.expect("an operation hangs");
+        if executor.before(deadline, user.join()).await.is_none() {
+            world.broke(Promise::Progress, None, "an operation hangs".into());
+            return false;
+        }
     }
 
     faults::stop(&world);

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::{Locks, Numbered, WaitPolicy, deadlock};
+use super::{Locks, Numbered, WaitPolicy, deadlock, open_by_any_account};
 use crate::cluster::error::Error;
 use crate::cluster::lock::Lock;
 use crate::cluster::replica_set::{ReplicaSet, Term};
@@ -77,6 +77,7 @@ impl Locks {
     ) -> Result<(), Error> {
         // The lock that is awaited, since when, and when to look for a deadlock next.
         let mut wait: Option<(LockNumber, Instant, Instant)> = None;
+        let mut watch = BlockerWatch::new(host);
         while let Some(&(first, _)) = locks.first() {
             let (term, conflicts) =
                 self.ask(host, cluster, set, locks, Some(deadlock_timeout)).await?;
@@ -94,6 +95,15 @@ impl Locks {
             let give_up_at = lock_timeout.map_or(Instant::MAX, |timeout| *since + timeout);
             if now >= give_up_at {
                 return Err(Error::LockTimeout(cluster.describe_lock(&lock)));
+            }
+            // A former member's link still answers, but nothing frees its locks any more.
+            let latest = host.cluster();
+            latest.check_member()?;
+            if latest.epoch > cluster.epoch && latest.member(term.manager).is_none() {
+                return Err(Error::LocksLost);
+            }
+            if watch.finds_one_stuck(host, cluster, &conflicts).await {
+                return Err(Error::LockStuck(cluster.describe_lock(&lock)));
             }
             // Unlike PostgreSQL, this looks again and again: a cycle may be closed by a wait for an
             // ordinary lock, whose own check cannot see ours.
@@ -187,6 +197,39 @@ struct Waiting<'a> {
     set: &'a ReplicaSet,
     lock_timeout: Option<Duration>,
     deadlock_timeout: Duration,
+}
+
+/// Bounds the wait for a transaction that is gone. It keeps its locks until it is decided, which takes
+/// a quorum of each set that it touched.
+struct BlockerWatch {
+    next_look: Instant,
+    /// The blockers that were not open at the last look.
+    gone: BTreeSet<TxnId>,
+}
+
+impl BlockerWatch {
+    fn new(host: &impl Host) -> BlockerWatch {
+        BlockerWatch { next_look: host.now() + host.timeout() / 2, gone: BTreeSet::new() }
+    }
+
+    /// Whether one of the blockers has been gone for the whole timeout.
+    async fn finds_one_stuck(
+        &mut self,
+        host: &impl Host,
+        cluster: &Cluster,
+        conflicts: &Conflicts,
+    ) -> bool {
+        if host.now() < self.next_look {
+            return false;
+        }
+        let blockers = conflicts.iter().flat_map(|(_, blockers)| blockers).copied();
+        let mut are_open = open_by_any_account(host, cluster, blockers).await;
+        are_open.retain(|_, is_open| *is_open != Some(true));
+        let is_stuck = are_open.keys().any(|txn| self.gone.contains(txn));
+        self.gone = are_open.into_keys().collect();
+        self.next_look = host.now() + host.timeout();
+        is_stuck
+    }
 }
 
 /// Whether each transaction is still open on its node. None if that node does not say.

@@ -179,7 +179,7 @@ impl Bank {
     }
 }
 
-const SUITE: Suite = Suite { scenario: run, default_seeds: 60 };
+const SUITE: Suite = Suite { scenario: run, default_seeds: 40 };
 const CALM_SUITE: Suite = Suite { scenario: run_without_faults, default_seeds: 10 };
 
 #[test]

@@ -97,6 +97,20 @@ fn a_transfer_staged_in_one_of_its_two_sets_is_undone() {
     });
 }
 
+#[test]
+fn a_wait_for_a_transfer_that_cannot_be_decided_ends() {
+    Cast { copies: 1, ..THREE }.play(&[], async |stage| {
+        let rows = [stage.row_on(&[1]).await, stage.row_on(&[2]).await];
+        let running = stage.commit_without(0, &[2], &transfer(rows)).await;
+        stage.isolate(2);
+        running.join().await;
+        let rival = [LockTimeout(A_WHILE), Update(rows[0], 1)];
+        let error = stage.transact(0, Level::Quorum, &rival).await.and_then(|it| it.error);
+        let is_stuck = matches!(error.as_deref(), Some(Error::LockStuck(_)));
+        stage.expect(&format!("{error:?} says that the lock is stuck"), is_stuck);
+    });
+}
+
 /// Commits a transfer through `a` and `b`, and cuts `b` off before it hears of the decision.
 pub async fn commit_unheard(stage: &Stage, rows: [DocumentId; 2], [a, b, c]: [usize; 3]) {
     let staged = stage.hold_at(a, "commit-staged");

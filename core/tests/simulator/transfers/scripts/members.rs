@@ -66,6 +66,23 @@ fn a_lock_that_is_left_behind_by_a_move_is_lost() {
 }
 
 #[test]
+fn a_wait_at_a_manager_that_leaves_the_cluster_ends() {
+    ONE_COPY.play(&[], async |stage| {
+        let (row, other) = (stage.row_on(&[1]).await, stage.row_on(&[1]).await);
+        let (holder, gate) = stage.begin(0, &[Update(row, 10)]).await;
+        // With a lock in that set, it does not look for a later term.
+        let waiter =
+            stage.start(2, &[LockTimeout(15 * SETTLING), Update(other, 1), Update(row, 1)]);
+        stage.sleep(SETTLING).await;
+        stage.scripted.leave(1).await.unwrap();
+        await_no_change(stage.world()).await;
+        stage.expect_lost_locks(waiter).await;
+        gate.open();
+        stage.expect_lost_locks(holder).await;
+    });
+}
+
+#[test]
 fn a_move_waits_for_a_commit_that_its_replica_has_not_heard_of() {
     ONE_COPY.play(&[(RoundsIgnoreStagedWrites, NoLostUpdates)], async |stage| {
         let rows = [stage.row_on(&[1]).await, stage.row_on(&[1]).await];
