@@ -14,6 +14,10 @@ pub enum Subject {
     Tally(Tally, u64),
     /// A parent and its children.
     Family(u64),
+    /// An array that transactions read, append to and write back, together with others.
+    List(u64),
+    /// A few accounts, which all began with nothing, and between which transactions move money.
+    Bank(u64),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -43,6 +47,8 @@ pub enum Act {
     Found(Vec<u64>),
     /// Found these children in the sweeper's log, after all faults.
     Logged(Vec<u64>),
+    /// Found these balances, while it held a lock on each account.
+    Balances(Vec<i64>),
 }
 
 /// The value that a family's parent is written as. Its children are numbered from 1.
@@ -63,6 +69,8 @@ pub struct Call {
     pub kind: &'static str,
     pub node: char,
     pub began: Time,
+    /// When the statement that ends its transaction was sent. None if the call failed before that.
+    pub end_sent: Option<Time>,
     pub ended: Time,
     /// Its writes asked for less than a quorum.
     pub is_weak: bool,

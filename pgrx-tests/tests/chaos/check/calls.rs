@@ -5,11 +5,13 @@ use std::time::Duration;
 
 use super::{Breach, Violation};
 use crate::history::{Call, History, Outcome};
+use crate::workload::lists::IMPATIENT_APPEND;
 
-/// Far more than any pause lasts, so only a call that hangs takes this long.
+/// Far more than any pause lasts, so only a call that hangs takes this long. No client rests in a
+/// transaction, so that goes for one that waits for a lock too.
 pub const HANG: Duration = Duration::from_secs(120);
-/// Ours, and PostgreSQL's for a full disk.
-const ERRORS: [&str; 6] = ["53000", "40003", "40001", "55000", "P0002", "53100"];
+/// Ours, and PostgreSQL's for a full disk. All but `40003` say that nothing was written.
+const ERRORS: [&str; 7] = ["53000", "40003", "40001", "40P01", "55000", "P0002", "53100"];
 /// The postmaster is gone, another process has died, or the disk is full. A commit that has sent its
 /// writes reports any of those as in doubt.
 const ENDINGS: [&str; 4] = ["57P01", "57P02", "53100", "40003"];
@@ -24,6 +26,10 @@ pub fn check(history: &History) -> impl Iterator<Item = Violation> {
     history.calls.iter().filter_map(|call: &Call| {
         let breach = match &call.outcome {
             _ if call.ended - call.began > HANG => Breach::Hang,
+            // No other call sets `lock_timeout`, and `ring.timeout` must not end a wait for a lock.
+            Outcome::Failed(code, _) if code == "55P03" && call.kind == IMPATIENT_APPEND => {
+                return None;
+            }
             Outcome::Failed(code, _) if !ERRORS.contains(&code.as_str()) => Breach::UnexpectedError,
             Outcome::CutOff(Some(code)) if !ENDINGS.contains(&code.as_str()) => {
                 Breach::UnexpectedError
@@ -85,6 +91,13 @@ mod tests {
         assert_eq!(call().failing("53000").breaches(), []);
         assert_eq!(call().failing("XX000").breaches(), [Breach::UnexpectedError]);
         assert_eq!(call().taking(HANG).breaches(), [Breach::Hang]);
+    }
+
+    #[test]
+    fn a_wait_for_a_lock_may_time_out_only_if_the_call_asked_for_that() {
+        assert_eq!(call().failing("40P01").breaches(), []);
+        assert_eq!(call().failing("55P03").breaches(), [Breach::UnexpectedError]);
+        assert_eq!(call().of_kind(IMPATIENT_APPEND).failing("55P03").breaches(), []);
     }
 
     #[test]

@@ -1,7 +1,9 @@
 //! Judges a history. Each checker's tests put in the fault that it is there to find.
 
+mod banks;
 pub mod calls;
 mod families;
+mod lists;
 mod registers;
 pub mod replicas;
 #[cfg(test)]
@@ -23,6 +25,14 @@ pub enum Breach {
     /// A read gave what nobody had written by then.
     Invented,
     CountedTwice,
+    /// Two transactions built on the same state of a row, so that one overwrote the other.
+    LostUpdate,
+    /// One write of a transaction was seen, and after that another of them was missed.
+    HalfTransaction,
+    /// A read gave what a transaction had not committed yet, or a state in the middle of one.
+    DirtyRead,
+    /// A transfer was lost in part, or counted from a balance that was out of date.
+    BooksDoNotBalance,
     LiveParentsChildSwept,
     ReplicasDiffer,
     UnexpectedError,
@@ -72,17 +82,21 @@ pub fn by_subject(history: &History) -> BTreeMap<Subject, Vec<Step<'_>>> {
 
 /// The first violation on each subject, and those of single calls.
 pub fn violations(history: &History) -> Vec<Violation> {
-    let judge = |(subject, steps): (Subject, Vec<Step>)| {
-        let verdict = reads_were_written(&steps).and_then(|()| match subject {
-            Subject::Register { .. } => registers::check(history, &steps),
-            Subject::Tally(..) => tallies::check(history, &steps),
-            Subject::Family(_) => families::check(history, &steps),
+    let subjects = by_subject(history);
+    let sightings = lists::Sightings::among(&subjects);
+    let judge = |(&subject, steps): (&Subject, &Vec<Step>)| {
+        let verdict = reads_were_written(steps).and_then(|()| match subject {
+            Subject::Register { .. } => registers::check(history, steps),
+            Subject::Tally(..) => tallies::check(history, steps),
+            Subject::Family(_) => families::check(history, steps),
+            Subject::List(_) => lists::check(history, &sightings, steps),
+            Subject::Bank(_) => banks::check(steps),
         });
         let (breach, steps) = verdict.err()?;
         let witnesses = steps.iter().map(|step| step.call.began).collect();
         Some(Violation { breach, subject: Some(subject), witnesses, what: format!("{subject:?}") })
     };
-    by_subject(history).into_iter().filter_map(judge).chain(calls::check(history)).collect()
+    subjects.iter().filter_map(judge).chain(calls::check(history)).collect()
 }
 
 /// Whatever a read gives was written, by a call that had begun and that was not taken back.
@@ -98,7 +112,7 @@ fn reads_were_written<'a>(steps: &[Step<'a>]) -> Verdict<'a> {
             Act::Read(value) => value.as_slice(),
             Act::Found(items) | Act::Logged(items) => items,
             Act::Mangled(_) => return Err((Breach::Invented, vec![read])),
-            Act::Write(_) | Act::Delete | Act::Discard(_) => continue,
+            Act::Write(_) | Act::Delete | Act::Discard(_) | Act::Balances(_) => continue,
         };
         for value in values {
             match writes.get(value) {

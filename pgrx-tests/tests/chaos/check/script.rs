@@ -36,6 +36,7 @@ impl Script {
             kind: "script",
             node: 'a',
             began,
+            end_sent: Some(began),
             ended,
             is_weak: false,
             outcome: Outcome::Done,
@@ -48,6 +49,28 @@ impl Script {
     pub fn meanwhile(self, act: Act) -> Self {
         let began = self.now - STEP / 2;
         self.then(act).with_last(|call| call.began = began)
+    }
+
+    /// The following calls are on this subject.
+    pub fn turn_to(self, subject: Subject) -> Self {
+        Self { subject, ..self }
+    }
+
+    /// The last call did this too.
+    pub fn and(self, subject: Subject, act: Act) -> Self {
+        self.with_last(|call| call.acts.push((subject, act)))
+    }
+
+    /// The call before the last is still open meanwhile, and only then sends its `COMMIT`.
+    pub fn before_its_commit(mut self) -> Self {
+        let (end_sent, ended) = (Some(self.tick()), self.tick());
+        let open = self.history.calls.iter_mut().nth_back(1).unwrap();
+        (open.end_sent, open.ended) = (end_sent, ended);
+        self
+    }
+
+    pub fn of_kind(self, kind: &'static str) -> Self {
+        self.with_last(|call| call.kind = kind)
     }
 
     pub fn failing(self, sqlstate: &str) -> Self {

@@ -3,7 +3,9 @@
 //! They move on to new documents as time passes, so that one write in doubt excuses little, and come
 //! back to old ones now and then.
 
+pub mod banks;
 pub mod families;
+pub mod lists;
 pub mod registers;
 pub mod tallies;
 
@@ -20,7 +22,8 @@ use crate::check::calls::HANG;
 use crate::fleet::Fleet;
 use crate::history::{Act, Call, Outcome, Recorder, Subject};
 
-pub const COLLECTIONS: [&str; 5] = ["registers", "tallies", "entries", "parents", "children"];
+pub const COLLECTIONS: [&str; 7] =
+    ["registers", "tallies", "entries", "parents", "children", "lists", "accounts"];
 pub const CLIENTS: u64 = 16;
 
 /// All clients start their calls on one beat. So they race, and still leave the servers time to recover.
@@ -44,7 +47,8 @@ impl<'a> Workload<'a> {
         let tallies = tallies::Book::new(length);
         let node = fleet.nodes()[0].name;
         let create = COLLECTIONS.map(|name| format!("SELECT ring.create_collection('{name}');"));
-        for sql in [&create.concat(), registers::SET_UP, families::SET_UP, &tallies.set_up()] {
+        let (tally_rows, accounts) = (tallies.set_up(), banks::set_up());
+        for sql in [&create.concat(), registers::SET_UP, families::SET_UP, &tally_rows, &accounts] {
             fleet.ask(node, sql).expect("set up the collections");
         }
         fleet.await_true(node, "SELECT ring.await_sync()");
@@ -55,7 +59,9 @@ impl<'a> Workload<'a> {
     pub fn connect(&self, node: char, timeout: &str, seed: u64) -> Option<Client<'_>> {
         let mut session = self.fleet.node(node).connect().ok()?;
         let tables = COLLECTIONS.map(|name| format!("'{name}'::regclass")).join(", ");
-        session.batch_execute(&format!("SET ring.timeout = '{timeout}'; SELECT {tables}")).ok()?;
+        // Transactions lock rows in any order, and the usual second for each deadlock would idle them.
+        let settings = format!("SET ring.timeout = '{timeout}'; SET deadlock_timeout = '100ms'");
+        session.batch_execute(&format!("{settings}; SELECT {tables}")).ok()?;
         Some(Client { workload: self, node, session, rng: Rng::with_seed(seed), is_spent: false })
     }
 
@@ -83,8 +89,10 @@ impl<'a> Workload<'a> {
             let Some(mut client) = self.connect(node, timeout, rng.u64(..)) else { continue };
             for call in 1..=CALLS_PER_SESSION {
                 match rng.u8(..100) {
-                    0..65 => client.use_register(),
-                    65..96 => client.use_tally(),
+                    0..48 => client.use_register(),
+                    48..72 => client.use_tally(),
+                    72..89 => client.use_lists(),
+                    89..96 => client.use_bank(),
                     _ => client.use_family(),
                 }
                 if client.is_spent || stop.load(SeqCst) {
@@ -126,6 +134,8 @@ impl Client<'_> {
         self.read_all_registers();
         self.read_all_tallies();
         self.read_all_families();
+        self.read_all_lists();
+        self.audit_all_banks();
     }
 
     /// A number that no other call gets.
@@ -151,13 +161,30 @@ impl Client<'_> {
         is_weak: bool,
         describe: impl FnOnce(&Outcome, Vec<SimpleQueryRow>) -> Acts,
     ) -> bool {
+        self.call_in_parts(kind, &[], sql, is_weak, describe)
+    }
+
+    /// As [`Self::call`], for a transaction that stays open while the client gets the result of each
+    /// of its `earlier` parts.
+    fn call_in_parts(
+        &mut self,
+        kind: &'static str,
+        earlier: &[String],
+        last: &str,
+        is_weak: bool,
+        describe: impl FnOnce(&Outcome, Vec<SimpleQueryRow>) -> Acts,
+    ) -> bool {
         let recorder = self.workload.recorder;
-        let began = recorder.now();
-        let result = self
-            .workload
-            .fleet
-            .node(self.node)
-            .unless_hung(HANG, || self.session.simple_query(sql));
+        let (began, mut end_sent) = (recorder.now(), None);
+        let result = self.workload.fleet.node(self.node).unless_hung(HANG, || {
+            let mut messages = Vec::new();
+            for part in earlier {
+                messages.extend(self.session.simple_query(part)?);
+            }
+            end_sent = Some(recorder.now());
+            messages.extend(self.session.simple_query(last)?);
+            Ok(messages)
+        });
         let ended = recorder.now();
 
         let outcome = result.as_ref().map_or_else(outcome_of, |_| Outcome::Done);
@@ -170,12 +197,13 @@ impl Client<'_> {
             Outcome::Done => false,
             Outcome::Failed(code, _) if code == "55000" => true,
             Outcome::Failed(..) => {
-                sql.starts_with("BEGIN") && self.session.batch_execute("ROLLBACK").is_err()
+                let first = earlier.first().map_or(last, String::as_str);
+                first.starts_with("BEGIN") && self.session.batch_execute("ROLLBACK").is_err()
             }
             Outcome::CutOff(_) => true,
         };
         let is_done = outcome == Outcome::Done;
-        let call = Call { kind, node: self.node, began, ended, is_weak, outcome, acts };
+        let call = Call { kind, node: self.node, began, end_sent, ended, is_weak, outcome, acts };
         recorder.with(|history| history.calls.push(call));
         is_done
     }
