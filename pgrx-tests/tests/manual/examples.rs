@@ -40,6 +40,7 @@ pages! {
     "docs/references.md" => references: Stage::for_sweeping(),
     // The suite `security` also follows its steps as a whole.
     "docs/security.md" => security: Stage::new(Cluster::builder(1).unjoined()),
+    "docs/transactions.md" => transactions: Stage::with(&[]),
     "docs/upgrading.md" => upgrading: Stage::with(&[]),
 }
 
