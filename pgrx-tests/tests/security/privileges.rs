@@ -81,10 +81,12 @@ struct Callable {
 }
 
 impl Callable {
+    /// All that SQL can name. It has no value for the argument of an access method's handler.
     fn all_in(client: &mut Client, schema: &str) -> Vec<Callable> {
         let query = "SELECT proname::text, coalesce(proargnames[:pronargs], '{}'),
                             proargtypes::oid[]::regtype[]::text[]
                      FROM pg_proc WHERE pronamespace = to_regnamespace($1)
+                       AND 'internal'::regtype <> ALL (proargtypes::oid[])
                      UNION ALL SELECT relname::text, NULL, NULL FROM pg_class
                      WHERE relnamespace = to_regnamespace($1) AND relkind NOT IN ('i', 'c') ORDER BY 1";
         let callable = |row: postgres::Row| {
