@@ -139,6 +139,18 @@ impl State {
         self.change.as_ref()?.target.as_ref()
     }
 
+    /// How many targets have taken effect or been dropped since `earlier`, up to
+    /// [`MOST_REMEMBERED`].
+    pub fn switches_since(&self, earlier: &State) -> usize {
+        let last = earlier.switched_jobs().max();
+        self.switched_jobs().filter(|&job| Some(job) > last).count()
+    }
+
+    fn switched_jobs(&self) -> impl Iterator<Item = u64> {
+        let changes = self.past_changes.iter().chain(&self.change);
+        changes.filter(|change| change.target.is_none()).map(|change| change.job)
+    }
+
     /// The node that is joining, if any. Until it has its documents it neither votes nor
     /// coordinates writes, so its join can be cancelled while it is down.
     pub fn joiner(&self) -> Option<NodeId> {

@@ -16,6 +16,7 @@ use std::time::Duration;
 pub use self::manager::open_among;
 pub use self::witnesses::open_by_any_account;
 use super::following;
+use super::gather::{Fanout, Gather, SLOW_AFTER, done};
 use crate::cluster::error::Error;
 use crate::cluster::lock::{Lock, LockMode, LockScope};
 use crate::cluster::quorum::Level;
@@ -213,10 +214,7 @@ impl Locks {
         Ok(refused)
     }
 
-    /// Takes the locks in any set that has become theirs since they were granted.
-    ///
-    /// A slot leaves a set only after two rounds of the GC watermark have passed with the slot in
-    /// both. Until then every rival needs the lock that is already held.
+    /// Makes the locks hold under `cluster`'s placement, or fails if they may not have held all along.
     pub(super) async fn follow(
         &mut self,
         host: &impl Host,
@@ -231,30 +229,45 @@ impl Locks {
             Some(old) if old.epoch > cluster.epoch => {
                 return Err(Error::Stale(Box::new(old.state.clone())));
             }
-            Some(old) if !old.is_placed_like(cluster) => {
-                let had = self.by_set(&old);
-                for (set, mut locks) in self.by_set(cluster) {
-                    let had = had.get(&set).map_or(&[][..], Vec::as_slice);
-                    locks.retain(|lock| had.binary_search(lock).is_err());
-                    if !self
-                        .take_in(host, cluster, &set, &locks, WaitPolicy::Skip)
-                        .await?
-                        .is_empty()
-                    {
-                        return Err(Error::LocksLost);
-                    }
-                }
-                let round = old.watermark.round;
-                if !(cluster.watermark.admits(round) && host.cluster().watermark.admits(round)) {
-                    return Err(Error::LocksLost);
-                }
-            }
+            Some(old) if !old.is_placed_like(cluster) => self.extend(host, &old, cluster).await?,
             _ => {}
         }
         let installed = Some(host.cluster()).filter(|it| std::ptr::eq(&**it, cluster));
         self.open.basis =
             Some(installed.unwrap_or_else(|| Cluster::new(cluster.me, cluster.state.clone())));
         Ok(())
+    }
+
+    /// Takes the locks in any set that has become theirs. That is sound only if no slot has left its
+    /// old set by then, since until it does every rival needs the lock that is already held.
+    async fn extend(
+        &mut self,
+        host: &impl Host,
+        old: &Cluster,
+        cluster: &Cluster,
+    ) -> Result<(), Error> {
+        let (had, mut needs) = (self.by_set(old), Vec::new());
+        for (set, mut locks) in self.by_set(cluster) {
+            let had = had.get(&set).map_or(&[][..], Vec::as_slice);
+            locks.retain(|lock| had.binary_search(lock).is_err());
+            if !self.take_in(host, cluster, &set, &locks, WaitPolicy::Skip).await?.is_empty() {
+                return Err(Error::LocksLost);
+            }
+            needs.extend((!locks.is_empty()).then(|| set.quorum(cluster)));
+        }
+        // A new target takes effect only after two rounds, which this node must have installed.
+        let is_recent = |state: &Cluster| state.watermark.admits(old.watermark.round);
+        match cluster.switches_since(old) {
+            _ if is_recent(cluster) && is_recent(&host.cluster()) => Ok(()),
+            0 | 1 if needs.is_empty() => Ok(()),
+            // A rival that has committed after the switch has left a quorum that refuses this ping.
+            0 => {
+                let (purpose, fanout) = (&|| "keep row locks".into(), Fanout::Fewest(SLOW_AFTER));
+                let gather = Gather { cluster, needs: &needs, purpose, fanout };
+                Ok(gather.run(host, |_| Request::Ping, done).await.map(drop)?)
+            }
+            _ => Err(Error::LocksLost),
+        }
     }
 
     /// The locks that belong in each set, leaving out those on dropped collections.

@@ -210,13 +210,14 @@ impl Request {
             Request::Ledger(request) => of_ledger(request),
             Request::Locking(request) => {
                 let (traffic, by): (_, fn(_) -> _) = match **request {
-                    LockRequest::Await(_) | LockRequest::Owners(_) => (PointRead, OwnLink),
+                    LockRequest::Await(_) => (PointRead, OwnLink),
                     LockRequest::Holds => (Bulk, Link),
                     LockRequest::Acquire(_)
                     | LockRequest::Release(..)
                     | LockRequest::Granted(_)
                     | LockRequest::Nominate(..)
                     | LockRequest::Manage(..)
+                    | LockRequest::Owners(_)
                     | LockRequest::Waits => (PointRead, Link),
                 };
                 row(V2, traffic, by(LinkRequest::Locking(request)), Addressee, ReadsOther, Any)

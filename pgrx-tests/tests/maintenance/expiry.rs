@@ -278,17 +278,20 @@ fn an_interval_is_added_as_postgres_adds_it_or_is_refused() {
 }
 
 #[test]
-fn a_write_that_reaches_its_quorum_after_the_expiry_that_it_prolongs_is_not_acknowledged() {
-    let cluster = start(untended(2).fake_clocks(), &["docs"]);
+fn a_write_that_reaches_its_quorum_after_the_expiry_that_it_prolongs_is_refused() {
+    let cluster = start(untended(3).fake_clocks(), &["docs"]);
     let [mut a, mut b] = ["a", "b"].map(|name| cluster.session(name));
     a.run("SELECT ring.put('docs', u(1), '{}', ttl => '50 s')");
-    let on_its_way = cluster.hold_at("b", "peer-write");
+    assert_eq!(a.show("SELECT ring.await_sync()"), "t");
+    let on_its_way = ["b", "c"].map(|name| cluster.hold_at(name, "peer-write"));
     let update = a.start("UPDATE docs SET expires_at = now() + '1 day'");
-    on_its_way.await_arrival();
+    on_its_way.iter().for_each(|it| it.await_arrival());
 
-    // Too little for either to take its clock for wrong.
-    ["a", "b"].into_iter().for_each(|name| cluster.set_clock(name, Clock::OffsetSeconds(55)));
+    // Too little for any to take its clock for wrong.
+    ["a", "b", "c"].into_iter().for_each(|name| cluster.set_clock(name, Clock::OffsetSeconds(55)));
     assert_eq!(b.show(&visible("docs")), "");
     drop(on_its_way);
-    assert_sqlstate(update.finish().1, "40003");
+    let refusal = assert_sqlstate(update.finish().1, "40001");
+    assert!(refusal.message().contains("expired before the commit"), "{refusal}");
+    assert_eq!(b.at("all").show(&visible("docs")), "");
 }

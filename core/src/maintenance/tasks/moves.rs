@@ -11,8 +11,10 @@ use std::time::Duration;
 use super::schedule::noted;
 use crate::cluster::error::Error;
 use crate::cluster::state::{Cluster, CollectionId, State};
+use crate::cluster::transaction::TxnId;
 use crate::control::agree::change_state;
-use crate::coordinator::gather::ask_one;
+use crate::coordinator::gather::{ask_each, ask_one};
+use crate::coordinator::terms;
 use crate::document::token::SLOTS;
 use crate::document::version::NodeId;
 use crate::maintenance::Pace;
@@ -20,10 +22,12 @@ use crate::maintenance::repair::Comparison;
 use crate::maintenance::watermark::{self, Clocks};
 use crate::ports::host::Host;
 use crate::ports::task_store::TaskStore;
+use crate::protocol::locking::{LockReply, LockRequest};
 use crate::protocol::message::{Reply, Request};
 use crate::protocol::report::{MoveProgress, TaskKind};
 
 const POLL: Duration = Duration::from_millis(50);
+const LOCK_HOLDERS_TIME: Duration = Duration::from_secs(5);
 const RETRY_AFTER: Duration = Duration::from_millis(500);
 /// The pace of dropping old copies. Copying needs none, since streaming has a rate limit of its
 /// own.
@@ -90,6 +94,7 @@ impl<H: Host, C: TaskStore> MoveStep<'_, H, C> {
                 });
             }
         }
+        self.await_lock_holders().await;
         self.host.failpoint("move-copied").await;
         self.conclude(State::switch_to_target).await
     }
@@ -154,6 +159,28 @@ impl<H: Host, C: TaskStore> MoveStep<'_, H, C> {
                 .map(drop),
         })
         .await
+    }
+
+    /// Gives the transactions that hold locks now some time to end. One that took a lock before the
+    /// move, and has done nothing since, loses it at the switch.
+    async fn await_lock_holders(&self) {
+        let MoveStep { host, cluster, .. } = *self;
+        let (deadline, mut awaited) = (host.now() + LOCK_HOLDERS_TIME, None::<BTreeSet<TxnId>>);
+        let request = Request::Locking(Box::new(LockRequest::Owners(Duration::ZERO)));
+        while cluster.has_locks() && host.now() < deadline {
+            let mut owners = BTreeSet::new();
+            let members = cluster.member_ids();
+            for outcome in ask_each(host, cluster, &members, &request, terms::patience(host)).await
+            {
+                if let Ok(Reply::Locking(LockReply::Owners(its))) = outcome {
+                    owners.extend(its.into_iter().map(|(_, txn)| txn));
+                }
+            }
+            if awaited.get_or_insert_with(|| owners.clone()).is_disjoint(&owners) {
+                return;
+            }
+            host.sleep(POLL).await;
+        }
     }
 
     async fn conclude(&self, change: impl Fn(&mut State)) -> Option<()> {
