@@ -42,11 +42,20 @@ pub(super) enum Staged {
     Aborted,
 }
 
+/// Whose answers are awaited, of a transaction whose coordinator does not vote last.
+#[derive(Clone, Copy, PartialEq)]
+enum Asked {
+    All,
+    OtherNodes,
+    ThisNode,
+}
+
 struct Plan {
     txn: TxnId,
     seals: BTreeMap<ReplicaSet, Seal>,
     votes_last: bool,
     needs_merges: bool,
+    asked: Cell<Asked>,
     /// Whether any replica has refused its vote.
     was_refused: Cell<bool>,
     /// The replicas that were sent the seals, and lacked parts.
@@ -208,6 +217,7 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
             votes_last: is_local || (write_batches.len() == 1 && !needs_merges),
             needs_merges: needs_merges && !is_local,
             seals,
+            asked: Asked::All.into(),
             was_refused: false.into(),
             incomplete: RefCell::default(),
         })
@@ -234,8 +244,7 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
         self.host.failpoint("commit-sealing").await;
         self.set_sealed(locks, true);
         let began = self.host.now();
-        let Err(Unmet { mut error, reached_any }) = self.stage(cluster, plan, last, true).await
-        else {
+        let Err(Unmet { mut error, reached_any }) = self.seal(cluster, plan, last).await else {
             return Ok(None);
         };
         if !reached_any && last.acknowledged.is_empty() {
@@ -250,7 +259,7 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
             let again = async {
                 self.for_each_batch(earlier, &stage_earlier).await?;
                 plan.incomplete.take();
-                Ok(self.stage(cluster, plan, last, true).await?)
+                Ok(self.seal(cluster, plan, last).await?)
             };
             let Err(second) = again.await else { return Ok(None) };
             error = second;
@@ -281,6 +290,24 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
             Decision::Commit => Staged::Committed,
             Decision::Abort => Staged::Aborted,
         })
+    }
+
+    /// Stages the last batch, on this node after the others. If none of those could take it, there is
+    /// then no yes anywhere, and the commit fails with no doubt.
+    async fn seal(
+        &self,
+        cluster: &Cluster,
+        plan: &Plan,
+        last: &mut WriteBatch,
+    ) -> Result<(), Unmet> {
+        plan.asked.set(Asked::OtherNodes);
+        let mut sealed = self.stage(cluster, plan, last, true).await;
+        if sealed.is_ok() && !plan.votes_last {
+            plan.asked.set(Asked::ThisNode);
+            sealed = self.stage(cluster, plan, last, true).await;
+        }
+        plan.asked.set(Asked::All);
+        sealed
     }
 
     /// Sends one batch, as [`Self::send`] does. The last one carries the seals.
@@ -386,11 +413,17 @@ impl Plan {
         cluster: &Cluster,
         sets: impl Iterator<Item = &'s ReplicaSet>,
     ) -> Vec<Need> {
-        let mut needs = BTreeSet::new();
+        let (mut needs, me) = (BTreeSet::new(), cluster.me);
+        let counts_me = self.votes_last || self.asked.get() == Asked::OtherNodes;
         for set in sets {
-            needs.insert(set.quorum(cluster).crediting(|it| self.votes_last && it == cluster.me));
             let mut required = self.incomplete.borrow().clone();
-            required.extend((!self.votes_last).then_some(cluster.me));
+            required.retain(|&node| node != me);
+            if self.asked.get() == Asked::ThisNode {
+                required.clear();
+            } else {
+                needs.insert(set.quorum(cluster).crediting(|node| counts_me && node == me));
+            }
+            required.extend((!counts_me).then_some(me));
             let required = required.into_iter().filter(|&node| set.contains(node));
             needs.extend(required.map(|node| Level::One.of(&[node])));
         }
