@@ -4,14 +4,23 @@
 //! They show copies as they are stored. Merging or repairing them would hide the differences that
 //! the user is looking for.
 
+use std::collections::BTreeSet;
+use std::time::Duration;
+
 use pgrx::PgSqlErrorCode::ERRCODE_WARNING;
 use pgrx::iter::TableIterator;
 use pgrx::pg_sys::Oid;
 use pgrx::{Uuid, name, pg_extern};
 use ring_core::cluster::quorum::Level;
+use ring_core::cluster::state::CollectionId;
+use ring_core::cluster::transaction::TxnId;
 use ring_core::coordinator::documents::{DocumentTarget, Holding};
 use ring_core::coordinator::scan::PAGE_ROWS;
+use ring_core::document::key::Span;
 use ring_core::document::merge::Document;
+use ring_core::ports::host::TimerKind;
+use ring_core::ports::ledger::Ledger;
+use ring_core::ports::store::Store;
 use ring_core::protocol::copies::{Copy, Depth, Read, Select};
 use ring_core::query::Content;
 use ring_core::replica;
@@ -19,11 +28,13 @@ use ring_core::replica;
 use super::{collection_for, readable};
 use crate::pg::jsonb::Jsonb;
 use crate::pg::role::Privilege;
-use crate::pg::{os, sql_id};
+use crate::pg::{self, os, sql_id};
 use crate::runtime::error::{self, OrRaise};
+use crate::runtime::settings;
 use crate::storage::{self, drafts};
 use crate::txn::host;
-use ring_core::document::key::Span;
+
+const MERGE_TIME: Duration = Duration::from_millis(500);
 
 #[pg_extern]
 fn token(table: Oid, id: Uuid) -> i64 {
@@ -80,6 +91,7 @@ fn local(
     table: Oid,
 ) -> TableIterator<'static, (name!(id, Uuid), name!(doc, Option<Jsonb>), name!(deleted, bool))> {
     let collection = readable(table).id;
+    await_staged_writes(collection);
     let mut unread = Some(Span::ALL);
     let pages = std::iter::from_fn(move || {
         let select =
@@ -93,6 +105,23 @@ fn local(
         let id = sql_id(copy.key.id);
         copy.into_document().map(|document| (id, visible(&document), is_deleted(&document)))
     }))
+}
+
+/// A commit is acknowledged a moment before its replicas merge it. One that stays undecided must not
+/// keep an operator from looking, so the wait is short.
+fn await_staged_writes(collection: CollectionId) {
+    let staged = || -> BTreeSet<TxnId> {
+        let marks = storage::open(|tables| match tables.cluster().has_locks() {
+            true => tables.marks(collection, &[Span::ALL]),
+            false => Vec::new(),
+        });
+        marks.into_iter().map(|(txn, _)| txn).collect()
+    };
+    let deadline = os::now() + settings::scaled(TimerKind::Patience, MERGE_TIME);
+    let awaited = staged();
+    while !awaited.is_disjoint(&staged()) && os::now() < deadline {
+        pg::wait::for_latch(os::now() + Duration::from_millis(1));
+    }
 }
 
 fn visible(document: &Document) -> Option<Jsonb> {
