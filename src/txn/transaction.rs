@@ -128,7 +128,7 @@ pub fn on_event(event: TransactionEvent) {
             if let Some(Savepoint { mark, commands, locks, .. }) = pop_savepoint(id) {
                 COMMANDS.with_borrow_mut(|all| all.truncate(commands));
                 unless_exiting(|writes| writes.roll_back_to(mark));
-                locks.map(locks::give_back);
+                locks.into_iter().for_each(locks::give_back);
             }
         }
     }

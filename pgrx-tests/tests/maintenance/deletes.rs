@@ -159,21 +159,23 @@ fn a_transaction_that_stays_open_across_a_purge_revives_nothing_and_loses_nothin
     let cluster = start(untended(3), &["docs"]);
     let mut a = put_two(&cluster);
     a.put(3, json!({"n": 3})).unwrap();
+    await_sync(&mut a);
     let open = |node, level, sql: &str| {
         let mut session = cluster.session(node);
         session.at(level).run(&format!("BEGIN; {sql}"));
         session
     };
     let patch = r#"SELECT ring.patch('docs', u(1), '{"late": true}')"#;
+    // At a strong level they would lock their rows, and the delete would wait for them.
     let doomed = [
-        open("b", "quorum", patch),
+        open("b", "any", patch),
         open("c", "one", patch),
-        open("a", "all", r#"UPDATE docs SET doc = doc || '{"late": true}' WHERE id = u(1)"#),
-        open("b", "quorum", "UPDATE docs SET expires_at = now() + '1 day' WHERE id = u(1)"),
+        open("a", "one", r#"UPDATE docs SET doc = doc || '{"late": true}' WHERE id = u(1)"#),
+        open("b", "one", "UPDATE docs SET expires_at = now() + '1 day' WHERE id = u(1)"),
     ];
     let harmless = [
         open("b", "quorum", r#"SELECT ring.patch('docs', u(2), '{"late": true}')"#),
-        open("c", "quorum", r#"SELECT ring.put('docs', u(3), '{"anew": true}')"#),
+        open("c", "one", r#"SELECT ring.put('docs', u(3), '{"anew": true}')"#),
     ];
 
     a.run("DELETE FROM docs WHERE id IN (u(1), u(3))");

@@ -10,11 +10,15 @@ use crate::support::{
 #[test]
 fn writes_through_a_node_that_has_not_heard_of_a_join_end_on_the_new_owners() {
     let (cluster, mut expected) = start(servers(4, 3));
-    let [mut a, mut c, mut spanning, mut blocker] =
-        ["a", "c", "c", "c"].map(|name| cluster.session(name));
+    let [mut a, mut c, mut spanning, mut locking, mut blocker] =
+        ["a", "c", "c", "c", "c"].map(|name| cluster.session(name));
     let (sql, written) = writing(301..=350, "begun before the join, committed after it");
-    spanning.run(&format!("BEGIN; {sql}"));
+    spanning.at("one").run(&format!("BEGIN; {sql}"));
     expected.extend(written);
+    let (sql, written) = writing(351..=400, "locked before the join, committed during it");
+    locking.run(&format!("BEGIN; {sql}"));
+    expected.extend(written);
+    let rounds_are_over = cluster.hold_at("a", "move-copying");
 
     // c can vote and commit, but cannot install a new placement.
     blocker.run("BEGIN; LOCK ring_store.node IN ROW SHARE MODE");
@@ -34,8 +38,12 @@ fn writes_through_a_node_that_has_not_heard_of_a_join_end_on_the_new_owners() {
     unaware.finish().1.unwrap();
     expected.extend(written);
 
+    rounds_are_over.await_arrival();
+    locking.run("COMMIT");
+    drop(rounds_are_over);
     join.finish().1.unwrap();
     spanning.run("COMMIT");
+    settle(&mut a);
     assert_placed(&cluster, &["a", "b", "c", "d"], 3, &expected);
 }
 

@@ -113,6 +113,9 @@ fn a_wrong_certificate_is_refused_with_its_cause_and_nothing_is_written() {
     // b and c dial a. Each fault is that of the table's next row.
     let mut check = |authority: &Authority, script: &str, host: &str, files: &[&str]| {
         let cause = rows.next().unwrap()[1].trim_matches('`');
+        // A dial that is under way has passed the old certificates, and has no session to end yet.
+        let sessions = "SELECT count(*) FROM pg_stat_activity WHERE usename = 'ring_peer'";
+        a.client().comes_to_show(sessions, "5");
         for server in if files == SERVER { vec![a] } else { vec![b, c] } {
             authority.run(script, server.name(), host);
             authority.give(server, files);
