@@ -163,7 +163,9 @@ impl<'a> Transaction<'a> {
 
     pub fn commit_at_once(self) {
         let (world, node) = (&self.server.world, self.server.node());
-        if self.changes.borrow().is_empty() && !self.flushes_earlier.get() {
+        // Locking a row writes WAL, so a merge that changes nothing still has something to flush.
+        let has_locked = self.is_durable.get() && self.holds_any(|it| matches!(it, Lock::Row(_)));
+        if self.changes.borrow().is_empty() && !self.flushes_earlier.get() && !has_locked {
             return;
         } else if self.is_flushed() {
             node.unflushed.take();
