@@ -162,7 +162,9 @@ fn conditions_on(names: &[&str], content: &Value) -> Vec<Vec<Step>> {
         conditions.push(with(value, "=", own.clone()));
         conditions.push(order.up_to("jsonb", printed(&found)).steps);
     }
-    let negated = |last: Step| conditions.iter().map(move |it| [&it[..], &[last.clone()]].concat());
+    let negated = |last: Step| {
+        conditions.iter().map(move |it| [&it[..], std::slice::from_ref(&last)].concat())
+    };
     conditions.iter().cloned().chain(negated(Step::Not)).chain(negated(Step::IsNull)).collect()
 }
 

@@ -75,7 +75,8 @@ fn overlaid<K: Ord + Clone, V: Clone>(
 
 impl Ledger for Transaction<'_> {
     fn hold_terms(&self, hold: Hold) {
-        assert!(self.holds(Lock::Terms(hold)) || !self.holds_any_record(), "this could deadlock");
+        let holds_a_record = self.holds_any(|lock| matches!(lock, Lock::Record(_)));
+        assert!(self.holds(Lock::Terms(hold)) || !holds_a_record, "this could deadlock");
         let rival = match hold {
             Hold::Shared => Lock::Terms(Hold::Exclusive),
             Hold::Exclusive => {
