@@ -139,6 +139,7 @@ fn failures(state: &State) -> Vec<Failure> {
         Failed(cause()),
         Restored,
         Starting,
+        Failure::CatchingUp,
     ]
 }
 

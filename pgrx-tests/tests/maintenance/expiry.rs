@@ -285,7 +285,9 @@ fn a_write_that_reaches_its_quorum_after_the_expiry_that_it_prolongs_is_refused(
     assert_eq!(a.show("SELECT ring.await_sync()"), "t");
     let on_its_way = ["b", "c"].map(|name| cluster.hold_at(name, "peer-write"));
     let update = a.start("UPDATE docs SET expires_at = now() + '1 day'");
-    on_its_way.iter().for_each(|it| it.await_arrival());
+    for held in &on_its_way {
+        held.await_arrival();
+    }
 
     // Too little for any to take its clock for wrong.
     ["a", "b", "c"].into_iter().for_each(|name| cluster.set_clock(name, Clock::OffsetSeconds(55)));

@@ -16,6 +16,7 @@ use ring_core::protocol::staging::{Decided, Learn, LedgerReply, LedgerRequest, P
 use ring_core::replica;
 
 use super::three_nodes::{ThreeNodes, on_three_nodes};
+use crate::extension::link;
 use crate::extension::server::Server;
 use crate::extension::transaction::Transaction;
 use crate::faults::halt;
@@ -155,6 +156,8 @@ fn a_copy_makes_up_for_a_promise_and_a_vote_before_it_counts() {
         nodes.until("the copy catches up", counts).await;
         assert!((0..3).all(|node| nodes.promised_by(node) > term));
 
+        // Its connections to the copy are from before the restart.
+        link::disconnect(world.nodes[1].server.borrow().as_ref().unwrap());
         world.exiles.replace([0].into());
         assert_eq!(nodes.get(1, Level::Quorum, nodes.id(1)).await, Some(Json::default()));
         world.exiles.take();

@@ -28,6 +28,8 @@ async fn stage_on_one(stage: &Stage, rows: [DocumentId; 2], [a, b, c]: [usize; 3
     let running = stage.commit_without(a, &[b], &transfer(rows)).await;
     stage.until_staged_on(c).await;
     stage.world().exiles.replace([c].into());
+    // What is on its way to `b` must not outlast the cut.
+    stage.sleep(Duration::from_millis(10)).await;
     running
 }
 
@@ -142,7 +144,7 @@ fn an_acknowledged_commit_is_read_from_a_replica_that_restarts_without_its_decis
 
 #[test]
 fn a_commit_that_only_its_coordinator_knows_survives_the_next_term() {
-    let sabotages = [(CommitsPassForConfirmed, OneDecision), (OpeningsSpareNobody, OneDecision)];
+    let sabotages = [(CommitsPassForConfirmed, OneDecision), (OpeningsSpareNobody, FreshReads)];
     THREE.play(&sabotages, async |stage| {
         let (rows, [b, a, c]) = stage.two_rows().await;
         stage.world().maintenance_workers_stand_still.set(true);
