@@ -25,8 +25,7 @@ fn a_dump_of_one_node_of_four_restores_everything_in_every_way_though_a_node_is_
     let (source, server) = (cluster.server("b"), target.server("a"));
     let plain = dump(source, &[]).unwrap();
     assert!(!plain.contains("ring_store"));
-    // One row lists the members' addresses, by which a restore sees that it is in a member's place.
-    assert_eq!(plain.lines().filter(|line| line.contains("127.0.0.1")).count(), 1);
+    assert!(!plain.contains("127.0.0.1"));
     dump(source, &["--format=custom", "--file=custom"]).unwrap();
     dump(source, &["--format=directory", "--jobs=2", "--file=directory"]).unwrap();
     let with_inserts = dump(source, &["--inserts"]).unwrap();
