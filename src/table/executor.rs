@@ -21,8 +21,11 @@ use crate::pg::nodes::{has_row, items, list_of};
 use crate::pg::{self, catalog};
 use crate::runtime::error::unsupported;
 
-static EARLIER: OnceLock<(pg_sys::planner_hook_type, pg_sys::ExecutorStart_hook_type)> =
-    OnceLock::new();
+static EARLIER: OnceLock<(
+    pg_sys::planner_hook_type,
+    pg_sys::ExecutorStart_hook_type,
+    pg_sys::ExecutorFinish_hook_type,
+)> = OnceLock::new();
 
 unsafe extern "C-unwind" {
     fn standard_planner(
@@ -32,6 +35,7 @@ unsafe extern "C-unwind" {
         parameters: ParamListInfo,
     ) -> *mut PlannedStmt;
     fn standard_ExecutorStart(query: *mut QueryDesc, flags: c_int);
+    fn standard_ExecutorFinish(query: *mut QueryDesc);
 }
 
 pub fn install() {
@@ -40,6 +44,7 @@ pub fn install() {
         (
             (&raw mut pg_sys::planner_hook).replace(Some(plan)),
             (&raw mut pg_sys::ExecutorStart_hook).replace(Some(start)),
+            (&raw mut pg_sys::ExecutorFinish_hook).replace(Some(finish)),
         )
     });
 }
@@ -185,7 +190,33 @@ unsafe fn take_over(node: *mut ModifyTableState) {
     }
 }
 
-/// Postgres runs such a node to its end, even if nothing reads all that it returns.
+/// A caller of SPI may stop a statement after some of its rows, whose ids must still be checked. A
+/// change in a `WITH` is always run to its end.
+unsafe extern "C-unwind" fn finish(query: *mut QueryDesc) {
+    let next = EARLIER.get().and_then(|hooks| hooks.2).unwrap_or(standard_ExecutorFinish);
+    // SAFETY: the next hook gets what Postgres gave us, and the plan is live until it is ended.
+    unsafe {
+        finish_top_node((*query).planstate);
+        next(query);
+    }
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn finish_top_node(top: *mut PlanState) {
+    // SAFETY: the node is live, and is cast only to the type that its tag names. `take_over` has
+    // prepared every such node of a collection.
+    unsafe {
+        if pgrx::is_a(top.cast(), NodeTag::T_ModifyTableState)
+            && let target = (*top.cast::<ModifyTableState>()).resultRelInfo
+            && (*target).ri_FdwRoutine.is_null()
+            && !(*target).ri_FdwState.is_null()
+            && catalog::uses_ring((*(*target).ri_RelationDesc).rd_id)
+        {
+            running::finish((*target).ri_FdwState.cast());
+        }
+    }
+}
+
 unsafe extern "C-unwind" fn run(node: *mut PlanState) -> *mut TupleTableSlot {
     // SAFETY: the executor passes a live node that `take_over` has prepared.
     unsafe {

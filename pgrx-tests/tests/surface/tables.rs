@@ -44,6 +44,20 @@ fn on_conflict_acts_as_on_a_plain_table() {
 }
 
 #[test]
+fn an_insert_that_is_stopped_after_some_rows_still_finds_its_duplicates() {
+    let shown = on_both(&[
+        U,
+        r#"INSERT INTO t VALUES (u(1), '{"first": true}')"#,
+        // It asks for two rows, to see whether there is more than one.
+        "fails: DO $$ DECLARE one uuid; BEGIN
+             INSERT INTO t SELECT u(n), '{}' FROM generate_series(1, 3) n RETURNING id INTO one;
+         END $$",
+        ALL,
+    ]);
+    assert_eq!(shown, ["23505", r#"1|{"first": true}"#]);
+}
+
+#[test]
 fn merge_acts_as_on_a_plain_table() {
     let merge = |source: &str| {
         format!(
