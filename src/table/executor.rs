@@ -86,6 +86,7 @@ unsafe extern "C-unwind" fn may_look_ahead(query: *mut Query) -> bool {
         !node.is_null()
             && unsafe {
                 pg_sys::check_functions_in_node(node, Some(may_read_writes), context)
+                    || pg_sys::contain_volatile_functions(evaluated_in_turn(node))
                     || tables::walk_parts(node, calls_one, context)
             }
     }
@@ -97,6 +98,18 @@ unsafe extern "C-unwind" fn may_look_ahead(query: *mut Query) -> bool {
         };
         ((*query).hasModifyingCTE || is_on_collection((*query).resultRelation as usize))
             && !calls_one(query.cast(), std::ptr::null_mut())
+    }
+}
+
+/// The part of a node that reading ahead would evaluate twice, or out of step with the new rows.
+unsafe fn evaluated_in_turn(node: *mut Node) -> *mut Node {
+    // SAFETY: callers pass a live node, which is cast only to the type that its tag names.
+    unsafe {
+        match (*node).type_ {
+            NodeTag::T_Query => (*node.cast::<Query>()).returningList.cast(),
+            NodeTag::T_MergeAction => (*node.cast::<pg_sys::MergeAction>()).qual,
+            _ => std::ptr::null_mut(),
+        }
     }
 }
 

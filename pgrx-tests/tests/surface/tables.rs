@@ -58,6 +58,21 @@ fn an_insert_that_is_stopped_after_some_rows_still_finds_its_duplicates() {
 }
 
 #[test]
+fn a_volatile_function_is_evaluated_once_for_each_row_and_in_its_turn() {
+    let shown = on_both(&[
+        U,
+        "CREATE SEQUENCE q; INSERT INTO t SELECT u(n), '{}' FROM generate_series(1, 3) n",
+        "WITH changed AS (
+             UPDATE t SET doc['n'] = to_jsonb(nextval('q')) RETURNING (doc->'n')::int = currval('q') AS fits
+         ) SELECT bool_and(fits) FROM changed",
+        "MERGE INTO t USING generate_series(1, 3) AS n ON id = u(n)
+         WHEN MATCHED AND nextval('q') % 2 = 1 THEN DELETE",
+        "SELECT count(*), currval('q') FROM t",
+    ]);
+    assert_eq!(shown, ["t", "2|6"]);
+}
+
+#[test]
 fn merge_acts_as_on_a_plain_table() {
     let merge = |source: &str| {
         format!(
