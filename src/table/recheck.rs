@@ -34,10 +34,7 @@ pub fn lock(images: &Images, image: &Image, mode: LockMode, waiting: Waiting) ->
     }
     let Some(row) = document::row_over(collection, key, committed) else { return Outcome::Gone };
     let is_same = |(one, other): (&Seen, &Seen)| one.document.versions == other.document.versions;
-    // `FOR KEY SHARE` does not keep out updates, so a heap does not follow them either.
-    if mode == LockMode::KeyShare
-        || row.committed.as_ref().zip(image.committed.as_ref()).is_some_and(is_same)
-    {
+    if row.committed.as_ref().zip(image.committed.as_ref()).is_some_and(is_same) {
         return Outcome::Unchanged;
     }
     Outcome::Changed(Box::new(row))

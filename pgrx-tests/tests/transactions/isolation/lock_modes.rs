@@ -20,6 +20,13 @@ fn the_modes_conflict_and_queue_as_on_one_server() {
         }
 
         let [share, update, write] = [lock(1, "SHARE"), lock(1, "UPDATE"), add(1, 1)];
+        // Whoever has waited sees what the holder made of the row.
+        tester.play(&format!(
+            "a: BEGIN; {update}; {write}
+             b: {}
+             a: COMMIT",
+            lock(1, "KEY SHARE")
+        ));
         // Waiters are served in the order in which they came.
         tester.play(&format!(
             "a: BEGIN; {update}
