@@ -252,3 +252,35 @@ pub fn primary_key(table: Oid) -> Option<Oid> {
         first
     }
 }
+
+/// The relations that a view's query names. There are none for anything but a view.
+pub fn under_view(relation: Oid) -> Vec<Oid> {
+    let (mut named, lock) = (std::ptr::null_mut(), pg_sys::AccessShareLock as i32);
+    // SAFETY: the view is open while its rules are read, and the list that is made holds ids.
+    unsafe {
+        if pg_sys::get_rel_relkind(relation) as u8 != pg_sys::RELKIND_VIEW {
+            return Vec::new();
+        }
+        let (view, mut relations) = (pg_sys::relation_open(relation, lock), Vec::new());
+        let rules = (*view).rd_rules.as_ref();
+        let rules = rules.map(|it| std::slice::from_raw_parts(it.rules, it.numLocks as usize));
+        for &rule in rules.unwrap_or_default() {
+            if (*rule).event == pg_sys::CmdType::CMD_SELECT {
+                let (mut functions, mut has_policies) = (std::ptr::null_mut(), false);
+                let query = (*rule).actions.cast();
+                pg_sys::extract_query_dependencies(
+                    query,
+                    &mut named,
+                    &mut functions,
+                    &mut has_policies,
+                );
+            }
+        }
+        pg_sys::relation_close(view, lock);
+        if let Some(list) = named.as_ref() {
+            let cells = std::slice::from_raw_parts(list.elements, list.length as usize);
+            relations.extend(cells.iter().map(|cell| cell.oid_value));
+        }
+        relations
+    }
+}

@@ -214,6 +214,10 @@ fn what_only_a_heap_could_honour_is_refused() {
             "CURRENT OF",
         ),
         ("BEGIN; LOCK docs IN SHARE MODE", "this node's writers"),
+        (
+            "BEGIN; CREATE VIEW v AS TABLE docs; CREATE VIEW w AS SELECT EXISTS (TABLE v); LOCK w",
+            "this node's writers",
+        ),
         ("BEGIN ISOLATION LEVEL REPEATABLE READ; COPY docs TO '/dev/null'", "READ COMMITTED"),
         ("CLUSTER docs USING docs_pkey", "CLUSTER"),
         ("CREATE UNIQUE INDEX CONCURRENTLY ON docs (doc)", "ring.create_index"),

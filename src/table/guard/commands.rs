@@ -1,6 +1,7 @@
 //! Refuses the forms of `ALTER TABLE` and `LOCK` that would hold on this node alone. `sql/31-guard.sql`
 //! sees a command only after it has run, and by then it may have read or rewritten the whole table.
 
+use std::collections::HashSet;
 use std::ffi::CStr;
 
 use pgrx::pg_guard;
@@ -68,11 +69,26 @@ pub unsafe extern "C-unwind" fn check_lock(statement: *mut pg_sys::LockStmt) {
     // SAFETY: callers pass a live statement, whose list holds names.
     unsafe {
         if (*statement).mode > pg_sys::ShareUpdateExclusiveLock as i32
-            && items((*statement).relations).into_iter().any(|name| uses_ring(table_named(name)))
+            && reaches_collection(
+                items((*statement).relations).into_iter().map(|it| table_named(it)).collect(),
+            )
         {
             unsupported("LOCK TABLE would keep out only this node's writers of a collection")
                 .hint("Lock the rows, or one that stands for them all, with SELECT FOR UPDATE.")
                 .raise();
         }
     }
+}
+
+/// Locking a view locks the tables under it.
+fn reaches_collection(mut relations: Vec<Oid>) -> bool {
+    let mut seen = HashSet::new();
+    while let Some(relation) = relations.pop() {
+        if uses_ring(relation) {
+            return true;
+        } else if seen.insert(relation) {
+            relations.extend(pg::catalog::under_view(relation));
+        }
+    }
+    false
 }
