@@ -63,6 +63,8 @@ pub struct Images {
     /// The rows show none of the transaction's writes from here on.
     pub began: LogPosition,
     pub locked: RefCell<LockedRows>,
+    /// [`locks::rollbacks`] before the first row was read.
+    rollbacks: u64,
     keep: Keep,
     number: u16,
     spill: RefCell<TempSpill>,
@@ -96,6 +98,7 @@ impl Images {
                 refuse_more();
             }
             let store = Rc::new(Images {
+                rollbacks: locks::rollbacks(),
                 locked: LockedRows::new(
                     collection.clone(),
                     settings::write_level(),
@@ -148,6 +151,7 @@ impl Images {
     /// Whether the row was read under such a lock, and so cannot have changed.
     pub fn is_current(&self, image: &Image, mode: LockMode) -> bool {
         image.lock.is_some_and(|lock| lock.covers(mode))
+            && self.rollbacks == locks::rollbacks()
             && locks::is_held(&self.collection, image.key, mode)
     }
 

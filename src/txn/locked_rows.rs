@@ -83,11 +83,14 @@ pub struct LockedRows {
     batches: BTreeMap<LockMode, BTreeMap<Key, Reading>>,
     /// How many rows the next batch tries for. It shrinks while batches are cut short.
     window: usize,
+    /// [`locks::rollbacks`] when the batches were read.
+    rollbacks: u64,
 }
 
 impl LockedRows {
     pub fn new(collection: Found, level: Level, purpose: Purpose) -> Self {
-        LockedRows { collection, level, purpose, batches: BTreeMap::new(), window: BATCH_ROWS }
+        let (batches, rollbacks) = (BTreeMap::new(), locks::rollbacks());
+        LockedRows { collection, level, purpose, batches, window: BATCH_ROWS, rollbacks }
     }
 
     /// Begins a batch with these rows, unless the first is in one already.
@@ -129,7 +132,10 @@ impl LockedRows {
         Some(reading)
     }
 
-    fn find(&self, key: Key, mode: LockMode) -> Option<&Reading> {
+    fn find(&mut self, key: Key, mode: LockMode) -> Option<&Reading> {
+        if std::mem::replace(&mut self.rollbacks, locks::rollbacks()) != self.rollbacks {
+            self.batches.clear();
+        }
         let covering = self.batches.iter().filter(|(its, _)| its.covers(mode));
         // A cursor's locks go with the savepoint under which it fetched their rows.
         covering

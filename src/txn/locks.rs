@@ -4,7 +4,7 @@
 //! Lock a row first, and read it afterwards at the same level. What was read before the lock may
 //! have been changed by its last holder.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 
 use ring_core::cluster::lock::LockMode;
 use ring_core::cluster::quorum::Level;
@@ -22,6 +22,9 @@ use crate::storage::{drafts, refusals};
 
 thread_local! {
     static LOCKS: RefCell<Locks> = RefCell::new(Locks::new(Backend));
+    /// How often locks have been asked for, and how often a rollback may have freed some.
+    static ASKED: Cell<u64> = const { Cell::new(0) };
+    static ROLLBACKS: Cell<u64> = const { Cell::new(0) };
 }
 
 struct Backend;
@@ -79,6 +82,7 @@ pub fn with_locker<T>(collection: &Found, waiting: Waiting, work: impl FnOnce(Lo
         return work(Locker { locks: None, policy });
     }
     host::keep_channel(true);
+    ASKED.set(ASKED.get() + 1);
     LOCKS.with_borrow_mut(|locks| work(Locker { locks: Some(locks), policy }))
 }
 
@@ -116,8 +120,21 @@ pub fn give_back(mark: LockMark) {
 
 /// None for a subtransaction that begins while locks are being taken or committed. It is one of
 /// pg_ring's own, and takes none.
-pub(super) fn mark_for_savepoint() -> Option<LockMark> {
-    LOCKS.with(|locks| locks.try_borrow().ok().map(|locks| locks.mark()))
+pub(super) fn mark_for_savepoint() -> Option<SavepointMark> {
+    LOCKS.with(|locks| Some(SavepointMark(locks.try_borrow().ok()?.mark(), ASKED.get())))
+}
+
+pub(super) struct SavepointMark(LockMark, u64);
+
+pub(super) fn roll_back_to(SavepointMark(mark, asked): SavepointMark) {
+    ROLLBACKS.set(ROLLBACKS.get() + u64::from(ASKED.get() != asked));
+    give_back(mark);
+}
+
+/// While this stays the same, a lock that [`is_held`] has been held since it was first taken. A
+/// cursor outlasts a rollback to a savepoint, and its lock may have been freed and taken again.
+pub fn rollbacks() -> u64 {
+    ROLLBACKS.get()
 }
 
 pub(super) fn exist() -> bool {

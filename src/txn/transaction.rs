@@ -14,7 +14,7 @@ use ring_core::coordinator::write_set::{Floor, LogPosition, PendingChange, Write
 use ring_core::document::key::Key;
 use ring_core::ports::stats::{StatsKind, Timer};
 
-use super::locks::{self, LockMark};
+use super::locks::{self, SavepointMark};
 use super::{declarations, host};
 use crate::pg::doubt::DOUBT;
 use crate::pg::shmem::shared;
@@ -40,7 +40,7 @@ struct Savepoint {
     id: u32,
     mark: LogPosition,
     commands: usize,
-    locks: Option<LockMark>,
+    locks: Option<SavepointMark>,
 }
 
 /// The write set's current position.
@@ -128,7 +128,7 @@ pub fn on_event(event: TransactionEvent) {
             if let Some(Savepoint { mark, commands, locks, .. }) = pop_savepoint(id) {
                 COMMANDS.with_borrow_mut(|all| all.truncate(commands));
                 unless_exiting(|writes| writes.roll_back_to(mark));
-                locks.into_iter().for_each(locks::give_back);
+                locks.into_iter().for_each(locks::roll_back_to);
             }
         }
     }

@@ -34,6 +34,15 @@ fn a_rollback_to_a_savepoint_frees_what_it_does_on_one_server() {
                  a: COMMIT"
             ));
         }
+        // A cursor that has read a row under a lock which was then freed must look again.
+        let sum = "SELECT sum(n) FROM (SELECT n(doc) AS n FROM docs WHERE id < u(3) FOR UPDATE) AS locked";
+        tester.play(&format!(
+            "a: BEGIN; DECLARE c CURSOR FOR SELECT n(doc) > 100 FROM docs WHERE id IN (u(1), u(2)) FOR UPDATE
+             a: SAVEPOINT s; {sum}; MOVE c; ROLLBACK TO s
+             b: UPDATE docs SET doc['n'] = '500' WHERE id IN (u(1), u(2))
+             a: {sum}; FETCH c
+             a: COMMIT"
+        ));
         // What an inner savepoint has released goes with the outer one.
         tester.play(&format!(
             "a: BEGIN; SAVEPOINT s; SAVEPOINT t; {first}; RELEASE t; SAVEPOINT u; {second}
