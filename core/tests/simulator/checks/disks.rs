@@ -16,7 +16,16 @@ use crate::world::{Node, World};
 /// asked for, among both the old and the new replicas while documents move. A patch counts only
 /// together with its document. A staged write counts once its replica has voted for it, except at
 /// `all` of several, where a read at `one` must see it and waits for nothing.
-pub fn acknowledged(world: &World, cluster: &Cluster, id: DocumentId, write: &Write) {
+///
+/// A staged commit keeps the placement that it began with. So like a write from before a move, it
+/// need not be on the new replicas of one that began after `staged_from`: that move must copy it.
+pub fn acknowledged(
+    world: &World,
+    cluster: &Cluster,
+    id: DocumentId,
+    write: &Write,
+    staged_from: Option<u64>,
+) {
     let has_base = |node| {
         let disk = world.disk_of(node)?;
         let copies = disk.copies.get(&id).into_iter().chain(disk.ledger.vouched_writes(id));
@@ -32,7 +41,9 @@ pub fn acknowledged(world: &World, cluster: &Cluster, id: DocumentId, write: &Wr
             && has_base(node) != Some(false)
     };
     let own_dc = &cluster.member(cluster.me).expect("only a member commits").site.dc;
-    for set in replica_sets(cluster, id) {
+    let precedes_move =
+        cluster.change.as_ref().zip(staged_from).is_some_and(|(it, from)| it.job > from);
+    for set in replica_sets(cluster, id).into_iter().take(if precedes_move { 1 } else { 2 }) {
         for &(level, _) in &write.intent.statements {
             let in_dc =
                 |dc: &String| set.iter().filter(|(_, site)| site.dc == *dc).copied().collect();

@@ -22,6 +22,8 @@ use crate::world::plan::{Sabotage, TIMEOUT};
 struct Commit<'a> {
     session: Session<'a>,
     began: Tick,
+    /// For a commit that may stage its writes, the epoch at which it began.
+    staged_from: Option<u64>,
     exposed: Cell<bool>,
     is_committed: bool,
     failure: String,
@@ -35,7 +37,11 @@ pub async fn commit(mut session: Session<'_>) {
     let mut set = session.set.take();
     let mut locks = std::mem::replace(&mut session.locks, RowLocks::new(&host.server));
     let failure = "the node crashed".into();
-    let mut commit = Commit { session, began, exposed: false.into(), is_committed: false, failure };
+    let may_stage =
+        host.cluster().has_locks() && (!locks.core.is_empty() || set.records().nth(1).is_some());
+    let staged_from = may_stage.then(|| host.cluster().epoch);
+    let mut commit =
+        Commit { session, began, staged_from, exposed: false.into(), is_committed: false, failure };
     let transaction = Transaction::begin(&host.server);
     let round = host.cluster().watermark.round;
     let is_unaware_of_join =
@@ -130,7 +136,13 @@ impl Drop for Commit<'_> {
             world.note(server.index, Some(id), what);
             let write = Write { intent, version: stamp.into(), commit_began: self.began, fate };
             if self.is_committed {
-                checks::disks::acknowledged(world, &server.node().cluster(), id, &write);
+                checks::disks::acknowledged(
+                    world,
+                    &server.node().cluster(),
+                    id,
+                    &write,
+                    self.staged_from,
+                );
             }
             if !world.history().of(id).purged.is_empty() {
                 world.history().count(CoveragePoint::WriteAfterPurge);
