@@ -13,9 +13,10 @@ use crate::statement::Statement;
 
 const DEFAULT_SEED: u64 = 1;
 const HISTORY_SHOWN: usize = 6;
-/// A bad cast, a duplicate, a failed transaction and a missing document. Any other error on a
-/// plain table is the generator's mistake, which would otherwise pass as agreement.
-const INTENDED_ERRORS: [&str; 4] = ["22", "23", "25", "P0"];
+/// An upsert of one row twice, a bad cast, a duplicate, a failed transaction and a missing document.
+/// Any other error on a plain table is the generator's mistake, which would otherwise pass as
+/// agreement.
+const INTENDED_ERRORS: [&str; 5] = ["21", "22", "23", "25", "P0"];
 
 const LABELS: &str = "
     CREATE TABLE labels (n int PRIMARY KEY, label text);
