@@ -69,11 +69,11 @@ fn a_replica_merges_a_staged_write_without_a_flush() {
         let commit =
             cluster.session("a").start(&format!("SELECT ring.put('docs', u({id}), '{{}}')"));
         b.comes_to_show("SELECT count(*) FROM ring_store.staged_parts", "1");
-        let (flushed, copies) = (b.show(FLUSHED), b.local().len());
+        let (flushed, copy) = (b.show(FLUSHED), b.at("one").get(id).unwrap());
         staged.release();
         commit.finish().1.unwrap();
         b.comes_to_show("SELECT count(*) FROM ring.local('docs')", &id.to_string());
-        copies < id as usize && b.show(FLUSHED) == flushed
+        copy.is_none() && b.show(FLUSHED) == flushed
     });
 }
 
