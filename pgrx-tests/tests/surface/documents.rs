@@ -165,5 +165,6 @@ fn copies_tells_an_empty_replica_from_a_silent_one() {
 
     cluster.kill("c");
     a.run(&format!("SELECT ring.put('docs', '{ID}', '{{}}')"));
-    assert_eq!(a.show(&copies), "a|{}|f|t|f, b|{}|f|t|f, c|null|null|f|t");
+    // b has staged the write by now, and merges it a moment later.
+    a.comes_to_show(&copies, "a|{}|f|t|f, b|{}|f|t|f, c|null|null|f|t");
 }
