@@ -20,6 +20,7 @@ pub(super) mod expiry;
 mod local;
 mod staged;
 mod stamps;
+mod unlocked_condition;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
@@ -191,7 +192,12 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
         if homeless_bytes > 0 && !store.outbox_has_room(homeless_bytes) {
             return Err(Error::OutboxFull);
         }
-        if self.needs_staging(&cluster, locks)? {
+        if self.set.condition().is_some() {
+            // Its votes may bring the write about, so it cannot be part of a commit that is staged.
+            if !locks.is_empty() {
+                return Err(Error::LocksLost);
+            }
+        } else if self.needs_staging(&cluster, locks)? {
             if write_batches.is_empty() {
                 write_batches.push(self.new_batch(0));
             }
@@ -201,8 +207,12 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
             }
         }
         loop {
-            let attempt =
-                async |cluster: &Cluster| self.stamp_and_send(cluster, &mut write_batches).await;
+            let attempt = async |cluster: &Cluster| {
+                if cluster.has_locks() && self.set.condition().is_some() {
+                    Box::pin(self.lock_for_condition(cluster, locks, &write_batches)).await?;
+                }
+                self.stamp_and_send(cluster, &mut write_batches).await
+            };
             let sent = following(&mut cluster, attempt).await?;
             if cluster.epoch > store.cluster().epoch {
                 install_here(self.host, &cluster).await?;
@@ -284,10 +294,6 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
         write_batches: &mut [WriteBatch],
     ) -> Result<bool, Error> {
         check_may_write(cluster)?;
-        // The condition was set before locks began, and nothing orders it with those that lock.
-        if self.set.condition().is_some() && cluster.has_locks() {
-            return Err(Error::LocksLost);
-        }
         let mut needs = BTreeSet::new();
         for record in self.set.records() {
             needs.extend(needs_of_others(cluster, &record)?);

@@ -1,7 +1,7 @@
 //! `put_if` at feature level 1, as during an upgrade from 0.1.0. Nothing locks there, so the replicas
 //! vote on a transaction's one condition at its commit.
 
-use pgrx_tests::{Cluster, Session, Sql};
+use pgrx_tests::{Cluster, Session, Sql, assert_sqlstate};
 
 use crate::support::*;
 
@@ -101,12 +101,20 @@ fn repeating_a_call_in_doubt_settles_it_though_the_version_has_changed_without_a
 }
 
 #[test]
-fn a_condition_from_before_the_level_rose_fails_its_commit() {
+fn a_condition_from_before_the_level_rose_commits_unless_one_that_locks_has_won() {
     let (cluster, level, mut a) = holding_at_level_1(1, "{}");
+    let [mut overtaken, mut rival] = ["a"; 2].map(|name| cluster.session(name));
     a.run(&format!("BEGIN; {}", put_if(2, "{}", "NULL")));
+    overtaken.run(&format!("BEGIN; {}", put_if(3, "{}", "NULL")));
     level.release();
     let detail = "SELECT detail LIKE 'level 2%' FROM ring.health WHERE name = 'feature_level'";
-    cluster.session("a").comes_to_show(detail, "t");
-    a.refuses("COMMIT", "40001", "row locks");
-    assert_eq!(a.show(ALL), "1|{}");
+    rival.comes_to_show(detail, "t");
+    a.run("COMMIT");
+
+    rival.run(&format!("BEGIN; {}", put_if(3, r#"{"rival": true}"#, "NULL")));
+    let commit = overtaken.start("COMMIT");
+    a.comes_to_show("SELECT count(*) FROM ring.locks WHERE NOT granted", "1");
+    rival.run("COMMIT");
+    assert_sqlstate(commit.finish().1, "40001");
+    assert_eq!(a.show(ALL), r#"1|{}, 2|{}, 3|{"rival": true}"#);
 }
