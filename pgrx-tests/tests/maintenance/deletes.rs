@@ -74,6 +74,8 @@ fn delay(cluster: &Cluster, send: impl FnOnce(), meanwhile: impl FnOnce()) {
     cluster.await_contact(&cluster.names());
     a.at("all").run("SELECT ring.put('other', u(1), '{}')");
     await_sync(&mut a);
+    // News of that commit would take the connection, and the message would then never leave a.
+    a.comes_to_show("SELECT count(*) FROM ring_store.unfinished_records", "0");
     cluster.cut("a", "c");
     // After the cut, so that no connection can become usable without being listed.
     let backends = c.show("SELECT pid FROM pg_stat_activity WHERE application_name = 'a'");
