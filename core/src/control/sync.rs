@@ -10,11 +10,11 @@ use std::time::Duration;
 use crate::cluster::error::Error;
 use crate::cluster::transaction::TxnId;
 use crate::coordinator::gather::{ask_each, ask_one};
+use crate::coordinator::ledger::{list_unfinished, unfinished_in};
 use crate::document::version::NodeId;
 use crate::ports::host::{Host, Instant, TimerKind};
 use crate::protocol::gossip::PeerStatus;
 use crate::protocol::message::{Reply, Request};
-use crate::protocol::staging::{LedgerReply, LedgerRequest};
 
 const POLL: Duration = Duration::from_millis(100);
 /// The least time that nodes get to answer, so that even a timeout of zero can find them in sync.
@@ -49,7 +49,7 @@ pub async fn await_sync(host: &impl Host, timeout: Duration) -> bool {
 /// Waits until every member has merged or dropped what it had staged when it first answered.
 async fn await_merges(host: &impl Host, deadline: Instant) -> bool {
     let mut awaited = BTreeMap::<NodeId, BTreeSet<TxnId>>::new();
-    let request = Request::Ledger(Box::new(LedgerRequest::Unfinished));
+    let request = list_unfinished();
     loop {
         let cluster = host.cluster();
         let mut nodes = cluster.member_ids();
@@ -59,7 +59,7 @@ async fn await_merges(host: &impl Host, deadline: Instant) -> bool {
         }
         let outcomes = ask_each(host, &cluster, &nodes, &request, patience(host, deadline)).await;
         for (&node, outcome) in nodes.iter().zip(outcomes) {
-            if let Ok(Reply::Ledger(LedgerReply::Unfinished(records))) = outcome {
+            if let Some(records) = outcome.ok().and_then(unfinished_in) {
                 let staged = records.into_iter().filter(|(_, record)| record.parts > 0);
                 let staged: BTreeSet<TxnId> = staged.map(|(txn, _)| txn).collect();
                 awaited

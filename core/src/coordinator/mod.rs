@@ -8,6 +8,7 @@ pub mod commit;
 mod conditional;
 pub mod documents;
 pub mod gather;
+pub(crate) mod ledger;
 pub mod locks;
 pub mod own_node;
 pub mod query;

@@ -18,6 +18,7 @@ use crate::cluster::replica_set::{ReplicaSet, Term};
 use crate::cluster::state::{Cluster, CollectionId, State};
 use crate::cluster::transaction::{Decision, Seal, TxnId};
 use crate::coordinator::gather::{Fanout, Gather, Unmet};
+use crate::coordinator::ledger::merge_parts;
 use crate::coordinator::locks::Locks;
 use crate::coordinator::own_node::{await_right_to_write, install_here};
 use crate::coordinator::write_set::{Spill, WriteRecord};
@@ -384,20 +385,9 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
         write_batches: &mut [WriteBatch],
     ) {
         let needs = plan.needs(cluster, plan.seals.keys());
-        let gather = Gather {
-            cluster,
-            needs: &needs,
-            purpose: &String::new,
-            fanout: Fanout::Everyone(None),
-        };
-        let learn = |_| Request::Learn(Box::new(Learn::of(decided)));
-        let is_done = |reply| Some(matches!(reply, Reply::Done));
-        // Each request merges at least one part.
-        for _ in 0..=plan.seals.values().map(|seal| seal.parts).sum::<u32>() {
-            let Ok(answers) = gather.run(self.host, learn, is_done).await else { break };
-            if answers.into_values().all(|is_done| is_done) {
-                return;
-            }
+        let parts = plan.seals.values().map(|seal| seal.parts).sum();
+        if merge_parts(self.host, cluster, &needs, "", Learn::of(decided), parts).await.is_ok() {
+            return;
         }
         for write_batch in write_batches {
             write_batch.acknowledged.remove(&cluster.me);

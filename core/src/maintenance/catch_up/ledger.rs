@@ -8,14 +8,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::cluster::error::Error;
+use crate::cluster::quorum::Level;
 use crate::cluster::replica_set::{ReplicaSet, Term};
 use crate::cluster::state::Cluster;
 use crate::cluster::transaction::TxnId;
 use crate::coordinator::gather::ask_all;
+use crate::coordinator::ledger::{list_unfinished, merge_parts, unfinished_in};
 use crate::coordinator::recovery::{self, Answer};
 use crate::coordinator::terms::{self, ask_quorum};
 use crate::ports::host::Host;
-use crate::protocol::message::{Reply, Request};
 use crate::protocol::staging::{Decided, Learn, LedgerReply, LedgerRequest};
 
 const PURPOSE: &str = "catch up";
@@ -51,7 +52,9 @@ pub async fn vote_again(host: &impl Host, cluster: &Cluster) -> Result<(), Error
             }
         }
         if let Some(decided) = decided {
-            tell_all(host, cluster, decided, most_parts).await?;
+            let all = &[Level::All.of(&cluster.member_ids())];
+            let learn = Learn { must_flush: true, ..Learn::of(decided) };
+            merge_parts(host, cluster, all, PURPOSE, learn, most_parts).await?;
         }
     }
     Ok(())
@@ -100,14 +103,11 @@ async fn unfinished(
     host: &impl Host,
     cluster: &Cluster,
 ) -> Result<BTreeMap<TxnId, Unfinished>, Error> {
-    let request = Request::Ledger(Box::new(LedgerRequest::Unfinished));
-    let accept = |reply| match reply {
-        Reply::Ledger(LedgerReply::Unfinished(records)) => Some(records),
-        _ => None,
-    };
     let mut all = BTreeMap::<TxnId, Unfinished>::new();
-    for (txn, record) in
-        ask_all(host, cluster, PURPOSE, &request, accept).await?.into_values().flatten()
+    for (txn, record) in ask_all(host, cluster, PURPOSE, &list_unfinished(), unfinished_in)
+        .await?
+        .into_values()
+        .flatten()
     {
         let known = all.entry(txn).or_default();
         let decided =
@@ -117,21 +117,4 @@ async fn unfinished(
         known.sets.extend(record.shares.into_keys().chain(record.manifest));
     }
     Ok(all)
-}
-
-/// Returns once every member has the decision, and has merged its parts.
-async fn tell_all(
-    host: &impl Host,
-    cluster: &Cluster,
-    decided: Decided,
-    most_parts: u32,
-) -> Result<(), Error> {
-    let learn = Request::Learn(Box::new(Learn { must_flush: true, ..Learn::of(decided) }));
-    let is_done = |reply| Some(matches!(reply, Reply::Done));
-    for _ in 0..=most_parts {
-        if ask_all(host, cluster, PURPOSE, &learn, is_done).await?.into_values().all(|it| it) {
-            return Ok(());
-        }
-    }
-    Err(Error::Contended)
 }

@@ -9,10 +9,12 @@ use std::time::Duration;
 
 use super::schedule::{await_interval, trouble_of};
 use crate::cluster::error::Error;
+use crate::cluster::quorum::Level;
 use crate::cluster::replica_set::ReplicaSet;
 use crate::cluster::state::Cluster;
 use crate::cluster::transaction::{Decision, Record, TxnId};
 use crate::coordinator::gather::{Fanout, Gather, SLOW_AFTER, ask_one};
+use crate::coordinator::ledger::{list_unfinished, merge_parts, unfinished_in};
 use crate::coordinator::locks::open_by_any_account;
 use crate::coordinator::own_node::install_here;
 use crate::coordinator::recovery::{self, Answer};
@@ -25,6 +27,7 @@ use crate::protocol::message::{Reply, Request};
 use crate::protocol::report::{TaskKind, Trouble};
 use crate::protocol::staging::{Decided, Learn, LedgerReply, LedgerRequest};
 
+const PURPOSE: &str = "finish transactions";
 const POLL: Duration = Duration::from_millis(250);
 /// How long a coordinator that is alive may keep readers waiting for its decision.
 const UNDECIDED_FOR: Duration = Duration::from_secs(1);
@@ -52,7 +55,7 @@ async fn tolerate<T>(host: &impl Host, cluster: &Cluster, result: Result<T, Erro
 }
 
 async fn ask_own(host: &impl Host, cluster: &Cluster, request: Request) -> Result<Reply, Error> {
-    ask_one(host, cluster, cluster.me, "finish transactions", &request, Some).await
+    ask_one(host, cluster, cluster.me, PURPOSE, &request, Some).await
 }
 
 fn ledger(request: LedgerRequest) -> Request {
@@ -111,20 +114,14 @@ async fn recover(
     Ok(())
 }
 
-async fn unfinished(host: &impl Host, cluster: &Cluster) -> Vec<(TxnId, Record)> {
-    match ask_own(host, cluster, ledger(LedgerRequest::Unfinished)).await {
-        Ok(Reply::Ledger(LedgerReply::Unfinished(records))) => records,
-        _ => Vec::new(),
-    }
-}
-
 /// Has this node's records decided and merged, once they have stood still for a turn.
 pub async fn finish_records(host: &impl Host, task_store: &impl TaskStore) {
     let mut unchanged_since = BTreeMap::<TxnId, (Record, Instant)>::new();
     let mut failure: Option<String> = None;
     loop {
         let cluster = &next_turn(host).await;
-        let (records, now) = (unfinished(host, cluster).await, host.now());
+        let records = ask_own(host, cluster, list_unfinished()).await.ok().and_then(unfinished_in);
+        let (records, now) = (records.unwrap_or_default(), host.now());
         tolerate(host, cluster, confirm(host, cluster, &records).await).await;
         let with_age = |(txn, record): (TxnId, Record)| {
             // A fence is no progress, or recoveries that fail would keep putting each other off.
@@ -150,7 +147,9 @@ pub async fn finish_records(host: &impl Host, task_store: &impl TaskStore) {
             let is_overdue = host.now() >= *since + overdue;
             let step = async {
                 if record.decision == Some(Decision::Commit) && record.parts > 0 {
-                    merge_rest(host, cluster, txn).await
+                    let decided = Decided { txn, decision: Decision::Commit, round: None };
+                    let me = &[Level::One.of(&[cluster.me])];
+                    merge_parts(host, cluster, me, PURPOSE, Learn::of(decided), record.parts).await
                 } else if !record.is_pending() {
                     let ended = Vec::from_iter((are_open[&txn] == Some(false)).then_some(txn));
                     match ended.is_empty() {
@@ -201,15 +200,6 @@ fn note_undecided(
             Trouble { cause, is_watermark: false }
         });
     task_store.note(TaskKind::Recovery, trouble);
-}
-
-async fn merge_rest(host: &impl Host, cluster: &Cluster, txn: TxnId) -> Result<(), Error> {
-    let learn = Learn::of(Decided { txn, decision: Decision::Commit, round: None });
-    while !matches!(
-        ask_own(host, cluster, Request::Learn(learn.clone().into())).await?,
-        Reply::Done
-    ) {}
-    Ok(())
 }
 
 /// Brings commits to a quorum of each set in which this node voted, so that it need not list them
