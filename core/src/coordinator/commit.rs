@@ -16,36 +16,35 @@
 //! A transaction that holds locks, or has several writes and a strong one among them, stages its
 //! writes in step 2, so that it commits whole or not at all: see `staged`.
 
+mod batches;
 pub(super) mod expiry;
 mod local;
+mod patches;
 mod staged;
 mod stamps;
 mod unlocked_condition;
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use futures_lite::future;
-
+use self::batches::{Stamps, WriteBatch};
 pub use self::local::AfterCommit;
+use self::patches::read_again;
 use super::following;
 use super::gather::{Fanout, Gather, SLOW_AFTER, done};
 use super::locks::Locks;
-use super::read::Sources;
-use super::replicate::{WRITE_BATCH_BYTES, replicate};
-use super::scan::{Cursor, PAGE_ROWS};
-use super::write_set::{Body, PendingChange, Seen, Spill, Spilled, WriteRecord, WriteSet};
+use super::replicate::replicate;
+use super::write_set::{Body, PendingChange, Seen, Spill, WriteRecord, WriteSet};
 use crate::cluster::change::ChangeKind;
 use crate::cluster::error::Error;
 use crate::cluster::placement::Placement;
 use crate::cluster::quorum::{Level, Need};
-use crate::cluster::state::{Cluster, CollectionId};
+use crate::cluster::state::Cluster;
 use crate::cluster::watermark::Watermark;
 use crate::coordinator::own_node::{await_right_to_write, install_here};
-use crate::document::key::Key;
 use crate::document::merge::Document;
-use crate::document::version::{Micros, NodeId, Stamp};
+use crate::document::version::{Micros, Stamp};
 use crate::ports::host::Host;
 use crate::ports::store::Store;
 use crate::protocol::copies::Write;
@@ -83,63 +82,6 @@ pub async fn commit(
         .map_err(|error| if exposed.get() { error.in_doubt() } else { error })
 }
 
-/// Rereads the patched documents, and fails if one is gone. A patch brings the document that it saw
-/// to replicas that lack it. If that was read in an earlier round of the GC watermark, it may have
-/// been deleted and purged since, and must not come back.
-async fn read_again(
-    host: &impl Host,
-    set: &mut WriteSet<impl Spill>,
-    round: u64,
-) -> Result<(), Error> {
-    let cluster = host.cluster();
-    let mut patches = Patches::default();
-    while let Some((collection, used, mut keys)) = patches.next(set, |_| true) {
-        let level = used.max(Level::One);
-        let mut cursor = Cursor::of_keys(collection, level, Sources::Nearest, keys.clone());
-        while let Some((key, current)) = cursor.next(host).await? {
-            if current.versions.base.is_some()
-                && let Some(PendingChange::Patch { edit, seen }) =
-                    set.pending(collection, key, set.mark())
-            {
-                let seen = Seen { document: current.merge(seen.document), round };
-                let floor = Some(seen.document.versions.latest_time());
-                set.record(collection, key, &PendingChange::Patch { edit, seen }, used, floor);
-                keys.remove(&key);
-            }
-        }
-        if let Some(gone) = keys.first() {
-            let collection = cluster.collection(collection)?.name.clone();
-            return Err(Error::NoDocument { collection, id: gone.id });
-        }
-    }
-    Ok(())
-}
-
-/// Goes through a write set's patches, in runs that are short enough to be in memory.
-#[derive(Default)]
-struct Patches {
-    last: Option<(CollectionId, Key)>,
-}
-
-impl Patches {
-    /// The keys of the next wanted patches that share a collection and the highest level used.
-    fn next(
-        &mut self,
-        set: &WriteSet<impl Spill>,
-        is_wanted: impl Fn(&WriteRecord) -> bool,
-    ) -> Option<(CollectionId, Level, BTreeSet<Key>)> {
-        let kind =
-            |it: &WriteRecord| (it.collection, it.levels.each().fold(Level::Any, Level::max));
-        let mut wanted =
-            set.records_after(self.last).filter(|it| it.is_patch && is_wanted(it)).peekable();
-        let (collection, used) = kind(wanted.peek()?);
-        let run = wanted.take_while(|it| kind(it) == (collection, used)).take(PAGE_ROWS as usize);
-        let keys: BTreeSet<Key> = run.map(|record| record.key).collect();
-        self.last = Some((collection, *keys.last()?));
-        Some((collection, used, keys))
-    }
-}
-
 struct Commit<'a, H, S> {
     host: &'a H,
     set: &'a WriteSet<S>,
@@ -149,25 +91,6 @@ struct Commit<'a, H, S> {
     /// Whether each batch that is sent also goes to this node's maintenance worker, ahead of step
     /// 3.
     maintenance_worker_merges: Cell<bool>,
-}
-
-enum Stamps {
-    InMemory(Vec<Stamp>),
-    Spilled(Spilled),
-}
-
-struct WriteBatch {
-    /// Its position among the commit's batches.
-    number: u32,
-    /// It has this many of the write set's records, which follow this document's.
-    records: usize,
-    after: Option<(CollectionId, Key)>,
-    /// One stamp for each record, given once and kept through every retry.
-    stamps: Option<Stamps>,
-    entry: EntryId,
-    /// The nodes that have merged or staged the batch. That includes this node if its maintenance
-    /// worker has.
-    acknowledged: BTreeSet<NodeId>,
 }
 
 /// How a patch travels.
@@ -237,56 +160,6 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
         self.deadline.map_or(Ok(()), |deadline| deadline.check(self.host))
     }
 
-    fn write_batches(&self) -> Vec<WriteBatch> {
-        let mut write_batches: Vec<WriteBatch> = Vec::new();
-        let (mut bytes, mut after) = (0, None);
-        for record in self.set.records() {
-            bytes += record.bytes as usize;
-            match write_batches.last_mut() {
-                Some(last)
-                    if bytes <= WRITE_BATCH_BYTES
-                        && last.records < self.host.writes_per_batch() =>
-                {
-                    last.records += 1
-                }
-                _ => {
-                    bytes = record.bytes as usize;
-                    let blank = self.new_batch(write_batches.len() as u32);
-                    write_batches.push(WriteBatch { records: 1, after, ..blank });
-                }
-            }
-            after = Some((record.collection, record.key));
-        }
-        write_batches
-    }
-
-    fn new_batch(&self, number: u32) -> WriteBatch {
-        let (records, after, stamps, acknowledged) = Default::default();
-        WriteBatch {
-            number,
-            records,
-            after,
-            stamps,
-            entry: EntryId(self.host.random()),
-            acknowledged,
-        }
-    }
-
-    fn records_of(
-        &self,
-        write_batch: &WriteBatch,
-    ) -> impl Iterator<Item = WriteRecord> + use<'_, H, S> {
-        self.set.records_after(write_batch.after).take(write_batch.records)
-    }
-
-    fn stamped_records_of(&self, write_batch: &WriteBatch) -> Vec<(WriteRecord, Stamp)> {
-        let stamps = match write_batch.stamps.as_ref().expect("step 1 is over") {
-            Stamps::InMemory(stamps) => stamps.clone(),
-            Stamps::Spilled(spilled) => self.set.unspill(*spilled),
-        };
-        self.records_of(write_batch).zip(stamps).collect()
-    }
-
     /// Step 1. Returns whether the writes' levels need any other node.
     async fn prepare(
         &self,
@@ -334,47 +207,6 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
         }
         let send = async |write_batch: &mut WriteBatch| self.send(cluster, write_batch).await;
         self.for_each_batch(write_batches, &send).await.map(|()| true)
-    }
-
-    async fn for_each_batch(
-        &self,
-        write_batches: &mut [WriteBatch],
-        send: &impl AsyncFn(&mut WriteBatch) -> Result<(), Error>,
-    ) -> Result<(), Error> {
-        // The first batch goes alone, since only then can a failure show that nothing was written.
-        let Some((first, rest)) = write_batches.split_first_mut() else { return Ok(()) };
-        let began = self.host.now();
-        send(first).await?;
-        // A batch that queues behind another loses that much of its timeout, so batches overlap
-        // only if the first was quick and no write is large.
-        let is_large = |record: WriteRecord| record.bytes as usize > WRITE_BATCH_BYTES;
-        if rest.len() > 1
-            && self.host.now().saturating_sub(began) < self.host.timeout() / 8
-            && !self.set.records().any(is_large)
-        {
-            return Box::pin(Self::send_two_at_a_time(rest, send)).await;
-        }
-        for write_batch in rest {
-            send(write_batch).await?;
-        }
-        Ok(())
-    }
-
-    /// Keeps two batches in flight, so that the next is on its way while replicas merge the last.
-    async fn send_two_at_a_time(
-        write_batches: &mut [WriteBatch],
-        send: &impl AsyncFn(&mut WriteBatch) -> Result<(), Error>,
-    ) -> Result<(), Error> {
-        let unsent = RefCell::new(write_batches.iter_mut());
-        let next = || unsent.borrow_mut().next();
-        let send_each = async || {
-            while let Some(write_batch) = next() {
-                send(write_batch).await.inspect_err(|_| drop(unsent.take()))?;
-            }
-            Ok(())
-        };
-        let (one, other) = future::zip(send_each(), send_each()).await;
-        one.and(other)
     }
 
     /// Pings nodes for each need that depends on a suspected one. Suspicion alone refuses nothing,

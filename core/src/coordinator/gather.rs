@@ -5,23 +5,26 @@
 //! until this node's disk is vouched for, or a restored backup could complete a quorum. Reads,
 //! commits, `control`, `maintenance` and `admin` all ask through this.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod ask;
+mod exchange;
+
+use std::collections::BTreeMap;
 use std::time::Duration;
 
+pub use self::ask::{ask_all, ask_each, ask_each_with, ask_one};
+use self::exchange::{Exchange, GatherStep};
 use crate::cluster::error::{Error, Shortfall};
-use crate::cluster::quorum::{Level, Need};
+use crate::cluster::quorum::Need;
 use crate::cluster::state::Cluster;
-use crate::cluster::transaction::{Decision, TxnId};
+use crate::cluster::transaction::TxnId;
 use crate::document::version::NodeId;
 use crate::ports::host::{Destination, Host, Instant, Ticket, TimerKind};
-use crate::ports::trust::Trust;
 use crate::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
 use crate::protocol::outbox::{EntryId, Receipt};
-use crate::protocol::staging::{Decided, Learn, LedgerReply, Mark};
+use crate::protocol::staging::LedgerReply;
 
 /// After this long another node is asked as well, though the slow node's answer still counts.
 pub const SLOW_AFTER: Duration = Duration::from_millis(50);
-const BUSY_PAUSE: Duration = Duration::from_millis(10);
 
 pub struct Gather<'a> {
     pub cluster: &'a Cluster,
@@ -52,74 +55,6 @@ pub struct Unmet {
 impl From<Unmet> for Error {
     fn from(unmet: Unmet) -> Error {
         unmet.error
-    }
-}
-
-enum GatherStep<T> {
-    Asked(Ticket),
-    Installing(Ticket),
-    /// The node is merging a committed write that the read has to wait for.
-    Merging(Ticket),
-    Resting {
-        until: Instant,
-        cause: Failure,
-    },
-    Answered(T),
-    Failed(Failure),
-}
-
-/// The state of the request to one node.
-struct Exchange<T> {
-    step: GatherStep<T>,
-    slow_at: Instant,
-    was_sent_state: bool,
-    /// Whether the node answered, but was not counted because this node had yet to be vouched for.
-    was_set_aside: bool,
-    /// The staged transactions that a strong read met at its first try, and how many tries it made.
-    awaited: Option<Vec<TxnId>>,
-    tries: u32,
-    /// The committed parts that it has asked to have merged.
-    merged: BTreeSet<(TxnId, u32)>,
-}
-
-impl<T> Exchange<T> {
-    fn ticket(&self) -> Option<Ticket> {
-        match self.step {
-            GatherStep::Asked(ticket)
-            | GatherStep::Installing(ticket)
-            | GatherStep::Merging(ticket) => Some(ticket),
-            _ => None,
-        }
-    }
-
-    fn is_answered(&self) -> bool {
-        matches!(self.step, GatherStep::Answered(_))
-    }
-
-    fn is_failed(&self) -> bool {
-        matches!(self.step, GatherStep::Failed(_))
-    }
-
-    fn is_relied_on(&self, now: Instant) -> bool {
-        self.is_answered() || (!self.is_failed() && now < self.slow_at)
-    }
-
-    fn may_have_acted(&self) -> bool {
-        self.was_set_aside
-            || matches!(
-                self.step,
-                GatherStep::Asked(_)
-                    | GatherStep::Answered(_)
-                    | GatherStep::Failed(Failure::Failed(_))
-            )
-    }
-
-    /// When this exchange needs attention even if no message arrives.
-    fn next_event(&self, now: Instant) -> Option<Instant> {
-        match self.step {
-            GatherStep::Resting { until, .. } => Some(until),
-            _ => self.ticket().map(|_| self.slow_at).filter(|&slow_at| slow_at > now),
-        }
     }
 }
 
@@ -210,16 +145,8 @@ impl Gather<'_> {
             }
             for need in self.needs {
                 while let Some(node) = self.next_to_ask(host, need, exchanges, now) {
-                    let exchange = Exchange {
-                        step: ask(node, None),
-                        slow_at: now + host.scaled(TimerKind::Hedge, slow_after),
-                        was_sent_state: false,
-                        was_set_aside: false,
-                        awaited: None,
-                        tries: 0,
-                        merged: BTreeSet::new(),
-                    };
-                    exchanges.insert(node, exchange);
+                    let slow_at = now + host.scaled(TimerKind::Hedge, slow_after);
+                    exchanges.insert(node, Exchange::new(ask(node, None), slow_at));
                 }
             }
             if unmet.is_none() {
@@ -272,110 +199,6 @@ impl Gather<'_> {
             !need.is_met_by(|node| exchanges.get(&node).is_some_and(|e| e.is_relied_on(now)));
         let unconditional = matches!(self.fanout, Fanout::Everyone(_)) && !host.suspects(best);
         (short || unconditional).then_some(best)
-    }
-
-    fn advance<T>(
-        &self,
-        host: &impl Host,
-        node: NodeId,
-        exchange: &mut Exchange<T>,
-        outcome: Outcome,
-        accept: &impl Fn(NodeId, Reply) -> Option<T>,
-    ) -> Result<(), Error> {
-        let installing = matches!(exchange.step, GatherStep::Installing(_));
-        // A non-member asks only in order to join, and does not wait to be vouched for.
-        let awaits_vouching = host.trust() < Trust::Vouched && self.cluster.check_member().is_ok();
-        exchange.step = match outcome {
-            Ok(_) if matches!(exchange.step, GatherStep::Merging(_)) => {
-                GatherStep::Resting { until: host.now(), cause: Failure::Busy }
-            }
-            Ok(_) if installing => {
-                exchange.was_sent_state = true;
-                GatherStep::Resting { until: host.now(), cause: Failure::Behind }
-            }
-            Ok(_) if node != self.cluster.me && awaits_vouching => {
-                exchange.was_set_aside = true;
-                let cause = match host.trust() {
-                    Trust::CatchingUp => "this node is catching up, which needs every other node",
-                    _ => "this node has just started, and has yet to compare its disk with it",
-                };
-                GatherStep::Resting {
-                    until: host.now() + BUSY_PAUSE,
-                    cause: Failure::NotDone(cause.into()),
-                }
-            }
-            // This node is not found at its own address, so it may be a clone. Writes go to that
-            // address and would be missing here, so its own read must not count towards a quorum.
-            Ok(Reply::Page(_) | Reply::Summary(_))
-                if node == self.cluster.me
-                    && host.trust() == Trust::Vouched
-                    && self.needs.iter().any(|need| need.count > 1) =>
-            {
-                let cause = "this node's address does not lead to it";
-                GatherStep::Resting {
-                    until: host.now() + BUSY_PAUSE,
-                    cause: Failure::NotDone(cause.into()),
-                }
-            }
-            Ok(Reply::Ledger(LedgerReply::Marked(marks))) => {
-                self.await_marks(host, node, exchange, &marks)
-            }
-            Ok(reply) => accept(node, reply).map_or_else(
-                || GatherStep::Failed(Failure::unexpected_reply()),
-                GatherStep::Answered,
-            ),
-            Err(Failure::Ahead(later)) if self.cluster.is_followed_by(&later) => {
-                exchange.step = GatherStep::Failed(Failure::Busy);
-                return Err(Error::Stale(later));
-            }
-            // A node that was just admitted answers `Stranger` until it is sent the state.
-            Err(Failure::Behind | Failure::Stranger) if !installing && !exchange.was_sent_state => {
-                let install = Request::Install(Box::new(self.cluster.state.clone()));
-                GatherStep::Installing(send(
-                    host,
-                    self.cluster,
-                    node,
-                    install,
-                    None,
-                    host.timeout(),
-                ))
-            }
-            Err(cause @ (Failure::Busy | Failure::Starting)) => {
-                GatherStep::Resting { until: host.now() + BUSY_PAUSE, cause }
-            }
-            Err(failure) => GatherStep::Failed(failure),
-        };
-        Ok(())
-    }
-
-    /// The decision is usually on its way already, so the first tries follow each other at once. If it
-    /// is not, the replica's node has the transaction recovered.
-    fn await_marks<T>(
-        &self,
-        host: &impl Host,
-        node: NodeId,
-        exchange: &mut Exchange<T>,
-        marks: &[Mark],
-    ) -> GatherStep<T> {
-        exchange.awaited = Some(marks.iter().map(|mark| mark.txn).collect());
-        exchange.tries += 1;
-        if let Some(&Mark { txn, part, .. }) = marks.iter().find(|mark| mark.is_committed) {
-            exchange.merged.insert((txn, part));
-            let decided = Decided { txn, decision: Decision::Commit, round: None };
-            let learn = Request::Learn(Box::new(Learn { first_part: part, ..Learn::of(decided) }));
-            return GatherStep::Merging(send(
-                host,
-                self.cluster,
-                node,
-                learn,
-                None,
-                host.timeout(),
-            ));
-        }
-        let pause =
-            Duration::from_millis(exchange.tries.saturating_sub(2).into()).min(2 * BUSY_PAUSE);
-        let cause = Failure::NotDone("it has a write staged whose transaction is undecided".into());
-        GatherStep::Resting { until: host.now() + pause, cause }
     }
 
     fn shortfall<T>(
@@ -440,68 +263,4 @@ pub(super) fn send(
         receipt,
         patience,
     )
-}
-
-/// Asks every member, and fails unless all answer. `purpose` is as in [`Gather`].
-pub async fn ask_all<T>(
-    host: &impl Host,
-    cluster: &Cluster,
-    purpose: &str,
-    request: &Request,
-    accept: impl Fn(Reply) -> Option<T>,
-) -> Result<BTreeMap<NodeId, T>, Error> {
-    let needs = &[Level::All.of(&cluster.member_ids())];
-    let gather =
-        Gather { cluster, needs, purpose: &|| purpose.into(), fanout: Fanout::Everyone(None) };
-    Ok(gather.run(host, |_| request.clone(), accept).await?)
-}
-
-/// Like [`ask_all`], for one member.
-pub async fn ask_one<T>(
-    host: &impl Host,
-    cluster: &Cluster,
-    node: NodeId,
-    purpose: &str,
-    request: &Request,
-    accept: impl Fn(Reply) -> Option<T>,
-) -> Result<T, Error> {
-    let needs = &[Level::One.of(&[node])];
-    let gather =
-        Gather { cluster, needs, purpose: &|| purpose.into(), fanout: Fanout::Fewest(SLOW_AFTER) };
-    let mut answers = gather.run(host, |_| request.clone(), accept).await?;
-    Ok(answers.remove(&node).expect("the need was met"))
-}
-
-/// Asks each node once, with no retry, and returns the outcomes in the order of `nodes`. A node
-/// that does not answer within `patience` has timed out.
-pub async fn ask_each(
-    host: &impl Host,
-    cluster: &Cluster,
-    nodes: &[NodeId],
-    request: &Request,
-    patience: Duration,
-) -> Vec<Outcome> {
-    ask_each_with(host, cluster, nodes, |_| request.clone(), patience).await
-}
-
-/// Like [`ask_each`], with a separate request for each node.
-pub async fn ask_each_with(
-    host: &impl Host,
-    cluster: &Cluster,
-    nodes: &[NodeId],
-    request_for: impl Fn(NodeId) -> Request,
-    patience: Duration,
-) -> Vec<Outcome> {
-    let tickets: Vec<_> = nodes
-        .iter()
-        .map(|&node| send(host, cluster, node, request_for(node), None, patience))
-        .collect();
-    let deadline = host.now() + patience;
-    let mut outcomes = Vec::new();
-    for ticket in tickets {
-        let received = host.receive(&[ticket], deadline).await;
-        host.forget(ticket);
-        outcomes.push(received.map_or_else(|| Err(Failure::timed_out()), |(_, outcome)| outcome));
-    }
-    outcomes
 }

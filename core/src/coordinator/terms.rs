@@ -15,16 +15,13 @@ use crate::cluster::quorum::{Level, Need};
 use crate::cluster::replica_set::{Opening, ReplicaSet, Term};
 use crate::cluster::state::Cluster;
 use crate::document::version::NodeId;
-use crate::ports::host::{Host, TimerKind};
+use crate::ports::host::{GRACE, Host, TimerKind};
 use crate::protocol::locking::{LockReply, LockRequest};
 use crate::protocol::message::{Failure, Outcome, Reply, Request};
 use crate::protocol::staging::{LedgerReply, LedgerRequest};
 
 /// A link answers from memory, so one that takes this long is taken for dead.
 const PATIENCE: Duration = Duration::from_secs(1);
-/// How long a node may fail, or be silent once it is suspected, before it is taken for dead. That
-/// costs transactions their locks.
-const GRACE: Duration = Duration::from_millis(200);
 
 pub type Purpose<'a> = &'a dyn Fn() -> String;
 

@@ -19,6 +19,10 @@ use crate::protocol::outbox::Receipt;
 /// A point on a monotonic clock that all of a node's processes share.
 pub type Instant = Duration;
 
+/// How long a node may fail, or be silent once it is suspected, before it is taken for dead. That
+/// costs transactions their locks.
+pub const GRACE: Duration = Duration::from_millis(200);
+
 /// Pairs a reply with its request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Ticket(pub u64);

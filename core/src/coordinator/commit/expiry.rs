@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Patches;
+use super::patches::Patches;
 use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::cluster::state::CollectionId;
