@@ -7,9 +7,7 @@
 
 use std::collections::BTreeSet;
 
-use pgrx::PgSqlErrorCode::{
-    ERRCODE_OBJECT_IN_USE, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, ERRCODE_WARNING,
-};
+use pgrx::PgSqlErrorCode::{ERRCODE_OBJECT_IN_USE, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE};
 use pgrx::pg_sys::Oid;
 use ring_core::admin::dump::take::catch_up;
 use ring_core::cluster::error::Error;
@@ -148,15 +146,27 @@ pub fn check_rename(name: &str) {
 }
 
 /// Refuses a [`Statement::Roles`] if the cluster gives one of the roles a right that this node's
-/// table lacks. Postgres goes by the table, so that right would stay with the role's name.
+/// table lacks, or if too few nodes answer to rule that out. Postgres goes by the table, so that
+/// right would stay with the role's name.
 pub fn check_rights_have_arrived(roles: &[Oid]) {
     let cluster = catalog::current().cluster.clone();
     if !can_have_peers(&cluster) || cluster.check_member().is_err() || settings::is_standalone() {
         return;
     }
-    let has_caught_up = cluster.is_alone() || host::run(async |host| catch_up(host).await).is_ok();
+    let names = Vec::from_iter(roles.iter().filter_map(|&it| role::name_of(it)));
+    if !names.is_empty()
+        && !cluster.is_alone()
+        && let Err(error) = host::run(async |host| catch_up(host).await)
+    {
+        if !matches!(error, Error::Unavailable(_)) {
+            UserError::from(error).raise();
+        }
+        UserError::from(error.for_purpose(|| "list the role's rights on collections".into()))
+            .hint("This node may have missed a grant. Repeat the statement once a majority of the nodes is up. Until then, ALTER ROLE ... NOLOGIN keeps the role out of this node.")
+            .raise();
+    }
     let state = declarations::state();
-    for name in roles.iter().filter_map(|&it| role::name_of(it)) {
+    for name in names {
         if let Some(collection) = state.users_collections().find(|it| lacks_right(it, &name)) {
             let collection = &collection.name;
             let message = format!(
@@ -167,12 +177,6 @@ pub fn check_rights_have_arrived(roles: &[Oid]) {
                 .hint("Try again, or run it first on a node where the role has them. REVOKE and OWNER TO work on any node.")
                 .raise();
         }
-    }
-    // Not an error, since a role that has only ordinary tables must not depend on other nodes.
-    if !has_caught_up {
-        error::new(ERRCODE_WARNING, "too few nodes answered to list the latest rights on collections")
-            .hint("Repeat the statement on a node that reaches a majority, in case this one has missed a grant.")
-            .warn();
     }
 }
 

@@ -99,10 +99,31 @@ fn a_role_is_not_renamed_or_stripped_on_a_node_where_its_rights_have_not_arrived
     }
     b.run("DROP TABLE docs");
     b.comes_to_show(ACCESS, "maker, renamed|SELECT");
+}
 
-    // A role with no such rights needs no other node.
-    cluster.stop("a");
-    b.impatient().run("DROP OWNED BY other; ALTER ROLE other RENAME TO another");
+#[test]
+fn a_role_is_not_renamed_or_stripped_on_a_node_that_may_have_missed_a_grant() {
+    let cluster = cluster_with_roles(3, 3);
+    cluster.stop("c");
+    cluster.session("a").run("GRANT SELECT ON docs TO app");
+    ["a", "b"].into_iter().for_each(|name| cluster.stop(name));
+    cluster.start_node("c");
+    let mut c = cluster.session("c").impatient();
+    for statement in
+        ["ALTER ROLE app RENAME TO renamed", "DROP OWNED BY app", "REASSIGN OWNED BY app TO reader"]
+    {
+        c.refuses(statement, "53000", "NOLOGIN");
+    }
+    c.run("ALTER ROLE app NOLOGIN");
+
+    ["a", "b"].into_iter().for_each(|name| cluster.start_node(name));
+    cluster.await_contact(&cluster.names());
+    let mut c = cluster.session("c");
+    c.comes_to_show(ACCESS, "maker, app|SELECT");
+    c.run("DROP OWNED BY app");
+    for name in cluster.names() {
+        cluster.session(name).comes_to_show(ACCESS, "maker");
+    }
 }
 
 #[test]
