@@ -321,6 +321,11 @@ fn classify_refusal(refusal: &MembershipError) -> (PgSqlErrorCode, &'static str)
         MembershipError::RemovalIsFinal => (WRONG_STATE, "The node can come back with ring.join."),
         MembershipError::NotSurvivor(_) => (WRONG_STATE, "Leave it out, and join it afterwards."),
         MembershipError::NoShare => (WRONG_STATE, "ring.nodes shows each node's share."),
+        MembershipError::SurvivorsApart(_) => (
+            WRONG_STATE,
+            "Recover all survivors to the same moment. Or call ring.force_new_cluster on a later one, leave these out, \
+             and join them afterwards: their old copies are then set aside as plain tables.",
+        ),
         MembershipError::SeedIsSelf => (
             ERRCODE_INVALID_PARAMETER_VALUE,
             "The seed comes first, and this node's address second.",

@@ -173,6 +173,8 @@ pub enum MembershipError {
     MustSurvive,
     #[error("none of the nodes that would be left holds a share of the documents")]
     NoShare,
+    #[error("{0} could bring back documents that a later survivor has deleted and purged")]
+    SurvivorsApart(String),
     #[error("the cluster already has the most nodes allowed, {0}")]
     Full(usize),
     #[error("job {0} was cancelled")]

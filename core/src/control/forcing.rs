@@ -22,7 +22,8 @@ const POLL: Duration = Duration::from_millis(50);
 /// the other members can never mix with it again.
 pub async fn force_new_cluster(host: &impl Host, survivors: &[String]) -> Result<(), Error> {
     let own = host.cluster();
-    let (me, mut states) = (own.unfenced_me(), vec![own.state.clone()]);
+    let me = own.unfenced_me();
+    let mut states = vec![(me, own.state.clone())];
     let mut ids = Vec::new();
     for name in survivors {
         let member = own.member_named(name)?;
@@ -36,15 +37,16 @@ pub async fn force_new_cluster(host: &impl Host, survivors: &[String]) -> Result
             {
                 return Err(MembershipError::NotSurvivor(name.clone()).into());
             }
-            states.push(state);
+            states.push((member.id, state));
         }
     }
     if !ids.contains(&me) {
         return Err(MembershipError::MustSurvive.into());
     }
-    let latest = states.iter().max_by_key(|state| state.epoch).expect("this node has a state");
+    let (_, latest) =
+        states.iter().max_by_key(|(_, state)| state.epoch).expect("this node has a state");
     // An earlier call may have been interrupted after it reached only some of the survivors.
-    let is_resumed = states.iter().any(|state| Some(state.id) == latest.former_id);
+    let is_resumed = states.iter().any(|(_, state)| Some(state.id) == latest.former_id);
     let forced = if is_resumed { latest.clone() } else { forced(host, &states, latest, &ids)? };
     let cluster = Cluster::new(me, forced);
     install_here(host, &cluster).await.map_err(Error::in_doubt)?;
@@ -83,7 +85,7 @@ pub async fn await_catching_up(host: &impl Host) {
 
 fn forced(
     host: &impl Host,
-    states: &[State],
+    states: &[(NodeId, State)],
     latest: &State,
     survivors: &[NodeId],
 ) -> Result<State, Error> {
@@ -93,14 +95,22 @@ fn forced(
     if !latest.outlives(|node| !survivors.contains(&node)) {
         return Err(MembershipError::NoShare.into());
     }
+    // A tombstone is purged two rounds of the GC watermark after every replica had it. A survivor
+    // that is so far behind may hold a document of whose deletion the others have no trace.
+    let earliest = states.iter().map(|(_, state)| state.watermark.round).min().unwrap_or(0);
+    let newest = states.iter().map(|(_, state)| state.watermark).max_by_key(|it| it.round);
+    let is_behind = |state: &State| newest.is_some_and(|it| !it.admits(state.watermark.round));
+    let behind = Vec::from_iter(states.iter().filter(|(_, it)| is_behind(it)).map(|(id, _)| *id));
+    if !behind.is_empty() {
+        return Err(MembershipError::SurvivorsApart(latest.list(&behind)).into());
+    }
     Ok(latest.next(|next| {
         next.former_id = Some(std::mem::replace(
             &mut next.id,
             uuid::Uuid::from_u64_pair(host.random(), host.random()),
         ));
-        // Restored nodes may be several rounds of the GC watermark apart. With the earliest round,
-        // the writes in each one's outbox are still accepted.
-        next.watermark.round = states.iter().map(|state| state.watermark.round).min().unwrap_or(0);
+        // With the earliest round, the writes in each survivor's outbox are still accepted.
+        next.watermark.round = earliest;
         next.remove_members(|node| !survivors.contains(&node));
     }))
 }

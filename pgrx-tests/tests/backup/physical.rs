@@ -2,7 +2,7 @@
 
 use pgrx_tests::Sql;
 use pgrx_tests::tending::{
-    assert_on_each_node, await_finding, await_sync, copies_table, start, tended, untended,
+    assert_on_each_node, await_finding, await_sync, copies_table, start, untended,
 };
 
 use crate::support::{ABC, COUNT, WRITE, assert_complains, await_fenced, dump, fill};
@@ -63,15 +63,15 @@ fn a_standalone_cluster_of_one_can_be_dumped_and_purges_nothing() {
 
 #[test]
 fn base_backups_of_all_nodes_come_back_as_a_cluster_with_all_that_any_of_them_has() {
-    let cluster = tended(3).start();
+    let cluster = untended(3).start();
     cluster.create_collection("docs", 2);
     let mut a = cluster.session("a");
     fill(&cluster, 60);
     cluster.server("a").back_up_online();
-    // Each of these is on b or c too. The purge takes the later backups some rounds ahead.
+    // Each of these is on b or c too.
     fill(&cluster, 40);
     cluster.create_collection("later", 3);
-    a.at("all").run("SELECT ring.put('later', '{}'), ring.delete('later', ring.new_id())");
+    a.at("all").run("SELECT ring.put('later', '{}')");
     a.comes_to_show("SELECT count(*) FROM ring.local('later')", "1");
     ["b", "c"].into_iter().for_each(|name| cluster.server(name).back_up_online());
     let expected = a.scan().unwrap();
@@ -94,6 +94,37 @@ fn base_backups_of_all_nodes_come_back_as_a_cluster_with_all_that_any_of_them_ha
         &format!("SELECT ({COUNT}), count(*) FROM ring.local('later')"),
         "103|1",
     );
+}
+
+#[test]
+fn base_backups_with_a_purge_between_them_do_not_form_one_cluster() {
+    let cluster = untended(3).start();
+    cluster.create_collection("docs", 3);
+    fill(&cluster, 10);
+    cluster.server("a").back_up_online();
+    let mut a = cluster.session("a");
+    a.at("all").run("DELETE FROM docs");
+    fill(&cluster, 3);
+    a.comes_to_show(
+        "SELECT ring.purge() = 0 AND NOT bool_or(deleted) FROM ring.local('docs')",
+        "t",
+    );
+    ["b", "c"].into_iter().for_each(|name| cluster.server(name).back_up_online());
+
+    ABC.into_iter().for_each(|name| cluster.server(name).restore());
+    ABC.into_iter().rev().for_each(|name| cluster.start_node(name));
+    await_fenced(&cluster, "a");
+    for name in ["a", "c"] {
+        let force = "SELECT ring.force_new_cluster('{a,b,c}')";
+        cluster.session(name).refuses(force, "55000", r#"node "a" could bring back"#);
+    }
+
+    cluster.session("c").run("SELECT ring.force_new_cluster('{b,c}')");
+    cluster.join("a", "c").unwrap();
+    assert_on_each_node(&cluster, COUNT, "3");
+    let mut a = cluster.session("a");
+    let aside = a.show("SELECT oid::regclass FROM pg_class WHERE relname LIKE 'aside%docs'");
+    assert_eq!(a.show(&format!("SELECT count(*) FROM {aside}")), "10");
 }
 
 /// Peers tell a restored backup from its node by this count.
