@@ -99,3 +99,15 @@ fn a_change_is_cancelled_exactly_when_finishing_it_would_lose_a_slot() {
         }
     }
 }
+
+#[test]
+fn a_removal_loses_a_majority_only_of_several_copies_and_with_enough_others() {
+    let loses = |copies, dead: &[u64]| {
+        let state = holding(&four_nodes(), &[copies]);
+        let next = state.next(|next| next.remove_members(|node| dead.contains(&node.0)));
+        dead.iter().any(|&node| next.losing_majority_with(NodeId(node)).is_some())
+    };
+    assert_eq!([1, 2, 3, 4].map(|copies| loses(copies, &[1])), [false; 4]);
+    assert_eq!([1, 3, 4].map(|copies| loses(copies, &[1, 2])), [false, true, false]);
+    assert_eq!([1, 2, 3, 4].map(|copies| loses(copies, &[1, 2, 3])), [false, true, true, true]);
+}

@@ -326,6 +326,11 @@ fn classify_refusal(refusal: &MembershipError) -> (PgSqlErrorCode, &'static str)
             "Recover all survivors to the same moment. Or call ring.force_new_cluster on a later one, leave these out, \
              and join them afterwards: their old copies are then set aside as plain tables.",
         ),
+        MembershipError::LosesMajority { .. } => (
+            WRONG_STATE,
+            "Start it again, so that the share of the nodes that were removed before can move. \
+             If it is gone for good, accept the loss with ring.force_new_cluster, naming all nodes that are left.",
+        ),
         MembershipError::SeedIsSelf => (
             ERRCODE_INVALID_PARAMETER_VALUE,
             "The seed comes first, and this node's address second.",

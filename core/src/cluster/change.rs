@@ -13,7 +13,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::layout::{Copies, Layout};
-use super::state::{Cluster, CollectionId, Member, State};
+use super::state::{Cluster, Collection, CollectionId, Member, State};
 use crate::document::version::NodeId;
 
 /// How many ended changes the state keeps, for `ring.jobs`.
@@ -194,6 +194,15 @@ impl State {
     /// Whether a member with a share of the ring would remain if the nodes in `goes` were removed.
     pub fn outlives(&self, goes: impl Fn(NodeId) -> bool) -> bool {
         self.members.iter().any(|member| !goes(member.id) && self.layout.holds(member.id))
+    }
+
+    /// A collection in which the removed `node`, with others whose share has yet to move, is a
+    /// majority of some slot's replicas. One copy does not count: its owner chose to depend on each
+    /// node.
+    pub fn losing_majority_with(&self, node: NodeId) -> Option<&Collection> {
+        let view = Cluster::new(self.first_member().id, self.clone());
+        self.users_collections()
+            .find(|it| view.placement(it.id).is_ok_and(|its| its.has_lost_majority_with(node)))
     }
 
     /// Whether replicas may lack writes that were in the outbox of a removed node.

@@ -175,6 +175,10 @@ pub enum MembershipError {
     NoShare,
     #[error("{0} could bring back documents that a later survivor has deleted and purged")]
     SurvivorsApart(String),
+    #[error(
+        "removing node \"{node}\" too could lose writes to \"{collection}\" that were acknowledged at quorum"
+    )]
+    LosesMajority { node: String, collection: String },
     #[error("the cluster already has the most nodes allowed, {0}")]
     Full(usize),
     #[error("job {0} was cancelled")]

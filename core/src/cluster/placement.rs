@@ -153,6 +153,17 @@ impl Placement {
             .any(|sets| matches!(&sets[..], [old, new] if is_held(old) && !is_held(new)))
     }
 
+    /// Whether `node` is in a set of several replicas of which a majority has been removed. A write
+    /// at `quorum` may have reached only those.
+    pub fn has_lost_majority_with(&self, node: NodeId) -> bool {
+        self.sets.iter().flatten().any(|set| {
+            let removed = set.iter().filter(|holder| !holder.is_member).count();
+            set.len() > 1
+                && removed >= Level::Quorum.needed(set.len())
+                && set.iter().any(|holder| holder.node == node)
+        })
+    }
+
     /// The answers that `level` needs from one list of replicas. Every need must be met. Together
     /// they name every replica, so a write goes to all.
     pub fn needs(&self, list: usize, level: Level) -> Vec<Need> {

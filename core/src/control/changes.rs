@@ -201,7 +201,8 @@ pub async fn cancel(host: &impl Host, job: u64) -> Result<bool, Error> {
 }
 
 /// Removes a member that does not answer, and returns its id. Its documents move afterwards, and
-/// have all moved once the node is no longer in the layout.
+/// have all moved once the node is no longer in the layout. A removal that could lose writes at
+/// `quorum` is refused: only [`super::forcing`] accepts that.
 pub async fn remove(host: &impl Host, name: &str) -> Result<NodeId, Error> {
     let node =
         under_latest_state(host, async |cluster| dead_member(host, cluster, name).await).await?;
@@ -212,7 +213,12 @@ pub async fn remove(host: &impl Host, name: &str) -> Result<NodeId, Error> {
         if !state.outlives(|each| each == node) {
             return Err(MembershipError::NoShare.into());
         }
-        Ok(Some(state.next(|next| next.remove_members(|each| each == node))))
+        let next = state.next(|next| next.remove_members(|each| each == node));
+        if let Some(collection) = next.losing_majority_with(node) {
+            let (node, collection) = (name.into(), collection.name.to_string());
+            return Err(MembershipError::LosesMajority { node, collection }.into());
+        }
+        Ok(Some(next))
     })
     .await?;
     Ok(node)

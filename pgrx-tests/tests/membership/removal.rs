@@ -1,6 +1,6 @@
 //! Dead nodes are removed or replaced, and one that has moved is found again.
 
-use pgrx_tests::{Sql, assert_sqlstate, eventually, sqlstate};
+use pgrx_tests::{Cluster, Running, Sql, assert_sqlstate, eventually, sqlstate};
 use serde_json::json;
 
 use crate::hold::{Hold, Step, add_ballast, lock_copies};
@@ -173,6 +173,43 @@ fn a_removal_loses_only_what_no_other_node_held() {
     a.run("SELECT ring.remove_node('c')");
     expected.retain(|id, _| !lost.contains_key(id));
     assert_placed(&cluster, &["a", "b"], 1, &expected);
+}
+
+/// Removes d while e is down too, so that its share cannot move, and then tries to remove e.
+fn refuse_second_removal(cluster: &Cluster) -> Running {
+    ["d", "e"].into_iter().for_each(|name| cluster.kill(name));
+    let first = cluster.session("a").start("SELECT ring.remove_node('d')");
+    let mut b = cluster.session("b");
+    b.comes_to_show(MEMBERS, "a, b, c, e");
+    b.refuses("SELECT ring.remove_node('e')", "55000", "ring.force_new_cluster");
+    assert_eq!(b.show(MEMBERS), "a, b, c, e");
+    first
+}
+
+#[test]
+fn a_second_removal_that_could_lose_a_write_at_quorum_is_refused() {
+    let (cluster, mut expected) = start(servers(5, 5));
+    let mut d = cluster.session("d");
+    let has_both = |names: Vec<String>| names.contains(&"d".into()) && names.contains(&"e".into());
+    let id = (1..).find(|&id| has_both(d.replicas(id))).unwrap();
+    split(&cluster, &["d", "e"], &ABC);
+    expected.extend(write(&mut d, id..=id, "on d and e"));
+    let first = refuse_second_removal(&cluster);
+
+    cluster.heal();
+    cluster.start_node("e");
+    first.finish().1.unwrap();
+    assert_placed(&cluster, &["a", "b", "c", "e"], 3, &expected);
+}
+
+#[test]
+fn a_forced_cluster_goes_on_without_a_second_node_that_is_gone_for_good() {
+    let (cluster, expected) = start(servers(5, 5));
+    let first = refuse_second_removal(&cluster);
+    cluster.session("b").run("SELECT ring.force_new_cluster('{a,b,c}')");
+    // It may have given up on its job before that.
+    drop(first.finish());
+    assert_placed(&cluster, &ABC, 3, &expected);
 }
 
 #[test]
