@@ -307,7 +307,7 @@ fn classify_refusal(refusal: &MembershipError) -> (PgSqlErrorCode, &'static str)
         MembershipError::SeedUninitialized => (WRONG_STATE, "Run ring.init on the seed first."),
         MembershipError::RevivesGrant { .. } => (
             WRONG_STATE,
-            "A REVOKE under 0.1.0 held on one node only. Repeat it on the seed, or GRANT the privilege there, and join again.",
+            "A REVOKE under 0.1.0 held on one node only. Repeat it on that node, or GRANT the privilege there, and join again.",
         ),
         MembershipError::NoMember(_) | MembershipError::NoDc(_) | MembershipError::MustSurvive => {
             (ERRCODE_INVALID_PARAMETER_VALUE, "ring.nodes lists them.")

@@ -148,9 +148,9 @@ pub enum MembershipError {
     #[error("the seed has no address of its own")]
     SeedUninitialized,
     #[error(
-        "this node would give role \"{role}\" {privilege} on \"{collection}\", which it lacks on the seed"
+        "this node would give role \"{role}\" {privilege} on \"{collection}\", which it lacks on node \"{node}\""
     )]
-    RevivesGrant { role: String, privilege: String, collection: String },
+    RevivesGrant { role: String, privilege: String, collection: String, node: String },
     #[error("the cluster already has a node named \"{0}\"")]
     NameTaken(String),
     #[error("node \"{0}\" already has that address")]

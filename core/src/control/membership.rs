@@ -173,7 +173,7 @@ async fn join_through(
     }
     // An earlier call may have been admitted, and then interrupted.
     if !candidate.is_in(&target) {
-        check_grants(host, &target, seed).await?;
+        check_grants(host, &target, candidate, replace).await?;
         if is_removed {
             // Checked first, because taking a new identity sets the old copies aside for good, and
             // a join that is refused must not do that.
@@ -205,21 +205,33 @@ async fn join_through(
 /// Refuses a join that would bring back a revoked privilege. A new node takes its privileges from
 /// the cluster state, which a plain `REVOKE` under 0.1.0 did not change. Whether that was meant for
 /// all nodes is for the operator to say.
-async fn check_grants(host: &impl Host, target: &Cluster, seed: NodeId) -> Result<(), Error> {
-    let has_grants = target.users_collections().any(|it| it.granted().next().is_some());
-    let address = target.member(seed).and_then(|member| member.address.as_ref());
-    let Some(address) = address.filter(|_| has_grants) else { return Ok(()) };
-    let envelope = Envelope::new(target, seed, Request::Report);
-    let report = match host.call(Destination::Peer(address.clone()), envelope, host.timeout()).await
-    {
-        Ok(Reply::Report(report)) => report,
-        Ok(_) => return Err(unreachable(address, &Failure::unexpected_reply())),
-        Err(failure) => return Err(unreachable(address, &failure)),
-    };
-    for collection in target.users_collections() {
-        if let Some(Grant { role, privilege, .. }) = report.lacking_grant(collection) {
-            let collection = collection.name.to_string();
-            return Err(MembershipError::RevivesGrant { role, privilege, collection }.into());
+async fn check_grants(
+    host: &impl Host,
+    target: &Cluster,
+    candidate: &Candidate,
+    replace: Option<&str>,
+) -> Result<(), Error> {
+    if target.users_collections().all(|it| it.granted().next().is_none()) {
+        return Ok(());
+    }
+    // A join needs all of these up in any case.
+    let staying = target.voters().into_iter().filter_map(|node| target.member(node));
+    for member in staying.filter(|member| Some(member.name.as_str()) != replace) {
+        let address = member.address.as_ref().filter(|&it| *it != candidate.address);
+        let Some(address) = address else { continue };
+        let envelope = Envelope::new(target, member.id, Request::Report);
+        let peer = Destination::Peer(address.clone());
+        let report = match host.call(peer, envelope, host.timeout()).await {
+            Ok(Reply::Report(report)) => report,
+            Ok(_) => return Err(unreachable(address, &Failure::unexpected_reply())),
+            Err(failure) => return Err(unreachable(address, &failure)),
+        };
+        for collection in target.users_collections() {
+            if let Some(Grant { role, privilege, .. }) = report.lacking_grant(collection) {
+                let (collection, node) = (collection.name.to_string(), member.name.clone());
+                let refusal = MembershipError::RevivesGrant { role, privilege, collection, node };
+                return Err(refusal.into());
+            }
         }
     }
     Ok(())

@@ -160,3 +160,21 @@ fn a_join_revives_no_privilege_that_the_seed_has_revoked_on_its_own() {
     cluster.join("b", "a").unwrap();
     b.comes_to_show(ACCESS, "maker, reader|SELECT");
 }
+
+#[test]
+fn a_join_revives_no_privilege_that_a_member_other_than_the_seed_has_revoked() {
+    let cluster = cluster_with_roles(3, 2);
+    let [mut a, mut b, mut c] = ["a", "b", "c"].map(|name| cluster.session(name));
+    b.run("GRANT SELECT ON docs TO app, reader");
+    a.comes_to_show(ACCESS, "maker, app|SELECT, reader|SELECT");
+    // As by a plain REVOKE under 0.1.0.
+    b.run(
+        "UPDATE pg_class SET relacl = array_remove(relacl, 'app=r/maker') WHERE relname = 'docs'",
+    );
+    c.refuses(&cluster.join_call("c", "a", None), "55000", r#"which it lacks on node "b""#);
+    b.run("REVOKE SELECT ON docs FROM app");
+    cluster.join("c", "a").unwrap();
+    for node in [&mut a, &mut c] {
+        node.comes_to_show(ACCESS, "maker, reader|SELECT");
+    }
+}
