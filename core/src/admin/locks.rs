@@ -1,7 +1,7 @@
 //! Lists the row locks that are held or awaited anywhere in the cluster, for `ring.locks`.
 //!
-//! The managers are not asked at one instant, and one that does not answer is left out. So the list
-//! serves people, and nothing decides by it.
+//! The managers are not asked at one instant, and one that does not answer can only be named. So the
+//! list serves people, and nothing decides by it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -29,10 +29,15 @@ pub struct Listed {
     pub queued: Option<Queued>,
 }
 
-/// Each lock with its transaction.
-pub async fn list(host: &impl Host, cluster: &Cluster) -> BTreeMap<(Lock, TxnId), Listed> {
+/// Each lock with its transaction, and the members that did not say which locks they keep.
+pub async fn list(
+    host: &impl Host,
+    cluster: &Cluster,
+) -> (BTreeMap<(Lock, TxnId), Listed>, BTreeSet<NodeId>) {
     let mut nodes = cluster.member_ids();
-    nodes.retain(|&node| cluster.has_locks() && !host.suspects(node));
+    nodes.retain(|_| cluster.has_locks());
+    let mut silent = BTreeSet::from_iter(nodes.iter().copied().filter(|&it| host.suspects(it)));
+    nodes.retain(|node| !silent.contains(node));
     let ask = async |request: LockRequest| {
         let request = Request::Locking(request.into());
         ask_each(host, cluster, &nodes, &request, terms::patience(host)).await
@@ -53,11 +58,13 @@ pub async fn list(host: &impl Host, cluster: &Cluster) -> BTreeMap<(Lock, TxnId)
                     listed.insert((wait.lock, wait.txn), Listed { manager, queued });
                 }
             }
-            _ => {}
+            _ => {
+                silent.insert(manager);
+            }
         }
     }
     // A client hears that its transaction has ended before the manager does.
     let are_open = open_among(host, cluster, listed.keys().map(|&(_, txn)| txn)).await;
     listed.retain(|(_, txn), _| are_open[txn] != Some(false));
-    listed
+    (listed, silent)
 }

@@ -137,6 +137,23 @@ fn the_view_shows_who_waits_for_whom_and_ids_only_to_readers() {
 }
 
 #[test]
+fn the_view_warns_of_a_node_that_does_not_answer() {
+    let cluster = start(untended(3), &["docs"]);
+    let (sender, notices) = std::sync::mpsc::channel();
+    let mut config = cluster.server("a").config();
+    config.notice_callback(move |notice| sender.send(notice.to_string()).unwrap());
+    let mut a = config.connect(postgres::NoTls).unwrap();
+    cluster.kill("c");
+    // A stalled machine may make b silent for a moment too.
+    pgrx_tests::eventually("the view warns of c alone", || {
+        a.run("SELECT * FROM ring.locks");
+        let heard: Vec<String> = notices.try_iter().collect();
+        let warning = r#"WARNING: node "c" did not say which locks it keeps"#;
+        matches!(&heard[..], [only] if only.starts_with(warning))
+    });
+}
+
+#[test]
 fn an_undo_of_a_sweep_waits_for_a_writer_and_leaves_its_document_alone() {
     let cluster = start(untended(1), &["docs", "parents"]);
     let mut a = cluster.session("a");

@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 
+use pgrx::PgSqlErrorCode::ERRCODE_WARNING;
 use pgrx::datum::TimestampWithTimeZone;
 use pgrx::iter::TableIterator;
 use pgrx::{Uuid, name, pg_extern};
@@ -15,6 +16,7 @@ use super::check_catalog;
 use crate::api::jobs::watches_cluster;
 use crate::pg::role::{self, Privilege};
 use crate::pg::{sql_id, time};
+use crate::runtime::error;
 use crate::storage::catalog;
 use crate::txn::host;
 
@@ -39,7 +41,13 @@ fn lock_list() -> TableIterator<
         return TableIterator::empty();
     }
     let (catalog, sees_all) = (catalog::current(), watches_cluster());
-    let listed = host::run(async |host| locks::list(host, &catalog.cluster).await);
+    let (listed, silent) = host::run(async |host| locks::list(host, &catalog.cluster).await);
+    for node in silent {
+        let node = catalog.cluster.name_of(node);
+        error::new(ERRCODE_WARNING, format!("node \"{node}\" did not say which locks it keeps"))
+            .hint("They are missing from the list. ring.nodes shows whether it is up.")
+            .warn();
+    }
     let mut readable = BTreeMap::new();
     TableIterator::new(listed.into_iter().filter_map(
         move |((lock, txn), Listed { manager, queued })| {
