@@ -16,6 +16,7 @@ use crate::runtime::settings;
 use crate::storage::catalog::Found;
 use crate::table::images::Images;
 use crate::table::{self, recheck};
+use crate::txn::document;
 use crate::txn::locked_rows::{BATCH_BYTES, BATCH_ROWS};
 use crate::txn::locks::{self, LockMark, Waiting};
 
@@ -26,6 +27,8 @@ pub struct Locking {
     is_explicit: bool,
     /// Whether the scan is for one id, and the row will be locked if it exists.
     is_certain: bool,
+    /// Whether that lock will be waited for, and nothing that is worked out before could tell when.
+    may_wait_first: bool,
     /// Whether every row that passes the scan's conditions will be locked, and those may be tested twice.
     is_foreseeable: bool,
 }
@@ -82,9 +85,8 @@ impl Locking {
         unsafe {
             let query = &*(*root).parse;
             let mut marks = items::<pg_sys::PlanRowMark>((*root).rowMarks).into_iter();
-            let explicit = marks
-                .find(|&it| (*it).rti == (*rel).relid)
-                .and_then(|it| recheck::mode_of_clause((*it).strength));
+            let mark = marks.find(|&it| (*it).rti == (*rel).relid);
+            let explicit = mark.and_then(|it| recheck::mode_of_clause((*it).strength));
             let implied = (query.resultRelation as pg_sys::Index == (*rel).relid).then_some(
                 match query.commandType {
                     CmdType::CMD_DELETE => LockMode::Exclusive,
@@ -97,6 +99,10 @@ impl Locking {
                 && matches!(items::<pg_sys::RestrictInfo>((*rel).baserestrictinfo)[..],
                     [only] if pgrx::is_a((*only).clause.cast(), pg_sys::NodeTag::T_OpExpr))
                 && is_alone;
+            let may_wait_first = is_certain
+                && mark.is_none_or(|it| (*it).waitPolicy == pg_sys::LockWaitPolicy::LockWaitBlock)
+                && !query.hasSubLinks
+                && !pg_sys::contain_volatile_functions(query.targetList.cast());
             let conditions = pg_sys::extract_actual_clauses((*rel).baserestrictinfo, false).cast();
             let is_foreseeable = is_alone
                 && implied.is_some()
@@ -106,6 +112,7 @@ impl Locking {
                 mode: explicit.or(implied)?,
                 is_explicit: explicit.is_some(),
                 is_certain,
+                may_wait_first,
                 is_foreseeable,
             })
         }
@@ -129,16 +136,21 @@ impl Locking {
         is_needed.then(|| Ahead { mode: self.mode, rows: VecDeque::new() })
     }
 
-    /// Call it just before the first read. It waits for no lock: a heap waits only for a row that it
-    /// has found, and not for one that is being inserted.
+    /// Call it just before the first read. A heap waits only for a row that it has found, and not for
+    /// one that is being inserted. One replica's word is enough for that, and spares a hot row's
+    /// waiters a read of replicas that never agree.
     pub fn before_reading(self, collection: &Found, spans: &[Span]) -> Option<ReadLock> {
-        let Locking { mode, is_certain, .. } = self;
+        let Locking { mode, is_certain, may_wait_first, .. } = self;
         let mut unless_found = None;
         if let ([span], true) = (spans, is_certain)
             && span.first == span.last
         {
             unless_found = Some(locks::mark());
-            locks::lock(collection, &[span.first], mode, settings::write_level(), Waiting::Try);
+            let (key, level) = (span.first, settings::write_level());
+            let is_busy = !locks::lock(collection, &[key], mode, level, Waiting::Try).is_empty();
+            if is_busy && may_wait_first && document::seems_to_exist(collection.id, key) {
+                locks::lock_row(collection, key, mode, level);
+            }
         }
         let is_held =
             |span: &Span| span.first == span.last && locks::is_held(collection, span.first, mode);

@@ -6,7 +6,7 @@
 use pgrx::PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED;
 use ring_core::cluster::quorum::Level;
 use ring_core::cluster::state::CollectionId;
-use ring_core::coordinator::documents::DocumentTarget;
+use ring_core::coordinator::documents::{DocumentTarget, predecessors};
 use ring_core::coordinator::documents::edit::Editor;
 use ring_core::coordinator::scan::{Scan, ScanRow};
 use ring_core::coordinator::write_set::{Body, FRESH, PendingChange, Seen};
@@ -108,6 +108,13 @@ pub fn shows_committed(collection: CollectionId, key: Key) -> bool {
     WRITES.with_borrow(|writes| writes.last_record(collection, key).is_none_or(|it| it.is_patch))
 }
 
+/// Whether the nearest replica has the document. That may be stale, so no result may rest on it.
+pub fn seems_to_exist(collection: CollectionId, key: Key) -> bool {
+    let found =
+        host::run(async |host| predecessors(host, collection, Level::One, &[key].into()).await);
+    found.or_raise().values().any(|it| os::wall_clock() < it.visible_until)
+}
+
 /// The row that the transaction sees now, given what is committed, even if that is dead.
 pub fn row_over(collection: CollectionId, key: Key, committed: Option<Seen>) -> Option<ScanRow> {
     let now = os::wall_clock();
@@ -124,7 +131,7 @@ pub fn row_over(collection: CollectionId, key: Key, committed: Option<Seen>) -> 
 pub fn refuse_if_isolated() {
     if xact::promises_isolation() {
         unsupported("documents cannot be written under REPEATABLE READ or SERIALIZABLE")
-            .detail("The last write to a document wins, so no conflict would be detected.")
+            .detail("Rows are locked as under READ COMMITTED, so an earlier change would go unnoticed.")
             .hint("Use READ COMMITTED.")
             .raise();
     }
