@@ -37,6 +37,8 @@ enum Flush {
     AsUsual,
     Lazy,
     Forced,
+    /// Forced even if the transaction has written nothing.
+    WithEarlier,
 }
 
 thread_local! {
@@ -77,6 +79,10 @@ pub fn listen(listener: fn(TransactionEvent)) {
         match event {
             TransactionEvent::PreCommit if FLUSH.get() == Flush::Lazy => {
                 super::guc::set_local(c"synchronous_commit", c"off");
+            }
+            // Only a transaction with an id has a commit record to flush.
+            TransactionEvent::PreCommit if FLUSH.get() == Flush::WithEarlier && !is_flushed() => {
+                number();
             }
             TransactionEvent::Committed
             | TransactionEvent::Aborted
@@ -175,20 +181,21 @@ pub fn reading_command() -> u32 {
 
 /// Flushes this transaction's commit, whatever `synchronous_commit` says.
 pub fn commit_durably() {
-    FLUSH.set(Flush::Forced);
+    FLUSH.set(FLUSH.get().max(Flush::Forced));
     // SAFETY: sets a flag that the next transaction clears.
     unsafe { pg_sys::ForceSyncCommit() };
 }
 
-/// Makes this transaction's commit flush all earlier ones. If those are on disk, it writes nothing for
-/// that.
+/// Makes this transaction's commit flush all earlier ones, and so all that it may yet read. If those
+/// are on disk by then, it writes nothing for that.
 pub fn flush_earlier_commits() {
     commit_durably();
+    FLUSH.set(Flush::WithEarlier);
+}
+
+fn is_flushed() -> bool {
     // SAFETY: both calls only read positions in shared memory, and the time line is not asked for.
-    if unsafe { pg_sys::GetXLogInsertRecPtr() > pg_sys::GetFlushRecPtr(null_mut()) } {
-        // Only a transaction with an id has a commit record to flush.
-        number();
-    }
+    unsafe { pg_sys::GetXLogInsertRecPtr() <= pg_sys::GetFlushRecPtr(null_mut()) }
 }
 
 /// Lets this transaction commit with no flush and no wait for a standby, unless it also calls

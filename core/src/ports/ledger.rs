@@ -52,7 +52,7 @@ pub trait Ledger {
     /// number of the first such part. The spans are disjoint and ascend.
     fn marks(&self, collection: CollectionId, spans: &[Span]) -> Vec<(TxnId, u32)>;
 
-    /// Flushes all that has committed so far, by the end of this transaction.
+    /// Has the end of this transaction flush all that has committed by then.
     fn flush(&self);
     fn wall_clock(&self) -> Micros;
     /// Whether a session of this node has announced the transaction, and has not ended it.
