@@ -121,7 +121,7 @@ impl From<Error> for UserError {
             Error::LockTimeout(lock) => report.detail(format!("It waited for {lock}.")),
             Error::Deadlock(waits) => report.detail(waits.join(" ")),
             Error::LocksLost => report.detail(
-                "The node that kept them failed or lost touch, or the rows moved to other nodes.",
+                "The node that kept them failed or lost touch, or the rows were moved or truncated.",
             ),
             _ => report,
         };

@@ -8,6 +8,7 @@ use std::cell::{Cell, RefCell};
 
 use ring_core::cluster::lock::LockMode;
 use ring_core::cluster::quorum::Level;
+use ring_core::cluster::state::CollectionId;
 use ring_core::cluster::transaction::TxnId;
 pub use ring_core::coordinator::locks::LockMark;
 use ring_core::coordinator::locks::{Locker, Locks, WaitPolicy};
@@ -69,6 +70,14 @@ pub fn lock_row(collection: &Found, key: Key, mode: LockMode, level: Level) {
 
 /// Runs code of the core that locks rows of `collection` as it goes.
 pub fn with_locker<T>(collection: &Found, waiting: Waiting, work: impl FnOnce(Locker) -> T) -> T {
+    with_locker_of(collection.id, waiting, work)
+}
+
+pub(super) fn with_locker_of<T>(
+    collection: CollectionId,
+    waiting: Waiting,
+    work: impl FnOnce(Locker) -> T,
+) -> T {
     refusals::refuse_if_standalone();
     let policy = match waiting {
         Waiting::Wait => WaitPolicy::Wait {
@@ -86,10 +95,10 @@ pub fn with_locker<T>(collection: &Found, waiting: Waiting, work: impl FnOnce(Lo
     LOCKS.with_borrow_mut(|locks| work(Locker { locks: Some(locks), policy }))
 }
 
-/// Whether no other transaction can write the collection before this one ends. That covers all that
+/// Whether no other transaction can write the collection before this one commits. That covers all that
 /// a transaction can write after `CREATE EXTENSION`, when no worker could open a term for it.
-fn is_private(collection: &Found) -> bool {
-    drafts::is_empty(collection.id) || catalog::is_maintenance_worker_shut_out()
+fn is_private(collection: CollectionId) -> bool {
+    drafts::is_empty(collection) || catalog::is_maintenance_worker_shut_out()
 }
 
 /// Whether writes at `level` lock this row, or with no key, every row.
@@ -105,7 +114,7 @@ pub fn applies(collection: &Found, key: Option<Key>, level: Level) -> bool {
 
 /// Whether the transaction has this lock or a stronger one, or has the collection to itself.
 pub fn is_held(collection: &Found, key: Key, mode: LockMode) -> bool {
-    LOCKS.with_borrow(|locks| locks.holds(collection.id, key, mode)) || is_private(collection)
+    LOCKS.with_borrow(|locks| locks.holds(collection.id, key, mode)) || is_private(collection.id)
 }
 
 pub fn mark() -> LockMark {

@@ -17,6 +17,7 @@
 //! writes in step 2, so that it commits whole or not at all: see `staged`.
 
 mod batches;
+mod claims;
 pub(super) mod expiry;
 mod local;
 mod patches;
@@ -29,6 +30,7 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use self::batches::{Stamps, WriteBatch};
+pub use self::claims::claim_rows;
 pub use self::local::AfterCommit;
 use self::patches::read_again;
 use super::following;
@@ -74,8 +76,16 @@ pub async fn commit(
     if set.has_read_before(watermark.round) {
         read_again(host, set, watermark.round).await?;
     }
-    let commit =
-        Commit { host, set, watermark, deadline, exposed, maintenance_worker_merges: false.into() };
+    let (began_exposed, maintenance_worker_merges) = (exposed.get(), false.into());
+    let commit = Commit {
+        host,
+        set,
+        watermark,
+        deadline,
+        exposed,
+        began_exposed,
+        maintenance_worker_merges,
+    };
     commit
         .run(store, locks)
         .await
@@ -88,6 +98,8 @@ struct Commit<'a, H, S> {
     watermark: Watermark,
     deadline: Option<Deadline>,
     exposed: &'a Cell<bool>,
+    /// Whether some of the transaction, such as a truncation, took effect before its writes.
+    began_exposed: bool,
     /// Whether each batch that is sent also goes to this node's maintenance worker, ahead of step
     /// 3.
     maintenance_worker_merges: Cell<bool>,

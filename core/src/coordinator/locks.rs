@@ -102,6 +102,8 @@ struct OpenTransaction {
     managers: BTreeSet<NodeId>,
     /// The latest state by whose placement all the locks are held.
     basis: Option<Rc<Cluster>>,
+    /// The collections that the transaction itself drops or truncates.
+    done_without: BTreeSet<CollectionId>,
     /// Whether a replica may have voted, so that only a decision may free the locks.
     is_sealed: bool,
 }
@@ -229,6 +231,7 @@ impl Locks {
             Some(old) if old.epoch > cluster.epoch => {
                 return Err(Error::Stale(Box::new(old.state.clone())));
             }
+            Some(_) if self.has_lost_a_collection(cluster) => return Err(Error::LocksLost),
             Some(old) if !old.is_placed_like(cluster) => self.extend(host, &old, cluster).await?,
             _ => {}
         }
@@ -236,6 +239,18 @@ impl Locks {
         self.open.basis =
             Some(installed.unwrap_or_else(|| Cluster::new(cluster.me, cluster.state.clone())));
         Ok(())
+    }
+
+    /// A drop or a truncation by another transaction waits for no row lock, and so voids it.
+    fn has_lost_a_collection(&self, cluster: &Cluster) -> bool {
+        let locked = self.open.rows_in_slot.iter().filter(|(_, count)| **count > 0);
+        let mut locked = locked.map(|(&(collection, _), _)| collection);
+        locked.any(|it| cluster.collection(it).is_err() && !self.open.done_without.contains(&it))
+    }
+
+    /// Says that the commit drops or truncates these collections, and so needs no locks on them.
+    pub fn do_without(&mut self, collections: impl Iterator<Item = CollectionId>) {
+        self.open.done_without.extend(collections);
     }
 
     /// Takes the locks in any set that has become theirs. That is sound only if no slot has left its

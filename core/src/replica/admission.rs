@@ -50,7 +50,9 @@ fn allows(cluster: &Cluster, senders_epoch: u64, access: Access) -> bool {
                     // A recovery must be able to copy writes to a collection that has been dropped.
                     are_known || senders_epoch <= cluster.epoch
                 } else {
+                    let mut locks = stage.seals.iter().flat_map(|(_, seal)| &seal.locks);
                     are_known
+                        && locks.all(|lock| known(lock.collection))
                         && cluster.watermark.admits(stage.round)
                         && cluster.member(stage.txn.node).is_some()
                 }

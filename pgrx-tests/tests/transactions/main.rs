@@ -11,4 +11,5 @@ mod levels;
 mod races;
 mod support;
 mod transfers;
+mod truncation;
 mod waiting;

@@ -12,6 +12,7 @@ use pgrx::PgSqlErrorCode::ERRCODE_WARNING;
 use ring_core::cluster::error::Error;
 use ring_core::cluster::state::{CollectionId, CollectionName};
 use ring_core::control::declarations::{self, Declaration, Origins};
+use ring_core::coordinator::commit::claim_rows;
 use ring_core::coordinator::write_set::{Condition, WriteSet};
 
 use super::{DRAFT, DeclarationStep, LAST_CALL, STEPS, commit_first, prepare, take_draft};
@@ -20,7 +21,8 @@ use crate::pg::xact;
 use crate::runtime::error::{self, OrRaise};
 use crate::storage::drafts::{self, Cause, CollectionDraft};
 use crate::storage::{catalog, rights};
-use crate::txn::{cluster, locks};
+use crate::txn::locks::{self, Waiting};
+use crate::txn::{cluster, host};
 
 pub struct DeclarationCommit<'a> {
     steps: Vec<DeclarationStep>,
@@ -60,6 +62,7 @@ impl<'a> DeclarationCommit<'a> {
         }
 
         let fates = commit.fates();
+        locks::for_commit(|locks| locks.do_without(fates.keys().copied()));
         let awaits_id = |id| fates.get(&id).is_some_and(Option::is_some);
         // A call goes before the writes, because a change of placement would wait for the locks
         // that the writes take.
@@ -78,7 +81,9 @@ impl<'a> DeclarationCommit<'a> {
         let origins = commit.finish();
         let cluster = catalog::current().cluster.clone();
         let id_of = |origin| cluster.with_origin(origins.of(origin)).or_raise().id;
-        readdress(writes, &fates.into_iter().map(|(id, origin)| (id, origin.map(id_of))).collect());
+        let ids = fates.into_iter().map(|(id, origin)| (id, origin.map(id_of))).collect();
+        readdress(writes, &ids);
+        ids.into_values().flatten().for_each(|id| claim(writes, id));
         None
     }
 
@@ -176,6 +181,14 @@ fn readdress(writes: &mut WriteSet<TempSpill>, ids: &BTreeMap<CollectionId, Opti
     if writes.records().any(|record| ids.contains_key(&record.collection)) {
         writes.readdress(|id| ids.get(&id).copied().unwrap_or(Some(id)));
     }
+}
+
+/// The declarations have taken effect by now, so any failure is in doubt.
+fn claim(writes: &mut WriteSet<TempSpill>, collection: CollectionId) {
+    let claimed = locks::with_locker_of(collection, Waiting::Wait, |mut locker| {
+        host::run(async |host| claim_rows(host, writes, &mut locker, collection).await)
+    });
+    claimed.map_err(Error::in_doubt).or_raise();
 }
 
 fn warn_unless_it_has_table(name: &CollectionName) {

@@ -107,7 +107,8 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
 
     fn set_sealed(&self, locks: &mut Locks, is_sealed: bool) {
         locks.set_sealed(is_sealed);
-        self.exposed.set(is_sealed && self.set.records().next().is_some());
+        let has_writes = self.set.records().next().is_some();
+        self.exposed.set(self.began_exposed || (is_sealed && has_writes));
     }
 
     async fn try_staged(
