@@ -184,6 +184,11 @@ fn classify(error: &Error) -> (PgSqlErrorCode, Option<&'static str>) {
         ),
         Error::NoDocument { .. } => (ERRCODE_NO_DATA_FOUND, "ring.put creates a document."),
         Error::LockTimeout(_) => (ERRCODE_LOCK_NOT_AVAILABLE, "ring.locks shows who holds it."),
+        Error::TooManyLocks(_) => (
+            ERRCODE_PROGRAM_LIMIT_EXCEEDED,
+            "Commit in parts, run it while no other large transaction does, or raise \
+             ring.locks_before_escalation.",
+        ),
         Error::Deadlock(_) => (
             ERRCODE_T_R_DEADLOCK_DETECTED,
             "Run the transaction again. Transactions that lock rows in one order do not deadlock.",

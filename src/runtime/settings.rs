@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, PostgresGucEnum};
 use ring_core::cluster::quorum::Level;
-use ring_core::ports::host::TimerKind;
+use ring_core::ports::host::{LOCKS_BEFORE_ESCALATION, TimerKind};
 use ring_core::ports::task_store::Policy;
 
 use crate::pg;
@@ -60,6 +60,7 @@ static TIMEOUT_MILLIS: GucSetting<i32> = GucSetting::<i32>::new(5_000);
 static MAINTENANCE_MILLIS: GucSetting<i32> = GucSetting::<i32>::new(10_000);
 static PHI_THRESHOLD: GucSetting<f64> = GucSetting::<f64>::new(8.0);
 static PEER_CONNINFO: GucSetting<Option<CString>> = GucSetting::<Option<CString>>::new(Some(c""));
+static ESCALATION_LOCKS: GucSetting<i32> = GucSetting::<i32>::new(LOCKS_BEFORE_ESCALATION as i32);
 static ALLOW_FULL_SCAN: GucSetting<bool> = GucSetting::<bool>::new(true);
 static STANDALONE: GucSetting<bool> = GucSetting::<bool>::new(false);
 
@@ -96,6 +97,16 @@ pub fn define() {
         HOUR_MILLIS,
         GucContext::Userset,
         GucFlags::UNIT_MS,
+    );
+    GucRegistry::define_int_guc(
+        c"ring.locks_before_escalation",
+        c"How many row locks a transaction takes before it locks whole slots.",
+        c"Each takes memory on the node that keeps it.",
+        &ESCALATION_LOCKS,
+        1000,
+        i32::MAX,
+        GucContext::Suset,
+        GucFlags::default(),
     );
     GucRegistry::define_int_guc(
         c"ring.maintenance_interval",
@@ -209,6 +220,10 @@ pub fn write_level() -> Level {
         WriteLevel::EachQuorum => Level::EachQuorum,
         WriteLevel::All => Level::All,
     }
+}
+
+pub fn locks_before_escalation() -> usize {
+    ESCALATION_LOCKS.get() as usize
 }
 
 pub fn allow_full_scan() -> bool {

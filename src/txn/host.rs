@@ -300,6 +300,10 @@ impl Host for PgHost {
         shared().this_database().trust()
     }
 
+    fn locks_before_escalation(&self) -> usize {
+        settings::locks_before_escalation()
+    }
+
     /// pg_ring's own workers count nothing, since their requests would swamp the clients' figures.
     fn stats(&self) -> Option<&Stats> {
         (!pg::worker::is_ours()).then(|| &shared().this_database().stats)

@@ -130,6 +130,8 @@ pub enum Error {
     /// Holds a sentence for each wait in the cycle.
     #[error("deadlock detected")]
     Deadlock(Vec<String>),
+    #[error("a transaction can hold at most {0} row locks")]
+    TooManyLocks(usize),
     #[error("no replica could take over the row locks")]
     NoLockManager,
     /// Holds a description of the lock.

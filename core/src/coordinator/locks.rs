@@ -31,10 +31,12 @@ use crate::ports::stats::count_failed_write;
 use crate::protocol::locking::{ALL_NUMBERS, LockNumber, LockRequest};
 use crate::protocol::message::{Envelope, Request};
 
-/// A transaction with this many locks takes a whole slot in place of [`ROWS_FOR_A_SLOT`] rows in it,
-/// if nobody else has a lock there. That bounds the memory for its locks, here and on the managers.
-pub const LOCKS_BEFORE_ESCALATION: usize = 10_000;
+/// Past [`Host::locks_before_escalation`], a transaction takes a whole slot in place of this many rows
+/// in it, if nobody else has a lock there.
 const ROWS_FOR_A_SLOT: usize = 8;
+/// Beside another large transaction few slots are free. So it fails at this multiple of that many
+/// locks, which bounds their memory here and on the managers.
+pub const LIMIT_OVER_ESCALATION: usize = 40;
 /// Keeps a request short, since it shares a connection with reads by key.
 const LOCKS_PER_REQUEST: usize = 1000;
 
@@ -160,7 +162,11 @@ impl Locks {
                 wanted.chunk_by(|one, next| placement.list_of(one) == placement.list_of(next));
             for run in runs.flat_map(|run| run.chunks(LOCKS_PER_REQUEST)) {
                 let sets = placement.replica_sets(placement.list_of(&run[0]));
-                let slots = self.slots_to_take(run.iter().map(row));
+                let limit = LIMIT_OVER_ESCALATION * host.locks_before_escalation();
+                if self.open.log.len() >= limit {
+                    return Err(Error::TooManyLocks(limit));
+                }
+                let slots = self.slots_to_take(host, run.iter().map(row));
                 self.take(host, cluster, sets, slots, WaitPolicy::Try).await?;
                 let rows = run.iter().filter(|&&key| !self.holds(collection, key, mode)).map(row);
                 let rows = rows.collect();
@@ -175,9 +181,9 @@ impl Locks {
         .await
     }
 
-    fn slots_to_take(&self, rows: impl Iterator<Item = Lock>) -> Vec<Lock> {
+    fn slots_to_take(&self, host: &impl Host, rows: impl Iterator<Item = Lock>) -> Vec<Lock> {
         let mut counts = BTreeMap::<Lock, usize>::new();
-        if self.open.log.len() >= LOCKS_BEFORE_ESCALATION {
+        if self.open.log.len() >= host.locks_before_escalation() {
             rows.for_each(|row| *counts.entry(row.escalated()).or_default() += 1);
         }
         let held =

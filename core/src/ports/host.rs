@@ -23,6 +23,8 @@ pub type Instant = Duration;
 /// costs transactions their locks.
 pub const GRACE: Duration = Duration::from_millis(200);
 
+pub const LOCKS_BEFORE_ESCALATION: usize = 100_000;
+
 /// Pairs a reply with its request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Ticket(pub u64);
@@ -85,6 +87,12 @@ pub trait Host {
     /// The most writes in one of a commit's batches. The simulator lowers it to play large commits.
     fn writes_per_batch(&self) -> usize {
         500
+    }
+    /// From how many locks on a transaction locks whole slots, and so holds up rows that it never
+    /// touches. Two that do so at once could deadlock. But by the default, each has rows in nearly
+    /// every slot, which keeps the other from taking it.
+    fn locks_before_escalation(&self) -> usize {
+        LOCKS_BEFORE_ESCALATION
     }
     /// Where this process's requests are counted, if they are.
     fn stats(&self) -> Option<&Stats> {

@@ -73,7 +73,8 @@ impl Slot {
     }
 
     fn hold(&mut self, entry: Entry) {
-        self.held.entry(entry.lock.scope).or_default().push(entry);
+        // Nearly every row has one holder, and a push would make room for four.
+        self.held.entry(entry.lock.scope).or_insert_with(|| Vec::with_capacity(1)).push(entry);
     }
 
     /// Grants, in order, what nothing blocks any more.

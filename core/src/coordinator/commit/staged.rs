@@ -23,6 +23,7 @@ use crate::coordinator::locks::Locks;
 use crate::coordinator::own_node::{await_right_to_write, install_here};
 use crate::coordinator::write_set::{Spill, WriteRecord};
 use crate::coordinator::{following, recovery, terms};
+use crate::document::token::SLOTS;
 use crate::document::version::{NodeId, Stamp};
 use crate::ports::host::Host;
 use crate::ports::store::Store;
@@ -185,7 +186,11 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
         let mut seals = BTreeMap::<ReplicaSet, Seal>::new();
         let blank = || Seal { term: Term::FIRST, parts: 0, locks: Vec::new() };
         for (set, held) in locks.by_set(cluster) {
-            seals.insert(set, Seal { locks: held.into_iter().map(|it| it.1).collect(), ..blank() });
+            // Replicas decode a seal for every read that meets its writes, so it must stay small.
+            let is_large = held.len() > SLOTS;
+            let named = held.into_iter().map(|(_, it)| if is_large { it.escalated() } else { it });
+            let locks = BTreeSet::from_iter(named).into_iter().collect();
+            seals.insert(set, Seal { locks, ..blank() });
         }
         let mut needs_merges = false;
         for write_batch in write_batches {

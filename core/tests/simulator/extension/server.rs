@@ -278,6 +278,10 @@ impl Host for Backend {
         self.server.node().release.get()
     }
 
+    fn locks_before_escalation(&self) -> usize {
+        10_000
+    }
+
     fn writes_per_batch(&self) -> usize {
         self.server.world.plan.writes_per_batch
     }

@@ -5,7 +5,6 @@ use std::time::Duration;
 use ring_core::cluster::error::Error;
 use ring_core::cluster::lock::LockMode;
 use ring_core::cluster::quorum::Level;
-use ring_core::coordinator::locks::LOCKS_BEFORE_ESCALATION;
 use ring_core::coordinator::terms::ask_link;
 use ring_core::coordinator::write_set::Edit;
 use ring_core::document::token::SLOTS;
@@ -273,7 +272,7 @@ fn of_three_in_a_deadlock_across_nodes_exactly_one_gives_up() {
 
 #[test]
 fn locks_on_many_rows_become_locks_on_their_slots() {
-    const ROWS: usize = 4 * LOCKS_BEFORE_ESCALATION;
+    const ROWS: usize = 40_000;
     Cast { nodes: 1, copies: 1, ..THREE }.play(&[], async |stage| {
         let (row, user) = (stage.row_on(&[0]).await, stage.clone());
         let keys = (0..ROWS as u64).map(key_numbered).map(|mut key| {
@@ -292,7 +291,7 @@ fn locks_on_many_rows_become_locks_on_their_slots() {
             let held =
                 ask_link(host, &cluster, cluster.me, LockRequest::Holds, host.timeout()).await;
             let Ok(Reply::Locking(LockReply::Holds(held))) = held else { panic!("{held:?}") };
-            assert!(held.len() < LOCKS_BEFORE_ESCALATION + SLOTS, "{} locks", held.len());
+            assert!(held.len() < host.locks_before_escalation() + SLOTS, "{} locks", held.len());
 
             let last = (row.0, keys[ROWS - 1]);
             let rival = [LockTimeout(A_MOMENT), Lock(last, LockMode::KeyShare)];
