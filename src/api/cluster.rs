@@ -15,6 +15,7 @@ use super::address;
 use crate::pg::lock::{self, Sole};
 use crate::pg::os;
 use crate::runtime::error::{OrRaise, bad_argument, required};
+use crate::runtime::settings;
 use crate::storage::incarnation::displacement;
 use crate::storage::{self, node};
 use crate::txn::declarations::{Then, now_or_at_commit};
@@ -115,7 +116,7 @@ fn force_new_cluster(survivors: Option<Vec<Option<String>>>) {
     let names: Vec<String> = names.collect();
     now_or_at_commit("force_new_cluster", Then::OnlyCommit, move |_| {
         cluster::change(c"ring.force_new_cluster", async |host| {
-            forcing::force_new_cluster(host, &names).await
+            forcing::force_new_cluster(host, &names, settings::allow_resurrection()).await
         })
         .or_raise();
         host::run(async |host| forcing::await_catching_up(host).await);

@@ -328,8 +328,8 @@ fn classify_refusal(refusal: &MembershipError) -> (PgSqlErrorCode, &'static str)
         MembershipError::NoShare => (WRONG_STATE, "ring.nodes shows each node's share."),
         MembershipError::SurvivorsApart(_) => (
             WRONG_STATE,
-            "Recover all survivors to the same moment. Or call ring.force_new_cluster on a later one, leave these out, \
-             and join them afterwards: their old copies are then set aside as plain tables.",
+            "Set ring.allow_resurrection to accept that. Nothing comes back if the backups are less than \
+             ring.tombstone_min_age apart. Or leave these nodes out, and join them afterwards.",
         ),
         MembershipError::LosesMajority { .. } => (
             WRONG_STATE,

@@ -62,6 +62,7 @@ static PHI_THRESHOLD: GucSetting<f64> = GucSetting::<f64>::new(8.0);
 static PEER_CONNINFO: GucSetting<Option<CString>> = GucSetting::<Option<CString>>::new(Some(c""));
 static ESCALATION_LOCKS: GucSetting<i32> = GucSetting::<i32>::new(LOCKS_BEFORE_ESCALATION as i32);
 static ALLOW_FULL_SCAN: GucSetting<bool> = GucSetting::<bool>::new(true);
+static ALLOW_RESURRECTION: GucSetting<bool> = GucSetting::<bool>::new(false);
 static STANDALONE: GucSetting<bool> = GucSetting::<bool>::new(false);
 
 static OUTBOX_KILOBYTES: GucSetting<i32> = GucSetting::<i32>::new(1 << 20);
@@ -185,6 +186,14 @@ pub fn define() {
         GucFlags::default(),
     );
     GucRegistry::define_bool_guc(
+        c"ring.allow_resurrection",
+        c"Lets ring.force_new_cluster unite backups between which a purge may have run.",
+        c"Documents that were deleted and purged between them come back.",
+        &ALLOW_RESURRECTION,
+        GucContext::Userset,
+        GucFlags::default(),
+    );
+    GucRegistry::define_bool_guc(
         c"ring.standalone",
         c"Keeps the node from all other nodes, and from changing, for looking into a backup.",
         c"",
@@ -224,6 +233,10 @@ pub fn write_level() -> Level {
 
 pub fn locks_before_escalation() -> usize {
     ESCALATION_LOCKS.get() as usize
+}
+
+pub fn allow_resurrection() -> bool {
+    ALLOW_RESURRECTION.get()
 }
 
 pub fn allow_full_scan() -> bool {

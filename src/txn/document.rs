@@ -6,8 +6,8 @@
 use pgrx::PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED;
 use ring_core::cluster::quorum::Level;
 use ring_core::cluster::state::CollectionId;
-use ring_core::coordinator::documents::{DocumentTarget, predecessors};
 use ring_core::coordinator::documents::edit::Editor;
+use ring_core::coordinator::documents::{DocumentTarget, predecessors};
 use ring_core::coordinator::scan::{Scan, ScanRow};
 use ring_core::coordinator::write_set::{Body, FRESH, PendingChange, Seen};
 use ring_core::document::json::{Json, MAX_DOCUMENT_BYTES, MAX_DOCUMENT_DEPTH};
@@ -131,7 +131,9 @@ pub fn row_over(collection: CollectionId, key: Key, committed: Option<Seen>) -> 
 pub fn refuse_if_isolated() {
     if xact::promises_isolation() {
         unsupported("documents cannot be written under REPEATABLE READ or SERIALIZABLE")
-            .detail("Rows are locked as under READ COMMITTED, so an earlier change would go unnoticed.")
+            .detail(
+                "Rows are locked as under READ COMMITTED, so an earlier change would go unnoticed.",
+            )
             .hint("Use READ COMMITTED.")
             .raise();
     }

@@ -19,8 +19,13 @@ use crate::protocol::message::{Failure, Request};
 const POLL: Duration = Duration::from_millis(50);
 
 /// Makes a new cluster of `survivors`, without a majority's consent. The cluster gets a new id, so
-/// the other members can never mix with it again.
-pub async fn force_new_cluster(host: &impl Host, survivors: &[String]) -> Result<(), Error> {
+/// the other members can never mix with it again. Survivors that could bring purged documents back
+/// are refused, unless `may_resurrect`.
+pub async fn force_new_cluster(
+    host: &impl Host,
+    survivors: &[String],
+    may_resurrect: bool,
+) -> Result<(), Error> {
     let own = host.cluster();
     let me = own.unfenced_me();
     let mut states = vec![(me, own.state.clone())];
@@ -47,7 +52,11 @@ pub async fn force_new_cluster(host: &impl Host, survivors: &[String]) -> Result
         states.iter().max_by_key(|(_, state)| state.epoch).expect("this node has a state");
     // An earlier call may have been interrupted after it reached only some of the survivors.
     let is_resumed = states.iter().any(|(_, state)| Some(state.id) == latest.former_id);
-    let forced = if is_resumed { latest.clone() } else { forced(host, &states, latest, &ids)? };
+    let forced = if is_resumed {
+        latest.clone()
+    } else {
+        forced(host, &states, latest, &ids, may_resurrect)?
+    };
     let cluster = Cluster::new(me, forced);
     install_here(host, &cluster).await.map_err(Error::in_doubt)?;
     announce(host, cluster).await.map_err(Error::in_doubt)
@@ -88,6 +97,7 @@ fn forced(
     states: &[(NodeId, State)],
     latest: &State,
     survivors: &[NodeId],
+    may_resurrect: bool,
 ) -> Result<State, Error> {
     if !survivors.iter().all(|&node| latest.member(node).is_some()) {
         return Err(MembershipError::MustSurvive.into());
@@ -101,7 +111,7 @@ fn forced(
     let newest = states.iter().map(|(_, state)| state.watermark).max_by_key(|it| it.round);
     let is_behind = |state: &State| newest.is_some_and(|it| !it.admits(state.watermark.round));
     let behind = Vec::from_iter(states.iter().filter(|(_, it)| is_behind(it)).map(|(id, _)| *id));
-    if !behind.is_empty() {
+    if !behind.is_empty() && !may_resurrect {
         return Err(MembershipError::SurvivorsApart(latest.list(&behind)).into());
     }
     Ok(latest.next(|next| {

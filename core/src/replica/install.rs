@@ -29,9 +29,10 @@ pub(super) fn install(store: &impl Store, state: &State) -> Outcome {
         return Err(Failure::Stranger);
     }
     // No round of the GC watermark begins before every member has installed the previous one. So a
-    // member that is further behind must have been restored from a backup.
+    // member that is further behind must have been restored from a backup. It keeps its old round
+    // once it is fenced, since that shows `control::forcing` how far behind it is.
     if (same_cluster || is_forced)
-        && state.member(me).is_some()
+        && state.member(cluster.unfenced_me()).is_some()
         && !state.watermark.admits(cluster.watermark.round)
     {
         return fence(store, &cluster);

@@ -2,7 +2,7 @@
 
 use pgrx_tests::Sql;
 use pgrx_tests::tending::{
-    assert_on_each_node, await_finding, await_sync, copies_table, start, untended,
+    assert_on_each_node, await_finding, await_sync, copies_table, start, tended, untended,
 };
 
 use crate::support::{ABC, COUNT, WRITE, assert_complains, await_fenced, dump, fill};
@@ -63,15 +63,15 @@ fn a_standalone_cluster_of_one_can_be_dumped_and_purges_nothing() {
 
 #[test]
 fn base_backups_of_all_nodes_come_back_as_a_cluster_with_all_that_any_of_them_has() {
-    let cluster = untended(3).start();
+    let cluster = tended(3).start();
     cluster.create_collection("docs", 2);
     let mut a = cluster.session("a");
     fill(&cluster, 60);
     cluster.server("a").back_up_online();
-    // Each of these is on b or c too.
+    // Each of these is on b or c too. The purge takes the later backups some rounds ahead.
     fill(&cluster, 40);
     cluster.create_collection("later", 3);
-    a.at("all").run("SELECT ring.put('later', '{}')");
+    a.at("all").run("SELECT ring.put('later', '{}'), ring.delete('later', ring.new_id())");
     a.comes_to_show("SELECT count(*) FROM ring.local('later')", "1");
     ["b", "c"].into_iter().for_each(|name| cluster.server(name).back_up_online());
     let expected = a.scan().unwrap();
@@ -80,6 +80,7 @@ fn base_backups_of_all_nodes_come_back_as_a_cluster_with_all_that_any_of_them_ha
     ABC.into_iter().for_each(|name| cluster.server(name).restore());
     ABC.into_iter().rev().for_each(|name| cluster.start_node(name));
     let mut a = cluster.session("a");
+    a.run("SET ring.allow_resurrection = on");
     a.run("SELECT ring.force_new_cluster('{a,b,c}')");
     // At once, as in the manual, and so before the copies could have caught up by chance.
     a.run("SELECT ring.repair()");

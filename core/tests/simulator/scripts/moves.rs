@@ -132,7 +132,7 @@ fn a_minority_can_be_forced_into_a_new_cluster_that_others_then_join() {
             assert!(scripted.put(0, Level::All, id).await);
             (survivors.len()..nodes).for_each(|node| scripted.wipe(node));
             let names: Vec<String> = survivors.iter().map(|&name| name.into()).collect();
-            let force = async move |host| forcing::force_new_cluster(&host, &names).await;
+            let force = async move |host| forcing::force_new_cluster(&host, &names, false).await;
             scripted.world.session(0, force).await.unwrap().unwrap();
             await_no_change(&scripted.world).await;
             scripted.join().await;
