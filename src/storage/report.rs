@@ -5,7 +5,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 
 use pgrx::pg_sys::Oid;
-use ring_core::cluster::state::{Cluster, Collection, CollectionId};
+use ring_core::cluster::state::{Cluster, Collection, CollectionId, Grant};
 use ring_core::document::version::{Micros, NodeId};
 use ring_core::protocol::report::{
     BlockedJob, MOST_COUNTED, MoveProgress, NodeReport, OutboxBacklog, Table, TaskKind, Trouble,
@@ -13,7 +13,7 @@ use ring_core::protocol::report::{
 
 use super::catalog::{self, Catalog};
 use super::tables::copies_name;
-use super::{Tables, heaps, migrations, outbox};
+use super::{Tables, heaps, migrations, outbox, rights};
 use crate::pg::lock::Mode;
 use crate::pg::{self, os, spi};
 use crate::runtime::settings;
@@ -34,6 +34,7 @@ pub(super) fn of_this_node(tables: &Tables) -> NodeReport {
         "SELECT 'an index could not be built or dropped: ' || message FROM ring_store.job_failures";
     let mut job_failures = spi::rows(of_indexes, (), |row| row.get(1));
     job_failures.extend(migrations::troubles(tables));
+    let missing_roles = missing_roles(cluster);
     NodeReport {
         clock,
         outbox_bytes: outbox::bytes(),
@@ -47,9 +48,9 @@ pub(super) fn of_this_node(tables: &Tables) -> NodeReport {
         unindexed_rows: cluster.users_collections().filter_map(unindexed_rows).collect(),
         lacks_worker_slot: INDEX_LACKS_SLOT.get() || MIGRATION_LACKS_SLOT.get(),
         blocked_jobs: blocked_jobs(),
-        missing_roles: missing_roles(cluster),
+        tables: tables_by_origin(&catalog, &missing_roles),
+        missing_roles,
         superusers: superusers(),
-        tables: tables_by_origin(&catalog),
     }
 }
 
@@ -109,7 +110,10 @@ fn superusers() -> BTreeSet<String> {
     spi::rows(sql, (), |row| row.get(1)).into_iter().collect()
 }
 
-fn tables_by_origin(catalog: &Catalog) -> BTreeMap<CollectionId, Table> {
+fn tables_by_origin(
+    catalog: &Catalog,
+    missing_roles: &BTreeSet<String>,
+) -> BTreeMap<CollectionId, Table> {
     // Superusers have every privilege, under names that may differ between servers. MAINTAIN is
     // part of ALL only from PostgreSQL 17.
     let sql = "SELECT class.oid, coalesce(rolname::text, 'public'), privilege
@@ -130,9 +134,17 @@ fn tables_by_origin(catalog: &Catalog) -> BTreeMap<CollectionId, Table> {
     spi::rows(sql, (relations, Table::OWNERSHIP), |row| {
         held.entry(row.get::<Oid>(1).to_u32()).or_default().insert((row.get(2), row.get(3)));
     });
+    let applied = rights::applied();
+    let is_due = |table: Oid, Grant { role, privilege, epoch, .. }| {
+        Grant::PRIVILEGES.contains(&privilege.as_str())
+            && !missing_roles.contains(&role)
+            && applied.get(&(table.to_u32(), role, privilege)) < Some(&epoch)
+    };
     let table = |collection: &Collection| {
-        let grant_epoch = collection.grant_epoch();
         let relation = catalog.table_of(collection.id);
+        let is_behind =
+            relation.is_some_and(|table| collection.granted().any(|it| is_due(table, it)));
+        let grant_epoch = if is_behind { 0 } else { collection.grant_epoch() };
         let privileges = relation.map(|it| held.remove(&it.to_u32()).unwrap_or_default());
         (collection.origin, Table { grant_epoch, privileges })
     };

@@ -5,7 +5,7 @@
 //! the cluster again.
 
 use std::cell::Cell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use pgrx::PgSqlErrorCode::ERRCODE_LOCK_NOT_AVAILABLE;
@@ -122,6 +122,15 @@ pub fn has_applied_owner(table: Oid, epoch: u64) -> bool {
     let sql = "SELECT EXISTS (SELECT FROM ring_store.applied_grants
                               WHERE relation = $1 AND privilege = 'OWNER' AND epoch >= $2)";
     super::open(|_| spi::query(sql, (table, epoch as i64), |rows| rows[0].get(1)))
+}
+
+/// The epoch of the last change that this node has applied, for each table, role and privilege.
+pub(super) fn applied() -> BTreeMap<(u32, String, String), u64> {
+    let sql = "SELECT relation, role::text, privilege, epoch FROM ring_store.applied_grants";
+    let entry = |row: &spi::Row| {
+        ((row.get::<Oid>(1).to_u32(), row.get(2), row.get(3)), row.get::<i64>(4) as u64)
+    };
+    spi::rows(sql, (), entry).into_iter().collect()
 }
 
 /// Why a dump's statements would not give a collection the rights that it has in the cluster.

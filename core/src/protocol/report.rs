@@ -112,7 +112,8 @@ pub struct BlockedJob {
 /// A collection's table on one node.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Table {
-    /// The epoch of the last grant or revocation on the collection that the node has heard of.
+    /// The epoch of the last grant or revocation on the collection that the node has heard of, or 0
+    /// while it has yet to apply a grant.
     pub grant_epoch: u64,
     /// Roles with their privileges, superusers apart. None if the node lacks the table.
     pub privileges: Option<BTreeSet<(String, String)>>,

@@ -155,6 +155,20 @@ fn a_role_that_takes_a_former_name_gets_none_of_its_rights() {
 }
 
 #[test]
+fn a_grant_that_a_member_has_yet_to_apply_does_not_stop_a_join() {
+    let cluster = cluster_with_roles(3, 2);
+    let [mut a, mut b] = ["a", "b"].map(|name| cluster.session(name));
+    // An open change of the table's privileges keeps the maintenance worker from applying others.
+    b.run("BEGIN; GRANT INSERT ON docs TO reader");
+    a.run("GRANT SELECT ON docs TO app");
+    cluster.join("c", "a").unwrap();
+    b.run("ROLLBACK");
+    for name in cluster.names() {
+        cluster.session(name).comes_to_show(ACCESS, "maker, app|SELECT");
+    }
+}
+
+#[test]
 fn default_privileges_reach_every_node_and_a_plain_grant_opens_no_schema() {
     let cluster = untended(2).joined(1).start();
     let [mut a, mut b] = ["a", "b"].map(|name| cluster.session(name));
