@@ -71,6 +71,9 @@ unsafe extern "C-unwind" fn run_utility(
             NodeTag::T_CopyStmt => copy = begin_copy(node.cast()),
             _ => {}
         }
+        if !copy.is_null() {
+            planned = row_by_row(planned);
+        }
         if matches!(kind, NodeTag::T_VariableSetStmt | NodeTag::T_LockStmt)
             && xact::promises_isolation()
         {
@@ -123,6 +126,29 @@ unsafe extern "C-unwind" fn begin_copy(command: *mut pg_sys::CopyStmt) -> *mut R
         }
         let copy = Running { table, modify: None, feed: None, wrapped: None };
         PgMemoryContexts::CurrentMemoryContext.leak_and_drop_on_delete(copy)
+    }
+}
+
+/// Returns the `COPY FROM` with a volatile condition that always holds. Postgres would otherwise hand
+/// its rows over a thousand at a time, and an error in one would name the line of the last.
+#[pg_guard]
+unsafe extern "C-unwind" fn row_by_row(planned: *mut PlannedStmt) -> *mut PlannedStmt {
+    // SAFETY: callers pass a live `COPY`. Only copies are changed, and the name is a static string.
+    unsafe {
+        let command = &*(*planned).utilityStmt.cast::<pg_sys::CopyStmt>();
+        let name = pg_sys::SystemFuncName(c"clock_timestamp".as_ptr().cast_mut());
+        let form = pg_sys::CoercionForm::COERCE_EXPLICIT_CALL;
+        let always = new_node(pg_sys::NullTest {
+            xpr: pg_sys::Expr { type_: NodeTag::T_NullTest },
+            arg: pg_sys::makeFuncCall(name, null_mut(), form, -1).cast(),
+            nulltesttype: pg_sys::NullTestType::IS_NOT_NULL,
+            argisrow: false,
+            location: -1,
+        });
+        let parts = [command.whereClause, always.cast()].into_iter().filter(|it| !it.is_null());
+        let both = pg_sys::makeBoolExpr(pg_sys::BoolExprType::AND_EXPR, list_of(parts), -1);
+        let command = new_node(pg_sys::CopyStmt { whereClause: both.cast(), ..*command });
+        new_node(PlannedStmt { utilityStmt: command.cast(), ..*planned })
     }
 }
 

@@ -1,5 +1,7 @@
 //! What a client learns of an error that its own code or data caused.
 
+use std::io::Write;
+
 use pgrx_tests::assert_sqlstate;
 
 use crate::sql::{ID, Sql, single_node};
@@ -74,4 +76,21 @@ fn a_value_that_breaks_a_query_names_its_document_to_those_who_may_read_it() {
     a.run("CREATE VIEW numbers AS SELECT (doc->>'n')::int FROM docs; GRANT SELECT ON numbers TO pg_monitor");
     a.run("SET ROLE pg_monitor");
     assert_eq!(assert_sqlstate(a.batch_execute("TABLE numbers"), "22P02").where_(), None);
+}
+
+#[test]
+fn copy_names_the_line_of_a_bad_row_and_heeds_its_condition() {
+    let (_cluster, mut a) = single_node();
+    let mut copy = |condition: &str, second: &str| {
+        let mut writer = a.copy_in(&format!("COPY docs (id, doc) FROM STDIN {condition}")).unwrap();
+        let (first, rest) = (format!("{}\t{{}}", uuid::Uuid::nil()), "\\N\t{}\n".repeat(50));
+        let second = if second.is_empty() { &first } else { second };
+        write!(writer, "{first}\n{second}\n{rest}").unwrap();
+        writer.finish()
+    };
+    for (second, code) in [("", "23505"), ("\\N\t[]", "22023")] {
+        let error = assert_sqlstate(copy("", second), code);
+        assert!(error.where_().unwrap().contains("line 2:"), "{error:?}");
+    }
+    assert_eq!(copy("WHERE doc <> '[]'", "\\N\t[]").unwrap(), 51);
 }
