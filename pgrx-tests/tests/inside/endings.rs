@@ -51,11 +51,9 @@ fn busy_cluster(work: Work) -> Cluster {
 /// It computes and never sleeps, as on a very large table. Only a holds the row that it is stuck on.
 fn begin_endless_build(a: &mut Session) {
     let copies = copies_table(a, "docs");
-    a.run(&format!(
-        "UPDATE {copies} SET doc = jsonb_build_object('n', (SELECT jsonb_agg(n) FROM generate_series(1, 1000) AS n))"
-    ));
-    // Each subscript gives its value ten times over.
-    let never_true = format!("$.n[*]{} ? (@ < 0)", "[0,0,0,0,0,0,0,0,0,0]".repeat(9));
+    a.run(&format!("UPDATE {copies} SET doc = jsonb_build_object('text', repeat('a', 2001))"));
+    // It tries every way to halve an odd length. Unlike a path with many results, that takes no memory.
+    let never_true = r#"$.text ? (@ like_regex "^(a*)(a*)(a*)(a*)(a*)\\1\\2\\3\\4\\5$")"#;
     a.run(&format!("SELECT ring.create_index('docs', 'slow', $d$((doc @? '{never_true}'))$d$)"));
     a.comes_to_show(
         "SELECT phase FROM pg_stat_progress_create_index",
