@@ -153,6 +153,7 @@ pub fn swap_disk(world: &Rc<World>, node: &Node, disk: Disk) {
     releases::fit_to_disk(world, node);
     if node.disk_clone.take().is_none() {
         world.note_gone(&old, old.copies.keys().copied());
+        world.note_votes_gone(&old);
     }
     Server::start(world, node.index);
 }

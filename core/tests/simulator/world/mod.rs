@@ -222,6 +222,17 @@ impl World {
         }
     }
 
+    /// The same for the staged writes that it had voted for, which count towards a level as copies do.
+    pub fn note_votes_gone(&self, disk: &Disk) {
+        let staged = disk.ledger.parts.values().flat_map(|part| &part.writes);
+        for id in BTreeSet::from_iter(staged.map(|write| (write.collection, write.key))) {
+            for write in disk.ledger.vouched_writes(id) {
+                let gone = self.stored(disk, write.clone());
+                self.history().forget(id, gone);
+            }
+        }
+    }
+
     pub fn stored(&self, disk: &Disk, copy: Document) -> Stored {
         let (tick, time, cluster) = (self.executor.serial(), self.true_time(), &disk.cluster);
         let (node, placement_epoch) = (cluster.me, cluster.placement_epoch);
