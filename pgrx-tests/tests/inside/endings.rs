@@ -53,7 +53,7 @@ fn begin_endless_build(a: &mut Session) {
     let copies = copies_table(a, "docs");
     a.run(&format!("UPDATE {copies} SET doc = jsonb_build_object('text', repeat('a', 2001))"));
     // It tries every way to halve an odd length. Unlike a path with many results, that takes no memory.
-    let never_true = r#"$.text ? (@ like_regex "^(a*)(a*)(a*)(a*)(a*)\\1\\2\\3\\4\\5$")"#;
+    let never_true = r#"$.text ? (@ like_regex "^(a*)(a*)(a*)(a*)(a*)\\1\\2\\3\\4\\5\\Z")"#;
     a.run(&format!("SELECT ring.create_index('docs', 'slow', $d$((doc @? '{never_true}'))$d$)"));
     a.comes_to_show(
         "SELECT phase FROM pg_stat_progress_create_index",
