@@ -18,7 +18,10 @@ use crate::ports::host::{Host, TimerKind};
 use crate::protocol::message::{Reply, Request};
 use crate::protocol::paxos::{AttemptStatus, Ballot, Proposal, Proposer};
 
-const LONGEST_BACKOFF_MILLIS: u64 = 200;
+/// A proposer that was outbid pauses for up to this long, or for up to this many times what its
+/// attempt took. With a fixed pause, rivals on slow disks or lines would keep outbidding each other.
+const BACKOFF: Duration = Duration::from_millis(200);
+const BACKOFF_IN_ATTEMPTS: u32 = 4;
 /// How long to wait for a node to install a new state. A slower node gets the state by gossip.
 const ANNOUNCE_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -85,6 +88,7 @@ struct Agreement<'a, H> {
 impl<H: Host> Agreement<'_, H> {
     /// Tries one ballot. Returns whether the change is made, or was not needed.
     async fn attempt(&mut self, change: &mut StateEdit<'_>) -> Result<bool, Error> {
+        let began = self.host.now();
         let ballot = Ballot { round: self.round, attempt: self.host.random() };
         let mut proposer = Proposer::new(ballot, self.cluster.voters().len());
         self.poll(proposer.prepare(), &mut proposer).await?;
@@ -127,7 +131,9 @@ impl<H: Host> Agreement<'_, H> {
             polled?;
         }
         self.round = self.round.saturating_add(1);
-        self.host.sleep(Duration::from_millis(self.host.random() % LONGEST_BACKOFF_MILLIS)).await;
+        let longest = (self.host.now() - began) * BACKOFF_IN_ATTEMPTS;
+        let longest = longest.min(self.host.timeout() / 2).max(BACKOFF);
+        self.host.sleep(longest * (self.host.random() % 200) as u32 / 200).await;
         Ok(false)
     }
 

@@ -283,25 +283,30 @@ async fn seek_admission(
     replace: Option<&str>,
 ) -> Result<Rc<Cluster>, Error> {
     let joiner = candidate.as_member(target.me);
-    let replaced = check_admission(host, &mut target, candidate, replace).await?;
-    let checked = target.placement_epoch;
-    agree(host, target, |state| {
-        if state.member(joiner.id).is_some() {
-            return Ok(None);
+    loop {
+        let replaced = check_admission(host, &mut target, candidate, replace).await?;
+        let checked = target.placement_epoch;
+        target = agree(host, target, |state| {
+            if state.member(joiner.id).is_some() {
+                return Ok(None);
+            }
+            // An earlier proposal was chosen without our knowing, and the node has been dropped
+            // again since. It may have installed both states, so its id must not be admitted again.
+            if let Some(ended) = state.join_of(joiner.id) {
+                let cancelled = MembershipError::Cancelled(ended.job).into();
+                return Err(if ended.is_cancelled { cancelled } else { Error::Removed });
+            }
+            state.check_no_change()?;
+            // After another change of members, the checks are made again. That change was progress,
+            // so it counts against no timeout.
+            let is_checked = state.placement_epoch == checked;
+            Ok(is_checked.then(|| state.next(|next| next.begin_join(&joiner, replaced))))
+        })
+        .await?;
+        if target.member(joiner.id).is_some() {
+            return Ok(target);
         }
-        // An earlier proposal was chosen without our knowing, and the node has been dropped again
-        // since. It may have installed both states, so its id must not be admitted again.
-        if let Some(ended) = state.join_of(joiner.id) {
-            let cancelled = MembershipError::Cancelled(ended.job).into();
-            return Err(if ended.is_cancelled { cancelled } else { Error::Removed });
-        }
-        state.check_no_change()?;
-        if state.placement_epoch != checked {
-            return Err(Error::Contended);
-        }
-        Ok(Some(state.next(|next| next.begin_join(&joiner, replaced))))
-    })
-    .await
+    }
 }
 
 /// Gives a lone or removed node a new cluster id and node id. Servers made from one image or

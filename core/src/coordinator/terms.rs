@@ -15,13 +15,10 @@ use crate::cluster::quorum::{Level, Need};
 use crate::cluster::replica_set::{Opening, ReplicaSet, Term};
 use crate::cluster::state::Cluster;
 use crate::document::version::NodeId;
-use crate::ports::host::{GRACE, Host, TimerKind};
+use crate::ports::host::{GRACE, Host, Instant, PATIENCE, Ticket, TimerKind};
 use crate::protocol::locking::{LockReply, LockRequest};
 use crate::protocol::message::{Failure, Outcome, Reply, Request};
 use crate::protocol::staging::{LedgerReply, LedgerRequest};
-
-/// A link answers from memory, so one that takes this long is taken for dead.
-const PATIENCE: Duration = Duration::from_secs(1);
 
 pub type Purpose<'a> = &'a dyn Fn() -> String;
 
@@ -45,18 +42,29 @@ pub async fn ask_unless_dead(
     let ask = |&node| (node, send(host, cluster, node, request_for(node), None, patience));
     let (began, mut outcomes) = (host.now(), Vec::new());
     for (node, ticket) in Vec::from_iter(nodes.iter().map(ask)) {
-        let deadline =
-            || began + if host.suspects(node) { grace(host).min(patience) } else { patience };
-        outcomes.push(loop {
-            match host.receive(&[ticket], deadline().min(host.now() + SLOW_AFTER)).await {
-                Some((_, outcome)) => break outcome,
-                None if host.now() >= deadline() => break Err(Failure::timed_out()),
-                None => {}
-            }
-        });
+        outcomes.push(receive_unless_dead(host, node, ticket, began, patience).await);
         host.forget(ticket);
     }
     outcomes
+}
+
+/// Awaits the outcome of a request that `node` was sent at `began`.
+pub(super) async fn receive_unless_dead(
+    host: &impl Host,
+    node: NodeId,
+    ticket: Ticket,
+    began: Instant,
+    patience: Duration,
+) -> Outcome {
+    let deadline =
+        || began + if host.suspects(node) { grace(host).min(patience) } else { patience };
+    loop {
+        match host.receive(&[ticket], deadline().min(host.now() + SLOW_AFTER)).await {
+            Some((_, outcome)) => return outcome,
+            None if host.now() >= deadline() => return Err(Failure::timed_out()),
+            None => {}
+        }
+    }
 }
 
 /// One request to a node's link, with no retry.

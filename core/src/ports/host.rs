@@ -23,6 +23,10 @@ pub type Instant = Duration;
 /// costs transactions their locks.
 pub const GRACE: Duration = Duration::from_millis(200);
 
+/// How long a node that is not suspected may take over an answer from memory, before it is taken for
+/// dead.
+pub const PATIENCE: Duration = Duration::from_secs(1);
+
 pub const LOCKS_BEFORE_ESCALATION: usize = 100_000;
 
 /// Pairs a reply with its request.

@@ -10,7 +10,7 @@ use crate::cluster::feature_level::FeatureLevel;
 use crate::cluster::state::Address;
 use crate::cluster::transaction::TxnId;
 use crate::document::version::NodeId;
-use crate::ports::host::{Destination, GRACE, Host, TimerKind};
+use crate::ports::host::{Destination, GRACE, Host, PATIENCE, TimerKind};
 use crate::ports::store::Store;
 use crate::ports::trust::Trust;
 use crate::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
@@ -123,7 +123,8 @@ async fn relay(host: &impl Host, envelope: &Envelope, node: NodeId, txns: &[TxnI
     admit(&cluster, envelope)?;
     cluster.member(node).ok_or_else(Failure::not_served)?;
     let question = Envelope::new(&cluster, node, Request::AreOpen(txns.to_vec()));
-    let patience = host.scaled(TimerKind::Patience, GRACE);
+    let patience =
+        host.scaled(TimerKind::Patience, if host.suspects(node) { GRACE } else { PATIENCE });
     // Passed on as it is, a failure would seem to be about this node.
     let outcome = host.call(Destination::of(&cluster, node), question, patience).await;
     outcome.map_err(|failure| Failure::NotDone(failure.to_string()))

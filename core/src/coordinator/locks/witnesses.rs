@@ -14,13 +14,14 @@ use crate::cluster::state::Cluster;
 use crate::cluster::transaction::TxnId;
 use crate::coordinator::gather::{SLOW_AFTER, send};
 use crate::coordinator::terms;
+use crate::document::version::NodeId;
 use crate::ports::host::{Host, Ticket};
 use crate::protocol::message::{Reply, Request};
 
 const WITNESSES: usize = 2;
 
-/// As [`open_among`]. The witnesses are asked meanwhile, and within the grace that a silent node gets
-/// anyway, so that they delay no failover.
+/// As [`open_among`]. The witnesses are asked meanwhile, and get as long as the node itself would if
+/// it could be reached. So a live transaction is no likelier to be given up because of a cut.
 pub async fn open_by_any_account(
     host: &impl Host,
     cluster: &Cluster,
@@ -37,11 +38,11 @@ pub async fn open_by_any_account(
         ask_witnesses(host, cluster, &Vec::from_iter(txns.iter().filter(is_unknown).copied()))
     };
     let (_, asked) = future::zip(ask_directly, ask_around).await;
-    let (mut are_open, deadline) =
-        (direct.into_inner().unwrap_or_default(), began + terms::grace(host));
-    for (txns, ticket) in asked {
+    let (mut are_open, patience) = (direct.into_inner().unwrap_or_default(), terms::patience(host));
+    for (txns, witness, ticket) in asked {
         if txns.iter().any(|txn| are_open[txn].is_none())
-            && let Some((_, Ok(Reply::AreOpen(answers)))) = host.receive(&[ticket], deadline).await
+            && let Ok(Reply::AreOpen(answers)) =
+                terms::receive_unless_dead(host, witness, ticket, began, patience).await
         {
             are_open.extend(txns.into_iter().zip(answers.into_iter().map(Some)));
         }
@@ -50,15 +51,23 @@ pub async fn open_by_any_account(
     are_open
 }
 
-/// Returns each request's transactions with its ticket. `txns` ascend, and so are grouped by node.
-fn ask_witnesses(host: &impl Host, cluster: &Cluster, txns: &[TxnId]) -> Vec<(Vec<TxnId>, Ticket)> {
+/// Returns each request's transactions, witness and ticket. `txns` ascend, and so are grouped by node.
+fn ask_witnesses(
+    host: &impl Host,
+    cluster: &Cluster,
+    txns: &[TxnId],
+) -> Vec<(Vec<TxnId>, NodeId, Ticket)> {
     let (mut asked, patience) = (Vec::new(), terms::patience(host));
     for txns in txns.chunk_by(|one, next| one.node == next.node) {
         let (silent, mut witnesses) = (txns[0].node, cluster.member_ids());
         witnesses.retain(|&it| it != silent && it != cluster.me && !host.suspects(it));
         for witness in witnesses.into_iter().take(WITNESSES).filter(|_| silent != cluster.me) {
             let request = Request::AreOpenOn(silent, txns.to_vec());
-            asked.push((txns.to_vec(), send(host, cluster, witness, request, None, patience)));
+            asked.push((
+                txns.to_vec(),
+                witness,
+                send(host, cluster, witness, request, None, patience),
+            ));
         }
     }
     asked
