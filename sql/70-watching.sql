@@ -21,6 +21,12 @@ CREATE FUNCTION ring.lock_list()
 CREATE VIEW ring.locks AS SELECT * FROM ring.lock_list();
 GRANT SELECT ON ring.locks TO PUBLIC;
 
+CREATE FUNCTION ring.lease_list()
+    RETURNS TABLE (collection text, held boolean, granted_by text[], unsettled integer)
+    LANGUAGE c AS 'MODULE_PATHNAME', 'lease_list_wrapper';
+
+CREATE VIEW ring.leases AS SELECT * FROM ring.lease_list();
+
 CREATE FUNCTION ring.ready(c regclass = NULL, level text = 'quorum') RETURNS boolean
     LANGUAGE c AS 'MODULE_PATHNAME', 'ready_wrapper';
 

@@ -82,6 +82,8 @@ BEGIN
             ('stat_list', 'The rows of the view ring.stats'),
             ('locks', 'Who holds each row lock in the cluster, and who waits for whom'),
             ('lock_list', 'The rows of the view ring.locks'),
+            ('leases', 'The collections that this node reads without asking other replicas'),
+            ('lease_list', 'The rows of the view ring.leases'),
             ('ready', 'Whether a load balancer should send clients to this node'),
             ('metrics', 'Health and counters in the text format of Prometheus'),
             ('picture', 'The ring and its nodes on one screen'),

@@ -8,11 +8,12 @@ BEGIN
             SELECT 'FUNCTION ' || oid::regprocedure, proacl, proowner FROM pg_proc
             WHERE pronamespace = 'ring_store'::regnamespace OR pronamespace = 'ring'::regnamespace
               AND proname IN ('init', 'join', 'leave', 'remove_node', 'set_address', 'force_new_cluster',
-                              'node_list', 'health_list', 'stat_list', 'metrics', 'picture', 'serve')
+                              'node_list', 'health_list', 'stat_list', 'lease_list', 'metrics', 'picture',
+                              'serve')
             UNION ALL
             SELECT 'TABLE ' || oid::regclass, relacl, relowner FROM pg_class
             WHERE relnamespace = 'ring_store'::regnamespace
-               OR oid = ANY ('{ring.nodes, ring.health, ring.stats}'::regclass[])
+               OR oid = ANY ('{ring.nodes, ring.health, ring.stats, ring.leases}'::regclass[])
             UNION ALL
             SELECT 'SCHEMA ' || nspname, nspacl, nspowner FROM pg_namespace
             WHERE nspname IN ('ring', 'ring_store')
@@ -27,13 +28,13 @@ $$;
 
 GRANT USAGE ON SCHEMA ring TO PUBLIC;
 REVOKE ALL ON FUNCTION ring.init, ring.join, ring.leave, ring.remove_node, ring.set_address,
-    ring.force_new_cluster, ring.node_list, ring.health_list, ring.stat_list, ring.metrics,
-    ring.picture, ring.serve FROM PUBLIC;
+    ring.force_new_cluster, ring.node_list, ring.health_list, ring.stat_list, ring.lease_list,
+    ring.metrics, ring.picture, ring.serve FROM PUBLIC;
 GRANT EXECUTE ON FUNCTION ring.init, ring.join, ring.leave, ring.remove_node, ring.set_address,
     ring.force_new_cluster TO ring_admin;
-GRANT EXECUTE ON FUNCTION ring.node_list, ring.health_list, ring.stat_list, ring.metrics, ring.picture
-    TO ring_admin, ring_monitor;
-GRANT SELECT ON ring.nodes, ring.health, ring.stats TO ring_admin, ring_monitor;
+GRANT EXECUTE ON FUNCTION ring.node_list, ring.health_list, ring.stat_list, ring.lease_list, ring.metrics,
+    ring.picture TO ring_admin, ring_monitor;
+GRANT SELECT ON ring.nodes, ring.health, ring.stats, ring.leases TO ring_admin, ring_monitor;
 GRANT EXECUTE ON FUNCTION ring.serve TO ring_peer;
 -- The schema is closed, but not to members of pg_read_all_data.
 REVOKE ALL ON ALL FUNCTIONS IN SCHEMA ring_store FROM PUBLIC;

@@ -290,6 +290,33 @@ CREATE VIEW ring.locks AS SELECT * FROM ring.lock_list();
 GRANT SELECT ON ring.locks TO PUBLIC;
 COMMENT ON VIEW ring.locks IS 'Who holds each row lock in the cluster, and who waits for whom';
 COMMENT ON FUNCTION ring.lock_list IS 'The rows of the view ring.locks';
+CREATE FUNCTION ring.lease_list()
+    RETURNS TABLE (collection text, held boolean, granted_by text[], unsettled integer)
+    LANGUAGE c AS 'MODULE_PATHNAME', 'lease_list_wrapper';
+
+CREATE VIEW ring.leases AS SELECT * FROM ring.lease_list();
+-- The updating role's default privileges may have opened these to others.
+DO $$
+DECLARE
+    opened record;
+BEGIN
+    FOR opened IN
+        SELECT DISTINCT object, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END AS role
+        FROM (SELECT 'FUNCTION ring.lease_list', proacl, proowner FROM pg_proc WHERE oid = 'ring.lease_list'::regproc
+              UNION ALL
+              SELECT 'ring.leases', relacl, relowner FROM pg_class WHERE oid = 'ring.leases'::regclass
+        ) AS objects (object, acl, owner), aclexplode(acl)
+        WHERE grantee <> owner
+    LOOP
+        EXECUTE format('REVOKE ALL ON %s FROM %s', opened.object, opened.role);
+    END LOOP;
+END
+$$;
+REVOKE ALL ON FUNCTION ring.lease_list FROM PUBLIC;
+GRANT EXECUTE ON FUNCTION ring.lease_list TO ring_admin, ring_monitor;
+GRANT SELECT ON ring.leases TO ring_admin, ring_monitor;
+COMMENT ON VIEW ring.leases IS 'The collections that this node reads without asking other replicas';
+COMMENT ON FUNCTION ring.lease_list IS 'The rows of the view ring.leases';
 CREATE FUNCTION ring_store.erase_from_sweep_log() RETURNS trigger
     LANGUAGE c AS 'MODULE_PATHNAME', 'erase_from_sweep_log_wrapper';
 REVOKE ALL ON FUNCTION ring_store.erase_from_sweep_log FROM PUBLIC;

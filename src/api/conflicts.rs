@@ -119,7 +119,7 @@ fn version(table: Oid, id: Uuid) -> Option<String> {
 fn versioned(table: Oid, id: Uuid) -> (Option<Json>, Option<String>) {
     let collection = readable(table);
     let (key, level) = (collection.key_of(id), settings::read_level());
-    host::run(async |host| target(host, &collection, key, level).get_versioned().await).or_raise()
+    host::read(async |host| target(host, &collection, key, level).get_versioned().await).or_raise()
 }
 
 /// Writes the document if its version is still `expected`. With no `ttl`, a document that the

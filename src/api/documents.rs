@@ -25,7 +25,7 @@ use crate::pg::{sql_id, time, xact};
 use crate::runtime::error::{OrRaise, bad_argument, required};
 use crate::runtime::settings;
 use crate::storage::catalog::Found;
-use crate::storage::{self, copies};
+use crate::storage::{self, Tables, copies};
 use crate::txn::document::{self, NewDocument, target};
 use crate::txn::host::{self, PgHost};
 use crate::txn::{locks, transaction};
@@ -136,15 +136,17 @@ fn get(table: Oid, id: Uuid) -> Option<AnyJsonb> {
     let (key, level) = (collection.key_of(id), settings::read_level());
     let read = async |host: &PgHost| {
         let target = target(host, &collection, key, level);
-        let own = || storage::open(|tables| copies::visible_content(tables, collection.id, key));
-        if xact::can_query()
-            && let Some(content) = target.read_own_copy(own)
+        let own = |tables: &Tables| {
+            target.read_own_copy(tables, || copies::visible_content(tables, collection.id, key))
+        };
+        if host::may_read_itself(collection.id)
+            && let Some(content) = storage::open(own)
         {
             return content.map(AnyJsonb::Stored);
         }
         target.get().await.or_raise().map(Jsonb).map(AnyJsonb::Printed)
     };
-    host::run(read)
+    host::read(read)
 }
 
 #[pg_extern]
@@ -158,7 +160,7 @@ fn writetime(
     let read = async |host: &PgHost| {
         target(host, &collection, key, level).write_time(field.as_deref()).await
     };
-    host::run(read).or_raise().map(time::to_sql)
+    host::read(read).or_raise().map(time::to_sql)
 }
 
 /// Scans one of `parts` disjoint shares of a collection. Part number `parts` is the same as part 0,

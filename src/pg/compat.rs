@@ -87,6 +87,31 @@ pub(super) unsafe fn write_file(file: pg_sys::File, bytes: &[u8], offset: u64) -
     }
 }
 
+pub(super) fn own_virtual_id() -> pg_sys::VirtualTransactionId {
+    // SAFETY: a process in a transaction has an entry, and only it writes these fields.
+    unsafe {
+        let own = pg_sys::MyProc;
+        #[cfg(any(feature = "pg15", feature = "pg16"))]
+        return pg_sys::VirtualTransactionId {
+            backendId: (*own).backendId,
+            localTransactionId: (*own).lxid,
+        };
+        #[cfg(any(feature = "pg17", feature = "pg18"))]
+        return pg_sys::VirtualTransactionId {
+            procNumber: (*own).vxid.procNumber,
+            localTransactionId: (*own).vxid.lxid,
+        };
+    }
+}
+
+pub(super) fn number_of(id: &pg_sys::VirtualTransactionId) -> u64 {
+    #[cfg(any(feature = "pg15", feature = "pg16"))]
+    let process = id.backendId;
+    #[cfg(any(feature = "pg17", feature = "pg18"))]
+    let process = id.procNumber;
+    u64::from(process.cast_unsigned()) << 32 | u64::from(id.localTransactionId)
+}
+
 pub(super) fn check_schema(
     schema: Oid,
     role: Oid,

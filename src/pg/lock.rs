@@ -9,7 +9,7 @@ mod ledger;
 use pgrx::pg_sys::{self, LOCKMODE, LockTagType, Oid};
 
 pub use self::ledger::{LedgerLock, Sessions, announce, is_announced, process, sessions};
-use super::catalog;
+use super::{catalog, compat};
 
 #[derive(Clone, Copy)]
 pub enum Mode {
@@ -168,6 +168,29 @@ pub fn share_round(round: u64) {
 /// Whether another transaction that called [`share_round`] for this round is still open.
 pub fn round_is_shared(round: u64) -> bool {
     would_wait(&of_round(round), Mode::Exclusive)
+}
+
+/// The other transactions that called [`share_round`] for this round, and whose commits are not
+/// visible yet. Each is given as [`own_number`] gives it.
+pub fn sharers_of_round(round: u64) -> Vec<u64> {
+    super::in_scratch(|| {
+        let mut count = 0;
+        // SAFETY: the tag is valid. The call returns `count` entries, in the scratch context.
+        let sharers = unsafe {
+            let first = pg_sys::GetLockConflicts(
+                &of_round(round),
+                Mode::Exclusive as LOCKMODE,
+                &raw mut count,
+            );
+            std::slice::from_raw_parts(first, count as usize)
+        };
+        sharers.iter().map(compat::number_of).collect()
+    })
+}
+
+/// This transaction's virtual id.
+pub fn own_number() -> u64 {
+    compat::number_of(&compat::own_virtual_id())
 }
 
 /// Whether this database has such a worker. The probe uses a shared mode, so concurrent callers do

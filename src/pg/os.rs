@@ -17,9 +17,18 @@ use ring_core::ports::host::Instant;
 
 /// The monotonic clock. The standard library's instants cannot be compared between processes.
 pub fn now() -> Instant {
+    read_clock(libc::CLOCK_MONOTONIC)
+}
+
+/// As [`now`], but it goes on while the machine is suspended.
+pub fn since_boot() -> Duration {
+    read_clock(libc::CLOCK_BOOTTIME)
+}
+
+fn read_clock(clock: libc::clockid_t) -> Duration {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: the call writes only to `time`.
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &raw mut time) };
+    unsafe { libc::clock_gettime(clock, &raw mut time) };
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 

@@ -3,9 +3,10 @@
 //! [`shared`].
 //!
 //! The shared values are atomics, so that nobody waits to use them. They start as zeroes, also
-//! after a crash, so zero must be a valid value for each.
+//! after a crash, so zero must be a valid value for each. Only the read leases are behind a lock.
 
 pub mod directory;
+mod locked;
 pub mod peer_sessions;
 mod slot_assignment;
 
@@ -18,6 +19,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize
 
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, Oid};
+use ring_core::cluster::lease::LeaseTable;
 use ring_core::cluster::state::MAX_MEMBERS;
 use ring_core::document::clock::Clock;
 use ring_core::document::version::NodeId;
@@ -25,6 +27,7 @@ use ring_core::ports::stats::Stats;
 use ring_core::ports::trust::Trust;
 
 use self::directory::Directory;
+use self::locked::Locked;
 use self::peer_sessions::PeerSession;
 use self::slot_assignment::{SlotAssignment, SlotAssignments};
 use super::{catalog, os, wait};
@@ -54,6 +57,7 @@ pub struct Shared {
     /// Rises before any database's ledger changes a term.
     pub term_changes: AtomicU64,
     pub directory: Directory,
+    pub leases: Locked<LeaseTable>,
     /// This and the next two have an entry for each process that the server can have.
     peer_sessions: &'static [PeerSession],
     slot_assignments: SlotAssignments,
@@ -191,7 +195,7 @@ pub fn request() {
                 size_of::<PeerSession>() + size_of::<SlotAssignment>() + size_of::<DatabaseSlot>();
             let padding = 4 * pg_sys::PG_CACHE_LINE_SIZE as usize;
             pg_sys::RequestAddinShmemSpace(size_of::<Shared>() + processes() * each + padding);
-            pg_sys::RequestNamedLWLockTranche(LOCK.as_ptr(), 1);
+            pg_sys::RequestNamedLWLockTranche(LOCK.as_ptr(), 2);
         }
     }
     #[pg_guard]
@@ -205,7 +209,10 @@ pub fn request() {
                 .and_then(|hooks| hooks.1)
                 .inspect(|hook| pg_sys::ffi::pg_guard_ffi_boundary(|| hook()));
             let block = allocate::<Shared>(c"pg_ring", 1);
-            let lock = &raw mut (*pg_sys::GetNamedLWLockTranche(LOCK.as_ptr())).lock;
+            let locks = pg_sys::GetNamedLWLockTranche(LOCK.as_ptr());
+            let [lock, lease_lock] = [0, 1].map(|at| &raw mut (*locks.add(at)).lock);
+            let leases = LeaseTable::new(os::since_boot(), os::seed());
+            (&raw mut (*block).leases).write(Locked::new(lease_lock, leases));
             let slot_assignments =
                 SlotAssignments::new(for_each_process(c"pg_ring tenancies"), lock);
             (&raw mut (*block).clock).write(Clock::new(os::seed() as u32));

@@ -61,6 +61,7 @@ static MAINTENANCE_MILLIS: GucSetting<i32> = GucSetting::<i32>::new(10_000);
 static PHI_THRESHOLD: GucSetting<f64> = GucSetting::<f64>::new(8.0);
 static PEER_CONNINFO: GucSetting<Option<CString>> = GucSetting::<Option<CString>>::new(Some(c""));
 static ESCALATION_LOCKS: GucSetting<i32> = GucSetting::<i32>::new(LOCKS_BEFORE_ESCALATION as i32);
+static READ_LEASES: GucSetting<bool> = GucSetting::<bool>::new(true);
 static ALLOW_FULL_SCAN: GucSetting<bool> = GucSetting::<bool>::new(true);
 static ALLOW_RESURRECTION: GucSetting<bool> = GucSetting::<bool>::new(false);
 static STANDALONE: GucSetting<bool> = GucSetting::<bool>::new(false);
@@ -86,6 +87,14 @@ pub fn define() {
         c"How many replicas must have a write on disk before it commits.",
         c"A write keeps the level of its statement.",
         &WRITE_LEVEL,
+        GucContext::Userset,
+        GucFlags::default(),
+    );
+    GucRegistry::define_bool_guc(
+        c"ring.read_leases",
+        c"Lets one replica answer a read at a strong level while it holds a lease.",
+        c"Whether the answer is fresh then depends on the rates of the nodes' clocks.",
+        &READ_LEASES,
         GucContext::Userset,
         GucFlags::default(),
     );
@@ -233,6 +242,10 @@ pub fn write_level() -> Level {
 
 pub fn locks_before_escalation() -> usize {
     ESCALATION_LOCKS.get() as usize
+}
+
+pub fn read_leases() -> bool {
+    READ_LEASES.get()
 }
 
 pub fn allow_resurrection() -> bool {

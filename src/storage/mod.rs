@@ -15,6 +15,7 @@ pub mod guard;
 pub mod heaps;
 pub mod incarnation;
 pub mod indexes;
+pub mod leases;
 pub mod ledger;
 mod look_ups;
 mod maintenance;
@@ -101,6 +102,19 @@ impl Store for Tables {
 
     fn pin_watermark(&self) -> Watermark {
         watermark::pin()
+    }
+
+    fn writers(&self) -> Vec<u64> {
+        watermark::pinned_by()
+    }
+
+    fn own_number(&self) -> u64 {
+        pg::lock::own_number()
+    }
+
+    fn is_prompt(&self, node: NodeId) -> bool {
+        let shared = pg::shmem::shared();
+        !shared.suspects.contains(node) && !shared.laggards.contains(node)
     }
 
     fn watermark_status(&self) -> WatermarkStatus {

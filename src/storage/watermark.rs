@@ -27,3 +27,9 @@ pub(super) fn watermark_status() -> WatermarkStatus {
         has_earlier_writes: earlier.is_some_and(pg::lock::round_is_shared),
     }
 }
+
+/// No round ends while a transaction has the one before it pinned.
+pub(super) fn pinned_by() -> Vec<u64> {
+    let round = catalog::current().cluster.watermark.round;
+    (round.saturating_sub(1)..=round).flat_map(pg::lock::sharers_of_round).collect()
+}

@@ -39,7 +39,7 @@ pub fn from_replicas(
     let has_own_writes =
         |span| WRITES.with_borrow(|writes| writes.first_key(collection, span, began).is_some());
     while let Some(run) =
-        host::run(async |host| summaries.next(host, aggregation, has_own_writes).await).or_raise()
+        host::read(async |host| summaries.next(host, aggregation, has_own_writes).await).or_raise()
     {
         run.partials.into_iter().for_each(&mut *keep);
         from_rows(scan_of(run.disputed), aggregation, culprit, keep);

@@ -100,7 +100,7 @@ pub fn edit<T>(
 
 /// The scan's next row, with this transaction's own writes applied.
 pub fn next_row(scan: &mut Scan) -> Option<ScanRow> {
-    WRITES.with(|writes| host::run(async |host| scan.next(host, writes).await)).or_raise()
+    WRITES.with(|writes| host::read(async |host| scan.next(host, writes).await)).or_raise()
 }
 
 /// False if the transaction has put or deleted the document, so that what is committed is hidden.

@@ -57,11 +57,13 @@ thread_local! {
     static NEXT_TICKET: Cell<u64> = const { Cell::new(0) };
     /// The start time of a transaction, and the collections that it has read by itself.
     static COLLECTIONS_READ: RefCell<(i64, BTreeSet<CollectionId>)> = RefCell::default();
+    /// The peers that answered this process's last read of a collection under a lease.
+    static LEASES_MET: RefCell<BTreeSet<(NodeId, CollectionId)>> = RefCell::default();
 }
 
 /// Whether this process may read its node's copies directly, and not through the maintenance
 /// worker. If so, the collection counts towards [`MOST_COLLECTIONS_READ`].
-fn may_read_itself(collection: CollectionId) -> bool {
+pub fn may_read_itself(collection: CollectionId) -> bool {
     pg::xact::can_query()
         && COLLECTIONS_READ.with_borrow_mut(|(began_at, read)| {
             if std::mem::replace(began_at, pg::xact::began_at()) != *began_at {
@@ -94,6 +96,7 @@ pub struct PgHost {
     lost_link: Cell<bool>,
     /// Whether the operation is queued for a row lock.
     awaits_lock: Cell<bool>,
+    relies_on_leases: Cell<bool>,
 }
 
 /// Runs `operation` to its end.
@@ -103,6 +106,17 @@ pub fn run<T>(operation: impl AsyncFnOnce(&PgHost) -> T) -> T {
     let result = host.block_on(operation(&host));
     host.hand_over();
     result
+}
+
+/// As [`run`], for a user's read, which a replica with a lease may answer alone. What is read under a
+/// lock must depend on no clock, and neither must what pg_ring's own workers read.
+pub fn read<T>(operation: impl AsyncFnOnce(&PgHost) -> T) -> T {
+    run(async |host| {
+        let may =
+            settings::read_leases() && !super::locks::were_asked_for() && !pg::worker::is_ours();
+        host.relies_on_leases.set(may);
+        operation(host).await
+    })
 }
 
 /// Opens the channel now, for a later [`run`] that must not fail.
@@ -298,6 +312,27 @@ impl Host for PgHost {
 
     fn trust(&self) -> Trust {
         shared().this_database().trust()
+    }
+
+    fn relies_on_leases(&self) -> bool {
+        self.relies_on_leases.get()
+    }
+
+    fn expects_lease(&self, node: NodeId, collection: CollectionId) -> bool {
+        let cluster = self.cluster();
+        match node == cluster.me {
+            true => {
+                storage::leases::read(|table, _| table.caught_up(&cluster, collection).is_some())
+            }
+            false => LEASES_MET.with_borrow(|met| met.contains(&(node, collection))),
+        }
+    }
+
+    fn note_lease(&self, node: NodeId, collection: CollectionId, is_held: bool) {
+        LEASES_MET.with_borrow_mut(|met| match is_held {
+            true => met.insert((node, collection)),
+            false => met.remove(&(node, collection)),
+        });
     }
 
     fn locks_before_escalation(&self) -> usize {

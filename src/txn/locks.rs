@@ -150,6 +150,11 @@ pub(super) fn exist() -> bool {
     !LOCKS.with_borrow(Locks::is_empty)
 }
 
+/// Whether the transaction has asked for a lock, or is asking for one.
+pub(super) fn were_asked_for() -> bool {
+    LOCKS.with(|locks| locks.try_borrow().ok().is_none_or(|locks| locks.has_asked()))
+}
+
 pub(super) fn for_commit<T>(commit: impl FnOnce(&mut Locks) -> T) -> T {
     LOCKS.with_borrow_mut(commit)
 }

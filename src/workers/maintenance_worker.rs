@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use pgrx::PgSqlErrorCode::{ERRCODE_LOCK_NOT_AVAILABLE, ERRCODE_T_R_DEADLOCK_DETECTED};
 use pgrx::pg_sys::Oid;
+use ring_core::cluster::lease::{LeaseTable, LeaseTime};
 use ring_core::cluster::state::{Cluster, CollectionId};
 use ring_core::control::indexes;
 use ring_core::document::version::{NodeId, micros};
@@ -20,6 +21,7 @@ use ring_core::maintenance::indexes::IndexReconciler;
 use ring_core::maintenance::tables::TableReconciler;
 use ring_core::maintenance::tasks;
 use ring_core::ports::host::{Host, Instant};
+use ring_core::ports::leases::LeaseMemory;
 use ring_core::ports::store::Store;
 use ring_core::ports::task_store::{Hint, HintPlace, Policy, TaskStore};
 use ring_core::ports::trust::Trust;
@@ -227,6 +229,16 @@ impl MaintenanceWorker<'_> {
     /// then tries again in its next turn.
     fn in_transaction<T: Default>(&self, purpose: &str, work: impl FnOnce(&Tables) -> T) -> T {
         try_in_store(purpose, work).unwrap_or_default()
+    }
+}
+
+impl LeaseMemory for MaintenanceWorker<'_> {
+    fn leases<T>(&self, read: impl FnOnce(&LeaseTable, LeaseTime) -> T) -> T {
+        storage::leases::read(read)
+    }
+
+    fn change_leases<T>(&self, change: impl FnOnce(&mut LeaseTable, LeaseTime) -> T) -> T {
+        storage::leases::change(change)
     }
 }
 

@@ -9,6 +9,7 @@ pub mod change;
 pub mod error;
 pub mod feature_level;
 pub mod layout;
+pub mod lease;
 pub mod lock;
 pub mod migration;
 pub mod placement;

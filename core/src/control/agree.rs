@@ -9,13 +9,15 @@ use std::time::Duration;
 
 use super::sync::peer_statuses;
 use crate::cluster::error::Error;
+use crate::cluster::lease::GRANT_TIME;
 use crate::cluster::quorum::Level;
 use crate::cluster::state::{Cluster, State};
-use crate::coordinator::gather::{Fanout, Gather, Unmet, ask_each};
+use crate::coordinator::gather::{Fanout, Gather, Unmet, ask_each, revoke};
 use crate::coordinator::own_node::{await_right_to_write, install_here};
+use crate::coordinator::terms::{self, ask_unless_dead};
 use crate::document::version::NodeId;
 use crate::ports::host::{Host, TimerKind};
-use crate::protocol::message::{Reply, Request};
+use crate::protocol::message::{Failure, Reply, Request};
 use crate::protocol::paxos::{AttemptStatus, Ballot, Proposal, Proposer};
 
 /// A proposer that was outbid pauses for up to this long, or for up to this many times what its
@@ -53,12 +55,15 @@ async fn agree_from(
     from: Rc<Cluster>,
     change: &mut StateEdit<'_>,
 ) -> Result<Rc<Cluster>, Error> {
-    let mut agreement = Agreement { host, place, cluster: from, round: 1, proposed: false };
+    let mut agreement = Agreement { host, place, cluster: from.clone(), round: 1, proposed: false };
     let mut deadline = host.now() + host.timeout();
     let error = loop {
         let epoch = agreement.cluster.epoch;
         match agreement.attempt(change).await {
-            Ok(true) => return Ok(agreement.cluster),
+            Ok(true) => {
+                end_outdated_leases(host, &from, &agreement.cluster).await;
+                return Ok(agreement.cluster);
+            }
             Ok(false) => {}
             Err(Error::Stale(later)) => {
                 agreement.cluster = Cluster::new(agreement.cluster.me, *later)
@@ -74,6 +79,26 @@ async fn agree_from(
     };
     let undecided = agreement.proposed && matches!(error, Error::Unavailable(_) | Error::Contended);
     Err(if undecided { error.in_doubt() } else { error })
+}
+
+/// A node that has missed a drop or a truncation would go on reading the old documents under its lease.
+/// No node that has the new state renews its grant, so this waits for those that run.
+async fn end_outdated_leases(host: &impl Host, before: &Cluster, after: &Cluster) {
+    if !after.has_locks() || before.collections.iter().all(|it| after.collection(it.id).is_ok()) {
+        return;
+    }
+    let (members, install) = (after.member_ids(), Request::Install(Box::new(after.state.clone())));
+    let outcomes =
+        ask_unless_dead(host, after, &members, |_| install.clone(), terms::patience(host)).await;
+    let (mut told, mut untold) = (Vec::new(), Vec::new());
+    for (node, outcome) in members.into_iter().zip(outcomes) {
+        if matches!(outcome, Ok(_) | Err(Failure::Ahead(_))) { &mut told } else { &mut untold }
+            .push(node);
+    }
+    // The change is made either way, and a grant that could not be revoked runs out by itself.
+    if revoke(host, after, &told, &untold).await.is_err() {
+        host.sleep(GRANT_TIME).await;
+    }
 }
 
 struct Agreement<'a, H> {

@@ -34,7 +34,7 @@ pub use self::claims::claim_rows;
 pub use self::local::AfterCommit;
 use self::patches::read_again;
 use super::following;
-use super::gather::{Fanout, Gather, SLOW_AFTER, done};
+use super::gather::{Fanout, Gather, Holders, SLOW_AFTER, done};
 use super::locks::Locks;
 use super::replicate::replicate;
 use super::write_set::{Body, PendingChange, Seen, Spill, WriteRecord, WriteSet};
@@ -52,6 +52,7 @@ use crate::ports::store::Store;
 use crate::protocol::copies::Write;
 use crate::protocol::message::Request;
 use crate::protocol::outbox::EntryId;
+use crate::replica::leases;
 use expiry::Deadline;
 
 /// About 1 MB. A transaction that has gone on from a savepoint after its spill ran out of room can
@@ -70,6 +71,9 @@ pub async fn commit(
 ) -> Result<AfterCommit, Error> {
     await_right_to_write(host).await?;
     let watermark = store.pin_watermark();
+    // This node counts itself without being asked, so it names its holders here.
+    let (holders, cluster) = (Holders::default(), store.cluster());
+    holders.add(cluster.me, &leases::holders(store, &cluster));
     // This comes before `read_again`, which would mistake a document that was put in the place of
     // an expired one for the document that the patch saw.
     let deadline = expiry::deadline(host, set).await?;
@@ -85,6 +89,7 @@ pub async fn commit(
         exposed,
         began_exposed,
         maintenance_worker_merges,
+        holders,
     };
     commit
         .run(store, locks)
@@ -103,6 +108,7 @@ struct Commit<'a, H, S> {
     /// Whether each batch that is sent also goes to this node's maintenance worker, ahead of step
     /// 3.
     maintenance_worker_merges: Cell<bool>,
+    holders: Holders,
 }
 
 /// How a patch travels.
@@ -157,12 +163,30 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
             await_right_to_write(self.host).await?;
             let held = store.hold_cluster();
             if held.is_placed_like(&cluster) {
-                let after = self.write_here(store, &held, &write_batches, sent)?;
+                let is_settled = sent && self.is_strong(&held, self.set.records())?;
+                let after = self.write_here(store, &held, &write_batches, sent, is_settled)?;
                 return self.check_deadline().map(|()| after);
             }
             store.release_cluster();
             cluster = held;
         }
+    }
+
+    /// Whether each of the writes has a strong level. A commit that is not staged has one such write
+    /// and no other, unless it needs no other node or is decided already.
+    fn is_strong(
+        &self,
+        cluster: &Cluster,
+        records: impl Iterator<Item = WriteRecord>,
+    ) -> Result<bool, Error> {
+        for record in records {
+            let placement = cluster.placement(record.collection)?;
+            let list = placement.list_of(&record.key);
+            if !record.levels.each().any(|level| cluster.is_strong(&placement, list, level)) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Fails if a document whose expiry this commit extends has expired meanwhile. If the write
@@ -235,13 +259,16 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
     /// Sends one batch. Patches go as their fields, and again as whole documents if a replica turns
     /// out to lack their base.
     async fn send(&self, cluster: &Cluster, write_batch: &mut WriteBatch) -> Result<(), Error> {
+        let holders =
+            self.is_strong(cluster, self.records_of(write_batch))?.then_some(&self.holders);
         for form in [Form::FieldsOnly, Form::WholeDocument] {
             let writes = self.writes(cluster, write_batch, form, |_| true)?;
             let was_exposed = self.exposed.replace(true);
-            let merged = replicate(self.host, cluster, &writes, Some(write_batch.entry), &|| {
-                self.purpose(cluster)
-            })
-            .await;
+            let merged =
+                replicate(self.host, cluster, &writes, Some(write_batch.entry), holders, &|| {
+                    self.purpose(cluster)
+                })
+                .await;
             let merged =
                 merged.inspect_err(|unmet| self.exposed.set(was_exposed || unmet.reached_any))?;
             write_batch
@@ -267,7 +294,7 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
         let needs = vec![Level::One.of(&[cluster.me])];
         let own = self.own_writes(cluster, write_batch)?.into_iter();
         let own: Vec<_> = own.map(|write| (write, needs.clone())).collect();
-        match replicate(self.host, cluster, &own, None, &String::new).await {
+        match replicate(self.host, cluster, &own, None, None, &String::new).await {
             Ok(_) => drop(write_batch.acknowledged.insert(cluster.me)),
             Err(_) => self.maintenance_worker_merges.set(false),
         }

@@ -13,7 +13,7 @@ pub mod update;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::commit::expiry::succeeds_expired;
-use super::gather::{Fanout, Gather, SLOW_AFTER};
+use super::gather::{Fanout, Gather, Reliance, SLOW_AFTER};
 use super::own_node::check_clock;
 use super::read::{Reader, Sources};
 use super::scan::Cursor;
@@ -25,17 +25,19 @@ use crate::cluster::error::Error;
 use crate::cluster::quorum::Level;
 use crate::cluster::state::CollectionId;
 use crate::document::json::{Json, Lookup, MAX_DOCUMENT_BYTES};
-use crate::document::key::Key;
+use crate::document::key::{Key, Span};
 use crate::document::merge::{Document, MAX_VERSIONS_BYTES, Versions};
 use crate::document::operations::{Journal, MAX_INCREMENTS, Operation};
 use crate::document::path;
 use crate::document::version::Micros;
 use crate::ports::host::Host;
 use crate::ports::stats::{StatsKind, Timer};
+use crate::ports::store::Store;
 use crate::ports::trust::Trust;
 use crate::protocol::copies::{Depth, Read, Select};
 use crate::protocol::message::{Reply, Request};
 use crate::query::Content;
+use crate::replica::leases::LeasedRead;
 
 /// One document that a statement works on, with the transaction's pending change to it, if any.
 pub struct DocumentTarget<'a, H> {
@@ -61,27 +63,48 @@ impl<H: Host> DocumentTarget<'_, H> {
     /// A fast path for [`Self::get`]. If this node's copy alone is the answer, calls `read` to
     /// fetch it, which avoids converting the content to text. `None` means that the caller must use
     /// `get`.
-    pub fn read_own_copy<T>(&self, read: impl FnOnce() -> T) -> Option<T> {
-        let cluster = self.host.cluster();
-        let placement = cluster.placement(self.collection).ok()?;
+    pub fn read_own_copy<T>(&self, store: &impl Store, read: impl FnOnce() -> T) -> Option<T> {
+        let (host, cluster, collection) = (self.host, &self.host.cluster(), self.collection);
+        let placement = cluster.placement(collection).ok()?;
         let (list, level) = (placement.list_of(&self.key), self.level.max(Level::One));
-        let needs = placement.needs(list, level);
         // A fenced or removed node is not among the replicas, so it needs no check of its own.
-        let is_enough = self.pending.is_none()
-            // Another node's commit may be staged here.
-            && (cluster.is_alone() || !cluster.is_strong(&placement, list, level))
-            && !self.host.clock_is_disputed()
-            && self.host.trust().reaches(Trust::FOR_OWN_CLIENTS, &cluster)
-            && placement.replicas(&self.key).contains(&cluster.me)
-            && needs.iter().all(|need| need.is_met_by(|node| node == cluster.me));
-        if !is_enough {
+        let is_usable = self.pending.is_none()
+            && !host.clock_is_disputed()
+            && host.trust().reaches(Trust::FOR_OWN_CLIENTS, cluster)
+            && placement.replicas(&self.key).contains(&cluster.me);
+        if !is_usable {
             return None;
         }
-        let timer = Timer::start(self.host, StatsKind::Read);
+        let (mut leased, spans) = (None, [Span::of(self.key)]);
+        if host.expects_lease(cluster.me, collection)
+            && Reliance::of_read(host, cluster, collection, &placement, [list].into_iter(), level)
+                != Reliance::Settled
+        {
+            leased = Some(LeasedRead::begin(store, cluster, collection, true)?);
+        } else if !placement
+            .needs(list, level)
+            .iter()
+            .all(|it| it.is_met_by(|node| node == cluster.me))
+        {
+            return None;
+        }
+        // Another node's commit may be staged here.
+        if !cluster.is_alone()
+            && cluster.is_strong(&placement, list, level)
+            && !store.marks(collection, &spans).is_empty()
+        {
+            return None;
+        }
+        let timer = Timer::start(host, StatsKind::Read);
         let copy = read();
-        timer.succeed();
         // If the placement changed during the read, the copy may have been dropped from this node.
-        self.host.cluster().is_placed_like(&cluster).then_some(copy)
+        let is_enough = host.cluster().is_placed_like(cluster)
+            && leased.is_none_or(|it| it.is_enough(store, cluster, spans.into()));
+        match is_enough {
+            true => timer.succeed(),
+            false => timer.discard(),
+        }
+        is_enough.then_some(copy)
     }
 
     /// The content that the transaction sees, and the committed version underneath its own changes.

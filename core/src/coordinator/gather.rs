@@ -7,18 +7,22 @@
 
 mod ask;
 mod exchange;
+mod holders;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 pub use self::ask::{ask_all, ask_each, ask_each_with, ask_one};
 use self::exchange::{Exchange, GatherStep};
+use self::holders::Heeding;
+pub use self::holders::{Holders, Reliance, revoke};
 use crate::cluster::error::{Error, Shortfall};
 use crate::cluster::quorum::Need;
 use crate::cluster::state::Cluster;
 use crate::cluster::transaction::TxnId;
 use crate::document::version::NodeId;
 use crate::ports::host::{Destination, Host, Instant, Ticket, TimerKind};
+use crate::protocol::leasing::Standing;
 use crate::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
 use crate::protocol::outbox::{EntryId, Receipt};
 use crate::protocol::staging::LedgerReply;
@@ -67,28 +71,36 @@ impl Gather<'_> {
         request_for: impl FnMut(NodeId) -> Request,
         accept: impl Fn(Reply) -> Option<T>,
     ) -> Result<BTreeMap<NodeId, T>, Unmet> {
-        self.run_by_node(host, request_for, |_, reply| accept(reply)).await
+        self.run_heeding(host, None, Reliance::Nothing, request_for, |_, reply| accept(reply)).await
     }
 
-    /// As [`Self::run`], but `accept` is also told whose reply it is.
-    pub async fn run_by_node<T>(
+    /// As [`Self::run`], but `accept` is also told whose reply it is. Whatever is at a strong level
+    /// must pass `holders`, so that the holders of read leases take part too.
+    pub async fn run_heeding<T>(
         &self,
         host: &impl Host,
+        holders: Option<&Holders>,
+        reliance: Reliance,
         mut request_for: impl FnMut(NodeId) -> Request,
         accept: impl Fn(NodeId, Reply) -> Option<T>,
     ) -> Result<BTreeMap<NodeId, T>, Unmet> {
         let mut exchanges = BTreeMap::new();
-        let result = self.exchange(host, &mut exchanges, &mut request_for, &accept).await;
+        let mut heeding = Heeding::new(host, holders, reliance);
+        let result =
+            self.exchange(host, &mut exchanges, &mut heeding, &mut request_for, &accept).await;
         for (&node, exchange) in &mut exchanges {
             // Take any answer that has already arrived: for a write, it saves an outbox entry.
             if let (Ok(()), GatherStep::Asked(ticket)) = (&result, &exchange.step)
                 && let Some((_, Ok(reply))) = host.receive(&[*ticket], Instant::ZERO).await
+                && let (reply, standing) = reply.split()
                 && let Some(answer) = accept(node, reply)
             {
+                heeding.hear(host, node, &standing);
                 exchange.step = GatherStep::Answered(answer);
             }
             exchange.ticket().inspect(|&ticket| host.forget(ticket));
         }
+        heeding.end(host);
         if let Err(error) = result {
             return Err(Unmet {
                 error,
@@ -106,6 +118,7 @@ impl Gather<'_> {
         &self,
         host: &impl Host,
         exchanges: &mut BTreeMap<NodeId, Exchange<T>>,
+        heeding: &mut Heeding<'_>,
         request_for: &mut impl FnMut(NodeId) -> Request,
         accept: &impl Fn(NodeId, Reply) -> Option<T>,
     ) -> Result<(), Error> {
@@ -114,11 +127,12 @@ impl Gather<'_> {
             Fanout::Everyone(entry) => (SLOW_AFTER, entry, host.timeout()),
             Fanout::Patiently(patience) => (patience, None, patience),
         };
+        let wants_lease = heeding.wants_lease();
         let mut ask = |node, awaited: Option<&Vec<TxnId>>| {
             let (mut request, receipt) =
                 (request_for(node), entry.map(|entry| Receipt { entry, node }));
             if let Request::StrongRead(read) = &mut request {
-                read.awaited = awaited.cloned();
+                (read.awaited, read.wants_lease) = (awaited.cloned(), wants_lease);
             }
             GatherStep::Asked(send(host, self.cluster, node, request, receipt, patience))
         };
@@ -126,15 +140,18 @@ impl Gather<'_> {
         loop {
             let now = host.now();
             let can_answer = |node| exchanges.get(&node).is_none_or(|e| !e.is_failed());
-            if let Some(need) = self.needs.iter().find(|need| !need.is_met_by(can_answer)) {
+            let unmet =
+                self.needs.iter().filter(|need| !heeding.is_met(self, need, exchanges, now));
+            let unmet = Vec::from_iter(unmet);
+            if let Some(need) = unmet.iter().find(|need| !need.is_met_by(can_answer)) {
                 return Err(self.shortfall(need, exchanges, false));
             }
-            let answered = |node| exchanges.get(&node).is_some_and(Exchange::is_answered);
-            let unmet = self.needs.iter().find(|need| !need.is_met_by(answered));
-            match unmet {
+            match unmet.first() {
                 // A write that needs no other node must still be sent once before this returns.
                 None if !exchanges.is_empty() => return Ok(()),
-                Some(need) if now >= deadline => return Err(self.shortfall(need, exchanges, true)),
+                Some(need) if now >= deadline + heeding.overtime() => {
+                    return Err(self.shortfall(need, exchanges, true));
+                }
                 _ => {}
             }
 
@@ -143,27 +160,48 @@ impl Gather<'_> {
                     exchange.step = ask(node, exchange.awaited.as_ref());
                 }
             }
+            let slow_at = now + host.scaled(TimerKind::Hedge, slow_after);
             for need in self.needs {
-                while let Some(node) = self.next_to_ask(host, need, exchanges, now) {
-                    let slow_at = now + host.scaled(TimerKind::Hedge, slow_after);
+                while !heeding.awaits_one(host, need, exchanges, now)
+                    && let Some(node) = self.next_to_ask(host, need, exchanges, now)
+                {
                     exchanges.insert(node, Exchange::new(ask(node, None), slow_at));
                 }
             }
-            if unmet.is_none() {
+            if unmet.is_empty() {
                 return Ok(());
             }
+            for need in unmet {
+                for holder in heeding.pursue(host, self, need, exchanges, now) {
+                    exchanges.insert(holder, Exchange::new(ask(holder, None), slow_at));
+                }
+            }
 
-            let tickets: Vec<Ticket> = exchanges.values().filter_map(Exchange::ticket).collect();
-            let wake =
-                exchanges.values().filter_map(|e| e.next_event(now)).fold(deadline, Instant::min);
-            let Some((ticket, outcome)) = host.receive(&tickets, wake).await else { continue };
+            let tickets = exchanges.values().filter_map(Exchange::ticket).chain(heeding.tickets());
+            let events = exchanges.values().filter_map(|it| it.next_event(now));
+            let wake = events
+                .chain(heeding.next_event(now))
+                .fold(deadline + heeding.overtime(), Instant::min);
+            let Some((ticket, outcome)) = host.receive(&Vec::from_iter(tickets), wake).await else {
+                continue;
+            };
+            heeding.advance(host, ticket, &outcome);
             if let Some((&node, exchange)) =
                 exchanges.iter_mut().find(|(_, e)| e.ticket() == Some(ticket))
             {
                 deadline = deadline.min(after_setback(host, &outcome));
                 // A large commit takes long to merge, and the read only has to see progress.
                 let merged_before = exchange.merged.len();
+                let mut standing = Standing::default();
+                let outcome = outcome.map(|reply| {
+                    let (reply, its) = reply.split();
+                    standing = its;
+                    reply
+                });
                 self.advance(host, node, exchange, outcome, accept)?;
+                if exchange.is_answered() {
+                    heeding.hear(host, node, &standing);
+                }
                 if exchange.merged.len() > merged_before {
                     deadline = host.now() + patience;
                 }
@@ -249,7 +287,7 @@ pub fn done(reply: Reply) -> Option<()> {
     matches!(reply, Reply::Done).then_some(())
 }
 
-pub(super) fn send(
+pub(crate) fn send(
     host: &impl Host,
     cluster: &Cluster,
     node: NodeId,

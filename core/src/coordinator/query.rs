@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::gather::{Fanout, Gather};
+use super::gather::{Fanout, Gather, Holders, Reliance};
 use super::read::{SLOW_PAGE_AFTER, claim};
 use super::under_latest_state;
 use crate::cluster::error::Error;
@@ -193,12 +193,23 @@ impl Asking<'_> {
         let gather =
             Gather { cluster, needs: &needs, purpose, fanout: Fanout::Fewest(SLOW_PAGE_AFTER) };
         let is_strong = sources.keys().any(|&list| cluster.is_strong(&placement, list, level));
+        let holders = is_strong.then(Holders::default);
+        let reliance = Reliance::of_read(
+            host,
+            cluster,
+            collection,
+            &placement,
+            sources.keys().copied(),
+            level,
+        );
         let request = |node| {
             let question = question(claim(node, &mut sources, &placement));
             ReadOrQuery::Query(Query { collection, span, question }).at_strength(is_strong)
         };
         let timer = Timer::start(host, StatsKind::Scan);
-        let answers = timer.stop(gather.run(host, request, accept).await.map_err(Error::from))?;
+        let answers =
+            gather.run_heeding(host, holders.as_ref(), reliance, request, |_, it| accept(it));
+        let answers = timer.stop(answers.await.map_err(Error::from))?;
         Ok((answers, sources))
     }
 }

@@ -8,7 +8,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::gather::{Fanout, Gather, SLOW_AFTER, Unmet};
+use super::gather::{Fanout, Gather, Holders, Reliance, SLOW_AFTER, Unmet};
 use super::replicate::replicate;
 use crate::cluster::error::Error;
 use crate::cluster::placement::Placement;
@@ -49,6 +49,8 @@ struct ReplicaAnswers {
     copies: BTreeMap<Key, BTreeMap<NodeId, Copy>>,
     /// The last key covered, if a full page cut the run short.
     cut_at: Option<Key>,
+    /// None at a weak level.
+    holders: Option<Holders>,
 }
 
 type Repair = (Write, Vec<Need>);
@@ -75,11 +77,14 @@ pub struct Reader<'a, H> {
     pub depth: Depth,
     /// A replica that is not asked, so that the others must meet the level.
     pub bypassed: Option<NodeId>,
+    /// A replica that must be among those that answer.
+    pub required: Option<NodeId>,
 }
 
 impl<'a, H: Host> Reader<'a, H> {
     pub fn new(host: &'a H, cluster: &'a Cluster, collection: CollectionId, level: Level) -> Self {
-        Reader { host, cluster, collection, level, absent: &[], depth: Depth::NONE, bypassed: None }
+        let (absent, depth, bypassed, required) = (&[], Depth::NONE, None, None);
+        Reader { host, cluster, collection, level, absent, depth, bypassed, required }
     }
 
     /// Reads one document, even if it is deleted or expired.
@@ -109,7 +114,7 @@ impl<'a, H: Host> Reader<'a, H> {
     /// The first round: reads one page, and sorts its keys into agreed and disputed.
     pub async fn run(&self, select: Select, sources: Sources) -> Result<KeyRun, Error> {
         let placement = self.cluster.placement(self.collection)?;
-        let ReplicaAnswers { answered, copies, cut_at } = self.survey(&select, sources).await?;
+        let ReplicaAnswers { answered, copies, cut_at, .. } = self.survey(&select, sources).await?;
         let mut run = KeyRun { agreed: BTreeMap::new(), disputed: Vec::new(), cut_at };
         for (key, copies) in copies {
             let Some(versions) = copies.values().next().map(|copy| &copy.versions) else {
@@ -143,11 +148,14 @@ impl<'a, H: Host> Reader<'a, H> {
             let depth = Depth { chunks, ..self.depth };
             let reader = Reader { depth, bypassed: bypassed.take(), ..*self };
             let mut rest = keys.clone();
-            let survey = match reader.survey_first(&mut rest, Sources::Everybody).await {
+            let mut survey = match reader.survey_first(&mut rest, Sources::Everybody).await {
                 Err(Error::Unavailable(_)) if reader.bypassed.is_some() => continue,
                 survey => survey?,
             };
             let laggard = self.dispensable_laggard(&survey)?;
+            let holders = survey.holders.take();
+            let named = || holders.as_ref().map(Holders::nodes);
+            let named_before = named();
             let Some((mut settled, repairs)) = reader.reconcile(survey)? else {
                 bypassed = laggard.filter(|_| !has_bypassed);
                 has_bypassed |= bypassed.is_some();
@@ -156,11 +164,16 @@ impl<'a, H: Host> Reader<'a, H> {
             let is_partial =
                 |(write, _): &Repair| write.document.versions.unlisted_increments() > 0;
             let may_retry = reader.bypassed.is_some() || repairs.iter().any(is_partial);
-            match replicate(self.host, self.cluster, &repairs, None, &|| self.purpose()).await {
+            let purpose = &|| self.purpose();
+            match replicate(self.host, self.cluster, &repairs, None, holders.as_ref(), purpose)
+                .await
+            {
                 // Read again: another replica can take the repair only once we know what it holds.
                 Err(Unmet { error: Error::Unavailable(_), .. }) if may_retry && tries.len() > 0 => {
                     continue;
                 }
+                // The same goes for a node that has just become a holder.
+                Ok(_) if may_retry && named() != named_before => continue,
                 repaired => repaired?,
             };
             if self.depth == Depth::NONE {
@@ -185,6 +198,9 @@ impl<'a, H: Host> Reader<'a, H> {
             let mut asked =
                 placement.replicas(key).iter().filter(|it| survey.answered.contains(it));
             let laggard = *asked.find(|node| most - count(node) > FAR_BEHIND)?;
+            if survey.holders.as_ref().is_some_and(|it| it.nodes().contains(&laggard)) {
+                return None;
+            }
             let is_usable = |node| node != laggard && !self.host.suspects(node);
             let mut needs = self.needs(&placement, placement.list_of(key));
             needs.all(|need| need.is_met_by(is_usable)).then_some(laggard)
@@ -252,6 +268,22 @@ impl<'a, H: Host> Reader<'a, H> {
         let is_quick = select.is_narrow() && self.depth.is_shallow();
         let slow_after = if is_quick { SLOW_AFTER } else { SLOW_PAGE_AFTER };
         let is_strong = lists.iter().any(|&it| self.cluster.is_strong(&placement, it, self.level));
+        let holders = is_strong.then(Holders::default);
+        let reliance = match sources {
+            // The second round shows a merge of the copies, which may be more than any one has.
+            Sources::Everybody => Reliance::Nothing,
+            Sources::Nobody | Sources::Nearest => {
+                let Reader { host, cluster, collection, level, .. } = *self;
+                Reliance::of_read(
+                    host,
+                    cluster,
+                    collection,
+                    &placement,
+                    lists.iter().copied(),
+                    level,
+                )
+            }
+        };
         let mut source_of_list = lists.into_iter().map(|list| (list, None)).collect();
         let request_for = |node| {
             let content = match sources {
@@ -263,7 +295,7 @@ impl<'a, H: Host> Reader<'a, H> {
             ReadOrQuery::Read(Read { collection, select: select.clone(), content, depth })
                 .at_strength(is_strong)
         };
-        let page = |reply| if let Reply::Page(page) = reply { Some(page) } else { None };
+        let page = |_, reply| if let Reply::Page(page) = reply { Some(page) } else { None };
         let purpose = &|| self.purpose();
         let gather = Gather {
             cluster: self.cluster,
@@ -271,13 +303,15 @@ impl<'a, H: Host> Reader<'a, H> {
             purpose,
             fanout: Fanout::Fewest(slow_after),
         };
-        let pages = gather.run(self.host, request_for, page).await?;
+        let pages =
+            gather.run_heeding(self.host, holders.as_ref(), reliance, request_for, page).await?;
 
         let cut_at = pages.values().filter_map(|page| page.cut_at).min();
         let mut survey = ReplicaAnswers {
             answered: pages.keys().copied().collect(),
             copies: BTreeMap::new(),
             cut_at,
+            holders,
         };
         for (node, page) in pages {
             for copy in page
@@ -295,7 +329,7 @@ impl<'a, H: Host> Reader<'a, H> {
 
     fn needs(&self, placement: &Placement, list: usize) -> impl Iterator<Item = Need> {
         let needs = placement.needs(list, self.level).into_iter();
-        needs.map(|mut need| {
+        needs.chain(self.required.map(|node| Level::One.of(&[node]))).map(|mut need| {
             need.nodes.retain(|&node| Some(node) != self.bypassed);
             need.crediting(|node| self.absent.contains(&node))
         })

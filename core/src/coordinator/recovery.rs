@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::Duration;
 
-use super::gather::{Fanout, Gather, ask_one, done, send};
+use super::gather::{Fanout, Gather, Holders, Reliance, ask_one, done, send};
 use super::terms::{self, ask_quorum};
 use crate::cluster::error::Error;
 use crate::cluster::replica_set::{Opening, ReplicaSet, Term};
@@ -234,7 +234,12 @@ impl<H: Host> Recovery<'_, H> {
             if !parts.is_empty() {
                 let (seals, manifest, deadline) = Default::default();
                 let stage = Stage { txn, round, parts, seals, manifest, deadline };
-                gather.run(host, |_| Request::Stage(Box::new(stage.clone())), done).await?;
+                let request = |_| Request::Stage(Box::new(stage.clone()));
+                // A holder that lacked the parts would lose its lease at the verdict.
+                let holders = Some(&Holders::default());
+                gather
+                    .run_heeding(host, holders, Reliance::Nothing, request, |_, it| done(it))
+                    .await?;
             }
         }
         Ok(Continue(()))

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::gather::{Fanout, Gather, Unmet};
+use super::gather::{Fanout, Gather, Holders, Reliance, Unmet};
 use super::under_latest_state;
 use crate::cluster::error::Error;
 use crate::cluster::quorum::{Level, Need};
@@ -29,17 +29,19 @@ pub async fn replicate(
     cluster: &Cluster,
     writes: &[(Write, Vec<Need>)],
     entry: Option<EntryId>,
+    holders: Option<&Holders>,
     purpose: &dyn Fn() -> String,
 ) -> Result<BTreeMap<NodeId, bool>, Unmet> {
     let distinct: BTreeSet<&Need> = writes.iter().flat_map(|(_, needs)| needs).collect();
     let needs: Vec<Need> = distinct.into_iter().cloned().collect();
     let gather = Gather { cluster, needs: &needs, purpose, fanout: Fanout::Everyone(entry) };
-    let had_bases = |reply| match reply {
+    let had_bases = |_, reply| match reply {
         Reply::Done => Some(true),
         Reply::LacksBase => Some(false),
         _ => None,
     };
-    gather.run(host, |node| Request::Merge(share(writes, node)), had_bases).await
+    let request = |node| Request::Merge(share(writes, node));
+    gather.run_heeding(host, holders, Reliance::Nothing, request, had_bases).await
 }
 
 /// The writes whose needs name `node`.
@@ -70,7 +72,10 @@ pub(crate) async fn write_all(
             };
             let writes: Vec<_> = write_batch.iter().map(write).collect();
             let purpose = &|| format!("write to {}", cluster.describe(collection));
-            Ok(replicate(host, cluster, &writes, None, purpose).await?)
+            let is_strong =
+                |(key, _): &(Key, _)| cluster.is_strong(&placement, placement.list_of(key), level);
+            let holders = write_batch.iter().any(is_strong).then(Holders::default);
+            Ok(replicate(host, cluster, &writes, None, holders.as_ref(), purpose).await?)
         })
         .await?;
     }

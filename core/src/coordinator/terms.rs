@@ -9,7 +9,7 @@ use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::gather::{Fanout, Gather, SLOW_AFTER, send};
+use super::gather::{Fanout, Gather, Holders, Reliance, SLOW_AFTER, send};
 use crate::cluster::error::Error;
 use crate::cluster::quorum::{Level, Need};
 use crate::cluster::replica_set::{Opening, ReplicaSet, Term};
@@ -99,14 +99,17 @@ pub(crate) async fn ask_quorum(
 ) -> Result<BTreeMap<NodeId, Option<LedgerReply>>, Error> {
     let needs = &[voters(host, cluster, set)];
     let gather = Gather { cluster, needs, purpose, fanout: Fanout::Everyone(None) };
-    let accept = |reply| match reply {
+    let accept = |_, reply| match reply {
         Reply::Done => Some(None),
         // Such a replica has not voted, so another must.
         Reply::Ledger(LedgerReply::Incomplete) => None,
         Reply::Ledger(reply) => Some(Some(reply)),
         _ => None,
     };
-    Ok(gather.run(host, |_| Request::Ledger(Box::new(request.clone())), accept).await?)
+    let request = |_| Request::Ledger(Box::new(request.clone()));
+    Ok(gather
+        .run_heeding(host, Some(&Holders::default()), Reliance::Nothing, request, accept)
+        .await?)
 }
 
 /// For each set, the highest term that a quorum reports. No later one had been opened.

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::stats::Stats;
 use super::trust::Trust;
 use crate::cluster::feature_level::FeatureLevel;
-use crate::cluster::state::{Address, Cluster};
+use crate::cluster::state::{Address, Cluster, CollectionId};
 use crate::document::version::{Micros, NodeId, Stamp};
 use crate::protocol::message::{Envelope, Failure, Outcome};
 use crate::protocol::outbox::Receipt;
@@ -79,6 +79,17 @@ pub trait Host {
     /// then neither judges nor writes expiries.
     fn clock_is_disputed(&self) -> bool;
     fn trust(&self) -> Trust;
+    /// Whether a strong read may be left to one replica that holds a lease. Its freshness then depends
+    /// on clocks' rates, so this must be false in a transaction that has asked for a lock.
+    fn relies_on_leases(&self) -> bool {
+        false
+    }
+    /// Whether the node is likely to answer a read alone. This decides only how many to ask first.
+    fn expects_lease(&self, _: NodeId, _: CollectionId) -> bool {
+        false
+    }
+    /// Says whether the node has just done so.
+    fn note_lease(&self, _: NodeId, _: CollectionId, _is_held: bool) {}
     /// Whether a replica may have lost votes, so that only all of a set's replicas make a quorum.
     fn needs_every_vote(&self) -> bool {
         false

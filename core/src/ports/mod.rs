@@ -4,6 +4,7 @@
 //! same protocol code. This layer may use `protocol` and the layers below it.
 
 pub mod host;
+pub mod leases;
 pub mod ledger;
 pub mod outbox;
 pub mod stats;

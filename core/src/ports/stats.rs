@@ -147,6 +147,11 @@ impl<'h, H: Host> Timer<'h, H> {
         self.end();
     }
 
+    /// For a try that is made again another way, and counted then.
+    pub fn discard(mut self) {
+        self.running = None;
+    }
+
     pub fn stop<T>(mut self, result: Result<T, Error>) -> Result<T, Error> {
         if let (Some(counters), Err(error)) = (self.end(), &result) {
             counters.count_failure(error);

@@ -7,6 +7,7 @@
 use std::ops::{ControlFlow, Range};
 use std::rc::Rc;
 
+use super::leases::LeaseMemory;
 use super::ledger::Ledger;
 use super::trust::Trust;
 use crate::cluster::state::{Cluster, CollectionId, State};
@@ -30,7 +31,7 @@ use crate::query::{Digest, Query};
 /// versions.
 pub type Visitor<'v> = dyn FnMut(Key, Versions, &dyn Fn() -> Json) -> ControlFlow<()> + 'v;
 
-pub trait Store: Ledger {
+pub trait Store: Ledger + LeaseMemory {
     /// Makes the commit flush the WAL, whatever the server's settings. Otherwise a crash may undo
     /// it.
     fn commit_durably(&self);
@@ -44,6 +45,13 @@ pub trait Store: Ledger {
     /// The installed GC watermark. Until the transaction ends, this node's [`WatermarkStatus`] in
     /// the next round says that an earlier write is under way.
     fn pin_watermark(&self) -> Watermark;
+    /// The other transactions that have pinned the GC watermark, and whose commits are not visible
+    /// yet. Every transaction that merges or stages a write does so first.
+    fn writers(&self) -> Vec<u64>;
+    /// What stands for this transaction in [`Self::writers`].
+    fn own_number(&self) -> u64;
+    /// Whether this node neither suspects the peer, nor finds that it lags.
+    fn is_prompt(&self, node: NodeId) -> bool;
     /// Only the maintenance worker calls this, so it never overlaps [`Self::install`].
     fn watermark_status(&self) -> WatermarkStatus;
     /// Replaces the state, clears the acceptor, and makes room for the copies of new collections.

@@ -7,6 +7,7 @@ use std::pin::Pin;
 use std::time::Duration;
 
 use super::host::Instant;
+use super::leases::LeaseMemory;
 use super::outbox::OutboxTables;
 use super::trust::Trust;
 use crate::cluster::state::CollectionId;
@@ -29,7 +30,7 @@ pub type HintPlace = (u64, crate::protocol::outbox::EntryId);
 
 /// The maintenance worker's own storage. Each call is a short transaction of its own, and is
 /// flushed: a delivered hint that a crash brought back could be too old for its node ever to take.
-pub trait TaskStore {
+pub trait TaskStore: LeaseMemory {
     type Outbox: OutboxTables;
 
     /// Runs `work` in one transaction, and returns None if that was rolled back. `purpose`

@@ -13,6 +13,7 @@ use super::copies::{Page, Read, Write};
 use super::gossip::{PeerStatus, Rumours};
 use super::incarnation::{CatchUp, IncarnationCounter};
 use super::jobs::{Assignment, IndexProgress, MigrationProgress};
+use super::leasing::{Answer, LeaseReply, LeaseRequest, Standing};
 use super::locking::{LockReply, LockRequest, SessionStatus};
 use super::maintenance::{Part, Place, Search, WatermarkStatus};
 use super::outbox::{Backlog, Receipt};
@@ -109,6 +110,7 @@ pub enum Request {
     Sessions,
     /// Put [`Request::AreOpen`] to this member, which the sender cannot reach.
     AreOpenOn(NodeId, Vec<TxnId>),
+    Leasing(LeaseRequest),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -149,6 +151,9 @@ pub enum Reply {
     Locking(LockReply),
     AreOpen(Vec<bool>),
     Sessions(Vec<SessionStatus>),
+    Leasing(LeaseReply),
+    /// See [`Reply::split`].
+    UnderLeases(Answer, Standing),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]

@@ -8,6 +8,7 @@ pub mod frame;
 pub mod gossip;
 pub mod incarnation;
 pub mod jobs;
+pub mod leasing;
 pub mod locking;
 pub mod maintenance;
 pub mod message;

@@ -9,6 +9,7 @@ use std::slice;
 use super::copies::{Read, Write};
 use super::gossip::Rumours;
 use super::incarnation::CatchUp;
+use super::leasing::LeaseRequest;
 use super::locking::LockRequest;
 use super::message::{Failure, Outcome, Reply, Request};
 use super::paxos::{Proposal, Vote};
@@ -112,7 +113,7 @@ pub enum Access<'r> {
     /// It removes copies only if they have the versions that it names, which is safe under any
     /// placement.
     PurgesCopies(CollectionId),
-    /// It changes nothing, and reads only terms or records.
+    /// It changes no table, and reads only terms or records.
     ReadsLedger,
     /// It stages writes, or merges staged ones, and takes the same locks as a merge.
     Stages(Option<&'r Stage>),
@@ -230,6 +231,14 @@ impl Request {
                 row(V2, PointRead, Session, Addressee, ReadsLedger, Any)
             }
 
+            // Leases. A holder that lacks the latest state may not know of a truncation.
+            Request::Leasing(LeaseRequest::Grant(_)) => {
+                row(V2, PointRead, Session, SameEpoch, ReadsLedger, Checked)
+            }
+            Request::Leasing(LeaseRequest::Revoke(_) | LeaseRequest::Writers) => {
+                row(V2, PointRead, Session, Addressee, ReadsLedger, Any)
+            }
+
             // Maintenance.
             Request::Digests(collection, _) | Request::Find(collection, _) => {
                 on_copies(V1, Bulk, ReadsCopies(*collection, Reading::Maintenance))
@@ -298,6 +307,15 @@ impl Request {
         if let Access::MergesCopies(writes) = self.properties().access { writes } else { &[] }
     }
 
+    /// Whether the answer may count towards a strong read or write, and so names the lease holders.
+    pub fn names_holders(&self) -> bool {
+        match self {
+            Request::Merge(_) | Request::Stage(_) | Request::StrongRead(_) => true,
+            Request::Ledger(request) => matches!(**request, LedgerRequest::Verdict(.., Some(_))),
+            _ => false,
+        }
+    }
+
     pub fn relies_on_disk(&self) -> bool {
         self.properties().disk == Disk::Checked
     }
@@ -321,6 +339,7 @@ pub fn level_of_outcome(outcome: &Outcome) -> FeatureLevel {
     match outcome {
         Ok(Reply::Hello { state, .. }) | Err(Failure::Ahead(state)) => state.level,
         Ok(Reply::Page(page)) => level_of_versions(page.copies.iter().map(|copy| &copy.versions)),
+        Ok(Reply::UnderLeases(..)) => FeatureLevel::V2,
         Ok(Reply::Vote(vote)) => match &**vote {
             Vote::Promised { accepted: Some((_, state)), .. } => state.level,
             _ => FeatureLevel::V1,

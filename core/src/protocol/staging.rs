@@ -176,6 +176,8 @@ pub struct StrongRead {
     /// The transactions that the first try met. Later ones began after the read, and waiting for
     /// those too could take for ever.
     pub awaited: Option<Vec<TxnId>>,
+    /// Whether the reader would ask no other replica if this one had a lease.
+    pub wants_lease: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -194,7 +196,11 @@ impl ReadOrQuery {
 
     pub fn at_strength(self, is_strong: bool) -> Request {
         match is_strong {
-            true => Request::StrongRead(Box::new(StrongRead { of: self, awaited: None })),
+            true => Request::StrongRead(Box::new(StrongRead {
+                of: self,
+                awaited: None,
+                wants_lease: false,
+            })),
             false => self.into_request(),
         }
     }

@@ -10,6 +10,7 @@ pub mod archive;
 mod copies;
 pub mod fencing;
 mod install;
+pub mod leases;
 mod older_peers;
 mod peers;
 pub mod staging;
@@ -20,6 +21,7 @@ use self::copies::drop_unowned;
 pub use self::copies::{merge, read};
 use self::fencing::{fence, trust_for, vouch};
 use self::install::install;
+use self::leases::LeasedRead;
 pub use self::peers::serve_peer;
 use crate::cluster::state::{Cluster, CollectionId, State};
 use crate::cluster::transaction::Record;
@@ -28,6 +30,7 @@ use crate::document::version::{MAX_COUNT, Version};
 use crate::ports::store::Store;
 use crate::ports::trust::Trust;
 use crate::protocol::copies::{Depth, Read, Select, Write};
+use crate::protocol::leasing::Standing;
 use crate::protocol::maintenance::{MOST_COPIES_DIGESTED, Part};
 use crate::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
 use crate::protocol::paxos::Proposal;
@@ -52,6 +55,8 @@ struct Pooled {
     bases_needed: Vec<(usize, (CollectionId, Key), Version)>,
     /// Reads that must see the merged writes.
     to_show: Vec<(usize, Read)>,
+    /// The reads that a lease has covered.
+    alone: Vec<usize>,
     reply_bytes: usize,
 }
 
@@ -71,10 +76,11 @@ fn serve_trusted(store: &impl Store, envelopes: Vec<Envelope>, needed: Trust) ->
     staging::lock_in_order(store, &envelopes);
     let trust = store.trust();
     let mut pooled = Pooled::default();
-    let mut reads = Vec::new();
+    let (mut reads, mut naming) = (Vec::new(), Vec::new());
     let mut outcomes = Vec::with_capacity(envelopes.len());
     for (index, envelope) in envelopes.into_iter().enumerate() {
         reads.extend(envelope.request.reads().map(|_| index));
+        naming.push(envelope.request.names_holders());
         outcomes.push(admit(&cluster, &envelope).and_then(|()| {
             if !trust.reaches(trust_for(&envelope.request, needed), &cluster) {
                 return Err(fencing::not_yet(trust));
@@ -91,9 +97,11 @@ fn serve_trusted(store: &impl Store, envelopes: Vec<Envelope>, needed: Trust) ->
         let overtaken = Failure::Ahead(Box::new(latest.state.clone()));
         reads.into_iter().for_each(|index| outcomes[index] = Err(overtaken.clone()));
     }
-    let Pooled { mut writes, staged_writes, bases_needed, to_show, mut reply_bytes } = pooled;
+    let Pooled { mut writes, staged_writes, bases_needed, to_show, alone, mut reply_bytes } =
+        pooled;
     if !writes.is_empty() {
         store.commit_durably();
+        leases::mark(store, cluster.me, &writes);
     }
     writes.extend(staged_writes);
     let bases = merge(store, writes);
@@ -109,7 +117,15 @@ fn serve_trusted(store: &impl Store, envelopes: Vec<Envelope>, needed: Trust) ->
             Ok(Reply::Page(read(store, &request, &mut reply_bytes)))
         };
     }
-    outcomes
+    if !naming.contains(&true) {
+        return outcomes;
+    }
+    let holders = leases::holders(store, &cluster);
+    let with_standing = |(index, outcome): (usize, Outcome)| {
+        let standing = || Standing { holders: holders.clone(), is_alone: alone.contains(&index) };
+        outcome.map(|reply| if naming[index] { reply.with_standing(standing()) } else { reply })
+    };
+    outcomes.into_iter().enumerate().map(with_standing).collect()
 }
 
 /// Answers the request at `index` of its batch. Writes are only added to `pooled`, to merge later.
@@ -145,12 +161,19 @@ fn answer(
         Request::Read(_) if pooled.reply_bytes > BATCH_REPLY_BYTES => Err(Failure::Busy),
         Request::Read(request) => Ok(Reply::Page(read(store, &request, &mut pooled.reply_bytes))),
         Request::StrongRead(strong) => {
-            let marks = staging::marks(store, &strong);
-            match marks.is_empty() {
-                true => answer(store, cluster, strong.of.into_request(), index, pooled),
-                false => Ok(Reply::Ledger(LedgerReply::Marked(marks))),
+            let leased =
+                LeasedRead::begin(store, cluster, strong.of.collection(), strong.wants_lease);
+            let (marks, spans) = (staging::marks(store, &strong), strong.of.spans());
+            if !marks.is_empty() {
+                return Ok(Reply::Ledger(LedgerReply::Marked(marks)));
             }
+            let reply = answer(store, cluster, strong.of.into_request(), index, pooled)?;
+            pooled.alone.extend(
+                leased.is_some_and(|it| it.is_enough(store, cluster, spans)).then_some(index),
+            );
+            Ok(reply)
         }
+        Request::Leasing(request) => Ok(leases::answer(store, cluster, request)),
         Request::Stage(stage) if stage.is_well_formed(cluster.me) => {
             Ok(staging::stage(store, cluster, *stage, pooled))
         }
@@ -205,6 +228,9 @@ fn answer(
             if cluster.has_locks() {
                 status.has_earlier_writes |=
                     store.unfinished().iter().any(|(_, it)| is_earlier(it));
+                // A slot must not move on while a node that was removed still reads it.
+                status.has_earlier_writes |=
+                    store.leases(|it, now| it.given.may_bind_to_stranger(cluster, now));
                 // Otherwise a crash could stage again what this answer says is merged.
                 store.flush();
             }

@@ -234,8 +234,7 @@ impl<C: Copy, S: Socket> Router<C, S> {
     fn conclude(&mut self, asker: Asker<C>, outcome: Bytes, now: Instant) {
         match asker {
             Asker::Client { id, ticket, receipt } => {
-                let acknowledged =
-                    |_: &Receipt| matches!(codec::decode(&outcome), Ok(Outcome::Ok(Reply::Done)));
+                let acknowledged = |_: &Receipt| matches!(codec::decode(&outcome), Ok(Outcome::Ok(it)) if it.is_done());
                 if self.receipts.len() < MOST_RECEIPTS {
                     self.receipts.extend(receipt.filter(acknowledged));
                 }

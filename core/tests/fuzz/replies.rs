@@ -27,6 +27,7 @@ use ring_core::protocol::copies::{Copy, Page};
 use ring_core::protocol::frame::{self, Offer};
 use ring_core::protocol::incarnation::IncarnationCounter;
 use ring_core::protocol::jobs::{IndexProgress, MigrationProgress};
+use ring_core::protocol::leasing::Standing;
 use ring_core::protocol::maintenance::WatermarkStatus;
 use ring_core::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
 use ring_core::protocol::outbox::{Backlog, EntryId, Receipt};
@@ -121,7 +122,9 @@ fn reply_to(request: &Request, state: &State, turn: usize) -> Reply {
         }
         Request::Vouch(..) => Reply::Vouch { own: counter, askers: counter },
         Request::StrongRead(read) if !turn.is_multiple_of(5) => {
-            reply_to(&read.of.clone().into_request(), state, turn)
+            let holders = state.member_ids().into_iter().skip(turn % 7).collect();
+            let standing = Standing { holders, is_alone: turn.is_multiple_of(3) };
+            reply_to(&read.of.clone().into_request(), state, turn).with_standing(standing)
         }
         _ => transactions::reply_to(request, state, turn),
     }

@@ -29,6 +29,7 @@ use ring_core::protocol::copies::{Depth, Read, ScanFilter, Select, Write};
 use ring_core::protocol::gossip::Rumours;
 use ring_core::protocol::incarnation::{CatchUp, IncarnationCounter};
 use ring_core::protocol::jobs::Assignment;
+use ring_core::protocol::leasing::LeaseRequest;
 use ring_core::protocol::locking::{self, ALL_NUMBERS, Acquire, LockRequest};
 use ring_core::protocol::maintenance::{Search, SearchOrder};
 use ring_core::protocol::message::Request;
@@ -266,6 +267,9 @@ fn transaction_requests(state: &State, write: Write) -> Vec<Request> {
         Request::AreOpen(vec![txn]),
         Request::Sessions,
         Request::AreOpenOn(txn.node, vec![txn]),
+        Request::Leasing(LeaseRequest::Grant(txn.node)),
+        Request::Leasing(LeaseRequest::Revoke(txn.node)),
+        Request::Leasing(LeaseRequest::Writers),
     ];
     ledger.chain(locking).chain(others).collect()
 }
@@ -333,7 +337,7 @@ pub fn requests(state: &State, collection: CollectionId) -> Vec<Request> {
             _ => continue,
         };
         let awaited = Some(vec![txn(state, 1)]);
-        requests.push(Request::StrongRead(Box::new(StrongRead { of, awaited })));
+        requests.push(Request::StrongRead(Box::new(StrongRead { of, awaited, wants_lease: true })));
     }
     let wrapped = requests.clone().into_iter().map(CatchUp::wrap);
     let mut wrapped: Vec<_> = wrapped.filter(|it| matches!(it, Request::CatchUp(_))).collect();

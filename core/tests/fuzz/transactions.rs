@@ -11,6 +11,7 @@ use ring_core::coordinator::{recovery, terms};
 use ring_core::ports::host::Host;
 use ring_core::ports::ledger::Session;
 use ring_core::protocol::copies::Write;
+use ring_core::protocol::leasing::{LeaseReply, LeaseRequest};
 use ring_core::protocol::locking::{LockReply, LockRequest, SessionStatus, Wait};
 use ring_core::protocol::message::{Reply, Request};
 use ring_core::protocol::staging::{Decided, LedgerReply, LedgerRequest, Mark, Part};
@@ -57,6 +58,13 @@ pub fn reply_to(request: &Request, state: &State, turn: usize) -> Reply {
         Request::Sessions => {
             Reply::Sessions(vec![SessionStatus { process: 1, txn: Some(txn), blocked_by: vec![2] }])
         }
+        Request::Leasing(request) => Reply::Leasing(match request {
+            LeaseRequest::Grant(_) => LeaseReply::Granted(Some(1)),
+            LeaseRequest::Revoke(_) => {
+                LeaseReply::Revoked(turn.is_multiple_of(3).then_some(Duration::from_secs(1)))
+            }
+            LeaseRequest::Writers => LeaseReply::Writers(vec![1]),
+        }),
         _ => Reply::Done,
     }
 }

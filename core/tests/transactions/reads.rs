@@ -1,7 +1,9 @@
 //! Reads by key beside staged and weak writes, from a quorum and under a lease.
 //!
-//! The product reads from a quorum. Leases are a design that it does not have: they would add one
-//! condition to the commit, which is always met while there are no grants.
+//! The product differs in three ways, which the simulator's scripts cover. Its marks are in memory, as its
+//! leases are, so a restart ends both. Its catch-up waits until the grantor's staged writes are decided,
+//! and settles all copies by a repair, in place of taking over batches and marks. And its grantor goes on
+//! naming a holder after the grant has lapsed, until that is revoked.
 //!
 //! # Without a lease
 //!

@@ -9,6 +9,7 @@ mod doubt;
 mod durability;
 mod fidelity;
 mod history;
+mod leases;
 mod ledger;
 mod levels;
 mod links;

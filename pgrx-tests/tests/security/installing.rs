@@ -16,6 +16,7 @@ fn default_privileges_do_not_open_what_is_restricted() {
         "SELECT ring.init('host=127.0.0.1')",
         "SELECT * FROM ring.nodes",
         "SELECT * FROM ring.stats",
+        "SELECT * FROM ring.leases",
         "SELECT ring.metrics()",
         "SELECT ring.picture()",
         "SELECT * FROM ring_store.hints",

@@ -91,7 +91,7 @@ fn a_shadowed_function_operator_type_or_catalog_never_runs_with_higher_rights() 
         "CREATE TABLE public.plain (); DROP TABLE plain",
         "SELECT ring.await_sync(), ring.repair(), ring.sweep(), ring.purge()",
         "TABLE ring.nodes; TABLE ring.health; TABLE ring.jobs; TABLE ring.collections; ANALYZE docs",
-        "TABLE ring.stats; SELECT ring.ready(), ring.metrics(), ring.picture()",
+        "TABLE ring.stats; TABLE ring.leases; SELECT ring.ready(), ring.metrics(), ring.picture()",
     ] {
         a.run(statement);
     }

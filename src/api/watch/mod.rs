@@ -3,6 +3,7 @@
 //! They are needed most when a node is in trouble, so most of them report a condition for which
 //! other calls raise an error.
 
+mod leases;
 mod locks;
 mod metrics;
 mod nodes;

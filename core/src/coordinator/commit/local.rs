@@ -55,18 +55,24 @@ impl AfterCommit {
 
 impl<H: Host, S: Spill> Commit<'_, H, S> {
     /// Step 3. `sent` says whether step 2 has run. If not, its requests are returned for later.
+    /// `is_settled` says whether a quorum and its lease holders have the writes, once this node has.
     pub(super) fn write_here(
         &self,
         store: &impl Store,
         cluster: &Cluster,
         write_batches: &[WriteBatch],
         sent: bool,
+        is_settled: bool,
     ) -> Result<AfterCommit, Error> {
         store.commit_durably();
         let mut after = AfterCommit::default();
         for write_batch in write_batches {
             if !write_batch.acknowledged.contains(&cluster.me) {
-                replica::merge(store, self.own_writes(cluster, write_batch)?);
+                let own = self.own_writes(cluster, write_batch)?;
+                if !is_settled {
+                    replica::leases::mark(store, cluster.me, &own);
+                }
+                replica::merge(store, own);
             }
 
             let is_owed = |needs: &[Need]| needs.iter().any(|need| !need.nodes.is_empty());

@@ -17,7 +17,7 @@ use crate::cluster::quorum::{Level, Need};
 use crate::cluster::replica_set::{ReplicaSet, Term};
 use crate::cluster::state::{Cluster, CollectionId, State};
 use crate::cluster::transaction::{Decision, Seal, TxnId};
-use crate::coordinator::gather::{Fanout, Gather, Unmet};
+use crate::coordinator::gather::{Fanout, Gather, Reliance, Unmet};
 use crate::coordinator::ledger::merge_parts;
 use crate::coordinator::locks::Locks;
 use crate::coordinator::own_node::{await_right_to_write, install_here};
@@ -161,7 +161,7 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
         if is_voter && !cast_last_vote(store, &held, decided, &own, is_shared) {
             return Err(Error::LocksLost);
         }
-        let mut after = self.write_here(store, &held, write_batches, is_shared)?;
+        let mut after = self.write_here(store, &held, write_batches, is_shared, true)?;
         self.check_deadline()?;
         if plan.votes_last {
             let known_by = Vec::from_iter(is_voter.then_some(cluster.me));
@@ -369,7 +369,9 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
             let (purpose, fanout) =
                 (&|| self.purpose(cluster), Fanout::Everyone(Some(write_batch.entry)));
             let gather = Gather { cluster, needs: &needs, purpose, fanout };
-            let staged = gather.run_by_node(self.host, request, had_bases).await;
+            let staged = gather
+                .run_heeding(self.host, Some(&self.holders), Reliance::Nothing, request, had_bases)
+                .await;
             let staged =
                 staged.map_err(|it| Unmet { reached_any: reached_any || it.reached_any, ..it })?;
             write_batch.acknowledged.extend(staged.iter().filter(|it| *it.1).map(|it| *it.0));

@@ -68,7 +68,12 @@ impl<T> Exchange<T> {
     }
 
     pub fn is_relied_on(&self, now: Instant) -> bool {
-        self.is_answered() || (!self.is_failed() && now < self.slow_at)
+        self.is_answered() || self.is_awaited(now)
+    }
+
+    /// Whether its answer is still expected in time.
+    pub fn is_awaited(&self, now: Instant) -> bool {
+        !self.is_answered() && !self.is_failed() && now < self.slow_at
     }
 
     pub fn may_have_acted(&self) -> bool {

@@ -5,6 +5,7 @@
 //! is not found at its own address.
 
 mod handoff;
+mod leases;
 mod moves;
 mod round_robin;
 mod schedule;
@@ -30,6 +31,9 @@ pub fn tasks<'a>(host: &'a impl Host, task_store: &'a impl TaskStore) -> Vec<Tas
         at_home(Box::pin(transactions::free_abandoned_locks(host, task_store))),
         at_home(Box::pin(transactions::finish_records(host, task_store))),
         at_home(Box::pin(transactions::purge_records(host, task_store))),
+        Box::pin(leases::renew_grants(host, task_store)),
+        Box::pin(leases::catch_up(host, task_store)),
+        Box::pin(leases::settle_marks(host, task_store)),
         at_home(Box::pin(moves::run(host, task_store))),
         at_home(Box::pin(schedule::repair_at_once(host, task_store))),
         at_home(Box::pin(schedule::repair_routinely(host, task_store))),

@@ -3,6 +3,7 @@
 pub mod commit;
 pub mod disk;
 pub mod indexes;
+pub mod leases;
 pub mod ledger;
 pub mod link;
 pub mod outbox;

@@ -10,15 +10,18 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use ring_core::cluster::feature_level::FeatureLevel;
-use ring_core::cluster::state::Cluster;
+use ring_core::cluster::lease::LeaseTable;
+use ring_core::cluster::state::{Cluster, CollectionId};
 use ring_core::cluster::transaction::TxnId;
 use ring_core::document::clock::Clock;
 use ring_core::document::version::{Micros, NodeId, Stamp};
 use ring_core::maintenance::tables::TableReconciler;
 use ring_core::maintenance::{tasks, watermark};
 use ring_core::ports::host::{Destination, Host, Instant, Ticket};
+use ring_core::ports::leases::LeaseMemory;
 use ring_core::ports::trust::Trust;
 use ring_core::protocol::frame::Header;
+use ring_core::protocol::leasing::{Answer, LeaseReply};
 use ring_core::protocol::message::{Envelope, Failure, Outcome, Reply, Request};
 use ring_core::protocol::outbox::Receipt;
 use ring_core::protocol::properties::ServedBy;
@@ -28,7 +31,7 @@ use ring_core::transport::queue::{batch_reply, open_batch};
 use super::link::{self, Link};
 use super::outbox::OutboxChange;
 use super::transaction::{Locks, Transaction};
-use super::{releases, tables, tampering};
+use super::{leases, releases, tables, tampering};
 use crate::checks;
 use crate::checks::outbox::versions_in;
 use crate::faults::disk_clones::DiskClone;
@@ -47,6 +50,9 @@ pub struct Server {
     pub index: usize,
     pub link: Link,
     pub locks: Locks,
+    pub leases: RefCell<Box<LeaseTable>>,
+    /// The peers that answered the last read of a collection under a lease.
+    leases_met: RefCell<BTreeSet<(NodeId, CollectionId)>>,
     /// By process, the open transactions that other nodes may know of.
     pub announced: RefCell<BTreeMap<u32, TxnId>>,
     pub doubts: Cell<u64>,
@@ -76,6 +82,8 @@ impl Server {
             index,
             link: Link::default(),
             locks: Locks::default(),
+            leases: RefCell::new(leases::at_start(world, node)),
+            leases_met: RefCell::default(),
             announced: RefCell::default(),
             doubts: Cell::new(0),
             active_half: Cell::new(0),
@@ -89,6 +97,7 @@ impl Server {
         link::start(&server);
         server.spawn(tables::reconcile);
         server.spawn(keep);
+        server.spawn(leases::demand);
         node.server.replace(Some(server));
     }
 
@@ -217,14 +226,24 @@ pub struct Backend {
     pub reads_until_stall: Cell<Option<u32>>,
     /// Whether it is in a commit, which takes this node's locks as soon as it has its answers.
     is_committing: Cell<bool>,
+    pub relies_on_leases: Cell<bool>,
 }
 
 impl Backend {
     pub fn new(server: &Rc<Server>) -> Backend {
         let (stamps, repairs, asked, clock_readings, reads_until_stall, is_committing) =
             Default::default();
-        let server = server.clone();
-        Backend { server, stamps, repairs, asked, clock_readings, reads_until_stall, is_committing }
+        let (server, relies_on_leases) = (server.clone(), Cell::new(false));
+        Backend {
+            server,
+            stamps,
+            repairs,
+            asked,
+            clock_readings,
+            reads_until_stall,
+            is_committing,
+            relies_on_leases,
+        }
     }
 
     /// Runs the core's part of a commit, giving way to the writes that are under way on this node.
@@ -262,7 +281,7 @@ impl Backend {
         }
         transaction.commit().await?;
         for (outcome, (node, writes)) in iter::zip(&outcomes, merges) {
-            if matches!(outcome, Ok(Reply::Done)) {
+            if outcome.as_ref().is_ok_and(Reply::is_done) {
                 self.server.world.history().deliveries.note_merged(node, writes);
             }
         }
@@ -336,6 +355,27 @@ impl Host for Backend {
         self.server.trust()
     }
 
+    fn relies_on_leases(&self) -> bool {
+        self.relies_on_leases.get()
+    }
+
+    fn expects_lease(&self, node: NodeId, collection: CollectionId) -> bool {
+        let cluster = self.cluster();
+        match node == cluster.me {
+            true => self.server.leases(|table, _| table.caught_up(&cluster, collection).is_some()),
+            false => self.server.leases_met.borrow().contains(&(node, collection)),
+        }
+    }
+
+    fn note_lease(&self, node: NodeId, collection: CollectionId, is_held: bool) {
+        let mut met = self.server.leases_met.borrow_mut();
+        met.remove(&(node, collection));
+        if is_held {
+            met.insert((node, collection));
+            self.server.world.history().count(CoveragePoint::AnswerUnderLease);
+        }
+    }
+
     async fn failpoint(&self, name: &str) {
         processes::failpoint(&self.server, name).await;
         self.give_way().await;
@@ -363,8 +403,14 @@ impl Host for Backend {
     async fn receive(&self, tickets: &[Ticket], until: Instant) -> Option<(Ticket, Outcome)> {
         let Server { world, index, link, .. } = &*self.server;
         let received = world.executor.before(until, link.receive(tickets)).await;
-        if let (Some((_, Ok(Reply::Page(_)))), [_], Some(left)) =
-            (&received, tickets, self.reads_until_stall.get())
+        if let Some((_, Ok(Reply::Leasing(LeaseReply::Revoked(Some(_)))))) = received {
+            world.history().count(CoveragePoint::GrantAwaited);
+        }
+        if let (
+            Some((_, Ok(Reply::Page(_) | Reply::UnderLeases(Answer::Page(_), _)))),
+            [_],
+            Some(left),
+        ) = (&received, tickets, self.reads_until_stall.get())
         {
             self.reads_until_stall.set(left.checked_sub(1));
             if left == 0 {

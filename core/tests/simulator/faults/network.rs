@@ -235,7 +235,8 @@ fn has(batch: &[u8], is_meant: impl Fn(&Request) -> bool) -> bool {
 async fn travel(world: &World, from: usize, to: usize) -> Option<()> {
     let is_late = world.fault(world.plan.message_faults);
     let longest_millis = if is_late { world.plan.latest_message_millis } else { 4 };
-    let delay = world.rng.millis(0..longest_millis);
+    let distance = world.delays.borrow().get(&(from, to)).copied().unwrap_or_default();
+    let delay = distance + world.rng.millis(0..longest_millis);
     world.executor.sleep(delay).await;
     if world.is_cut(from, to) || world.fault(world.plan.message_faults) {
         world.history().count(CoveragePoint::LostMessage);

@@ -40,7 +40,7 @@ impl ThreeNodes {
     #[track_caller]
     fn assert_done<const N: usize>(&self, node: usize, batch: [Request; N]) {
         let outcomes = self.serve(node, batch);
-        assert!(outcomes.iter().all(|it| matches!(it, Ok(Reply::Done))), "{outcomes:?}");
+        assert!(outcomes.iter().all(|it| it.as_ref().is_ok_and(Reply::is_done)), "{outcomes:?}");
     }
 
     fn replica_set(&self) -> ReplicaSet {

@@ -1,5 +1,7 @@
 //! Histories that random runs seldom reach, played step by step on a cluster with no other faults.
 
+pub mod joins;
+pub mod leases;
 pub mod ledgers;
 pub mod moves;
 pub mod restores;

@@ -9,6 +9,7 @@ use ring_core::cluster::layout::Copies;
 use ring_core::cluster::quorum::Level;
 use ring_core::cluster::state::{CollectionId, CollectionName, Definition};
 use ring_core::control::{changes, collections};
+use ring_core::coordinator::write_set::{FRESH, Floor};
 use ring_core::ports::host::Host;
 
 use crate::checks;
@@ -102,10 +103,19 @@ impl ScriptedCluster {
 
     /// Returns whether it was acknowledged.
     pub async fn put(&self, node: usize, level: Level, id: DocumentId) -> bool {
+        self.put_above(None, node, level, id).await
+    }
+
+    /// Under an id that was just generated, it needs no lock and is not staged.
+    pub async fn insert(&self, node: usize, level: Level, id: DocumentId) -> bool {
+        self.put_above(FRESH, node, level, id).await
+    }
+
+    async fn put_above(&self, floor: Floor, node: usize, level: Level, id: DocumentId) -> bool {
         let before = self.world.history().of(id).writes.len();
         let put = async move |host| {
             let mut session = Session::begin(&host, level);
-            if session.put(id, [(BASE_FIELD.into(), session.tick())].into(), None).await.is_ok() {
+            if session.put(id, [(BASE_FIELD.into(), session.tick())].into(), floor).await.is_ok() {
                 commit(session).await;
             }
         };

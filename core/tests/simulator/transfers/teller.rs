@@ -19,6 +19,7 @@ use ring_core::ports::host::Host;
 use super::books::{
     Account, BALANCE, Books, COUNTER, Counter, Hold, MOST_STEPS, Number, Reading, Step, Transaction,
 };
+use crate::extension::leases;
 use crate::extension::row_locks::waiting;
 use crate::extension::server::Backend;
 use crate::history::{CoveragePoint, DocumentId, Fate, Promise, Tick};
@@ -242,7 +243,8 @@ impl Teller {
 
     async fn read(&mut self, row: DocumentId) -> Result<Option<Account>, Error> {
         let began = self.tick();
-        let account = self.calls.target(row).get().await?.as_ref().map(Account::of);
+        let account =
+            leases::get(self.calls.target(row), &self.calls.locks).await?.as_ref().map(Account::of);
         let counter = account.unwrap_or_default().counter;
         let is_own = |step| self.steps.contains(&(row, step));
         if let Some(step) = (0..MOST_STEPS).find(|&it| is_own(it) && counter.count_of(it) != 1) {
@@ -259,7 +261,8 @@ impl Teller {
         let mut cursor =
             Cursor::new(collection, self.calls.level, Sources::Nearest, vec![Span::ALL]);
         cursor.page_rows = self.world.rng.pick(&[3, 1000]);
-        let found = cursor.collect(&self.calls.host).await?;
+        let Calls { host, locks, .. } = &self.calls;
+        let found = leases::relying(host, locks, cursor.collect(host)).await?;
         for row in rows.into_iter().filter(|row| row.0 == collection) {
             let account = found.get(&row.1).map(|document| Account::of(&document.content));
             self.observe(row, began, account.unwrap_or_default().counter);

@@ -19,6 +19,7 @@ use ring_core::document::json::Json;
 use ring_core::document::operations::Operation;
 use ring_core::ports::host::Host;
 
+use crate::extension::leases;
 use crate::extension::row_locks::RowLocks;
 use crate::extension::server::Backend;
 use crate::extension::transaction::Transaction;
@@ -122,7 +123,10 @@ pub async fn get(
     level: Level,
     id: DocumentId,
 ) -> Option<(Option<Json>, Option<String>)> {
-    let get = async move |host| Calls::begin(host, level).target(id).get_versioned().await.ok();
+    let get = async move |host| {
+        let calls = Calls::begin(host, level);
+        leases::relying(&calls.host, &calls.locks, calls.target(id).get_versioned()).await.ok()
+    };
     world.session(node, get).await?
 }
 

@@ -20,6 +20,7 @@ use ring_core::protocol::copies::ScanFilter;
 use ring_core::query::filter::Filter;
 use uuid::Uuid;
 
+use crate::extension::leases;
 use crate::extension::row_locks::RowLocks;
 use crate::extension::server::Backend;
 use crate::history::fields::{BASE_FIELD, EXPIRY_FIELD, Fields, key_numbered, to_fields, to_json};
@@ -147,7 +148,7 @@ impl<'a> Session<'a> {
 
     pub async fn get(&self, id: DocumentId) -> Result<(), Error> {
         let began = self.begin_statement();
-        let found = self.target(id).get().await?;
+        let found = leases::get(self.target(id), &self.locks).await?;
         self.observe(id, began, found.as_ref().map(to_fields));
         self.world().history().count(CoveragePoint::Get);
         if matches!(&self.host.cluster().change, Some(change) if matches!(change.kind, ChangeKind::Copies(..)))
@@ -172,7 +173,9 @@ impl<'a> Session<'a> {
         scan.committed.page_rows = page_rows;
         scan.committed.scan_filter = predicate.and_then(|it| self.scan_filter_for(it));
         let mut rows = BTreeMap::new();
-        while let Some(ScanRow { key, content, .. }) = scan.next(self.host, &self.set).await? {
+        while let Some(ScanRow { key, content, .. }) =
+            leases::relying(self.host, &self.locks, scan.next(self.host, &self.set)).await?
+        {
             if rows.keys().next_back() >= Some(&key) {
                 let what = "a scan returned it twice, or out of order".into();
                 world.broke(Promise::Completeness, Some((collection, key)), what);

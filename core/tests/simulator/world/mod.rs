@@ -23,6 +23,7 @@ use self::gate::Gate;
 use self::plan::{Plan, Sabotage};
 use self::rng::Rng;
 use crate::extension::disk::Disk;
+use crate::extension::leases::CLOCK_RATES;
 use crate::extension::server::{Backend, Server};
 use crate::faults::disk_clones::DiskClone;
 use crate::history::{DocumentId, Event, History, Promise, Stored, Violation};
@@ -51,6 +52,10 @@ pub struct Node {
     /// One operator has plans for it, so the others do not make it join.
     pub is_reserved: Cell<bool>,
     pub wall_clock: Cell<WallClock>,
+    /// What the clock that times leases showed when the run began, and how fast it goes.
+    pub booted_for: Cell<Duration>,
+    pub clock_rate: Cell<f64>,
+    pub is_read_often: Cell<bool>,
     /// None while the node is down.
     pub server: RefCell<Option<Rc<Server>>>,
 }
@@ -74,6 +79,9 @@ impl Node {
             disk_clone: Cell::new(None),
             is_reserved: Cell::new(false),
             wall_clock: Cell::new(WallClock::Running { ahead_micros: 0 }),
+            booted_for: Cell::new(Duration::from_secs(3600) * (1 + index as u32)),
+            clock_rate: Cell::new(rng.pick(&CLOCK_RATES)),
+            is_read_often: Cell::new(rng.chance(plan.leases)),
             server: RefCell::new(None),
         }
     }
@@ -123,6 +131,8 @@ pub struct World {
     pub nodes: Vec<Node>,
     /// Messages from the first node of a pair do not reach the second.
     pub cuts: RefCell<BTreeSet<(usize, usize)>>,
+    /// What each message from the first node of a pair to the second takes longer.
+    pub delays: RefCell<BTreeMap<(usize, usize), Duration>>,
     /// These nodes reach only each other, whatever else heals.
     pub exiles: RefCell<BTreeSet<usize>>,
     /// Pauses the maintenance workers, so that neither hints nor repair do what a script expects a
@@ -157,6 +167,7 @@ impl World {
             rng,
             executor: Executor::default(),
             cuts: RefCell::default(),
+            delays: RefCell::default(),
             exiles: RefCell::default(),
             maintenance_workers_stand_still: Cell::default(),
             gates: RefCell::default(),
@@ -207,6 +218,11 @@ impl World {
     /// The latest state that any node has installed.
     pub fn latest(&self) -> Option<Rc<Cluster>> {
         self.history.borrow().latest.clone()
+    }
+
+    /// Slows the messages between these two, both ways.
+    pub fn delay(&self, [one, other]: [usize; 2], by: Duration) {
+        self.delays.borrow_mut().extend([((one, other), by), ((other, one), by)]);
     }
 
     pub fn is_cut(&self, from: usize, to: usize) -> bool {

@@ -71,6 +71,11 @@ pub enum Sabotage {
     RecoveryCopiesNoParts,
     DeadlinesAreDropped,
     RoundsIgnoreStagedWrites,
+    ClocksDriftTooFar,
+    GrantsAreForgotten,
+    MergesAreNotMarked,
+    CatchUpsCopyNothing,
+    CatchUpsAwaitNoWriters,
 }
 
 /// The reference that each collection gets, to itself or to another.
@@ -131,6 +136,8 @@ pub struct Plan {
     pub install_partitions: f64,
     /// Whether servers have enough connections for their peers, so that links keep idle ones open.
     pub has_room_for_peers: bool,
+    /// The chance that a node is read often enough to get leases.
+    pub leases: f64,
     pub sabotage: Option<Sabotage>,
 }
 
@@ -189,6 +196,7 @@ impl Plan {
             commit_crashes: if crashes { rng.pick(&[0.0, 0.002, 0.02]) } else { 0.0 },
             install_partitions: if partitions { rng.pick(&[0.0, 0.1]) } else { 0.0 },
             has_room_for_peers: rng.chance(0.3),
+            leases: rng.pick(&[0.0, 0.5, 1.0]),
             sabotage,
         };
         plan.suited_to_sabotage()
@@ -266,6 +274,7 @@ impl Plan {
             bad_clocks: false,
             outbox_bytes: usize::MAX,
             writes_per_batch: USUAL_BATCH,
+            leases: 0.0,
             ..Plan::new(rng, None)
         }
     }

@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 
+use ring_core::cluster::lease::{LeaseTable, LeaseTime};
 use ring_core::cluster::state::{Cluster, CollectionId, State};
 use ring_core::cluster::watermark::Watermark;
 use ring_core::document::key::{Key, Span};
 use ring_core::document::merge::{Document, Versions};
 use ring_core::document::operations::Chunk;
 use ring_core::document::version::NodeId;
+use ring_core::ports::leases::LeaseMemory;
 use ring_core::ports::store::{ChunkStack, Store, Visitor};
 use ring_core::ports::trust::Trust;
 use ring_core::protocol::copies::Select;
@@ -24,10 +26,20 @@ use ring_core::query::{Digest, Query};
 
 use super::{Change, Lock, Transaction};
 use crate::extension::server::Server;
-use crate::extension::{indexes, scan_filter};
+use crate::extension::{indexes, link, scan_filter};
 use crate::world::plan::Sabotage;
 
 const MOST_DROPPED_AT_ONCE: usize = 3;
+
+impl LeaseMemory for Transaction<'_> {
+    fn leases<T>(&self, read: impl FnOnce(&LeaseTable, LeaseTime) -> T) -> T {
+        self.server.leases(read)
+    }
+
+    fn change_leases<T>(&self, change: impl FnOnce(&mut LeaseTable, LeaseTime) -> T) -> T {
+        self.server.change_leases(change)
+    }
+}
 
 impl Store for Transaction<'_> {
     fn commit_durably(&self) {
@@ -53,6 +65,23 @@ impl Store for Transaction<'_> {
         self.share(Lock::Round(watermark.round));
         let is_ignored = self.server.world.is_sabotaged(Sabotage::StampsIgnoreTheWatermark);
         if is_ignored { Watermark { time: 0, ..watermark } } else { watermark }
+    }
+
+    fn writers(&self) -> Vec<u64> {
+        let is_hidden = self.server.world.is_sabotaged(Sabotage::CatchUpsAwaitNoWriters);
+        let locks = self.server.locks.0.borrow();
+        let pins = locks.iter().filter(|(lock, _)| matches!(lock, Lock::Round(_)) && !is_hidden);
+        pins.map(|&(_, holder)| holder).filter(|&it| it != self.number).collect()
+    }
+
+    fn own_number(&self) -> u64 {
+        self.number
+    }
+
+    fn is_prompt(&self, node: NodeId) -> bool {
+        link::with_opinions(self.server, |it| {
+            !it.suspects.contains(&node) && !it.laggards.contains(&node)
+        })
     }
 
     fn watermark_status(&self) -> WatermarkStatus {
@@ -172,9 +201,10 @@ impl Store for Transaction<'_> {
 
     fn digests(&self, collection: CollectionId, spans: &[Span], most_copies: u32) -> Vec<Digest> {
         let disk = self.disk();
-        if self.server.world.is_sabotaged(Sabotage::MovesCopyNothing)
-            && disk.cluster.target().is_some()
-        {
+        let is_moving = disk.cluster.target().is_some();
+        let sabotage =
+            if is_moving { Sabotage::MovesCopyNothing } else { Sabotage::CatchUpsCopyNothing };
+        if self.server.world.is_sabotaged(sabotage) {
             return vec![(0, 0); spans.len()];
         }
         let copies: Vec<_> = disk.copies_in(collection, Span::ALL).collect();

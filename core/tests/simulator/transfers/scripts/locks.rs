@@ -103,6 +103,24 @@ fn a_holder_that_was_cut_off_and_taken_for_dead_fails() {
 }
 
 #[test]
+fn a_holder_that_only_a_slow_witness_can_reach_keeps_its_locks() {
+    THREE.play(&[], async |stage| {
+        let ([row, _], [manager, a, witness]) = stage.two_rows().await;
+        let (holder, gate) = stage.begin(a, &[Update(row, 10)]).await;
+        stage.cut([(manager, a)]);
+        stage.world().delay([witness, a], Duration::from_millis(120));
+        let rival = stage.start(manager, &[Update(row, 1)]);
+        stage.sleep(3 * SETTLING).await;
+        stage.world().delays.take();
+        stage.heal();
+        stage.sleep(SETTLING).await;
+        gate.open();
+        stage.expect_commit(holder).await;
+        stage.expect_commit(rival).await;
+    });
+}
+
+#[test]
 fn a_replica_keeps_its_promise_to_a_new_manager_through_a_crash() {
     THREE.play(&[(TermsAreNotFlushed, NoLostUpdates)], async |stage| {
         let ([row, _], [a, b, c]) = stage.two_rows().await;
