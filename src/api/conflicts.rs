@@ -141,7 +141,7 @@ fn put_if(
         put_at_commit_if(&collection, key, level, put);
         return sql_id(key.id);
     }
-    locks::with_locker(&collection, Waiting::Wait, |mut locker| {
+    locks::with_locker(collection.id, Waiting::Wait, |mut locker| {
         document::edit(&collection, key, level, async |editor| {
             editor.put_if(&mut locker, put).await
         })

@@ -137,7 +137,7 @@ fn undo_sweep(table: Option<Oid>, since: Option<TimestampWithTimeZone>, id: Opti
         transaction::record(collection, key, change, level, floor)
     };
     let undo = |collection: &Found| {
-        locks::with_locker(collection, Waiting::Wait, |locker| {
+        locks::with_locker(collection.id, Waiting::Wait, |locker| {
             WRITES.with(|own| {
                 host::run(async |host| {
                     Undo { host, collection, level: level.max(Level::One), locker, own, record }

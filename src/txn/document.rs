@@ -112,7 +112,7 @@ pub fn shows_committed(collection: CollectionId, key: Key) -> bool {
 pub fn seems_to_exist(collection: CollectionId, key: Key) -> bool {
     let found =
         host::run(async |host| predecessors(host, collection, Level::One, &[key].into()).await);
-    found.or_raise().values().any(|it| os::wall_clock() < it.visible_until)
+    found.or_raise().values().any(|it| it.is_visible(os::wall_clock()))
 }
 
 /// The row that the transaction sees now, given what is committed, even if that is dead.

@@ -11,7 +11,7 @@ use ring_core::cluster::error::Error;
 use ring_core::cluster::lock::LockMode;
 use ring_core::cluster::quorum::Level;
 use ring_core::cluster::state::OnDuplicate;
-use ring_core::coordinator::documents::{self, Predecessor};
+use ring_core::coordinator::documents;
 use ring_core::coordinator::write_set::{Body, PendingChange};
 use ring_core::document::key::Key;
 use ring_core::document::version::Micros;
@@ -161,7 +161,7 @@ impl Insert {
         });
         let (committed, now) = (committed.or_raise(), os::wall_clock());
         let claim = |key| match committed.get(&key) {
-            Some(&Predecessor { visible_until, .. }) if now < visible_until => Claim::Taken,
+            Some(it) if it.is_visible(now) => Claim::Taken,
             dead => Claim::Free(dead.map(|it| it.latest_time)),
         };
         keys.into_iter().map(|key| (key, claim(key))).collect()

@@ -58,7 +58,7 @@ pub fn lock(
     level: Level,
     waiting: Waiting,
 ) -> Vec<Key> {
-    let refused = with_locker(collection, waiting, |mut locker| {
+    let refused = with_locker(collection.id, waiting, |mut locker| {
         host::run(async |host| locker.acquire(host, collection.id, keys, mode, level).await)
     });
     refused.or_raise()
@@ -69,11 +69,7 @@ pub fn lock_row(collection: &Found, key: Key, mode: LockMode, level: Level) {
 }
 
 /// Runs code of the core that locks rows of `collection` as it goes.
-pub fn with_locker<T>(collection: &Found, waiting: Waiting, work: impl FnOnce(Locker) -> T) -> T {
-    with_locker_of(collection.id, waiting, work)
-}
-
-pub(super) fn with_locker_of<T>(
+pub fn with_locker<T>(
     collection: CollectionId,
     waiting: Waiting,
     work: impl FnOnce(Locker) -> T,

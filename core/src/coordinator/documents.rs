@@ -312,8 +312,14 @@ impl<H: Host> DocumentTarget<'_, H> {
 /// What an insert needs to know of an existing document with its id. The whole versions are not
 /// kept, since they can take megabytes.
 pub struct Predecessor {
-    pub visible_until: Micros,
+    visible_until: Micros,
     pub latest_time: Micros,
+}
+
+impl Predecessor {
+    pub fn is_visible(&self, now: Micros) -> bool {
+        now < self.visible_until
+    }
 }
 
 /// The predecessor of each of `keys` that has a committed document, even a deleted or expired one.

@@ -344,7 +344,7 @@ impl<S: Spill> WriteSet<S> {
         })
     }
 
-    fn records_in(
+    pub(super) fn records_in(
         &self,
         collection: CollectionId,
         span: Span,

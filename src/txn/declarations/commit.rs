@@ -185,7 +185,7 @@ fn readdress(writes: &mut WriteSet<TempSpill>, ids: &BTreeMap<CollectionId, Opti
 
 /// The declarations have taken effect by now, so any failure is in doubt.
 fn claim(writes: &mut WriteSet<TempSpill>, collection: CollectionId) {
-    let claimed = locks::with_locker_of(collection, Waiting::Wait, |mut locker| {
+    let claimed = locks::with_locker(collection, Waiting::Wait, |mut locker| {
         host::run(async |host| claim_rows(host, writes, &mut locker, collection).await)
     });
     claimed.map_err(Error::in_doubt).or_raise();

@@ -6,15 +6,14 @@
 
 use std::collections::BTreeSet;
 
+use super::patches::first_run;
 use crate::cluster::error::Error;
 use crate::cluster::lock::LockMode;
-use crate::cluster::quorum::Level;
 use crate::cluster::state::CollectionId;
 use crate::coordinator::documents::predecessors;
 use crate::coordinator::locks::Locker;
-use crate::coordinator::scan::PAGE_ROWS;
-use crate::coordinator::write_set::{Spill, WriteRecord, WriteSet};
-use crate::document::key::Key;
+use crate::coordinator::write_set::{Spill, WriteSet};
+use crate::document::key::{Key, Span};
 use crate::ports::host::Host;
 
 /// Fails if a row that is written at a strong level exists by now.
@@ -25,15 +24,12 @@ pub async fn claim_rows(
     collection: CollectionId,
 ) -> Result<(), Error> {
     host.failpoint("commit-declared").await;
-    let level_of = |record: &WriteRecord| record.levels.each().fold(Level::Any, Level::max);
-    let mut last = None;
-    loop {
-        let mut rest = set.records_after(last).filter(|it| it.collection == collection).peekable();
-        let Some(level) = rest.peek().map(level_of) else { return Ok(()) };
-        let run = rest.take_while(|it| level_of(it) == level).take(PAGE_ROWS as usize);
-        let keys: Vec<Key> = run.map(|record| record.key).collect();
-        last = keys.last().map(|&key| (collection, key));
-
+    let mut rest = Some(Span::ALL);
+    while let Some((_, level, keys)) =
+        rest.and_then(|span| first_run(set.records_in(collection, span, set.mark())))
+    {
+        rest = keys.last().and_then(|&last| Span::ALL.after(last));
+        let keys = Vec::from_iter(keys);
         locker.acquire(host, collection, &keys, LockMode::Exclusive, level).await?;
         let is_locked = |key: &Key| {
             locker.locks.as_ref().is_some_and(|it| it.holds(collection, *key, LockMode::Exclusive))
@@ -42,11 +38,12 @@ pub async fn claim_rows(
         let found = predecessors(host, collection, level, &locked).await?;
         for key in locked {
             let predecessor = found.get(&key);
-            if predecessor.is_some_and(|it| host.wall_clock() < it.visible_until) {
+            if predecessor.is_some_and(|it| it.is_visible(host.wall_clock())) {
                 let collection = host.cluster().collection(collection)?.name.clone();
                 return Err(Error::Duplicate { collection, id: key.id });
             }
             set.learn_floor(collection, key, level, predecessor.map_or(0, |it| it.latest_time));
         }
     }
+    Ok(())
 }

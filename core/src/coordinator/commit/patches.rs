@@ -52,20 +52,26 @@ pub(super) struct Patches {
 }
 
 impl Patches {
-    /// The keys of the next wanted patches that share a collection and the highest level used.
+    /// The [`first_run`] of the wanted patches that are left.
     pub fn next(
         &mut self,
         set: &WriteSet<impl Spill>,
         is_wanted: impl Fn(&WriteRecord) -> bool,
     ) -> Option<(CollectionId, Level, BTreeSet<Key>)> {
-        let kind =
-            |it: &WriteRecord| (it.collection, it.levels.each().fold(Level::Any, Level::max));
-        let mut wanted =
-            set.records_after(self.last).filter(|it| it.is_patch && is_wanted(it)).peekable();
-        let (collection, used) = kind(wanted.peek()?);
-        let run = wanted.take_while(|it| kind(it) == (collection, used)).take(PAGE_ROWS as usize);
-        let keys: BTreeSet<Key> = run.map(|record| record.key).collect();
+        let wanted = set.records_after(self.last).filter(|it| it.is_patch && is_wanted(it));
+        let (collection, used, keys) = first_run(wanted)?;
         self.last = Some((collection, *keys.last()?));
         Some((collection, used, keys))
     }
+}
+
+/// The keys of the first records that share a collection and the highest level used, up to a page.
+pub(super) fn first_run(
+    records: impl Iterator<Item = WriteRecord>,
+) -> Option<(CollectionId, Level, BTreeSet<Key>)> {
+    let kind = |it: &WriteRecord| (it.collection, it.levels.each().fold(Level::Any, Level::max));
+    let mut records = records.peekable();
+    let (collection, used) = kind(records.peek()?);
+    let run = records.take_while(|it| kind(it) == (collection, used)).take(PAGE_ROWS as usize);
+    Some((collection, used, run.map(|record| record.key).collect()))
 }
