@@ -100,8 +100,13 @@ impl Lease {
 impl LeaseTable {
     /// `random` keeps this run's generations apart from those of earlier runs.
     pub fn new(now: LeaseTime, random: u64) -> LeaseTable {
-        let (taken, leases, marks, serial) = Default::default();
-        LeaseTable { given: Grants::new(now, random), taken, leases, marks, serial }
+        LeaseTable {
+            given: Grants::new(now, random),
+            taken: ArrayVec::new(),
+            leases: ArrayVec::new(),
+            marks: Marks::NONE,
+            serial: 0,
+        }
     }
 
     fn lease(&self, me: NodeId, collection: CollectionId) -> Option<&Lease> {

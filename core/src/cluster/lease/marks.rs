@@ -22,13 +22,14 @@ pub struct Mark {
     pub number: u64,
 }
 
-#[derive(Default)]
 pub struct Marks {
     all: ArrayVec<Mark, MOST_MARKS>,
     added: u64,
 }
 
 impl Marks {
+    pub const NONE: Marks = Marks { all: ArrayVec::new_const(), added: 0 };
+
     /// Returns false if there is no room.
     pub fn add(&mut self, me: NodeId, collection: CollectionId, key: Key, writer: u64) -> bool {
         self.added += 1;

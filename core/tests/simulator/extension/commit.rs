@@ -76,6 +76,7 @@ pub async fn commit(mut session: Session<'_>) {
             return;
         }
     };
+    host.failpoint("own-commit").await;
     if let Err(failure) = transaction.commit().await {
         commit.failure = failure.to_string();
         return;

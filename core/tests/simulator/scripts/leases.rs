@@ -100,6 +100,8 @@ impl ScriptedCluster {
 fn a_holder_answers_a_quorum_read_alone_and_sees_each_write_at_once() {
     play(async |it| {
         let id = it.document().await;
+        // Until then, nodes that have just started name each other.
+        it.sleep(2 * GRANT_TIME).await;
         assert_eq!(it.others_asked(0, Quorum, id).await, 1);
         it.lease(&NODES).await;
         for writer in NODES.repeat(3) {
@@ -226,6 +228,7 @@ fn a_holder_first_waits_for_a_commit_that_began_before_its_grant() {
         let writer = ScriptedCluster { world: world.clone(), collection: it.collection };
         let insert = world.executor.spawn(None, async move { writer.insert(0, Quorum, id).await });
         await_condition(world, AT_ONCE, A_WHILE, || gate.is_reached()).await;
+        assert!(gate.is_reached());
         it.sleep(A_WHILE).await;
         it.isolate(1);
         world.nodes[2].is_read_often.set(true);

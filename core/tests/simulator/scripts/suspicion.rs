@@ -54,6 +54,8 @@ fn a_suspect_is_asked_only_if_others_are_too_few_and_gets_its_writes_afterwards(
 
             // It is back before anybody knows. A read of the same document would repair it.
             world.exiles.take();
+            // A dial that is under way has been lost already, and would take the read with it.
+            link::disconnect(world.nodes[0].server.borrow().as_ref().unwrap());
             assert!(is_suspected());
             assert_eq!(cluster.get(0, Level::All, (id.0, key_numbered(9999))).await, Some(false));
 
