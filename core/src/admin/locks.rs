@@ -52,7 +52,7 @@ pub async fn list(
                 listed.extend(holds.into_iter().map(granted));
             }
             Ok(Reply::Locking(LockReply::Waits(waits))) => {
-                for wait in waits {
+                for wait in waits.into_iter().flat_map(|(.., waits)| waits) {
                     let blockers = wait.blockers.into_iter().collect();
                     let queued = Some(Queued { since: wait.since, blockers });
                     listed.insert((wait.lock, wait.txn), Listed { manager, queued });

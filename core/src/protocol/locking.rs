@@ -66,7 +66,8 @@ pub enum LockReply {
     /// No new term is needed, since this link manages or is opening this one.
     Managed(Term),
     Owners(Vec<(ReplicaSet, TxnId)>),
-    Waits(Vec<Wait>),
+    /// Each term that this link manages, even one that has ended without its knowing, with its waits.
+    Waits(Vec<(ReplicaSet, Term, Vec<Wait>)>),
     Holds(Vec<(TxnId, Lock)>),
 }
 

@@ -106,7 +106,13 @@ impl<A> LockManager<A> {
                 });
                 LockReply::Owners(owners.collect())
             }
-            LockRequest::Waits => LockReply::Waits(tables().flat_map(LockTable::waits).collect()),
+            LockRequest::Waits => {
+                let all = self.tables.iter();
+                LockReply::Waits(
+                    all.map(|(set, (term, it))| (set.clone(), *term, it.waits().collect()))
+                        .collect(),
+                )
+            }
             LockRequest::Holds => LockReply::Holds(tables().flat_map(LockTable::holds).collect()),
             LockRequest::Granted(_) | LockRequest::Nominate(..) | LockRequest::Await(_) => {
                 return Err(Failure::not_served());

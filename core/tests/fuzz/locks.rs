@@ -73,7 +73,8 @@ fn after_damaged_requests_a_manager_can_still_free_every_lock() {
             };
             request.inspect(|request| drop(ask(manager, request)));
         }
-        let Some(LockReply::Waits(waits)) = ask(manager, &LockRequest::Waits) else { panic!() };
+        let Some(LockReply::Waits(terms)) = ask(manager, &LockRequest::Waits) else { panic!() };
+        let waits = Vec::from_iter(terms.into_iter().flat_map(|(.., waits)| waits));
         had_waiters.count(waits.first());
 
         let owners = LockRequest::Owners(Duration::ZERO);

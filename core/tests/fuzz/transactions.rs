@@ -115,7 +115,11 @@ fn lock_reply(request: &LockRequest, state: &State, turn: usize) -> Option<LockR
         LockRequest::Owners(_) => LockReply::Owners(vec![(replica_set(state), txn)]),
         LockRequest::Waits => {
             let (blockers, deadlock_timeout) = (vec![txn], Duration::from_secs(1));
-            LockReply::Waits(vec![Wait { txn, lock, blockers, since: 1, deadlock_timeout }])
+            LockReply::Waits(vec![(
+                replica_set(state),
+                TERM,
+                vec![Wait { txn, lock, blockers, since: 1, deadlock_timeout }],
+            )])
         }
         LockRequest::Holds => LockReply::Holds(vec![(txn, lock)]),
         _ => return None,

@@ -2,13 +2,18 @@
 //!
 //! Each waiter looks for itself, and all work out the same victim, so that only one gives up. The
 //! nodes are not asked at one instant, so a cycle counts only if a second look finds it again.
+//!
+//! A manager that was replaced still has its queues, whose waiters may have moved on. So only the
+//! latest term of each set counts, and a waiter in an earlier one is told to leave it.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use futures_lite::future;
 
 use crate::cluster::error::Error;
+use crate::cluster::replica_set::{ReplicaSet, Term};
 use crate::cluster::state::Cluster;
 use crate::cluster::transaction::TxnId;
 use crate::coordinator::gather::ask_each;
@@ -30,6 +35,7 @@ struct WaitGraph {
     waits: Vec<Wait>,
     /// Who waits for whom, with the waiter's transaction if it has announced one.
     edges: BTreeSet<(Process, Process, Option<TxnId>)>,
+    terms: BTreeMap<ReplicaSet, Term>,
 }
 
 /// Leaves out the nodes that do not answer. Their transactions soon lose their locks anyway.
@@ -51,8 +57,17 @@ async fn waits_of_all_nodes(host: &impl Host, cluster: &Cluster, patience: Durat
             graph.edges.extend(session.blocked_by.iter().copied().map(edge));
         }
     }
+    let mut managed = Vec::new();
     for outcome in waits {
-        let Ok(Reply::Locking(LockReply::Waits(waits))) = outcome else { continue };
+        if let Ok(Reply::Locking(LockReply::Waits(terms))) = outcome {
+            managed.extend(terms);
+        }
+    }
+    managed.sort_by_key(|(_, term, _)| Reverse(*term));
+    for (set, term, waits) in managed {
+        if *graph.terms.entry(set).or_insert(term) != term {
+            continue;
+        }
         for wait in waits.into_iter().filter(|wait| open.contains(&wait.txn)) {
             let blockers = wait.blockers.iter().filter(|blocker| open.contains(blocker));
             let edge = |&blocker| (process_of(wait.txn), process_of(blocker), Some(wait.txn));
@@ -95,7 +110,8 @@ impl WaitGraph {
     }
 }
 
-/// Fails if `txn`, which has waited this long, is the victim of a deadlock.
+/// Fails if `txn`, which has waited this long, is the victim of a deadlock. Otherwise returns the latest
+/// term that it has heard of in each set.
 ///
 /// It takes no grant meanwhile, so a node that has just died must not hold it up for long. One that
 /// is only slow gets more time in each later look.
@@ -104,15 +120,15 @@ pub async fn check(
     cluster: &Cluster,
     txn: TxnId,
     waited: Duration,
-) -> Result<(), Error> {
+) -> Result<BTreeMap<ReplicaSet, Term>, Error> {
     let patience = (waited / 4).clamp(terms::grace(host), terms::patience(host));
     let mut graph = waits_of_all_nodes(host, cluster, patience).await;
     if graph.deadlock_of(txn).is_none() {
-        return Ok(());
+        return Ok(graph.terms);
     }
     let again = waits_of_all_nodes(host, cluster, patience).await;
     graph.edges = &graph.edges & &again.edges;
-    let Some(waits) = graph.deadlock_of(txn) else { return Ok(()) };
+    let Some(waits) = graph.deadlock_of(txn) else { return Ok(again.terms) };
     let name = |txn: TxnId| format!("{} on node \"{}\"", txn.process, cluster.name_of(txn.node));
     let describe = |wait: &Wait| {
         let blockers =
@@ -151,6 +167,7 @@ mod tests {
         let graph = WaitGraph {
             waits: for_rows.iter().map(wait).collect(),
             edges: edges.map(edge).collect(),
+            terms: BTreeMap::new(),
         };
         (0..8).filter(|&process| graph.deadlock_of(txn(process)).is_some()).collect()
     }

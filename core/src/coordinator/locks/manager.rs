@@ -108,8 +108,15 @@ impl Locks {
             // Unlike PostgreSQL, this looks again and again: a cycle may be closed by a wait for an
             // ordinary lock, whose own check cannot see ours.
             if now >= *check_at {
-                deadlock::check(host, cluster, txn, now - *since).await?;
+                let latest = deadlock::check(host, cluster, txn, now - *since).await?;
                 *check_at = host.now() + deadlock_timeout.max(POLL);
+                if let Some(&later) = latest.get(set).filter(|&&it| it > term) {
+                    if self.term_in(set).is_some() {
+                        return Err(Error::LocksLost);
+                    }
+                    self.known_terms.insert(set.clone(), (later, host.now()));
+                    continue;
+                }
             }
             let patience = give_up_at.min(*check_at).saturating_sub(host.now()).min(POLL);
             let grant = LockRequest::Await(Grant { txn, number, term });

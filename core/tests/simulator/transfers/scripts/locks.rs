@@ -20,7 +20,10 @@ use crate::history::Promise::*;
 use crate::history::fields::key_numbered;
 use crate::transfers::teller::Statement::*;
 use crate::users::calls::{self, Calls, Trace, json};
+use crate::world::World;
+use crate::world::plan::Plan;
 use crate::world::plan::Sabotage::*;
+use crate::world::rng::Rng;
 
 const A_MOMENT: Duration = Duration::from_millis(50);
 
@@ -104,7 +107,9 @@ fn a_holder_that_was_cut_off_and_taken_for_dead_fails() {
 
 #[test]
 fn a_holder_that_only_a_slow_witness_can_reach_keeps_its_locks() {
-    THREE.play(&[], async |stage| {
+    let rng = Rng::new(0);
+    let plan = Plan { timeout: Duration::from_secs(5), ..Plan::calm(&rng, 3) };
+    let world = Stage::play_in(World::with_plan(plan, rng), 3, async |stage| {
         let ([row, _], [manager, a, witness]) = stage.two_rows().await;
         let (holder, gate) = stage.begin(a, &[Update(row, 10)]).await;
         stage.cut([(manager, a)]);
@@ -118,6 +123,8 @@ fn a_holder_that_only_a_slow_witness_can_reach_keeps_its_locks() {
         stage.expect_commit(holder).await;
         stage.expect_commit(rival).await;
     });
+    let violations = world.history.take().violations;
+    assert!(violations.is_empty(), "{violations:#?}");
 }
 
 #[test]
@@ -285,6 +292,29 @@ fn of_three_in_a_deadlock_across_nodes_exactly_one_gives_up() {
             errors.extend(running.join().await.flatten().unwrap().error);
         }
         assert!(matches!(&errors[..], [one] if matches!(**one, Error::Deadlock(_))), "{errors:?}");
+    });
+}
+
+#[test]
+fn the_queue_of_a_manager_that_was_replaced_makes_no_deadlock() {
+    THREE.play(&[], async |stage| {
+        let ([row, _], [manager, a, b]) = stage.two_rows().await;
+        let (holder, gate) = stage.begin(manager, &[Update(row, 100)]).await;
+        let first = stage.start(a, &[Update(row, 10)]);
+        stage.sleep(A_MOMENT).await;
+        let second = stage.start(b, &[Update(row, 1), Idle(5 * SETTLING)]);
+        stage.sleep(A_MOMENT).await;
+        // They come to the new manager in the other order.
+        for node in [b, a] {
+            stage.cut([(node, manager)]);
+            stage.sleep(SETTLING / 2).await;
+            stage.heal();
+            stage.sleep(SETTLING).await;
+        }
+        stage.expect_commit(second).await;
+        stage.expect_commit(first).await;
+        gate.open();
+        stage.expect_lost_locks(holder).await;
     });
 }
 
