@@ -325,6 +325,7 @@ fn classify_refusal(refusal: &MembershipError) -> (PgSqlErrorCode, &'static str)
         MembershipError::LastNode => (WRONG_STATE, "Its documents would have nowhere to go."),
         MembershipError::RemovalIsFinal => (WRONG_STATE, "The node can come back with ring.join."),
         MembershipError::NotSurvivor(_) => (WRONG_STATE, "Leave it out, and join it afterwards."),
+        MembershipError::LeftOutIsUp(_) => (WRONG_STATE, "Name it too, or stop it."),
         MembershipError::NoShare => (WRONG_STATE, "ring.nodes shows each node's share."),
         MembershipError::SurvivorsApart(_) => (
             WRONG_STATE,

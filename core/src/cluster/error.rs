@@ -163,6 +163,8 @@ pub enum MembershipError {
     NoDc(String),
     #[error("node \"{0}\" is up")]
     IsAlive(String),
+    #[error("node \"{0}\" is up, and is not among the survivors")]
+    LeftOutIsUp(String),
     #[error("without the node to be replaced, the members are no majority")]
     NoMajorityLeft,
     #[error("this node is the last of its cluster")]

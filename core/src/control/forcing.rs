@@ -14,7 +14,7 @@ use crate::coordinator::own_node::install_here;
 use crate::document::version::NodeId;
 use crate::ports::host::Host;
 use crate::ports::trust::Trust;
-use crate::protocol::message::{Failure, Request};
+use crate::protocol::message::{Failure, Outcome, Request};
 
 const POLL: Duration = Duration::from_millis(50);
 
@@ -55,7 +55,9 @@ pub async fn force_new_cluster(
     let forced = if is_resumed {
         latest.clone()
     } else {
-        forced(host, &states, latest, &ids, may_resurrect)?
+        let forced = forced(host, &states, latest, &ids, may_resurrect)?;
+        check_others_are_down(host, &own, &ids).await?;
+        forced
     };
     let cluster = Cluster::new(me, forced);
     install_here(host, &cluster).await.map_err(Error::in_doubt)?;
@@ -89,6 +91,26 @@ pub async fn await_catching_up(host: &impl Host) {
             deadline = host.now() + host.timeout();
         }
         host.sleep(POLL).await;
+    }
+}
+
+/// A member that is left out while it works would go on taking writes that the new cluster never sees.
+async fn check_others_are_down(
+    host: &impl Host,
+    own: &Cluster,
+    survivors: &[NodeId],
+) -> Result<(), Error> {
+    let mut others = own.member_ids();
+    others.retain(|node| !survivors.contains(node));
+    let outcomes = ask_each(host, own, &others, &Request::Ping, host.timeout() / 2).await;
+    let is_up = |(_, outcome): &(NodeId, Outcome)| match outcome {
+        Ok(_) | Err(Failure::Behind) => true,
+        Err(Failure::Ahead(later)) => later.id == own.id,
+        Err(_) => false,
+    };
+    match others.into_iter().zip(outcomes).find(is_up) {
+        Some((node, _)) => Err(MembershipError::LeftOutIsUp(own.name_of(node).into()).into()),
+        None => Ok(()),
     }
 }
 

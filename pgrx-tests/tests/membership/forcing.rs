@@ -41,8 +41,9 @@ fn one_node_of_two_goes_on_alone_and_the_two_clusters_never_mix() {
 #[test]
 fn a_node_that_was_left_out_joins_the_forced_cluster_with_its_copies_set_aside() {
     let (cluster, mut expected) = start(servers(2, 2));
-    cluster.kill("b");
     let mut a = cluster.session("a");
+    a.refuses("SELECT ring.force_new_cluster('{a}')", "55000", r#"node "b" is up"#);
+    cluster.kill("b");
     a.run("SELECT ring.force_new_cluster('{a}')");
     expected.extend(write(&mut a, 1..=10, "in the new cluster"));
     cluster.start_node("b");
