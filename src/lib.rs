@@ -61,6 +61,6 @@ pub extern "C-unwind" fn _PG_init() {
     scan::install();
     runtime::login::install();
     pg::analysis::listen(txn::pg_dump::on_query);
-    pg::permissions::listen(storage::guard::on_write);
+    pg::permissions::listen(storage::guard::on_use);
     workers::link::register();
 }

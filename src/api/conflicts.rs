@@ -29,6 +29,7 @@ use crate::pg::role::Privilege::{Select, Update};
 use crate::pg::{jsonb_size, os, role, sql_id};
 use crate::runtime::error::{self, OrRaise, UserError, bad_argument, required, unsupported};
 use crate::runtime::settings;
+use crate::storage::access;
 use crate::storage::catalog::{self, Found};
 use crate::txn::document::{self, target};
 use crate::txn::host;
@@ -134,7 +135,7 @@ fn put_if(
 ) -> Uuid {
     let (collection, new) = new_document(c"ring.put_if", table, Some(required(id, "id")), doc, ttl);
     // Success or failure reveals what is stored, so the caller needs `SELECT` too.
-    table.inspect(|&table| role::require(table, Select));
+    table.inspect(|&table| access::require(table, Select));
     let (key, level, keeps_expiry) = (new.key, settings::write_level(), ttl.is_none());
     let put = PutIf { body: new.body, expected, keeps_expiry };
     if !catalog::current().cluster.has_locks() {

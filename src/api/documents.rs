@@ -24,6 +24,7 @@ use crate::pg::role::{self};
 use crate::pg::{sql_id, time, xact};
 use crate::runtime::error::{OrRaise, bad_argument, required};
 use crate::runtime::settings;
+use crate::storage::access;
 use crate::storage::catalog::Found;
 use crate::storage::{self, Tables, copies};
 use crate::txn::document::{self, NewDocument, target};
@@ -92,7 +93,7 @@ pub(super) fn new_document(
     let new = NewDocument::new(&collection, id, document::parse(doc, "doc"), expires_at);
     // A put that may replace a document is an upsert, so it needs `UPDATE` as well as `INSERT`.
     if let (Some(table), false) = (table, new.is_fresh) {
-        role::require(table, Update);
+        access::require(table, Update);
     }
     (collection, new)
 }

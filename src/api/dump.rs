@@ -14,6 +14,7 @@ use ring_core::cluster::state::Collection;
 use crate::pg::os;
 use crate::pg::role::{self, Privilege};
 use crate::runtime::error::{self, OrRaise, UserError};
+use crate::storage::access;
 use crate::storage::rights::{self, Discrepancy};
 use crate::storage::{self, catalog, pending_restores};
 use crate::txn::{host, pg_dump};
@@ -36,7 +37,7 @@ fn dump_rows(
     }
     for collection in catalog.cluster.users_collections() {
         if !role::has_privileges_of("pg_read_all_data") {
-            role::require(catalog.require_table(collection), Privilege::Select);
+            access::require(catalog.require_table(collection), Privilege::Select);
         }
         catalog.table_of(collection.id).inspect(|&table| check_rights(table, collection));
     }

@@ -22,6 +22,7 @@ use crate::pg::lock::{self, WorkClaim};
 use crate::pg::role::{self, Privilege};
 use crate::pg::statement;
 use crate::runtime::error::{self, OrRaise, required};
+use crate::storage::access;
 use crate::storage::catalog;
 use crate::txn::declarations::{self, Then};
 use crate::txn::{cluster, host};
@@ -193,7 +194,7 @@ fn migration_row(
 ) -> Option<JobRow> {
     let catalog = catalog::current();
     let may_read =
-        catalog.table_of(collection).is_some_and(|table| role::has(table, Privilege::Select));
+        catalog.table_of(collection).is_some_and(|table| access::has(table, Privilege::Select));
     let describe = |progress: &MigrationProgress| {
         let verb = if migration.dry_run { "would change" } else { "changed" };
         let mut parts = vec![format!("{verb} {} documents", progress.changed)];

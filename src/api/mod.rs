@@ -30,6 +30,7 @@ use ring_core::cluster::error::Error;
 use crate::pg;
 use crate::pg::role::Privilege;
 use crate::runtime::error::{self, UserError, bad_argument, required};
+use crate::storage::access;
 use crate::storage::catalog::{self, Found};
 use crate::txn::{document, rights};
 use intervals::{duration, interval, micros, time_to_live};
@@ -37,7 +38,7 @@ use intervals::{duration, interval, micros, time_to_live};
 /// The collection behind a `regclass` argument, once the caller is known to have the privileges.
 fn collection_for(table: Oid, privileges: &[Privilege]) -> Found {
     let collection = catalog::collection_behind(table);
-    privileges.iter().for_each(|&privilege| pg::role::require(table, privilege));
+    privileges.iter().for_each(|&privilege| access::require(table, privilege));
     collection
 }
 

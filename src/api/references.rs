@@ -29,6 +29,7 @@ use crate::pg::role::{self, Privilege};
 use crate::pg::{os, sql_id};
 use crate::runtime::error::{OrRaise, bad_argument, required};
 use crate::runtime::settings;
+use crate::storage::access;
 use crate::storage::catalog;
 use crate::txn::{declarations, document, host, rights};
 
@@ -194,7 +195,7 @@ fn dangling(
     rules.retain(|rule| rule.origin == child.origin);
     for rule in &rules {
         let parent = catalog.cluster.with_origin(rule.reference.parent).or_raise();
-        role::require(catalog.require_table(parent), Privilege::Select);
+        access::require(catalog.require_table(parent), Privilege::Select);
     }
     let mut inspection = Inspection::new(rules, settings::read_level());
     let pages =

@@ -25,6 +25,7 @@ use crate::pg::{sql_id, time, xact};
 use crate::runtime::error::{OrRaise, required};
 use crate::runtime::settings;
 use crate::storage;
+use crate::storage::access;
 use crate::storage::catalog::{self, Found};
 use crate::txn::locks::{self, Waiting};
 use crate::txn::transaction::{self, WRITES};
@@ -51,7 +52,7 @@ fn sweep_log_list() -> TableIterator<
     document::refuse_isolated_read();
     let catalog = catalog::current();
     let readable_log = |collection: &Collection| {
-        catalog.table_of(collection.id).filter(|&table| role::has(table, Privilege::Select))?;
+        catalog.table_of(collection.id).filter(|&table| access::has(table, Privilege::Select))?;
         Some((
             collection.name.to_string(),
             catalog.cluster.hidden(HiddenKind::Log, collection.origin)?,

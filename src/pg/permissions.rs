@@ -1,5 +1,5 @@
-//! A hook that passes on each table that a statement is about to write, once Postgres has allowed
-//! that. `_PG_init` installs it for `storage::guard`. It sees `COPY`, and writes through views,
+//! A hook that passes on each table that a statement is about to use, once Postgres has allowed
+//! that. `_PG_init` installs it for `storage::guard`. It sees `COPY`, and uses through views,
 //! rules and `WITH`, each time that a plan runs. It always calls the previous hook.
 
 use std::sync::OnceLock;
@@ -7,17 +7,19 @@ use std::sync::OnceLock;
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, List, Oid};
 
-use super::{items, role};
+use super::items;
+use super::role::{self, Privilege};
 
-/// Takes a table, and the role whose privileges allowed the write.
-type Listener = fn(Oid, Oid);
+/// Takes a table, the role whose privileges allowed its use, and one of those that were needed.
+type Listener = fn(Oid, Oid, Privilege);
 
 #[cfg(feature = "pg15")]
 type Requirement = pg_sys::RangeTblEntry;
 #[cfg(not(feature = "pg15"))]
 type Requirement = pg_sys::RTEPermissionInfo;
 
-const WRITES: pg_sys::AclMode = (pg_sys::ACL_INSERT | pg_sys::ACL_UPDATE | pg_sys::ACL_DELETE) as _;
+const USES: [Privilege; 4] =
+    [Privilege::Select, Privilege::Insert, Privilege::Update, Privilege::Delete];
 
 static HOOKS: OnceLock<(Listener, pg_sys::ExecutorCheckPerms_hook_type)> = OnceLock::new();
 
@@ -37,7 +39,7 @@ unsafe extern "C-unwind" fn check(tables: *mut List, raises: bool) -> bool {
     // SAFETY: Postgres passes a live range table. The previous hook gets the same arguments, inside
     // a guard because it may raise an error.
     unsafe {
-        pass_on_writes(tables, listener);
+        pass_on(tables, listener);
         earlier.is_none_or(|hook| pg_sys::ffi::pg_guard_ffi_boundary(|| hook(tables, raises)))
     }
 }
@@ -49,7 +51,7 @@ unsafe extern "C-unwind" fn check(tables: *mut List, needs: *mut List, raises: b
     // SAFETY: Postgres passes live lists. The previous hook gets the same arguments, inside a guard
     // because it may raise an error.
     unsafe {
-        pass_on_writes(needs, listener);
+        pass_on(needs, listener);
         earlier
             .is_none_or(|hook| pg_sys::ffi::pg_guard_ffi_boundary(|| hook(tables, needs, raises)))
     }
@@ -57,14 +59,16 @@ unsafe extern "C-unwind" fn check(tables: *mut List, needs: *mut List, raises: b
 
 /// # Safety
 /// `requirements` is a live list of [`Requirement`].
-unsafe fn pass_on_writes(requirements: *mut List, listener: Listener) {
+unsafe fn pass_on(requirements: *mut List, listener: Listener) {
     // SAFETY: the caller's promise.
     unsafe {
         for requirement in items::<Requirement>(requirements) {
             let Requirement { relid, requiredPerms, checkAsUser, .. } = *requirement;
-            if requiredPerms & WRITES != 0 {
-                let is_own = checkAsUser == Oid::INVALID;
-                listener(relid, if is_own { role::current() } else { checkAsUser });
+            let role = if checkAsUser == Oid::INVALID { role::current() } else { checkAsUser };
+            for privilege in
+                USES.into_iter().filter(|&it| requiredPerms & it as pg_sys::AclMode != 0)
+            {
+                listener(relid, role, privilege);
             }
         }
     }

@@ -21,6 +21,28 @@ pub enum Privilege {
     Truncate = pg_sys::ACL_TRUNCATE as isize,
 }
 
+impl Privilege {
+    pub fn name(self) -> &'static str {
+        match self {
+            Privilege::Select => "SELECT",
+            Privilege::Insert => "INSERT",
+            Privilege::Update => "UPDATE",
+            Privilege::References => "REFERENCES",
+            Privilege::Delete => "DELETE",
+            Privilege::Truncate => "TRUNCATE",
+        }
+    }
+
+    /// The predefined role that has it on every table.
+    pub fn held_everywhere_by(self) -> Option<&'static str> {
+        match self {
+            Privilege::Select => Some("pg_read_all_data"),
+            Privilege::Insert | Privilege::Update | Privilege::Delete => Some("pg_write_all_data"),
+            Privilege::References | Privilege::Truncate => None,
+        }
+    }
+}
+
 pub const BOOTSTRAP_SUPERUSER: Oid = Oid::from_u32(pg_sys::BOOTSTRAP_SUPERUSERID);
 
 pub fn exists(name: &str) -> bool {
@@ -53,13 +75,13 @@ pub fn name_of(role: Oid) -> Option<String> {
 /// Whether the current role has the privileges of the named one. Superusers always do, even if this
 /// server has no such role.
 pub fn has_privileges_of(name: &str) -> bool {
+    acts_as(current(), name)
+}
+
+/// As [`has_privileges_of`], for any role.
+pub fn acts_as(role: Oid, name: &str) -> bool {
     // SAFETY: catalog look-ups by a valid string. No role has the privileges of the invalid id.
-    unsafe {
-        pg_sys::has_privs_of_role(
-            pg_sys::GetUserId(),
-            pg_sys::get_role_oid(c_string(name).as_ptr(), true),
-        )
-    }
+    unsafe { pg_sys::has_privs_of_role(role, pg_sys::get_role_oid(c_string(name).as_ptr(), true)) }
 }
 
 pub fn owns(table: Oid) -> bool {
@@ -75,7 +97,7 @@ pub fn has(table: Oid, privilege: Privilege) -> bool {
     is_held_by(current(), table, privilege)
 }
 
-fn is_held_by(role: Oid, table: Oid, privilege: Privilege) -> bool {
+pub fn is_held_by(role: Oid, table: Oid, privilege: Privilege) -> bool {
     // SAFETY: a catalog look-up, which raises an error for an unknown table.
     unsafe {
         pg_sys::pg_class_aclcheck(table, role, privilege as pg_sys::AclMode)
@@ -83,22 +105,17 @@ fn is_held_by(role: Oid, table: Oid, privilege: Privilege) -> bool {
     }
 }
 
-/// Raises Postgres's usual error unless the current role has the privilege.
-pub fn require(table: Oid, privilege: Privilege) {
-    require_of(current(), table, privilege);
-}
-
-pub fn require_of(role: Oid, table: Oid, privilege: Privilege) {
-    if !is_held_by(role, table, privilege) {
-        // SAFETY: `is_held_by` raises an error for an unknown table, so the name is not null.
-        unsafe {
-            pg_sys::aclcheck_error(
-                AclResult::ACLCHECK_NO_PRIV,
-                ObjectType::OBJECT_TABLE,
-                pg_sys::get_rel_name(table),
-            );
-        }
-    }
+/// Raises Postgres's usual error for a privilege that is lacking. The table must exist.
+pub fn deny(table: Oid) {
+    let name = super::catalog::relation_name(table).expect("its privileges were just checked");
+    // SAFETY: the name is a valid string.
+    unsafe {
+        pg_sys::aclcheck_error(
+            AclResult::ACLCHECK_NO_PRIV,
+            ObjectType::OBJECT_TABLE,
+            c_string(&name.table).as_ptr(),
+        )
+    };
 }
 
 pub fn require_create_in(schema: Oid) {

@@ -5,6 +5,7 @@
 //! The tables are reached through [`open`], as their owner, so callers must check a user's
 //! privileges first. Ids are unsigned in Rust and `bigint` in SQL, with the same bits.
 
+pub mod access;
 pub mod aggregate;
 mod archive;
 pub mod catalog;

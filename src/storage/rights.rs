@@ -124,6 +124,13 @@ pub fn has_applied_owner(table: Oid, epoch: u64) -> bool {
     super::open(|_| spi::query(sql, (table, epoch as i64), |rows| rows[0].get(1)))
 }
 
+pub(super) fn has_applied(table: Oid, Grant { role, privilege, epoch, .. }: &Grant) -> bool {
+    let sql = "SELECT EXISTS (SELECT FROM ring_store.applied_grants
+                              WHERE relation = $1 AND role = $2 AND privilege = $3 AND epoch >= $4)";
+    let arguments = (table, role.as_str(), privilege.as_str(), *epoch as i64);
+    super::open(|_| spi::query(sql, arguments, |rows| rows[0].get(1)))
+}
+
 /// The epoch of the last change that this node has applied, for each table, role and privilege.
 pub(super) fn applied() -> BTreeMap<(u32, String, String), u64> {
     let sql = "SELECT relation, role::text, privilege, epoch FROM ring_store.applied_grants";

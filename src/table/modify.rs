@@ -26,6 +26,7 @@ use crate::pg;
 use crate::pg::role::{self, Privilege};
 use crate::runtime::error::{self, NEW_ID_HINT, OrRaise, unsupported};
 use crate::runtime::settings;
+use crate::storage::access;
 use crate::storage::catalog::Found;
 use crate::txn::document::{self, NewDocument};
 use crate::txn::insert::Insert;
@@ -157,7 +158,7 @@ impl Modify {
         };
         // It is an upsert, and like `ON CONFLICT DO UPDATE` takes both privileges.
         if let Some(role) = self.unchecked_replacer.take_if(|_| !new.is_fresh) {
-            role::require_of(role, self.table, Privilege::Update);
+            access::require_of(role, self.table, Privilege::Update);
         }
         self.changed.own(|| self.insert.add(new));
     }

@@ -20,6 +20,7 @@ use crate::pg::lock::{self, Mode};
 use crate::pg::nodes::{items, list_of, new_node};
 use crate::pg::role::{self, Privilege};
 use crate::pg::xact;
+use crate::storage::access;
 use crate::txn::{declarations, pg_dump};
 
 /// How `pg_restore --jobs` begins and ends the command with which it empties a table before loading it.
@@ -183,7 +184,7 @@ unsafe extern "C-unwind" fn truncate_collections(
             text.starts_with(RESTORES_TRUNCATE[0]) && text.ends_with(RESTORES_TRUNCATE[1]);
         let mut tables = Vec::new();
         for name in ours {
-            role::require(table_named(name), Privilege::Truncate);
+            access::require(table_named(name), Privilege::Truncate);
             // The documents come through `ring.dump`, perhaps earlier, and the primary key comes later.
             if is_of_restore && !has_primary_key(table_named(name)) {
                 continue;

@@ -21,6 +21,7 @@ pub use self::commit::DeclarationCommit;
 use super::{cluster, host, rights};
 use crate::pg::{os, role, statement, xact};
 use crate::runtime::error::{self, OrRaise, UserError};
+use crate::storage::access;
 use crate::storage::drafts::{self, Cause};
 use crate::storage::{self, catalog};
 
@@ -196,7 +197,7 @@ pub fn truncate(tables: &[Oid]) {
     prepare(c"TRUNCATE");
     let origin = |&table: &Oid| {
         let collection = catalog::collection_behind(table);
-        role::require(table, role::Privilege::Truncate);
+        access::require(table, role::Privilege::Truncate);
         if role::owns(table) && rights::was_only_former_owner(&collection, table) {
             UserError::from(ring_core::cluster::error::Error::NotOwner(collection.name.clone()))
                 .raise();

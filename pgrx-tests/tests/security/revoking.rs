@@ -137,6 +137,36 @@ fn a_former_owner_cannot_keep_a_collection_by_holding_its_table() {
 }
 
 #[test]
+fn access_ends_on_a_node_where_an_open_transaction_keeps_the_table_from_following() {
+    const USES: [&str; 6] = [
+        "TABLE docs",
+        "COPY docs TO STDOUT",
+        "SELECT ring.get('docs', gen_random_uuid())",
+        "SELECT ring.put('docs', '{}')",
+        "DELETE FROM docs",
+        "INSERT INTO docs (doc) VALUES ('{}')",
+    ];
+    let cluster = cluster_with_roles(2, 2);
+    let [mut a, mut holder, mut b] = ["a", "b", "b"].map(|name| cluster.session(name));
+    a.run("GRANT ALL ON docs TO app, reader; GRANT SELECT ON docs TO PUBLIC");
+    let may_delete = "SELECT has_table_privilege('app', 'docs', 'DELETE')";
+    b.comes_to_show(may_delete, "t");
+    b.run("SET ROLE app; CREATE TEMP VIEW apps AS TABLE docs; RESET ROLE");
+    holder.run("BEGIN; UPDATE pg_class SET relname = relname WHERE relname = 'docs'");
+
+    a.run("REVOKE ALL ON docs FROM app, PUBLIC; ALTER TABLE docs OWNER TO heir");
+    b.comes_to_show("SELECT created_by FROM ring.collections", "heir");
+    b.refuses("TABLE apps", "42501", "docs");
+    for role in ["app", "maker"] {
+        b.run(&format!("SET ROLE {role}"));
+        USES.into_iter().for_each(|statement| b.refuses(statement, "42501", "docs"));
+    }
+    assert_eq!(b.show(may_delete), "t");
+    b.run("SET ROLE reader; INSERT INTO docs (doc) VALUES ('{}')");
+    assert_eq!(b.show("SELECT count(*) FROM docs"), "1");
+}
+
+#[test]
 fn a_role_that_takes_a_former_name_gets_none_of_its_rights() {
     let cluster = cluster_with_roles(3, 2);
     let [mut a, mut b] = ["a", "b"].map(|name| cluster.session(name));

@@ -17,6 +17,7 @@ use crate::api::jobs::watches_cluster;
 use crate::pg::role::{self, Privilege};
 use crate::pg::{sql_id, time};
 use crate::runtime::error;
+use crate::storage::access;
 use crate::storage::catalog;
 use crate::txn::host;
 
@@ -54,7 +55,7 @@ fn lock_list() -> TableIterator<
             let cluster = &catalog.cluster;
             let may_read = *readable.entry(lock.collection).or_insert_with(|| {
                 let table = catalog.table_of(lock.collection);
-                table.is_some_and(|table| role::has(table, Privilege::Select))
+                table.is_some_and(|table| access::has(table, Privilege::Select))
             });
             let collection =
                 cluster.collection(lock.collection).ok().filter(|_| may_read || sees_all)?;
