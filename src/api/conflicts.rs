@@ -26,7 +26,7 @@ use super::documents::{new_document, writable};
 use super::readable;
 use crate::pg::jsonb::{Jsonb, JsonbArgument};
 use crate::pg::role::Privilege::{Select, Update};
-use crate::pg::{jsonb_size, os, role, sql_id};
+use crate::pg::{jsonb_size, os, sql_id};
 use crate::runtime::error::{self, OrRaise, UserError, bad_argument, required, unsupported};
 use crate::runtime::settings;
 use crate::storage::access;

@@ -20,7 +20,6 @@ use ring_core::document::key::Span;
 use super::{collection_for, intervals, readable};
 use crate::pg::jsonb::{AnyJsonb, Jsonb, JsonbArgument};
 use crate::pg::role::Privilege::{self, Delete, Insert, Update};
-use crate::pg::role::{self};
 use crate::pg::{sql_id, time, xact};
 use crate::runtime::error::{OrRaise, bad_argument, required};
 use crate::runtime::settings;

@@ -25,7 +25,7 @@ use super::{
     administered_collection, collection_for, interval, micros, owned_collection, readable,
 };
 use crate::pg::jsonb::{Jsonb, JsonbArgument};
-use crate::pg::role::{self, Privilege};
+use crate::pg::role::Privilege;
 use crate::pg::{os, sql_id};
 use crate::runtime::error::{OrRaise, bad_argument, required};
 use crate::runtime::settings;

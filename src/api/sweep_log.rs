@@ -20,7 +20,7 @@ use ring_core::maintenance::sweep::undo::Undo;
 
 use super::collection_for;
 use crate::pg::jsonb::Jsonb;
-use crate::pg::role::{self, Privilege};
+use crate::pg::role::Privilege;
 use crate::pg::{sql_id, time, xact};
 use crate::runtime::error::{OrRaise, required};
 use crate::runtime::settings;

@@ -14,7 +14,7 @@ use ring_core::cluster::transaction::TxnId;
 
 use super::check_catalog;
 use crate::api::jobs::watches_cluster;
-use crate::pg::role::{self, Privilege};
+use crate::pg::role::Privilege;
 use crate::pg::{sql_id, time};
 use crate::runtime::error;
 use crate::storage::access;
