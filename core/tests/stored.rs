@@ -391,6 +391,7 @@ fn stored_terms_and_records_of_transactions_are_frozen() {
         parts: 4,
         decision: Some(Decision::Abort),
         unconfirmed: [set].into(),
+        has_copied_parts: true,
     };
     let hex = [
         "01 01 06 01 020809",                              // format, round, manifest
@@ -400,7 +401,7 @@ fn stored_terms_and_records_of_transactions_are_frozen() {
         "07 01 05 01",     // and on a slot,
         "01 010802 0506",  // the fence,
         "01 01 010802 0506 01", // and a yes at that ballot
-        "04 01 01 01 020809", // parts, decision, unconfirmed sets
+        "04 01 01 01 020809 01", // parts, decision, unconfirmed sets, copied parts
     ];
     assert_frozen(&record, &hex);
     assert_part_is_frozen(&LockMode::EACH, &["00 01 02 03 04"]);

@@ -106,6 +106,9 @@ pub struct Record {
     /// quorum has the decision. It names the transaction to each new manager of those, whose opening
     /// would otherwise vote against it.
     pub unconfirmed: BTreeSet<ReplicaSet>,
+    /// Whether a recovery brought a part. That comes merged with its source's copy, and so with other
+    /// writes, which may not be settled.
+    pub has_copied_parts: bool,
 }
 
 impl Record {

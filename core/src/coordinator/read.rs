@@ -156,6 +156,10 @@ impl<'a, H: Host> Reader<'a, H> {
             let holders = survey.holders.take();
             let named = || holders.as_ref().map(Holders::nodes);
             let named_before = named();
+            // Only now has a replica named it as a holder, which must get all that is shown.
+            if reader.bypassed.is_some_and(|it| named_before.iter().any(|all| all.contains(&it))) {
+                continue;
+            }
             let Some((mut settled, repairs)) = reader.reconcile(survey)? else {
                 bypassed = laggard.filter(|_| !has_bypassed);
                 has_bypassed |= bypassed.is_some();

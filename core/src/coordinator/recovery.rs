@@ -233,7 +233,7 @@ impl<H: Host> Recovery<'_, H> {
             };
             if !parts.is_empty() {
                 let (seals, manifest, deadline) = Default::default();
-                let stage = Stage { txn, round, parts, seals, manifest, deadline };
+                let stage = Stage { txn, round, parts, seals, manifest, deadline, is_copied: true };
                 let request = |_| Request::Stage(Box::new(stage.clone()));
                 // A holder that lacked the parts would lose its lease at the verdict.
                 let holders = Some(&Holders::default());

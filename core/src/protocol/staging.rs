@@ -34,6 +34,8 @@ pub struct Stage {
     /// When a document expires whose expiry the transaction extends. From then on a reader may have
     /// seen it gone, so no replica votes yes.
     pub deadline: Option<Micros>,
+    /// Whether a recovery has copied the parts from another replica.
+    pub is_copied: bool,
 }
 
 impl Stage {

@@ -49,7 +49,7 @@ pub(super) fn stage(
     stage: Stage,
     pooled: &mut Pooled,
 ) -> Reply {
-    let Stage { txn, round, parts, seals, manifest, deadline } = stage;
+    let Stage { txn, round, parts, seals, manifest, deadline, is_copied } = stage;
     store.hold_terms(Hold::Shared);
     store.lock_record(txn);
     let mut record = store.record(txn).unwrap_or_default();
@@ -74,6 +74,7 @@ pub(super) fn stage(
     for part in parts.iter().filter(|part| store.add_part(txn, part)) {
         record.shares.entry(part.set.clone()).or_default().parts += 1;
         record.parts += 1;
+        record.has_copied_parts |= is_copied;
     }
     let mut is_complete = true;
     for (set, seal) in seals {
@@ -169,7 +170,11 @@ pub(super) fn learn(
                 record.parts = record.parts.saturating_sub(parts.len() as u32);
             }
             let writes = parts.into_iter().flat_map(|part| part.writes);
-            pooled.staged_writes.extend(writes.filter(|write| belongs_here(cluster, write)));
+            let pool = match record.has_copied_parts {
+                true => &mut pooled.writes,
+                false => &mut pooled.staged_writes,
+            };
+            pool.extend(writes.filter(|write| belongs_here(cluster, write)));
         }
         has_unmerged |= record.parts > 0;
         store.save_record(txn, &record);

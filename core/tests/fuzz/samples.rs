@@ -256,6 +256,7 @@ fn transaction_requests(state: &State, write: Write) -> Vec<Request> {
         seals: vec![(set.clone(), seal(collection))],
         manifest: vec![set],
         deadline: Some(NEVER),
+        is_copied: true,
     };
     let decided = Decided { txn, decision: Decision::Commit, round: Some(round) };
     let learn = Learn { known_by: state.member_ids(), ..Learn::of(decided) };

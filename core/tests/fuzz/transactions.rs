@@ -37,6 +37,7 @@ pub fn record(state: &State) -> Record {
         parts: 1,
         decision: Some(Decision::Commit),
         unconfirmed: [set()].into(),
+        has_copied_parts: true,
     }
 }
 

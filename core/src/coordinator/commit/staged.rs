@@ -353,6 +353,7 @@ impl<H: Host, S: Spill> Commit<'_, H, S> {
                     seals: seals.map(|(set, seal)| (set.clone(), seal.clone())).collect(),
                     manifest: plan.seals.keys().filter(|_| is_last).cloned().collect(),
                     deadline: self.deadline.map(|deadline| deadline.at),
+                    is_copied: false,
                 }))
             };
             let had_bases = |node, reply| {

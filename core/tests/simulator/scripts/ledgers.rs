@@ -7,6 +7,7 @@ use ring_core::document::json::Json;
 use ring_core::document::merge::Document;
 use ring_core::document::version::{MAX_COUNT, Stamp};
 use ring_core::maintenance::watermark;
+use ring_core::ports::leases::LeaseMemory;
 use ring_core::ports::ledger::Ledger;
 use ring_core::ports::store::Store;
 use ring_core::ports::trust::Trust;
@@ -66,6 +67,7 @@ impl ThreeNodes {
             seals: vec![(set.clone(), Seal { term: self.promised_by(0), parts: 1, locks: vec![] })],
             manifest: vec![set],
             deadline: None,
+            is_copied: false,
         }
     }
 }
@@ -105,6 +107,31 @@ fn a_node_that_says_that_a_round_is_over_has_its_merges_on_disk() {
         assert!(!is_on_disk());
         nodes.serve(0, [Request::WatermarkStatus]).remove(0).unwrap();
         assert!(is_on_disk());
+    });
+}
+
+/// Its source's copy, which comes with it, may have a weak write that no other replica has.
+#[test]
+fn a_holder_marks_a_part_that_a_recovery_has_copied() {
+    on_three_nodes(0, async |nodes| {
+        let (cluster, (collection, _)) = (nodes.world.nodes[0].cluster(), nodes.id(1));
+        nodes.in_transaction(0, |store| {
+            store.change_leases(|table, now| {
+                table.begin_counting(cluster.me, collection, now);
+                table.begin_catch_up(&cluster, collection, now).unwrap();
+            });
+        });
+        for (number, is_copied) in [(1, false), (2, true)] {
+            let staged = Stage { is_copied, ..nodes.staging(number) };
+            (0..3).for_each(|node| nodes.assert_done(node, [stage(&staged)]));
+            nodes.assert_done(0, [learn_commit(&staged)]);
+        }
+        let marked = nodes.in_transaction(0, |store| {
+            store.leases(|it, _| {
+                Vec::from_iter(it.marks_of(cluster.me, collection).map(|it| it.key))
+            })
+        });
+        assert_eq!(marked, [nodes.id(2).1]);
     });
 }
 
