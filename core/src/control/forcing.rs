@@ -56,7 +56,7 @@ pub async fn force_new_cluster(
         latest.clone()
     } else {
         let forced = forced(host, &states, latest, &ids, may_resurrect)?;
-        check_others_are_down(host, &own, &ids).await?;
+        check_others_are_down(host, &Cluster::new(me, latest.clone()), &ids).await?;
         forced
     };
     let cluster = Cluster::new(me, forced);
@@ -97,19 +97,19 @@ pub async fn await_catching_up(host: &impl Host) {
 /// A member that is left out while it works would go on taking writes that the new cluster never sees.
 async fn check_others_are_down(
     host: &impl Host,
-    own: &Cluster,
+    latest: &Cluster,
     survivors: &[NodeId],
 ) -> Result<(), Error> {
-    let mut others = own.member_ids();
+    let mut others = latest.member_ids();
     others.retain(|node| !survivors.contains(node));
-    let outcomes = ask_each(host, own, &others, &Request::Ping, host.timeout() / 2).await;
+    let outcomes = ask_each(host, latest, &others, &Request::Ping, host.timeout() / 2).await;
     let is_up = |(_, outcome): &(NodeId, Outcome)| match outcome {
-        Ok(_) | Err(Failure::Behind) => true,
-        Err(Failure::Ahead(later)) => later.id == own.id,
+        Ok(_) | Err(Failure::Behind | Failure::Starting) => true,
+        Err(Failure::Ahead(later)) => later.id == latest.id,
         Err(_) => false,
     };
     match others.into_iter().zip(outcomes).find(is_up) {
-        Some((node, _)) => Err(MembershipError::LeftOutIsUp(own.name_of(node).into()).into()),
+        Some((node, _)) => Err(MembershipError::LeftOutIsUp(latest.name_of(node).into()).into()),
         None => Ok(()),
     }
 }
