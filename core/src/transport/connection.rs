@@ -84,7 +84,15 @@ impl<T, S: Socket> PeerConnection<T, S> {
         (was_open || finished.len() > finished_before).then_some(Sign::Broken(cause))
     }
 
-    fn is_open(&self) -> bool {
+    /// Closes the socket if nothing is on it, so that the next request gets a new one.
+    pub fn close_if_idle(&mut self) {
+        if self.is_open() && self.queue.is_idle() {
+            self.socket.close();
+            self.queue.fail_in_flight(Failure::timed_out());
+        }
+    }
+
+    pub fn is_open(&self) -> bool {
         self.socket.state() == SocketState::Open
     }
 

@@ -75,10 +75,14 @@ impl<T, S: Socket> Peer<T, S> {
     ) {
         // While the peer is in trouble, only gossip and requests dial it.
         let stays_open = pass.ticking && self.stays_connected && self.trouble.is_none();
-        let mut is_back = false;
+        let (mut is_back, mut is_gone) = (false, false);
         for (&class, connection) in &mut self.connections {
+            let was_open = connection.is_open();
             match connection.exchange(address, stays_open, pass, finished) {
-                Some(Sign::Broken(cause)) => self.trouble = Some(Failure::Failed(cause)),
+                Some(Sign::Broken(cause)) => {
+                    is_gone |= was_open && class == TrafficClass::Gossip;
+                    self.trouble = Some(Failure::Failed(cause));
+                }
                 // A wrong node at this address answers too, so only gossip clears `Stranger`.
                 Some(Sign::Answered) => {
                     drop(self.trouble.take_if(|trouble| !matches!(trouble, Failure::Stranger)))
@@ -86,6 +90,10 @@ impl<T, S: Socket> Peer<T, S> {
                 Some(Sign::Opened) => is_back |= class == TrafficClass::Gossip,
                 None => {}
             }
+        }
+        // If its machine has lost power, an idle socket would show that only by failing a request.
+        if is_gone {
+            self.connections.values_mut().for_each(PeerConnection::close_if_idle);
         }
         // Dials that failed while the peer was away say nothing about it now.
         if is_back {

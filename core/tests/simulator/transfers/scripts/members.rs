@@ -120,7 +120,8 @@ fn locks_begin_only_when_every_member_has_them() {
                 assert_eq!(calls.locks.core.is_empty(), node < 2);
                 Ok(())
             };
-            assert!(calls::transact(world, 0, Level::Quorum, put).await.is_acknowledged());
+            let ending = calls::transact(world, 0, Level::Quorum, put).await;
+            assert!(ending.is_acknowledged(), "{node}: {ending:?}");
         }
     });
     let violations = world.history.take().violations;
