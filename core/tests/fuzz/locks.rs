@@ -73,17 +73,19 @@ fn after_damaged_requests_a_manager_can_still_free_every_lock() {
             };
             request.inspect(|request| drop(ask(manager, request)));
         }
-        let Some(LockReply::Waits(terms)) = ask(manager, &LockRequest::Waits) else { panic!() };
-        let waits = Vec::from_iter(terms.into_iter().flat_map(|(.., waits)| waits));
-        had_waiters.count(waits.first());
+        let waits = |manager: &mut _| {
+            let Some(LockReply::Waits(terms)) = ask(manager, &LockRequest::Waits) else { panic!() };
+            Vec::from_iter(terms.into_iter().flat_map(|(.., waits)| waits))
+        };
+        had_waiters.count(waits(manager).first());
 
         let owners = LockRequest::Owners(Duration::ZERO);
         let Some(LockReply::Owners(owners)) = ask(manager, &owners) else { panic!() };
         for (set, txn) in owners {
             ask(manager, &LockRequest::Release(txn, Some(set), ALL_NUMBERS));
         }
-        let left = [LockRequest::Holds, LockRequest::Waits].map(|request| ask(manager, &request));
-        assert_eq!(format!("{left:?}"), "[Some(Holds([])), Some(Waits([]))]");
+        let left = (ask(manager, &LockRequest::Holds), waits(manager));
+        assert_eq!(format!("{left:?}"), "(Some(Holds([])), [])");
     });
     tally.assert_mixed();
     had_waiters.assert_mixed();
