@@ -115,6 +115,8 @@ BEGIN
             indexed boolean NOT NULL,
             PRIMARY KEY (token, id)
         ) USING heap', copies);
+    -- For ordinary plans, which know no tokens. It is unique in effect, but ON CONFLICT heeds one index.
+    EXECUTE format('CREATE INDEX %I ON ring_store.%I (id) INCLUDE (visible_until)', copies || '_id', copies);
     -- The rows that the user's indexes leave out, because one of those throws on them.
     EXECUTE format('CREATE INDEX ON ring_store.%I (token, id) WHERE NOT indexed', copies);
     EXECUTE format(

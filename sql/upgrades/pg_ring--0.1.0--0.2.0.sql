@@ -148,6 +148,8 @@ BEGIN
             indexed boolean NOT NULL,
             PRIMARY KEY (token, id)
         ) USING heap', copies);
+    -- For ordinary plans, which know no tokens. It is unique in effect, but ON CONFLICT heeds one index.
+    EXECUTE format('CREATE INDEX %I ON ring_store.%I (id) INCLUDE (visible_until)', copies || '_id', copies);
     -- The rows that the user's indexes leave out, because one of those throws on them.
     EXECUTE format('CREATE INDEX ON ring_store.%I (token, id) WHERE NOT indexed', copies);
     EXECUTE format(
@@ -521,6 +523,14 @@ CREATE FUNCTION ring_store.canonical_versions(stored bytea) RETURNS bytea
     IMMUTABLE STRICT PARALLEL SAFE LANGUAGE c AS 'MODULE_PATHNAME', 'canonical_versions_wrapper';
 REVOKE ALL ON FUNCTION ring_store.canonical_versions FROM PUBLIC;
 GRANT EXECUTE ON FUNCTION ring_store.canonical_versions TO ring_owner;
+
+-- Ordinary plans call these with their user's rights. The first is the clock of visible_until.
+CREATE FUNCTION ring_store.clock() RETURNS bigint
+    STABLE PARALLEL SAFE LANGUAGE c AS 'MODULE_PATHNAME', 'clock_wrapper';
+
+CREATE FUNCTION ring_store.expiry(visible_until bigint, has_ttl boolean) RETURNS timestamptz
+    IMMUTABLE STRICT PARALLEL SAFE LANGUAGE c AS 'MODULE_PATHNAME', 'expiry_wrapper';
+GRANT EXECUTE ON FUNCTION ring_store.clock, ring_store.expiry TO PUBLIC, ring_owner;
 
 COMMENT ON FUNCTION ring.patch(regclass, uuid, jsonb, text[]) IS 'Sets and removes fields of a document';
 COMMENT ON FUNCTION ring.patch(regclass, text, jsonb, text[]) IS 'Sets and removes fields of a document';

@@ -25,7 +25,6 @@ use crate::runtime::error::{OrRaise, bad_argument, required};
 use crate::runtime::settings;
 use crate::storage::access;
 use crate::storage::catalog::Found;
-use crate::storage::{self, Tables, copies};
 use crate::txn::document::{self, NewDocument, target};
 use crate::txn::host::{self, PgHost};
 use crate::txn::{locks, transaction};
@@ -136,13 +135,8 @@ fn get(table: Oid, id: Uuid) -> Option<AnyJsonb> {
     let (key, level) = (collection.key_of(id), settings::read_level());
     let read = async |host: &PgHost| {
         let target = target(host, &collection, key, level);
-        let own = |tables: &Tables| {
-            target.read_own_copy(tables, || copies::visible_content(tables, collection.id, key))
-        };
-        if host::may_read_itself(collection.id)
-            && let Some(content) = storage::open(own)
-        {
-            return content.map(AnyJsonb::Stored);
+        if let Some(copy) = document::own_copy(&target) {
+            return copy.map(|(content, _)| AnyJsonb::Stored(content));
         }
         target.get().await.or_raise().map(Jsonb).map(AnyJsonb::Printed)
     };

@@ -61,6 +61,23 @@ pub fn relation(schema: &str, name: &str) -> Option<Oid> {
     (found != Oid::INVALID).then_some(found)
 }
 
+/// Raises an error if there is no such function. No privilege is checked.
+pub fn function(schema: &CStr, name: &CStr, arguments: &[Oid]) -> Oid {
+    // SAFETY: a catalog look-up, by the three keys of that cache, which only reads them.
+    let found = unsafe {
+        pg_sys::GetSysCacheOid(
+            pg_sys::SysCacheIdentifier::PROCNAMEARGSNSP as _,
+            pg_sys::Anum_pg_proc_oid as _,
+            name.as_ptr().into(),
+            pg_sys::buildoidvector(arguments.as_ptr(), arguments.len() as _).into(),
+            pg_sys::get_namespace_oid(schema.as_ptr(), false).into(),
+            0.into(),
+        )
+    };
+    assert!(found != Oid::INVALID, "function {name:?} is missing");
+    found
+}
+
 pub fn is_in_schema(relation: Oid, schema: &CStr) -> bool {
     // SAFETY: catalog look-ups, by an id and a valid string. Each gives the invalid OID if it finds
     // nothing.

@@ -91,3 +91,21 @@ pub(super) fn as_of_now<T>(work: impl FnOnce() -> T) -> T {
         result
     })
 }
+
+/// Whether a B-tree points to no row that the snapshot sees.
+///
+/// # Safety
+/// The table is locked, the index is one of its own, and the snapshot is live.
+pub unsafe fn finds_none(table: Oid, index: Oid, snapshot: pg_sys::Snapshot) -> bool {
+    // SAFETY: the caller's promise. A scan with no key reads the whole index, and the tuple is not
+    // looked into.
+    unsafe {
+        let relation = pg_sys::relation_open(table, pg_sys::NoLock as LOCKMODE);
+        let scan =
+            pg_sys::systable_beginscan(relation, index, true, snapshot, 0, std::ptr::null_mut());
+        let is_empty = pg_sys::systable_getnext(scan).is_null();
+        pg_sys::systable_endscan(scan);
+        pg_sys::relation_close(relation, pg_sys::NoLock as LOCKMODE);
+        is_empty
+    }
+}

@@ -155,7 +155,7 @@ impl StoredJsonb {
         StoredJsonb(unsafe { detoasted(datum) }.1.into())
     }
 
-    fn to_datum(&self) -> Datum {
+    pub fn to_datum(&self) -> Datum {
         // SAFETY: the block is newly allocated with the source's length, so the copy fits and
         // cannot overlap.
         unsafe {

@@ -1,33 +1,39 @@
 //! Reads, locks and writes single rows by primary key without the executor, whose start-up costs
 //! more than the work. `storage::copies` uses it for point reads and writes.
 //!
-//! Writes maintain only the primary key. The caller must use SQL for a row that belongs in any
-//! other index, or that index would miss the row.
+//! Writes maintain only the primary key and the index on ids. The caller must use SQL for a row that
+//! belongs in any other index, or that index would miss the row.
 
+use std::cell::OnceCell;
 use std::ops::ControlFlow;
 use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, Datum, HeapTuple, IndexUniqueCheck, LOCKMODE, Oid, TM_Result};
 
-use super::heap::{as_of_now, form_tuple, with_relation};
+use super::heap::{as_of_now, finds_none, form_tuple, with_relation};
 use super::lock::Mode;
 use super::spi::{Arguments, Row};
-use super::{catalog, compat, lock};
+use super::{catalog, compat, ddl, lock};
 
 pub type RowKey = (i64, pgrx::Uuid);
+
+/// Follows a table's name in that of its B-tree on the second column, which includes the third.
+pub const ID_INDEX_SUFFIX: &str = "_id";
 
 /// An open heap table whose primary key is its first two columns. It stays locked until the
 /// transaction ends, and an abort closes it.
 ///
 /// Each call sees the latest committed state, and this transaction's earlier calls.
-pub struct KeyedTable {
+pub struct KeyedTable<'n> {
     relation: pg_sys::Relation,
+    name: [&'n str; 2],
     primary_key: Oid,
+    id_index: OnceCell<Option<Oid>>,
     /// How many indexes the table has, including those being built or dropped.
     pub index_count: usize,
 }
 
-impl KeyedTable {
+impl KeyedTable<'_> {
     /// Opens the table and lends it to `work`. Returns None if there is no such table.
     pub fn with<T>(
         schema: &str,
@@ -41,8 +47,16 @@ impl KeyedTable {
                 let indexes = pg_sys::RelationGetIndexList(relation);
                 (indexes.as_ref().map_or(0, |list| list.length as usize), (*relation).rd_pkindex)
             };
-            work(&KeyedTable { relation, primary_key, index_count })
+            let (name, id_index) = ([schema, name], OnceCell::new());
+            work(&KeyedTable { relation, name, primary_key, id_index, index_count })
         })
+    }
+
+    /// None while the index on ids is missing, or is being built.
+    pub fn id_index(&self) -> Option<Oid> {
+        let [schema, name] = self.name;
+        let find = || catalog::relation(schema, &format!("{name}{ID_INDEX_SUFFIX}"));
+        *self.id_index.get_or_init(|| find().filter(|&index| ddl::is_valid_index(index)))
     }
 
     /// Whether a B-tree of the table points to no visible row. Returns false if the table or the
@@ -51,17 +65,8 @@ impl KeyedTable {
         let locked = |&table: &Oid| lock::try_table(table, Mode::AccessShare);
         let find = || catalog::relation(schema, table);
         let Some(table) = find().filter(locked) else { return false };
-        // SAFETY: the table is locked, and the index is one of its own. A scan with no key reads
-        // the whole index, and the tuple is not looked into.
-        let scan = |index| unsafe {
-            let relation = pg_sys::relation_open(table, pg_sys::NoLock as LOCKMODE);
-            let snapshot = pg_sys::GetActiveSnapshot();
-            let scan = pg_sys::systable_beginscan(relation, index, true, snapshot, 0, null_mut());
-            let is_empty = pg_sys::systable_getnext(scan).is_null();
-            pg_sys::systable_endscan(scan);
-            pg_sys::relation_close(relation, pg_sys::NoLock as LOCKMODE);
-            is_empty
-        };
+        // SAFETY: the table is locked, the index is one of its own, and a snapshot is active.
+        let scan = |index| unsafe { finds_none(table, index, pg_sys::GetActiveSnapshot()) };
         // The table may have been dropped or renamed before it was locked.
         let index = catalog::relation(schema, index).filter(|_| find() == Some(table));
         let is_empty = index.is_some_and(|index| as_of_now(|| scan(index)));
@@ -115,8 +120,7 @@ impl KeyedTable {
         }
     }
 
-    /// Replaces a locked row. The new row must have the same key, and belong in no index but the
-    /// primary key.
+    /// Replaces a locked row. The new row must have the same key, and belong in no other index.
     pub fn update<A: Arguments>(&self, key: RowKey, row: A) {
         // SAFETY: the table is open, the old tuple was just found in it, and the new one is formed
         // for it. Callers hold the row's lock, so nobody else can change it.
@@ -131,7 +135,7 @@ impl KeyedTable {
         as_of_now(|| self.find(key, replace)).expect("a locked row exists");
     }
 
-    /// Inserts a row that belongs in no index but the primary key. Returns false, with nothing
+    /// Inserts a row that belongs in no other index. Returns false, with nothing
     /// inserted, if the key is or may be in use. These are the steps of `ON CONFLICT DO NOTHING`,
     /// without its wait.
     pub fn insert_if_new<A: Arguments>(&self, row: A) -> bool {
@@ -160,7 +164,8 @@ impl KeyedTable {
         })
     }
 
-    /// Enters a stored tuple in the primary key, and returns whether its key is known to be unique.
+    /// Enters a stored tuple in the primary key, and returns whether its key is known to be unique. If
+    /// so, it is entered in the index on ids too.
     ///
     /// # Safety
     /// The tuple is of this table, and has these values.
@@ -170,13 +175,13 @@ impl KeyedTable {
         values: &mut [Datum],
         check: IndexUniqueCheck::Type,
     ) -> bool {
-        // SAFETY: the caller guarantees the tuple and its values, of which the index takes the
-        // first two. A B-tree does not use the `IndexInfo` argument, so that may be null.
-        unsafe {
+        // SAFETY: the caller guarantees the tuple and its values, of which an index takes two. A
+        // B-tree does not use the `IndexInfo` argument, so that may be null.
+        let enter = |index: Oid, values: &mut [Datum], check| unsafe {
             // Given this hint, the B-tree deletes old row versions from a full page rather than
             // split it.
             let is_update = u32::from((*(*tuple).t_data).t_infomask) & pg_sys::HEAP_UPDATED != 0;
-            let index = pg_sys::index_open(self.primary_key, Mode::RowExclusive as LOCKMODE);
+            let index = pg_sys::index_open(index, Mode::RowExclusive as LOCKMODE);
             let is_unique = pg_sys::index_insert(
                 index,
                 values.as_mut_ptr(),
@@ -189,7 +194,14 @@ impl KeyedTable {
             );
             pg_sys::index_close(index, pg_sys::NoLock as LOCKMODE);
             is_unique
+        };
+        // An update that gets here has locked its row, and the result means nothing for it.
+        let is_new =
+            enter(self.primary_key, values, check) || check == IndexUniqueCheck::UNIQUE_CHECK_YES;
+        if let Some(index) = self.id_index().filter(|_| is_new) {
+            enter(index, &mut values[1..], IndexUniqueCheck::UNIQUE_CHECK_NO);
         }
+        is_new
     }
 
     /// Lends the tuple with this key, if there is one. Call this within [`as_of_now`].

@@ -27,6 +27,7 @@ pub mod os;
 pub mod permissions;
 pub mod role;
 pub mod shmem;
+pub mod snapshot;
 pub mod spi;
 pub mod spill;
 pub mod statement;
@@ -80,18 +81,26 @@ pub unsafe fn in_context<T>(context: pg_sys::MemoryContext, work: impl FnOnce() 
     result
 }
 
+/// A child of the current memory context.
+pub fn new_context(name: &'static CStr) -> pg_sys::MemoryContext {
+    // SAFETY: the name outlives the context, and the sizes are Postgres's defaults.
+    unsafe {
+        pg_sys::AllocSetContextCreateInternal(
+            pg_sys::CurrentMemoryContext,
+            name.as_ptr(),
+            pg_sys::ALLOCSET_DEFAULT_MINSIZE as usize,
+            pg_sys::ALLOCSET_DEFAULT_INITSIZE as usize,
+            pg_sys::ALLOCSET_DEFAULT_MAXSIZE as usize,
+        )
+    }
+}
+
 /// Runs `work` in a memory context that is freed on return. `T` must not point into it.
 pub fn in_scratch<T>(work: impl FnOnce() -> T) -> T {
     // SAFETY: the context is live until it is deleted here, when it is no longer current. If `work`
     // fails, it is freed with its parent. Callers return nothing that points into it.
     unsafe {
-        let scratch = pg_sys::AllocSetContextCreateInternal(
-            pg_sys::CurrentMemoryContext,
-            c"pg_ring scratch".as_ptr(),
-            pg_sys::ALLOCSET_DEFAULT_MINSIZE as usize,
-            pg_sys::ALLOCSET_DEFAULT_INITSIZE as usize,
-            pg_sys::ALLOCSET_DEFAULT_MAXSIZE as usize,
-        );
+        let scratch = new_context(c"pg_ring scratch");
         let result = in_context(scratch, work);
         pg_sys::MemoryContextDelete(scratch);
         result

@@ -3,9 +3,12 @@
 use std::ffi::CStr;
 use std::ptr::null_mut;
 
-use pgrx::FromDatum;
 use pgrx::pg_sys::{self, Datum, List, Node, NodeTag, Oid};
+use pgrx::{FromDatum, IntoDatum};
+use ring_core::document::codec;
 use ring_core::query::filter::ValueContent;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::errors::keeping_fields;
 pub use super::items;
@@ -141,4 +144,28 @@ pub unsafe fn evaluate(
 pub unsafe fn holds(condition: *mut pg_sys::ExprState, context: *mut pg_sys::ExprContext) -> bool {
     // SAFETY: the caller's promise.
     condition.is_null() || unsafe { evaluate(condition, context) }.is_some_and(|it| it.value() != 0)
+}
+
+/// What `copyObject` does.
+///
+/// # Safety
+/// The node is null or live.
+pub unsafe fn copy_of<T>(node: *const T) -> *mut T {
+    // SAFETY: the caller's promise.
+    unsafe { pg_sys::copyObjectImpl(node.cast()).cast() }
+}
+
+/// A node that carries `value` in a plan, which Postgres copies.
+pub fn pack(value: &impl Serialize) -> *mut pg_sys::Const {
+    let bytes = (&codec::encode(value)[..]).into_datum().expect("bytes are never null");
+    // SAFETY: the arguments describe a bytea.
+    unsafe { pg_sys::makeConst(pg_sys::BYTEAOID, -1, Oid::INVALID, -1, bytes, false, false) }
+}
+
+/// # Safety
+/// [`pack`] has made the node, or the one of which it is a copy.
+pub unsafe fn unpack<T: DeserializeOwned>(node: *mut pg_sys::Const) -> T {
+    // SAFETY: the caller's promise.
+    let bytes = unsafe { Vec::<u8>::from_datum((*node).constvalue, false) };
+    codec::decode(&bytes.unwrap_or_default()).expect("a plan is read by the code that wrote it")
 }

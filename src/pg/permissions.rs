@@ -7,16 +7,12 @@ use std::sync::OnceLock;
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, List, Oid};
 
+use super::compat::tables::Requirement;
 use super::items;
 use super::role::{self, Privilege};
 
 /// Takes a table, the role whose privileges allowed its use, and one of those that were needed.
 type Listener = fn(Oid, Oid, Privilege);
-
-#[cfg(feature = "pg15")]
-type Requirement = pg_sys::RangeTblEntry;
-#[cfg(not(feature = "pg15"))]
-type Requirement = pg_sys::RTEPermissionInfo;
 
 const USES: [Privilege; 4] =
     [Privilege::Select, Privilege::Insert, Privilege::Update, Privilege::Delete];

@@ -50,6 +50,8 @@ pub struct Shared {
     /// When a copy was last written, in seconds of [`os::now`], indexed by a hash of its
     /// collection.
     pub written_at: [AtomicU32; 8192],
+    /// The highest transaction id that has written a copy, indexed in the same way.
+    pub last_writers: [AtomicU64; 8192],
     /// How many connections the peers of all databases need.
     pub peer_connections: AtomicUsize,
     /// Whether `peer_connections` is known yet.

@@ -62,6 +62,7 @@ static PHI_THRESHOLD: GucSetting<f64> = GucSetting::<f64>::new(8.0);
 static PEER_CONNINFO: GucSetting<Option<CString>> = GucSetting::<Option<CString>>::new(Some(c""));
 static ESCALATION_LOCKS: GucSetting<i32> = GucSetting::<i32>::new(LOCKS_BEFORE_ESCALATION as i32);
 static READ_LEASES: GucSetting<bool> = GucSetting::<bool>::new(true);
+static LOCAL_PLANS: GucSetting<bool> = GucSetting::<bool>::new(true);
 static ALLOW_FULL_SCAN: GucSetting<bool> = GucSetting::<bool>::new(true);
 static ALLOW_RESURRECTION: GucSetting<bool> = GucSetting::<bool>::new(false);
 static STANDALONE: GucSetting<bool> = GucSetting::<bool>::new(false);
@@ -97,6 +98,14 @@ pub fn define() {
         &READ_LEASES,
         GucContext::Userset,
         GucFlags::default(),
+    );
+    GucRegistry::define_bool_guc(
+        c"ring.enable_local_plans",
+        c"Lets the planner use this node's copies as an ordinary table, where they are the answer.",
+        c"",
+        &LOCAL_PLANS,
+        GucContext::Userset,
+        GucFlags::EXPLAIN,
     );
     GucRegistry::define_int_guc(
         c"ring.timeout",
@@ -246,6 +255,10 @@ pub fn locks_before_escalation() -> usize {
 
 pub fn read_leases() -> bool {
     READ_LEASES.get()
+}
+
+pub fn enable_local_plans() -> bool {
+    LOCAL_PLANS.get()
 }
 
 pub fn allow_resurrection() -> bool {

@@ -8,6 +8,7 @@ use std::ffi::{CString, c_void};
 
 use pgrx::pg_guard;
 use pgrx::pg_sys::{self, CustomScanState, Oid};
+use ring_core::cluster::state::Collection;
 
 use super::execution::Execution;
 use crate::pg::errors;
@@ -31,12 +32,26 @@ impl Culprit {
 /// # Safety
 /// The node is live, and has its [`Execution`].
 pub unsafe fn watching<T>(node: *mut CustomScanState, work: impl FnOnce() -> T) -> T {
-    // SAFETY: the caller's promise. Whoever catches an error restores the stack of frames.
+    // SAFETY: the caller's promise.
     unsafe {
         Execution::of(node).culprit.id.set(None);
+        in_context(name, node.cast(), work)
+    }
+}
+
+/// Runs `work` under an error context. It has nothing to drop, so an error may jump over it.
+///
+/// # Safety
+/// `callback` takes `arg`, which stays live.
+pub unsafe fn in_context<T>(
+    callback: unsafe extern "C-unwind" fn(*mut c_void),
+    arg: *mut c_void,
+    work: impl FnOnce() -> T,
+) -> T {
+    // SAFETY: the caller's promise. Whoever catches an error restores the stack of frames.
+    unsafe {
         let previous = pg_sys::error_context_stack;
-        let mut frame =
-            pg_sys::ErrorContextCallback { previous, callback: Some(name), arg: node.cast() };
+        let mut frame = pg_sys::ErrorContextCallback { previous, callback: Some(callback), arg };
         pg_sys::error_context_stack = &raw mut frame;
         let result = work();
         pg_sys::error_context_stack = previous;
@@ -49,9 +64,18 @@ unsafe extern "C-unwind" fn name(node: *mut c_void) {
     // SAFETY: Postgres calls this while it builds a report, with the node that is running.
     unsafe {
         let Execution { collection, culprit, .. } = Execution::of(node.cast());
-        if let Some(id) =
-            culprit.id.get().filter(|_| culprit.may_be_named && errors::is_data_exception())
-        {
+        if let Some(id) = culprit.id.get().filter(|_| culprit.may_be_named) {
+            say(id, collection);
+        }
+    }
+}
+
+/// # Safety
+/// Postgres is building a report.
+pub unsafe fn say(id: uuid::Uuid, collection: &Collection) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if errors::is_data_exception() {
             let line = format!("document {id} of collection {:?}", collection.name.to_string());
             errors::add_context(&CString::new(line).unwrap_or_default());
         }

@@ -10,6 +10,7 @@ use ring_core::cluster::quorum::Level;
 use ring_core::coordinator::scan::Scan;
 use ring_core::coordinator::write_set::LogPosition;
 use ring_core::document::key::Span;
+use ring_core::document::version::Micros;
 use ring_core::protocol::copies::ScanFilter;
 use ring_core::query::Aggregation;
 
@@ -22,6 +23,7 @@ use super::plan::Plan;
 use super::top::Bands;
 use super::values::{Known, Values};
 use crate::pg;
+use crate::pg::jsonb::StoredJsonb;
 use crate::pg::nodes::items;
 use crate::pg::tuplestore::{Results, TextRows, clear_slot};
 use crate::runtime::settings;
@@ -29,7 +31,7 @@ use crate::storage::catalog::{self, Found};
 use crate::storage::{self};
 use crate::table::images::Images;
 use crate::table::row;
-use crate::txn::{aggregate, document};
+use crate::txn::{aggregate, document, host};
 
 pub struct Execution {
     pub collection: Found,
@@ -47,6 +49,8 @@ pub struct Execution {
 enum Source {
     Rows(Box<Rows>),
     Groups(Results),
+    /// This node's copy of the one row that is wanted, until it has been given.
+    Own(uuid::Uuid, Option<(StoredJsonb, Option<Micros>)>),
 }
 
 struct Rows {
@@ -132,6 +136,11 @@ unsafe fn fetch(node: *mut CustomScanState, slot: *mut TupleTableSlot) -> bool {
             let found = match &mut source {
                 Source::Rows(rows) => execution.next_of(rows, node),
                 Source::Groups(results) => results.next(slot),
+                Source::Own(id, copy) => (copy.take())
+                    .map(|(doc, expiry)| {
+                        execution.show_row(*id, Some(doc.to_datum()), expiry, node)
+                    })
+                    .is_some(),
             };
             execution.source = Some(source);
             if !found {
@@ -205,6 +214,9 @@ impl Execution {
             Some(grouping) => Source::Groups(unsafe { self.groups(grouping, approach, node) }),
             None => {
                 let Approach { choice, mut bands, .. } = approach;
+                if let Some(own) = self.own_copy(&choice) {
+                    return own;
+                }
                 let (scan, waiting) =
                     (self.next_scan(&choice, bands.as_mut()), self.values.waiting());
                 let lock = self
@@ -215,6 +227,18 @@ impl Execution {
                 Source::Rows(Box::new(Rows { choice, scan, bands, waiting, lock, ahead }))
             }
         }
+    }
+
+    /// Saves a plain read of one row from printing and parsing it.
+    fn own_copy(&self, choice: &Choice) -> Option<Source> {
+        let [Span { first: key, last }] = choice.spans[..] else { return None };
+        if key != last || self.plan.locking.is_some() || self.images.is_some() {
+            return None;
+        }
+        let copy = host::read(async |host| {
+            document::own_copy(&document::target(host, &self.collection, key, self.level))
+        });
+        Some(Source::Own(key.id, copy?))
     }
 
     fn approach(&self, known: Known) -> Approach {

@@ -1,5 +1,6 @@
 //! The custom scan that reads a collection's table, from the planner's hooks that are installed
-//! here to `EXPLAIN`. It takes the place of every path that Postgres makes for such a table.
+//! here to `EXPLAIN`. It takes the place of every path that Postgres makes for such a table, unless
+//! [`local`] has put this node's heap of copies in the table's place.
 //!
 //! Pushdown may only save work: a query must give the rows that it would give without it. This
 //! layer may use `table`, `txn`, `storage`, `runtime` and `pg`.
@@ -10,6 +11,7 @@ mod execution;
 mod explain;
 mod grouping;
 pub mod indexable;
+mod local;
 mod locking;
 mod node;
 mod paths;
@@ -42,6 +44,7 @@ struct Hooks {
 static EARLIER: OnceLock<Hooks> = OnceLock::new();
 
 pub fn install() {
+    local::install();
     // SAFETY: the process has one thread, and the callbacks live as long as it does.
     EARLIER.get_or_init(|| unsafe {
         pg_sys::RegisterCustomScanMethods(&raw const node::SCAN.0);
@@ -66,6 +69,9 @@ unsafe extern "C-unwind" fn on_table(
     unsafe {
         if let Some(earlier) = EARLIER.get().and_then(|hooks| hooks.on_table) {
             keeping_fields(|| pg_guard_ffi_boundary(|| earlier(root, table, is_parent, rel)));
+        }
+        if local::stands_in(root, rel) {
+            return local::offer_indexes(rel);
         }
         if !pg::catalog::uses_ring(table) {
             return;
@@ -93,6 +99,9 @@ unsafe extern "C-unwind" fn on_paths(
     unsafe {
         if let Some(earlier) = EARLIER.get().and_then(|hooks| hooks.on_paths) {
             keeping_fields(|| pg_guard_ffi_boundary(|| earlier(root, rel, index, entry)));
+        }
+        if local::stands_in(root, rel) {
+            return local::hide_dead_rows_first(rel);
         }
         let Some(table) = collection_table(root, rel) else { return };
         if pg_dump::skips_rows() {

@@ -1,26 +1,31 @@
 //! Makes the plan of a scan, once its path is chosen. Postgres applies every filter to the rows
 //! that come back, whatever the replicas have done with it.
 
+use std::cell::Cell;
 use std::ptr::null_mut;
 
+use pgrx::pg_guard;
 use pgrx::pg_sys::{self, List, Oid, PlannerInfo, RelOptInfo, RestrictInfo};
-use pgrx::{FromDatum, IntoDatum, pg_guard};
-use ring_core::document::codec;
 use serde::{Deserialize, Serialize};
 
 use super::grouping::{self, Grouping};
 use super::locking::Locking;
 use super::node;
 use super::paths::seems_indexed;
-use super::probe::Probe;
+use super::probe::{Probe, Subject};
 use super::pushdown::{Template, Translation};
 use super::quals::Finder;
 use super::top::Top;
-use crate::pg::nodes::{items, list_of};
+use crate::pg::nodes::{items, list_of, pack, unpack};
 use crate::runtime::error::unsupported;
 use crate::storage::catalog::{self, Found};
 use crate::table::images::Keep;
 use crate::table::row;
+
+thread_local! {
+    /// Set by each plan that narrows its scan by a field of a key or a partition.
+    pub static ROUTED_BY_FIELD: Cell<bool> = const { Cell::new(false) };
+}
 
 /// What the executor needs. The values of its parts come from the plan's expressions, in this order.
 #[derive(Serialize, Deserialize)]
@@ -52,6 +57,9 @@ impl Plan {
         // SAFETY: the caller's promise.
         unsafe {
             let (probes, mut values): (Vec<_>, Vec<_>) = finder.probes(clauses).into_iter().unzip();
+            if probes.iter().any(|probe: &Probe| probe.subject != Subject::Id) {
+                ROUTED_BY_FIELD.set(true);
+            }
             let (mut conditions, mut keys) = (Vec::new(), Vec::from_iter(0..values.len()));
             for info in items::<RestrictInfo>(clauses) {
                 if let Some(translation) = Translation::of(finder, (*info).clause.cast()) {
@@ -82,23 +90,12 @@ impl Plan {
     /// # Safety
     /// `scan` was made by [`make_plan`].
     pub unsafe fn of(scan: *const pg_sys::CustomScan) -> Plan {
-        // SAFETY: the caller's promise: the private list is one bytea constant.
-        let bytes = unsafe {
-            Vec::<u8>::from_datum(
-                (*items::<pg_sys::Const>((*scan).custom_private)[0]).constvalue,
-                false,
-            )
-        };
-        codec::decode(&bytes.unwrap_or_default()).expect("a plan is read by the code that wrote it")
+        // SAFETY: the caller's promise: the private list is what `to_list` made.
+        unsafe { unpack(items((*scan).custom_private)[0]) }
     }
 
-    /// Postgres copies plans, so this must be a node.
     pub fn to_list(&self) -> *mut List {
-        let bytes = (&codec::encode(self)[..]).into_datum().expect("bytes are never null");
-        // SAFETY: the arguments describe a bytea.
-        list_of([unsafe {
-            pg_sys::makeConst(pg_sys::BYTEAOID, -1, Oid::INVALID, -1, bytes, false, false)
-        }])
+        list_of([pack(self)])
     }
 }
 

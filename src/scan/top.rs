@@ -179,7 +179,7 @@ impl Bands {
                 count,
                 index: self.index,
             };
-            let values = host::read(async |host| {
+            let values = host::run(async |host| {
                 query::top_n(host, collection.id, choice.spans[0], &question).await
             })
             .or_raise();

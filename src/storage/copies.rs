@@ -7,6 +7,7 @@
 use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 
+use pgrx::datum::TimestampWithTimeZone;
 use pgrx::pg_extern;
 use ring_core::cluster::state::CollectionId;
 use ring_core::document::key::Key;
@@ -30,8 +31,10 @@ use ring_core::cluster::error::Error;
 
 pub(super) const COLUMNS: &str = "token, id, versions, doc";
 /// The columns' numbers in the table.
+pub const ID_COLUMN: i32 = 2;
+pub const VISIBLE_UNTIL_COLUMN: i32 = 3;
 const VERSIONS_COLUMN: i32 = 8;
-const DOC_COLUMN: i32 = 9;
+pub const DOC_COLUMN: i32 = 9;
 /// The times that are derived from `versions`, in the order of their columns.
 const TIMES: [fn(&Versions) -> Micros; 4] =
     [Versions::visible_until, Versions::dead_at, Versions::written_at, operated_at];
@@ -43,6 +46,17 @@ pub(super) const CANONICAL_VERSIONS: &str = "CASE WHEN versions < decode('03', '
 #[pg_extern]
 fn canonical_versions(stored: &[u8]) -> Vec<u8> {
     Versions::from_stored(stored).or_raise().canonical().into()
+}
+
+#[pg_extern]
+fn clock() -> i64 {
+    pg::os::wall_clock() as i64
+}
+
+/// A visible copy's `expires_at`, as a collection with or without a TTL shows it.
+#[pg_extern]
+fn expiry(visible_until: i64, has_ttl: bool) -> Option<TimestampWithTimeZone> {
+    Some(visible_until as Micros).filter(|&at| at < NEVER || has_ttl).map(pg::time::to_sql)
 }
 
 /// A SQL expression for a copy's hash. Equal copies have equal hashes on all nodes, whichever
@@ -79,14 +93,19 @@ pub(super) fn visit_keys(collection: CollectionId, keys: &[Key], visitor: &mut V
     });
 }
 
-/// A copy's content in stored form. None if there is no copy, or it is deleted or has expired by
+/// A copy's content in stored form, and its expiry. None if there is no copy, or it is deleted or has expired by
 /// this node's clock.
-pub fn visible_content(_: &Tables, collection: CollectionId, key: Key) -> Option<StoredJsonb> {
+pub fn visible_content(
+    _: &Tables,
+    collection: CollectionId,
+    key: Key,
+) -> Option<(StoredJsonb, Option<Micros>)> {
     let mut content = None;
     read_table(collection, |table| {
         table.read([row_key(&key)], |row| {
-            let is_visible = versions_in(row, VERSIONS_COLUMN).is_visible(pg::os::wall_clock());
-            content = is_visible.then(|| row.stored_document(DOC_COLUMN));
+            let versions = versions_in(row, VERSIONS_COLUMN);
+            let is_visible = versions.is_visible(pg::os::wall_clock());
+            content = is_visible.then(|| (row.stored_document(DOC_COLUMN), versions.expires_at()));
             ControlFlow::Break(())
         });
     });
@@ -144,7 +163,7 @@ pub(super) fn insert_or_lock(
     })
 }
 
-/// Whether the document belongs in none of our own indexes but the primary key, so that
+/// Whether the document belongs in none of our own indexes but those on keys and ids, so that
 /// [`KeyedTable`] can write it.
 fn is_plain(Document { versions, .. }: &Document) -> bool {
     versions.dead_at() == NEVER && operated_at(versions) == NEVER

@@ -5,15 +5,18 @@
 //! transaction, and a write that comes sooner makes its own. Readers must therefore treat a missing
 //! heap as empty, unless its collection was dropped.
 
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
+use pgrx::pg_sys::Oid;
 use ring_core::cluster::state::CollectionId;
 use ring_core::ports::host::Instant;
+use serde::{Deserialize, Serialize};
 
 use super::tables::copies_name;
-use super::{Tables, drafts};
+use super::{Tables, drafts, indexes};
 use crate::pg::keyed::KeyedTable;
+use crate::pg::lock::Mode;
 use crate::pg::shmem::shared;
 use crate::pg::{self, os, spi};
 use crate::runtime::error::OrRaise;
@@ -62,7 +65,45 @@ pub fn make(_: &Tables, collection: CollectionId) {
     }
 }
 
+/// The planner has no statistics on a new index's expressions until this has run.
+pub fn analyze(_: &Tables, collection: CollectionId) {
+    spi::query_once(&format!("ANALYZE ring_store.{}", copies_name(collection)), (), &[], |_| ());
+}
+
+/// What an ordinary plan has to know of a heap.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Heap {
+    pub table: u32,
+    /// If the heap has users' indexes, its index on the rows that those leave out.
+    pub unindexed_rows: Option<u32>,
+}
+
+/// None while the heap lacks its index on ids. Otherwise it stays locked.
+pub fn for_plan(collection: CollectionId) -> Option<Heap> {
+    let name = copies_name(collection);
+    let find = |name: &str| pg::catalog::relation("ring_store", name).map(Oid::to_u32);
+    KeyedTable::with("ring_store", &name, Mode::AccessShare, |heap| {
+        heap.id_index()?;
+        let unindexed_rows = match indexes::exist_on(heap) {
+            true => Some(find(&format!("{name}_{UNINDEXED_ROWS}"))?),
+            false => None,
+        };
+        Some(Heap { table: find(&name)?, unindexed_rows })
+    })?
+}
+
+/// No later transaction has written the collection's copies. Collections share these numbers.
+pub fn last_writer(collection: CollectionId) -> u64 {
+    writer_of(collection).load(SeqCst)
+}
+
+fn writer_of(collection: CollectionId) -> &'static AtomicU64 {
+    let writers = &shared().last_writers;
+    &writers[collection.0 as usize % writers.len()]
+}
+
 pub(super) fn note_write(collection: CollectionId) {
+    writer_of(collection).fetch_max(pg::xact::number(), SeqCst);
     let (slot, by) = (time_of_write(collection), os::now().as_secs() as u32 + 1);
     // Reading first keeps the cache line shared among the cores.
     if slot.load(Relaxed) < by {

@@ -9,31 +9,47 @@ use std::collections::BTreeMap;
 use ring_core::cluster::state::{Cluster, CollectionId, Index, IndexDefinition};
 use ring_core::document::key::{Key, Span};
 use ring_core::ports::store::Store;
+use ring_core::ports::tables::IndexWork;
 use ring_core::protocol::jobs::IndexProgress;
 
 use super::copies::key_of;
 use super::tables::copies_name;
 use super::{Tables, catalog, heaps, own_indexes};
-use crate::pg::keyed::KeyedTable;
+use crate::pg::keyed::{ID_INDEX_SUFFIX, KeyedTable};
 use crate::pg::{self, spi, sql_id, xact};
 use crate::runtime::error;
 
-/// How many indexes every heap has: the primary key, one on rows that are not indexed, one on rows
-/// that are deleted or expire, and two on rows with operations.
+/// How many indexes every heap has, apart from the one on ids: the primary key, one on rows that are not
+/// indexed, one on rows that are deleted or expire, and two on rows with operations.
 const OWN_INDEXES: usize = 5;
+/// The job that gives a heap of release 0.1.0 the index on ids. No declared index has it.
+const ID_INDEX: u64 = 0;
 /// Each row takes a subtransaction, and past 64 of those every snapshot gets slower.
 const ROWS_PER_READMISSION: i64 = 60;
 const ROWS_PER_TRIAL: i64 = 1000;
 
 pub fn name(collection: CollectionId, job: u64) -> String {
-    format!("index_{:016x}_{job}", collection.0)
+    match job {
+        ID_INDEX => format!("{}{ID_INDEX_SUFFIX}", copies_name(collection)),
+        _ => format!("index_{:016x}_{job}", collection.0),
+    }
+}
+
+/// The builds for the heaps that were made without an index on ids.
+pub fn missing_on_ids(cluster: &Cluster) -> impl Iterator<Item = IndexWork> {
+    let all = cluster.collections.iter().map(|collection| collection.id);
+    all.filter(|&id| heaps::exists(id) && !is_ready(id, ID_INDEX)).map(|id| {
+        let definition = IndexDefinition { columns: String::new(), predicate: None };
+        let index = Index { job: ID_INDEX, name: String::new(), definition };
+        IndexWork { name: name(id, ID_INDEX), build: Some((id, index)) }
+    })
 }
 
 /// Whether the table has any index beyond those that every heap has. The answer holds while the
 /// table is open, because a concurrent build waits for existing writers before its index needs
 /// entries.
 pub(super) fn exist_on(table: &KeyedTable) -> bool {
-    table.index_count > OWN_INDEXES
+    table.index_count > OWN_INDEXES + usize::from(table.id_index().is_some())
 }
 
 /// Calls `write` with the `indexed` flag on. Returns None, with nothing written, if an index threw.
@@ -100,6 +116,9 @@ pub fn create_statement(collection: CollectionId, index: &Index) -> String {
 /// checked together, because a comment in one could hide the start of a string in the next.
 fn clauses(index: &Index) -> String {
     let IndexDefinition { columns, predicate } = &index.definition;
+    if index.job == ID_INDEX {
+        return "(id) INCLUDE (visible_until)".into();
+    }
     let (admission, predicate) = (admission(index.job), predicate.as_deref().unwrap_or("true"));
     let clauses = format!("{columns}\nWHERE {admission} AND ({predicate})");
     let is_ours = own_indexes::of(&catalog::current().cluster).iter().any(|it| it.1 == *index);
@@ -159,6 +178,7 @@ pub fn try_rows(_: &Tables, collection: CollectionId, from: Span) -> Option<Span
     };
     let (first, last) = (keys.first()?, keys.last()?);
     if !fits(first, last) {
+        heaps::note_write(collection);
         let exempt =
             format!("UPDATE ring_store.{table} SET indexed = false WHERE token = $1 AND id = $2");
         let refused: Vec<&Key> = keys.iter().filter(|key| !fits(key, key)).collect();
@@ -187,6 +207,7 @@ pub fn readmit(_: &Tables, collection: CollectionId, from: Span) -> Option<Span>
     let admit =
         format!("UPDATE ring_store.{table} SET indexed = true WHERE token = $1 AND id = $2");
     for key in &keys {
+        heaps::note_write(collection);
         xact::unless_data_error(|| spi::execute(&admit, (key.token, sql_id(key.id))));
     }
     from.after(*keys.last()?)

@@ -28,13 +28,13 @@ static EARLIER: OnceLock<(
 )> = OnceLock::new();
 
 unsafe extern "C-unwind" {
-    fn standard_planner(
+    pub fn standard_planner(
         query: *mut Query,
         text: *const c_char,
         options: c_int,
         parameters: ParamListInfo,
     ) -> *mut PlannedStmt;
-    fn standard_ExecutorStart(query: *mut QueryDesc, flags: c_int);
+    pub fn standard_ExecutorStart(query: *mut QueryDesc, flags: c_int);
     fn standard_ExecutorFinish(query: *mut QueryDesc);
 }
 

@@ -7,7 +7,7 @@
 
 pub mod assigned;
 mod changed;
-mod executor;
+pub mod executor;
 mod feed;
 mod guard;
 pub mod images;

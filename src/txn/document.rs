@@ -16,11 +16,12 @@ use ring_core::document::version::{Micros, NEVER};
 
 use super::host::{self, PgHost};
 use super::transaction::{self, WRITES};
-use crate::pg::jsonb::{BadDocument, JsonbArgument};
+use crate::pg::jsonb::{BadDocument, JsonbArgument, StoredJsonb};
 use crate::pg::spill::TempSpill;
 use crate::pg::{os, sql_id, xact};
 use crate::runtime::error::{self, OrRaise, bad_argument, required, unsupported};
 use crate::storage::catalog::Found;
+use crate::storage::{self, copies};
 
 /// A whole document to be written, with its id: given by the user, derived from its key fields, or
 /// generated.
@@ -82,6 +83,17 @@ pub fn target<'h>(
         level,
         pending: transaction::pending(collection.id, key),
     }
+}
+
+/// The stored content and the expiry of the document, if it exists. The outer None means that this
+/// node's copy is not the answer.
+pub fn own_copy(target: &DocumentTarget<PgHost>) -> Option<Option<(StoredJsonb, Option<Micros>)>> {
+    let DocumentTarget { collection, key, .. } = *target;
+    host::may_read_itself(collection).then(|| {
+        storage::open(|tables| {
+            target.read_own_copy(tables, || copies::visible_content(tables, collection, key))
+        })
+    })?
 }
 
 /// Runs `edit` with an editor, which records changes to one document's fields in the write set.

@@ -3,7 +3,7 @@
 //! no write, but waits for old transactions, which the maintenance worker must never do.
 //!
 //! A build's last step waits for every older snapshot in the database, including that of a session
-//! in `await_job`. Copies are read only with snapshots taken after their index was seen to be
+//! in `await_job`. Copies are read only as they were after their index was seen to be
 //! valid, so that wait protects nobody. The maintenance worker cancels the wait, and the job marks
 //! the index valid itself.
 
@@ -36,7 +36,9 @@ fn outstanding(tables: &Tables) -> Vec<IndexWork> {
     let named = declared
         .chain(own_indexes::of(&cluster))
         .map(|(collection, index)| (indexes::name(collection, index.job), (collection, index)));
-    ring_core::maintenance::indexes::outstanding(named, indexes::existing(tables))
+    let mut all = ring_core::maintenance::indexes::outstanding(named, indexes::existing(tables));
+    all.extend(indexes::missing_on_ids(&cluster));
+    all
 }
 
 /// Starts and watches index jobs from the maintenance worker, for
@@ -132,7 +134,9 @@ fn main(database: Oid) {
         storage::open(outstanding).into_iter().find(|work| work.name == name)
     });
     let result = assigned.and_then(|work| match work {
-        Some(IndexWork { build: Some((collection, index)), .. }) => build(collection, &index),
+        Some(IndexWork { build: Some((collection, index)), .. }) => {
+            build(collection, &index).and_then(|()| in_store(|it| heaps::analyze(it, collection)))
+        }
         Some(IndexWork { build: None, name }) => {
             // A drop waits for readers. Give up early: it is cheap to try again after the builds
             // that it would otherwise hold up.

@@ -13,7 +13,8 @@ pub mod update;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::commit::expiry::succeeds_expired;
-use super::gather::{Fanout, Gather, Reliance, SLOW_AFTER};
+use super::gather::{Fanout, Gather, SLOW_AFTER};
+use super::own_copies::OwnRead;
 use super::own_node::check_clock;
 use super::read::{Reader, Sources};
 use super::scan::Cursor;
@@ -33,11 +34,9 @@ use crate::document::version::Micros;
 use crate::ports::host::Host;
 use crate::ports::stats::{StatsKind, Timer};
 use crate::ports::store::Store;
-use crate::ports::trust::Trust;
 use crate::protocol::copies::{Depth, Read, Select};
 use crate::protocol::message::{Reply, Request};
 use crate::query::Content;
-use crate::replica::leases::LeasedRead;
 
 /// One document that a statement works on, with the transaction's pending change to it, if any.
 pub struct DocumentTarget<'a, H> {
@@ -64,42 +63,14 @@ impl<H: Host> DocumentTarget<'_, H> {
     /// fetch it, which avoids converting the content to text. `None` means that the caller must use
     /// `get`.
     pub fn read_own_copy<T>(&self, store: &impl Store, read: impl FnOnce() -> T) -> Option<T> {
-        let (host, cluster, collection) = (self.host, &self.host.cluster(), self.collection);
-        let placement = cluster.placement(collection).ok()?;
-        let (list, level) = (placement.list_of(&self.key), self.level.max(Level::One));
-        // A fenced or removed node is not among the replicas, so it needs no check of its own.
-        let is_usable = self.pending.is_none()
-            && !host.clock_is_disputed()
-            && host.trust().reaches(Trust::FOR_OWN_CLIENTS, cluster)
-            && placement.replicas(&self.key).contains(&cluster.me);
-        if !is_usable {
+        if self.pending.is_some() {
             return None;
         }
-        let (mut leased, spans) = (None, [Span::of(self.key)]);
-        if host.expects_lease(cluster.me, collection)
-            && Reliance::of_read(host, cluster, collection, &placement, [list].into_iter(), level)
-                != Reliance::Settled
-        {
-            leased = Some(LeasedRead::begin(store, cluster, collection, true)?);
-        } else if !placement
-            .needs(list, level)
-            .iter()
-            .all(|it| it.is_met_by(|node| node == cluster.me))
-        {
-            return None;
-        }
-        // Another node's commit may be staged here.
-        if !cluster.is_alone()
-            && cluster.is_strong(&placement, list, level)
-            && !store.marks(collection, &spans).is_empty()
-        {
-            return None;
-        }
-        let timer = Timer::start(host, StatsKind::Read);
+        let own = OwnRead::begin(self.host, store, self.collection, Span::of(self.key), self.level)
+            .filter(|it| !it.meets_staged(store))?;
+        let timer = Timer::start(self.host, StatsKind::Read);
         let copy = read();
-        // If the placement changed during the read, the copy may have been dropped from this node.
-        let is_enough = host.cluster().is_placed_like(cluster)
-            && leased.is_none_or(|it| it.is_enough(store, cluster, spans.into()));
+        let is_enough = own.unsettled(self.host, store).is_some_and(|marks| marks.is_empty());
         match is_enough {
             true => timer.succeed(),
             false => timer.discard(),

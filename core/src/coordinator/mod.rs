@@ -10,6 +10,7 @@ pub mod documents;
 pub mod gather;
 pub(crate) mod ledger;
 pub mod locks;
+pub mod own_copies;
 pub mod own_node;
 pub mod query;
 pub mod read;

@@ -5,7 +5,7 @@
 //! has every settled write, and shows no other alone. `replica` calls this for each batch, and so do
 //! a commit and a read of this node's own copy.
 
-use crate::cluster::lease::CatchUpId;
+use crate::cluster::lease::{CatchUpId, Mark};
 use crate::cluster::state::{Cluster, CollectionId};
 use crate::document::key::Span;
 use crate::document::version::NodeId;
@@ -85,6 +85,22 @@ impl LeasedRead {
         store.leases(|table, now| {
             table.covers(cluster, collection, caught_up, &spans, now)
                 && !table.is_marked(me, collection, &spans)
+        })
+    }
+
+    /// As [`Self::is_enough`], but returns the marks in the way. None if the lease is.
+    pub fn unsettled(
+        &self,
+        store: &impl Store,
+        cluster: &Cluster,
+        span: Span,
+    ) -> Option<Vec<Mark>> {
+        let is_within = |mark: &Mark| (span.first..=span.last).contains(&mark.key);
+        store.leases(|table, now| {
+            let marks = table.marks_of(cluster.me, self.collection).copied().filter(is_within);
+            table
+                .covers(cluster, self.collection, self.caught_up, &[span], now)
+                .then(|| marks.collect())
         })
     }
 }

@@ -155,3 +155,38 @@ pub unsafe fn walk_parts(
         }
     }
 }
+
+/// Says which privileges a query needs on a table, and whose.
+#[cfg(feature = "pg15")]
+pub type Requirement = pg_sys::RangeTblEntry;
+#[cfg(not(feature = "pg15"))]
+pub type Requirement = pg_sys::RTEPermissionInfo;
+
+/// # Safety
+/// The entry is a table's, in that query's range table.
+#[allow(unused_variables, reason = "an entry has its own before PostgreSQL 16")]
+pub unsafe fn requirement_of(
+    query: *mut pg_sys::Query,
+    entry: *mut pg_sys::RangeTblEntry,
+) -> *mut Requirement {
+    #[cfg(feature = "pg15")]
+    return entry;
+    // SAFETY: the caller's promise.
+    #[cfg(not(feature = "pg15"))]
+    return unsafe { pg_sys::getRTEPermissionInfo((*query).rteperminfos, entry) };
+}
+
+/// Gives a query the range table that a parser has collected.
+///
+/// # Safety
+/// Both are live.
+pub unsafe fn take_range_table(query: *mut pg_sys::Query, parser: *mut pg_sys::ParseState) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        (*query).rtable = (*parser).p_rtable;
+        #[cfg(not(feature = "pg15"))]
+        {
+            (*query).rteperminfos = (*parser).p_rteperminfos;
+        }
+    }
+}

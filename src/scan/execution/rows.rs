@@ -4,8 +4,9 @@
 //! another. So that is reset here for each row that the executor never sees.
 
 use pgrx::IntoDatum;
-use pgrx::pg_sys::{self, CustomScanState, Oid};
+use pgrx::pg_sys::{self, CustomScanState, Datum, Oid};
 use ring_core::coordinator::scan::ScanRow;
+use ring_core::document::version::Micros;
 
 use super::{Execution, Rows};
 use crate::pg::jsonb::Jsonb;
@@ -65,14 +66,26 @@ impl Execution {
 
     /// Makes it the row that the node's expressions see.
     unsafe fn show(&self, found: &ScanRow, node: *mut CustomScanState) {
-        self.culprit.id.set(Some(found.key.id));
         let content = self.plan.needs_doc.then(|| found.content.clone());
         let doc = content.and_then(|content| Jsonb(content).into_datum());
-        let expires_at = self.collection.definition.shown_expiry(found.expires_at);
+        // SAFETY: callers pass the live node.
+        unsafe { self.show_row(found.key.id, doc, found.expires_at, node) }
+    }
+
+    /// `doc` is in the per-row context.
+    pub(super) unsafe fn show_row(
+        &self,
+        id: uuid::Uuid,
+        doc: Option<Datum>,
+        expires_at: Option<Micros>,
+        node: *mut CustomScanState,
+    ) {
+        self.culprit.id.set(Some(id));
+        let expires_at = self.collection.definition.shown_expiry(expires_at);
         // SAFETY: callers pass the live node, and `begin` checked its slot's columns.
         unsafe {
             let slot = (*node).ss.ss_ScanTupleSlot;
-            row::store(slot, found.key.id, doc, expires_at);
+            row::store(slot, id, doc, expires_at);
             (*slot).tts_tableOid = self.plan.table.into();
             (*(*node).ss.ps.ps_ExprContext).ecxt_scantuple = slot;
         }

@@ -51,16 +51,23 @@ impl Reliance {
         mut lists: impl Iterator<Item = usize>,
         level: Level,
     ) -> Reliance {
-        // Any other level promises to see some weak writes, which wait for no holder.
-        let is_majority = |list| {
-            cluster.is_strong(placement, list, level)
-                && placement.lists()[list].len() > 1
-                && placement.is_met_by_staging(list, level)
-        };
-        match host.relies_on_leases() && lists.all(is_majority) {
+        let allows_lease = |list| Reliance::allows_lease(cluster, placement, list, level);
+        match host.relies_on_leases() && lists.all(allows_lease) {
             true => Reliance::Enough(collection),
             false => Reliance::Settled,
         }
+    }
+
+    /// Any level above a majority promises to see some weak writes, which wait for no holder.
+    pub fn allows_lease(
+        cluster: &Cluster,
+        placement: &Placement,
+        list: usize,
+        level: Level,
+    ) -> bool {
+        cluster.is_strong(placement, list, level)
+            && placement.lists()[list].len() > 1
+            && placement.is_met_by_staging(list, level)
     }
 }
 

@@ -11,18 +11,14 @@ use std::time::Duration;
 use self::catch_up::{CatchUp, writers_on};
 use crate::cluster::error::Error;
 use crate::cluster::lease::{GRANT_TIME, Mark};
-use crate::cluster::quorum::Level;
 use crate::cluster::state::{Cluster, CollectionId};
 use crate::coordinator::gather::send;
-use crate::coordinator::read::{Reader, Sources};
+use crate::coordinator::own_copies;
 use crate::coordinator::scan::PAGE_ROWS;
-use crate::coordinator::under_latest_state;
-use crate::document::key::Key;
 use crate::document::version::NodeId;
 use crate::ports::host::Host;
 use crate::ports::task_store::TaskStore;
 use crate::ports::trust::Trust;
-use crate::protocol::copies::Select;
 use crate::protocol::leasing::{LeaseReply, LeaseRequest};
 use crate::protocol::message::{Reply, Request};
 
@@ -118,7 +114,6 @@ pub async fn settle_marks(host: &impl Host, task_store: &impl TaskStore) {
     }
 }
 
-/// A strong read settles all that it shows, so this only has to read the keys, with this node's copies.
 async fn settle(
     host: &impl Host,
     task_store: &impl TaskStore,
@@ -134,23 +129,7 @@ async fn settle(
     let writers = writers_on(host, cluster, me).await?;
     marks.retain(|mark| !writers.contains(&mark.writer));
     for marks in marks.chunks(PAGE_ROWS as usize) {
-        let keys = BTreeSet::from_iter(marks.iter().map(|mark| mark.key));
-        under_latest_state(host, async |cluster| {
-            let reader = Reader {
-                required: Some(me),
-                ..Reader::new(host, cluster, collection, Level::Quorum)
-            };
-            let mut keys: Vec<Key> = keys.iter().copied().collect();
-            while !keys.is_empty() {
-                let mut run = reader.run(Select::Keys(keys.clone()), Sources::Nobody).await?;
-                keys.retain(|&key| run.cut_at.is_some_and(|last| key > last));
-                while !run.disputed.is_empty() {
-                    reader.settle(&mut run.disputed).await?;
-                }
-            }
-            Ok(())
-        })
-        .await?;
+        own_copies::settle(host, collection, marks).await?;
         let numbers = Vec::from_iter(marks.iter().map(|mark| mark.number));
         task_store.change_leases(|table, _| table.unmark(me, collection, &numbers));
     }

@@ -1,11 +1,16 @@
 //! A server's read leases, the clock that times them, and the reads that rely on them.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use ring_core::cluster::error::Error;
 use ring_core::cluster::lease::{GRANT_TIME, LeaseTable, LeaseTime, READS_PER_STEP};
+use ring_core::cluster::quorum::Level;
+use ring_core::cluster::state::CollectionId;
 use ring_core::coordinator::documents::DocumentTarget;
+use ring_core::coordinator::own_copies::{OwnRead, settle_for_all};
 use ring_core::document::json::Json;
+use ring_core::document::key::{Key, Span};
 use ring_core::ports::host::Host;
 use ring_core::ports::leases::LeaseMemory;
 
@@ -101,4 +106,37 @@ pub async fn get(
         target.get().await
     };
     relying(host, locks, read).await
+}
+
+/// As a local plan does: the visible copies under one snapshot, if it is admitted.
+pub async fn snapshot(
+    host: &Backend,
+    locks: &RowLocks,
+    collection: CollectionId,
+    level: Level,
+) -> Option<BTreeMap<Key, Json>> {
+    let (world, store) = (&host.server.world, || Transaction::begin(&host.server));
+    let begin = async { OwnRead::begin(host, &store(), collection, Span::ALL, level) };
+    let read = relying(host, locks, begin).await?;
+    let is_leased = host.expects_lease(host.cluster().me, collection);
+    if !world.is_sabotaged(Sabotage::SnapshotsAwaitNothing) {
+        read.await_staged(host, &store()).await.then_some(())?;
+    }
+    let rows = BTreeMap::from_iter(host.server.node().disk.borrow().copies.iter().filter_map(
+        |(&(of, key), copy)| {
+            let is_shown = of == collection && copy.versions.is_visible(host.wall_clock());
+            is_shown.then(|| (key, copy.content.clone()))
+        },
+    ));
+    // The process may stand still at any point.
+    host.sleep(world.rng.millis(0..3)).await;
+    let marks = read.unsettled(host, &store())?;
+    if !marks.is_empty() && !world.is_sabotaged(Sabotage::SnapshotsAwaitNothing) {
+        settle_for_all(host, &store(), collection, &marks).await.ok()?;
+        world.history().count(CoveragePoint::SnapshotAfterSettling);
+    }
+    if is_leased {
+        world.history().count(CoveragePoint::SnapshotUnderLease);
+    }
+    Some(rows)
 }

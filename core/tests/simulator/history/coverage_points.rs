@@ -88,6 +88,8 @@ coverage_points! {
         RecoveredAsAbort,
         LedgerPurged,
         OwnCopyUnderLease,
+        SnapshotUnderLease,
+        SnapshotAfterSettling,
         AnswerUnderLease,
         GrantAwaited,
         SharedBatch,

@@ -76,6 +76,13 @@ impl ScriptedCluster {
         self.world.session(node, get).await.unwrap()
     }
 
+    /// Whether a local plan was admitted.
+    async fn plan_locally(&self, node: usize) -> bool {
+        let collection = self.collection;
+        let read = async move |host| Session::begin(&host, Quorum).plan_locally(collection).await;
+        self.world.session(node, read).await.flatten().is_some()
+    }
+
     fn isolate(&self, node: usize) {
         self.world.exiles.replace([node].into());
     }
@@ -184,6 +191,35 @@ fn a_holder_shows_no_write_that_another_replica_could_then_miss() {
     };
     assert_needed(MergesAreNotMarked, FreshReads, async move |it| script(it, false).await);
     play(async move |it| script(it, true).await);
+}
+
+#[test]
+fn a_local_plan_waits_for_what_is_staged() {
+    assert_needed(SnapshotsAwaitNothing, FreshReads, async |it| {
+        let id = it.document().await;
+        assert!(!it.plan_locally(1).await);
+        it.lease(&NODES).await;
+        for _ in 0..10 {
+            assert!(it.put(0, Quorum, id).await);
+            assert!(it.plan_locally(1).await);
+        }
+    });
+}
+
+#[test]
+fn a_local_plan_shows_a_weak_write_only_once_it_is_settled() {
+    assert_needed(SnapshotsAwaitNothing, FreshReads, async |it| {
+        let id = it.document().await;
+        it.lease(&NODES).await;
+        assert!(it.put(0, One, id).await);
+        assert!(it.plan_locally(0).await);
+        it.sleep(GRANT_TIME).await;
+        it.isolate(0);
+        assert!(it.put(0, One, id).await);
+        it.plan_locally(0).await;
+        it.get(1, Quorum, id).await;
+        it.heal();
+    });
 }
 
 #[test]

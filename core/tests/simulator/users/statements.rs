@@ -167,6 +167,12 @@ impl<'a> Session<'a> {
     ) -> Result<BTreeMap<Key, Fields>, Error> {
         let (world, began, mark) = (self.world(), self.begin_statement(), self.set.borrow().mark());
         let level = self.level_in_use().max(Level::One);
+        if world.rng.chance(0.3)
+            && let Some(mut rows) = self.plan_locally(collection).await
+        {
+            rows.retain(|_, fields| predicate.is_none_or(|it| it.holds(fields)));
+            return Ok(rows);
+        }
         let parts = world.rng.pick(&[1, 1, 2, 5]);
         let spans = (0..parts).map(|part| Span::share(part, parts)).collect();
         let mut scan = Scan::new(collection, level, spans, mark);
@@ -182,12 +188,7 @@ impl<'a> Session<'a> {
             }
             rows.insert(key, to_fields(&content));
         }
-        let known: BTreeSet<Key> = world.ids.borrow().iter().copied().map(key_numbered).collect();
-        for &key in known.union(&rows.keys().copied().collect()) {
-            let found = rows.get(&key).cloned();
-            let unless = predicate.filter(|_| found.is_none());
-            self.observe_filtered((collection, key), began, found, unless);
-        }
+        self.observe_all(collection, began, &rows, predicate);
         let is_filtered = scan.committed.scan_filter.is_some();
         world.history().count(if is_filtered {
             CoveragePoint::FilteredScan
@@ -196,6 +197,33 @@ impl<'a> Session<'a> {
         });
         rows.retain(|_, fields| predicate.is_none_or(|it| it.holds(fields)));
         Ok(rows)
+    }
+
+    /// All rows, if a local plan is admitted.
+    pub async fn plan_locally(&self, collection: CollectionId) -> Option<BTreeMap<Key, Fields>> {
+        let began = self.begin_statement();
+        self.set.borrow().is_empty().then_some(())?;
+        let rows =
+            leases::snapshot(self.host, &self.locks, collection, self.level_in_use()).await?;
+        let rows = rows.iter().map(|(&key, content)| (key, to_fields(content))).collect();
+        self.observe_all(collection, began, &rows, None);
+        Some(rows)
+    }
+
+    fn observe_all(
+        &self,
+        collection: CollectionId,
+        began: Tick,
+        rows: &BTreeMap<Key, Fields>,
+        predicate: Option<&Predicate>,
+    ) {
+        let known =
+            BTreeSet::from_iter(self.world().ids.borrow().iter().copied().map(key_numbered));
+        for &key in known.union(&rows.keys().copied().collect()) {
+            let found = rows.get(&key).cloned();
+            let unless = predicate.filter(|_| found.is_none());
+            self.observe_filtered((collection, key), began, found, unless);
+        }
     }
 
     /// Picks any of the scan filters that the core allows, since an index may favour any of them.

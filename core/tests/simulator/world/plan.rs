@@ -74,6 +74,7 @@ pub enum Sabotage {
     ClocksDriftTooFar,
     GrantsAreForgotten,
     MergesAreNotMarked,
+    SnapshotsAwaitNothing,
     CatchUpsCopyNothing,
     CatchUpsAwaitNoWriters,
 }

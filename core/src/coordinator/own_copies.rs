@@ -1,0 +1,173 @@
+//! Decides whether this node's copies alone answer a read, so that it needs no request.
+//!
+//! They do if the level needs no other replica, or under a lease. The order matters: look for staged
+//! writes, read or take a snapshot, and only then check. `ring.get`, a scan for one id and the
+//! extension's ordinary plans call this.
+
+use std::collections::BTreeSet;
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::gather::{Fanout, Gather, Reliance};
+use super::read::{Reader, Sources};
+use super::under_latest_state;
+use crate::cluster::error::Error;
+use crate::cluster::lease::Mark;
+use crate::cluster::placement::Placement;
+use crate::cluster::quorum::Level;
+use crate::cluster::state::{Cluster, CollectionId};
+use crate::document::key::{Key, Span};
+use crate::ports::host::{Host, TimerKind};
+use crate::ports::store::Store;
+use crate::ports::trust::Trust;
+use crate::protocol::copies::{Depth, Read, Select};
+use crate::protocol::message::Reply;
+use crate::protocol::staging::ReadOrQuery;
+use crate::query::Content;
+use crate::replica::leases::LeasedRead;
+
+/// How long a read of all copies waits for a staged write. It may not need that row at all.
+const STAGED_PATIENCE: Duration = Duration::from_millis(50);
+
+/// Why this node may answer alone.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Footing {
+    /// The level needs no other replica.
+    Level,
+    Lease,
+}
+
+impl Footing {
+    /// None if this node does not store all of `span`, or if no lease would help.
+    pub fn of(cluster: &Cluster, placement: &Placement, span: Span, level: Level) -> Option<Self> {
+        let (lists, is_me) = (placement.lists_holding([span].into_iter()), |it| it == cluster.me);
+        let needs_no_other =
+            |&list: &usize| placement.needs(list, level).iter().all(|it| it.is_met_by(is_me));
+        // A fenced or removed node is not among the replicas, so it needs no check of its own.
+        if !lists.iter().all(|&list| placement.lists()[list].contains(&cluster.me)) {
+            None
+        } else if lists.iter().all(|&list| Reliance::allows_lease(cluster, placement, list, level))
+        {
+            Some(Footing::Lease)
+        } else {
+            lists.iter().all(needs_no_other).then_some(Footing::Level)
+        }
+    }
+}
+
+pub struct OwnRead {
+    cluster: Rc<Cluster>,
+    collection: CollectionId,
+    span: Span,
+    leased: Option<LeasedRead>,
+    /// Whether another node's commit may be staged here, which the read must see.
+    heeds_staged: bool,
+}
+
+impl OwnRead {
+    pub fn begin(
+        host: &impl Host,
+        store: &impl Store,
+        collection: CollectionId,
+        span: Span,
+        level: Level,
+    ) -> Option<OwnRead> {
+        let (cluster, level) = (host.cluster(), level.max(Level::One));
+        let placement = cluster.placement(collection).ok()?;
+        if host.clock_is_disputed() || !host.trust().reaches(Trust::FOR_OWN_CLIENTS, &cluster) {
+            return None;
+        }
+        let leased = match Footing::of(&cluster, &placement, span, level)? {
+            Footing::Level => None,
+            Footing::Lease
+                if host.relies_on_leases() && host.expects_lease(cluster.me, collection) =>
+            {
+                Some(LeasedRead::begin(store, &cluster, collection, true)?)
+            }
+            Footing::Lease => return None,
+        };
+        let is_strong = |list| cluster.is_strong(&placement, list, level);
+        let heeds_staged = leased.is_some()
+            || (!cluster.is_alone()
+                && placement.lists_holding([span].into_iter()).into_iter().any(is_strong));
+        Some(OwnRead { cluster, collection, span, leased, heeds_staged })
+    }
+
+    pub fn meets_staged(&self, store: &impl Store) -> bool {
+        self.heeds_staged && !store.marks(self.collection, &[self.span]).is_empty()
+    }
+
+    /// Waits for the writes that are staged now, and returns false if one takes long.
+    pub async fn await_staged(&self, host: &impl Host, store: &impl Store) -> bool {
+        if !self.meets_staged(store) {
+            return true;
+        }
+        let (cluster, collection) = (&*self.cluster, self.collection);
+        let select = Select::Spans { spans: vec![self.span], limit: 1, scan_filter: None };
+        let read = Read { collection, select, content: Content::None, depth: Depth::NONE };
+        let gather = Gather {
+            cluster,
+            needs: &[Level::One.of(&[cluster.me])],
+            purpose: &String::new,
+            fanout: Fanout::Patiently(host.scaled(TimerKind::Patience, STAGED_PATIENCE)),
+        };
+        let request = |_| ReadOrQuery::Read(read.clone()).at_strength(true);
+        gather.run(host, request, |it| matches!(it, Reply::Page(_)).then_some(())).await.is_ok()
+    }
+
+    /// Call this after the read. What was read may be shown once the writes that this returns are
+    /// [settled](settle), and never if it returns None.
+    pub fn unsettled(&self, host: &impl Host, store: &impl Store) -> Option<Vec<Mark>> {
+        // If the placement changed during the read, copies may have been dropped from this node.
+        if !host.cluster().is_placed_like(&self.cluster) {
+            return None;
+        }
+        match &self.leased {
+            Some(leased) => leased.unsettled(store, &self.cluster, self.span),
+            None => Some(Vec::new()),
+        }
+    }
+}
+
+/// Settles what this node has merged of the marked keys. A strong read settles all that it shows, so
+/// this only has to read them, with this node's copies.
+pub async fn settle(
+    host: &impl Host,
+    collection: CollectionId,
+    marks: &[Mark],
+) -> Result<(), Error> {
+    let keys = BTreeSet::from_iter(marks.iter().map(|mark| mark.key));
+    under_latest_state(host, async |cluster| {
+        let reader = Reader {
+            required: Some(cluster.me),
+            ..Reader::new(host, cluster, collection, Level::Quorum)
+        };
+        let mut keys: Vec<Key> = keys.iter().copied().collect();
+        while !keys.is_empty() {
+            let page = &keys[..keys.len().min(super::scan::PAGE_ROWS as usize)];
+            let mut run = reader.run(Select::Keys(page.to_vec()), Sources::Nobody).await?;
+            let last = run.cut_at.unwrap_or(page[page.len() - 1]);
+            keys.retain(|&key| key > last);
+            while !run.disputed.is_empty() {
+                reader.settle(&mut run.disputed).await?;
+            }
+        }
+        Ok(())
+    })
+    .await
+}
+
+/// As [`settle`], for a statement. It takes off the marks that it can, to save the next one the work.
+pub async fn settle_for_all(
+    host: &impl Host,
+    store: &impl Store,
+    collection: CollectionId,
+    marks: &[Mark],
+) -> Result<(), Error> {
+    let writers = store.writers();
+    settle(host, collection, marks).await?;
+    let merged = marks.iter().filter(|mark| !writers.contains(&mark.writer));
+    let (me, numbers) = (host.cluster().me, Vec::from_iter(merged.map(|mark| mark.number)));
+    store.change_leases(|table, _| table.unmark(me, collection, &numbers));
+    Ok(())
+}

@@ -1,0 +1,208 @@
+//! Local plans: ordinary plans for a `SELECT`, on this node's heaps of copies. The hooks are here.
+//!
+//! Such a plan is made where this node stores all that the statement reads. Whether its copies are the
+//! answer is known only when it starts, so it carries its query, which is otherwise planned again for
+//! the custom scan.
+//!
+//! Every statement of the server passes through the hooks. So they call the next hook without a guard
+//! and with nothing to drop, and its errors stay as they were raised.
+
+mod admission;
+mod culprit;
+mod heap;
+mod sources;
+
+use std::ffi::{c_char, c_int};
+use std::ptr::null_mut;
+use std::sync::OnceLock;
+
+use pgrx::pg_guard;
+use pgrx::pg_sys::{self, Const, ParamListInfo, PlannedStmt, Query, QueryDesc, RangeTblEntry};
+use serde::{Deserialize, Serialize};
+
+pub use self::heap::{hide_dead_rows_first, offer_indexes, stands_in};
+use self::sources::Source;
+use super::plan::ROUTED_BY_FIELD;
+use crate::pg::nodes::{copy_of, items, list_of, new_node, pack, unpack};
+use crate::table::executor::{standard_ExecutorStart, standard_planner};
+
+static EARLIER: OnceLock<(pg_sys::planner_hook_type, pg_sys::ExecutorStart_hook_type)> =
+    OnceLock::new();
+
+/// What a local plan rests on.
+#[derive(Serialize, Deserialize)]
+struct Premises {
+    sources: Vec<Source>,
+    options: c_int,
+}
+
+pub fn install() {
+    // SAFETY: the process has one thread, and the hooks live as long as it does.
+    EARLIER.get_or_init(|| unsafe {
+        (
+            (&raw mut pg_sys::planner_hook).replace(Some(plan)),
+            (&raw mut pg_sys::ExecutorStart_hook).replace(Some(start)),
+        )
+    });
+}
+
+fn next_planner()
+-> unsafe extern "C-unwind" fn(*mut Query, *const c_char, c_int, ParamListInfo) -> *mut PlannedStmt
+{
+    EARLIER.get().and_then(|hooks| hooks.0).unwrap_or(standard_planner)
+}
+
+/// A query that has been rewritten for a local plan.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Rewritten {
+    /// Null if it has not.
+    original: *mut Query,
+    premises: *mut Const,
+    has_identity_fields: bool,
+}
+
+unsafe extern "C-unwind" fn plan(
+    query: *mut Query,
+    text: *const c_char,
+    options: c_int,
+    parameters: ParamListInfo,
+) -> *mut PlannedStmt {
+    // SAFETY: the next hook gets what Postgres gave us, or a query of the same results.
+    unsafe {
+        let rewritten = rewrite(query, options);
+        let planned = next_planner()(query, text, options, parameters);
+        if rewritten.original.is_null() {
+            return planned;
+        }
+        // A heap has no index on those fields, whereas the custom scan derives keys from them.
+        if rewritten.has_identity_fields {
+            ROUTED_BY_FIELD.set(false);
+            let routed = next_planner()(copy(rewritten.original), text, options, parameters);
+            if ROUTED_BY_FIELD.get() && cost_of(routed) < cost_of(planned) {
+                return routed;
+            }
+        }
+        attach(planned, rewritten);
+        planned
+    }
+}
+
+unsafe fn cost_of(planned: *mut PlannedStmt) -> f64 {
+    // SAFETY: callers pass the live plan of a `SELECT`.
+    unsafe { (*(*planned).planTree).total_cost }
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn copy(query: *mut Query) -> *mut Query {
+    // SAFETY: callers pass a live query.
+    unsafe { copy_of(query) }
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn rewrite(query: *mut Query, options: c_int) -> Rewritten {
+    // SAFETY: the planner may change the query that it is given.
+    unsafe {
+        let Some(uses) = sources::uses_in(query) else {
+            return Rewritten {
+                original: null_mut(),
+                premises: null_mut(),
+                has_identity_fields: false,
+            };
+        };
+        let (original, mut sources) = (copy_of(query), Vec::<Source>::new());
+        for found in &uses {
+            heap::put_in_place(found);
+            if sources.iter().all(|it| it.table != found.source.table) {
+                sources.push(found.source);
+            }
+        }
+        let has_identity_fields = uses.iter().any(|it| it.has_identity_fields);
+        Rewritten { original, premises: pack(&Premises { sources, options }), has_identity_fields }
+    }
+}
+
+/// Puts the query and the premises in a last entry of the range table. Nothing refers to that entry,
+/// and the field is copied with the plan but not sent to parallel workers.
+#[pg_guard]
+unsafe extern "C-unwind" fn attach(planned: *mut PlannedStmt, rewritten: Rewritten) {
+    // SAFETY: the plan is live, and the name is a static string.
+    unsafe {
+        let entry = new_node(RangeTblEntry {
+            type_: pg_sys::NodeTag::T_RangeTblEntry,
+            rtekind: pg_sys::RTEKind::RTE_RESULT,
+            eref: pg_sys::makeAlias(c"*RESULT*".as_ptr(), null_mut()),
+            values_lists: list_of([rewritten.original, rewritten.premises.cast()]),
+            ..Default::default()
+        });
+        (*planned).rtable = pg_sys::lappend((*planned).rtable, entry.cast());
+    }
+}
+
+/// What [`attach`] has put there.
+unsafe fn attached(planned: *mut PlannedStmt) -> Option<(*mut Query, *mut Const)> {
+    // SAFETY: callers pass a live plan. The planner leaves no values in an entry of its own.
+    unsafe {
+        let entries = (*planned).rtable.as_ref()?;
+        let last = (*entries.elements.add(entries.length as usize - 1)).ptr_value;
+        let last = &*last.cast::<RangeTblEntry>();
+        match items::<Query>(last.values_lists)[..] {
+            [query, premises] if last.rtekind == pg_sys::RTEKind::RTE_RESULT => {
+                Some((query, premises.cast()))
+            }
+            _ => None,
+        }
+    }
+}
+
+unsafe extern "C-unwind" fn start(query: *mut QueryDesc, flags: c_int) {
+    let next = EARLIER.get().and_then(|hooks| hooks.1).unwrap_or(standard_ExecutorStart);
+    // SAFETY: the next hook gets what Postgres gave us, perhaps with another plan of the same query.
+    unsafe {
+        let Some((original, premises)) = attached((*query).plannedstmt) else {
+            return next(query, flags);
+        };
+        let mut options = 0;
+        if is_admitted(query, premises, &mut options) {
+            next(query, flags);
+            return watch(query, premises);
+        }
+        // A cursor may have been allowed to scroll only because the local plan can.
+        if flags & pg_sys::EXEC_FLAG_BACKWARD as c_int != 0 {
+            options |= pg_sys::CURSOR_OPT_SCROLL as c_int;
+        }
+        let context = new_context();
+        let outer = (&raw mut pg_sys::CurrentMemoryContext).replace(context);
+        (*query).plannedstmt =
+            next_planner()(copy(original), (*query).sourceText, options, (*query).params);
+        pg_sys::CurrentMemoryContext = outer;
+        next(query, flags);
+        // A SQL function runs its statements many times in one context.
+        pg_sys::MemoryContextSetParent(context, (*(*query).estate).es_query_cxt);
+    }
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn is_admitted(
+    query: *mut QueryDesc,
+    premises: *mut Const,
+    options: &mut c_int,
+) -> bool {
+    // SAFETY: callers pass a statement that is about to start, and the premises of its plan.
+    unsafe {
+        let premises: Premises = unpack(premises);
+        *options = premises.options;
+        admission::admit(query, &premises.sources, cost_of((*query).plannedstmt))
+    }
+}
+
+#[pg_guard]
+unsafe extern "C-unwind" fn watch(query: *mut QueryDesc, premises: *mut Const) {
+    // SAFETY: callers pass a statement that has started, and the premises of its plan.
+    unsafe { culprit::watch(query, &unpack::<Premises>(premises).sources) }
+}
+
+#[pg_guard]
+extern "C-unwind" fn new_context() -> pg_sys::MemoryContext {
+    crate::pg::new_context(c"pg_ring plan")
+}

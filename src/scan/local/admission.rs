@@ -1,0 +1,93 @@
+//! Decides, as a local plan starts, whether this node's copies under its snapshot are the answer.
+//!
+//! The snapshot must be taken after the writes that were staged when the statement began have been
+//! merged, and before the lease is checked. A client's own statement is given a new one. Any other
+//! may share its snapshot with an outer statement, so it keeps that, if no copy has changed since.
+
+use pgrx::pg_sys::QueryDesc;
+use ring_core::coordinator::own_copies::{OwnRead, settle_for_all};
+use ring_core::document::key::Span;
+use ring_core::ports::stats::{StatsKind, Timer};
+
+use super::sources::{self, Source};
+use crate::pg::heap::finds_none;
+use crate::pg::snapshot;
+use crate::runtime::settings;
+use crate::storage::catalog::{self, Found};
+use crate::storage::{self, heaps};
+use crate::txn::host;
+use crate::txn::transaction::{self, WRITES};
+
+/// How many unsettled writes even the cheapest plan waits for. It is about as many as a round trip takes.
+const LEAST_SETTLED: f64 = 32.0;
+
+/// `cost` is the plan's.
+///
+/// # Safety
+/// The statement is about to start, and its heaps are locked.
+pub unsafe fn admit(query: *mut QueryDesc, sources: &[Source], cost: f64) -> bool {
+    if !sources::are_allowed() || !sources.iter().all(is_current) {
+        return false;
+    }
+    let level = settings::read_level();
+    let unsettled = storage::open(|tables| {
+        host::read(async |host| {
+            let begin = |it: &Source| OwnRead::begin(host, tables, it.collection, Span::ALL, level);
+            let reads: Vec<OwnRead> = sources.iter().map(begin).collect::<Option<_>>()?;
+            let timer = Timer::start(host, StatsKind::Scan);
+            let mut is_ready = true;
+            for read in &reads {
+                is_ready = is_ready && read.await_staged(host, tables).await;
+            }
+            // SAFETY: the caller's promise.
+            let unsettled = (is_ready && unsafe { catch_up(query, sources) })
+                .then(|| {
+                    reads.iter().map(|it| it.unsettled(host, tables)).collect::<Option<Vec<_>>>()
+                })
+                .flatten();
+            match unsettled {
+                Some(_) => timer.succeed(),
+                None => timer.discard(),
+            }
+            unsettled
+        })
+    });
+    let Some(unsettled) = unsettled else { return false };
+    // The custom scan takes at least ten times as long as this plan, and settles only what it meets.
+    unsettled.iter().map(Vec::len).sum::<usize>() as f64 <= LEAST_SETTLED + cost
+        && sources.iter().zip(unsettled).all(|(Source { collection, .. }, marks)| {
+            marks.is_empty()
+                || storage::open(|tables| {
+                    host::run(async |host| settle_for_all(host, tables, *collection, &marks).await)
+                })
+                .is_ok()
+        })
+}
+
+/// Whether the table still stands for that collection, and this transaction has not written to it.
+fn is_current(source: &Source) -> bool {
+    let (found, id) = (catalog::collection_behind(source.table.into()), source.collection);
+    let has_written =
+        || WRITES.with_borrow(|it| it.first_key(id, Span::ALL, transaction::mark()).is_some());
+    matches!(found, Found::Installed(..))
+        && (found.id, found.definition.ttl.is_some()) == (id, source.has_ttl)
+        && host::may_read_itself(id)
+        && !has_written()
+}
+
+/// Whether the statement's snapshot shows the heaps as they are now, and with every row in each index.
+unsafe fn catch_up(query: *mut QueryDesc, sources: &[Source]) -> bool {
+    // SAFETY: callers pass a statement that is about to start, and whose heaps are locked.
+    unsafe {
+        let is_fresh = snapshot::renew_if_own(query)
+            || snapshot::first_missed_by((*query).snapshot).is_none_or(|first| {
+                sources.iter().all(|it| heaps::last_writer(it.collection) < first)
+            });
+        is_fresh
+            && sources.iter().all(|Source { heap, .. }| {
+                let has_none =
+                    |index: u32| finds_none(heap.table.into(), index.into(), (*query).snapshot);
+                heap.unindexed_rows.is_none_or(has_none)
+            })
+    }
+}
