@@ -34,9 +34,8 @@ fn create_index(table: Option<Oid>, name: Option<&str>, definition: Option<&str>
         Alteration::AddIndex(Index { job, name: name.into(), definition: definition.clone() })
     };
     if declarations::would_change(&collection, adding(0)) {
-        // Check only a new index, so that one which an earlier release accepted may be declared
-        // again.
-        indexable::check(table, collection.identity(), written);
+        // Check only a new index, so that one which was accepted earlier may be declared again.
+        indexable::check(table, &collection, written);
         declarations::alter(&collection, adding(begin_build(&collection, name, &definition)));
     }
     job_of(&collection, name) as i64

@@ -1,12 +1,12 @@
-//! Refuses an index that no query could use. Only replicas search indexes, so one must be on what
-//! they can be sent.
+//! Refuses an index that no query could use. Unless a node stores the whole collection, and so has
+//! local plans, only replicas search indexes, and one must be on what they can be sent.
 
 use std::ffi::{CStr, CString, c_char};
 use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, IndexElem, IndexStmt, LOCKMODE, Node, Oid};
 use ring_core::admin::health::UnusableIndex;
-use ring_core::cluster::state::{Index, IndexDefinition};
+use ring_core::cluster::state::{Collection, Index, IndexDefinition};
 use ring_core::document::identity::Identity;
 use ring_core::query::filter::Filter;
 
@@ -17,25 +17,36 @@ use crate::pg::nodes::{constant_value, items};
 use crate::pg::{ddl, spi, xact};
 use crate::runtime::error::unsupported;
 use crate::storage::catalog;
+use crate::txn::declarations;
 
 /// Postgres has accepted `definition` for a table with the collection's `id` and `doc`.
-pub fn check(table: Oid, identity: &Identity, definition: &str) {
-    if let Some(flaw) = flaw(table, identity, definition) {
+pub fn check(table: Oid, collection: &Collection, definition: &str) {
+    let copies = declarations::as_declared(collection).definition.copies;
+    if declarations::with_state(|state| state.layout.has_whole_copy(&copies)) {
+        return;
+    }
+    if let Some(flaw) = flaw(table, &collection.definition.identity, definition) {
         unsupported(format!("no query could use this index: {flaw}"))
             .detail(
-                "Replicas evaluate jsonb's operators, comparisons and simple casts on one top-level \
-                 field, and no function calls.",
+                "No node stores the whole collection. Replicas evaluate jsonb's operators, comparisons \
+                 and simple casts on one top-level field, and no function calls.",
             )
-            .hint("Store the computed value in a field of its own, and index that, as in ((doc->>'name')).")
+            .hint(
+                "Store the computed value in a field of its own, and index that, as in \
+                 ((doc->>'name')). Or give the collection as many replicas as there are nodes.",
+            )
             .raise();
     }
 }
 
-/// Those that 0.1.0 has accepted. A table that a command has to itself is passed over, and so is an
-/// index that this server cannot parse, since its job reports that.
+/// Those that 0.1.0 has accepted, or that were declared while a node stored the whole collection. A
+/// table that a command has to itself is passed over, and so is an index that this server cannot
+/// parse, since its job reports that.
 pub fn unusable() -> Vec<UnusableIndex> {
     let (catalog, mut found) = (catalog::current(), Vec::new());
-    for collection in catalog.cluster.users_collections() {
+    let is_spread = |it: &Collection| !catalog.cluster.layout.has_whole_copy(&it.definition.copies);
+    let indexed = catalog.cluster.users_collections().filter(|it| !it.indexes.is_empty());
+    for collection in indexed.filter(|it| is_spread(it)) {
         let Some(table) = catalog.table_of(collection.id) else { continue };
         for Index { name, definition: IndexDefinition { columns, predicate }, .. } in
             &collection.indexes

@@ -104,6 +104,12 @@ impl Layout {
         SlotRun::by_slot(self.runs(copies))
     }
 
+    /// Whether some node has a copy of every slot.
+    pub fn has_whole_copy(&self, copies: &Copies) -> bool {
+        let runs = self.runs(copies);
+        runs[0].nodes.iter().any(|node| runs.iter().all(|run| run.nodes.contains(node)))
+    }
+
     /// [`Self::replicas`], once for each run of slots.
     pub fn runs(&self, copies: &Copies) -> Vec<SlotRun> {
         let seats = seats(&self.nodes);

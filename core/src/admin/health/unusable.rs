@@ -1,6 +1,5 @@
-//! Findings about useless indexes and keys that 0.1.0 accepted. Both kinds are now refused when
-//! they are declared, but an upgraded cluster may still have them. [`HealthSurvey::checks`] calls
-//! these.
+//! Findings about useless indexes and keys. Both kinds are refused when they are declared, but 0.1.0
+//! accepted them, and a join can make an index useless. [`HealthSurvey::checks`] calls these.
 
 use futures_lite::future;
 
@@ -53,8 +52,7 @@ impl HealthSurvey {
     }
 
     pub(super) fn unusable_indexes(&self) -> Vec<Finding> {
-        let hint =
-            "It only slows writes. Drop it, store the computed value in a field, and index that.";
+        let hint = "It only slows writes, since no node stores the whole collection. Drop it, store the computed value in a field, and index that. Or give the collection as many replicas as there are nodes.";
         let finding = |UnusableIndex { collection, name, flaw }: &UnusableIndex| {
             let collection = self.cluster.describe(*collection);
             (format!("no query can use index \"{name}\" of {collection}: {flaw}"), hint)
