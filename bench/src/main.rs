@@ -1,7 +1,7 @@
 //! The benchmark. With no command it runs [`compare`]: pg_ring beside other stores.
 //!
-//! Commands run the other parts: [`scale`], [`maintenance`], [`membership`], [`conflicts`] and
-//! [`overload`].
+//! Commands run the other parts: [`statements`], [`scale`], [`maintenance`], [`membership`],
+//! [`conflicts`] and [`overload`].
 
 mod bulk;
 mod compare;
@@ -13,6 +13,8 @@ mod overload;
 mod report;
 mod ring;
 mod scale;
+mod standbys;
+mod statements;
 mod system;
 mod timing;
 
@@ -30,6 +32,8 @@ struct Options {
 
 #[derive(Subcommand)]
 enum Part {
+    /// Instead, times everyday statements through each interface, beside tables with standbys.
+    Statements(statements::Options),
     /// Instead, measures how loading, scanning and querying grow with a collection's size.
     Scale(scale::Options),
     /// Instead, measures repair, the sweeper and purge, and what they cost, at each size.
@@ -45,6 +49,7 @@ enum Part {
 fn main() {
     let options = Options::parse();
     match &options.part {
+        Some(Part::Statements(options)) => statements::run(options),
         Some(Part::Scale(options)) => scale::run(options),
         Some(Part::Maintenance(options)) => maintenance::run(options),
         Some(Part::Membership(options)) => membership::run(options),

@@ -2,6 +2,7 @@
 //! [`Cluster::start`] gives.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use crate::cluster::Cluster;
 use crate::formed::Formed;
@@ -18,6 +19,7 @@ pub struct ClusterBuilder {
     pub(crate) preload: bool,
     pub(crate) extension: bool,
     pub(crate) proxies: bool,
+    pub(crate) delay: Option<Duration>,
     may_be_copied: bool,
     pub(crate) sites: Vec<String>,
     pub(crate) programs: Vec<(String, PathBuf)>,
@@ -32,6 +34,7 @@ impl ClusterBuilder {
             preload: true,
             extension: true,
             proxies: true,
+            delay: None,
             may_be_copied: true,
             sites: Vec::new(),
             programs: Vec::new(),
@@ -101,6 +104,12 @@ impl ClusterBuilder {
     /// Nodes dial each other directly: faster, but their network cannot be cut.
     pub fn without_proxies(mut self) -> Self {
         self.proxies = false;
+        self
+    }
+
+    /// Traffic between nodes takes this long in each direction, and their network cannot be cut.
+    pub fn distant(mut self, delay: Duration) -> Self {
+        (self.proxies, self.delay) = (true, Some(delay));
         self
     }
 

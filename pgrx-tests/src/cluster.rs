@@ -58,7 +58,7 @@ impl Cluster {
         INSTALLATION
             .write(&passfile, &format!("127.0.0.1:*:*:ring_peer:{}\n", INSTALLATION.password));
 
-        let network = Arc::<Network>::default();
+        let network = Arc::new(Network::with_delay(plan.delay));
         let nodes = ('a'..='z')
             .zip(ports)
             .enumerate()

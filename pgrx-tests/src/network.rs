@@ -29,6 +29,8 @@ pub(crate) struct ConnectionId(u64);
 pub(crate) struct Network {
     state: Mutex<State>,
     changed: Condvar,
+    /// How long traffic takes in each direction. A network that has one knows no faults.
+    pub delay: Option<Duration>,
 }
 
 #[derive(Default)]
@@ -58,6 +60,10 @@ impl Drop for Connection {
 }
 
 impl Network {
+    pub fn with_delay(delay: Option<Duration>) -> Self {
+        Self { delay, ..Self::default() }
+    }
+
     pub fn hold(&self, route: Route, flow: Flow) {
         self.state().held.insert((route, flow));
     }

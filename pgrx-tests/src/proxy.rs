@@ -10,12 +10,15 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
+use std::time::Duration;
 
 use nix::libc::MSG_MORE;
 use nix::sys::socket::{MsgFlags, send};
 
+use crate::delay;
 use crate::network::{ConnectionId, Flow, Network, Route};
 use crate::port::Port;
+use crate::server::Server;
 
 /// PostgreSQL's own limit.
 const LONGEST_STARTUP_PACKET: u32 = 10_000;
@@ -24,7 +27,7 @@ const STARTUP_HEADER_BYTES: usize = 8;
 /// ParseComplete, and the start of ReadyForQuery.
 const PREPARE_ANSWERED: &[u8] = b"1\0\0\0\x04Z";
 
-pub(crate) struct Proxy {
+pub struct Proxy {
     pub port: Port,
     closing: Arc<AtomicBool>,
     target: Target,
@@ -38,7 +41,12 @@ struct Target {
 }
 
 impl Proxy {
-    pub fn start(network: Arc<Network>, node: &str, port: Port, server_port: u16) -> Self {
+    /// Leads to a server that is no node, with this delay in each direction.
+    pub fn distant(server: &Server, delay: Duration) -> Self {
+        Self::start(Network::with_delay(Some(delay)).into(), "", Port::reserve(), server.port())
+    }
+
+    pub(crate) fn start(network: Arc<Network>, node: &str, port: Port, server_port: u16) -> Self {
         let listener =
             TcpListener::bind((Ipv4Addr::LOCALHOST, port.number)).expect("open a proxy's port");
         let proxy = Self {
@@ -104,6 +112,9 @@ impl Target {
     }
 
     fn pump(&self, id: ConnectionId, flow: Flow, mut source: &TcpStream, mut sink: &TcpStream) {
+        if let Some(delay) = self.network.delay {
+            return delay::relay(source, sink, delay);
+        }
         let mut buffer = vec![0; 64 * 1024];
         loop {
             let length = source.read(&mut buffer).unwrap_or(0);

@@ -7,7 +7,7 @@ use clap::ValueEnum;
 use pgrx_tests::{Cluster, ClusterBuilder};
 
 use super::store::Store;
-use super::table::Table;
+use super::table;
 use super::workload::Workload;
 use crate::ring::Ring;
 use crate::system::{self, COPIES};
@@ -75,8 +75,8 @@ impl Contender {
             }
             Self::Single => Box::new(Ring::start_with(Cluster::builder(1), &settings)),
             Self::Nine => Box::new(Ring::start_with(Cluster::builder(9), &settings)),
-            Self::Standbys => Box::new(Table::start(COPIES, &settings)),
-            Self::Plain => Box::new(Table::start(1, &settings)),
+            Self::Standbys => Box::new(table::start(COPIES, &settings)),
+            Self::Plain => Box::new(table::start(1, &settings)),
             #[cfg(feature = "mongodb")]
             Self::Mongo => Box::new(super::mongo::ReplicaSet::start(MANY_CLIENTS)),
             #[cfg(not(feature = "mongodb"))]

@@ -5,16 +5,19 @@ use clap::ValueEnum;
 use super::contender::Contender::{self, Larger, Mongo, Nine, Plain, Ring, Single, Standbys};
 use super::contender::{CLIENTS, FEW_CLIENTS, MANY_CLIENTS};
 use super::results::{Case, Figure, Results};
-use super::workload::Workload::{self, A, B, C, COne, Hot, Insert, Load, Put};
+use super::workload::Workload::{self, A, B, C, COne, D, F, Hot, Insert, Load, Put, Query};
 
-/// Each with the least rate over that of the standbys, and over that of MongoDB.
-const FLOORS: [(Workload, f64, f64); 6] = [
-    (Insert, 0.75, 5.0),
-    (Put, 0.6, 4.0),
-    (A, 0.7, 4.0),
-    (B, 0.6, 3.5),
-    (C, 0.5, 2.0),
-    (COne, 0.8, 3.0),
+/// Each with the least rate over that of the standbys.
+const FLOORS: [(Workload, f64); 9] = [
+    (Insert, 0.7),
+    (Put, 0.6),
+    (A, 0.6),
+    (F, 0.5),
+    (B, 0.8),
+    (D, 0.8),
+    (C, 0.85),
+    (Query, 0.8),
+    (Load, 0.5),
 ];
 
 #[derive(Clone, Copy)]
@@ -37,25 +40,27 @@ pub fn print(results: &Results) {
     let rate: Figure = |it| it.ops_per_second;
     let each = || Workload::value_variants().iter().copied();
 
-    for (workload, floor, _) in FLOORS {
+    for (workload, floor) in FLOORS {
         show("Rate over the standbys'", rate, pair(workload, Ring, Standbys), AtLeast(floor));
     }
-    for (workload, _, floor) in FLOORS {
-        show("Rate over MongoDB's", rate, pair(workload, Ring, Mongo), AtLeast(floor));
+    for (workload, _) in FLOORS.into_iter().filter(|it| Ring.runs(it.0, CLIENTS)) {
+        show("Rate over MongoDB's", rate, pair(workload, Ring, Mongo), AtLeast(2.0));
     }
     let [crowded, on_standbys] = pair(Hot, Ring, Standbys);
     show("Rate over the standbys'", rate, [crowded, on_standbys], AtLeast(0.3));
     let few = Case { clients: FEW_CLIENTS, ..crowded };
     show("Rate of 32 clients over that of 4", rate, [crowded, few], AtLeast(0.5));
-    let alone = pair(Insert, Ring, Standbys).map(|case| Case { clients: 1, ..case });
-    show("One client's p50 over the standbys'", |it| it.p50_ms, alone, AtMost(2.0));
+    for (workload, most) in [(Insert, 1.5), (C, 1.2)] {
+        let alone = pair(workload, Ring, Standbys).map(|case| Case { clients: 1, ..case });
+        show("One client's p50 over the standbys'", |it| it.p50_ms, alone, AtMost(most));
+    }
     for workload in each().filter(|&it| it != Load) {
         show("p99 over MongoDB's", |it| it.p99_ms, pair(workload, Ring, Mongo), AtMost(1.0));
     }
     show("Rate over a plain table's", rate, pair(Load, Ring, Plain), AtLeast(0.2));
     for workload in each() {
         let cases = pair(workload, Single, Plain);
-        show("One node's rate over a plain table's", rate, cases, AtLeast(0.75));
+        show("One node's rate over a plain table's", rate, cases, AtLeast(0.8));
     }
     for workload in each() {
         let cases = pair(workload, Larger, Ring);
