@@ -75,6 +75,17 @@ pub fn start(plan: ClusterBuilder, collections: &[&str]) -> Cluster {
     cluster
 }
 
+/// Reads the collection until this node may answer alone.
+#[track_caller]
+pub fn await_lease_on(session: &mut Session, collection: &str) {
+    let read_and_look = format!(
+        "SELECT (SELECT count(ring.get('{collection}', md5(n::text)::uuid)) FROM generate_series(1, 50) n) IS NOT NULL
+            AND EXISTS (SELECT FROM ring.leases WHERE collection = 'public.{collection}'
+                        AND held AND cardinality(granted_by) >= 2 AND unsettled = 0)"
+    );
+    eventually("the node gets a lease", || session.value(&read_and_look));
+}
+
 /// Restarts all nodes with the state that 0.1.0 would have left, which has no feature level.
 pub fn set_feature_level_back(cluster: &Cluster) {
     for mut node in everywhere(cluster) {

@@ -155,6 +155,7 @@ fn a_filter_still_narrows_documents_that_have_all_had_nested_writes() {
     let mut a = cluster.session("a");
     a.run(r#"INSERT INTO docs SELECT u(n), '{"a": {}}' FROM generate_series(1, 300) AS n"#);
     a.run("UPDATE docs SET doc['a']['x'] = to_jsonb(number(id)), doc['a']['y'] = to_jsonb(number(id))");
+    a.run("SET ring.enable_local_plans = off");
     let both = "doc->'a'->>'x' = '7' AND doc->'a'->>'y' = '7'";
     let assert_narrowed = |a: &mut Session| {
         for filter in ["doc->'a'->>'x' = '7'", both, r#"doc @> '{"a": {"x": 7, "y": 7}}'"#] {

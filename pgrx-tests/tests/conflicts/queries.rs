@@ -72,7 +72,9 @@ fn index_look_ups_see_the_merged_value() {
         let job = format!("ring.create_index('docs', '{name}', $${definition}$$)");
         let job = c.show(&format!("SELECT {job}"));
         assert_eq!(c.show(&format!("SELECT ring.await_job({job})")), "t");
-        let plan = c.show(&format!("EXPLAIN SELECT id FROM docs WHERE {filter}"));
+        let plan = c.show(&format!(
+            "SET LOCAL ring.enable_local_plans = off; EXPLAIN SELECT id FROM docs WHERE {filter}"
+        ));
         assert!(plan.contains("Route: by index,"), "{plan}");
     }
     assert_queries_merge(&cluster, &mut c);

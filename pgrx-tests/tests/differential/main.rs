@@ -1,7 +1,8 @@
 //! Generated statements have the same outcome on collections as on plain tables.
 //!
 //! The same text goes to a node of the cluster and to a server without pg_ring. All the while
-//! replicas miss writes, and the hints that would repair them are kept away.
+//! replicas miss writes, and the hints that would repair them are kept away. Each query runs with
+//! local plans and without.
 //! `PG_RING_DIFF_SEED` picks other statements.
 
 mod change;
@@ -30,6 +31,24 @@ fn one_node_answers_as_plain_tables_do() {
     let mut trial = Trial::begin(&cluster);
     trial.run(4 * ROUNDS);
     trial.compare_contents();
+    trial.assert_planned_locally(4 * ROUNDS);
+}
+
+#[test]
+fn replicas_with_leases_answer_as_plain_tables_do_while_one_is_stale() {
+    let cluster = start(3);
+    let mut trial = Trial::begin(&cluster);
+    trial.await_leases(&["a", "b", "c"]);
+    trial.run(ROUNDS / 2);
+    trial.assert_planned_locally(ROUNDS / 4);
+
+    // It loses its leases, and answers from a quorum. The others go on alone.
+    ["a", "b"].into_iter().for_each(|from| cluster.refuse(from, "c"));
+    trial.unsettle_all_through("a");
+    trial.await_leases(&["a", "b"]);
+    trial.run(ROUNDS);
+    trial.compare_contents();
+    trial.assert_planned_locally(ROUNDS / 4);
 }
 
 #[test]

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::env;
 
-use pgrx_tests::{Cluster, Server, ServerOptions, Session, eventually};
+use pgrx_tests::tending::await_lease_on;
+use pgrx_tests::{Cluster, Server, ServerOptions, Session, Sql, eventually};
 use postgres::Client;
 
 use crate::collection::{self, AFTER_CREATION, Collection, LARGE};
@@ -31,6 +32,8 @@ pub struct Trial<'a> {
     seed: u64,
     generator: Generator,
     history: VecDeque<String>,
+    /// How many queries had a local plan, since that was last asked.
+    planned_locally: usize,
 }
 
 impl<'a> Trial<'a> {
@@ -61,6 +64,7 @@ impl<'a> Trial<'a> {
             // Each size of cluster gets statements of its own.
             generator: Generator::new(seed << 8 | cluster.names().len() as u64, ids),
             history: VecDeque::new(),
+            planned_locally: 0,
         };
         trial.coordinate_through(&cluster.names());
         for collection in collection::all() {
@@ -87,13 +91,42 @@ impl<'a> Trial<'a> {
             self.change(collection);
             for _ in 0..3 {
                 let query = self.generator.query(collection);
-                self.check_anywhere(&[query]);
+                self.check_by_both_paths(&query);
             }
             // Whatever a change got wrong must show before a later one covers it.
             if self.generator.one_in(4) {
                 self.compare_content(collection);
             }
         }
+    }
+
+    /// The first to run meets the differences between replicas, so they take turns at that.
+    fn check_by_both_paths(&mut self, query: &Statement) {
+        let (name, is_local_first) = (self.any_coordinator(), self.generator.one_in(2));
+        for is_local in [is_local_first, !is_local_first] {
+            let session = self.coordinators.get_mut(name).expect("a coordinator");
+            session.run(&format!("DEALLOCATE ALL; SET ring.enable_local_plans = {is_local}"));
+            self.reference.run("DEALLOCATE ALL");
+            self.check(name, query);
+            let session = self.coordinators.get_mut(name).expect("a coordinator");
+            let last = query.sql.rsplit("; ").next().unwrap_or_default();
+            let plan = session.try_show(&format!("EXPLAIN {last}")).unwrap_or_default();
+            self.planned_locally += usize::from(plan.contains("copies_"));
+            session.run("RESET ring.enable_local_plans");
+        }
+    }
+
+    pub fn await_leases(&mut self, names: &[&str]) {
+        for name in names {
+            let session = self.coordinators.get_mut(*name).expect("a coordinator");
+            collection::all().for_each(|collection| await_lease_on(session, collection.name));
+        }
+    }
+
+    #[track_caller]
+    pub fn assert_planned_locally(&mut self, least: usize) {
+        let count = std::mem::take(&mut self.planned_locally);
+        assert!(count >= least, "only {count} queries had a local plan");
     }
 
     fn change(&mut self, collection: &Collection) {
@@ -137,9 +170,12 @@ impl<'a> Trial<'a> {
 
     /// All go through the same coordinator.
     fn check_anywhere(&mut self, statements: &[Statement]) {
-        let names: Vec<&str> = self.coordinators.keys().copied().collect();
-        let name = self.generator.pick(&names);
+        let name = self.any_coordinator();
         statements.iter().for_each(|statement| self.check(name, statement));
+    }
+
+    fn any_coordinator(&mut self) -> &'a str {
+        self.generator.pick(&Vec::from_iter(self.coordinators.keys().copied()))
     }
 
     fn check(&mut self, name: &str, statement: &Statement) {

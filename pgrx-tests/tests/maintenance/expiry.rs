@@ -161,9 +161,11 @@ fn expired_documents_leave_every_kind_of_read_can_be_inserted_anew_and_are_purge
         ),
     ];
     for (query, plan, before, _) in &reads {
-        let explained = a.show(&format!("EXPLAIN {query}"));
+        let scanning = format!("SET LOCAL ring.enable_local_plans = off; EXPLAIN {query}");
+        let explained = a.show(&scanning);
         assert!(explained.contains(plan), "{query}: {explained}");
         assert_eq!(a.show(query), *before, "{query}");
+        assert_eq!(a.show(&scanning.replace("EXPLAIN", "")), *before, "{query}");
     }
 
     skip_to_hour(&cluster, 2);

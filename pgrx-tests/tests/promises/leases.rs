@@ -1,6 +1,6 @@
 //! A replica that is read often gets a lease, and then answers at `quorum` alone, as freshly as a quorum.
 
-use pgrx_tests::tending::{await_sync, everywhere, start, untended};
+use pgrx_tests::tending::{await_lease_on, await_sync, everywhere, start, untended};
 use pgrx_tests::{Cluster, Session, Sql, eventually, has_lost_locks, sqlstate};
 
 const READS: u64 = 200;
@@ -32,11 +32,7 @@ fn set(session: &mut Session, n: usize) {
 
 #[track_caller]
 fn await_lease(session: &mut Session) {
-    let read_and_look = format!(
-        "SELECT (SELECT count(ring.get('docs', u(n))) FROM generate_series(1, {READS}) n) IS NOT NULL
-            AND EXISTS (SELECT FROM ring.leases WHERE held AND cardinality(granted_by) >= 2 AND unsettled = 0)"
-    );
-    eventually("the node gets a lease", || session.value(&read_and_look));
+    await_lease_on(session, "docs");
 }
 
 /// The bytes that pass between nodes for each of many such reads, with all that nodes send anyway.

@@ -1,7 +1,7 @@
 use pgrx_tests::Cluster;
 use postgres::Client;
 
-use crate::sql::{ID, Sql, entries_read, single_node};
+use crate::sql::{ID, Sql, entries_read, without_local_plans};
 
 const BUILT: &str = r"SELECT count(*) FROM pg_indexes WHERE indexname LIKE 'index\_%'";
 /// As a long commit would.
@@ -56,7 +56,7 @@ fn each_kind_of_index_narrows_its_queries_on_every_node() {
 
 #[test]
 fn a_repeated_look_up_follows_its_value_and_the_indexes_that_there_are() {
-    let (_cluster, mut a) = single_node();
+    let (_cluster, mut a) = without_local_plans();
     let field = r"'it''s \ $6'";
     a.run(&format!(
         "INSERT INTO docs (doc) SELECT jsonb_build_object({field}, n % 1000, 'n', n) FROM generate_series(1, 2000) n"
@@ -147,7 +147,7 @@ fn a_build_blocks_no_write_and_reaches_a_node_that_was_down() {
 
 #[test]
 fn a_cancelled_build_leaves_nothing() {
-    let (cluster, mut a) = single_node();
+    let (cluster, mut a) = without_local_plans();
     let mut old = cluster.client("a");
     old.run(HOLD_BUILDS);
     let job = a.show("SELECT ring.create_index('docs', 'all', 'USING gin (doc)')");
@@ -161,7 +161,7 @@ fn a_cancelled_build_leaves_nothing() {
 
 #[test]
 fn a_definition_may_use_only_what_is_built_in() {
-    let (_cluster, mut a) = single_node();
+    let (_cluster, mut a) = without_local_plans();
     a.run("CREATE FUNCTION own(jsonb) RETURNS int IMMUTABLE RETURN 1; CREATE DOMAIN pg_temp.small AS int");
     create_index(
         &mut a,
@@ -190,7 +190,9 @@ fn a_definition_may_use_only_what_is_built_in() {
 
 #[test]
 fn an_index_that_no_query_could_use_is_refused() {
-    let (_cluster, mut a) = single_node();
+    let cluster = Cluster::start(2);
+    let mut a = cluster.client("a");
+    a.run("SELECT ring.create_collection('docs', replicas => 1)");
     for (definition, cause) in [
         ("(lower(doc->>'email'))", "column 1"),
         ("USING gin (to_tsvector('english', doc->>'text'))", "column 1"),
@@ -208,7 +210,7 @@ fn an_index_that_no_query_could_use_is_refused() {
         let declare = format!("SELECT ring.create_index('docs', 'new', $d${definition}$d$)");
         a.refuses(&declare, "0A000", cause);
     }
-    assert_eq!(a.show("SELECT count(*) FROM ring.jobs"), "0");
+    assert_eq!(a.show("SELECT count(*) FROM ring.jobs WHERE kind = 'index'"), "0");
 
     a.run("SET ring.allow_full_scan = off");
     for (name, definition, filter) in [
@@ -224,7 +226,7 @@ fn an_index_that_no_query_could_use_is_refused() {
 
 #[test]
 fn awaiting_several_builds_in_one_old_snapshot_ends() {
-    let (_cluster, mut a) = single_node();
+    let (_cluster, mut a) = without_local_plans();
     a.run(r#"INSERT INTO docs (doc) VALUES ('{"tags": ["x"], "n": 1}'), ('{"n": 2}')"#);
     a.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT count(*) FROM pg_class");
     a.run("SELECT ring.create_index('docs', 'by_n', $$((doc->'n'))$$), ring.create_index('docs', 'by_tag', $$USING gin ((doc->'tags'))$$)");
@@ -238,7 +240,7 @@ fn awaiting_several_builds_in_one_old_snapshot_ends() {
 
 #[test]
 fn an_index_with_many_matches_loses_none() {
-    let (_cluster, mut a) = single_node();
+    let (_cluster, mut a) = without_local_plans();
     a.run(
         "INSERT INTO docs (doc) SELECT jsonb_build_object('n', n) FROM generate_series(1, 30000) n",
     );
@@ -255,7 +257,7 @@ fn an_index_with_many_matches_loses_none() {
 
 #[test]
 fn indexes_limits_and_aggregates_work_beside_a_parallel_scan() {
-    let (_cluster, mut a) = single_node();
+    let (_cluster, mut a) = without_local_plans();
     a.run(
         "INSERT INTO docs (doc) SELECT jsonb_build_object('n', n) FROM generate_series(1, 100) n",
     );
@@ -272,7 +274,7 @@ fn indexes_limits_and_aggregates_work_beside_a_parallel_scan() {
 
 #[test]
 fn no_kind_of_error_in_an_index_refuses_a_write_and_a_drop_undoes_its_harm() {
-    let (_cluster, mut a) = single_node();
+    let (_cluster, mut a) = without_local_plans();
     let insert =
         r#"INSERT INTO docs (doc) SELECT '{"v": "two words"}' FROM generate_series(1, 100)"#;
     a.run(insert);
@@ -288,7 +290,7 @@ fn no_kind_of_error_in_an_index_refuses_a_write_and_a_drop_undoes_its_harm() {
 
 #[test]
 fn joins_use_keys_and_indexes_and_the_rarest_indexed_field_is_sent() {
-    let (_cluster, mut a) = single_node();
+    let (_cluster, mut a) = without_local_plans();
     a.run("SELECT ring.create_collection('users', key => '{n}')");
     a.run("INSERT INTO users (doc) SELECT jsonb_build_object('n', n, 'kind', 'k') FROM generate_series(1, 3000) n");
     a.run("INSERT INTO docs (doc) SELECT jsonb_build_object('active', true, 'by', n / 2) FROM generate_series(2, 6001) n");
@@ -313,7 +315,7 @@ fn joins_use_keys_and_indexes_and_the_rarest_indexed_field_is_sent() {
 
 #[test]
 fn only_the_partitions_own_fields_become_its_token() {
-    let (_cluster, mut a) = single_node();
+    let (_cluster, mut a) = without_local_plans();
     a.run("SELECT ring.create_collection('events', partition_by => '{user.id}')");
     for (name, first, is_token) in [
         ("a", "doc->'user'->>'id'", "t"),

@@ -9,6 +9,7 @@ mod indexes;
 mod isolation;
 mod keys;
 mod lifecycle;
+mod local_plans;
 mod membership;
 mod pushdown;
 mod rollbacks;

@@ -5,11 +5,11 @@ use std::process::Command;
 use pgrx_tests::{Cluster, outcome};
 use postgres::{Client, NoTls};
 
-use crate::sql::{Sql, entries_read, single_node};
+use crate::sql::{Sql, entries_read, without_local_plans};
 
 #[test]
 fn filters_in_every_spelling_go_to_the_replicas_and_lose_no_row() {
-    let (_cluster, mut a) = single_node();
+    let (_cluster, mut a) = without_local_plans();
     a.run(r#"CREATE TABLE plain AS SELECT jsonb_build_object('n', n, 'f', n / 3.0, 'odd', n % 2 = 1, 's', 'it''s "' || n || '\',
                  'o', jsonb_build_object('p', n % 5, 'l', jsonb_build_array(n, 0)), 'k' || n % 3, 1) AS doc
              FROM generate_series(1, 60) n"#);
@@ -58,7 +58,7 @@ fn filters_in_every_spelling_go_to_the_replicas_and_lose_no_row() {
 
 #[test]
 fn a_rare_match_is_found_however_many_pages_come_before_it() {
-    let (_cluster, mut a) = single_node();
+    let (_cluster, mut a) = without_local_plans();
     a.run("INSERT INTO docs (doc) SELECT jsonb_build_object('n', n % 9000) FROM generate_series(1, 45000) n");
     assert_eq!(a.show("SELECT count(*) FROM docs WHERE doc->>'n' = '7'"), "5");
     assert_eq!(a.show("SELECT count(*) FROM docs WHERE doc->>'n' <> '7'"), "44995");
@@ -66,7 +66,7 @@ fn a_rare_match_is_found_however_many_pages_come_before_it() {
 
 #[test]
 fn a_filter_throws_only_where_the_query_would() {
-    let (_cluster, mut a) = single_node();
+    let (_cluster, mut a) = without_local_plans();
     a.run(r#"INSERT INTO docs (doc) VALUES ('{"kind": "int", "v": 1}'), ('{"kind": "text", "v": "one"}')"#);
     assert_eq!(
         a.show("SELECT count(*) FROM docs WHERE doc->>'kind' LIKE 'int' AND (doc->>'v')::int = 1"),
@@ -81,7 +81,7 @@ fn a_filter_throws_only_where_the_query_would() {
 
 #[test]
 fn a_transactions_own_patch_can_make_a_match() {
-    let (_cluster, mut a) = single_node();
+    let (_cluster, mut a) = without_local_plans();
     a.run(r#"INSERT INTO docs (doc) VALUES ('{"state": "open", "n": 1}')"#);
     a.run(r#"BEGIN; UPDATE docs SET doc['state'] = '"closed"'"#);
     assert_eq!(a.show("SELECT doc->'n' FROM docs WHERE doc->>'state' = 'closed'"), "1");
@@ -230,7 +230,7 @@ fn the_latest_of_a_partition_reads_only_its_replicas_and_a_few_index_entries() {
 
 #[test]
 fn a_limit_that_falls_short_reads_on() {
-    let (_cluster, mut a) = single_node();
+    let (_cluster, mut a) = without_local_plans();
     a.run("CREATE TABLE plain AS SELECT jsonb_strip_nulls(jsonb_build_object('n', n, 'v', nullif(n / 3, 5))) AS doc FROM generate_series(1, 2000) n");
     a.run("INSERT INTO docs (doc) SELECT doc FROM plain");
     // Replicas cannot know of these deletes, nor evaluate the remainder.
@@ -255,7 +255,7 @@ fn a_limit_that_falls_short_reads_on() {
 
 #[test]
 fn groups_that_postgres_rewrites_and_volatile_filters_still_give_right_results() {
-    let (_cluster, mut a) = single_node();
+    let (_cluster, mut a) = without_local_plans();
     a.run("CREATE TABLE plain AS SELECT jsonb_build_object('a', 'v' || n % 3, 'n', n) AS doc FROM generate_series(1, 200) n");
     a.run("INSERT INTO docs (doc) SELECT doc FROM plain");
     for query in [
@@ -274,7 +274,7 @@ fn groups_that_postgres_rewrites_and_volatile_filters_still_give_right_results()
 
 #[test]
 fn the_first_few_by_an_index_are_not_costed_as_a_full_scan() {
-    let (_cluster, mut a) = single_node();
+    let (_cluster, mut a) = without_local_plans();
     a.run(
         "INSERT INTO docs (doc) SELECT jsonb_build_object('n', n) FROM generate_series(1, 100) n",
     );

@@ -1,7 +1,7 @@
 use pgrx_tests::Cluster;
 use postgres::Client;
 
-use crate::sql::{Sql, single_node};
+use crate::sql::{Sql, without_local_plans};
 
 #[track_caller]
 fn assert_routed(client: &mut Client, query: &str, route: &str, expected: &str) {
@@ -12,7 +12,7 @@ fn assert_routed(client: &mut Client, query: &str, route: &str, expected: &str) 
 
 #[test]
 fn every_spelling_of_a_key_is_routed_and_finds_what_a_plain_table_would() {
-    let (_cluster, mut a) = single_node();
+    let (_cluster, mut a) = without_local_plans();
     a.run("SELECT ring.create_collection('keyed', key => '{k.v}')");
     a.run(
         r#"CREATE TABLE plain AS SELECT jsonb_build_object('k', jsonb_build_object('v', v)) AS doc
@@ -49,7 +49,7 @@ fn every_spelling_of_a_key_is_routed_and_finds_what_a_plain_table_would() {
 
 #[test]
 fn parameters_and_joins_in_either_direction_do_look_ups() {
-    let (_cluster, mut a) = single_node();
+    let (_cluster, mut a) = without_local_plans();
     a.run("SELECT ring.create_collection('users', key => '{n}'), ring.create_collection('posts', partition_by => '{author}')");
     a.run(
         "INSERT INTO users (doc) SELECT jsonb_build_object('n', n) FROM generate_series(1, 3000) n",

@@ -96,9 +96,12 @@ fn assert_answers_as_a_table(client: &mut Client, setting: &str) {
         ),
         ("events", "SELECT doc->'n' FROM {c} WHERE doc->>'p' = '1' ORDER BY doc->'f' LIMIT 2"),
     ] {
-        let [found, expected] =
-            [collection, "plain"].map(|table| client.show(&query.replace("{c}", table)));
-        assert_eq!(found, expected, "{setting}: {query}");
+        for local_plans in ["on", "off"] {
+            client.run(&format!("SET ring.enable_local_plans = {local_plans}"));
+            let [found, expected] =
+                [collection, "plain"].map(|table| client.show(&query.replace("{c}", table)));
+            assert_eq!(found, expected, "{setting}, local plans {local_plans}: {query}");
+        }
     }
     let plan = client.show("EXPLAIN SELECT FROM docs WHERE (doc->>'n')::int BETWEEN 5 AND 6");
     assert!(plan.contains("Route: by index"), "{setting}: {plan}");

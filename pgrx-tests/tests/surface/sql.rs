@@ -15,6 +15,13 @@ pub fn single_node() -> (Cluster, Client) {
     (cluster, client)
 }
 
+/// As [`single_node`], with a session that reads as it would on a node that stores only a part.
+pub fn without_local_plans() -> (Cluster, Client) {
+    let (cluster, mut client) = single_node();
+    client.run("SET ring.enable_local_plans = off");
+    (cluster, client)
+}
+
 /// How many rows and index entries of this node's own tables `work` reads, in one transaction.
 pub fn entries_read(client: &mut Client, work: impl FnOnce(&mut Client)) -> u64 {
     let so_far = |client: &mut Client| -> u64 {

@@ -2,7 +2,7 @@
 
 use postgres::Client;
 
-use crate::sql::{Sql, entries_read, single_node};
+use crate::sql::{Sql, entries_read, without_local_plans};
 
 /// Fills `docs`, and a table `plain` alike.
 fn fill(a: &mut Client, documents: &str) {
@@ -32,7 +32,7 @@ fn with_parameter(type_name: &str, query: &str, value: &str) -> String {
 
 #[test]
 fn a_jsonpath_that_does_not_print_back_finds_the_same_rows() {
-    let (_cluster, mut a) = single_node();
+    let (_cluster, mut a) = without_local_plans();
     fill(
         &mut a,
         r#"(VALUES ('{"n": 1, "o": {"a": 1, "b": 5}}'), ('{"n": 2, "o": {"a": 4, "b": -5}}'),
@@ -65,7 +65,7 @@ fn a_jsonpath_that_does_not_print_back_finds_the_same_rows() {
 
 #[test]
 fn floats_and_arrays_mean_the_same_on_replicas() {
-    let (_cluster, mut a) = single_node();
+    let (_cluster, mut a) = without_local_plans();
     fill(
         &mut a,
         "(SELECT jsonb_build_object('v', v) FROM unnest(ARRAY['5e-324', '-0', 'NaN', '-Infinity', '0.1',
@@ -87,7 +87,7 @@ fn floats_and_arrays_mean_the_same_on_replicas() {
 
 #[test]
 fn a_value_throws_only_if_a_row_gets_to_it() {
-    let (_cluster, mut a) = single_node();
+    let (_cluster, mut a) = without_local_plans();
     fill(
         &mut a,
         "(SELECT jsonb_build_object('k', 'some', 'n', n) FROM generate_series(1, 5) n) AS given (doc)",

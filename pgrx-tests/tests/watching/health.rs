@@ -302,7 +302,7 @@ fn privileges_that_differ_between_nodes_are_named() {
 
 #[test]
 fn indexes_and_keys_that_0_1_0_accepted_in_vain_are_named() {
-    let cluster = start(untended(1), &["docs, partition_by => '{org}'"]);
+    let cluster = start(untended(2), &["docs, replicas => 1, partition_by => '{org}'"]);
     let (server, mut a) = (cluster.server("a"), cluster.session("a"));
     a.run(
         r"SELECT ring.create_index('docs', 'by_name', '((doc->>''name''))'),
