@@ -170,6 +170,7 @@ fn scan(
     if parts < 1 || !(0..=parts).contains(&part) {
         bad_argument(format!("there is no part {part} of {parts}")).raise();
     }
+    document::refuse_if_wanted_whole();
     let span = Span::share((part % parts).unsigned_abs(), parts.unsigned_abs());
     let began = transaction::mark_before(xact::reading_command());
     let mut scan = Scan::new(collection.id, settings::read_level(), vec![span], began);

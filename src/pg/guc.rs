@@ -2,11 +2,11 @@
 //! operator or a user has set for clients, so workers, peers' sessions and `pg::spi` fix the
 //! settings that matter through this module. The `ring.*` settings are in `runtime::settings`.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_void};
 use std::sync::Once;
 use std::time::Duration;
 
-use pgrx::pg_sys;
+use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, pg_guard, pg_sys};
 
 use super::{c_string, copy_c_string};
 
@@ -132,5 +132,36 @@ fn nested<'s, T>(
         let result = work();
         pg_sys::AtEOXact_GUC(keeps_changes, level);
         result
+    }
+}
+
+/// Defines a switch for any session. A plan that was cached before it was turned on is made again.
+pub fn define_for_planning(
+    name: &'static CStr,
+    description: &'static CStr,
+    setting: &'static GucSetting<bool>,
+) {
+    #[pg_guard]
+    unsafe extern "C-unwind" fn forget_plans(is_on: bool, _: *mut c_void) {
+        if is_on {
+            // SAFETY: this only marks plans as invalid, as Postgres's own hooks do at any time.
+            unsafe { pg_sys::ResetPlanCache() }
+        }
+    }
+    let (context, flags) = (GucContext::Userset, GucFlags::EXPLAIN);
+    // SAFETY: the hook is guarded, and raises no error.
+    unsafe {
+        let hook = Some(forget_plans as _);
+        GucRegistry::define_bool_guc_with_hooks(
+            name,
+            description,
+            c"",
+            setting,
+            context,
+            flags,
+            None,
+            hook,
+            None,
+        );
     }
 }

@@ -63,6 +63,7 @@ static PEER_CONNINFO: GucSetting<Option<CString>> = GucSetting::<Option<CString>
 static ESCALATION_LOCKS: GucSetting<i32> = GucSetting::<i32>::new(LOCKS_BEFORE_ESCALATION as i32);
 static READ_LEASES: GucSetting<bool> = GucSetting::<bool>::new(true);
 static LOCAL_PLANS: GucSetting<bool> = GucSetting::<bool>::new(true);
+static WHOLE_READS: GucSetting<bool> = GucSetting::<bool>::new(false);
 static ALLOW_FULL_SCAN: GucSetting<bool> = GucSetting::<bool>::new(true);
 static ALLOW_RESURRECTION: GucSetting<bool> = GucSetting::<bool>::new(false);
 static STANDALONE: GucSetting<bool> = GucSetting::<bool>::new(false);
@@ -99,13 +100,15 @@ pub fn define() {
         GucContext::Userset,
         GucFlags::default(),
     );
-    GucRegistry::define_bool_guc(
+    pg::guc::define_for_planning(
         c"ring.enable_local_plans",
         c"Lets the planner use this node's copies as an ordinary table, where they are the answer.",
-        c"",
         &LOCAL_PLANS,
-        GucContext::Userset,
-        GucFlags::EXPLAIN,
+    );
+    pg::guc::define_for_planning(
+        c"ring.require_whole_reads",
+        c"Makes a read fail unless it sees each transaction whole.",
+        &WHOLE_READS,
     );
     GucRegistry::define_int_guc(
         c"ring.timeout",
@@ -259,6 +262,10 @@ pub fn read_leases() -> bool {
 
 pub fn enable_local_plans() -> bool {
     LOCAL_PLANS.get()
+}
+
+pub fn require_whole_reads() -> bool {
+    WHOLE_READS.get()
 }
 
 pub fn allow_resurrection() -> bool {

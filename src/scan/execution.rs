@@ -75,7 +75,7 @@ struct Approach {
 pub unsafe extern "C-unwind" fn begin(
     node: *mut CustomScanState,
     state: *mut pg_sys::EState,
-    _flags: i32,
+    flags: i32,
 ) {
     // SAFETY: the executor passes its live node, with our plan in it and, for rows, the table open.
     // The query's context outlives the node, and drops the state even on an error.
@@ -91,6 +91,9 @@ pub unsafe extern "C-unwind" fn begin(
         let level = if plan.locking.is_some() {
             settings::write_level().max(Level::One)
         } else {
+            if flags & pg_sys::EXEC_FLAG_EXPLAIN_ONLY as i32 == 0 {
+                document::refuse_if_wanted_whole();
+            }
             settings::read_level()
         };
         let began = row::writes_seen_by((*state).es_snapshot);

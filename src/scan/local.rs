@@ -24,6 +24,7 @@ pub use self::heap::{hide_dead_rows_first, offer_indexes, stands_in};
 use self::sources::Source;
 use super::plan::ROUTED_BY_FIELD;
 use crate::pg::nodes::{copy_of, items, list_of, new_node, pack, unpack};
+use crate::runtime::settings;
 use crate::table::executor::{standard_ExecutorStart, standard_planner};
 
 static EARLIER: OnceLock<(pg_sys::planner_hook_type, pg_sys::ExecutorStart_hook_type)> =
@@ -59,7 +60,8 @@ struct Rewritten {
     /// Null if it has not.
     original: *mut Query,
     premises: *mut Const,
-    has_identity_fields: bool,
+    /// Whether the custom scan may be preferred, for its way to a key or a partition.
+    may_be_routed: bool,
 }
 
 unsafe extern "C-unwind" fn plan(
@@ -76,7 +78,7 @@ unsafe extern "C-unwind" fn plan(
             return planned;
         }
         // A heap has no index on those fields, whereas the custom scan derives keys from them.
-        if rewritten.has_identity_fields {
+        if rewritten.may_be_routed {
             ROUTED_BY_FIELD.set(false);
             let routed = next_planner()(copy(rewritten.original), text, options, parameters);
             if ROUTED_BY_FIELD.get() && cost_of(routed) < cost_of(planned) {
@@ -104,11 +106,7 @@ unsafe extern "C-unwind" fn rewrite(query: *mut Query, options: c_int) -> Rewrit
     // SAFETY: the planner may change the query that it is given.
     unsafe {
         let Some(uses) = sources::uses_in(query) else {
-            return Rewritten {
-                original: null_mut(),
-                premises: null_mut(),
-                has_identity_fields: false,
-            };
+            return Rewritten { original: null_mut(), premises: null_mut(), may_be_routed: false };
         };
         let (original, mut sources) = (copy_of(query), Vec::<Source>::new());
         for found in &uses {
@@ -117,8 +115,9 @@ unsafe extern "C-unwind" fn rewrite(query: *mut Query, options: c_int) -> Rewrit
                 sources.push(found.source);
             }
         }
-        let has_identity_fields = uses.iter().any(|it| it.has_identity_fields);
-        Rewritten { original, premises: pack(&Premises { sources, options }), has_identity_fields }
+        let may_be_routed =
+            uses.iter().any(|it| it.has_identity_fields) && !settings::require_whole_reads();
+        Rewritten { original, premises: pack(&Premises { sources, options }), may_be_routed }
     }
 }
 

@@ -68,6 +68,7 @@ pub unsafe extern "C-unwind" fn begin(
         (!is_skipped).then(|| {
             if !is_sampling {
                 document::refuse_isolated_scan();
+                document::refuse_if_wanted_whole();
             }
             let collection = row::collection_of(table);
             let scan = whole(&collection, snapshot);

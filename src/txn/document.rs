@@ -20,6 +20,7 @@ use crate::pg::jsonb::{BadDocument, JsonbArgument, StoredJsonb};
 use crate::pg::spill::TempSpill;
 use crate::pg::{os, sql_id, xact};
 use crate::runtime::error::{self, OrRaise, bad_argument, required, unsupported};
+use crate::runtime::settings;
 use crate::storage::catalog::Found;
 use crate::storage::{self, copies};
 
@@ -147,6 +148,21 @@ pub fn refuse_if_isolated() {
                 "Rows are locked as under READ COMMITTED, so an earlier change would go unnoticed.",
             )
             .hint("Use READ COMMITTED.")
+            .raise();
+    }
+}
+
+/// For each read of several rows that takes no lock, and is no local plan.
+pub fn refuse_if_wanted_whole() {
+    if settings::require_whole_reads() && !crate::pg::worker::is_ours() {
+        let message =
+            "this read could see a part of a transaction, and ring.require_whole_reads is on";
+        error::new(pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+            .detail(
+                "Only a plain SELECT with a local plan sees each whole. This node must store all that it \
+                 reads, and get leases on that within ring.timeout.",
+            )
+            .hint("Read before the transaction writes or locks anything, or read FOR SHARE.")
             .raise();
     }
 }

@@ -38,6 +38,8 @@ const MOST_LEASES: usize = 512;
 
 pub struct LeaseTable {
     pub given: Grants,
+    /// Counts the merges that may have left a part of a staged transaction in the copies.
+    pub tears: u64,
     taken: ArrayVec<Taken, MAX_MEMBERS>,
     leases: ArrayVec<Lease, MOST_LEASES>,
     marks: Marks,
@@ -102,6 +104,7 @@ impl LeaseTable {
     pub fn new(now: LeaseTime, random: u64) -> LeaseTable {
         LeaseTable {
             given: Grants::new(now, random),
+            tears: 0,
             taken: ArrayVec::new(),
             leases: ArrayVec::new(),
             marks: Marks::NONE,
@@ -135,6 +138,11 @@ impl LeaseTable {
                 tracking: None,
             });
         }
+    }
+
+    /// Counts as many reads as one step of catching up takes.
+    pub fn demand(&mut self, me: NodeId, collection: CollectionId, now: LeaseTime) {
+        (0..READS_PER_STEP).for_each(|_| self.begin_counting(me, collection, now));
     }
 
     /// Takes the price of a step of catching up from the reads that were counted, if they cover it.

@@ -17,7 +17,7 @@ use crate::cluster::placement::Placement;
 use crate::cluster::quorum::Level;
 use crate::cluster::state::{Cluster, CollectionId};
 use crate::document::key::{Key, Span};
-use crate::ports::host::{Host, TimerKind};
+use crate::ports::host::{Host, Instant, TimerKind};
 use crate::ports::store::Store;
 use crate::ports::trust::Trust;
 use crate::protocol::copies::{Depth, Read, Select};
@@ -26,8 +26,9 @@ use crate::protocol::staging::ReadOrQuery;
 use crate::query::Content;
 use crate::replica::leases::LeasedRead;
 
-/// How long a read of all copies waits for a staged write. It may not need that row at all.
+/// How long a snapshot waits for staged writes. Its statement may not need their rows at all.
 const STAGED_PATIENCE: Duration = Duration::from_millis(50);
+const LEASE_POLL: Duration = Duration::from_millis(20);
 
 /// Why this node may answer alone.
 #[derive(Clone, Copy, PartialEq)]
@@ -97,8 +98,8 @@ impl OwnRead {
         self.heeds_staged && !store.marks(self.collection, &[self.span]).is_empty()
     }
 
-    /// Waits for the writes that are staged now, and returns false if one takes long.
-    pub async fn await_staged(&self, host: &impl Host, store: &impl Store) -> bool {
+    /// Waits for the writes that are staged now, and returns false if one is left at `deadline`.
+    async fn await_staged(&self, host: &impl Host, store: &impl Store, deadline: Instant) -> bool {
         if !self.meets_staged(store) {
             return true;
         }
@@ -109,7 +110,7 @@ impl OwnRead {
             cluster,
             needs: &[Level::One.of(&[cluster.me])],
             purpose: &String::new,
-            fanout: Fanout::Patiently(host.scaled(TimerKind::Patience, STAGED_PATIENCE)),
+            fanout: Fanout::Patiently(deadline.saturating_sub(host.now())),
         };
         let request = |_| ReadOrQuery::Read(read.clone()).at_strength(true);
         gather.run(host, request, |it| matches!(it, Reply::Page(_)).then_some(())).await.is_ok()
@@ -126,6 +127,50 @@ impl OwnRead {
             Some(leased) => leased.unsettled(store, &self.cluster, self.span),
             None => Some(Vec::new()),
         }
+    }
+}
+
+/// Calls `take` for a snapshot of this node's copies that answers a read of these collections. Under a
+/// lease, or on a lone node, it has each strong transaction whole. Returns it with each collection's
+/// writes that must be [settled](settle) before it is shown.
+///
+/// A caller that `insists` accepts no other, and waits for leases and staged writes until its timeout.
+pub async fn snapshot<T>(
+    host: &impl Host,
+    store: &impl Store,
+    collections: &[CollectionId],
+    level: Level,
+    insists: bool,
+    mut take: impl AsyncFnMut() -> Option<T>,
+) -> Option<(T, Vec<Vec<Mark>>)> {
+    let usual = host.scaled(TimerKind::Patience, STAGED_PATIENCE);
+    let deadline = host.now() + if insists { host.timeout() } else { usual };
+    loop {
+        // What was staged earlier is awaited below. Any other transaction is torn only after this.
+        let tears = store.leases(|table, _| table.tears);
+        let begin = |&collection| OwnRead::begin(host, store, collection, Span::ALL, level);
+        if let Some(reads) = collections.iter().map(begin).collect::<Option<Vec<_>>>() {
+            let is_leased = reads.iter().all(|it| it.leased.is_some());
+            (!insists || is_leased || host.cluster().is_alone()).then_some(())?;
+            for read in &reads {
+                read.await_staged(host, store, deadline).await.then_some(())?;
+            }
+            let taken = take().await?;
+            let is_torn = is_leased && store.leases(|table, _| table.tears) != tears;
+            match reads.iter().map(|it| it.unsettled(host, store)).collect() {
+                Some(unsettled) if !is_torn => return Some((taken, unsettled)),
+                Some(_) if host.now() < deadline => continue,
+                _ => {}
+            }
+        }
+        if !insists || !host.relies_on_leases() || host.now() >= deadline {
+            return None;
+        }
+        let me = host.cluster().me;
+        store.change_leases(|table, now| {
+            collections.iter().for_each(|&it| table.demand(me, it, now))
+        });
+        host.sleep(LEASE_POLL).await;
     }
 }
 

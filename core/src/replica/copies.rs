@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
 
-use super::archive;
+use super::{archive, leases};
 use crate::cluster::state::{Cluster, CollectionId};
 use crate::document::key::{Key, Span};
 use crate::document::merge::Document;
@@ -98,6 +98,7 @@ pub fn merge(
     }
     let mut bases = BTreeMap::new();
     for (collection, pools) in pooled {
+        leases::note_merge(store, collection, pools.keys());
         let merged = pools.into_iter().map(|(key, pool)| (key, Document::merge_all(pool)));
         let mut documents: Vec<_> = merged.collect();
         let unlisted: Vec<_> = documents.iter_mut().map(|(_, it)| it.versions.shorten()).collect();

@@ -7,7 +7,7 @@
 
 use crate::cluster::lease::{CatchUpId, Mark};
 use crate::cluster::state::{Cluster, CollectionId};
-use crate::document::key::Span;
+use crate::document::key::{Key, Span};
 use crate::document::version::NodeId;
 use crate::ports::store::Store;
 use crate::protocol::copies::Write;
@@ -48,6 +48,26 @@ pub fn mark(store: &impl Store, me: NodeId, writes: &[Write]) {
         store.change_leases(|table, _| {
             writes.iter().for_each(|it| table.mark(me, it.collection, it.key, writer));
         });
+    }
+}
+
+/// Notes that this transaction merges a part of one that stays staged.
+pub(super) fn note_tear(store: &impl Store) {
+    store.change_leases(|table, _| table.tears += 1);
+}
+
+/// Notes a tear if a staged transaction has one of these keys. What is merged may have that one's write
+/// in it, as a repair or the row's next writer brings it. The keys must ascend.
+pub(super) fn note_merge<'k>(
+    store: &impl Store,
+    collection: CollectionId,
+    keys: impl Iterator<Item = &'k Key>,
+) {
+    let me = store.cluster().me;
+    if store.leases(|table, _| table.is_tracking(me, collection))
+        && !store.marks(collection, &Vec::from_iter(keys.copied().map(Span::of))).is_empty()
+    {
+        note_tear(store);
     }
 }
 

@@ -6,7 +6,7 @@
 
 use std::ops::ControlFlow;
 
-use super::Pooled;
+use super::{Pooled, leases};
 use crate::cluster::replica_set::{ReplicaSet, Term};
 use crate::cluster::state::Cluster;
 use crate::cluster::transaction::{Decision, Record, Share, TxnId, Vote};
@@ -179,7 +179,11 @@ pub(super) fn learn(
         has_unmerged |= record.parts > 0;
         store.save_record(txn, &record);
     }
-    if has_unmerged { Reply::Ledger(LedgerReply::Unmerged) } else { Reply::Done }
+    if has_unmerged {
+        leases::note_tear(store);
+        return Reply::Ledger(LedgerReply::Unmerged);
+    }
+    Reply::Done
 }
 
 fn decide(

@@ -3,6 +3,7 @@
 use pgrx_tests::tending::{
     await_finding, await_lease_on, await_sync, copies_table, start, untended,
 };
+use pgrx_tests::{eventually, outcome};
 use postgres::Client;
 
 use crate::sql::{Sql, single_node};
@@ -218,7 +219,7 @@ fn a_heap_of_an_earlier_release_gets_its_index_on_ids() {
     cluster.start_node("a");
     let mut a = cluster.session("a");
     let first = "SELECT count(*) FROM (SELECT id FROM docs ORDER BY id LIMIT 5) few";
-    pgrx_tests::eventually("the index is used", || plan_of(&mut a, first).contains("_id on"));
+    eventually("the index is used", || plan_of(&mut a, first).contains("_id on"));
     assert_eq!(a.show(first), "5");
 }
 
@@ -237,7 +238,7 @@ fn a_replica_plans_locally_only_while_it_has_a_lease_and_the_whole_collection() 
     };
     assert!(scans(&mut a));
     await_lease_on(&mut a, "docs");
-    pgrx_tests::eventually("the plan is local", || !scans(&mut a));
+    eventually("the plan is local", || !scans(&mut a));
     for setting in ["ring.read_leases = off", "ring.read_consistency = 'all'"] {
         a.run(&format!("BEGIN; SET LOCAL {setting}"));
         assert!(scans(&mut a), "{setting}");
@@ -247,4 +248,38 @@ fn a_replica_plans_locally_only_while_it_has_a_lease_and_the_whole_collection() 
     cluster.join("d", "a").unwrap();
     await_finding(&mut a, "indexes", r#"no query can use index "by_email""#, "as many replicas");
     assert!(scans(&mut a));
+}
+
+#[test]
+fn a_read_that_could_see_a_part_of_a_transaction_is_refused_on_request() {
+    let cluster = start(untended(3), &["docs, key => '{n}'", "spread, replicas => 1"]);
+    let mut a = cluster.session("a");
+    a.run(FILL);
+    a.run("PREPARE by_key AS SELECT doc->'kind' FROM docs WHERE doc->>'n' = '9'; EXECUTE by_key");
+    a.run("SET ring.require_whole_reads = on");
+    assert_local(&mut a, "EXECUTE by_key", "Seq Scan", "2");
+    for read in [
+        "SELECT count(*) FROM spread",
+        "SELECT count(*) FROM docs, spread",
+        "SELECT count(*) FROM ring.scan('docs', 0, 1)",
+        "SET ring.read_consistency = 'one'; TABLE docs",
+        "SET ring.read_leases = off; TABLE docs",
+        "DELETE FROM docs WHERE doc->>'n' = '9'; TABLE docs",
+    ] {
+        a.refuses(read, "55000", "ring.require_whole_reads");
+    }
+    let psql = outcome(
+        cluster
+            .server("a")
+            .tool("psql")
+            .args(["-c", "SET ring.require_whole_reads = on; COPY docs TO STDOUT"]),
+    );
+    assert!(psql.is_err_and(|error| error.contains("could see a part")));
+    assert_eq!(a.show("SELECT count(*) FROM (SELECT FROM spread FOR SHARE) AS locked"), "0");
+    assert!(a.show("EXPLAIN TABLE spread").contains(CUSTOM_SCAN));
+
+    cluster.isolate("a");
+    a.run("SET ring.timeout = '100ms'");
+    a.comes_to_show("SELECT count(*) FROM ring.leases WHERE held", "0");
+    a.refuses("TABLE docs", "55000", "ring.require_whole_reads");
 }

@@ -102,6 +102,31 @@ fn the_books_balance_while_each_node_fails_in_turn() {
     bank.audit();
 }
 
+#[test]
+fn a_statement_that_must_be_whole_finds_the_same_total_while_transfers_commit() {
+    let bank = Bank::open(untended(3));
+    let total = (ACCOUNTS * OPENING_BALANCE).to_string();
+    let ids = Vec::from_iter((1..=ACCOUNTS).map(|account| format!("u({account})"))).join(", ");
+    let queries = [
+        "SELECT sum(n(doc)) FROM docs".to_owned(),
+        format!("SELECT sum(n(doc)) FROM docs WHERE id IN ({ids})"),
+        "SELECT (SELECT n(doc) FROM docs WHERE id = u(1)) + (SELECT sum(n(doc)) FROM docs WHERE id > u(1))".into(),
+    ];
+    let mut auditors = Vec::from_iter(everywhere(&bank.cluster));
+    auditors.iter_mut().for_each(|it| it.run("SET ring.require_whole_reads = on"));
+    bank.with_clients(|| {
+        eventually("many transfers commit", || {
+            for auditor in &mut auditors {
+                for query in queries.iter().cycle().take(30) {
+                    assert_eq!(auditor.show(query), total, "{query}");
+                }
+            }
+            bank.committed.lock().unwrap().len() >= 10 * PHASE
+        });
+    });
+    bank.audit();
+}
+
 /// With two copies on three nodes, a transfer spans several sets of replicas.
 #[test]
 fn the_books_balance_while_the_number_of_copies_changes() {

@@ -5,7 +5,7 @@
 //! may share its snapshot with an outer statement, so it keeps that, if no copy has changed since.
 
 use pgrx::pg_sys::QueryDesc;
-use ring_core::coordinator::own_copies::{OwnRead, settle_for_all};
+use ring_core::coordinator::own_copies::{self, settle_for_all};
 use ring_core::document::key::Span;
 use ring_core::ports::stats::{StatsKind, Timer};
 
@@ -29,32 +29,25 @@ pub unsafe fn admit(query: *mut QueryDesc, sources: &[Source], cost: f64) -> boo
     if !sources::are_allowed() || !sources.iter().all(is_current) {
         return false;
     }
-    let level = settings::read_level();
-    let unsettled = storage::open(|tables| {
+    let (level, insists) = (settings::read_level(), settings::require_whole_reads());
+    let collections = Vec::from_iter(sources.iter().map(|it| it.collection));
+    // SAFETY: the caller's promise.
+    let take = async || unsafe { catch_up(query, sources) }.then_some(());
+    let admitted = storage::open(|tables| {
         host::read(async |host| {
-            let begin = |it: &Source| OwnRead::begin(host, tables, it.collection, Span::ALL, level);
-            let reads: Vec<OwnRead> = sources.iter().map(begin).collect::<Option<_>>()?;
             let timer = Timer::start(host, StatsKind::Scan);
-            let mut is_ready = true;
-            for read in &reads {
-                is_ready = is_ready && read.await_staged(host, tables).await;
-            }
-            // SAFETY: the caller's promise.
-            let unsettled = (is_ready && unsafe { catch_up(query, sources) })
-                .then(|| {
-                    reads.iter().map(|it| it.unsettled(host, tables)).collect::<Option<Vec<_>>>()
-                })
-                .flatten();
-            match unsettled {
+            let admitted =
+                own_copies::snapshot(host, tables, &collections, level, insists, take).await;
+            match admitted {
                 Some(_) => timer.succeed(),
                 None => timer.discard(),
             }
-            unsettled
+            admitted
         })
     });
-    let Some(unsettled) = unsettled else { return false };
+    let Some(((), unsettled)) = admitted else { return false };
     // The custom scan takes at least ten times as long as this plan, and settles only what it meets.
-    unsettled.iter().map(Vec::len).sum::<usize>() as f64 <= LEAST_SETTLED + cost
+    (insists || unsettled.iter().map(Vec::len).sum::<usize>() as f64 <= LEAST_SETTLED + cost)
         && sources.iter().zip(unsettled).all(|(Source { collection, .. }, marks)| {
             marks.is_empty()
                 || storage::open(|tables| {

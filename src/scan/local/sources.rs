@@ -65,9 +65,16 @@ pub unsafe fn uses_in(query: *mut Query) -> Option<Vec<Use>> {
             let ours = (1..).zip(items((*query).rtable)).filter(is_ours);
             entries.extend(ours.map(|(number, entry)| (query, number, entry)));
         }
-        // The custom scan waits only for writes to those rows.
-        if entries.iter().all(|&(query, number, _)| gives_ids((*(*query).jointree).quals, number)) {
-            return None;
+        match entries[..] {
+            [] => return None,
+            // One row is whole by either plan, and the custom scan waits only for writes to that.
+            [(query, number, _)]
+                if gives_id((*(*query).jointree).quals, number)
+                    && !settings::require_whole_reads() =>
+            {
+                return None;
+            }
+            _ => {}
         }
         entries.into_iter().map(|(query, _, entry)| use_of(query, entry)).collect()
     }
@@ -96,22 +103,18 @@ unsafe extern "C-unwind" fn locks_or_writes(node: *mut Node, queries: *mut c_voi
     }
 }
 
-/// Whether the condition gives the ids of the rows that are wanted of this entry.
-unsafe fn gives_ids(condition: *mut Node, entry: i32) -> bool {
+/// Whether the condition gives the id of the row that is wanted of this entry.
+unsafe fn gives_id(condition: *mut Node, entry: i32) -> bool {
     // SAFETY: callers pass null or a live node, which is cast only to the type that its tag names.
     unsafe {
         let (operator, arguments) = match condition.as_ref().map(|it| it.type_) {
             Some(NodeTag::T_BoolExpr) => {
                 let all = &*condition.cast::<pg_sys::BoolExpr>();
                 return all.boolop == pg_sys::BoolExprType::AND_EXPR
-                    && items(all.args).into_iter().any(|part| gives_ids(part, entry));
+                    && items(all.args).into_iter().any(|part| gives_id(part, entry));
             }
             Some(NodeTag::T_OpExpr) => {
                 let it = &*condition.cast::<pg_sys::OpExpr>();
-                (it.opno, it.args)
-            }
-            Some(NodeTag::T_ScalarArrayOpExpr) => {
-                let it = &*condition.cast::<pg_sys::ScalarArrayOpExpr>();
                 (it.opno, it.args)
             }
             _ => return false,

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use ring_core::cluster::error::Error;
-use ring_core::cluster::lease::{GRANT_TIME, LeaseTable, LeaseTime, READS_PER_STEP};
+use ring_core::cluster::lease::{GRANT_TIME, LeaseTable, LeaseTime};
 use ring_core::cluster::quorum::Level;
 use ring_core::cluster::state::CollectionId;
 use ring_core::coordinator::documents::DocumentTarget;
-use ring_core::coordinator::own_copies::{OwnRead, settle_for_all};
+use ring_core::coordinator::own_copies::{self, settle_for_all};
 use ring_core::document::json::Json;
-use ring_core::document::key::{Key, Span};
+use ring_core::document::key::Key;
 use ring_core::ports::host::Host;
 use ring_core::ports::leases::LeaseMemory;
 
@@ -56,6 +56,9 @@ impl LeaseMemory for Server {
                 table.unmark(cluster.me, collection, &marks);
             }
         }
+        if self.world.is_sabotaged(Sabotage::TearsAreNotCounted) {
+            table.tears = 0;
+        }
         result
     }
 }
@@ -68,10 +71,7 @@ pub async fn demand(host: Backend) {
         for collection in
             cluster.users_collections().filter(|_| host.server.node().is_read_often.get())
         {
-            host.server.change_leases(|table, now| {
-                (0..READS_PER_STEP)
-                    .for_each(|_| table.begin_counting(cluster.me, collection.id, now));
-            });
+            host.server.change_leases(|table, now| table.demand(cluster.me, collection.id, now));
         }
     }
 }
@@ -116,22 +116,25 @@ pub async fn snapshot(
     level: Level,
 ) -> Option<BTreeMap<Key, Json>> {
     let (world, store) = (&host.server.world, || Transaction::begin(&host.server));
-    let begin = async { OwnRead::begin(host, &store(), collection, Span::ALL, level) };
-    let read = relying(host, locks, begin).await?;
+    let take = async || {
+        // The process may stand still at any point.
+        host.failpoint("snapshot").await;
+        host.sleep(world.rng.millis(0..world.rng.pick(&[1, 1, 30]))).await;
+        let rows = BTreeMap::from_iter(host.server.node().disk.borrow().copies.iter().filter_map(
+            |(&(of, key), copy)| {
+                let is_shown = of == collection && copy.versions.is_visible(host.wall_clock());
+                is_shown.then(|| (key, copy.content.clone()))
+            },
+        ));
+        host.sleep(world.rng.millis(0..3)).await;
+        Some(rows)
+    };
     let is_leased = host.expects_lease(host.cluster().me, collection);
-    if !world.is_sabotaged(Sabotage::SnapshotsAwaitNothing) {
-        read.await_staged(host, &store()).await.then_some(())?;
-    }
-    let rows = BTreeMap::from_iter(host.server.node().disk.borrow().copies.iter().filter_map(
-        |(&(of, key), copy)| {
-            let is_shown = of == collection && copy.versions.is_visible(host.wall_clock());
-            is_shown.then(|| (key, copy.content.clone()))
-        },
-    ));
-    // The process may stand still at any point.
-    host.sleep(world.rng.millis(0..3)).await;
-    let marks = read.unsettled(host, &store())?;
-    if !marks.is_empty() && !world.is_sabotaged(Sabotage::SnapshotsAwaitNothing) {
+    let read =
+        async { own_copies::snapshot(host, &store(), &[collection], level, false, take).await };
+    let (rows, unsettled) = relying(host, locks, read).await?;
+    let marks = unsettled.concat();
+    if !marks.is_empty() {
         settle_for_all(host, &store(), collection, &marks).await.ok()?;
         world.history().count(CoveragePoint::SnapshotAfterSettling);
     }

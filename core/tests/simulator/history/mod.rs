@@ -180,6 +180,8 @@ pub enum Promise {
     SweepsHappen,
     /// P5: only what was committed, or is in doubt, is ever stored or seen.
     Atomicity,
+    /// A local plan sees all of a strong transaction's writes, or none.
+    WholeStatements,
     /// P7: no false "not found", and no partial scan.
     Completeness,
     OwnWritesAreSeen,

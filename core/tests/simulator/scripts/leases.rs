@@ -54,7 +54,7 @@ impl ScriptedCluster {
     }
 
     /// Has the nodes read often, and waits until both of the others back each one's lease.
-    async fn lease(&self, nodes: &[usize]) {
+    pub async fn lease(&self, nodes: &[usize]) {
         nodes.iter().for_each(|&node| self.world.nodes[node].is_read_often.set(true));
         let are_held = || nodes.iter().all(|&node| self.grantors_of(node) >= Some(2));
         await_condition(&self.world, AT_ONCE, 3 * A_WHILE, are_held).await;
@@ -195,7 +195,7 @@ fn a_holder_shows_no_write_that_another_replica_could_then_miss() {
 
 #[test]
 fn a_local_plan_waits_for_what_is_staged() {
-    assert_needed(SnapshotsAwaitNothing, FreshReads, async |it| {
+    assert_needed(ReadsPassMarks, FreshReads, async |it| {
         let id = it.document().await;
         assert!(!it.plan_locally(1).await);
         it.lease(&NODES).await;
@@ -208,7 +208,7 @@ fn a_local_plan_waits_for_what_is_staged() {
 
 #[test]
 fn a_local_plan_shows_a_weak_write_only_once_it_is_settled() {
-    assert_needed(SnapshotsAwaitNothing, FreshReads, async |it| {
+    assert_needed(MergesAreNotMarked, FreshReads, async |it| {
         let id = it.document().await;
         it.lease(&NODES).await;
         assert!(it.put(0, One, id).await);

@@ -156,6 +156,7 @@ impl Bank {
             11 => InsertGenerated(calls::new_id(&self.world)?),
             12 | 13 => Lock(row, rng.pick(&LockMode::EACH)),
             14 => Scan(row),
+            15 | 16 => Audit(row),
             _ => Read(row),
         })
     }
@@ -196,6 +197,7 @@ fn transactions_lose_nothing_under_faults() {
         InsertLostRace,
         RollbackToSavepoint,
         SessionKilled,
+        SnapshotUnderLease,
         SurvivedFailover,
         RecoveredAsCommit,
         RecoveredAsAbort,

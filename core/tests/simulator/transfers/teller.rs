@@ -2,6 +2,7 @@
 //! a crash may end it at any point.
 
 use std::cell::{RefCell, RefMut};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -45,6 +46,8 @@ pub enum Statement {
     Read(DocumentId),
     /// Of the committed rows of this one's collection.
     Scan(DocumentId),
+    /// The same by a local plan, if one is admitted.
+    Audit(DocumentId),
     /// Rolls these back if one runs out of time for a lock or deadlocks, and in any case if so flagged.
     Savepoint(Vec<Statement>, bool),
     LockTimeout(Duration),
@@ -140,6 +143,7 @@ impl Teller {
                 Statement::Lock(row, mode) => self.lock(row, mode).await.map(drop)?,
                 Statement::Read(row) => self.read(row).await.map(drop)?,
                 Statement::Scan(row) => self.scan(row).await?,
+                Statement::Audit(row) => self.audit(row).await,
                 Statement::Savepoint(ref inner, is_undone) => {
                     let savepoint = self.savepoint();
                     match Box::pin(self.run(inner)).await {
@@ -268,6 +272,25 @@ impl Teller {
             self.observe(row, began, account.unwrap_or_default().counter);
         }
         Ok(())
+    }
+
+    async fn audit(&mut self, (collection, _): DocumentId) {
+        let (began, Calls { host, locks, level, .. }) = (self.tick(), &self.calls);
+        let Some(found) = leases::snapshot(host, locks, collection, *level).await else { return };
+        let rows = Vec::from_iter(self.books.borrow().rows.keys().copied());
+        let mut is_seen = BTreeMap::new();
+        for row in rows.into_iter().filter(|row| row.0 == collection) {
+            let counter = found.get(&row.1).map(Account::of).unwrap_or_default().counter;
+            let steps = self.books.borrow().rows[&row].steps.clone();
+            for (at, step) in steps.into_iter().enumerate().filter(|it| !it.1.is_undone) {
+                let counts = counter.count_of(at) > 0;
+                if *is_seen.entry(step.transaction).or_insert(counts) != counts {
+                    let what = format!("{} sees a part of {}", self.number, step.transaction);
+                    self.world.broke(Promise::WholeStatements, Some(row), what);
+                }
+            }
+            self.observe(row, began, counter);
+        }
     }
 
     fn observe(&self, row: DocumentId, began: Tick, counter: Counter) {

@@ -74,7 +74,7 @@ pub enum Sabotage {
     ClocksDriftTooFar,
     GrantsAreForgotten,
     MergesAreNotMarked,
-    SnapshotsAwaitNothing,
+    TearsAreNotCounted,
     CatchUpsCopyNothing,
     CatchUpsAwaitNoWriters,
 }

@@ -5,6 +5,7 @@
 mod commits;
 mod locks;
 mod members;
+mod snapshots;
 
 use std::cell::RefCell;
 use std::rc::Rc;
