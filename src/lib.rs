@@ -61,6 +61,12 @@ pub extern "C-unwind" fn _PG_init() {
     scan::install();
     runtime::login::install();
     pg::analysis::listen(txn::pg_dump::on_query);
-    pg::permissions::listen(storage::guard::on_use);
+    pg::permissions::listen(|table, role, privilege| {
+        // Such a dump reads no document, and so must work where the cluster state cannot be loaded.
+        let is_dump = pg::xact::promises_isolation() && txn::pg_dump::skips_rows();
+        if !(is_dump && matches!(privilege, pg::role::Privilege::Select)) {
+            storage::guard::on_use(table, role, privilege);
+        }
+    });
     workers::link::register();
 }

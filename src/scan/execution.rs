@@ -31,7 +31,7 @@ use crate::storage::catalog::{self, Found};
 use crate::storage::{self};
 use crate::table::images::Images;
 use crate::table::row;
-use crate::txn::{aggregate, document, host};
+use crate::txn::{aggregate, document, host, pg_dump};
 
 pub struct Execution {
     pub collection: Found,
@@ -80,6 +80,10 @@ pub unsafe extern "C-unwind" fn begin(
     // SAFETY: the executor passes its live node, with our plan in it and, for rows, the table open.
     // The query's context outlives the node, and drops the state even on an error.
     unsafe {
+        // Only a plan that was cached earlier gets here then, and its privileges were not all checked.
+        if pg_dump::skips_rows() {
+            document::refuse_isolated_read();
+        }
         let planned = (*node).ss.ps.plan.cast::<pg_sys::CustomScan>();
         let plan = Plan::of(planned);
         let mut values = items(pg_sys::ExecInitExprList((*planned).custom_exprs, node.cast()));

@@ -33,7 +33,7 @@ pages! {
     "docs/documents.md" => documents: Stage::with(&[]),
     "docs/import.md" => import: Stage::for_imports(),
     "docs/maintenance.md" => maintenance: Stage::with(&[USERS, ADA]),
-    "docs/membership.md" => membership: Stage::new(Cluster::builder(2).unjoined()),
+    "docs/membership.md" => membership: Stage::for_membership(),
     "docs/modelling.md" => modelling: Stage::with(&[]),
     "docs/monitoring.md" => monitoring: Stage::for_monitoring(),
     "docs/operations.md" => operations: Stage::with(&[USERS, ADA]),
@@ -111,6 +111,15 @@ impl Stage {
             fs::rename(server.data_directory().join(file), server.home().join(file)).unwrap();
         }
         Self { stand_ins: &[(" -h a -U loader -d app", "")], ..stage }
+    }
+
+    fn for_membership() -> Self {
+        let prepare = |cluster: &Cluster, block: &Block| {
+            if block.heading == "When the majority is gone" {
+                cluster.kill("b");
+            }
+        };
+        Self { prepare, ..Self::new(Cluster::builder(2).unjoined()) }
     }
 
     fn for_monitoring() -> Self {
