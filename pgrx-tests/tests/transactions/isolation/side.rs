@@ -77,7 +77,12 @@ impl<'a> Side<'a> {
             let (steps, queue) = mpsc::channel::<String>();
             thread::spawn(move || {
                 queue.iter().try_for_each(|sql| {
-                    report.send((name, describe(&sql, session.simple_query(&sql))))
+                    let result = session.simple_query(&sql);
+                    // An error comes before the abort that frees the transaction's locks.
+                    if result.is_err() {
+                        session.run("");
+                    }
+                    report.send((name, describe(&sql, result)))
                 })
             });
             (name, Player { process, steps })
