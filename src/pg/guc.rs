@@ -142,7 +142,7 @@ pub fn define_for_planning(
     setting: &'static GucSetting<bool>,
 ) {
     #[pg_guard]
-    unsafe extern "C-unwind" fn forget_plans(is_on: bool, _: *mut c_void) {
+    unsafe extern "C-unwind" fn forget_plans(is_on: bool, _extra: *mut c_void) {
         if is_on {
             // SAFETY: this only marks plans as invalid, as Postgres's own hooks do at any time.
             unsafe { pg_sys::ResetPlanCache() }
