@@ -81,7 +81,8 @@ pub fn await_lease_on(session: &mut Session, collection: &str) {
     let read_and_look = format!(
         "SELECT (SELECT count(ring.get('{collection}', md5(n::text)::uuid)) FROM generate_series(1, 50) n) IS NOT NULL
             AND EXISTS (SELECT FROM ring.leases WHERE collection = 'public.{collection}'
-                        AND held AND cardinality(granted_by) >= 2 AND unsettled = 0)"
+                        AND held AND unsettled = 0 AND cardinality(granted_by)
+                            >= least(2, (SELECT count(*) FROM ring.nodes WHERE NOT is_self AND error IS NULL)))"
     );
     eventually("the node gets a lease", || session.value(&read_and_look));
 }

@@ -79,7 +79,7 @@ pub struct Heap {
 }
 
 /// None while the heap lacks its index on ids. Otherwise it stays locked.
-pub fn for_plan(collection: CollectionId) -> Option<Heap> {
+pub fn for_plan(_: &Tables, collection: CollectionId) -> Option<Heap> {
     let name = copies_name(collection);
     let find = |name: &str| pg::catalog::relation("ring_store", name).map(Oid::to_u32);
     KeyedTable::with("ring_store", &name, Mode::AccessShare, |heap| {

@@ -52,7 +52,7 @@ fn a_staged_write_holds_up_reads_also_if_shared_memory_has_no_room_for_it() {
     // Blank records, which come first and all want the same entry of the directory.
     assert_staged_write_outlasts_a_crash(
         r"INSERT INTO ring_store.unfinished_records
-          SELECT nonce - (n << 20), node, process, 0, 0, '\x01000000000000'
+          SELECT nonce - (n << 20), node, process, 0, 0, '\x0100000000000000'
           FROM ring_store.unfinished_records, generate_series(1, 40) n",
     );
 }

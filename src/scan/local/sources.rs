@@ -15,7 +15,7 @@ use crate::pg::role::{self, Privilege};
 use crate::pg::{self, xact};
 use crate::runtime::settings;
 use crate::storage::heaps::{self, Heap};
-use crate::storage::{catalog, drafts};
+use crate::storage::{self, catalog, drafts};
 use crate::table::row;
 use crate::txn::host;
 
@@ -156,7 +156,8 @@ unsafe fn use_of(query: *mut Query, entry: *mut RangeTblEntry) -> Option<Use> {
     {
         return None;
     }
-    let (heap, definition) = (heaps::for_plan(id)?, &collection.definition);
+    let (heap, definition) =
+        (storage::open(|tables| heaps::for_plan(tables, id))?, &collection.definition);
     Some(Use {
         query,
         entry,
