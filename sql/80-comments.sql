@@ -23,6 +23,9 @@ BEGIN
             ('scan', 'One of several disjoint shares of a collection, for parallel export'),
             ('from_extended_json', 'Plain JSON for the wrappers that mongoexport writes'),
             ('limited_text', 'A document as text, or an error if it is past the limits'),
+            ('copy_clock', 'The time against which a local plan tests for expiry'),
+            ('copy_expiry', 'The expiry of a stored copy, for a local plan'),
+            ('check_copy', 'True, or an error if a stored copy has an unknown format'),
             ('import_lines', 'Loads a table of JSON lines into a collection, for pg_ring_import'),
 
             -- Collections

@@ -39,4 +39,3 @@ GRANT EXECUTE ON FUNCTION ring.serve TO ring_peer;
 -- The schema is closed, but not to members of pg_read_all_data.
 REVOKE ALL ON ALL FUNCTIONS IN SCHEMA ring_store FROM PUBLIC;
 GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA ring_store TO ring_owner;
-GRANT EXECUTE ON FUNCTION ring_store.clock, ring_store.expiry TO PUBLIC;

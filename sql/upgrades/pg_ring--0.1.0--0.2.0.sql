@@ -524,13 +524,18 @@ CREATE FUNCTION ring_store.canonical_versions(stored bytea) RETURNS bytea
 REVOKE ALL ON FUNCTION ring_store.canonical_versions FROM PUBLIC;
 GRANT EXECUTE ON FUNCTION ring_store.canonical_versions TO ring_owner;
 
--- Ordinary plans call these with their user's rights. The first is the clock of visible_until.
-CREATE FUNCTION ring_store.clock() RETURNS bigint
-    STABLE PARALLEL SAFE LANGUAGE c AS 'MODULE_PATHNAME', 'clock_wrapper';
+-- Local plans call these with their user's rights.
+CREATE FUNCTION ring.copy_clock() RETURNS bigint
+    STABLE PARALLEL SAFE LANGUAGE c AS 'MODULE_PATHNAME', 'copy_clock_wrapper';
 
-CREATE FUNCTION ring_store.expiry(visible_until bigint, has_ttl boolean) RETURNS timestamptz
-    IMMUTABLE STRICT PARALLEL SAFE LANGUAGE c AS 'MODULE_PATHNAME', 'expiry_wrapper';
-GRANT EXECUTE ON FUNCTION ring_store.clock, ring_store.expiry TO PUBLIC, ring_owner;
+CREATE FUNCTION ring.copy_expiry(visible_until bigint, has_ttl boolean) RETURNS timestamptz
+    IMMUTABLE STRICT PARALLEL SAFE LANGUAGE c AS 'MODULE_PATHNAME', 'copy_expiry_wrapper';
+
+CREATE FUNCTION ring.check_copy(versions bytea) RETURNS boolean
+    IMMUTABLE STRICT PARALLEL SAFE LANGUAGE c AS 'MODULE_PATHNAME', 'check_copy_wrapper';
+COMMENT ON FUNCTION ring.copy_clock IS 'The time against which a local plan tests for expiry';
+COMMENT ON FUNCTION ring.copy_expiry IS 'The expiry of a stored copy, for a local plan';
+COMMENT ON FUNCTION ring.check_copy IS 'True, or an error if a stored copy has an unknown format';
 
 COMMENT ON FUNCTION ring.patch(regclass, uuid, jsonb, text[]) IS 'Sets and removes fields of a document';
 COMMENT ON FUNCTION ring.patch(regclass, text, jsonb, text[]) IS 'Sets and removes fields of a document';

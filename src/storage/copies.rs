@@ -33,8 +33,10 @@ pub(super) const COLUMNS: &str = "token, id, versions, doc";
 /// The columns' numbers in the table.
 pub const ID_COLUMN: i32 = 2;
 pub const VISIBLE_UNTIL_COLUMN: i32 = 3;
-const VERSIONS_COLUMN: i32 = 8;
+pub const VERSIONS_COLUMN: i32 = 8;
 pub const DOC_COLUMN: i32 = 9;
+/// Stored versions begin with the number of their format.
+pub const FIRST_UNKNOWN_FORMAT: u8 = 3;
 /// The times that are derived from `versions`, in the order of their columns.
 const TIMES: [fn(&Versions) -> Micros; 4] =
     [Versions::visible_until, Versions::dead_at, Versions::written_at, operated_at];
@@ -49,14 +51,19 @@ fn canonical_versions(stored: &[u8]) -> Vec<u8> {
 }
 
 #[pg_extern]
-fn clock() -> i64 {
+fn copy_clock() -> i64 {
     pg::os::wall_clock() as i64
 }
 
 /// A visible copy's `expires_at`, as a collection with or without a TTL shows it.
 #[pg_extern]
-fn expiry(visible_until: i64, has_ttl: bool) -> Option<TimestampWithTimeZone> {
+fn copy_expiry(visible_until: i64, has_ttl: bool) -> Option<TimestampWithTimeZone> {
     Some(visible_until as Micros).filter(|&at| at < NEVER || has_ttl).map(pg::time::to_sql)
+}
+
+#[pg_extern]
+fn check_copy(versions: &[u8]) -> bool {
+    Versions::from_stored(versions).map(|_| true).or_raise()
 }
 
 /// A SQL expression for a copy's hash. Equal copies have equal hashes on all nodes, whichever

@@ -213,6 +213,8 @@ fn a_heap_of_an_earlier_release_gets_its_index_on_ids() {
     let mut a = cluster.session("a");
     a.run(FILL);
     let heap = copies_table(&mut a, "docs");
+    let definition = format!("SELECT pg_get_indexdef('{heap}_id'::regclass)");
+    let fresh = a.show(&definition);
     a.run(&format!("DROP INDEX {heap}_id"));
     assert_eq!(a.show("SELECT count(*) FROM docs"), "2000");
     cluster.stop("a");
@@ -221,6 +223,7 @@ fn a_heap_of_an_earlier_release_gets_its_index_on_ids() {
     let first = "SELECT count(*) FROM (SELECT id FROM docs ORDER BY id LIMIT 5) few";
     eventually("the index is used", || plan_of(&mut a, first).contains("_id on"));
     assert_eq!(a.show(first), "5");
+    assert_eq!(a.show(&definition), fresh);
 }
 
 #[test]

@@ -8,6 +8,9 @@ use crate::releases::{THIS_RELEASE, current_script, released, stage};
 /// Tables of copies are made by a function, so no script shows that theirs are of an older shape.
 const MAKE_COPIES: &str = "SELECT ring_store.create_heap('copies_sample')";
 
+/// What a job builds on each collection's table after the update, as `surface` shows in `local_plans`.
+const BUILT_AFTERWARDS: &str = "CREATE INDEX IF NOT EXISTS copies_sample_id ON ring_store.copies_sample (id) INCLUDE (visible_until)";
+
 /// All that `statements` leave on a new server, as PostgreSQL's own programs describe it.
 fn schema_after(statements: &[&str]) -> Result<Vec<String>, String> {
     let cluster = untended(1).without_extension().start();
@@ -47,7 +50,8 @@ fn fresh_schema() -> Vec<String> {
 /// Installs the version `alias` and updates it. An error says why that does not give `fresh`.
 fn check_update(alias: &str, fresh: &[String]) -> Result<(), String> {
     let install = format!("CREATE EXTENSION pg_ring VERSION '{alias}'");
-    let updated = schema_after(&[&install, MAKE_COPIES, "ALTER EXTENSION pg_ring UPDATE"])?;
+    let update = "ALTER EXTENSION pg_ring UPDATE";
+    let updated = schema_after(&[&install, MAKE_COPIES, update, BUILT_AFTERWARDS])?;
     if updated == fresh {
         return Ok(());
     }

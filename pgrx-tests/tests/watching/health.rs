@@ -6,7 +6,7 @@
 use pgrx_tests::tending::{
     await_finding, await_good_health, configure_node, copies_table, start, tended, untended,
 };
-use pgrx_tests::{Clock, Cluster, Session, Sql, eventually, outcome};
+use pgrx_tests::{Clock, Cluster, Session, Sql, eventually};
 
 use crate::manual;
 use crate::metrics::sample;
@@ -301,22 +301,17 @@ fn privileges_that_differ_between_nodes_are_named() {
 }
 
 #[test]
-fn indexes_and_keys_that_0_1_0_accepted_in_vain_are_named() {
-    let cluster = start(untended(2), &["docs, replicas => 1, partition_by => '{org}'"]);
-    let (server, mut a) = (cluster.server("a"), cluster.session("a"));
+fn indexes_and_keys_that_are_of_no_use_are_named() {
+    let cluster = untended(2).joined(1).start();
+    let mut a = cluster.session("a");
+    a.run("SELECT ring.create_collection('docs', replicas => 1, partition_by => '{org}')");
     a.run(
-        r"SELECT ring.create_index('docs', 'by_name', '((doc->>''name''))'),
+        r"SELECT ring.create_index('docs', 'by_name', '(lower(doc->>''name''))'),
                  ring.create_index('docs', 'in_org', '((doc->>''org''), (doc->''at''))'),
                  ring.create_index('docs', 'all', 'USING gin (doc) WHERE doc ? ''at'''),
                  ring.create_collection('users', key => ARRAY['\lower(email)'])",
     );
-    // No call makes such an index now, but a dump can bring one.
-    let dump = ["--no-sync", "--data-only", "--inserts", "--table=ring.dump"];
-    let rows = outcome(server.tool("pg_dump").args(dump)).unwrap();
-    let rows: String = rows.lines().filter(|line| line.starts_with("INSERT")).collect();
-    a.run("SELECT ring.drop_collection('docs'), ring.drop_collection('users')");
-    a.comes_to_show("SELECT count(*) FROM ring_store.collections", "0");
-    a.run(&rows.replace("((doc ->> ''name''::text))", "lower((doc ->> ''name''::text))"));
+    cluster.join("b", "a").unwrap();
 
     await_finding(&mut a, "indexes", r#"index "by_name" of collection "public.docs""#, "Drop it");
     await_finding(&mut a, "tables", r#""lower(email)" looks like an expression"#, "anew");

@@ -12,14 +12,18 @@ use super::sources::Use;
 use crate::pg::compat::tables;
 use crate::pg::nodes::{items, list_of, new_node};
 use crate::pg::{self, role};
-use crate::storage::copies::{DOC_COLUMN, ID_COLUMN, VISIBLE_UNTIL_COLUMN};
+use crate::storage::copies::{
+    DOC_COLUMN, FIRST_UNKNOWN_FORMAT, ID_COLUMN, VERSIONS_COLUMN, VISIBLE_UNTIL_COLUMN,
+};
 use crate::table::row;
 
-/// The operators `=` and `>` of `bigint`.
+/// The operators `=` and `>` of `bigint`, and `<` of `bytea`.
 const EQUAL: u32 = 410;
 const GREATER: u32 = 413;
+const LESS: u32 = 1957;
 
-/// Makes it `SELECT id, doc, expiry(…) FROM heap WHERE visible_until = NEVER OR visible_until > clock()`.
+/// Makes it `SELECT id, doc, expiry FROM heap WHERE visible_until = NEVER OR visible_until > clock`. Unless
+/// only ids are wanted, which an index has, it also checks each copy's format.
 /// The table stays in that query's range table, so that it is locked and its privileges are checked.
 ///
 /// # Safety
@@ -53,31 +57,44 @@ pub unsafe fn put_in_place(&Use { query, entry, source, .. }: &Use) {
         let columns = [
             column(ID_COLUMN, pg_sys::UUIDOID),
             column(DOC_COLUMN, pg_sys::JSONBOID),
-            call(c"expiry", &[until(), has_ttl], pg_sys::TIMESTAMPTZOID),
+            call(c"copy_expiry", &[until(), has_ttl], pg_sys::TIMESTAMPTZOID),
         ];
         let target = |(number, value)| pg_sys::makeTargetEntry(value, number, null_mut(), false);
-        let compare = |operator: u32, with: *mut Expr| {
+        let compare = |column: *mut Expr, operator: u32, with: *mut Expr| {
             let (operator, none) = (operator.into(), Oid::INVALID);
-            pg_sys::make_opclause(operator, pg_sys::BOOLOID, false, until(), with, none, none)
+            pg_sys::make_opclause(operator, pg_sys::BOOLOID, false, column, with, none, none)
         };
         let never = (NEVER as i64).into_datum().expect("a number is never null");
         let never = pg_sys::makeConst(pg_sys::INT8OID, -1, Oid::INVALID, 8, never, false, true);
         let is_visible = pg_sys::make_orclause(list_of([
-            compare(EQUAL, never.cast()),
-            compare(GREATER, call(c"clock", &[], pg_sys::INT8OID)),
+            compare(until(), EQUAL, never.cast()),
+            compare(until(), GREATER, call(c"copy_clock", &[], pg_sys::INT8OID)),
         ]));
+        let versions = || column(VERSIONS_COLUMN, pg_sys::BYTEAOID);
+        let unknown = (&[FIRST_UNKNOWN_FORMAT][..]).into_datum().expect("bytes are never null");
+        let unknown =
+            pg_sys::makeConst(pg_sys::BYTEAOID, -1, Oid::INVALID, -1, unknown, false, false);
+        let is_known = pg_sys::make_orclause(list_of([
+            compare(versions(), LESS, unknown.cast()),
+            call(c"check_copy", &[versions()], pg_sys::BOOLOID),
+        ]));
+        let needed = &*tables::requirement_of(query, entry);
+        let id = i32::from(row::ID) - pg_sys::FirstLowInvalidHeapAttributeNumber;
+        let condition = match pg_sys::bms_next_member(needed.selectedCols, id) < 0 {
+            true => is_visible,
+            false => pg_sys::make_andclause(list_of([is_visible, is_known])),
+        };
         let from = new_node(pg_sys::RangeTblRef { type_: NodeTag::T_RangeTblRef, rtindex: 1 });
         let subquery = new_node(Query {
             type_: NodeTag::T_Query,
             commandType: pg_sys::CmdType::CMD_SELECT,
             canSetTag: true,
-            jointree: pg_sys::makeFromExpr(list_of([from]), is_visible.cast()),
+            jointree: pg_sys::makeFromExpr(list_of([from]), condition.cast()),
             targetList: list_of((1..).zip(columns).map(target)),
             ..Default::default()
         });
         tables::take_range_table(subquery, parser);
 
-        let needed = &*tables::requirement_of(query, entry);
         let kept = &mut *tables::requirement_of(subquery, table);
         (kept.checkAsUser, kept.selectedCols) = (needed.checkAsUser, needed.selectedCols);
         (*tables::requirement_of(subquery, heap)).checkAsUser = role::id_of(c"ring_owner");
@@ -97,7 +114,7 @@ unsafe fn call(name: &CStr, arguments: &[*mut Expr], result: Oid) -> *mut Expr {
     // SAFETY: callers pass live expressions, of the types that the function takes.
     unsafe {
         let types = Vec::from_iter(arguments.iter().map(|it| pg_sys::exprType(it.cast())));
-        let function = pg::catalog::function(c"ring_store", name, &types);
+        let function = pg::catalog::function(c"ring", name, &types);
         let (arguments, none) = (list_of(arguments.iter().copied()), Oid::INVALID);
         let form = pg_sys::CoercionForm::COERCE_EXPLICIT_CALL;
         pg_sys::makeFuncExpr(function, result, arguments, none, none, form).cast()
@@ -142,12 +159,12 @@ pub unsafe fn offer_indexes(rel: *mut RelOptInfo) {
     unsafe { (*rel).indexlist = list_of(items((*rel).indexlist).into_iter().filter(offer)) };
 }
 
-/// A scan tests its cheapest condition first, and no other may see an expired document.
+/// A scan tests its cheapest condition first, and no other may see an expired or unknown document.
 ///
 /// # Safety
 /// As for [`offer_indexes`].
 pub unsafe fn hide_dead_rows_first(rel: *mut RelOptInfo) {
-    // SAFETY: the caller's promise. Users' expressions cannot name that column in an `OR` of this shape.
+    // SAFETY: the caller's promise. Users' expressions cannot name those columns in an `OR` of this shape.
     unsafe {
         for condition in items::<pg_sys::RestrictInfo>((*rel).baserestrictinfo) {
             if is_a((*condition).clause.cast(), NodeTag::T_BoolExpr)
@@ -156,7 +173,8 @@ pub unsafe fn hide_dead_rows_first(rel: *mut RelOptInfo) {
                 && is_a(first, NodeTag::T_OpExpr)
                 && let [column, _] = items((*first.cast::<pg_sys::OpExpr>()).args)[..]
                 && is_a(column, NodeTag::T_Var)
-                && i32::from((*column.cast::<pg_sys::Var>()).varattno) == VISIBLE_UNTIL_COLUMN
+                && [VISIBLE_UNTIL_COLUMN, VERSIONS_COLUMN]
+                    .contains(&(*column.cast::<pg_sys::Var>()).varattno.into())
             {
                 (*condition).eval_cost = pg_sys::QualCost { startup: 0.0, per_tuple: -1e-9 };
             }
