@@ -8,7 +8,7 @@ use std::time::Duration;
 use ring_core::cluster::layout::Copies;
 use ring_core::cluster::lease::GRANT_TIME;
 use ring_core::cluster::quorum::Level::{self, All, One, Quorum};
-use ring_core::control::collections;
+use ring_core::control::{changes, collections};
 use ring_core::coordinator::documents::DocumentTarget;
 use ring_core::ports::host::Host;
 use ring_core::ports::leases::LeaseMemory;
@@ -45,7 +45,7 @@ fn assert_needed(
 
 impl ScriptedCluster {
     /// The other nodes that the node's lease rests on. None without a lease.
-    fn grantors_of(&self, node: usize) -> Option<usize> {
+    pub fn grantors_of(&self, node: usize) -> Option<usize> {
         let (node, collection) = (&self.world.nodes[node], self.collection);
         let statuses =
             node.server.borrow().as_ref()?.leases(|it, now| it.statuses(&node.cluster(), now));
@@ -356,14 +356,59 @@ fn a_holder_that_a_writer_cannot_reach_in_time_loses_its_lease_and_does_not_flap
 fn reads_stay_fresh_while_slots_move_and_the_leases_come_back() {
     play(async |it| {
         let ids = Vec::from_iter(it.all_held_by(&NODES).take(8));
+        let write_and_read = async |holders: &[usize]| {
+            for (turn, &id) in ids.iter().cycle().take(200).enumerate() {
+                assert!(it.put(turn % 3, Quorum, id).await);
+                assert_eq!(it.get(turn / 3 % 3, Quorum, id).await, Some(true));
+            }
+            await_no_change(&it.world).await;
+            it.lease(holders).await;
+        };
         it.lease(&NODES).await;
         it.join().await;
-        for (turn, &id) in ids.iter().cycle().take(200).enumerate() {
-            assert!(it.put(turn % 3, Quorum, id).await);
-            assert_eq!(it.get(turn / 3 % 3, Quorum, id).await, Some(true));
+        write_and_read(&[0, 1, 2, 3]).await;
+        for copies in [4, 3] {
+            let (collection, copies) = (it.collection, Copies::Anywhere(copies));
+            let set = async move |host| changes::set_copies(&host, collection, &copies).await;
+            it.world.session(0, set).await.unwrap().unwrap();
+            write_and_read(&[0, 1, 2, 3]).await;
         }
+        it.leave(3).await.unwrap();
+        write_and_read(&NODES).await;
+    });
+}
+
+#[test]
+fn a_holder_that_is_removed_while_it_is_cut_off_does_not_go_on_reading() {
+    play(async |it| {
+        let id = it.document().await;
+        it.lease(&NODES).await;
+        it.isolate(2);
+        let name = it.world.nodes[2].name.clone();
+        let remove = async move |host| changes::remove(&host, &name).await;
+        it.world.session(0, remove).await.unwrap().unwrap();
+        assert!(it.put(0, Quorum, id).await);
+        assert_eq!(it.get(2, Quorum, id).await, None);
+        it.heal();
         await_no_change(&it.world).await;
-        it.lease(&[0, 1, 2, 3]).await;
+    });
+}
+
+#[test]
+fn a_holder_with_more_unsettled_writes_than_it_can_mark_gives_up_its_lease() {
+    play(async |it| {
+        let (collection, key) = it.document().await;
+        it.lease(&[0]).await;
+        let (node, server) =
+            (&it.world.nodes[0], it.world.nodes[0].server.borrow().clone().unwrap());
+        let mark =
+            || server.change_leases(|table, _| table.mark(node.cluster().me, collection, key, 0));
+        let marked = (1..10_000).find(|_| {
+            mark();
+            it.grantors_of(0).is_none()
+        });
+        assert_eq!(marked, Some(4097));
+        it.lease(&[0]).await;
     });
 }
 

@@ -106,15 +106,17 @@ fn a_move_waits_for_a_commit_that_its_replica_has_not_heard_of() {
 }
 
 #[test]
-fn locks_begin_only_when_every_member_has_them() {
+fn locks_and_leases_begin_only_when_every_member_has_them() {
     let rng = Rng::new(0);
     let world = World::with_plan(Plan::calm(&rng, 3), rng);
     world.nodes.iter().for_each(|node| releases::install_old(&world, node));
     let world = Stage::play_in(world, 3, async |stage| {
         let (world, id) = (stage.world(), (stage.scripted.collection, key_numbered(1)));
+        world.nodes[0].is_read_often.set(true);
         for node in 0..3 {
             upgrade(world, node).await;
             stage.sleep(3 * SETTLING).await;
+            assert_eq!(stage.scripted.grantors_of(0).is_none(), node < 2);
             let put = async move |calls: &mut Calls| {
                 calls.put(id, "{}").await?;
                 assert_eq!(calls.locks.core.is_empty(), node < 2);
