@@ -106,6 +106,8 @@ struct OpenTransaction {
     basis: Option<Rc<Cluster>>,
     /// The collections that the transaction itself drops or truncates.
     done_without: BTreeSet<CollectionId>,
+    /// When a manager was last asked for a lock.
+    asked_at: Instant,
     /// Whether a replica may have voted, so that only a decision may free the locks.
     is_sealed: bool,
 }
@@ -356,6 +358,10 @@ impl Locks {
         }
         if !is_committed {
             self.known_terms.clear();
+        } else if self.open.is_sealed {
+            // The votes have shown that these terms were still the latest, which saves a look-up.
+            let (terms, at) = (std::mem::take(&mut self.open.terms), self.open.asked_at);
+            self.known_terms.extend(terms.into_iter().map(|(set, (term, _))| (set, (term, at))));
         }
         self.open = OpenTransaction::default();
     }

@@ -146,6 +146,7 @@ impl Locks {
         queues: Option<Duration>,
     ) -> Result<(Term, Conflicts), Error> {
         let (txn, began, held_in) = (self.txn(host, cluster), host.now(), self.term_in(set));
+        self.open.asked_at = began;
         let Lock { collection, .. } = locks[0].1;
         let purpose = &|| format!("write to {}", cluster.describe(collection));
         let recent = self.known_terms.get(set).filter(|(_, at)| began < *at + TERM_TRUSTED_FOR);
