@@ -36,6 +36,8 @@ GRANT EXECUTE ON FUNCTION ring.node_list, ring.health_list, ring.stat_list, ring
     ring.picture TO ring_admin, ring_monitor;
 GRANT SELECT ON ring.nodes, ring.health, ring.stats, ring.leases TO ring_admin, ring_monitor;
 GRANT EXECUTE ON FUNCTION ring.serve TO ring_peer;
+-- Any SELECT may call these, even where default privileges close new functions.
+GRANT EXECUTE ON FUNCTION ring.copy_clock, ring.copy_expiry, ring.check_copy TO PUBLIC;
 -- The schema is closed, but not to members of pg_read_all_data.
 REVOKE ALL ON ALL FUNCTIONS IN SCHEMA ring_store FROM PUBLIC;
 GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA ring_store TO ring_owner;

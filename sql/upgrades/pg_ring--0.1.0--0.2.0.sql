@@ -533,6 +533,7 @@ CREATE FUNCTION ring.copy_expiry(visible_until bigint, has_ttl boolean) RETURNS 
 
 CREATE FUNCTION ring.check_copy(versions bytea) RETURNS boolean
     IMMUTABLE STRICT PARALLEL SAFE LANGUAGE c AS 'MODULE_PATHNAME', 'check_copy_wrapper';
+GRANT EXECUTE ON FUNCTION ring.copy_clock, ring.copy_expiry, ring.check_copy TO PUBLIC;
 COMMENT ON FUNCTION ring.copy_clock IS 'The time against which a local plan tests for expiry';
 COMMENT ON FUNCTION ring.copy_expiry IS 'The expiry of a stored copy, for a local plan';
 COMMENT ON FUNCTION ring.check_copy IS 'True, or an error if a stored copy has an unknown format';

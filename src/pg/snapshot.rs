@@ -2,22 +2,28 @@
 
 use pgrx::pg_sys::{self, QueryDesc, Snapshot, TransactionId};
 
-use super::items;
+unsafe extern "C-unwind" {
+    /// pgrx's binding is a wrapper, at another address.
+    fn ParamsErrorCallback(parameters: *mut std::ffi::c_void);
+}
 
-/// Gives the statement a new snapshot, if a client sent it. Nothing has used the old one then, so it is
-/// as if the statement had come a moment later. Only such a statement starts in the unnamed portal.
+/// Gives the statement a new snapshot, if a client sent it, alone or as part of a command such as
+/// `EXECUTE` or `COPY`. Nothing has used the old one then, so it is as if the statement had come a moment
+/// later. A function or SPI would have put a context for errors in place.
 ///
 /// # Safety
 /// The statement is about to start.
 pub unsafe fn renew_if_own(query: *mut QueryDesc) -> bool {
-    // SAFETY: the caller's promise. A portal that is starting has pushed the active snapshot, and has
-    // registered it for the statement under the current resource owner.
+    // SAFETY: the caller's promise. Whoever starts such a statement has pushed the active snapshot for it
+    // alone, and has registered it under the current resource owner.
     unsafe {
-        let is_own = pg_sys::ActivePortal.as_ref().is_some_and(|portal| {
-            portal.status == pg_sys::PortalStatus::PORTAL_DEFINED
-                && *portal.name == 0
-                && items(portal.stmts) == [(*query).plannedstmt]
-        });
+        let is_of_bind = |context: &pg_sys::ErrorContextCallback| {
+            let bind = ParamsErrorCallback as unsafe extern "C-unwind" fn(_);
+            context.previous.is_null()
+                && context.callback.is_some_and(|it| std::ptr::fn_addr_eq(it, bind))
+        };
+        let is_own = (*query).snapshot == pg_sys::GetActiveSnapshot()
+            && pg_sys::error_context_stack.as_ref().is_none_or(is_of_bind);
         if is_own {
             pg_sys::UnregisterSnapshot((*query).snapshot);
             pg_sys::PopActiveSnapshot();

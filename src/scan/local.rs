@@ -2,16 +2,18 @@
 //!
 //! Such a plan is made where this node stores all that the statement reads. Whether its copies are the
 //! answer is known only when it starts, so it carries its query, which is otherwise planned again for
-//! the custom scan.
+//! the custom scan. A plan that was cached while no local one could be made carries its query too.
 //!
 //! Every statement of the server passes through the hooks. So they call the next hook without a guard
 //! and with nothing to drop, and its errors stay as they were raised.
 
 mod admission;
+mod clock;
 mod culprit;
 mod heap;
 mod sources;
 
+use std::collections::BTreeSet;
 use std::ffi::{c_char, c_int};
 use std::ptr::null_mut;
 use std::sync::OnceLock;
@@ -30,10 +32,12 @@ use crate::table::executor::{standard_ExecutorStart, standard_planner};
 static EARLIER: OnceLock<(pg_sys::planner_hook_type, pg_sys::ExecutorStart_hook_type)> =
     OnceLock::new();
 
-/// What a local plan rests on.
+/// What a plan rests on.
 #[derive(Serialize, Deserialize)]
 struct Premises {
-    sources: Vec<Source>,
+    tables: Vec<u32>,
+    /// None unless the plan is local.
+    sources: Option<Vec<Source>>,
     options: c_int,
 }
 
@@ -53,11 +57,11 @@ fn next_planner()
     EARLIER.get().and_then(|hooks| hooks.0).unwrap_or(standard_planner)
 }
 
-/// A query that has been rewritten for a local plan.
+/// A query that could have a local plan, and has been rewritten if it can now.
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Rewritten {
-    /// Null if it has not.
+    /// Null for any other query.
     original: *mut Query,
     premises: *mut Const,
     /// Whether the custom scan may be preferred, for its way to a key or a partition.
@@ -108,16 +112,19 @@ unsafe extern "C-unwind" fn rewrite(query: *mut Query, options: c_int) -> Rewrit
         let Some(uses) = sources::uses_in(query) else {
             return Rewritten { original: null_mut(), premises: null_mut(), may_be_routed: false };
         };
-        let (original, mut sources) = (copy_of(query), Vec::<Source>::new());
-        for found in &uses {
-            heap::put_in_place(found);
-            if sources.iter().all(|it| it.table != found.source.table) {
-                sources.push(found.source);
-            }
+        let tables = BTreeSet::from_iter(uses.iter().map(|it| it.table.to_u32()));
+        let (original, tables) = (copy_of(query), Vec::from_iter(tables));
+        let (sources, mut may_be_routed) = (sources::of_tables(&tables), false);
+        for source in sources.iter().flatten() {
+            let its_uses = uses.iter().filter(|it| it.table.to_u32() == source.table);
+            its_uses.for_each(|it| heap::put_in_place(it, source));
+            may_be_routed |= source.has_identity_fields && !settings::require_whole_reads();
         }
-        let may_be_routed =
-            uses.iter().any(|it| it.has_identity_fields) && !settings::require_whole_reads();
-        Rewritten { original, premises: pack(&Premises { sources, options }), may_be_routed }
+        Rewritten {
+            original,
+            premises: pack(&Premises { tables, sources, options }),
+            may_be_routed,
+        }
     }
 }
 
@@ -162,10 +169,15 @@ unsafe extern "C-unwind" fn start(query: *mut QueryDesc, flags: c_int) {
             return next(query, flags);
         };
         let mut options = 0;
-        if is_admitted(query, premises, &mut options) {
-            next(query, flags);
-            return watch(query, premises);
-        }
+        let (planner, next) = match judge(query, premises, &mut options) {
+            Verdict::Local => {
+                next(query, flags);
+                return watch(query, premises);
+            }
+            Verdict::Scan => return next(query, flags),
+            Verdict::ScanInstead => (next_planner(), next),
+            Verdict::LocalInstead => (plan as _, start as _),
+        };
         // A cursor may have been allowed to scroll only because the local plan can.
         if flags & pg_sys::EXEC_FLAG_BACKWARD as c_int != 0 {
             options |= pg_sys::CURSOR_OPT_SCROLL as c_int;
@@ -173,7 +185,7 @@ unsafe extern "C-unwind" fn start(query: *mut QueryDesc, flags: c_int) {
         let context = new_context();
         let outer = (&raw mut pg_sys::CurrentMemoryContext).replace(context);
         (*query).plannedstmt =
-            next_planner()(copy(original), (*query).sourceText, options, (*query).params);
+            planner(copy(original), (*query).sourceText, options, (*query).params);
         pg_sys::CurrentMemoryContext = outer;
         next(query, flags);
         // A SQL function runs its statements many times in one context.
@@ -181,24 +193,47 @@ unsafe extern "C-unwind" fn start(query: *mut QueryDesc, flags: c_int) {
     }
 }
 
+/// Which kind of plan is to run, and whether that is another than the statement has.
+#[repr(C)]
+enum Verdict {
+    Local,
+    Scan,
+    LocalInstead,
+    ScanInstead,
+}
+
 #[pg_guard]
-unsafe extern "C-unwind" fn is_admitted(
+unsafe extern "C-unwind" fn judge(
     query: *mut QueryDesc,
     premises: *mut Const,
     options: &mut c_int,
-) -> bool {
-    // SAFETY: callers pass a statement that is about to start, and the premises of its plan.
+) -> Verdict {
+    // SAFETY: callers pass a statement that is about to start, and the premises of its plan. Resetting
+    // the cache only marks plans as invalid.
     unsafe {
         let premises: Premises = unpack(premises);
         *options = premises.options;
-        admission::admit(query, &premises.sources, cost_of((*query).plannedstmt))
+        match premises.sources {
+            Some(sources) if admission::admit(query, &sources, cost_of((*query).plannedstmt)) => {
+                Verdict::Local
+            }
+            Some(_) => Verdict::ScanInstead,
+            None if sources::of_tables(&premises.tables).is_none() => Verdict::Scan,
+            None => {
+                pg_sys::ResetPlanCache();
+                Verdict::LocalInstead
+            }
+        }
     }
 }
 
 #[pg_guard]
 unsafe extern "C-unwind" fn watch(query: *mut QueryDesc, premises: *mut Const) {
     // SAFETY: callers pass a statement that has started, and the premises of its plan.
-    unsafe { culprit::watch(query, &unpack::<Premises>(premises).sources) }
+    unsafe {
+        clock::stop_for(query);
+        culprit::watch(query, &unpack::<Premises>(premises).sources.unwrap_or_default());
+    }
 }
 
 #[pg_guard]

@@ -50,11 +50,6 @@ fn canonical_versions(stored: &[u8]) -> Vec<u8> {
     Versions::from_stored(stored).or_raise().canonical().into()
 }
 
-#[pg_extern]
-fn copy_clock() -> i64 {
-    pg::os::wall_clock() as i64
-}
-
 /// A visible copy's `expires_at`, as a collection with or without a TTL shows it.
 #[pg_extern]
 fn copy_expiry(visible_until: i64, has_ttl: bool) -> Option<TimestampWithTimeZone> {

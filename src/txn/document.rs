@@ -159,8 +159,9 @@ pub fn refuse_if_wanted_whole() {
             "this read could see a part of a transaction, and ring.require_whole_reads is on";
         error::new(pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, message)
             .detail(
-                "Only a plain SELECT with a local plan sees each whole. This node must store all that it \
-                 reads, and get leases on that within ring.timeout.",
+                "Only a plain SELECT with a local plan sees each whole. That needs the level quorum, an odd \
+                 number of copies, all of them on this node with none left out of the indexes, and leases \
+                 within ring.timeout.",
             )
             .hint("Read before the transaction writes or locks anything, or read FOR SHARE.")
             .raise();

@@ -130,8 +130,8 @@ impl OwnRead {
     }
 }
 
-/// Calls `take` for a snapshot of this node's copies that answers a read of these collections. Under a
-/// lease, or on a lone node, it has each strong transaction whole. Returns it with each collection's
+/// Calls `take` for a snapshot of this node's copies that answers a read of these collections. At a
+/// strong level it has each strong transaction whole. Returns it with each collection's
 /// writes that must be [settled](settle) before it is shown.
 ///
 /// A caller that `insists` accepts no other, and waits for leases and staged writes until its timeout.
@@ -151,7 +151,9 @@ pub async fn snapshot<T>(
         let begin = |&collection| OwnRead::begin(host, store, collection, Span::ALL, level);
         if let Some(reads) = collections.iter().map(begin).collect::<Option<Vec<_>>>() {
             let is_leased = reads.iter().all(|it| it.leased.is_some());
-            (!insists || is_leased || host.cluster().is_alone()).then_some(())?;
+            // Tears are counted only under a lease, and a lone node has none.
+            let is_weak = !insists && reads.iter().all(|it| !it.heeds_staged);
+            (is_leased || is_weak || host.cluster().is_alone()).then_some(())?;
             for read in &reads {
                 read.await_staged(host, store, deadline).await.then_some(())?;
             }

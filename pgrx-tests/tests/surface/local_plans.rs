@@ -3,7 +3,7 @@
 use pgrx_tests::tending::{
     await_finding, await_lease_on, await_sync, copies_table, start, untended,
 };
-use pgrx_tests::{eventually, outcome};
+use pgrx_tests::{assert_sqlstate, eventually, outcome};
 use postgres::Client;
 
 use crate::sql::{Sql, single_node};
@@ -116,8 +116,12 @@ fn a_cached_plan_chooses_again_each_time_that_it_runs() {
     a.refuses(&format!("SET ring.allow_full_scan = off; {query}"), "54000", "ring.create_index");
     a.refuses(&format!("BEGIN ISOLATION LEVEL SERIALIZABLE; {query}"), "0A000", "READ COMMITTED");
     a.run("ROLLBACK");
+    a.run("SET ring.allow_full_scan = off; PREPARE later AS SELECT count(*) FROM docs; EXPLAIN EXECUTE later");
+    a.run("RESET ring.allow_full_scan");
+    assert_local(&mut a, "EXECUTE later", "copies_", "2000");
     a.run("TRUNCATE docs");
     assert_eq!(a.show(query), "0");
+    eventually("the new heap is used", || !plan_of(&mut a, query).contains(CUSTOM_SCAN));
 }
 
 #[test]
@@ -133,6 +137,19 @@ fn no_condition_sees_a_document_that_has_expired_or_was_deleted() {
     a.run(&format!("PREPARE both_rows AS {query}; EXECUTE both_rows"));
     a.run("SELECT ring.alter_collection('docs', ttl => '1 day')");
     assert_eq!(a.show("EXECUTE both_rows"), "1|infinity, 2|3000-01-01 00:00:00+00");
+}
+
+#[test]
+fn no_document_expires_in_the_middle_of_a_statement() {
+    let (_cluster, mut a) = single_node();
+    let counts = "SELECT (SELECT count(*) FROM docs), pg_sleep(0.3), (SELECT count(*) FROM docs)";
+    eventually("the statement begins before the expiry", || {
+        a.run("INSERT INTO docs (doc, expires_at) VALUES ('{}', clock_timestamp() + '0.25 s')");
+        let found = a.show(counts);
+        assert!(["1||1", "0||0"].contains(&found.as_str()), "{found}");
+        found == "1||1"
+    });
+    assert_eq!(a.show("SELECT count(*) FROM docs"), "0");
 }
 
 #[test]
@@ -205,6 +222,16 @@ fn a_query_in_a_function_sees_what_was_acknowledged_before_it_began() {
     a.run("SELECT pg_advisory_unlock(1)");
     waiting.finish().1.unwrap();
     assert_eq!(a.show("TABLE seen"), "1");
+
+    a.run("SELECT pg_advisory_lock(2)");
+    let waiting = cluster.session("a").start(
+        "SET ring.require_whole_reads = on;
+         SELECT CASE WHEN pg_advisory_lock(n) IS NOT NULL THEN total() END FROM generate_series(2, 2) n",
+    );
+    a.comes_to_show("SELECT count(*) FROM pg_locks WHERE NOT granted", "1");
+    a.run("INSERT INTO docs (doc) VALUES ('{}')");
+    a.run("SELECT pg_advisory_unlock(2)");
+    assert_sqlstate(waiting.finish().1, "40001");
 }
 
 #[test]

@@ -108,18 +108,23 @@ fn a_statement_that_must_be_whole_finds_the_same_total_while_transfers_commit() 
     let total = (ACCOUNTS * OPENING_BALANCE).to_string();
     let ids = Vec::from_iter((1..=ACCOUNTS).map(|account| format!("u({account})"))).join(", ");
     let queries = [
+        "EXECUTE total".to_owned(),
+        "BEGIN; DECLARE total CURSOR FOR SELECT sum(n(doc)) FROM docs; FETCH total; COMMIT".to_owned(),
         "SELECT sum(n(doc)) FROM docs".to_owned(),
         format!("SELECT sum(n(doc)) FROM docs WHERE id IN ({ids})"),
         "SELECT (SELECT n(doc) FROM docs WHERE id = u(1)) + (SELECT sum(n(doc)) FROM docs WHERE id > u(1))".into(),
     ];
     let mut auditors = Vec::from_iter(everywhere(&bank.cluster));
-    auditors.iter_mut().for_each(|it| it.run("SET ring.require_whole_reads = on"));
+    auditors.iter_mut().for_each(|it| {
+        it.run("SET ring.require_whole_reads = on; PREPARE total AS SELECT sum(n(doc)) FROM docs")
+    });
     bank.with_clients(|| {
         eventually("many transfers commit", || {
             for auditor in &mut auditors {
                 for query in queries.iter().cycle().take(30) {
                     assert_eq!(auditor.show(query), total, "{query}");
                 }
+                assert_eq!(auditor.value::<i64>("SELECT sum(n(doc)) FROM docs").to_string(), total);
             }
             bank.committed.lock().unwrap().len() >= 10 * PHASE
         });

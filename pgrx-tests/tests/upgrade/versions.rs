@@ -36,6 +36,7 @@ fn a_copy_in_an_unknown_format_is_neither_read_nor_overwritten() {
     for statement in [
         "SELECT ring.get('docs', u(1))",
         "SELECT * FROM docs",
+        "SELECT to_jsonb(docs) FROM docs",
         "SELECT * FROM docs WHERE doc @> '{\"n\": 1}'",
         "SELECT * FROM ring.local('docs')",
         "SELECT ring.put('docs', u(1), '{}')",

@@ -4,6 +4,9 @@
 //! merged, and before the lease is checked. A client's own statement is given a new one. Any other
 //! may share its snapshot with an outer statement, so it keeps that, if no copy has changed since.
 
+use std::cell::Cell;
+
+use pgrx::PgSqlErrorCode::ERRCODE_T_R_SERIALIZATION_FAILURE;
 use pgrx::pg_sys::QueryDesc;
 use ring_core::coordinator::own_copies::{self, settle_for_all};
 use ring_core::document::key::Span;
@@ -12,7 +15,7 @@ use ring_core::ports::stats::{StatsKind, Timer};
 use super::sources::{self, Source};
 use crate::pg::heap::finds_none;
 use crate::pg::snapshot;
-use crate::runtime::settings;
+use crate::runtime::{error, settings};
 use crate::storage::catalog::{self, Found};
 use crate::storage::{self, heaps};
 use crate::txn::host;
@@ -31,8 +34,12 @@ pub unsafe fn admit(query: *mut QueryDesc, sources: &[Source], cost: f64) -> boo
     }
     let (level, insists) = (settings::read_level(), settings::require_whole_reads());
     let collections = Vec::from_iter(sources.iter().map(|it| it.collection));
+    let is_outdated = Cell::new(false);
     // SAFETY: the caller's promise.
-    let take = async || unsafe { catch_up(query, sources) }.then_some(());
+    let take = async || unsafe {
+        is_outdated.set(!catch_up(query, sources));
+        (!is_outdated.get() && are_all_indexed(query, sources)).then_some(())
+    };
     let admitted = storage::open(|tables| {
         host::read(async |host| {
             let timer = Timer::start(host, StatsKind::Scan);
@@ -45,6 +52,13 @@ pub unsafe fn admit(query: *mut QueryDesc, sources: &[Source], cost: f64) -> boo
             admitted
         })
     });
+    if insists && is_outdated.get() {
+        let message = "a collection has changed since this function's statement took its snapshot";
+        error::new(ERRCODE_T_R_SERIALIZATION_FAILURE, message)
+            .detail("ring.require_whole_reads is on, and only a client's own statement can take another.")
+            .hint("Run the transaction again, or send the query by itself.")
+            .raise();
+    }
     let Some(((), unsettled)) = admitted else { return false };
     // The custom scan takes at least ten times as long as this plan, and settles only what it meets.
     (insists || unsettled.iter().map(Vec::len).sum::<usize>() as f64 <= LEAST_SETTLED + cost)
@@ -68,19 +82,22 @@ fn is_current(source: &Source) -> bool {
         && !has_written()
 }
 
-/// Whether the statement's snapshot shows the heaps as they are now, and with every row in each index.
+/// Whether the statement's snapshot shows the heaps as they are now.
 unsafe fn catch_up(query: *mut QueryDesc, sources: &[Source]) -> bool {
-    // SAFETY: callers pass a statement that is about to start, and whose heaps are locked.
+    // SAFETY: callers pass a statement that is about to start.
     unsafe {
-        let is_fresh = snapshot::renew_if_own(query)
+        snapshot::renew_if_own(query)
             || snapshot::first_missed_by((*query).snapshot).is_none_or(|first| {
                 sources.iter().all(|it| heaps::last_writer(it.collection) < first)
-            });
-        is_fresh
-            && sources.iter().all(|Source { heap, .. }| {
-                let has_none =
-                    |index: u32| finds_none(heap.table.into(), index.into(), (*query).snapshot);
-                heap.unindexed_rows.is_none_or(has_none)
             })
     }
+}
+
+unsafe fn are_all_indexed(query: *mut QueryDesc, sources: &[Source]) -> bool {
+    sources.iter().all(|Source { heap, .. }| {
+        // SAFETY: callers pass a statement that is about to start, and whose heaps are locked.
+        let has_none =
+            |index: u32| unsafe { finds_none(heap.table.into(), index.into(), (*query).snapshot) };
+        heap.unindexed_rows.is_none_or(has_none)
+    })
 }

@@ -8,7 +8,7 @@ use pgrx::pg_sys::{self, Expr, NodeTag, Oid, PlannerInfo, Query, RangeTblEntry, 
 use pgrx::{IntoDatum, is_a};
 use ring_core::document::version::NEVER;
 
-use super::sources::Use;
+use super::sources::{Source, Use};
 use crate::pg::compat::tables;
 use crate::pg::nodes::{items, list_of, new_node};
 use crate::pg::{self, role};
@@ -28,7 +28,7 @@ const LESS: u32 = 1957;
 ///
 /// # Safety
 /// The query and its entry are live, and both tables are locked.
-pub unsafe fn put_in_place(&Use { query, entry, source, .. }: &Use) {
+pub unsafe fn put_in_place(&Use { query, entry, .. }: &Use, source: &Source) {
     // SAFETY: the caller's promise. Each node is made for the types of the heap's columns.
     unsafe {
         let parser = pg_sys::make_parsestate(null_mut());
@@ -80,7 +80,8 @@ pub unsafe fn put_in_place(&Use { query, entry, source, .. }: &Use) {
         ]));
         let needed = &*tables::requirement_of(query, entry);
         let id = i32::from(row::ID) - pg_sys::FirstLowInvalidHeapAttributeNumber;
-        let condition = match pg_sys::bms_next_member(needed.selectedCols, id) < 0 {
+        let others = pg_sys::bms_del_member(pg_sys::bms_copy(needed.selectedCols), id);
+        let condition = match pg_sys::bms_next_member(others, -1) < 0 {
             true => is_visible,
             false => pg_sys::make_andclause(list_of([is_visible, is_known])),
         };

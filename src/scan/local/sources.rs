@@ -26,14 +26,14 @@ pub struct Source {
     pub collection: CollectionId,
     pub has_ttl: bool,
     pub heap: Heap,
+    pub has_identity_fields: bool,
 }
 
 /// An entry for a collection's table, in the range table of a query or a subquery.
 pub struct Use {
     pub query: *mut Query,
     pub entry: *mut RangeTblEntry,
-    pub source: Source,
-    pub has_identity_fields: bool,
+    pub table: Oid,
 }
 
 /// Whether this transaction may have local plans now.
@@ -53,7 +53,7 @@ pub unsafe fn uses_in(query: *mut Query) -> Option<Vec<Use>> {
     // SAFETY: the caller's promise, and the walker gets the list that it expects.
     unsafe {
         let mut queries = Vec::<*mut Query>::new();
-        if !are_allowed() || locks_or_writes(query.cast(), (&raw mut queries).cast()) {
+        if !xact::can_query() || locks_or_writes(query.cast(), (&raw mut queries).cast()) {
             return None;
         }
         let mut entries = Vec::new();
@@ -143,9 +143,19 @@ unsafe fn use_of(query: *mut Query, entry: *mut RangeTblEntry) -> Option<Use> {
     };
     let reader = if reader == Oid::INVALID { role::current() } else { reader };
     // The planner shows the heap's statistics to the query's operators.
-    if !is_plain || !role::is_held_by(reader, table, Privilege::Select) {
-        return None;
-    }
+    (is_plain && role::is_held_by(reader, table, Privilege::Select)).then_some(Use {
+        query,
+        entry,
+        table,
+    })
+}
+
+/// None while no local plan can be made for one of these tables. Otherwise their heaps stay locked.
+pub fn of_tables(tables: &[u32]) -> Option<Vec<Source>> {
+    are_allowed().then(|| tables.iter().map(|&table| of_table(table.into())).collect())?
+}
+
+fn of_table(table: Oid) -> Option<Source> {
     let catalog = catalog::current();
     let (id, cluster) = (catalog.collection_of(table)?, &catalog.cluster);
     let (collection, placement) = (cluster.collection(id).ok()?, cluster.placement(id).ok()?);
@@ -156,17 +166,11 @@ unsafe fn use_of(query: *mut Query, entry: *mut RangeTblEntry) -> Option<Use> {
     {
         return None;
     }
-    let (heap, definition) =
-        (storage::open(|tables| heaps::for_plan(tables, id))?, &collection.definition);
-    Some(Use {
-        query,
-        entry,
-        source: Source {
-            table: table.to_u32(),
-            collection: id,
-            has_ttl: definition.ttl.is_some(),
-            heap,
-        },
-        has_identity_fields: !definition.identity.fields().is_empty(),
+    Some(Source {
+        table: table.to_u32(),
+        collection: id,
+        has_ttl: collection.definition.ttl.is_some(),
+        heap: storage::open(|tables| heaps::for_plan(tables, id))?,
+        has_identity_fields: !collection.definition.identity.fields().is_empty(),
     })
 }
