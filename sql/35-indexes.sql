@@ -17,10 +17,17 @@ BEGIN
     CREATE TEMP TABLE pg_ring_trial (id uuid, doc jsonb);
     EXECUTE 'CREATE INDEX pg_ring_trial_index ON pg_temp.pg_ring_trial ' || definition;
     trial := 'pg_temp.pg_ring_trial_index'::regclass;
-    -- Nothing is recorded as depending on a built-in object.
-    IF EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = trial
-               AND refclassid <> 'pg_class'::regclass AND refobjid >= 16384) THEN
-        RAISE invalid_parameter_value USING MESSAGE = 'an index may use only built-in objects';
+    -- Nothing is recorded as depending on a built-in object. Only a superuser can make the others that pass.
+    IF EXISTS (
+        WITH base_types AS (SELECT oid FROM pg_type WHERE typtype = 'b' AND typcategory <> 'A')
+        SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = trial AND refobjid >= 16384
+          AND refclassid NOT IN ('pg_class'::regclass, 'pg_opclass'::regclass)
+          AND (refclassid, refobjid) NOT IN (
+              SELECT 'pg_type'::regclass::oid, oid FROM base_types UNION ALL
+              SELECT 'pg_proc'::regclass, castfunc FROM pg_cast WHERE casttarget IN (TABLE base_types))
+    ) THEN
+        RAISE invalid_parameter_value
+            USING MESSAGE = 'an index may use only built-in objects, and extensions'' operator classes and types';
     END IF;
     predicate := (SELECT pg_get_expr(indpred, indrelid) FROM pg_index WHERE indexrelid = trial);
     columns := substring(pg_get_indexdef(trial) FROM ' (USING .*)');

@@ -7,6 +7,15 @@ CREATE FUNCTION ring.alter_collection(
     c regclass, replicas integer = NULL, dc_replicas jsonb = NULL, ttl interval = NULL
 ) RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'alter_collection_wrapper';
 
+-- For replicas => 'all'.
+CREATE FUNCTION ring.create_collection(
+    name text, replicas text, key text[] = NULL, partition_by text[] = NULL,
+    ttl interval = NULL, dc_replicas jsonb = NULL, on_duplicate text = 'error'
+) RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'create_collection_by_word_wrapper';
+
+CREATE FUNCTION ring.alter_collection(c regclass, replicas text, dc_replicas jsonb = NULL, ttl interval = NULL)
+    RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'alter_collection_by_word_wrapper';
+
 CREATE FUNCTION ring.drop_collection(name text, if_exists boolean = false) RETURNS void
     LANGUAGE c AS 'MODULE_PATHNAME', 'drop_collection_wrapper';
 

@@ -626,6 +626,60 @@ BEGIN
 END
 $$;
 
+CREATE OR REPLACE FUNCTION ring.check_index(
+    definition text, partition_fields text[], OUT columns text, OUT predicate text
+) LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET standard_conforming_strings = on AS $$
+DECLARE
+    trial oid;
+    leading_columns text;
+    leading_paths text[];
+BEGIN
+    CREATE TEMP TABLE pg_ring_trial (id uuid, doc jsonb);
+    EXECUTE 'CREATE INDEX pg_ring_trial_index ON pg_temp.pg_ring_trial ' || definition;
+    trial := 'pg_temp.pg_ring_trial_index'::regclass;
+    -- Nothing is recorded as depending on a built-in object. Only a superuser can make the others that pass.
+    IF EXISTS (
+        WITH base_types AS (SELECT oid FROM pg_type WHERE typtype = 'b' AND typcategory <> 'A')
+        SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = trial AND refobjid >= 16384
+          AND refclassid NOT IN ('pg_class'::regclass, 'pg_opclass'::regclass)
+          AND (refclassid, refobjid) NOT IN (
+              SELECT 'pg_type'::regclass::oid, oid FROM base_types UNION ALL
+              SELECT 'pg_proc'::regclass, castfunc FROM pg_cast WHERE casttarget IN (TABLE base_types))
+    ) THEN
+        RAISE invalid_parameter_value
+            USING MESSAGE = 'an index may use only built-in objects, and extensions'' operator classes and types';
+    END IF;
+    predicate := (SELECT pg_get_expr(indpred, indrelid) FROM pg_index WHERE indexrelid = trial);
+    columns := substring(pg_get_indexdef(trial) FROM ' (USING .*)');
+    columns := left(columns, length(columns) - coalesce(length(' WHERE ' || predicate), 0));
+    -- Replicas know a partition by its token, so that takes the place of its fields at the head of a
+    -- B-tree. A column's path is its text constants, each a name or an array of names.
+    SELECT string_agg(text, ', ' ORDER BY position),
+           array_agg(array_to_string(ARRAY(SELECT translate(constant[1], ',{}', '.')
+                                           FROM regexp_matches(text, $r$'([^']*)'::text$r$, 'g') AS constant), '.'))
+    INTO leading_columns, leading_paths
+    FROM generate_series(1, cardinality(partition_fields)) AS position, pg_get_indexdef(trial, position, false) AS text;
+    IF starts_with(columns, format('USING btree (%s, ', leading_columns)) AND leading_paths @> partition_fields THEN
+        columns := 'USING btree (token' || substr(columns, length('USING btree (' || leading_columns) + 1);
+    END IF;
+    DROP TABLE pg_temp.pg_ring_trial;
+END
+$$;
+
+-- For replicas => 'all'.
+CREATE FUNCTION ring.create_collection(
+    name text, replicas text, key text[] = NULL, partition_by text[] = NULL,
+    ttl interval = NULL, dc_replicas jsonb = NULL, on_duplicate text = 'error'
+) RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'create_collection_by_word_wrapper';
+
+CREATE FUNCTION ring.alter_collection(c regclass, replicas text, dc_replicas jsonb = NULL, ttl interval = NULL)
+    RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'alter_collection_by_word_wrapper';
+
+COMMENT ON FUNCTION ring.create_collection(text, text, text[], text[], interval, jsonb, text)
+    IS 'Creates a collection on every node';
+COMMENT ON FUNCTION ring.alter_collection(regclass, text, jsonb, interval)
+    IS 'Changes the number of copies of a collection, or its default expiry';
+
 DROP FUNCTION ring.dump_rows;
 CREATE FUNCTION ring.dump_rows(tables oid[]) RETURNS TABLE (format integer, entry text, doc text)
     LANGUAGE c AS 'MODULE_PATHNAME', 'dump_rows_wrapper';

@@ -42,12 +42,24 @@ fn create_collection(
     dc_replicas: Option<JsonbArgument>,
     on_duplicate: Option<&str>,
 ) {
+    let replicas = replicas.map(|count| count.to_string());
+    let replicas = replicas.as_deref();
+    create_collection_by_word(name, replicas, key, partition_by, ttl, dc_replicas, on_duplicate);
+}
+
+#[pg_extern]
+fn create_collection_by_word(
+    name: Option<&str>,
+    replicas: Option<&str>,
+    key: Option<Vec<Option<String>>>,
+    partition_by: Option<Vec<Option<String>>>,
+    ttl: Option<Interval>,
+    dc_replicas: Option<JsonbArgument>,
+    on_duplicate: Option<&str>,
+) {
     let (schema, name) = WrittenName::parse(required(name, "name")).place();
     let definition = Definition {
-        copies: dc_replicas.map_or_else(
-            || Copies::Anywhere(replica_count(required(replicas, "replicas"))),
-            per_dc,
-        ),
+        copies: dc_replicas.map_or_else(|| anywhere(required(replicas, "replicas")), per_dc),
         identity: identity(key, partition_by),
         on_duplicate: duplicate_rule(required(on_duplicate, "on_duplicate")),
         ttl: ttl.map(time_to_live),
@@ -117,11 +129,22 @@ fn is_taken_by_another_object(name: &CollectionName) -> bool {
     relation.map_or(has_type && !is_declared, |table| !is_ours(table))
 }
 
-/// A null argument leaves its property unchanged. A `ttl` of zero removes the time to live.
 #[pg_extern]
 fn alter_collection(
     table: Option<Oid>,
     replicas: Option<i32>,
+    dc_replicas: Option<JsonbArgument>,
+    ttl: Option<Interval>,
+) {
+    let replicas = replicas.map(|count| count.to_string());
+    alter_collection_by_word(table, replicas.as_deref(), dc_replicas, ttl);
+}
+
+/// A null argument leaves its property unchanged. A `ttl` of zero removes the time to live.
+#[pg_extern]
+fn alter_collection_by_word(
+    table: Option<Oid>,
+    replicas: Option<&str>,
     dc_replicas: Option<JsonbArgument>,
     ttl: Option<Interval>,
 ) {
@@ -130,12 +153,11 @@ fn alter_collection(
     if replicas.is_some() && dc_replicas.is_some() {
         bad_argument("give replicas or dc_replicas, not both").raise();
     }
-    let copies =
-        dc_replicas.map(per_dc).or(replicas.map(|count| Copies::Anywhere(replica_count(count))));
+    let copies = dc_replicas.map(per_dc).or(replicas.map(anywhere));
     let ttl = ttl.map(|ttl| Some(micros(ttl, "ttl")).filter(|&ttl| ttl > 0));
     // Change the copies first: that can still be refused, and the ttl must then not change.
     if let Some(copies) = copies {
-        catalog::current().cluster.check_copies(&copies).map_err(Error::from).or_raise();
+        catalog::current().cluster.check_copies(&copies).or_raise();
         let origin = collection.origin;
         declarations::now_or_at_commit("alter_collection", Then::Anything, move |origins| {
             let begin =
@@ -164,14 +186,15 @@ fn per_dc(dc_replicas: JsonbArgument) -> Copies {
     })
 }
 
-fn replica_count(replicas: i32) -> usize {
-    usize::try_from(replicas)
-        .ok()
-        .filter(|count| (1..=MAX_REPLICAS).contains(count))
-        .unwrap_or_else(|| {
-            bad_argument(format!("replicas must be from 1 to {MAX_REPLICAS}, and is {replicas}"))
-                .raise()
-        })
+fn anywhere(replicas: &str) -> Copies {
+    match replicas.trim().parse() {
+        Ok(count @ 1..=MAX_REPLICAS) => Copies::Anywhere(count),
+        _ if replicas.eq_ignore_ascii_case("all") => Copies::EVERYWHERE,
+        _ => {
+            let message = format!("replicas must be from 1 to {MAX_REPLICAS}, and is {replicas}");
+            bad_argument(message).hint("For a copy on every node, give 'all'.").raise()
+        }
+    }
 }
 
 fn identity(
@@ -242,7 +265,7 @@ fn collection_list() -> TableIterator<
     (
         name!(schema, String),
         name!(name, String),
-        name!(replicas, i32),
+        name!(replicas, Option<i32>),
         name!(created_by, String),
         name!(key, Option<Vec<String>>),
         name!(partition_by, Option<Vec<String>>),
@@ -259,7 +282,7 @@ fn collection_list() -> TableIterator<
         (
             name.schema,
             name.table,
-            copies.total() as i32,
+            (copies != Copies::EVERYWHERE).then(|| copies.total() as i32),
             owner,
             key,
             partition_by,

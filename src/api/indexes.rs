@@ -1,7 +1,7 @@
 //! `ring.create_index` and `ring.drop_index`.
 //!
 //! Every node builds an index from its definition's text, so a definition may use only built-in
-//! objects, which mean the same everywhere.
+//! objects, which mean the same everywhere, and extensions' operator classes and types.
 
 use pgrx::pg_extern;
 use pgrx::pg_sys::Oid;
@@ -71,10 +71,13 @@ fn checked(definition: &str, partition_by: &[Path]) -> IndexDefinition {
     let fields: Vec<String> = partition_by.iter().map(Path::to_string).collect();
     let spelt =
         spi::query("SELECT * FROM ring.check_index($1, $2)", (definition, fields), |rows| {
-            IndexDefinition { columns: rows[0].get(1), predicate: rows[0].optional(2) }
+            let unqualified = |text: String| pg::ddl::without_schemas(&text);
+            IndexDefinition {
+                columns: unqualified(rows[0].get(1)),
+                predicate: rows[0].optional(2).map(unqualified),
+            }
         });
-    // Postgres may have added a qualified name, as it does for a whole-row reference, and no node
-    // would build such an index.
+    // Postgres prints a whole-row reference with a dot, and no node would build such an index.
     spelt.predicate.iter().chain([&spelt.columns]).for_each(|part| refuse_schemas(part));
     spelt
 }
@@ -82,7 +85,7 @@ fn checked(definition: &str, partition_by: &[Path]) -> IndexDefinition {
 fn refuse_schemas(text: &str) {
     if pg::ddl::ends_statement_or_names_schema(text) {
         bad_argument("an index's definition must have no semicolon, and name no schema")
-            .hint("It may use only built-in functions, operators and types, which every node has.")
+            .hint("It may use built-in objects, and extensions' operator classes and types by their bare names.")
             .raise();
     }
 }

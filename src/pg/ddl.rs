@@ -2,6 +2,8 @@
 //! and checking that an index definition from a user or a peer cannot break out of its statement.
 //! The job worker and the code that declares and stores indexes call it.
 
+pub mod extensions;
+
 use std::ffi::c_int;
 use std::ptr::null_mut;
 
@@ -13,6 +15,23 @@ use super::{c_string, in_scratch};
 /// Whether Postgres's lexer finds a `;` or a `.` token in the text. Without those, the text stays
 /// within one statement, and can name only objects on the search path.
 pub fn ends_statement_or_names_schema(text: &str) -> bool {
+    tokens(text).iter().any(|(token, _)| [b';', b'.'].map(c_int::from).contains(token))
+}
+
+/// Takes the schemas out of a definition that Postgres has printed. It leaves any other dot.
+pub fn without_schemas(text: &str) -> String {
+    let (mut kept, mut from) = (String::new(), 0);
+    for &[(before, start), (dot, _), (after, end)] in tokens(text).array_windows() {
+        if dot == c_int::from(b'.') && before != c_int::from(b')') && after != c_int::from(b'*') {
+            kept += &text[from..start];
+            from = end;
+        }
+    }
+    kept + &text[from..]
+}
+
+/// Each token, with the byte at which it begins.
+fn tokens(text: &str) -> Vec<(c_int, usize)> {
     let text = c_string(text);
     let (mut state, mut token_value) =
         (pg_sys::core_yy_extra_type::default(), pg_sys::core_YYSTYPE::default());
@@ -23,9 +42,12 @@ pub fn ends_statement_or_names_schema(text: &str) -> bool {
             (&raw const pg_sys::ScanKeywords, (&raw const pg_sys::ScanKeywordTokens).cast());
         let scanner = pg_sys::scanner_init(text.as_ptr(), &raw mut state, keywords, tokens);
         state.standard_conforming_strings = true;
-        let mut tokens =
-            std::iter::repeat_with(|| pg_sys::core_yylex(&raw mut token_value, &mut 0, scanner));
-        tokens.find(|token| [0, c_int::from(b';'), c_int::from(b'.')].contains(token)) != Some(0)
+        let next = || {
+            let mut start = 0;
+            let token = pg_sys::core_yylex(&raw mut token_value, &raw mut start, scanner);
+            (token != 0).then_some((token, start as usize))
+        };
+        std::iter::from_fn(next).collect()
     })
 }
 

@@ -71,6 +71,11 @@ impl Drop for Counted {
     }
 }
 
+/// Whether a statement that starts now is one of ours, or is called by one.
+pub(super) fn is_running() -> bool {
+    CONNECTIONS.get() > 0
+}
+
 /// A statement's parameters: a tuple of values.
 pub trait Arguments {
     fn types() -> Vec<Oid>;

@@ -130,6 +130,11 @@ pub fn promises_isolation() -> bool {
     unsafe { pg_sys::XactIsoLevel >= pg_sys::XACT_REPEATABLE_READ as c_int }
 }
 
+pub fn is_serializable() -> bool {
+    // SAFETY: reads a setting that only this process's main thread touches.
+    unsafe { pg_sys::XactIsoLevel == pg_sys::XACT_SERIALIZABLE as c_int }
+}
+
 pub fn refuse_if_read_only(call: &CStr) {
     // SAFETY: `call` is a valid C string, which Postgres only copies into an error message.
     unsafe {

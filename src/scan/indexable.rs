@@ -118,6 +118,7 @@ unsafe fn parse<'a>(table: Oid, definition: &str) -> &'a IndexStmt {
     // SAFETY: the text has no semicolon, so it is that one statement. The table is locked while it is open.
     unsafe {
         let parsed = items::<pg_sys::RawStmt>(pg_sys::pg_parse_query(sql.as_ptr()))[0];
+        ddl::extensions::resolve((*parsed).stmt.cast());
         pg_sys::LockRelationOid(table, lock);
         let index = pg_sys::ffi::pg_guard_ffi_boundary(|| {
             transformIndexStmt(table, (*parsed).stmt.cast(), sql.as_ptr())

@@ -11,6 +11,7 @@ mod admission;
 mod clock;
 mod culprit;
 mod heap;
+mod repeatable;
 mod sources;
 
 use std::collections::BTreeSet;
@@ -23,9 +24,10 @@ use pgrx::pg_sys::{self, Const, ParamListInfo, PlannedStmt, Query, QueryDesc, Ra
 use serde::{Deserialize, Serialize};
 
 pub use self::heap::{hide_dead_rows_first, offer_indexes, stands_in};
-use self::sources::Source;
+use self::sources::{Reads, Source};
 use super::plan::ROUTED_BY_FIELD;
 use crate::pg::nodes::{copy_of, items, list_of, new_node, pack, unpack};
+use crate::pg::{snapshot, xact};
 use crate::runtime::settings;
 use crate::table::executor::{standard_ExecutorStart, standard_planner};
 
@@ -35,6 +37,7 @@ static EARLIER: OnceLock<(pg_sys::planner_hook_type, pg_sys::ExecutorStart_hook_
 /// What a plan rests on.
 #[derive(Serialize, Deserialize)]
 struct Premises {
+    /// Empty if the custom scan was preferred.
     tables: Vec<u32>,
     /// None unless the plan is local.
     sources: Option<Vec<Source>>,
@@ -45,15 +48,20 @@ pub fn install() {
     // SAFETY: the process has one thread, and the hooks live as long as it does.
     EARLIER.get_or_init(|| unsafe {
         (
-            (&raw mut pg_sys::planner_hook).replace(Some(plan)),
+            (&raw mut pg_sys::planner_hook).replace(Some(plan::<false>)),
             (&raw mut pg_sys::ExecutorStart_hook).replace(Some(start)),
         )
     });
 }
 
-fn next_planner()
--> unsafe extern "C-unwind" fn(*mut Query, *const c_char, c_int, ParamListInfo) -> *mut PlannedStmt
-{
+type Planner = unsafe extern "C-unwind" fn(
+    *mut Query,
+    *const c_char,
+    c_int,
+    ParamListInfo,
+) -> *mut PlannedStmt;
+
+fn next_planner() -> Planner {
     EARLIER.get().and_then(|hooks| hooks.0).unwrap_or(standard_planner)
 }
 
@@ -68,7 +76,8 @@ struct Rewritten {
     may_be_routed: bool,
 }
 
-unsafe extern "C-unwind" fn plan(
+/// `INSISTS` rules out the custom scan's quicker ways to a row, a key or a partition.
+unsafe extern "C-unwind" fn plan<const INSISTS: bool>(
     query: *mut Query,
     text: *const c_char,
     options: c_int,
@@ -76,22 +85,26 @@ unsafe extern "C-unwind" fn plan(
 ) -> *mut PlannedStmt {
     // SAFETY: the next hook gets what Postgres gave us, or a query of the same results.
     unsafe {
-        let rewritten = rewrite(query, options);
+        let Rewritten { original, premises, may_be_routed } = rewrite(query, options, INSISTS);
         let planned = next_planner()(query, text, options, parameters);
-        if rewritten.original.is_null() {
+        if original.is_null() {
             return planned;
         }
         // A heap has no index on those fields, whereas the custom scan derives keys from them.
-        if rewritten.may_be_routed {
+        if may_be_routed {
             ROUTED_BY_FIELD.set(false);
-            let routed = next_planner()(copy(rewritten.original), text, options, parameters);
+            let routed = next_planner()(copy(original), text, options, parameters);
             if ROUTED_BY_FIELD.get() && cost_of(routed) < cost_of(planned) {
-                return routed;
+                return attach(routed, original, preferring_scan(options));
             }
         }
-        attach(planned, rewritten);
-        planned
+        attach(planned, original, premises)
     }
+}
+
+#[pg_guard]
+extern "C-unwind" fn preferring_scan(options: c_int) -> *mut Const {
+    pack(&Premises { tables: Vec::new(), sources: None, options })
 }
 
 unsafe fn cost_of(planned: *mut PlannedStmt) -> f64 {
@@ -106,11 +119,15 @@ unsafe extern "C-unwind" fn copy(query: *mut Query) -> *mut Query {
 }
 
 #[pg_guard]
-unsafe extern "C-unwind" fn rewrite(query: *mut Query, options: c_int) -> Rewritten {
+unsafe extern "C-unwind" fn rewrite(query: *mut Query, options: c_int, insists: bool) -> Rewritten {
+    let insists = insists || settings::require_whole_reads();
+    let unchanged = |original, premises| Rewritten { original, premises, may_be_routed: false };
     // SAFETY: the planner may change the query that it is given.
     unsafe {
-        let Some(uses) = sources::uses_in(query) else {
-            return Rewritten { original: null_mut(), premises: null_mut(), may_be_routed: false };
+        let uses = match sources::of_query(query, insists) {
+            None => return unchanged(null_mut(), null_mut()),
+            Some(Reads::OneRow) => return unchanged(copy_of(query), preferring_scan(options)),
+            Some(Reads::Tables(uses)) => uses,
         };
         let tables = BTreeSet::from_iter(uses.iter().map(|it| it.table.to_u32()));
         let (original, tables) = (copy_of(query), Vec::from_iter(tables));
@@ -118,7 +135,7 @@ unsafe extern "C-unwind" fn rewrite(query: *mut Query, options: c_int) -> Rewrit
         for source in sources.iter().flatten() {
             let its_uses = uses.iter().filter(|it| it.table.to_u32() == source.table);
             its_uses.for_each(|it| heap::put_in_place(it, source));
-            may_be_routed |= source.has_identity_fields && !settings::require_whole_reads();
+            may_be_routed |= source.has_identity_fields && !insists;
         }
         Rewritten {
             original,
@@ -131,18 +148,23 @@ unsafe extern "C-unwind" fn rewrite(query: *mut Query, options: c_int) -> Rewrit
 /// Puts the query and the premises in a last entry of the range table. Nothing refers to that entry,
 /// and the field is copied with the plan but not sent to parallel workers.
 #[pg_guard]
-unsafe extern "C-unwind" fn attach(planned: *mut PlannedStmt, rewritten: Rewritten) {
+unsafe extern "C-unwind" fn attach(
+    planned: *mut PlannedStmt,
+    query: *mut Query,
+    premises: *mut Const,
+) -> *mut PlannedStmt {
     // SAFETY: the plan is live, and the name is a static string.
     unsafe {
         let entry = new_node(RangeTblEntry {
             type_: pg_sys::NodeTag::T_RangeTblEntry,
             rtekind: pg_sys::RTEKind::RTE_RESULT,
             eref: pg_sys::makeAlias(c"*RESULT*".as_ptr(), null_mut()),
-            values_lists: list_of([rewritten.original, rewritten.premises.cast()]),
+            values_lists: list_of([query, premises.cast()]),
             ..Default::default()
         });
         (*planned).rtable = pg_sys::lappend((*planned).rtable, entry.cast());
     }
+    planned
 }
 
 /// What [`attach`] has put there.
@@ -162,21 +184,22 @@ unsafe fn attached(planned: *mut PlannedStmt) -> Option<(*mut Query, *mut Const)
 }
 
 unsafe extern "C-unwind" fn start(query: *mut QueryDesc, flags: c_int) {
-    let next = EARLIER.get().and_then(|hooks| hooks.1).unwrap_or(standard_ExecutorStart);
     // SAFETY: the next hook gets what Postgres gave us, perhaps with another plan of the same query.
     unsafe {
         let Some((original, premises)) = attached((*query).plannedstmt) else {
-            return next(query, flags);
+            return start_as_planned(query, flags);
         };
         let mut options = 0;
-        let (planner, next) = match judge(query, premises, &mut options) {
+        let verdict = judge(query, premises, &mut options);
+        let (planner, next): (Planner, unsafe extern "C-unwind" fn(_, _)) = match verdict {
             Verdict::Local => {
-                next(query, flags);
+                start_as_planned(query, flags);
                 return watch(query, premises);
             }
-            Verdict::Scan => return next(query, flags),
-            Verdict::ScanInstead => (next_planner(), next),
-            Verdict::LocalInstead => (plan as _, start as _),
+            Verdict::Scan => return start_as_planned(query, flags),
+            Verdict::ScanInstead => (next_planner(), start_as_planned),
+            Verdict::LocalInstead if xact::promises_isolation() => (plan::<true>, start),
+            Verdict::LocalInstead => (plan::<false>, start),
         };
         // A cursor may have been allowed to scroll only because the local plan can.
         if flags & pg_sys::EXEC_FLAG_BACKWARD as c_int != 0 {
@@ -191,6 +214,13 @@ unsafe extern "C-unwind" fn start(query: *mut QueryDesc, flags: c_int) {
         // A SQL function runs its statements many times in one context.
         pg_sys::MemoryContextSetParent(context, (*(*query).estate).es_query_cxt);
     }
+}
+
+unsafe extern "C-unwind" fn start_as_planned(query: *mut QueryDesc, flags: c_int) {
+    snapshot::note_statement();
+    let next = EARLIER.get().and_then(|hooks| hooks.1).unwrap_or(standard_ExecutorStart);
+    // SAFETY: callers pass a statement that is about to start.
+    unsafe { next(query, flags) }
 }
 
 /// Which kind of plan is to run, and whether that is another than the statement has.
@@ -213,16 +243,21 @@ unsafe extern "C-unwind" fn judge(
     unsafe {
         let premises: Premises = unpack(premises);
         *options = premises.options;
-        match premises.sources {
-            Some(sources) if admission::admit(query, &sources, cost_of((*query).plannedstmt)) => {
-                Verdict::Local
-            }
-            Some(_) => Verdict::ScanInstead,
-            None if sources::of_tables(&premises.tables).is_none() => Verdict::Scan,
-            None => {
+        if premises.tables.is_empty() {
+            let needs_snapshot = xact::promises_isolation() && sources::are_allowed();
+            return if needs_snapshot { Verdict::LocalInstead } else { Verdict::Scan };
+        }
+        let cost = cost_of((*query).plannedstmt);
+        if premises.sources.as_ref().is_some_and(|sources| admission::admit(query, sources, cost)) {
+            return Verdict::Local;
+        }
+        match sources::of_tables(&premises.tables) {
+            now if now.is_some() && now != premises.sources => {
                 pg_sys::ResetPlanCache();
                 Verdict::LocalInstead
             }
+            _ if premises.sources.is_some() => Verdict::ScanInstead,
+            _ => Verdict::Scan,
         }
     }
 }

@@ -71,7 +71,7 @@ unsafe extern "C-unwind" fn on_table(
             keeping_fields(|| pg_guard_ffi_boundary(|| earlier(root, table, is_parent, rel)));
         }
         if local::stands_in(root, rel) {
-            return local::offer_indexes(rel);
+            return local::offer_indexes(root, rel);
         }
         if !pg::catalog::uses_ring(table) {
             return;

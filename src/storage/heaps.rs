@@ -71,7 +71,7 @@ pub fn analyze(_: &Tables, collection: CollectionId) {
 }
 
 /// What an ordinary plan has to know of a heap.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Heap {
     pub table: u32,
     /// If the heap has users' indexes, its index on the rows that those leave out.

@@ -19,7 +19,7 @@ use crate::pg::errors::keeping_fields;
 use crate::pg::lock::{self, Mode};
 use crate::pg::nodes::{items, list_of, new_node};
 use crate::pg::role::{self, Privilege};
-use crate::pg::xact;
+use crate::pg::{ddl, snapshot, xact};
 use crate::storage::access;
 use crate::txn::{declarations, pg_dump};
 
@@ -65,8 +65,10 @@ unsafe extern "C-unwind" fn run_utility(
     unsafe {
         let (node, mut copy) = ((*planned).utilityStmt, null_mut());
         let kind = (*node).type_;
+        snapshot::note_command(node);
         match kind {
             NodeTag::T_AlterTableStmt => commands::check_alteration(node.cast()),
+            NodeTag::T_IndexStmt => planned = ddl::extensions::resolved_if_ours(planned),
             NodeTag::T_LockStmt => commands::check_lock(node.cast()),
             NodeTag::T_TruncateStmt => planned = truncate_collections(planned, text),
             NodeTag::T_CopyStmt => copy = begin_copy(node.cast()),

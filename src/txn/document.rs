@@ -177,8 +177,11 @@ pub fn refuse_isolated_scan() {
 
 pub fn refuse_isolated_read() {
     if xact::promises_isolation() {
-        unsupported("documents cannot be read under REPEATABLE READ or SERIALIZABLE")
-            .detail("Replicas keep only the latest version, so the read would see later commits.")
+        unsupported("documents cannot be read in this way under REPEATABLE READ, or at all under SERIALIZABLE")
+            .detail(
+                "The read would see later commits. Only a plain SELECT with a local plan keeps to a snapshot. That \
+                 needs the level quorum, an odd number of copies, and all of them on this node and in its indexes.",
+            )
             .hint("Use READ COMMITTED.")
             .raise();
     }

@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::ring::{NodeSite, Ring, SlotRun, Spread};
+use super::state::MAX_MEMBERS;
 use crate::document::version::NodeId;
 
 /// The weights that a node may have, in hundredths.
@@ -38,6 +39,9 @@ pub enum Copies {
 }
 
 impl Copies {
+    /// One on every node, since no cluster has more.
+    pub const EVERYWHERE: Copies = Copies::Anywhere(MAX_MEMBERS);
+
     pub fn total(&self) -> usize {
         match self {
             Copies::Anywhere(count) => *count,

@@ -193,11 +193,14 @@ impl State {
     }
 
     /// Refuses a data centre that has no member, since a misspelt name would silently get no copy.
-    pub fn check_copies(&self, copies: &Copies) -> Result<(), MembershipError> {
+    pub fn check_copies(&self, copies: &Copies) -> Result<(), Error> {
+        if *copies == Copies::EVERYWHERE {
+            return self.level.allows("a copy on every node", FeatureLevel::V2);
+        }
         let Copies::PerDc(counts) = copies else { return Ok(()) };
         let unknown =
             counts.keys().find(|&dc| self.members.iter().all(|member| member.site.dc != *dc));
-        unknown.map_or(Ok(()), |dc| Err(MembershipError::NoDc(dc.clone())))
+        unknown.map_or(Ok(()), |dc| Err(MembershipError::NoDc(dc.clone()).into()))
     }
 
     /// The members, and the removed nodes that still have a share.

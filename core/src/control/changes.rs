@@ -131,8 +131,11 @@ pub async fn set_copies(
     begin(host, &ChangeKind::Copies(origin, copies.clone()), |state| {
         let collection = state.with_origin(origin)?;
         state.check_copies(copies)?;
-        let description =
-            format!("collection \"{}\" gets {} copies", collection.name, copies.total());
+        let count = match *copies == Copies::EVERYWHERE {
+            true => "a copy on every node".into(),
+            false => format!("{} copies", copies.total()),
+        };
+        let description = format!("collection \"{}\" gets {count}", collection.name);
         Ok((collection.definition.copies != *copies).then(|| (description, state.layout.clone())))
     })
     .await

@@ -57,12 +57,12 @@ fn the_reference_has_the_functions_views_and_settings_that_the_server_has() {
     let named: Vec<&str> = rows(&page.prose).iter().flat_map(|row| spans(row[0])).collect();
     let (views, calls): (Vec<&str>, Vec<&str>) = named.iter().partition(|span| span.contains(" ("));
 
-    // The rest are overloads, for drivers that send an id or a step as another type.
+    // The rest are overloads, for drivers that send an id, a step or the replicas as another type.
     let functions = lines(
         &mut a,
         "SELECT format('%s(%s)', proname, arguments)
          FROM pg_proc, split_part(pg_get_function_arguments(oid), ', OUT ', 1) AS arguments
-         WHERE pronamespace = 'ring'::regnamespace AND arguments !~ '\\m(id text|by (?!numeric))'",
+         WHERE pronamespace = 'ring'::regnamespace AND arguments !~ '\\m(id text|replicas text|by (?!numeric))'",
     );
     let functions = signatures(&mut a, functions.iter().map(String::as_str));
     assert_same(&signatures(&mut a, calls.into_iter()), &functions);

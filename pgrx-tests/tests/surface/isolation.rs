@@ -7,7 +7,10 @@ fn no_way_of_reading_documents_pretends_to_a_snapshot() {
     let (_cluster, mut a) = single_node();
     a.run(&format!("SELECT ring.put('docs', '{ID}', '{{}}')"));
     a.run("CREATE VIEW all_docs AS TABLE docs; PREPARE counted AS SELECT count(*) FROM docs; EXECUTE counted");
-    for level in ["REPEATABLE READ", "SERIALIZABLE READ ONLY DEFERRABLE"] {
+    for level in [
+        "REPEATABLE READ; SET LOCAL ring.enable_local_plans = off",
+        "SERIALIZABLE READ ONLY DEFERRABLE",
+    ] {
         for read in [
             "TABLE docs",
             "TABLE all_docs",

@@ -70,6 +70,76 @@ fn any_built_in_index_serves_its_queries() {
 }
 
 #[test]
+fn an_index_may_use_the_operator_classes_and_types_of_extensions() {
+    let cluster = start(untended(3), &["docs"]);
+    let [mut a, mut b, mut c] = ["a", "b", "c"].map(|node| cluster.session(node));
+    a.run(FILL);
+    a.run("UPDATE docs SET doc['at'] = to_jsonb(format('(%s, %s)', doc->'n', doc->'kind'))");
+    a.run(r#"INSERT INTO docs (doc) VALUES ('{}')"#);
+    let install = "CREATE EXTENSION pg_trgm; CREATE EXTENSION cube";
+    a.run(install);
+    b.run(&format!(
+        "CREATE SCHEMA \"Else.where\"; GRANT USAGE ON SCHEMA \"Else.where\" TO PUBLIC;
+         SET search_path = \"Else.where\", public; {install}"
+    ));
+    a.run("SELECT ring.create_index('docs', 'by_trigram', $$USING gin ((doc->>'email') gin_trgm_ops)$$)");
+    a.comes_to_show(
+        "SELECT done, detail ~ 'gin_trgm_ops. does not exist' FROM ring.jobs WHERE kind = 'index'",
+        "2|t",
+    );
+    c.run(install);
+    create_index(&mut a, "by_trigram", "USING gin ((doc->>'email') gin_trgm_ops)");
+    create_index(&mut b, "by_place", "USING gist (((doc->>'at')::cube))");
+    for node in [&mut a, &mut b, &mut c] {
+        node.run("VACUUM ANALYZE");
+        node.run("SET ring.require_whole_reads = on; SET enable_seqscan = off");
+        let like = "SELECT doc->'n' FROM docs WHERE doc->>'email' ILIKE '%ser1234@%'";
+        assert_local(node, like, "Bitmap Index Scan on index_", "1234");
+        let nearest =
+            "SELECT doc->'n' FROM docs ORDER BY (doc->>'at')::cube <-> '(700.1, 0)' LIMIT 1";
+        assert_local(node, nearest, "Index Scan using index_", "700");
+    }
+
+    a.run(
+        "CREATE DOMAIN own AS text; CREATE FUNCTION gin_trgm_ops(jsonb) RETURNS int IMMUTABLE RETURN 1",
+    );
+    for (definition, sqlstate, cause) in [
+        ("(((doc->>'n')::own))", "42704", "own"),
+        ("(('{a}'::_own))", "42704", "_own"),
+        ("(gin_trgm_ops(doc))", "42883", "gin_trgm_ops"),
+        ("(show_trgm(doc->>'email'))", "42883", "show_trgm"),
+        ("USING gin ((doc->>'a') public.gin_trgm_ops)", "22023", "bare names"),
+    ] {
+        a.refuses(
+            &format!("SELECT ring.create_index('docs', 'new', $d${definition}$d$)"),
+            sqlstate,
+            cause,
+        );
+    }
+}
+
+#[test]
+fn a_collection_on_all_nodes_stays_so_as_they_join() {
+    let cluster = start(untended(5).joined(4), &[]);
+    let mut a = cluster.session("a");
+    a.run("SELECT ring.create_collection('docs', replicas => 'all'), ring.create_collection('other', '2')");
+    a.run("INSERT INTO docs (doc) SELECT '{}' FROM generate_series(1, 100)");
+    a.run("INSERT INTO other (doc) SELECT doc FROM docs");
+    let listed = "SELECT name, replicas FROM ring.collections ORDER BY 1";
+    assert_eq!(a.show(listed), "docs|null, other|2");
+    a.run("SELECT ring.alter_collection('other', replicas => 'ALL')");
+    cluster.join("e", "a").unwrap();
+    for node in ["a", "e"] {
+        let mut session = cluster.session(node);
+        session.comes_to_show(listed, "docs|null, other|null");
+        session.run("SET ring.require_whole_reads = on");
+        assert_local(&mut session, "SELECT count(*) FROM docs, other", "copies_", "10000");
+    }
+    a.refuses("SELECT ring.alter_collection('docs', replicas => 'most')", "22023", "'all'");
+    a.refuses("SELECT ring.alter_collection('docs', replicas => 1000)", "22023", "from 1 to 32");
+}
+
+#[test]
 fn a_parallel_plan_finds_each_row_once() {
     let (_cluster, mut a) = single_node();
     a.run(FILL);

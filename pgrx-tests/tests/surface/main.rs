@@ -15,6 +15,7 @@ mod pushdown;
 mod rollbacks;
 mod routing;
 mod settings;
+mod snapshots;
 mod sql;
 mod statements;
 mod tables;

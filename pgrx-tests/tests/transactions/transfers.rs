@@ -69,13 +69,7 @@ impl Bank {
         a.comes_to_show("SELECT * FROM ring.locks", "");
         let total = "SELECT count(*), sum(n(doc)) FROM docs";
         assert_eq!(a.show(total), format!("{ACCOUNTS}|{}", ACCOUNTS * OPENING_BALANCE));
-        let wrong = format!(
-            "WITH moves AS MATERIALIZED (SELECT (doc->>'to')::int, n(doc) FROM journal
-                               UNION ALL SELECT (doc->>'from')::int, -n(doc) FROM journal)
-             SELECT number(id), doc FROM docs WHERE n(doc) <> {OPENING_BALANCE}
-                 + (SELECT coalesce(sum(n), 0) FROM moves AS move (account, n) WHERE account = number(id))"
-        );
-        assert_eq!(a.show(&wrong), "", "these balances do not fit the journal");
+        assert_eq!(a.show(&misfits()), "", "these balances do not fit the journal");
 
         let entries: Vec<i32> = a.value("SELECT array_agg(number(id)) FROM journal");
         let entries = BTreeSet::from_iter(entries.into_iter().map(i32::cast_unsigned));
@@ -86,6 +80,16 @@ impl Bank {
             "these were refused"
         );
     }
+}
+
+/// The query for the balances that do not fit the journal.
+fn misfits() -> String {
+    format!(
+            "WITH moves AS MATERIALIZED (SELECT (doc->>'to')::int, n(doc) FROM journal
+                               UNION ALL SELECT (doc->>'from')::int, -n(doc) FROM journal)
+             SELECT number(id), doc FROM docs WHERE n(doc) <> {OPENING_BALANCE}
+                 + (SELECT coalesce(sum(n), 0) FROM moves AS move (account, n) WHERE account = number(id))"
+        )
 }
 
 #[test]
@@ -125,6 +129,13 @@ fn a_statement_that_must_be_whole_finds_the_same_total_while_transfers_commit() 
                     assert_eq!(auditor.show(query), total, "{query}");
                 }
                 assert_eq!(auditor.value::<i64>("SELECT sum(n(doc)) FROM docs").to_string(), total);
+                auditor.run("BEGIN ISOLATION LEVEL REPEATABLE READ");
+                auditor.run("SELECT FROM docs, journal LIMIT 1");
+                let balance = |it| format!("SELECT n(doc)::bigint FROM docs WHERE id = u({it})");
+                let each = (1..=ACCOUNTS).map(|it| auditor.value::<i64>(&balance(it)));
+                assert_eq!(each.sum::<i64>().to_string(), total);
+                assert_eq!(auditor.show(&misfits()), "");
+                auditor.run("COMMIT");
             }
             bank.committed.lock().unwrap().len() >= 10 * PHASE
         });

@@ -8,13 +8,15 @@ use std::cell::Cell;
 
 use pgrx::PgSqlErrorCode::ERRCODE_T_R_SERIALIZATION_FAILURE;
 use pgrx::pg_sys::QueryDesc;
+use ring_core::cluster::state::CollectionId;
 use ring_core::coordinator::own_copies::{self, settle_for_all};
 use ring_core::document::key::Span;
 use ring_core::ports::stats::{StatsKind, Timer};
 
+use super::repeatable;
 use super::sources::{self, Source};
 use crate::pg::heap::finds_none;
-use crate::pg::snapshot;
+use crate::pg::{snapshot, xact};
 use crate::runtime::{error, settings};
 use crate::storage::catalog::{self, Found};
 use crate::storage::{self, heaps};
@@ -32,12 +34,16 @@ pub unsafe fn admit(query: *mut QueryDesc, sources: &[Source], cost: f64) -> boo
     if !sources::are_allowed() || !sources.iter().all(is_current) {
         return false;
     }
+    if xact::promises_isolation() {
+        // SAFETY: the caller's promise.
+        return unsafe { repeatable::admit(query, sources) && are_all_indexed(query, sources) };
+    }
     let (level, insists) = (settings::read_level(), settings::require_whole_reads());
     let collections = Vec::from_iter(sources.iter().map(|it| it.collection));
     let is_outdated = Cell::new(false);
     // SAFETY: the caller's promise.
     let take = async || unsafe {
-        is_outdated.set(!catch_up(query, sources));
+        is_outdated.set(!catch_up(query, &collections));
         (!is_outdated.get() && are_all_indexed(query, sources)).then_some(())
     };
     let admitted = storage::open(|tables| {
@@ -83,13 +89,12 @@ fn is_current(source: &Source) -> bool {
 }
 
 /// Whether the statement's snapshot shows the heaps as they are now.
-unsafe fn catch_up(query: *mut QueryDesc, sources: &[Source]) -> bool {
+pub(super) unsafe fn catch_up(query: *mut QueryDesc, collections: &[CollectionId]) -> bool {
     // SAFETY: callers pass a statement that is about to start.
     unsafe {
         snapshot::renew_if_own(query)
-            || snapshot::first_missed_by((*query).snapshot).is_none_or(|first| {
-                sources.iter().all(|it| heaps::last_writer(it.collection) < first)
-            })
+            || snapshot::first_missed_by((*query).snapshot)
+                .is_none_or(|first| collections.iter().all(|&it| heaps::last_writer(it) < first))
     }
 }
 

@@ -1,5 +1,6 @@
 //! The time by which a local plan tells which copies have expired. It stands still for each statement,
-//! or one could find a document in one scan and miss it in the next.
+//! or one could find a document in one scan and miss it in the next. Under `REPEATABLE READ` it does so
+//! for the transaction.
 
 use std::cell::{OnceCell, RefCell};
 
@@ -7,7 +8,7 @@ use pgrx::pg_sys::{self, EState, QueryDesc, Snapshot};
 use pgrx::{PgMemoryContexts, pg_extern};
 use ring_core::document::version::Micros;
 
-use crate::pg::os;
+use crate::pg::{os, time, xact};
 
 thread_local! {
     /// The local plans that have started, oldest first.
@@ -39,6 +40,9 @@ pub unsafe fn stop_for(query: *mut QueryDesc) {
 /// A statement runs with its snapshot as the active one.
 #[pg_extern]
 fn copy_clock() -> i64 {
+    if xact::promises_isolation() {
+        return time::of_transaction() as i64;
+    }
     // SAFETY: a function is called with a snapshot active, and the number is only read.
     let (active, is_worker) =
         unsafe { (pg_sys::GetActiveSnapshot(), pg_sys::ParallelWorkerNumber >= 0) };

@@ -11,7 +11,7 @@ use ring_core::document::version::NEVER;
 use super::sources::{Source, Use};
 use crate::pg::compat::tables;
 use crate::pg::nodes::{items, list_of, new_node};
-use crate::pg::{self, role};
+use crate::pg::{self, role, snapshot, xact};
 use crate::storage::copies::{
     DOC_COLUMN, FIRST_UNKNOWN_FORMAT, ID_COLUMN, VERSIONS_COLUMN, VISIBLE_UNTIL_COLUMN,
 };
@@ -139,11 +139,16 @@ pub fn is_stand_in(entry: &RangeTblEntry) -> bool {
 /// predicate of those begins with two conditions, which every row meets if the plan is admitted.
 ///
 /// # Safety
-/// `rel` is live, and [stands in](stands_in).
-pub unsafe fn offer_indexes(rel: *mut RelOptInfo) {
+/// Both are live, and `rel` [stands in](stands_in).
+pub unsafe fn offer_indexes(root: *mut PlannerInfo, rel: *mut RelOptInfo) {
     // SAFETY: the caller's promise. The predicates are the planner's own copies.
     let offer = |&index: &*mut pg_sys::IndexOptInfo| unsafe {
         let index = &mut *index;
+        if xact::promises_isolation() && !snapshot::sees_index(index.indexoid) {
+            // A cached plan is then made again in a later transaction.
+            (*(*root).glob).transientPlan = true;
+            return false;
+        }
         match &items::<pg_sys::Node>(index.indpred)[..] {
             [] if *index.indexkeys == ID_COLUMN => index.unique = true,
             [flag, _, declared @ ..] if is_a(*flag, NodeTag::T_Var) => {
@@ -163,7 +168,7 @@ pub unsafe fn offer_indexes(rel: *mut RelOptInfo) {
 /// A scan tests its cheapest condition first, and no other may see an expired or unknown document.
 ///
 /// # Safety
-/// As for [`offer_indexes`].
+/// `rel` is live, and [stands in](stands_in).
 pub unsafe fn hide_dead_rows_first(rel: *mut RelOptInfo) {
     // SAFETY: the caller's promise. Users' expressions cannot name those columns in an `OR` of this shape.
     unsafe {

@@ -17,10 +17,10 @@ use crate::runtime::settings;
 use crate::storage::heaps::{self, Heap};
 use crate::storage::{self, catalog, drafts};
 use crate::table::row;
-use crate::txn::host;
+use crate::txn::{host, pg_dump};
 
 /// A collection as a local plan reads it.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Source {
     pub table: u32,
     pub collection: CollectionId,
@@ -42,14 +42,22 @@ pub fn are_allowed() -> bool {
     settings::enable_local_plans()
         && settings::allow_full_scan()
         && xact::can_query()
-        && !xact::promises_isolation()
+        && !xact::is_serializable()
+        && !(pg_dump::is_running() || pg_dump::skips_rows())
 }
 
-/// None if the query is better left to the custom scan, or reads no collection.
+pub enum Reads {
+    /// One row is whole by either plan, and the custom scan waits only for writes to that.
+    OneRow,
+    Tables(Vec<Use>),
+}
+
+/// None if the query can have no local plan, or reads no collection. A caller that `insists` on one is
+/// never told of [`Reads::OneRow`].
 ///
 /// # Safety
 /// The query is live.
-pub unsafe fn uses_in(query: *mut Query) -> Option<Vec<Use>> {
+pub unsafe fn of_query(query: *mut Query, insists: bool) -> Option<Reads> {
     // SAFETY: the caller's promise, and the walker gets the list that it expects.
     unsafe {
         let mut queries = Vec::<*mut Query>::new();
@@ -66,17 +74,15 @@ pub unsafe fn uses_in(query: *mut Query) -> Option<Vec<Use>> {
             entries.extend(ours.map(|(number, entry)| (query, number, entry)));
         }
         match entries[..] {
-            [] => return None,
-            // One row is whole by either plan, and the custom scan waits only for writes to that.
-            [(query, number, _)]
-                if gives_id((*(*query).jointree).quals, number)
-                    && !settings::require_whole_reads() =>
-            {
-                return None;
+            [] => None,
+            [(query, number, _)] if !insists && gives_id((*(*query).jointree).quals, number) => {
+                Some(Reads::OneRow)
             }
-            _ => {}
+            _ => {
+                let uses = entries.into_iter().map(|(query, _, entry)| use_of(query, entry));
+                uses.collect::<Option<_>>().map(Reads::Tables)
+            }
         }
-        entries.into_iter().map(|(query, _, entry)| use_of(query, entry)).collect()
     }
 }
 

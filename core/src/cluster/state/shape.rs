@@ -121,7 +121,7 @@ fn is_name(text: &str) -> bool {
 }
 
 fn is_allowed(copies: &Copies) -> bool {
-    (1..=MAX_REPLICAS).contains(&copies.total())
+    ((1..=MAX_REPLICAS).contains(&copies.total()) || *copies == Copies::EVERYWHERE)
         && !matches!(copies, Copies::PerDc(counts) if counts.values().any(|&count| count == 0))
 }
 

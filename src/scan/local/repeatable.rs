@@ -1,0 +1,131 @@
+//! Admits the local plans of a `REPEATABLE READ` transaction, which all read under its one snapshot.
+//!
+//! If its first query reads a collection, that takes the snapshot anew, as under `READ COMMITTED`, and for
+//! every collection on which this node has a lease. The snapshot is good for any other collection only if
+//! no copy has changed by the time that one is read, or if this node was alone.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+
+use pgrx::PgSqlErrorCode::ERRCODE_T_R_SERIALIZATION_FAILURE;
+use pgrx::pg_sys::QueryDesc;
+use ring_core::cluster::lease::Mark;
+use ring_core::cluster::state::{Cluster, CollectionId};
+use ring_core::coordinator::own_copies::{self, Footing, settle_for_all};
+use ring_core::document::key::Span;
+use ring_core::ports::host::Host;
+
+use super::admission::catch_up;
+use super::sources::Source;
+use crate::pg::{lock, snapshot};
+use crate::runtime::error::{self, OrRaise};
+use crate::runtime::settings;
+use crate::storage::{self, catalog};
+use crate::txn::host;
+
+/// By each collection's origin: its id in the snapshot, and the writes that must be settled before they show.
+type Covered = BTreeMap<CollectionId, (CollectionId, Vec<Mark>)>;
+
+thread_local! {
+    /// A transaction, and the collections for which its snapshot is good.
+    static COVERED: RefCell<(u64, Covered)> = RefCell::default();
+}
+
+/// Returns false if the read level allows no snapshot, and raises an error if another try may get one.
+///
+/// # Safety
+/// The statement is about to start, and its sources are current.
+pub unsafe fn admit(query: *mut QueryDesc, sources: &[Source]) -> bool {
+    let cluster = catalog::current().cluster.clone();
+    let origin = |id| cluster.collection(id).or_raise().origin;
+    let read = Vec::from_iter(sources.iter().map(|it| it.collection));
+    let mut lacking = read.clone();
+    with_covered(|covered| lacking.retain(|&id| !covered.contains_key(&origin(id))));
+    if !cluster.is_alone() && !lacking.iter().all(|&id| needs_lease(&cluster, id)) {
+        return false;
+    }
+    if !lacking.is_empty() {
+        // SAFETY: the caller's promise.
+        let found = unsafe { cover(query, &cluster, &lacking) };
+        snapshot::note_statement();
+        with_covered(|covered| {
+            found.into_iter().for_each(|it| drop(covered.insert(origin(it.0), it)));
+        });
+    }
+    for id in read {
+        let (then, marks) = with_covered(|covered| covered[&origin(id)].clone());
+        if then != id {
+            fail(format!("{} was truncated after the snapshot was taken", cluster.describe(id)));
+        }
+        if !marks.is_empty() {
+            let settle =
+                |tables: &_| host::run(async |host| settle_for_all(host, tables, id, &marks).await);
+            storage::open(settle).or_raise();
+            with_covered(|covered| covered.insert(origin(id), (id, Vec::new())));
+        }
+    }
+    true
+}
+
+fn with_covered<T>(work: impl FnOnce(&mut Covered) -> T) -> T {
+    COVERED.with_borrow_mut(|(transaction, covered)| {
+        if std::mem::replace(transaction, lock::own_number()) != *transaction {
+            covered.clear();
+        }
+        work(covered)
+    })
+}
+
+fn needs_lease(cluster: &Cluster, collection: CollectionId) -> bool {
+    let footing = |it| Footing::of(cluster, it, Span::ALL, settings::read_level());
+    let placement = cluster.placement(collection).or_raise();
+    settings::read_leases() && footing(&placement) == Some(Footing::Lease)
+}
+
+/// Makes the snapshot good for `needed`, and for more if it can.
+unsafe fn cover(
+    query: *mut QueryDesc,
+    cluster: &Cluster,
+    needed: &[CollectionId],
+) -> Vec<(CollectionId, Vec<Mark>)> {
+    let is_outdated = Cell::new(false);
+    let found = storage::open(|tables| {
+        host::read(async |host| {
+            let try_for = async |collections: &[CollectionId], insists| {
+                let take = async || {
+                    // SAFETY: callers pass a statement that is about to start.
+                    let is_good = unsafe { catch_up(query, collections) };
+                    is_outdated.set(!is_good && !catalog::was_alone(tables));
+                    (!is_outdated.get()).then_some(())
+                };
+                let level = settings::read_level();
+                let taken = own_copies::snapshot(host, tables, collections, level, insists, take);
+                let ((), unsettled) = taken.await?;
+                Some(Vec::from_iter(collections.iter().copied().zip(unsettled)))
+            };
+            if !snapshot::is_used() {
+                let is_leased =
+                    |&id: &_| host.expects_lease(cluster.me, id) && needs_lease(cluster, id);
+                let leased =
+                    Vec::from_iter(cluster.users_collections().map(|it| it.id).filter(is_leased));
+                if needed.iter().all(|id| leased.contains(id))
+                    && let Some(found) = try_for(&leased, false).await
+                {
+                    return Some(found);
+                }
+            }
+            try_for(needed, true).await
+        })
+    });
+    let names = || Vec::from_iter(needed.iter().map(|&id| cluster.describe(id))).join(" or ");
+    found.unwrap_or_else(|| match is_outdated.get() {
+        true => fail(format!("{} has changed since the snapshot was taken", names())),
+        false => fail(format!("this node got no snapshot of {} within ring.timeout", names())),
+    })
+}
+
+fn fail(cause: String) -> ! {
+    error::new(ERRCODE_T_R_SERIALIZATION_FAILURE, format!("could not serialize access: {cause}"))
+        .hint("Run the transaction again, and let its first query be a SELECT on a collection.")
+        .raise()
+}
