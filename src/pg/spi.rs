@@ -11,6 +11,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::ffi::CStr;
 use std::ptr::null_mut;
+use std::sync::LazyLock;
 
 use pgrx::pg_sys::{self, Datum, Oid};
 use pgrx::{FromDatum, IntoDatum};
@@ -48,6 +49,14 @@ const SETTINGS: &[(&CStr, &CStr)] = &[
     (c"enable_bitmapscan", c"on"),
     (c"jit", c"off"),
 ];
+
+static UNBIASED: LazyLock<Vec<(&CStr, &CStr)>> = LazyLock::new(|| {
+    let is_bias = |name| [c"enable_seqscan", c"enable_sort"].contains(&name);
+    SETTINGS
+        .iter()
+        .map(|&(name, value)| (name, if is_bias(name) { c"on" } else { value }))
+        .collect()
+});
 
 thread_local! {
     static PLANS: RefCell<HashMap<String, pg_sys::SPIPlanPtr>> = RefCell::default();
@@ -201,8 +210,11 @@ pub fn query_in_callers_snapshot<A: Arguments, T>(
     // fails, the abort pops the snapshot.
     connected(|| unsafe {
         pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
-        let result =
-            run(kept_plan(sql, A::types()), arguments.datums().into_iter().map(Some), read);
+        let result = run(
+            kept_plan(sql, A::types(), pg_sys::CURSOR_OPT_GENERIC_PLAN),
+            arguments.datums().into_iter().map(Some),
+            read,
+        );
         pg_sys::PopActiveSnapshot();
         result
     })
@@ -217,6 +229,9 @@ pub enum Planning {
     Once,
     /// A generic plan, which is not cached. The planner does not see the values.
     Blind,
+    /// With no bias against sorts and sequential scans. A plan that is kept is custom or generic as that of
+    /// a prepared statement would be.
+    AsForUser { is_kept: bool },
 }
 
 /// Frees a cached plan. The statement must call only built-in functions.
@@ -254,11 +269,15 @@ pub fn query_with<A: Arguments, T>(
 ) -> T {
     let types =
         A::types().into_iter().chain(more.iter().map(|argument| argument.type_id)).collect();
+    let is_unbiased = matches!(planning, Planning::AsForUser { .. });
     // SAFETY: SPI is connected, and the plan takes exactly the types of these values.
-    connected(|| unsafe {
+    connected_under(if is_unbiased { &UNBIASED } else { SETTINGS }, || unsafe {
         let plan = match planning {
-            Planning::Kept => kept_plan(sql, types),
-            Planning::Once => prepare(sql, types, pg_sys::CURSOR_OPT_CUSTOM_PLAN),
+            Planning::Kept => kept_plan(sql, types, pg_sys::CURSOR_OPT_GENERIC_PLAN),
+            Planning::AsForUser { is_kept: true } => kept_plan(sql, types, 0),
+            Planning::Once | Planning::AsForUser { .. } => {
+                prepare(sql, types, pg_sys::CURSOR_OPT_CUSTOM_PLAN)
+            }
             Planning::Blind => prepare(sql, types, pg_sys::CURSOR_OPT_GENERIC_PLAN),
         };
         let parse =
@@ -372,7 +391,7 @@ pub fn rows<T>(sql: &str, arguments: impl Arguments, read: impl FnMut(&Row) -> T
 
 /// # Safety
 /// SPI is connected by [`connected`], and no other kept plan is in use under that connection.
-unsafe fn kept_plan(sql: &str, types: Vec<Oid>) -> pg_sys::SPIPlanPtr {
+unsafe fn kept_plan(sql: &str, types: Vec<Oid>, options: u32) -> pg_sys::SPIPlanPtr {
     if let Some(plan) = PLANS.with_borrow(|plans| plans.get(sql).copied()) {
         return plan;
     }
@@ -384,7 +403,7 @@ unsafe fn kept_plan(sql: &str, types: Vec<Oid>) -> pg_sys::SPIPlanPtr {
                 pg_sys::SPI_freeplan(plan);
             }
         }
-        let plan = prepare(sql, types, pg_sys::CURSOR_OPT_GENERIC_PLAN);
+        let plan = prepare(sql, types, options);
         assert_eq!(pg_sys::SPI_keepplan(plan), 0, "SPI could not keep a plan");
         PLANS.with_borrow_mut(|plans| plans.insert(sql.into(), plan));
         plan

@@ -27,6 +27,8 @@ const IDS: [(Oid, Oid); TYPES.len()] = [
     (pg_sys::NUMERICOID, pg_sys::NUMERICARRAYOID),
     (pg_sys::FLOAT8OID, pg_sys::FLOAT8ARRAYOID),
     (pg_sys::UUIDOID, pg_sys::UUIDARRAYOID),
+    (pg_sys::REGCONFIGOID, pg_sys::REGCONFIGARRAYOID),
+    (pg_sys::TSQUERYOID, pg_sys::TSQUERYARRAYOID),
 ];
 
 pub fn all() -> impl Iterator<Item = KnownType> {

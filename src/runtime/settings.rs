@@ -102,7 +102,7 @@ pub fn define() {
     );
     pg::guc::define_for_planning(
         c"ring.enable_local_plans",
-        c"Lets the planner use this node's copies as an ordinary table, where they are the answer.",
+        c"Lets a node query its copies as an ordinary table, where they are the answer.",
         &LOCAL_PLANS,
     );
     pg::guc::define_for_planning(

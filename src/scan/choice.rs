@@ -28,6 +28,22 @@ impl Choice {
         plan: &Plan,
         values: &mut impl Iterator<Item = Option<ValueContent>>,
     ) -> Choice {
+        let choice = Choice::without_filter(collection, plan, values);
+        // Planning a filter on each replica costs more than sending a few documents.
+        let candidates = if choice.route <= Route::Key {
+            Vec::new()
+        } else {
+            Filter::candidates(choice.conditions.clone())
+        };
+        Choice { scan_filter: best_scan_filter(collection, &choice.spans, candidates), ..choice }
+    }
+
+    /// As [`Self::new`], but saves the search for an index.
+    pub fn without_filter(
+        collection: &Found,
+        plan: &Plan,
+        values: &mut impl Iterator<Item = Option<ValueContent>>,
+    ) -> Choice {
         let mut known = KnownValues::default();
         for (probe, value) in plan.probes.iter().zip(&mut *values) {
             if let Some(value) = value {
@@ -37,11 +53,7 @@ impl Choice {
         let (route, spans) = collection.identity().spans(&known);
         let conditions: Vec<Filter> =
             plan.conditions.iter().filter_map(|condition| condition.fill_in(values)).collect();
-        // Planning a filter on each replica costs more than sending a few documents.
-        let candidates =
-            if route <= Route::Key { Vec::new() } else { Filter::candidates(conditions.clone()) };
-        let scan_filter = best_scan_filter(collection, &spans, candidates);
-        Choice { route, spans, conditions, scan_filter }
+        Choice { route, spans, conditions, scan_filter: None }
     }
 
     pub fn has_index(&self) -> bool {

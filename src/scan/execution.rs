@@ -1,18 +1,21 @@
 //! Runs a scan, of rows or of groups.
 
+mod excerpt;
 mod rows;
 
+use std::cell::Cell;
 use std::rc::Rc;
 
 use pgrx::pg_sys::{self, CustomScanState, ExprState, ScanState, TupleTableSlot};
-use pgrx::{PgMemoryContexts, pg_guard};
+use pgrx::{IntoDatum, PgMemoryContexts, pg_guard};
 use ring_core::cluster::quorum::Level;
 use ring_core::coordinator::scan::Scan;
 use ring_core::coordinator::write_set::LogPosition;
 use ring_core::document::key::Span;
 use ring_core::document::version::Micros;
 use ring_core::protocol::copies::ScanFilter;
-use ring_core::query::Aggregation;
+use ring_core::query::excerpt::ExcerptRow;
+use ring_core::query::{Aggregation, Partial};
 
 use super::choice::{Choice, best_scan_filter, refuse_full_scan};
 use super::culprit::Culprit;
@@ -23,7 +26,7 @@ use super::plan::Plan;
 use super::top::Bands;
 use super::values::{Known, Values};
 use crate::pg;
-use crate::pg::jsonb::StoredJsonb;
+use crate::pg::jsonb::{Jsonb, StoredJsonb};
 use crate::pg::nodes::items;
 use crate::pg::tuplestore::{Results, TextRows, clear_slot};
 use crate::runtime::settings;
@@ -44,11 +47,14 @@ pub struct Execution {
     pub images: Option<Rc<Images>>,
     began: LogPosition,
     source: Option<Source>,
+    /// How many of its starts were answered by excerpts.
+    pub excerpts: Cell<u64>,
 }
 
 enum Source {
     Rows(Box<Rows>),
     Groups(Results),
+    Excerpt(std::vec::IntoIter<ExcerptRow>),
     /// This node's copy of the one row that is wanted, until it has been given.
     Own(uuid::Uuid, Option<(StoredJsonb, Option<Micros>)>),
 }
@@ -111,6 +117,7 @@ pub unsafe extern "C-unwind" fn begin(
             plan,
             began,
             source: None,
+            excerpts: Cell::default(),
         };
         // Choosing an index takes SQL that parallel mode forbids. Without this flag the leader runs
         // the plan's parallel parts alone, as it does when no worker is free.
@@ -143,6 +150,16 @@ unsafe fn fetch(node: *mut CustomScanState, slot: *mut TupleTableSlot) -> bool {
             let found = match &mut source {
                 Source::Rows(rows) => execution.next_of(rows, node),
                 Source::Groups(results) => results.next(slot),
+                Source::Excerpt(rows) => (rows.next())
+                    .map(|ExcerptRow { id, content, expires_at }| {
+                        execution.show_row(
+                            id,
+                            content.and_then(|it| Jsonb(it).into_datum()),
+                            expires_at,
+                            node,
+                        )
+                    })
+                    .is_some(),
                 Source::Own(id, copy) => (copy.take())
                     .map(|(doc, expiry)| {
                         execution.show_row(*id, Some(doc.to_datum()), expiry, node)
@@ -203,6 +220,16 @@ impl Execution {
     unsafe fn start(&self, node: *mut CustomScanState) -> Source {
         document::refuse_isolated_scan();
         let known = self.values.attempt();
+        match (self.excerpt(&known), &self.plan.grouping) {
+            (Some(excerpt), None) => return Source::Excerpt(excerpt.rows.into_iter()),
+            (Some(excerpt), Some(grouping)) => {
+                let collect =
+                    |keep: &mut dyn FnMut(Partial)| excerpt.partials.into_iter().for_each(keep);
+                // SAFETY: the node is live.
+                return Source::Groups(unsafe { finish(grouping, node, collect) });
+            }
+            (None, _) => {}
+        }
         let is_complete = known.iter().all(Option::is_some);
         let mut approach = self.approach(known);
         let is_refused = |Approach { choice, bands, .. }: &Approach| {
@@ -276,34 +303,24 @@ impl Execution {
         let Approach { choice, aggregation, .. } = approach;
         let (scan_of, culprit) =
             (|spans| self.scan(spans, choice.scan_filter.clone()), &self.culprit.id);
-        // SAFETY: the query's context and the slot's description outlive the node.
-        unsafe {
-            pg::in_context((*(*node).ss.ps.state).es_query_cxt, || {
-                let mut partials = TextRows::new();
-                let mut keep = |partial| partials.push(partial);
-                match &aggregation {
-                    // Digests cover every copy, which is more than an index or a key would read.
-                    Some(aggregation) if choice.is_full_scan() => aggregate::from_replicas(
-                        self.collection.id,
-                        self.level,
-                        self.began,
-                        aggregation,
-                        scan_of,
-                        culprit,
-                        &mut keep,
-                    ),
-                    Some(aggregation) => aggregate::from_rows(
-                        scan_of(choice.spans.clone()),
-                        aggregation,
-                        culprit,
-                        &mut keep,
-                    ),
-                    None => {}
-                }
-                let columns = (*(*node).ss.ss_ScanTupleSlot).tts_tupleDescriptor;
-                storage::open(|_| partials.query(&grouping.finish, columns))
-            })
-        }
+        let collect = |mut keep: &mut dyn FnMut(Partial)| match &aggregation {
+            // Digests cover every copy, which is more than an index or a key would read.
+            Some(aggregation) if choice.is_full_scan() => aggregate::from_replicas(
+                self.collection.id,
+                self.level,
+                self.began,
+                aggregation,
+                scan_of,
+                culprit,
+                &mut keep,
+            ),
+            Some(aggregation) => {
+                aggregate::from_rows(scan_of(choice.spans.clone()), aggregation, culprit, &mut keep)
+            }
+            None => {}
+        };
+        // SAFETY: the node is live.
+        unsafe { finish(grouping, node, collect) }
     }
 
     /// Takes in the subqueries that Postgres has run since the scan began.
@@ -333,5 +350,22 @@ impl Execution {
         let mut scan = Scan::new(self.collection.id, self.level, spans, self.began);
         scan.committed.scan_filter = scan_filter;
         scan
+    }
+}
+
+/// Makes the groups of the partial results that `collect` passes on.
+unsafe fn finish(
+    grouping: &Grouping,
+    node: *mut CustomScanState,
+    collect: impl FnOnce(&mut dyn FnMut(Partial)),
+) -> Results {
+    // SAFETY: callers pass the live node. The query's context and the slot's description outlive it.
+    unsafe {
+        pg::in_context((*(*node).ss.ps.state).es_query_cxt, || {
+            let mut partials = TextRows::new();
+            collect(&mut |partial| partials.push(partial));
+            let columns = (*(*node).ss.ss_ScanTupleSlot).tts_tupleDescriptor;
+            storage::open(|_| partials.query(&grouping.finish, columns))
+        })
     }
 }

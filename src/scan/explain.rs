@@ -26,7 +26,7 @@ pub unsafe extern "C-unwind" fn explain_scan(
     output: *mut ExplainState,
 ) {
     // SAFETY: the executor passes its live node, whose plan's expressions begin with the probes'.
-    let (Execution { collection, level, plan, .. }, route, constants) = unsafe {
+    let (Execution { collection, level, plan, excerpts, .. }, route, constants) = unsafe {
         let execution = &*Execution::of(node);
         let mut values: Vec<*mut Node> =
             items((*(*node).ss.ps.plan.cast::<pg_sys::CustomScan>()).custom_exprs);
@@ -81,6 +81,9 @@ pub unsafe extern "C-unwind" fn explain_scan(
                 "of the rows found"
             },
         );
+    }
+    if excerpts.get() > 0 {
+        say(c"Loops Answered by Excerpts", &excerpts.get().to_string());
     }
     say(c"Consistency", &level.to_string());
     say(

@@ -28,8 +28,8 @@ pub fn check(table: Oid, collection: &Collection, definition: &str) {
     if let Some(flaw) = flaw(table, &collection.definition.identity, definition) {
         unsupported(format!("no query could use this index: {flaw}"))
             .detail(
-                "No node stores the whole collection. Replicas evaluate jsonb's operators, comparisons \
-                 and simple casts on one top-level field, and no function calls.",
+                "No node stores the whole collection. Replicas evaluate jsonb's operators, comparisons, \
+                 simple casts, lower, upper and to_tsvector, on one top-level field.",
             )
             .hint(
                 "Store the computed value in a field of its own, and index that, as in \

@@ -11,6 +11,7 @@ mod execution;
 mod explain;
 mod grouping;
 pub mod indexable;
+mod limit;
 mod local;
 mod locking;
 mod node;

@@ -9,11 +9,12 @@ use ring_core::cluster::state::Index;
 use ring_core::document::identity::Route;
 use ring_core::query::filter::{Step, ValueContent};
 
+use super::limit::MOST_TOP_N;
 use super::node::{self, Estimate};
 use super::probe::Subject;
 use super::pushdown::Translation;
 use super::quals::{Finder, forecast};
-use super::top::{MOST_TOP_N, Top};
+use super::top::Top;
 use crate::pg::errors::keeping_fields;
 use crate::pg::nodes::{constant_value, items};
 use crate::runtime::settings;

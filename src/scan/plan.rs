@@ -9,6 +9,7 @@ use pgrx::pg_sys::{self, List, Oid, PlannerInfo, RelOptInfo, RestrictInfo};
 use serde::{Deserialize, Serialize};
 
 use super::grouping::{self, Grouping};
+use super::limit::Limit;
 use super::locking::Locking;
 use super::node;
 use super::paths::seems_indexed;
@@ -28,12 +29,15 @@ thread_local! {
 }
 
 /// What the executor needs. The values of its parts come from the plan's expressions, in this order.
+/// If there is a `top`, the last expression is its sort key.
 #[derive(Serialize, Deserialize)]
 pub struct Plan {
     pub table: u32,
     pub probes: Vec<Probe>,
     pub conditions: Vec<Template>,
     pub top: Option<Top>,
+    /// With the position of its first value. There is none unless `conditions` has all of the table's.
+    pub limit: Option<(usize, Limit)>,
     pub grouping: Option<Grouping>,
     pub needs_doc: bool,
     /// What to keep of each row, if the executor may come back to it by its TID.
@@ -62,7 +66,11 @@ impl Plan {
             }
             let (mut conditions, mut keys) = (Vec::new(), Vec::from_iter(0..values.len()));
             for info in items::<RestrictInfo>(clauses) {
-                if let Some(translation) = Translation::of(finder, (*info).clause.cast()) {
+                // A scan that has its ids sends no condition, so this one's value need not be worked out twice.
+                let gives_ids = |(probe, _): (Probe, _)| probe.subject == Subject::Id;
+                if let Some(translation) = Translation::of(finder, (*info).clause.cast())
+                    && !finder.probe((*info).clause.cast()).is_some_and(gives_ids)
+                {
                     if seems_indexed(finder, &collection.indexes, (*info).clause.cast()) {
                         keys.extend((values.len()..).take(translation.values.len()));
                     }
@@ -76,6 +84,7 @@ impl Plan {
                     probes,
                     conditions,
                     top: None,
+                    limit: None,
                     grouping: None,
                     needs_doc: true,
                     images: None,
@@ -123,10 +132,18 @@ pub unsafe extern "C-unwind" fn make_plan(
                 .hint("Fetch the row's id, and name it by that.")
                 .raise();
         }
-        if let Some((top, its_values)) = Top::find(root, rel, &finder, filters) {
-            plan.top = Some(top);
+        let mut sort_key = None;
+        if let Some((top, mut its_values)) = Top::find(root, rel, &finder, filters) {
+            (plan.top, sort_key) = (Some(top), its_values.pop());
             values.extend(its_values);
         }
+        if plan.conditions.len() == items::<RestrictInfo>(clauses).len()
+            && let Some((limit, its_values)) = Limit::find(root, rel, &finder, filters)
+        {
+            plan.limit = Some((values.len(), limit));
+            values.extend(its_values);
+        }
+        values.extend(sort_key);
         let mut used = null_mut();
         for expressions in [(*(*rel).reltarget).exprs, filters] {
             pg_sys::pull_varattnos(expressions.cast(), (*rel).relid, &raw mut used);

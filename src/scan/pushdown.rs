@@ -4,12 +4,16 @@
 use pgrx::pg_sys::{
     self, BoolExprType, BoolTestType, CoercionForm, Node, NodeTag, NullTestType, Oid,
 };
-use ring_core::query::filter::{Filter, OPERATORS, Step, Value, ValueContent};
+use ring_core::cluster::feature_level::FeatureLevel;
+use ring_core::query::filter::{
+    FUNCTIONS, Filter, OPERATORS, SEARCH_TYPES, Step, Value, ValueContent,
+};
 use serde::{Deserialize, Serialize};
 
 use super::quals::Finder;
 use crate::pg::nodes::items;
 use crate::pg::types;
+use crate::storage::catalog;
 use crate::storage::expression::collation_for;
 use crate::table::row;
 
@@ -77,7 +81,10 @@ impl<'a> Translation<'a> {
         // SAFETY: the caller's promise.
         unsafe { translation.add(clause, 0, false) }?;
         let filter = Filter { steps: translation.template.steps.clone(), collation: None };
-        filter.to_sql(|_| String::new()).map(|_| translation)
+        let level = filter.level();
+        let is_readable =
+            level == FeatureLevel::OLDEST || level <= catalog::current().cluster.level;
+        filter.to_sql(|_| String::new()).filter(|_| is_readable).map(|_| translation)
     }
 
     /// A value that throws counts against every row that gets to its condition. So one that Postgres
@@ -85,9 +92,11 @@ impl<'a> Translation<'a> {
     unsafe fn add(&mut self, node: *mut Node, depth: usize, behind_a_guard: bool) -> Option<()> {
         // SAFETY: a node is cast only to the type that its tag names.
         unsafe {
-            if self.finder.is_column(node, row::DOC) {
-                self.template.steps.push(Step::Doc);
-                return Some(());
+            for (column, step) in [(row::DOC, Step::Doc), (row::ID, Step::Id)] {
+                if self.finder.is_column(node, column) {
+                    self.template.steps.push(step);
+                    return Some(());
+                }
             }
             let is_plain =
                 matches!((*node).type_, NodeTag::T_Const | NodeTag::T_Param | NodeTag::T_Var);
@@ -112,13 +121,18 @@ impl<'a> Translation<'a> {
         let type_id = unsafe { pg_sys::exprType(node) };
         let known = types::all().find(|known| [known.id, known.array_id].contains(&type_id))?;
         // SAFETY: the node is cast only to the type that its tag names, and its value is of its type.
-        let is_misprinted = unsafe {
-            pgrx::is_a(node, NodeTag::T_Const) && {
-                let constant = &*node.cast::<pg_sys::Const>();
-                !constant.constisnull && !types::reads_back(constant.constvalue, type_id)
+        let travels = unsafe {
+            let constant =
+                pgrx::is_a(node, NodeTag::T_Const).then(|| &*node.cast::<pg_sys::Const>());
+            match known.id == pg_sys::REGCONFIGOID {
+                // Only one that is built in means the same on every node.
+                true => constant
+                    .is_some_and(|it| it.constvalue.value() < pg_sys::FirstNormalObjectId as usize),
+                false => constant
+                    .is_none_or(|it| it.constisnull || types::reads_back(it.constvalue, type_id)),
             }
         };
-        if is_misprinted {
+        if !travels {
             return None;
         }
         let content =
@@ -130,8 +144,10 @@ impl<'a> Translation<'a> {
 
     /// A node's operands, and the step that combines them.
     unsafe fn operation(&mut self, node: *mut Node) -> Option<(Vec<*mut Node>, Step)> {
-        let cast =
-            |to: Oid| Some(Step::Cast(types::all().find(|known| known.id == to)?.name.into()));
+        let cast = |to: Oid| {
+            let name = types::all().find(|known| known.id == to)?.name;
+            (!SEARCH_TYPES.contains(&name)).then(|| Step::Cast(name.into()))
+        };
         // SAFETY: a node is cast only to the type that its tag names.
         unsafe {
             Some(match (*node).type_ {
@@ -179,6 +195,9 @@ impl<'a> Translation<'a> {
                     if let Some(operator) = operator {
                         self.is_respelt = true;
                         return Some((operands, Step::Apply(operator.into())));
+                    }
+                    if let Some(name) = known_function(call, operands.len()) {
+                        return Some((operands, Step::Call(name.into())));
                     }
                     let casts =
                         [CoercionForm::COERCE_EXPLICIT_CAST, CoercionForm::COERCE_IMPLICIT_CAST];
@@ -241,6 +260,15 @@ impl<'a> Translation<'a> {
                 .then(|| name.into())
         }
     }
+}
+
+fn known_function(call: &pg_sys::FuncExpr, arguments: usize) -> Option<&'static str> {
+    // SAFETY: a catalog look-up, for a function that the query calls.
+    let name =
+        unsafe { std::ffi::CStr::from_ptr(pg_sys::get_func_name(call.funcid)) }.to_str().ok()?;
+    let (known, _) = FUNCTIONS.into_iter().find(|&it| it == (name, arguments))?;
+    let is_usual = [Oid::INVALID, pg_sys::DEFAULT_COLLATION_OID].contains(&call.inputcollid);
+    (is_usual && is_built_in_and_pure(call.funcid)).then_some(known)
 }
 
 fn is_built_in_and_pure(function: Oid) -> bool {

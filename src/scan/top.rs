@@ -7,7 +7,7 @@
 
 use std::collections::HashSet;
 
-use pgrx::pg_sys::{self, Node, Oid, PlannerInfo, RelOptInfo};
+use pgrx::pg_sys::{self, Node, PlannerInfo, RelOptInfo};
 use ring_core::coordinator::query;
 use ring_core::document::identity::Route;
 use ring_core::query::filter::{Filter, ValueContent};
@@ -15,7 +15,7 @@ use ring_core::query::{Order, TopN};
 use serde::{Deserialize, Serialize};
 
 use super::choice::{Choice, can_choose_index};
-use super::pushdown::{Template, Translation, has_default_collation};
+use super::limit::{MOST_TOP_N, SortKey, bounds, rows_wanted};
 use super::quals::Finder;
 use crate::pg::nodes::items;
 use crate::pg::types;
@@ -24,16 +24,12 @@ use crate::storage::catalog::Found;
 use crate::storage::{self, top_n};
 use crate::txn::host;
 
-/// For more rows than this, reading everything costs little more.
-pub const MOST_TOP_N: u32 = 10_000;
 const WIDENING: u32 = 8;
 
 #[derive(Serialize, Deserialize)]
 pub struct Top {
-    by: Template,
+    by: SortKey,
     type_name: String,
-    descending: bool,
-    nulls_first: bool,
     /// The function that says whether one value comes before another, and its collation.
     pub precedes: (u32, u32),
 }
@@ -52,60 +48,16 @@ impl Top {
     ) -> Option<(Top, Vec<*mut Node>)> {
         // SAFETY: the caller's promise.
         unsafe {
-            let query = &*(*root).parse;
-            let reshapes = query.hasAggs
-                || query.hasWindowFuncs
-                || query.hasTargetSRFs
-                || (*root).hasHavingQual;
-            let clauses = [query.groupClause, query.groupingSets, query.distinctClause];
-            // A row that cannot be locked, or has changed by then, gives its place to the next.
-            let is_plain = !reshapes
-                && query.rowMarks.is_null()
-                && clauses.iter().all(|clause| clause.is_null())
-                && pg_sys::bms_equal((*root).all_baserels, (*rel).relids);
-            // The conditions run twice: here to count rows, and then in Postgres.
-            if !is_plain
-                || query.limitCount.is_null()
-                || pg_sys::contain_volatile_functions(filters.cast())
-                || pg_sys::contain_subplans(filters.cast())
-            {
-                return None;
-            }
+            let (query, bounds) = (&*(*root).parse, bounds(root, rel, finder, filters)?);
             let first = *items::<pg_sys::SortGroupClause>(query.sortClause).first()?;
             let key = pg_sys::get_sortgroupclause_expr(first, query.targetList);
             let type_name =
                 types::all().find(|known| known.id == pg_sys::exprType(key))?.name.into();
-            let name = std::ffi::CStr::from_ptr(pg_sys::get_opname((*first).sortop)).to_bytes();
-            let Translation { mut template, mut values, .. } = Translation::of(finder, key)?;
-            template.orders_text |= pg_sys::exprCollation(key) != Oid::INVALID
-                || pg_sys::exprType(key) == pg_sys::JSONBOID;
-
-            let no_offset = || pg_sys::makeNullConst(pg_sys::INT8OID, -1, Oid::INVALID).cast();
-            let limits = [
-                query.limitCount,
-                if query.limitOffset.is_null() { no_offset() } else { query.limitOffset },
-            ];
-            let is_usual = (*first).sortop.to_u32() < pg_sys::FirstNormalObjectId
-                && [b"<", b">"].iter().any(|usual| name == *usual);
-            if !is_usual
-                || !has_default_collation(key)
-                || !limits.iter().all(|&limit| finder.is_known_in_advance(limit))
-            {
-                return None;
-            }
-            values.extend(limits.into_iter().chain([key]));
+            let (by, mut values) = SortKey::of(finder, query, first)?;
+            values.extend(bounds.into_iter().chain([key]));
             let precedes =
                 (pg_sys::get_opcode((*first).sortop).to_u32(), pg_sys::exprCollation(key).to_u32());
-            Some((
-                Top {
-                    by: template,
-                    type_name,
-                    descending: name == b">",
-                    nulls_first: (*first).nulls_first,
-                    precedes,
-                },
-                values,
-            ))
+            Some((Top { by, type_name, precedes }, values))
         }
     }
 
@@ -116,16 +68,7 @@ impl Top {
         choice: &Choice,
         values: &mut impl Iterator<Item = Option<ValueContent>>,
     ) -> Option<Bands> {
-        let order = Order {
-            by: self.by.fill_in(values)?,
-            descending: self.descending,
-            nulls_first: self.nulls_first,
-        };
-        let mut number = |if_null| match values.next()?? {
-            ValueContent::One(Some(text)) => text.parse::<u32>().ok(),
-            _ => if_null,
-        };
-        let wanted = number(None)?.checked_add(number(Some(0))?)?;
+        let (order, wanted) = (self.by.fill_in(values)?, rows_wanted(values)?);
         let has_better_filter = choice.has_index()
             && !choice
                 .scan_filter
@@ -135,7 +78,7 @@ impl Top {
             && choice.spans.len() == 1
             && order.by.is_of_one_field()
             && !has_better_filter;
-        (helps && (1..=MOST_TOP_N).contains(&wanted)).then(|| Bands {
+        helps.then(|| Bands {
             index: can_choose_index(collection)
                 .then(|| {
                     storage::open(|tables| {

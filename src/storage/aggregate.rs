@@ -6,17 +6,17 @@
 use ring_core::cluster::state::CollectionId;
 use ring_core::document::json::Json;
 use ring_core::document::key::Span;
-use ring_core::document::token::SLOTS;
 use ring_core::query::{Aggregation, Content, Partial, Summary};
+use uuid::Uuid;
 
 use super::Tables;
-use super::copies::{copy_hash, is_visible};
+use super::copies::{copy_hash, is_visible, slot_of_copy};
 use super::expression::Parameters;
 use super::spans::{OWN_PARAMETERS, ends, range_of};
 use super::tables::copies_name;
 use super::time_budget::{self, IN_TIME};
 use crate::pg::spi::{self, Planning, Row, TextArgument};
-use crate::pg::{types, xact};
+use crate::pg::{sql_id, types, xact};
 
 /// The limits on a summary's size. Past either, sending the documents costs hardly more than
 /// sending their groups.
@@ -24,7 +24,7 @@ const MOST_PARTIALS: u32 = 100_000;
 const MOST_BYTES: usize = 8 << 20;
 
 /// An aggregation as pieces of SQL. Its inputs are the columns `input_0`, `input_1` and so on.
-struct Pieces {
+pub(super) struct Pieces {
     condition: String,
     inputs: Vec<String>,
     groups: Vec<String>,
@@ -32,7 +32,7 @@ struct Pieces {
 }
 
 impl Pieces {
-    fn new(
+    pub fn new(
         Aggregation { conditions, groups, measures }: &Aggregation,
         parameters: &mut Parameters,
     ) -> Option<Pieces> {
@@ -58,6 +58,15 @@ impl Pieces {
             groups,
             partial: format!("ARRAY[{}]::text[]", texts.join(", ")),
         })
+    }
+
+    /// The query for the partial results. `rows` is what follows `FROM`, up to a last condition.
+    pub fn over(&self, rows: &str) -> String {
+        let Pieces { condition, groups, partial, .. } = self;
+        let (inputs, groups) = (self.input_columns(str::to_string), groups.join(", "));
+        format!(
+            "SELECT {partial} FROM (SELECT 1 {inputs} FROM {rows} {condition}) AS inputs GROUP BY ({groups})"
+        )
     }
 
     /// The inputs as select-list items, each preceded by a comma and wrapped by `guard`.
@@ -86,7 +95,7 @@ pub fn summarize(
         if matches!(content, Content::None) { &nothing } else { aggregation },
         &mut parameters,
     )?;
-    let slot = format!("((token >> {}) + {})::int", 64 - SLOTS.ilog2(), SLOTS / 2);
+    let slot = slot_of_copy();
     let is_wanted = match content {
         Content::None => "false".into(),
         Content::All => "true".into(),
@@ -102,7 +111,7 @@ pub fn summarize(
     let sql = format!(
         "SELECT slot, count(*), bit_xor(hash), CASE WHEN counts THEN {partial} END
          FROM (SELECT slot, hash, counts {inputs}
-               FROM (SELECT {slot} AS slot, doc,
+               FROM (SELECT {slot} AS slot, id, doc,
                             {hash} AS hash,
                             CASE WHEN {is_visible} AND {is_wanted} THEN {condition} END AS counts
                      FROM ring_store.{table} WHERE {range} AND {IN_TIME} OFFSET 0) AS copies) AS inputs
@@ -140,23 +149,21 @@ fn summary_of(rows: &[Row]) -> Option<Summary> {
 
 /// Partial aggregates of these documents. Errors are raised, since the same query on a plain table
 /// would raise them too.
-pub fn of_documents(_: &Tables, aggregation: &Aggregation, documents: &[Json]) -> Vec<Partial> {
-    let mut parameters = Parameters::after(1);
+pub fn of_documents(
+    _: &Tables,
+    aggregation: &Aggregation,
+    documents: &[(Uuid, Json)],
+) -> Vec<Partial> {
+    let mut parameters = Parameters::after(2);
     let pieces =
         Pieces::new(aggregation, &mut parameters).expect("this node planned the aggregation");
-    let sql = format!(
-        "SELECT {} FROM (SELECT 1 {} FROM (SELECT text::jsonb AS doc FROM unnest($1) AS text OFFSET 0) AS documents
-                         WHERE {}) AS inputs
-         GROUP BY ({})",
-        pieces.partial,
-        pieces.input_columns(str::to_string),
-        pieces.condition,
-        pieces.groups.join(", ")
-    );
-    let texts: Vec<&str> = documents.iter().map(Json::as_str).collect();
+    let rows = "(SELECT id, text::jsonb AS doc FROM unnest($1, $2) AS given (id, text) OFFSET 0) AS documents";
+    let sql = pieces.over(&format!("{rows} WHERE"));
+    let columns: (Vec<_>, Vec<_>) =
+        documents.iter().map(|(id, doc)| (sql_id(*id), doc.as_str())).unzip();
     // A planner that saw the values would evaluate their casts, even those that no document
     // reaches.
-    spi::query_with(Planning::Blind, &sql, (texts,), &parameters.values, |rows| {
+    spi::query_with(Planning::Blind, &sql, columns, &parameters.values, |rows| {
         rows.iter().map(|row| row.get(1)).collect()
     })
 }

@@ -12,6 +12,7 @@ use pgrx::pg_extern;
 use ring_core::cluster::state::CollectionId;
 use ring_core::document::key::Key;
 use ring_core::document::merge::{Document, Versions};
+use ring_core::document::token::SLOTS;
 use ring_core::document::version::{Micros, NEVER};
 use ring_core::ports::store::Visitor;
 use ring_core::protocol::copies::Select;
@@ -65,6 +66,10 @@ fn check_copy(versions: &[u8]) -> bool {
 /// format each has stored.
 pub(super) fn copy_hash() -> String {
     format!("ring_store.hash_bytes({CANONICAL_VERSIONS}, uuid_hash_extended(id, 0))")
+}
+
+pub(super) fn slot_of_copy() -> String {
+    format!("((token >> {}) + {})::int", 64 - SLOTS.ilog2(), SLOTS / 2)
 }
 
 /// The condition for the copies that a reader sees, by this node's clock.

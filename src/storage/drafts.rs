@@ -112,6 +112,7 @@ pub fn answer(request: &Request) -> Option<Reply> {
         Reading::Page => Some(Reply::Page(Page::default())),
         Reading::Query(query) => Some(match query.question {
             Question::TopN(_) => Reply::TopN(Default::default()),
+            Question::Excerpt(_) => Reply::Excerpt(Some(Default::default())),
             Question::Summary(..) => Reply::Summary(Some(Default::default())),
         }),
         Reading::Maintenance => None,

@@ -4,7 +4,7 @@
 
 use std::sync::OnceLock;
 
-use ring_core::query::filter::{Filter, Step, Value, ValueContent};
+use ring_core::query::filter::{Filter, Value, ValueContent};
 
 use super::catalog;
 use crate::pg::spi::{self, TextArgument};
@@ -14,33 +14,51 @@ pub struct Parameters {
     /// How many of the statement's own parameters come before these.
     earlier: usize,
     pub values: Vec<TextArgument>,
+    spells_names: bool,
 }
 
 impl Parameters {
     pub fn after(earlier: usize) -> Self {
-        Parameters { earlier, values: Vec::new() }
+        Parameters { earlier, values: Vec::new(), spells_names: false }
     }
 
-    /// The SQL for an expression on `doc`. None if this node cannot evaluate it as its sender
+    /// For a statement whose plan is cached. The names of fields become literals, so that a generic plan
+    /// can still match an expression index.
+    pub fn for_cached_plan(earlier: usize) -> Self {
+        Parameters { spells_names: true, ..Parameters::after(earlier) }
+    }
+
+    /// The SQL for an expression on `id` and `doc`. None if this node cannot evaluate it as its sender
     /// would.
     pub fn sql(&mut self, expression: &Filter) -> Option<String> {
-        is_usable(expression).then(|| expression.to_sql(|value| self.add(value)))?
+        match self.spells_names {
+            true => self.typed_sql(expression, expression.are_names()),
+            false => is_usable(expression).then(|| expression.to_sql(|value| self.add(value)))?,
+        }
     }
 
-    /// As [`Self::sql`], but only the last value becomes a parameter. The others name fields and
-    /// become literals, so that a generic plan can still match an expression index.
+    /// As [`Self::sql`], but only the last value becomes a parameter.
     pub fn sql_for_any_value(&mut self, look_up: &Filter) -> Option<String> {
-        let mut left = look_up.steps.iter().filter(|step| matches!(step, Step::Value(_))).count();
+        self.typed_sql(look_up, (0..look_up.are_names().count()).rev().map(|later| later > 0))
+    }
+
+    /// The text determines the types of its parameters, as a key of the plan cache must.
+    fn typed_sql(
+        &mut self,
+        expression: &Filter,
+        mut are_literal: impl Iterator<Item = bool>,
+    ) -> Option<String> {
         let typed = |value: &Value| {
-            left -= 1;
-            let text = match left {
-                0 => self.add(value),
-                _ => argument(value.clone()).text.map_or("NULL".into(), |it| types::literal(&it)),
+            let text = match are_literal.next() {
+                Some(true) => {
+                    argument(value.clone()).text.map_or("NULL".into(), |it| types::literal(&it))
+                }
+                _ => self.add(value),
             };
             let brackets = if matches!(value.content, ValueContent::Array(_)) { "[]" } else { "" };
             format!("{text}::{}{brackets}", value.type_name)
         };
-        is_usable(look_up).then(|| look_up.to_sql(typed))?
+        is_usable(expression).then(|| expression.to_sql(typed))?
     }
 
     fn add(&mut self, value: &Value) -> String {
@@ -61,8 +79,14 @@ fn is_usable(expression: &Filter) -> bool {
 
 /// A description of everything that decides how this database compares the expression's text.
 pub fn collation_for(expression: &Filter) -> String {
-    let collation = catalog::current().collation.clone();
-    if expression.ignores_case() { format!("{collation} {}", case_digest()) } else { collation }
+    let mut collation = catalog::current().collation.clone();
+    if expression.ignores_case() {
+        collation += &format!(" {}", case_digest());
+    }
+    if expression.stems_words() {
+        collation += &format!(" {}", pgrx::pg_sys::PG_MAJORVERSION_NUM);
+    }
+    collation
 }
 
 /// A hash of how this database lowercases text. `ILIKE` uses `lower`, which depends on `LC_CTYPE`

@@ -1,5 +1,5 @@
-//! Per-process caches for `storage::spans`: which index serves a look-up, and which look-ups have a
-//! cached plan. Each field that is searched adds an entry, so the caches are bounded, or a
+//! Per-process caches for `storage::spans` and `storage::excerpt`: which index serves a look-up, and which
+//! queries have a cached plan. Each field that is searched adds an entry, so the caches are bounded, or a
 //! session's memory would grow without limit.
 
 use std::cell::RefCell;

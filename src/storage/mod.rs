@@ -11,6 +11,7 @@ mod archive;
 pub mod catalog;
 pub mod copies;
 pub mod drafts;
+mod excerpt;
 pub mod expression;
 pub mod guard;
 pub mod heaps;
@@ -154,6 +155,10 @@ impl Store for Tables {
                 if pg::shmem::shared().this_database().clock_is_disputed.load(SeqCst) =>
             {
                 Reply::Summary(None)
+            }
+            Question::Excerpt(_) if is_unmade => Reply::Excerpt(Some(Box::default())),
+            Question::Excerpt(query) => {
+                Reply::Excerpt(excerpt::of(self, *collection, query).map(Box::new))
             }
             Question::TopN(wanted) => Reply::TopN(top_n::of(self, *collection, *span, wanted)),
             Question::Summary(aggregation, content) => {

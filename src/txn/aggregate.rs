@@ -75,19 +75,18 @@ fn of_next_batch(
     aggregation: &Aggregation,
     culprit: &Cell<Option<Uuid>>,
 ) -> Option<Vec<Partial>> {
-    let (mut ids, mut batch, mut bytes) = (Vec::new(), Vec::new(), 0);
+    let (mut batch, mut bytes) = (Vec::new(), 0);
     while batch.len() < PAGE_ROWS as usize
         && bytes < BATCH_BYTES
         && let Some(row) = document::next_row(scan)
     {
         bytes += row.content.bytes();
-        ids.push(row.key.id);
-        batch.push(row.content);
+        batch.push((row.key.id, row.content));
     }
     if batch.is_empty() {
         return None;
     }
-    let of = |documents: &[Json]| {
+    let of = |documents: &[(Uuid, Json)]| {
         storage::open(|tables| aggregate::of_documents(tables, aggregation, documents))
     };
     // Parallel mode allows no subtransaction.
@@ -95,11 +94,11 @@ fn of_next_batch(
         return Some(of(&batch));
     }
     xact::unless_data_error(|| of(&batch)).or_else(|| {
-        let of_one = |(id, document)| {
-            culprit.set(Some(id));
+        let of_one = |document: &[(Uuid, Json)]| {
+            culprit.set(Some(document[0].0));
             of(document)
         };
-        let partials = ids.into_iter().zip(batch.chunks(1)).flat_map(of_one).collect();
+        let partials = batch.chunks(1).flat_map(of_one).collect();
         culprit.set(None);
         Some(partials)
     })

@@ -77,10 +77,13 @@ fn measure(nodes: usize, size: u32, delay_ms: u8, only: &str) {
     ring.run_everywhere("VACUUM ANALYZE");
     standbys.run("VACUUM ANALYZE");
 
-    let mut lines = Vec::new();
+    let session = |node| Session::new(ring.client(node)).expect("begin a session");
+    let (mut everywhere, mut lines) = (Vec::from_iter((0..nodes).map(session)), Vec::new());
     for case in CASES.iter().filter(|case| case.name.contains(only)) {
-        // As on a node that has been in use for some seconds.
-        shop::tables().for_each(|name| await_lease_on(&mut collections, name));
+        // As in a cluster that has been in use for some seconds.
+        for node in &mut everywhere {
+            shop::tables().for_each(|name| await_lease_on(node, name));
+        }
         let mut next = 0;
         for interface in interfaces(case) {
             let callers = [

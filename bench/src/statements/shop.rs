@@ -1,6 +1,6 @@
 //! A music shop, made alike as collections and as plain tables.
 
-use pgrx_tests::{Sql, sqlstate};
+use pgrx_tests::Sql;
 use postgres::Client;
 
 /// Each with its number of rows, and a row's document. `n` counts from 0, and `size` is the shop's.
@@ -53,12 +53,11 @@ pub fn make_collections(client: &mut Client, size: u32) {
     fill(client, size);
     for (table, name, definition) in INDEXES {
         let job = format!("ring.create_index('{table}', '{name}', $${definition}$$)");
-        let built = client.try_show(&format!("SELECT ring.await_job({job})"));
-        if sqlstate(&built) == Some("0A000") {
-            println!("The collection {table} cannot have the index {definition}.");
-        } else {
-            assert_eq!(built.expect(name), "t", "{name} is not built");
-        }
+        assert_eq!(
+            client.show(&format!("SELECT ring.await_job({job})")),
+            "t",
+            "{name} is not built"
+        );
     }
 }
 

@@ -7,6 +7,7 @@
 pub mod commit;
 mod conditional;
 pub mod documents;
+pub mod excerpts;
 pub mod gather;
 pub(crate) mod ledger;
 pub mod locks;

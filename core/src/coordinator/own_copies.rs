@@ -17,6 +17,7 @@ use crate::cluster::placement::Placement;
 use crate::cluster::quorum::Level;
 use crate::cluster::state::{Cluster, CollectionId};
 use crate::document::key::{Key, Span};
+use crate::document::version::NodeId;
 use crate::ports::host::{Host, Instant, TimerKind};
 use crate::ports::store::Store;
 use crate::ports::trust::Trust;
@@ -183,10 +184,20 @@ pub async fn settle(
     collection: CollectionId,
     marks: &[Mark],
 ) -> Result<(), Error> {
-    let keys = BTreeSet::from_iter(marks.iter().map(|mark| mark.key));
+    settle_on(host, host.cluster().me, collection, marks.iter().map(|mark| mark.key).collect())
+        .await
+}
+
+/// As [`settle`], for what any replica has merged.
+pub(super) async fn settle_on(
+    host: &impl Host,
+    replica: NodeId,
+    collection: CollectionId,
+    keys: BTreeSet<Key>,
+) -> Result<(), Error> {
     under_latest_state(host, async |cluster| {
         let reader = Reader {
-            required: Some(cluster.me),
+            required: Some(replica),
             ..Reader::new(host, cluster, collection, Level::Quorum)
         };
         let mut keys: Vec<Key> = keys.iter().copied().collect();

@@ -121,6 +121,11 @@ impl SlotSet {
         SlotSet((0..SLOTS / 8).map(byte).collect())
     }
 
+    /// A bit for each slot, from the lowest of the first byte on.
+    pub fn bits(&self) -> &[u8] {
+        &self.0
+    }
+
     pub fn contains(&self, slot: usize) -> bool {
         self.0.get(slot / 8).is_some_and(|byte| byte >> (slot % 8) & 1 == 1)
     }

@@ -8,6 +8,7 @@ use std::borrow::Cow;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use crate::cluster::feature_level::FeatureLevel;
 use crate::cluster::state::CollectionId;
 use crate::document::codec::DecodeError;
 use crate::document::json::Json;
@@ -94,6 +95,14 @@ impl Select {
             Select::Spans { spans, .. } => (&[], spans),
         };
         keys.iter().copied().map(Span::of).chain(spans.iter().copied())
+    }
+
+    /// The lowest feature level whose release can read this.
+    pub fn level(&self) -> FeatureLevel {
+        match self {
+            Select::Spans { scan_filter: Some(it), .. } => it.filter.level(),
+            _ => FeatureLevel::V1,
+        }
     }
 
     /// Whether this selects a few documents, keys or partitions, rather than being bulk work.

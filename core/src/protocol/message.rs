@@ -26,6 +26,7 @@ use crate::cluster::transaction::TxnId;
 use crate::document::key::Key;
 use crate::document::merge::Versions;
 use crate::document::version::NodeId;
+use crate::query::excerpt::Excerpt;
 use crate::query::{Content, Digest, Query, Summary};
 
 /// A request, with what its sender believed when sending it.
@@ -154,6 +155,8 @@ pub enum Reply {
     Leasing(LeaseReply),
     /// See [`Reply::split`].
     UnderLeases(Answer, Standing),
+    /// None if this replica may not answer alone, cannot evaluate the query, or finds it too large.
+    Excerpt(Option<Box<Excerpt>>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]

@@ -195,8 +195,8 @@ impl Request {
 
         match self {
             // Documents.
-            Request::Read(read) => of_read(V1, read),
-            Request::Query(query) => of_query(V1, query),
+            Request::Read(read) => of_read(read.select.level(), read),
+            Request::Query(query) => of_query(query.question.level(), query),
             Request::StrongRead(strong) => match &strong.of {
                 ReadOrQuery::Read(read) => of_read(V2, read),
                 ReadOrQuery::Query(query) => of_query(V2, query),

@@ -12,7 +12,7 @@ use crate::cluster::state::CollectionId;
 use crate::cluster::transaction::{Decision, Record, RecoveryBallot, Seal, Share, TxnId};
 use crate::document::key::Span;
 use crate::document::version::{MAX_COUNT, Micros, NodeId};
-use crate::query::Query;
+use crate::query::{Query, Question};
 
 /// Writes to one collection in one set, in key order. There is at least one.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -205,6 +205,10 @@ impl ReadOrQuery {
             })),
             false => self.into_request(),
         }
+    }
+
+    pub fn is_for_excerpt(&self) -> bool {
+        matches!(self, ReadOrQuery::Query(Query { question: Question::Excerpt(_), .. }))
     }
 
     pub fn collection(&self) -> CollectionId {

@@ -14,16 +14,32 @@ pub mod paths;
 
 use serde::{Deserialize, Serialize};
 
+use crate::cluster::feature_level::FeatureLevel;
 use crate::document::json::Json;
 
 pub const OPERATORS: [&str; 21] = [
     "=", "<>", "<", "<=", ">", ">=", "~~", "!~~", "->", "->>", "#>", "#>>", "@>", "<@", "?", "?|",
     "?&", "@?", "@@", "~~*", "!~~*",
 ];
-pub const TYPES: [&str; 11] = [
-    "text", "varchar", "jsonb", "jsonpath", "bool", "int2", "int4", "int8", "numeric", "float8",
+pub const TYPES: [&str; 13] = [
+    "text",
+    "varchar",
+    "jsonb",
+    "jsonpath",
+    "bool",
+    "int2",
+    "int4",
+    "int8",
+    "numeric",
+    "float8",
     "uuid",
+    "regconfig",
+    "tsquery",
 ];
+/// Those of [`TYPES`] that only full-text search has values of. Nothing is cast to them.
+pub const SEARCH_TYPES: [&str; 2] = ["regconfig", "tsquery"];
+/// Each with its number of arguments.
+pub const FUNCTIONS: [(&str, usize); 3] = [("lower", 1), ("upper", 1), ("to_tsvector", 2)];
 /// Keeps the SQL made from a filter well within what Postgres parses.
 const MOST_STEPS: usize = 1000;
 
@@ -64,6 +80,9 @@ pub enum Step {
     ApplyAll(String),
     Is(bool),
     IsNot(bool),
+    Id,
+    /// Calls one of [`FUNCTIONS`].
+    Call(String),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -85,9 +104,17 @@ enum Reach {
 }
 
 impl Step {
+    fn leads_inside(&self) -> bool {
+        matches!(self, Step::Subscript(_))
+            || matches!(self, Step::Apply(name) if ["->", "->>", "#>", "#>>"].contains(&name.as_str()))
+    }
+
     fn operands(&self) -> usize {
         match self {
-            Step::Doc | Step::Value(_) => 0,
+            Step::Doc | Step::Id | Step::Value(_) => 0,
+            Step::Call(name) => {
+                FUNCTIONS.iter().find(|it| it.0 == name).map_or(usize::MAX, |it| it.1)
+            }
             Step::Cast(_) | Step::Not | Step::IsNull | Step::IsNotNull => 1,
             Step::Is(_) | Step::IsNot(_) => 1,
             Step::Apply(_) | Step::ApplyAny(_) | Step::ApplyAll(_) | Step::And | Step::Or => 2,
@@ -125,7 +152,7 @@ impl Filter {
     }
 
     /// Whether the result may depend on the locale's rules for letters and case, as it does for
-    /// `ILIKE` and for a jsonpath's regular expressions.
+    /// `ILIKE`, for a jsonpath's regular expressions, and for all of [`FUNCTIONS`].
     pub fn ignores_case(&self) -> bool {
         let has_regex = |path: &String| path.contains("like_regex");
         self.steps.iter().any(|step| match step {
@@ -135,16 +162,41 @@ impl Filter {
                 ValueContent::Array(paths) => paths.iter().flatten().flatten().any(has_regex),
             },
             Step::Cast(type_name) => type_name == "jsonpath",
+            Step::Call(_) => true,
             _ => false,
+        })
+    }
+
+    /// Whether the result depends on stemmers, which change between major versions of Postgres.
+    pub fn stems_words(&self) -> bool {
+        self.steps.iter().any(|step| matches!(step, Step::Call(name) if name == "to_tsvector"))
+    }
+
+    /// The lowest feature level whose release can read the filter.
+    pub fn level(&self) -> FeatureLevel {
+        let is_new = |step: &Step| match step {
+            Step::Value(value) => SEARCH_TYPES.contains(&value.type_name.as_str()),
+            _ => matches!(step, Step::Id | Step::Call(_)),
+        };
+        if self.steps.iter().any(is_new) { FeatureLevel::V2 } else { FeatureLevel::V1 }
+    }
+
+    /// For each value in turn, whether it says what to take from the document, and not what to compare
+    /// that with. An index matches only if those are constants.
+    pub fn are_names(&self) -> impl Iterator<Item = bool> {
+        self.steps.iter().enumerate().filter_map(|(at, step)| {
+            let Step::Value(value) = step else { return None };
+            let user = self.steps[at..].iter().find(|step| !matches!(step, Step::Value(_)));
+            Some(value.type_name == "regconfig" || user.is_some_and(Step::leads_inside))
         })
     }
 
     /// Whether the filter compares a part of the document with one value, its last, by `=` or `@>`.
     /// An index that serves such a filter serves it for any value.
     pub fn is_look_up(&self) -> bool {
-        let picks_a_part = |step: &Step| match step {
-            Step::Apply(name) => matches!(name.as_str(), "->" | "->>" | "#>" | "#>>"),
-            _ => matches!(step, Step::Doc | Step::Value(_) | Step::Subscript(_) | Step::Cast(_)),
+        let picks_a_part = |step: &Step| {
+            step.leads_inside()
+                || matches!(step, Step::Doc | Step::Value(_) | Step::Cast(_) | Step::Call(_))
         };
         matches!(&self.steps[..], [part @ .., Step::Value(_), Step::Apply(name)]
             if (name == "=" || name == "@>") && part.iter().all(picks_a_part))
@@ -181,15 +233,18 @@ impl Filter {
         self.collation = self.collation.take().max(other.collation);
     }
 
-    /// The filter as an SQL expression on `doc`, with `placeholder` giving the text for each value
-    /// in turn. None if the steps form no expression, or name anything outside [`OPERATORS`] and
-    /// [`TYPES`].
+    /// The filter as an SQL expression on `id` and `doc`, with `placeholder` giving the text for each value
+    /// in turn. None if the steps form no expression, or name anything outside [`OPERATORS`],
+    /// [`FUNCTIONS`] and [`TYPES`].
     pub fn to_sql(&self, mut placeholder: impl FnMut(&Value) -> String) -> Option<String> {
         let operator = |name: &String| OPERATORS.into_iter().find(|known| known == name);
         let type_name = |name: &String| TYPES.into_iter().find(|known| known == name);
         self.evaluate(|step, operands: Vec<String>| {
             Some(match (step, operands.as_slice()) {
                 (Step::Doc, []) => "doc".into(),
+                (Step::Id, []) => "id".into(),
+                // With any other name, the step would have lacked operands.
+                (Step::Call(name), arguments) => format!("{name}({})", arguments.join(", ")),
                 (Step::Value(value), []) => {
                     type_name(&value.type_name).map(|_| placeholder(value))?
                 }
@@ -250,7 +305,7 @@ impl Filter {
     fn reach(&self) -> Option<Reach> {
         let reach = self.evaluate(|step, operands: Vec<(Reach, &Step)>| {
             let reach = match (step, operands.as_slice()) {
-                (Step::Doc, _) => Reach::Whole,
+                (Step::Doc | Step::Id, _) => Reach::Whole,
                 (Step::Apply(name), [(_, Step::Doc), (_, Step::Value(value))]) => {
                     reach_into_doc(name, value)
                 }
@@ -377,6 +432,17 @@ mod tests {
     }
 
     #[test]
+    fn a_function_of_one_field_is_sent_and_a_condition_on_the_id_is_not() {
+        let is_x = [value("text", "x"), Step::Apply("=".into())];
+        let lowered =
+            [on_doc("->>", "text", "a"), vec![Step::Call("lower".into())], is_x.to_vec()].concat();
+        let of_id = [vec![Step::Id], is_x.to_vec()].concat();
+        let either = [lowered.clone(), of_id.clone(), vec![Step::Or]].concat();
+        assert_eq!(sent(&[lowered.clone(), of_id, either]), ["(lower((doc ->> a)) = x)"]);
+        assert!(Filter { steps: lowered, collation: None }.are_names().eq([true, false]));
+    }
+
+    #[test]
     fn a_jsonpath_is_sent_only_if_it_stays_in_one_field() {
         let is_sent = |path| !sent(&[on_doc("@?", "jsonpath", path)]).is_empty();
         assert!(is_sent(r#"$."a"[*]?(@ > 1)"#) && is_sent(r#"($."a" == 1)"#));
@@ -396,6 +462,8 @@ mod tests {
             vec![Step::Doc, Step::Subscript(usize::MAX)],
             vec![Step::Doc, Step::Doc, Step::ApplyAll("; --".into())],
             vec![Step::Doc, Step::Doc],
+            vec![Step::Doc, Step::Call("pg_read_file".into())],
+            vec![Step::Call("version".into())],
             vec![],
         ] {
             assert_eq!(Filter { steps, collation: None }.to_sql(|_| "$1".into()), None);

@@ -4,11 +4,14 @@
 //! Expressions travel as [`Filter`]s, never as SQL text, so a peer cannot run SQL of its choice.
 //! This layer may use `stored`, `cluster` and `document`.
 
+pub mod excerpt;
 pub mod filter;
 
 use serde::{Deserialize, Serialize};
 
+use self::excerpt::ExcerptQuery;
 use self::filter::{Filter, Step, Value, ValueContent};
+use crate::cluster::feature_level::FeatureLevel;
 use crate::cluster::state::CollectionId;
 use crate::document::key::{SlotSet, Span};
 
@@ -26,6 +29,25 @@ pub enum Question {
     /// A digest of each slot, and the aggregation's partial results for the slots that `Content`
     /// names.
     Summary(Aggregation, Content),
+    Excerpt(ExcerptQuery),
+}
+
+impl Question {
+    /// The lowest feature level whose release can read the question.
+    pub fn level(&self) -> FeatureLevel {
+        let filters: Vec<&Filter> = match self {
+            Question::TopN(TopN { order, conditions, .. }) => {
+                conditions.iter().chain([&order.by]).collect()
+            }
+            Question::Summary(Aggregation { conditions, groups, measures }, _) => conditions
+                .iter()
+                .chain(groups)
+                .chain(measures.iter().flat_map(|it| &it.1))
+                .collect(),
+            Question::Excerpt(_) => return FeatureLevel::V2,
+        };
+        filters.into_iter().map(Filter::level).fold(FeatureLevel::V1, Ord::max)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -13,6 +13,7 @@ use crate::ports::store::Store;
 use crate::protocol::copies::Write;
 use crate::protocol::leasing::{LeaseReply, LeaseRequest};
 use crate::protocol::message::Reply;
+use crate::query::excerpt::Excerpt;
 
 pub(super) fn answer(store: &impl Store, cluster: &Cluster, request: LeaseRequest) -> Reply {
     let me = cluster.me;
@@ -106,6 +107,18 @@ impl LeasedRead {
             table.covers(cluster, collection, caught_up, &spans, now)
                 && !table.is_marked(me, collection, &spans)
         })
+    }
+
+    /// Adds the marked keys to an excerpt that has just been read. None if the lease has ended.
+    pub(super) fn vouch_for(
+        self,
+        store: &impl Store,
+        cluster: &Cluster,
+        mut excerpt: Box<Excerpt>,
+    ) -> Option<Box<Excerpt>> {
+        excerpt.unsettled =
+            self.unsettled(store, cluster, Span::ALL)?.iter().map(|it| it.key).collect();
+        Some(excerpt)
     }
 
     /// As [`Self::is_enough`], but returns the marks in the way. None if the lease is.

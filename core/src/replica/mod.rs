@@ -163,11 +163,21 @@ fn answer(
         Request::StrongRead(strong) => {
             let leased =
                 LeasedRead::begin(store, cluster, strong.of.collection(), strong.wants_lease);
+            let needs_lease = strong.wants_lease && strong.of.is_for_excerpt();
+            if needs_lease && leased.is_none() {
+                return Ok(Reply::Excerpt(None));
+            }
             let (marks, spans) = (staging::marks(store, &strong), strong.of.spans());
             if !marks.is_empty() {
                 return Ok(Reply::Ledger(LedgerReply::Marked(marks)));
             }
             let reply = answer(store, cluster, strong.of.into_request(), index, pooled)?;
+            if needs_lease && let Reply::Excerpt(excerpt) = reply {
+                let both = leased.zip(excerpt);
+                return Ok(Reply::Excerpt(
+                    both.and_then(|(leased, it)| leased.vouch_for(store, cluster, it)),
+                ));
+            }
             pooled.alone.extend(
                 leased.is_some_and(|it| it.is_enough(store, cluster, spans)).then_some(index),
             );

@@ -17,6 +17,7 @@ use ring_core::protocol::gossip::Rumours;
 use ring_core::protocol::message::{Envelope, Request};
 use ring_core::protocol::paxos::Proposal;
 use ring_core::query::Question;
+use ring_core::query::excerpt::Wanted;
 use ring_core::stored::{OwedWrite, Stored};
 use ring_core::transport::queue::{TrafficClass, open_batch};
 use serde::Serialize;
@@ -77,6 +78,10 @@ fn a_damaged_request_is_refused_or_can_be_acted_on() {
             Request::Query(query) => match query.question {
                 Question::TopN(it) => it.conditions.iter().for_each(uses::filter),
                 Question::Summary(it, _) => it.groups.iter().for_each(uses::filter),
+                Question::Excerpt(it) => match it.wanted {
+                    Wanted::Rows(it) => it.conditions.iter().for_each(uses::filter),
+                    Wanted::Groups(it) => it.groups.iter().for_each(uses::filter),
+                },
             },
             Request::Stage(stage) => {
                 for write in stage.parts.iter().flat_map(|part| &part.writes) {

@@ -37,6 +37,7 @@ use ring_core::protocol::paxos::{Ballot, Proposal};
 use ring_core::protocol::staging::{
     self, Decided, Learn, LedgerRequest, Part, ReadOrQuery, Stage, StrongRead,
 };
+use ring_core::query::excerpt::{ExcerptQuery, Selection, Wanted};
 use ring_core::query::filter::{Filter, Step, Value, ValueContent};
 use ring_core::query::{Aggregation, Content, Function, Order, Query, Question, TopN};
 use ring_core::transport::gossip::Gossip;
@@ -188,6 +189,14 @@ fn condition() -> Filter {
     Filter { steps: steps.concat(), collation: None }
 }
 
+fn excerpt_query(order: Order) -> ExcerptQuery {
+    let id = [Step::Id, Step::Cast("text".into()), Step::Call("upper".into()), Step::IsNotNull];
+    let conditions = vec![condition(), Filter { steps: id.into(), collation: None }];
+    let wanted =
+        Wanted::Rows(Selection { conditions, limit: Some((5, vec![order])), needs_content: true });
+    ExcerptQuery { slots: SlotSet::of(|slot| slot < 100), now: 1, wanted }
+}
+
 pub fn txn(state: &State, number: u32) -> TxnId {
     TxnId { node: state.first_member().id, process: number, nonce: state.epoch }
 }
@@ -310,6 +319,7 @@ pub fn requests(state: &State, collection: CollectionId) -> Vec<Request> {
         Request::Peers,
         Request::Receipts,
         Request::Indexes,
+        query(Question::Excerpt(excerpt_query(top_n.order.clone()))),
         query(Question::TopN(top_n)),
         query(Question::Summary(aggregation(), slots)),
         Request::WatermarkStatus,

@@ -26,6 +26,7 @@ pub const AFTER_CREATION: &[&str] = &[
     // Queries run while these are built, too. The first throws on spoiled documents.
     "SELECT ring.create_index('{c}', 'by_n', $$(((doc->>'n')::int))$$)",
     "SELECT ring.create_index('{c}', 'by_s', $$((doc->>'s'))$$)",
+    "SELECT ring.create_index('{c}', 'by_lower', $$(lower(doc->>'s'))$$)",
     "SELECT ring.create_index('{c}', 'by_any', 'USING gin (doc)')",
     "SELECT ring.create_index('{c}', 'in_p', $$((doc->>'p'), ((doc->>'price')::numeric))$$)",
 ];

@@ -2,7 +2,7 @@
 //!
 //! The same text goes to a node of the cluster and to a server without pg_ring. All the while
 //! replicas miss writes, and the hints that would repair them are kept away. Each query runs with
-//! local plans and without.
+//! local plans and excerpts, and without.
 //! `PG_RING_DIFF_SEED` picks other statements.
 
 mod change;
@@ -49,6 +49,22 @@ fn replicas_with_leases_answer_as_plain_tables_do_while_one_is_stale() {
     trial.run(ROUNDS);
     trial.compare_contents();
     trial.assert_planned_locally(ROUNDS / 4);
+}
+
+#[test]
+fn excerpts_answer_as_plain_tables_do_while_one_replica_is_stale() {
+    let cluster = start(4);
+    let mut trial = Trial::begin(&cluster);
+    trial.await_leases(&["a", "b", "c", "d"]);
+    trial.run(ROUNDS);
+    trial.assert_answered_by_excerpts(ROUNDS / 4);
+
+    ["a", "b", "c"].into_iter().for_each(|from| cluster.refuse(from, "d"));
+    trial.unsettle_all_through("a");
+    trial.await_leases(&["a", "b", "c"]);
+    trial.run(ROUNDS / 2);
+    trial.compare_contents();
+    trial.assert_answered_by_excerpts(ROUNDS / 12);
 }
 
 #[test]

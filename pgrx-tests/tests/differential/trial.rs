@@ -34,6 +34,7 @@ pub struct Trial<'a> {
     history: VecDeque<String>,
     /// How many queries had a local plan, since that was last asked.
     planned_locally: usize,
+    answered_by_excerpts: usize,
 }
 
 impl<'a> Trial<'a> {
@@ -65,6 +66,7 @@ impl<'a> Trial<'a> {
             generator: Generator::new(seed << 8 | cluster.names().len() as u64, ids),
             history: VecDeque::new(),
             planned_locally: 0,
+            answered_by_excerpts: 0,
         };
         trial.coordinate_through(&cluster.names());
         for collection in collection::all() {
@@ -110,8 +112,10 @@ impl<'a> Trial<'a> {
             self.check(name, query);
             let session = self.coordinators.get_mut(name).expect("a coordinator");
             let last = query.sql.rsplit("; ").next().unwrap_or_default();
-            let plan = session.try_show(&format!("EXPLAIN {last}")).unwrap_or_default();
+            let explain = if is_local { "EXPLAIN ANALYZE" } else { "EXPLAIN" };
+            let plan = session.try_show(&format!("{explain} {last}")).unwrap_or_default();
             self.planned_locally += usize::from(plan.contains("copies_"));
+            self.answered_by_excerpts += usize::from(plan.contains("Excerpts"));
             session.run("RESET ring.enable_local_plans");
         }
     }
@@ -127,6 +131,12 @@ impl<'a> Trial<'a> {
     pub fn assert_planned_locally(&mut self, least: usize) {
         let count = std::mem::take(&mut self.planned_locally);
         assert!(count >= least, "only {count} queries had a local plan");
+    }
+
+    #[track_caller]
+    pub fn assert_answered_by_excerpts(&mut self, least: usize) {
+        let count = std::mem::take(&mut self.answered_by_excerpts);
+        assert!(count >= least, "only {count} queries were answered by excerpts");
     }
 
     fn change(&mut self, collection: &Collection) {

@@ -194,8 +194,8 @@ fn an_index_that_no_query_could_use_is_refused() {
     let mut a = cluster.client("a");
     a.run("SELECT ring.create_collection('docs', replicas => 1)");
     for (definition, cause) in [
-        ("(lower(doc->>'email'))", "column 1"),
-        ("USING gin (to_tsvector('english', doc->>'text'))", "column 1"),
+        ("(md5(doc->>'email'))", "column 1"),
+        ("USING gin (to_tsvector('english', doc))", "column 1"),
         ("((doc->>'a'), ((doc->>'n')::int + 1))", "column 2"),
         ("((doc->'a' = doc->'b'))", "column 1"),
         ("(((doc->>'n')::float4))", "column 1"),
@@ -218,6 +218,12 @@ fn an_index_that_no_query_could_use_is_refused() {
         ("b", "((doc #>> '{b,c}'))", "jsonb_extract_path_text(doc, 'b', 'c') = 'x'"),
         ("c", "(id) WHERE doc ? 'c' OR doc ? 'd'", "doc ? 'c'"),
         ("d", "USING gin (doc)", "doc ? 'e'"),
+        ("f", "(lower(doc->>'f'))", "lower(doc->>'f') = 'x'"),
+        (
+            "g",
+            "USING gin (to_tsvector('english', doc->>'g'))",
+            "to_tsvector('english', doc->>'g') @@ 'x'",
+        ),
     ] {
         create_index(&mut a, name, definition);
         a.run(&format!("SELECT FROM docs WHERE {filter}"));

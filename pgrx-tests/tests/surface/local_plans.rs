@@ -329,7 +329,7 @@ fn a_replica_plans_locally_only_while_it_has_a_lease_and_the_whole_collection() 
     let mut a = cluster.session("a");
     a.run("SELECT ring.create_collection('docs')");
     a.run(FILL);
-    create_index(&mut a, "by_email", "(lower(doc->>'email'))");
+    create_index(&mut a, "by_hash", "(md5(doc->>'email'))");
     await_sync(&mut a);
     a.run("PREPARE find AS SELECT doc->'n' FROM docs WHERE lower(doc->>'email') = 'user7@example.org'");
     let scans = |a: &mut Client| {
@@ -346,7 +346,7 @@ fn a_replica_plans_locally_only_while_it_has_a_lease_and_the_whole_collection() 
     }
 
     cluster.join("d", "a").unwrap();
-    await_finding(&mut a, "indexes", r#"no query can use index "by_email""#, "as many replicas");
+    await_finding(&mut a, "indexes", r#"no query can use index "by_hash""#, "as many replicas");
     assert!(scans(&mut a));
 }
 

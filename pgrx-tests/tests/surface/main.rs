@@ -5,6 +5,7 @@ mod bad_input;
 mod collections;
 mod documents;
 mod errors;
+mod excerpts;
 mod indexes;
 mod isolation;
 mod keys;

@@ -142,6 +142,6 @@ fn a_subquerys_value_still_narrows_a_scan() {
         cluster.bytes_between_nodes() - before
     };
     let (narrowed, whole) =
-        (bytes_for(&find("m")), bytes_for(&find("m").replace("doc->>'m'", "lower(doc->>'m')")));
+        (bytes_for(&find("m")), bytes_for(&find("m").replace("doc->>'m'", "btrim(doc->>'m')")));
     assert!(narrowed < whole / 2, "{narrowed} of {whole} bytes");
 }

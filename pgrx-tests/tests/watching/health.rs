@@ -306,7 +306,7 @@ fn indexes_and_keys_that_are_of_no_use_are_named() {
     let mut a = cluster.session("a");
     a.run("SELECT ring.create_collection('docs', replicas => 1, partition_by => '{org}')");
     a.run(
-        r"SELECT ring.create_index('docs', 'by_name', '(lower(doc->>''name''))'),
+        r"SELECT ring.create_index('docs', 'by_name', '(md5(doc->>''name''))'),
                  ring.create_index('docs', 'in_org', '((doc->>''org''), (doc->''at''))'),
                  ring.create_index('docs', 'all', 'USING gin (doc) WHERE doc ? ''at'''),
                  ring.create_collection('users', key => ARRAY['\lower(email)'])",

@@ -132,6 +132,7 @@ fn reading<'f>(step: &'f Step, operands: Vec<Reading<'f>>) -> Reading<'f> {
     let conditions = || operands.iter().flat_map(|it| &it.rests_on);
     match (step, &operands[..]) {
         (Step::Doc, _) => whole = Reading::value_at(Names::new()),
+        (Step::Id, _) => whole = Reading::of(Some(Names::new())),
         (Step::Value(value), _) => whole.constant = Some(value),
         (Step::Or, _) => whole.rests_on = conditions().cloned().collect(),
         (Step::And, _) => whole.rests_on = Vec::from_iter(common(conditions())),

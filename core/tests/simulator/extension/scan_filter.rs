@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use ring_core::document::key::Key;
 use ring_core::document::merge::Document;
 use ring_core::protocol::copies::ScanFilter;
+use ring_core::query::excerpt::{Excerpt, ExcerptQuery, ExcerptRow, Wanted};
 use ring_core::query::filter::{Filter, Step, ValueContent};
 use serde_json::Value;
 
@@ -36,6 +37,28 @@ pub fn sift(
         world.history().count(CoveragePoint::CopyFilteredOut);
     }
     gave_up_at
+}
+
+/// Knows only queries for all the rows that match.
+pub fn excerpt<'d>(
+    query: &ExcerptQuery,
+    copies: impl Iterator<Item = (Key, &'d Document)>,
+) -> Excerpt {
+    let conditions = match &query.wanted {
+        Wanted::Rows(selection) => &selection.conditions,
+        Wanted::Groups(aggregation) => &aggregation.conditions,
+    };
+    let row = |(key, copy): (Key, &Document)| {
+        let content = copy.visible(query.now).filter(|_| query.slots.contains(key.slot()))?;
+        conditions.iter().all(|it| evaluate(&it.steps, content.as_str()) == true).then(|| {
+            ExcerptRow {
+                id: key.id,
+                content: Some(content.clone()),
+                expires_at: copy.versions.expires_at(),
+            }
+        })
+    };
+    Excerpt { rows: copies.filter_map(row).collect(), ..Excerpt::default() }
 }
 
 /// Content that is hidden is tested too, and operations may add up to anything.

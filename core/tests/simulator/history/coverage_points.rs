@@ -91,6 +91,7 @@ coverage_points! {
         SnapshotUnderLease,
         SnapshotAfterSettling,
         AnswerUnderLease,
+        Excerpt,
         GrantAwaited,
         SharedBatch,
         LostMessage,

@@ -9,14 +9,17 @@ use ring_core::cluster::lock::LockMode;
 use ring_core::cluster::quorum::Level;
 use ring_core::cluster::state::{CollectionId, CollectionName};
 use ring_core::coordinator::documents::DocumentTarget;
+use ring_core::coordinator::excerpts;
 use ring_core::coordinator::locks::LockMark;
 use ring_core::coordinator::scan::{Scan, ScanRow};
 use ring_core::coordinator::write_set::{
     Body, Edit, FRESH, Floor, LogPosition, PendingChange, WriteSet,
 };
+use ring_core::document::identity::Identity;
 use ring_core::document::key::{Key, Span};
 use ring_core::ports::host::Host;
 use ring_core::protocol::copies::ScanFilter;
+use ring_core::query::excerpt::{ExcerptRow, Selection, Wanted};
 use ring_core::query::filter::Filter;
 use uuid::Uuid;
 
@@ -173,6 +176,11 @@ impl<'a> Session<'a> {
             rows.retain(|_, fields| predicate.is_none_or(|it| it.holds(fields)));
             return Ok(rows);
         }
+        if world.rng.chance(0.3)
+            && let Some(rows) = self.read_excerpts(collection, predicate).await?
+        {
+            return Ok(rows);
+        }
         let parts = world.rng.pick(&[1, 1, 2, 5]);
         let spans = (0..parts).map(|part| Span::share(part, parts)).collect();
         let mut scan = Scan::new(collection, level, spans, mark);
@@ -208,6 +216,38 @@ impl<'a> Session<'a> {
         let rows = rows.iter().map(|(&key, content)| (key, to_fields(content))).collect();
         self.observe_all(collection, began, &rows, None);
         Some(rows)
+    }
+
+    /// The rows that meet the predicate, if each slot's replica answers alone.
+    pub async fn read_excerpts(
+        &self,
+        collection: CollectionId,
+        predicate: Option<&Predicate>,
+    ) -> Result<Option<BTreeMap<Key, Fields>>, Error> {
+        let (began, level) = (self.begin_statement(), self.level_in_use().max(Level::One));
+        if !self.set.borrow().is_empty() {
+            return Ok(None);
+        }
+        let conditions = Vec::from_iter(predicate.map(Predicate::to_filter));
+        let wanted = Wanted::Rows(Selection { conditions, limit: None, needs_content: true });
+        let read = excerpts::read(self.host, collection, level, &wanted);
+        let Some(excerpt) = leases::relying(self.host, &self.locks, read).await? else {
+            return Ok(None);
+        };
+        let mut rows = BTreeMap::new();
+        for ExcerptRow { id, content, .. } in excerpt.rows {
+            let key = Identity::default().key_of(id);
+            if rows.insert(key, to_fields(&content.unwrap())).is_some() {
+                self.world().broke(
+                    Promise::Completeness,
+                    Some((collection, key)),
+                    "two excerpts had it".into(),
+                );
+            }
+        }
+        self.observe_all(collection, began, &rows, predicate);
+        self.world().history().count(CoveragePoint::Excerpt);
+        Ok(Some(rows))
     }
 
     fn observe_all(

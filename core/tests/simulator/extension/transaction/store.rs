@@ -22,7 +22,7 @@ use ring_core::protocol::message::Reply;
 use ring_core::protocol::outbox::{Backlog, OutboxEntry};
 use ring_core::protocol::paxos::Acceptor;
 use ring_core::protocol::report::NodeReport;
-use ring_core::query::{Digest, Query};
+use ring_core::query::{Digest, Query, Question};
 
 use super::{Change, Lock, Transaction};
 use crate::extension::server::Server;
@@ -144,8 +144,11 @@ impl Store for Transaction<'_> {
     }
 
     /// Gives no summary, since computing one would take SQL.
-    fn query(&self, _: &Query) -> Reply {
-        Reply::Summary(None)
+    fn query(&self, Query { collection, span, question }: &Query) -> Reply {
+        let Question::Excerpt(query) = question else { return Reply::Summary(None) };
+        Reply::Excerpt(Some(
+            scan_filter::excerpt(query, self.disk().copies_in(*collection, *span)).into(),
+        ))
     }
 
     fn index_progress(&self) -> Vec<IndexProgress> {
