@@ -35,7 +35,7 @@ pub fn lock_while_free(
     while !keys.is_empty() {
         // Neighbours with the same replicas share a request.
         let mut grouped = keys.to_vec();
-        grouped.sort_unstable_by_key(|key| (placement.list_of(key), *key));
+        grouped.sort_unstable_by_key(|key| (placement.replica_sets(placement.list_of(key)), *key));
         grouped.dedup();
         let mark = locks::mark();
         let refused =

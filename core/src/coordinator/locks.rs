@@ -160,10 +160,10 @@ impl Locks {
             self.follow(host, cluster).await?;
             let row = |key: &Key| Lock { collection, scope: LockScope::Row(*key), mode };
             let mut refused = Vec::new();
-            let runs =
-                wanted.chunk_by(|one, next| placement.list_of(one) == placement.list_of(next));
+            let sets_of = |key: &Key| placement.replica_sets(placement.list_of(key));
+            let runs = wanted.chunk_by(|one, next| sets_of(one) == sets_of(next));
             for run in runs.flat_map(|run| run.chunks(LOCKS_PER_REQUEST)) {
-                let sets = placement.replica_sets(placement.list_of(&run[0]));
+                let sets = sets_of(&run[0]);
                 let limit = LIMIT_OVER_ESCALATION * host.locks_before_escalation();
                 if self.open.log.len() >= limit {
                     return Err(Error::TooManyLocks(limit));
