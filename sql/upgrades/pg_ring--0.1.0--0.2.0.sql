@@ -680,6 +680,26 @@ COMMENT ON FUNCTION ring.create_collection(text, text, text[], text[], interval,
 COMMENT ON FUNCTION ring.alter_collection(regclass, text, jsonb, interval)
     IS 'Changes the number of copies of a collection, or its default expiry';
 
+-- They must not get around what an operator has revoked.
+DO $$
+DECLARE
+    pair record;
+    its_grantee oid;
+BEGIN
+    FOR pair IN
+        SELECT new.oid::regprocedure AS overload, old.proacl FROM pg_proc old JOIN pg_proc new USING (pronamespace, proname)
+        WHERE pronamespace = 'ring'::regnamespace AND proname IN ('create_collection', 'alter_collection')
+          AND old.proargtypes[1] = 'integer'::regtype AND new.oid <> old.oid AND old.proacl IS NOT NULL
+    LOOP
+        EXECUTE format('REVOKE ALL ON FUNCTION %s FROM PUBLIC', pair.overload);
+        FOR its_grantee IN SELECT grantee FROM aclexplode(pair.proacl) LOOP
+            EXECUTE format('GRANT EXECUTE ON FUNCTION %s TO %s', pair.overload,
+                CASE its_grantee WHEN 0 THEN 'PUBLIC' ELSE its_grantee::regrole::text END);
+        END LOOP;
+    END LOOP;
+END
+$$;
+
 DROP FUNCTION ring.dump_rows;
 CREATE FUNCTION ring.dump_rows(tables oid[]) RETURNS TABLE (format integer, entry text, doc text)
     LANGUAGE c AS 'MODULE_PATHNAME', 'dump_rows_wrapper';

@@ -5,6 +5,9 @@
 use std::cell::Cell;
 use std::ffi::{CStr, c_int};
 use std::ptr::null_mut;
+use std::sync::Once;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use pgrx::pg_sys::{self, Oid};
 use pgrx::{IntoDatum, pg_guard};
@@ -208,6 +211,26 @@ pub fn watch(table: Oid) {
         unsafe { pg_sys::CacheRegisterRelcacheCallback(Some(on_invalidation), 0.into()) };
     }
     CHANGED.set(false);
+}
+
+/// Rises whenever a configuration or a dictionary of full-text search may have changed.
+pub fn text_search_changes() -> u64 {
+    static COUNT: AtomicU64 = AtomicU64::new(0);
+    static LISTENING: Once = Once::new();
+    extern "C-unwind" fn on_invalidation(_argument: pg_sys::Datum, _cache: c_int, _hash: u32) {
+        COUNT.fetch_add(1, Relaxed);
+    }
+    LISTENING.call_once(|| {
+        for cache in
+            [pg_sys::SysCacheIdentifier::TSCONFIGMAP, pg_sys::SysCacheIdentifier::TSDICTOID]
+        {
+            // SAFETY: the callback lives as long as the process, and only counts.
+            unsafe {
+                pg_sys::CacheRegisterSyscacheCallback(cache as _, Some(on_invalidation), 0.into())
+            };
+        }
+    });
+    COUNT.load(Relaxed)
 }
 
 /// Processes pending cache invalidations. Otherwise this transaction learns of others' committed

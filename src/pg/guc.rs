@@ -62,7 +62,7 @@ pub fn force(name: &str, value: &str) {
 }
 
 /// As `SET LOCAL`.
-pub(super) fn set_local(name: &CStr, value: &CStr) {
+pub fn set_local(name: &CStr, value: &CStr) {
     set(name, value, pg_sys::GucContext::PGC_SUSET, pg_sys::GucAction::GUC_ACTION_LOCAL);
 }
 

@@ -104,7 +104,12 @@ pub unsafe fn note_command(command: *mut Node) {
             T_CopyStmt => (*command.cast::<pg_sys::CopyStmt>()).query.is_null(),
             T_VariableSetStmt => {
                 let name = (*command.cast::<pg_sys::VariableSetStmt>()).name;
-                !name.is_null() && CStr::from_ptr(name) == c"TRANSACTION SNAPSHOT"
+                let imports = !name.is_null() && CStr::from_ptr(name) == c"TRANSACTION SNAPSHOT";
+                // A cached plan may use an index that this older snapshot does not [see](sees_index).
+                if imports {
+                    pg_sys::ResetPlanCache();
+                }
+                imports
             }
             T_TransactionStmt => false,
             _ => pg_sys::FirstSnapshotSet,

@@ -24,11 +24,6 @@ pub fn from_sql(time: TimestampWithTimeZone) -> Micros {
     i64::from(time).saturating_add(POSTGRES_EPOCH_MICROS).max(1) as Micros
 }
 
-/// What `now()` gives.
-pub fn of_transaction() -> Micros {
-    (super::xact::began_at() + POSTGRES_EPOCH_MICROS) as Micros
-}
-
 /// Adds an interval as SQL's `+` does, in the session's time zone. An interval too long for
 /// Postgres's calendar gives [`NEVER`].
 pub fn plus(time: Micros, interval: Interval) -> Micros {

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, PostgresGucEnum};
 use ring_core::cluster::quorum::Level;
+use ring_core::document::version::Micros;
 use ring_core::ports::host::{LOCKS_BEFORE_ESCALATION, TimerKind};
 use ring_core::ports::task_store::Policy;
 
@@ -64,6 +65,7 @@ static ESCALATION_LOCKS: GucSetting<i32> = GucSetting::<i32>::new(LOCKS_BEFORE_E
 static READ_LEASES: GucSetting<bool> = GucSetting::<bool>::new(true);
 static LOCAL_PLANS: GucSetting<bool> = GucSetting::<bool>::new(true);
 static WHOLE_READS: GucSetting<bool> = GucSetting::<bool>::new(false);
+static LEADERS_TIME: GucSetting<f64> = GucSetting::<f64>::new(0.0);
 static ALLOW_FULL_SCAN: GucSetting<bool> = GucSetting::<bool>::new(true);
 static ALLOW_RESURRECTION: GucSetting<bool> = GucSetting::<bool>::new(false);
 static STANDALONE: GucSetting<bool> = GucSetting::<bool>::new(false);
@@ -190,6 +192,16 @@ pub fn define() {
         GucContext::Sighup,
         GucFlags::default(),
     );
+    GucRegistry::define_float_guc(
+        c"ring.leaders_time",
+        c"How a local plan tells its parallel workers the time.",
+        c"",
+        &LEADERS_TIME,
+        0.0,
+        f64::MAX,
+        GucContext::Suset,
+        GucFlags::NO_SHOW_ALL | GucFlags::NO_RESET_ALL,
+    );
     GucRegistry::define_string_guc(
         c"ring.peer_conninfo",
         c"More libpq options for connections to other nodes, such as passfile and sslmode.",
@@ -266,6 +278,15 @@ pub fn enable_local_plans() -> bool {
 
 pub fn require_whole_reads() -> bool {
     WHOLE_READS.get()
+}
+
+/// Parallel workers get a copy of all settings, and of nothing else that is ours.
+pub fn set_leaders_time(time: Micros) {
+    pg::guc::set_local(c"ring.leaders_time", &CString::new(time.to_string()).unwrap_or_default());
+}
+
+pub fn leaders_time() -> Micros {
+    LEADERS_TIME.get() as Micros
 }
 
 pub fn allow_resurrection() -> bool {

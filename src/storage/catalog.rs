@@ -230,13 +230,12 @@ fn load_state() -> Rc<Cluster> {
     cluster
 }
 
-/// Whether this node was all of its cluster when the transaction took its snapshot.
-pub fn was_alone(_: &super::Tables) -> bool {
+/// The state that was installed when the transaction took its snapshot, if that was of the same cluster.
+pub fn state_in_snapshot(_: &super::Tables) -> Option<State> {
     let sql = "SELECT state FROM ring_store.node";
     let stored =
-        spi::query_in_callers_snapshot(sql, (), |rows| Some(rows.first()?.get::<Vec<u8>>(1)));
-    let state = stored.map(|stored| State::from_stored(&stored).or_raise());
-    state.is_some_and(|then| then.is_alone() && then.id == current().cluster.id)
+        spi::query_in_callers_snapshot(sql, (), |rows| Some(rows.first()?.get::<Vec<u8>>(1)))?;
+    Some(State::from_stored(&stored).or_raise()).filter(|then| then.id == current().cluster.id)
 }
 
 /// Fetches the collections as two arrays and sorts them here, which costs a fraction of fetching a

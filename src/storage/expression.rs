@@ -2,13 +2,14 @@
 //! parameters or quoted literals, and never raw SQL. An expression that depends on the collation is
 //! refused unless this database has the sender's, since it could otherwise miss rows.
 
+use std::cell::Cell;
 use std::sync::OnceLock;
 
 use ring_core::query::filter::{Filter, Value, ValueContent};
 
 use super::catalog;
 use crate::pg::spi::{self, TextArgument};
-use crate::pg::types;
+use crate::pg::{self, types};
 
 pub struct Parameters {
     /// How many of the statement's own parameters come before these.
@@ -84,7 +85,7 @@ pub fn collation_for(expression: &Filter) -> String {
         collation += &format!(" {}", case_digest());
     }
     if expression.stems_words() {
-        collation += &format!(" {}", pgrx::pg_sys::PG_MAJORVERSION_NUM);
+        collation += &format!(" {}", text_search_digest());
     }
     collation
 }
@@ -98,6 +99,25 @@ fn case_digest() -> i64 {
         let characters: String = ('\u{1}'..='\u{1ffff}').collect();
         spi::query("SELECT hashtextextended(lower($1), 0)", (characters,), |rows| rows[0].get(1))
     })
+}
+
+/// A hash of all that decides what `to_tsvector` makes of a text. Its parser goes by `LC_CTYPE` under any
+/// provider, stemmers change with the major version, and even a built-in configuration can be altered.
+fn text_search_digest() -> i64 {
+    thread_local! {
+        static KNOWN: Cell<Option<(u64, i64)>> = const { Cell::new(None) };
+    }
+    let sql = "SELECT hashtextextended(concat(current_setting('server_version_num')::int / 10000,
+                   (SELECT datctype FROM pg_database WHERE datname = current_database()),
+                   string_agg(concat_ws(' ', cfgname, maptokentype, dictname, dictinitoption), ', '
+                              ORDER BY cfgname, maptokentype, mapseqno)), 0)
+               FROM pg_ts_config config JOIN pg_ts_config_map ON mapcfg = config.oid
+               JOIN pg_ts_dict dictionary ON dictionary.oid = mapdict WHERE config.oid < 16384";
+    let changes = pg::catalog::text_search_changes();
+    let known = KNOWN.get().filter(|it| it.0 == changes);
+    let digest = known.map_or_else(|| spi::query(sql, (), |rows| rows[0].get(1)), |it| it.1);
+    KNOWN.set(Some((changes, digest)));
+    digest
 }
 
 fn argument(Value { type_name, content }: Value) -> TextArgument {

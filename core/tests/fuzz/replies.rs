@@ -13,9 +13,9 @@ use ring_core::cluster::feature_level::FeatureLevel;
 use ring_core::cluster::quorum::Level;
 use ring_core::cluster::state::{Cluster, Collection, CollectionId, HiddenKind, State};
 use ring_core::control::{agree, indexes, membership, migrations, sync};
-use ring_core::coordinator::query;
 use ring_core::coordinator::read::Sources;
 use ring_core::coordinator::scan::Cursor;
+use ring_core::coordinator::{excerpts, query};
 use ring_core::document::codec;
 use ring_core::document::key::Span;
 use ring_core::document::version::{Micros, NodeId, Stamp};
@@ -35,6 +35,7 @@ use ring_core::protocol::paxos::{Ballot, Proposal, Vote};
 use ring_core::protocol::report::{
     BlockedJob, MoveProgress, NodeReport, OutboxBacklog, Table, TaskKind, Trouble,
 };
+use ring_core::query::excerpt::{Excerpt, ExcerptRow, Wanted};
 use ring_core::query::{Question, Summary};
 use ring_core::transport::queue::{BatchQueue, Item, TrafficClass, batch_reply, open_batch};
 
@@ -92,6 +93,15 @@ fn reply_to(request: &Request, state: &State, turn: usize) -> Reply {
         }
         Request::Query(query) if matches!(query.question, Question::TopN(_)) => {
             Reply::TopN(vec![(key(1), "1".into())])
+        }
+        Request::Query(query) if matches!(query.question, Question::Excerpt(_)) => {
+            let rows = vec![ExcerptRow {
+                id: key(1).id,
+                content: Some(Default::default()),
+                expires_at: Some(1),
+            }];
+            let (partials, unsettled) = (vec![vec![None]], vec![key(1), key(2)]);
+            Reply::Excerpt(Some(Box::new(Excerpt { rows, partials, unsettled })))
         }
         Request::Query(_) => Reply::Summary(Some(Summary {
             digests: [(0, (1, 2)), (1, (3, 4))].into(),
@@ -241,7 +251,7 @@ impl Host for Liars<'_> {
 async fn some_work(host: &Liars<'_>) {
     let all = || Cursor::new(USERS, Level::All, Sources::Nearest, vec![Span::ALL]);
     let address = host.cluster.first_member().address.clone().unwrap();
-    match host.random() % 16 {
+    match host.random() % 17 {
         0 | 1 => drop(all().collect(host).await),
         2 | 3 => drop(maintenance::repair::now(host, &[USERS], POLICY).await),
         4 => drop(maintenance::fold::run(host, &[USERS], Pace::AT_ONCE).await),
@@ -256,6 +266,9 @@ async fn some_work(host: &Liars<'_>) {
         }
         10 => drop(membership::set_address(host, &address).await),
         11..=14 => transactions::some_work(host).await,
+        15 => drop(
+            excerpts::read(host, USERS, Level::One, &Wanted::Groups(samples::aggregation())).await,
+        ),
         _ => {
             indexes::jobs(host).await;
             let jobs = migrations::jobs(host).await;

@@ -111,6 +111,13 @@ fn the_scan_takes_over_where_an_excerpt_would_be_wrong() {
     await_excerpts(&mut a);
     assert_like_twin(&mut a, &first);
 
+    // This node's configuration decides, also for the other replicas' rows.
+    let stopped = "SELECT count(*) FROM docs WHERE to_tsvector('english', doc->>'text') @@ 'about'";
+    assert_eq!(a.show(stopped), "0");
+    a.run("SELECT ring.drop_index('docs', 'by_words')");
+    a.run("ALTER TEXT SEARCH CONFIGURATION english ALTER MAPPING FOR asciiword WITH simple");
+    assert_eq!(a.show(stopped), "1998");
+
     for node in ["b", "c", "d"] {
         cluster.freeze(node);
         assert_like_twin(&mut a, &first);

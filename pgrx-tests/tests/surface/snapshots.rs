@@ -110,19 +110,53 @@ fn what_no_snapshot_can_give_is_refused() {
 }
 
 #[test]
+fn a_truncation_does_not_show_in_an_earlier_snapshot() {
+    let (cluster, mut a) = single_node();
+    a.run("INSERT INTO docs (doc) VALUES ('{}')");
+    a.run(&format!("{BEGIN}; SELECT count(*) FROM pg_class"));
+    let mut other = cluster.client("a");
+    other.run("TRUNCATE docs; INSERT INTO docs (doc) VALUES ('{}')");
+    eventually("the new heap is ready", || other.show("EXPLAIN TABLE docs").contains("copies_"));
+    a.refuses("TABLE docs", "40001", "truncated");
+}
+
+#[test]
 fn neither_an_expiry_nor_a_new_index_changes_a_snapshot() {
     let (cluster, mut a) = single_node();
     let mut writer = cluster.client("a");
-    writer.run(r#"INSERT INTO docs (doc) VALUES ('{"n": 1}')"#);
+    writer.run(
+        "INSERT INTO docs (doc) SELECT jsonb_build_object('n', n) FROM generate_series(1, 2000) n",
+    );
     let found = "SELECT count(*) FROM docs WHERE doc->>'n' = '1'";
-    a.run(&format!("SET enable_seqscan = off; SET enable_indexonlyscan = off; {BEGIN}"));
-    writer.run(r#"INSERT INTO docs (doc, expires_at) VALUES ('{"n": 1}', now() + '0.2 s')"#);
-    a.run("SELECT count(*) FROM pg_class");
+    a.run("SET enable_seqscan = off; SET enable_indexonlyscan = off");
+    eventually("the snapshot is taken before the expiry", || {
+        a.run(&format!("ROLLBACK; {BEGIN}"));
+        let mut insert = |at| {
+            writer
+                .run(&format!(r#"INSERT INTO docs (doc, expires_at) VALUES ('{{"n": 1}}', {at})"#))
+        };
+        ["now()", "now() + '0.3 s'"].into_iter().for_each(&mut insert);
+        a.show(found) == "2"
+    });
     writer.run("DELETE FROM docs WHERE expires_at IS NULL");
     writer.run("SELECT ring.create_index('docs', 'by_n', $$((doc->>'n'))$$)");
     assert_eq!(writer.show("SELECT ring.await_job(id, '1 minute') FROM ring.jobs"), "t");
     writer.comes_to_show(found, "0");
     a.run(&format!("PREPARE found AS {found}"));
+
+    let name = a.show("SELECT pg_export_snapshot()");
+    let lasting = format!("{found} AND expires_at IS NULL");
+    writer.run(&format!("SET enable_seqscan = off; PREPARE lasting AS {lasting}; EXECUTE lasting"));
+    writer.run(&format!("{BEGIN}; SET TRANSACTION SNAPSHOT '{name}'"));
+    assert_eq!(writer.show("EXECUTE lasting; COMMIT"), "1");
+
+    a.run(
+        "SAVEPOINT serial; SET LOCAL enable_seqscan = on; SET LOCAL parallel_setup_cost = 0;
+         SET LOCAL parallel_tuple_cost = 0; SET LOCAL min_parallel_table_scan_size = 0;
+         SET LOCAL parallel_leader_participation = off",
+    );
+    assert!(a.show(&format!("EXPLAIN {found}")).contains("Parallel"));
+    assert_eq!(a.show(&format!("{found}; ROLLBACK TO serial")), "2");
     assert_eq!(a.show("EXECUTE found; COMMIT"), "2");
     assert!(a.show("EXPLAIN EXECUTE found").contains("index_"));
 }

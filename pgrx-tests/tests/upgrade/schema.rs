@@ -90,6 +90,22 @@ fn the_update_of_the_first_release_waits_for_a_publication_of_all_tables_to_go()
 }
 
 #[test]
+fn an_overload_that_the_update_adds_is_open_only_to_those_who_had_the_function() {
+    let (version, script) = released().into_iter().min().unwrap();
+    stage("revoked", &script, "", &version);
+    let cluster = untended(1).without_extension().start();
+    let mut a = cluster.client("a");
+    a.run("CREATE EXTENSION pg_ring VERSION 'revoked'");
+    a.run("REVOKE ALL ON FUNCTION ring.create_collection FROM PUBLIC");
+    a.run("GRANT EXECUTE ON FUNCTION ring.create_collection TO ring_admin");
+    a.run("ALTER EXTENSION pg_ring UPDATE");
+    let open = "SELECT proname, has_function_privilege('public', oid, 'EXECUTE'),
+                    has_function_privilege('ring_admin', oid, 'EXECUTE')
+                FROM pg_proc WHERE prosrc LIKE '%by_word%' ORDER BY 1";
+    assert_eq!(a.show(open), "alter_collection|t|t, create_collection|f|t");
+}
+
+#[test]
 fn the_check_fails_for_each_kind_of_change_until_an_upgrade_script_makes_it() {
     let (fresh, script) = (fresh_schema(), current_script());
     let then = |statement| format!("{script}\n{statement};");

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use pgrx::PgSqlErrorCode::ERRCODE_T_R_SERIALIZATION_FAILURE;
 use pgrx::pg_sys::QueryDesc;
 use ring_core::cluster::lease::Mark;
-use ring_core::cluster::state::{Cluster, CollectionId};
+use ring_core::cluster::state::{Cluster, CollectionId, State};
 use ring_core::coordinator::own_copies::{self, Footing, settle_for_all};
 use ring_core::document::key::Span;
 use ring_core::ports::host::Host;
@@ -45,12 +45,18 @@ pub unsafe fn admit(query: *mut QueryDesc, sources: &[Source]) -> bool {
         return false;
     }
     if !lacking.is_empty() {
+        // Otherwise the snapshot is about to be taken anew.
+        let then = snapshot::is_used().then(|| storage::open(catalog::state_in_snapshot)).flatten();
         // SAFETY: the caller's promise.
-        let found = unsafe { cover(query, &cluster, &lacking) };
+        let found =
+            unsafe { cover(query, &cluster, &lacking, then.as_ref().is_some_and(State::is_alone)) };
         snapshot::note_statement();
-        with_covered(|covered| {
-            found.into_iter().for_each(|it| drop(covered.insert(origin(it.0), it)));
-        });
+        for (id, marks) in found {
+            let earlier = then.as_ref().and_then(|then| then.with_origin(origin(id)).ok());
+            with_covered(|it| {
+                _ = it.entry(origin(id)).or_insert((earlier.map_or(id, |it| it.id), marks))
+            });
+        }
     }
     for id in read {
         let (then, marks) = with_covered(|covered| covered[&origin(id)].clone());
@@ -87,6 +93,7 @@ unsafe fn cover(
     query: *mut QueryDesc,
     cluster: &Cluster,
     needed: &[CollectionId],
+    was_alone: bool,
 ) -> Vec<(CollectionId, Vec<Mark>)> {
     let is_outdated = Cell::new(false);
     let found = storage::open(|tables| {
@@ -95,7 +102,7 @@ unsafe fn cover(
                 let take = async || {
                     // SAFETY: callers pass a statement that is about to start.
                     let is_good = unsafe { catch_up(query, collections) };
-                    is_outdated.set(!is_good && !catalog::was_alone(tables));
+                    is_outdated.set(!is_good && !was_alone);
                     (!is_outdated.get()).then_some(())
                 };
                 let level = settings::read_level();
@@ -103,11 +110,16 @@ unsafe fn cover(
                 let ((), unsettled) = taken.await?;
                 Some(Vec::from_iter(collections.iter().copied().zip(unsettled)))
             };
-            if !snapshot::is_used() {
-                let is_leased =
-                    |&id: &_| host.expects_lease(cluster.me, id) && needs_lease(cluster, id);
-                let leased =
-                    Vec::from_iter(cluster.users_collections().map(|it| it.id).filter(is_leased));
+            let is_leased = |id| host.expects_lease(cluster.me, id) && needs_lease(cluster, id);
+            if !cluster.is_alone() {
+                if !needed.iter().all(|&id| is_leased(id)) {
+                    try_for(needed, true).await?;
+                }
+                // SAFETY: as above. A snapshot that has been used is only looked at.
+                let may_be_good =
+                    |&id: &_| !snapshot::is_used() || unsafe { catch_up(query, &[id]) };
+                let all = cluster.users_collections().map(|it| it.id);
+                let leased = Vec::from_iter(all.filter(|&id| is_leased(id)).filter(may_be_good));
                 if needed.iter().all(|id| leased.contains(id))
                     && let Some(found) = try_for(&leased, false).await
                 {
