@@ -635,7 +635,12 @@ DECLARE
     leading_paths text[];
 BEGIN
     CREATE TEMP TABLE pg_ring_trial (id uuid, doc jsonb);
-    EXECUTE 'CREATE INDEX pg_ring_trial_index ON pg_temp.pg_ring_trial ' || definition;
+    BEGIN
+        EXECUTE 'CREATE INDEX pg_ring_trial_index ON pg_temp.pg_ring_trial ' || definition;
+    EXCEPTION WHEN undefined_function THEN
+        RAISE undefined_function USING MESSAGE = SQLERRM,
+            HINT = 'An index may use only built-in functions and operators. If this is one, cast its arguments.';
+    END;
     trial := 'pg_temp.pg_ring_trial_index'::regclass;
     -- Nothing is recorded as depending on a built-in object. Only a superuser can make the others that pass.
     IF EXISTS (

@@ -107,7 +107,7 @@ fn an_index_may_use_the_operator_classes_and_types_of_extensions() {
         ("(((doc->>'n')::own))", "42704", "own"),
         ("(('{a}'::_own))", "42704", "_own"),
         ("(gin_trgm_ops(doc))", "42883", "gin_trgm_ops"),
-        ("(show_trgm(doc->>'email'))", "42883", "show_trgm"),
+        ("(show_trgm(doc->>'email'))", "42883", "only built-in functions"),
         ("USING gin ((doc->>'a') public.gin_trgm_ops)", "22023", "bare names"),
     ] {
         a.refuses(

@@ -110,7 +110,7 @@ fn what_no_snapshot_can_give_is_refused() {
 }
 
 #[test]
-fn a_truncation_does_not_show_in_an_earlier_snapshot() {
+fn no_truncation_or_new_ttl_shows_in_an_earlier_snapshot() {
     let (cluster, mut a) = single_node();
     a.run("INSERT INTO docs (doc) VALUES ('{}')");
     a.run(&format!("{BEGIN}; SELECT count(*) FROM pg_class"));
@@ -118,6 +118,11 @@ fn a_truncation_does_not_show_in_an_earlier_snapshot() {
     other.run("TRUNCATE docs; INSERT INTO docs (doc) VALUES ('{}')");
     eventually("the new heap is ready", || other.show("EXPLAIN TABLE docs").contains("copies_"));
     a.refuses("TABLE docs", "40001", "truncated");
+
+    a.run(&format!("ROLLBACK; {BEGIN}"));
+    assert_eq!(a.show("SELECT expires_at FROM docs"), "null");
+    other.run("SELECT ring.alter_collection('docs', ttl => '1 day')");
+    a.refuses("SELECT expires_at FROM docs", "40001", "altered");
 }
 
 #[test]

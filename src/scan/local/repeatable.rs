@@ -23,8 +23,18 @@ use crate::runtime::settings;
 use crate::storage::{self, catalog};
 use crate::txn::host;
 
-/// By each collection's origin: its id in the snapshot, and the writes that must be settled before they show.
-type Covered = BTreeMap<CollectionId, (CollectionId, Vec<Mark>)>;
+/// A collection as the snapshot has it.
+#[derive(Clone)]
+struct Seen {
+    id: CollectionId,
+    /// It decides how a document that never expires is shown.
+    has_ttl: bool,
+    /// These writes must be settled before they show.
+    unsettled: Vec<Mark>,
+}
+
+/// By each collection's origin.
+type Covered = BTreeMap<CollectionId, Seen>;
 
 thread_local! {
     /// A transaction, and the collections for which its snapshot is good.
@@ -38,8 +48,7 @@ thread_local! {
 pub unsafe fn admit(query: *mut QueryDesc, sources: &[Source]) -> bool {
     let cluster = catalog::current().cluster.clone();
     let origin = |id| cluster.collection(id).or_raise().origin;
-    let read = Vec::from_iter(sources.iter().map(|it| it.collection));
-    let mut lacking = read.clone();
+    let mut lacking = Vec::from_iter(sources.iter().map(|it| it.collection));
     with_covered(|covered| lacking.retain(|&id| !covered.contains_key(&origin(id))));
     if !cluster.is_alone() && !lacking.iter().all(|&id| needs_lease(&cluster, id)) {
         return false;
@@ -51,23 +60,30 @@ pub unsafe fn admit(query: *mut QueryDesc, sources: &[Source]) -> bool {
         let found =
             unsafe { cover(query, &cluster, &lacking, then.as_ref().is_some_and(State::is_alone)) };
         snapshot::note_statement();
-        for (id, marks) in found {
+        for (id, unsettled) in found {
             let earlier = then.as_ref().and_then(|then| then.with_origin(origin(id)).ok());
-            with_covered(|it| {
-                _ = it.entry(origin(id)).or_insert((earlier.map_or(id, |it| it.id), marks))
-            });
+            let collection = earlier.unwrap_or(cluster.collection(id).or_raise());
+            let seen =
+                Seen { id: collection.id, has_ttl: collection.definition.ttl.is_some(), unsettled };
+            with_covered(|covered| _ = covered.entry(origin(id)).or_insert(seen));
         }
     }
-    for id in read {
-        let (then, marks) = with_covered(|covered| covered[&origin(id)].clone());
-        if then != id {
-            fail(format!("{} was truncated after the snapshot was taken", cluster.describe(id)));
+    for &Source { collection: id, has_ttl, .. } in sources {
+        let seen = with_covered(|covered| covered[&origin(id)].clone());
+        if (seen.id, seen.has_ttl) != (id, has_ttl) {
+            fail(format!(
+                "{} was truncated or altered after the snapshot was taken",
+                cluster.describe(id)
+            ));
         }
-        if !marks.is_empty() {
-            let settle =
-                |tables: &_| host::run(async |host| settle_for_all(host, tables, id, &marks).await);
+        if !seen.unsettled.is_empty() {
+            let settle = |tables: &_| {
+                host::run(async |host| settle_for_all(host, tables, id, &seen.unsettled).await)
+            };
             storage::open(settle).or_raise();
-            with_covered(|covered| covered.insert(origin(id), (id, Vec::new())));
+            with_covered(|covered| {
+                covered.insert(origin(id), Seen { unsettled: Vec::new(), ..seen })
+            });
         }
     }
     true
@@ -138,6 +154,6 @@ unsafe fn cover(
 
 fn fail(cause: String) -> ! {
     error::new(ERRCODE_T_R_SERIALIZATION_FAILURE, format!("could not serialize access: {cause}"))
-        .hint("Run the transaction again, and let its first query be a SELECT on a collection.")
+        .hint("Run the transaction again. It can take a new snapshot only if its first query reads a collection.")
         .raise()
 }
