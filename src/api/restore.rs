@@ -104,7 +104,10 @@ fn complete_table(collection: &Collection) {
         tables::create_table(collection);
     }
     match table() {
-        Some(table) => storage::rights::apply(table, collection),
+        // The locks on thousands of names would crowd the lock table, and nobody else sees a new table.
+        Some(table) => {
+            pg::lock::released_if_new(|| Some(table), || storage::rights::apply(table, collection))
+        }
         None => error::new(
             ERRCODE_WARNING,
             format!("collection \"{name}\" is restored, but has no table"),

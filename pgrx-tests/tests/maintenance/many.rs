@@ -104,9 +104,11 @@ fn assert_dump_restores(cluster: &Cluster, count: usize) {
         "--file",
         "dump.sql",
     ]);
-    let locks = "SELECT 'locks: ' || count(*) FROM pg_locks WHERE pid = pg_backend_pid()";
+    let locks = "SELECT 'locks: ' || count(*), 'names: ' || count(*) FILTER (WHERE locktype = 'advisory') || '.'
+                 FROM pg_locks WHERE pid = pg_backend_pid()";
     let printed = outcome(psql.args(["--command", locks])).unwrap();
-    let locks = printed.split("locks: ").nth(1).and_then(|it| it.lines().next()).unwrap();
+    let locks = printed.split("locks: ").nth(1).and_then(|it| it.split('|').next()).unwrap();
+    assert!(printed.contains("names: 0."), "{printed}");
     // Those of the collections' tables, and of the extension itself.
     assert!(locks.trim().parse::<usize>().unwrap() < 3 * count + 500, "{locks} locks");
     assert_holds_all(&mut server.config().dbname("restored").connect(NoTls).unwrap(), count);
