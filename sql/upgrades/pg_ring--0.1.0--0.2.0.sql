@@ -692,7 +692,8 @@ DECLARE
     its_grantee oid;
 BEGIN
     FOR pair IN
-        SELECT new.oid::regprocedure AS overload, old.proacl FROM pg_proc old JOIN pg_proc new USING (pronamespace, proname)
+        SELECT new.oid::regprocedure AS overload, old.proacl
+        FROM pg_proc old JOIN pg_proc new USING (pronamespace, proname)
         WHERE pronamespace = 'ring'::regnamespace AND proname IN ('create_collection', 'alter_collection')
           AND old.proargtypes[1] = 'integer'::regtype AND new.oid <> old.oid AND old.proacl IS NOT NULL
     LOOP

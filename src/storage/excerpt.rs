@@ -24,9 +24,12 @@ const OWN_PARAMETERS: usize = 2;
 
 /// None also if the query throws or runs out of time, or if a copy is in no index.
 pub fn of(_: &Tables, collection: CollectionId, query: &ExcerptQuery) -> Option<Excerpt> {
-    let jobs = Vec::from_iter(
-        catalog::current().cluster.collection(collection).ok()?.indexes.iter().map(|it| it.job),
-    );
+    let cluster = catalog::current().cluster.clone();
+    // An index may be used only if it was valid before the snapshot: see `workers::job`.
+    let is_ready = |job: &u64| indexes::is_ready(collection, *job);
+    is_ready(&indexes::ID_INDEX).then_some(())?;
+    let declared = cluster.collection(collection).ok()?.indexes.iter().map(|it| it.job);
+    let jobs = Vec::from_iter(declared.filter(is_ready));
     let admissions =
         String::from_iter(jobs.iter().map(|&job| format!("{} AND ", indexes::admission(job))));
     let table = format!("ring_store.{}", copies_name(collection));

@@ -23,7 +23,7 @@ use crate::runtime::error;
 /// indexed, one on rows that are deleted or expire, and two on rows with operations.
 const OWN_INDEXES: usize = 5;
 /// The job that gives a heap of release 0.1.0 the index on ids. No declared index has it.
-const ID_INDEX: u64 = 0;
+pub(super) const ID_INDEX: u64 = 0;
 /// Each row takes a subtransaction, and past 64 of those every snapshot gets slower.
 const ROWS_PER_READMISSION: i64 = 60;
 const ROWS_PER_TRIAL: i64 = 1000;

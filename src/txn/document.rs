@@ -24,9 +24,9 @@ use crate::runtime::settings;
 use crate::storage::catalog::Found;
 use crate::storage::{self, copies};
 
-const NEEDS_OF_LOCAL_PLANS: &str = "Such a plan is for a plain SELECT that names no system column, and is not part of \
-    an INSERT or of a SQL function that PostgreSQL inlines. It needs the level quorum, an odd number of copies, all documents on this \
-    node, and none on which an index throws, as ring.jobs counts them.";
+const NEEDS_OF_LOCAL_PLANS: &str = "Such a plan is for a plain SELECT that names no system column, and is \
+    not part of an INSERT or of a SQL function that PostgreSQL inlines. It needs the level quorum, an odd \
+    number of copies, all documents on this node, and none on which an index throws, as ring.jobs counts them.";
 
 /// A whole document to be written, with its id: given by the user, derived from its key fields, or
 /// generated.
@@ -162,9 +162,10 @@ pub fn refuse_if_wanted_whole() {
         let message =
             "this read could see a part of a transaction, and ring.require_whole_reads is on";
         error::new(pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, message)
-            .detail(
-                format!("Only a local plan sees each whole, and only if it gets its leases within ring.timeout. {NEEDS_OF_LOCAL_PLANS}"),
-            )
+            .detail(format!(
+                "Only a local plan sees each whole, and only if it gets its leases within \
+                 ring.timeout. {NEEDS_OF_LOCAL_PLANS}"
+            ))
             .hint("Read before the transaction writes or locks anything, or read FOR SHARE.")
             .raise();
     }
@@ -181,7 +182,8 @@ pub fn refuse_isolated_read() {
     if xact::promises_isolation() {
         unsupported("documents cannot be read in this way under REPEATABLE READ, or at all under SERIALIZABLE")
             .detail(
-                format!("It would see later commits, since only a local plan keeps to a snapshot. {NEEDS_OF_LOCAL_PLANS}"),
+                format!("It would see later commits, since only a local plan keeps to a snapshot. \
+                 {NEEDS_OF_LOCAL_PLANS}"),
             )
             .hint("Use READ COMMITTED.")
             .raise();
