@@ -68,8 +68,8 @@ impl Plan {
             for info in items::<RestrictInfo>(clauses) {
                 // A scan that has its ids sends no condition, so this one's value need not be worked out twice.
                 let gives_ids = |(probe, _): (Probe, _)| probe.subject == Subject::Id;
-                if let Some(translation) = Translation::of(finder, (*info).clause.cast())
-                    && !finder.probe((*info).clause.cast()).is_some_and(gives_ids)
+                if !finder.probe((*info).clause.cast()).is_some_and(gives_ids)
+                    && let Some(translation) = Translation::of(finder, (*info).clause.cast())
                 {
                     if seems_indexed(finder, &collection.indexes, (*info).clause.cast()) {
                         keys.extend((values.len()..).take(translation.values.len()));
