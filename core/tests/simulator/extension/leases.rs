@@ -120,6 +120,8 @@ pub async fn snapshot(
         // The process may stand still at any point.
         host.failpoint("snapshot").await;
         host.sleep(world.rng.millis(0..world.rng.pick(&[1, 1, 30]))).await;
+        // A real plan has its heap locked, so no drop can empty that under it.
+        host.cluster().collection(collection).ok()?;
         let rows = BTreeMap::from_iter(host.server.node().disk.borrow().copies.iter().filter_map(
             |(&(of, key), copy)| {
                 let is_shown = of == collection && copy.versions.is_visible(host.wall_clock());

@@ -202,11 +202,23 @@ impl Teller {
 
     async fn put_if(&mut self, row: DocumentId) -> Result<(), Error> {
         self.lock(row, LockMode::Exclusive).await?;
-        let (Some(content), version) = self.calls.target(row).get_versioned().await? else {
+        let (Some(content), mut version) = self.calls.target(row).get_versioned().await? else {
             return Ok(());
         };
         let Some(step) = self.begin_step(row, 0) else { return Ok(()) };
-        self.calls.put_if(row, &changed(Account::of(&content), step, 0), version).await?;
+        let new = changed(Account::of(&content), step, 0);
+        while let Err(error) = self.calls.put_if(row, &new, version.clone()).await {
+            if !matches!(error, Error::ConditionFailed { .. }) {
+                return Err(error);
+            }
+            // A fold takes no lock, and changes only the version. Any rival changes the content too.
+            let (now, later) = self.calls.target(row).get_versioned().await?;
+            let counter_of = |it| Account::of(it).counter.0;
+            if now.as_ref().map(counter_of) != Some(counter_of(&content)) || later == version {
+                return Err(error);
+            }
+            version = later;
+        }
         self.end_step(row, step);
         Ok(())
     }
